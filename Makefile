@@ -1,0 +1,58 @@
+# Every target does its own set-up, and caches it. See CONTRIBUTING.md.
+.DEFAULT_GOAL := help
+.PHONY: help demo test lint unit integration e2e generate lock cluster cluster-down machine tools venv images
+.NOTPARALLEL:
+
+BIN := .venv/bin
+# Runs a command with the downloaded helm, etcd and kube-apiserver on its PATH.
+WITH_TOOLS := bash -c 'source hack/lib.sh; exec "$$@"' --
+# Runs a command on the local cluster, and stops the cluster afterwards unless it was running before.
+WITH_CLUSTER := hack/with-cluster
+
+help:
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 15
+
+demo: images ## Train a real job on a local cluster, losing and regaining a node
+	@$(WITH_CLUSTER) python3 hack/demo.py
+
+test: lint images ## Lint, types and every test tier
+	@$(WITH_CLUSTER) $(BIN)/pytest $(ARGS)
+
+lint: venv tools ## ruff, mypy, import-linter and helm lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(WITH_TOOLS) helm lint --strict charts/elasticjob
+
+unit: venv ## The pure rules
+	$(BIN)/pytest tests/unit $(ARGS)
+
+integration: venv tools ## Wiring, against a real API server and etcd
+	@$(WITH_TOOLS) $(BIN)/pytest tests/integration $(ARGS)
+
+e2e: venv images ## The promises, on real nodes
+	@$(WITH_CLUSTER) $(BIN)/pytest tests/e2e $(ARGS)
+
+cluster: images ## Start the local cluster with the chart installed, and write .cluster/env
+	@hack/cluster up
+	@hack/deploy
+
+cluster-down: ## Stop the local cluster
+	@hack/cluster down
+
+generate: venv ## Write the CRD and the API reference from the models
+	$(BIN)/python -m hack.generate
+
+lock: ## Pin the dependencies anew; needs uv
+	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --generate-hashes -o requirements/operator.txt
+	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --group dev -c requirements/operator.txt -o requirements/dev.txt
+
+machine:
+	@hack/setup machine
+
+tools venv: machine
+	@hack/setup $@
+
+images: machine
+	@hack/images all

@@ -1,0 +1,35 @@
+{{- define "elasticjob.name" -}}
+{{- (contains "elasticjob" .Release.Name | ternary .Release.Name (printf "%s-elasticjob" .Release.Name)) | trunc 63 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "elasticjob.selector" -}}
+app.kubernetes.io/name: elasticjob
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end -}}
+
+{{- define "elasticjob.labels" -}}
+{{ include "elasticjob.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{/* An image's full name, from a list of its values and a default tag. */}}
+{{- define "elasticjob.image" -}}
+{{- $image := first . -}}
+{{- $tag := $image.tag | default (last .) -}}
+{{- list $image.registry $image.repository | compact | join "/" -}}
+{{- if $image.digest }}@{{ $image.digest }}{{ else }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}{{ end -}}
+{{- end -}}
+
+{{/* The pod fields that say where a pod runs and how it pulls, from the values at that level. */}}
+{{- define "elasticjob.placement" -}}
+{{- pick . "nodeSelector" "tolerations" "affinity" "priorityClassName" "imagePullSecrets" | toYaml -}}
+{{- end -}}
+
+{{- define "elasticjob.settings" -}}
+etcd:
+  image: {{ include "elasticjob.image" (list .Values.etcd.image "") | quote }}
+  imagePullPolicy: {{ .Values.etcd.image.pullPolicy }}
+  resources: {{ .Values.etcd.resources | default dict | toJson }}
+  podSpec: {{- include "elasticjob.placement" .Values.etcd | nindent 4 }}
+{{- end -}}

@@ -1,0 +1,1918 @@
+{{- if .Values.crd.install }}
+# Generated from operator/elasticjob/api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: elasticjobs.elasticjob.dev
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  group: elasticjob.dev
+  scope: Namespaced
+  names:
+    kind: ElasticJob
+    plural: elasticjobs
+    singular: elasticjob
+    shortNames: [ej]
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - {name: State, type: string, jsonPath: .status.state}
+    - {name: Nodes, type: integer, jsonPath: .status.nodes}
+    - {name: Min, type: integer, jsonPath: .spec.minNodes}
+    - {name: Max, type: integer, jsonPath: .spec.maxNodes}
+    - {name: Round, type: integer, jsonPath: .status.round}
+    - {name: Failures, type: integer, jsonPath: .status.failures}
+    - {name: Evictions, type: integer, jsonPath: .status.evictions}
+    - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+    - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Running")].message', priority: 1}
+    subresources:
+      status: {}
+      scale: {specReplicasPath: .spec.replicas, statusReplicasPath: .status.replicas, labelSelectorPath: .status.selector}
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A PyTorch job that trains on as many nodes as it can get, between a minimum and a maximum.
+        required: [spec]
+        x-kubernetes-validations:
+        - {rule: self.metadata.name.size() <= 63, message: 'metadata.name must be at most 63 characters, because it labels the job''s pods'}
+        properties:
+          apiVersion: {type: string}
+          kind: {type: string}
+          metadata: {type: object}
+          spec:
+            type: object
+            required: [minNodes, maxNodes, template]
+            properties:
+              minNodes: {type: integer, description: 'Training starts once this many nodes have joined, and pauses below it. A node is one worker pod.', minimum: 1, maximum: 2048}
+              maxNodes: {type: integer, description: The most nodes that the job may use., minimum: 1, maximum: 2048}
+              template:
+                type: object
+                description: An ordinary pod template. Its first container trains. Its restartPolicy is always set to Never.
+                properties:
+                  metadata:
+                    type: object
+                    properties:
+                      annotations:
+                        type: object
+                        additionalProperties: {type: string}
+                      creationTimestamp: {type: string}
+                      deletionGracePeriodSeconds: {type: integer}
+                      deletionTimestamp: {type: string}
+                      finalizers:
+                        type: array
+                        items: {type: string}
+                      generateName: {type: string}
+                      generation: {type: integer}
+                      labels:
+                        type: object
+                        additionalProperties: {type: string}
+                      name: {type: string}
+                      namespace: {type: string}
+                      ownerReferences:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            apiVersion: {type: string}
+                            blockOwnerDeletion: {type: boolean}
+                            controller: {type: boolean}
+                            kind: {type: string}
+                            name: {type: string}
+                            uid: {type: string}
+                      resourceVersion: {type: string}
+                      selfLink: {type: string}
+                      uid: {type: string}
+                  spec:
+                    type: object
+                    properties:
+                      activeDeadlineSeconds: {type: integer}
+                      affinity:
+                        type: object
+                        properties:
+                          nodeAffinity:
+                            type: object
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    preference:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchFields:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                    weight: {type: integer}
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                type: object
+                                properties:
+                                  nodeSelectorTerms:
+                                    type: array
+                                    items:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchFields:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                          podAffinity:
+                            type: object
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    podAffinityTerm:
+                                      type: object
+                                      properties:
+                                        labelSelector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        matchLabelKeys:
+                                          type: array
+                                          items: {type: string}
+                                        mismatchLabelKeys:
+                                          type: array
+                                          items: {type: string}
+                                        namespaceSelector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        namespaces:
+                                          type: array
+                                          items: {type: string}
+                                        topologyKey: {type: string}
+                                    weight: {type: integer}
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    labelSelector:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchLabels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                    matchLabelKeys:
+                                      type: array
+                                      items: {type: string}
+                                    mismatchLabelKeys:
+                                      type: array
+                                      items: {type: string}
+                                    namespaceSelector:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchLabels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                    namespaces:
+                                      type: array
+                                      items: {type: string}
+                                    topologyKey: {type: string}
+                          podAntiAffinity:
+                            type: object
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    podAffinityTerm:
+                                      type: object
+                                      properties:
+                                        labelSelector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        matchLabelKeys:
+                                          type: array
+                                          items: {type: string}
+                                        mismatchLabelKeys:
+                                          type: array
+                                          items: {type: string}
+                                        namespaceSelector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        namespaces:
+                                          type: array
+                                          items: {type: string}
+                                        topologyKey: {type: string}
+                                    weight: {type: integer}
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    labelSelector:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchLabels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                    matchLabelKeys:
+                                      type: array
+                                      items: {type: string}
+                                    mismatchLabelKeys:
+                                      type: array
+                                      items: {type: string}
+                                    namespaceSelector:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string}
+                                              values:
+                                                type: array
+                                                items: {type: string}
+                                        matchLabels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                    namespaces:
+                                      type: array
+                                      items: {type: string}
+                                    topologyKey: {type: string}
+                      automountServiceAccountToken: {type: boolean}
+                      containers:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            args:
+                              type: array
+                              items: {type: string}
+                            command:
+                              type: array
+                              items: {type: string}
+                            env:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  name: {type: string}
+                                  value: {type: string}
+                                  valueFrom:
+                                    type: object
+                                    properties:
+                                      configMapKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                      fieldRef:
+                                        type: object
+                                        properties:
+                                          apiVersion: {type: string}
+                                          fieldPath: {type: string}
+                                      fileKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          optional: {type: boolean}
+                                          path: {type: string}
+                                          volumeName: {type: string}
+                                      resourceFieldRef:
+                                        type: object
+                                        properties:
+                                          containerName: {type: string}
+                                          divisor: {x-kubernetes-preserve-unknown-fields: true}
+                                          resource: {type: string}
+                                      secretKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                            envFrom:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  configMapRef:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      optional: {type: boolean}
+                                  prefix: {type: string}
+                                  secretRef:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      optional: {type: boolean}
+                            image: {type: string}
+                            imagePullPolicy: {type: string}
+                            lifecycle:
+                              type: object
+                              properties:
+                                postStart:
+                                  type: object
+                                  properties:
+                                    exec:
+                                      type: object
+                                      properties:
+                                        command:
+                                          type: array
+                                          items: {type: string}
+                                    httpGet:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        httpHeaders:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              name: {type: string}
+                                              value: {type: string}
+                                        path: {type: string}
+                                        port: {x-kubernetes-preserve-unknown-fields: true}
+                                        protocol: {type: string}
+                                        scheme: {type: string}
+                                    sleep:
+                                      type: object
+                                      properties:
+                                        seconds: {type: integer}
+                                    tcpSocket:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        port: {x-kubernetes-preserve-unknown-fields: true}
+                                preStop:
+                                  type: object
+                                  properties:
+                                    exec:
+                                      type: object
+                                      properties:
+                                        command:
+                                          type: array
+                                          items: {type: string}
+                                    httpGet:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        httpHeaders:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              name: {type: string}
+                                              value: {type: string}
+                                        path: {type: string}
+                                        port: {x-kubernetes-preserve-unknown-fields: true}
+                                        protocol: {type: string}
+                                        scheme: {type: string}
+                                    sleep:
+                                      type: object
+                                      properties:
+                                        seconds: {type: integer}
+                                    tcpSocket:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        port: {x-kubernetes-preserve-unknown-fields: true}
+                                stopSignal: {type: string}
+                            livenessProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            name: {type: string}
+                            ports:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  containerPort: {type: integer}
+                                  hostIP: {type: string}
+                                  hostPort: {type: integer}
+                                  name: {type: string}
+                                  protocol: {type: string}
+                            readinessProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            resizePolicy:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  resourceName: {type: string}
+                                  restartPolicy: {type: string}
+                            resources:
+                              type: object
+                              properties:
+                                claims:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      request: {type: string}
+                                limits:
+                                  type: object
+                                  additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
+                                requests:
+                                  type: object
+                                  additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
+                            restartPolicy: {type: string}
+                            restartPolicyRules:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  action: {type: string}
+                                  exitCodes:
+                                    type: object
+                                    properties:
+                                      operator: {type: string}
+                                      values:
+                                        type: array
+                                        items: {type: integer}
+                            securityContext:
+                              type: object
+                              properties:
+                                allowPrivilegeEscalation: {type: boolean}
+                                appArmorProfile:
+                                  type: object
+                                  properties:
+                                    localhostProfile: {type: string}
+                                    type: {type: string}
+                                capabilities:
+                                  type: object
+                                  properties:
+                                    add:
+                                      type: array
+                                      items: {type: string}
+                                    drop:
+                                      type: array
+                                      items: {type: string}
+                                privileged: {type: boolean}
+                                procMount: {type: string}
+                                readOnlyRootFilesystem: {type: boolean}
+                                runAsGroup: {type: integer}
+                                runAsNonRoot: {type: boolean}
+                                runAsUser: {type: integer}
+                                seLinuxOptions:
+                                  type: object
+                                  properties:
+                                    level: {type: string}
+                                    role: {type: string}
+                                    type: {type: string}
+                                    user: {type: string}
+                                seccompProfile:
+                                  type: object
+                                  properties:
+                                    localhostProfile: {type: string}
+                                    type: {type: string}
+                                windowsOptions:
+                                  type: object
+                                  properties:
+                                    gmsaCredentialSpec: {type: string}
+                                    gmsaCredentialSpecName: {type: string}
+                                    hostProcess: {type: boolean}
+                                    runAsUserName: {type: string}
+                            startupProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            stdin: {type: boolean}
+                            stdinOnce: {type: boolean}
+                            terminationMessagePath: {type: string}
+                            terminationMessagePolicy: {type: string}
+                            tty: {type: boolean}
+                            volumeDevices:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  devicePath: {type: string}
+                                  name: {type: string}
+                            volumeMounts:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  bindMountOptions:
+                                    type: array
+                                    items: {type: string}
+                                  mountPath: {type: string}
+                                  mountPropagation: {type: string}
+                                  name: {type: string}
+                                  readOnly: {type: boolean}
+                                  recursiveReadOnly: {type: string}
+                                  subPath: {type: string}
+                                  subPathExpr: {type: string}
+                            workingDir: {type: string}
+                          required: [name, image]
+                        minItems: 1
+                      dnsConfig:
+                        type: object
+                        properties:
+                          nameservers:
+                            type: array
+                            items: {type: string}
+                          options:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name: {type: string}
+                                value: {type: string}
+                          searches:
+                            type: array
+                            items: {type: string}
+                      dnsPolicy: {type: string}
+                      enableServiceLinks: {type: boolean}
+                      evictionResponders:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                            priority: {type: integer}
+                      hostAliases:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            hostnames:
+                              type: array
+                              items: {type: string}
+                            ip: {type: string}
+                      hostIPC: {type: boolean}
+                      hostNetwork: {type: boolean}
+                      hostPID: {type: boolean}
+                      hostUsers: {type: boolean}
+                      hostname: {type: string}
+                      hostnameOverride: {type: string}
+                      imagePullSecrets:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                      initContainers:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            args:
+                              type: array
+                              items: {type: string}
+                            command:
+                              type: array
+                              items: {type: string}
+                            env:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  name: {type: string}
+                                  value: {type: string}
+                                  valueFrom:
+                                    type: object
+                                    properties:
+                                      configMapKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                      fieldRef:
+                                        type: object
+                                        properties:
+                                          apiVersion: {type: string}
+                                          fieldPath: {type: string}
+                                      fileKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          optional: {type: boolean}
+                                          path: {type: string}
+                                          volumeName: {type: string}
+                                      resourceFieldRef:
+                                        type: object
+                                        properties:
+                                          containerName: {type: string}
+                                          divisor: {x-kubernetes-preserve-unknown-fields: true}
+                                          resource: {type: string}
+                                      secretKeyRef:
+                                        type: object
+                                        properties:
+                                          key: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                            envFrom:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  configMapRef:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      optional: {type: boolean}
+                                  prefix: {type: string}
+                                  secretRef:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      optional: {type: boolean}
+                            image: {type: string}
+                            imagePullPolicy: {type: string}
+                            lifecycle:
+                              type: object
+                              properties:
+                                postStart:
+                                  type: object
+                                  properties:
+                                    exec:
+                                      type: object
+                                      properties:
+                                        command:
+                                          type: array
+                                          items: {type: string}
+                                    httpGet:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        httpHeaders:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              name: {type: string}
+                                              value: {type: string}
+                                        path: {type: string}
+                                        port: {x-kubernetes-preserve-unknown-fields: true}
+                                        protocol: {type: string}
+                                        scheme: {type: string}
+                                    sleep:
+                                      type: object
+                                      properties:
+                                        seconds: {type: integer}
+                                    tcpSocket:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        port: {x-kubernetes-preserve-unknown-fields: true}
+                                preStop:
+                                  type: object
+                                  properties:
+                                    exec:
+                                      type: object
+                                      properties:
+                                        command:
+                                          type: array
+                                          items: {type: string}
+                                    httpGet:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        httpHeaders:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              name: {type: string}
+                                              value: {type: string}
+                                        path: {type: string}
+                                        port: {x-kubernetes-preserve-unknown-fields: true}
+                                        protocol: {type: string}
+                                        scheme: {type: string}
+                                    sleep:
+                                      type: object
+                                      properties:
+                                        seconds: {type: integer}
+                                    tcpSocket:
+                                      type: object
+                                      properties:
+                                        host: {type: string}
+                                        port: {x-kubernetes-preserve-unknown-fields: true}
+                                stopSignal: {type: string}
+                            livenessProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            name: {type: string}
+                            ports:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  containerPort: {type: integer}
+                                  hostIP: {type: string}
+                                  hostPort: {type: integer}
+                                  name: {type: string}
+                                  protocol: {type: string}
+                            readinessProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            resizePolicy:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  resourceName: {type: string}
+                                  restartPolicy: {type: string}
+                            resources:
+                              type: object
+                              properties:
+                                claims:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      name: {type: string}
+                                      request: {type: string}
+                                limits:
+                                  type: object
+                                  additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
+                                requests:
+                                  type: object
+                                  additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
+                            restartPolicy: {type: string}
+                            restartPolicyRules:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  action: {type: string}
+                                  exitCodes:
+                                    type: object
+                                    properties:
+                                      operator: {type: string}
+                                      values:
+                                        type: array
+                                        items: {type: integer}
+                            securityContext:
+                              type: object
+                              properties:
+                                allowPrivilegeEscalation: {type: boolean}
+                                appArmorProfile:
+                                  type: object
+                                  properties:
+                                    localhostProfile: {type: string}
+                                    type: {type: string}
+                                capabilities:
+                                  type: object
+                                  properties:
+                                    add:
+                                      type: array
+                                      items: {type: string}
+                                    drop:
+                                      type: array
+                                      items: {type: string}
+                                privileged: {type: boolean}
+                                procMount: {type: string}
+                                readOnlyRootFilesystem: {type: boolean}
+                                runAsGroup: {type: integer}
+                                runAsNonRoot: {type: boolean}
+                                runAsUser: {type: integer}
+                                seLinuxOptions:
+                                  type: object
+                                  properties:
+                                    level: {type: string}
+                                    role: {type: string}
+                                    type: {type: string}
+                                    user: {type: string}
+                                seccompProfile:
+                                  type: object
+                                  properties:
+                                    localhostProfile: {type: string}
+                                    type: {type: string}
+                                windowsOptions:
+                                  type: object
+                                  properties:
+                                    gmsaCredentialSpec: {type: string}
+                                    gmsaCredentialSpecName: {type: string}
+                                    hostProcess: {type: boolean}
+                                    runAsUserName: {type: string}
+                            startupProbe:
+                              type: object
+                              properties:
+                                exec:
+                                  type: object
+                                  properties:
+                                    command:
+                                      type: array
+                                      items: {type: string}
+                                failureThreshold: {type: integer}
+                                grpc:
+                                  type: object
+                                  properties:
+                                    mode: {type: string}
+                                    port: {type: integer}
+                                    service: {type: string}
+                                httpGet:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    httpHeaders:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name: {type: string}
+                                          value: {type: string}
+                                    path: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                    protocol: {type: string}
+                                    scheme: {type: string}
+                                initialDelaySeconds: {type: integer}
+                                periodSeconds: {type: integer}
+                                successThreshold: {type: integer}
+                                tcpSocket:
+                                  type: object
+                                  properties:
+                                    host: {type: string}
+                                    port: {x-kubernetes-preserve-unknown-fields: true}
+                                terminationGracePeriodSeconds: {type: integer}
+                                timeoutSeconds: {type: integer}
+                            stdin: {type: boolean}
+                            stdinOnce: {type: boolean}
+                            terminationMessagePath: {type: string}
+                            terminationMessagePolicy: {type: string}
+                            tty: {type: boolean}
+                            volumeDevices:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  devicePath: {type: string}
+                                  name: {type: string}
+                            volumeMounts:
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  bindMountOptions:
+                                    type: array
+                                    items: {type: string}
+                                  mountPath: {type: string}
+                                  mountPropagation: {type: string}
+                                  name: {type: string}
+                                  readOnly: {type: boolean}
+                                  recursiveReadOnly: {type: string}
+                                  subPath: {type: string}
+                                  subPathExpr: {type: string}
+                            workingDir: {type: string}
+                      nodeName: {type: string}
+                      nodeSelector:
+                        type: object
+                        additionalProperties: {type: string}
+                      os:
+                        type: object
+                        properties:
+                          name: {type: string}
+                      overhead:
+                        type: object
+                        additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
+                      preemptionPolicy: {type: string}
+                      priority: {type: integer}
+                      priorityClassName: {type: string}
+                      readinessGates:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            conditionType: {type: string}
+                      resourceClaims:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                            resourceClaimName: {type: string}
+                            resourceClaimTemplateName: {type: string}
+                      resources:
+                        type: object
+                        properties:
+                          claims:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name: {type: string}
+                                request: {type: string}
+                          limits:
+                            type: object
+                            additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
+                          requests:
+                            type: object
+                            additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
+                      restartPolicy: {type: string}
+                      runtimeClassName: {type: string}
+                      schedulerName: {type: string}
+                      schedulingGates:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                      schedulingGroup:
+                        type: object
+                        properties:
+                          podGroupName: {type: string}
+                      securityContext:
+                        type: object
+                        properties:
+                          appArmorProfile:
+                            type: object
+                            properties:
+                              localhostProfile: {type: string}
+                              type: {type: string}
+                          fsGroup: {type: integer}
+                          fsGroupChangePolicy: {type: string}
+                          runAsGroup: {type: integer}
+                          runAsNonRoot: {type: boolean}
+                          runAsUser: {type: integer}
+                          seLinuxChangePolicy: {type: string}
+                          seLinuxOptions:
+                            type: object
+                            properties:
+                              level: {type: string}
+                              role: {type: string}
+                              type: {type: string}
+                              user: {type: string}
+                          seccompProfile:
+                            type: object
+                            properties:
+                              localhostProfile: {type: string}
+                              type: {type: string}
+                          supplementalGroups:
+                            type: array
+                            items: {type: integer}
+                          supplementalGroupsPolicy: {type: string}
+                          sysctls:
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name: {type: string}
+                                value: {type: string}
+                          windowsOptions:
+                            type: object
+                            properties:
+                              gmsaCredentialSpec: {type: string}
+                              gmsaCredentialSpecName: {type: string}
+                              hostProcess: {type: boolean}
+                              runAsUserName: {type: string}
+                      serviceAccount: {type: string}
+                      serviceAccountName: {type: string}
+                      setHostnameAsFQDN: {type: boolean}
+                      shareProcessNamespace: {type: boolean}
+                      subdomain: {type: string}
+                      terminationGracePeriodSeconds: {type: integer}
+                      tolerations:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            effect: {type: string}
+                            key: {type: string}
+                            operator: {type: string}
+                            tolerationSeconds: {type: integer}
+                            value: {type: string}
+                      topologySpreadConstraints:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            labelSelector:
+                              type: object
+                              properties:
+                                matchExpressions:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      key: {type: string}
+                                      operator: {type: string}
+                                      values:
+                                        type: array
+                                        items: {type: string}
+                                matchLabels:
+                                  type: object
+                                  additionalProperties: {type: string}
+                            matchLabelKeys:
+                              type: array
+                              items: {type: string}
+                            maxSkew: {type: integer}
+                            minDomains: {type: integer}
+                            nodeAffinityPolicy: {type: string}
+                            nodeTaintsPolicy: {type: string}
+                            topologyKey: {type: string}
+                            whenUnsatisfiable: {type: string}
+                      volumes:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            awsElasticBlockStore:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                partition: {type: integer}
+                                readOnly: {type: boolean}
+                                volumeID: {type: string}
+                            azureDisk:
+                              type: object
+                              properties:
+                                cachingMode: {type: string}
+                                diskName: {type: string}
+                                diskURI: {type: string}
+                                fsType: {type: string}
+                                kind: {type: string}
+                                readOnly: {type: boolean}
+                            azureFile:
+                              type: object
+                              properties:
+                                readOnly: {type: boolean}
+                                secretName: {type: string}
+                                shareName: {type: string}
+                            cephfs:
+                              type: object
+                              properties:
+                                monitors:
+                                  type: array
+                                  items: {type: string}
+                                path: {type: string}
+                                readOnly: {type: boolean}
+                                secretFile: {type: string}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                user: {type: string}
+                            cinder:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                volumeID: {type: string}
+                            configMap:
+                              type: object
+                              properties:
+                                defaultMode: {type: integer}
+                                defaultUser: {type: integer}
+                                items:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      key: {type: string}
+                                      mode: {type: integer}
+                                      path: {type: string}
+                                      user: {type: integer}
+                                name: {type: string}
+                                optional: {type: boolean}
+                            csi:
+                              type: object
+                              properties:
+                                driver: {type: string}
+                                fsType: {type: string}
+                                nodePublishSecretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                readOnly: {type: boolean}
+                                volumeAttributes:
+                                  type: object
+                                  additionalProperties: {type: string}
+                            downwardAPI:
+                              type: object
+                              properties:
+                                defaultMode: {type: integer}
+                                defaultUser: {type: integer}
+                                items:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      fieldRef:
+                                        type: object
+                                        properties:
+                                          apiVersion: {type: string}
+                                          fieldPath: {type: string}
+                                      mode: {type: integer}
+                                      path: {type: string}
+                                      resourceFieldRef:
+                                        type: object
+                                        properties:
+                                          containerName: {type: string}
+                                          divisor: {x-kubernetes-preserve-unknown-fields: true}
+                                          resource: {type: string}
+                                      user: {type: integer}
+                            emptyDir:
+                              type: object
+                              properties:
+                                medium: {type: string}
+                                mode: {type: integer}
+                                sizeLimit: {x-kubernetes-preserve-unknown-fields: true}
+                            ephemeral:
+                              type: object
+                              properties:
+                                volumeClaimTemplate:
+                                  type: object
+                                  properties:
+                                    metadata:
+                                      type: object
+                                      properties:
+                                        annotations:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                        creationTimestamp: {type: string}
+                                        deletionGracePeriodSeconds: {type: integer}
+                                        deletionTimestamp: {type: string}
+                                        finalizers:
+                                          type: array
+                                          items: {type: string}
+                                        generateName: {type: string}
+                                        generation: {type: integer}
+                                        labels:
+                                          type: object
+                                          additionalProperties: {type: string}
+                                        name: {type: string}
+                                        namespace: {type: string}
+                                        ownerReferences:
+                                          type: array
+                                          items:
+                                            type: object
+                                            properties:
+                                              apiVersion: {type: string}
+                                              blockOwnerDeletion: {type: boolean}
+                                              controller: {type: boolean}
+                                              kind: {type: string}
+                                              name: {type: string}
+                                              uid: {type: string}
+                                        resourceVersion: {type: string}
+                                        selfLink: {type: string}
+                                        uid: {type: string}
+                                    spec:
+                                      type: object
+                                      properties:
+                                        accessModes:
+                                          type: array
+                                          items: {type: string}
+                                        dataSource:
+                                          type: object
+                                          properties:
+                                            apiGroup: {type: string}
+                                            kind: {type: string}
+                                            name: {type: string}
+                                        dataSourceRef:
+                                          type: object
+                                          properties:
+                                            apiGroup: {type: string}
+                                            kind: {type: string}
+                                            name: {type: string}
+                                            namespace: {type: string}
+                                        resources:
+                                          type: object
+                                          properties:
+                                            limits:
+                                              type: object
+                                              additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
+                                            requests:
+                                              type: object
+                                              additionalProperties: {x-kubernetes-preserve-unknown-fields: true}
+                                        selector:
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  key: {type: string}
+                                                  operator: {type: string}
+                                                  values:
+                                                    type: array
+                                                    items: {type: string}
+                                            matchLabels:
+                                              type: object
+                                              additionalProperties: {type: string}
+                                        storageClassName: {type: string}
+                                        volumeAttributesClassName: {type: string}
+                                        volumeMode: {type: string}
+                                        volumeName: {type: string}
+                            fc:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                lun: {type: integer}
+                                readOnly: {type: boolean}
+                                targetWWNs:
+                                  type: array
+                                  items: {type: string}
+                                wwids:
+                                  type: array
+                                  items: {type: string}
+                            flexVolume:
+                              type: object
+                              properties:
+                                driver: {type: string}
+                                fsType: {type: string}
+                                options:
+                                  type: object
+                                  additionalProperties: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                            flocker:
+                              type: object
+                              properties:
+                                datasetName: {type: string}
+                                datasetUUID: {type: string}
+                            gcePersistentDisk:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                partition: {type: integer}
+                                pdName: {type: string}
+                                readOnly: {type: boolean}
+                            gitRepo:
+                              type: object
+                              properties:
+                                directory: {type: string}
+                                repository: {type: string}
+                                revision: {type: string}
+                            glusterfs:
+                              type: object
+                              properties:
+                                endpoints: {type: string}
+                                path: {type: string}
+                                readOnly: {type: boolean}
+                            hostPath:
+                              type: object
+                              properties:
+                                path: {type: string}
+                                type: {type: string}
+                            image:
+                              type: object
+                              properties:
+                                pullPolicy: {type: string}
+                                reference: {type: string}
+                            iscsi:
+                              type: object
+                              properties:
+                                chapAuthDiscovery: {type: boolean}
+                                chapAuthSession: {type: boolean}
+                                fsType: {type: string}
+                                initiatorName: {type: string}
+                                iqn: {type: string}
+                                iscsiInterface: {type: string}
+                                lun: {type: integer}
+                                portals:
+                                  type: array
+                                  items: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                targetPortal: {type: string}
+                            name: {type: string}
+                            nfs:
+                              type: object
+                              properties:
+                                path: {type: string}
+                                readOnly: {type: boolean}
+                                server: {type: string}
+                            persistentVolumeClaim:
+                              type: object
+                              properties:
+                                claimName: {type: string}
+                                readOnly: {type: boolean}
+                            photonPersistentDisk:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                pdID: {type: string}
+                            portworxVolume:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                readOnly: {type: boolean}
+                                volumeID: {type: string}
+                            projected:
+                              type: object
+                              properties:
+                                defaultMode: {type: integer}
+                                defaultUser: {type: integer}
+                                sources:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      clusterTrustBundle:
+                                        type: object
+                                        properties:
+                                          labelSelector:
+                                            type: object
+                                            properties:
+                                              matchExpressions:
+                                                type: array
+                                                items:
+                                                  type: object
+                                                  properties:
+                                                    key: {type: string}
+                                                    operator: {type: string}
+                                                    values:
+                                                      type: array
+                                                      items: {type: string}
+                                              matchLabels:
+                                                type: object
+                                                additionalProperties: {type: string}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                          path: {type: string}
+                                          signerName: {type: string}
+                                          user: {type: integer}
+                                      configMap:
+                                        type: object
+                                        properties:
+                                          items:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                key: {type: string}
+                                                mode: {type: integer}
+                                                path: {type: string}
+                                                user: {type: integer}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                      downwardAPI:
+                                        type: object
+                                        properties:
+                                          items:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                fieldRef:
+                                                  type: object
+                                                  properties:
+                                                    apiVersion: {type: string}
+                                                    fieldPath: {type: string}
+                                                mode: {type: integer}
+                                                path: {type: string}
+                                                resourceFieldRef:
+                                                  type: object
+                                                  properties:
+                                                    containerName: {type: string}
+                                                    divisor: {x-kubernetes-preserve-unknown-fields: true}
+                                                    resource: {type: string}
+                                                user: {type: integer}
+                                      podCertificate:
+                                        type: object
+                                        properties:
+                                          certificateChainPath: {type: string}
+                                          credentialBundlePath: {type: string}
+                                          keyPath: {type: string}
+                                          keyType: {type: string}
+                                          maxExpirationSeconds: {type: integer}
+                                          signerName: {type: string}
+                                          user: {type: integer}
+                                          userAnnotations:
+                                            type: object
+                                            additionalProperties: {type: string}
+                                      secret:
+                                        type: object
+                                        properties:
+                                          items:
+                                            type: array
+                                            items:
+                                              type: object
+                                              properties:
+                                                key: {type: string}
+                                                mode: {type: integer}
+                                                path: {type: string}
+                                                user: {type: integer}
+                                          name: {type: string}
+                                          optional: {type: boolean}
+                                      serviceAccountToken:
+                                        type: object
+                                        properties:
+                                          audience: {type: string}
+                                          expirationSeconds: {type: integer}
+                                          path: {type: string}
+                                          user: {type: integer}
+                            quobyte:
+                              type: object
+                              properties:
+                                group: {type: string}
+                                readOnly: {type: boolean}
+                                registry: {type: string}
+                                tenant: {type: string}
+                                user: {type: string}
+                                volume: {type: string}
+                            rbd:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                image: {type: string}
+                                keyring: {type: string}
+                                monitors:
+                                  type: array
+                                  items: {type: string}
+                                pool: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                user: {type: string}
+                            scaleIO:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                gateway: {type: string}
+                                protectionDomain: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                sslEnabled: {type: boolean}
+                                storageMode: {type: string}
+                                storagePool: {type: string}
+                                system: {type: string}
+                                volumeName: {type: string}
+                            secret:
+                              type: object
+                              properties:
+                                defaultMode: {type: integer}
+                                defaultUser: {type: integer}
+                                items:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      key: {type: string}
+                                      mode: {type: integer}
+                                      path: {type: string}
+                                      user: {type: integer}
+                                optional: {type: boolean}
+                                secretName: {type: string}
+                            storageos:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                readOnly: {type: boolean}
+                                secretRef:
+                                  type: object
+                                  properties:
+                                    name: {type: string}
+                                volumeName: {type: string}
+                                volumeNamespace: {type: string}
+                            vsphereVolume:
+                              type: object
+                              properties:
+                                fsType: {type: string}
+                                storagePolicyID: {type: string}
+                                storagePolicyName: {type: string}
+                                volumePath: {type: string}
+                    required: [containers]
+                required: [spec]
+              replicas: {type: integer, description: 'Nodes wanted now. Unset, it follows maxNodes. `kubectl scale` sets it, and an HPA needs it set.', minimum: 1, maximum: 2048}
+              procsPerNode: {type: integer, description: 'Processes on each node. Unset: the command''s own --nproc-per-node, else the GPU limit, else 1.', minimum: 1, maximum: 1024}
+              launcher:
+                type: string
+                description: Torchrun is PyTorch's own launcher on its etcd-v2 backend. The image needs python-etcd.
+                enum: [Torchrun]
+                default: Torchrun
+              heartbeatTimeoutSeconds: {type: integer, description: 'A node that stays silent for this long is evicted, and the others go on without it.', minimum: 3, maximum: 3600, default: 10}
+              suspend: {type: boolean, description: 'Removes all pods. The job keeps its counters, and resumes when this is cleared.', default: false}
+              activeDeadlineSeconds: {type: integer, description: The job fails this long after it started or last resumed., minimum: 1, maximum: 31536000}
+              ttlSecondsAfterFinished: {type: integer, description: 'The job is deleted, with its pods and their logs, this long after it ends.', minimum: 0, maximum: 31536000}
+              failurePolicy:
+                type: object
+                description: What the job's own failures may cost.
+                properties:
+                  backoffLimit: {type: integer, description: 'Retries for the whole job. Only its own failures count: a lost or preempted node is free.', minimum: 0, maximum: 10000, default: 6}
+                  resetAfterSeconds: {type: integer, description: This much training without a failure sets the count of failures back to zero., minimum: 1, maximum: 31536000, default: 3600}
+                  joinTimeoutSeconds: {type: integer, description: How long a started container may take to join the rendezvous., minimum: 1, maximum: 86400, default: 600}
+                default: {}
+            description: The job that is wanted.
+            x-kubernetes-validations:
+            - {rule: self.minNodes <= self.maxNodes, message: minNodes must not exceed maxNodes, fieldPath: .minNodes}
+            - {rule: '!has(self.replicas) || (self.minNodes <= self.replicas && self.replicas <= self.maxNodes)', message: replicas must be between minNodes and maxNodes, fieldPath: .replicas}
+            - {rule: self.launcher == oldSelf.launcher, message: launcher cannot be changed, fieldPath: .launcher}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template : !has(oldSelf.template)) || self.launcher != ''Torchrun''', message: 'template
+                can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .template}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.procsPerNode) ? has(oldSelf.procsPerNode) && self.procsPerNode == oldSelf.procsPerNode : !has(oldSelf.procsPerNode)) || self.launcher !=
+                ''Torchrun''', message: 'procsPerNode can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .procsPerNode}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.heartbeatTimeoutSeconds) ? has(oldSelf.heartbeatTimeoutSeconds) && self.heartbeatTimeoutSeconds == oldSelf.heartbeatTimeoutSeconds : !has(oldSelf.heartbeatTimeoutSeconds))
+                || self.launcher != ''Torchrun''', message: 'heartbeatTimeoutSeconds can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .heartbeatTimeoutSeconds}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.minNodes) ? has(oldSelf.minNodes) && self.minNodes == oldSelf.minNodes : !has(oldSelf.minNodes)) || self.launcher != ''Torchrun''', message: 'minNodes
+                can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .minNodes}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.maxNodes) ? has(oldSelf.maxNodes) && self.maxNodes == oldSelf.maxNodes : !has(oldSelf.maxNodes)) || self.launcher != ''Torchrun''', message: 'maxNodes
+                can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .maxNodes}
+          status:
+            type: object
+            properties:
+              conditions:
+                type: array
+                description: The job's conditions.
+                items:
+                  type: object
+                  required: [type, status, reason, message, lastTransitionTime]
+                  properties:
+                    type: {type: string, description: 'RendezvousReady, Running, Degraded, Suspended, Succeeded, Failed, Reconciling or Stalled.'}
+                    status:
+                      type: string
+                      description: Whether the condition holds.
+                      enum: ['True', 'False']
+                    reason: {type: string, description: 'Why, in one CamelCase word.'}
+                    message: {type: string, description: 'Why, for a person.'}
+                    lastTransitionTime: {type: string, format: date-time, description: When status last changed.}
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys: [type]
+              observedGeneration: {type: integer, description: The generation of the spec that this status answers.}
+              state:
+                type: string
+                description: The conditions in one word.
+                enum: [Pending, Running, Recovering, Suspended, Succeeded, Failed]
+              replicas: {type: integer, description: Worker pods that the job has or has asked for.}
+              selector: {type: string, description: The label selector of the worker pods.}
+              nodes: {type: integer, description: Nodes that are training now.}
+              round: {type: integer, description: The latest round. A round is one set of nodes training together; the first is 1.}
+              failures: {type: integer, description: Failures counted against backoffLimit.}
+              evictions: {type: integer, description: Nodes evicted because their heartbeats stopped.}
+              lastFailure:
+                type: object
+                description: The latest failure that was counted.
+                required: [message]
+                properties:
+                  message: {type: string, description: 'What went wrong, with the end of the traceback or log.'}
+                  podName: {type: string, description: 'The pod that failed first. It is kept, so that its log can be read.'}
+                  nodeName: {type: string, description: The machine that the pod ran on.}
+                  rank: {type: integer, description: The global rank of the process that failed first.}
+                  exitCode: {type: integer, description: 'Its exit code; 128 plus the number of the signal, if one ended it.'}
+                  time: {type: string, format: date-time, description: When the failure was counted.}
+              history:
+                type: array
+                description: The latest 20 rounds, oldest first.
+                items:
+                  type: object
+                  required: [round, nodes, cause, startTime]
+                  properties:
+                    round: {type: integer, description: The round's number.}
+                    nodes: {type: integer, description: How many nodes took part.}
+                    cause: {type: string, description: 'Why it was formed: Started, or the verdict on the round before.'}
+                    startTime: {type: string, format: date-time, description: When it was formed.}
+                    endTime: {type: string, format: date-time, description: When it ended.}
+                    verdict: {type: string, description: Why it ended. Only WorkerFailed counts against backoffLimit.}
+              startTime: {type: string, format: date-time, description: When the job first started.}
+              completionTime: {type: string, format: date-time, description: When the job succeeded or failed.}
+              workers:
+                type: array
+                description: The job's workers. Any other worker pod is on its way out, or kept for its log.
+                items:
+                  type: object
+                  required: [name]
+                  properties:
+                    name: {type: string, description: The pod's name. No name is used twice.}
+                    state:
+                      type: string
+                      description: Requested, Pending (its pod exists), Starting (its container runs), Joined or Finished.
+                      enum: [Requested, Pending, Starting, Joined, Finished]
+                    nodeName: {type: string, description: The machine that it runs on.}
+                    rank: {type: integer, description: 'Its node rank in the latest round, if it took part.'}
+                    excused: {type: boolean, description: 'Set once the latest round has been judged, so that this pod''s crash is not charged as well.'}
+              podsNamed: {type: integer, description: How many worker names have been given out.}
+              rendezvous:
+                type: object
+                description: The job's etcd.
+                required: [podName, revision]
+                properties:
+                  podName: {type: string, description: The job's etcd pod.}
+                  revision: {type: string, description: A hash of the fields that the workers have baked in.}
+                  created: {type: boolean, description: Whether the pod has been seen.}
+                  reached: {type: boolean, description: Whether the operator has read from it.}
+                  round: {type: integer, description: The number that etcd has for the latest round.}
+              rendezvousCount: {type: integer, description: How many etcd pods the job has had.}
+              retryTime: {type: string, format: date-time, description: The end of the current back-off.}
+              healthySeconds: {type: integer, description: 'Training time since the last failure, not counting the current round''s length.'}
+              avoidedNodes:
+                type: array
+                description: Machines that went silent. New pods go elsewhere if they can.
+                items: {type: string}
+            description: The job as the operator last saw it.
+{{- end }}

@@ -1,0 +1,45 @@
+"""The ElasticJob object, and the names of the things that belong to it."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from elasticjob.api.model import Model
+from elasticjob.api.spec import Spec
+from elasticjob.api.status import Status
+
+GROUP = "elasticjob.dev"
+VERSION = "v1alpha1"
+KIND = "ElasticJob"
+PLURAL = "elasticjobs"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+JOB_NAME_LABEL = f"{GROUP}/job-name"
+ROLE_LABEL = f"{GROUP}/role"
+WORKER = "worker"
+RENDEZVOUS = "rendezvous"
+
+
+class Metadata(Model):
+    name: str
+    namespace: str
+    uid: str
+    generation: int = 1
+    resource_version: str = ""
+    deletion_timestamp: datetime | None = None
+
+
+class ElasticJob(Model):
+    metadata: Metadata
+    spec: Spec
+    status: Status = Field(default_factory=Status)
+
+    def child_name(self, suffix: str) -> str:
+        """A name that suits even a Service, and that a later job of the same name won't share."""
+        stem = self.metadata.name.replace(".", "-")
+        if not stem[0].isalpha():
+            stem = f"ej-{stem}"
+        return f"{stem[:40].rstrip('-')}-{self.metadata.uid[:6]}-{suffix}"
+
+    def labels(self, role: str) -> dict[str, str]:
+        return {JOB_NAME_LABEL: self.metadata.name, ROLE_LABEL: role}

@@ -1,0 +1,196 @@
+"""What the operator reports. It is also all that the operator remembers across its own restarts."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import Field
+
+from elasticjob.api.model import Model
+
+
+class State(StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    RECOVERING = "Recovering"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class WorkerState(StrEnum):
+    REQUESTED = "Requested"
+    PENDING = "Pending"
+    STARTING = "Starting"
+    JOINED = "Joined"
+    FINISHED = "Finished"
+
+
+class Condition(Model):
+    type: str
+    """RendezvousReady, Running, Degraded, Suspended, Succeeded, Failed, Reconciling or Stalled."""
+
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+
+    reason: str
+    """Why, in one CamelCase word."""
+
+    message: str
+    """Why, for a person."""
+
+    last_transition_time: datetime
+    """When status last changed."""
+
+
+class Worker(Model):
+    name: str
+    """The pod's name. No name is used twice."""
+
+    state: WorkerState = WorkerState.REQUESTED
+    """Requested, Pending (its pod exists), Starting (its container runs), Joined or Finished."""
+
+    node_name: str | None = None
+    """The machine that it runs on."""
+
+    rank: int | None = None
+    """Its node rank in the latest round, if it took part."""
+
+    excused: bool | None = None
+    """Set once the latest round has been judged, so that this pod's crash is not charged as well."""
+
+    @property
+    def joined(self) -> bool:
+        return self.state in (WorkerState.JOINED, WorkerState.FINISHED)
+
+
+class Round(Model):
+    round: int
+    """The round's number."""
+
+    nodes: int
+    """How many nodes took part."""
+
+    cause: str
+    """Why it was formed: Started, or the verdict on the round before."""
+
+    start_time: datetime
+    """When it was formed."""
+
+    end_time: datetime | None = None
+    """When it ended."""
+
+    verdict: str | None = None
+    """Why it ended. Only WorkerFailed counts against backoffLimit."""
+
+
+class Failure(Model):
+    message: str
+    """What went wrong, with the end of the traceback or log."""
+
+    pod_name: str | None = None
+    """The pod that failed first. It is kept, so that its log can be read."""
+
+    node_name: str | None = None
+    """The machine that the pod ran on."""
+
+    rank: int | None = None
+    """The global rank of the process that failed first."""
+
+    exit_code: int | None = None
+    """Its exit code; 128 plus the number of the signal, if one ended it."""
+
+    time: datetime | None = None
+    """When the failure was counted."""
+
+
+class Rendezvous(Model):
+    pod_name: str
+    """The job's etcd pod."""
+
+    revision: str
+    """A hash of the fields that the workers have baked in."""
+
+    created: bool = False
+    """Whether the pod has been seen."""
+
+    reached: bool = False
+    """Whether the operator has read from it."""
+
+    round: int | None = None
+    """The number that etcd has for the latest round."""
+
+
+class Status(Model):
+    conditions: list[Condition] = Field(default_factory=list)
+    """The job's conditions."""
+
+    observed_generation: int | None = None
+    """The generation of the spec that this status answers."""
+
+    state: State = State.PENDING
+    """The conditions in one word."""
+
+    replicas: int = 0
+    """Worker pods that the job has or has asked for."""
+
+    selector: str | None = None
+    """The label selector of the worker pods."""
+
+    nodes: int = 0
+    """Nodes that are training now."""
+
+    round: int = 0
+    """The latest round. A round is one set of nodes training together; the first is 1."""
+
+    failures: int = 0
+    """Failures counted against backoffLimit."""
+
+    evictions: int = 0
+    """Nodes evicted because their heartbeats stopped."""
+
+    last_failure: Failure | None = None
+    """The latest failure that was counted."""
+
+    history: list[Round] = Field(default_factory=list)
+    """The latest 20 rounds, oldest first."""
+
+    start_time: datetime | None = None
+    """When the job first started."""
+
+    completion_time: datetime | None = None
+    """When the job succeeded or failed."""
+
+    workers: list[Worker] = Field(default_factory=list)
+    """The job's workers. Any other worker pod is on its way out, or kept for its log."""
+
+    pods_named: int = 0
+    """How many worker names have been given out."""
+
+    rendezvous: Rendezvous | None = None
+    """The job's etcd."""
+
+    rendezvous_count: int = 0
+    """How many etcd pods the job has had."""
+
+    retry_time: datetime | None = None
+    """The end of the current back-off."""
+
+    healthy_seconds: int = 0
+    """Training time since the last failure, not counting the current round's length."""
+
+    avoided_nodes: list[str] = Field(default_factory=list)
+    """Machines that went silent. New pods go elsewhere if they can."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    @property
+    def open_round(self) -> Round | None:
+        """The latest round, unless it has had its verdict."""
+        return self.history[-1] if self.history and self.history[-1].verdict is None else None
+
+    @property
+    def ranked_workers(self) -> list[Worker]:
+        ranked = [worker for worker in self.workers if worker.rank is not None]
+        return sorted(ranked, key=lambda worker: worker.rank or 0)

@@ -1,0 +1,56 @@
+"""Rules that the API server enforces at `kubectl apply` and `kubectl scale`, written in CEL."""
+
+import hashlib
+import json
+
+from elasticjob.api.model import Json
+from elasticjob.api.spec import Launcher, Spec
+
+# Fields that running pods have baked in, with the launchers for which that is so.
+BAKED_IN: dict[str, tuple[Launcher, ...]] = {
+    "template": tuple(Launcher),
+    "procsPerNode": tuple(Launcher),
+    "heartbeatTimeoutSeconds": tuple(Launcher),
+    "minNodes": (Launcher.TORCHRUN,),
+    "maxNodes": (Launcher.TORCHRUN,),
+}
+
+
+def revision(spec: Spec) -> str:
+    """A hash of the baked-in fields. Pods of different revisions must not train together."""
+    fields = spec.to_json()
+    baked_in = {name: fields.get(name) for name, launchers in BAKED_IN.items() if spec.launcher in launchers}
+    return hashlib.sha256(json.dumps(baked_in, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def _rule(field: str, rule: str, message: str) -> Json:
+    return {"rule": rule, "message": message, "fieldPath": f".{field}"}
+
+
+def _only_while_suspended(field: str, launchers: tuple[Launcher, ...]) -> Json:
+    unchanged = f"(has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field} : !has(oldSelf.{field}))"
+    rule = f"oldSelf.suspend || self.suspend || {unchanged}"
+    message = f"{field} can only be changed while the job is suspended"
+    if launchers == (Launcher.TORCHRUN,):
+        rule += " || self.launcher != 'Torchrun'"
+        message += ": the Torchrun launcher fixes it at launch"
+    return _rule(field, rule, message)
+
+
+JOB_RULES = [
+    {
+        "rule": "self.metadata.name.size() <= 63",
+        "message": "metadata.name must be at most 63 characters, because it labels the job's pods",
+    }
+]
+
+SPEC_RULES = [
+    _rule("minNodes", "self.minNodes <= self.maxNodes", "minNodes must not exceed maxNodes"),
+    _rule(
+        "replicas",
+        "!has(self.replicas) || (self.minNodes <= self.replicas && self.replicas <= self.maxNodes)",
+        "replicas must be between minNodes and maxNodes",
+    ),
+    _rule("launcher", "self.launcher == oldSelf.launcher", "launcher cannot be changed"),
+    *(_only_while_suspended(field, launchers) for field, launchers in BAKED_IN.items()),
+]

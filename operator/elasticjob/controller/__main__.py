@@ -1,0 +1,3 @@
+from elasticjob.controller.main import main
+
+main()

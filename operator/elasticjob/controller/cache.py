@@ -1,0 +1,43 @@
+"""One job's children as last heard of, whether from a watch, a listing or the operator's own write."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from elasticjob.api.model import Json
+
+
+def version(body: Json) -> int:
+    return int(body["metadata"]["resourceVersion"])
+
+
+class Cache:
+    """News arrives out of order, so the cache never goes back to an older version or revives the dead."""
+
+    def __init__(self) -> None:
+        self._bodies: dict[str, Json] = {}
+        self._deleted: deque[str] = deque(maxlen=256)
+        self._listed_version = 0
+
+    def __iter__(self) -> Iterator[Json]:
+        return iter(self._bodies.values())
+
+    def __len__(self) -> int:
+        return len(self._bodies)
+
+    def put(self, body: Json) -> None:
+        uid = body["metadata"]["uid"]
+        known = self._bodies.get(uid)
+        if uid not in self._deleted and version(body) > (version(known) if known else self._listed_version):
+            self._bodies[uid] = body
+
+    def remove(self, uid: str) -> None:
+        self._bodies.pop(uid, None)
+        self._deleted.append(uid)
+
+    def replace(self, bodies: Iterable[Json], listed_version: int) -> None:
+        """Take in a full listing. It is the only way to learn of a deletion that a broken watch missed."""
+        self._bodies = {uid: body for uid, body in self._bodies.items() if version(body) > listed_version}
+        self._listed_version = 0
+        for body in bodies:
+            self.put(body)
+        self._listed_version = listed_version

@@ -1,0 +1,155 @@
+"""Requests to the API server. The only module that uses the `kubernetes` client.
+
+Bodies are plain JSON, because the client's typed models reject valid pods.
+"""
+
+import json
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import aiohttp
+from kubernetes.aio import client, config
+
+from elasticjob.api.job import API_VERSION, PLURAL
+from elasticjob.api.model import Json
+
+_TIMEOUT = 10
+
+
+class ApiError(Exception):
+    """`status` is the HTTP status, or 0 if there was no answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def transient(self) -> bool:
+        return self.status in (0, 401, 408, 409, 429) or self.status >= 500
+
+
+class NoCredentialsError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Credentials:
+    server: str
+    ca_path: str | None
+    insecure: bool
+    token: str | None
+    certificate_path: str | None
+    private_key_path: str | None
+
+
+def path(plural: str, namespace: str, name: str = "") -> str:
+    root = f"/apis/{API_VERSION}" if plural == PLURAL else "/api/v1"
+    return f"{root}/namespaces/{namespace}/{plural}/{name}".rstrip("/")
+
+
+class Kube:
+    def __init__(self, configuration: Any) -> None:
+        self._configuration = configuration
+        self._client = client.ApiClient(configuration)
+
+    @classmethod
+    async def connect(cls, kubeconfig: Path | None) -> Self:
+        """With the given kubeconfig, or else the pod's service account. Never with the user's default."""
+        configuration = client.Configuration()
+        try:
+            if kubeconfig:
+                await config.load_kube_config(str(kubeconfig), client_configuration=configuration)
+            else:
+                config.load_incluster_config(client_configuration=configuration)
+            return cls(configuration)
+        except Exception as error:  # the loaders let YAML, type and file errors through
+            where = f"cannot use the kubeconfig {kubeconfig}" if kubeconfig else "not in a pod; pass --kubeconfig"
+            raise NoCredentialsError(f"{where}: {error}") from error
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def credentials(self) -> Credentials:
+        """As they are now: the client rereads a token that rotates."""
+        settings = self._configuration
+        header = await settings.get_api_key_with_prefix("BearerToken")
+        return Credentials(
+            server=settings.host,
+            ca_path=settings.ssl_ca_cert,
+            insecure=not settings.verify_ssl,
+            token=header.split()[-1] if header else None,
+            certificate_path=settings.cert_file,
+            private_key_path=settings.key_file,
+        )
+
+    async def get(self, where: str, **query: str) -> Json | None:
+        try:
+            return await self.send("GET", where, query=query)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def send(self, method: str, where: str, body: Any = None, query: Mapping[str, str] | None = None) -> Json:
+        answer: Json = json.loads(await self.request(method, where, body, query))
+        return answer
+
+    async def delete(self, where: str, uid: str, grace_seconds: int | None = None) -> Json | None:
+        """Delete that very object, and not a later one of the same name. None if it was gone already."""
+        options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+        if grace_seconds is not None:
+            options["gracePeriodSeconds"] = grace_seconds
+        try:
+            return await self.send("DELETE", where, options)
+        except ApiError as error:
+            if error.status in (404, 409):
+                return None
+            raise
+
+    async def request(
+        self,
+        method: str,
+        where: str,
+        body: Any = None,
+        query: Mapping[str, str] | None = None,
+        seconds: float = _TIMEOUT,
+    ) -> bytes:
+        content = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        try:
+            request = await self._client.param_serialize(
+                method,
+                where,
+                query_params=list((query or {}).items()),
+                header_params={"Accept": "application/json, */*", "Content-Type": content},
+                body=body,
+                auth_settings=["BearerToken"],
+            )
+            response = await self._client.call_api(*request, _request_timeout=seconds)
+            data: bytes = await response.read()
+        except (aiohttp.ClientError, TimeoutError, OSError) as error:
+            raise ApiError(0, f"{method} {where}: {error!r}") from error
+        if response.status >= 400:
+            message = data[:1000].decode(errors="replace")
+            with suppress(ValueError, KeyError, TypeError):
+                message = json.loads(data)["message"]
+            raise ApiError(response.status, message)
+        return data
+
+    @asynccontextmanager
+    async def port_forward(
+        self, namespace: str, pod: str, port: int
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse[bool]]:
+        credentials = await self.credentials()
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(connect=_TIMEOUT)) as session,
+            session.ws_connect(
+                f"{credentials.server}{path('pods', namespace, pod)}/portforward?ports={port}",
+                protocols=["v4.channel.k8s.io"],
+                headers={"Authorization": f"Bearer {credentials.token}"} if credentials.token else {},
+                ssl=self._client.rest_client.ssl_context,
+            ) as socket,
+        ):
+            yield socket

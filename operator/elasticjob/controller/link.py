@@ -1,0 +1,70 @@
+"""The operator's connection to one job's current etcd."""
+
+import base64
+import ssl
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from elasticjob.api.job import ElasticJob
+from elasticjob.controller import kube, observe
+from elasticjob.controller.children import certificates, common, etcd
+from elasticjob.controller.kube import Kube
+from elasticjob.controller.snapshot import Phase, Pod
+from elasticjob.controller.tunnel import Tunnel
+from elasticjob.rendezvous.v2.client import Client
+from elasticjob.rendezvous.v2.feed import Feed
+from elasticjob.rendezvous.v2.state import Edit
+from elasticjob.rendezvous.view import UNREACHABLE, Outage, View
+
+
+class Link:
+    def __init__(self, api: Kube, tunnelled: bool, on_change: Callable[[], None]) -> None:
+        self._api, self._tunnelled, self._on_change = api, tunnelled, on_change
+        self._pod_uid: str | None = None
+        self._feed: Feed | None = None
+        self._tunnel: Tunnel | None = None
+
+    async def view(self, job: ElasticJob, pods: Mapping[str, Pod]) -> View | Outage | None:
+        """Connects, or moves to another etcd, as the job's status requires."""
+        pod = pods.get(job.status.rendezvous.pod_name) if job.status.rendezvous else None
+        if pod is None or pod.phase is not Phase.RUNNING or pod.address is None:
+            self.close()
+            return None
+        if pod.uid != self._pod_uid:
+            self.close()
+            await self._connect(job, pod, pod.address)
+        if self._feed is None:
+            return Outage(UNREACHABLE, f"its Secret, {etcd.name(job)}, is gone")
+        return self._feed.view(observe.by_address(pods))
+
+    async def apply(self, edit: Edit) -> None:
+        if self._feed:
+            await self._feed.apply(edit)
+
+    def close(self) -> None:
+        for part in (self._feed, self._tunnel):
+            if part:
+                part.close()
+        self._pod_uid = self._feed = self._tunnel = None
+
+    async def _connect(self, job: ElasticJob, pod: Pod, ip: str) -> None:
+        namespace = job.metadata.namespace
+        secret = await self._api.get(kube.path("secrets", namespace, etcd.name(job)))
+        if secret and common.owner_uid(secret) == job.metadata.uid:
+            tls = client_context({name: base64.b64decode(data).decode() for name, data in secret["data"].items()})
+            if self._tunnelled:
+                self._tunnel = await Tunnel(self._api, namespace, pod.name, etcd.PORT).open()
+            address = self._tunnel.address if self._tunnel else (ip, etcd.PORT)
+            self._feed = Feed(Client(address, etcd.host(job), tls, run_id=pod.name), self._on_change)
+        self._pod_uid = pod.uid
+
+
+def client_context(files: Mapping[str, str]) -> ssl.SSLContext:
+    authority, certificate, key = (files[name] for name in certificates.CLIENT_FILES)
+    context = ssl.create_default_context(cadata=authority)
+    with tempfile.TemporaryDirectory() as directory:  # ssl loads a key only from a file
+        chain = Path(directory, "client.pem")
+        chain.write_text(certificate + key)
+        context.load_cert_chain(chain)
+    return context

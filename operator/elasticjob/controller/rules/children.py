@@ -1,0 +1,70 @@
+"""Brings the job's pods, Service and Secret into line with its status."""
+
+from elasticjob.api.job import WORKER
+from elasticjob.api.status import WorkerState
+from elasticjob.controller.decision import (
+    Action,
+    CreateRendezvous,
+    CreateService,
+    CreateWorkers,
+    DeletePod,
+    HaltPod,
+    RemoveRendezvous,
+)
+from elasticjob.controller.rules.plan import Plan
+from elasticjob.controller.snapshot import Phase, Pod
+
+_CREATE_BATCH = 32  # then the job is looked at again, so a large start never delays an eviction
+_SIDECAR_PATIENCE = 3  # a pod without sidecars reports its end a moment after its container does
+
+
+def converge(plan: Plan) -> None:
+    # A dismissed member is stopped before the edit, lest it rejoin, and a new pod starts only after
+    # the edit, because it may be given the old one's address.
+    plan.actions[:] = [*_removals(plan), *plan.actions, *_creations(plan)]
+
+
+def _removals(plan: Plan) -> list[Action]:
+    status = plan.status
+    wanted = {worker.name for worker in status.workers}
+    if status.rendezvous:
+        wanted.add(status.rendezvous.pod_name)
+    kept_for_logs = set()
+    if plan.finished:
+        wanted, kept_for_logs = set(), wanted
+    if status.last_failure and status.last_failure.pod_name and (plan.finished or not plan.spec.suspend):
+        kept_for_logs.add(status.last_failure.pod_name)
+    had_trained = {worker.name for worker in plan.snapshot.job.status.ranked_workers}
+    just_dropped = {worker.name for worker in plan.snapshot.job.status.workers}
+
+    actions: list[Action] = []
+    for pod in plan.snapshot.pods.values():
+        if pod.name in wanted or pod.deleting:
+            continue
+        if pod.name not in kept_for_logs:
+            idle = pod.role != WORKER or pod.name in just_dropped - had_trained
+            actions.append(DeletePod(pod, at_once=idle or pod.name in plan.unresponsive))
+        elif _needs_halting(plan, pod):
+            actions.append(HaltPod(pod))
+    if status.rendezvous is None and plan.snapshot.has_service:
+        actions.append(RemoveRendezvous())
+    return actions
+
+
+def _needs_halting(plan: Plan, pod: Pod) -> bool:
+    if not pod.active or pod.halted:
+        return False
+    return pod.phase is not Phase.ENDED or plan.elapsed(pod.phase_age, _SIDECAR_PATIENCE)
+
+
+def _creations(plan: Plan) -> list[Action]:
+    record, etcd = plan.status.rendezvous, plan.etcd_pod
+    if record is None:
+        return []
+    if etcd is None:
+        return [CreateRendezvous()]
+    actions: list[Action] = [] if plan.snapshot.has_service else [CreateService()]
+    requested = [worker.name for worker in plan.status.workers if worker.state is WorkerState.REQUESTED]
+    if requested and etcd.address:
+        actions.append(CreateWorkers(tuple(requested[:_CREATE_BATCH]), etcd.address))
+    return actions

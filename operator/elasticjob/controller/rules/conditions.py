@@ -1,0 +1,122 @@
+"""Sums the plan up in conditions. A message holds nothing that ticks, so a quiet job is never written."""
+
+from elasticjob.api.job import WORKER
+from elasticjob.api.status import State
+from elasticjob.controller.rules import budget
+from elasticjob.controller.rules.plan import Plan
+from elasticjob.controller.rules.rounds import count
+from elasticjob.controller.snapshot import Phase, Problem
+from elasticjob.rendezvous.view import UNREADABLE
+
+
+def report(plan: Plan) -> None:
+    job, status = plan.snapshot.job, plan.status
+    status.observed_generation = job.metadata.generation
+    status.selector = ",".join(f"{key}={value}" for key, value in job.labels(WORKER).items())
+    if plan.finished or plan.spec.suspend:
+        _report_at_rest(plan)
+    else:
+        _report_active(plan)
+
+
+def _report_at_rest(plan: Plan) -> None:
+    status = plan.status
+    status.nodes = status.replicas = 0
+    failed = status.condition("Failed")
+    status.state = State.FAILED if failed else State.SUCCEEDED if plan.finished else State.SUSPENDED
+    reason = status.state.value
+    message = "The job is suspended." if status.state is State.SUSPENDED else f"The job has {reason.lower()}."
+    for kind in ("RendezvousReady", "Running", "Degraded", "Reconciling"):
+        plan.set_condition(kind, False, reason, message)
+    if failed:
+        plan.set_condition("Stalled", True, failed.reason, failed.message)
+    else:
+        plan.set_condition("Stalled", False, reason, message)
+
+
+def _report_active(plan: Plan) -> None:
+    status, wanted = plan.status, plan.spec.wanted_nodes
+    current = status.open_round if plan.interruption is None else None
+    status.nodes = current.nodes if current else 0
+    status.replicas = len(status.workers)
+    status.state = State.RUNNING if current else State.RECOVERING if status.round else State.PENDING
+
+    etcd_problem = _report_rendezvous(plan)
+    problem = etcd_problem or _worker_problem(plan)
+    if current:
+        summary = Problem("Training", f"Round {current.round} is training on {count(current.nodes, 'node')}.")
+    else:
+        summary = _why_not_running(plan, problem)
+    stalled = not current and problem is not None and problem.needs_a_person
+    plan.set_condition("Running", bool(current), summary.reason, summary.message)
+    plan.set_condition("Reconciling", not current and not stalled, summary.reason, summary.message)
+    plan.set_condition("Stalled", stalled, summary.reason, summary.message)
+
+    if status.nodes >= wanted:
+        plan.set_condition("Degraded", False, "AtWantedSize", f"The job has the {count(wanted, 'node')} it wants.")
+        return
+    why = problem or Problem("NodesJoining", "Waiting for pods to start and join.")
+    message = f"Training on {status.nodes} of {count(wanted, 'wanted node')}. {why.message}"
+    if plan.set_condition("Degraded", True, why.reason, message) and problem and not etcd_problem:
+        plan.warn(why.reason, why.message)
+
+
+def _report_rendezvous(plan: Plan) -> Problem | None:
+    record = plan.status.rendezvous
+    if plan.view:
+        if plan.set_condition("RendezvousReady", True, "Ready", "etcd is answering."):
+            plan.note("RendezvousReady", "etcd is answering.")
+        return None
+    if record and record.reached and plan.outage is None:
+        return None  # the operator has only just started, and has no news yet
+    problem = _etcd_problem(plan)
+    changed = plan.set_condition("RendezvousReady", False, problem.reason, problem.message)
+    if changed and problem.reason != "Provisioning":
+        plan.warn(problem.reason, problem.message)
+    return problem
+
+
+def _etcd_problem(plan: Plan) -> Problem:
+    pod, record, outage = plan.etcd_pod, plan.status.rendezvous, plan.outage
+    if pod is None:
+        return plan.snapshot.refusal or Problem("Provisioning", "Starting etcd.", needs_a_person=False)
+    if pod.problem:
+        return Problem(pod.problem.reason, f"Pod {pod.name}: {pod.problem.message}", pod.problem.needs_a_person)
+    if pod.exit:
+        return Problem("EtcdFailed", f"Pod {pod.name} exited with code {pod.exit.code}: {pod.exit.message[-500:]}")
+    if outage and outage.reason == UNREADABLE:
+        return Problem(outage.reason, f"The rendezvous in {pod.name} can't be used: {outage.message}.", False)
+    if outage and record and (record.reached or (pod.phase is Phase.RUNNING and plan.elapsed(pod.phase_age, 10))):
+        return Problem(outage.reason, f"The operator can't reach {pod.name}: {outage.message}.", False)
+    return Problem("Provisioning", "Starting etcd.", needs_a_person=False)
+
+
+def _worker_problem(plan: Plan) -> Problem | None:
+    status = plan.status
+    if plan.snapshot.refusal:
+        return plan.snapshot.refusal
+    stuck = [(pod.name, pod.problem) for _, pod in plan.workers_with_pods() if pod.problem]
+    if stuck:
+        name, problem = max(stuck, key=lambda item: item[1].needs_a_person)
+        return Problem(problem.reason, f"Pod {name}: {problem.message}", problem.needs_a_person)
+    failure = status.last_failure
+    last_start = status.history[-1].start_time if status.history else None
+    unanswered = failure and failure.time and (last_start is None or failure.time > last_start)
+    if failure and unanswered:
+        when = f"at {status.retry_time:%H:%M:%S} UTC" if status.retry_time else "now"
+        return Problem("BackingOff", f"Retrying {when} after a failure in {budget.summary(failure)}", False)
+    if status.retry_time:
+        return Problem("BackingOff", "A pod could not start, and is replaced after a pause. See the events.", False)
+    return None
+
+
+def _why_not_running(plan: Plan, problem: Problem | None) -> Problem:
+    if plan.interruption and plan.status.open_round:
+        return Problem("Restarting", plan.interruption)
+    if problem and (problem.needs_a_person or problem.reason != "Unschedulable"):
+        return problem
+    joined, needed = sum(worker.joined for worker in plan.status.workers), plan.spec.min_nodes
+    if joined < needed:
+        detail = f" {problem.message}" if problem else ""
+        return Problem("BelowMinNodes", f"{joined} of the {count(needed, 'node')} needed have joined.{detail}")
+    return Problem("FormingRound", "The nodes are forming a round.")

@@ -1,0 +1,64 @@
+"""How a job starts, pauses, ends and is cleared away."""
+
+from elasticjob.api.status import WorkerState
+from elasticjob.controller.decision import DeleteJob
+from elasticjob.controller.rules import rounds
+from elasticjob.controller.rules.plan import Plan
+from elasticjob.controller.rules.rounds import Verdict
+
+
+def start(plan: Plan) -> None:
+    if plan.status.start_time is None:
+        plan.status.start_time = plan.now.replace(microsecond=0)
+    was_suspended = (suspended := plan.status.condition("Suspended")) and suspended.status == "True"
+    plan.set_condition("Suspended", False, "Active", "The job is not suspended.")
+    if was_suspended:
+        plan.note("Resumed", "The job was resumed.")
+
+
+def suspend(plan: Plan) -> None:
+    rounds.end(plan, Verdict.SUSPENDED)
+    plan.status.workers = []
+    plan.status.rendezvous = plan.status.retry_time = None
+    if plan.set_condition("Suspended", True, "Suspended", "The job is suspended; clear spec.suspend to resume."):
+        plan.note("Suspended", "The job was suspended.")
+
+
+def succeed_when_all_finished(plan: Plan) -> None:
+    members = plan.status.ranked_workers
+    if rounds.is_whole(plan) and all(worker.state is WorkerState.FINISHED for worker in members):
+        message = f"Every node of round {plan.status.round} finished."
+        _finish(plan, Verdict.SUCCEEDED, "Completed", message)
+        plan.note("Succeeded", message)
+
+
+def enforce_deadline(plan: Plan) -> None:
+    limit = plan.spec.active_deadline_seconds
+    active = plan.status.condition("Suspended")
+    if limit and active and plan.elapsed_since(active.last_transition_time, limit):
+        fail(plan, "DeadlineExceeded", f"The job was active for longer than activeDeadlineSeconds ({limit}).")
+
+
+def fail(plan: Plan, reason: str, message: str) -> None:
+    if not plan.finished:
+        _finish(plan, Verdict.FAILED, reason, message)
+        plan.warn(reason, message)
+
+
+def expire(plan: Plan) -> None:
+    ttl, ended = plan.spec.ttl_seconds_after_finished, plan.status.completion_time
+    if ttl is not None and ended and plan.elapsed_since(ended, ttl):
+        plan.actions.append(DeleteJob())
+
+
+def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
+    rounds.end(plan, verdict)
+    plan.set_condition(verdict.value, True, reason, message)
+    status = plan.status
+    status.completion_time = plan.now.replace(microsecond=0)
+    status.rendezvous = status.retry_time = None
+    # The pods that stay on the roster are kept for their logs.
+    if verdict is Verdict.SUCCEEDED:
+        status.workers = status.ranked_workers
+    else:
+        status.workers = [w for w in status.workers if w.joined or w.state is WorkerState.STARTING]

@@ -1,0 +1,59 @@
+"""The record of rounds. Each round begins once and gets one verdict, so nothing is counted twice."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from elasticjob.api.status import Round
+from elasticjob.controller.rules.plan import Plan
+
+HISTORY_LENGTH = 20
+
+
+class Verdict(StrEnum):
+    NODE_JOINED = "NodeJoined"
+    SCALED_DOWN = "ScaledDown"
+    POD_LOST = "PodLost"
+    NODE_EVICTED = "NodeEvicted"
+    WORKER_FAILED = "WorkerFailed"
+    RENDEZVOUS_LOST = "RendezvousLost"
+    SPEC_CHANGED = "SpecChanged"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+def begin(plan: Plan, pods: Sequence[str]) -> None:
+    """Record a new round of these pods, given in rank order."""
+    status = plan.status
+    cause = (status.history[-1].verdict if status.history else None) or "Started"
+    ranks = {pod: rank for rank, pod in enumerate(pods)}
+    for worker in status.workers:
+        worker.rank, worker.excused = ranks.get(worker.name), None
+    status.round += 1
+    entry = Round(round=status.round, nodes=len(pods), cause=cause, start_time=plan.now)
+    status.history = [*status.history, entry][-HISTORY_LENGTH:]
+    plan.note("RoundStarted", f"Round {status.round} started with {count(len(pods), 'node')} ({cause}).")
+
+
+def end(plan: Plan, verdict: Verdict) -> None:
+    """Give the open round its verdict. The first one stands."""
+    if current := plan.status.open_round:
+        current.verdict, current.end_time = verdict.value, plan.now
+        plan.status.healthy_seconds += round((plan.now - current.start_time).total_seconds())
+
+
+def end_by_loss(plan: Plan, verdict: Verdict) -> None:
+    """A member is gone, which excuses whatever its peers then die of."""
+    end(plan, verdict)
+    for worker in plan.status.ranked_workers:
+        worker.excused = True
+
+
+def is_whole(plan: Plan) -> bool:
+    """Whether every member of the latest round is still one of the job's workers."""
+    history = plan.status.history
+    return bool(history) and len(plan.status.ranked_workers) == history[-1].nodes
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,22 @@
+"""What the chart's values tell the operator."""
+
+from pydantic import ConfigDict, Field
+
+from elasticjob.api.model import Json, Model
+
+
+class Etcd(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    image: str = "registry.k8s.io/etcd:3.5.24-0"  # 3.6 has no v2 API
+    image_pull_policy: str = "IfNotPresent"
+    resources: Json = Field(
+        default={"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
+    )
+    pod_spec: Json = Field(default_factory=dict)  # placement and pull secrets
+
+
+class Settings(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    etcd: Etcd = Field(default_factory=Etcd)

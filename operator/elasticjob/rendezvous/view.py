@@ -1,0 +1,59 @@
+"""What the controller may know about a rendezvous, whichever launcher keeps it.
+
+A view holds durations, never times. Each was measured on the operator's own monotonic clock, and only
+while etcd was answering, so neither a worker's clock nor an outage can make a member look silent.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+
+class Standing(Enum):
+    IN_ROUND = auto()  # in the round that is running, or in the one that is forming
+    WAITING = auto()  # for the next round
+    SPARE = auto()  # there is no room for it
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str
+    pod: str | None  # None if no pod of the job matches it
+    standing: Standing
+    standing_for: float = 0.0
+    silent_for: float = 0.0
+    returned: bool = False  # it was dismissed once, and has joined again
+
+
+@dataclass(frozen=True)
+class View:
+    healthy_for: float  # how long etcd has answered without a gap
+    members: tuple[Member, ...] = ()
+    round: int = 0
+    formed: bool = False  # false while members gather
+    ranks: tuple[str, ...] = ()  # the formed round's member ids in rank order; empty if it has gaps
+    closed_for: float | None = None
+    silences: Mapping[str, float] = field(default_factory=dict)  # by pod, also for members that vanished
+
+    def silence(self, pod: str) -> float:
+        return self.silences.get(pod, self.healthy_for)
+
+
+@dataclass(frozen=True)
+class Outage:
+    """Stands in for the view while the state can't be read."""
+
+    reason: str
+    message: str
+
+
+UNREACHABLE = "Unreachable"
+UNREADABLE = "StateUnreadable"
+
+
+class UnreachableError(Exception):
+    """etcd did not answer."""
+
+
+class UnreadableError(Exception):
+    """What etcd holds is not a rendezvous state."""

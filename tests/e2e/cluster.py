@@ -1,0 +1,232 @@
+"""The local cluster as the end-to-end tests use it: jobs that run the probe, and faults to inflict on them."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from elasticjob.controller.kube import path
+from tests.support.api import ROOT, Api, Job, manifest
+from tests.support.waiting import until
+
+HEARTBEAT_TIMEOUT = 5
+WORKER_NODES = ("node3", "node4", "node5")
+OPERATOR = "/apis/apps/v1/namespaces/elasticjob/deployments/elasticjob"
+ONE_TO_A_NODE = {
+    "podAntiAffinity": {
+        "requiredDuringSchedulingIgnoredDuringExecution": [
+            {
+                "topologyKey": "kubernetes.io/hostname",
+                "labelSelector": {"matchLabels": {"elasticjob.dev/role": "worker"}},
+            }
+        ]
+    }
+}
+
+
+class Step(NamedTuple):
+    time: float
+    rank: int
+    world: int
+    pid: int
+    group: str
+
+
+class ProbeJob(Job):
+    """`{script}` in a command stands for the script and its folder."""
+
+    def __init__(self, api, namespace, name, command, container, pod, script, sidecar=False, **spec):
+        self.folder = Path(tempfile.mkdtemp(dir=os.environ["SHARED_DIR"]))
+        for folder in (self.folder, self.folder / "steps", self.folder / "starts"):
+            folder.mkdir(exist_ok=True)
+            folder.chmod(0o777)
+        shutil.copy(script, self.folder / "train.py")
+        words = ["/shared/train.py", "/shared"]
+        command = [
+            part for w in command for part in (words if w == "{script}" else [w.replace("{script}", " ".join(words))])
+        ]
+        container = {
+            "image": os.environ["TRAINER_IMAGE"],
+            "command": command,
+            "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
+        } | container
+        pod = {"volumes": [{"name": "shared", "hostPath": {"path": str(self.folder)}}], "affinity": ONE_TO_A_NODE} | pod
+        spec = {"heartbeatTimeoutSeconds": HEARTBEAT_TIMEOUT} | spec
+        body = manifest(name, container, pod, **spec)
+        if sidecar:
+            waits = "trap exit TERM; sleep 600 & wait"
+            extra = {"name": "sidecar", "image": container["image"], "command": ["sh", "-c", waits]}
+            body["spec"]["template"]["spec"]["containers"].append(extra)
+        super().__init__(api, namespace, body)
+
+    def order(self, name, text=""):
+        (self.folder / f".{name}").write_text(text)
+        (self.folder / f".{name}").rename(self.folder / name)
+
+    def steps(self, pod):
+        file = self.folder / "steps" / pod
+        lines = file.read_text().split("\n")[:-1] if file.exists() else []
+        return [Step(float(t), int(r), int(w), int(p), g) for t, r, w, p, g in map(str.split, lines)]
+
+    def pods_that_started(self):
+        return {file.name for file in (self.folder / "starts").iterdir()}
+
+    def members(self):
+        """The latest round's pods, in rank order."""
+        ranked = [worker for worker in self.status.get("workers", []) if "rank" in worker]
+        return [worker["name"] for worker in sorted(ranked, key=lambda worker: worker["rank"])]
+
+    def node_of(self, pod):
+        return self.api.get(path("pods", self.namespace, pod))["spec"]["nodeName"]
+
+    def until_training(self, nodes, after_round=0, timeout=120):
+        """Until the status says so and every member has really stepped since. Returns the members."""
+
+        def training():
+            status, members = self.status, self.members()
+            if status.get("nodes") != nodes or status["round"] <= after_round or len(members) != nodes:
+                return None
+            latest = [steps[-1] for steps in map(self.steps, members) if steps and steps[-1].time > since]
+            return (
+                len(latest) == nodes and len({step.group for step in latest}) == 1 and fresh(status, latest) and members
+            )
+
+        def fresh(status, latest):
+            return all(step.time > timestamp(status["history"][-1]["startTime"]) for step in latest)
+
+        since = time.time()
+        return self.until(training, f"training on {nodes} nodes", timeout)
+
+    def finish(self):
+        self.order("finish")
+        self.until_condition("Succeeded")
+
+    def counters(self):
+        status = self.status
+        return {"failures": status["failures"], "evictions": status["evictions"]}
+
+    def log(self, pod):
+        return self.api.kubectl("logs", "-n", self.namespace, pod, "-c", "trainer", "--tail=200", check=False).stdout
+
+    def explain(self):
+        logs = [f"--- {pod}\n{self.log(pod)[-2500:]}" for pod in self.children("pods", "worker")]
+        return "\n".join([super().explain(), *logs])
+
+
+def timestamp(text):
+    return datetime.fromisoformat(text).timestamp()
+
+
+class Cluster:
+    """Whatever a test does through this is undone when the test ends."""
+
+    def __init__(self):
+        self.api = Api(os.environ["KUBECONFIG"])
+        self.trainer_image = os.environ["TRAINER_IMAGE"]
+        self.undo = ExitStack()
+        self.namespace = self.new_namespace()
+
+    def new_namespace(self, labels=None):
+        name = self.api.create_namespace(labels)
+        self.undo.callback(self._remove_namespace, name)
+        return name
+
+    def run(self, name="job", command=("torchrun", "{script}"), container=None, pod=None, **spec):
+        script = spec.pop("script", Path(__file__).with_name("probe.py"))
+        namespace = spec.pop("namespace", self.namespace)
+        return ProbeJob(self.api, namespace, name, command, container or {}, pod or {}, script, **spec)
+
+    def delete_pod(self, job, pod, grace=None):
+        self.api.send(
+            "DELETE", path("pods", job.namespace, pod), {"kind": "DeleteOptions", "gracePeriodSeconds": grace}
+        )
+
+    def evict_pod(self, job, pod):
+        """As `kubectl drain` does."""
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        self.api.send("POST", f"{path('pods', job.namespace, pod)}/eviction", eviction)
+
+    def cordon(self, node, cordoned=True):
+        self.api.patch(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": cordoned}})
+        if cordoned:
+            self.undo.callback(self.cordon, node, False)
+
+    @contextmanager
+    def cut(self, node):
+        hack("cut", node)
+        try:
+            yield
+        finally:
+            hack("mend", node)
+
+    def processes(self, pod):
+        """The process ids, on the host, of what runs in that pod's containers."""
+        marker, found = f"\0HOSTNAME={pod}\0".encode(), []
+        for entry in Path("/proc").glob("[0-9]*/environ"):
+            with suppress(OSError):
+                if marker in b"\0" + entry.read_bytes():
+                    found.append(int(entry.parent.name))
+        return sorted(found)
+
+    def signal(self, pod, number):
+        pids = self.processes(pod)
+        assert pids, f"nothing runs in {pod}"
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    @contextmanager
+    def frozen(self, pod):
+        self.signal(pod, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for pid in self.processes(pod):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
+
+    def operator_pods(self):
+        return [pod["metadata"]["name"] for pod in self.api.get(path("pods", "elasticjob"))["items"]]
+
+    @contextmanager
+    def operator_down(self):
+        """It is killed, with no chance to finish what it was doing."""
+        pods = self.operator_pods()
+        for pod in pods:
+            self.signal(pod, signal.SIGSTOP)
+        self.api.patch(OPERATOR, {"spec": {"replicas": 0}})
+        for pod in pods:
+            self.signal(pod, signal.SIGKILL)
+        try:
+            yield
+        finally:
+            self.api.patch(OPERATOR, {"spec": {"replicas": 1}})
+            self.until_operator_replaces(pods)
+
+    def until_operator_replaces(self, old_pods):
+        def replaced():
+            return not set(self.operator_pods()) & set(old_pods) and self.api.get(OPERATOR)["status"].get(
+                "readyReplicas"
+            )
+
+        until(replaced, "a new operator")
+
+    def _remove_namespace(self, name):
+        """The next test gets the cores to itself."""
+        self.api.send("DELETE", path("elasticjobs", name))
+        pods = self.api.send("DELETE", path("pods", name), {"kind": "DeleteOptions", "gracePeriodSeconds": 0}) or {}
+        for pod in pods.get("items") or []:
+            for pid in self.processes(pod["metadata"]["name"]):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        self.api.send("DELETE", f"/api/v1/namespaces/{name}")
+
+
+def hack(*arguments):
+    return subprocess.run([ROOT / "hack/cluster", *arguments], check=True, capture_output=True, text=True).stdout

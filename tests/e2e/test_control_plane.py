@@ -1,0 +1,129 @@
+"""etcd and the operator fail too."""
+
+import base64
+import pickle
+import signal
+import subprocess
+import sys
+
+from elasticjob.controller.kube import path
+from tests.e2e.cluster import HEARTBEAT_TIMEOUT, hack
+from tests.support.api import ROOT
+
+NOTHING_COUNTED = {"failures": 0, "evictions": 0}
+PAIR = {"minNodes": 2, "maxNodes": 2}
+
+
+def etcd_pod(job):
+    return job.status["rendezvous"]["podName"]
+
+
+def assert_groups_never_overlapped(job):
+    spans = {}
+    for step in (step for pod in job.pods_that_started() for step in job.steps(pod)):
+        first, last = spans.get(step.group, (step.time, step.time))
+        spans[step.group] = min(first, step.time), max(last, step.time)
+    moments = [moment for span in sorted(spans.values()) for moment in span]
+    assert len(spans) > 1
+    assert moments == sorted(moments)
+
+
+def test_nobody_is_evicted_while_etcd_is_unreachable(cluster):
+    job = cluster.run(**PAIR)
+    members = job.until_training(2)
+    with cluster.frozen(etcd_pod(job)):
+        job.until_condition("RendezvousReady", "False", reason="Unreachable")
+        job.holds(lambda: job.counters() == NOTHING_COUNTED, "nothing to be counted", HEARTBEAT_TIMEOUT + 1)
+    job.until_condition("RendezvousReady")
+    job.holds(lambda: job.counters() == NOTHING_COUNTED, "nothing to be counted", HEARTBEAT_TIMEOUT + 1)
+    assert job.until_training(2) == members
+
+
+def test_etcd_is_replaced_when_its_pod_or_its_node_is_lost(cluster):
+    job = cluster.run(**PAIR)
+    job.until_training(2)
+
+    first = etcd_pod(job)
+    cluster.delete_pod(job, first)
+    job.until(lambda: etcd_pod(job) != first, "a second etcd")
+    job.until_training(2)
+
+    second = etcd_pod(job)
+    assert job.node_of(second) == "node2", "not the operator's node"
+    with cluster.cut("node2"):
+        job.until(lambda: etcd_pod(job) != second, "a third etcd")
+        job.until_training(2)
+        job.finish()
+    assert job.counters() == NOTHING_COUNTED
+    assert_groups_never_overlapped(job)
+    job.until(lambda: second not in job.children("pods"), "node2 to come back")
+
+
+class Payload:
+    def __reduce__(self):
+        return exec, ("import os; os._exit(1)",)
+
+
+def test_a_hostile_state_is_reported_and_never_run(cluster, tmp_path):
+    job = cluster.run(minNodes=1, maxNodes=1, command=["sleep", "600"])
+    job.until_condition("RendezvousReady")
+    operator = cluster.api.get(path("pods", "elasticjob"))["items"]
+
+    ((name, secret),) = job.children("secrets").items()
+    for file, data in secret["data"].items():
+        (tmp_path / file).write_bytes(base64.b64decode(data))
+    address = job.children("pods")[etcd_pod(job)]["status"]["podIP"]
+    write = f"""
+import ssl, urllib3
+tls = ssl.create_default_context(cafile="{tmp_path}/ca.crt")
+tls.load_cert_chain("{tmp_path}/client.crt", "{tmp_path}/client.key")
+http = urllib3.PoolManager(ssl_context=tls, server_hostname="{name}.{job.namespace}.svc")
+fields = {{"value": "{base64.b64encode(pickle.dumps(Payload())).decode()}"}}
+url = "https://{address}:2379/v2/keys/torch/elastic/rendezvous/{etcd_pod(job)}"
+assert http.request("PUT", url, fields=fields, encode_multipart=False).status == 201
+"""
+    hack("exec", sys.executable, "-c", write)
+
+    assert "'exec'" in job.until_condition("RendezvousReady", "False", reason="StateUnreadable")["message"]
+    other = cluster.run("other", minNodes=1, maxNodes=1)
+    other.order("finish")
+    other.until_condition("Succeeded")
+    assert cluster.api.get(path("pods", "elasticjob"))["items"] == operator
+
+
+def test_killing_upgrading_and_uninstalling_the_operator_restarts_no_worker(cluster):
+    job = cluster.run(**PAIR)
+    job.until(lambda: job.status.get("workers"), "the first pods to be asked for")
+    old = cluster.operator_pods()
+    cluster.signal(old[0], signal.SIGKILL)
+    members = job.until_training(2)
+    pods, processes = set(job.children("pods")), [job.steps(pod)[-1].pid for pod in members]
+    assert len(pods) == 3
+
+    chart = ["elasticjob", ROOT / "charts/elasticjob", "-n", "elasticjob"]
+    cluster.api.helm("upgrade", *chart, "--reuse-values", "--set", "podAnnotations.upgraded=yes")
+    cluster.until_operator_replaces(old)
+    old = cluster.operator_pods()
+    try:
+        cluster.api.helm("uninstall", "elasticjob", "-n", "elasticjob")
+        job.until(lambda: not cluster.operator_pods(), "the operator to go")
+        job.until_training(2)
+    finally:
+        subprocess.run([ROOT / "hack/deploy"], check=True)
+
+    job.finish()
+    assert job.pods_that_started() == set(members)
+    assert [job.steps(pod)[-1].pid for pod in members] == processes
+    assert (job.status["round"], job.status["podsNamed"]) == (1, 2)
+
+
+def test_an_operator_outside_the_cluster_runs_a_job_through_its_kubeconfig(cluster, tmp_path):
+    command = [sys.executable, "-m", "elasticjob.controller", "--kubeconfig", cluster.api.kubeconfig]
+    with cluster.operator_down(), subprocess.Popen(command, cwd=tmp_path) as operator:
+        try:
+            job = cluster.run(minNodes=1, maxNodes=1)
+            job.until_training(1)
+            job.finish()
+        finally:
+            operator.terminate()
+    assert operator.returncode == 0

@@ -1,0 +1,99 @@
+"""A job ends when it should, and says truthfully how."""
+
+import signal
+
+from elasticjob.controller.kube import path
+from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, timestamp
+
+
+def test_success_waits_for_rank_0_and_not_for_a_pending_pod_or_a_sidecar(cluster):
+    cluster.cordon(WORKER_NODES[0])
+    job = cluster.run(sidecar=True)
+    members = job.until_training(2)
+    job.order("linger")
+    job.order("finish")
+    job.holds(lambda: job.status["state"] == "Running", "rank 0 to be left alone", 2 * HEARTBEAT_TIMEOUT)
+
+    (job.folder / "linger").unlink()
+    job.until_condition("Succeeded")
+    cluster.cordon(WORKER_NODES[0], False)
+    job.until(lambda: set(job.children("pods")) == set(members), "the pending pod and etcd to go")
+    job.until(lambda: not any(map(cluster.processes, members)), "the sidecars to be stopped")
+    assert not job.children("services")
+    assert not job.children("secrets")
+    assert job.pods_that_started() == set(members)
+    assert job.counters() == {"failures": 0, "evictions": 0}
+    assert job.status["completionTime"]
+
+    job.edit(ttlSecondsAfterFinished=0)
+    job.until(lambda: cluster.api.get(job.path) is None and not job.children("pods"), "the TTL to delete it all")
+
+
+def test_a_script_that_always_raises_fails_after_its_retries_with_the_cause(cluster):
+    job = cluster.run(minNodes=2, maxNodes=2, failurePolicy={"backoffLimit": 2})
+    job.order("raise")
+    job.until_condition("Running", "False", reason="BackingOff")
+    failed = job.until_condition("Failed", reason="BackoffLimitExceeded")
+
+    status = job.status
+    failure, history = status["lastFailure"], status["history"]
+    assert "ValueError: the loss is NaN" in failed["message"]
+    assert (status["failures"], failure["rank"], failure["exitCode"]) == (3, 0, 1)
+    assert [entry["verdict"] for entry in history] == ["WorkerFailed"] * 3
+    assert timestamp(history[2]["startTime"]) - timestamp(history[1]["endTime"]) >= 5
+    assert job.condition("Stalled")["status"] == "True"
+    job.until(lambda: not any(map(cluster.processes, job.children("pods"))), "every process to stop")
+    assert "ValueError: the loss is NaN" in job.log(failure["podName"])
+
+
+def test_failures_on_different_nodes_make_one_count_across_operator_restarts(cluster):
+    job = cluster.run(minNodes=2, maxNodes=2)
+    first, second = job.until_training(2)
+    job.order(f"raise-{second}")
+    job.until_training(2, after_round=1)
+    assert (job.status["failures"], job.status["lastFailure"]["podName"]) == (1, second)
+
+    with cluster.operator_down():
+        job.order(f"raise-{first}")
+        job.until(lambda: not (job.folder / f"raise-{first}").exists(), "the second failure")
+    job.until_training(2, after_round=2)
+    assert (job.status["failures"], job.status["lastFailure"]["podName"]) == (2, first)
+
+
+def test_a_container_that_is_killed_again_and_again_is_counted(cluster):
+    job = cluster.run(minNodes=1, maxNodes=1, failurePolicy={"backoffLimit": 1})
+    for round_ in range(2):
+        (pod,) = job.until_training(1, after_round=round_)
+        cluster.signal(pod, signal.SIGKILL)
+    failed = job.until_condition("Failed", reason="BackoffLimitExceeded")
+    assert "exit code 137 (killed)" in failed["message"]
+    assert job.counters() == {"failures": 2, "evictions": 0}
+
+
+def test_peers_that_die_with_a_lost_node_are_not_counted(cluster):
+    job = cluster.run(minNodes=2, maxNodes=2, command=["torchrun", "--max-restarts=0", "{script}"])
+    victim, _ = job.until_training(2)
+    cluster.delete_pod(job, victim, grace=0)
+    cluster.signal(victim, signal.SIGKILL)
+    job.until_training(2, after_round=1)
+    assert job.counters() == {"failures": 0, "evictions": 0}
+
+
+def test_nothing_is_left_or_inherited_when_jobs_go_while_the_operator_is_down(cluster):
+    namespace, quick = cluster.new_namespace(), {"terminationGracePeriodSeconds": 1}
+    doomed = cluster.run(namespace=namespace, minNodes=1, maxNodes=1, command=["sleep", "600"], pod=quick)
+    old = cluster.run(minNodes=1, maxNodes=1)
+    (pod,) = old.until_training(1)
+    old.order(f"raise-{pod}")
+    old.until(lambda: old.status["failures"] == 1, "a failure")
+    assert doomed.children("pods", "worker")
+
+    with cluster.operator_down():
+        old.delete()
+        cluster.api.send("DELETE", f"/api/v1/namespaces/{namespace}")
+        old.until(lambda: not any(map(old.children, ("pods", "services", "secrets"))), "the job's children to go")
+        old.until(lambda: cluster.api.get(f"/api/v1/namespaces/{namespace}") is None, "the namespace to go")
+        assert cluster.api.get(path("elasticjobs", old.namespace, old.name)) is None
+        new = cluster.run(minNodes=1, maxNodes=1)
+    assert new.until_training(1) != [pod]
+    assert (new.status["round"], new.status["failures"]) == (1, 0)

@@ -1,0 +1,132 @@
+"""Nodes come and go, and training goes on."""
+
+import signal
+import time
+
+from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES
+
+NOTHING_COUNTED = {"failures": 0, "evictions": 0}
+
+
+def test_a_deleted_drained_or_killed_pod_is_replaced_and_its_peers_stay(cluster):
+    job = cluster.run()
+    members = job.until_training(3)
+
+    def kill(job, pod):  # its peers crash on the broken connection
+        cluster.delete_pod(job, pod, grace=0)
+        cluster.signal(pod, signal.SIGKILL)
+
+    for remove, rank in ((cluster.delete_pod, 0), (cluster.evict_pod, 1), (kill, 2)):
+        before, victim = job.status["round"], members.pop(rank)
+        remove(job, victim)
+        survivors, members = members, job.until_training(3, after_round=before)
+        assert set(survivors) < set(members)
+        assert victim not in members
+        assert job.counters() == NOTHING_COUNTED
+    job.finish()
+
+
+def test_a_cut_node_is_evicted_and_the_survivors_resume_without_a_replacement(cluster):
+    job = cluster.run()
+    victim, *survivors = job.until_training(3)
+    node = job.node_of(victim)
+
+    with cluster.cut(node):
+        job.until(lambda: job.status["evictions"] == 1, "the eviction")
+        assert job.children("pods")[victim]["status"]["phase"] == "Running"
+        assert set(job.until_training(2)) == set(survivors)
+        (event,) = job.events("NodeEvicted")
+        assert victim in event["message"]
+        assert node in event["message"]
+        assert job.condition("Degraded")["reason"] == "Unschedulable"
+
+    job.until(lambda: victim not in job.children("pods"), "the evicted pod to go")
+    assert set(survivors) < set(job.until_training(3))
+    assert job.counters() == {"failures": 0, "evictions": 1}
+    job.finish()
+
+
+def test_a_node_that_freezes_while_the_operator_is_down_is_evicted_on_its_return(cluster):
+    job = cluster.run(minNodes=1, maxNodes=2)
+    survivor, victim = job.until_training(2)
+    with cluster.operator_down():
+        cluster.signal(victim, signal.SIGSTOP)
+        job.holds(lambda: job.status["evictions"] == 0, "no eviction without an operator", HEARTBEAT_TIMEOUT)
+
+    job.until(lambda: job.status["evictions"] == 1, "the eviction")
+    members = job.until_training(2)
+    assert survivor in members
+    assert victim not in members
+    assert job.counters() == {"failures": 0, "evictions": 1}
+
+
+def test_the_job_follows_the_room_that_the_cluster_has(cluster):
+    cluster.cordon(WORKER_NODES[0])
+    job = cluster.run()
+    stays, leaves = job.until_training(2)
+    degraded = job.until_condition("Degraded", reason="Unschedulable")
+    assert "nodes are available" in degraded["message"]
+
+    node = job.node_of(leaves)
+    cluster.cordon(node)
+    cluster.evict_pod(job, leaves)
+    paused = job.until_condition("Running", "False", reason="BelowMinNodes")
+    assert "1 of the 2 nodes needed" in paused["message"]
+    assert job.status["nodes"] == 0
+    job.holds(lambda: stays in job.children("pods"), "the survivor to wait", HEARTBEAT_TIMEOUT + 1)
+
+    cluster.cordon(node, False)
+    cluster.cordon(WORKER_NODES[0], False)
+    assert stays in job.until_training(3)
+    job.until_condition("Degraded", "False")
+    assert job.counters() == NOTHING_COUNTED
+
+
+def test_kubectl_scale_costs_one_round_each_way(cluster):
+    job = cluster.run(minNodes=1, replicas=1)
+    job.until_training(1)
+    for round_, replicas in ((2, 3), (3, 2)):
+        cluster.api.kubectl("scale", "-n", job.namespace, "ej/job", f"--replicas={replicas}")
+        job.until_training(replicas)
+        assert job.status["round"] == round_
+    job.until(lambda: len(job.children("pods", "worker")) == 2, "the surplus pod to go")
+    assert [entry["cause"] for entry in job.status["history"]] == ["Started", "NodeJoined", "ScaledDown"]
+    assert job.counters() == NOTHING_COUNTED
+
+
+def test_a_pod_that_is_slow_to_start_holds_nobody_up_and_is_not_evicted(cluster):
+    # An init container stands in for a long image pull: in both, the trainer's container is still waiting.
+    gate = "case $HOSTNAME in *-0) ;; *) until [ -e /shared/pulled ]; do sleep 0.2; done ;; esac"
+    init = {
+        "name": "pull",
+        "image": cluster.trainer_image,
+        "command": ["sh", "-c", gate],
+        "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
+    }
+    job = cluster.run(minNodes=1, maxNodes=2, pod={"initContainers": [init]}, failurePolicy={"joinTimeoutSeconds": 30})
+    (first,) = job.until_training(1)
+    pods = set(job.children("pods"))
+
+    job.holds(lambda: job.status["nodes"] == 1, "training to go on", HEARTBEAT_TIMEOUT + 1)
+    assert job.steps(first)[-1].time > time.time() - HEARTBEAT_TIMEOUT
+    job.order("pulled")
+    job.until_training(2)
+    assert set(job.children("pods")) == pods
+    assert job.counters() == NOTHING_COUNTED
+
+
+def test_suspend_removes_every_pod_and_the_job_resumes_with_its_counters(cluster):
+    job = cluster.run(minNodes=1, maxNodes=1)
+    (pod,) = job.until_training(1)
+    job.order(f"raise-{pod}")
+    job.until_training(1, after_round=1)
+    before = job.status
+
+    job.edit(suspend=True)
+    job.until_condition("Suspended")
+    job.until(lambda: not any(map(job.children, ("pods", "services", "secrets"))), "every child to go")
+    job.edit(suspend=False)
+    assert job.until_training(1) != [pod]
+    after = job.status
+    assert (after["failures"], after["round"], after["startTime"]) == (1, before["round"] + 1, before["startTime"])
+    job.finish()

@@ -1,0 +1,20 @@
+"""Tests wait on conditions, never for a fixed time."""
+
+import time
+
+
+def until(condition, what, timeout=90, explain=lambda: ""):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out after {timeout} s waiting for {what}\n{explain()}"
+        time.sleep(0.1)
+    return value
+
+
+def holds(condition, what, seconds, explain=lambda: ""):
+    """For what must not happen: checks all through a period that outlasts the timeout in question."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        assert condition(), f"expected {what} for {seconds} s\n{explain()}"
+        time.sleep(0.1)
