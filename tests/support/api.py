@@ -22,11 +22,11 @@ class Api:
         self._headers = {"Authorization": f"Bearer {user['token']}"}
         self._http = urllib3.PoolManager(ca_certs=cluster["certificate-authority"], timeout=30)
 
-    def send(self, method, where, body=None, content="application/json"):
-        """The answer, or None for a 404."""
+    def send(self, method, where, body=None, content="application/json", ignore=404):
+        """The answer, or None for the status to ignore."""
         headers = self._headers | {"Content-Type": content}
         response = self._http.request(method, self._server + where, body=body and json.dumps(body), headers=headers)
-        if response.status == 404:
+        if response.status == ignore:
             return None
         assert response.status < 300, response.data.decode()
         return response.json()
@@ -52,7 +52,8 @@ class Api:
     def create_namespace(self, labels=None):
         body = {"metadata": {"generateName": "test-", "labels": labels or {}}}
         name = self.send("POST", "/api/v1/namespaces", body)["metadata"]["name"]
-        until(lambda: self.get(path("serviceaccounts", name, "default")), "the namespace's service account")
+        # No pod is admitted without it. A cluster's controller may be quicker, and a bare API server has none.
+        self.send("POST", path("serviceaccounts", name), {"metadata": {"name": "default"}}, ignore=409)
         return name
 
 

@@ -12,6 +12,7 @@ import aiohttp
 
 from elasticjob.controller.kube import Kube
 
+_BROKEN = (aiohttp.ClientError, OSError)  # the client learns of these from its closed connection
 _DATA = b"\x00"  # each frame begins with its channel: this one, or the one for errors
 
 
@@ -33,8 +34,7 @@ class Tunnel:
         self._server.close()
 
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # The client learns of any failure from its closed connection.
-        with suppress(aiohttp.ClientError, OSError, TimeoutError):
+        with suppress(*_BROKEN):
             async with self._connect() as socket:
                 directions = [
                     asyncio.create_task(_send(reader, socket)),
@@ -50,8 +50,9 @@ class Tunnel:
 
 
 async def _send(reader: asyncio.StreamReader, socket: aiohttp.ClientWebSocketResponse[bool]) -> None:
-    while data := await reader.read(32 * 1024):
-        await socket.send_bytes(_DATA + data)
+    with suppress(*_BROKEN):
+        while data := await reader.read(32 * 1024):
+            await socket.send_bytes(_DATA + data)
 
 
 async def _receive(socket: aiohttp.ClientWebSocketResponse[bool], writer: asyncio.StreamWriter) -> None:
@@ -62,6 +63,7 @@ async def _receive(socket: aiohttp.ClientWebSocketResponse[bool], writer: asynci
             opened.add(channel)  # its first frame only repeats the port number
         elif channel == _DATA:
             writer.write(data)
-            await writer.drain()
+            with suppress(*_BROKEN):
+                await writer.drain()
         else:
             return

@@ -73,17 +73,18 @@ async def run(api: Kube, settings: Settings, tunnelled: bool, health_port: int |
     for plural in WATCHED_CHILDREN:
         kopf.on.event("", "v1", plural, id=plural, registry=registry)(child_event)
 
-    try:
-        await kopf.operator(
-            registry=registry,
-            settings=_kopf_settings(),
-            clusterwide=True,
-            standalone=True,
-            identity=cast(Any, "elasticjob"),  # its own guess fails for a user without a name
-            liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
-        )
-    finally:
+    @kopf.on.cleanup(registry=registry)
+    async def cleanup(**_: Any) -> None:
         await jobs.stop()
+
+    await kopf.operator(
+        registry=registry,
+        settings=_kopf_settings(),
+        clusterwide=True,
+        standalone=True,
+        identity=cast(Any, "elasticjob"),  # its own guess fails for a user without a name
+        liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
+    )
 
 
 def _kopf_settings() -> kopf.OperatorSettings:

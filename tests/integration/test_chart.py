@@ -1,0 +1,61 @@
+import json
+
+import pytest
+import yaml
+
+from elasticjob.controller.settings import Settings
+from tests.support.api import ROOT
+
+CHART = ROOT / "charts/elasticjob"
+DIGEST = "sha256:" + "a" * 64
+
+
+def render(api, *values):
+    text = api.helm("template", "elasticjob", CHART, *(f"--set={value}" for value in values)).stdout
+    return {document["kind"]: document for document in yaml.load_all(text, yaml.CSafeLoader) if document}
+
+
+def operator_and_settings(api, *values):
+    pod = render(api, *values)["Deployment"]["spec"]["template"]["spec"]
+    (settings,) = (arg.partition("=")[2] for arg in pod["containers"][0]["args"] if arg.startswith("--settings="))
+    return pod, Settings.model_validate_json(settings)
+
+
+def test_the_charts_defaults_are_the_operators_own(api):
+    _, settings = operator_and_settings(api)
+    assert (settings.etcd.image, settings.etcd.resources) == (Settings().etcd.image, Settings().etcd.resources)
+
+
+def test_images_and_placement_follow_the_values(api):
+    pod, settings = operator_and_settings(
+        api,
+        f"image.registry=example.com,image.digest={DIGEST},imagePullSecrets[0].name=ours",
+        "etcd.image.registry=example.com/mirror,etcd.image.tag=20300101,etcd.imagePullSecrets[0].name=theirs",
+        "etcd.nodeSelector.pool=steady,etcd.resources.limits.memory=1Gi",
+    )
+    assert pod["containers"][0]["image"] == f"example.com/elasticjob@{DIGEST}"
+    assert pod["imagePullSecrets"] == [{"name": "ours"}]
+    assert settings.etcd.image == "example.com/mirror/etcd:20300101"
+    assert settings.etcd.pod_spec["imagePullSecrets"] == [{"name": "theirs"}]
+    assert settings.etcd.pod_spec["nodeSelector"] == {"pool": "steady"}
+    assert settings.etcd.resources["limits"]["memory"] == "1Gi"
+
+
+@pytest.mark.parametrize(("value", "named"), [("imag.tag=1", "imag"), ("etcd.image.digest=abc", "digest")])
+def test_a_wrong_value_is_refused_by_name(api, value, named):
+    result = api.helm("template", CHART, "--set", value, check=False)
+    assert result.returncode
+    assert named in result.stderr
+
+
+def test_the_operator_meets_restricted_pod_security(api):
+    namespace = api.create_namespace({"pod-security.kubernetes.io/enforce": "restricted"})
+    spec = operator_and_settings(api)[0] | {"serviceAccountName": "default"}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "operator"}, "spec": spec}
+    assert "created" in api.kubectl("create", "-n", namespace, "-f", "-", stdin=json.dumps(pod)).stdout
+
+
+def test_the_operator_can_neither_list_secrets_nor_use_wildcards(api):
+    rules = render(api)["ClusterRole"]["rules"]
+    assert "*" not in json.dumps(rules)
+    assert [rule["verbs"] for rule in rules if "secrets" in rule["resources"]] == [["get", "create", "delete"]]

@@ -1,0 +1,85 @@
+"""What the API server accepts and refuses, as seen through kubectl."""
+
+import json
+
+import pytest
+
+from tests.support.api import ROOT, Job, manifest
+
+
+def refusal(api, namespace, body):
+    result = api.kubectl("apply", "-n", namespace, "-f", "-", stdin=json.dumps(body), check=False)
+    assert result.returncode, "it was accepted"
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        (manifest(minNodes=4), "minNodes must not exceed maxNodes"),
+        (manifest(minNodes=0), "spec.minNodes in body should be greater than or equal to 1"),
+        (manifest(maxNodes=10**6), "spec.maxNodes in body should be less than or equal to 2048"),
+        (manifest(maxNodes=None), "spec.maxNodes: Required value"),
+        (manifest(replicas=1), "replicas must be between minNodes and maxNodes"),
+        (manifest(launcher="Horovod"), "spec.launcher: Unsupported value"),
+        (manifest(heartbeatTimeoutSeconds=1), "spec.heartbeatTimeoutSeconds"),
+        (manifest(pod={"containers": []}), "spec.template.spec.containers in body should have at least 1 items"),
+        (manifest(template={}), "spec.template.spec: Required value"),
+        (manifest(container={"image": None}), "spec.template.spec.containers[0].image: Required value"),
+        (manifest(maxNode=3), 'unknown field "spec.maxNode"'),
+        (manifest(failurePolicy={"backofLimit": 1}), 'unknown field "spec.failurePolicy.backofLimit"'),
+        (manifest(container={"comand": ["x"]}), 'unknown field "spec.template.spec.containers[0].comand"'),
+        (manifest(container={"env": [{"name": "A", "value": 1}]}), "env[0].value in body must be of type string"),
+        (manifest("x" * 64), "metadata.name must be at most 63 characters"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_manifest_is_refused_naming_the_field(api, body, complaint):
+    assert complaint in refusal(api, "default", body)
+
+
+def test_defaults_are_filled_in_and_quantities_kept_as_written(api, namespace):
+    resources = {"limits": {"nvidia.com/gpu": 1, "cpu": 0.5, "memory": "1Gi"}}
+    spec = api.get(Job(api, namespace, manifest(container={"resources": resources})).path)["spec"]
+    assert spec["template"]["spec"]["containers"][0]["resources"] == resources
+    assert spec["failurePolicy"] == {"backoffLimit": 6, "resetAfterSeconds": 3600, "joinTimeoutSeconds": 600}
+    assert (spec["heartbeatTimeoutSeconds"], spec["suspend"], spec.get("replicas")) == (10, False, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"container": {"image": "other"}}, "template"),
+        ({"container": {"resources": {"limits": {"cpu": 2}}}}, "template"),
+        ({"procsPerNode": 2}, "procsPerNode"),
+        ({"heartbeatTimeoutSeconds": 20}, "heartbeatTimeoutSeconds"),
+        ({"minNodes": 1}, "minNodes"),
+        ({"maxNodes": 9}, "maxNodes"),
+    ],
+)
+def test_what_pods_have_baked_in_changes_only_while_suspended(api, namespace, change, field):
+    original = {"launcher": "Torchrun", "container": {"resources": {"limits": {"cpu": 1}}}}
+    job, changed = Job(api, namespace, manifest(**original)), manifest(**original | change)
+    assert f"{field} can only be changed while the job is suspended" in refusal(api, namespace, changed)
+    job.edit(suspend=True)
+    job.edit(**changed["spec"], suspend=False)
+    assert api.get(job.path)["spec"][field] == changed["spec"][field]
+
+
+def test_kubectl_scale_works_within_the_bounds(api, namespace):
+    job = Job(api, namespace, manifest())
+    api.kubectl("scale", "-n", namespace, "ej/job", "--replicas=2")
+    assert api.get(f"{job.path}/scale")["spec"] == {"replicas": 2}
+    refused = api.kubectl("scale", "-n", namespace, "ej/job", "--replicas=4", check=False)
+    assert "replicas must be between minNodes and maxNodes" in refused.stderr
+
+
+def test_kubectl_explains_the_fields_and_prints_the_columns(api, namespace):
+    Job(api, namespace, manifest())
+    assert "lost or preempted node is free" in " ".join(api.kubectl("explain", "ej.spec.failurePolicy").stdout.split())
+    assert api.kubectl("get", "ej", "-n", namespace).stdout.split()[:4] == ["NAME", "STATE", "NODES", "MIN"]
+
+
+def test_the_example_is_accepted(api, namespace):
+    created = api.kubectl("apply", "-n", namespace, "--dry-run=server", "-k", ROOT / "examples/ddp").stdout
+    assert "elasticjob.elasticjob.dev/spirals created" in created

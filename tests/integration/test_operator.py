@@ -1,0 +1,102 @@
+"""The operator as a package: built, installed elsewhere, and run against a real API server."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from elasticjob.controller.kube import path
+from tests.support import servers
+from tests.support.api import ROOT, Job, manifest
+
+PIP = [sys.executable, "-m", "pip", "-qq"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def install(requirement, folder):
+    """Returns how to run the installed command. Its dependencies come from the tests' own environment."""
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", folder / "site", requirement], check=True)
+    return [str(folder / "site/bin/elasticjob-operator")], {"cwd": folder, "env": os.environ | {"PYTHONPATH": "site"}}
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, ROOT], check=True)
+    return install(*folder.glob("*.whl"), folder)
+
+
+@pytest.fixture(scope="module")
+def operator(api, installed):
+    command, options = installed
+    with servers.running([*command, "--kubeconfig", api.kubeconfig], options["cwd"] / "log", **options) as process:
+        yield process
+
+
+def test_it_installs_from_a_git_url(tmp_path):
+    repository = tmp_path / "repository"
+    shutil.copytree(ROOT / "operator", repository / "operator")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, repository)
+    git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "test"]):
+        subprocess.run([*git, *arguments], check=True)
+    command, options = install(f"git+file://{repository}", tmp_path)
+    assert "--kubeconfig" in subprocess.check_output([*command, "--help"], text=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "not in a pod; pass --kubeconfig"),
+        (["--kubeconfig", "absent"], "cannot use the kubeconfig absent"),
+        (["--settings", '{"etcd": {"imag": "x"}}'], "etcd.imag"),
+    ],
+)
+def test_a_bad_start_names_the_cause(installed, arguments, complaint):
+    command, options = installed
+    env = {name: value for name, value in options["env"].items() if not name.startswith("KUBERNETES_")}
+    result = subprocess.run([*command, *arguments], capture_output=True, text=True, **options | {"env": env})
+    assert result.returncode
+    assert complaint in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_job_gets_its_etcd_and_no_finalizer_and_is_then_left_alone(api, namespace, operator):
+    job = Job(api, namespace, manifest(launcher="Torchrun"))
+    job.until(lambda: job.status.get("rendezvous", {}).get("created"), "etcd's pod")
+    assert [len(job.children(plural, "rendezvous")) for plural in ("pods", "services", "secrets")] == [1, 1, 1]
+    metadata = api.get(job.path)["metadata"]
+    assert not {"finalizers", "annotations"} & metadata.keys()
+    assert job.status["observedGeneration"] == 1
+    job.holds(lambda: api.get(job.path)["metadata"] == metadata, "no writes", 2)
+
+
+def test_a_deleted_service_or_etcd_pod_is_replaced(api, namespace, operator):
+    job = Job(api, namespace, manifest(launcher="Torchrun"))
+    job.until(lambda: job.status.get("rendezvous", {}).get("created"), "etcd's pod")
+    for plural in ("services", "pods"):
+        ((name, old),) = job.children(plural).items()
+        api.send("DELETE", path(plural, namespace, name))
+        job.until(lambda p=plural, old=old: list(job.children(p).values()) not in ([], [old]), f"new {plural}")
+    assert job.until(lambda: job.events("RendezvousReplaced"), "an event")
+
+
+def test_an_object_that_is_not_the_jobs_is_neither_adopted_nor_deleted(api, namespace, operator):
+    job = Job(api, namespace, manifest(suspend=True))
+    name = f"job-{job.uid[:6]}-etcd"
+    theirs = api.send("POST", path("secrets", namespace), {"metadata": {"name": name}})
+    job.edit(suspend=False)
+    assert "is not this job's" in job.until_condition("Stalled", reason="CreateRefused")["message"]
+    job.edit(suspend=True)
+    job.until_condition("Suspended")
+    assert api.get(path("secrets", namespace, name)) == theirs
+
+
+def test_conflicting_flags_are_named_in_the_status(api, namespace, operator):
+    command = ["bash", "-c", "torchrun --nnodes=1 --rdzv_backend c10d train.py"]
+    job = Job(api, namespace, manifest(launcher="Torchrun", container={"command": command}))
+    assert "--nnodes, --rdzv-backend" in job.until_condition("Failed", reason="ConflictingFlags")["message"]
+    assert not job.children("pods")
