@@ -8,6 +8,7 @@ BIN := .venv/bin
 WITH_TOOLS := bash -c 'source hack/lib.sh; exec "$$@"' --
 # Runs a command on the local cluster, and stops the cluster afterwards unless it was running before.
 WITH_CLUSTER := hack/with-cluster
+TWO_AT_A_TIME := --numprocesses 2 --dist loadgroup
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -16,7 +17,7 @@ demo: images ## Train a real job on a local cluster, losing and regaining a node
 	@$(WITH_CLUSTER) python3 hack/demo.py
 
 test: lint images ## Lint, types and every test tier
-	@$(WITH_CLUSTER) $(BIN)/pytest $(ARGS)
+	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) $(ARGS)
 
 lint: venv tools ## ruff, mypy, import-linter and helm lint
 	$(BIN)/ruff check
@@ -32,7 +33,7 @@ integration: venv tools ## Wiring, against a real API server and etcd
 	@$(WITH_TOOLS) $(BIN)/pytest tests/integration $(ARGS)
 
 e2e: venv images ## The promises, on real nodes
-	@$(WITH_CLUSTER) $(BIN)/pytest tests/e2e $(ARGS)
+	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) tests/e2e $(ARGS)
 
 cluster: images ## Start the local cluster with the chart installed, and write .cluster/env
 	@hack/cluster up

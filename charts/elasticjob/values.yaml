@@ -26,6 +26,11 @@ crd:
   # Upgraded with the release, and kept when it is uninstalled, so that no job is deleted with it.
   install: true
 
+# Managed worker pods copy their agent from the operator's image, in an init container.
+agent:
+  # Added to those pods, so these must exist in each job's namespace.
+  imagePullSecrets: []
+
 # The etcd pod that each job gets, in the job's namespace.
 etcd:
   image:

@@ -10,8 +10,8 @@ spec:
     spec:
       containers:
         - name: trainer
-          image: localhost/trainer:cpu  # any image with PyTorch and python-etcd
-          command: [torchrun, /code/train.py, --checkpoint=/checkpoints/spirals.pt, --steps=700, --pause=0.05]
+          image: localhost/trainer:cpu  # any image with PyTorch
+          command: [torchrun, /code/train.py, --checkpoint=/checkpoints/spirals.pt, --steps=900, --pause=0.05]
           volumeMounts:
             - {name: code, mountPath: /code}
             - {name: checkpoints, mountPath: /checkpoints}

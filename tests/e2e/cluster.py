@@ -11,6 +11,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from elasticjob.controller.kube import path
 from tests.support.api import ROOT, Api, Job, manifest
 from tests.support.waiting import until
@@ -28,6 +30,11 @@ ONE_TO_A_NODE = {
         ]
     }
 }
+
+both_launchers = pytest.mark.parametrize("cluster", ["Managed", "Torchrun"], indirect=True)
+# For tests that cut a node or stop the operator. No other end-to-end test runs beside them.
+disruptive = pytest.mark.xdist_group("disruptive")
+torchrun_only = pytest.mark.parametrize("cluster", ["Torchrun"], indirect=True)
 
 
 class Step(NamedTuple):
@@ -126,11 +133,14 @@ def timestamp(text):
 class Cluster:
     """Whatever a test does through this is undone when the test ends."""
 
-    def __init__(self):
+    def __init__(self, launcher):
+        self.launcher, self.managed = launcher, launcher == "Managed"
         self.api = Api(os.environ["KUBECONFIG"])
         self.trainer_image = os.environ["TRAINER_IMAGE"]
         self.undo = ExitStack()
         self.namespace = self.new_namespace()
+        self.lend(*WORKER_NODES)
+        self.undo.callback(self.lend, *WORKER_NODES, room=False)
 
     def new_namespace(self, labels=None):
         name = self.api.create_namespace(labels)
@@ -139,8 +149,12 @@ class Cluster:
 
     def run(self, name="job", command=("torchrun", "{script}"), container=None, pod=None, **spec):
         script = spec.pop("script", Path(__file__).with_name("probe.py"))
+        spec.setdefault("launcher", self.launcher)
+        if self.managed and not spec.pop("warm", False):
+            spec["warmStart"] = False  # for the probe, warming up costs more than it saves in a short test
         namespace = spec.pop("namespace", self.namespace)
-        return ProbeJob(self.api, namespace, name, command, container or {}, pod or {}, script, **spec)
+        pod = {"nodeSelector": {self.namespace: "room"}} | (pod or {})
+        return ProbeJob(self.api, namespace, name, command, container or {}, pod, script, **spec)
 
     def delete_pod(self, job, pod, grace=None):
         self.api.send(
@@ -152,10 +166,12 @@ class Cluster:
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
         self.api.send("POST", f"{path('pods', job.namespace, pod)}/eviction", eviction)
 
-    def cordon(self, node, cordoned=True):
-        self.api.patch(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": cordoned}})
-        if cordoned:
-            self.undo.callback(self.cordon, node, False)
+    def lend(self, *nodes, room=True):
+        """Give this test's jobs room on these nodes, or take it away. It is a cordon that no other test sees."""
+        for node in nodes:
+            self.api.patch(
+                f"/api/v1/nodes/{node}", {"metadata": {"labels": {self.namespace: "room" if room else None}}}
+            )
 
     @contextmanager
     def cut(self, node):

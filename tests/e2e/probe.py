@@ -6,24 +6,27 @@ In the folder that it is given:
   finish      makes every rank return, after the same step
   linger      keeps rank 0 from exiting after that
   raise-POD   makes that pod raise, once; it may hold an exit code to use instead
+  hang        makes rank 0 stop stepping, once
   raise       makes rank 0 raise, every time
 """
 
+import gc
 import os
 import socket
 import sys
 import time
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
+gc.disable()  # it slows the import, which is most of what these tests wait for
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
 
 folder, pod = Path(sys.argv[1]), socket.gethostname()
 
 
 def log(kind, *words):
     with (folder / kind / pod).open("a") as file:
-        print(time.time(), *words, file=file)
+        print(time.clock_gettime(time.CLOCK_REALTIME), *words, file=file)
 
 
 log("starts", os.getpid())
@@ -31,11 +34,18 @@ dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
 group = [os.urandom(4).hex()]
 dist.broadcast_object_list(group)
+# An optimizer costs seconds of imports, unless the worker was started warm.
+optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)]) if "torch._dynamo" in sys.modules else None
 
 while True:
     finish = torch.tensor([int((folder / "finish").exists())])
     dist.all_reduce(finish)
     log("steps", rank, world, os.getpid(), group[0])
+    if optimizer:
+        optimizer.step()
+    if rank == 0 and (folder / "hang").exists():
+        (folder / "hang").unlink()
+        time.sleep(600)
     if finish:
         break
     if (order := folder / f"raise-{pod}").exists():

@@ -1,13 +1,14 @@
 """etcd and the operator fail too."""
 
 import base64
+import json
 import pickle
 import signal
 import subprocess
 import sys
 
 from elasticjob.controller.kube import path
-from tests.e2e.cluster import HEARTBEAT_TIMEOUT, hack
+from tests.e2e.cluster import HEARTBEAT_TIMEOUT, both_launchers, disruptive, hack, torchrun_only
 from tests.support.api import ROOT
 
 NOTHING_COUNTED = {"failures": 0, "evictions": 0}
@@ -16,6 +17,11 @@ PAIR = {"minNodes": 2, "maxNodes": 2}
 
 def etcd_pod(job):
     return job.status["rendezvous"]["podName"]
+
+
+def assert_never_restarted(job):
+    assert len({step.group for pod in job.pods_that_started() for step in job.steps(pod)}) == 1
+    assert job.status["round"] == 1
 
 
 def assert_groups_never_overlapped(job):
@@ -28,6 +34,7 @@ def assert_groups_never_overlapped(job):
     assert moments == sorted(moments)
 
 
+@both_launchers
 def test_nobody_is_evicted_while_etcd_is_unreachable(cluster):
     job = cluster.run(**PAIR)
     members = job.until_training(2)
@@ -37,15 +44,19 @@ def test_nobody_is_evicted_while_etcd_is_unreachable(cluster):
     job.until_condition("RendezvousReady")
     job.holds(lambda: job.counters() == NOTHING_COUNTED, "nothing to be counted", HEARTBEAT_TIMEOUT + 1)
     assert job.until_training(2) == members
+    if cluster.managed:
+        assert_never_restarted(job)
 
 
+@disruptive
+@both_launchers
 def test_etcd_is_replaced_when_its_pod_or_its_node_is_lost(cluster):
     job = cluster.run(**PAIR)
     job.until_training(2)
 
     first = etcd_pod(job)
     cluster.delete_pod(job, first)
-    job.until(lambda: etcd_pod(job) != first, "a second etcd")
+    job.until(lambda: etcd_pod(job) != first and job.status["rendezvous"]["reached"], "a second etcd")
     job.until_training(2)
 
     second = etcd_pod(job)
@@ -55,7 +66,7 @@ def test_etcd_is_replaced_when_its_pod_or_its_node_is_lost(cluster):
         job.until_training(2)
         job.finish()
     assert job.counters() == NOTHING_COUNTED
-    assert_groups_never_overlapped(job)
+    (assert_never_restarted if cluster.managed else assert_groups_never_overlapped)(job)
     job.until(lambda: second not in job.children("pods"), "node2 to come back")
 
 
@@ -64,6 +75,7 @@ class Payload:
         return exec, ("import os; os._exit(1)",)
 
 
+@torchrun_only
 def test_a_hostile_state_is_reported_and_never_run(cluster, tmp_path):
     job = cluster.run(minNodes=1, maxNodes=1, command=["sleep", "600"])
     job.until_condition("RendezvousReady")
@@ -91,14 +103,14 @@ assert http.request("PUT", url, fields=fields, encode_multipart=False).status ==
     assert cluster.api.get(path("pods", "elasticjob"))["items"] == operator
 
 
+@disruptive
 def test_killing_upgrading_and_uninstalling_the_operator_restarts_no_worker(cluster):
     job = cluster.run(**PAIR)
     job.until(lambda: job.status.get("workers"), "the first pods to be asked for")
     old = cluster.operator_pods()
     cluster.signal(old[0], signal.SIGKILL)
     members = job.until_training(2)
-    pods, processes = set(job.children("pods")), [job.steps(pod)[-1].pid for pod in members]
-    assert len(pods) == 3
+    assert len(job.children("pods", "worker")) == 2
 
     chart = ["elasticjob", ROOT / "charts/elasticjob", "-n", "elasticjob"]
     cluster.api.helm("upgrade", *chart, "--reuse-values", "--set", "podAnnotations.upgraded=yes")
@@ -113,12 +125,15 @@ def test_killing_upgrading_and_uninstalling_the_operator_restarts_no_worker(clus
 
     job.finish()
     assert job.pods_that_started() == set(members)
-    assert [job.steps(pod)[-1].pid for pod in members] == processes
-    assert (job.status["round"], job.status["podsNamed"]) == (1, 2)
+    assert job.status["podsNamed"] == 2
+    assert_never_restarted(job)
 
 
+@disruptive
 def test_an_operator_outside_the_cluster_runs_a_job_through_its_kubeconfig(cluster, tmp_path):
     command = [sys.executable, "-m", "elasticjob.controller", "--kubeconfig", cluster.api.kubeconfig]
+    (operator,) = cluster.api.get(path("pods", "elasticjob"))["items"]
+    command += ["--settings", json.dumps({"agent": {"image": operator["spec"]["containers"][0]["image"]}})]
     with cluster.operator_down(), subprocess.Popen(command, cwd=tmp_path) as operator:
         try:
             job = cluster.run(minNodes=1, maxNodes=1)

@@ -3,20 +3,26 @@
 import signal
 
 from elasticjob.controller.kube import path
-from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, timestamp
+from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, both_launchers, disruptive, timestamp, torchrun_only
 
 
+@both_launchers
 def test_success_waits_for_rank_0_and_not_for_a_pending_pod_or_a_sidecar(cluster):
-    cluster.cordon(WORKER_NODES[0])
+    cluster.lend(WORKER_NODES[0], room=False)
     job = cluster.run(sidecar=True)
     members = job.until_training(2)
     job.order("linger")
     job.order("finish")
-    job.holds(lambda: job.status["state"] == "Running", "rank 0 to be left alone", 2 * HEARTBEAT_TIMEOUT)
+    if cluster.managed:  # even if a node joins meanwhile
+        job.until(lambda: "Finished" in str(job.status["workers"]), "the other rank to finish")
+        cluster.lend(*WORKER_NODES)
+        job.until(lambda: str(job.status["workers"]).count("Joined") == 2, "a third node to join")
+    job.holds(lambda: job.status["nodes"] == 2, "rank 0 to be left alone", HEARTBEAT_TIMEOUT + 2)
+    assert (job.status["state"], job.status["round"]) == ("Running", 1)
 
     (job.folder / "linger").unlink()
     job.until_condition("Succeeded")
-    cluster.cordon(WORKER_NODES[0], False)
+    cluster.lend(*WORKER_NODES)
     job.until(lambda: set(job.children("pods")) == set(members), "the pending pod and etcd to go")
     job.until(lambda: not any(map(cluster.processes, members)), "the sidecars to be stopped")
     assert not job.children("services")
@@ -29,6 +35,7 @@ def test_success_waits_for_rank_0_and_not_for_a_pending_pod_or_a_sidecar(cluster
     job.until(lambda: cluster.api.get(job.path) is None and not job.children("pods"), "the TTL to delete it all")
 
 
+@both_launchers
 def test_a_script_that_always_raises_fails_after_its_retries_with_the_cause(cluster):
     job = cluster.run(minNodes=2, maxNodes=2, failurePolicy={"backoffLimit": 2})
     job.order("raise")
@@ -46,6 +53,8 @@ def test_a_script_that_always_raises_fails_after_its_retries_with_the_cause(clus
     assert "ValueError: the loss is NaN" in job.log(failure["podName"])
 
 
+@disruptive
+@both_launchers
 def test_failures_on_different_nodes_make_one_count_across_operator_restarts(cluster):
     job = cluster.run(minNodes=2, maxNodes=2)
     first, second = job.until_training(2)
@@ -60,6 +69,7 @@ def test_failures_on_different_nodes_make_one_count_across_operator_restarts(clu
     assert (job.status["failures"], job.status["lastFailure"]["podName"]) == (2, first)
 
 
+@both_launchers
 def test_a_container_that_is_killed_again_and_again_is_counted(cluster):
     job = cluster.run(minNodes=1, maxNodes=1, failurePolicy={"backoffLimit": 1})
     for round_ in range(2):
@@ -70,6 +80,7 @@ def test_a_container_that_is_killed_again_and_again_is_counted(cluster):
     assert job.counters() == {"failures": 2, "evictions": 0}
 
 
+@torchrun_only
 def test_peers_that_die_with_a_lost_node_are_not_counted(cluster):
     job = cluster.run(minNodes=2, maxNodes=2, command=["torchrun", "--max-restarts=0", "{script}"])
     victim, _ = job.until_training(2)
@@ -79,6 +90,7 @@ def test_peers_that_die_with_a_lost_node_are_not_counted(cluster):
     assert job.counters() == {"failures": 0, "evictions": 0}
 
 
+@disruptive
 def test_nothing_is_left_or_inherited_when_jobs_go_while_the_operator_is_down(cluster):
     namespace, quick = cluster.new_namespace(), {"terminationGracePeriodSeconds": 1}
     doomed = cluster.run(namespace=namespace, minNodes=1, maxNodes=1, command=["sleep", "600"], pod=quick)

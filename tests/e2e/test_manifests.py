@@ -5,6 +5,7 @@ import json
 import pytest
 
 from elasticjob.controller.kube import path
+from tests.e2e.cluster import both_launchers
 from tests.support.api import manifest
 
 ALONE = {"minNodes": 1, "maxNodes": 1, "pod": {"affinity": {}}}
@@ -47,6 +48,10 @@ def test_each_broken_job_says_why_and_the_good_one_beside_them_succeeds(cluster)
     def versions():
         return [cluster.api.get(job.path)["metadata"]["resourceVersion"] for job, _ in broken[1:6]]
 
+    (operator,) = cluster.api.get(path("pods", "elasticjob"))["items"]
+    bare = cluster.run("bare", container={"image": operator["spec"]["containers"][0]["image"]}, **ALONE)
+    assert "needs PyTorch" in bare.until_condition("Failed", reason="TorchMissing")["message"]
+
     good.until_training(1)
     before = versions()
     good.finish()
@@ -56,13 +61,15 @@ def test_each_broken_job_says_why_and_the_good_one_beside_them_succeeds(cluster)
 
 
 @pytest.mark.parametrize(
-    "command",
+    ("cluster", "command"),
     [
-        ["/usr/local/bin/torchrun", "{script}"],
-        ["bash", "-c", "cd /shared && torchrun {script}; exit $?"],
-        ["python", "-m", "torch.distributed.run", "{script}"],
+        ("Torchrun", ["/usr/local/bin/torchrun", "{script}"]),
+        ("Torchrun", ["bash", "-c", "cd /shared && python -m torch.distributed.run {script}; exit $?"]),
+        ("Managed", ["python", "{script}"]),
+        ("Managed", ["bash", "-c", "torchrun --standalone --nnodes=1 --rdzv-backend=c10d {script}; exit $?"]),
     ],
-    ids=["absolute", "bash", "module"],
+    ids=["absolute", "module in bash", "plain python", "its own flags"],
+    indirect=["cluster"],
 )
 def test_every_spelling_of_the_launcher_makes_one_job(cluster, command):
     job = cluster.run(minNodes=2, maxNodes=2, command=command)
@@ -72,6 +79,7 @@ def test_every_spelling_of_the_launcher_makes_one_job(cluster, command):
     assert [(step.rank, step.world) for step in steps] == [(0, 2), (1, 2)]
 
 
+@both_launchers
 def test_pods_that_never_join_fail_the_job_even_if_they_exit_0(cluster):
     quick = cluster.run("quick", command=["true"], **ALONE)
     slow = cluster.run("slow", command=["sleep", "600"], failurePolicy={"joinTimeoutSeconds": 3}, **ALONE)
@@ -79,6 +87,7 @@ def test_pods_that_never_join_fail_the_job_even_if_they_exit_0(cluster):
     assert "joinTimeoutSeconds" in slow.until_condition("Failed", reason="NeverJoined")["message"]
 
 
+@both_launchers
 def test_it_runs_under_restricted_pod_security_and_a_quota_with_no_dns(cluster):
     namespace = cluster.new_namespace(RESTRICTED)
     quota(
@@ -99,7 +108,7 @@ def test_it_runs_under_restricted_pod_security_and_a_quota_with_no_dns(cluster):
         "dnsPolicy": "None",
         "dnsConfig": {"nameservers": ["127.0.0.1"]},
     }
-    body = manifest("job", trainer, pod, minNodes=1, maxNodes=1, procsPerNode=2)
+    body = manifest("job", trainer, pod, minNodes=1, maxNodes=1, procsPerNode=2, launcher=cluster.launcher)
     cluster.api.kubectl("apply", "-n", namespace, "-f", "-", stdin=json.dumps(body))
     cluster.api.kubectl("wait", "-n", namespace, "ej/job", "--for=condition=Succeeded", "--timeout=120s")
 

@@ -3,11 +3,12 @@
 import signal
 import time
 
-from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES
+from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, both_launchers, disruptive
 
 NOTHING_COUNTED = {"failures": 0, "evictions": 0}
 
 
+@both_launchers
 def test_a_deleted_drained_or_killed_pod_is_replaced_and_its_peers_stay(cluster):
     job = cluster.run()
     members = job.until_training(3)
@@ -23,9 +24,10 @@ def test_a_deleted_drained_or_killed_pod_is_replaced_and_its_peers_stay(cluster)
         assert set(survivors) < set(members)
         assert victim not in members
         assert job.counters() == NOTHING_COUNTED
-    job.finish()
 
 
+@disruptive
+@both_launchers
 def test_a_cut_node_is_evicted_and_the_survivors_resume_without_a_replacement(cluster):
     job = cluster.run()
     victim, *survivors = job.until_training(3)
@@ -43,9 +45,12 @@ def test_a_cut_node_is_evicted_and_the_survivors_resume_without_a_replacement(cl
     job.until(lambda: victim not in job.children("pods"), "the evicted pod to go")
     assert set(survivors) < set(job.until_training(3))
     assert job.counters() == {"failures": 0, "evictions": 1}
-    job.finish()
+    if cluster.managed:  # the node that came back disturbed nothing
+        assert [entry["cause"] for entry in job.status["history"]] == ["Started", "NodeEvicted", "NodeJoined"]
 
 
+@disruptive
+@both_launchers
 def test_a_node_that_freezes_while_the_operator_is_down_is_evicted_on_its_return(cluster):
     job = cluster.run(minNodes=1, maxNodes=2)
     survivor, victim = job.until_training(2)
@@ -60,28 +65,29 @@ def test_a_node_that_freezes_while_the_operator_is_down_is_evicted_on_its_return
     assert job.counters() == {"failures": 0, "evictions": 1}
 
 
+@both_launchers
 def test_the_job_follows_the_room_that_the_cluster_has(cluster):
-    cluster.cordon(WORKER_NODES[0])
+    cluster.lend(WORKER_NODES[0], room=False)
     job = cluster.run()
     stays, leaves = job.until_training(2)
     degraded = job.until_condition("Degraded", reason="Unschedulable")
     assert "nodes are available" in degraded["message"]
 
     node = job.node_of(leaves)
-    cluster.cordon(node)
+    cluster.lend(node, room=False)
     cluster.evict_pod(job, leaves)
     paused = job.until_condition("Running", "False", reason="BelowMinNodes")
     assert "1 of the 2 nodes needed" in paused["message"]
     assert job.status["nodes"] == 0
     job.holds(lambda: stays in job.children("pods"), "the survivor to wait", HEARTBEAT_TIMEOUT + 1)
 
-    cluster.cordon(node, False)
-    cluster.cordon(WORKER_NODES[0], False)
+    cluster.lend(*WORKER_NODES)
     assert stays in job.until_training(3)
     job.until_condition("Degraded", "False")
     assert job.counters() == NOTHING_COUNTED
 
 
+@both_launchers
 def test_kubectl_scale_costs_one_round_each_way(cluster):
     job = cluster.run(minNodes=1, replicas=1)
     job.until_training(1)
@@ -94,6 +100,7 @@ def test_kubectl_scale_costs_one_round_each_way(cluster):
     assert job.counters() == NOTHING_COUNTED
 
 
+@both_launchers
 def test_a_pod_that_is_slow_to_start_holds_nobody_up_and_is_not_evicted(cluster):
     # An init container stands in for a long image pull: in both, the trainer's container is still waiting.
     gate = "case $HOSTNAME in *-0) ;; *) until [ -e /shared/pulled ]; do sleep 0.2; done ;; esac"
@@ -115,6 +122,7 @@ def test_a_pod_that_is_slow_to_start_holds_nobody_up_and_is_not_evicted(cluster)
     assert job.counters() == NOTHING_COUNTED
 
 
+@both_launchers
 def test_suspend_removes_every_pod_and_the_job_resumes_with_its_counters(cluster):
     job = cluster.run(minNodes=1, maxNodes=1)
     (pod,) = job.until_training(1)

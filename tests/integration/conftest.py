@@ -1,5 +1,6 @@
 import pytest
 
+from tests.integration.agents import Stage
 from tests.support import servers
 from tests.support.api import ROOT
 
@@ -15,3 +16,10 @@ def api(tmp_path_factory):
 @pytest.fixture
 def namespace(api):
     return api.create_namespace()
+
+
+@pytest.fixture
+def stage(tmp_path):
+    stage = Stage(tmp_path)
+    with stage.undo:
+        yield stage

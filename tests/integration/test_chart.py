@@ -23,6 +23,7 @@ def operator_and_settings(api, *values):
 
 def test_the_charts_defaults_are_the_operators_own(api):
     _, settings = operator_and_settings(api)
+    assert settings.agent == Settings().agent
     assert (settings.etcd.image, settings.etcd.resources) == (Settings().etcd.image, Settings().etcd.resources)
 
 
@@ -33,7 +34,7 @@ def test_images_and_placement_follow_the_values(api):
         "etcd.image.registry=example.com/mirror,etcd.image.tag=20300101,etcd.imagePullSecrets[0].name=theirs",
         "etcd.nodeSelector.pool=steady,etcd.resources.limits.memory=1Gi",
     )
-    assert pod["containers"][0]["image"] == f"example.com/elasticjob@{DIGEST}"
+    assert pod["containers"][0]["image"] == settings.agent.image == f"example.com/elasticjob@{DIGEST}"
     assert pod["imagePullSecrets"] == [{"name": "ours"}]
     assert settings.etcd.image == "example.com/mirror/etcd:20300101"
     assert settings.etcd.pod_spec["imagePullSecrets"] == [{"name": "theirs"}]

@@ -30,6 +30,12 @@ def refusal(api, namespace, body):
         (manifest(failurePolicy={"backofLimit": 1}), 'unknown field "spec.failurePolicy.backofLimit"'),
         (manifest(container={"comand": ["x"]}), 'unknown field "spec.template.spec.containers[0].comand"'),
         (manifest(container={"env": [{"name": "A", "value": 1}]}), "env[0].value in body must be of type string"),
+        (manifest(container={"command": None}), "the first container needs a command"),
+        (manifest(allowedNodes=[2, 4]), "allowedNodes must all be between minNodes and maxNodes"),
+        (manifest(allowedNodes=[3], replicas=2), "replicas must be at least the smallest of allowedNodes"),
+        (manifest(failurePolicy={"rules": [{"action": "Retry"}]}), "rules[0].action: Unsupported value"),
+        (manifest(launcher="Torchrun", warmStart=True), "warmStart needs the Managed launcher"),
+        (manifest(launcher="Torchrun", failurePolicy={"rules": []}), "rules needs the Managed launcher"),
         (manifest("x" * 64), "metadata.name must be at most 63 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -64,6 +70,13 @@ def test_what_pods_have_baked_in_changes_only_while_suspended(api, namespace, ch
     job.edit(suspend=True)
     job.edit(**changed["spec"], suspend=False)
     assert api.get(job.path)["spec"][field] == changed["spec"][field]
+
+
+def test_managed_is_the_default_for_life_and_its_bounds_can_be_edited(api, namespace):
+    job = Job(api, namespace, manifest())
+    job.edit(minNodes=1, maxNodes=9, suspend=False)
+    assert api.get(job.path)["spec"]["launcher"] == "Managed"
+    assert "launcher cannot be changed" in refusal(api, namespace, manifest(launcher="Torchrun", suspend=True))
 
 
 def test_kubectl_scale_works_within_the_bounds(api, namespace):

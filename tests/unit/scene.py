@@ -119,7 +119,9 @@ class Scene:
     def snapshot(self):
         etcd = self.pods.get(self.etcd) if self.status.rendezvous else None
         rendezvous = self.outage or self.view() if etcd and etcd.phase is Phase.RUNNING else None
-        return Snapshot(self.job, dict(self.pods), self.has_service, rendezvous, self.refusal)
+        return Snapshot(
+            self.job, dict(self.pods), "10.96.0.9" if self.has_service else None, "agent:1", rendezvous, self.refusal
+        )
 
     def reconcile(self):
         snapshot = self.snapshot()
@@ -144,9 +146,9 @@ class Scene:
             case decision.CreateWorkers(names=names) if not self.refusal:
                 for name in names:
                     self.pods.setdefault(name, Pod(name, phase=Phase.UNSCHEDULED))
-            case decision.DeletePod(pod=pod):
+            case decision.DeletePod(pod=pod) if pod.name in self.pods:
                 self.delete(pod.name)
-            case decision.HaltPod(pod=pod):
+            case decision.HaltPod(pod=pod) if pod.name in self.pods:
                 self.change(pod.name, halted=True, active=False, phase=Phase.ENDED)
 
 

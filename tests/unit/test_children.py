@@ -5,7 +5,7 @@ import pytest
 
 from elasticjob.api.status import Rendezvous
 from elasticjob.controller.children import etcd, worker
-from elasticjob.controller.settings import Etcd
+from elasticjob.controller.settings import Agent, Etcd
 from tests.unit.scene import make_job
 
 TEMPLATE = {
@@ -30,11 +30,12 @@ TEMPLATE = {
 }
 
 
-def build(avoided=(), **spec):
-    job = make_job(launcher="Torchrun", **spec)
+def build(avoided=(), faulty=(), **spec):
+    job = make_job(**{"launcher": "Torchrun"} | spec)
+    job.status.agent_image, job.status.faulty_nodes = "agent:1", list(faulty)
     job.status.rendezvous = Rendezvous(pod_name="etcd-0", revision="")
     job.status.avoided_nodes = list(avoided)
-    return worker.pod(job, "w", "10.0.1.1")
+    return worker.pod(job, "w", "10.0.1.1", Agent())
 
 
 def contains(whole, part):
@@ -56,6 +57,23 @@ def test_the_template_is_kept_as_written():
         pod["metadata"], {"labels": {"team": "a", "elasticjob.dev/role": "worker"}, "annotations": {"note": "b"}}
     )
     assert sum("shm" in mount["mountPath"] for mount in pod["spec"]["containers"][0]["volumeMounts"]) == 1
+
+
+def test_managed_adds_only_its_installer_and_wraps_the_command():
+    spec, expected = build(template=TEMPLATE, launcher="Managed")["spec"], copy.deepcopy(TEMPLATE["spec"])
+    assert spec["containers"][0]["command"] == ["/elasticjob/launch", *expected["containers"][0].pop("command")]
+    assert contains(spec, expected)
+    assert [container["image"] for container in spec["initContainers"]] == ["fetch", "agent:1"]
+    assert spec["terminationGracePeriodSeconds"] == 90
+    assert not {"PATH", "PYTHONPATH", "BASH_ENV"} & {variable["name"] for variable in spec["containers"][0]["env"]}
+
+
+def test_a_faulty_node_is_excluded_from_each_of_the_users_own_alternatives():
+    terms = [{"matchExpressions": [{"key": key, "operator": "Exists"}]} for key in "ab"]
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    pod = build(pod={"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}, faulty=["bad"])
+    excluded = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["bad"]}]}
+    assert pod["spec"]["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"] == [t | excluded for t in terms]
 
 
 def test_the_jobs_variables_win_and_come_first_but_its_defaults_yield():

@@ -5,7 +5,9 @@ from tests.unit.scene import make_job
 
 
 def spec(words, args=None, resources=None, **fields):
-    return make_job(container={"command": words, "args": args, "resources": resources}, **fields).spec
+    return make_job(
+        launcher="Torchrun", container={"command": words, "args": args, "resources": resources}, **fields
+    ).spec
 
 
 @pytest.mark.parametrize(
@@ -60,3 +62,33 @@ def test_procs_per_node_must_agree_with_the_commands_own_flag():
 )
 def test_procs_per_node(flags, limits, fields, expected):
     assert command.procs_per_node(spec(["torchrun", *flags, "t.py"], None, {"limits": limits}, **fields)) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("python train.py -x", "python -m torch.distributed.run train.py -x"),
+        ("/venv/bin/python3.12 -u -m pkg.train", "/venv/bin/python3.12 -m torch.distributed.run -m pkg.train"),
+        ("python -O train.py", "python -m torch.distributed.run --no-python python -O train.py"),
+        ("python -u -m torch.distributed.run train.py", None),
+        ("python /usr/local/bin/torchrun train.py", None),
+        ("torchrun train.py", None),
+        ("bash run.sh", None),
+    ],
+)
+def test_only_plain_python_is_put_under_torchrun(words, expected):
+    program, *args = words.split()
+    assert command.under_torchrun(spec([program], args)) == (expected or words).split()
+
+
+@pytest.mark.parametrize(
+    ("words", "launcher"),
+    [
+        (["accelerate", "launch", "train.py"], "accelerate launch"),
+        (["python", "-m", "accelerate.commands.launch", "train.py"], "accelerate launch"),
+        (["bash", "-c", "cd /app\n/opt/bin/deepspeed train.py"], "deepspeed"),
+        (["bash", "-c", "pip install accelerate deepspeed && torchrun train.py --strategy deepspeed"], None),
+    ],
+)
+def test_other_launchers_are_recognised(words, launcher):
+    assert command.other_launcher(spec(words)) == launcher

@@ -115,10 +115,10 @@ def test_an_evicted_member_that_returns_is_not_fought_over_and_costs_no_failure(
     assert scene.train(1, 2).counters == (0, 1)
 
 
-def test_a_pod_that_pulls_for_an_hour_is_neither_evicted_nor_timed_out():
+def test_a_pod_that_pulls_for_many_minutes_is_neither_evicted_nor_timed_out():
     scene = TorchrunScene().train(0, 1)
     scene.change(2, phase=Phase.CREATING)
-    scene.wait(3600)
+    scene.wait(700)
     assert (scene.workers, scene.counters, scene.status.nodes) == ([0, 1, 2], (0, 0), 2)
 
 

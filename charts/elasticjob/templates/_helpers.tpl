@@ -27,6 +27,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
 {{- define "elasticjob.settings" -}}
+agent:
+  image: {{ include "elasticjob.image" (list .Values.image .Chart.AppVersion) | quote }}
+  imagePullPolicy: {{ .Values.image.pullPolicy }}
+  imagePullSecrets: {{ .Values.agent.imagePullSecrets | toJson }}
 etcd:
   image: {{ include "elasticjob.image" (list .Values.etcd.image "") | quote }}
   imagePullPolicy: {{ .Values.etcd.image.pullPolicy }}

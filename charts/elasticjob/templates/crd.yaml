@@ -1792,11 +1792,20 @@ spec:
                 required: [spec]
               replicas: {type: integer, description: 'Nodes wanted now. Unset, it follows maxNodes. `kubectl scale` sets it, and an HPA needs it set.', minimum: 1, maximum: 2048}
               procsPerNode: {type: integer, description: 'Processes on each node. Unset: the command''s own --nproc-per-node, else the GPU limit, else 1.', minimum: 1, maximum: 1024}
+              allowedNodes:
+                type: array
+                description: Managed only. Train only at these sizes. The other pods wait as hot spares.
+                minItems: 1
+                maxItems: 2048
+                items: {type: integer, minimum: 1, maximum: 2048}
               launcher:
                 type: string
-                description: Torchrun is PyTorch's own launcher on its etcd-v2 backend. The image needs python-etcd.
-                enum: [Torchrun]
-                default: Torchrun
+                description: Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too.
+                enum: [Managed, Torchrun]
+                default: Managed
+              warmStart: {type: boolean, description: 'Managed only. Workers are forked from a process that has imported torch, unless this is false.'}
+              checkpointGraceSeconds: {type: integer, description: 'Managed only. Time from SIGTERM to SIGKILL on a planned change, and the pods'' default grace. Unset: 90.', minimum: 0, maximum: 86400}
+              scaleUpDelaySeconds: {type: integer, description: 'Managed only. The least time between the start of a round and growing again. Unset: 0.', minimum: 0, maximum: 86400}
               heartbeatTimeoutSeconds: {type: integer, description: 'A node that stays silent for this long is evicted, and the others go on without it.', minimum: 3, maximum: 3600, default: 10}
               suspend: {type: boolean, description: 'Removes all pods. The job keeps its counters, and resumes when this is cleared.', default: false}
               activeDeadlineSeconds: {type: integer, description: The job fails this long after it started or last resumed., minimum: 1, maximum: 31536000}
@@ -1808,18 +1817,58 @@ spec:
                   backoffLimit: {type: integer, description: 'Retries for the whole job. Only its own failures count: a lost or preempted node is free.', minimum: 0, maximum: 10000, default: 6}
                   resetAfterSeconds: {type: integer, description: This much training without a failure sets the count of failures back to zero., minimum: 1, maximum: 31536000, default: 3600}
                   joinTimeoutSeconds: {type: integer, description: How long a started container may take to join the rendezvous., minimum: 1, maximum: 86400, default: 600}
+                  rules:
+                    type: array
+                    description: Managed only. The first rule that matches decides. With none, the failure is counted.
+                    maxItems: 20
+                    items:
+                      type: object
+                      required: [action, onExitCodes]
+                      properties:
+                        action:
+                          type: string
+                          description: Fail the job at once, count the failure as usual, or retry without counting it.
+                          enum: [FailJob, Count, Ignore]
+                        onExitCodes:
+                          type: object
+                          description: Compared with the exit code of the process or container that failed first.
+                          required: [operator, values]
+                          properties:
+                            operator:
+                              type: string
+                              description: Whether the rule is for these codes, or for all others.
+                              enum: [In, NotIn]
+                            values:
+                              type: array
+                              description: Exit codes. A process that a signal ended has 128 plus the signal's number.
+                              minItems: 1
+                              maxItems: 255
+                              items: {type: integer, minimum: 1, maximum: 255}
+                  progressTimeoutSeconds: {type: integer, description: 'Managed only. With no optimizer step for this long, every worker''s stack is logged and the round fails.', minimum: 1, maximum: 31536000}
                 default: {}
             description: The job that is wanted.
             x-kubernetes-validations:
             - {rule: self.minNodes <= self.maxNodes, message: minNodes must not exceed maxNodes, fieldPath: .minNodes}
             - {rule: '!has(self.replicas) || (self.minNodes <= self.replicas && self.replicas <= self.maxNodes)', message: replicas must be between minNodes and maxNodes, fieldPath: .replicas}
+            - {rule: '!has(self.allowedNodes) || self.allowedNodes.all(n, self.minNodes <= n && n <= self.maxNodes)', message: allowedNodes must all be between minNodes and maxNodes, fieldPath: .allowedNodes}
+            - {rule: '!has(self.allowedNodes) || !has(self.replicas) || self.allowedNodes.exists(n, n <= self.replicas)', message: replicas must be at least the smallest of allowedNodes, fieldPath: .replicas}
+            - {rule: 'self.launcher != ''Managed'' || size(self.template.spec.containers) == 0 || (has(self.template.spec.containers[0].command) && size(self.template.spec.containers[0].command) > 0)',
+              message: 'the first container needs a command, because the Managed launcher cannot see an image''s entry point', fieldPath: .template}
+            - {rule: self.launcher == 'Managed' || !has(self.allowedNodes), message: allowedNodes needs the Managed launcher, fieldPath: .allowedNodes}
+            - {rule: self.launcher == 'Managed' || !has(self.warmStart), message: warmStart needs the Managed launcher, fieldPath: .warmStart}
+            - {rule: self.launcher == 'Managed' || !has(self.checkpointGraceSeconds), message: checkpointGraceSeconds needs the Managed launcher, fieldPath: .checkpointGraceSeconds}
+            - {rule: self.launcher == 'Managed' || !has(self.scaleUpDelaySeconds), message: scaleUpDelaySeconds needs the Managed launcher, fieldPath: .scaleUpDelaySeconds}
+            - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.rules), message: failurePolicy.rules needs the Managed launcher, fieldPath: .failurePolicy.rules}
+            - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.progressTimeoutSeconds), message: failurePolicy.progressTimeoutSeconds needs the Managed launcher, fieldPath: .failurePolicy.progressTimeoutSeconds}
             - {rule: self.launcher == oldSelf.launcher, message: launcher cannot be changed, fieldPath: .launcher}
-            - {rule: 'oldSelf.suspend || self.suspend || (has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template : !has(oldSelf.template)) || self.launcher != ''Torchrun''', message: 'template
-                can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .template}
-            - {rule: 'oldSelf.suspend || self.suspend || (has(self.procsPerNode) ? has(oldSelf.procsPerNode) && self.procsPerNode == oldSelf.procsPerNode : !has(oldSelf.procsPerNode)) || self.launcher !=
-                ''Torchrun''', message: 'procsPerNode can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .procsPerNode}
-            - {rule: 'oldSelf.suspend || self.suspend || (has(self.heartbeatTimeoutSeconds) ? has(oldSelf.heartbeatTimeoutSeconds) && self.heartbeatTimeoutSeconds == oldSelf.heartbeatTimeoutSeconds : !has(oldSelf.heartbeatTimeoutSeconds))
-                || self.launcher != ''Torchrun''', message: 'heartbeatTimeoutSeconds can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .heartbeatTimeoutSeconds}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template : !has(oldSelf.template))', message: template can only be changed
+                while the job is suspended, fieldPath: .template}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.procsPerNode) ? has(oldSelf.procsPerNode) && self.procsPerNode == oldSelf.procsPerNode : !has(oldSelf.procsPerNode))', message: procsPerNode
+                can only be changed while the job is suspended, fieldPath: .procsPerNode}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.heartbeatTimeoutSeconds) ? has(oldSelf.heartbeatTimeoutSeconds) && self.heartbeatTimeoutSeconds == oldSelf.heartbeatTimeoutSeconds : !has(oldSelf.heartbeatTimeoutSeconds))',
+              message: heartbeatTimeoutSeconds can only be changed while the job is suspended, fieldPath: .heartbeatTimeoutSeconds}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart))', message: warmStart can only be
+                changed while the job is suspended, fieldPath: .warmStart}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.minNodes) ? has(oldSelf.minNodes) && self.minNodes == oldSelf.minNodes : !has(oldSelf.minNodes)) || self.launcher != ''Torchrun''', message: 'minNodes
                 can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .minNodes}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.maxNodes) ? has(oldSelf.maxNodes) && self.maxNodes == oldSelf.maxNodes : !has(oldSelf.maxNodes)) || self.launcher != ''Torchrun''', message: 'maxNodes
@@ -1866,6 +1915,13 @@ spec:
                   rank: {type: integer, description: The global rank of the process that failed first.}
                   exitCode: {type: integer, description: 'Its exit code; 128 plus the number of the signal, if one ended it.'}
                   time: {type: string, format: date-time, description: When the failure was counted.}
+              progress:
+                type: object
+                description: Managed only. Written at most every 10 seconds, and when a round ends.
+                required: [step, time]
+                properties:
+                  step: {type: integer, description: 'Optimizer steps that rank 0 has taken in all rounds, including any that were repeated.'}
+                  time: {type: string, format: date-time, description: When that was recorded.}
               history:
                 type: array
                 description: The latest 20 rounds, oldest first.
@@ -1906,7 +1962,7 @@ spec:
                   revision: {type: string, description: A hash of the fields that the workers have baked in.}
                   created: {type: boolean, description: Whether the pod has been seen.}
                   reached: {type: boolean, description: Whether the operator has read from it.}
-                  round: {type: integer, description: The number that etcd has for the latest round.}
+                  round: {type: integer, description: Torchrun only. The number that etcd has for the latest round.}
               rendezvousCount: {type: integer, description: How many etcd pods the job has had.}
               retryTime: {type: string, format: date-time, description: The end of the current back-off.}
               healthySeconds: {type: integer, description: 'Training time since the last failure, not counting the current round''s length.'}
@@ -1914,5 +1970,10 @@ spec:
                 type: array
                 description: Machines that went silent. New pods go elsewhere if they can.
                 items: {type: string}
+              faultyNodes:
+                type: array
+                description: Machines that caused two failures in a row. No pod goes there while the job can train without them.
+                items: {type: string}
+              agentImage: {type: string, description: 'Managed only. Where the job''s pods get their agent, whatever the operator is upgraded to.'}
             description: The job as the operator last saw it.
 {{- end }}

@@ -1,7 +1,7 @@
 """What the user asks for. Rules that span fields are in `validation`."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -15,7 +15,24 @@ NodeCount = Annotated[int, Field(ge=1, le=MAX_NODES)]
 
 
 class Launcher(StrEnum):
+    MANAGED = "Managed"
     TORCHRUN = "Torchrun"
+
+
+class ExitCodes(Model):
+    operator: Literal["In", "NotIn"]
+    """Whether the rule is for these codes, or for all others."""
+
+    values: list[Annotated[int, Field(ge=1, le=255)]] = Field(min_length=1, max_length=255)
+    """Exit codes. A process that a signal ended has 128 plus the signal's number."""
+
+
+class FailureRule(Model):
+    action: Literal["FailJob", "Count", "Ignore"]
+    """Fail the job at once, count the failure as usual, or retry without counting it."""
+
+    on_exit_codes: ExitCodes
+    """Compared with the exit code of the process or container that failed first."""
 
 
 class FailurePolicy(Model):
@@ -27,6 +44,12 @@ class FailurePolicy(Model):
 
     join_timeout_seconds: int = Field(600, ge=1, le=DAY)
     """How long a started container may take to join the rendezvous."""
+
+    rules: list[FailureRule] | None = Field(None, max_length=20)
+    """Managed only. The first rule that matches decides. With none, the failure is counted."""
+
+    progress_timeout_seconds: int | None = Field(None, ge=1, le=YEAR)
+    """Managed only. With no optimizer step for this long, every worker's stack is logged and the round fails."""
 
 
 class Spec(Model):
@@ -45,8 +68,20 @@ class Spec(Model):
     procs_per_node: int | None = Field(None, ge=1, le=1024)
     """Processes on each node. Unset: the command's own --nproc-per-node, else the GPU limit, else 1."""
 
-    launcher: Launcher = Launcher.TORCHRUN
-    """Torchrun is PyTorch's own launcher on its etcd-v2 backend. The image needs python-etcd."""
+    allowed_nodes: list[NodeCount] | None = Field(None, min_length=1, max_length=MAX_NODES)
+    """Managed only. Train only at these sizes. The other pods wait as hot spares."""
+
+    launcher: Launcher = Launcher.MANAGED
+    """Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too."""
+
+    warm_start: bool | None = None
+    """Managed only. Workers are forked from a process that has imported torch, unless this is false."""
+
+    checkpoint_grace_seconds: int | None = Field(None, ge=0, le=DAY)
+    """Managed only. Time from SIGTERM to SIGKILL on a planned change, and the pods' default grace. Unset: 90."""
+
+    scale_up_delay_seconds: int | None = Field(None, ge=0, le=DAY)
+    """Managed only. The least time between the start of a round and growing again. Unset: 0."""
 
     heartbeat_timeout_seconds: int = Field(10, ge=3, le=3600)
     """A node that stays silent for this long is evicted, and the others go on without it."""
@@ -66,6 +101,23 @@ class Spec(Model):
     @property
     def wanted_nodes(self) -> int:
         return self.replicas or self.max_nodes
+
+    @property
+    def managed(self) -> bool:
+        return self.launcher is Launcher.MANAGED
+
+    @property
+    def grace_seconds(self) -> int:
+        return 90 if self.checkpoint_grace_seconds is None else self.checkpoint_grace_seconds
+
+    @property
+    def fewest_nodes(self) -> int:
+        return min(self.allowed_nodes or [self.min_nodes])
+
+    def size_with(self, available: int) -> int:
+        """How many of that many nodes would train. Zero if they are too few."""
+        most = min(available, self.wanted_nodes)
+        return max((size for size in self.allowed_nodes or [most] if self.min_nodes <= size <= most), default=0)
 
     @property
     def trainer(self) -> Json:

@@ -104,6 +104,14 @@ class Failure(Model):
     """When the failure was counted."""
 
 
+class Progress(Model):
+    step: int
+    """Optimizer steps that rank 0 has taken in all rounds, including any that were repeated."""
+
+    time: datetime
+    """When that was recorded."""
+
+
 class Rendezvous(Model):
     pod_name: str
     """The job's etcd pod."""
@@ -118,7 +126,7 @@ class Rendezvous(Model):
     """Whether the operator has read from it."""
 
     round: int | None = None
-    """The number that etcd has for the latest round."""
+    """Torchrun only. The number that etcd has for the latest round."""
 
 
 class Status(Model):
@@ -152,6 +160,9 @@ class Status(Model):
     last_failure: Failure | None = None
     """The latest failure that was counted."""
 
+    progress: Progress | None = None
+    """Managed only. Written at most every 10 seconds, and when a round ends."""
+
     history: list[Round] = Field(default_factory=list)
     """The latest 20 rounds, oldest first."""
 
@@ -181,6 +192,12 @@ class Status(Model):
 
     avoided_nodes: list[str] = Field(default_factory=list)
     """Machines that went silent. New pods go elsewhere if they can."""
+
+    faulty_nodes: list[str] = Field(default_factory=list)
+    """Machines that caused two failures in a row. No pod goes there while the job can train without them."""
+
+    agent_image: str | None = None
+    """Managed only. Where the job's pods get their agent, whatever the operator is upgraded to."""
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

@@ -11,9 +11,19 @@ BAKED_IN: dict[str, tuple[Launcher, ...]] = {
     "template": tuple(Launcher),
     "procsPerNode": tuple(Launcher),
     "heartbeatTimeoutSeconds": tuple(Launcher),
+    "warmStart": (Launcher.MANAGED,),
     "minNodes": (Launcher.TORCHRUN,),
     "maxNodes": (Launcher.TORCHRUN,),
 }
+
+MANAGED_ONLY = (
+    "allowedNodes",
+    "warmStart",
+    "checkpointGraceSeconds",
+    "scaleUpDelaySeconds",
+    "failurePolicy.rules",
+    "failurePolicy.progressTimeoutSeconds",
+)
 
 
 def revision(spec: Spec) -> str:
@@ -37,6 +47,11 @@ def _only_while_suspended(field: str, launchers: tuple[Launcher, ...]) -> Json:
     return _rule(field, rule, message)
 
 
+def _managed_only(field: str) -> Json:
+    rule = f"self.launcher == 'Managed' || !has(self.{field})"
+    return _rule(field, rule, f"{field} needs the Managed launcher")
+
+
 JOB_RULES = [
     {
         "rule": "self.metadata.name.size() <= 63",
@@ -51,6 +66,23 @@ SPEC_RULES = [
         "!has(self.replicas) || (self.minNodes <= self.replicas && self.replicas <= self.maxNodes)",
         "replicas must be between minNodes and maxNodes",
     ),
+    _rule(
+        "allowedNodes",
+        "!has(self.allowedNodes) || self.allowedNodes.all(n, self.minNodes <= n && n <= self.maxNodes)",
+        "allowedNodes must all be between minNodes and maxNodes",
+    ),
+    _rule(
+        "replicas",
+        "!has(self.allowedNodes) || !has(self.replicas) || self.allowedNodes.exists(n, n <= self.replicas)",
+        "replicas must be at least the smallest of allowedNodes",
+    ),
+    _rule(
+        "template",
+        "self.launcher != 'Managed' || size(self.template.spec.containers) == 0 || "
+        "(has(self.template.spec.containers[0].command) && size(self.template.spec.containers[0].command) > 0)",
+        "the first container needs a command, because the Managed launcher cannot see an image's entry point",
+    ),
+    *map(_managed_only, MANAGED_ONLY),
     _rule("launcher", "self.launcher == oldSelf.launcher", "launcher cannot be changed"),
     *(_only_while_suspended(field, launchers) for field, launchers in BAKED_IN.items()),
 ]

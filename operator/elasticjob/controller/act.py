@@ -19,6 +19,7 @@ from elasticjob.controller.link import Link
 from elasticjob.controller.observe import HALT_DEADLINE
 from elasticjob.controller.settings import Settings
 from elasticjob.rendezvous.v2.state import Edit
+from elasticjob.rendezvous.v3.protocol import Round
 from elasticjob.rendezvous.view import UnreachableError, UnreadableError
 
 log = logging.getLogger(__name__)
@@ -79,11 +80,11 @@ class Actor:
             case decision.CreateService():
                 await self._create(job, etcd.service(job))
             case decision.CreateWorkers(names=names, etcd_address=address):
-                first, *others = names
+                first, *others = (worker.pod(job, name, address, self._settings.agent) for name in names)
                 await self._ensure_secret(job)
                 # One first: if it is refused, the others would be too.
-                await self._create(job, worker.pod(job, first, address))
-                if failures := await _failures_of(self._create(job, worker.pod(job, n, address)) for n in others):
+                await self._create(job, first)
+                if failures := await _failures_of(self._create(job, pod) for pod in others):
                     raise failures[0]
             case decision.RemoveRendezvous():
                 # The Service goes last, because it is what shows that there is something to remove.
@@ -98,7 +99,7 @@ class Actor:
                 self._caches["pods"].put(await self._api.send("PATCH", kube.path("pods", namespace, pod.name), patch))
             case decision.DeleteJob():
                 await self._api.delete(kube.path(PLURAL, namespace, job.metadata.name), job.metadata.uid)
-            case Edit():
+            case Edit() | Round():
                 with suppress(UnreachableError, UnreadableError):  # the next view says so
                     await self._link.apply(action)
             case _:

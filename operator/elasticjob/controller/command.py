@@ -1,8 +1,9 @@
-"""Reads torchrun's own flags out of the trainer's command, as far as a manifest shows them."""
+"""Reads the trainer's command, as far as a manifest shows it: which launcher it runs, and with what flags."""
 
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import PurePosixPath
 
 from elasticjob.api.spec import Spec
@@ -19,8 +20,36 @@ _OWNED_BY_THE_JOB = (
     "rdzv-conf",
     "local-addr",
 )
+_PYTHON = re.compile(r"python[\d.]*")
 _PROCS = "nproc-per-node"
 _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+
+
+def under_torchrun(spec: Spec) -> list[str]:
+    """The whole command, with a plain `python train.py` made into one that torchrun runs."""
+    words = [*spec.trainer["command"], *(spec.trainer.get("args") or [])]
+    if not _PYTHON.fullmatch(PurePosixPath(words[0]).name) or any(map(_is_launcher, words[1:4])):
+        return words
+    python, *rest = words
+    rest = rest[1:] if rest[:1] == ["-u"] else rest  # torchrun adds it
+    is_plain = rest and (rest[0] == "-m" or not rest[0].startswith("-"))
+    return [python, "-m", "torch.distributed.run", *(rest if is_plain else ["--no-python", *words])]
+
+
+def ends_with_torchrun(spec: Spec) -> bool:
+    """False if the command may have more to do afterwards, as a shell's may."""
+    program = PurePosixPath(spec.trainer["command"][0]).name
+    return program == "torchrun" or bool(_PYTHON.fullmatch(program))
+
+
+def other_launcher(spec: Spec) -> str | None:
+    for words in _commands(spec):
+        for before, word in pairwise([";", *(PurePosixPath(word).name for word in words)]):
+            if (before, word) in (("accelerate", "launch"), ("-m", "accelerate.commands.launch")):
+                return "accelerate launch"
+            if word == "deepspeed" and before in (";", "exec"):  # elsewhere it may be a package to install
+                return "deepspeed"
+    return None
 
 
 def conflict(spec: Spec) -> str | None:
@@ -55,23 +84,33 @@ def procs_per_node(spec: Spec) -> int | None:
     return int(own) if own.isdecimal() else spec.procs_per_node
 
 
+def _is_launcher(word: str) -> bool:
+    return PurePosixPath(word).name == "torchrun" or word in _MODULES
+
+
 def _flags(spec: Spec) -> dict[str, str]:
-    command, args = spec.trainer.get("command"), spec.trainer.get("args") or []
+    return {
+        name: value
+        for words in _commands(spec)
+        for index, word in enumerate(words)
+        if _is_launcher(word)
+        for name, value in _leading_flags(words[index + 1 :])
+    }
+
+
+def _commands(spec: Spec) -> Iterator[Sequence[str]]:
     # Without a command, the image's entry point has to be torchrun, or to run the arguments.
-    words = [*command, *args] if command else ["torchrun", *args]
-    return dict(_find_flags(words))
+    return _with_scripts([*(spec.trainer.get("command") or ["torchrun"]), *(spec.trainer.get("args") or [])])
 
 
-def _find_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _with_scripts(words: Sequence[str]) -> Iterator[Sequence[str]]:
+    """These words, and those of each script that they give to a shell."""
+    yield words
     in_shell = False
-    for index, word in enumerate(words):
-        name = PurePosixPath(word).name
-        if name == "torchrun" or word in _MODULES:
-            yield from _leading_flags(words[index + 1 :])
-        elif name in _SHELLS:
-            in_shell = True
-        elif in_shell and re.fullmatch(r"-[a-z]*c[a-z]*", words[index - 1]):
-            yield from _find_flags(_split(word))
+    for before, word in pairwise(words):
+        in_shell |= PurePosixPath(before).name in _SHELLS
+        if in_shell and re.fullmatch(r"-[a-z]*c[a-z]*", before):
+            yield from _with_scripts(_split(word))
 
 
 def _leading_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -90,7 +129,7 @@ def _leading_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 def _split(script: str) -> list[str]:
     script = script.replace("\\\n", " ")
     script = re.sub(r"(?m)(^|\s)#.*$", "", script)
-    script = re.sub(r"[;|&]", " ; ", script)
+    script = re.sub(r"[;|&\n]", " ; ", script)
     try:
         return shlex.split(script)
     except ValueError:  # an unpaired quote, as in a here-document

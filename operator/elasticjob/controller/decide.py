@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from elasticjob.api.spec import Launcher
 from elasticjob.controller.decision import Decision
 from elasticjob.controller.rules import (
     budget,
@@ -9,6 +10,10 @@ from elasticjob.controller.rules import (
     conditions,
     departures,
     lifecycle,
+    orders,
+    outcomes,
+    policy,
+    quorum,
     roster,
     store,
     torchrun,
@@ -16,24 +21,45 @@ from elasticjob.controller.rules import (
 from elasticjob.controller.rules.plan import Plan
 from elasticjob.controller.snapshot import Snapshot
 
-_WHILE_ACTIVE = (
-    lifecycle.start,
-    torchrun.refuse_conflicting_flags,
-    roster.follow_pods,
-    torchrun.follow_rounds,
-    roster.mark_finished,
-    lifecycle.succeed_when_all_finished,
+_DEPARTURES = (
     lifecycle.enforce_deadline,
     store.keep,
     departures.drop_lost,
     departures.drop_exited,
     departures.drop_never_joined,
-    torchrun.restart_when_stuck,
-    budget.refill,
-    roster.shrink,
-    roster.grow,
-    torchrun.steer,
 )
+_WHILE_ACTIVE = {
+    Launcher.MANAGED: (
+        lifecycle.start,
+        lifecycle.refuse_other_launchers,
+        roster.follow_pods,
+        outcomes.follow,
+        outcomes.succeed_when_all_exit,
+        *_DEPARTURES,
+        outcomes.judge_round,
+        policy.forgive_nodes,
+        budget.refill,
+        roster.shrink,
+        quorum.end_round_to_resize,
+        outcomes.record_progress,
+        quorum.form_round,
+        roster.grow,
+    ),
+    Launcher.TORCHRUN: (
+        lifecycle.start,
+        lifecycle.refuse_other_launchers,
+        torchrun.refuse_conflicting_flags,
+        roster.follow_pods,
+        torchrun.follow_rounds,
+        torchrun.succeed_when_all_exit,
+        *_DEPARTURES,
+        torchrun.restart_when_stuck,
+        budget.refill,
+        roster.shrink,
+        roster.grow,
+        torchrun.steer,
+    ),
+}
 
 
 def decide(snapshot: Snapshot, now: datetime) -> Decision:
@@ -41,10 +67,12 @@ def decide(snapshot: Snapshot, now: datetime) -> Decision:
     if plan.spec.suspend and not plan.finished:
         lifecycle.suspend(plan)
     else:
-        for rule in _WHILE_ACTIVE:
+        for rule in _WHILE_ACTIVE[plan.spec.launcher]:
             if plan.finished:
                 break
             rule(plan)
+    if plan.spec.managed:
+        orders.give(plan)
     lifecycle.expire(plan)
     children.converge(plan)
     conditions.report(plan)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from elasticjob.api.status import Status
 from elasticjob.controller.snapshot import Pod
 from elasticjob.rendezvous.v2.state import Edit
+from elasticjob.rendezvous.v3.protocol import Round
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ class DeleteJob:
     pass
 
 
-Action = CreateRendezvous | CreateService | RemoveRendezvous | CreateWorkers | DeletePod | HaltPod | DeleteJob | Edit
+Action = (
+    CreateRendezvous | CreateService | RemoveRendezvous | CreateWorkers | DeletePod | HaltPod | DeleteJob | Edit | Round
+)
 
 
 @dataclass(frozen=True)

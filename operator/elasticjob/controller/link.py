@@ -13,8 +13,10 @@ from elasticjob.controller.kube import Kube
 from elasticjob.controller.snapshot import Phase, Pod
 from elasticjob.controller.tunnel import Tunnel
 from elasticjob.rendezvous.v2.client import Client
-from elasticjob.rendezvous.v2.feed import Feed
+from elasticjob.rendezvous.v2.feed import Feed as TorchrunFeed
 from elasticjob.rendezvous.v2.state import Edit
+from elasticjob.rendezvous.v3.feed import Feed as ManagedFeed
+from elasticjob.rendezvous.v3.protocol import Round
 from elasticjob.rendezvous.view import UNREACHABLE, Outage, View
 
 
@@ -22,7 +24,7 @@ class Link:
     def __init__(self, api: Kube, tunnelled: bool, on_change: Callable[[], None]) -> None:
         self._api, self._tunnelled, self._on_change = api, tunnelled, on_change
         self._pod_uid: str | None = None
-        self._feed: Feed | None = None
+        self._feed: ManagedFeed | TorchrunFeed | None = None
         self._tunnel: Tunnel | None = None
 
     async def view(self, job: ElasticJob, pods: Mapping[str, Pod]) -> View | Outage | None:
@@ -38,9 +40,12 @@ class Link:
             return Outage(UNREACHABLE, f"its Secret, {etcd.name(job)}, is gone")
         return self._feed.view(observe.by_address(pods))
 
-    async def apply(self, edit: Edit) -> None:
-        if self._feed:
-            await self._feed.apply(edit)
+    async def apply(self, change: Edit | Round) -> None:
+        match self._feed, change:
+            case (TorchrunFeed() as torchrun, Edit() as edit):
+                await torchrun.apply(edit)
+            case (ManagedFeed() as managed, Round() as order):
+                await managed.apply(order)
 
     def close(self) -> None:
         for part in (self._feed, self._tunnel):
@@ -56,7 +61,11 @@ class Link:
             if self._tunnelled:
                 self._tunnel = await Tunnel(self._api, namespace, pod.name, etcd.PORT).open()
             address = self._tunnel.address if self._tunnel else (ip, etcd.PORT)
-            self._feed = Feed(Client(address, etcd.host(job), tls, run_id=pod.name), self._on_change)
+            if job.spec.managed:
+                timeout = job.spec.heartbeat_timeout_seconds
+                self._feed = ManagedFeed(address, etcd.host(job), tls, timeout, self._on_change)
+            else:
+                self._feed = TorchrunFeed(Client(address, etcd.host(job), tls, run_id=pod.name), self._on_change)
         self._pod_uid = pod.uid
 
 

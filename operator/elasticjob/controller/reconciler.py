@@ -39,6 +39,7 @@ class Reconciler:
         self._path = kube.path(PLURAL, self._namespace, self._name)
         self._job: ElasticJob | None = None  # parsed from the body when first needed
         self._gone = False
+        self._agent_image = settings.agent.image
 
         self._woken = asyncio.Event()
         self._caches = {plural: Cache() for plural in WATCHED_CHILDREN}
@@ -113,7 +114,14 @@ class Reconciler:
         clock = time.monotonic()
         pods = self._observer.observe(self._caches["pods"], datetime.now(UTC), clock)
         pods = await self._warnings.add_to(pods, clock)
-        return Snapshot(job, pods, bool(self._caches["services"]), await self._link.view(job, pods), self._refusal)
+        return Snapshot(
+            job,
+            pods,
+            service_address=next((service["spec"]["clusterIP"] for service in self._caches["services"]), None),
+            agent_image=self._agent_image,
+            rendezvous=await self._link.view(job, pods),
+            refusal=self._refusal,
+        )
 
     async def _write_status(self, body: Json, status: Status) -> bool:
         """False if the job has changed since it was read, which voids the decision."""

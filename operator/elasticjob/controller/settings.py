@@ -16,7 +16,18 @@ class Etcd(Model):
     pod_spec: Json = Field(default_factory=dict)  # placement and pull secrets
 
 
+class Agent(Model):
+    """The init container that copies the agent from the operator's image into a worker pod."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    image: str = "localhost/elasticjob:0.1.0"
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: list[Json] = Field(default_factory=list)
+
+
 class Settings(Model):
     model_config = ConfigDict(extra="forbid")
 
+    agent: Agent = Field(default_factory=Agent)
     etcd: Etcd = Field(default_factory=Etcd)

@@ -55,7 +55,8 @@ class Pod:
 class Snapshot:
     job: ElasticJob
     pods: Mapping[str, Pod] = field(default_factory=dict)
-    has_service: bool = True
+    service_address: str | None = None  # of etcd's Service, if that exists
+    agent_image: str = ""  # the operator's current one
     rendezvous: View | Outage | None = None  # None until etcd has been tried
     refusal: Problem | None = None  # the API server's answer to the last child that it would not create
     logs: Mapping[str, str] | None = None  # by pod; only fetched when a decision asks for them

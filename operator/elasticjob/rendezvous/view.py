@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from elasticjob.rendezvous.v3.protocol import Outcome, Progress, Registration, Round
+
 
 class Standing(Enum):
     IN_ROUND = auto()  # in the round that is running, or in the one that is forming
@@ -26,6 +28,19 @@ class Member:
 
 
 @dataclass(frozen=True)
+class Orders:
+    """What only the Managed launcher has: the operator's latest order, and the agents' answers, by pod."""
+
+    round: Round | None = None
+    registrations: Mapping[str, Registration] = field(default_factory=dict)
+    expired: Mapping[str, Registration] = field(default_factory=dict)  # as they were when their leases ended
+    outcomes: Mapping[str, Outcome] = field(default_factory=dict)  # in the order of their arrival
+    reported_for: float = 0.0  # since the latest outcome
+    progress: Progress | None = None
+    still_for: float = 0.0  # since the latest step, or order
+
+
+@dataclass(frozen=True)
 class View:
     healthy_for: float  # how long etcd has answered without a gap
     members: tuple[Member, ...] = ()
@@ -34,9 +49,11 @@ class View:
     ranks: tuple[str, ...] = ()  # the formed round's member ids in rank order; empty if it has gaps
     closed_for: float | None = None
     silences: Mapping[str, float] = field(default_factory=dict)  # by pod, also for members that vanished
+    unknown_silence: float = 0.0  # of a pod that has not been heard at all
+    orders: Orders = field(default_factory=Orders)
 
     def silence(self, pod: str) -> float:
-        return self.silences.get(pod, self.healthy_for)
+        return self.silences.get(pod, self.unknown_silence)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """What all of a job's children have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from elasticjob.api.job import API_VERSION, KIND, ElasticJob
 from elasticjob.api.model import Json
 
+TLS_PATH = "/var/run/elasticjob/tls"
 ISTIO_INJECTION = "sidecar.istio.io/inject"
 
 RESTRICTED_CONTAINER: Json = {
@@ -32,10 +33,48 @@ def owner_uid(child: Json) -> str | None:
     return next((owner["uid"] for owner in owners if owner.get("controller") and owner["kind"] == KIND), None)
 
 
+def variables(values: Mapping[str, object]) -> list[Json]:
+    return [{"name": name, "value": str(value)} for name, value in values.items() if value is not None]
+
+
+def variable_from_pod(name: str, field: str) -> Json:
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
+
+
+def keep_off(nodes: Sequence[str], pod_spec: Json) -> None:
+    if nodes:
+        required = _node_affinity(pod_spec).setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
+        for term in required.setdefault("nodeSelectorTerms", [{}]):  # alternatives, so each gets the rule
+            term.setdefault("matchFields", []).extend(_none_of(nodes))
+
+
 def steer_away_from(nodes: Sequence[str], pod_spec: Json) -> None:
     """Only a preference: a machine that went silent may be all there is, and may be well again."""
     if nodes:
-        elsewhere = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
-        affinity = pod_spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
-        terms = affinity.setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
-        terms.append({"weight": 100, "preference": {"matchFields": elsewhere}})
+        terms = _node_affinity(pod_spec).setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
+        terms.append({"weight": 100, "preference": {"matchFields": _none_of(nodes)}})
+
+
+def _node_affinity(pod_spec: Json) -> Json:
+    affinity: Json = pod_spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+    return affinity
+
+
+def _none_of(nodes: Sequence[str]) -> list[Json]:
+    return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+
+
+def set_env(container: Json, required: list[Json], defaults: list[Json]) -> None:
+    """The user's variables override the defaults only. Ours come first, so that theirs can refer to them."""
+    reserved = {variable["name"] for variable in required}
+    own = [variable for variable in container.get("env", []) if variable.get("name") not in reserved]
+    overridden = reserved | {variable.get("name") for variable in own}
+    container["env"] = [*required, *(v for v in defaults if v["name"] not in overridden), *own]
+
+
+def mount(pod_spec: Json, volume: Json, path: str) -> None:
+    """Mount a volume in the trainer, unless the user has put something there."""
+    mounts = pod_spec["containers"][0].setdefault("volumeMounts", [])
+    if all(existing.get("mountPath", "").rstrip("/") != path for existing in mounts):
+        mounts.append({"name": volume["name"], "mountPath": path})
+        pod_spec.setdefault("volumes", []).append(volume)

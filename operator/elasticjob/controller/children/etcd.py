@@ -60,6 +60,8 @@ def command(url: str, listen: str, tls: str, data: str) -> list[str]:
         f"--key-file={tls}/server.key",
         "--unsafe-no-fsync",  # the data dies with the pod anyway, and a busy disk must not delay heartbeats
         "--snapshot-count=1000",  # the default keeps 100,000 old states in memory
+        "--auto-compaction-mode=revision",
+        "--auto-compaction-retention=1000",
         "--max-wals=2",
         "--max-snapshots=2",
         "--log-level=warn",

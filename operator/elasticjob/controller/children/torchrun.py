@@ -1,22 +1,29 @@
-"""The variables that configure stock torchrun."""
+"""What a worker pod needs to run stock torchrun."""
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller import command
-from elasticjob.controller.children import etcd
+from elasticjob.controller.children import common, etcd
 
 _FOREVER = 10**8
 
 
-def required_env(job: ElasticJob, tls: str) -> list[Json]:
+def configure(job: ElasticJob, pod_spec: Json, etcd_pod_address: str) -> None:
+    # The run lives and dies with this etcd pod. Naming its address spares torchrun, which gives up at
+    # its first failed request, from a DNS record or a proxy rule that is not there yet.
+    pod_spec.setdefault("hostAliases", []).append({"ip": etcd_pod_address, "hostnames": [etcd.host(job)]})
+    common.set_env(pod_spec["containers"][0], _required_env(job), _default_env(job))
+
+
+def _required_env(job: ElasticJob) -> list[Json]:
     assert job.status.rendezvous is not None
     spec = job.spec
     interval = max(1, spec.heartbeat_timeout_seconds // 10)
     options = {
         "protocol": "https",
-        "ca_cert": f"{tls}/ca.crt",
-        "ssl_cert": f"{tls}/client.crt",
-        "ssl_cert_key": f"{tls}/client.key",
+        "ca_cert": f"{common.TLS_PATH}/ca.crt",
+        "ssl_cert": f"{common.TLS_PATH}/client.crt",
+        "ssl_cert_key": f"{common.TLS_PATH}/client.key",
         "keep_alive_interval": interval,
         # Peers prune by their own clocks, and restart nobody. That is left as a fallback for when the
         # operator is down.
@@ -26,6 +33,7 @@ def required_env(job: ElasticJob, tls: str) -> list[Json]:
     }
     values = {
         "PET_NNODES": f"{spec.min_nodes}:{spec.max_nodes}",
+        "PET_NPROC_PER_NODE": spec.procs_per_node,
         "PET_STANDALONE": "0",
         "PET_RDZV_BACKEND": "etcd-v2",
         "PET_RDZV_ENDPOINT": f"{etcd.host(job)}:{etcd.PORT}",
@@ -34,23 +42,16 @@ def required_env(job: ElasticJob, tls: str) -> list[Json]:
         # Otherwise agents keep the first round's store, and no node can join later.
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     }
-    if spec.procs_per_node:
-        values["PET_NPROC_PER_NODE"] = str(spec.procs_per_node)
-    address = {"name": "PET_LOCAL_ADDR", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
-    return [*_variables(values), address]
+    return [*common.variables(values), common.variable_from_pod("PET_LOCAL_ADDR", "status.podIP")]
 
 
-def default_env(job: ElasticJob) -> list[Json]:
-    values = {
-        # torchrun counts per node, and charges survivors for each lost peer. The job keeps the budget.
-        "PET_MAX_RESTARTS": str(_FOREVER),
-        # No round is then shorter than the operator's poll.
-        "PET_MONITOR_INTERVAL": "0.5",
-    }
-    if not job.spec.procs_per_node:
-        values["PET_NPROC_PER_NODE"] = str(command.default_procs_per_node(job.spec))
-    return _variables(values)
-
-
-def _variables(values: dict[str, str]) -> list[Json]:
-    return [{"name": name, "value": value} for name, value in values.items()]
+def _default_env(job: ElasticJob) -> list[Json]:
+    return common.variables(
+        {
+            # torchrun counts per node, and charges survivors for each lost peer. The job keeps the budget.
+            "PET_MAX_RESTARTS": _FOREVER,
+            # No round is then shorter than the operator's poll.
+            "PET_MONITOR_INTERVAL": 0.5,
+            "PET_NPROC_PER_NODE": command.default_procs_per_node(job.spec),
+        }
+    )

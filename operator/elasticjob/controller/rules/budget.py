@@ -11,7 +11,7 @@ def backoff_seconds(failures: int) -> int:
     return 0 if failures <= 1 else min(5 << (failures - 2), 300)
 
 
-def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int = 1) -> None:
+def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int = 1, fatal: bool = False) -> None:
     status, limit = plan.status, plan.spec.failure_policy.backoff_limit
     refill(plan)
     if ends_round:
@@ -25,7 +25,9 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
     status.healthy_seconds = -round((plan.now - current.start_time).total_seconds()) if current else 0
     status.last_failure = failure.model_copy(update={"time": plan.now})
     plan.warn("WorkerFailed", f"Failure {status.failures} (backoffLimit is {limit}): {summary(failure)}")
-    if status.failures > limit:
+    if fatal:
+        lifecycle.fail(plan, "FailurePolicyRule", f"A FailJob rule matches the failure in {summary(failure)}")
+    elif status.failures > limit:
         spent = f"{rounds.count(status.failures, 'failure')} exceeded backoffLimit ({limit})"
         lifecycle.fail(plan, "BackoffLimitExceeded", f"{spent}. The last: {summary(failure)}")
     elif delay := backoff_seconds(status.failures):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from elasticjob.api.status import Failure, Worker
 from elasticjob.controller.snapshot import Exit
+from elasticjob.rendezvous.v3.protocol import Outcome
 
 _TAIL_LINES = 12
 _MAX_LINE = 300
@@ -15,7 +16,10 @@ _RANK = re.compile(r"^\[rank(\d{1,7})\]: ")
 _WORKER_FAILED = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,4})")
 _LAUNCHER_LINE = re.compile(r"^[EWI]\d{4} \d\d:\d\d:\d\d")
 _RENDEZVOUS_ERROR = re.compile(r"Rendezvous(Connection|Closed|State)Error|etcd\.Etcd\w*(Exception|Failed)")
-_BROKEN_CONNECTION = re.compile(r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError")
+_REFUSAL = re.compile(r"^elasticjob: (Unsupported(?:Python|Torch|Launcher)|TorchMissing): (.+)", re.MULTILINE)
+_BROKEN_CONNECTION = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|DistNetworkError|connectFullMesh failed"
+)
 
 
 def headline(log: str) -> str:
@@ -27,6 +31,29 @@ def headline(log: str) -> str:
 
 def is_rendezvous_error(log: str) -> bool:
     return bool(_RENDEZVOUS_ERROR.search(headline(log)))
+
+
+def refusal(log: str) -> tuple[str, str] | None:
+    """The reason and the message, if the agent said that it can't run in this pod."""
+    match = _REFUSAL.search("\n".join(_lines(log)))
+    return (match[1], match[2]) if match else None
+
+
+def is_collateral(log: str) -> bool:
+    """Whether a process died only because a peer had."""
+    return bool(_BROKEN_CONNECTION.search(log))
+
+
+def of_outcome(worker: Worker, outcome: Outcome) -> Failure:
+    code = outcome.exit_code
+    signalled = f" (signal {code - 128})" if code and code > 128 and not outcome.traceback else ""
+    return Failure(
+        message=_message(f"exit code {code}{signalled}" if code else "could not start", outcome.traceback),
+        pod_name=worker.name,
+        node_name=worker.node_name,
+        rank=outcome.rank,
+        exit_code=code,
+    )
 
 
 def of_container(worker: Worker, exit_: Exit) -> Failure:
@@ -57,7 +84,7 @@ def of_round(workers: Sequence[Worker], logs: Mapping[str, str], procs_per_node:
     reports = [report for worker in workers if (report := _last_report(worker, logs.get(worker.name, "")))]
     if not reports:
         return Failure(message="A training process failed, and torchrun restarted them all. See the pods' logs.")
-    first = min(reports, key=lambda report: (bool(_BROKEN_CONNECTION.search(report.log)), report.time))
+    first = min(reports, key=lambda report: (is_collateral(report.log), report.time))
     code = first.exit_code if first.exit_code >= 0 else 128 - first.exit_code
     printed_ranks = [int(match[1]) for line in _lines(first.log) if (match := _RANK.match(line))]
     if procs_per_node and first.worker.rank is not None:

@@ -13,6 +13,7 @@ from elasticjob.controller.decision import (
 )
 from elasticjob.controller.rules.plan import Plan
 from elasticjob.controller.snapshot import Phase, Pod
+from elasticjob.rendezvous.v3.protocol import Round
 
 _CREATE_BATCH = 32  # then the job is looked at again, so a large start never delays an eviction
 _SIDECAR_PATIENCE = 3  # a pod without sidecars reports its end a moment after its container does
@@ -21,7 +22,10 @@ _SIDECAR_PATIENCE = 3  # a pod without sidecars reports its end a moment after i
 def converge(plan: Plan) -> None:
     # A dismissed member is stopped before the edit, lest it rejoin, and a new pod starts only after
     # the edit, because it may be given the old one's address.
-    plan.actions[:] = [*_removals(plan), *plan.actions, *_creations(plan)]
+    # An order comes before all else: a deleted pod's agent is waiting for it.
+    orders = [action for action in plan.actions if isinstance(action, Round)]
+    others = [action for action in plan.actions if not isinstance(action, Round)]
+    plan.actions[:] = [*orders, *_removals(plan), *others, *_creations(plan)]
 
 
 def _removals(plan: Plan) -> list[Action]:
@@ -46,7 +50,7 @@ def _removals(plan: Plan) -> list[Action]:
             actions.append(DeletePod(pod, at_once=idle or pod.name in plan.unresponsive))
         elif _needs_halting(plan, pod):
             actions.append(HaltPod(pod))
-    if status.rendezvous is None and plan.snapshot.has_service:
+    if status.rendezvous is None and plan.snapshot.service_address:
         actions.append(RemoveRendezvous())
     return actions
 
@@ -63,8 +67,9 @@ def _creations(plan: Plan) -> list[Action]:
         return []
     if etcd is None:
         return [CreateRendezvous()]
-    actions: list[Action] = [] if plan.snapshot.has_service else [CreateService()]
+    actions: list[Action] = [] if plan.snapshot.service_address else [CreateService()]
     requested = [worker.name for worker in plan.status.workers if worker.state is WorkerState.REQUESTED]
-    if requested and etcd.address:
-        actions.append(CreateWorkers(tuple(requested[:_CREATE_BATCH]), etcd.address))
+    address = plan.snapshot.service_address if plan.spec.managed else etcd.address
+    if requested and address:
+        actions.append(CreateWorkers(tuple(requested[:_CREATE_BATCH]), address))
     return actions

@@ -35,7 +35,7 @@ def _report_at_rest(plan: Plan) -> None:
 
 
 def _report_active(plan: Plan) -> None:
-    status, wanted = plan.status, plan.spec.wanted_nodes
+    status, wanted = plan.status, plan.spec.size_with(plan.spec.wanted_nodes)
     current = status.open_round if plan.interruption is None else None
     status.nodes = current.nodes if current else 0
     status.replicas = len(status.workers)
@@ -115,7 +115,7 @@ def _why_not_running(plan: Plan, problem: Problem | None) -> Problem:
         return Problem("Restarting", plan.interruption)
     if problem and (problem.needs_a_person or problem.reason != "Unschedulable"):
         return problem
-    joined, needed = sum(worker.joined for worker in plan.status.workers), plan.spec.min_nodes
+    joined, needed = sum(worker.joined for worker in plan.status.workers), plan.spec.fewest_nodes
     if joined < needed:
         detail = f" {problem.message}" if problem else ""
         return Problem("BelowMinNodes", f"{joined} of the {count(needed, 'node')} needed have joined.{detail}")

@@ -1,7 +1,7 @@
 """The ways in which a worker leaves the roster, and which of them are the job's own fault."""
 
 from elasticjob.api.status import Failure, Worker, WorkerState
-from elasticjob.controller.rules import budget, causes, eviction, lifecycle, rounds
+from elasticjob.controller.rules import budget, causes, eviction, lifecycle, policy, rounds
 from elasticjob.controller.rules.plan import Plan
 from elasticjob.controller.rules.rounds import Verdict
 from elasticjob.controller.snapshot import Exit, Phase, Pod
@@ -18,14 +18,14 @@ def drop_lost(plan: Plan) -> None:
         pod = plan.pod(worker)
         if pod is None:
             if worker.state is not WorkerState.REQUESTED:
-                _lose(plan, worker, "it was deleted")
+                lose(plan, worker, "it was deleted")
         elif pod.disruption:
             if not worker.joined and not pod.deleting:
                 _pause(plan)  # a kubelet that rejects one pod will reject the next
-            _lose(plan, worker, pod.disruption)
+            lose(plan, worker, pod.disruption)
         elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_PATIENCE):
             plan.avoid(pod.node)
-            _lose(plan, worker, f"{pod.node} did not start it")
+            lose(plan, worker, f"{pod.node} did not start it")
 
     silences = _silences(plan)
     expired = eviction.expired(silences, plan.spec.heartbeat_timeout_seconds)
@@ -38,6 +38,8 @@ def drop_exited(plan: Plan) -> None:
     """Containers that ended by themselves without finishing a round."""
     exited = [(w, pod, pod.exit) for w in _unfinished(plan) if (pod := plan.pod(w)) and pod.exit]
     for worker, _, exit_ in exited:
+        if refusal := causes.refusal(exit_.message):
+            lifecycle.fail(plan, *refusal)
         if worker.rank is not None:
             plan.interruption = f"Pod {worker.name} exited with code {exit_.code}."
     if plan.view is None:
@@ -49,8 +51,8 @@ def drop_exited(plan: Plan) -> None:
             _leave(plan, worker, Verdict.POD_LOST)
         elif causes.is_rendezvous_error(exit_.message):
             _pause(plan)
-            _lose(plan, worker, f"it could not use the rendezvous: {causes.headline(exit_.message)}")
-        elif exit_.code == 0:
+            lose(plan, worker, f"it could not use the rendezvous: {causes.headline(exit_.message)}")
+        elif exit_.code == 0 and worker.rank is None:
             if plan.elapsed(min(pod.phase_age, plan.view.healthy_for), _VIEW_LAG):
                 _never_joined(plan, worker, "exited with code 0 without joining the rendezvous")
         elif _peers_have_reported(plan, pod):
@@ -84,7 +86,7 @@ def _silences(plan: Plan) -> dict[str, float]:
 
 def _peers_have_reported(plan: Plan, crashed: Pod) -> bool:
     """A peer not heard since the crash may be what caused it. Its eviction would excuse this pod."""
-    return all(silence < crashed.phase_age for silence in _silences(plan).values())
+    return plan.elapsed(crashed.phase_age, max(_silences(plan).values(), default=0))
 
 
 def _evict(plan: Plan, worker: Worker, silence: float) -> None:
@@ -95,7 +97,7 @@ def _evict(plan: Plan, worker: Worker, silence: float) -> None:
     _leave(plan, worker, Verdict.NODE_EVICTED)
 
 
-def _lose(plan: Plan, worker: Worker, why: str) -> None:
+def lose(plan: Plan, worker: Worker, why: str) -> None:
     plan.warn("PodLost", f"Replacing pod {worker.name}: {why}.")
     _leave(plan, worker, Verdict.POD_LOST)
 
@@ -108,7 +110,7 @@ def _leave(plan: Plan, worker: Worker, verdict: Verdict) -> None:
 
 def _charge(plan: Plan, worker: Worker, exit_: Exit) -> None:
     plan.drop(worker)
-    budget.charge(plan, causes.of_container(worker, exit_), ends_round=worker.rank is not None)
+    policy.judge(plan, causes.of_container(worker, exit_), ends_round=worker.rank is not None)
 
 
 def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
@@ -119,7 +121,9 @@ def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
             failure = Failure(message=f"It {what}.", pod_name=worker.name, node_name=worker.node_name)
             budget.charge(plan, failure, ends_round=False)
     else:
-        hint = "The command must run torchrun, and leave the rendezvous settings to the job."
+        hint = "The command must run torchrun, as in `torchrun train.py`."
+        if not plan.spec.managed:
+            hint += " It must leave --nnodes, --standalone and --rdzv-* to the job."
         lifecycle.fail(plan, "NeverJoined", f"Pod {worker.name} {what}. {hint}")
 
 

@@ -1,6 +1,7 @@
 """How a job starts, pauses, ends and is cleared away."""
 
 from elasticjob.api.status import WorkerState
+from elasticjob.controller import command
 from elasticjob.controller.decision import DeleteJob
 from elasticjob.controller.rules import rounds
 from elasticjob.controller.rules.plan import Plan
@@ -10,6 +11,8 @@ from elasticjob.controller.rules.rounds import Verdict
 def start(plan: Plan) -> None:
     if plan.status.start_time is None:
         plan.status.start_time = plan.now.replace(microsecond=0)
+    if plan.spec.managed and plan.status.agent_image is None:
+        plan.status.agent_image = plan.snapshot.agent_image
     was_suspended = (suspended := plan.status.condition("Suspended")) and suspended.status == "True"
     plan.set_condition("Suspended", False, "Active", "The job is not suspended.")
     if was_suspended:
@@ -24,12 +27,16 @@ def suspend(plan: Plan) -> None:
         plan.note("Suspended", "The job was suspended.")
 
 
-def succeed_when_all_finished(plan: Plan) -> None:
-    members = plan.status.ranked_workers
-    if rounds.is_whole(plan) and all(worker.state is WorkerState.FINISHED for worker in members):
-        message = f"Every node of round {plan.status.round} finished."
-        _finish(plan, Verdict.SUCCEEDED, "Completed", message)
-        plan.note("Succeeded", message)
+def succeed(plan: Plan) -> None:
+    message = f"Every node of round {plan.status.round} finished."
+    _finish(plan, Verdict.SUCCEEDED, "Completed", message)
+    plan.note("Succeeded", message)
+
+
+def refuse_other_launchers(plan: Plan) -> None:
+    if not plan.status.workers and (launcher := command.other_launcher(plan.spec)):
+        advice = "Use `torchrun train.py ARGS` as the command; the script needs no change."
+        fail(plan, "UnsupportedLauncher", f"{launcher} would start a separate training in each pod. {advice}")
 
 
 def enforce_deadline(plan: Plan) -> None:

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from elasticjob.api.status import Condition, Worker
 from elasticjob.controller.decision import Action, Decision, Event
 from elasticjob.controller.snapshot import Pod, Snapshot
+from elasticjob.rendezvous.v3.protocol import Stop
 from elasticjob.rendezvous.view import Outage, View
 
 _MAX_AVOIDED_NODES = 16
@@ -25,6 +26,7 @@ class Plan:
         self.logs_wanted: tuple[str, ...] = ()
         self.unresponsive: set[str] = set()  # pods that would not use a grace period
         self.interruption: str | None = None  # why the open round has stopped, ahead of its verdict
+        self.stop: Stop | None = None  # Managed: how to stop the open round, ahead of its verdict
         self._wake_in: float | None = None
 
     def decision(self) -> Decision:

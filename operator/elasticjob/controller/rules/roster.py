@@ -27,17 +27,10 @@ def follow_pods(plan: Plan) -> None:
                 plan.status.avoided_nodes.remove(pod.node)
 
 
-def mark_finished(plan: Plan) -> None:
-    for worker, pod in plan.workers_with_pods():
-        # An exit that someone asked for is no success, whatever its code.
-        if worker.rank is not None and pod.exit and pod.exit.code == 0 and not pod.disruption:
-            worker.state = WorkerState.FINISHED
-
-
 def shrink(plan: Plan) -> None:
     """Those who have come least far go first, and the highest ranks after them."""
     surplus = len(plan.status.workers) - plan.spec.wanted_nodes
-    if surplus <= 0 or _is_ending(plan):
+    if surplus <= 0 or is_ending(plan):
         return
     newest_first = plan.status.workers[::-1]
     leaving = sorted(newest_first, key=lambda w: (w.rank is not None, _PROGRESS[w.state], -(w.rank or 0)))
@@ -50,24 +43,36 @@ def shrink(plan: Plan) -> None:
 
 def grow(plan: Plan) -> None:
     status = plan.status
-    if budget.backing_off(plan) or plan.view is None or _is_ending(plan) or _old_group_lingers(plan):
+    # The agent waits for etcd and for its round. Stock torchrun would fail, or start too soon.
+    may_start = plan.spec.managed or (plan.view is not None and not _is_new_run_early(plan))
+    if budget.backing_off(plan) or is_ending(plan) or not may_start:
         return
     for _ in range(plan.spec.wanted_nodes - len(status.workers)):
         status.workers.append(Worker(name=plan.snapshot.job.child_name(f"worker-{status.pods_named}")))
         status.pods_named += 1
 
 
-def _is_ending(plan: Plan) -> bool:
-    closed = plan.view is not None and plan.view.closed_for is not None
-    return closed or any(worker.state is WorkerState.FINISHED for worker in plan.status.workers)
-
-
-def _old_group_lingers(plan: Plan) -> bool:
-    """Workers of an earlier rendezvous may still train or write a checkpoint, so a new group waits."""
-    if plan.status.workers or (plan.status.rendezvous and plan.status.rendezvous.round is not None):
+def is_ending(plan: Plan) -> bool:
+    """After the first clean exit, nothing that can be put off interrupts the rest."""
+    workers, view = plan.status.workers, plan.view
+    if any(worker.state is WorkerState.FINISHED for worker in workers):
+        return True
+    if view is None:
         return False
+    reports = (view.orders.registrations.get(worker.name) for worker in workers if plan.status.open_round)
+    return view.closed_for is not None or any(report and report.finishing for report in reports)
+
+
+def _is_new_run_early(plan: Plan) -> bool:
+    has_begun = plan.status.workers or (plan.status.rendezvous and plan.status.rendezvous.round is not None)
+    return not has_begun and old_group_lingers(plan)
+
+
+def old_group_lingers(plan: Plan) -> bool:
+    """Former workers may still train or write a checkpoint, so a group that has none of them waits."""
+    current = {worker.name for worker in plan.status.workers}
     return any(
         pod.role == WORKER and pod.phase is Phase.RUNNING and not pod.overdue
         for pod in plan.snapshot.pods.values()
-        if pod.node not in plan.status.avoided_nodes
+        if pod.name not in current and pod.node not in plan.status.avoided_nodes
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import StrEnum
 
-from elasticjob.api.status import Round
+from elasticjob.api.status import Round, WorkerState
 from elasticjob.controller.rules.plan import Plan
 
 HISTORY_LENGTH = 20
@@ -12,9 +12,11 @@ HISTORY_LENGTH = 20
 class Verdict(StrEnum):
     NODE_JOINED = "NodeJoined"
     SCALED_DOWN = "ScaledDown"
+    RESIZED = "Resized"
     POD_LOST = "PodLost"
     NODE_EVICTED = "NodeEvicted"
     WORKER_FAILED = "WorkerFailed"
+    FAILURE_IGNORED = "FailureIgnored"
     RENDEZVOUS_LOST = "RendezvousLost"
     SPEC_CHANGED = "SpecChanged"
     SUSPENDED = "Suspended"
@@ -22,14 +24,16 @@ class Verdict(StrEnum):
     FAILED = "Failed"
 
 
-def begin(plan: Plan, pods: Sequence[str]) -> None:
+def begin(plan: Plan, pods: Sequence[str], at_least: int = 0) -> None:
     """Record a new round of these pods, given in rank order."""
     status = plan.status
     cause = (status.history[-1].verdict if status.history else None) or "Started"
     ranks = {pod: rank for rank, pod in enumerate(pods)}
     for worker in status.workers:
         worker.rank, worker.excused = ranks.get(worker.name), None
-    status.round += 1
+        if worker.rank is not None:
+            worker.state = WorkerState.JOINED
+    status.round = max(status.round + 1, at_least)
     entry = Round(round=status.round, nodes=len(pods), cause=cause, start_time=plan.now)
     status.history = [*status.history, entry][-HISTORY_LENGTH:]
     plan.note("RoundStarted", f"Round {status.round} started with {count(len(pods), 'node')} ({cause}).")
@@ -53,6 +57,10 @@ def is_whole(plan: Plan) -> bool:
     """Whether every member of the latest round is still one of the job's workers."""
     history = plan.status.history
     return bool(history) and len(plan.status.ranked_workers) == history[-1].nodes
+
+
+def all_finished(plan: Plan) -> bool:
+    return is_whole(plan) and all(worker.state is WorkerState.FINISHED for worker in plan.status.ranked_workers)
 
 
 def count(number: int, noun: str) -> str:

@@ -1,6 +1,7 @@
 """Keeps one etcd for the job, and replaces it when it is lost."""
 
 from elasticjob.api import validation
+from elasticjob.api.spec import Launcher
 from elasticjob.api.status import Rendezvous
 from elasticjob.controller.rules import rounds
 from elasticjob.controller.rules.departures import KUBELET_PATIENCE
@@ -9,7 +10,8 @@ from elasticjob.controller.rules.rounds import Verdict
 from elasticjob.controller.snapshot import Phase
 from elasticjob.rendezvous.view import UNREACHABLE
 
-_LEAST_OUTAGE_PATIENCE = 20
+# Replacing etcd costs Managed workers nothing, and restarts Torchrun's.
+_OUTAGE_PATIENCE = {Launcher.MANAGED: 10, Launcher.TORCHRUN: 20}
 _FAILED_START_PAUSE = 30  # so that an etcd that can't start is no hot loop, and its log can be read
 
 
@@ -28,18 +30,25 @@ def keep(plan: Plan) -> None:
 
 
 def replace(plan: Plan, why: str) -> None:
-    rounds.end(plan, Verdict.RENDEZVOUS_LOST)
-    plan.warn("RendezvousReplaced", f"Starting a new rendezvous with new pods: {why}.")
-    start_afresh(plan)
+    if plan.spec.managed:
+        plan.warn("RendezvousReplaced", f"Starting a new etcd: {why}.")
+        _new_etcd(plan)
+    else:  # torchrun can't move to another
+        rounds.end(plan, Verdict.RENDEZVOUS_LOST)
+        plan.warn("RendezvousReplaced", f"Starting a new rendezvous with new pods: {why}.")
+        start_afresh(plan)
 
 
 def start_afresh(plan: Plan) -> None:
-    """A new etcd, whose name is the new run id. torchrun can't move to it, so the workers go too."""
+    plan.status.workers = []
+    _new_etcd(plan)
+
+
+def _new_etcd(plan: Plan) -> None:
     status = plan.status
     name = plan.snapshot.job.child_name(f"etcd-{status.rendezvous_count}")
     status.rendezvous = Rendezvous(pod_name=name, revision=validation.revision(plan.spec))
     status.rendezvous_count += 1
-    status.workers = []
     plan.view = plan.outage = plan.interruption = None
 
 
@@ -60,7 +69,7 @@ def _loss(plan: Plan, record: Rendezvous) -> str | None:
     # Timed by the condition: an operator that is itself cut off can't write that, and so blames nobody.
     ready = plan.status.condition("RendezvousReady")
     if plan.outage and record.reached and ready and ready.status == "False":
-        patience = max(_LEAST_OUTAGE_PATIENCE, 2 * plan.spec.heartbeat_timeout_seconds)
+        patience = max(_OUTAGE_PATIENCE[plan.spec.launcher], 2 * plan.spec.heartbeat_timeout_seconds)
         if plan.elapsed_since(ready.last_transition_time, patience):
             if plan.outage.reason == UNREACHABLE:
                 plan.avoid(pod.node)

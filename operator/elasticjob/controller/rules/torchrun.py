@@ -49,6 +49,15 @@ def follow_rounds(plan: Plan) -> None:
     rounds.begin(plan, pods)
 
 
+def succeed_when_all_exit(plan: Plan) -> None:
+    for worker, pod in plan.workers_with_pods():
+        # An exit that someone asked for is no success, whatever its code.
+        if worker.rank is not None and pod.exit and pod.exit.code == 0 and not pod.disruption:
+            worker.state = WorkerState.FINISHED
+    if rounds.all_finished(plan):
+        lifecycle.succeed(plan)
+
+
 def restart_when_stuck(plan: Plan) -> None:
     view = plan.view
     if view is None:

@@ -85,6 +85,7 @@ class Ledger:
             formed=bool(state and state.complete),
             ranks=_ranks(state) if state and state.complete else (),
             closed_for=None if self._closed_since is None else self._since(self._closed_since),
+            unknown_silence=self._since(self._healthy_since),
             silences={pod: self._since(at) for pod, at in self._pods_heard_at.items()},
         )
 

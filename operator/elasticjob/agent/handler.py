@@ -1,0 +1,144 @@
+"""A torchelastic `RendezvousHandler` whose rounds are formed by the operator."""
+
+import threading
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+
+from torch.distributed import DistError, TCPStore
+from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousHandler
+from torch.distributed.elastic.rendezvous.api import RendezvousInfo, RendezvousStoreInfo
+
+from elasticjob.agent.alarm import Alarm
+from elasticjob.rendezvous.v3.protocol import Outcome, Progress, Registration, Round, Stop
+from elasticjob.rendezvous.v3.session import Endpoint, Session
+
+BACKEND = "elasticjob"
+_STORE_TIMEOUT = timedelta(seconds=300)  # as under torchrun
+_CONNECT_TIMEOUT = timedelta(seconds=60)
+
+
+class Handler(RendezvousHandler):
+    def __init__(
+        self, endpoint: Endpoint, run_id: str, pod: str, host: str, procs: int, role: str, heartbeat_timeout: int
+    ) -> None:
+        self.alarm = Alarm()  # rung at each new order
+        self.round = Round(0)  # the one that this member runs, or ran last
+        self._run_id, self._pod = run_id, pod
+        self._session = Session(endpoint, pod, heartbeat_timeout, self.alarm.ring)
+        self._registration = Registration(host=host, port=0, procs=procs, role=role)
+        # The one on offer or in use, and the one before it, which slower peers may still be using.
+        self._stores: deque[TCPStore] = deque(maxlen=2)
+        self._closed = False
+
+    def get_backend(self) -> str:
+        return BACKEND
+
+    def get_run_id(self) -> str:
+        return self._run_id
+
+    @property
+    def use_agent_store(self) -> bool:
+        return True
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        if not self._stores:
+            self._update(port=self._fresh_store())
+            self._session.start()
+        if self._registration.running:
+            self.report(Outcome(self.round.number, "stopped"))
+        while not self.is_closed():
+            if not self._take_part():
+                self.alarm.wait()
+            elif store := self._connect():
+                pods = [pod for pod, _, _ in self.round.members]
+                master = RendezvousStoreInfo(self.round.host, self.round.port)
+                return RendezvousInfo(store, pods.index(self._pod), len(pods), master)
+            elif self._registration.running and not self._closed:
+                self.report(Outcome(self.round.number, "stopped"))
+        raise RendezvousClosedError
+
+    def num_nodes_waiting(self) -> int:
+        """Not a count: agents don't see each other. It is 1 when the round is to end, for any reason."""
+        return int(self.stop_order() is not None)
+
+    def is_closed(self) -> bool:
+        return self._closed or (not self._registration.running and self.stop_order() == "exit")
+
+    def set_closed(self) -> None:
+        """For this member alone; only the operator ends the job. Safe in a signal handler."""
+        self._closed = True
+        self.alarm.ring()
+
+    def shutdown(self) -> bool:
+        self.set_closed()
+        self._session.close()
+        self._stores.clear()
+        return True
+
+    def stop_order(self) -> Stop | None:
+        """How the round that this member holds is to end, if it is."""
+        order = self._session.round
+        if order is None or order.number < self.round.number:
+            return None
+        return order.stop if order.number == self.round.number else "abort"
+
+    @property
+    def grace(self) -> int:
+        return (self._session.round or self.round).grace
+
+    def report(self, outcome: Outcome) -> None:
+        """End this member's part in the round, and offer it for the next."""
+        self._update(outcome, running=False, finishing=False, port=self._fresh_store())
+
+    def report_finishing(self) -> None:
+        self._update(finishing=True)
+
+    def report_leaving(self) -> None:
+        self._update(leaving=True)
+
+    def report_steps(self, steps: int) -> None:
+        self._session.publish(Progress(self.round.number, self.round.steps + steps))
+
+    def _take_part(self) -> bool:
+        order = self._session.round
+        if order is None or order.number <= self._registration.round:
+            return False
+        if order.stop:
+            # It ended without us. We may have been its first member, and then our store has been used.
+            self._update(round=order.number, port=self._fresh_store())
+        elif any(pod == self._pod for pod, _, _ in order.members):
+            self.round = order
+            self._update(round=order.number, running=True)
+        return self._registration.running
+
+    def _connect(self) -> TCPStore | None:
+        """None if the round ends first. Connecting to a frozen member blocks, so a thread does it."""
+        results: list[TCPStore | None] = []
+        order, alarm = self.round, self.alarm
+
+        def connect() -> None:
+            store = None
+            with suppress(DistError, RuntimeError):
+                store = TCPStore(order.host, order.port, is_master=False, timeout=_CONNECT_TIMEOUT)
+                store.set_timeout(_STORE_TIMEOUT)
+            results.append(store)
+            alarm.ring()
+
+        threading.Thread(target=connect, name="elasticjob-connect", daemon=True).start()
+        while not (results or self._closed or self.stop_order()):
+            alarm.wait()
+        if results == [None] and not (self._closed or self.stop_order()):
+            message = f"ConnectionError: cannot reach the first node's store at {order.host}:{order.port}"
+            self.report(Outcome(order.number, "failed", traceback=message))
+        return results[0] if results else None
+
+    def _fresh_store(self) -> int:
+        """It listens before its port is published, because a client that comes too early backs off."""
+        self._stores.append(TCPStore("localhost", 0, is_master=True, timeout=_STORE_TIMEOUT, wait_for_workers=False))
+        return self._stores[-1].port
+
+    def _update(self, *also: Outcome, **changes: int) -> None:
+        self._registration = replace(self._registration, **changes)  # type: ignore[arg-type]
+        self._session.publish(self._registration, *also)

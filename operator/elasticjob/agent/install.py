@@ -1,0 +1,33 @@
+"""Copies the agent into a pod's volume. An init container runs this: `python -m elasticjob.agent.install DIR`."""
+
+import shutil
+import sys
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+_MODULES = (
+    "__init__.py",
+    "agent/*.py",
+    "rendezvous/__init__.py",
+    *(f"rendezvous/v3/{name}.py" for name in ("__init__", "protocol", "wire", "session")),
+)
+
+
+def install(home: Path) -> None:
+    def copy(source: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+        target.chmod(0o755)
+
+    for pattern in _MODULES:
+        for source in _PACKAGE.glob(pattern):
+            copy(source, home / "lib/elasticjob" / source.relative_to(_PACKAGE))
+    copy(_PACKAGE / "agent/sitecustomize.py", home / "lib/sitecustomize.py")
+    copy(_PACKAGE / "agent/bin/launch", home / "launch")
+    copy(_PACKAGE / "agent/bin/torchrun", home / "bin/torchrun")
+    (home / "run").mkdir(exist_ok=True)
+    (home / "run").chmod(0o777)  # the trainer may run as any user
+
+
+if __name__ == "__main__":
+    install(Path(sys.argv[1]))

@@ -1,0 +1,144 @@
+"""Stands in for torchrun's `launch_agent`. torchrun has parsed its flags; the job's settings win over some."""
+
+import logging
+import os
+import signal
+import ssl
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.elastic import events, metrics
+from torch.distributed.elastic.agent.server import WorkerSpec
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing import api as multiprocessing_api
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher import LaunchConfig
+
+from elasticjob.agent.agent import Agent
+from elasticjob.agent.handler import Handler
+from elasticjob.agent.startup import refuse
+from elasticjob.agent.warm import ForkServer
+from elasticjob.agent.workers import Workers
+from elasticjob.rendezvous.v3.session import Endpoint
+
+_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+
+
+def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict[int, Any]:
+    _log_to_stderr()
+    folder = Path(os.environ["ELASTICJOB_HOME"], "run")
+    if (folder / "finished").exists():
+        refuse("UnsupportedLauncher", "The command runs torchrun twice. A job is one training; use two jobs.")
+    if getattr(entrypoint, "__name__", None) == "run_script_path":  # --run-path
+        entrypoint, args = sys.executable, ["-u", *args]
+    elif callable(entrypoint):
+        refuse("UnsupportedLauncher", "The script launches a function. Run `torchrun train.py` instead.")
+    _apply_job_settings(config)
+    name = next((str(arg) for arg in args if not str(arg).startswith("-")), str(entrypoint))
+
+    # A shell starts its background commands with these ignored, and workers would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+
+    with ExitStack() as stack:
+        # Before the handler registers: only a member that is warm should interrupt the others.
+        warm = os.environ.get("ELASTICJOB_WARM_START") != "false"
+        server = ForkServer([entrypoint, *map(str, args)]) if warm else None
+        if server:
+            stack.callback(server.close)
+        handler = _handler(config)
+        stack.callback(handler.shutdown)
+        agent = Agent(
+            _worker_spec(config, entrypoint, args, handler),
+            handler,
+            Workers(folder, entrypoint, server),
+            logs_specs=config.logs_specs,
+            start_method=config.start_method,
+            log_line_prefix_template=config.log_line_prefix_template,
+        )
+        stack.enter_context(_signals(agent, handler, getattr(config, "signals_to_handle", _SIGNALS), folder))
+
+        destination = getattr(config, "event_log_handler", "null")
+        metrics.initialize_metrics(metrics.MetricsConfig(config.metrics_cfg))
+        try:
+            result = agent.run()
+        except Exception as error:
+            events.record(agent.get_event_failed(), destination)
+            if isinstance(error, SignalException):
+                sys.exit(128 + error.sigval)
+            raise
+        events.record(agent.get_event_succeeded(), destination)
+        if result.is_failed():
+            raise ChildFailedError(name, result.failures)
+        (folder / "finished").touch()
+        return dict(result.return_values)
+
+
+def _apply_job_settings(config: LaunchConfig) -> None:
+    """Its own --nnodes, --standalone and --rdzv-* flags are simply never read."""
+    if procs := os.environ.get("ELASTICJOB_PROCS_PER_NODE"):
+        config.nproc_per_node = int(procs)
+    if config.nproc_per_node > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    if signals := getattr(config, "signals_to_handle", None):
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = signals
+
+
+def _handler(config: LaunchConfig) -> Handler:
+    env = os.environ
+    folder = Path(env["ELASTICJOB_TLS"])
+    tls = ssl.create_default_context(cafile=folder / "ca.crt")
+    tls.load_cert_chain(folder / "client.crt", folder / "client.key")
+    name, _, port = env["ELASTICJOB_ETCD"].rpartition(":")
+    # The address needs no DNS, and the name outlives a Service that was made anew.
+    endpoint = Endpoint([env["ELASTICJOB_ETCD_ADDRESS"], name], int(port), name, tls)
+    return Handler(
+        endpoint,
+        run_id=env["ELASTICJOB_RUN_ID"],
+        pod=env["ELASTICJOB_POD_NAME"],
+        host=env["ELASTICJOB_POD_IP"],
+        procs=config.nproc_per_node,
+        role=config.role,
+        heartbeat_timeout=int(env["ELASTICJOB_HEARTBEAT_TIMEOUT"]),
+    )
+
+
+def _worker_spec(config: LaunchConfig, entrypoint: Any, args: list[Any], handler: Handler) -> WorkerSpec:
+    # By name, so that options which only some releases have are passed on where they exist.
+    shared = {field.name: getattr(config, field.name) for field in fields(WorkerSpec) if hasattr(config, field.name)}
+    return WorkerSpec(
+        local_world_size=config.nproc_per_node, entrypoint=entrypoint, args=tuple(args), rdzv_handler=handler, **shared
+    )
+
+
+@contextmanager
+def _signals(agent: Agent, handler: Handler, names: str, folder: Path) -> Iterator[None]:
+    # torchelastic installs this function whenever it starts workers. Its own raises in the midst of anything.
+    multiprocessing_api._terminate_process_handler = agent.on_signal  # type: ignore[assignment]
+    before = {
+        number: signal.signal(number, agent.on_signal)
+        for number in (signal.Signals[n.strip()] for n in names.split(","))
+    }
+    before[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(handler.alarm.writer, warn_on_full_buffer=False)
+    (folder / "agent.pid").write_text(f"{os.getpid()}\n")  # for bin/launch
+    try:
+        yield
+    finally:
+        (folder / "agent.pid").unlink()
+        signal.set_wakeup_fd(-1)
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+def _log_to_stderr() -> None:
+    output = logging.StreamHandler()
+    output.setFormatter(logging.Formatter("%(asctime)s elasticjob: %(message)s"))
+    log = logging.getLogger("elasticjob")
+    log.addHandler(output)
+    log.setLevel(logging.INFO)
+    log.propagate = False

@@ -1,0 +1,133 @@
+"""Keeps one job's view fresh by a watch, and writes its rounds."""
+
+import asyncio
+import random
+import ssl
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
+
+import aiohttp
+from aiohttp.http_exceptions import LineTooLong
+
+from elasticjob.rendezvous.v3 import protocol, wire
+from elasticjob.rendezvous.v3.ledger import Ledger
+from elasticjob.rendezvous.v3.protocol import Round
+from elasticjob.rendezvous.view import UNREACHABLE, UNREADABLE, Outage, UnreachableError, UnreadableError, View
+
+# A watch on a frozen etcd is as quiet as one on a healthy job, so something has to ask.
+_PING_SECONDS = 1
+_TIMEOUT = 3
+_RETRY_SECONDS = 0.3
+_WITNESSES = 8
+_TOO_LARGE = f"the state is larger than the limit of {wire.MAX_MESSAGE} bytes"
+
+
+class Feed:
+    def __init__(
+        self,
+        address: tuple[str, int],
+        server_name: str,
+        tls: ssl.SSLContext,
+        heartbeat_timeout: int,
+        on_change: Callable[[], None],
+    ) -> None:
+        host, port = address
+        self._url = f"https://{f'[{host}]' if ':' in host else host}:{port}/v3"
+        self._server_name, self._timeout, self._on_change = server_name, heartbeat_timeout, on_change
+        self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls), read_bufsize=wire.MAX_MESSAGE // 2)
+        self._ledger = Ledger(heartbeat_timeout)
+        self._outage: Outage | None = None
+        self._following = False
+        self._task = asyncio.create_task(self._run())
+
+    def view(self, pods_by_address: Mapping[str, str]) -> View | Outage | None:
+        """None until the first reading has succeeded or failed. Members give their pods' names themselves."""
+        return self._ledger.view(time.monotonic()) if self._following else self._outage
+
+    async def apply(self, order: Round) -> None:
+        """Only if nobody has written another round since the one that this feed has seen."""
+        writes = [wire.put(protocol.ROUND, protocol.encode(order))]
+        if order.stop is None:
+            writes.append(wire.delete(protocol.OUTCOMES))
+        unchanged = wire.unchanged_since(protocol.ROUND, self._ledger.round_revision)
+        await self._call("kv/txn", {"compare": [unchanged], "success": writes})
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        async with self._http:
+            while True:
+                try:
+                    await self._follow()
+                except* (UnreachableError, UnreadableError) as errors:
+                    error = errors.exceptions[0]
+                    self._outage = Outage(UNREADABLE if isinstance(error, UnreadableError) else UNREACHABLE, str(error))
+                self._following = False
+                self._on_change()
+                await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == UNREACHABLE else 3)
+
+    async def _follow(self) -> None:
+        listing = await self._call("kv/range", wire.select(protocol.PREFIX))
+        self._ledger.reset(wire.listed(listing), time.monotonic())
+        self._following = True
+        self._on_change()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watch(listing))
+            tasks.create_task(self._ping())
+
+    async def _watch(self, listing: wire.Message) -> None:
+        with _translated_errors():
+            async with self._post("watch", wire.watch_after(protocol.PREFIX, listing), seconds=None) as response:
+                async for line in response.content:
+                    entries = wire.changed(wire.parse(line))
+                    if gone := {e.key for e in entries if e.value is None and e.key.startswith(protocol.MEMBERS)}:
+                        await self._hear_witnesses(but=gone)
+                    self._ledger.apply(entries, time.monotonic())
+                    self._on_change()
+        raise UnreachableError("no answer (the watch ended)")
+
+    async def _ping(self) -> None:
+        while True:
+            await asyncio.sleep(_PING_SECONDS)
+            await self._call("kv/range", wire.select(protocol.ROUND) | {"count_only": True})
+            self._ledger.answered(time.monotonic())
+            if self._ledger.in_doubt:
+                await self._hear_witnesses(but=set())
+                self._on_change()
+
+    async def _hear_witnesses(self, but: set[str]) -> None:
+        """A lease has ended. Whether the others are about to shows if the fault is that member's."""
+        leases = self._ledger.live_leases(but)
+        asked = random.sample(leases, min(len(leases), _WITNESSES))
+        answers = await asyncio.gather(*(self._call("lease/timetolive", {"ID": str(lease)}) for lease in asked))
+        # The time to live is rounded down.
+        longest = max((int(answer.get("TTL", 0)) + 1 for answer in answers), default=self._timeout)
+        self._ledger.peers_silent_for = max(0, self._timeout - longest)
+
+    async def _call(self, path: str, body: wire.Message) -> wire.Message:
+        with _translated_errors():
+            async with self._post(path, body, _TIMEOUT) as response:
+                data = bytearray()
+                async for chunk in response.content.iter_any():
+                    data += chunk
+                    if len(data) > wire.MAX_MESSAGE:
+                        raise UnreadableError(_TOO_LARGE)
+                return wire.parse(bytes(data))
+
+    def _post(
+        self, path: str, body: wire.Message, seconds: float | None
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        timeout = aiohttp.ClientTimeout(total=seconds, connect=_TIMEOUT)
+        return self._http.post(f"{self._url}/{path}", json=body, timeout=timeout, server_hostname=self._server_name)
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except LineTooLong as error:
+        raise UnreadableError(_TOO_LARGE) from error
+    except (aiohttp.ClientError, OSError) as error:
+        raise UnreachableError(f"no answer ({type(error).__name__})") from error

@@ -1,0 +1,121 @@
+"""The records that the operator and the agents share, and their keys.
+
+A job keeps one version of the agent for life, while the operator may be upgraded under it. So within a
+version fields are only added, with defaults, and unknown ones are ignored.
+"""
+
+import json
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+VERSION = 1
+MAX_TEXT = 2000
+
+PREFIX = "/elasticjob/"
+MEMBERS = f"{PREFIX}members/"  # then the pod's name; held under the member's lease
+OUTCOMES = f"{PREFIX}outcomes/"  # likewise, but not leased: an outcome outlives its agent
+ROUND = f"{PREFIX}round"
+PROGRESS = f"{PREFIX}progress"
+
+# drain: signal the workers, and give them the grace period.  abort: kill them.
+# dump: log their stacks, then kill them.  exit: every member has succeeded.
+Stop = Literal["drain", "abort", "dump", "exit"]
+
+# stopped, hung: by the operator's order.  left: by a signal to the agent.
+Result = Literal["succeeded", "failed", "stopped", "hung", "left"]
+
+
+class FormatError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Registration:
+    """One agent's state. Only a change of state writes it; heartbeats renew the lease."""
+
+    host: str
+    port: int  # of a TCPStore that already listens: this round's, or while idle a fresh one for the next
+    procs: int
+    role: str = "default"
+    round: int = 0  # the latest round that it has run, or has seen stopped
+    running: bool = False
+    finishing: bool = False  # one of its processes has exited cleanly
+    leaving: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    round: int
+    result: Result
+    rank: int | None = None  # these three describe the first process to fail
+    exit_code: int | None = None
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Round:
+    """The operator's order: to run this round, or with `stop`, to end it."""
+
+    number: int
+    stop: Stop | None = None
+    grace: int = 0
+    members: tuple[tuple[str, int, str], ...] = ()  # pod, process count and role, in rank order
+    host: str = ""  # the first member's store
+    port: int = 0
+    cause: str = ""
+    restarts: int = 0
+    max_restarts: int = 0
+    steps: int = 0  # taken in earlier rounds
+
+
+@dataclass(frozen=True)
+class Progress:
+    round: int
+    steps: int
+
+
+Record = TypeVar("Record", Registration, Outcome, Round, Progress)
+
+
+def encode(record: Registration | Outcome | Round | Progress) -> bytes:
+    values = {f.name: getattr(record, f.name) for f in fields(record) if getattr(record, f.name) != f.default}
+    return json.dumps({"version": VERSION, **values}, separators=(",", ":")).encode()
+
+
+def decode(kind: type[Record], data: bytes) -> Record:
+    """Any process in the job can write these, so every field is checked."""
+    try:
+        values = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise FormatError("is not JSON") from error
+    if not isinstance(values, dict) or values.get("version") != VERSION:
+        raise FormatError(f"is not a record of version {VERSION}")
+    checked = {}
+    for field in fields(kind):
+        if field.name in values or field.default is MISSING:
+            try:
+                checked[field.name] = _checked(values.get(field.name), field.type)
+            except TypeError:
+                raise FormatError(f"has a bad field: {field.name}") from None
+    return kind(**checked)
+
+
+def _checked(value: Any, expected: Any) -> Any:
+    options = get_args(expected)
+    if value is None and type(None) in options:
+        return None
+    if type(value) is expected:
+        if (expected is int and not 0 <= value < 2**53) or (expected is str and len(value) > MAX_TEXT):
+            raise TypeError
+        return value
+    origin = get_origin(expected)
+    if origin is Literal and isinstance(value, str) and value in options:
+        return value
+    if origin is tuple and isinstance(value, list):
+        if options[-1] is Ellipsis:
+            return tuple(_checked(item, options[0]) for item in value)
+        if len(value) == len(options):
+            return tuple(map(_checked, value, options))
+    if type(None) in options:
+        return _checked(value, options[0])
+    raise TypeError

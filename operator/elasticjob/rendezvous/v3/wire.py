@@ -1,0 +1,79 @@
+"""Messages of etcd's JSON gateway. A gRPC client would pin protobuf, and break in users' images.
+
+Keys and values are base64, 64-bit integers are strings, and a field with its default value is left out.
+"""
+
+import base64
+import json
+from dataclasses import dataclass
+from typing import Any
+
+Message = dict[str, Any]
+
+MAX_MESSAGE = 16 * 1024 * 1024
+
+
+class EtcdError(OSError):
+    """etcd refused a request, or ended a watch. Like a broken connection, it calls for starting over."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    value: bytes | None  # None if it was deleted
+    revision: int
+    lease: int = 0
+
+
+def select(key: str) -> Message:
+    """One key, or with a closing slash, all that begin with it."""
+    end = {"range_end": _text(f"{key[:-1]}0")} if key.endswith("/") else {}
+    return {"key": _text(key), **end}
+
+
+def put(key: str, value: bytes, lease: int = 0) -> Message:
+    return {"request_put": {"key": _text(key), "value": _text(value), "lease": str(lease)}}
+
+
+def delete(key: str) -> Message:
+    return {"request_delete_range": select(key)}
+
+
+def unchanged_since(key: str, revision: int) -> Message:
+    """With revision 0: the key does not exist."""
+    return {"key": _text(key), "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
+
+
+def watch_after(key: str, listing: Message) -> Message:
+    """From just after that listing. It has a revision even if it was empty, so no write can be missed."""
+    return {"create_request": select(key) | {"start_revision": str(int(listing["header"]["revision"]) + 1)}}
+
+
+def parse(data: bytes) -> Message:
+    """An answer, or one line of a stream."""
+    try:
+        message: Message = json.loads(data)
+    except ValueError:
+        raise EtcdError(f"the answer was cut short or is not JSON: {data[:100]!r}") from None
+    result: Message = message.get("result", message)
+    if "error" in message or result.get("canceled"):
+        raise EtcdError(str(message.get("error", "the watch was cancelled"))[:200])
+    return result
+
+
+def listed(listing: Message) -> list[Entry]:
+    return [_entry(item, deleted=False) for item in listing.get("kvs", [])]
+
+
+def changed(message: Message) -> list[Entry]:
+    return [_entry(event["kv"], event.get("type") == "DELETE") for event in message.get("events", [])]
+
+
+def _entry(item: Message, deleted: bool) -> Entry:
+    key = base64.b64decode(item["key"]).decode(errors="replace")
+    value = None if deleted else base64.b64decode(item.get("value", ""))
+    return Entry(key, value, int(item["mod_revision"]), int(item.get("lease", 0)))
+
+
+def _text(data: str | bytes) -> str:
+    return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()

@@ -1,0 +1,95 @@
+"""What only the Managed launcher promises."""
+
+import json
+from pathlib import Path
+
+from tests.e2e.cluster import WORKER_NODES
+
+CLOCK_ERROR = """
+import os, time
+if os.environ["HOSTNAME"].endswith("-0"):
+    true_time = time.time
+    time.time = lambda: true_time() - 600
+"""
+
+
+def test_a_drain_lets_all_ranks_finish_a_slow_sharded_checkpoint_behind_bash(cluster):
+    script, command = Path(__file__).with_name("sharded.py"), ["bash", "-c", "torchrun {script}; echo done"]
+    job = cluster.run(script=script, command=command, warm=True)
+
+    def notes(name, world):
+        files = [job.folder / f"{name}-{rank}-of-{world}" for rank in range(world)]
+        job.until(lambda: all(file.exists() for file in files), f"{name} on {world} ranks")
+        return [json.loads(file.read_text()) for file in files]
+
+    initial = notes("loaded", 3)[0]
+    job.until(lambda: job.status.get("progress"), "some steps")
+    drained = job.members()[0]
+    cluster.lend(job.node_of(drained), room=False)
+    cluster.evict_pod(job, drained)
+
+    saved = notes("saving", 3)
+    job.until(lambda: len(job.children("pods", "worker")) == 4, "the replacement, while the checkpoint is written")
+    job.holds(lambda: job.status["round"] == 1 and cluster.processes(drained), "the checkpoint to go on", 31)
+    job.order("go-on")
+    resumed = notes("loaded", 2)
+
+    assert [note["rows"] for note in (*saved, *resumed)] == [4, 4, 4, 6, 6]
+    assert (resumed[0]["step"], resumed[0]["weight"]) == (saved[0]["step"], saved[0]["weight"])
+    assert resumed[0]["weight"] != initial["weight"]
+    assert job.status["progress"]["step"] >= saved[0]["step"]
+    assert (job.status["state"], job.counters()) == ("Running", {"failures": 0, "evictions": 0})
+
+
+def test_spares_bounds_and_a_wrong_clock(cluster):
+    job = cluster.run(
+        suspend=True, minNodes=1, allowedNodes=[2], container={"env": [{"name": "PYTHONPATH", "value": "/shared"}]}
+    )
+    job.order("sitecustomize.py", CLOCK_ERROR)
+    job.edit(suspend=False)
+    first, second = job.until_training(2)
+    job.until(lambda: str(job.status["workers"]).count("Joined") == 3, "the spare")
+    (spare,) = set(job.children("pods", "worker")) - {first, second}
+    assert job.pods_that_started() == {first, second}
+
+    cluster.lend(job.node_of(second), room=False)
+    cluster.delete_pod(job, second)
+    assert job.until_training(2, after_round=1) == [first, spare]
+    job.edit(maxNodes=1, allowedNodes=None)
+    assert job.until_training(1) == [first]
+    assert (job.status["round"], job.counters()) == (3, {"failures": 0, "evictions": 0})
+
+
+def test_verdicts_name_the_cause_move_off_a_bad_node_catch_a_hang_and_follow_the_rules(cluster):
+    codes = {"Ignore": 75, "FailJob": 42}
+    rules = [{"action": action, "onExitCodes": {"operator": "In", "values": [code]}} for action, code in codes.items()]
+    cluster.lend(WORKER_NODES[0], room=False)
+    job = cluster.run(minNodes=2, maxNodes=2, failurePolicy={"rules": rules}, warm=True)
+    good, bad = job.until_training(2)
+    bad_node = job.node_of(bad)
+    cluster.lend(*WORKER_NODES)
+
+    job.order(f"raise-{bad}", "75")
+    job.until_training(2, after_round=1)
+    assert job.status["failures"] == 0
+
+    job.order(f"raise-{bad}")
+    job.until_training(2, after_round=2)
+    failure = job.status["lastFailure"]
+    assert [failure[name] for name in ("podName", "nodeName", "rank", "exitCode")] == [bad, bad_node, 1, 1]
+    assert failure["message"].endswith(f"ValueError: bad batch in {bad}")
+
+    job.order(f"raise-{bad}")
+    survivor, replacement = job.until_training(2, after_round=3)
+    assert (survivor, job.node_of(replacement), job.status["faultyNodes"]) == (good, WORKER_NODES[0], [bad_node])
+
+    job.edit(failurePolicy={"progressTimeoutSeconds": 5})
+    job.order("hang")
+    job.until(lambda: job.status["failures"] == 3, "the hang to be counted")
+    assert "progressTimeoutSeconds" in job.status["lastFailure"]["message"]
+    assert 'train.py", line' in job.log(good).rpartition("stacks follow")[2]
+    assert "in all_reduce" in job.log(replacement)
+
+    job.until_training(2, after_round=4)
+    job.order(f"raise-{good}", "42")
+    assert "exit code 42" in job.until_condition("Failed", reason="FailurePolicyRule")["message"]
