@@ -1,6 +1,6 @@
 # Every target does its own set-up, and caches it. See CONTRIBUTING.md.
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit integration e2e generate lock cluster cluster-down machine tools venv images
+.PHONY: help demo test lint unit integration e2e compat bench generate lock cluster cluster-down machine tools venv images
 .NOTPARALLEL:
 
 BIN := .venv/bin
@@ -34,6 +34,12 @@ integration: venv tools ## Wiring, against a real API server and etcd
 
 e2e: venv images ## The promises, on real nodes
 	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) tests/e2e $(ARGS)
+
+compat: venv tools ## The agent's tests on the oldest and the newest supported Python and torch
+	@hack/compat $(ARGS)
+
+bench: venv images ## The benchmarks, each beside its baseline
+	@$(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
 
 cluster: images ## Start the local cluster with the chart installed, and write .cluster/env
 	@hack/cluster up

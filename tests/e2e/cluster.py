@@ -150,7 +150,7 @@ class Cluster:
     def run(self, name="job", command=("torchrun", "{script}"), container=None, pod=None, **spec):
         script = spec.pop("script", Path(__file__).with_name("probe.py"))
         spec.setdefault("launcher", self.launcher)
-        if self.managed and not spec.pop("warm", False):
+        if not spec.pop("warm", False) and spec["launcher"] == "Managed":
             spec["warmStart"] = False  # for the probe, warming up costs more than it saves in a short test
         namespace = spec.pop("namespace", self.namespace)
         pod = {"nodeSelector": {self.namespace: "room"}} | (pod or {})

@@ -38,7 +38,7 @@ def test_each_broken_job_says_why_and_the_good_one_beside_them_succeeds(cluster)
         (cluster.run("quota", namespace=full, **ALONE), "exceeded quota"),
         (cluster.run("security", namespace=strict, **ALONE), "violates PodSecurity"),
         (cluster.run("invalid", container={"ports": [{"containerPort": 0}]}, **ALONE), "containerPort"),
-        (cluster.run("no-torch", container=without_torch, **ALONE), "No module named 'torch'"),
+        (cluster.run("no-torch", container=without_torch, launcher="Torchrun", **ALONE), "No module named 'torch'"),
     ]
     good = cluster.run("1.a-name-with-dots-that-starts-with-a-digit-and-is-63-char.long", **ALONE)
     for job, cause in broken:

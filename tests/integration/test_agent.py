@@ -132,7 +132,9 @@ def test_a_forked_worker_cannot_be_told_from_an_executed_one(stage):
         stage.launch(pod, "torchrun", "--nproc-per-node=2", "train.py", "-x", "${local_rank}", warm=pod == "warm")
     stage.begin("warm", "cold")
     same, own = ([stage.note(f"{name}{rank}") for rank in range(4)] for name in ("same", "own"))
-    assert same[:2] == same[2:]
+    for forked, executed in zip(same[:2], same[2:], strict=True):
+        for name in forked:
+            assert forked[name] == executed[name], name
     assert (same[1]["argv"], same[1]["parent is the agent"]) == (["train.py", "-x", "1"], True)
     assert [facts[0] for facts in own] == [True, True, False, False]
 

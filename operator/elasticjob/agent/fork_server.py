@@ -10,6 +10,7 @@ import json
 import os
 import socket
 import sys
+import time
 from importlib import import_module
 from typing import Any
 
@@ -67,9 +68,12 @@ def _fork_on_request(agent: socket.socket) -> tuple[dict[str, Any], list[int]]:
         # Twice, so that the worker is orphaned, and the agent adopts it as its own child.
         pid_reader, pid_writer = os.pipe()
         if (middle := os.fork()) == 0:
+            middle = os.getpid()
             if os.fork():
                 os._exit(0)
             os.setsid()
+            while os.getppid() == middle:
+                time.sleep(0.001)
             os.write(pid_writer, str(os.getpid()).encode())
             for end in (pid_reader, pid_writer):
                 os.close(end)

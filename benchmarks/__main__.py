@@ -1,0 +1,18 @@
+import argparse
+import sys
+
+from benchmarks import rounds, stalls, steady
+
+BENCHMARKS = {"stalls": stalls, "steady": steady, "rounds": rounds}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits with 1 if a target is missed.")
+parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+parser.add_argument("--repeats", type=int, default=5)
+options = parser.parse_args()
+
+missed = []
+for name in options.only:
+    for table in BENCHMARKS[name].measure(options.repeats):
+        print(f"\n{table}\n", flush=True)
+        missed += table.missed
+sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)

@@ -1,0 +1,26 @@
+"""The contenders, with the same script and heartbeat timeout."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.e2e.cluster import Cluster
+
+HEARTBEAT_TIMEOUT = 3
+BASELINE = "Torchrun"
+CONTENDERS = (BASELINE, "Managed")
+
+
+@contextmanager
+def running(contender, env, **spec):
+    cluster = Cluster(contender)
+    env = {"PET_MONITOR_INTERVAL": 0.1} | env
+    with cluster.undo:
+        job = cluster.run(
+            script=Path(__file__).with_name("train.py"),
+            container={"env": [{"name": name, "value": str(value)} for name, value in env.items()]},
+            heartbeatTimeoutSeconds=HEARTBEAT_TIMEOUT,
+            failurePolicy={"resetAfterSeconds": 1},  # or the back-off between repeats would be measured
+            warm=True,
+            **spec,
+        )
+        yield cluster, job
