@@ -13,8 +13,8 @@ TWO_AT_A_TIME := --numprocesses 2 --dist loadgroup
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 15
 
-demo: images ## Train a real job on a local cluster, losing and regaining a node
-	@$(WITH_CLUSTER) python3 hack/demo.py
+demo: images ## Train a real job on a local cluster, as it shrinks, loses a node and grows
+	@$(WITH_CLUSTER) python3 hack/demo.py $(ARGS)
 
 test: lint images ## Lint, types and every test tier
 	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) $(ARGS)
@@ -35,7 +35,7 @@ integration: venv tools ## Wiring, against a real API server and etcd
 e2e: venv images ## The promises, on real nodes
 	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) tests/e2e $(ARGS)
 
-compat: venv tools ## The agent's tests on the oldest and the newest supported Python and torch
+compat: venv tools ## The agent's and the library's tests on the oldest and the newest supported Python and torch
 	@hack/compat $(ARGS)
 
 bench: venv images ## The benchmarks, each beside its baseline

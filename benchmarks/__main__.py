@@ -1,9 +1,9 @@
 import argparse
 import sys
 
-from benchmarks import rounds, stalls, steady
+from benchmarks import goodput, handover, rounds, stalls, steady
 
-BENCHMARKS = {"stalls": stalls, "steady": steady, "rounds": rounds}
+BENCHMARKS = {"stalls": stalls, "steady": steady, "goodput": goodput, "handover": handover, "rounds": rounds}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits with 1 if a target is missed.")
 parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))

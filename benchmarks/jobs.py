@@ -7,13 +7,13 @@ from tests.e2e.cluster import Cluster
 
 HEARTBEAT_TIMEOUT = 3
 BASELINE = "Torchrun"
-CONTENDERS = (BASELINE, "Managed")
+CONTENDERS = (BASELINE, "Managed", "Library")
 
 
 @contextmanager
 def running(contender, env, **spec):
-    cluster = Cluster(contender)
-    env = {"PET_MONITOR_INTERVAL": 0.1} | env
+    cluster = Cluster(BASELINE if contender == BASELINE else "Managed")
+    env = {"PET_MONITOR_INTERVAL": 0.1, "CONTENDER": contender} | env
     with cluster.undo:
         job = cluster.run(
             script=Path(__file__).with_name("train.py"),

@@ -1,10 +1,11 @@
 """Simulated members: the real rendezvous clients, many to a process, with no workers behind them."""
 
+import ssl
+import sys
 import threading
 import time
 from dataclasses import replace
 
-from elasticjob.controller.link import client_context
 from elasticjob.rendezvous.v3.protocol import Outcome, Registration
 from elasticjob.rendezvous.v3.session import Endpoint, Session
 
@@ -31,12 +32,15 @@ class Member:
             self._session.publish(self._registration)
 
 
-def run_ours(port, certificates, pods, heartbeat_timeout, orders):
+def run_ours(port, folder, pods, heartbeat_timeout, orders):
     """The first one fails whenever something arrives in `orders`."""
-    endpoint, members = Endpoint(["127.0.0.1"], port, "localhost", client_context(certificates)), []
+    sys.setswitchinterval(0.1)  # or threads that wait for the interpreter would take all its time
+    tls = ssl.create_default_context(cafile=folder / "ca.crt")
+    tls.load_cert_chain(folder / "client.crt", folder / "client.key")
+    endpoint, members = Endpoint(["127.0.0.1"], port, "localhost", tls), []
     for pod in pods:
         members.append(Member(endpoint, pod, heartbeat_timeout))
-        time.sleep(0.02)  # one process can't shake hands for all at once
+        time.sleep(0.1)  # two cores can't shake hands for all at once
     while orders.get():
         members[0].end_round("failed")
 
@@ -52,6 +56,7 @@ def run_pytorchs(port, folder, count, results):
 
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     tls = {"protocol": "https", "cert": (f"{folder}/client.crt", f"{folder}/client.key"), "ca_cert": f"{folder}/ca.crt"}
+    sys.setswitchinterval(0.1)
     store, threads = HashStore(), []
     for _ in range(count):
         backend = EtcdRendezvousBackend(etcd.Client("localhost", port, **tls), "run", "/rendezvous")

@@ -7,7 +7,7 @@ import re
 import resource
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
@@ -27,8 +27,9 @@ from tests.support import servers
 from tests.support.api import manifest
 
 SIZES = (10, 100, 1000)
-HEARTBEAT_TIMEOUT = 60  # one process renews all the leases
-PYTORCH_PATIENCE = 90
+HEARTBEAT_TIMEOUT = 60  # two cores renew all the leases
+MEMBERS_A_PROCESS = 50
+PYTORCH_PATIENCE = 60
 _REQUESTS = re.compile(r"^(?:grpc_server_started_total\{(?!.*KeepAlive)|etcd_http_received_total\{).* (\S+)$", re.M)
 _processes = multiprocessing.get_context("spawn")
 
@@ -36,8 +37,7 @@ _processes = multiprocessing.get_context("spawn")
 class Etcd:
     def __init__(self, folder):
         self.folder, self.port = folder, servers.free_port()
-        self.certificates = servers.write_certificates(folder)
-        self.tls = client_context(self.certificates)
+        self.tls = client_context(servers.write_certificates(folder))
 
     def requests(self):
         """As etcd counts them, without the renewals of leases."""
@@ -109,17 +109,19 @@ class Operator:
 async def _ours(size, repeats):
     """From one member's failure, through the stop and the verdict, until all have reported in the next round."""
     seconds, requests, orders = [], [], _processes.Queue()
-    with _fresh_etcd() as etcd:
+    with _fresh_etcd() as etcd, ExitStack() as processes:
         operator = Operator(etcd, size)
-        with _process(members.run_ours, etcd.port, etcd.certificates, operator.workers, HEARTBEAT_TIMEOUT, orders):
-            await operator.until_all_run(1)
-            for number in range(2, repeats + 2):
-                await operator.run_until(lambda _: operator.job.status.failures == 0)
-                before, started = etcd.requests(), time.monotonic()
-                orders.put("fail")
-                await operator.until_all_run(number)
-                seconds.append(time.monotonic() - started)
-                requests.append(etcd.requests() - before)
+        for start in range(0, size, MEMBERS_A_PROCESS):
+            pods = operator.workers[start : start + MEMBERS_A_PROCESS]
+            processes.enter_context(_process(members.run_ours, etcd.port, etcd.folder, pods, HEARTBEAT_TIMEOUT, orders))
+        await operator.until_all_run(1)
+        for number in range(2, repeats + 2):
+            await operator.run_until(lambda _: operator.job.status.failures == 0)
+            before, started = etcd.requests(), time.monotonic()
+            orders.put("fail")
+            await operator.until_all_run(number)
+            seconds.append(time.monotonic() - started)
+            requests.append(etcd.requests() - before)
         operator.feed.close()
     return median(seconds), round(median(requests)), len(protocol.encode(operator.order)) / size
 

@@ -8,13 +8,20 @@ from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median
 
-from benchmarks.jobs import BASELINE, CONTENDERS, HEARTBEAT_TIMEOUT, running
+from benchmarks.jobs import CONTENDERS, HEARTBEAT_TIMEOUT, running
 from benchmarks.table import Table, progress
 from tests.e2e.cluster import timestamp
 
-RELATIVE = ("Scale down", "Scale up", "Pod deleted", "Worker process killed")
-SILENT = ("Node frozen", "Node cut")
 EVICTION = "From the cut to the eviction"
+LOST = "Committed steps lost in all of them"
+# Of the baseline's stall, for Managed and for the library. A killed process has to start again in either.
+FRACTIONS = {"Scale down": (5, 20), "Scale up": (5, 20), "Pod deleted": (5, 20), "Worker process killed": (5, 5)}
+# Seconds beyond the heartbeat timeout.
+MARGINS = {
+    "Node frozen": {"Managed": 2, "Library": 1},
+    "Node cut": {"Managed": 2, "Library": 1},
+    EVICTION: dict.fromkeys(CONTENDERS, 3),
+}
 
 
 class Trial:
@@ -84,25 +91,30 @@ class Trial:
 
 
 def stalls_of(contender, repeats):
-    with running(contender, {"PAUSE": 0.02}) as (cluster, job):
+    with running(contender, {"WORK": 0.06}) as (cluster, job):
         trial = Trial(cluster, job)
         trial.settle(3)
         for repeat in range(repeats):
             progress(f"{contender}, {repeat + 1} of {repeats}")
             trial.run_once()
-    return {name: median(seconds) for name, seconds in trial.seconds.items()}
+        numbers = [step.number for step in job.steps(job.members()[0])]
+    repeated = sum(max(0, earlier + 1 - later) for earlier, later in pairwise(numbers))
+    return {name: median(seconds) for name, seconds in trial.seconds.items()} | {LOST: repeated}
 
 
 def measure(repeats):
     found = {contender: stalls_of(contender, repeats) for contender in reversed(CONTENDERS)}
-    baseline, managed = found[BASELINE], found["Managed"]
-    table = Table("Event", BASELINE, "Managed", "Target for Managed")
-    for name in RELATIVE:
-        ratio = baseline[name] / managed[name]
-        table.add(name, f"{baseline[name]:.1f} s", f"{managed[name]:.2f} s (1/{ratio:.0f})", "1/5", met=ratio >= 5)
-    for name in SILENT:
-        limit = HEARTBEAT_TIMEOUT + 2
-        table.add(name, f"{baseline[name]:.1f} s", f"{managed[name]:.2f} s", f"{limit} s", met=managed[name] <= limit)
-    limit, times = HEARTBEAT_TIMEOUT + 3, (baseline[EVICTION], managed[EVICTION])
-    table.add(EVICTION, *(f"{seconds:.1f} s" for seconds in times), f"{limit} s, for both", met=max(times) <= limit)
+    table = Table("Event", *CONTENDERS, "Targets")
+    for name, (for_managed, for_library) in FRACTIONS.items():
+        baseline, *ours = (found[contender][name] for contender in CONTENDERS)
+        cells = (f"{seconds:.2f} s (1/{baseline / seconds:.0f})" for seconds in ours)
+        met = ours[0] <= baseline / for_managed and ours[1] <= baseline / for_library
+        table.add(name, f"{baseline:.1f} s", *cells, f"1/{for_managed}, 1/{for_library}", met=met)
+    for name, margins in MARGINS.items():
+        seconds = {contender: found[contender][name] for contender in CONTENDERS}
+        limits = {contender: HEARTBEAT_TIMEOUT + margin for contender, margin in margins.items()}
+        met = all(seconds[contender] <= limit for contender, limit in limits.items())
+        cells = (f"{value:.1f} s" for value in seconds.values())
+        table.add(name, *cells, ", ".join(f"{limit} s" for limit in limits.values()), met=met)
+    table.add(LOST, "", "", found["Library"][LOST], "0", met=found["Library"][LOST] == 0)
     yield table

@@ -1917,7 +1917,8 @@ spec:
                 description: Managed only. Written at most every 10 seconds, and when a round ends.
                 required: [step, time]
                 properties:
-                  step: {type: integer, description: 'Optimizer steps that rank 0 has taken in all rounds, including any that were repeated.'}
+                  step: {type: integer, description: 'With the in-script library, the committed step. Else rank 0''s optimizer steps, including repeated ones.'}
+                  total: {type: integer, description: In-script library only. The Sampler's number of steps.}
                   time: {type: string, format: date-time, description: When that was recorded.}
               history:
                 type: array
@@ -1932,6 +1933,8 @@ spec:
                     startTime: {type: string, format: date-time, description: When it was formed.}
                     endTime: {type: string, format: date-time, description: When it ended.}
                     verdict: {type: string, description: Why it ended. Only WorkerFailed counts against backoffLimit.}
+                    stallSeconds: {type: number, description: 'In-script library only. From the last commit before this round to its first, if any process saw both.'}
+                    stepsLost: {type: integer, description: In-script library only. Committed steps that this round had to repeat.}
               startTime: {type: string, format: date-time, description: When the job first started.}
               completionTime: {type: string, format: date-time, description: When the job succeeded or failed.}
               workers:

@@ -1,5 +1,6 @@
-"""Runs examples/ddp on the local cluster, cuts a node's link, and tells what the job's own status says."""
+"""Runs an example on the local cluster, scales it, cuts a node's link, and tells what the job's own status says."""
 
+import argparse
 import json
 import os
 import re
@@ -54,6 +55,11 @@ class Narrator:
             self._look()
         return time.monotonic() - started
 
+    def follow_training(self, on: int) -> None:
+        self.follow_until(f"training on {on} nodes", lambda: self.ranks == on)
+        reports = len(self.losses)
+        self.follow_until("more steps", lambda: len(self.losses) > reports or self.status["state"] == "Succeeded")
+
     def _look(self) -> None:
         job, *events = json.loads(kubectl("get", "ej,events", "-o", "json"))["items"]
         self.status = job.get("status", {})
@@ -75,7 +81,7 @@ class Narrator:
             self.ranks = int(ranks)
 
 
-def submit() -> None:
+def submit(example: str) -> None:
     """Afresh, with the nodes' shared folder standing in for a ReadWriteMany volume."""
     kubectl("delete", f"namespace/{NAMESPACE}", "pv/demo", "--ignore-not-found")
     kubectl("create", "namespace", NAMESPACE)
@@ -88,37 +94,51 @@ def submit() -> None:
         body = {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": shared | spec}
         kubectl("create", "-f", "-", stdin=json.dumps(body))
     kubectl("wait", "pvc/checkpoints", "--for=jsonpath={.status.phase}=Bound", "--timeout=60s")
-    kubectl("apply", "-k", str(ROOT / "examples/ddp"))
+    kubectl("apply", "-k", str(ROOT / "examples" / example))
+
+
+def summarize(story: Narrator, evicted_after: float) -> None:
+    status, history = story.status, story.status["history"]
+    print(f"\n{kubectl('get', 'ej')}")
+    if measured := [past for past in history if "stallSeconds" in past]:
+        print("ROUND  NODES  CAUSE         STALL    STEPS LOST")
+        for past in measured:
+            stall = f"{past['stallSeconds']:.2f} s"
+            print(f"{past['round']:<7}{past['nodes']:<7}{past['cause']:<14}{stall:<9}{past['stepsLost']}")
+        print(f"\nSteps lost: {sum(past.get('stepsLost', 0) for past in history)} of {status['progress']['total']}.")
+    first, last = story.losses[min(story.losses)], story.losses[max(story.losses)]
+    print(f"The cut node was evicted after {evicted_after:.0f} s.")
+    print(f"The job Succeeded with {status['failures']} failures. Its loss fell from {first} to {last}.")
 
 
 def main() -> None:
-    submit()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("example", nargs="?", choices=["in-place", "ddp"], default="in-place")
+    example = parser.parse_args().example
+    submit(example)
     story = Narrator()
-    story.say("Applied examples/ddp: 2 to 3 nodes, with a heartbeat timeout of 5 s.", bold=True)
-    story.follow_until("training on 3 nodes", lambda: story.ranks == 3 and len(story.losses) >= 4)
+    story.say(f"Applied examples/{example}: 2 to 3 nodes, with a heartbeat timeout of 5 s.", bold=True)
+    story.follow_training(on=3)
+
+    for nodes in (2, 3):
+        story.say(f"kubectl scale ej/{JOB} --replicas={nodes}", bold=True)
+        kubectl("scale", f"ej/{JOB}", f"--replicas={nodes}")
+        story.follow_training(on=nodes)
 
     node = story.cut_node = next(w["nodeName"] for w in story.status["workers"] if w.get("rank") == 0)
     story.say(f"Cutting the network link of {node}, which has rank 0. Its pod goes on reading Running.", bold=True)
     link("cut", node)
     try:
-        evicted = story.follow_until("the eviction", lambda: story.status["evictions"] == 1)
-        resumed = evicted + story.follow_until("the survivors", lambda: story.ranks == 2)
-        steps = len(story.losses)
-        story.follow_until("more steps", lambda: len(story.losses) >= steps + 3)
+        evicted_after = story.follow_until("the eviction", lambda: story.status["evictions"] == 1)
+        story.follow_training(on=2)
         print(f"\n{kubectl('get', 'ej')}")
         story.say(f"Mending the link of {node}.", bold=True)
     finally:
         link("mend", node)
     story.cut_node = None
-    story.follow_until("the job to grow back", lambda: story.ranks == 3)
+    story.follow_training(on=3)
     story.follow_until("the job to succeed", lambda: story.status["state"] == "Succeeded")
-
-    first, last = story.losses[min(story.losses)], story.losses[max(story.losses)]
-    print(f"\n{kubectl('get', 'ej')}")
-    print(
-        f"The node was evicted {evicted:.0f} s after the cut, and the survivors reported again after {resumed:.0f} s."
-    )
-    print(f"The job Succeeded with {story.status['failures']} failures. Its loss fell from {first} to {last}.")
+    summarize(story, evicted_after)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def main() -> None:
         loss = nn.functional.cross_entropy(ddp(points[rank::world]), labels[rank::world], reduction="sum")
         optimizer.zero_grad()
         # DDP averages over ranks. This makes it the mean over the batch, even with unequal shares.
-        torch.autograd.backward(loss * world / GLOBAL_BATCH)
+        (loss * world / GLOBAL_BATCH).backward()
         optimizer.step()
         time.sleep(options.pause)
 

@@ -43,6 +43,7 @@ class Step(NamedTuple):
     world: int
     pid: int
     group: str
+    number: int = 0  # only the benchmarks log it
 
 
 class ProbeJob(Job):
@@ -79,7 +80,7 @@ class ProbeJob(Job):
     def steps(self, pod):
         file = self.folder / "steps" / pod
         lines = file.read_text().split("\n")[:-1] if file.exists() else []
-        return [Step(float(t), int(r), int(w), int(p), g) for t, r, w, p, g in map(str.split, lines)]
+        return [Step(float(t), int(r), int(w), int(p), g, *map(int, n)) for t, r, w, p, g, *n in map(str.split, lines)]
 
     def pods_that_started(self):
         return {file.name for file in (self.folder / "starts").iterdir()}

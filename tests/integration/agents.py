@@ -109,6 +109,7 @@ class Stage:
             "ELASTICJOB_HEARTBEAT_TIMEOUT": "3",
             "ELASTICJOB_WARM_START": str(warm).lower(),
             "PET_RDZV_BACKEND": "elasticjob",
+            **{name: value for name, value in os.environ.items() if name.startswith(("TEST_DEVICE", "NCCL_", "LD_"))},
         } | env
         with (self.folder / f"{pod}.log").open("w") as log:
             process = subprocess.Popen([home / "launch", *command], cwd=self.folder, env=env, stdout=log, stderr=log)

@@ -93,6 +93,7 @@ def test_kubectl_explains_the_fields_and_prints_the_columns(api, namespace):
     assert api.kubectl("get", "ej", "-n", namespace).stdout.split()[:4] == ["NAME", "STATE", "NODES", "MIN"]
 
 
-def test_the_example_is_accepted(api, namespace):
-    created = api.kubectl("apply", "-n", namespace, "--dry-run=server", "-k", ROOT / "examples/ddp").stdout
-    assert "elasticjob.elasticjob.dev/spirals created" in created
+@pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").iterdir()))
+def test_each_example_is_accepted(api, namespace, example):
+    created = api.kubectl("apply", "-n", namespace, "--dry-run=server", "-k", ROOT / "examples" / example).stdout
+    assert "elasticjob.elasticjob.dev/" in created

@@ -5,6 +5,8 @@ import pytest
 from elasticjob.api.spec import FailureRule
 from elasticjob.controller.rules.policy import action_for
 from elasticjob.controller.snapshot import Problem
+from elasticjob.rendezvous.v3 import protocol
+from elasticjob.rendezvous.v3.protocol import Progress
 from tests.unit.managed_scene import BROKEN_CONNECTION, ManagedScene
 
 IN_A_SHELL = {"command": ["bash", "-c", "torchrun train.py && upload"]}
@@ -156,6 +158,33 @@ def test_progress_is_written_at_a_bounded_rate_and_carried_into_the_next_round(s
     assert written == {1, 21, 41}
     scene.delete(2)
     assert scene.wait(1).order.steps == 60
+
+
+def test_the_librarys_progress_has_a_total_a_stall_and_steps_lost_and_may_go_back(scene):
+    scene.write(protocol.PROGRESS, Progress(1, 50, in_place=True, total=80))
+    assert (scene.wait().status.progress.step, scene.status.progress.total) == (50, 80)
+    scene.edit(replicas=2)
+    assert scene.wait(2).order.steps == 50
+    scene.write(protocol.PROGRESS, Progress(2, 41, in_place=True, total=80, lost=10, stall_ms=250))
+    figures = [(past.steps_lost, past.stall_seconds) for past in scene.wait().status.history]
+    assert (scene.status.progress.step, figures) == (41, [(0, None), (10, 0.25)])
+    scene.write(protocol.PROGRESS, Progress(1, 50, in_place=True, total=80))  # from a node that was evicted
+    assert scene.wait(20).status.progress.step == 41
+
+
+def test_a_lost_state_fails_the_job_at_once(scene):
+    scene.report(0, "failed", 1, "Traceback (most recent call last):\nelasticjob.StateLost: Give State a folder.")
+    assert scene.wait(2).condition("Failed") == ("True", "StateLost")
+    assert scene.message("Failed").endswith("Give State a folder.")
+
+
+def test_an_error_in_the_step_that_a_resize_waits_for_is_counted_once(scene):
+    scene.busy = {0, 1, 2}
+    scene.edit(replicas=2)
+    scene.wait().report(1, "failed", 1, BROKEN_CONNECTION)
+    assert scene.wait().counters == (0, 0)
+    scene.report(0, "failed", 1, "ValueError: NaN")
+    assert (scene.wait(3).counters, scene.verdicts) == ((1, 0), ["WorkerFailed", None])
 
 
 def test_an_image_that_the_agent_cannot_use_fails_the_job_at_once():

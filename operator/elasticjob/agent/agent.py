@@ -13,13 +13,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from torch.distributed import HashStore
 from torch.distributed.elastic.agent.server import RunResult, Worker, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.metrics import put_metric
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
-from elasticjob.agent import reports
 from elasticjob.agent.handler import Handler
 from elasticjob.agent.workers import Workers
 from elasticjob.rendezvous.v3.protocol import MAX_TEXT, Outcome, Result
@@ -27,6 +27,8 @@ from elasticjob.rendezvous.v3.protocol import MAX_TEXT, Outcome, Result
 log = logging.getLogger(__name__)
 
 _ORDER_PATIENCE = 2  # a signalled agent waits this long for the operator to stop all ranks together
+_SIBLING_PATIENCE = 2  # a collective often fails before the process that broke it has exited
+_LEAST_PAUSE_PATIENCE = 5
 _PROGRESS_SECONDS = 1
 _DUMP_SECONDS = 1
 
@@ -36,7 +38,7 @@ class Agent(LocalElasticAgent):
         super().__init__(spec, **options)
         self._handler, self._workers = handler, workers
         self._signal: signal.Signals | None = None
-        self._steps_reported = (0, 0.0)
+        self._report_at = 0.0
 
     def on_signal(self, number: int, frame: object) -> None:
         self._signal = signal.Signals(number)
@@ -44,13 +46,17 @@ class Agent(LocalElasticAgent):
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         result = None
+        if self._handler.job_resizes_in_place():
+            self._stand_by()
         with suppress(RendezvousClosedError):
             while True:
                 self._initialize_workers(self._worker_group)
                 result = self._supervise()
+        if self._signal:
+            self._handler.report_leaving()
+        self._dismiss()
         if self._signal is None and result:
             return result
-        self._handler.report_leaving()
         if result and result.is_failed():
             return result  # the job has failed, and torchrun's summary of why should end the log
         assert self._signal
@@ -76,78 +82,133 @@ class Agent(LocalElasticAgent):
         worker_group.spec.max_restarts = order.max_restarts
         self._remaining_restarts = order.max_restarts - order.restarts
         log.info("Round %d (%s): node %s of %d", order.number, order.cause, worker_group.group_rank, len(order.members))
-        self._steps_reported = (0, 0.0)
-        with self._workers.starting():
+        self._report_at = 0.0
+        with self._workers.starting(order):
             pids: dict[int, Any] = super()._start_workers(worker_group)
-        self._workers.follow(pids)
         return pids
 
-    def _supervise(self) -> RunResult | None:
-        """Sees one round through, and reports on it. Returns a result if the workers ended by themselves."""
-        handler, workers, group = self._handler, self._workers, self._worker_group
-        self._wait(
-            lambda: workers.all_exited or workers.first_failure is not None or handler.stop_order() or self._signal
-        )
+    def _stand_by(self) -> None:
+        """Runs the script up to its `elasticjob.run` before registering, so that nobody waits while it loads.
 
-        run, outcome = None, Outcome(handler.round.number, "succeeded")
-        if (failed := workers.first_failure) is not None:
-            rank, code = group.workers[failed].global_rank, workers.exit_code(failed)
-            workers.kill()
-            run = self._monitor_workers(group)
-            text = workers.traceback(failed) or _recorded_error(run, rank)
-            outcome = Outcome(outcome.round, "failed", rank, code if code >= 0 else 128 - code, text[-MAX_TEXT:])
-        elif workers.all_exited:
-            run = self._monitor_workers(group)
+        It runs as the second of two nodes, since rank 0 often has duties. If it fails, it will again in a round.
+        """
+        group: Any = self._worker_group
+        workers, procs = self._workers, group.spec.local_world_size
+        group.store, group.group_rank, group.group_world_size = HashStore(), 1, 2
+        group.master_addr, group.master_port = "localhost", 0
+        group.workers = [Worker(local, procs + local, procs + local, 2 * procs, 2 * procs) for local in range(procs)]
+        log.info("The job resizes in place, so the script starts ahead of its round.")
+        with workers.starting(None):
+            super()._start_workers(group)
+        self._wait(lambda: workers.at_rest or self._signal)
+        workers.end_round()
+        self._stop_workers(group)
+
+    def _supervise(self) -> RunResult | None:
+        """Sees one round through, and reports on it. Returns a result if a worker ended it by exiting."""
+        handler, workers, group = self._handler, self._workers, self._worker_group
+
+        def is_over() -> object:
+            return workers.at_rest or workers.first_failure is not None or handler.stop_order() or self._signal
+
+        self._watch(lambda: is_over() or workers.trouble)
+        self._watch(is_over, _SIBLING_PATIENCE)
+        result: Result = "stopped"
+        if workers.first_failure is not None or workers.trouble:
+            self._abort()
         else:
-            outcome = Outcome(outcome.round, self._stop_as_told())
+            result = "succeeded" if workers.all_exited else self._stop_as_told()
+        workers.end_round()
+
+        run, outcome = None, Outcome(handler.round.number, result)
+        if result == "succeeded":
+            run = self._monitor_workers(group)
+        elif result == "stopped" and (failed := workers.first_failure) is not None:
+            run, rank = self._monitor_workers(group), group.workers[failed].global_rank
+            text = workers.traceback(failed) or _recorded_error(run, rank)
+            outcome = Outcome(outcome.round, "failed", rank, workers.exit_code(failed), text[-MAX_TEXT:])
+        elif result == "stopped" and (trouble := workers.trouble):
+            rank = group.workers[trouble[0]].global_rank
+            outcome = Outcome(outcome.round, "failed", rank, 1, trouble[1][-MAX_TEXT:], collateral=True)
+            log.warning("A collective failed on rank %d: %s", rank, trouble[1].splitlines()[-1])
 
         group.state = run.state if run else WorkerState.STOPPED
         put_metric(f"workers.{group.spec.role}.{group.state.name.lower()}", 1)
-        self._report_steps(now=True)
-        self._stop_workers(group)
+        self._report_progress(now=True)
         log.info("Round %d: %s", outcome.round, outcome.result)
         handler.report(outcome)
+        self._stop_workers(group)
         return run
 
     def _stop_as_told(self) -> Result:
-        """Whatever the workers then exit with, it is neither success nor failure."""
+        """Whatever a worker exits with after our signal, it is neither success nor failure."""
         handler, workers = self._handler, self._workers
         if self._signal:
             handler.report_leaving()
-            self._wait(lambda: handler.stop_order() or workers.all_exited, _ORDER_PATIENCE)
+            self._watch(lambda: handler.stop_order() or workers.at_rest, _ORDER_PATIENCE)
         order = handler.stop_order()
         if order in ("drain", None):
+            # One that can pause needs the rest of the grace period, to come out of its step and to checkpoint.
+            grace = handler.grace / 3 if workers.any_can_pause else handler.grace
             workers.ask_to_stop(self._signal or signal.SIGTERM)
-            self._wait(lambda: workers.all_exited or handler.stop_order() not in ("drain", None), handler.grace)
+            self._watch(lambda: workers.at_rest or handler.stop_order() not in ("drain", None), grace)
         elif order == "dump":
             log.warning("The job has made no progress. The workers' stacks follow.")
-            workers.send(reports.DUMP_SIGNAL)
-            self._wait(lambda: workers.all_exited, _DUMP_SECONDS)
-        workers.kill()
+            workers.dump_stacks()
+            self._watch(lambda: workers.all_exited, _DUMP_SECONDS)
+        self._abort(hung=order == "dump")
         return "hung" if order == "dump" else "left" if self._signal else "stopped"
 
-    def _wait(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
-        """An order, a signal or a worker's exit wakes this at once. The interval is for the reports."""
-        spec, deadline = self._worker_group.spec, time.monotonic() + timeout
-        while True:
-            self._workers.poll()
-            if done() or time.monotonic() >= deadline:
-                return
+    def _abort(self, hung: bool = False) -> None:
+        workers = self._workers
+        workers.abort()
+        patience = _LEAST_PAUSE_PATIENCE if hung else max(_LEAST_PAUSE_PATIENCE, self._handler.grace)
+        self._watch(lambda: not workers.any_can_pause, patience)
+        if workers.any_can_pause:
+            log.warning("A worker has not come out of its step in %d s, and will be restarted.", patience)
+
+    def _dismiss(self) -> None:
+        """Workers that have paused may be the last to hold the state, and get the time to save it."""
+        self._workers.tell("leave")
+        self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_PATIENCE, self._handler.grace))
+        self._workers.kill_remaining()
+
+    def _watch(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
+        """Waits, and meanwhile reports on the round."""
+
+        def report_unless_done() -> object:
             if self._signal:
                 self._handler.report_leaving()
-            if self._workers.any_succeeded:
+            if done():
+                return True
+            if self._workers.any_finished:
                 self._handler.report_finishing()
-            self._report_steps()
-            put_metric(f"workers.{spec.role}.remaining_restarts", self._remaining_restarts)
-            put_metric(f"workers.{spec.role}.healthy", 1)
-            self._handler.alarm.wait(max(0, min(spec.monitor_interval, _PROGRESS_SECONDS, deadline - time.monotonic())))
+            self._report_progress()
+            role = self._worker_group.spec.role
+            put_metric(f"workers.{role}.remaining_restarts", self._remaining_restarts)
+            put_metric(f"workers.{role}.healthy", 1)
+            return False
 
-    def _report_steps(self, now: bool = False) -> None:
-        reported, at = self._steps_reported
-        due = now or time.monotonic() - at >= _PROGRESS_SECONDS
-        if self._worker_group.group_rank == 0 and due and (steps := self._workers.steps) != reported:
-            self._handler.report_steps(steps)
-            self._steps_reported = steps, time.monotonic()
+        self._wait(report_unless_done, timeout)
+
+    def _wait(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
+        """An order, a signal, or a worker's exit or message wakes this at once. The interval is for the reports."""
+        interval, deadline = (
+            min(self._worker_group.spec.monitor_interval, _PROGRESS_SECONDS),
+            time.monotonic() + timeout,
+        )
+        while True:
+            self._workers.poll()
+            if done() or (left := deadline - time.monotonic()) <= 0:
+                return
+            self._handler.alarm.wait(min(interval, left), also=self._workers.sockets)
+
+    def _report_progress(self, now: bool = False) -> None:
+        """A worker that resizes in place sets its own pace."""
+        progress = self._workers.progress(self._handler.round) if self._worker_group.group_rank == 0 else None
+        if progress and (now or progress.in_place or time.monotonic() >= self._report_at):
+            self._handler.report_progress(progress)
+            self._report_at = time.monotonic() + _PROGRESS_SECONDS
 
 
 def _recorded_error(run: RunResult, rank: int) -> str:

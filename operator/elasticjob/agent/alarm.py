@@ -2,6 +2,8 @@
 
 import os
 import select
+import socket
+from collections.abc import Sequence
 from contextlib import suppress
 
 
@@ -13,9 +15,13 @@ class Alarm:
         with suppress(BlockingIOError):
             os.write(self.writer, b"!")
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Returns at once if it has rung since the last wait."""
-        if select.select([self._reader], [], [], timeout)[0]:
+    def wait(self, timeout: float | None = None, also: Sequence[socket.socket] = ()) -> None:
+        """Returns at once if it has rung since the last wait, or if one of the sockets has something to read."""
+        sources = select.poll()
+        for source in (self._reader, *(end.fileno() for end in also)):
+            sources.register(source, select.POLLIN)
+        sources.poll(None if timeout is None else 1000 * timeout)
+        with suppress(BlockingIOError):
             os.read(self._reader, 65536)
 
     def __del__(self) -> None:

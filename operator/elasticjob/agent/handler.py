@@ -42,8 +42,15 @@ class Handler(RendezvousHandler):
     def use_agent_store(self) -> bool:
         return True
 
+    def job_resizes_in_place(self) -> bool:
+        """Whether its script has been seen to use `elasticjob.run`. This member is not registered by asking."""
+        self._session.start()
+        while self._session.in_place is None and not self._closed:
+            self.alarm.wait()
+        return bool(self._session.in_place)
+
     def next_rendezvous(self) -> RendezvousInfo:
-        if not self._stores:
+        if not self._stores and not self._closed:
             self._update(port=self._fresh_store())
             self._session.start()
         if self._registration.running:
@@ -98,8 +105,8 @@ class Handler(RendezvousHandler):
     def report_leaving(self) -> None:
         self._update(leaving=True)
 
-    def report_steps(self, steps: int) -> None:
-        self._session.publish(Progress(self.round.number, self.round.steps + steps))
+    def report_progress(self, progress: Progress) -> None:
+        self._session.publish(progress)
 
     def _take_part(self) -> bool:
         order = self._session.round

@@ -7,7 +7,9 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parents[1]
 _MODULES = (
     "__init__.py",
+    "channel.py",
     "agent/*.py",
+    "training/*.py",
     "rendezvous/__init__.py",
     *(f"rendezvous/v3/{name}.py" for name in ("__init__", "protocol", "wire", "session")),
 )

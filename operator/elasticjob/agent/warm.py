@@ -12,7 +12,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
 
 from elasticjob.agent.fork_server import MAX_MESSAGE
 from elasticjob.agent.startup import FORK_SERVER_VARIABLE
@@ -30,9 +29,8 @@ _READ_BY_DYNAMO = re.compile(_SETS + r"(TORCHDYNAMO|TORCHINDUCTOR|TORCH_COMPILE|
 class ForkedProcess:
     """As much of `subprocess.Popen` as torchelastic uses."""
 
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self.returncode: int | None = None
+    def __init__(self, pid: int, returncode: int | None = None) -> None:
+        self.pid, self.returncode = pid, returncode
 
     def poll(self) -> int | None:
         if self.returncode is None:
@@ -69,15 +67,12 @@ class ForkServer:
         if obstacle := hello["obstacle"] or script_obstacle(self._prefix, hello["modules"]):
             self._give_up(obstacle)
 
-    def fork(
-        self, command: Sequence[str], env: Mapping[str, str], stdout: IO[Any] | None, stderr: IO[Any] | None
-    ) -> ForkedProcess | None:
+    def fork(self, command: Sequence[str], env: Mapping[str, str], files: Sequence[int]) -> ForkedProcess | None:
         """None if this worker has to be executed, as one does that NUMA binding has wrapped."""
         if self._socket is None or self._prefix is None or _python_prefix(command) != self._prefix:
             return None
         changes = {name: value for name, value in env.items() if self._environment.get(name) != value}
         request = json.dumps({"env": changes, "arguments": command[len(self._prefix) :]}).encode()
-        files = [stdout.fileno() if stdout else 1, stderr.fileno() if stderr else 2]
         self._socket.settimeout(_FORK_TIMEOUT)
         with suppress(OSError), _adopting_orphans():
             socket.send_fds(self._socket, [request], files)

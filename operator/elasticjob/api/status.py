@@ -83,6 +83,12 @@ class Round(Model):
     verdict: str | None = None
     """Why it ended. Only WorkerFailed counts against backoffLimit."""
 
+    stall_seconds: float | None = None
+    """In-script library only. From the last commit before this round to its first, if any process saw both."""
+
+    steps_lost: int | None = None
+    """In-script library only. Committed steps that this round had to repeat."""
+
 
 class Failure(Model):
     message: str
@@ -106,7 +112,10 @@ class Failure(Model):
 
 class Progress(Model):
     step: int
-    """Optimizer steps that rank 0 has taken in all rounds, including any that were repeated."""
+    """With the in-script library, the committed step. Else rank 0's optimizer steps, including repeated ones."""
+
+    total: int | None = None
+    """In-script library only. The Sampler's number of steps."""
 
     time: datetime
     """When that was recorded."""

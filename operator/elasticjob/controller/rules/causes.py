@@ -11,7 +11,7 @@ from elasticjob.rendezvous.v3.protocol import Outcome
 _TAIL_LINES = 12
 _MAX_LINE = 300
 
-_EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt)\b.*)")
+_EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt|StateLost)\b.*)")
 _RANK = re.compile(r"^\[rank(\d{1,7})\]: ")
 _WORKER_FAILED = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,4})")
 _LAUNCHER_LINE = re.compile(r"^[EWI]\d{4} \d\d:\d\d:\d\d")
@@ -42,6 +42,10 @@ def refusal(log: str) -> tuple[str, str] | None:
 def is_collateral(log: str) -> bool:
     """Whether a process died only because a peer had."""
     return bool(_BROKEN_CONNECTION.search(log))
+
+
+def is_state_lost(failure: Failure) -> bool:
+    return "elasticjob.StateLost: " in failure.message.partition("\n")[0]
 
 
 def of_outcome(worker: Worker, outcome: Outcome) -> Failure:

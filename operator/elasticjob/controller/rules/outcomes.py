@@ -11,6 +11,7 @@ from elasticjob.rendezvous.view import Orders
 PROGRESS_SECONDS = 10
 _CULPRIT_PATIENCE = 5  # peers often die of a broken connection before the process that broke it has exited
 _EXIT_PATIENCE = 10
+_RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED)
 
 
 def follow(plan: Plan) -> None:
@@ -61,9 +62,12 @@ def succeed_when_all_exit(plan: Plan) -> None:
 def judge_round(plan: Plan) -> None:
     """Losses have had their say already: a member that was lost has ended the round, and excused the rest."""
     status = plan.status
-    if plan.view is None or status.open_round is None or rounds.all_finished(plan):
+    if plan.view is None or rounds.all_finished(plan):
         return
     orders = plan.view.orders
+    if status.open_round is None:
+        _judge_failure_in_resize(plan, orders)
+        return
     at_work = {worker.name: worker for worker in status.ranked_workers if worker.state is not WorkerState.FINISHED}
     done = {name for name in at_work if _is_done(orders, name, status.round)}
     told_to_stop = orders.round and orders.round.number == status.round and orders.round.stop
@@ -73,7 +77,7 @@ def judge_round(plan: Plan) -> None:
 
     outcomes = _of_latest_round(plan, orders)
     failed = [name for name, outcome in outcomes.items() if outcome.result == "failed"]
-    culprits = [name for name in failed if not causes.is_collateral(outcomes[name].traceback)]
+    culprits = [name for name in failed if not _is_collateral(outcomes[name])]
     if done != at_work.keys():
         plan.interruption = "The round is ending, and some nodes have yet to report."
         if culprits or not failed or plan.elapsed(orders.reported_for, _CULPRIT_PATIENCE):
@@ -89,13 +93,40 @@ def judge_round(plan: Plan) -> None:
         rounds.end(plan, Verdict.POD_LOST)
 
 
+def _judge_failure_in_resize(plan: Plan, orders: Orders) -> None:
+    """A step goes on while a resize waits for it, and may fail by itself. That outranks the resize."""
+    status = plan.status
+    if not status.history or status.history[-1].verdict not in _RESIZES:
+        return
+    outcomes = _of_latest_round(plan, orders)
+    for worker in status.ranked_workers:
+        if (outcome := outcomes.get(worker.name)) and outcome.result == "failed" and not _is_collateral(outcome):
+            rounds.reopen(plan)
+            policy.judge(plan, causes.of_outcome(worker, outcome))
+            return
+
+
 def record_progress(plan: Plan, at_once: bool = False) -> None:
     reported, recorded = plan.view and plan.view.orders.progress, plan.status.progress
-    if not reported or reported.steps <= (recorded.step if recorded else 0):
+    if not reported:
+        return
+    if reported.in_place and reported.round == plan.status.round and plan.status.history:
+        latest = plan.status.history[-1]
+        if latest.steps_lost is None:
+            at_once, latest.steps_lost = True, reported.lost  # it may have gone back to a checkpoint
+        if latest.stall_seconds is None and reported.stall_ms is not None:
+            latest.stall_seconds = reported.stall_ms / 1000
+        if recorded and (reported.steps, reported.total) == (recorded.step, recorded.total):
+            return
+    elif reported.in_place or reported.steps <= (recorded.step if recorded else 0):
         return
     at_once |= plan.status.open_round is None
     if recorded is None or at_once or plan.elapsed_since(recorded.time, PROGRESS_SECONDS):
-        plan.status.progress = Progress(step=reported.steps, time=plan.now)
+        plan.status.progress = Progress(step=reported.steps, total=reported.total, time=plan.now)
+
+
+def _is_collateral(outcome: Outcome) -> bool:
+    return outcome.collateral or causes.is_collateral(outcome.traceback)
 
 
 def _of_latest_round(plan: Plan, orders: Orders) -> dict[str, Outcome]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from elasticjob.api.spec import FailureRule
 from elasticjob.api.status import Failure
-from elasticjob.controller.rules import budget, rounds
+from elasticjob.controller.rules import budget, causes, lifecycle, rounds
 from elasticjob.controller.rules.plan import Plan
 from elasticjob.controller.rules.rounds import Verdict
 from elasticjob.controller.snapshot import Phase
@@ -22,6 +22,10 @@ def action_for(rules: Sequence[FailureRule], exit_code: int | None) -> str:
 def judge(plan: Plan, failure: Failure, *, ends_round: bool = True, alone: bool = True) -> None:
     """`alone` is false if other nodes failed by themselves too."""
     status, previous = plan.status, plan.status.last_failure
+    if causes.is_state_lost(failure):
+        status.last_failure = failure.model_copy(update={"time": plan.now})
+        lifecycle.fail(plan, "StateLost", f"No retry can help {budget.summary(failure)}")
+        return
     action = action_for(plan.spec.failure_policy.rules or (), failure.exit_code)
     if action == "Ignore":
         if ends_round:

@@ -46,6 +46,13 @@ def end(plan: Plan, verdict: Verdict) -> None:
         plan.status.healthy_seconds += round((plan.now - current.start_time).total_seconds())
 
 
+def reopen(plan: Plan) -> None:
+    """Takes back the latest verdict, so that a graver one can be given at once."""
+    latest = plan.status.history[-1]
+    plan.status.healthy_seconds -= round(((latest.end_time or latest.start_time) - latest.start_time).total_seconds())
+    latest.verdict = latest.end_time = None
+
+
 def end_by_loss(plan: Plan, verdict: Verdict) -> None:
     """A member is gone, which excuses whatever its peers then die of."""
     end(plan, verdict)

@@ -52,6 +52,7 @@ class Outcome:
     rank: int | None = None  # these three describe the first process to fail
     exit_code: int | None = None
     traceback: str = ""
+    collateral: bool = False  # only a collective failed, so the cause is probably elsewhere
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ class Round:
 class Progress:
     round: int
     steps: int
+    in_place: bool = False  # the script uses `elasticjob.run`: `steps` are committed ones, and the rest is known
+    total: int | None = None
+    lost: int = 0  # steps that this round has to repeat
+    stall_ms: int | None = None  # from the last commit before this round to its first
 
 
 Record = TypeVar("Record", Registration, Outcome, Round, Progress)

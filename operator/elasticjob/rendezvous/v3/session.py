@@ -56,8 +56,9 @@ class _Connection(http.client.HTTPConnection):
 
 class Session:
     def __init__(self, endpoint: Endpoint, pod: str, heartbeat_timeout: int, on_change: Callable[[], None]) -> None:
-        """`on_change` is called, from another thread, when `round` has changed."""
+        """`on_change` is called, from another thread, when `round` or `in_place` has changed."""
         self.round: Round | None = None
+        self.in_place: bool | None = None  # as the job's progress had it when etcd first answered
         self._endpoint, self._pod, self._ttl, self._on_change = endpoint, pod, heartbeat_timeout, on_change
         self._interval = max(0.5, heartbeat_timeout / 10)
         self._timeout = max(2.0, heartbeat_timeout / 5)
@@ -71,7 +72,8 @@ class Session:
         self._thread = threading.Thread(target=self._run, name="elasticjob-heartbeat", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        if self._thread.ident is None:
+            self._thread.start()
 
     def publish(self, *records: Registration | Outcome | Progress) -> None:
         """The records of one call are written together."""
@@ -120,6 +122,9 @@ class Session:
         with self._lock:
             self._unsent = set(self._records)
 
+        if self.in_place is None:
+            self.in_place = _is_in_place(wire.listed(calls.call("kv/range", wire.select(protocol.PROGRESS))))
+            self._on_change()
         listing = calls.call("kv/range", wire.select(protocol.ROUND))
         self._take(wire.listed(listing))
         changes = stream.open("watch", wire.watch_after(protocol.ROUND, listing))
@@ -179,3 +184,9 @@ class Session:
         if old is None or new.number > old.number or (new.number == old.number and new.stop):
             self.round = new
             self._on_change()
+
+
+def _is_in_place(found: list[wire.Entry]) -> bool:
+    with suppress(protocol.FormatError):
+        return any(protocol.decode(Progress, entry.value or b"").in_place for entry in found)
+    return False

@@ -1,0 +1,79 @@
+"""The worker's end of the channel to its agent. A thread listens, since the main one may be stuck in a collective."""
+
+import os
+import queue
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from elasticjob import channel
+from elasticjob.training.drain import Drain
+from elasticjob.training.group import Group
+
+_IDLE_SECONDS = 1
+
+
+@dataclass
+class Round:
+    number: int
+    reported_step: int  # as the job's status has it
+    group: Group
+    training: bool = False  # the hand-over is done
+    drain: Drain | None = None
+
+
+class Link:
+    def __init__(self, path: str, committed_step: Callable[[], int]) -> None:
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket.settimeout(None)
+        self._socket.connect(path)
+        self._committed_step = committed_step
+        self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
+        self._listener = threading.Thread(target=self._listen, name="elasticjob-link", daemon=True)
+        self._listener.start()
+
+    def tell(self, kind: str, **fields: Any) -> None:
+        channel.send(self._socket, kind, **fields)
+
+    def next_round(self, trouble: str | None, when_idle: Callable[[], None]) -> Round | None:
+        """None if the worker is to leave."""
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()  # the next round has other log files
+        self.tell("paused", trouble=trouble)
+        try:
+            return self._rounds.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            when_idle()
+        return self._rounds.get()
+
+    def close(self) -> None:
+        """From now on the agent treats this as any other worker."""
+        self.tell("done")
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._listener.join()
+        self._socket.close()
+
+    def _listen(self) -> None:
+        current = None
+        while (message := channel.receive(self._socket)) and message.kind != "leave":
+            if message.kind == "join":
+                current = _join(message)
+                self._rounds.put(current)
+            elif current and message.kind == "drain" and current.training:
+                current.drain = current.drain or Drain(current.group, self._committed_step)
+            elif current:
+                current.group.abort()
+        if current:
+            current.group.abort()
+        self._rounds.put(None)
+
+
+def _join(message: channel.Message) -> Round:
+    for target, file in enumerate(message.files, start=1):
+        os.dup2(file, target)
+        os.close(file)
+    os.environ.update(message.fields["env"])
+    return Round(message.fields["round"], message.fields["steps"], Group(message.fields["env"]))

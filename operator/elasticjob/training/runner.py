@@ -1,0 +1,216 @@
+"""`@elasticjob.run`: enters the script's function once for each round."""
+
+import atexit
+import functools
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+import torch.distributed as dist
+
+from elasticjob import channel
+from elasticjob.training import group, handover, messages, trees
+from elasticjob.training.errors import Interrupted, is_communication_error
+from elasticjob.training.link import Link, Round
+from elasticjob.training.state import State
+from elasticjob.training.steps import Steps
+
+log = logging.getLogger(__name__)
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Function = Callable[Concatenate[State, Arguments], Result]
+
+_REPORT_SECONDS = 1
+_TERMINATED = 128 + signal.SIGTERM
+_has_run = False
+
+
+@overload
+def run(function: Function[Arguments, Result], /) -> Function[Arguments, Result]: ...
+@overload
+def run(*, timeout: timedelta) -> Callable[[Function[Arguments, Result]], Function[Arguments, Result]]: ...
+
+
+def run(function: Any = None, /, *, timeout: timedelta | None = None) -> Any:
+    """Decorates the function that trains, whose first argument is the `State`.
+
+    It is entered with a process group formed and the state the same on all ranks, and is entered again after each
+    change of membership. `timeout` is the process group's.
+    """
+    if function is None:
+        return functools.partial(run, timeout=timeout)
+
+    @functools.wraps(function)
+    def train(state: State, *arguments: Any, **keywords: Any) -> Any:
+        global _has_run
+        if not isinstance(state, State):
+            raise TypeError(f"{function.__name__}() takes an elasticjob.State first, not {type(state).__name__}")
+        path = os.environ.get(channel.VARIABLE)
+        if state._replica.on_commit or (path and _has_run):
+            raise RuntimeError("A job runs one @elasticjob.run function, once. Choose each phase by state.step in it.")
+        if dist.is_initialized() and not _has_run:
+            raise RuntimeError("@elasticjob.run forms the process group itself. Remove init_process_group().")
+        if not _has_run:
+            atexit.register(_destroy_group)
+        _has_run = True
+        training = _Training(state, lambda: function(state, *arguments, **keywords), timeout)
+        try:
+            return training.with_agent(path) if path else training.alone()
+        except BaseException:
+            training.save_if_whole()
+            raise
+
+    return train
+
+
+class _Training(Generic[Result]):
+    def __init__(self, state: State, function: Callable[[], Result], timeout: timedelta | None) -> None:
+        self._replica, self._checkpoints = state._replica, state._checkpoints
+        self._function, self._timeout = function, timeout
+        self._steps = Steps(self._replica, None)
+        self._committed_at: float | None = None
+
+    def alone(self) -> Result:
+        """Under plain `python` or stock torchrun, where a change of membership ends the process."""
+        if not dist.is_initialized():
+            single: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+            dist.init_process_group(group.backend(), timeout=self._timeout, **({} if "RANK" in os.environ else single))
+        handover.synchronize(self._replica, self._checkpoints, reported_step=0, idle_for=None)
+        self._replica.begin(0)
+        with _deferred_termination() as terminated:
+
+            def after_commit() -> None:
+                if terminated.is_set():
+                    sys.exit(_TERMINATED)
+
+            return self._train(after_commit)
+
+    def with_agent(self, path: str) -> Result:
+        link, trouble = Link(path, lambda: self._replica.step), None
+        while current := link.next_round(trouble, when_idle=self._save_in_background):
+            try:
+                result = self._take_part(current, link)
+            except Interrupted:
+                trouble = None
+            except Exception as error:
+                if not is_communication_error(error):
+                    raise
+                # The operator knows whether a member was lost. If none was, this counts as the job's failure.
+                trouble = None if current.group.aborted.is_set() else traceback.format_exc()
+            else:
+                current.group.keep()
+                link.close()
+                return result
+            self._leave_round(current)
+        sys.exit(_TERMINATED)
+
+    def save_if_whole(self) -> None:
+        """The process is on its way out, and may be the last to hold the state."""
+        try:
+            if self._checkpoints and self._replica.holds:
+                self._replica.roll_back()
+                self._checkpoints.save(self._replica)
+        except Exception as error:  # it must not hide why the process is leaving
+            log.warning("Could not save step %d before leaving: %s", self._replica.step, error)
+
+    def _take_part(self, current: Round, link: Link) -> Result:
+        replica = self._replica
+        self._steps = Steps(replica, current.group.aborted.is_set)
+        devices = (tensor.device for tensor in trees.tensors(replica.export()).values())
+        current.group.form(self._timeout, gpu=next((device for device in devices if device.type == "cuda"), None))
+        started = time.monotonic()
+        idle_for = None if self._committed_at is None else started - self._committed_at
+        resumed = handover.synchronize(replica, self._checkpoints, current.reported_step, idle_for)
+        if replica.dirty and self._steps.was_aborted():
+            raise Interrupted
+        replica.begin(current.number)
+        current.training = True
+
+        stall_ms, report_at = None, 0.0
+
+        def report() -> None:
+            link.tell("progress", steps=replica.step, total=replica.total, lost=resumed.steps_lost, stall_ms=stall_ms)
+
+        def after_commit() -> None:
+            nonlocal stall_ms, report_at
+            now = self._committed_at = time.monotonic()
+            if stall_ms is None and resumed.idle_for is not None:
+                stall_ms = round(1000 * (resumed.idle_for + now - started))
+            if now >= report_at:
+                report_at = now + _REPORT_SECONDS
+                report()
+            if current.drain:
+                current.drain.stop_here()
+            if current.drain or current.group.aborted.is_set():
+                raise Interrupted
+
+        report()
+        try:
+            return self._train(after_commit)
+        finally:
+            report()
+
+    def _train(self, after_commit: Callable[[], None]) -> Result:
+        replica, steps = self._replica, self._steps
+        checkpoints = self._checkpoints if dist.get_rank() == 0 else None
+        if checkpoints and checkpoints.newest_step() is None:
+            checkpoints.save(replica)  # so that a folder that can't be used is found out now
+
+        def commit() -> None:
+            steps.commit()
+            if checkpoints and checkpoints.due:
+                checkpoints.save_in_background(replica)
+            after_commit()
+
+        with steps.watching(commit):
+            result = self._function()
+        if replica.dirty:
+            raise RuntimeError(
+                "The function returned after optimizer.step() with no state.commit(). Call it each step."
+            )
+        if checkpoints:
+            checkpoints.save(replica)
+        messages.gather(None)  # a rank that has returned could no longer help one that is a step behind
+        return result
+
+    def _leave_round(self, current: Round) -> None:
+        current.group.abort()
+        if self._steps.may_have_garbled_parameters and dist.is_initialized() and dist.get_rank() != 0:
+            self._replica.dirty = True
+        self._steps.discard_wrappers()
+        current.group.close()
+        self._replica.roll_back()
+
+    def _save_in_background(self) -> None:
+        """The next round is not coming at once, and meanwhile anything may happen to those who hold the state."""
+        if self._checkpoints and self._replica.holds:
+            self._checkpoints.save_in_background(self._replica)
+
+
+@contextmanager
+def _deferred_termination() -> Iterator[threading.Event]:
+    """SIGTERM waits for the next commit, unless the script has its own plans for it."""
+    terminated = threading.Event()
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield terminated
+        return
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    try:
+        yield terminated
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _destroy_group() -> None:
+    """Not after an error: peers would notice, and report, before the rank that is the cause."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

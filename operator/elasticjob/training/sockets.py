@@ -1,0 +1,61 @@
+"""gloo can't be aborted, but a collective fails at once when its sockets are shut down beneath it."""
+
+import os
+import socket
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+
+class NewSockets:
+    """Those that this process opens from now on."""
+
+    def __init__(self) -> None:
+        self._old = set(_open_sockets().values())
+
+    def listening_addresses(self) -> set[str]:
+        return {
+            _plain(end.getsockname()[0])
+            for end in self._each()
+            if end.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        }
+
+    def shut_down(self, peers: Collection[str]) -> None:
+        """Connections to other addresses are the script's own, and are spared."""
+        for end in self._each():
+            with suppress(OSError):
+                if _plain(end.getpeername()[0]) in peers:
+                    end.shutdown(socket.SHUT_RDWR)
+
+    def _each(self) -> Iterator[socket.socket]:
+        for descriptor, name in _open_sockets().items():
+            if name not in self._old and (end := _duplicate(descriptor, name)):
+                with end:
+                    if end.family in (socket.AF_INET, socket.AF_INET6):
+                        yield end
+
+
+def _duplicate(descriptor: int, name: str) -> socket.socket | None:
+    """None if another thread has closed it meanwhile."""
+    try:
+        duplicate = os.dup(descriptor)
+    except OSError:
+        return None
+    if f"socket:[{os.fstat(duplicate).st_ino}]" != name:
+        os.close(duplicate)
+        return None
+    # Told that it is non-blocking already, Python leaves the flags alone, which it shares with the original.
+    return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=duplicate)
+
+
+def _open_sockets() -> dict[int, str]:
+    found = {}
+    for entry in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if (name := str(entry.readlink())).startswith("socket:"):
+                found[int(entry.name)] = name
+    return found
+
+
+def _plain(address: str) -> str:
+    return address.removeprefix("::ffff:")

@@ -1,0 +1,111 @@
+"""Watches the script's optimizers, to know when the replica is dirty and to keep them off an aborted reduction."""
+
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from elasticjob.training import sharding
+from elasticjob.training.errors import Interrupted
+from elasticjob.training.replica import Replica
+
+
+class Steps:
+    """For one round."""
+
+    def __init__(self, replica: Replica, is_aborted: Callable[[], bool] | None) -> None:
+        self._replica, self._is_aborted = replica, is_aborted
+        self._stepped: set[int] = set()
+        self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._wrapped_on_gpu = self._has_reduced = False
+
+    @contextmanager
+    def watching(self, on_commit: Callable[[], None]) -> Iterator[None]:
+        replica = self._replica
+        with ExitStack() as hooks:
+            hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
+            hooks.enter_context(register_module_module_registration_hook(self._note_wrapper))
+            replica.on_commit, replica.interrupt_if_due = on_commit, self._interrupt_if_due
+            try:
+                yield
+            finally:
+                replica.on_commit, replica.interrupt_if_due = None, lambda: None
+
+    def commit(self) -> None:
+        replica = self._replica
+        if replica.total is not None and replica.step >= replica.total:
+            raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
+        if not self._stepped and torch.cuda.is_initialized() and self.was_aborted():
+            replica.dirty = True  # a GradScaler may have skipped the step because of garbage
+            raise Interrupted
+        self._stepped.clear()
+        replica.settle()
+        replica.step += 1
+
+    def was_aborted(self) -> bool:
+        """If not, all collectives so far were sound. The CPU runs ahead of a GPU, so this waits for it first."""
+        if self._is_aborted is None:
+            return False
+        if torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()
+        return self._is_aborted()
+
+    def discard_wrappers(self) -> None:
+        """An old DistributedDataParallel would go on reducing gradients, in a group that is gone."""
+        if self._wrappers:
+            gc.collect()
+        for wrapper in self._wrappers:
+            if hasattr(wrapper, "reducer"):
+                wrapper._remove_autograd_hooks()
+
+    @property
+    def may_have_garbled_parameters(self) -> bool:
+        """DistributedDataParallel begins by overwriting them with rank 0's, and NCCL does so even if aborted."""
+        return self._wrapped_on_gpu and not self._has_reduced
+
+    def _interrupt_if_due(self) -> None:
+        if self._is_aborted and self._is_aborted() and not self._replica.dirty:
+            raise Interrupted
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer not in self._is_ours:
+            self._is_ours[optimizer] = self._inspect(optimizer)
+        if not self._is_ours[optimizer]:
+            return
+        if id(optimizer) in self._stepped:
+            raise RuntimeError("The optimizer stepped twice with no state.commit() between. Call it after each step.")
+        if self.was_aborted():
+            raise Interrupted
+        self._has_reduced = self._replica.dirty = True
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_ours.get(optimizer):
+            self._stepped.add(id(optimizer))
+
+    def _inspect(self, optimizer: Optimizer) -> bool:
+        """Whether it changes the state. A script may have another, such as one that fits a probe."""
+        replica = self._replica
+        for name, part in replica.parts.items():
+            sharding.refuse(name, part)  # it may have been sharded in place since
+        changed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if changed & set(map(id, replica.optimized_parameters())):
+            return True
+        if any(id(parameter) in changed for module in replica.modules() for parameter in module.parameters()):
+            sharding.refuse("The optimizer", optimizer)
+            raise RuntimeError(f"{type(optimizer).__name__} changes the model, but is not in the State. Pass it too.")
+        return False
+
+    def _note_wrapper(self, parent: nn.Module, *_: Any) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            self._wrappers.add(parent)
+            self._wrapped_on_gpu, self._has_reduced = torch.cuda.is_initialized(), False

@@ -1,0 +1,50 @@
+"""Nested dictionaries, lists and tuples with tensors among their leaves, as `state_dict` returns them."""
+
+import copy
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Path = tuple[Hashable, ...]
+Leaf = TypeVar("Leaf")
+
+
+def replace(tree: Any, kind: type[Leaf], change: Callable[[Path, Leaf], Any], path: Path = ()) -> Any:
+    """A new tree, with each leaf of that kind changed. Other leaves are shared with the old one."""
+    if isinstance(tree, kind):
+        return change(path, tree)
+    if isinstance(tree, dict):
+        new = copy.copy(tree)  # keeps its class, and the versions that modules attach to it
+        for key, item in tree.items():
+            new[key] = replace(item, kind, change, (*path, key))
+        return new
+    if type(tree) in (list, tuple):
+        return type(tree)(replace(item, kind, change, (*path, index)) for index, item in enumerate(tree))
+    return tree
+
+
+def tensors(tree: Any) -> dict[Path, Tensor]:
+    found: dict[Path, Tensor] = {}
+    replace(tree, Tensor, found.__setitem__)
+    return found
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """The same for tied weights, which a `state_dict` lists under each of their names."""
+    if tensor.is_sparse:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def copy_to_host(tree: Any) -> Any:
+    """A copy that shares nothing with the original."""
+    copies: dict[Hashable, Tensor] = {}
+
+    def copy_once(_: Path, tensor: Tensor) -> Tensor:
+        if identity(tensor) not in copies:
+            copies[identity(tensor)] = tensor.detach().to("cpu", copy=True)
+        return copies[identity(tensor)]
+
+    tree = replace(tree, Tensor, copy_once)
+    return copy.deepcopy(tree, {id(tensor): tensor for tensor in copies.values()})

@@ -1,0 +1,157 @@
+"""A script that uses the library, in float64, and can be made to fail at any point of a step.
+
+In the folder that it is given:
+  steps/POD   one line for each commit of the pod's first process, as the probe writes, with the round's port
+  fault-POD   "POINT SIGNAL": the pod's last process sends itself that signal on reaching that point, once
+  finish      makes every rank return at the end of the epoch, and write result-RANK.pt
+"""
+
+import argparse
+import gc
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
+
+import elasticjob
+
+SIZE, BATCH = 37, 12  # the last batch of an epoch has one sample, which is fewer than any world
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double()
+        for number, parameter in enumerate(self.layers.parameters()):
+            parameter.data = (torch.arange(parameter.numel()).double() + number).sin().view_as(parameter)
+        self.uses = nn.Parameter(torch.zeros(SIZE).double())  # each use of a sample adds 1, through the reduction
+        self.register_buffer("scale", torch.full([1], 0.5).double(), persistent=False)
+
+    def forward(self, index, x, y, batch_size):
+        return (self.layers(x * self.scale) - y).square().mean() - batch_size * self.uses[index].mean()
+
+
+def build(device="cpu"):
+    model = Model().to(device)
+    adam = torch.optim.Adam(model.layers.parameters(), lr=1e-3)
+    counter = torch.optim.SGD([model.uses], lr=1)
+    x = torch.arange(3.0 * SIZE).double().cos().view(SIZE, 3)
+    dataset = TensorDataset(torch.arange(SIZE), x, x.prod(1, keepdim=True))
+    return {
+        "model": model,
+        "adam": adam,
+        "counter": counter,
+        "decay": torch.optim.lr_scheduler.StepLR(adam, 20, 0.9),
+    }, dataset
+
+
+def step(parts):
+    for name in ("adam", "counter", "decay"):
+        parts[name].step()
+    parts["model"].zero_grad()
+
+
+def assert_undisturbed(file):
+    """That result is what one process gets with a plain loop over the same batches."""
+    result, (parts, dataset) = torch.load(file, map_location="cpu"), build()
+    sampler = elasticjob.Sampler(elasticjob.State(), SIZE, global_batch_size=BATCH, epochs=10**6)
+    for _, batch in zip(range(result["step"]), sampler, strict=False):
+        parts["model"](*dataset[batch], len(batch)).backward()
+        step(parts)
+    exactly = {"rtol": 0, "atol": 1e-9}
+    torch.testing.assert_close(result["model"], parts["model"].state_dict(), **exactly)
+    torch.testing.assert_close(result["adam"]["state"], parts["adam"].state_dict()["state"], **exactly)
+    epochs = result["step"] / sampler.steps_per_epoch
+    torch.testing.assert_close(result["model"]["uses"], torch.full([SIZE], epochs).double(), **exactly)
+    assert result["begun"] == result["step"] > 0
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--loaders", type=int, default=0)
+    parser.add_argument("--micro", type=int)
+    parser.add_argument("--interval", type=float, help="between checkpoints; none are written without it")
+    parser.add_argument("--log-before-commit", action="store_true")
+    parser.add_argument("--device", default=os.environ.get("TEST_DEVICE", "cpu"))
+    options = parser.parse_args()
+    folder, pod = options.folder, os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
+    local_rank, procs = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    os.environ["NCCL_HOSTID"] = f"{pod}-{local_rank}"  # or NCCL would not let ranks share a GPU
+    torch.set_num_threads(1)
+
+    def reach(point):
+        order = folder / f"fault-{pod}"
+        chosen = local_rank == (0 if point == "checkpoint" else procs - 1)
+        if chosen and order.exists() and (words := order.read_text().split())[:1] == [point]:
+            (folder / "victim").write_text(str(os.getpid()))
+            order.unlink()
+            if words[1] == "raise":
+                raise ValueError(f"bad batch in {pod}")
+            os.kill(os.getpid(), signal.Signals[words[1]])
+
+    def tripping(function, point, when):
+        def wrapper(first, *arguments):
+            result = function(first, *arguments)
+            if when(first, *arguments):
+                reach(point)
+            return result
+
+        return wrapper
+
+    dist.broadcast = tripping(dist.broadcast, "handover", lambda data, _: data.numel() == 8 * 8)  # the first bias
+    torch.save = tripping(torch.save, "checkpoint", lambda _, file: str(file).endswith("partial"))
+    parts, dataset = build(options.device)
+    parts["model"].layers[0].weight.register_hook(lambda _: reach("backward"))
+    saving = (
+        {}
+        if options.interval is None
+        else {"checkpoint_dir": folder / "saved", "checkpoint_interval": options.interval}
+    )
+    state = elasticjob.State(begun=0, **parts, **saving)
+    sampler = elasticjob.Sampler(state, SIZE, global_batch_size=BATCH, epochs=10**6, micro_batch_size=options.micro)
+
+    @elasticjob.run
+    def train(state):
+        ddp = DistributedDataParallel(state.model)
+        entered = f"{os.environ.get('MASTER_PORT')}"
+        if (folder / "census").exists():
+            gc.collect()
+            counts = [len(list(Path("/proc/self", kind).iterdir())) for kind in ("task", "fd")]
+            print("census", *counts, len(gc.get_objects()), Path("/proc/self/statm").read_text().split()[1])
+        loader = DataLoader(dataset, batch_sampler=sampler, num_workers=options.loaders)
+        for batches in sampler.steps(loader, ddp):
+            state.begun += 1
+            size = min(BATCH, SIZE - state.step % sampler.steps_per_epoch * BATCH)
+            for batch in batches:
+                reach("forward")
+                (ddp(*(tensor.to(options.device) for tensor in batch), size) * sampler.loss_weight).backward()
+            step(parts)
+            reach("stepped")
+            if options.log_before_commit:
+                dist.all_reduce(torch.zeros(1))
+            state.commit()
+            if local_rank == 0:
+                with (folder / "steps" / pod).open("a") as log:
+                    print(time.time(), dist.get_rank(), dist.get_world_size(), os.getpid(), entered, file=log)
+            time.sleep(0.02)
+            if state.step % sampler.steps_per_epoch == 0:
+                finish = torch.tensor([int((folder / "finish").exists())])
+                dist.all_reduce(finish)
+                if finish:
+                    return
+
+    train(state)
+    result = {name: parts[name].state_dict() for name in ("model", "adam")}
+    torch.save(result | {"step": state.step, "begun": state.begun}, folder / f"result-{dist.get_rank()}.pt")
+
+
+if __name__ == "__main__":
+    main()
