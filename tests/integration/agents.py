@@ -50,7 +50,10 @@ class Stage:
         return self.read(Registration, protocol.MEMBERS + pod)
 
     def until(self, condition, what):
-        return until(condition, what, explain=lambda: "\n".join(self.log(pod)[-3000:] for pod in self.agents))
+        def logs():
+            return "\n".join(self.log(pod)[-3000:] for pod in self.agents)
+
+        return until(condition, what, explain=logs, interval=0.03)
 
     def begin(self, *pods, before=lambda: None, **fields):
         """Order a round of these, once all are ready for it."""

@@ -188,8 +188,21 @@ def test_a_peer_that_freezes_while_the_group_forms_holds_nobody_up(stage):
     job.finish(3)
 
 
-def test_a_hundred_resizes_leak_nothing(stage):
+@pytest.mark.skipif(os.environ.get("TEST_DEVICE") == "cuda", reason="for jobs that train over gloo")
+def test_a_transfer_that_gloo_never_gives_up_is_left_behind(stage):
     job = Job(stage, "ab")
+    job.train("ab")
+    survivor = job.pid("a")
+    job.arm("b", "bulk", "SIGSTOP")
+    stage.write("bulk", "")
+    job.lose("b")
+    assert job.train("ab").lost == 0
+    assert job.pid("a") == survivor
+    job.finish(2)
+
+
+def test_a_hundred_resizes_leak_nothing(stage):
+    job = Job(stage, "ab", "--timeout=15")  # now and then gloo holds a thread for this long
     job.train("ab")
     agent = Path("/proc", (stage.folder / "a.home/run/agent.pid").read_text().strip())
 
@@ -209,11 +222,14 @@ def test_a_hundred_resizes_leak_nothing(stage):
     resize(8)
     before = census()
     resize(100)
-    growth = {name: count - before[name] for name, count in census().items()}
-    # Anything that leaked once in each resize would show as 100. A thread may be just ending.
-    assert growth.pop("pages") < 2500
-    assert growth.pop("objects") < 50
-    assert max(growth.values()) <= 2, growth
+    growth, allowed = {}, {"pages": 2500, "objects": 50}
+
+    def is_back_to_normal():
+        """Anything that leaked once in each resize would show as 100. A thread may be just ending."""
+        growth.update({name: count - before[name] for name, count in census().items()})
+        return all(count <= allowed.get(name, 2) for name, count in growth.items())
+
+    until(is_back_to_normal, "no growth", timeout=30, explain=lambda: growth)
     job.finish(2)
 
 

@@ -3,6 +3,7 @@
 In the folder that it is given:
   steps/POD   one line for each commit of the pod's first process, as the probe writes, with the round's port
   fault-POD   "POINT SIGNAL": the pod's last process sends itself that signal on reaching that point, once
+  bulk        makes rank 0 send 256 MB at the end of the epoch
   finish      makes every rank return at the end of the epoch, and write result-RANK.pt
 """
 
@@ -12,6 +13,7 @@ import os
 import signal
 import socket
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -80,6 +82,7 @@ def main():
     parser.add_argument("--micro", type=int)
     parser.add_argument("--interval", type=float, help="between checkpoints; none are written without it")
     parser.add_argument("--log-before-commit", action="store_true")
+    parser.add_argument("--timeout", type=int, default=1800)
     parser.add_argument("--device", default=os.environ.get("TEST_DEVICE", "cpu"))
     options = parser.parse_args()
     folder, pod = options.folder, os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
@@ -98,8 +101,8 @@ def main():
             os.kill(os.getpid(), signal.Signals[words[1]])
 
     def tripping(function, point, when):
-        def wrapper(first, *arguments):
-            result = function(first, *arguments)
+        def wrapper(first, *arguments, **keywords):
+            result = function(first, *arguments, **keywords)
             if when(first, *arguments):
                 reach(point)
             return result
@@ -118,7 +121,20 @@ def main():
     state = elasticjob.State(begun=0, **parts, **saving)
     sampler = elasticjob.Sampler(state, SIZE, global_batch_size=BATCH, epochs=10**6, micro_batch_size=options.micro)
 
-    @elasticjob.run
+    def send_bulk():
+        """The receiver's fault strikes with the transfer under way."""
+        data = torch.full([1 << 28], int(dist.get_rank() == 0), dtype=torch.uint8)
+        if dist.get_rank() == 0:
+            dist.broadcast(data, 0)
+            return
+        transfer = dist.broadcast(data, 0, async_op=True)
+        while not data[0]:
+            time.sleep(0)
+        (folder / "bulk").unlink()
+        reach("bulk")
+        transfer.wait()
+
+    @elasticjob.run(timeout=timedelta(seconds=options.timeout))
     def train(state):
         ddp = DistributedDataParallel(state.model)
         entered = f"{os.environ.get('MASTER_PORT')}"
@@ -143,10 +159,12 @@ def main():
                     print(time.time(), dist.get_rank(), dist.get_world_size(), os.getpid(), entered, file=log)
             time.sleep(0.02)
             if state.step % sampler.steps_per_epoch == 0:
-                finish = torch.tensor([int((folder / "finish").exists())])
-                dist.all_reduce(finish)
-                if finish:
+                orders = torch.tensor([int((folder / name).exists()) for name in ("finish", "bulk")])
+                dist.all_reduce(orders)
+                if orders[0]:
                     return
+                if orders[1]:
+                    send_bulk()
 
     train(state)
     result = {name: parts[name].state_dict() for name in ("model", "adam")}

@@ -3,12 +3,12 @@
 import time
 
 
-def until(condition, what, timeout=90, explain=lambda: ""):
+def until(condition, what, timeout=90, explain=lambda: "", interval=0.1):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out after {timeout} s waiting for {what}\n{explain()}"
-        time.sleep(0.1)
+        time.sleep(interval)
     return value
 
 

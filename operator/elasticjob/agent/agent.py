@@ -165,7 +165,9 @@ class Agent(LocalElasticAgent):
         patience = _LEAST_PAUSE_PATIENCE if hung else max(_LEAST_PAUSE_PATIENCE, self._handler.grace)
         self._watch(lambda: not workers.any_can_pause, patience)
         if workers.any_can_pause:
-            log.warning("A worker has not come out of its step in %d s, and will be restarted.", patience)
+            log.warning("A worker has not come out of its step in %d s, and will be restarted from here:", patience)
+            workers.dump_stacks()
+            self._wait(lambda: workers.at_rest, _DUMP_SECONDS)
 
     def _dismiss(self) -> None:
         """Workers that have paused may be the last to hold the state, and get the time to save it."""

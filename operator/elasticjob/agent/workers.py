@@ -152,7 +152,8 @@ class Workers:
 
     def dump_stacks(self) -> None:
         for worker in self._workers:
-            worker.signal_group(reports.DUMP_SIGNAL)
+            if not worker.resident.paused:
+                worker.signal_group(reports.DUMP_SIGNAL)
 
     def abort(self) -> None:
         """Those that can pause are told to, and the others are killed."""

@@ -6,18 +6,18 @@ can all reach it, and none can pass the next. When all have, they abort. It cost
 
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from elasticjob.training.group import Group
+from elasticjob.training.replica import Replica
 
 _STRAGGLER_PATIENCE = 5
 _POLL_SECONDS = 0.002
 
 
 class Drain:
-    def __init__(self, group: Group, committed_step: Callable[[], int]) -> None:
-        self._group, self._committed_step = group, committed_step
+    def __init__(self, group: Group, replica: Replica) -> None:
+        self._group, self._replica = group, replica
         self._stopped = threading.Event()
         threading.Thread(target=self._agree, name="elasticjob-drain", daemon=True).start()
 
@@ -32,9 +32,9 @@ class Drain:
             while not self._stopped.wait(_POLL_SECONDS):
                 if self._group.aborted.is_set():
                     return
-                if store.check(["step"]) and self._committed_step() >= int(store.get("step")):
+                if store.check(["step"]) and self._replica.step >= int(store.get("step")):
                     break
-            store.compare_set("step", "", str(self._committed_step()))
+            store.compare_set("step", "", str(self._replica.step))
             if store.add("arrived", 1) == self._group.size:
                 store.set("all", "yes")
             while not store.check(["all"]) and not self._group.aborted.is_set():

@@ -5,6 +5,7 @@ import queue
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 from elasticjob import channel
 from elasticjob.training.drain import Drain
 from elasticjob.training.group import Group
+from elasticjob.training.replica import Replica
 
 _IDLE_SECONDS = 1
+_DIRTY_PATIENCE = 0.25
 
 
 @dataclass
@@ -22,15 +25,17 @@ class Round:
     reported_step: int  # as the job's status has it
     group: Group
     training: bool = False  # the hand-over is done
+    steps_lost: int = 0
+    stall_ms: int | None = None
     drain: Drain | None = None
 
 
 class Link:
-    def __init__(self, path: str, committed_step: Callable[[], int]) -> None:
+    def __init__(self, path: str, replica: Replica) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(None)
         self._socket.connect(path)
-        self._committed_step = committed_step
+        self._replica = replica
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
         self._listener = threading.Thread(target=self._listen, name="elasticjob-link", daemon=True)
         self._listener.start()
@@ -63,12 +68,20 @@ class Link:
                 current = _join(message)
                 self._rounds.put(current)
             elif current and message.kind == "drain" and current.training:
-                current.drain = current.drain or Drain(current.group, self._committed_step)
+                current.drain = current.drain or Drain(current.group, self._replica)
             elif current:
-                current.group.abort()
+                self._abort(current.group)
         if current:
-            current.group.abort()
+            self._abort(current.group)
         self._rounds.put(None)
+
+    def _abort(self, group: Group) -> None:
+        """A step that has reached its optimizer gets a moment to reach its commit."""
+        group.aborted.set()
+        deadline = time.monotonic() + _DIRTY_PATIENCE
+        while self._replica.dirty and not group.severed and time.monotonic() < deadline:
+            time.sleep(0.001)
+        group.abort()
 
 
 def _join(message: channel.Message) -> Round:

@@ -95,7 +95,7 @@ class _Training(Generic[Result]):
             return self._train(after_commit)
 
     def with_agent(self, path: str) -> Result:
-        link, trouble = Link(path, lambda: self._replica.step), None
+        link, trouble = Link(path, self._replica), None
         while current := link.next_round(trouble, when_idle=self._save_in_background):
             try:
                 result = self._take_part(current, link)
@@ -124,40 +124,48 @@ class _Training(Generic[Result]):
 
     def _take_part(self, current: Round, link: Link) -> Result:
         replica = self._replica
-        self._steps = Steps(replica, current.group.aborted.is_set)
+        self._steps = Steps(replica, current.group)
         devices = (tensor.device for tensor in trees.tensors(replica.export()).values())
-        current.group.form(self._timeout, gpu=next((device for device in devices if device.type == "cuda"), None))
-        started = time.monotonic()
+        gpu = next((device for device in devices if device.type == "cuda"), None)
+        current.group.form(self._timeout, gpu)
+        # NCCL can really be aborted, so on a GPU the script keeps the main thread, and its current device and stream.
+        resume = functools.partial(self._resume, current, link)
+        try:
+            return resume() if gpu else current.group.use(resume)
+        finally:
+            self._report(current, link)
+
+    def _resume(self, current: Round, link: Link) -> Result:
+        replica, started = self._replica, time.monotonic()
         idle_for = None if self._committed_at is None else started - self._committed_at
         resumed = handover.synchronize(replica, self._checkpoints, current.reported_step, idle_for)
-        if replica.dirty and self._steps.was_aborted():
+        if replica.dirty and self._steps.may_have_garbage():
             raise Interrupted
         replica.begin(current.number)
         current.training = True
 
-        stall_ms, report_at = None, 0.0
-
-        def report() -> None:
-            link.tell("progress", steps=replica.step, total=replica.total, lost=resumed.steps_lost, stall_ms=stall_ms)
+        current.steps_lost, report_at = resumed.steps_lost, 0.0
 
         def after_commit() -> None:
-            nonlocal stall_ms, report_at
+            nonlocal report_at
             now = self._committed_at = time.monotonic()
-            if stall_ms is None and resumed.idle_for is not None:
-                stall_ms = round(1000 * (resumed.idle_for + now - started))
+            if current.stall_ms is None and resumed.idle_for is not None:
+                current.stall_ms = round(1000 * (resumed.idle_for + now - started))
             if now >= report_at:
                 report_at = now + _REPORT_SECONDS
-                report()
+                self._report(current, link)
             if current.drain:
                 current.drain.stop_here()
             if current.drain or current.group.aborted.is_set():
                 raise Interrupted
 
-        report()
-        try:
-            return self._train(after_commit)
-        finally:
-            report()
+        self._report(current, link)
+        return self._train(after_commit)
+
+    def _report(self, current: Round, link: Link) -> None:
+        if current.training:
+            steps, total = self._replica.step, self._replica.total
+            link.tell("progress", steps=steps, total=total, lost=current.steps_lost, stall_ms=current.stall_ms)
 
     def _train(self, after_commit: Callable[[], None]) -> Result:
         replica, steps = self._replica, self._steps
@@ -184,9 +192,9 @@ class _Training(Generic[Result]):
 
     def _leave_round(self, current: Round) -> None:
         current.group.abort()
-        if self._steps.may_have_garbled_parameters and dist.is_initialized() and dist.get_rank() != 0:
+        if self._steps.may_have_garbled_parameters and current.group.rank != 0:
             self._replica.dirty = True
-        self._steps.discard_wrappers()
+        self._steps.discard()
         current.group.close()
         self._replica.roll_back()
 

@@ -15,14 +15,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from elasticjob.training import sharding
 from elasticjob.training.errors import Interrupted
+from elasticjob.training.group import Group
 from elasticjob.training.replica import Replica
 
 
 class Steps:
     """For one round."""
 
-    def __init__(self, replica: Replica, is_aborted: Callable[[], bool] | None) -> None:
-        self._replica, self._is_aborted = replica, is_aborted
+    def __init__(self, replica: Replica, group: Group | None) -> None:
+        self._replica, self._group = replica, group
+        self._hooks = ExitStack()
         self._stepped: set[int] = set()
         self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
@@ -31,37 +33,39 @@ class Steps:
     @contextmanager
     def watching(self, on_commit: Callable[[], None]) -> Iterator[None]:
         replica = self._replica
-        with ExitStack() as hooks:
+
+        def detach() -> None:
+            replica.on_commit, replica.interrupt_if_due = None, lambda: None
+
+        with self._hooks as hooks:
             hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
             hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
             hooks.enter_context(register_module_module_registration_hook(self._note_wrapper))
             replica.on_commit, replica.interrupt_if_due = on_commit, self._interrupt_if_due
-            try:
-                yield
-            finally:
-                replica.on_commit, replica.interrupt_if_due = None, lambda: None
+            hooks.callback(detach)
+            yield
 
     def commit(self) -> None:
         replica = self._replica
         if replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
-        if not self._stepped and torch.cuda.is_initialized() and self.was_aborted():
+        if not self._stepped and self.may_have_garbage():
             replica.dirty = True  # a GradScaler may have skipped the step because of garbage
             raise Interrupted
         self._stepped.clear()
         replica.settle()
         replica.step += 1
 
-    def was_aborted(self) -> bool:
-        """If not, all collectives so far were sound. The CPU runs ahead of a GPU, so this waits for it first."""
-        if self._is_aborted is None:
+    def may_have_garbage(self) -> bool:
+        """An aborted NCCL collective raises nothing, and the CPU runs ahead of it. So this waits for the GPU."""
+        if self._group is None or not torch.cuda.is_initialized():
             return False
-        if torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()
-        return self._is_aborted()
+        torch.cuda.current_stream().synchronize()
+        return self._group.severed
 
-    def discard_wrappers(self) -> None:
+    def discard(self) -> None:
         """An old DistributedDataParallel would go on reducing gradients, in a group that is gone."""
+        self._hooks.close()  # if the script's thread was left behind
         if self._wrappers:
             gc.collect()
         for wrapper in self._wrappers:
@@ -74,7 +78,7 @@ class Steps:
         return self._wrapped_on_gpu and not self._has_reduced
 
     def _interrupt_if_due(self) -> None:
-        if self._is_aborted and self._is_aborted() and not self._replica.dirty:
+        if self._group and self._group.aborted.is_set() and not self._replica.dirty:
             raise Interrupted
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -84,9 +88,13 @@ class Steps:
             return
         if id(optimizer) in self._stepped:
             raise RuntimeError("The optimizer stepped twice with no state.commit() between. Call it after each step.")
-        if self.was_aborted():
+        if self.may_have_garbage():
             raise Interrupted
-        self._has_reduced = self._replica.dirty = True
+        # Dirty first, so that an abort either is seen here or waits for the commit.
+        was_dirty, self._replica.dirty, self._has_reduced = self._replica.dirty, True, True
+        if self._group and self._group.aborted.is_set() and not was_dirty:
+            self._replica.dirty = False
+            raise Interrupted
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_ours.get(optimizer):
