@@ -25,6 +25,8 @@ class Member:
 
     def _obey(self):
         order = self._session.round
+        if order is None:
+            return
         if order.stop and self._registration.running:
             self.end_round("stopped")
         elif any(pod == self._pod for pod, _, _ in order.members):

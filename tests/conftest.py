@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# torch looks up the name of each address that it connects to. No test may depend on a name server, or call one.
+os.environ["RES_OPTIONS"] = "attempts:0"
 
 
 @pytest.hookimpl(tryfirst=True)

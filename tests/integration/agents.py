@@ -21,6 +21,7 @@ from tests.support.waiting import until
 
 # `make compat` points this at other releases of Python and torch.
 BIN = Path(os.environ.get("AGENT_PYTHON", sys.executable)).parent
+_INHERITED = ("RES_OPTIONS", "TEST_DEVICE", "NCCL_", "LD_")
 
 
 class Stage:
@@ -112,7 +113,7 @@ class Stage:
             "ELASTICJOB_HEARTBEAT_TIMEOUT": "3",
             "ELASTICJOB_WARM_START": str(warm).lower(),
             "PET_RDZV_BACKEND": "elasticjob",
-            **{name: value for name, value in os.environ.items() if name.startswith(("TEST_DEVICE", "NCCL_", "LD_"))},
+            **{name: value for name, value in os.environ.items() if name.startswith(_INHERITED)},
         } | env
         with (self.folder / f"{pod}.log").open("w") as log:
             process = subprocess.Popen([home / "launch", *command], cwd=self.folder, env=env, stdout=log, stderr=log)

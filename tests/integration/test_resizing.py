@@ -80,8 +80,10 @@ class Job:
     def finish(self, ranks):
         self.stage.write("finish", "")
         assert {self.stage.outcome(pod).result for pod in self.members} == {"succeeded"}
+        marks = set()
         for rank in range(ranks):
-            resizable.assert_undisturbed(self.stage.folder / f"result-{rank}.pt")
+            marks.add(resizable.assert_undisturbed(self.stage.folder / f"result-{rank}.pt"))
+        assert len(marks) == 1
 
 
 @pytest.mark.parametrize(

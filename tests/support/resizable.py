@@ -54,6 +54,18 @@ def build(device="cpu"):
     }, dataset
 
 
+def oddments(device, mark):
+    """Tensors of every awkward kind, filled with a mark. A hand-over must leave them all with the same one."""
+    holder = nn.Module()
+    shapes = {"large": (200, 200), "scalar": (), "empty": (0, 3), "odd": (3,)}
+    for name, shape in shapes.items():
+        for dtype in (torch.bfloat16, torch.int64):
+            holder.register_buffer(f"{name}{dtype.itemsize}", torch.full(shape, mark % 200, dtype=dtype, device=device))
+    holder.register_buffer("transposed", (torch.arange(40_000, device=device).view(400, 100) + mark % 200).t())
+    holder.register_buffer("tied", holder.large8)
+    return holder
+
+
 def step(parts):
     for name in ("adam", "counter", "decay"):
         parts[name].step()
@@ -61,7 +73,7 @@ def step(parts):
 
 
 def assert_undisturbed(file):
-    """That result is what one process gets with a plain loop over the same batches."""
+    """That result is what one process gets with a plain loop over the same batches. Returns its mark."""
     result, (parts, dataset) = torch.load(file, map_location="cpu"), build()
     sampler = elasticjob.Sampler(elasticjob.State(), SIZE, global_batch_size=BATCH, epochs=10**6)
     for _, batch in zip(range(result["step"]), sampler, strict=False):
@@ -72,7 +84,9 @@ def assert_undisturbed(file):
     torch.testing.assert_close(result["adam"]["state"], parts["adam"].state_dict()["state"], **exactly)
     epochs = result["step"] / sampler.steps_per_epoch
     torch.testing.assert_close(result["model"]["uses"], torch.full([SIZE], epochs).double(), **exactly)
+    torch.testing.assert_close(result["oddments"], oddments("cpu", int(result["oddments"]["scalar8"])).state_dict())
     assert result["begun"] == result["step"] > 0
+    return int(result["oddments"]["scalar8"])
 
 
 def main():
@@ -103,13 +117,15 @@ def main():
     def tripping(function, point, when):
         def wrapper(first, *arguments, **keywords):
             result = function(first, *arguments, **keywords)
-            if when(first, *arguments):
+            if when(first, *arguments, **keywords):
                 reach(point)
             return result
 
         return wrapper
 
-    dist.broadcast = tripping(dist.broadcast, "handover", lambda data, _: data.numel() == 8 * 8)  # the first bias
+    dist.broadcast = tripping(
+        dist.broadcast, "handover", lambda data, *_, **__: data.numel() == 200 * 200 * 2
+    )  # an oddment
     torch.save = tripping(torch.save, "checkpoint", lambda _, file: str(file).endswith("partial"))
     parts, dataset = build(options.device)
     parts["model"].layers[0].weight.register_hook(lambda _: reach("backward"))
@@ -118,7 +134,7 @@ def main():
         if options.interval is None
         else {"checkpoint_dir": folder / "saved", "checkpoint_interval": options.interval}
     )
-    state = elasticjob.State(begun=0, **parts, **saving)
+    state = elasticjob.State(begun=0, oddments=oddments(options.device, os.getpid()), **parts, **saving)
     sampler = elasticjob.Sampler(state, SIZE, global_batch_size=BATCH, epochs=10**6, micro_batch_size=options.micro)
 
     def send_bulk():
@@ -167,7 +183,7 @@ def main():
                     send_bulk()
 
     train(state)
-    result = {name: parts[name].state_dict() for name in ("model", "adam")}
+    result = {name: parts[name].state_dict() for name in ("model", "adam")} | {"oddments": state.oddments.state_dict()}
     torch.save(result | {"step": state.step, "begun": state.begun}, folder / f"result-{dist.get_rank()}.pt")
 
 

@@ -17,8 +17,10 @@ VERSION_1 = {
         2, "failed", 0, 1, "t"
     ),
     b'{"version":1,"number":2,"stop":"drain","grace":90}': Round(2, "drain", 90),
-    b'{"version":1,"number":3,"members":[["w",8,"r"]],"host":"h","port":4,"cause":"c","restarts":1,"max_restarts":6,'
-    b'"steps":7}': Round(3, None, 0, (("w", 8, "r"),), "h", 4, "c", 1, 6, 7),
+    b'{"version":1,"number":3,"members":[["w-","7 2",8,"r"],["","x",1,"r"]],"host":"h","port":4,"cause":"c",'
+    b'"restarts":1,"max_restarts":6,"steps":7}': Round(
+        3, None, 0, (("w-7", 8, "r"), ("w-2", 8, "r"), ("x", 1, "r")), "h", 4, "c", 1, 6, 7
+    ),
     b'{"version":1,"round":2,"steps":9}': Progress(2, 9),
     b'{"version":1,"round":2,"steps":9,"in_place":true,"total":20,"lost":1,"stall_ms":80}': Progress(
         2, 9, True, 20, 1, 80
@@ -46,8 +48,9 @@ def test_version_1_is_read_and_written_unchanged(data, record):
         (b'{"version":1,"number":-1}', "number"),
         (b'{"version":1,"number":1,"stop":"explode"}', "stop"),
         (b'{"version":1,"number":1,"members":[["w",1]]}', "members"),
-        (b'{"version":1,"number":1,"members":[["w",true,"r"]]}', "members"),
-        (b'{"version":1,"number":1,"members":["abc"]}', "members"),
+        (b'{"version":1,"number":1,"members":[["","w",true,"r"]]}', "members"),
+        (b'{"version":1,"number":1,"members":["abcd"]}', "members"),
+        (b'{"version":1,"number":1,"members":[["w","' + b" " * 20_000 + b'",1,"r"]]}', "members"),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
-_WAITS_FOR_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")
+_WAITS_FOR_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", "/training/transfer.py")
 
 
 def call(

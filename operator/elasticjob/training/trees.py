@@ -24,10 +24,14 @@ def replace(tree: Any, kind: type[Leaf], change: Callable[[Path, Leaf], Any], pa
     return tree
 
 
-def tensors(tree: Any) -> dict[Path, Tensor]:
-    found: dict[Path, Tensor] = {}
-    replace(tree, Tensor, found.__setitem__)
+def leaves(tree: Any, kind: type[Leaf]) -> dict[Path, Leaf]:
+    found: dict[Path, Leaf] = {}
+    replace(tree, kind, found.__setitem__)
     return found
+
+
+def tensors(tree: Any) -> dict[Path, Tensor]:
+    return leaves(tree, Tensor)
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -17,7 +17,9 @@ class Plan:
         self.snapshot = snapshot
         self.now = now
         self.spec = snapshot.job.spec
-        self.status = snapshot.job.status.model_copy(deep=True)
+        # Workers are flat, and a deep copy of a thousand would take most of a pass.
+        self.status = snapshot.job.status.model_copy(update={"workers": []}).model_copy(deep=True)
+        self.status.workers = [worker.model_copy() for worker in snapshot.job.status.workers]
         self.view = snapshot.rendezvous if isinstance(snapshot.rendezvous, View) else None
         self.outage = snapshot.rendezvous if isinstance(snapshot.rendezvous, Outage) else None
 

@@ -6,10 +6,12 @@ version fields are only added, with defaults, and unknown ones are ignored.
 
 import json
 from dataclasses import MISSING, dataclass, fields
+from itertools import groupby
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 VERSION = 1
 MAX_TEXT = 2000
+MAX_MEMBERS = 10_000
 
 PREFIX = "/elasticjob/"
 MEMBERS = f"{PREFIX}members/"  # then the pod's name; held under the member's lease
@@ -86,6 +88,8 @@ Record = TypeVar("Record", Registration, Outcome, Round, Progress)
 
 def encode(record: Registration | Outcome | Round | Progress) -> bytes:
     values = {f.name: getattr(record, f.name) for f in fields(record) if getattr(record, f.name) != f.default}
+    if "members" in values:
+        values["members"] = _packed(values["members"])
     return json.dumps({"version": VERSION, **values}, separators=(",", ":")).encode()
 
 
@@ -113,7 +117,7 @@ def _checked(value: Any, expected: Any) -> Any:
             raise TypeError
         return value
     if expected == Members and isinstance(value, list):
-        return _checked_members(value)
+        return _unpacked(value)
     origin, options = get_origin(expected), get_args(expected)
     if value is None and type(None) in options:
         return None
@@ -124,15 +128,24 @@ def _checked(value: Any, expected: Any) -> Any:
     raise TypeError
 
 
-def _checked_members(rows: list[Any]) -> Members:
-    """By column, which is ten times as quick: every member of a round reads every row."""
-    if not rows:
-        return ()
-    if set(map(type, rows)) != {list} or set(map(len, rows)) != {3}:
-        raise TypeError
-    pods, procs, roles = zip(*rows, strict=True)
-    if set(map(type, pods + roles)) != {str} or set(map(type, procs)) != {int}:
-        raise TypeError
-    if max(map(len, pods + roles)) > MAX_TEXT or min(procs) < 0 or max(procs) >= 2**53:
-        raise TypeError
-    return tuple(map(tuple, rows))
+def _packed(members: Members) -> list[tuple[str, str, int, str]]:
+    """Every member reads every row, so rows that differ only in the name's last part are written as one."""
+    runs = groupby(members, key=lambda member: (member[0][: member[0].rfind("-") + 1], *member[1:]))
+    return [(stem, " ".join(pod[len(stem) :] for pod, _, _ in run), procs, role) for (stem, procs, role), run in runs]
+
+
+def _unpacked(runs: list[Any]) -> Members:
+    members: list[tuple[str, int, str]] = []
+    for run in runs:
+        if type(run) is not list or len(run) != 4 or type(run[1]) is not str:
+            raise TypeError
+        stem, endings, procs, role = (
+            _checked(run[0], str),
+            run[1].split(" "),
+            _checked(run[2], int),
+            _checked(run[3], str),
+        )
+        if len(members) + len(endings) > MAX_MEMBERS:
+            raise TypeError
+        members += [(stem + ending, procs, role) for ending in endings]
+    return tuple(members)
