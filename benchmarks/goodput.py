@@ -10,7 +10,7 @@ from tests.support.api import ROOT
 
 CALM, PERIOD, OUTAGE, FAULTS = 20, 30, 10, 3
 END = CALM + FAULTS * PERIOD
-SAVE_EVERY = 100  # steps, which is about 10 seconds
+SAVE_EVERY = 20  # steps, which is about 2 seconds: far more often than a real model could
 PLOT = ROOT / "docs/goodput.svg"
 LABELS = {"Torchrun": "Stock torchrun, with eviction", "Managed": "Managed launcher", "Library": "In-script library"}
 

@@ -52,14 +52,15 @@ class Trial:
             yield
             self.settle(nodes, before)
 
-    def run_once(self):
+    def run_once(self, repeat):
         cluster, job = self.cluster, self.job
         with self.change("Scale down", 2):
             job.edit(replicas=2)
         with self.change("Scale up", 3):
             job.edit(replicas=3)
         with self.change("Worker process killed", 3):
-            os.kill(self.worker_process(job.members()[-1]), signal.SIGKILL)
+            # Not the same node twice in a row, or the job would shun it.
+            os.kill(self.worker_process(job.members()[1 + repeat % 2]), signal.SIGKILL)
         with self.change("Pod deleted", 3):
             cluster.delete_pod(job, job.members()[-1])
 
@@ -96,7 +97,7 @@ def stalls_of(contender, repeats):
         trial.settle(3)
         for repeat in range(repeats):
             progress(f"{contender}, {repeat + 1} of {repeats}")
-            trial.run_once()
+            trial.run_once(repeat)
         numbers = [step.number for step in job.steps(job.members()[0])]
     repeated = sum(max(0, earlier + 1 - later) for earlier, later in pairwise(numbers))
     return {name: median(seconds) for name, seconds in trial.seconds.items()} | {LOST: repeated}
