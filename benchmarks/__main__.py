@@ -1,9 +1,17 @@
 import argparse
 import sys
+from functools import partial
 
 from benchmarks import goodput, handover, rounds, stalls, steady
 
-BENCHMARKS = {"stalls": stalls, "steady": steady, "goodput": goodput, "handover": handover, "rounds": rounds}
+BENCHMARKS = {
+    "resizes": partial(stalls.measure, stalls.Trial.resize),
+    "faults": partial(stalls.measure, stalls.Trial.inflict_faults),
+    "steady": steady.measure,
+    "goodput": goodput.measure,
+    "handover": handover.measure,
+    "rounds": rounds.measure,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits with 1 if a target is missed.")
 parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
@@ -12,7 +20,7 @@ options = parser.parse_args()
 
 missed = []
 for name in options.only:
-    for table in BENCHMARKS[name].measure(options.repeats):
+    for table in BENCHMARKS[name](options.repeats):
         print(f"\n{table}\n", flush=True)
         missed += table.missed
 sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)

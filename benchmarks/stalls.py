@@ -52,17 +52,20 @@ class Trial:
             yield
             self.settle(nodes, before)
 
-    def run_once(self, repeat):
+    def resize(self, repeat):
         cluster, job = self.cluster, self.job
         with self.change("Scale down", 2):
             job.edit(replicas=2)
         with self.change("Scale up", 3):
             job.edit(replicas=3)
+        with self.change("Pod deleted", 3):
+            cluster.delete_pod(job, job.members()[-1])
+
+    def inflict_faults(self, repeat):
+        cluster, job = self.cluster, self.job
         with self.change("Worker process killed", 3):
             # Not the same node twice in a row, or the job would shun it.
             os.kill(self.worker_process(job.members()[1 + repeat % 2]), signal.SIGKILL)
-        with self.change("Pod deleted", 3):
-            cluster.delete_pod(job, job.members()[-1])
 
         # The lost node keeps its place until the survivors have resumed, so no replacement fits.
         node = job.node_of(victim := job.members()[-1])
@@ -91,27 +94,29 @@ class Trial:
         raise LookupError(f"{pod} has no process {inner}")
 
 
-def stalls_of(contender, repeats):
+def stalls_of(contender, events, repeats):
     with running(contender, {"WORK": 0.06}) as (cluster, job):
         trial = Trial(cluster, job)
         trial.settle(3)
         for repeat in range(repeats):
             progress(f"{contender}, {repeat + 1} of {repeats}")
-            trial.run_once(repeat)
+            events(trial, repeat)
         numbers = [step.number for step in job.steps(job.members()[0])]
     repeated = sum(max(0, earlier + 1 - later) for earlier, later in pairwise(numbers))
     return {name: median(seconds) for name, seconds in trial.seconds.items()} | {LOST: repeated}
 
 
-def measure(repeats):
-    found = {contender: stalls_of(contender, repeats) for contender in reversed(CONTENDERS)}
+def measure(events, repeats):
+    """`events` is `Trial.resize` or `Trial.inflict_faults`."""
+    found = {contender: stalls_of(contender, events, repeats) for contender in reversed(CONTENDERS)}
+    happened = found[CONTENDERS[0]]
     table = Table("Event", *CONTENDERS, "Targets")
-    for name, (for_managed, for_library) in FRACTIONS.items():
+    for name, (for_managed, for_library) in (item for item in FRACTIONS.items() if item[0] in happened):
         baseline, *ours = (found[contender][name] for contender in CONTENDERS)
         cells = (f"{seconds:.2f} s (1/{baseline / seconds:.0f})" for seconds in ours)
         met = ours[0] <= baseline / for_managed and ours[1] <= baseline / for_library
         table.add(name, f"{baseline:.1f} s", *cells, f"1/{for_managed}, 1/{for_library}", met=met)
-    for name, margins in MARGINS.items():
+    for name, margins in (item for item in MARGINS.items() if item[0] in happened):
         seconds = {contender: found[contender][name] for contender in CONTENDERS}
         limits = {contender: HEARTBEAT_TIMEOUT + margin for contender, margin in margins.items()}
         met = all(seconds[contender] <= limit for contender, limit in limits.items())

@@ -69,8 +69,8 @@ def train_in_place():
         ddp = DistributedDataParallel(model)
         for batch in DataLoader(data, batch_sampler=sampler):
             learn(ddp, batch, sampler.loss_weight)
+            end_step(state.step + 1)
             state.commit()
-            end_step(state.step)
 
     train(state)
 

@@ -50,6 +50,7 @@ class ProbeJob(Job):
     """`{script}` in a command stands for the script and its folder."""
 
     def __init__(self, api, namespace, name, command, container, pod, script, sidecar=False, **spec):
+        self._steps = {}
         self.folder = Path(tempfile.mkdtemp(dir=os.environ["SHARED_DIR"]))
         for folder in (self.folder, self.folder / "steps", self.folder / "starts"):
             folder.mkdir(exist_ok=True)
@@ -78,9 +79,12 @@ class ProbeJob(Job):
         (self.folder / f".{name}").rename(self.folder / name)
 
     def steps(self, pod):
-        file = self.folder / "steps" / pod
-        lines = file.read_text().split("\n")[:-1] if file.exists() else []
-        return [Step(float(t), int(r), int(w), int(p), g, *map(int, n)) for t, r, w, p, g, *n in map(str.split, lines)]
+        """Only new lines are parsed, or waiting for a step would take a core from the job."""
+        file, steps = self.folder / "steps" / pod, self._steps.setdefault(pod, [])
+        for line in file.read_text().split("\n")[len(steps) : -1] if file.exists() else []:
+            at, rank, world, pid, group, *number = line.split()
+            steps.append(Step(float(at), int(rank), int(world), int(pid), group, *map(int, number)))
+        return list(steps)
 
     def pods_that_started(self):
         return {file.name for file in (self.folder / "starts").iterdir()}

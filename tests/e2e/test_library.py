@@ -8,7 +8,7 @@ from tests.support import resizable
 
 @disruptive
 def test_a_cut_node_a_suspension_and_the_loss_of_every_node_leave_the_weights_of_an_undisturbed_run(cluster):
-    command = ["torchrun", "{script}", "--interval=2"]
+    command = ["torchrun", "{script}", "--interval=3600"]
     job = cluster.run(script=resizable.__file__, command=command, warm=True, checkpointGraceSeconds=20)
     first, *survivors = job.until_training(3)
 
@@ -26,7 +26,7 @@ def test_a_cut_node_a_suspension_and_the_loss_of_every_node_leave_the_weights_of
 
     job.edit(suspend=True, replicas=2)
     job.until(lambda: not job.children("pods"), "the pods to go")
-    assert (job.folder / f"saved/step-{len(job.steps(survivors[0])) + 1:09d}.pt").exists()
+    assert max(int(path.stem[5:]) for path in job.folder.glob("saved/*.pt")) >= len(job.steps(survivors[0]))
     job.edit(suspend=False)
     members = job.until_training(2, after_round=3)
     assert measured_round()["stepsLost"] == 0

@@ -4,6 +4,7 @@ The base class still starts the workers, with its environment, logs, events and 
 its loop, which restarts by itself and can stop workers in only one way.
 """
 
+import inspect
 import logging
 import os
 import signal
@@ -102,7 +103,7 @@ class Agent(LocalElasticAgent):
             super()._start_workers(group)
         self._wait(lambda: workers.at_rest or self._signal)
         workers.end_round()
-        self._stop_workers(group)
+        self._close_round(group)
 
     def _supervise(self) -> RunResult | None:
         """Sees one round through, and reports on it. Returns a result if a worker ended it by exiting."""
@@ -137,7 +138,7 @@ class Agent(LocalElasticAgent):
         self._report_progress(now=True)
         log.info("Round %d: %s", outcome.round, outcome.result)
         handler.report(outcome)
-        self._stop_workers(group)
+        self._close_round(group)
         return run
 
     def _stop_as_told(self) -> Result:
@@ -168,6 +169,11 @@ class Agent(LocalElasticAgent):
             log.warning("A worker has not come out of its step in %d s, and will be restarted from here:", patience)
             workers.dump_stacks()
             self._wait(lambda: workers.at_rest, _DUMP_SECONDS)
+
+    def _close_round(self, group: WorkerGroup) -> None:
+        """Some releases shut the handler down too, unless they are told that this is a restart."""
+        stop: Any = self._stop_workers
+        stop(group, **({"is_restart": True} if "is_restart" in inspect.signature(stop).parameters else {}))
 
     def _dismiss(self) -> None:
         """Workers that have paused may be the last to hold the state, and get the time to save it."""
