@@ -218,13 +218,16 @@ def test_a_hundred_resizes_leak_nothing(stage):
         resize(2)
         (stage.folder / "census").unlink()
         worker = map(int, re.findall(r"^census (.*)", stage.log("a"), re.MULTILINE)[-1].split())
-        counts = dict(zip(("threads", "descriptors", "objects", "pages"), worker, strict=True))
+        counts = dict(zip(("threads", "descriptors", "objects", "bytes"), worker, strict=True))
         return counts | {f"agent's {kind}": len(list((agent / kind).iterdir())) for kind in ("task", "fd")}
 
+    # The first failed collective, like the first resize, fills some caches.
+    job.arm("b", "forward", "SIGKILL")
+    stage.outcome("a")
     resize(8)
     before = census()
     resize(100)
-    growth, allowed = {}, {"pages": 2500, "objects": 50}
+    growth, allowed = {}, {"bytes": 200_000, "objects": 50}
 
     def is_back_to_normal():
         """Anything that leaked once in each resize would show as 100. A thread may be just ending."""

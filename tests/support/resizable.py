@@ -8,6 +8,7 @@ In the folder that it is given:
 """
 
 import argparse
+import ctypes
 import gc
 import os
 import signal
@@ -25,6 +26,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import elasticjob
 
 SIZE, BATCH = 37, 12  # the last batch of an epoch has one sample, which is fewer than any world
+MALLOC_INFO = ctypes.CDLL(None).mallinfo2
 
 
 class Model(nn.Module):
@@ -89,6 +91,19 @@ def assert_undisturbed(file):
     return int(result["oddments"]["scalar8"])
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def census():
+    """Threads, descriptors, objects, and bytes allocated. Unlike resident pages, those leave out malloc's caches."""
+    gc.collect()
+    MALLOC_INFO.restype = MallocInfo
+    counts = MALLOC_INFO().counts
+    kinds = (len(list(Path("/proc/self", kind).iterdir())) for kind in ("task", "fd"))
+    return *kinds, len(gc.get_objects()), counts[4] + counts[7]
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
@@ -102,6 +117,7 @@ def main():
     folder, pod = options.folder, os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
     local_rank, procs = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     os.environ["NCCL_HOSTID"] = f"{pod}-{local_rank}"  # or NCCL would not let ranks share a GPU
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "10"  # a ring of past collectives, which looks like a leak while it fills
     torch.set_num_threads(1)
 
     def reach(point):
@@ -155,9 +171,7 @@ def main():
         ddp = DistributedDataParallel(state.model)
         entered = f"{os.environ.get('MASTER_PORT')}"
         if (folder / "census").exists():
-            gc.collect()
-            counts = [len(list(Path("/proc/self", kind).iterdir())) for kind in ("task", "fd")]
-            print("census", *counts, len(gc.get_objects()), Path("/proc/self/statm").read_text().split()[1])
+            print("census", *census())
         loader = DataLoader(dataset, batch_sampler=sampler, num_workers=options.loaders)
         for batches in sampler.steps(loader, ddp):
             state.begun += 1

@@ -84,6 +84,8 @@ class Workers:
 
     def poll(self) -> None:
         for rank, worker in enumerate(self._workers):
+            if worker.exit_code is None:
+                worker.exit_code = worker.process.returncode  # one that outlasted our kill, and torchelastic collected
             if worker.exit_code is not None:
                 continue
             ended = os.waitid(os.P_PID, worker.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
