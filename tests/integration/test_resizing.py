@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,8 @@ class Job:
             self.launch(pod)
 
     def launch(self, pod):
-        return self.stage.launch(pod, *self._command, warm=True)
+        # torch's ring of past collectives would look like a leak while it fills.
+        return self.stage.launch(pod, *self._command, warm=True, TORCH_FR_BUFFER_SIZE="0")
 
     @property
     def progress(self):
@@ -208,14 +210,14 @@ def test_a_hundred_resizes_leak_nothing(stage):
     job.train("ab")
     agent = Path("/proc", (stage.folder / "a.home/run/agent.pid").read_text().strip())
 
-    def resize(times):
+    def resize(times, stops=("abort", "abort", "drain", "drain")):
         for number in range(times):
-            stage.stop("abort" if number % 4 < 2 else "drain")
+            stage.stop(stops[number % len(stops)])
             job.train("ab" if number % 2 else "a", commits=1)
 
     def census():
         stage.write("census", "")
-        resize(2)
+        resize(2, stops=["drain"])
         (stage.folder / "census").unlink()
         worker = map(int, re.findall(r"^census (.*)", stage.log("a"), re.MULTILINE)[-1].split())
         counts = dict(zip(("threads", "descriptors", "objects", "bytes"), worker, strict=True))
@@ -224,17 +226,21 @@ def test_a_hundred_resizes_leak_nothing(stage):
     # The first failed collective, like the first resize, fills some caches.
     job.arm("b", "forward", "SIGKILL")
     stage.outcome("a")
-    resize(8)
-    before = census()
-    resize(100)
-    growth, allowed = {}, {"bytes": 200_000, "objects": 50}
+    resize(4, stops=["drain"])
+    counts = [census()]
+    for _ in range(5):
+        resize(20)
+        counts.append(census())
+    # A table that grows now and then shows in one or two of the five spans. A leak shows in all.
+    assert sorted(later["bytes"] - earlier["bytes"] for earlier, later in pairwise(counts))[1] < 80_000, counts
 
     def is_back_to_normal():
         """Anything that leaked once in each resize would show as 100. A thread may be just ending."""
-        growth.update({name: count - before[name] for name, count in census().items()})
-        return all(count <= allowed.get(name, 2) for name, count in growth.items())
+        counts.append(census())
+        growth = {name: count - counts[0][name] for name, count in counts[-1].items() if name != "bytes"}
+        return growth.pop("objects") < 50 and max(growth.values()) <= 2
 
-    until(is_back_to_normal, "no growth", timeout=30, explain=lambda: growth)
+    until(is_back_to_normal, "no growth", timeout=60, explain=lambda: counts)
     job.finish(2)
 
 

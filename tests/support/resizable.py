@@ -117,7 +117,6 @@ def main():
     folder, pod = options.folder, os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
     local_rank, procs = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     os.environ["NCCL_HOSTID"] = f"{pod}-{local_rank}"  # or NCCL would not let ranks share a GPU
-    os.environ["TORCH_FR_BUFFER_SIZE"] = "10"  # a ring of past collectives, which looks like a leak while it fills
     torch.set_num_threads(1)
 
     def reach(point):
