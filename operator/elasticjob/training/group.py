@@ -45,6 +45,8 @@ class Group:
     def form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
         # NCCL's watchdog would end the process, and the state with it.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        if gpu:
+            torch.cuda.set_device(gpu)  # the script may not have, and each step waits for the current one
 
         def is_beyond_help(thread: threading.Thread) -> bool:
             if not self.aborted.is_set():
