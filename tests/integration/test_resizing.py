@@ -46,13 +46,13 @@ class Job:
     def pid(self, pod):
         return self.commits(pod)[-1][0]
 
-    def begin(self, pods):
+    def begin(self, pods, **fields):
         self.members = pods
-        return self.stage.begin(*pods, grace=60, steps=self.progress.steps if self.progress else 0)
+        return self.stage.begin(*pods, grace=60, **{"steps": self.progress.steps if self.progress else 0} | fields)
 
-    def train(self, pods, commits=2):
+    def train(self, pods, commits=2, **fields):
         """Returns the round's progress."""
-        order = self.begin(pods)
+        order = self.begin(pods, **fields)
 
         def have_committed():
             return all([port for _, port in self.commits(pod)].count(order.port) >= commits for pod in pods)
@@ -95,7 +95,7 @@ def test_a_fault_at_any_point_of_a_step_costs_no_step_and_no_survivors_process(s
     job = Job(stage, pods, "--interval=0.1", *options, procs=procs)
     job.train(pods)
     points = ["forward", "backward", "stepped", "handover", "checkpoint"]
-    faults = [(point, place) for point in points for place in (0, -1) if (point, place) != ("checkpoint", -1)]
+    faults = [(point, place) for point in points for place in (-1, 0)]
     for number, (point, place) in enumerate(faults):
         victim, fault = pods[place], "SIGSTOP" if number % 4 in (0, 3) else "SIGKILL"
         survivors = pods.replace(victim, "")
@@ -111,7 +111,8 @@ def test_a_fault_at_any_point_of_a_step_costs_no_step_and_no_survivors_process(s
         before = [job.pid(pod) for pod in survivors]
         job.lose(victim)
         if point != "handover" or victim != pods[:-1]:  # else the only whole copy is in the victim's other process
-            assert job.train(survivors).lost == 0, (point, victim)
+            # Of the steps that any survivor has committed. The victim may have been one ahead.
+            assert job.train(survivors, steps=0).lost == 0, (point, victim)
             job.drain()
         assert job.train(pods).lost == 0, (point, victim)
         assert [job.pid(pod) for pod in survivors] == before, (point, victim)
@@ -127,6 +128,8 @@ def test_dirty_ranks_never_donate_and_the_last_holders_save_before_they_leave(st
 
     # The survivor has stepped, and is waiting for the other to log. Only a checkpoint is whole.
     job.arm("a", "stepped", "SIGSTOP")
+    stage.until(lambda: not (stage.folder / "fault-a").exists(), "a to freeze")
+    stage.until(lambda: len({(stage.folder / f"stepped-{pod}").read_text() for pod in "ab"}) == 1, "b to step")
     job.lose("a")
     reached, saved = job.progress.steps, max(int(path.stem[5:]) for path in stage.folder.glob("saved/*.pt"))
     assert job.train("b").lost == reached - saved > 0

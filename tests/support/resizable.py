@@ -152,6 +152,13 @@ def main():
     state = elasticjob.State(begun=0, oddments=oddments(options.device, os.getpid()), **parts, **saving)
     sampler = elasticjob.Sampler(state, SIZE, global_batch_size=BATCH, epochs=10**6, micro_batch_size=options.micro)
 
+    def pause():
+        """Rank 0 starts its checkpoints at a commit, so this is when another rank can be lost during one."""
+        for _ in range(10):
+            time.sleep(0.002)
+            if dist.get_rank() and (folder / f"fault-{pod}").exists() and any(folder.glob("saved/*.claim")):
+                reach("checkpoint")
+
     def send_bulk():
         """The receiver's fault strikes with the transfer under way."""
         data = torch.full([1 << 28], int(dist.get_rank() == 0), dtype=torch.uint8)
@@ -179,6 +186,8 @@ def main():
                 reach("forward")
                 (ddp(*(tensor.to(options.device) for tensor in batch), size) * sampler.loss_weight).backward()
             step(parts)
+            if options.log_before_commit:
+                (folder / f"stepped-{pod}").write_text(str(state.step))
             reach("stepped")
             if options.log_before_commit:
                 dist.all_reduce(torch.zeros(1))
@@ -186,7 +195,7 @@ def main():
             if local_rank == 0:
                 with (folder / "steps" / pod).open("a") as log:
                     print(time.time(), dist.get_rank(), dist.get_world_size(), os.getpid(), entered, file=log)
-            time.sleep(0.02)
+            pause()
             if state.step % sampler.steps_per_epoch == 0:
                 orders = torch.tensor([int((folder / name).exists()) for name in ("finish", "bulk")])
                 dist.all_reduce(orders)

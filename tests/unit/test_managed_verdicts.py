@@ -178,10 +178,11 @@ def test_a_lost_state_fails_the_job_at_once(scene):
     assert scene.message("Failed").endswith("Give State a folder.")
 
 
-def test_an_error_in_the_step_that_a_resize_waits_for_is_counted_once(scene):
+@pytest.mark.parametrize("peer_says", [(1, BROKEN_CONNECTION), (134, "")])
+def test_an_error_in_the_step_that_a_resize_waits_for_is_counted_once(scene, peer_says):
     scene.busy = {0, 1, 2}
     scene.edit(replicas=2)
-    scene.wait().report(1, "failed", 1, BROKEN_CONNECTION)
+    scene.wait().report(1, "failed", *peer_says)
     assert scene.wait().counters == (0, 0)
     scene.report(0, "failed", 1, "ValueError: NaN")
     assert (scene.wait(3).counters, scene.verdicts) == ((1, 0), ["WorkerFailed", None])

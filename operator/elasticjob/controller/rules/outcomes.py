@@ -100,7 +100,9 @@ def _judge_failure_in_resize(plan: Plan, orders: Orders) -> None:
         return
     outcomes = _of_latest_round(plan, orders)
     for worker in status.ranked_workers:
-        if (outcome := outcomes.get(worker.name)) and outcome.result == "failed" and not _is_collateral(outcome):
+        outcome = outcomes.get(worker.name)
+        # A death by signal says too little: NCCL aborts a process whose peer was stopped a moment before it.
+        if outcome and 0 < (outcome.exit_code or 0) < 128 and not _is_collateral(outcome):
             rounds.reopen(plan)
             policy.judge(plan, causes.of_outcome(worker, outcome))
             return
