@@ -11,7 +11,7 @@ spec:
       containers:
         - name: trainer
           image: localhost/trainer:cpu  # any image with PyTorch
-          command: [torchrun, /code/train.py, --checkpoint=/checkpoints/spirals.pt, --steps=1400, --pause=0.05]
+          command: [torchrun, /code/train.py, --checkpoint=/checkpoints/spirals.pt, --steps=800, --pause=0.05]
           volumeMounts:
             - {name: code, mountPath: /code}
             - {name: checkpoints, mountPath: /checkpoints}

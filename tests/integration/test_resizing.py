@@ -235,13 +235,13 @@ def test_a_hundred_resizes_leak_nothing(stage):
         resize(20)
         counts.append(census())
     # A table that grows now and then shows in one or two of the five spans. A leak shows in all.
-    assert sorted(later["bytes"] - earlier["bytes"] for earlier, later in pairwise(counts))[1] < 80_000, counts
+    for name, allowed in {"objects": 10, "bytes": 80_000}.items():
+        assert sorted(later[name] - earlier[name] for earlier, later in pairwise(counts))[1] < allowed, counts
 
     def is_back_to_normal():
         """Anything that leaked once in each resize would show as 100. A thread may be just ending."""
         counts.append(census())
-        growth = {name: count - counts[0][name] for name, count in counts[-1].items() if name != "bytes"}
-        return growth.pop("objects") < 50 and max(growth.values()) <= 2
+        return all(counts[-1][name] - counts[0][name] <= 2 for name in counts[0].keys() - {"objects", "bytes"})
 
     until(is_back_to_normal, "no growth", timeout=60, explain=lambda: counts)
     job.finish(2)
