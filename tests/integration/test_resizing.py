@@ -224,6 +224,7 @@ def test_a_hundred_resizes_leak_nothing(stage):
         (stage.folder / "census").unlink()
         worker = map(int, re.findall(r"^census (.*)", stage.log("a"), re.MULTILINE)[-1].split())
         counts = dict(zip(("threads", "descriptors", "objects", "bytes"), worker, strict=True))
+        counts["b's threads"] = int(re.findall(r"^census (\d+)", stage.log("b"), re.MULTILINE)[-1])
         return counts | {f"agent's {kind}": len(list((agent / kind).iterdir())) for kind in ("task", "fd")}
 
     # The first failed collective, like the first resize, fills some caches.
