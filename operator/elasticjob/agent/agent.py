@@ -201,10 +201,8 @@ class Agent(LocalElasticAgent):
 
     def _wait(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
         """An order, a signal, or a worker's exit or message wakes this at once. The interval is for the reports."""
-        interval, deadline = (
-            min(self._worker_group.spec.monitor_interval, _PROGRESS_SECONDS),
-            time.monotonic() + timeout,
-        )
+        interval = min(self._worker_group.spec.monitor_interval, _PROGRESS_SECONDS)
+        deadline = time.monotonic() + timeout
         while True:
             self._workers.poll()
             if done() or (left := deadline - time.monotonic()) <= 0:
