@@ -1,6 +1,6 @@
 # Every target does its own set-up, and caches it. See CONTRIBUTING.md.
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit integration e2e compat bench generate lock cluster cluster-down machine tools venv images
+.PHONY: help demo test lint unit integration e2e chaos compat bench generate lock cluster cluster-down machine tools venv images
 .NOTPARALLEL:
 
 BIN := .venv/bin
@@ -34,6 +34,10 @@ integration: venv tools ## Wiring, against a real API server and etcd
 
 e2e: venv images ## The promises, on real nodes
 	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) tests/e2e $(ARGS)
+
+chaos: venv images ## Random faults against several jobs; FAULTS=200 and SEED=1 can be set
+	@CHAOS_JOBS=3 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
+		$(WITH_CLUSTER) $(BIN)/pytest --capture=no tests/e2e/test_chaos.py $(ARGS)
 
 compat: venv tools ## The agent's and the library's tests on the oldest and the newest supported Python and torch
 	@hack/compat $(ARGS)

@@ -1843,6 +1843,13 @@ spec:
                               items: {type: integer, minimum: 1, maximum: 255}
                   progressTimeoutSeconds: {type: integer, description: 'Managed only. With no optimizer step for this long, every worker''s stack is logged and the round fails.', minimum: 1, maximum: 31536000}
                 default: {}
+              scheduling:
+                type: object
+                description: How the job shares the cluster with others.
+                properties:
+                  surplusPriorityClassName: {type: string, description: 'For the pods above the minimum, so that other jobs can preempt them. The chart has elasticjob-surplus.', maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
+                  gangTimeoutSeconds: {type: integer, description: 'A job that holds only part of its minimum for this long frees those nodes, and tries again after a pause.', minimum: 1, maximum: 86400}
+                default: {}
             description: The job that is wanted.
             x-kubernetes-validations:
             - {rule: self.minNodes <= self.maxNodes, message: minNodes must not exceed maxNodes, fieldPath: .minNodes}
@@ -1864,6 +1871,9 @@ spec:
                 can only be changed while the job is suspended, fieldPath: .procsPerNode}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.heartbeatTimeoutSeconds) ? has(oldSelf.heartbeatTimeoutSeconds) && self.heartbeatTimeoutSeconds == oldSelf.heartbeatTimeoutSeconds : !has(oldSelf.heartbeatTimeoutSeconds))',
               message: heartbeatTimeoutSeconds can only be changed while the job is suspended, fieldPath: .heartbeatTimeoutSeconds}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.scheduling.surplusPriorityClassName) ? has(oldSelf.scheduling.surplusPriorityClassName) && self.scheduling.surplusPriorityClassName ==
+                oldSelf.scheduling.surplusPriorityClassName : !has(oldSelf.scheduling.surplusPriorityClassName))', message: scheduling.surplusPriorityClassName can only be changed while the job is suspended,
+              fieldPath: .scheduling.surplusPriorityClassName}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart))', message: warmStart can only be
                 changed while the job is suspended, fieldPath: .warmStart}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.minNodes) ? has(oldSelf.minNodes) && self.minNodes == oldSelf.minNodes : !has(oldSelf.minNodes)) || self.launcher != ''Torchrun''', message: 'minNodes
@@ -1933,8 +1943,15 @@ spec:
                     startTime: {type: string, format: date-time, description: When it was formed.}
                     endTime: {type: string, format: date-time, description: When it ended.}
                     verdict: {type: string, description: Why it ended. Only WorkerFailed counts against backoffLimit.}
+                    gapSeconds: {type: number, description: 'From the end of the round before, or from resuming, to its start.'}
                     stallSeconds: {type: number, description: 'In-script library only. From the last commit before this round to its first, if any process saw both.'}
                     stepsLost: {type: integer, description: In-script library only. Committed steps that this round had to repeat.}
+              earlierRounds:
+                type: object
+                description: The time of the rounds that history no longer holds.
+                properties:
+                  activeSeconds: {type: number, description: In rounds and in the gaps before them.}
+                  stallSeconds: {type: number, description: The part of that without training.}
               startTime: {type: string, format: date-time, description: When the job first started.}
               completionTime: {type: string, format: date-time, description: When the job succeeded or failed.}
               workers:
@@ -1952,6 +1969,7 @@ spec:
                     nodeName: {type: string, description: The machine that it runs on.}
                     rank: {type: integer, description: 'Its node rank in the latest round, if it took part.'}
                     excused: {type: boolean, description: 'Set once the latest round has been judged, so that this pod''s crash is not charged as well.'}
+                    surplus: {type: boolean, description: Whether its pod has the surplus priority class.}
               podsNamed: {type: integer, description: How many worker names have been given out.}
               rendezvous:
                 type: object
@@ -1965,6 +1983,8 @@ spec:
                   round: {type: integer, description: Torchrun only. The number that etcd has for the latest round.}
               rendezvousCount: {type: integer, description: How many etcd pods the job has had.}
               retryTime: {type: string, format: date-time, description: The end of the current back-off.}
+              shortSince: {type: string, format: date-time, description: 'With gangTimeoutSeconds: since when the job has held only part of its minimum.'}
+              nodesFreed: {type: boolean, description: Set during the pause that follows a gang timeout.}
               healthySeconds: {type: integer, description: 'Training time since the last failure, not counting the current round''s length.'}
               avoidedNodes:
                 type: array

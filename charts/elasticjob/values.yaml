@@ -8,7 +8,18 @@ image:
 # In the release's namespace, as in [{name: my-registry}].
 imagePullSecrets: []
 
+# One leads, and another takes over within 15 s. They are put on different nodes where possible.
+replicas: 2
+
+# With a list, the operator sees only those namespaces, and gets Roles in them in place of a ClusterRole.
+# Two releases must not watch the same namespace.
+watchNamespaces: []
+
 logLevel: info
+logFormat: text   # or json
+
+# The operator's own limit on its writes to the API server. Jobs that are recovering go first.
+apiLimit: {writesPerSecond: 50, burst: 100}
 
 resources:
   requests: {cpu: 100m, memory: 192Mi}
@@ -22,9 +33,32 @@ priorityClassName: ""
 podLabels: {}
 podAnnotations: {}
 
+# The next three are cluster-wide, so only one release in a cluster may install them.
 crd:
   # Upgraded with the release, and kept when it is uninstalled, so that no job is deleted with it.
   install: true
+# For a job's spec.scheduling.surplusPriorityClassName.
+surplusPriorityClass:
+  install: true
+  name: elasticjob-surplus
+  # Below pods without a class, which have 0. Below -10, the Cluster Autoscaler would add no node for it.
+  value: -5
+userRoles:
+  # Whoever has view, edit or admin in a namespace may do the same with its ElasticJobs.
+  install: true
+
+networkPolicy:
+  # Each job's pods take connections only from each other and from the operator. The operator takes them
+  # only from metricsFrom, a list of NetworkPolicy peers. Connections that go out are not limited.
+  enabled: false
+  metricsFrom: [{namespaceSelector: {}}]
+
+monitoring:
+  # These two need the Prometheus Operator. Give them the labels that your Prometheus selects by.
+  podMonitor: {enabled: false, labels: {}, interval: 30s}
+  alerts: {enabled: false, labels: {}}
+  # A ConfigMap that Grafana's sidecar finds by its label.
+  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
 
 # Managed worker pods copy their agent from the operator's image, in an init container.
 agent:

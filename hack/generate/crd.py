@@ -17,7 +17,8 @@ _COLUMNS = [
     ("Age", "date", ".metadata.creationTimestamp"),
 ]
 _WIDE_COLUMNS = [("Message", "string", '.status.conditions[?(@.type=="Running")].message')]
-_KEPT = ("type", "format", "description", "enum", "minimum", "maximum", "minItems", "maxItems", "required")
+_KEPT = ["type", "format", "description", "enum", "minimum", "maximum", "minItems", "maxItems", "required"]
+_KEPT += ["maxLength", "pattern"]
 
 
 def definition() -> Json:

@@ -20,6 +20,7 @@ from tests.support.waiting import until
 HEARTBEAT_TIMEOUT = 5
 WORKER_NODES = ("node3", "node4", "node5")
 OPERATOR = "/apis/apps/v1/namespaces/elasticjob/deployments/elasticjob"
+LEASE = path("leases", "elasticjob", "elasticjob")
 ONE_TO_A_NODE = {
     "podAntiAffinity": {
         "requiredDuringSchedulingIgnoredDuringExecution": [
@@ -85,6 +86,9 @@ class ProbeJob(Job):
             at, rank, world, pid, group, *number = line.split()
             steps.append(Step(float(at), int(rank), int(world), int(pid), group, *map(int, number)))
         return list(steps)
+
+    def total_steps(self):
+        return sum(len(self.steps(file.name)) for file in (self.folder / "steps").iterdir())
 
     def pods_that_started(self):
         return {file.name for file in (self.folder / "starts").iterdir()}
@@ -198,9 +202,7 @@ class Cluster:
     def signal(self, pod, number):
         pids = self.processes(pod)
         assert pids, f"nothing runs in {pod}"
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+        send_signal(pids, number)
 
     @contextmanager
     def frozen(self, pod):
@@ -208,33 +210,39 @@ class Cluster:
         try:
             yield
         finally:
-            for pid in self.processes(pod):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGCONT)
+            send_signal(self.processes(pod), signal.SIGCONT)
 
     def operator_pods(self):
         return [pod["metadata"]["name"] for pod in self.api.get(path("pods", "elasticjob"))["items"]]
+
+    def leader(self):
+        """Its pod's name."""
+        lease = self.api.get(LEASE) or {"spec": {}}
+        return lease["spec"].get("holderIdentity", "").partition("_")[0]
+
+    def operator_image(self):
+        return self.api.get(OPERATOR)["spec"]["template"]["spec"]["containers"][0]["image"]
 
     @contextmanager
     def operator_down(self):
         """It is killed, with no chance to finish what it was doing."""
         pods = self.operator_pods()
-        for pod in pods:
-            self.signal(pod, signal.SIGSTOP)
+        pids = [pid for pod in pods for pid in self.processes(pod)]
+        send_signal(pids, signal.SIGSTOP)
         self.api.patch(OPERATOR, {"spec": {"replicas": 0}})
-        for pod in pods:
-            self.signal(pod, signal.SIGKILL)
+        until(lambda: not self.api.get(OPERATOR)["status"].get("replicas"), "its pods to be deleted")
+        send_signal(pids, signal.SIGKILL)
         try:
             yield
         finally:
-            self.api.patch(OPERATOR, {"spec": {"replicas": 1}})
+            self.api.send("DELETE", LEASE)  # or each test would sit it out
+            self.api.patch(OPERATOR, {"spec": {"replicas": 2}})
             self.until_operator_replaces(pods)
 
     def until_operator_replaces(self, old_pods):
         def replaced():
-            return not set(self.operator_pods()) & set(old_pods) and self.api.get(OPERATOR)["status"].get(
-                "readyReplicas"
-            )
+            pods, ready = set(self.operator_pods()), self.api.get(OPERATOR)["status"].get("readyReplicas")
+            return not pods & set(old_pods) and ready == len(pods) == 2 and self.leader() in pods
 
         until(replaced, "a new operator")
 
@@ -243,10 +251,14 @@ class Cluster:
         self.api.send("DELETE", path("elasticjobs", name))
         pods = self.api.send("DELETE", path("pods", name), {"kind": "DeleteOptions", "gracePeriodSeconds": 0}) or {}
         for pod in pods.get("items") or []:
-            for pid in self.processes(pod["metadata"]["name"]):
-                with suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            send_signal(self.processes(pod["metadata"]["name"]), signal.SIGKILL)
         self.api.send("DELETE", f"/api/v1/namespaces/{name}")
+
+
+def send_signal(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def hack(*arguments):

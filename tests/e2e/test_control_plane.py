@@ -10,6 +10,7 @@ import sys
 from elasticjob.controller.kube import path
 from tests.e2e.cluster import HEARTBEAT_TIMEOUT, both_launchers, disruptive, hack, torchrun_only
 from tests.support.api import ROOT
+from tests.support.waiting import until
 
 NOTHING_COUNTED = {"failures": 0, "evictions": 0}
 PAIR = {"minNodes": 2, "maxNodes": 2}
@@ -60,7 +61,7 @@ def test_etcd_is_replaced_when_its_pod_or_its_node_is_lost(cluster):
     job.until_training(2)
 
     second = etcd_pod(job)
-    assert job.node_of(second) == "node2", "not the operator's node"
+    assert job.node_of(second) == "node2"
     with cluster.cut("node2"):
         job.until(lambda: etcd_pod(job) != second, "a third etcd")
         job.until_training(2)
@@ -108,14 +109,14 @@ def test_killing_upgrading_and_uninstalling_the_operator_restarts_no_worker(clus
     job = cluster.run(**PAIR)
     job.until(lambda: job.status.get("workers"), "the first pods to be asked for")
     old = cluster.operator_pods()
-    cluster.signal(old[0], signal.SIGKILL)
+    assert len({pod["spec"]["nodeName"] for pod in cluster.api.get(path("pods", "elasticjob"))["items"]}) == 2
+    cluster.signal(cluster.leader(), signal.SIGKILL)
     members = job.until_training(2)
     assert len(job.children("pods", "worker")) == 2
 
     chart = ["elasticjob", ROOT / "charts/elasticjob", "-n", "elasticjob"]
     cluster.api.helm("upgrade", *chart, "--reuse-values", "--set", "podAnnotations.upgraded=yes")
     cluster.until_operator_replaces(old)
-    old = cluster.operator_pods()
     try:
         cluster.api.helm("uninstall", "elasticjob", "-n", "elasticjob")
         job.until(lambda: not cluster.operator_pods(), "the operator to go")
@@ -132,8 +133,7 @@ def test_killing_upgrading_and_uninstalling_the_operator_restarts_no_worker(clus
 @disruptive
 def test_an_operator_outside_the_cluster_runs_a_job_through_its_kubeconfig(cluster, tmp_path):
     command = [sys.executable, "-m", "elasticjob.controller", "--kubeconfig", cluster.api.kubeconfig]
-    (operator,) = cluster.api.get(path("pods", "elasticjob"))["items"]
-    command += ["--settings", json.dumps({"agent": {"image": operator["spec"]["containers"][0]["image"]}})]
+    command += ["--settings", json.dumps({"agent": {"image": cluster.operator_image()}})]
     with cluster.operator_down(), subprocess.Popen(command, cwd=tmp_path) as operator:
         try:
             job = cluster.run(minNodes=1, maxNodes=1)
@@ -142,3 +142,17 @@ def test_an_operator_outside_the_cluster_runs_a_job_through_its_kubeconfig(clust
         finally:
             operator.terminate()
     assert operator.returncode == 0
+
+
+def test_who_may_view_or_edit_a_namespace_may_do_so_with_its_jobs(cluster):
+    def may(role, verb, *what):
+        question = ["auth", "can-i", verb, "elasticjobs", *what, "-n", cluster.namespace, f"--as={role}"]
+        return cluster.api.kubectl(*question, check=False).stdout.strip() == "yes"
+
+    for role in ("view", "edit", "admin"):
+        cluster.api.kubectl(
+            "create", "rolebinding", role, "-n", cluster.namespace, "--clusterrole", role, "--user", role
+        )
+        until(lambda role=role: may(role, "list"), f"{role} to list jobs")
+        assert may(role, "create") == may(role, "patch", "--subresource=scale") == (role != "view")
+        assert not may(role, "update", "--subresource=status")

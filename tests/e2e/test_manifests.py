@@ -48,8 +48,7 @@ def test_each_broken_job_says_why_and_the_good_one_beside_them_succeeds(cluster)
     def versions():
         return [cluster.api.get(job.path)["metadata"]["resourceVersion"] for job, _ in broken[1:6]]
 
-    (operator,) = cluster.api.get(path("pods", "elasticjob"))["items"]
-    bare = cluster.run("bare", container={"image": operator["spec"]["containers"][0]["image"]}, **ALONE)
+    bare = cluster.run("bare", container={"image": cluster.operator_image()}, **ALONE)
     assert "needs PyTorch" in bare.until_condition("Failed", reason="TorchMissing")["message"]
 
     good.until_training(1)

@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import pytest
 import yaml
@@ -12,7 +13,8 @@ DIGEST = "sha256:" + "a" * 64
 
 def render(api, *values):
     text = api.helm("template", "elasticjob", CHART, *(f"--set={value}" for value in values)).stdout
-    return {document["kind"]: document for document in yaml.load_all(text, yaml.CSafeLoader) if document}
+    documents = [document for document in yaml.load_all(text, yaml.CSafeLoader) if document]
+    return {document["kind"]: document for document in reversed(documents)}  # the first of each kind
 
 
 def operator_and_settings(api, *values):
@@ -23,7 +25,11 @@ def operator_and_settings(api, *values):
 
 def test_the_charts_defaults_are_the_operators_own(api):
     _, settings = operator_and_settings(api)
-    assert settings.agent == Settings().agent
+    assert (settings.agent, settings.api_limit, settings.operator_peer) == (
+        Settings().agent,
+        Settings().api_limit,
+        None,
+    )
     assert (settings.etcd.image, settings.etcd.resources) == (Settings().etcd.image, Settings().etcd.resources)
 
 
@@ -60,3 +66,17 @@ def test_the_operator_can_neither_list_secrets_nor_use_wildcards(api):
     rules = render(api)["ClusterRole"]["rules"]
     assert "*" not in json.dumps(rules)
     assert [rule["verbs"] for rule in rules if "secrets" in rule["resources"]] == [["get", "create", "delete"]]
+
+
+def test_the_optional_parts_select_the_operators_pods_and_hold_valid_content(api, tmp_path):
+    options = ["networkPolicy", *(f"monitoring.{part}" for part in ("podMonitor", "alerts", "dashboard"))]
+    values = [*(f"{option}.enabled=true" for option in options), "monitoring.podMonitor.labels.release=ours"]
+    found, (pod, settings) = render(api, *values), operator_and_settings(api, *values)
+    selector, monitor = found["Deployment"]["spec"]["selector"], found["PodMonitor"]
+    assert selector == monitor["spec"]["selector"] == found["NetworkPolicy"]["spec"]["podSelector"]
+    assert selector == settings.operator_peer["podSelector"] == found["PodDisruptionBudget"]["spec"]["selector"]
+    assert monitor["spec"]["podMetricsEndpoints"][0]["port"] == pod["containers"][0]["ports"][0]["name"]
+    assert monitor["metadata"]["labels"]["release"] == "ours"
+    assert json.loads(found["ConfigMap"]["data"]["elasticjob.json"])["panels"]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(found["PrometheusRule"]["spec"]))
+    assert b"4 rules found" in subprocess.check_output(["promtool", "check", "rules", tmp_path / "rules.yaml"])

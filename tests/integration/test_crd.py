@@ -1,6 +1,7 @@
 """What the API server accepts and refuses, as seen through kubectl."""
 
 import json
+import re
 
 import pytest
 
@@ -59,6 +60,7 @@ def test_defaults_are_filled_in_and_quantities_kept_as_written(api, namespace):
         ({"container": {"resources": {"limits": {"cpu": 2}}}}, "template"),
         ({"procsPerNode": 2}, "procsPerNode"),
         ({"heartbeatTimeoutSeconds": 20}, "heartbeatTimeoutSeconds"),
+        ({"scheduling": {"surplusPriorityClassName": "low"}}, "scheduling"),
         ({"minNodes": 1}, "minNodes"),
         ({"maxNodes": 9}, "maxNodes"),
     ],
@@ -66,7 +68,7 @@ def test_defaults_are_filled_in_and_quantities_kept_as_written(api, namespace):
 def test_what_pods_have_baked_in_changes_only_while_suspended(api, namespace, change, field):
     original = {"launcher": "Torchrun", "container": {"resources": {"limits": {"cpu": 1}}}}
     job, changed = Job(api, namespace, manifest(**original)), manifest(**original | change)
-    assert f"{field} can only be changed while the job is suspended" in refusal(api, namespace, changed)
+    assert re.search(rf"{field}\S* can only be changed while the job is suspended", refusal(api, namespace, changed))
     job.edit(suspend=True)
     job.edit(**changed["spec"], suspend=False)
     assert api.get(job.path)["spec"][field] == changed["spec"][field]
@@ -93,7 +95,7 @@ def test_kubectl_explains_the_fields_and_prints_the_columns(api, namespace):
     assert api.kubectl("get", "ej", "-n", namespace).stdout.split()[:4] == ["NAME", "STATE", "NODES", "MIN"]
 
 
-@pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").iterdir()))
+@pytest.mark.parametrize("example", sorted(path.parent.name for path in ROOT.glob("examples/*/kustomization.yaml")))
 def test_each_example_is_accepted(api, namespace, example):
     created = api.kubectl("apply", "-n", namespace, "--dry-run=server", "-k", ROOT / "examples" / example).stdout
     assert "elasticjob.elasticjob.dev/" in created

@@ -10,6 +10,7 @@ import pytest
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
 from elasticjob.agent.handler import Handler
+from elasticjob.controller.children import etcd
 from elasticjob.controller.rules.eviction import expired
 from elasticjob.rendezvous.v3 import ledger, protocol, wire
 from elasticjob.rendezvous.v3.feed import Feed
@@ -164,7 +165,9 @@ def test_an_operator_that_missed_a_round_cannot_write_one(stage):
             assert (await becomes(View, lambda view: view.orders.round)).orders.round == Round(2)
             assert stage.read(Outcome, protocol.OUTCOMES + "a") is None
 
-            stage.put(protocol.ROUND, protocol.encode(Round(3)))  # the feed has no turn in between
+            stage.put(protocol.ROUND, protocol.encode(Round(3)))
+            while feed._ledger.view(0).orders.round != Round(3):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)  # the feed has it, but the decision was made before
             await feed.apply(Round(2, "abort"))
             assert stage.read(Round, protocol.ROUND) == Round(3)
 
@@ -177,8 +180,9 @@ def test_an_operator_that_missed_a_round_cannot_write_one(stage):
         (protocol.ROUND, b"\x80\x04cos\nsystem\n.", "is not JSON"),
         (protocol.MEMBERS + "a", b'{"version":1,"host":"h","port":"1","procs":1}', "has a bad field: port"),
         (protocol.OUTCOMES + "a", b" " * 1_000_000, "is larger"),
+        (protocol.MEMBERS + "a" * 100_000, protocol.encode(IDLE), "is larger"),
     ],
-    ids=["a pickle", "a wrong type", "oversized"],
+    ids=["a pickle", "a wrong type", "oversized", "a long key"],
 )
 def test_garbage_is_reported_for_as_long_as_it_is_there(stage, key, value, complaint):
     async def scenario():
@@ -190,4 +194,42 @@ def test_garbage_is_reported_for_as_long_as_it_is_there(stage, key, value, compl
             stage.call("kv/txn", {"success": [wire.delete(key)]})
             await becomes(View)
 
+    asyncio.run(scenario())
+
+
+def restart_etcd_with(stage, monkeypatch, flag):
+    command = etcd.command
+    monkeypatch.setattr(etcd, "command", lambda *arguments: [*command(*arguments), flag])
+    stage.etcd.kill()
+    stage.etcd.wait()
+    stage.start_etcd()
+
+
+def test_old_revisions_are_compacted_away(stage, monkeypatch):
+    restart_etcd_with(stage, monkeypatch, "--auto-compaction-retention=1s")
+
+    def first_write_is_gone():
+        stage.put(protocol.PROGRESS, b"")
+        try:
+            stage.call("kv/range", wire.select(protocol.PROGRESS) | {"revision": "2"})
+        except wire.EtcdError as error:
+            return "compacted" in str(error)
+
+    assert stage.until(first_write_is_gone, "a compaction")
+
+
+def test_an_etcd_that_a_job_has_filled_is_reported(stage, monkeypatch):
+    restart_etcd_with(stage, monkeypatch, f"--quota-backend-bytes={2**20}")
+
+    def refused():
+        try:
+            stage.put("litter", b" " * 500_000)
+        except wire.EtcdError:
+            return True
+
+    async def scenario():
+        async with following(stage) as (_, becomes):
+            assert await becomes(Outage) == Outage(UNREADABLE, "etcd is full")
+
+    stage.until(refused, "etcd to fill up")
     asyncio.run(scenario())

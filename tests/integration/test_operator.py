@@ -53,6 +53,7 @@ def test_it_installs_from_a_git_url(tmp_path):
         ([], "not in a pod; pass --kubeconfig"),
         (["--kubeconfig", "absent"], "cannot use the kubeconfig absent"),
         (["--settings", '{"etcd": {"imag": "x"}}'], "etcd.imag"),
+        (["--lease", "elasticjob"], "is not NAMESPACE/NAME"),
     ],
 )
 def test_a_bad_start_names_the_cause(installed, arguments, complaint):
@@ -84,15 +85,26 @@ def test_a_deleted_service_or_etcd_pod_is_replaced(api, namespace, operator):
     assert job.until(lambda: job.events("RendezvousReplaced"), "an event")
 
 
-def test_an_object_that_is_not_the_jobs_is_neither_adopted_nor_deleted(api, namespace, operator):
+@pytest.mark.parametrize(
+    ("plural", "suffix", "fields"),
+    [
+        ("secrets", "etcd", {}),
+        ("services", "etcd", {"spec": {"ports": [{"port": 1}]}}),
+        ("pods", "worker-0", {"spec": {"containers": [{"name": "theirs", "image": "theirs"}]}}),
+    ],
+)
+def test_an_object_that_is_not_the_jobs_is_neither_adopted_nor_deleted(
+    api, namespace, operator, plural, suffix, fields
+):
     job = Job(api, namespace, manifest(suspend=True))
-    name = f"job-{job.uid[:6]}-etcd"
-    theirs = api.send("POST", path("secrets", namespace), {"metadata": {"name": name}})
+    name = f"job-{job.uid[:6]}-{suffix}"
+    labels = {"elasticjob.dev/job-name": "job", "elasticjob.dev/role": "worker"}
+    theirs = api.send("POST", path(plural, namespace), {"metadata": {"name": name, "labels": labels}} | fields)
     job.edit(suspend=False)
-    assert "is not this job's" in job.until_condition("Stalled", reason="CreateRefused")["message"]
+    job.until(lambda: "is not this job's" in str(job.status), "the refusal")
     job.edit(suspend=True)
     job.until_condition("Suspended")
-    assert api.get(path("secrets", namespace, name)) == theirs
+    job.holds(lambda: api.get(path(plural, namespace, name)) == theirs, "it to be left alone", 0.5)
 
 
 def test_conflicting_flags_are_named_in_the_status(api, namespace, operator):

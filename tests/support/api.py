@@ -92,6 +92,15 @@ class Job:
         items = self.api.get(f"{path(plural, self.namespace)}?labelSelector={selector}")["items"]
         return {i["metadata"]["name"]: i for i in items if i["metadata"]["ownerReferences"][0]["uid"] == self.uid}
 
+    def until_it_has_pods(self, workers):
+        """For an API server without nodes: that many workers exist, and they are the ones that the status names."""
+
+        def settled():
+            named = {w["name"] for w in self.status.get("workers", []) if w["state"] == "Pending"}
+            return len(named) == workers and named == set(self.children("pods", "worker")) and named
+
+        return self.until(settled, f"{workers} worker pods")
+
     def events(self, reason=None):
         found = self.api.get(f"{path('events', self.namespace)}?fieldSelector=involvedObject.uid={self.uid}")
         return [event for event in found["items"] if reason in (None, event["reason"])]

@@ -111,6 +111,7 @@ def main():
     parser.add_argument("--micro", type=int)
     parser.add_argument("--interval", type=float, help="between checkpoints; none are written without it")
     parser.add_argument("--log-before-commit", action="store_true")
+    parser.add_argument("--pause", type=float, default=0.02, help="after each step")
     parser.add_argument("--timeout", type=int, default=1800)
     parser.add_argument("--device", default=os.environ.get("TEST_DEVICE", "cpu"))
     options = parser.parse_args()
@@ -155,7 +156,7 @@ def main():
     def pause():
         """Rank 0 starts its checkpoints at a commit, so this is when another rank can be lost during one."""
         for _ in range(10):
-            time.sleep(0.002)
+            time.sleep(options.pause / 10)
             if dist.get_rank() and (folder / f"fault-{pod}").exists() and any(folder.glob("saved/*.claim")):
                 reach("checkpoint")
 

@@ -26,7 +26,22 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- pick . "nodeSelector" "tolerations" "affinity" "priorityClassName" "imagePullSecrets" | toYaml -}}
 {{- end -}}
 
+{{/* The metadata of an object in the release's namespace, from a list of the root and any further labels. */}}
+{{- define "elasticjob.metadata" -}}
+{{- $root := first . -}}
+name: {{ include "elasticjob.name" $root }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels: {{- merge (include "elasticjob.labels" $root | fromYaml) (rest . | first | default dict) | toYaml | nindent 2 }}
+{{- end -}}
+
 {{- define "elasticjob.settings" -}}
+apiLimit: {{ .Values.apiLimit | toJson }}
+{{- if .Values.networkPolicy.enabled }}
+operatorPeer:
+  namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}}
+  podSelector:
+    matchLabels: {{- include "elasticjob.selector" . | nindent 6 }}
+{{- end }}
 agent:
   image: {{ include "elasticjob.image" (list .Values.image .Chart.AppVersion) | quote }}
   imagePullPolicy: {{ .Values.image.pullPolicy }}

@@ -1,12 +1,8 @@
 apiVersion: apps/v1
 kind: Deployment
-metadata:
-  name: {{ include "elasticjob.name" . }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "elasticjob.labels" . | nindent 4 }}
+metadata: {{- include "elasticjob.metadata" (list .) | nindent 2 }}
 spec:
-  replicas: 1
-  strategy: {type: Recreate}  # there is no leader election; running jobs go on during the gap
+  replicas: {{ .Values.replicas }}
   selector:
     matchLabels: {{- include "elasticjob.selector" . | nindent 6 }}
   template:
@@ -16,6 +12,13 @@ spec:
     spec:
       serviceAccountName: {{ include "elasticjob.name" . }}
       {{- include "elasticjob.placement" .Values | nindent 6 }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]  # or the pods of the last version would count
+          labelSelector:
+            matchLabels: {{- include "elasticjob.selector" . | nindent 14 }}
       terminationGracePeriodSeconds: 10
       securityContext:
         runAsNonRoot: true
@@ -26,7 +29,12 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - --health-port=8080
+            - --lease={{ .Release.Namespace }}/{{ include "elasticjob.name" . }}
+            {{- range .Values.watchNamespaces }}
+            - --namespace={{ . }}
+            {{- end }}
             - --log-level={{ .Values.logLevel }}
+            - --log-format={{ .Values.logFormat }}
             - {{ printf "--settings=%s" (include "elasticjob.settings" . | fromYaml | toJson) | quote }}
           ports: [{name: health, containerPort: 8080}]
           startupProbe:
@@ -49,3 +57,14 @@ spec:
       volumes:
         - name: tmp  # client keys pass through here, so it stays in memory
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
+{{- if gt (int .Values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "elasticjob.metadata" (list .) | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "elasticjob.selector" . | nindent 6 }}
+{{- end }}

@@ -1,35 +1,46 @@
+{{- /* docs/security.md gives the reason for each permission. */ -}}
 {{- $name := include "elasticjob.name" . -}}
+{{- $account := dict "kind" "ServiceAccount" "name" $name "namespace" .Release.Namespace | toJson -}}
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "elasticjob.labels" . | nindent 4 }}
+metadata: {{- include "elasticjob.metadata" (list .) | nindent 2 }}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+{{- $kind := empty $namespace | ternary "ClusterRole" "Role" }}
+{{- $metadata := dict "name" $name "labels" (include "elasticjob.labels" $ | fromYaml) }}
+{{- if $namespace }}{{ $_ := set $metadata "namespace" $namespace }}{{ end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $name }}
-  labels: {{- include "elasticjob.labels" . | nindent 4 }}
+kind: {{ $kind }}
+metadata: {{- toYaml $metadata | nindent 2 }}
 rules:
-  # delete: ttlSecondsAfterFinished.
   - {apiGroups: [elasticjob.dev], resources: [elasticjobs], verbs: [get, list, watch, delete]}
   - {apiGroups: [elasticjob.dev], resources: [elasticjobs/status], verbs: [update]}
-  # patch: stops a pod but keeps its log.
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
-  # torchrun tells only its log why a process failed.
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, delete]}
-  # Each job's certificates, by name. The operator can't list Secrets.
   - {apiGroups: [""], resources: [secrets], verbs: [get, create, delete]}
-  # list: a volume that can't be mounted shows only in Events.
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
+  {{- if $.Values.networkPolicy.enabled }}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $name }}
-  labels: {{- include "elasticjob.labels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
+subjects: [{{ $account }}]
+{{- end }}
+{{- $metadata := include "elasticjob.metadata" (list .) | fromYaml | merge (dict "name" (print $name "-election")) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $metadata.name }}}
+subjects: [{{ $account }}]

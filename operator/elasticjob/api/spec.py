@@ -52,6 +52,14 @@ class FailurePolicy(Model):
     """Managed only. With no optimizer step for this long, every worker's stack is logged and the round fails."""
 
 
+class Scheduling(Model):
+    surplus_priority_class_name: str | None = Field(None, max_length=253, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
+    """For the pods above the minimum, so that other jobs can preempt them. The chart has elasticjob-surplus."""
+
+    gang_timeout_seconds: int | None = Field(None, ge=1, le=DAY)
+    """A job that holds only part of its minimum for this long frees those nodes, and tries again after a pause."""
+
+
 class Spec(Model):
     min_nodes: NodeCount
     """Training starts once this many nodes have joined, and pauses below it. A node is one worker pod."""
@@ -97,6 +105,9 @@ class Spec(Model):
 
     failure_policy: FailurePolicy = Field(default_factory=FailurePolicy)
     """What the job's own failures may cost."""
+
+    scheduling: Scheduling = Field(default_factory=Scheduling)
+    """How the job shares the cluster with others."""
 
     @property
     def wanted_nodes(self) -> int:

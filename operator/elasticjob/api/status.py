@@ -59,6 +59,9 @@ class Worker(Model):
     excused: bool | None = None
     """Set once the latest round has been judged, so that this pod's crash is not charged as well."""
 
+    surplus: bool | None = None
+    """Whether its pod has the surplus priority class."""
+
     @property
     def joined(self) -> bool:
         return self.state in (WorkerState.JOINED, WorkerState.FINISHED)
@@ -83,11 +86,26 @@ class Round(Model):
     verdict: str | None = None
     """Why it ended. Only WorkerFailed counts against backoffLimit."""
 
+    gap_seconds: float = 0
+    """From the end of the round before, or from resuming, to its start."""
+
     stall_seconds: float | None = None
     """In-script library only. From the last commit before this round to its first, if any process saw both."""
 
     steps_lost: int | None = None
     """In-script library only. Committed steps that this round had to repeat."""
+
+
+class TimeSpent(Model):
+    active_seconds: float = 0
+    """In rounds and in the gaps before them."""
+
+    stall_seconds: float = 0
+    """The part of that without training."""
+
+    @property
+    def goodput(self) -> float | None:
+        return max(0.0, 1 - self.stall_seconds / self.active_seconds) if self.active_seconds > 0 else None
 
 
 class Failure(Model):
@@ -175,6 +193,9 @@ class Status(Model):
     history: list[Round] = Field(default_factory=list)
     """The latest 20 rounds, oldest first."""
 
+    earlier_rounds: TimeSpent | None = None
+    """The time of the rounds that history no longer holds."""
+
     start_time: datetime | None = None
     """When the job first started."""
 
@@ -195,6 +216,12 @@ class Status(Model):
 
     retry_time: datetime | None = None
     """The end of the current back-off."""
+
+    short_since: datetime | None = None
+    """With gangTimeoutSeconds: since when the job has held only part of its minimum."""
+
+    nodes_freed: bool | None = None
+    """Set during the pause that follows a gang timeout."""
 
     healthy_seconds: int = 0
     """Training time since the last failure, not counting the current round's length."""

@@ -11,6 +11,7 @@ BAKED_IN: dict[str, tuple[Launcher, ...]] = {
     "template": tuple(Launcher),
     "procsPerNode": tuple(Launcher),
     "heartbeatTimeoutSeconds": tuple(Launcher),
+    "scheduling.surplusPriorityClassName": tuple(Launcher),
     "warmStart": (Launcher.MANAGED,),
     "minNodes": (Launcher.TORCHRUN,),
     "maxNodes": (Launcher.TORCHRUN,),
@@ -29,6 +30,7 @@ MANAGED_ONLY = (
 def revision(spec: Spec) -> str:
     """A hash of the baked-in fields. Pods of different revisions must not train together."""
     fields = spec.to_json()
+    fields |= {f"scheduling.{name}": value for name, value in fields["scheduling"].items()}
     baked_in = {name: fields.get(name) for name, launchers in BAKED_IN.items() if spec.launcher in launchers}
     return hashlib.sha256(json.dumps(baked_in, sort_keys=True).encode()).hexdigest()[:10]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -12,7 +13,7 @@ from elasticjob.api.job import API_VERSION, GROUP, KIND, PLURAL, RENDEZVOUS, ROL
 from elasticjob.api.model import Json
 from elasticjob.controller import decision, kube
 from elasticjob.controller.cache import Cache
-from elasticjob.controller.children import common, etcd, worker
+from elasticjob.controller.children import common, etcd, network, worker
 from elasticjob.controller.decision import Action, Event
 from elasticjob.controller.kube import ApiError, Kube
 from elasticjob.controller.link import Link
@@ -20,11 +21,12 @@ from elasticjob.controller.observe import HALT_DEADLINE
 from elasticjob.controller.settings import Settings
 from elasticjob.rendezvous.v2.state import Edit
 from elasticjob.rendezvous.v3.protocol import Round
-from elasticjob.rendezvous.view import UnreachableError, UnreadableError
 
 log = logging.getLogger(__name__)
 
 CREATIONS = (decision.CreateRendezvous, decision.CreateService, decision.CreateWorkers)
+_MOST_EVENTS = 10  # of one reason in one pass; the rest are only logged
+_PLURALS = {"Pod": "pods", "Service": "services", "Secret": "secrets", "NetworkPolicy": "networkpolicies"}
 
 
 class RefusedError(Exception):
@@ -50,8 +52,12 @@ class Actor:
             "kind": KIND,
             **metadata.model_dump(include={"name", "namespace", "uid"}),
         }
+        name, posted = f"{metadata.namespace}/{metadata.name}", Counter[str]()
         for event in events:
-            log.info("%s/%s: %s: %s", metadata.namespace, metadata.name, event.reason, event.message)
+            log.info("%s: %s: %s", name, event.reason, event.message, extra={"job": name, "reason": event.reason})
+            posted[event.reason] += 1
+            if posted[event.reason] > _MOST_EVENTS:
+                continue
             now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
             body = {
                 "metadata": {"generateName": f"{metadata.name}-"},
@@ -74,6 +80,8 @@ class Actor:
             case decision.CreateRendezvous():
                 assert job.status.rendezvous is not None
                 await self._ensure_secret(job)
+                if self._settings.operator_peer:
+                    await self._create(job, network.policy(job, self._settings.operator_peer))
                 if not self._caches["services"]:
                     await self._create(job, etcd.service(job))
                 await self._create(job, etcd.pod(job, job.status.rendezvous.pod_name, self._settings.etcd))
@@ -100,8 +108,7 @@ class Actor:
             case decision.DeleteJob():
                 await self._api.delete(kube.path(PLURAL, namespace, job.metadata.name), job.metadata.uid)
             case Edit() | Round():
-                with suppress(UnreachableError, UnreadableError):  # the next view says so
-                    await self._link.apply(action)
+                await self._link.apply(action)
             case _:
                 assert_never(action)
 
@@ -117,7 +124,7 @@ class Actor:
         await self._create(job, etcd.secret(job, datetime.now(UTC)))
 
     async def _create(self, job: ElasticJob, body: Json) -> None:
-        plural = f"{body['kind'].lower()}s"
+        plural = _PLURALS[body["kind"]]
         where = kube.path(plural, job.metadata.namespace)
         try:
             created = await self._api.send("POST", where, body, {"fieldValidation": "Strict"})

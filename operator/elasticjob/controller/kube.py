@@ -3,9 +3,10 @@
 Bodies are plain JSON, because the client's typed models reject valid pods.
 """
 
+import copy
 import json
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,9 @@ from elasticjob.api.job import API_VERSION, PLURAL
 from elasticjob.api.model import Json
 
 _TIMEOUT = 10
+_GROUPS = {PLURAL: API_VERSION, "leases": "coordination.k8s.io/v1", "networkpolicies": "networking.k8s.io/v1"}
+
+Turn = Callable[[str], AbstractAsyncContextManager[object]]
 
 
 class ApiError(Exception):
@@ -46,34 +50,41 @@ class Credentials:
 
 
 def path(plural: str, namespace: str, name: str = "") -> str:
-    root = f"/apis/{API_VERSION}" if plural == PLURAL else "/api/v1"
+    root = f"/apis/{_GROUPS[plural]}" if plural in _GROUPS else "/api/v1"
     return f"{root}/namespaces/{namespace}/{plural}/{name}".rstrip("/")
 
 
 class Kube:
-    def __init__(self, configuration: Any) -> None:
-        self._configuration = configuration
+    def __init__(self, configuration: Any, kubeconfig: Path | None) -> None:
+        self._configuration, self._kubeconfig = configuration, kubeconfig
         self._client = client.ApiClient(configuration)
+        self._turn: Turn = nullcontext
 
     @classmethod
     async def connect(cls, kubeconfig: Path | None) -> Self:
         """With the given kubeconfig, or else the pod's service account. Never with the user's default."""
         configuration = client.Configuration()
         try:
-            if kubeconfig:
-                await config.load_kube_config(str(kubeconfig), client_configuration=configuration)
-            else:
-                config.load_incluster_config(client_configuration=configuration)
-            return cls(configuration)
+            await _load(configuration, kubeconfig)
+            return cls(configuration, kubeconfig)
         except Exception as error:  # the loaders let YAML, type and file errors through
             where = f"cannot use the kubeconfig {kubeconfig}" if kubeconfig else "not in a pod; pass --kubeconfig"
             raise NoCredentialsError(f"{where}: {error}") from error
+
+    def through(self, turn: Turn) -> Self:
+        """The same connections, with each request made inside `turn(method)`."""
+        gated = copy.copy(self)
+        gated._turn = turn
+        return gated
+
+    async def reread_credentials(self) -> None:
+        with suppress(Exception):  # a file that is being replaced is whole at the next try
+            await _load(self._configuration, self._kubeconfig)
 
     async def close(self) -> None:
         await self._client.close()
 
     async def credentials(self) -> Credentials:
-        """As they are now: the client rereads a token that rotates."""
         settings = self._configuration
         header = await settings.get_api_key_with_prefix("BearerToken")
         return Credentials(
@@ -127,10 +138,13 @@ class Kube:
                 body=body,
                 auth_settings=["BearerToken"],
             )
-            response = await self._client.call_api(*request, _request_timeout=seconds)
-            data: bytes = await response.read()
+            async with self._turn(method):
+                response = await self._client.call_api(*request, _request_timeout=seconds)
+                data: bytes = await response.read()
         except (aiohttp.ClientError, TimeoutError, OSError) as error:
             raise ApiError(0, f"{method} {where}: {error!r}") from error
+        if response.status == 401:
+            await self.reread_credentials()
         if response.status >= 400:
             message = data[:1000].decode(errors="replace")
             with suppress(ValueError, KeyError, TypeError):
@@ -153,3 +167,10 @@ class Kube:
             ) as socket,
         ):
             yield socket
+
+
+async def _load(configuration: Any, kubeconfig: Path | None) -> None:
+    if kubeconfig:
+        await config.load_kube_config(str(kubeconfig), client_configuration=configuration)
+    else:
+        config.load_incluster_config(client_configuration=configuration)

@@ -9,6 +9,7 @@ from pathlib import Path
 from elasticjob.api.job import ElasticJob
 from elasticjob.controller import kube, observe
 from elasticjob.controller.children import certificates, common, etcd
+from elasticjob.controller.gate import Gate
 from elasticjob.controller.kube import Kube
 from elasticjob.controller.snapshot import Phase, Pod
 from elasticjob.controller.tunnel import Tunnel
@@ -17,12 +18,12 @@ from elasticjob.rendezvous.v2.feed import Feed as TorchrunFeed
 from elasticjob.rendezvous.v2.state import Edit
 from elasticjob.rendezvous.v3.feed import Feed as ManagedFeed
 from elasticjob.rendezvous.v3.protocol import Round
-from elasticjob.rendezvous.view import UNREACHABLE, Outage, View
+from elasticjob.rendezvous.view import UNREACHABLE, Outage, UnreachableError, UnreadableError, View
 
 
 class Link:
-    def __init__(self, api: Kube, tunnelled: bool, on_change: Callable[[], None]) -> None:
-        self._api, self._tunnelled, self._on_change = api, tunnelled, on_change
+    def __init__(self, api: Kube, gate: Gate, tunnelled: bool, on_change: Callable[[], None]) -> None:
+        self._api, self._gate, self._tunnelled, self._on_change = api, gate, tunnelled, on_change
         self._pod_uid: str | None = None
         self._feed: ManagedFeed | TorchrunFeed | None = None
         self._tunnel: Tunnel | None = None
@@ -41,11 +42,15 @@ class Link:
         return self._feed.view(observe.by_address(pods))
 
     async def apply(self, change: Edit | Round) -> None:
-        match self._feed, change:
-            case (TorchrunFeed() as torchrun, Edit() as edit):
-                await torchrun.apply(edit)
-            case (ManagedFeed() as managed, Round() as order):
-                await managed.apply(order)
+        self._gate.require_leadership()
+        try:
+            match self._feed, change:
+                case (TorchrunFeed() as torchrun, Edit() as edit):
+                    await torchrun.apply(edit)
+                case (ManagedFeed() as managed, Round() as order):
+                    await managed.apply(order)
+        except (UnreachableError, UnreadableError):
+            self._on_change()  # the next pass sees the outage, or tries again
 
     def close(self) -> None:
         for part in (self._feed, self._tunnel):

@@ -3,23 +3,29 @@
 import argparse
 import asyncio
 import logging
+import re
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from pydantic import ValidationError
+from pythonjsonlogger.json import JsonFormatter
 
 from elasticjob.api.job import API_VERSION
-from elasticjob.controller import wiring
+from elasticjob.controller import monitoring, wiring
+from elasticjob.controller.election import Election, Unopposed
+from elasticjob.controller.fleet import Fleet
+from elasticjob.controller.gate import Gate, Road
 from elasticjob.controller.kube import ApiError, Kube, NoCredentialsError
+from elasticjob.controller.reconciler import Reconciler
 from elasticjob.controller.settings import Settings
+
+_NAME = "[a-z0-9][a-z0-9.-]*"
 
 
 def main() -> None:
     options = _parser().parse_args()
-    logging.basicConfig(level=options.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
-    if options.log_level != "debug":
-        for chatty in ("kopf.objects", "kopf.activities", "kopf._core", "aiohttp.access"):
-            logging.getLogger(chatty).setLevel(logging.WARNING)
+    _set_up_logging(options.log_level, options.log_format)
     try:
         asyncio.run(_run(options))
     except NoCredentialsError as error:
@@ -29,15 +35,36 @@ def main() -> None:
 
 
 async def _run(options: argparse.Namespace) -> None:
-    api = await Kube.connect(options.kubeconfig)
-    try:
+    async with AsyncExitStack() as stack:
+        api = await Kube.connect(options.kubeconfig)
+        stack.push_async_callback(api.close)
         # kopf looks for the resource only once, and would otherwise idle for ever.
         if await api.get(f"/apis/{API_VERSION}") is None:
             sys.exit("error: the ElasticJob CRD is not installed; install the chart, or apply crds/")
-        logging.info("Watching ElasticJobs in all namespaces.")
-        await wiring.run(api, options.settings, options.kubeconfig is not None, options.health_port)
-    finally:
-        await api.close()
+
+        election = Election(api, *options.lease) if options.lease else Unopposed()
+        road, tunnelled = Road(options.settings.api_limit, lambda: election.leading), options.kubeconfig is not None
+        fleet = Fleet(lambda body: Reconciler(body, api, Gate(road), options.settings, tunnelled))
+        if options.health_port:
+            try:
+                await stack.enter_async_context(monitoring.serving(options.health_port, fleet, road.is_leading))
+            except OSError as error:
+                sys.exit(f"error: cannot serve on --health-port {options.health_port}: {error}")
+        logging.info("Watching ElasticJobs in %s.", ", ".join(options.namespace) or "all namespaces")
+        async with asyncio.TaskGroup() as tasks:
+            await wiring.watch(api, fleet, options.namespace, tasks.create_task(election.run(fleet.lead)))
+
+
+def _set_up_logging(level: str, style: str) -> None:
+    logging.basicConfig(level=level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+    logging.captureWarnings(True)
+    if style == "json":
+        names = {"levelname": "level", "name": "logger"}
+        formatter = JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time")
+        logging.root.handlers[0].setFormatter(formatter)
+    if level != "debug":
+        for chatty in ("kopf.objects", "kopf.activities", "kopf._core"):
+            logging.getLogger(chatty).setLevel(logging.WARNING)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,10 +75,29 @@ def _parser() -> argparse.ArgumentParser:
         help="run outside the cluster, and reach each job's etcd by port forwarding "
         "(default: the pod's service account)",
     )
+    parser.add_argument(
+        "--namespace", type=_namespace, action="append", default=[], help="watch only this one; may be repeated"
+    )
+    parser.add_argument(
+        "--lease", type=_lease, metavar="NAMESPACE/NAME", help="act only while holding this Lease (default: always)"
+    )
     parser.add_argument("--settings", type=_settings, default=Settings(), metavar="JSON", help="as the chart sets them")
-    parser.add_argument("--health-port", type=int, metavar="PORT", help="serve /healthz on this port")
+    parser.add_argument("--health-port", type=int, metavar="PORT", help="serve /healthz and /metrics on this port")
     parser.add_argument("--log-level", choices=["debug", "info", "warning"], default="info")
+    parser.add_argument("--log-format", choices=["text", "json"], default="text")
     return parser
+
+
+def _namespace(text: str) -> str:
+    if not re.fullmatch(_NAME, text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not the name of one namespace")
+    return text
+
+
+def _lease(text: str) -> list[str]:
+    if not re.fullmatch(f"{_NAME}/{_NAME}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAMESPACE/NAME")
+    return text.split("/")
 
 
 def _settings(text: str) -> Settings:

@@ -26,8 +26,17 @@ class Agent(Model):
     image_pull_secrets: list[Json] = Field(default_factory=list)
 
 
+class ApiLimit(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    writes_per_second: float = Field(50, gt=0)
+    burst: int = Field(100, ge=1)
+
+
 class Settings(Model):
     model_config = ConfigDict(extra="forbid")
 
     agent: Agent = Field(default_factory=Agent)
     etcd: Etcd = Field(default_factory=Etcd)
+    api_limit: ApiLimit = Field(default_factory=ApiLimit)
+    operator_peer: Json | None = None  # the operator's pods, as a NetworkPolicy names them; if set, each job gets one

@@ -60,8 +60,9 @@ def command(url: str, listen: str, tls: str, data: str) -> list[str]:
         f"--key-file={tls}/server.key",
         "--unsafe-no-fsync",  # the data dies with the pod anyway, and a busy disk must not delay heartbeats
         "--snapshot-count=1000",  # the default keeps 100,000 old states in memory
-        "--auto-compaction-mode=revision",
-        "--auto-compaction-retention=1000",
+        "--auto-compaction-mode=periodic",
+        "--auto-compaction-retention=1m",
+        f"--quota-backend-bytes={128 * 2**20}",  # only a job that abuses its etcd gets there, and it gets a new one
         "--max-wals=2",
         "--max-snapshots=2",
         "--log-level=warn",

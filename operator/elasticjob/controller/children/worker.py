@@ -14,6 +14,10 @@ def pod(job: ElasticJob, name: str, etcd_address: str, agent: Agent) -> Json:
 
     spec["restartPolicy"] = "Never"  # a container that restarted in place would hide its failure
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    if any(worker.name == name and worker.surplus for worker in job.status.workers):
+        spec["priorityClassName"] = job.spec.scheduling.surplus_priority_class_name
+        for derived in ("priority", "preemptionPolicy"):  # admission refuses them unless they match the class
+            spec.pop(derived, None)
     common.keep_off(job.status.faulty_nodes, spec)
     common.steer_away_from(job.status.avoided_nodes, spec)
 

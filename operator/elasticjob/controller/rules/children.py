@@ -68,8 +68,10 @@ def _creations(plan: Plan) -> list[Action]:
     if etcd is None:
         return [CreateRendezvous()]
     actions: list[Action] = [] if plan.snapshot.service_address else [CreateService()]
-    requested = [worker.name for worker in plan.status.workers if worker.state is WorkerState.REQUESTED]
+    # The minimum comes first, so that a surplus pod that is refused does not hold it up.
+    in_order = sorted(plan.status.workers, key=lambda worker: bool(worker.surplus))
+    requested = [worker for worker in in_order if worker.state is WorkerState.REQUESTED]
     address = plan.snapshot.service_address if plan.spec.managed else etcd.address
     if requested and address:
-        actions.append(CreateWorkers(tuple(requested[:_CREATE_BATCH]), address))
+        actions.append(CreateWorkers(tuple(worker.name for worker in requested[:_CREATE_BATCH]), address))
     return actions

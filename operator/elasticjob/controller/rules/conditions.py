@@ -57,7 +57,11 @@ def _report_active(plan: Plan) -> None:
         return
     why = problem or Problem("NodesJoining", "Waiting for pods to start and join.")
     message = f"Training on {status.nodes} of {count(wanted, 'wanted node')}. {why.message}"
-    if plan.set_condition("Degraded", True, why.reason, message) and problem and not etcd_problem:
+    if (
+        plan.set_condition("Degraded", True, why.reason, message)
+        and problem
+        and not (etcd_problem or status.nodes_freed)
+    ):
         plan.warn(why.reason, why.message)
 
 
@@ -93,6 +97,9 @@ def _etcd_problem(plan: Plan) -> Problem:
 
 def _worker_problem(plan: Plan) -> Problem | None:
     status = plan.status
+    if status.nodes_freed and status.retry_time:
+        freed = "There was no room for the minimum, so the job freed its nodes."
+        return Problem("GangTimeout", f"{freed} Retrying at {status.retry_time:%H:%M:%S} UTC.", needs_a_person=False)
     if plan.snapshot.refusal:
         return plan.snapshot.refusal
     stuck = [(pod.name, pod.problem) for _, pod in plan.workers_with_pods() if pod.problem]

@@ -1,6 +1,6 @@
 """How a job starts, pauses, ends and is cleared away."""
 
-from elasticjob.api.status import WorkerState
+from elasticjob.api.status import Status, WorkerState
 from elasticjob.controller import command
 from elasticjob.controller.decision import DeleteJob
 from elasticjob.controller.rules import rounds
@@ -22,7 +22,7 @@ def start(plan: Plan) -> None:
 def suspend(plan: Plan) -> None:
     rounds.end(plan, Verdict.SUSPENDED)
     plan.status.workers = []
-    plan.status.rendezvous = plan.status.retry_time = None
+    _stop_waiting(plan.status)
     if plan.set_condition("Suspended", True, "Suspended", "The job is suspended; clear spec.suspend to resume."):
         plan.note("Suspended", "The job was suspended.")
 
@@ -63,9 +63,13 @@ def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
     plan.set_condition(verdict.value, True, reason, message)
     status = plan.status
     status.completion_time = plan.now.replace(microsecond=0)
-    status.rendezvous = status.retry_time = None
+    _stop_waiting(status)
     # The pods that stay on the roster are kept for their logs.
     if verdict is Verdict.SUCCEEDED:
         status.workers = status.ranked_workers
     else:
         status.workers = [w for w in status.workers if w.joined or w.state is WorkerState.STARTING]
+
+
+def _stop_waiting(status: Status) -> None:
+    status.rendezvous = status.retry_time = status.short_since = status.nodes_freed = None

@@ -28,17 +28,22 @@ def follow_pods(plan: Plan) -> None:
 
 
 def shrink(plan: Plan) -> None:
-    """Those who have come least far go first, and the highest ranks after them."""
-    surplus = len(plan.status.workers) - plan.spec.wanted_nodes
-    if surplus <= 0 or is_ending(plan):
-        return
+    excess = len(plan.status.workers) - plan.spec.wanted_nodes
+    if excess > 0 and not is_ending(plan):
+        remove(plan, excess)
+        plan.note("ScaledDown", f"Removing {rounds.count(excess, 'worker')}, to leave {plan.spec.wanted_nodes}.")
+
+
+def remove(plan: Plan, count: int) -> None:
+    """The surplus goes first. Within it, or without one: those who have come least far, then the highest ranks."""
     newest_first = plan.status.workers[::-1]
-    leaving = sorted(newest_first, key=lambda w: (w.rank is not None, _PROGRESS[w.state], -(w.rank or 0)))
-    for worker in leaving[:surplus]:
+    leaving = sorted(
+        newest_first, key=lambda w: (not w.surplus, w.rank is not None, _PROGRESS[w.state], -(w.rank or 0))
+    )
+    for worker in leaving[:count]:
         if worker.rank is not None:
             rounds.end_by_loss(plan, Verdict.SCALED_DOWN)
         plan.drop(worker)
-    plan.note("ScaledDown", f"Removing {rounds.count(surplus, 'worker')}, to leave {plan.spec.wanted_nodes}.")
 
 
 def grow(plan: Plan) -> None:
@@ -47,9 +52,17 @@ def grow(plan: Plan) -> None:
     may_start = plan.spec.managed or (plan.view is not None and not _is_new_run_early(plan))
     if budget.backing_off(plan) or is_ending(plan) or not may_start:
         return
-    for _ in range(plan.spec.wanted_nodes - len(status.workers)):
-        status.workers.append(Worker(name=plan.snapshot.job.child_name(f"worker-{status.pods_named}")))
+    has_class, missing = plan.spec.scheduling.surplus_priority_class_name, missing_from_minimum(plan)
+    for number in range(plan.spec.wanted_nodes - len(status.workers)):
+        name = plan.snapshot.job.child_name(f"worker-{status.pods_named}")
+        status.workers.append(Worker(name=name, surplus=True if has_class and number >= missing else None))
         status.pods_named += 1
+    status.nodes_freed = None
+
+
+def missing_from_minimum(plan: Plan) -> int:
+    """How many more workers must have the template's own priority for the job to keep its minimum."""
+    return plan.spec.fewest_nodes - sum(not worker.surplus for worker in plan.status.workers)
 
 
 def is_ending(plan: Plan) -> bool:

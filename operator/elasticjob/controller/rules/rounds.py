@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from enum import StrEnum
 
+from elasticjob.api import goodput
 from elasticjob.api.status import Round, WorkerState
 from elasticjob.controller.rules.plan import Plan
 
@@ -34,8 +35,10 @@ def begin(plan: Plan, pods: Sequence[str], at_least: int = 0) -> None:
         if worker.rank is not None:
             worker.state = WorkerState.JOINED
     status.round = max(status.round + 1, at_least)
-    entry = Round(round=status.round, nodes=len(pods), cause=cause, start_time=plan.now)
-    status.history = [*status.history, entry][-HISTORY_LENGTH:]
+    gap = round(goodput.gap(status, plan.now), 3)
+    status.history.append(Round(round=status.round, nodes=len(pods), cause=cause, start_time=plan.now, gap_seconds=gap))
+    if len(status.history) > HISTORY_LENGTH:
+        status.earlier_rounds = goodput.add_up(status.earlier_rounds, [status.history.pop(0)], plan.spec, plan.now)
     plan.note("RoundStarted", f"Round {status.round} started with {count(len(pods), 'node')} ({cause}).")
 
 

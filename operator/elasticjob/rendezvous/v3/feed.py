@@ -9,14 +9,15 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 
 import aiohttp
 from aiohttp.http_exceptions import LineTooLong
+from aiolimiter import AsyncLimiter
 
 from elasticjob.rendezvous.v3 import protocol, wire
 from elasticjob.rendezvous.v3.ledger import Ledger
 from elasticjob.rendezvous.v3.protocol import Round
 from elasticjob.rendezvous.view import UNREACHABLE, UNREADABLE, Outage, UnreachableError, UnreadableError, View
 
-# A watch on a frozen etcd is as quiet as one on a healthy job, so something has to ask.
-_PING_SECONDS = 1
+_BYTES_PER_SECOND = 2**20  # a job that writes faster delays its own news, and no other job's
+_LEAST_COST = 2048  # in bytes: a message takes time however small it is
 _TIMEOUT = 3
 _RETRY_SECONDS = 0.3
 _WITNESSES = 8
@@ -37,20 +38,23 @@ class Feed:
         self._server_name, self._timeout, self._on_change = server_name, heartbeat_timeout, on_change
         self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls), read_bufsize=wire.MAX_MESSAGE // 2)
         self._ledger = Ledger(heartbeat_timeout)
+        self._allowance = AsyncLimiter(wire.MAX_MESSAGE, wire.MAX_MESSAGE / _BYTES_PER_SECOND)
+        self._viewed_revision = 0
         self._outage: Outage | None = None
         self._following = False
         self._task = asyncio.create_task(self._run())
 
     def view(self, pods_by_address: Mapping[str, str]) -> View | Outage | None:
         """None until the first reading has succeeded or failed. Members give their pods' names themselves."""
+        self._viewed_revision = self._ledger.round_revision
         return self._ledger.view(time.monotonic()) if self._following else self._outage
 
     async def apply(self, order: Round) -> None:
-        """Only if nobody has written another round since the one that this feed has seen."""
+        """Only if nobody has written another round since the latest view, on which this one was decided."""
         writes = [wire.put(protocol.ROUND, protocol.encode(order))]
         if order.stop is None:
             writes.append(wire.delete(protocol.OUTCOMES))
-        unchanged = wire.unchanged_since(protocol.ROUND, self._ledger.round_revision)
+        unchanged = wire.unchanged_since(protocol.ROUND, self._viewed_revision)
         await self._call("kv/txn", {"compare": [unchanged], "success": writes})
 
     def close(self) -> None:
@@ -69,6 +73,7 @@ class Feed:
                 await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == UNREACHABLE else 3)
 
     async def _follow(self) -> None:
+        await self._check_health()
         listing = await self._call("kv/range", wire.select(protocol.PREFIX))
         self._ledger.reset(wire.listed(listing), time.monotonic())
         self._following = True
@@ -86,16 +91,25 @@ class Feed:
                         await self._hear_witnesses(but=gone)
                     self._ledger.apply(entries, time.monotonic())
                     self._on_change()
+                    await self._pay(len(line) + _WITNESSES * _LEAST_COST * bool(gone))
         raise UnreachableError("no answer (the watch ended)")
 
     async def _ping(self) -> None:
+        """A watch on a frozen etcd is as quiet as one on a healthy job, so something has to ask."""
         while True:
-            await asyncio.sleep(_PING_SECONDS)
-            await self._call("kv/range", wire.select(protocol.ROUND) | {"count_only": True})
+            await asyncio.sleep(1 if self._ledger.in_doubt else min(max(1, self._timeout / 3), 3))
+            await self._check_health()
             self._ledger.answered(time.monotonic())
             if self._ledger.in_doubt:
                 await self._hear_witnesses(but=set())
                 self._on_change()
+
+    async def _check_health(self) -> None:
+        if "NOSPACE" in str((await self._call("maintenance/status", {})).get("errors")):
+            raise UnreadableError("etcd is full")
+
+    async def _pay(self, size: int) -> None:
+        await self._allowance.acquire(min(max(size, _LEAST_COST), wire.MAX_MESSAGE))
 
     async def _hear_witnesses(self, but: set[str]) -> None:
         """A lease has ended. Whether the others are about to shows if the fault is that member's."""
@@ -114,6 +128,8 @@ class Feed:
                     data += chunk
                     if len(data) > wire.MAX_MESSAGE:
                         raise UnreadableError(_TOO_LARGE)
+                if len(data) > _LEAST_COST:  # a listing; pings and orders never wait
+                    await self._pay(len(data))
                 return wire.parse(bytes(data))
 
     def _post(

@@ -11,6 +11,7 @@ from elasticjob.rendezvous.view import UNREADABLE, Member, Orders, Outage, Stand
 RECONNECT_SECONDS = 5
 MAX_KEYS = 10_000
 _MAX_REPORT = 16 * 1024
+_MAX_KEY = 100
 
 
 @dataclass
@@ -47,12 +48,13 @@ class Ledger:
 
     def apply(self, entries: Iterable[wire.Entry], now: float) -> None:
         for entry in entries:
-            self._complaints.pop(entry.key, None)
+            key = entry.key[:_MAX_KEY]
+            self._complaints.pop(key, None)
             try:
                 self._apply(entry, now)
             except protocol.FormatError as error:
                 if len(self._complaints) < MAX_KEYS:
-                    self._complaints[entry.key] = f"{entry.key[:100]!r} {error}"
+                    self._complaints[key] = f"{key!r} {error}"
 
     def live_leases(self, but: Collection[str]) -> list[int]:
         """Of all members but those with the given keys."""
@@ -111,7 +113,8 @@ class Ledger:
             if self._round and self._round.stop is None:
                 self._seats = {pod: seat for pod, seat in self._seats.items() if not self._is_history(seat, now)}
             return
-        if value is not None and (len(value) > _MAX_REPORT or len(self._seats) + len(self._outcomes) > MAX_KEYS):
+        too_many = len(self._seats) + len(self._outcomes) > MAX_KEYS
+        if value is not None and (too_many or len(value) > _MAX_REPORT or len(key) > _MAX_KEY):
             raise protocol.FormatError("is larger, or one of more records, than a job can need")
 
         pod = key.rpartition("/")[2]

@@ -56,8 +56,9 @@ def parse(data: bytes) -> Message:
     except ValueError:
         raise EtcdError(f"the answer was cut short or is not JSON: {data[:100]!r}") from None
     result: Message = message.get("result", message)
-    if "error" in message or result.get("canceled"):
-        raise EtcdError(str(message.get("error", "the watch was cancelled"))[:200])
+    # Some builds of the gateway give a refusal only a code and a message.
+    if "error" in message or "code" in message or result.get("canceled"):
+        raise EtcdError(str(message.get("error") or message.get("message", "the watch was cancelled"))[:200])
     return result
 
 

@@ -1,0 +1,42 @@
+"""How much of a job's time went to training, as its status tells it.
+
+Only the in-script library measures a stall from step to step. Without it, the time that a restarted script takes to
+load counts as training, so the stall is a lower bound.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from elasticjob.api.job import ElasticJob
+from elasticjob.api.spec import Spec
+from elasticjob.api.status import Round, Status, TimeSpent
+
+
+def stall_before(entry: Round, spec: Spec) -> float:
+    if entry.stall_seconds is not None:
+        return entry.stall_seconds
+    # The round before had stopped when the node went silent, not when that was noticed.
+    return entry.gap_seconds + (spec.heartbeat_timeout_seconds if entry.cause == "NodeEvicted" else 0)
+
+
+def gap(status: Status, now: datetime) -> float:
+    """How long the job has been waiting for its next round."""
+    ended = status.history[-1].end_time if status.history else None
+    suspended = status.condition("Suspended")
+    if ended is None or suspended is None or suspended.status == "True":
+        return 0.0
+    return max(0.0, ((status.completion_time or now) - max(ended, suspended.last_transition_time)).total_seconds())
+
+
+def add_up(before: TimeSpent | None, entries: Iterable[Round], spec: Spec, now: datetime) -> TimeSpent:
+    spent = before.model_copy() if before else TimeSpent()
+    for entry in entries:
+        spent.active_seconds += entry.gap_seconds + ((entry.end_time or now) - entry.start_time).total_seconds()
+        spent.stall_seconds += stall_before(entry, spec)
+    return spent
+
+
+def time_spent(job: ElasticJob, now: datetime) -> TimeSpent:
+    """From the start of the first round until now, or until the job ended. Suspensions are left out."""
+    spent, waiting = add_up(job.status.earlier_rounds, job.status.history, job.spec, now), gap(job.status, now)
+    return TimeSpent(active_seconds=spent.active_seconds + waiting, stall_seconds=spent.stall_seconds + waiting)

@@ -1,0 +1,84 @@
+"""`/healthz` and `/metrics`. A job's series are computed from its status at each scrape, so they go when it does."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
+from prometheus_client.aiohttp import make_aiohttp_handler
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from elasticjob.api import goodput
+from elasticjob.controller import reconciler
+from elasticjob.controller.fleet import Fleet
+
+_LABELS = ("namespace", "elasticjob")  # Prometheus keeps `job` for itself
+_GAUGES = {
+    "nodes": "Nodes that are training now.",
+    "min_nodes": "The fewest nodes that the job can train on.",
+    "wanted_nodes": "Nodes that the job would train on if there were room.",
+    "failures": "Failures counted against backoffLimit. Healthy training sets it back to zero.",
+    "steps": "The job's progress in steps.",
+    "last_step_timestamp_seconds": "When a step was last recorded.",
+    "stall_seconds": "Time without training since the first round, apart from suspensions.",
+    "goodput_ratio": "The share of that period that was spent training.",
+}
+_COUNTERS = {"rounds": "Rounds that have started.", "evictions": "Nodes evicted because their heartbeats stopped."}
+
+
+class JobCollector(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        states = GaugeMetricFamily("elasticjob_job_state", "1 for the job's state.", labels=(*_LABELS, "state"))
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        for kind, texts in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            families |= {name: kind(f"elasticjob_job_{name}", text, labels=_LABELS) for name, text in texts.items()}
+        for job in self._fleet.jobs():
+            spec, status, labels = job.spec, job.status, (job.metadata.namespace, job.metadata.name)
+            spent = goodput.time_spent(job, datetime.now(UTC))
+            values = {
+                "nodes": status.nodes,
+                "min_nodes": spec.fewest_nodes,
+                "wanted_nodes": spec.size_with(spec.wanted_nodes),
+                "failures": status.failures,
+                "steps": status.progress.step if status.progress else None,
+                "last_step_timestamp_seconds": status.progress.time.timestamp() if status.progress else None,
+                "stall_seconds": spent.stall_seconds,
+                "goodput_ratio": spent.goodput,
+                "rounds": status.round,
+                "evictions": status.evictions,
+            }
+            states.add_metric((*labels, status.state.value), 1)
+            for name, value in values.items():
+                if value is not None:
+                    families[name].add_metric(labels, value)
+        yield from (states, *families.values())
+
+
+@asynccontextmanager
+async def serving(port: int, fleet: Fleet, is_leading: Callable[[], bool]) -> AsyncIterator[None]:
+    registry = CollectorRegistry()
+    for collector in (JobCollector(fleet), reconciler.DURATIONS, reconciler.ERRORS):
+        registry.register(collector)
+    ProcessCollector(registry=registry)
+    Gauge("elasticjob_leader", "1 on the replica that leads.", registry=registry).set_function(is_leading)
+
+    async def health(_: web.Request) -> web.Response:
+        """It shares the reconcilers' event loop, so if that is blocked there is no answer at all."""
+        if stuck := fleet.stuck():
+            return web.Response(status=500, text=f"reconciling is stuck: {', '.join(stuck[:10])}\n")
+        return web.Response(text="ok\n")
+
+    application = web.Application()
+    application.add_routes([web.get("/healthz", health), web.get("/metrics", make_aiohttp_handler(registry))])
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, port=port).start()
+        yield
+    finally:
+        await runner.cleanup()

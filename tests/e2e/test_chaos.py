@@ -1,0 +1,53 @@
+"""Several library jobs under random faults. `make chaos` runs it for longer."""
+
+import os
+
+import pytest
+
+from tests.e2e.chaos import Chaos
+from tests.e2e.cluster import disruptive
+from tests.support import resizable
+
+FAULTS = int(os.environ.get("CHAOS_FAULTS", 9))
+SEED = int(os.environ.get("CHAOS_SEED", 1))
+AT_ONCE = 3
+SIZES = [(1, 2), (2, 3), (1, 3)][: int(os.environ.get("CHAOS_JOBS", 2))]
+
+
+@disruptive
+@pytest.mark.timeout(400 + 30 * FAULTS)
+def test_every_job_ends_with_the_weights_of_an_undisturbed_run_and_leaves_nothing_behind(cluster):
+    cluster.undo.callback(cluster.until_operator_replaces, [])
+    command = ["torchrun", "{script}", "--interval=10", "--pause=0.3"]
+    common = {"script": resizable.__file__, "pod": {"affinity": {}}, "replicas": 2, "checkpointGraceSeconds": 20}
+    jobs = [cluster.run(f"job{n}", command, minNodes=a, maxNodes=b, **common) for n, (a, b) in enumerate(SIZES)]
+
+    def until_all_step():
+        for job in jobs:
+            before = job.total_steps()
+            job.until(
+                lambda job=job, before=before: job.total_steps() > before or "lastFailure" in job.status, "a step", 240
+            )
+            assert "lastFailure" not in job.status, job.explain()
+
+    chaos = Chaos(cluster, jobs, SEED)
+    for done in range(0, FAULTS, AT_ONCE):
+        until_all_step()  # which is not to have recovered: replacements may still be starting
+        chaos.strike(min(AT_ONCE, FAULTS - done))
+
+    for job in jobs:
+        job.order("finish")
+    for job in jobs:
+        job.until_condition("Succeeded", timeout=240)
+        status = job.status
+        print(
+            f"{job.name}: {status['round']} rounds, {status['evictions']} evictions, {status['progress']['step']} steps"
+        )
+        assert (status["failures"], status.get("lastFailure")) == (0, None)
+        resizable.assert_undisturbed(job.folder / "result-0.pt")
+        job.until(lambda job=job: set(job.children("pods")) <= set(job.members()), "only the last round's pods to stay")
+        job.until(lambda job=job: not job.children("services") | job.children("secrets"), "etcd to go")
+        every_pod = [f"{job.name}-{job.uid[:6]}-worker-{number}" for number in range(status["podsNamed"])]
+        job.until(lambda pods=every_pod: not any(map(cluster.processes, pods)), "every process to end")
+        job.delete()
+        job.until(lambda job=job: not job.children("pods") | job.children("networkpolicies"), "the rest to go")
