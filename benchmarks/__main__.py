@@ -2,7 +2,7 @@ import argparse
 import sys
 from functools import partial
 
-from benchmarks import goodput, handover, rounds, stalls, steady
+from benchmarks import fleet, goodput, handover, rounds, scale, stalls, steady
 
 BENCHMARKS = {
     "resizes": partial(stalls.measure, stalls.Trial.resize),
@@ -11,6 +11,9 @@ BENCHMARKS = {
     "goodput": goodput.measure,
     "handover": handover.measure,
     "rounds": rounds.measure,
+    "failover": scale.measure_failover,
+    "scale": scale.measure_scale,
+    "fleet": fleet.measure,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits with 1 if a target is missed.")

@@ -41,8 +41,8 @@ def _report_active(plan: Plan) -> None:
     status.replicas = len(status.workers)
     status.state = State.RUNNING if current else State.RECOVERING if status.round else State.PENDING
 
-    etcd_problem = _report_rendezvous(plan)
-    problem = etcd_problem or _worker_problem(plan)
+    etcd_problem, worker_problem = _report_rendezvous(plan), _worker_problem(plan)
+    problem = max(filter(None, (etcd_problem, worker_problem)), key=lambda found: found.needs_a_person, default=None)
     if current:
         summary = Problem("Training", f"Round {current.round} is training on {count(current.nodes, 'node')}.")
     else:
@@ -60,7 +60,8 @@ def _report_active(plan: Plan) -> None:
     if (
         plan.set_condition("Degraded", True, why.reason, message)
         and problem
-        and not (etcd_problem or status.nodes_freed)
+        and problem is not etcd_problem
+        and not status.nodes_freed
     ):
         plan.warn(why.reason, why.message)
 
