@@ -1,6 +1,6 @@
 # Every target does its own set-up, and caches it. See CONTRIBUTING.md.
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit integration e2e chaos compat bench generate lock cluster cluster-down machine tools venv images
+.PHONY: help demo test lint unit integration e2e chaos recipes compat bench generate lock cluster cluster-down machine tools venv images
 .NOTPARALLEL:
 
 BIN := .venv/bin
@@ -39,13 +39,16 @@ chaos: venv images ## Random faults against several jobs; FAULTS=200 and SEED=1 
 	@CHAOS_JOBS=3 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
 		$(WITH_CLUSTER) $(BIN)/pytest --capture=no tests/e2e/test_chaos.py $(ARGS)
 
+recipes: venv images ## The Hugging Face, Lightning and FSDP examples through a shrink, a growth and a lost node
+	@frameworks=$$(hack/setup recipes) && FRAMEWORKS=$$frameworks $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
+
 compat: venv tools ## The agent's and the library's tests on the oldest and the newest supported Python and torch
 	@hack/compat $(ARGS)
 
 bench: venv images ## The benchmarks, each beside its baseline
 	@$(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
 
-cluster: images ## Start the local cluster with the chart installed, and write .cluster/env
+cluster: venv images ## Start the local cluster with the chart installed, and write .cluster/env
 	@hack/cluster up
 	@hack/deploy
 
@@ -58,6 +61,8 @@ generate: venv ## Write the CRD and the API reference from the models
 lock: ## Pin the dependencies anew; needs uv
 	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --generate-hashes -o requirements/operator.txt
 	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --group dev -c requirements/operator.txt -o requirements/dev.txt
+	uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes -c requirements/dev.txt \
+		| grep -Ev '^(torch=|triton|nvidia|cuda|numpy)' >requirements/recipes.txt  # the trainer image has its own
 
 machine:
 	@hack/setup machine

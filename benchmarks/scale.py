@@ -13,7 +13,7 @@ from elasticjob.controller.kube import path
 from elasticjob.controller.settings import ApiLimit
 from tests.support import operator as operators
 from tests.support import servers
-from tests.support.api import ROOT, Job, manifest
+from tests.support.api import Job, manifest
 from tests.support.waiting import until
 
 UNLIMITED = {"writesPerSecond": 10**6, "burst": 10**6}
@@ -23,8 +23,6 @@ PODS = 1000
 @contextmanager
 def _control_plane():
     with tempfile.TemporaryDirectory() as folder, servers.control_plane(Path(folder)) as api:
-        api.kubectl("apply", "-f", ROOT / "crds")
-        api.kubectl("wait", "crd/elasticjobs.elasticjob.dev", "--for=condition=Established")
         yield api, Path(folder)
 
 

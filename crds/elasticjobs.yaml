@@ -1,4 +1,4 @@
-# Generated from operator/elasticjob/api by `make generate`. Do not edit.
+# Generated from operator/elasticjob by `make generate`. Do not edit.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata: {name: elasticjobs.elasticjob.dev}
@@ -1930,6 +1930,7 @@ spec:
                   step: {type: integer, description: 'With the in-script library, the committed step. Else rank 0''s optimizer steps, including repeated ones.'}
                   total: {type: integer, description: In-script library only. The Sampler's number of steps.}
                   time: {type: string, format: date-time, description: When that was recorded.}
+                  stepsPerSecond: {type: number, description: 'The recent pace, without the stalls between rounds.'}
               history:
                 type: array
                 description: The latest 20 rounds, oldest first.

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import yaml
 
-from hack.generate import crd, reference
+from hack.generate import crd, reference, troubleshooting
 
 ROOT = Path(__file__).parents[2]
-_NOTICE = "Generated from operator/elasticjob/api by `make generate`. Do not edit."
+_NOTICE = "Generated from operator/elasticjob by `make generate`. Do not edit."
 
 
 def generated_files() -> dict[str, str]:
@@ -18,6 +18,7 @@ def generated_files() -> dict[str, str]:
         "crds/elasticjobs.yaml": _yaml(definition),
         "charts/elasticjob/templates/crd.yaml": f"{{{{- if .Values.crd.install }}}}\n{_yaml(kept)}{{{{- end }}}}\n",
         "docs/api.md": f"<!-- {_NOTICE} -->\n{reference.page(definition)}",
+        "docs/troubleshooting.md": f"<!-- {_NOTICE} -->\n{troubleshooting.page()}",
     }
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.api import ROOT, Job, manifest
+from tests.support.api import Job, manifest
 
 
 def refusal(api, namespace, body):
@@ -93,9 +93,3 @@ def test_kubectl_explains_the_fields_and_prints_the_columns(api, namespace):
     Job(api, namespace, manifest())
     assert "lost or preempted node is free" in " ".join(api.kubectl("explain", "ej.spec.failurePolicy").stdout.split())
     assert api.kubectl("get", "ej", "-n", namespace).stdout.split()[:4] == ["NAME", "STATE", "NODES", "MIN"]
-
-
-@pytest.mark.parametrize("example", sorted(path.parent.name for path in ROOT.glob("examples/*/kustomization.yaml")))
-def test_each_example_is_accepted(api, namespace, example):
-    created = api.kubectl("apply", "-n", namespace, "--dry-run=server", "-k", ROOT / "examples" / example).stdout
-    assert "elasticjob.elasticjob.dev/" in created

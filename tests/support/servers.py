@@ -11,8 +11,9 @@ import pytest
 import urllib3
 import yaml
 
+from elasticjob.api.job import API_VERSION
 from elasticjob.controller.children import certificates, etcd
-from tests.support.api import Api
+from tests.support.api import ROOT, Api
 from tests.support.waiting import until
 
 
@@ -62,7 +63,7 @@ def job_etcd(folder, port):
 
 @contextmanager
 def control_plane(folder):
-    """An API server with no nodes and no controllers: pods can be created, and stay Pending."""
+    """An API server with the CRD, but no nodes and no controllers: pods can be created, and stay Pending."""
     store, port = f"http://127.0.0.1:{free_port()}", free_port()
     write_certificates(folder)
     token = secrets.token_hex()
@@ -104,4 +105,6 @@ def control_plane(folder):
         running(["kube-apiserver", *server], folder / "apiserver.log"),
     ):
         until(ready, "the API server", explain=(folder / "apiserver.log").read_text)
+        api.kubectl("apply", "-f", ROOT / "crds")
+        until(lambda: api.get(f"/apis/{API_VERSION}/elasticjobs") and api.get(f"/apis/{API_VERSION}"), "the CRD")
         yield api

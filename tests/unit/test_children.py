@@ -68,6 +68,10 @@ def test_managed_adds_only_its_installer_and_wraps_the_command():
     assert not {"PATH", "PYTHONPATH", "BASH_ENV"} & {variable["name"] for variable in spec["containers"][0]["env"]}
 
 
+def test_a_pod_that_reserves_nothing_reserves_nothing_for_the_installer_either():
+    assert build(launcher="Managed")["spec"]["initContainers"][0]["resources"] == {}
+
+
 def test_a_faulty_node_is_excluded_from_each_of_the_users_own_alternatives():
     terms = [{"matchExpressions": [{"key": key, "operator": "Exists"}]} for key in "ab"]
     required = "requiredDuringSchedulingIgnoredDuringExecution"

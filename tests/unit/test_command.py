@@ -1,6 +1,6 @@
 import pytest
 
-from elasticjob.controller import command
+from elasticjob.api import command
 from tests.unit.scene import make_job
 
 

@@ -45,3 +45,12 @@ def test_rounds_that_the_history_forgets_still_count(scene):
         scene.edit(allowed_nodes=[2 + number % 2])
         scene.wait(5)
     assert spent(scene) == ((scene.now - started).total_seconds(), 0.5 * (HISTORY_LENGTH + 5))
+
+
+def test_the_pace_leaves_out_the_stalls(scene):
+    for step in range(2, 50, 2):
+        scene.step(step)
+        scene.wait(1)
+    scene.vanish(0)
+    scene.wait(40).step(50)
+    assert scene.wait().status.progress.steps_per_second == pytest.approx(2, rel=0.1)

@@ -1,5 +1,6 @@
 """The ElasticJob object, and the names of the things that belong to it."""
 
+import re
 from datetime import datetime
 
 from pydantic import Field
@@ -14,6 +15,8 @@ KIND = "ElasticJob"
 PLURAL = "elasticjobs"
 API_VERSION = f"{GROUP}/{VERSION}"
 
+NAME = re.compile(r"(?=.{1,63}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")  # a job's
+
 JOB_NAME_LABEL = f"{GROUP}/job-name"
 ROLE_LABEL = f"{GROUP}/role"
 WORKER = "worker"
@@ -26,6 +29,7 @@ class Metadata(Model):
     uid: str
     generation: int = 1
     resource_version: str = ""
+    creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
 
 

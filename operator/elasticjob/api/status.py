@@ -138,6 +138,9 @@ class Progress(Model):
     time: datetime
     """When that was recorded."""
 
+    steps_per_second: float | None = None
+    """The recent pace, without the stalls between rounds."""
+
 
 class Rendezvous(Model):
     pod_name: str

@@ -1,15 +1,15 @@
 """What a worker pod needs to run the agent."""
 
+from elasticjob.api import command
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
-from elasticjob.controller import command
 from elasticjob.controller.children import common, etcd
 from elasticjob.controller.settings import Agent
 
 _HOME = "/elasticjob"
 _VOLUME = "elasticjob-agent"
-# A pod asks for the larger of its init containers' and its containers' resources, so this costs nothing.
-# With requests equal to limits it suits any quota, and keeps a Guaranteed pod so.
+# A pod asks for the larger of its init containers' and its containers' resources, so this costs nothing
+# unless the trainer asks for none. With requests equal to limits it suits any quota, and keeps a Guaranteed pod so.
 _RESOURCES = {"cpu": "250m", "memory": "64Mi"}
 
 
@@ -26,7 +26,7 @@ def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agen
         "image": job.status.agent_image,
         "imagePullPolicy": agent.image_pull_policy,
         "command": ["python", "-m", "elasticjob.agent.install", _HOME],
-        "resources": {"requests": _RESOURCES, "limits": _RESOURCES},
+        "resources": {"requests": _RESOURCES, "limits": _RESOURCES} if trainer.get("resources") else {},
         "securityContext": common.RESTRICTED_CONTAINER,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [{"name": _VOLUME, "mountPath": _HOME}],

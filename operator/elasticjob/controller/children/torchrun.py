@@ -1,8 +1,8 @@
 """What a worker pod needs to run stock torchrun."""
 
+from elasticjob.api import command
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
-from elasticjob.controller import command
 from elasticjob.controller.children import common, etcd
 
 _FOREVER = 10**8

@@ -1,7 +1,7 @@
 """How a job starts, pauses, ends and is cleared away."""
 
+from elasticjob.api import command
 from elasticjob.api.status import Status, WorkerState
-from elasticjob.controller import command
 from elasticjob.controller.decision import DeleteJob
 from elasticjob.controller.rules import rounds
 from elasticjob.controller.rules.plan import Plan

@@ -1,7 +1,7 @@
 """What Managed agents report, and the verdict that follows from it."""
 
+from elasticjob.api import command
 from elasticjob.api.status import Failure, Progress, WorkerState
-from elasticjob.controller import command
 from elasticjob.controller.rules import budget, causes, departures, lifecycle, policy, roster, rounds
 from elasticjob.controller.rules.plan import Plan
 from elasticjob.controller.rules.rounds import Verdict
@@ -124,7 +124,17 @@ def record_progress(plan: Plan, at_once: bool = False) -> None:
         return
     at_once |= plan.status.open_round is None
     if recorded is None or at_once or plan.elapsed_since(recorded.time, PROGRESS_SECONDS):
-        plan.status.progress = Progress(step=reported.steps, total=reported.total, time=plan.now)
+        pace = _pace(plan, recorded, reported.steps) if recorded else None
+        plan.status.progress = Progress(step=reported.steps, total=reported.total, time=plan.now, steps_per_second=pace)
+
+
+def _pace(plan: Plan, recorded: Progress, step: int) -> float | None:
+    """Measured only within a round, and smoothed, because a report may be a second old."""
+    current, seconds = plan.status.open_round, (plan.now - recorded.time).total_seconds()
+    if current is None or recorded.time < current.start_time or seconds < PROGRESS_SECONDS or step <= recorded.step:
+        return recorded.steps_per_second
+    latest = (step - recorded.step) / seconds
+    return float(f"{(latest + (recorded.steps_per_second or latest)) / 2:.3g}")
 
 
 def _is_collateral(outcome: Outcome) -> bool:

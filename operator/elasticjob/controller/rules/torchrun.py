@@ -4,8 +4,8 @@ The operator records those rounds, infers why each one ended, and edits the shar
 torchrun would hang or wait.
 """
 
+from elasticjob.api import command
 from elasticjob.api.status import WorkerState
-from elasticjob.controller import command
 from elasticjob.controller.rules import budget, causes, lifecycle, rounds, store
 from elasticjob.controller.rules.plan import Plan
 from elasticjob.controller.rules.rounds import Verdict

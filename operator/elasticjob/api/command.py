@@ -5,13 +5,14 @@ import shlex
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from elasticjob.api.spec import Spec
 
-_SHELLS = {"sh", "bash", "dash", "zsh"}
+SHELLS = {"sh", "bash", "dash", "zsh"}
 _MODULES = {"torch.distributed.run", "torch.distributed.launch"}
 _SWITCHES = ("standalone", "module", "no-python", "run-path", "use-env", "virtual-local-rank")
-_OWNED_BY_THE_JOB = (
+OWNED_BY_THE_JOB = (
     "nnodes",
     "standalone",
     "rdzv-backend",
@@ -21,14 +22,20 @@ _OWNED_BY_THE_JOB = (
     "local-addr",
 )
 _PYTHON = re.compile(r"python[\d.]*")
-_PROCS = "nproc-per-node"
+PROCS = "nproc-per-node"
 _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+
+
+class Flag(NamedTuple):
+    name: str  # in full, with dashes
+    value: str
+    words: range  # where it stands
 
 
 def under_torchrun(spec: Spec) -> list[str]:
     """The whole command, with a plain `python train.py` made into one that torchrun runs."""
     words = [*spec.trainer["command"], *(spec.trainer.get("args") or [])]
-    if not _PYTHON.fullmatch(PurePosixPath(words[0]).name) or any(map(_is_launcher, words[1:4])):
+    if not is_python(words[0]) or any(map(is_launcher, words[1:4])):
         return words
     python, *rest = words
     rest = rest[1:] if rest[:1] == ["-u"] else rest  # torchrun adds it
@@ -39,7 +46,7 @@ def under_torchrun(spec: Spec) -> list[str]:
 def ends_with_torchrun(spec: Spec) -> bool:
     """False if the command may have more to do afterwards, as a shell's may."""
     program = PurePosixPath(spec.trainer["command"][0]).name
-    return program == "torchrun" or bool(_PYTHON.fullmatch(program))
+    return program == "torchrun" or is_python(program)
 
 
 def other_launcher(spec: Spec) -> str | None:
@@ -58,14 +65,14 @@ def conflict(spec: Spec) -> str | None:
     # A flag that passes on the job's own variable, as in --nnodes=$PET_NNODES, does no harm.
     clashing = [
         f"--{name}"
-        for name in _OWNED_BY_THE_JOB
+        for name in OWNED_BY_THE_JOB
         if name in flags and flags[name].strip("$(){}") != f"PET_{name.upper().replace('-', '_')}"
     ]
     if clashing:
         return f"Remove {', '.join(clashing)} from the command: the job sets up the rendezvous itself."
-    own = flags.get(_PROCS)
+    own = flags.get(PROCS)
     if spec.procs_per_node and own and own.strip("$(){}") not in (str(spec.procs_per_node), "PET_NPROC_PER_NODE"):
-        return f"The command has --{_PROCS}={own}, but procsPerNode is {spec.procs_per_node}. Remove one of them."
+        return f"The command has --{PROCS}={own}, but procsPerNode is {spec.procs_per_node}. Remove one of them."
     return None
 
 
@@ -78,24 +85,22 @@ def default_procs_per_node(spec: Spec) -> int:
 
 def procs_per_node(spec: Spec) -> int | None:
     """None if only the running pod can tell, as with --nproc-per-node=auto."""
-    own = _flags(spec).get(_PROCS)
+    own = _flags(spec).get(PROCS)
     if own is None:
         return default_procs_per_node(spec)
     return int(own) if own.isdecimal() else spec.procs_per_node
 
 
-def _is_launcher(word: str) -> bool:
+def is_python(word: str) -> bool:
+    return bool(_PYTHON.fullmatch(PurePosixPath(word).name))
+
+
+def is_launcher(word: str) -> bool:
     return PurePosixPath(word).name == "torchrun" or word in _MODULES
 
 
 def _flags(spec: Spec) -> dict[str, str]:
-    return {
-        name: value
-        for words in _commands(spec)
-        for index, word in enumerate(words)
-        if _is_launcher(word)
-        for name, value in _leading_flags(words[index + 1 :])
-    }
+    return {flag.name: flag.value for words in _commands(spec) for flag in launcher_flags(words)}
 
 
 def _commands(spec: Spec) -> Iterator[Sequence[str]]:
@@ -106,24 +111,30 @@ def _commands(spec: Spec) -> Iterator[Sequence[str]]:
 def _with_scripts(words: Sequence[str]) -> Iterator[Sequence[str]]:
     """These words, and those of each script that they give to a shell."""
     yield words
+    for index in script_positions(words):
+        yield from _with_scripts(_split(words[index]))
+
+
+def script_positions(words: Sequence[str]) -> Iterator[int]:
+    """Which of these words are scripts, as the last of `bash -c SCRIPT` is."""
     in_shell = False
-    for before, word in pairwise(words):
-        in_shell |= PurePosixPath(before).name in _SHELLS
+    for index, before in enumerate(words[:-1], start=1):
+        in_shell |= PurePosixPath(before).name in SHELLS
         if in_shell and re.fullmatch(r"-[a-z]*c[a-z]*", before):
-            yield from _with_scripts(_split(word))
+            yield index
 
 
-def _leading_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """The flags ahead of the script's name, under their full names. argparse takes any clear prefix."""
-    rest = iter(words)
-    for word in rest:
-        if not word.startswith("-"):
-            return
-        typed, has_value, value = word.lstrip("-").partition("=")
-        typed = "module" if word == "-m" else typed.replace("_", "-")
-        known = (*_OWNED_BY_THE_JOB, *_SWITCHES, _PROCS)
-        name = next((full for full in known if len(typed) > 1 and full.startswith(typed)), typed)
-        yield name, value if has_value or name in _SWITCHES else next(rest, "")
+def launcher_flags(words: Sequence[str]) -> Iterator[Flag]:
+    """Those between torchrun and the script's name. argparse takes any clear prefix of a name."""
+    known = (*OWNED_BY_THE_JOB, *_SWITCHES, PROCS)
+    for start in (index + 1 for index, word in enumerate(words) if is_launcher(word)):
+        while start < len(words) and words[start].startswith("-"):
+            typed, has_value, value = words[start].lstrip("-").partition("=")
+            typed = "module" if words[start] == "-m" else typed.replace("_", "-")
+            name = next((full for full in known if len(typed) > 1 and full.startswith(typed)), typed)
+            end = min(start + (1 if has_value or name in _SWITCHES else 2), len(words))
+            yield Flag(name, "".join([value, *words[start + 1 : end]]), range(start, end))
+            start = end
 
 
 def _split(script: str) -> list[str]:

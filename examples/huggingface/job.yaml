@@ -1,0 +1,20 @@
+apiVersion: elasticjob.dev/v1alpha1
+kind: ElasticJob
+metadata:
+  name: huggingface
+spec:
+  minNodes: 1
+  maxNodes: 3
+  allowedNodes: [1, 2, 3]  # the sizes that divide the global batch
+  template:
+    spec:
+      containers:
+        - name: trainer
+          image: localhost/trainer:cpu  # any image with PyTorch, transformers and accelerate
+          command: [torchrun, /code/train.py, /checkpoints/huggingface, --steps=240, --pause=0.2]
+          volumeMounts:
+            - {name: code, mountPath: /code}
+            - {name: checkpoints, mountPath: /checkpoints}
+      volumes:
+        - {name: code, configMap: {name: huggingface-code}}
+        - {name: checkpoints, persistentVolumeClaim: {claimName: checkpoints}}  # ReadWriteMany

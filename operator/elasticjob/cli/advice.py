@@ -1,0 +1,62 @@
+"""What to do about each reason of a condition. `status` prints it, and the troubleshooting page is made from it."""
+
+NO_OPERATOR = (
+    "If this lasts, check that the operator's pods run, that one of them leads, and that the chart's "
+    "`watchNamespaces` is empty or has this namespace."
+)
+ANY_OTHER = "The reason is Kubernetes' own. `kubectl describe pod` on the pod that is named tells more."
+_EDIT = "suspend the job, edit it and resume it"
+
+ADVICE = {
+    ("Provisioning", "NodesJoining", "FormingRound", "Restarting"): (
+        "Nothing: it is on its way. If this lasts, `kubectl describe pod` shows whether an image is still being pulled."
+    ),
+    ("BelowMinNodes", "Unschedulable"): (
+        "The job grows by itself when pods start. If the scheduler has no room, add nodes, or lower `minNodes`, "
+        "or check the template's requests, selectors and tolerations."
+    ),
+    ("SchedulingGated",): "A queue such as Kueue has not admitted the pod. Check that queue's quota.",
+    (
+        "GangTimeout",
+    ): "Another job may hold the rest of the room. This one retries by itself; lower `minNodes` if it recurs.",
+    ("BackingOff",): "It retries by itself. `status.lastFailure` and the Events have the cause.",
+    ("Suspended",): "Run `kubectl elasticjob resume` on it.",
+    ("ImagePullFailed",): f"Push the image, or provide its pull secret. To correct its name, {_EDIT}.",
+    ("CreateContainerConfigError", "FailedMount"): (
+        f"Create the Secret, ConfigMap or volume that is named. To correct its name, {_EDIT}."
+    ),
+    ("CreateRefused",): (
+        f"A pod was refused, and the operator retries. Raise the quota, or create what is missing; or {_EDIT}."
+    ),
+    ("Unreachable",): (
+        "The operator replaces an etcd that has stopped answering. If it never answered, let the operator reach "
+        "port 2379 of the job's pods, as the chart's `networkPolicy.enabled` does."
+    ),
+    ("StateUnreadable",): (
+        "Something in the job wrote garbage to its etcd, or filled it. Nothing was executed, and the operator "
+        "replaces that etcd. If it recurs, find what else uses the job's certificates."
+    ),
+    ("EtcdFailed",): "Check the chart's `etcd.image`, which must be etcd 3.5, and its memory limit.",
+    ("BackoffLimitExceeded", "FailurePolicyRule"): (
+        "Read `status.lastFailure`, and the log of the pod that it names. Fix the cause, then delete the job and "
+        "create it again."
+    ),
+    (
+        "StateLost",
+    ): "No rank held the state, and there was no checkpoint. Give `State` a `checkpoint_dir` that all nodes share.",
+    ("DeadlineExceeded",): "Create the job again, with a longer `activeDeadlineSeconds` or none.",
+    ("NeverJoined",): (
+        "Make the command run torchrun, as in `torchrun train.py`. If it does, check that workers can reach the job's "
+        "etcd on port 2379, or raise `joinTimeoutSeconds` for a long set-up."
+    ),
+    ("ConflictingFlags", "UnsupportedLauncher"): (
+        "The command would train separately in each pod. Change it as the message says, and create the job again."
+    ),
+    ("TorchMissing", "UnsupportedTorch", "UnsupportedPython"): (
+        "Use an image with Python 3.10 and torch 2.4 or later, or `launcher: Torchrun`."
+    ),
+}
+
+
+def for_reason(reason: str) -> str:
+    return next((text for reasons, text in ADVICE.items() if reason in reasons), ANY_OTHER)

@@ -1,0 +1,1 @@
+"""`convert`: other operators' manifests as ElasticJobs."""

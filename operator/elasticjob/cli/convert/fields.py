@@ -1,0 +1,86 @@
+"""A part of a manifest that knows where it stands, and which of its fields nobody has taken."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import click
+
+from elasticjob.api.model import Json
+
+_T = TypeVar("_T")
+_KINDS = {int: "a whole number", str: "text", bool: "true or false", list: "a list", dict: "a mapping"}
+
+
+class Fields:
+    def __init__(self, values: Json, job: str, warnings: list[str], path: str = "") -> None:
+        self.values = {name: value for name, value in values.items() if value is not None}
+        self._job, self._warnings, self._path = job, warnings, path
+        self._sections: list[Fields] = []
+
+    def peek(self, name: str, kind: type[_T]) -> _T | None:
+        value = self.values.get(name)
+        if kind is int and isinstance(value, str) and value.isdecimal():  # as a template leaves it
+            value = int(value)
+        if value is not None and type(value) is not kind:
+            raise self.error(name, f"must be {_KINDS[kind]}, not {value!r:.60}")
+        return value
+
+    def take(self, name: str, kind: type[_T]) -> _T | None:
+        value = self.peek(name, kind)
+        self.values.pop(name, None)
+        return value
+
+    def section(self, name: str) -> "Fields":
+        """What is left in it in the end is reported as dropped."""
+        self._sections.append(self._at(name, self.take(name, dict)))
+        return self._sections[-1]
+
+    def inside(self, name: str) -> "Fields":
+        """For a part that is kept whole, but for the changes made to its `values`."""
+        part = self._at(name, self.peek(name, dict))
+        self.values[name] = part.values
+        return part
+
+    def each(self, name: str) -> list["Fields"]:
+        """Likewise, for a list of mappings."""
+        items: list[Any] = self.peek(name, list) or []
+        if not all(isinstance(item, dict) for item in items):
+            raise self.error(name, "must be a list of mappings")
+        parts = [self._at(f"{name}[{index}]", item) for index, item in enumerate(items)]
+        items[:] = [part.values for part in parts]
+        return parts
+
+    def drop(self, name: str, why: str) -> None:
+        if name in self.values:
+            del self.values[name]
+            self.warn(name, f"is dropped: {why}")
+
+    def drop_the_rest(self) -> None:
+        for name in list(self.values):
+            self.drop(name, "an ElasticJob has nothing like it")
+        for section in self._sections:
+            section.drop_the_rest()
+
+    def texts(self) -> Iterator[tuple[str, str]]:
+        """Every string in it, with its path."""
+
+        def walk(path: str, value: object) -> Iterator[tuple[str, str]]:
+            if isinstance(value, str):
+                yield path.lstrip("."), value
+            elif isinstance(value, dict):
+                for name, child in value.items():
+                    yield from walk(f"{path}.{name}", child)
+            elif isinstance(value, list):
+                for index, child in enumerate(value):
+                    yield from walk(f"{path}[{index}]", child)
+
+        return walk("", self.values)
+
+    def warn(self, name: str, what: str) -> None:
+        self._warnings.append(f"{self._job}: {self._path}{name} {what}")
+
+    def error(self, name: str, what: str) -> click.ClickException:
+        return click.ClickException(f"{self._job}: {self._path}{name} {what}")
+
+    def _at(self, name: str, values: Json | None) -> "Fields":
+        return Fields(values or {}, self._job, self._warnings, f"{self._path}{name}.")

@@ -1,0 +1,164 @@
+"""`logs`: the workers' output as one stream, across rounds and replaced pods."""
+
+import threading
+from collections import deque
+from contextlib import ExitStack, closing, suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import click
+
+from elasticjob.api.job import ElasticJob
+from elasticjob.api.status import State, Status, Worker, WorkerState
+from elasticjob.cli.kubectl import Kubectl, complaint
+from elasticjob.cli.printing import plain, warn
+from elasticjob.cli.watching import poll
+
+_MOST_PODS = 32  # each takes a kubectl process
+_DAWN = datetime.min.replace(tzinfo=UTC)
+
+
+class Line(NamedTuple):
+    time: datetime
+    pod: str
+    text: str
+
+
+class Reader:
+    """One pod's log. It can be started again, and then goes on from where it was."""
+
+    def __init__(self, kubectl: Kubectl, job: ElasticJob, pod: str, tail: int, lines: deque[Line]) -> None:
+        self._kubectl, self._pod, self._tail, self._lines = kubectl, pod, tail, lines
+        self._command = ["logs", pod, f"--container={job.spec.trainer['name']}", "--timestamps"]
+        self._latest, self._thread = _DAWN, threading.Thread()
+        self.error = ""
+
+    def start(self, following: bool) -> None:
+        if self._thread.is_alive():
+            return
+        where = f"--since-time={self._latest:%Y-%m-%dT%H:%M:%SZ}" if self._latest > _DAWN else f"--tail={self._tail}"
+        self._process = self._kubectl.start(*self._command, where, "--follow" if following else "--request-timeout=20s")
+        self._thread = threading.Thread(target=self._read, daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._process.kill()
+            self.wait()
+
+    def _read(self) -> None:
+        with self._process as process:
+            assert process.stdout
+            assert process.stderr
+            seen_until = self._latest
+            for data in process.stdout:
+                stamp, _, text = data.decode(errors="replace").rstrip("\r\n").partition(" ")
+                with suppress(ValueError):  # the kubelet's own complaint has no time
+                    if (time := datetime.fromisoformat(stamp)) > seen_until:
+                        self._latest = time
+                        self._lines.append(Line(time, self._pod, text.rpartition("\r")[2]))  # a bar's last state
+            self.error = complaint(process.stderr.read())
+
+
+class Holders:
+    """Which pod has had a rank since when."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._turns: list[tuple[datetime, str | None]] = []
+        self._first_look_done = False  # the pod that has it at first is shown from its start
+
+    def update(self, status: Status) -> None:
+        pod = next((worker.name for worker in status.workers if worker.rank == self._rank), None)
+        # A pod that is leaving keeps its turn until the next round, so that its last words are heard.
+        if (pod or status.open_round) and pod != (self._turns[-1][1] if self._turns else None):
+            self._turns.append((status.history[-1].start_time if self._first_look_done else _DAWN, pod))
+        self._first_look_done |= bool(status.round)
+
+    def spoke(self, line: Line) -> bool:
+        return line.pod == next((pod for since, pod in reversed(self._turns) if since <= line.time), None)
+
+
+def print_once(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> None:
+    job, lines = ElasticJob.model_validate(kubectl.get_jobs(name)), deque[Line]()
+    readers = {pod: Reader(kubectl, job, pod, tail, lines) for pod in _pods(job.status, rank)}
+    if not readers:
+        missing = "no worker has started" if rank is None else f"no node has rank {rank}"
+        raise click.ClickException(f"{missing}; {name} is {job.status.state.value}, with {job.status.nodes} training")
+    for reader in readers.values():
+        reader.start(following=False)
+    for pod, reader in readers.items():
+        reader.wait()
+        if reader.error:
+            warn(f"{pod}: {reader.error}")
+    _print(sorted(lines, key=lambda line: line.time), labelled=rank is None)
+    if all(reader.error for reader in readers.values()):
+        raise click.ClickException("no log could be read")
+
+
+def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1) -> ElasticJob:
+    """Until the job has ended. Its own news goes to stderr."""
+    readers: dict[str, Reader] = {}
+    lines, holders, news = deque[Line](), None if rank is None else Holders(rank), ""
+
+    def flush(count: int) -> None:
+        taken = sorted((lines.popleft() for _ in range(count)), key=lambda line: line.time)
+        _print([line for line in taken if holders is None or holders.spoke(line)], labelled=rank is None)
+
+    # Only lines that came before a status was fetched are judged by it: a round is in the status before it begins.
+    ripe = 0
+    with ExitStack() as stack:
+        for body in poll(kubectl, name):
+            job = ElasticJob.model_validate(body)
+            if rank is not None and rank >= job.spec.max_nodes:
+                raise click.ClickException(f"no node can have rank {rank}: maxNodes is {job.spec.max_nodes}")
+            if holders:
+                holders.update(job.status)
+            flush(ripe)
+            ended = job.status.completion_time is not None
+            for pod in _pods(job.status, rank):
+                if pod not in readers:
+                    readers[pod] = stack.enter_context(closing(Reader(kubectl, job, pod, tail, lines)))
+                if ended:
+                    readers[pod].close()
+                readers[pod].start(following=not ended)
+            if not ended and (latest := _news(job.status)) != news:
+                click.echo(news := latest, err=True)
+            tail, ripe = -1, len(lines)
+        for pod in _pods(job.status, rank):
+            readers[pod].wait()
+    flush(len(lines))
+    click.echo(_news(job.status), err=True)
+    return job
+
+
+def _pods(status: Status, rank: int | None) -> list[str]:
+    def has_log(worker: Worker) -> bool:
+        return worker.rank == rank if rank is not None else worker.joined or worker.state is WorkerState.STARTING
+
+    pods = [worker.name for worker in status.workers if has_log(worker)]
+    failed = status.last_failure and status.last_failure.pod_name
+    if (
+        rank is None
+        and failed
+        and failed not in pods
+        and status.state in (State.PENDING, State.RECOVERING, State.FAILED)
+    ):
+        pods.append(failed)
+    if len(pods) > _MOST_PODS:
+        raise click.ClickException(f"{len(pods)} workers are more than {_MOST_PODS} to read at once; use --rank")
+    return pods
+
+
+def _news(status: Status) -> str:
+    condition = status.condition("Failed") or status.condition("Succeeded") or status.condition("Running")
+    return plain(f"{status.state.value}: {condition.message if condition else 'Waiting for the operator.'}")
+
+
+def _print(lines: list[Line], labelled: bool) -> None:
+    for line in lines:
+        label = f"[{'-'.join(line.pod.split('-')[-2:])}] " if labelled else ""
+        click.echo(label + plain(line.text))

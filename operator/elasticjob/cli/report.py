@@ -1,0 +1,168 @@
+"""A job's status for a person. It needs no colour, and fits 80 columns."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from elasticjob.api import goodput
+from elasticjob.api.job import ElasticJob
+from elasticjob.api.status import Failure, State, Status
+from elasticjob.cli import advice
+from elasticjob.cli.printing import plain
+
+_COLOURS = {State.RUNNING: "green", State.SUCCEEDED: "green", State.FAILED: "red", State.SUSPENDED: "blue"}
+_BAR = 20
+_MOST_MEMBERS, _MOST_ROUNDS = 16, 10
+_OPERATOR_PATIENCE = 5
+
+
+def of_job(job: ElasticJob, now: datetime, ascii_only: bool = False) -> RenderableType:
+    status = job.status
+    title = Text.assemble((f"{job.metadata.namespace}/{job.metadata.name}", "bold"), "  ", _state(status))
+    parts: list[RenderableType] = [title, _fields([*_summary(job, now, ascii_only)])]
+    if trouble := [*_trouble(job, now)]:
+        parts += ["", _fields(trouble)]
+    if status.workers:
+        parts += ["", *_members(status)]
+    if status.history:
+        parts += ["", _rounds(job, now)]
+    if status.last_failure:
+        parts += ["", *_failure(status.last_failure, now)]
+    return Group(*parts)
+
+
+def of_jobs(jobs: Sequence[ElasticJob], now: datetime, with_namespace: bool) -> RenderableType:
+    def row(job: ElasticJob) -> list[object]:
+        progress, share = job.status.progress, goodput.time_spent(job, now).goodput
+        steps = progress and (f"{progress.step}/{progress.total}" if progress.total else progress.step)
+        nodes, percent = f"{job.status.nodes}/{_wanted(job)}", None if share is None else f"{share:.0%}"
+        return [job.metadata.namespace, job.metadata.name, _state(job.status), nodes, steps, percent][first:]
+
+    first = 0 if with_namespace else 1
+    return _table(["NAMESPACE", "NAME", "STATE", "NODES", "STEP", "GOODPUT"][first:], map(row, jobs))
+
+
+def duration(seconds: float) -> str:
+    seconds = max(0, seconds)
+    if seconds < 10:
+        return f"{seconds:.1f}s"
+    (hours, minutes), rest = divmod(round(seconds) // 60, 60), round(seconds) % 60
+    if hours >= 48:
+        return f"{hours // 24}d{hours % 24}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def _summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[str, str]]:
+    spec, status = job.spec, job.status
+    if status.start_time and status.completion_time:
+        took = duration((status.completion_time - status.start_time).total_seconds())
+        yield "Ended", f"{_ago(status.completion_time, now)}, after {took}"
+    else:
+        if status.start_time:
+            yield "Started", _ago(status.start_time, now)
+        yield "Nodes", f"{status.nodes} training, {_wanted(job)} wanted, {spec.fewest_nodes} needed"
+    if status.progress:
+        yield "Progress", _progress(status, ascii_only)
+    spent = goodput.time_spent(job, now)
+    if spent.goodput is not None:
+        yield (
+            "Goodput",
+            f"{spent.goodput:.1%}, stalled for {duration(spent.stall_seconds)} of {duration(spent.active_seconds)}",
+        )
+    yield "Failures", f"{status.failures}, with a backoffLimit of {spec.failure_policy.backoff_limit}"
+    yield "Evictions", str(status.evictions)
+
+
+def _progress(status: Status, ascii_only: bool) -> str:
+    assert status.progress is not None
+    step, total = status.progress.step, status.progress.total
+    pace = status.progress.steps_per_second if status.state is State.RUNNING else None
+    if not total:  # only the in-script library knows it
+        return f"step {step:,}" + (f", at {pace:g} a second" if pace else "")
+    filled, (done, ahead) = _BAR * min(step, total) // total, "#." if ascii_only else "█░"
+    left = f", {duration((total - step) / pace)} left" if pace and step < total else ""
+    return f"{done * filled}{ahead * (_BAR - filled)} {100 * step // total}%, step {step:,} of {total:,}{left}"
+
+
+def _trouble(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
+    status, created = job.status, job.metadata.creation_timestamp or now
+    if status.observed_generation != job.metadata.generation:
+        if status.conditions or (now - created).total_seconds() > _OPERATOR_PATIENCE:
+            yield "Why", "The operator has not answered the latest spec yet."
+            yield "What to do", advice.NO_OPERATOR
+        return
+    # The gravest first. A job that trains may still lack its etcd, or some nodes.
+    signs = [("Stalled", "True"), ("Suspended", "True"), ("Reconciling", "True"), ("RendezvousReady", "False")]
+    for kind, value in [] if status.state is State.SUCCEEDED else [*signs, ("Degraded", "True")]:
+        if (condition := status.condition(kind)) and condition.status == value:
+            yield "Why", f"{condition.reason}: {condition.message}"
+            yield "What to do", advice.for_reason(condition.reason)
+            return
+
+
+def _members(status: Status) -> Iterator[RenderableType]:
+    workers = [*status.ranked_workers, *(worker for worker in status.workers if worker.rank is None)]
+    rows = (
+        [worker.rank, worker.name, worker.node_name, worker.state.value + (", surplus" if worker.surplus else "")]
+        for worker in workers[:_MOST_MEMBERS]
+    )
+    yield _table(["RANK", "POD", "NODE", "STATE"], rows)
+    if len(workers) > _MOST_MEMBERS:
+        yield f"and {len(workers) - _MOST_MEMBERS} more; -o yaml has them all"
+
+
+def _rounds(job: ElasticJob, now: datetime) -> Table:
+    rows = (
+        [
+            entry.round,
+            _ago(entry.start_time, now),
+            duration(((entry.end_time or now) - entry.start_time).total_seconds()),
+            entry.nodes,
+            entry.cause,
+            None if entry.cause == "Started" else duration(goodput.stall_before(entry, job.spec)),
+            entry.steps_lost,
+        ]
+        for entry in job.status.history[-_MOST_ROUNDS:]
+    )
+    return _table(["ROUND", "STARTED", "LASTED", "NODES", "CAUSE", "STALL", "STEPS LOST"], rows)
+
+
+def _failure(failure: Failure, now: datetime) -> Iterator[RenderableType]:
+    facts = {"global rank": failure.rank, "pod": failure.pod_name, "node": failure.node_name}
+    known = [f"{name} {value}" for name, value in facts.items() if value is not None]
+    when = [_ago(failure.time, now)] if failure.time else []
+    yield Text.assemble(("Last failure", "bold"), "  ", plain(", ".join(when + known)))
+    yield _fields([("", failure.message)], width=0)
+
+
+def _fields(pairs: Iterable[tuple[str, str]], width: int = 10) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", min_width=width, no_wrap=True)
+    grid.add_column(overflow="fold")
+    for name, value in pairs:
+        grid.add_row(name, Text(plain(value)))
+    return grid
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(c if isinstance(c, Text) else Text("-" if c is None else plain(str(c))) for c in row))
+    return table
+
+
+def _state(status: Status) -> Text:
+    return Text(status.state.value, _COLOURS.get(status.state, "yellow"))
+
+
+def _wanted(job: ElasticJob) -> int:
+    return job.spec.size_with(job.spec.wanted_nodes)
+
+
+def _ago(moment: datetime, now: datetime) -> str:
+    return f"{duration((now - moment).total_seconds())} ago"
