@@ -2,7 +2,7 @@ import argparse
 import sys
 from functools import partial
 
-from benchmarks import fleet, goodput, handover, rounds, scale, stalls, steady
+from benchmarks import fleet, goodput, handover, plugin, rounds, scale, stalls, steady
 
 BENCHMARKS = {
     "resizes": partial(stalls.measure, stalls.Trial.resize),
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "failover": scale.measure_failover,
     "scale": scale.measure_scale,
     "fleet": fleet.measure,
+    "plugin": plugin.measure,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits with 1 if a target is missed.")

@@ -84,8 +84,9 @@ def _one_large_batch_job():
             return time.monotonic() - started
 
 
-def measure_scale(_repeats):
-    (few_seconds, few_peak, _), (seconds, peak, at_rest) = _many_jobs(50), _many_jobs(500)
+def measure_scale(repeats):
+    runs = [(*_many_jobs(50), *_many_jobs(500)) for _ in range(repeats)]
+    few_seconds, few_peak, _, seconds, peak, at_rest = map(median, zip(*runs, strict=True))
     table = Table("Jobs of 4 pods", "50", "500", "Target")
     slower = seconds / few_seconds
     table.add(

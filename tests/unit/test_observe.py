@@ -1,7 +1,7 @@
 import pytest
 
 from elasticjob.controller.cache import Cache
-from elasticjob.controller.observe import PodObserver, by_address, read_pod
+from elasticjob.controller.observe import PodObserver, by_address, read_pod, trim_pod
 from elasticjob.controller.snapshot import Exit, Phase, Pod, Problem
 from tests.unit.scene import START
 
@@ -49,7 +49,7 @@ INIT_FAILED = {"phase": "Failed", "initContainerStatuses": [{"name": "get", "sta
     ],
 )
 def test_a_pods_facts(pod, facts):
-    read = read_pod(pod, START)
+    read = read_pod(trim_pod(pod), START)
     assert {name: getattr(read, name) for name in facts} == facts
 
 

@@ -1,7 +1,7 @@
 """One job's children as last heard of, whether from a watch, a listing or the operator's own write."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from elasticjob.api.model import Json
 
@@ -13,7 +13,8 @@ def version(body: Json) -> int:
 class Cache:
     """News arrives out of order, so the cache never goes back to an older version or revives the dead."""
 
-    def __init__(self) -> None:
+    def __init__(self, trim: Callable[[Json], Json] = dict) -> None:
+        self._trim = trim
         self._bodies: dict[str, Json] = {}
         self._deleted: deque[str] = deque(maxlen=256)
         self._listed_version = 0
@@ -28,7 +29,7 @@ class Cache:
         uid = body["metadata"]["uid"]
         known = self._bodies.get(uid)
         if uid not in self._deleted and version(body) > (version(known) if known else self._listed_version):
-            self._bodies[uid] = body
+            self._bodies[uid] = self._trim(body)
 
     def remove(self, uid: str) -> None:
         self._bodies.pop(uid, None)

@@ -63,7 +63,8 @@ class Kube:
     @classmethod
     async def connect(cls, kubeconfig: Path | None) -> Self:
         """With the given kubeconfig, or else the pod's service account. Never with the user's default."""
-        configuration = client.Configuration()
+        # Like kopf's watches, it ignores HTTPS_PROXY. Looking for one took a third of each request's time.
+        configuration = client.Configuration(client_session_kwargs={"trust_env": False})
         try:
             await _load(configuration, kubeconfig)
             return cls(configuration, kubeconfig)

@@ -42,7 +42,10 @@ async def _run(options: argparse.Namespace) -> None:
         if await api.get(f"/apis/{API_VERSION}") is None:
             sys.exit("error: the ElasticJob CRD is not installed; install the chart, or apply crds/")
 
-        election = Election(api, *options.lease) if options.lease else Unopposed()
+        election: Election | Unopposed = Unopposed()
+        if options.lease:  # on connections of its own, so that a renewal never waits behind the jobs
+            election = Election(own := await Kube.connect(options.kubeconfig), *options.lease)
+            stack.push_async_callback(own.close)
         road, tunnelled = Road(options.settings.api_limit, lambda: election.leading), options.kubeconfig is not None
         fleet = Fleet(lambda body: Reconciler(body, api, Gate(road), options.settings, tunnelled))
         if options.health_port:

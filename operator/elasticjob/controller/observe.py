@@ -41,6 +41,14 @@ def by_address(pods: Mapping[str, Pod]) -> dict[str, str]:
     return {pod.address: pod.name for pod in ordered if pod.address}
 
 
+def trim_pod(body: Json) -> Json:
+    """Without the parts that `read_pod` does not need, which would be most of the operator's memory."""
+    metadata = {name: value for name, value in body["metadata"].items() if name not in ("managedFields", "annotations")}
+    spec = {name: body["spec"].get(name) for name in ("nodeName", "activeDeadlineSeconds")}
+    trainer = {"name": body["spec"]["containers"][0]["name"]}
+    return {"metadata": metadata, "spec": spec | {"containers": [trainer]}, "status": body.get("status", {})}
+
+
 def read_pod(body: Json, now: datetime) -> Pod:
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
     name = spec["containers"][0]["name"]

@@ -24,7 +24,7 @@ from elasticjob.controller.decision import Action
 from elasticjob.controller.gate import Gate
 from elasticjob.controller.kube import ApiError, Kube
 from elasticjob.controller.link import Link
-from elasticjob.controller.observe import PodObserver
+from elasticjob.controller.observe import PodObserver, trim_pod
 from elasticjob.controller.settings import Settings
 from elasticjob.controller.snapshot import Problem, Snapshot
 
@@ -57,7 +57,7 @@ class Reconciler:
         self._woken = asyncio.Event()
         self._pace, self._cost = AsyncLimiter(*_PASSES), 1
         self._began_at: float | None = None  # of the pass that is under way
-        self._caches = {plural: Cache() for plural in WATCHED_CHILDREN}
+        self._caches = {"pods": Cache(trim_pod), "services": Cache()}
         self._relist_at, self._distrusted = 0.0, False
         self._observer = PodObserver()
         self._warnings = inquiries.CreationWarnings(api, self._namespace)
@@ -125,7 +125,9 @@ class Reconciler:
         """One pass. Returns the longest that the next may wait."""
         job = self._parse()
         self._gate.urgent = bool(job.status.round) and job.status.completion_time is None and not job.spec.suspend
-        if time.monotonic() >= self._relist_at:
+        # A job has no children before its first status, and each listing costs the API server the whole namespace.
+        is_new = job.status.observed_generation is None
+        if time.monotonic() >= self._relist_at and not is_new:
             await self._relist()
             if self._gone:
                 return 0
@@ -141,6 +143,8 @@ class Reconciler:
         self._cost = _WRITE_COST if changed else 1
         if changed and not await self._write_status(body, decision.status):
             return 0
+        if is_new:
+            self._trust_caches()
         job = job.model_copy(update={"status": decision.status})
         await asyncio.gather(self._act(job, decision.actions), self._actor.announce(job, decision.events))
 
@@ -202,12 +206,15 @@ class Reconciler:
             self._gone = True
 
     async def _relist(self) -> None:
-        """Also before the first pass, so that no pod is missed while the watches are still starting."""
+        """Also on taking a job over, so that no pod is missed while the watches are still starting."""
         self._distrusted = False
         await self._reread_job()
         selector = {"labelSelector": f"{JOB_NAME_LABEL}={self._name}"}
         for plural, cache in self._caches.items():
             found = await self._api.send("GET", kube.path(plural, self._namespace), query=selector)
             cache.replace((item for item in found["items"] if owner_uid(item) == self._uid), version(found))
-        if not self._distrusted:  # anew, while this listing was under way
+        self._trust_caches()
+
+    def _trust_caches(self) -> None:
+        if not self._distrusted:  # anew, while the request was under way
             self._relist_at = time.monotonic() + _RELIST_SECONDS * random.uniform(0.8, 1.2)

@@ -20,6 +20,13 @@ from elasticjob.controller.reconciler import WATCHED_CHILDREN
 _LOGIN_LIFETIME = timedelta(minutes=10)  # well within that of a service account's token
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf copies each object at each event, to find changes for the kinds of handler that are not used here."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 async def watch(api: Kube, fleet: Fleet, namespaces: Sequence[str], leadership: asyncio.Task[None]) -> None:
     """Until a signal stops the operator. No namespaces means all."""
     registry = kopf.OperatorRegistry()
@@ -59,6 +66,7 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings.posting.enabled = False
     settings.scanning.disabled = True  # it would need the right to watch CRDs and namespaces
     settings.persistence.finalizer = f"{GROUP}/unused"
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.networking.connect_timeout = 10
     settings.networking.request_timeout = 60
     settings.networking.error_backoffs = [1, 1, 2, 3, *[5] * 720]  # outlast an hour without an API server
