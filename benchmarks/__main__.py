@@ -13,8 +13,8 @@ BENCHMARKS = {
     "rounds": rounds.measure,
     "failover": scale.measure_failover,
     "scale": scale.measure_scale,
-    "fleet": fleet.measure,
     "plugin": plugin.measure,
+    "fleet": fleet.measure,  # last, because the cluster takes minutes to clear up after it
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits with 1 if a target is missed.")

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.table import Table, progress
+from elasticjob.controller.kube import path
 from tests.e2e.cluster import Cluster
 from tests.support.api import Job, manifest
 
@@ -78,6 +79,8 @@ def measure(_repeats):
         for node in ("node1", "node2"):  # two cores can't run another 500 etcds
             cluster.api.kubectl("cordon", node)
             cluster.undo.callback(cluster.api.kubectl, "uncordon", node)
+        for plural in ("pods", "elasticjobs"):  # undone in reverse, and so before the nodes take pods again
+            cluster.undo.callback(cluster.api.kubectl, "delete", "--raw", path(plural, cluster.namespace))
 
         def freeze_and_flood():
             for job in jobs[-FROZEN:]:

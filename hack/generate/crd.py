@@ -1,5 +1,13 @@
 """The CustomResourceDefinition."""
 
+import ast
+import inspect
+from collections.abc import Iterator
+from itertools import pairwise
+from types import ModuleType
+
+from pydantic.alias_generators import to_camel
+
 from elasticjob.api import job, validation
 from elasticjob.api.model import Json, Model
 from elasticjob.api.spec import Spec
@@ -88,6 +96,9 @@ def _job_schema() -> Json:
 def _schema_of(model: type[Model], defaults: bool) -> Json:
     """pydantic's JSON Schema as a structural one: no references, no nulls, no keywords that Kubernetes lacks."""
     root = model.model_json_schema()
+    for definition in (root, *root["$defs"].values()):
+        for name, text in _field_docstrings(inspect.getmodule(model), definition["title"]):
+            definition["properties"][to_camel(name)]["description"] = text
 
     def structural(node: Json) -> Json:
         if "anyOf" in node:  # only ever an optional value
@@ -108,3 +119,12 @@ def _schema_of(model: type[Model], defaults: bool) -> Json:
         return result
 
     return structural(root)
+
+
+def _field_docstrings(module: ModuleType | None, class_name: str) -> Iterator[tuple[str, str]]:
+    """pydantic can read these too, but it would do so at every start of the plugin."""
+    assert module is not None
+    for pair in pairwise(ast.parse(inspect.getsource(getattr(module, class_name))).body[0].body):  # type: ignore[attr-defined]
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                yield name, text

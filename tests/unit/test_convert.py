@@ -43,8 +43,9 @@ def test_a_named_entry_point_becomes_the_command():
 
 
 def test_metrics_become_an_autoscaler_and_other_documents_pass_through():
-    other = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a"}, "data": {"run": "echo $HOME"}}
-    (passed, job, autoscaler), _ = convert(f"{json.dumps(other)}\n---\n{SAMPLE}")
+    other = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "$NAME"}, "data": {"run": "echo $HOME"}}
+    (passed, job, autoscaler), warnings = convert(f"{json.dumps(other)}\n---\n{SAMPLE}")
+    assert [warning for warning in warnings if "ConfigMap" in warning and "variable $NAME" in warning] == warnings[:1]
     assert passed == other
     assert autoscaler["spec"] == {
         "scaleTargetRef": {"apiVersion": job["apiVersion"], "kind": "ElasticJob", "name": "reviews"},

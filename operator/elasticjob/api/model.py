@@ -9,11 +9,9 @@ Json = dict[str, Any]
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(
-        alias_generator=to_camel,
-        validate_by_name=True,
-        use_attribute_docstrings=True,  # they become the text of `kubectl explain`
-    )
+    """The string after a field becomes its text in `kubectl explain`."""
+
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)

@@ -3,18 +3,20 @@
 import json
 import re
 import subprocess
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
 
+from elasticjob.cli.printing import warn
+
 _RESOURCE = "elasticjobs.elasticjob.dev"
+_POLL_SECONDS = 1
 
 
 class KubectlError(click.ClickException):
-    @property
-    def not_found(self) -> bool:
-        return "(NotFound)" in self.message
+    pass
 
 
 class Kubectl:
@@ -26,11 +28,32 @@ class Kubectl:
         """One by its name, or else a List."""
         return self._json("get", _RESOURCE, *selection)
 
+    def poll_jobs(self, *selection: str) -> Iterator[dict[str, Any]]:
+        """Until the job has ended. The first request starts at once, and only it gives up on the API server."""
+        first = self.start("get", _RESOURCE, *selection, "--output=json")
+
+        def answers() -> Iterator[dict[str, Any]]:
+            body, last_error = json.loads(_output_of(first)), None
+            yield body
+            while not body.get("status", {}).get("completionTime"):
+                time.sleep(_POLL_SECONDS)
+                try:
+                    body, last_error = self.get_jobs(*selection), None
+                except KubectlError as error:
+                    if "(NotFound)" in error.message:
+                        raise
+                    if error.message != last_error:
+                        warn(f"will retry: {error.message}")
+                    last_error = error.message
+                yield body
+
+        return answers()
+
     def patch_job(self, name: str, patch: object) -> dict[str, Any]:
         return self._json("patch", _RESOURCE, name, "--type=merge", f"--patch={json.dumps(patch)}")
 
     def delete_job(self, name: str) -> None:
-        self._run("delete", _RESOURCE, name)
+        _output_of(self.start("delete", _RESOURCE, name))
 
     def create(self, body: object, *flags: str) -> dict[str, Any]:
         return self._json("create", "--filename=-", *flags, stdin=json.dumps(body).encode())
@@ -43,15 +66,15 @@ class Kubectl:
             raise KubectlError("kubectl is not on the PATH") from None
 
     def _json(self, *arguments: str, stdin: bytes = b"") -> dict[str, Any]:
-        answer: dict[str, Any] = json.loads(self._run(*arguments, "--output=json", stdin=stdin))
+        answer: dict[str, Any] = json.loads(_output_of(self.start(*arguments, "--output=json"), stdin))
         return answer
 
-    def _run(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        with self.start(*arguments) as process:
-            output, errors = process.communicate(stdin)
-        if process.returncode:
-            raise KubectlError(complaint(errors))
-        return output
+
+def _output_of(process: subprocess.Popen[bytes], stdin: bytes = b"") -> bytes:
+    output, errors = process.communicate(stdin)
+    if process.returncode:
+        raise KubectlError(complaint(errors))
+    return output
 
 
 def complaint(errors: bytes) -> str:

@@ -12,7 +12,6 @@ from elasticjob.api.job import ElasticJob
 from elasticjob.api.status import State, Status, Worker, WorkerState
 from elasticjob.cli.kubectl import Kubectl, complaint
 from elasticjob.cli.printing import plain, warn
-from elasticjob.cli.watching import poll
 
 _MOST_PODS = 32  # each takes a kubectl process
 _DAWN = datetime.min.replace(tzinfo=UTC)
@@ -111,7 +110,7 @@ def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1)
     # Only lines that came before a status was fetched are judged by it: a round is in the status before it begins.
     ripe = 0
     with ExitStack() as stack:
-        for body in poll(kubectl, name):
+        for body in kubectl.poll_jobs(name):
             job = ElasticJob.model_validate(body)
             if rank is not None and rank >= job.spec.max_nodes:
                 raise click.ClickException(f"no node can have rank {rank}: maxNodes is {job.spec.max_nodes}")

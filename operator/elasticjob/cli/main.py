@@ -1,10 +1,13 @@
 """The commands and their flags. Each imports what it needs when it runs, so that help and completion are quick."""
 
+import atexit
 import functools
+import gc
 import shlex
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import IO, Any
 
 import click
@@ -101,11 +104,13 @@ def run(kubectl: Kubectl, follow: bool, dry_run: str | None, output: str | None,
 @_connected
 def status(kubectl: Kubectl, name: str | None, all_namespaces: bool, watch: bool, output: str | None) -> None:
     """Show how a job is doing, or list the jobs."""
-    from elasticjob.cli import watching
-
     if name and all_namespaces:
         raise click.UsageError("a job cannot be found by name across all namespaces; use -n")
-    watching.show(kubectl, name, all_namespaces, watch, output)
+    selection = [name] if name else ["--all-namespaces"] if all_namespaces else []
+    bodies = kubectl.poll_jobs(*selection)  # the first request runs during the import
+    from elasticjob.cli import screen
+
+    screen.show(bodies if watch else islice(bodies, 1), all_namespaces, watch, output)
 
 
 @cli.command()
@@ -171,6 +176,8 @@ def convert(kubectl: Kubectl, file: IO[bytes], entrypoint: str | None, output: s
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # collecting during the imports, and again at exit, took a quarter of the time
+    atexit.register(gc.freeze)
     try:
         cli(prog_name=PROGRAM, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

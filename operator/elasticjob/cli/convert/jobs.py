@@ -16,7 +16,8 @@ from elasticjob.cli.convert.fields import Fields
 
 _PYTORCH_JOB = ("kubeflow.org/v1", "PyTorchJob")
 _TORCHELASTIC = ("elastic.pytorch.org/v1alpha1", "ElasticJob")
-_MAY_HOLD_VARIABLES = re.compile(r"\.(command|args)\[|\.annotations\.")
+_OLD_KINDS = (_PYTORCH_JOB, _TORCHELASTIC)
+_MAY_HOLD_VARIABLES = re.compile(r"^\.status\.|\.managedFields\[|\.(command|args)\[|\.(annotations|data|stringData)\.")
 _OWN_ETCD = "each job gets an etcd of its own"
 
 
@@ -24,7 +25,7 @@ def convert_all(
     documents: Sequence[Json], entrypoint: Sequence[str], namespace: str | None
 ) -> tuple[list[Json], list[str]]:
     """The objects to apply, and the warnings."""
-    if not any(_type(document) in (_PYTORCH_JOB, _TORCHELASTIC) for document in documents):
+    if not any(_type(document) in _OLD_KINDS for document in documents):
         found = ", ".join(sorted({" ".join(_type(document)) for document in documents})) or "nothing"
         raise click.ClickException(
             f"the file has no {' '.join(_PYTORCH_JOB)} or {' '.join(_TORCHELASTIC)}, but {found}"
@@ -35,7 +36,8 @@ def convert_all(
         metadata = document.get("metadata")
         name = (metadata.get("name") or metadata.get("generateName")) if isinstance(metadata, dict) else None
         source = Fields(document, f"{document['kind']} {name or 'without a name'}", warnings)
-        if _type(document) in (_PYTORCH_JOB, _TORCHELASTIC):
+        _look_for_variables(source)
+        if _type(document) in _OLD_KINDS:
             objects += _convert(source, _type(document) == _PYTORCH_JOB, entrypoint, namespace)
         else:
             objects.append(_passed_through(source, str(name)))
@@ -49,7 +51,7 @@ def _type(document: Json) -> tuple[str, str]:
 def _passed_through(source: Fields, name: str) -> Json:
     if source.values["kind"] == "HorizontalPodAutoscaler":
         target = source.inside("spec").inside("scaleTargetRef")
-        if _type(target.values) in (_PYTORCH_JOB, _TORCHELASTIC):
+        if _type(target.values) in _OLD_KINDS:
             target.values |= {"apiVersion": API_VERSION, "kind": KIND}
             target.warn("kind", "is now the converted job's")
     elif (
@@ -64,7 +66,6 @@ def _passed_through(source: Fields, name: str) -> Json:
 def _convert(source: Fields, kubeflow: bool, entrypoint: Sequence[str], namespace: str | None) -> list[Json]:
     for name in ("apiVersion", "kind", "status"):
         source.values.pop(name, None)
-    _refuse_variables(source)
     metadata, old = _metadata(source, namespace), source.section("spec")
     # The older kind has directly under its spec what Kubeflow has in policies.
     elastic, run = (old.section("elasticPolicy"), old.section("runPolicy")) if kubeflow else (old, old)
@@ -91,11 +92,11 @@ def _convert(source: Fields, kubeflow: bool, entrypoint: Sequence[str], namespac
     return [job, *autoscalers]
 
 
-def _refuse_variables(source: Fields) -> None:
+def _look_for_variables(source: Fields) -> None:
     for path, text in source.texts():
         if (variable := VARIABLE.search(text)) and not _MAY_HOLD_VARIABLES.search(f".{path}"):
             message = f"has the unexpanded variable {variable[0]}; {EXPAND_IT}"
-            if not re.search(r"\.env\[\d+]\.value$", path):
+            if _type(source.values) in _OLD_KINDS and not re.search(r"\.env\[\d+]\.value$", path):
                 raise source.error(path, message)
             source.warn(path, message)
 

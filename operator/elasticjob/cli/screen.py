@@ -1,6 +1,5 @@
-"""`status`: fetches, once or again and again, and puts the report on the screen."""
+"""`status`: puts a job or a List on the screen, once or each time that it changes."""
 
-import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -11,37 +10,14 @@ from rich.live import Live
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.cli import report
-from elasticjob.cli.kubectl import Kubectl, KubectlError
-from elasticjob.cli.printing import print_objects, warn
-
-POLL_SECONDS = 1
+from elasticjob.cli.printing import print_objects
 
 
-def poll(kubectl: Kubectl, *selection: str) -> Iterator[Json]:
-    """Until the job has ended. Once it has been seen, an API server that is down is waited for."""
-    body, complaint = kubectl.get_jobs(*selection), None
-    while True:
-        yield body
-        if body.get("status", {}).get("completionTime"):
-            return
-        time.sleep(POLL_SECONDS)
-        try:
-            body, complaint = kubectl.get_jobs(*selection), None
-        except KubectlError as error:
-            if error.not_found:
-                raise
-            if error.message != complaint:
-                warn(f"will retry: {error.message}")
-            complaint = error.message
-
-
-def show(kubectl: Kubectl, name: str | None, everywhere: bool, watch: bool, output: str | None) -> None:
-    selection = [name] if name else ["--all-namespaces"] if everywhere else []
-    bodies = poll(kubectl, *selection) if watch else iter([kubectl.get_jobs(*selection)])
+def show(bodies: Iterator[Json], everywhere: bool, watch: bool, output: str | None) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
 
     def render(body: Json) -> RenderableType:
-        if name:
+        if "items" not in body:
             return report.of_job(ElasticJob.model_validate(body), datetime.now(UTC), console.options.ascii_only)
         return report.of_jobs([ElasticJob.model_validate(job) for job in body["items"]], datetime.now(UTC), everywhere)
 
@@ -59,7 +35,7 @@ def show(kubectl: Kubectl, name: str | None, everywhere: bool, watch: bool, outp
         previous = body
         if output:
             print_objects([body], output)
-        elif name or body["items"]:
+        elif body.get("items") != []:
             console.print(render(body))
         else:
             click.echo("No ElasticJobs found.", err=True)
