@@ -73,8 +73,8 @@ def main() -> None:
         sys.exit(f"{dist.get_world_size()} ranks can't share a batch of {GLOBAL_BATCH}; correct allowedNodes")
 
     set_seed(0)
-    no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_embd=16, n_layer=1, n_head=2, **no_dropout))
+    plain = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": None, "eos_token_id": None}
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_embd=16, n_layer=1, n_head=2, **plain))
     # A whole number of global batches: Trainer fills a short one up, in a way that depends on the world size.
     rows = (torch.randint(VOCABULARY, (40 * GLOBAL_BATCH, 1)) + torch.arange(8)) % VOCABULARY
     arguments = TrainingArguments(

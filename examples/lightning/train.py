@@ -6,6 +6,7 @@ a broken-off epoch's data again, so here the batches follow from the step.
 
 import argparse
 import os
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,11 +58,16 @@ class SaveOften(Checkpoint):
     """By interval, and on SIGTERM. Lightning writes the file atomically."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.signalled = path, False
+
+    def on_train_start(self, *_: Any) -> None:
+        # In place of Lightning's handler, which would end the script without saving.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        signalled = trainer.strategy.reduce_boolean_decision(trainer.received_sigterm, all=False)
-        if signalled or trainer.global_step % 20 == 0:
+        # The signal may reach the ranks in different steps, and they must all stop after the same one.
+        trainer.should_stop = trainer.strategy.reduce_boolean_decision(self.signalled, all=False)
+        if trainer.should_stop or trainer.global_step % 20 == 0:
             trainer.save_checkpoint(self.path)
 
 
@@ -85,7 +91,7 @@ def main() -> None:
         enable_progress_bar=False,
     )
     trainer.fit(model, ckpt_path=checkpoint if checkpoint.exists() else None)
-    if trainer.is_global_zero:
+    if trainer.is_global_zero and not trainer.should_stop:
         torch.save({"step": trainer.global_step, "model": model.state_dict()}, options.folder / "final.pt")
 
 
