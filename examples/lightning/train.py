@@ -5,6 +5,7 @@ a broken-off epoch's data again, so here the batches follow from the step.
 """
 
 import argparse
+import itertools
 import os
 import signal
 import time
@@ -43,14 +44,14 @@ class Product(LightningModule):
 
 
 class Batches:
-    """This rank's share of the batch of the step that is next."""
+    """This rank's share of each global batch, from the step at which training resumes."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
 
     def __iter__(self) -> Iterator[Tensor]:
-        while True:
-            batch = torch.randn(GLOBAL_BATCH, 3, generator=torch.Generator().manual_seed(self.trainer.global_step))
+        for step in itertools.count(self.trainer.global_step):  # counted here, because Lightning fetches ahead
+            batch = torch.randn(GLOBAL_BATCH, 3, generator=torch.Generator().manual_seed(step))
             yield batch[self.trainer.global_rank :: self.trainer.world_size]
 
 

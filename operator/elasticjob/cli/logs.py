@@ -140,12 +140,8 @@ def _pods(status: Status, rank: int | None) -> list[str]:
 
     pods = [worker.name for worker in status.workers if has_log(worker)]
     failed = status.last_failure and status.last_failure.pod_name
-    if (
-        rank is None
-        and failed
-        and failed not in pods
-        and status.state in (State.PENDING, State.RECOVERING, State.FAILED)
-    ):
+    is_news = status.state in (State.PENDING, State.RECOVERING, State.FAILED)
+    if failed and is_news and rank is None and failed not in pods:
         pods.append(failed)
     if len(pods) > _MOST_PODS:
         raise click.ClickException(f"{len(pods)} workers are more than {_MOST_PODS} to read at once; use --rank")

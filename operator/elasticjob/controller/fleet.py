@@ -34,7 +34,7 @@ class Fleet:
             return
         self._bodies[uid] = body
         if reconciler:
-            reconciler.job_changed(body)
+            reconciler.mirror.job_changed(body)
         elif self._leading:
             self._start(uid)
 
@@ -42,9 +42,11 @@ class Fleet:
         # A reconciler that starts later lists its children itself.
         reconciler, _ = self._running.get(owner_uid(body) or "", (None, None))
         if reconciler:
-            reconciler.child_changed(plural, body, deleted=kind == "DELETED")
+            reconciler.mirror.child_changed(plural, body, deleted=kind == "DELETED")
             if kind is None:
-                reconciler.distrust_caches()
+                reconciler.mirror.distrust()
+            elif kind == "DELETED":
+                reconciler.retry_creations()  # it may have freed some quota
 
     async def lead(self) -> None:
         """Until cancelled. Each term has new reconcilers, because another leader may have acted in between."""

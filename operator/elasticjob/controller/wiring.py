@@ -15,7 +15,7 @@ import kopf
 from elasticjob.api.job import GROUP, PLURAL, ROLE_LABEL, VERSION
 from elasticjob.controller.fleet import Fleet
 from elasticjob.controller.kube import Kube
-from elasticjob.controller.reconciler import WATCHED_CHILDREN
+from elasticjob.controller.mirror import WATCHED_CHILDREN
 
 _LOGIN_LIFETIME = timedelta(minutes=10)  # well within that of a service account's token
 

@@ -125,8 +125,7 @@ class _Training(Generic[Result]):
     def _take_part(self, current: Round, link: Link) -> Result:
         replica = self._replica
         self._steps = Steps(replica, current.group)
-        devices = (tensor.device for tensor in trees.tensors(replica.export()).values())
-        gpu = next((device for device in devices if device.type == "cuda"), None)
+        gpu = trees.devices(trees.tensors(replica.export()).values()).get("cuda")
         current.group.form(self._timeout, gpu)
         # NCCL can really be aborted, so on a GPU the script keeps the main thread, and its current device and stream.
         resume = functools.partial(self._resume, current, link)

@@ -88,7 +88,7 @@ def receive(replica: Replica, donor: int) -> None:
 def relay(replica: Replica, donor: int) -> None:
     """A rank that is up to date takes part in the broadcast, and keeps its own state out of harm's way."""
     _, parcels = pickle.loads(messages.broadcast(b"", donor))
-    devices = _devices(trees.tensors(replica.export()).values())
+    devices = trees.devices(trees.tensors(replica.export()).values())
     scratch = {
         kind: torch.empty(_CHUNK, dtype=torch.uint8, device=devices.get(kind, kind))
         for kind in {parcel[0].device for parcel in parcels}
@@ -115,7 +115,7 @@ def _targets(replica: Replica, outline: Tree) -> dict[int, Tensor]:
             targets[slot.index] = tensor.detach()
             taken.add(trees.identity(tensor))
     missing = {slot.index: slot for slot in slots.values() if slot.index not in targets}
-    return targets | _allocate(list(missing.values()), _devices(own.values()))
+    return targets | _allocate(list(missing.values()), trees.devices(own.values()))
 
 
 def _parcels(slots: Iterable[_Slot]) -> list[list[_Slot]]:
@@ -151,11 +151,6 @@ def _chunks(parcels: Iterable[Tensor]) -> Iterator[Tensor]:
 def _as_bytes(dense: Tensor) -> Tensor:
     """Every backend can send those."""
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
-
-
-def _devices(own: Iterable[Tensor]) -> dict[str, torch.device]:
-    """The script may never have set the current GPU, so the replica's tensors say which one it uses."""
-    return {tensor.device.type: tensor.device for tensor in own}
 
 
 def _allocate(slots: list[_Slot], devices: dict[str, torch.device]) -> dict[int, Tensor]:

@@ -1,9 +1,10 @@
 """Nested dictionaries, lists and tuples with tensors among their leaves, as `state_dict` returns them."""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 Path = tuple[Hashable, ...]
@@ -32,6 +33,11 @@ def leaves(tree: Any, kind: type[Leaf]) -> dict[Path, Leaf]:
 
 def tensors(tree: Any) -> dict[Path, Tensor]:
     return leaves(tree, Tensor)
+
+
+def devices(own: Iterable[Tensor]) -> dict[str, torch.device]:
+    """The script may never have set the current GPU, so the replica's tensors say which one it uses."""
+    return {tensor.device.type: tensor.device for tensor in own}
 
 
 def identity(tensor: Tensor) -> Hashable:
