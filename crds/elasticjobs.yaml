@@ -1949,7 +1949,7 @@ spec:
                     stepsLost: {type: integer, description: In-script library only. Committed steps that this round had to repeat.}
               earlierRounds:
                 type: object
-                description: The time of the rounds that history no longer holds.
+                description: 'The time that history does not hold: older rounds, and gaps that a suspension ended.'
                 properties:
                   activeSeconds: {type: number, description: In rounds and in the gaps before them.}
                   stallSeconds: {type: number, description: The part of that without training.}

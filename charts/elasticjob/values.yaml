@@ -18,7 +18,7 @@ watchNamespaces: []
 logLevel: info
 logFormat: text   # or json
 
-# The operator's own limit on its writes to the API server. Jobs that are recovering go first.
+# The operator's own limit on its writes to the API server. Jobs that have begun to train go first.
 apiLimit: {writesPerSecond: 50, burst: 100}
 
 resources:

@@ -233,3 +233,22 @@ def test_an_etcd_that_a_job_has_filled_is_reported(stage, monkeypatch):
 
     stage.until(refused, "etcd to fill up")
     asyncio.run(scenario())
+
+
+def test_a_stream_of_steps_is_delivered_whole_but_seldom_announced(stage):
+    async def scenario():
+        announced = []
+        feed = Feed(("127.0.0.1", stage.port), "localhost", stage.tls, TIMEOUT, lambda: announced.append(feed.view({})))
+
+        async def until_step(step):
+            while not any(getattr(view.orders.progress, "steps", 0) == step for view in announced):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+        for step in range(1, 101):
+            stage.put(protocol.PROGRESS, protocol.encode(protocol.Progress(1, step)))
+            await (until_step(1) if step == 1 else asyncio.sleep(0.005))
+        await until_step(100)
+        feed.close()
+        return announced
+
+    assert len(asyncio.run(asyncio.wait_for(scenario(), 30))) < 30

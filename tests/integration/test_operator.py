@@ -112,3 +112,14 @@ def test_conflicting_flags_are_named_in_the_status(api, namespace, operator):
     job = Job(api, namespace, manifest(launcher="Torchrun", container={"command": command}))
     assert "--nnodes, --rdzv-backend" in job.until_condition("Failed", reason="ConflictingFlags")["message"]
     assert not job.children("pods")
+
+
+def test_a_job_keeps_its_certificates_while_suspended_because_kubelets_cache_them_by_name(api, namespace, operator):
+    job = Job(api, namespace, manifest())
+    job.until_it_has_pods(3)
+    certificates = job.children("secrets")
+    job.edit(suspend=True)
+    job.until(lambda: not job.children("pods") | job.children("services"), "its pods and Service to go")
+    job.edit(suspend=False)
+    job.until_it_has_pods(3)
+    assert job.children("secrets") == certificates

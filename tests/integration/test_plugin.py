@@ -43,7 +43,7 @@ def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, nam
     (script := tmp_path / "my train.py").write_text("print('é')\n")
     words = ["run", "job", "--image=trainer", "--nodes=2:8", "--gpus=4", f"--script={script}", "--claim=saved:/saved"]
     arguments = ["--env=A=b=c", "--", "--lr", "1e-3", "-n", "y"]
-    printed = plugin(*words, "--dry-run", *arguments).stdout
+    printed = plugin(words[0], "--dry-run", *words[1:], *arguments).stdout
     api.kubectl("apply", "--dry-run=server", "-f", "-", stdin=printed)
     assert "No ElasticJobs" in plugin("status").stderr
 

@@ -41,7 +41,38 @@ CASES = {
     "only a master": (pytorchjob(replica(0), replica()), size(1, 1, 1), []),
     "a master that differs": (pytorchjob(replica(1), replica(1, {"image": "b"})), size(2, 2, 2), ["Master.template"]),
     "elastic": (pytorchjob(elasticPolicy={"minReplicas": 1, "maxReplicas": 8}), size(1, 8, 2), []),
-    "one bound for both": (pytorchjob(elasticPolicy={"maxReplicas": 3}), size(3, 3, 3), ["do not allow the 2"]),
+    "only a maximum": (pytorchjob(elasticPolicy={"maxReplicas": 128}), size(2, 128, 2), []),
+    "too few": (pytorchjob(elasticPolicy={"minReplicas": 3}), size(3, 3, 3), ["asks for 3"]),
+    "processes without torchrun": (
+        pytorchjob(replica(2, PYTHON), nprocPerNode="8"),
+        {"procsPerNode": 1},
+        ["nprocPerNode"],
+    ),
+    "python that only installs": (
+        running(["sh", "-c", "python -m pip install x && ./go.sh"]),
+        {"procsPerNode": None},
+        ["no torchrun"],
+    ),
+    "another launcher": (running(["python", "-m", "accelerate.commands.launch", "t.py"]), {}, ["accelerate launch"]),
+    "comments": (
+        running(["bash", "-c", "--"], ["# don't\ntorchrun --nproc_per_node=`a b` --nnodes 2 t.py # it's\n"]),
+        trainer(args=["# don't\ntorchrun --nproc_per_node=`a b` t.py # it's\n"]),
+        ["--nnodes 2"],
+    ),
+    "flags out of sight": (running(["sh", "-c", "torchrun $MORE --nnodes=2 t.py"]), {}, ["still has --nnodes=2"]),
+    "what only Kubeflow set": (
+        running(
+            ["sh", "-c", '[ "$PET_NODE_RANK" = 0 ] && a; torchrun t.py tcp://job-master-0:1'],
+            env=[{"name": "R", "value": "$(RANK)"}],
+        ),
+        {},
+        ["PET_NODE_RANK", "uses RANK", "job-master-0"],
+    ),
+    "restarts in a variable": (
+        running(["torchrun", "t.py"], env=[{"name": "PET_MAX_RESTARTS", "value": "9"}]),
+        {"failurePolicy": {"backoffLimit": 9}},
+        ["PET_MAX_RESTARTS"],
+    ),
     "a wide range": (torchelastic(maxReplicas=128), size(2, 128, 2) | {"procsPerNode": 1}, []),
     "no bounds": (torchelastic(rdzvEndpoint="etcd:2379"), size(2, 2, 2), ["rdzvEndpoint"]),
     "a rendezvous": (
@@ -73,7 +104,7 @@ CASES = {
             ["bash", "-lc"], ['a; torchrun \\\n --rdzv_id="a b" --max_restarts 9 \\\n --tee 3 t.py --nnodes 2 | b']
         ),
         trainer(args=["a; torchrun \\\n --tee 3 t.py --nnodes 2 | b"]) | {"failurePolicy": {"backoffLimit": 9}},
-        ["--rdzv_id", "--max_restarts"],
+        ["--rdzv_id", "--max_restarts", "If that is for torchrun"],
     ),
     "only the launcher's arguments": (
         running(args=["--nproc_per_node=2", "t.py", 3], kind=torchelastic),

@@ -33,9 +33,9 @@ def test_waiting_for_room_counts_as_it_passes_and_a_suspension_does_not(scene):
     active, stall = spent(scene.wait())
     assert spent(scene.wait(100)) == (active + 100, stall + 100)
     scene.edit(suspend=True)
-    assert spent(scene.wait()) == spent(scene.wait(100))
+    assert spent(scene.wait()) == spent(scene.wait(100)) == (active + 100.5, stall + 100.5)
     scene.edit(suspend=False)
-    assert spent(scene.wait(5.5))[1] == pytest.approx(5, abs=1)  # conditions have whole seconds
+    assert spent(scene.wait(5.5))[1] == pytest.approx(105.5, abs=1)  # conditions have whole seconds
 
 
 def test_rounds_that_the_history_forgets_still_count(scene):

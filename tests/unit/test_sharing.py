@@ -111,3 +111,18 @@ def test_two_jobs_that_give_way_at_the_same_moment_do_not_collide_for_ever(seed)
             scene.wait()
         schedule_in_turns()
     assert sorted(sum(pod.node == "n" for pod in scene.pods.values()) for scene in scenes) == [0, 2]
+
+
+def test_the_last_holder_of_the_state_is_not_preempted_by_its_own_jobs_replacement():
+    scene = ManagedScene(minNodes=1, maxNodes=2, scheduling=SURPLUS).train(0, 1)
+    scene.vanish(0)
+    assert (scene.wait(30).members, surplus(scene)) == ([1], [1, 2])
+    scene.join(2)
+    assert (scene.wait(30).members, scene.workers, surplus(scene)) == ([1], [1, 3], [1])
+
+
+def test_scaling_down_keeps_a_surplus_that_trains_over_a_minimum_that_waits():
+    scene = ManagedScene(minNodes=1, maxNodes=3, scheduling=SURPLUS).train(0, 1, 2)
+    scene.vanish(0)
+    scene.wait(15).edit(replicas=1)
+    assert (scene.wait(30).workers, scene.members) == ([1], [1])

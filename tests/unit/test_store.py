@@ -2,10 +2,11 @@
 
 import pytest
 
+from elasticjob.api import validation
 from elasticjob.controller.rules.eviction import expired
 from elasticjob.controller.snapshot import Phase, Problem
 from elasticjob.rendezvous.view import UNREACHABLE, UNREADABLE, Outage
-from tests.unit.scene import TorchrunScene, make_state
+from tests.unit.scene import TorchrunScene, make_job, make_state
 
 
 @pytest.fixture
@@ -78,3 +79,8 @@ def test_an_etcd_that_cannot_start_says_why_and_is_retried_slowly():
     scene.exit(scene.etcd, 2, "flag provided but not defined: -enable-v2")
     assert "enable-v2" in scene.wait(29).message("RendezvousReady")
     assert scene.wait(1).status.rendezvous_count == 2
+
+
+@pytest.mark.parametrize(("launcher", "expected"), [("Managed", "a4f82d9005"), ("Torchrun", "ba947876bf")])
+def test_a_specs_revision_never_changes_because_an_upgrade_would_then_restart_its_workers(launcher, expected):
+    assert validation.revision(make_job(launcher=launcher).spec) == expected

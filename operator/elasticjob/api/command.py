@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -50,12 +50,15 @@ def ends_with_torchrun(spec: Spec) -> bool:
 
 
 def other_launcher(spec: Spec) -> str | None:
-    for words in _commands(spec):
-        for before, word in pairwise([";", *(PurePosixPath(word).name for word in words)]):
-            if (before, word) in (("accelerate", "launch"), ("-m", "accelerate.commands.launch")):
-                return "accelerate launch"
-            if word == "deepspeed" and before in (";", "exec"):  # elsewhere it may be a package to install
-                return "deepspeed"
+    return next(filter(None, map(other_launcher_in, _commands(spec))), None)
+
+
+def other_launcher_in(words: Sequence[str]) -> str | None:
+    for before, word in pairwise([";", *(PurePosixPath(word).name for word in words)]):
+        if (before, word) in (("accelerate", "launch"), ("-m", "accelerate.commands.launch")):
+            return "accelerate launch"
+        if word == "deepspeed" and before in (";", "exec"):  # elsewhere it may be a package to install
+            return "deepspeed"
     return None
 
 
@@ -121,7 +124,7 @@ def script_positions(words: Sequence[str]) -> Iterator[int]:
     for index, before in enumerate(words[:-1], start=1):
         in_shell |= PurePosixPath(before).name in SHELLS
         if in_shell and re.fullmatch(r"-[a-z]*c[a-z]*", before):
-            yield index
+            yield from islice((later for later in range(index, len(words)) if not words[later].startswith("-")), 1)
 
 
 def launcher_flags(words: Sequence[str]) -> Iterator[Flag]:

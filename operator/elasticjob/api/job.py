@@ -28,9 +28,7 @@ class Metadata(Model):
     namespace: str
     uid: str
     generation: int = 1
-    resource_version: str = ""
     creation_timestamp: datetime | None = None
-    deletion_timestamp: datetime | None = None
 
 
 class ElasticJob(Model):

@@ -197,7 +197,7 @@ class Status(Model):
     """The latest 20 rounds, oldest first."""
 
     earlier_rounds: TimeSpent | None = None
-    """The time of the rounds that history no longer holds."""
+    """The time that history does not hold: older rounds, and gaps that a suspension ended."""
 
     start_time: datetime | None = None
     """When the job first started."""

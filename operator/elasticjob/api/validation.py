@@ -31,7 +31,8 @@ def revision(spec: Spec) -> str:
     """A hash of the baked-in fields. Pods of different revisions must not train together."""
     fields = spec.to_json()
     fields |= {f"scheduling.{name}": value for name, value in fields["scheduling"].items()}
-    baked_in = {name: fields.get(name) for name, launchers in BAKED_IN.items() if spec.launcher in launchers}
+    # What is unset is left out, so that an operator with a new field does not restart every job.
+    baked_in = {name: value for name, value in fields.items() if spec.launcher in BAKED_IN.get(name, ())}
     return hashlib.sha256(json.dumps(baked_in, sort_keys=True).encode()).hexdigest()[:10]
 
 

@@ -53,7 +53,7 @@ ADVICE = {
         "The command would train separately in each pod. Change it as the message says, and create the job again."
     ),
     ("TorchMissing", "UnsupportedTorch", "UnsupportedPython"): (
-        "Use an image with Python 3.10 and torch 2.4 or later, or `launcher: Torchrun`."
+        "Use an image with Python 3.10 or later and torch 2.4 or later, or `launcher: Torchrun`."
     ),
 }
 

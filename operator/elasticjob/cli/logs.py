@@ -30,7 +30,7 @@ class Reader:
         self._kubectl, self._pod, self._tail, self._lines = kubectl, pod, tail, lines
         self._command = ["logs", pod, f"--container={job.spec.trainer['name']}", "--timestamps"]
         self._latest, self._thread = _DAWN, threading.Thread()
-        self.error = ""
+        self.error = self._told_error = ""
 
     def start(self, following: bool) -> None:
         if self._thread.is_alive():
@@ -42,6 +42,11 @@ class Reader:
 
     def wait(self) -> None:
         self._thread.join()
+
+    def complain(self) -> None:
+        if self.error and self.error != self._told_error:
+            self._told_error = self.error
+            warn(f"{self._pod}: {self.error}")
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -84,15 +89,16 @@ class Holders:
 def print_once(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> None:
     job, lines = ElasticJob.model_validate(kubectl.get_jobs(name)), deque[Line]()
     readers = {pod: Reader(kubectl, job, pod, tail, lines) for pod in _pods(job.status, rank)}
+    if len(readers) > _MOST_PODS:
+        raise click.ClickException(f"{len(readers)} workers are more than {_MOST_PODS} to read at once; use --rank")
     if not readers:
         missing = "no worker has started" if rank is None else f"no node has rank {rank}"
         raise click.ClickException(f"{missing}; {name} is {job.status.state.value}, with {job.status.nodes} training")
     for reader in readers.values():
         reader.start(following=False)
-    for pod, reader in readers.items():
+    for reader in readers.values():
         reader.wait()
-        if reader.error:
-            warn(f"{pod}: {reader.error}")
+        reader.complain()
     _print(sorted(lines, key=lambda line: line.time), labelled=rank is None)
     if all(reader.error for reader in readers.values()):
         raise click.ClickException("no log could be read")
@@ -118,17 +124,24 @@ def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1)
                 holders.update(job.status)
             flush(ripe)
             ended = job.status.completion_time is not None
+            if rank is None and len(_pods(job.status, rank)) > _MOST_PODS:
+                warn(f"more than {_MOST_PODS} workers are too many to read at once, so this follows rank 0")
+                flush(len(lines))
+                stack.close()
+                return follow(kubectl, name, rank=0, tail=0 if readers else tail)
             for pod in _pods(job.status, rank):
                 if pod not in readers:
                     readers[pod] = stack.enter_context(closing(Reader(kubectl, job, pod, tail, lines)))
                 if ended:
                     readers[pod].close()
+                readers[pod].complain()
                 readers[pod].start(following=not ended)
             if not ended and (latest := _news(job.status)) != news:
                 click.echo(news := latest, err=True)
             tail, ripe = -1, len(lines)
         for pod in _pods(job.status, rank):
             readers[pod].wait()
+            readers[pod].complain()
     flush(len(lines))
     click.echo(_news(job.status), err=True)
     return job
@@ -143,8 +156,6 @@ def _pods(status: Status, rank: int | None) -> list[str]:
     is_news = status.state in (State.PENDING, State.RECOVERING, State.FAILED)
     if failed and is_news and rank is None and failed not in pods:
         pods.append(failed)
-    if len(pods) > _MOST_PODS:
-        raise click.ClickException(f"{len(pods)} workers are more than {_MOST_PODS} to read at once; use --rank")
     return pods
 
 

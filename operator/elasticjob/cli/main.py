@@ -74,7 +74,7 @@ def cli() -> None:
 @click.option("--claim", multiple=True, metavar="NAME:PATH", help="Mount a volume claim; may be repeated.")
 @click.option("-f", "--follow", is_flag=True, help="Print the logs until the job ends, and exit with 1 if it failed.")
 @click.option(
-    "--dry-run", is_flag=False, flag_value="client", type=click.Choice(["client", "server"]), help="Print the manifest."
+    "--dry-run", type=click.Choice(["none", "client", "server"]), help="Print the manifest. Alone, it is client."
 )
 @_output
 @click.argument("args", nargs=-1)
@@ -86,7 +86,7 @@ def run(kubectl: Kubectl, follow: bool, dry_run: str | None, output: str | None,
     """
     from elasticjob.cli import logs, submission
 
-    request = submission.Request(**wishes)
+    request, dry_run = submission.Request(**wishes), None if dry_run == "none" else dry_run
     objects = submission.preview(kubectl, request, dry_run) if dry_run else submission.create(kubectl, request)
     if dry_run or output:
         print_objects(objects, output or "yaml")
@@ -178,8 +178,11 @@ def convert(kubectl: Kubectl, file: IO[bytes], entrypoint: str | None, output: s
 def main() -> None:
     gc.set_threshold(200_000)  # collecting during the imports, and again at exit, took a quarter of the time
     atexit.register(gc.freeze)
+    words = sys.argv[1:]
+    if "--dry-run" in (words[: words.index("--")] if "--" in words else words):  # as in kubectl, its value needs a =
+        words[words.index("--dry-run")] = "--dry-run=client"
     try:
-        cli(prog_name=PROGRAM, standalone_mode=False)
+        cli(words, prog_name=PROGRAM, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
     except click.ClickException as error:

@@ -35,6 +35,11 @@ class Gate:
         """To wait in the queue is to use it: that is load, and no sign of being stuck."""
         return time.monotonic() if self._queueing else self._opened_at
 
+    @property
+    def is_crowded(self) -> bool:
+        """Then a write that can wait should."""
+        return not self._road.writes.has_capacity(self._road.writes.max_rate / 2)
+
     def require_leadership(self) -> None:
         if not self._road.is_leading():
             raise ApiError(0, "this replica no longer leads")

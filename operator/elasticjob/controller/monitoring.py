@@ -21,7 +21,7 @@ _GAUGES = {
     "wanted_nodes": "Nodes that the job would train on if there were room.",
     "failures": "Failures counted against backoffLimit. Healthy training sets it back to zero.",
     "steps": "The job's progress in steps.",
-    "last_step_timestamp_seconds": "When a step was last recorded.",
+    "last_step_timestamp_seconds": "When a step was last recorded; before the first, when training began.",
     "stall_seconds": "Time without training since the first round, apart from suspensions.",
     "goodput_ratio": "The share of that period that was spent training.",
 }
@@ -40,13 +40,15 @@ class JobCollector(Collector):
         for job in self._fleet.jobs():
             spec, status, labels = job.spec, job.status, (job.metadata.namespace, job.metadata.name)
             spent = goodput.time_spent(job, datetime.now(UTC))
+            first_round = status.history[0].start_time if spec.managed and status.history else None
+            stepped_at = status.progress.time if status.progress else first_round
             values = {
                 "nodes": status.nodes,
                 "min_nodes": spec.fewest_nodes,
                 "wanted_nodes": spec.size_with(spec.wanted_nodes),
                 "failures": status.failures,
                 "steps": status.progress.step if status.progress else None,
-                "last_step_timestamp_seconds": status.progress.time.timestamp() if status.progress else None,
+                "last_step_timestamp_seconds": stepped_at.timestamp() if stepped_at else None,
                 "stall_seconds": spent.stall_seconds,
                 "goodput_ratio": spent.goodput,
                 "rounds": status.round,

@@ -14,6 +14,7 @@ from prometheus_client import Counter, Histogram
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
+from elasticjob.api.status import Status
 from elasticjob.controller import inquiries
 from elasticjob.controller.act import CREATIONS, Actor, RefusedError
 from elasticjob.controller.decide import decide
@@ -23,6 +24,7 @@ from elasticjob.controller.kube import ApiError, Kube
 from elasticjob.controller.link import Link
 from elasticjob.controller.mirror import Mirror
 from elasticjob.controller.observe import PodObserver
+from elasticjob.controller.rules.outcomes import PROGRESS_SECONDS
 from elasticjob.controller.settings import Settings
 from elasticjob.controller.snapshot import Problem, Snapshot
 
@@ -55,6 +57,7 @@ class Reconciler:
         self._link = Link(api, gate, tunnelled, self._woken.set)
         self._actor = Actor(api, settings, self.mirror.caches, self._link)
         self._refusal: Problem | None = None
+        self._named_at_refusal = 0, 0
         self._refusal_pause = self._create_again_at = 0.0
 
     @property
@@ -114,6 +117,8 @@ class Reconciler:
         wake_at = time.monotonic() + (decision.wake_in or math.inf)
 
         changed = decision.status != job.status
+        if changed and self._gate.is_crowded and _differ_only_in_progress(decision.status, job.status):
+            changed, wake_at = False, min(wake_at, time.monotonic() + PROGRESS_SECONDS)
         self._cost = _WRITE_COST if changed else 1
         if changed and not await mirror.write_status(body, decision.status):
             return 0
@@ -140,7 +145,9 @@ class Reconciler:
 
     async def _act(self, job: ElasticJob, actions: tuple[Action, ...]) -> None:
         others = [action for action in actions if not isinstance(action, CREATIONS)]
-        if len(others) < len(actions) and time.monotonic() < self._create_again_at:
+        # A pod that has been named since may well be let in.
+        named = job.status.pods_named, job.status.rendezvous_count
+        if len(others) < len(actions) and time.monotonic() < self._create_again_at and named == self._named_at_refusal:
             await self._actor.act(job, others)
             return
         before = self._refusal
@@ -148,8 +155,13 @@ class Reconciler:
             await self._actor.act(job, actions)
             self._refusal, self._refusal_pause = None, 0.0
         except RefusedError as error:
-            self._refusal = Problem("CreateRefused", str(error))
+            self._refusal, self._named_at_refusal = Problem("CreateRefused", str(error)), named
             self._refusal_pause = min(max(2 * self._refusal_pause, 1), _LONGEST_REFUSAL_RETRY)
             self._create_again_at = time.monotonic() + self._refusal_pause
         if self._refusal != before:
             self._woken.set()
+
+
+def _differ_only_in_progress(new: Status, old: Status) -> bool:
+    """Between rounds it is more than news: the next round counts on from it."""
+    return new.open_round is not None and new.model_copy(update={"progress": old.progress}) == old

@@ -40,7 +40,7 @@ def convert_all(
         if _type(document) in _OLD_KINDS:
             objects += _convert(source, _type(document) == _PYTORCH_JOB, entrypoint, namespace)
         else:
-            objects.append(_passed_through(source, str(name)))
+            objects.append(_passed_through(source, str(name), namespace))
     return objects, warnings
 
 
@@ -48,7 +48,9 @@ def _type(document: Json) -> tuple[str, str]:
     return str(document.get("apiVersion")), str(document.get("kind"))
 
 
-def _passed_through(source: Fields, name: str) -> Json:
+def _passed_through(source: Fields, name: str, namespace: str | None) -> Json:
+    if namespace and "metadata" in source.values:  # along with the job; the API server ignores it where it can't apply
+        source.inside("metadata").values["namespace"] = namespace
     if source.values["kind"] == "HorizontalPodAutoscaler":
         target = source.inside("spec").inside("scaleTargetRef")
         if _type(target.values) in _OLD_KINDS:
@@ -70,7 +72,7 @@ def _convert(source: Fields, kubeflow: bool, entrypoint: Sequence[str], namespac
     # The older kind has directly under its spec what Kubeflow has in policies.
     elastic, run = (old.section("elasticPolicy"), old.section("runPolicy")) if kubeflow else (old, old)
     replica, size = _replicas(old, kubeflow)
-    spec = _size(elastic, size, kubeflow)
+    spec = _size(elastic, size)
     template, trainer = pods.template_of(replica, "pytorch" if kubeflow else None)
     started = launch.rewrite(trainer, entrypoint, entrypoint_is_launcher=not kubeflow)
     if started.hidden:
@@ -134,15 +136,16 @@ def _replicas(old: Fields, kubeflow: bool) -> tuple[Fields, int]:
     return sections[chosen], sum(counts.values())
 
 
-def _size(elastic: Fields, size: int, kubeflow: bool) -> Json:
+def _size(elastic: Fields, size: int) -> Json:
     low, high = elastic.take("minReplicas", int), elastic.take("maxReplicas", int)
-    if kubeflow:  # there, one bound stands for both
-        low, high = low or high, high or low
     low, high = low or min(size, high or size), high or max(size, low or size)
     if low > high:
         raise elastic.error("minReplicas", f"is {low}, which is above maxReplicas, {high}")
     if not low <= size <= high:
-        elastic.warn("minReplicas", f"and maxReplicas do not allow the {size} replicas, so the nearer bound is used")
+        elastic.warn(
+            "minReplicas",
+            f"and maxReplicas do not allow the {size} replicas, so the job asks for {min(max(size, low), high)}",
+        )
     # Without `replicas`, the job would ask for its maximum.
     return {"minNodes": low, "maxNodes": high, "replicas": min(max(size, low), high)}
 
@@ -151,6 +154,10 @@ def _processes(old: Fields, elastic: Fields, started: launch.Launch, kubeflow: b
     """Unless it is set, an ElasticJob starts one for each GPU, as Kubeflow's `auto` does."""
     given = [(old, "nprocPerNode"), (elastic, "nProcPerNode")] if kubeflow else []
     settings = [(part, name, str(part.values.pop(name))) for part, name in given if name in part.values]
+    if started.one_process:
+        for part, name, value in settings:
+            if value not in ("1", "auto"):
+                part.warn(name, "is dropped: it is for torchrun, and the command ran one process in each pod")
     if started.one_process or (not kubeflow and command.PROCS not in started.flags):
         return {"procsPerNode": 1}
     own = started.flags.get(command.PROCS)

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import PurePosixPath
 
 from elasticjob.api import command
+from elasticjob.cli.convert import shell
 from elasticjob.cli.convert.documents import EXPAND_IT, VARIABLE
 from elasticjob.cli.convert.fields import Fields
 
 _OWNED_FLAGS = (*command.OWNED_BY_THE_JOB, "node-rank", "master-addr", "master-port", "max-restarts")
 _PER_PROCESS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _OWNED_VARIABLES = {*_PER_PROCESS, *(f"PET_{flag.upper().replace('-', '_')}" for flag in _OWNED_FLAGS)}
-# A word of a shell script as it is written, with the blanks before it; or else a separator.
-_WORD = re.compile(r"""(?:[ \t]|\\\n)*((?:"(?:\\.|[^"\\])*"|'[^']*'|\$\(+[^)]*\)+|\\.|[^\s;&|"'\\])+|[;&|\n])""")
 
 
 @dataclass
@@ -47,42 +47,53 @@ def rewrite(trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: 
     if words != [*head, *args]:
         trainer.warn("command", "now runs torch.distributed.run, which has replaced torchelastic's launcher")
     scripts = list(command.script_positions(words))
-    spoken = [*words, *(match[1] for index in scripts for match in _WORD.finditer(words[index]))]
     for index in scripts:
-        matches = list(_WORD.finditer(words[index]))
-        for unwanted in sorted(_owned([match[1] for match in matches], trainer, launch), reverse=True):
-            words[index] = words[index][: matches[unwanted].start()] + words[index][matches[unwanted].end() :]
-    owned = _owned(words, trainer, launch)
-    head, args = (
-        [words[i] for i in part if i not in owned] for part in (range(len(head)), range(len(head), len(words)))
-    )
+        words[index] = shell.without(words[index], _owned(shell.words(words[index]), trainer, launch))
+    owned, parts = _owned(words, trainer, launch), (range(len(head)), range(len(head), len(words)))
+    head, args = ([words[index] for index in part if index not in owned] for part in parts)
 
-    if any(map(command.is_launcher, spoken)):
-        for name in _PER_PROCESS:
-            if re.search(rf"\$[({{]?{name}\b", " ".join(head + args)):
-                trainer.warn("command", f"uses {name}, which only the processes that torchrun starts have")
-    elif any(map(command.is_python, spoken)) and not {"accelerate", "deepspeed"} & set(spoken):
+    spoken = [*head, *args, *(word for index in scripts for word in (";", *shell.words(words[index])))]
+    has_torchrun = any(map(command.is_launcher, spoken))
+    if other := command.other_launcher_in(spoken):
+        trainer.warn("command", f"runs {other}, so the job would fail. Run the same script with torchrun")
+    elif not has_torchrun and _trains_with_plain_python(spoken):
         launch.one_process = True
-        if scripts or not command.is_python(head[0]):
+        if not command.is_python(head[0]):
             head = ["torchrun", "--no-python", *head]
             trainer.warn(
                 "command", "now runs under torchrun, which sets RANK and the rest, and reruns it in each round"
             )
-        elif re.search(rf"\$\(({'|'.join(_PER_PROCESS)})\)", " ".join(head + args)):
-            trainer.warn(
-                "command", "uses $(RANK) or the like, which is not expanded; have the script read the variable"
-            )
-    else:
+    elif not has_torchrun:
         trainer.warn(
             "command", "shows no torchrun. It must run the training script with torchrun, or the job will fail"
         )
-    if not scripts and (variable := VARIABLE.search(" ".join(head + args))):
-        trainer.warn("command", f"has the unexpanded variable {variable[0]}, and no shell to expand it; {EXPAND_IT}")
-    trainer.values["command"] = head
-    trainer.values["args"] = args
+    elif left := [word for word in spoken if re.match(r"--(nnodes|node.rank|rdzv.)", word) and scripts]:
+        trainer.warn("command", f"still has {' '.join(left)}. If that is for torchrun, remove it")
+    _warn_of_variables(trainer, " ".join(head + args), launch, has_shell=bool(scripts))
+    trainer.values |= {"command": head, "args": args}
     if not args:
         del trainer.values["args"]
     return launch
+
+
+def _trains_with_plain_python(words: Sequence[str]) -> bool:
+    """Not if Python only installs something, nor if a script file may run torchrun out of sight."""
+    runs_python = any(command.is_python(word) and words[n + 1 : n + 3] != ["-m", "pip"] for n, word in enumerate(words))
+    sourced = {after for word, after in pairwise(words) if word in ("source", ".")}
+    return runs_python and (command.is_python(words[0]) or not any(w.endswith(".sh") for w in set(words) - sourced))
+
+
+def _warn_of_variables(trainer: Fields, text: str, launch: Launch, has_shell: bool) -> None:
+    """Kubeflow set these on the pod, where `$(NAME)` and a shell around torchrun could read them."""
+    values = " ".join(str(variable.get("value")) for variable in trainer.values.get("env", []))
+    for name in sorted(_OWNED_VARIABLES):
+        still_set = launch.one_process and name in _PER_PROCESS
+        if f"$({name})" in text + values or (not still_set and has_shell and re.search(rf"[$({{]{name}\b", text)):
+            trainer.warn("command", f"or env uses {name}, which the pod no longer has as it was; read it in Python")
+    if host := re.search(r"[\w-]+-(master|worker)-\d+\b", f"{text} {values}"):
+        trainer.warn("command", f"or env names {host[0]}, a host that is no more; use the env:// initialisation")
+    if not has_shell and (variable := VARIABLE.search(text)):
+        trainer.warn("command", f"has the unexpanded variable {variable[0]}, and no shell to expand it; {EXPAND_IT}")
 
 
 def _owned(words: Sequence[str], trainer: Fields, launch: Launch) -> set[int]:
@@ -101,9 +112,9 @@ def _clean_variables(trainer: Fields, launch: Launch) -> None:
         name = variable.peek("name", str)
         if "value" in variable.values:
             variable.values["value"] = _text(variable.values["value"])
-        if name == "PET_NPROC_PER_NODE":
-            launch.flags[command.PROCS] = variable.values.get("value", "")
-        elif name in _OWNED_VARIABLES:
+        if name and name.startswith("PET_"):
+            launch.flags[name[4:].lower().replace("_", "-")] = variable.values.get("value", "")
+        if name in _OWNED_VARIABLES:
             trainer.values["env"].remove(variable.values)
             trainer.warn("env", f"loses {name}: the job sets that")
 
@@ -114,8 +125,8 @@ def _is_program(word: str) -> bool:
 
 def _begins_with_torchruns_flags(args: Sequence[str]) -> bool:
     flags = list(command.launcher_flags(["torchrun", *args]))
-    has_script = flags and flags[-1].words.stop <= len(args)
-    return bool(has_script) and any(flag.name in (*_OWNED_FLAGS, command.PROCS) for flag in flags)
+    has_script = bool(flags) and flags[-1].words.stop <= len(args)
+    return has_script and any(flag.name in (*_OWNED_FLAGS, command.PROCS) for flag in flags)
 
 
 def _texts(trainer: Fields, name: str) -> list[str]:

@@ -51,7 +51,7 @@ def _removals(plan: Plan) -> list[Action]:
         elif _needs_halting(plan, pod):
             actions.append(HaltPod(pod))
     if status.rendezvous is None and plan.snapshot.service_address:
-        actions.append(RemoveRendezvous())
+        actions.append(RemoveRendezvous(with_secret=plan.finished))
     return actions
 
 

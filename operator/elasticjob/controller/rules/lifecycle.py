@@ -1,7 +1,7 @@
 """How a job starts, pauses, ends and is cleared away."""
 
-from elasticjob.api import command
-from elasticjob.api.status import Status, WorkerState
+from elasticjob.api import command, goodput
+from elasticjob.api.status import Status, TimeSpent, WorkerState
 from elasticjob.controller.decision import DeleteJob
 from elasticjob.controller.rules import rounds
 from elasticjob.controller.rules.plan import Plan
@@ -21,6 +21,10 @@ def start(plan: Plan) -> None:
 
 def suspend(plan: Plan) -> None:
     rounds.end(plan, Verdict.SUSPENDED)
+    if waited := goodput.gap(plan.status, plan.now):  # no round will follow that could record it
+        spent = plan.status.earlier_rounds = plan.status.earlier_rounds or TimeSpent()
+        spent.active_seconds += waited
+        spent.stall_seconds += waited
     plan.status.workers = []
     _stop_waiting(plan.status)
     if plan.set_condition("Suspended", True, "Suspended", "The job is suspended; clear spec.suspend to resume."):

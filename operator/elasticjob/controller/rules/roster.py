@@ -30,15 +30,15 @@ def follow_pods(plan: Plan) -> None:
 def shrink(plan: Plan) -> None:
     excess = len(plan.status.workers) - plan.spec.wanted_nodes
     if excess > 0 and not is_ending(plan):
-        remove(plan, excess)
+        remove(plan, plan.status.workers, excess)
         plan.note("ScaledDown", f"Removing {rounds.count(excess, 'worker')}, to leave {plan.spec.wanted_nodes}.")
 
 
-def remove(plan: Plan, count: int) -> None:
-    """The surplus goes first. Within it, or without one: those who have come least far, then the highest ranks."""
-    newest_first = plan.status.workers[::-1]
+def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
+    """Those who don't train go first. Then the surplus, those who have come least far, and the highest ranks."""
+    newest_first = candidates[::-1]
     leaving = sorted(
-        newest_first, key=lambda w: (not w.surplus, w.rank is not None, _PROGRESS[w.state], -(w.rank or 0))
+        newest_first, key=lambda w: (w.rank is not None, not w.surplus, _PROGRESS[w.state], -(w.rank or 0))
     )
     for worker in leaving[:count]:
         if worker.rank is not None:
@@ -54,15 +54,22 @@ def grow(plan: Plan) -> None:
         return
     has_class, missing = plan.spec.scheduling.surplus_priority_class_name, missing_from_minimum(plan)
     for number in range(plan.spec.wanted_nodes - len(status.workers)):
-        name = plan.snapshot.job.child_name(f"worker-{status.pods_named}")
-        status.workers.append(Worker(name=name, surplus=True if has_class and number >= missing else None))
-        status.pods_named += 1
+        add(plan, surplus=bool(has_class) and number >= missing)
     status.nodes_freed = None
 
 
+def add(plan: Plan, surplus: bool) -> None:
+    name = plan.snapshot.job.child_name(f"worker-{plan.status.pods_named}")
+    plan.status.workers.append(Worker(name=name, surplus=surplus or None))
+    plan.status.pods_named += 1
+
+
 def missing_from_minimum(plan: Plan) -> int:
-    """How many more workers must have the template's own priority for the job to keep its minimum."""
-    return plan.spec.fewest_nodes - sum(not worker.surplus for worker in plan.status.workers)
+    """How many more workers should now get the template's own priority, for the job to keep its minimum."""
+    needed, members = plan.spec.fewest_nodes, plan.status.ranked_workers
+    if len(members) >= needed and all(member.surplus for member in members):
+        needed = min(needed, len(members) - 1)  # each may preempt a member, and one must be left to hold the state
+    return needed - sum(not worker.surplus for worker in plan.status.workers)
 
 
 def is_ending(plan: Plan) -> bool:

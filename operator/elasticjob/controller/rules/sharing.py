@@ -12,12 +12,13 @@ _LONGEST_PAUSE = 120
 
 
 def protect_minimum(plan: Plan) -> None:
-    """A pod's priority can't change, so after the minimum is raised, surplus pods are replaced one at a time."""
+    """A pod's priority can't change, so surplus pods that the minimum now needs are replaced, one at a time."""
     workers = plan.status.workers
     is_full = len(workers) >= plan.spec.wanted_nodes and not roster.is_ending(plan)
     if is_full and roster.missing_from_minimum(plan) > 0 and all(w.joined for w in workers if not w.surplus):
-        roster.remove(plan, 1)
-        plan.note("MinimumRaised", "Replacing a surplus pod with one that other jobs can't preempt.")
+        roster.remove(plan, [worker for worker in workers if worker.surplus], 1)
+        roster.add(plan, surplus=False)
+        plan.note("SurplusReplaced", "Replacing a surplus pod with one that other jobs can't preempt.")
 
 
 def give_way(plan: Plan) -> None:

@@ -6,6 +6,7 @@ import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import replace
 
 import aiohttp
 from aiohttp.http_exceptions import LineTooLong
@@ -21,6 +22,7 @@ _LEAST_COST = 2048  # in bytes: a message takes time however small it is
 _TIMEOUT = 3
 _RETRY_SECONDS = 0.3
 _WITNESSES = 8
+_STEP_NEWS_SECONDS = 5
 _TOO_LARGE = f"the state is larger than the limit of {wire.MAX_MESSAGE} bytes"
 
 
@@ -40,6 +42,7 @@ class Feed:
         self._ledger = Ledger(heartbeat_timeout)
         self._allowance = AsyncLimiter(wire.MAX_MESSAGE, wire.MAX_MESSAGE / _BYTES_PER_SECOND)
         self._viewed_revision = 0
+        self._steps_due_at = 0.0
         self._outage: Outage | None = None
         self._following = False
         self._task = asyncio.create_task(self._run())
@@ -89,10 +92,20 @@ class Feed:
                     entries = wire.changed(wire.parse(line))
                     if gone := {e.key for e in entries if e.value is None and e.key.startswith(protocol.MEMBERS)}:
                         await self._hear_witnesses(but=gone)
-                    self._ledger.apply(entries, time.monotonic())
-                    self._on_change()
+                    self._take(entries)
                     await self._pay(len(line) + _WITNESSES * _LEAST_COST * bool(gone))
         raise UnreachableError("no answer (the watch ended)")
+
+    def _take(self, entries: list[wire.Entry]) -> None:
+        """Each job that trains reports its step every second, which is no reason for a pass every second."""
+        before = self._ledger.progress
+        self._ledger.apply(entries, time.monotonic())
+        after, loop = self._ledger.progress, asyncio.get_running_loop()
+        only_the_step = before and after and before != after and replace(before, steps=after.steps) == after
+        if len(entries) > 1 or not only_the_step:
+            self._on_change()
+        elif loop.time() >= self._steps_due_at:
+            self._steps_due_at = loop.call_later(_STEP_NEWS_SECONDS, self._on_change).when()
 
     async def _ping(self) -> None:
         """A watch on a frozen etcd is as quiet as one on a healthy job, so something has to ask."""

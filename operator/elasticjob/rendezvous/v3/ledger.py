@@ -34,7 +34,7 @@ class Ledger:
         self._seats: dict[str, _Seat] = {}
         self._outcomes: dict[str, Outcome] = {}
         self._round: Round | None = None
-        self._progress: Progress | None = None
+        self.progress: Progress | None = None
         self._complaints: dict[str, str] = {}
         self.round_revision = 0
         self._healthy_since = self._answered_at = self._moved_at = self._reported_at = now
@@ -95,7 +95,7 @@ class Ledger:
                 expired={pod: seat.registration for pod, seat in self._seats.items() if pod not in live},
                 outcomes=dict(self._outcomes),
                 reported_for=now - self._reported_at,
-                progress=self._progress,
+                progress=self.progress,
                 still_for=min(healthy_for, now - self._moved_at),
             ),
         )
@@ -119,7 +119,7 @@ class Ledger:
 
         pod = key.rpartition("/")[2]
         if key == protocol.PROGRESS and value is not None:
-            self._progress, self._moved_at = protocol.decode(Progress, value), now
+            self.progress, self._moved_at = protocol.decode(Progress, value), now
         elif key.startswith(protocol.MEMBERS):
             self._seat(pod, entry, now)
         elif key.startswith(protocol.OUTCOMES):

@@ -1,0 +1,20 @@
+"""Enough of a shell's grammar to find the words of a script, and to cut some out and leave the rest as it is."""
+
+import re
+from collections.abc import Collection
+
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|`[^`]*`|\$\(+[^)]*\)+"""
+_BLANKS = r"(?:[ \t]|\\\n)*"
+_TOKEN = re.compile(rf"""{_BLANKS}(?:#[^\n]*|(?P<word>(?:{_QUOTED}|\\.|[^\s;&|"'`\\])+)|[;&|\n])""")
+
+
+def words(script: str) -> list[str]:
+    """As they are written, with ";" for each separator and comment."""
+    return [match["word"] or ";" for match in _TOKEN.finditer(script)]
+
+
+def without(script: str, positions: Collection[int]) -> str:
+    for index, match in reversed(list(enumerate(_TOKEN.finditer(script)))):
+        if index in positions:
+            script = script[: match.start()] + script[match.end() :]
+    return script
