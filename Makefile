@@ -2,6 +2,8 @@
 .DEFAULT_GOAL := help
 .PHONY: help demo test lint unit integration e2e chaos recipes compat bench generate lock cluster cluster-down machine tools venv images
 .NOTPARALLEL:
+# .venv is installed without bytecode, so with this set, every Python that a test starts would compile it anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 # Runs a command with the downloaded helm, etcd and kube-apiserver on its PATH.

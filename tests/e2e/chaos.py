@@ -27,12 +27,13 @@ class Chaos:
             time.sleep(self._chance.uniform(0, 2 * HEARTBEAT_TIMEOUT))
 
     def _draw(self):
-        """From a shuffled deck, so that even a short run has every kind."""
+        """From a shuffled deck that begins with one of every kind, for short runs. The control plane's are rarer."""
         if not self._deck:
-            self._deck = [self.kill_pod, self.delete_pod, self.freeze_pod, self.cut_link, self.lose_etcd]
-            self._deck += [self.kill_leader, self.restart_api_server, self.scale, self.suspend]
-            self._chance.shuffle(self._deck)
-        return self._deck.pop()
+            of_jobs = [self.kill_pod, self.delete_pod, self.freeze_pod, self.cut_link, self.lose_etcd]
+            of_jobs += [self.scale, self.suspend]
+            for part in ([*of_jobs, self.kill_leader, self.restart_api_server], of_jobs):
+                self._deck += self._chance.sample(part, len(part))
+        return self._deck.pop(0)
 
     def kill_pod(self, job, choice, _):
         """As when a machine is taken away. A container that dies with its pod in place is the job's own failure."""

@@ -132,7 +132,7 @@ def test_suspend_removes_every_pod_and_the_job_resumes_with_its_counters(cluster
 
     job.edit(suspend=True)
     job.until_condition("Suspended")
-    job.until(lambda: not any(map(job.children, ("pods", "services"))), "its pods and Service to go")
+    job.until(lambda: not job.children("pods"), "every pod to go")
     job.edit(suspend=False)
     assert job.until_training(1) != [pod]
     after = job.status

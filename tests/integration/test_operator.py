@@ -114,12 +114,12 @@ def test_conflicting_flags_are_named_in_the_status(api, namespace, operator):
     assert not job.children("pods")
 
 
-def test_a_job_keeps_its_certificates_while_suspended_because_kubelets_cache_them_by_name(api, namespace, operator):
+def test_a_job_resumes_with_the_same_service_and_secret_because_others_cache_them_by_name(api, namespace, operator):
     job = Job(api, namespace, manifest())
     job.until_it_has_pods(3)
-    certificates = job.children("secrets")
+    before = job.children("secrets"), job.children("services")
     job.edit(suspend=True)
-    job.until(lambda: not job.children("pods") | job.children("services"), "its pods and Service to go")
+    job.until(lambda: not job.children("pods"), "its pods to go")
     job.edit(suspend=False)
     job.until_it_has_pods(3)
-    assert job.children("secrets") == certificates
+    assert (job.children("secrets"), job.children("services")) == before

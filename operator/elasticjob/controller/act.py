@@ -94,9 +94,9 @@ class Actor:
                 await self._create(job, first)
                 if failures := await _failures_of(self._create(job, pod) for pod in others):
                     raise failures[0]
-            case decision.RemoveRendezvous(with_secret=with_secret):
+            case decision.RemoveRendezvous():
                 # The Service goes last, because it is what shows that there is something to remove.
-                for plural in ("secrets", "services") if with_secret else ("services",):
+                for plural in ("secrets", "services"):
                     child = await self._api.get(kube.path(plural, namespace, etcd.name(job)))
                     if child and common.owner_uid(child) == job.metadata.uid:
                         await self._delete(plural, child["metadata"])

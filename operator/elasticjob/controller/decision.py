@@ -20,12 +20,7 @@ class CreateService:
 
 @dataclass(frozen=True)
 class RemoveRendezvous:
-    """Delete etcd's Service, and its Secret if the job has ended.
-
-    A suspended job keeps it. A kubelet that still has one of the old pods would give new ones the old certificates.
-    """
-
-    with_secret: bool
+    """Delete etcd's Service and Secret."""
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,10 @@ def _removals(plan: Plan) -> list[Action]:
             actions.append(DeletePod(pod, at_once=idle or pod.name in plan.unresponsive))
         elif _needs_halting(plan, pod):
             actions.append(HaltPod(pod))
-    if status.rendezvous is None and plan.snapshot.service_address:
-        actions.append(RemoveRendezvous(with_secret=plan.finished))
+    # A suspended job keeps them, because they are not safe to make again under the same name: a kubelet may serve
+    # the old Secret from its cache, and a lagging EndpointSlice controller never updates the new Service.
+    if plan.finished and plan.snapshot.service_address:
+        actions.append(RemoveRendezvous())
     return actions
 
 
