@@ -5,7 +5,8 @@ import signal
 import time
 from contextlib import ExitStack
 
-from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, hack, send_signal
+from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, hack
+from tests.support.processes import send_signal
 from tests.support.waiting import until
 
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,7 @@ import pytest
 
 from elasticjob.controller.kube import path
 from tests.support.api import ROOT, Api, Job, manifest
+from tests.support.processes import send_signal, with_variable
 from tests.support.waiting import until
 
 HEARTBEAT_TIMEOUT = 5
@@ -192,12 +193,7 @@ class Cluster:
 
     def processes(self, pod):
         """The process ids, on the host, of what runs in that pod's containers."""
-        marker, found = f"\0HOSTNAME={pod}\0".encode(), []
-        for entry in Path("/proc").glob("[0-9]*/environ"):
-            with suppress(OSError):
-                if marker in b"\0" + entry.read_bytes():
-                    found.append(int(entry.parent.name))
-        return sorted(found)
+        return with_variable(f"HOSTNAME={pod}")
 
     def signal(self, pod, number):
         pids = self.processes(pod)
@@ -253,12 +249,6 @@ class Cluster:
         for pod in pods.get("items") or []:
             send_signal(self.processes(pod["metadata"]["name"]), signal.SIGKILL)
         self.api.send("DELETE", f"/api/v1/namespaces/{name}")
-
-
-def send_signal(pids, number):
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)
 
 
 def hack(*arguments):

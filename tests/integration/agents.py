@@ -17,6 +17,7 @@ from elasticjob.rendezvous.v3 import protocol, wire
 from elasticjob.rendezvous.v3.protocol import Outcome, Registration, Round
 from elasticjob.rendezvous.v3.session import Endpoint
 from tests.support import servers
+from tests.support.processes import send_signal, with_variable
 from tests.support.waiting import until
 
 # `make compat` points this at other releases of Python and torch.
@@ -124,11 +125,7 @@ class Stage:
 
     def signal(self, pod, number):
         """To every process of that agent, as if to a whole machine."""
-        mark = f"ELASTICJOB_HOME={self.folder}/{pod}.home\0".encode()
-        for entry in Path("/proc").glob("[0-9]*/environ"):
-            with suppress(OSError):
-                if mark in entry.read_bytes():
-                    os.kill(int(entry.parent.name), number)
+        send_signal(with_variable(f"ELASTICJOB_HOME={self.folder}/{pod}.home"), number)
         self.agents[pod].send_signal(number)
 
     def log(self, pod):
