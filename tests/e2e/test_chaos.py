@@ -46,7 +46,7 @@ def test_every_job_ends_with_the_weights_of_an_undisturbed_run_and_leaves_nothin
         assert (status["failures"], status.get("lastFailure")) == (0, None)
         resizable.assert_undisturbed(job.folder / "result-0.pt")
         job.until(lambda job=job: set(job.children("pods")) <= set(job.members()), "only the last round's pods to stay")
-        job.until(lambda job=job: not job.children("services") | job.children("secrets"), "etcd to go")
+        job.until(lambda job=job: not any(map(job.children, ("services", "endpointslices", "secrets"))), "etcd to go")
         every_pod = [f"{job.name}-{job.uid[:6]}-worker-{number}" for number in range(status["podsNamed"])]
         job.until(lambda pods=every_pod: not any(map(cluster.processes, pods)), "every process to end")
         job.delete()

@@ -114,7 +114,7 @@ def test_conflicting_flags_are_named_in_the_status(api, namespace, operator):
     assert not job.children("pods")
 
 
-def test_a_job_resumes_with_the_same_service_and_secret_because_others_cache_them_by_name(api, namespace, operator):
+def test_a_job_resumes_with_the_same_service_and_secret_because_kubelets_cache_by_name(api, namespace, operator):
     job = Job(api, namespace, manifest())
     job.until_it_has_pods(3)
     before = job.children("secrets"), job.children("services")
@@ -123,3 +123,18 @@ def test_a_job_resumes_with_the_same_service_and_secret_because_others_cache_the
     job.edit(suspend=False)
     job.until_it_has_pods(3)
     assert (job.children("secrets"), job.children("services")) == before
+
+
+def test_the_service_follows_etcd_without_any_controller_of_kubernetes(api, namespace, operator):
+    job = Job(api, namespace, manifest())
+
+    def routes():
+        return [found["endpoints"][0]["addresses"] for found in job.children("endpointslices").values()]
+
+    for address in ("192.0.2.7", "192.0.2.8"):  # the pod stays Pending, so it is never dialled
+        (name,) = job.until(lambda: job.children("pods", "rendezvous"), "etcd's pod")
+        api.patch(
+            f"{path('pods', namespace, name)}/status", {"status": {"podIP": address, "podIPs": [{"ip": address}]}}
+        )
+        job.until(lambda address=address: routes() == [[address]] and job.status["rendezvous"]["created"], "the route")
+        api.send("DELETE", path("pods", namespace, name))

@@ -42,7 +42,7 @@ class Scene:
         self.clock = 0.0
         self.pods = {}
         self.has_service = False
-        self.outage = self.refusal = None
+        self.outage = self.refusal = self.routed_to = None
         self.logs = {}
         self.silent = set()
         self.actions, self.events = [], []
@@ -120,7 +120,13 @@ class Scene:
         etcd = self.pods.get(self.etcd) if self.status.rendezvous else None
         rendezvous = self.outage or self.view() if etcd and etcd.phase is Phase.RUNNING else None
         return Snapshot(
-            self.job, dict(self.pods), "10.96.0.9" if self.has_service else None, "agent:1", rendezvous, self.refusal
+            self.job,
+            dict(self.pods),
+            "10.96.0.9" if self.has_service else None,
+            "agent:1",
+            rendezvous,
+            self.refusal,
+            self.routed_to,
         )
 
     def reconcile(self):
@@ -143,6 +149,8 @@ class Scene:
                 self.empty_etcd()
             case decision.CreateService() | decision.RemoveRendezvous():
                 self.has_service = isinstance(action, decision.CreateService)
+            case decision.RouteService(address=address):
+                self.routed_to = address
             case decision.CreateWorkers(names=names) if not self.refusal:
                 for name in names:
                     self.pods.setdefault(name, Pod(name, phase=Phase.UNSCHEDULED))

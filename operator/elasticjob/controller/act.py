@@ -24,9 +24,8 @@ from elasticjob.rendezvous.v3.protocol import Round
 
 log = logging.getLogger(__name__)
 
-CREATIONS = (decision.CreateRendezvous, decision.CreateService, decision.CreateWorkers)
+CREATIONS = (decision.CreateRendezvous, decision.CreateService, decision.RouteService, decision.CreateWorkers)
 _MOST_EVENTS = 10  # of one reason in one pass; the rest are only logged
-_PLURALS = {"Pod": "pods", "Service": "services", "Secret": "secrets", "NetworkPolicy": "networkpolicies"}
 
 
 class RefusedError(Exception):
@@ -36,6 +35,7 @@ class RefusedError(Exception):
 class Actor:
     def __init__(self, api: Kube, settings: Settings, caches: dict[str, Cache], link: Link) -> None:
         self._api, self._settings, self._caches, self._link = api, settings, caches, link
+        self.routed_to: str | None = None
 
     async def act(self, job: ElasticJob, actions: Sequence[Action]) -> None:
         """In order, and actions of one kind side by side. One that fails does not hold up the others."""
@@ -87,6 +87,13 @@ class Actor:
                 await self._create(job, etcd.pod(job, job.status.rendezvous.pod_name, self._settings.etcd))
             case decision.CreateService():
                 await self._create(job, etcd.service(job))
+            case decision.RouteService(address=address):
+                wanted = etcd.endpoint_slice(job, address)
+                found = await self._create(job, wanted)
+                if found["endpoints"] != wanted["endpoints"]:
+                    where = kube.path("endpointslices", namespace, etcd.name(job))
+                    await self._api.send("PUT", where, found | {"endpoints": wanted["endpoints"]})
+                self.routed_to = address
             case decision.CreateWorkers(names=names, etcd_address=address):
                 first, *others = (worker.pod(job, name, address, self._settings.agent) for name in names)
                 await self._ensure_secret(job)
@@ -96,7 +103,7 @@ class Actor:
                     raise failures[0]
             case decision.RemoveRendezvous():
                 # The Service goes last, because it is what shows that there is something to remove.
-                for plural in ("secrets", "services"):
+                for plural in ("secrets", "endpointslices", "services"):
                     child = await self._api.get(kube.path(plural, namespace, etcd.name(job)))
                     if child and common.owner_uid(child) == job.metadata.uid:
                         await self._delete(plural, child["metadata"])
@@ -123,8 +130,9 @@ class Actor:
                 await self._delete("pods", pod["metadata"])
         await self._create(job, etcd.secret(job, datetime.now(UTC)))
 
-    async def _create(self, job: ElasticJob, body: Json) -> None:
-        plural = _PLURALS[body["kind"]]
+    async def _create(self, job: ElasticJob, body: Json) -> Json:
+        """Returns the child as it is, also if the job had it already."""
+        plural = f"{body['kind'].lower()}s".replace("policys", "policies")
         where = kube.path(plural, job.metadata.namespace)
         try:
             created = await self._api.send("POST", where, body, {"fieldValidation": "Strict"})
@@ -138,6 +146,7 @@ class Actor:
             created = _require_owned(job, existing)
         if plural in self._caches:
             self._caches[plural].put(created)
+        return created
 
     async def _delete(self, plural: str, metadata: Json, at_once: bool = False) -> None:
         where = kube.path(plural, metadata["namespace"], metadata["name"])
@@ -156,5 +165,6 @@ def _require_owned(job: ElasticJob, child: Json) -> Json:
     return child
 
 
-async def _failures_of(calls: Iterable[Awaitable[None]]) -> list[BaseException]:
-    return [result for result in await asyncio.gather(*calls, return_exceptions=True) if result is not None]
+async def _failures_of(calls: Iterable[Awaitable[object]]) -> list[BaseException]:
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    return [result for result in results if isinstance(result, BaseException)]

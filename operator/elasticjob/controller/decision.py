@@ -19,8 +19,13 @@ class CreateService:
 
 
 @dataclass(frozen=True)
+class RouteService:
+    address: str  # of etcd's pod
+
+
+@dataclass(frozen=True)
 class RemoveRendezvous:
-    """Delete etcd's Service and Secret."""
+    """Delete etcd's Service, EndpointSlice and Secret."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,16 @@ class DeleteJob:
 
 
 Action = (
-    CreateRendezvous | CreateService | RemoveRendezvous | CreateWorkers | DeletePod | HaltPod | DeleteJob | Edit | Round
+    CreateRendezvous
+    | CreateService
+    | RouteService
+    | RemoveRendezvous
+    | CreateWorkers
+    | DeletePod
+    | HaltPod
+    | DeleteJob
+    | Edit
+    | Round
 )
 
 

@@ -18,7 +18,12 @@ from elasticjob.api.job import API_VERSION, PLURAL
 from elasticjob.api.model import Json
 
 _TIMEOUT = 10
-_GROUPS = {PLURAL: API_VERSION, "leases": "coordination.k8s.io/v1", "networkpolicies": "networking.k8s.io/v1"}
+_GROUPS = {
+    PLURAL: API_VERSION,
+    "leases": "coordination.k8s.io/v1",
+    "networkpolicies": "networking.k8s.io/v1",
+    "endpointslices": "discovery.k8s.io/v1",
+}
 
 Turn = Callable[[str], AbstractAsyncContextManager[object]]
 

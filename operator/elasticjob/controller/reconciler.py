@@ -141,6 +141,7 @@ class Reconciler:
             agent_image=self._agent_image,
             rendezvous=await self._link.view(job, pods),
             refusal=self._refusal,
+            routed_to=self._actor.routed_to,
         )
 
     async def _act(self, job: ElasticJob, actions: tuple[Action, ...]) -> None:

@@ -59,4 +59,5 @@ class Snapshot:
     agent_image: str = ""  # the operator's current one
     rendezvous: View | Outage | None = None  # None until etcd has been tried
     refusal: Problem | None = None  # the API server's answer to the last child that it would not create
+    routed_to: str | None = None  # where this operator last made etcd's Service lead
     logs: Mapping[str, str] | None = None  # by pod; only fetched when a decision asks for them

@@ -4,16 +4,17 @@ import copy
 from collections.abc import Sequence
 from datetime import datetime
 
-from elasticjob.api.job import RENDEZVOUS, ElasticJob
+from elasticjob.api.job import GROUP, RENDEZVOUS, ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.children import certificates, common
 from elasticjob.controller.settings import Etcd
 
 PORT = 2379
+_SERVICE_PORT = {"name": "tls-etcd", "port": PORT}
 
 
 def name(job: ElasticJob) -> str:
-    """Of both the Service and the Secret."""
+    """Of the Service, its EndpointSlice and the Secret."""
     return job.child_name("etcd")
 
 
@@ -43,7 +44,21 @@ def service(job: ElasticJob) -> Json:
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": common.metadata(job, name(job), RENDEZVOUS),
-        "spec": {"selector": job.labels(RENDEZVOUS), "ports": [{"name": "tls-etcd", "port": PORT}]},
+        "spec": {"ports": [_SERVICE_PORT]},
+    }
+
+
+def endpoint_slice(job: ElasticJob, address: str) -> Json:
+    """Not left to a selector: Kubernetes' own controller can stay stuck on a Service after an API server restart."""
+    metadata = common.metadata(job, name(job), RENDEZVOUS)
+    metadata["labels"] |= {"kubernetes.io/service-name": name(job), "endpointslice.kubernetes.io/managed-by": GROUP}
+    return {
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": metadata,
+        "addressType": "IPv6" if ":" in address else "IPv4",
+        "endpoints": [{"addresses": [address], "conditions": {"ready": True}}],
+        "ports": [_SERVICE_PORT],
     }
 
 

@@ -10,6 +10,7 @@ from elasticjob.controller.decision import (
     DeletePod,
     HaltPod,
     RemoveRendezvous,
+    RouteService,
 )
 from elasticjob.controller.rules.plan import Plan
 from elasticjob.controller.snapshot import Phase, Pod
@@ -50,8 +51,7 @@ def _removals(plan: Plan) -> list[Action]:
             actions.append(DeletePod(pod, at_once=idle or pod.name in plan.unresponsive))
         elif _needs_halting(plan, pod):
             actions.append(HaltPod(pod))
-    # A suspended job keeps them, because they are not safe to make again under the same name: a kubelet may serve
-    # the old Secret from its cache, and a lagging EndpointSlice controller never updates the new Service.
+    # A suspended job keeps them: a kubelet that still has an old pod would give new ones the old Secret.
     if plan.finished and plan.snapshot.service_address:
         actions.append(RemoveRendezvous())
     return actions
@@ -70,6 +70,8 @@ def _creations(plan: Plan) -> list[Action]:
     if etcd is None:
         return [CreateRendezvous()]
     actions: list[Action] = [] if plan.snapshot.service_address else [CreateService()]
+    if etcd.address and etcd.address != plan.snapshot.routed_to:
+        actions.append(RouteService(etcd.address))
     # The minimum comes first, so that a surplus pod that is refused does not hold it up.
     in_order = sorted(plan.status.workers, key=lambda worker: bool(worker.surplus))
     requested = [worker for worker in in_order if worker.state is WorkerState.REQUESTED]
