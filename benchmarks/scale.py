@@ -11,8 +11,7 @@ from statistics import median
 from benchmarks.table import Table, progress
 from elasticjob.controller.kube import path
 from elasticjob.controller.settings import ApiLimit
-from tests.support import operator as operators
-from tests.support import servers
+from tests.support import operators, servers
 from tests.support.api import Job, manifest
 from tests.support.waiting import until
 

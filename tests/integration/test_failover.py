@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from elasticjob.controller.kube import path
-from tests.support import operator as operators
+from tests.support import operators
 from tests.support.api import ROOT, Job, manifest
 from tests.support.proxy import proxy_to
 

@@ -17,8 +17,7 @@ from elasticjob.controller.gate import Gate, Road
 from elasticjob.controller.kube import Kube
 from elasticjob.controller.link import Link
 from elasticjob.controller.settings import Settings
-from tests.support import operator as operators
-from tests.support import servers
+from tests.support import operators, servers
 from tests.support.api import ROOT, Job, manifest
 
 FILES = ROOT / "charts/elasticjob/files"
