@@ -130,8 +130,9 @@ if __name__ == "__main__":
 
 def test_a_forked_worker_cannot_be_told_from_an_executed_one(stage):
     stage.write("train.py", NOTE + FINGERPRINT)
+    command = ["nohup", "torchrun", "--nproc-per-node=2", "train.py", "-x", "${local_rank}"]
     for pod in ("warm", "cold"):
-        stage.launch(pod, "torchrun", "--nproc-per-node=2", "train.py", "-x", "${local_rank}", warm=pod == "warm")
+        stage.launch(pod, *command, warm=pod == "warm")
     stage.begin("warm", "cold")
     same, own = ([stage.note(f"{name}{rank}") for rank in range(4)] for name in ("same", "own"))
     for forked, executed in zip(same[:2], same[2:], strict=True):

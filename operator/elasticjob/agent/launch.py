@@ -40,9 +40,10 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
     _apply_job_settings(config)
     name = next((str(arg) for arg in args if not str(arg).startswith("-")), str(entrypoint))
 
-    # A shell starts its background commands with these ignored, and workers would inherit that.
+    # A shell's background commands start with these ignored, or nohup's, and forked workers would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    for number in (signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
     with ExitStack() as stack:
         # Before the handler registers: only a member that is warm should interrupt the others.
