@@ -19,6 +19,7 @@ def spec(words, args=None, resources=None, **fields):
         (["torchrun", "-m", "--nnode=2", "train"], None, "--nnodes"),
         (["bash", "-lc"], ["pip install x &&torchrun \\\n  --rdzv-endpoint $HOST:29400 train.py"], "--rdzv-endpoint"),
         (["/usr/bin/env", "A=1", "sh", "-e", "-c", "# don't\nexec torchrun --nnodes=1 t.py"], None, "--nnodes"),
+        (["sh", "-c", "bash -c 'cd /app; torchrun \"--rdzv-id\" 1 t.py'"], None, "--rdzv-id"),
         (None, ["--nnodes=1:4", "train.py"], "--nnodes"),
         (None, ["torchrun", "--rdzv-id=1", "train.py"], "--rdzv-id"),
     ],
@@ -36,6 +37,7 @@ def test_flags_that_would_split_the_job_are_named(words, args, flag):
         ["bash", "-c", "torchrun --nnodes=${PET_NNODES} train.py; other --standalone"],
         ["bash", "-c", "# torchrun --standalone train.py\ntorchrun train.py"],
         ["bash", "-c", 'echo "unpaired; torchrun train.py'],
+        ["bash", "-c", "echo 'was: a; torchrun --nnodes=2'; torchrun train.py"],
         ["python", "train.py", "--nnodes=2"],
     ],
 )

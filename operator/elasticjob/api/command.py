@@ -1,12 +1,12 @@
 """Reads the trainer's command, as far as a manifest shows it: which launcher it runs, and with what flags."""
 
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from elasticjob.api import shell
 from elasticjob.api.spec import Spec
 
 SHELLS = {"sh", "bash", "dash", "zsh"}
@@ -115,7 +115,7 @@ def _with_scripts(words: Sequence[str]) -> Iterator[Sequence[str]]:
     """These words, and those of each script that they give to a shell."""
     yield words
     for index in script_positions(words):
-        yield from _with_scripts(_split(words[index]))
+        yield from _with_scripts([shell.unquoted(word) for word in shell.words(words[index])])
 
 
 def script_positions(words: Sequence[str]) -> Iterator[int]:
@@ -138,13 +138,3 @@ def launcher_flags(words: Sequence[str]) -> Iterator[Flag]:
             end = min(start + (1 if has_value or name in _SWITCHES else 2), len(words))
             yield Flag(name, "".join([value, *words[start + 1 : end]]), range(start, end))
             start = end
-
-
-def _split(script: str) -> list[str]:
-    script = script.replace("\\\n", " ")
-    script = re.sub(r"(?m)(^|\s)#.*$", "", script)
-    script = re.sub(r"[;|&\n]", " ; ", script)
-    try:
-        return shlex.split(script)
-    except ValueError:  # an unpaired quote, as in a here-document
-        return script.split()

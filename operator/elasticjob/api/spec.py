@@ -8,6 +8,7 @@ from pydantic import Field
 from elasticjob.api.model import Json, Model
 
 MAX_NODES = 2048  # status lists every worker, and must stay well under etcd's object size limit
+MAX_BACKOFF_LIMIT = 10_000
 DAY = 24 * 3600
 YEAR = 365 * DAY
 
@@ -36,7 +37,7 @@ class FailureRule(Model):
 
 
 class FailurePolicy(Model):
-    backoff_limit: int = Field(6, ge=0, le=10_000)
+    backoff_limit: int = Field(6, ge=0, le=MAX_BACKOFF_LIMIT)
     """Retries for the whole job. Only its own failures count: a lost or preempted node is free."""
 
     reset_after_seconds: int = Field(3600, ge=1, le=YEAR)

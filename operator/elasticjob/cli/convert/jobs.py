@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from elasticjob.api import command
 from elasticjob.api.job import API_VERSION, KIND, NAME
 from elasticjob.api.model import Json
-from elasticjob.api.spec import Spec
+from elasticjob.api.spec import MAX_BACKOFF_LIMIT, Spec
 from elasticjob.cli.convert import launch, pods
 from elasticjob.cli.convert.documents import EXPAND_IT, VARIABLE
 from elasticjob.cli.convert.fields import Fields
@@ -173,7 +173,7 @@ def _failure_policy(run: Fields, elastic: Fields, replica: Fields, started: laun
     flag, policy = started.flags.get("max-restarts", ""), replica.take("restartPolicy", str)
     limits = [run.take("backoffLimit", int), int(flag) if flag.isdecimal() else None, elastic.take("maxRestarts", int)]
     given = [limit for limit in limits if limit is not None]
-    limit = min(max(given), 10_000) if given else 0 if policy == "Never" else None
+    limit = min(max(given), MAX_BACKOFF_LIMIT) if given else 0 if policy == "Never" else None
     if len(set(given)) > 1:
         run.warn("backoffLimit", f"and torchrun's restarts are now one budget of {limit} for the whole job")
     if policy == "ExitCode" or (policy and limit is None):

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import PurePosixPath
 
-from elasticjob.api import command
-from elasticjob.cli.convert import shell
+from elasticjob.api import command, shell
 from elasticjob.cli.convert.documents import EXPAND_IT, VARIABLE
 from elasticjob.cli.convert.fields import Fields
 
@@ -26,54 +25,73 @@ class Launch:
 def rewrite(trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: bool) -> Launch:
     launch = Launch()
     _clean_variables(trainer, launch)
-    head, args = _texts(trainer, "command") or list(entrypoint), _texts(trainer, "args")
-    if not head and args and _is_program(args[0]):
-        head, args = args, []
-    elif not head and args and (entrypoint_is_launcher or _begins_with_torchruns_flags(args)):
-        head = ["torchrun"]
-        trainer.warn("command", "is now torchrun, which the image's entry point is taken to be; see --entrypoint")
-    elif not head:
+    head, args = _command_and_args(trainer, entrypoint, entrypoint_is_launcher)
+    if head:
+        head, args = _without_the_old_rendezvous(head, args, trainer, launch)
+        trainer.values["command"] = [*_needed_prefix([*head, *args], trainer, launch), *head]
+        _warn_of_variables(trainer, [*head, *args], launch)
+    else:
+        launch.hidden = True
         trainer.warn(
             "command",
             "is missing, so the job gets `launcher: Torchrun`. That works only if the entry point runs torchrun "
             "and the image has python-etcd. It is better to name the entry point with --entrypoint",
         )
-        launch.hidden = True
-        if args:
-            trainer.values["args"] = args
-        return launch
-
-    words = [word.replace("torchelastic.distributed.launch", "torch.distributed.run") for word in (*head, *args)]
-    if words != [*head, *args]:
-        trainer.warn("command", "now runs torch.distributed.run, which has replaced torchelastic's launcher")
-    scripts = list(command.script_positions(words))
-    for index in scripts:
-        words[index] = shell.without(words[index], _owned(shell.words(words[index]), trainer, launch))
-    owned, parts = _owned(words, trainer, launch), (range(len(head)), range(len(head), len(words)))
-    head, args = ([words[index] for index in part if index not in owned] for part in parts)
-
-    spoken = [*head, *args, *(word for index in scripts for word in (";", *shell.words(words[index])))]
-    has_torchrun = any(map(command.is_launcher, spoken))
-    if other := command.other_launcher_in(spoken):
-        trainer.warn("command", f"runs {other}, so the job would fail. Run the same script with torchrun")
-    elif not has_torchrun and _trains_with_plain_python(spoken):
-        launch.one_process = True
-        if not command.is_python(head[0]):
-            head = ["torchrun", "--no-python", *head]
-            trainer.warn(
-                "command", "now runs under torchrun, which sets RANK and the rest, and reruns it in each round"
-            )
-    elif not has_torchrun:
-        trainer.warn(
-            "command", "shows no torchrun. It must run the training script with torchrun, or the job will fail"
-        )
-    elif left := [word for word in spoken if re.match(r"--(nnodes|node.rank|rdzv.)", word) and scripts]:
-        trainer.warn("command", f"still has {' '.join(left)}. If that is for torchrun, remove it")
-    _warn_of_variables(trainer, " ".join(head + args), launch, has_shell=bool(scripts))
-    trainer.values |= {"command": head, "args": args}
+    trainer.values["args"] = args
     if not args:
         del trainer.values["args"]
     return launch
+
+
+def _command_and_args(
+    trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: bool
+) -> tuple[list[str], list[str]]:
+    """The command stays empty if nothing shows what the image's entry point is."""
+    head, args = _texts(trainer, "command") or list(entrypoint), _texts(trainer, "args")
+    if head or not args:
+        return head, args
+    if _is_program(args[0]):
+        return args, []
+    if entrypoint_is_launcher or _begins_with_torchruns_flags(args):
+        trainer.warn("command", "is now torchrun, which the image's entry point is taken to be; see --entrypoint")
+        return ["torchrun"], args
+    return [], args
+
+
+def _without_the_old_rendezvous(
+    head: Sequence[str], args: Sequence[str], trainer: Fields, launch: Launch
+) -> tuple[list[str], list[str]]:
+    words = [word.replace("torchelastic.distributed.launch", "torch.distributed.run") for word in (*head, *args)]
+    if words != [*head, *args]:
+        trainer.warn("command", "now runs torch.distributed.run, which has replaced torchelastic's launcher")
+    for index in list(command.script_positions(words)):
+        words[index] = shell.without(words[index], _owned(shell.words(words[index]), trainer, launch))
+    owned = _owned(words, trainer, launch)
+    kept = {index: word for index, word in enumerate(words) if index not in owned}
+    return [w for index, w in kept.items() if index < len(head)], [w for index, w in kept.items() if index >= len(head)]
+
+
+def _needed_prefix(words: Sequence[str], trainer: Fields, launch: Launch) -> list[str]:
+    """What puts the command under torchrun, if it is not. Warns where that is beyond telling."""
+    scripts = [words[index] for index in command.script_positions(words)]
+    spoken = [*words, *(word for script in scripts for word in (";", *shell.words(script)))]
+    if other := command.other_launcher_in(spoken):
+        trainer.warn("command", f"runs {other}, so the job would fail. Run the same script with torchrun")
+    elif any(map(command.is_launcher, spoken)):
+        if scripts and (left := [word for word in spoken if re.match(r"--(nnodes|node.rank|rdzv.)", word)]):
+            trainer.warn("command", f"still has {' '.join(left)}. If that is for torchrun, remove it")
+    elif _trains_with_plain_python(spoken):
+        launch.one_process = True
+        if not command.is_python(words[0]):  # for that, the operator does it
+            trainer.warn(
+                "command", "now runs under torchrun, which sets RANK and the rest, and reruns it in each round"
+            )
+            return ["torchrun", "--no-python"]
+    else:
+        trainer.warn(
+            "command", "shows no torchrun. It must run the training script with torchrun, or the job will fail"
+        )
+    return []
 
 
 def _trains_with_plain_python(words: Sequence[str]) -> bool:
@@ -83,8 +101,9 @@ def _trains_with_plain_python(words: Sequence[str]) -> bool:
     return runs_python and (command.is_python(words[0]) or not any(w.endswith(".sh") for w in set(words) - sourced))
 
 
-def _warn_of_variables(trainer: Fields, text: str, launch: Launch, has_shell: bool) -> None:
+def _warn_of_variables(trainer: Fields, words: Sequence[str], launch: Launch) -> None:
     """Kubeflow set these on the pod, where `$(NAME)` and a shell around torchrun could read them."""
+    text, has_shell = " ".join(words), bool(list(command.script_positions(words)))
     values = " ".join(str(variable.get("value")) for variable in trainer.values.get("env", []))
     for name in sorted(_OWNED_VARIABLES):
         still_set = launch.one_process and name in _PER_PROCESS
@@ -124,8 +143,8 @@ def _is_program(word: str) -> bool:
 
 
 def _begins_with_torchruns_flags(args: Sequence[str]) -> bool:
-    flags = list(command.launcher_flags(["torchrun", *args]))
-    has_script = bool(flags) and flags[-1].words.stop <= len(args)
+    flags = list(command.launcher_flags(words := ["torchrun", *args]))
+    has_script = bool(flags) and flags[-1].words.stop < len(words)
     return has_script and any(flag.name in (*_OWNED_FLAGS, command.PROCS) for flag in flags)
 
 

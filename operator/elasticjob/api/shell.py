@@ -1,9 +1,10 @@
 """Enough of a shell's grammar to find the words of a script, and to cut some out and leave the rest as it is."""
 
 import re
+import shlex
 from collections.abc import Collection
 
-_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|`[^`]*`|\$\(+[^)]*\)+"""
+_QUOTED = r"""'[^']*'|"(?:\\[\s\S]|[^"\\])*"|`[^`]*`|\$\(+[^)]*\)+"""
 _BLANKS = r"(?:[ \t]|\\\n)*"
 _TOKEN = re.compile(rf"""{_BLANKS}(?:#[^\n]*|(?P<word>(?:{_QUOTED}|\\.|[^\s;&|"'`\\])+)|[;&|\n])""")
 
@@ -11,6 +12,13 @@ _TOKEN = re.compile(rf"""{_BLANKS}(?:#[^\n]*|(?P<word>(?:{_QUOTED}|\\.|[^\s;&|"'
 def words(script: str) -> list[str]:
     """As they are written, with ";" for each separator and comment."""
     return [match["word"] or ";" for match in _TOKEN.finditer(script)]
+
+
+def unquoted(word: str) -> str:
+    try:
+        return " ".join(shlex.split(word))
+    except ValueError:  # an unpaired quote inside a substitution
+        return word
 
 
 def without(script: str, positions: Collection[int]) -> str:
