@@ -81,15 +81,15 @@ class Actor:
                 assert job.status.rendezvous is not None
                 await self._ensure_secret(job)
                 if self._settings.operator_peer:
-                    await self._create(job, network.policy(job, self._settings.operator_peer))
+                    await self._create(job, "networkpolicies", network.policy(job, self._settings.operator_peer))
                 if not self._caches["services"]:
-                    await self._create(job, etcd.service(job))
-                await self._create(job, etcd.pod(job, job.status.rendezvous.pod_name, self._settings.etcd))
+                    await self._create(job, "services", etcd.service(job))
+                await self._create(job, "pods", etcd.pod(job, job.status.rendezvous.pod_name, self._settings.etcd))
             case decision.CreateService():
-                await self._create(job, etcd.service(job))
+                await self._create(job, "services", etcd.service(job))
             case decision.RouteService(address=address):
                 wanted = etcd.endpoint_slice(job, address)
-                found = await self._create(job, wanted)
+                found = await self._create(job, "endpointslices", wanted)
                 if found["endpoints"] != wanted["endpoints"]:
                     where = kube.path("endpointslices", namespace, etcd.name(job))
                     await self._api.send("PUT", where, found | {"endpoints": wanted["endpoints"]})
@@ -98,8 +98,8 @@ class Actor:
                 first, *others = (worker.pod(job, name, address, self._settings.agent) for name in names)
                 await self._ensure_secret(job)
                 # One first: if it is refused, the others would be too.
-                await self._create(job, first)
-                if failures := await _failures_of(self._create(job, pod) for pod in others):
+                await self._create(job, "pods", first)
+                if failures := await _failures_of(self._create(job, "pods", pod) for pod in others):
                     raise failures[0]
             case decision.RemoveRendezvous():
                 # The Service goes last, because it is what shows that there is something to remove.
@@ -128,11 +128,10 @@ class Actor:
         for pod in list(self._caches["pods"]):
             if pod["metadata"]["labels"].get(ROLE_LABEL) == RENDEZVOUS:
                 await self._delete("pods", pod["metadata"])
-        await self._create(job, etcd.secret(job, datetime.now(UTC)))
+        await self._create(job, "secrets", etcd.secret(job, datetime.now(UTC)))
 
-    async def _create(self, job: ElasticJob, body: Json) -> Json:
+    async def _create(self, job: ElasticJob, plural: str, body: Json) -> Json:
         """Returns the child as it is, also if the job had it already."""
-        plural = f"{body['kind'].lower()}s".replace("policys", "policies")
         where = kube.path(plural, job.metadata.namespace)
         try:
             created = await self._api.send("POST", where, body, {"fieldValidation": "Strict"})

@@ -8,7 +8,7 @@ from elasticjob.controller.snapshot import Pod, Snapshot
 from elasticjob.rendezvous.v3.protocol import Stop
 from elasticjob.rendezvous.view import Outage, View
 
-_MAX_AVOIDED_NODES = 16
+MAX_AVOIDED_NODES = 16
 _MAX_MESSAGE = 1000
 
 
@@ -53,7 +53,7 @@ class Plan:
 
     def avoid(self, node: str | None) -> None:
         if node and node not in self.status.avoided_nodes:
-            self.status.avoided_nodes = [*self.status.avoided_nodes, node][-_MAX_AVOIDED_NODES:]
+            self.status.avoided_nodes = [*self.status.avoided_nodes, node][-MAX_AVOIDED_NODES:]
 
     def elapsed(self, age: float, limit: float) -> bool:
         """Whether `age` has reached `limit`. If not, the job is looked at again when it will have."""

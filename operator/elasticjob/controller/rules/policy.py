@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from elasticjob.api.spec import FailureRule
 from elasticjob.api.status import Failure
 from elasticjob.controller.rules import budget, causes, lifecycle, rounds
-from elasticjob.controller.rules.plan import Plan
+from elasticjob.controller.rules.plan import MAX_AVOIDED_NODES, Plan
 from elasticjob.controller.rules.rounds import Verdict
 from elasticjob.controller.snapshot import Phase
 
@@ -57,6 +57,6 @@ def _shun(plan: Plan, node: str | None) -> None:
     status = plan.status
     others_were_fine = any(worker.node_name != node for worker in status.ranked_workers)
     if node and others_were_fine and node not in status.faulty_nodes:
-        status.faulty_nodes = [*status.faulty_nodes, node][-16:]
+        status.faulty_nodes = [*status.faulty_nodes, node][-MAX_AVOIDED_NODES:]
         status.workers = [worker for worker in status.workers if worker.node_name != node]
         plan.warn("NodeAvoided", f"{node} caused two failures in a row, so its workers are moved elsewhere.")
