@@ -14,6 +14,7 @@ BENCHMARKS = {
     "failover": scale.measure_failover,
     "scale": scale.measure_scale,
     "plugin": plugin.measure,
+    "polling": fleet.measure_polling,
     "fleet": fleet.measure,  # last, because the cluster takes minutes to clear up after it
 }
 

@@ -14,6 +14,7 @@ from tests.support.api import Job, manifest
 
 LIVE, FROZEN, STARTING = 50, 10, 500
 SECONDS = 45
+_DEFAULT_TIMEOUT = {"heartbeatTimeoutSeconds": 10}
 _WRITES = re.compile(
     r'^apiserver_request_total\{.*resource="(?:elasticjobs|pods|services|secrets|events|networkpolicies)"'
     r'.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".* (\S+)$',
@@ -31,13 +32,24 @@ def _processor_seconds(cluster, pod):
     return sum(int(stat[11]) + int(stat[12]) for stat in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def _start(cluster, name, nodes):
+def _start_idler(cluster, name, nodes):
     command, script = ["sh", "-c", "exec python {script}"], Path(__file__).with_name("idler.py")
-    spec = {"minNodes": 1, "maxNodes": nodes, "heartbeatTimeoutSeconds": 10}  # the default timeout
+    spec = {"minNodes": 1, "maxNodes": nodes} | _DEFAULT_TIMEOUT
     return cluster.run(name, command, pod={"affinity": {}}, script=script, **spec)
 
 
-def _at_rest(cluster):
+def _start_all(start):
+    progress(f"Starting {LIVE} jobs")
+    jobs = []
+    for number in range(LIVE):
+        jobs.append(start(number))
+        jobs[max(0, number - 4)].until_condition("Running")
+    return jobs
+
+
+def _at_rest(cluster, jobs, title):
+    for job in jobs:
+        job.until_condition("Degraded", "False")
     time.sleep(SECONDS)  # an etcd is watched more closely at first
     pods = sorted(cluster.operator_pods(), key=cluster.leader().__eq__)
     writes, before = _writes(cluster), [_processor_seconds(cluster, pod) for pod in pods]
@@ -46,7 +58,7 @@ def _at_rest(cluster):
         (_processor_seconds(cluster, pod) - then) / SECONDS for pod, then in zip(pods, before, strict=True)
     )
     writes = _writes(cluster) - writes
-    table = Table(f"{LIVE} idle jobs", "The standby", "The leader", "Target")
+    table = Table(title, "The standby", "The leader", "Target")
     table.add("Share of a core", f"{standby:.1%}", f"{leader:.1%}", "5%", met=leader < 0.05)
     table.add(f"Writes in {SECONDS} s, apart from the Lease", "", writes, "0", met=writes == 0)
     return table
@@ -62,17 +74,20 @@ def _evict(cluster, job, meanwhile=lambda: None):
     return min(map(float, stopped.read_text().split())) - min(map(float, expired.read_text().split()))
 
 
+def measure_polling(_repeats):
+    """Each job's one member is a real torchrun, of about 200 MiB."""
+    cluster = Cluster("Torchrun")
+    command, spec = ["torchrun", "--no-python", "sleep", "3600"], {"minNodes": 1, "maxNodes": 1} | _DEFAULT_TIMEOUT
+    with cluster.undo:
+        jobs = _start_all(lambda number: cluster.run(f"live{number}", command, pod={"affinity": {}}, **spec))
+        yield _at_rest(cluster, jobs, f"{LIVE} idle Torchrun jobs")
+
+
 def measure(_repeats):
     cluster = Cluster("Managed")
     with cluster.undo, ExitStack() as frozen:
-        progress(f"Starting {LIVE} jobs")
-        jobs = []
-        for number in range(LIVE):
-            jobs.append(_start(cluster, f"live{number}", 3 if number < 4 else 1))
-            jobs[max(0, number - 4)].until_condition("Running")
-        for job in jobs:
-            job.until_condition("Degraded", "False")
-        yield _at_rest(cluster)
+        jobs = _start_all(lambda number: _start_idler(cluster, f"live{number}", 3 if number < 4 else 1))
+        yield _at_rest(cluster, jobs, f"{LIVE} idle jobs")
 
         progress("Evicting")
         quiet = _evict(cluster, jobs[0])

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import signal
 from contextlib import ExitStack
 
@@ -11,6 +12,9 @@ from elasticjob.controller.kube import path
 from tests.support import operators
 from tests.support.api import ROOT, Job, manifest
 from tests.support.proxy import proxy_to
+from tests.support.waiting import holds
+
+OUTAGE_SECONDS = int(os.environ.get("OUTAGE_SECONDS", 1))  # after the leader's term has ended
 
 
 @pytest.fixture
@@ -76,6 +80,7 @@ def test_an_operator_that_is_killed_after_each_write_makes_no_pod_twice(api, nam
     assert (job.status["podsNamed"], job.status["rendezvousCount"], len(job.children("pods"))) == (2, 1, 3)
 
 
+@pytest.mark.timeout(420 + OUTAGE_SECONDS)
 def test_with_only_the_charts_roles_it_catches_up_after_every_fault_of_the_api_server(api, namespace, proxy, start):
     values = [f"watchNamespaces={{{namespace}}}", "networkPolicy.enabled=true"]
     values += [f"{part}.install=false" for part in ("crd", "surplusPriorityClass", "userRoles")]
@@ -110,7 +115,7 @@ def test_with_only_the_charts_roles_it_catches_up_after_every_fault_of_the_api_s
 
     def outlast_the_lease():
         operator.until(lambda: not operator.leads, "its term to end")
-        assert operator.get("/healthz").status == 200  # a restart would not help
+        holds(lambda: operator.get("/healthz").status == 200, "no restart, which would not help,", OUTAGE_SECONDS)
         proxy.fault = lambda request: None
 
     proxy.fault = lambda request: "drop"
