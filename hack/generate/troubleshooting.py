@@ -20,10 +20,10 @@ Start with `kubectl elasticjob status NAME`, which gives the reason and what to 
 | Sign | What to do |
 |---|---|
 | There is no status, or `observedGeneration` stays behind | {no_operator} |
-| It is `Running`, and the step stands still | Set `failurePolicy.progressTimeoutSeconds`. Each worker's stack is \
-then logged, and the round restarts |
-| Healthy nodes are evicted | Their agents are starved of processor time, or the network drops out. Raise \
-`heartbeatTimeoutSeconds` |
+| It is `Running`, and the step stands still | Under `Managed`, set `failurePolicy.progressTimeoutSeconds`. Each \
+worker's stack is then logged, and the round restarts |
+| Healthy nodes are evicted | Their agents are starved of processor time, or the network drops out. Suspend \
+the job, raise `heartbeatTimeoutSeconds`, and resume it |
 | It starts from step 0 in each round | The script must resume from a checkpoint on shared storage, as the \
 [recipes](recipes.md) do |
 

@@ -1880,9 +1880,9 @@ spec:
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart))', message: warmStart can only be
                 changed while the job is suspended, fieldPath: .warmStart}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.minNodes) ? has(oldSelf.minNodes) && self.minNodes == oldSelf.minNodes : !has(oldSelf.minNodes)) || self.launcher != ''Torchrun''', message: 'minNodes
-                can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .minNodes}
+                can only be changed while the job is suspended if its launcher is Torchrun, which fixes it at launch', fieldPath: .minNodes}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.maxNodes) ? has(oldSelf.maxNodes) && self.maxNodes == oldSelf.maxNodes : !has(oldSelf.maxNodes)) || self.launcher != ''Torchrun''', message: 'maxNodes
-                can only be changed while the job is suspended: the Torchrun launcher fixes it at launch', fieldPath: .maxNodes}
+                can only be changed while the job is suspended if its launcher is Torchrun, which fixes it at launch', fieldPath: .maxNodes}
           status:
             type: object
             properties:
@@ -1946,7 +1946,7 @@ spec:
                     cause: {type: string, description: 'Why it was formed: Started, or the verdict on the round before.'}
                     startTime: {type: string, format: date-time, description: When it was formed.}
                     endTime: {type: string, format: date-time, description: When it ended.}
-                    verdict: {type: string, description: Why it ended. Only WorkerFailed counts against backoffLimit.}
+                    verdict: {type: string, description: 'Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit.'}
                     gapSeconds: {type: number, description: 'From the end of the round before, or from resuming, to its start.'}
                     stallSeconds: {type: number, description: 'In-script library only. From the last commit before this round to its first, if any process saw both.'}
                     stepsLost: {type: integer, description: In-script library only. Committed steps that this round had to repeat.}

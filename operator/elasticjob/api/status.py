@@ -84,7 +84,7 @@ class Round(Model):
     """When it ended."""
 
     verdict: str | None = None
-    """Why it ended. Only WorkerFailed counts against backoffLimit."""
+    """Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit."""
 
     gap_seconds: float = 0
     """From the end of the round before, or from resuming, to its start."""

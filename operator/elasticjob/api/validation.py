@@ -46,7 +46,7 @@ def _only_while_suspended(field: str, launchers: tuple[Launcher, ...]) -> Json:
     message = f"{field} can only be changed while the job is suspended"
     if launchers == (Launcher.TORCHRUN,):
         rule += " || self.launcher != 'Torchrun'"
-        message += ": the Torchrun launcher fixes it at launch"
+        message += " if its launcher is Torchrun, which fixes it at launch"
     return _rule(field, rule, message)
 
 

@@ -16,9 +16,9 @@ ADVICE = {
         "or check the template's requests, selectors and tolerations."
     ),
     ("SchedulingGated",): "A queue such as Kueue has not admitted the pod. Check that queue's quota.",
-    (
-        "GangTimeout",
-    ): "Another job may hold the rest of the room. This one retries by itself; lower `minNodes` if it recurs.",
+    ("GangTimeout",): (
+        "Another job may hold the rest of the room. This one retries by itself; lower `minNodes` if it recurs."
+    ),
     ("BackingOff",): "It retries by itself. `status.lastFailure` and the Events have the cause.",
     ("Suspended",): "Run `kubectl elasticjob resume` on it.",
     ("ImagePullFailed",): f"Push the image, or provide its pull secret. To correct its name, {_EDIT}.",
@@ -41,9 +41,9 @@ ADVICE = {
         "Read `status.lastFailure`, and the log of the pod that it names. Fix the cause, then delete the job and "
         "create it again."
     ),
-    (
-        "StateLost",
-    ): "No rank held the state, and there was no checkpoint. Give `State` a `checkpoint_dir` that all nodes share.",
+    ("StateLost",): (
+        "No rank held the state, and there was no checkpoint. Give `State` a `checkpoint_dir` that all nodes share."
+    ),
     ("DeadlineExceeded",): "Create the job again, with a longer `activeDeadlineSeconds` or none.",
     ("NeverJoined",): (
         "Make the command run torchrun, as in `torchrun train.py`. If it does, check that workers can reach the job's "
@@ -52,8 +52,10 @@ ADVICE = {
     ("ConflictingFlags", "UnsupportedLauncher"): (
         "The command would train separately in each pod. Change it as the message says, and create the job again."
     ),
-    ("TorchMissing", "UnsupportedTorch", "UnsupportedPython"): (
-        "Use an image with Python 3.10 or later and torch 2.4 or later, or `launcher: Torchrun`."
+    ("TorchMissing",): "Create the job again, with an image that has torchrun on its PATH.",
+    ("UnsupportedTorch", "UnsupportedPython"): (
+        "Create the job again, with an image that has Python 3.10 or later and torch 2.4 or later. An older one may "
+        "work with `launcher: Torchrun`, if it has python-etcd."
     ),
 }
 
