@@ -16,7 +16,7 @@ from elasticjob.rendezvous.v3 import ledger, protocol, wire
 from elasticjob.rendezvous.v3.feed import Feed
 from elasticjob.rendezvous.v3.protocol import Outcome, Registration, Round
 from elasticjob.rendezvous.v3.session import Session
-from elasticjob.rendezvous.view import UNREACHABLE, UNREADABLE, Outage, View
+from elasticjob.rendezvous.view import UNREACHABLE, UNREADABLE, Outage, UnreachableError, View
 
 TIMEOUT = 3
 IDLE = Registration("127.0.0.1", 1, 1)
@@ -170,6 +170,16 @@ def test_an_operator_that_missed_a_round_cannot_write_one(stage):
                 await asyncio.sleep(0.01)  # the feed has it, but the decision was made before
             await feed.apply(Round(2, "abort"))
             assert stage.read(Round, protocol.ROUND) == Round(3)
+
+    asyncio.run(scenario())
+
+
+def test_an_order_that_etcd_refuses_counts_as_unanswered(stage):
+    async def scenario():
+        async with following(stage) as (feed, becomes):
+            await becomes(View)
+            with pytest.raises(UnreachableError, match="EtcdError"):
+                await feed.apply(Round(1, cause="x" * 1_600_000))  # over etcd's limit for a request
 
     asyncio.run(scenario())
 

@@ -77,9 +77,7 @@ class Feed:
 
     async def _follow(self) -> None:
         await self._check_health()
-        data = await self._fetch("kv/range", wire.select(protocol.PREFIX))
-        await self._pay(len(data))
-        listing = wire.parse(data)
+        listing = await self._call("kv/range", wire.select(protocol.PREFIX))
         self._ledger.reset(wire.listed(listing), time.monotonic())
         self._following = True
         self._on_change()
@@ -124,7 +122,7 @@ class Feed:
             raise UnreadableError("etcd is full")
 
     async def _pay(self, size: int) -> None:
-        """For what the job has written. Pings and orders never wait."""
+        """For all that the job has written, whether it comes in a listing or by the watch."""
         await self._allowance.acquire(min(max(size, _LEAST_COST), wire.MAX_MESSAGE))
 
     async def _hear_witnesses(self, but: set[str]) -> None:
@@ -137,9 +135,6 @@ class Feed:
         self._ledger.peers_silent_for = max(0, self._timeout - longest)
 
     async def _call(self, path: str, body: wire.Message) -> wire.Message:
-        return wire.parse(await self._fetch(path, body))
-
-    async def _fetch(self, path: str, body: wire.Message) -> bytes:
         with _translated_errors():
             async with self._post(path, body, _TIMEOUT) as response:
                 data = bytearray()
@@ -147,7 +142,9 @@ class Feed:
                     data += chunk
                     if len(data) > wire.MAX_MESSAGE:
                         raise UnreadableError(_TOO_LARGE)
-                return bytes(data)
+                if len(data) > _LEAST_COST:  # a listing; pings and orders never wait
+                    await self._pay(len(data))
+                return wire.parse(bytes(data))
 
     def _post(
         self, path: str, body: wire.Message, seconds: float | None
