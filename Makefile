@@ -1,7 +1,6 @@
 # Every target does its own set-up, and caches it. See CONTRIBUTING.md.
 .DEFAULT_GOAL := help
 .PHONY: help demo test lint unit integration e2e chaos recipes compat bench generate lock cluster cluster-down machine tools venv images
-.NOTPARALLEL:
 # .venv is installed without bytecode, so with this set, every Python that a test starts would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -18,7 +17,8 @@ help:
 demo: images ## Train a real job on a local cluster, as it shrinks, loses a node and grows
 	@$(WITH_CLUSTER) python3 hack/demo.py $(ARGS)
 
-test: lint images ## Lint, types and every test tier
+test: machine ## Lint, types and every test tier
+	@$(MAKE) --no-print-directory --jobs=2 images lint
 	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) $(ARGS)
 
 lint: venv tools ## ruff, mypy, import-linter and helm lint
