@@ -133,7 +133,7 @@ def test_a_state_that_is_not_one_is_refused(server, key, value, complaint):
 def test_the_feed_follows_etcd_through_garbage_and_an_outage(server):
     async def scenario():
         changed = asyncio.Event()
-        feed = Feed(server.client(), changed.set)
+        feed = Feed(server.client(), 10, changed.set)
 
         async def becomes(matches):
             async with asyncio.timeout(20):

@@ -66,11 +66,13 @@ class Link:
             if self._tunnelled:
                 self._tunnel = await Tunnel(self._api, namespace, pod.name, etcd.PORT).open()
             address = self._tunnel.address if self._tunnel else (ip, etcd.PORT)
+            timeout = job.spec.heartbeat_timeout_seconds
             if job.spec.managed:
-                timeout = job.spec.heartbeat_timeout_seconds
                 self._feed = ManagedFeed(address, etcd.host(job), tls, timeout, self._on_change)
             else:
-                self._feed = TorchrunFeed(Client(address, etcd.host(job), tls, run_id=pod.name), self._on_change)
+                self._feed = TorchrunFeed(
+                    Client(address, etcd.host(job), tls, run_id=pod.name), timeout, self._on_change
+                )
         self._pod_uid = pod.uid
 
 

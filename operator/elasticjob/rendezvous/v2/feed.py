@@ -29,8 +29,9 @@ _T = TypeVar("_T")
 
 
 class Feed:
-    def __init__(self, client: Client, on_change: Callable[[], None]) -> None:
+    def __init__(self, client: Client, heartbeat_timeout: int, on_change: Callable[[], None]) -> None:
         self._client = client
+        self._patience = heartbeat_timeout / 2
         self._on_change = on_change
         self._ledger = Ledger()
         self._outage: Outage | None = None
@@ -56,9 +57,14 @@ class Feed:
         self._thread.shutdown(wait=False)
 
     async def _poll(self) -> None:
+        """Mere heartbeats are announced only now and then, because each announcement costs a pass over the job."""
+        announced_at = -float("inf")
         while True:
             await self._read()
-            self._on_change()
+            is_due = time.monotonic() - announced_at >= self._patience
+            if is_due or self._outage or not self._ledger.is_calm(announced_at, self._patience):
+                announced_at = time.monotonic()
+                self._on_change()
             await asyncio.sleep(POLL_SECONDS)
 
     async def _read(self) -> None:

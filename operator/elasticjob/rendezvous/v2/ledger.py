@@ -27,15 +27,17 @@ class _Entry:
 class Ledger:
     def __init__(self) -> None:
         self._state: State | None = None
+        self._outline: object = None  # the state without its heartbeats
         self._entries: dict[str, _Entry] = {}
         self._pods_heard_at: dict[str, float] = {}
         self._dismissed_pods: set[str] = set()
-        self._read_at = self._healthy_since = -float("inf")
+        self._read_at = self._healthy_since = self._changed_at = -float("inf")
         self._closed_since: float | None = None
 
     def record(self, state: State | None, now: float) -> None:
         if now - self._read_at > _MAX_GAP:
-            self._healthy_since = now
+            self._healthy_since = self._changed_at = now
+        self._note_whose_heartbeats()
         self._state, self._read_at = state, now
         if state is None or not state.closed:
             self._closed_since = None
@@ -51,6 +53,17 @@ class Ledger:
             if entry.heartbeat != heartbeats.get(node.id):
                 entry.heartbeat, entry.heard_at = heartbeats.get(node.id), now
             self._entries[node.id] = entry
+        outline = state and (state.round, state.complete, {id_: e.standing for id_, e in self._entries.items()})
+        if outline != self._outline:
+            self._outline, self._changed_at = outline, now
+
+    def is_calm(self, since: float, patience: float) -> bool:
+        """Whether a round has simply gone on since that moment, with nobody waiting or silent for that long."""
+        running = self._state is not None and self._state.complete and not self._state.closed
+        restless = (
+            e.standing is Standing.WAITING or self._since(e.heard_at) >= patience for e in self._entries.values()
+        )
+        return running and self._changed_at <= since and not any(restless)
 
     def record_outage(self) -> None:
         self._read_at = -float("inf")
@@ -61,8 +74,7 @@ class Ledger:
     def view(self, pods_by_address: Mapping[str, str]) -> View:
         for entry in self._entries.values():
             entry.pod = pods_by_address.get(entry.address, entry.pod)
-            if entry.pod:
-                self._pods_heard_at[entry.pod] = max(entry.heard_at, self._pods_heard_at.get(entry.pod, 0.0))
+        self._note_whose_heartbeats()
         known = {*pods_by_address.values(), *(entry.pod for entry in self._entries.values())}
         self._pods_heard_at = {pod: at for pod, at in self._pods_heard_at.items() if pod in known}
         self._dismissed_pods &= known
@@ -88,6 +100,12 @@ class Ledger:
             unknown_silence=self._since(self._healthy_since),
             silences={pod: self._since(at) for pod, at in self._pods_heard_at.items()},
         )
+
+    def _note_whose_heartbeats(self) -> None:
+        """By pod, because a member leaves the state between two rounds."""
+        for entry in self._entries.values():
+            if entry.pod:
+                self._pods_heard_at[entry.pod] = max(entry.heard_at, self._pods_heard_at.get(entry.pod, 0.0))
 
     def _since(self, moment: float) -> float:
         return self._read_at - max(moment, self._healthy_since)
