@@ -51,11 +51,12 @@ def test_nobody_is_evicted_while_etcd_is_unreachable(cluster):
 
 @disruptive
 @both_launchers
-def test_etcd_is_replaced_when_its_pod_or_its_node_is_lost(cluster):
+def test_etcd_is_replaced_when_its_pod_and_secret_or_its_node_are_lost(cluster):
     job = cluster.run(**PAIR)
     job.until_training(2)
 
     first = etcd_pod(job)
+    cluster.api.send("DELETE", path("secrets", job.namespace, *job.children("secrets")))
     cluster.delete_pod(job, first)
     job.until(lambda: etcd_pod(job) != first and job.status["rendezvous"]["reached"], "a second etcd")
     job.until_training(2)

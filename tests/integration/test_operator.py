@@ -125,6 +125,16 @@ def test_a_job_resumes_with_the_same_service_and_secret_because_kubelets_cache_b
     assert (job.children("secrets"), job.children("services")) == before
 
 
+def test_a_secret_that_was_deleted_unread_is_replaced_with_every_pod_that_had_it(api, namespace, operator):
+    job = Job(api, namespace, manifest())
+    old = job.until_it_has_pods(3) | set(job.children("pods", "rendezvous"))
+    api.send("DELETE", path("secrets", namespace, *job.children("secrets")))
+    api.send("DELETE", path("pods", namespace, max(old)))
+    job.until(lambda: len(pods := set(job.children("pods"))) == 4 and not pods & old, "four new pods")
+    (secret,) = job.children("secrets").values()
+    assert (secret.get("immutable"), job.status["failures"]) == (None, 0)
+
+
 def test_the_service_follows_etcd_without_any_controller_of_kubernetes(api, namespace, operator):
     job = Job(api, namespace, manifest())
 

@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from itertools import groupby
 from typing import assert_never
 
-from elasticjob.api.job import API_VERSION, GROUP, KIND, PLURAL, RENDEZVOUS, ROLE_LABEL, ElasticJob
+from elasticjob.api.job import API_VERSION, GROUP, KIND, PLURAL, ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller import decision, kube
 from elasticjob.controller.cache import Cache
-from elasticjob.controller.children import common, etcd, network, worker
+from elasticjob.controller.children import certificates, common, etcd, network, worker
 from elasticjob.controller.decision import Action, Event
 from elasticjob.controller.kube import ApiError, Kube
 from elasticjob.controller.link import Link
@@ -124,11 +124,13 @@ class Actor:
         if found:
             _require_owned(job, found)
             return
-        # An etcd that outlived its Secret would not trust the new one.
-        for pod in list(self._caches["pods"]):
-            if pod["metadata"]["labels"].get(ROLE_LABEL) == RENDEZVOUS:
-                await self._delete("pods", pod["metadata"])
-        await self._create(job, "secrets", etcd.secret(job, datetime.now(UTC)))
+        # Somebody may have deleted it. Pods that outlive it trust no other certificates.
+        if (files := self._link.certificates) is None:
+            files = certificates.issue(etcd.host(job), datetime.now(UTC))
+            for pod in list(self._caches["pods"]):
+                if pod["status"].get("phase") not in ("Succeeded", "Failed"):
+                    await self._delete("pods", pod["metadata"])
+        await self._create(job, "secrets", etcd.secret(job, files))
 
     async def _create(self, job: ElasticJob, plural: str, body: Json) -> Json:
         """Returns the child as it is, also if the job had it already."""

@@ -24,6 +24,7 @@ from elasticjob.rendezvous.view import UNREACHABLE, Outage, UnreachableError, Un
 class Link:
     def __init__(self, api: Kube, gate: Gate, tunnelled: bool, on_change: Callable[[], None]) -> None:
         self._api, self._gate, self._tunnelled, self._on_change = api, gate, tunnelled, on_change
+        self.certificates: Mapping[str, str] | None = None  # as last read from the job's Secret
         self._pod_uid: str | None = None
         self._feed: ManagedFeed | TorchrunFeed | None = None
         self._tunnel: Tunnel | None = None
@@ -62,7 +63,8 @@ class Link:
         namespace = job.metadata.namespace
         secret = await self._api.get(kube.path("secrets", namespace, etcd.name(job)))
         if secret and common.owner_uid(secret) == job.metadata.uid:
-            tls = client_context({name: base64.b64decode(data).decode() for name, data in secret["data"].items()})
+            self.certificates = {name: base64.b64decode(data).decode() for name, data in secret["data"].items()}
+            tls = client_context(self.certificates)
             if self._tunnelled:
                 self._tunnel = await Tunnel(self._api, namespace, pod.name, etcd.PORT).open()
             address = self._tunnel.address if self._tunnel else (ip, etcd.PORT)

@@ -1,8 +1,7 @@
 """A job's etcd: one small pod with soft state only, its Service and its certificates."""
 
 import copy
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Mapping, Sequence
 
 from elasticjob.api.job import GROUP, RENDEZVOUS, ElasticJob
 from elasticjob.api.model import Json
@@ -22,13 +21,13 @@ def host(job: ElasticJob) -> str:
     return f"{name(job)}.{job.metadata.namespace}.svc"
 
 
-def secret(job: ElasticJob, now: datetime) -> Json:
+def secret(job: ElasticJob, files: Mapping[str, str]) -> Json:
+    """Not immutable, or kubelets would stop watching it, and would go on mounting one that has been replaced."""
     return {
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": common.metadata(job, name(job), RENDEZVOUS),
-        "immutable": True,
-        "stringData": certificates.issue(host(job), now),
+        "stringData": dict(files),
     }
 
 

@@ -51,7 +51,7 @@ def _removals(plan: Plan) -> list[Action]:
             actions.append(DeletePod(pod, at_once=idle or pod.name in plan.unresponsive))
         elif _needs_halting(plan, pod):
             actions.append(HaltPod(pod))
-    # A suspended job keeps them: a kubelet that still has an old pod would give new ones the old Secret.
+    # A suspended job keeps them, so that no kubelet's cache can give a new pod the certificates of an old one.
     if plan.finished and plan.snapshot.service_address:
         actions.append(RemoveRendezvous())
     return actions
