@@ -17,7 +17,7 @@ from elasticjob.controller.children import certificates, common, etcd, network, 
 from elasticjob.controller.decision import Action, Event
 from elasticjob.controller.kube import ApiError, Kube
 from elasticjob.controller.link import Link
-from elasticjob.controller.observe import HALT_DEADLINE
+from elasticjob.controller.observe import HALT_DEADLINE, read_pod
 from elasticjob.controller.settings import Settings
 from elasticjob.rendezvous.v2.state import Edit
 from elasticjob.rendezvous.v3.protocol import Round
@@ -126,9 +126,10 @@ class Actor:
             return
         # Somebody may have deleted it. Pods that outlive it trust no other certificates.
         if (files := self._link.certificates) is None:
-            files = certificates.issue(etcd.host(job), datetime.now(UTC))
+            now = datetime.now(UTC)
+            files = certificates.issue(etcd.host(job), now)
             for pod in list(self._caches["pods"]):
-                if pod["status"].get("phase") not in ("Succeeded", "Failed"):
+                if read_pod(pod, now).active:
                     await self._delete("pods", pod["metadata"])
         await self._create(job, "secrets", etcd.secret(job, files))
 
