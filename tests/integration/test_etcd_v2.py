@@ -4,6 +4,7 @@ import asyncio
 import base64
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import timedelta
 
 import etcd
@@ -20,6 +21,7 @@ from elasticjob.rendezvous.v2.state import Edit
 from elasticjob.rendezvous.view import UNREACHABLE, UNREADABLE, UnreachableError, UnreadableError, View
 from tests.support import servers
 from tests.support.waiting import until
+from tests.unit.scene import make_node, make_state
 
 KEY = "/torch/elastic/rendezvous/run"
 
@@ -31,6 +33,18 @@ class Etcd:
 
     def client(self, tls=None):
         return Client(("127.0.0.1", self.port), "localhost", tls or client_context(self.files), "run")
+
+    def feed(self, on_change, tls=None):
+        return Feed(("127.0.0.1", self.port), "localhost", tls or client_context(self.files), "run", 10, on_change)
+
+    def first_view(self, tls=None):
+        async def follow():
+            changed = asyncio.Event()
+            with closing(self.feed(changed.set, tls)) as feed:
+                await changed.wait()
+                return feed.view({})
+
+        return asyncio.run(follow())
 
     def parameters(self, address="a"):
         tls = {"ca_cert": "ca.crt", "ssl_cert": "client.crt", "ssl_cert_key": "client.key"}
@@ -71,7 +85,7 @@ def test_survivors_of_an_eviction_see_a_change_and_form_the_next_round(server, m
     with ThreadPoolExecutor() as pool:
         assert [info.world_size for info in pool.map(lambda h: h.next_rendezvous(), handlers)] == [3] * 3
         lost, *survivors = handlers
-        (node,) = (node for node in client.read().participants if node.addr == "127.0.0.1")
+        (node,) = (node for node in client.read()[0].participants if node.addr == "127.0.0.1")
         assert client.edit(Edit(0, 2, dismiss=frozenset({node.id})))
         until(lambda: all(handler.num_nodes_waiting() for handler in survivors), "the survivors to notice")
 
@@ -106,10 +120,12 @@ def test_a_prepared_store_never_misses_a_write_between_its_read_and_its_watch(se
 
 def test_only_this_jobs_certificate_is_let_in(server, tmp_path):
     stranger = servers.write_certificates(tmp_path / "other") | {"ca.crt": server.files["ca.crt"]}
-    assert server.client().read() is None
+    assert server.client().read() == (None, 0)
+    assert server.first_view().members == ()
     for tls in (client_context(stranger), ssl.create_default_context(cadata=server.files["ca.crt"])):
         with pytest.raises(UnreachableError):
             server.client(tls).read()
+        assert server.first_view(tls).reason == UNREACHABLE
 
 
 @pytest.mark.parametrize(
@@ -128,12 +144,23 @@ def test_a_state_that_is_not_one_is_refused(server, key, value, complaint):
     server.raw().write(key, value)
     with pytest.raises(UnreadableError, match=complaint):
         server.client().read()
+    outage = server.first_view()
+    assert outage.reason == UNREADABLE
+    assert complaint in outage.message
+
+
+@pytest.mark.parametrize("members", [2, 2000])
+def test_the_feed_reads_small_and_large_states(server, members):
+    state = make_state()
+    state.participants = {make_node(f"10.0.{rank // 250}.{rank % 250}"): rank for rank in range(members)}
+    server.raw().write(KEY, codec.encode(state))
+    assert len(server.first_view().members) == members
 
 
 def test_the_feed_follows_etcd_through_garbage_and_an_outage(server):
     async def scenario():
         changed = asyncio.Event()
-        feed = Feed(server.client(), 10, changed.set)
+        feed = server.feed(changed.set)
 
         async def becomes(matches):
             async with asyncio.timeout(20):

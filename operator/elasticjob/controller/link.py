@@ -13,7 +13,6 @@ from elasticjob.controller.gate import Gate
 from elasticjob.controller.kube import Kube
 from elasticjob.controller.snapshot import Phase, Pod
 from elasticjob.controller.tunnel import Tunnel
-from elasticjob.rendezvous.v2.client import Client
 from elasticjob.rendezvous.v2.feed import Feed as TorchrunFeed
 from elasticjob.rendezvous.v2.state import Edit
 from elasticjob.rendezvous.v3.feed import Feed as ManagedFeed
@@ -72,9 +71,7 @@ class Link:
             if job.spec.managed:
                 self._feed = ManagedFeed(address, etcd.host(job), tls, timeout, self._on_change)
             else:
-                self._feed = TorchrunFeed(
-                    Client(address, etcd.host(job), tls, run_id=pod.name), timeout, self._on_change
-                )
+                self._feed = TorchrunFeed(address, etcd.host(job), tls, pod.name, timeout, self._on_change)
         self._pod_uid = pod.uid
 
 

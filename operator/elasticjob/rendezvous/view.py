@@ -7,6 +7,7 @@ while etcd was answering, so neither a worker's clock nor an outage can make a m
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Self
 
 from elasticjob.rendezvous.v3.protocol import Outcome, Progress, Registration, Round
 
@@ -63,6 +64,10 @@ class Outage:
     reason: str
     message: str
 
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        return cls(UNREADABLE if isinstance(error, UnreadableError) else UNREACHABLE, str(error))
+
 
 UNREACHABLE = "Unreachable"
 UNREADABLE = "StateUnreadable"
@@ -70,6 +75,11 @@ UNREADABLE = "StateUnreadable"
 
 class UnreachableError(Exception):
     """etcd did not answer."""
+
+    @classmethod
+    def from_cause(cls, cause: object) -> Self:
+        # The cause's own text holds object addresses, which would change the status at every try.
+        return cls(f"no answer ({type(cause).__name__})")
 
 
 class UnreadableError(Exception):

@@ -50,7 +50,7 @@ def _default_env(job: ElasticJob) -> list[Json]:
         {
             # torchrun counts per node, and charges survivors for each lost peer. The job keeps the budget.
             "PET_MAX_RESTARTS": _FOREVER,
-            # No round is then shorter than the operator's poll.
+            # No round is then shorter than the operator's poll after a change.
             "PET_MONITOR_INTERVAL": 0.5,
             "PET_NPROC_PER_NODE": command.default_procs_per_node(job.spec),
         }

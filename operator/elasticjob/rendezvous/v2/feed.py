@@ -1,42 +1,50 @@
 """Keeps one job's view fresh.
 
 It polls: every heartbeat rewrites the whole state, so a watch would deliver N states of size N each
-second, and a poll that answers also proves that etcd is up. Each feed has a thread of its own, so an etcd
-that hangs delays no other job.
+second, and a poll that answers also proves that etcd is up. What blocks runs in a thread of the feed's own, so
+an etcd that hangs delays no other job.
 """
 
 import asyncio
+import ssl
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from typing import TypeVar
 
-from elasticjob.rendezvous.v2.client import Client
+from elasticjob.rendezvous.connection import Connection
+from elasticjob.rendezvous.v2 import codec
+from elasticjob.rendezvous.v2.client import MAX_RESPONSE, Client, value_in
 from elasticjob.rendezvous.v2.ledger import Ledger
-from elasticjob.rendezvous.v2.state import Edit
-from elasticjob.rendezvous.view import (
-    UNREACHABLE,
-    UNREADABLE,
-    Outage,
-    UnreachableError,
-    UnreadableError,
-    View,
-)
+from elasticjob.rendezvous.v2.schedule import Schedule
+from elasticjob.rendezvous.v2.state import Edit, State
+from elasticjob.rendezvous.view import Outage, UnreachableError, UnreadableError, View
 
-POLL_SECONDS = 0.4
+_QUICK_TO_DECODE = 8 * 1024  # a few milliseconds, whatever it holds
 
 _T = TypeVar("_T")
 
 
 class Feed:
-    def __init__(self, client: Client, heartbeat_timeout: int, on_change: Callable[[], None]) -> None:
-        self._client = client
-        self._patience = heartbeat_timeout / 2
+    def __init__(
+        self,
+        address: tuple[str, int],
+        server_name: str,
+        tls: ssl.SSLContext,
+        run_id: str,
+        heartbeat_timeout: int,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._client = Client(address, server_name, tls, run_id)
+        self._etcd = Connection(address, server_name, tls, MAX_RESPONSE)
         self._on_change = on_change
         self._ledger = Ledger()
+        self._schedule = Schedule(self._ledger, heartbeat_timeout)
         self._outage: Outage | None = None
         self._prepared = False
         self._tried = False
+        self._in_order = asyncio.Lock()  # the ledger must get readings and edits as etcd had them
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._task = asyncio.create_task(self._poll())
 
@@ -47,9 +55,10 @@ class Feed:
         return self._outage or self._ledger.view(pods_by_address)
 
     async def apply(self, edit: Edit) -> None:
-        if await self._call(lambda: self._client.edit(edit)):
-            self._ledger.record_dismissal(edit.dismiss)
-        await self._read()  # so that the next decision sees the edit
+        async with self._in_order:
+            if await self._call(lambda: self._client.edit(edit)):
+                self._ledger.record_dismissal(edit.dismiss)
+            await self._read()  # so that the next decision sees the edit
 
     def close(self) -> None:
         self._task.cancel()
@@ -57,27 +66,32 @@ class Feed:
         self._thread.shutdown(wait=False)
 
     async def _poll(self) -> None:
-        """Mere heartbeats are announced only now and then, because each announcement costs a pass over the job."""
-        announced_at = -float("inf")
-        while True:
-            await self._read()
-            is_due = time.monotonic() - announced_at >= self._patience
-            if is_due or self._outage or not self._ledger.is_calm(announced_at, self._patience):
-                announced_at = time.monotonic()
-                self._on_change()
-            await asyncio.sleep(POLL_SECONDS)
+        async with aclosing(self._etcd):
+            while True:
+                async with self._in_order:
+                    await self._read()
+                if self._schedule.announce(time.monotonic()):
+                    self._on_change()
+                await asyncio.sleep(self._schedule.pause(time.monotonic()))
 
     async def _read(self) -> None:
         try:
             if not self._prepared:
                 await self._call(self._client.prepare)
                 self._prepared = True
-            self._ledger.record(await self._call(self._client.read), time.monotonic())
+            self._ledger.record(await self._fetch(), time.monotonic())
             self._outage = None
         except (UnreachableError, UnreadableError) as error:
-            self._outage = Outage(UNREACHABLE if isinstance(error, UnreachableError) else UNREADABLE, str(error))
+            self._outage = Outage.of(error)
             self._ledger.record_outage()
         self._tried = True
+
+    async def _fetch(self) -> State | None:
+        """Not by python-etcd, which with its thread takes three times the processor time."""
+        value = value_in(await self._etcd.fetch("GET", f"/v2/keys{self._client.key}"))
+        if value is None:
+            return None
+        return codec.decode(value) if len(value) < _QUICK_TO_DECODE else await self._call(lambda: codec.decode(value))
 
     async def _call(self, function: Callable[[], _T]) -> _T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)

@@ -65,8 +65,13 @@ class Ledger:
         )
         return running and self._changed_at <= since and not any(restless)
 
+    def until_silent_for(self, seconds: float) -> float:
+        """How long after the latest reading the next member will have been silent for that long."""
+        remaining = (seconds - self._since(entry.heard_at) for entry in self._entries.values())
+        return min((left for left in remaining if left > 0), default=float("inf"))
+
     def record_outage(self) -> None:
-        self._read_at = -float("inf")
+        self._read_at, self._changed_at = -float("inf"), float("inf")
 
     def record_dismissal(self, ids: Collection[str]) -> None:
         self._dismissed_pods.update(e.pod for id_, e in self._entries.items() if id_ in ids and e.pod)

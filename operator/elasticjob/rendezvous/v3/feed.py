@@ -4,26 +4,23 @@ import asyncio
 import random
 import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import aclosing
 from dataclasses import replace
 
-import aiohttp
-from aiohttp.http_exceptions import LineTooLong
 from aiolimiter import AsyncLimiter
 
+from elasticjob.rendezvous.connection import Connection
 from elasticjob.rendezvous.v3 import protocol, wire
 from elasticjob.rendezvous.v3.ledger import Ledger
 from elasticjob.rendezvous.v3.protocol import Round
-from elasticjob.rendezvous.view import UNREACHABLE, UNREADABLE, Outage, UnreachableError, UnreadableError, View
+from elasticjob.rendezvous.view import UNREACHABLE, Outage, UnreachableError, UnreadableError, View
 
 _BYTES_PER_SECOND = 2**20  # a job that writes faster delays its own news, and no other job's
 _LEAST_COST = 2048  # in bytes: a message takes time however small it is
-_TIMEOUT = 3
 _RETRY_SECONDS = 0.3
 _WITNESSES = 8
 _STEP_NEWS_SECONDS = 5
-_TOO_LARGE = f"the state is larger than the limit of {wire.MAX_MESSAGE} bytes"
 
 
 class Feed:
@@ -35,10 +32,8 @@ class Feed:
         heartbeat_timeout: int,
         on_change: Callable[[], None],
     ) -> None:
-        host, port = address
-        self._url = f"https://{f'[{host}]' if ':' in host else host}:{port}/v3"
-        self._server_name, self._timeout, self._on_change = server_name, heartbeat_timeout, on_change
-        self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls), read_bufsize=wire.MAX_MESSAGE // 2)
+        self._etcd = Connection(address, server_name, tls, wire.MAX_MESSAGE)
+        self._timeout, self._on_change = heartbeat_timeout, on_change
         self._ledger = Ledger(heartbeat_timeout)
         self._allowance = AsyncLimiter(wire.MAX_MESSAGE, wire.MAX_MESSAGE / _BYTES_PER_SECOND)
         self._viewed_revision = 0
@@ -64,13 +59,12 @@ class Feed:
         self._task.cancel()
 
     async def _run(self) -> None:
-        async with self._http:
+        async with aclosing(self._etcd):
             while True:
                 try:
                     await self._follow()
                 except* (UnreachableError, UnreadableError) as errors:
-                    error = errors.exceptions[0]
-                    self._outage = Outage(UNREADABLE if isinstance(error, UnreadableError) else UNREACHABLE, str(error))
+                    self._outage = Outage.of(errors.exceptions[0])
                 self._following = False
                 self._on_change()
                 await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == UNREACHABLE else 3)
@@ -86,14 +80,13 @@ class Feed:
             tasks.create_task(self._ping())
 
     async def _watch(self, listing: wire.Message) -> None:
-        with _translated_errors():
-            async with self._post("watch", wire.watch_after(protocol.PREFIX, listing), seconds=None) as response:
-                async for line in response.content:
-                    entries = wire.changed(wire.parse(line))
-                    if gone := {e.key for e in entries if e.value is None and e.key.startswith(protocol.MEMBERS)}:
-                        await self._hear_witnesses(but=gone)
-                    self._take(entries)
-                    await self._pay(len(line) + _WITNESSES * _LEAST_COST * bool(gone))
+        async with self._etcd.stream("POST", "/v3/watch", wire.watch_after(protocol.PREFIX, listing)) as lines:
+            async for line in lines:
+                entries = wire.changed(wire.parse(line))
+                if gone := {e.key for e in entries if e.value is None and e.key.startswith(protocol.MEMBERS)}:
+                    await self._hear_witnesses(but=gone)
+                self._take(entries)
+                await self._pay(len(line) + _WITNESSES * _LEAST_COST * bool(gone))
         raise UnreachableError("no answer (the watch ended)")
 
     def _take(self, entries: list[wire.Entry]) -> None:
@@ -135,29 +128,10 @@ class Feed:
         self._ledger.peers_silent_for = max(0, self._timeout - longest)
 
     async def _call(self, path: str, body: wire.Message) -> wire.Message:
-        with _translated_errors():
-            async with self._post(path, body, _TIMEOUT) as response:
-                data = bytearray()
-                async for chunk in response.content.iter_any():
-                    data += chunk
-                    if len(data) > wire.MAX_MESSAGE:
-                        raise UnreadableError(_TOO_LARGE)
-                if len(data) > _LEAST_COST:  # a listing; pings and orders never wait
-                    await self._pay(len(data))
-                return wire.parse(bytes(data))
-
-    def _post(
-        self, path: str, body: wire.Message, seconds: float | None
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        timeout = aiohttp.ClientTimeout(total=seconds, connect=_TIMEOUT)
-        return self._http.post(f"{self._url}/{path}", json=body, timeout=timeout, server_hostname=self._server_name)
-
-
-@contextmanager
-def _translated_errors() -> Iterator[None]:
-    try:
-        yield
-    except LineTooLong as error:
-        raise UnreadableError(_TOO_LARGE) from error
-    except (aiohttp.ClientError, OSError) as error:
-        raise UnreachableError(f"no answer ({type(error).__name__})") from error
+        data = await self._etcd.fetch("POST", f"/v3/{path}", body)
+        if len(data) > _LEAST_COST:  # a listing; pings and orders never wait
+            await self._pay(len(data))
+        try:
+            return wire.parse(data)
+        except wire.EtcdError as error:
+            raise UnreachableError.from_cause(error) from error
