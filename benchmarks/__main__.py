@@ -2,7 +2,9 @@ import argparse
 import sys
 from functools import partial
 
-from benchmarks import fleet, goodput, handover, plugin, rounds, scale, stalls, steady
+from benchmarks import plugin
+from benchmarks.controller import idle_jobs, rounds, scale
+from benchmarks.training import goodput, handover, stalls, steady
 
 BENCHMARKS = {
     "resizes": partial(stalls.measure, stalls.Trial.resize),
@@ -14,8 +16,8 @@ BENCHMARKS = {
     "failover": scale.measure_failover,
     "scale": scale.measure_scale,
     "plugin": plugin.measure,
-    "polling": fleet.measure_polling,
-    "fleet": fleet.measure,  # last, because the cluster takes minutes to clear up after it
+    "polling": idle_jobs.measure_polling,
+    "fleet": idle_jobs.measure,  # last, because the cluster takes minutes to clear up after it
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits with 1 if a target is missed.")

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import pytest
 
-from elasticjob.controller.kube import path
+from elasticjob.controller.kube.client import path
 from tests.support.api import ROOT, Api, Job, manifest
 from tests.support.processes import send_signal, with_variable
 from tests.support.waiting import until
 
+SCRIPTS = Path(__file__).with_name("scripts")
 HEARTBEAT_TIMEOUT = 5
 WORKER_NODES = ("node3", "node4", "node5")
 OPERATOR = "/apis/apps/v1/namespaces/elasticjob/deployments/elasticjob"
@@ -158,7 +159,7 @@ class Cluster:
         return name
 
     def run(self, name="job", command=("torchrun", "{script}"), container=None, pod=None, **spec):
-        script = spec.pop("script", Path(__file__).with_name("probe.py"))
+        script = spec.pop("script", SCRIPTS / "probe.py")
         spec.setdefault("launcher", self.launcher)
         if not spec.pop("warm", False) and spec["launcher"] == "Managed":
             spec["warmStart"] = False  # for the probe, warming up costs more than it saves in a short test

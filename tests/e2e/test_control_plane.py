@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 
-from elasticjob.controller.kube import path
+from elasticjob.controller.kube.client import path
 from tests.e2e.cluster import HEARTBEAT_TIMEOUT, both_launchers, disruptive, hack, torchrun_only
 from tests.support.api import ROOT
 from tests.support.waiting import until

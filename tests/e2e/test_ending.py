@@ -2,7 +2,7 @@
 
 import signal
 
-from elasticjob.controller.kube import path
+from elasticjob.controller.kube.client import path
 from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, both_launchers, disruptive, timestamp, torchrun_only
 
 

@@ -1,9 +1,8 @@
 """What only the Managed launcher promises."""
 
 import json
-from pathlib import Path
 
-from tests.e2e.cluster import WORKER_NODES
+from tests.e2e.cluster import SCRIPTS, WORKER_NODES
 
 CLOCK_ERROR = """
 import os, time
@@ -14,7 +13,7 @@ if os.environ["HOSTNAME"].endswith("-0"):
 
 
 def test_a_drain_lets_all_ranks_finish_a_slow_sharded_checkpoint_behind_bash(cluster):
-    script, command = Path(__file__).with_name("sharded.py"), ["bash", "-c", "torchrun {script}; echo done"]
+    script, command = SCRIPTS / "sharded.py", ["bash", "-c", "torchrun {script}; echo done"]
     job = cluster.run(script=script, command=command, warm=True)
 
     def notes(name, world):

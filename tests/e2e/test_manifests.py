@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from elasticjob.controller.kube import path
+from elasticjob.controller.kube.client import path
 from tests.e2e.cluster import both_launchers
 from tests.support.api import manifest
 

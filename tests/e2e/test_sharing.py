@@ -2,7 +2,7 @@
 
 import json
 
-from elasticjob.controller.kube import path
+from elasticjob.controller.kube.client import path
 from tests.e2e.cluster import WORKER_NODES, disruptive
 from tests.support import resizable
 

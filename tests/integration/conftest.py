@@ -1,7 +1,7 @@
 import pytest
 
-from tests.integration.agents import Stage
 from tests.support import servers
+from tests.support.agents import Stage
 
 
 @pytest.fixture(scope="package")

@@ -7,7 +7,7 @@ from pathlib import Path
 import urllib3
 import yaml
 
-from elasticjob.controller.kube import path
+from elasticjob.controller.kube.client import path
 from tests.support.waiting import holds, until
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ import urllib3
 import yaml
 
 from elasticjob.api.job import API_VERSION
-from elasticjob.controller.children import certificates, etcd
+from elasticjob.controller.resources import certificates, etcd
 from tests.support.api import ROOT, Api
 from tests.support.waiting import until
 

@@ -4,9 +4,9 @@ import pytest
 import yaml
 from lupa.lua51 import LuaRuntime
 
-from elasticjob.controller.snapshot import Problem
+from elasticjob.controller.rules.job.snapshot import Problem
 from tests.support.api import ROOT
-from tests.unit.managed_scene import ManagedScene
+from tests.support.managed_scene import ManagedScene
 
 (SCRIPT,) = yaml.safe_load((ROOT / "examples/argocd/argocd-cm.yaml").read_text())["data"].values()
 

@@ -22,8 +22,8 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
 from elasticjob.agent.handler import Handler
-from elasticjob.agent.workers import Workers
-from elasticjob.rendezvous.v3.protocol import MAX_TEXT, Outcome, Result
+from elasticjob.agent.processes.workers import Workers
+from elasticjob.protocol.records import MAX_TEXT, Outcome, Result
 
 log = logging.getLogger(__name__)
 

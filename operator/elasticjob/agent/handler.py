@@ -11,8 +11,8 @@ from torch.distributed.elastic.rendezvous import RendezvousClosedError, Rendezvo
 from torch.distributed.elastic.rendezvous.api import RendezvousInfo, RendezvousStoreInfo
 
 from elasticjob.agent.alarm import Alarm
-from elasticjob.rendezvous.v3.protocol import Outcome, Progress, Registration, Round, Stop
-from elasticjob.rendezvous.v3.session import Endpoint, Session
+from elasticjob.agent.session import Endpoint, Session
+from elasticjob.protocol.records import Outcome, Progress, Registration, Round, Stop
 
 BACKEND = "elasticjob"
 _STORE_TIMEOUT = timedelta(seconds=300)  # as under torchrun

@@ -5,14 +5,7 @@ import sys
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
-_MODULES = (
-    "__init__.py",
-    "channel.py",
-    "agent/*.py",
-    "training/*.py",
-    "rendezvous/__init__.py",
-    *(f"rendezvous/v3/{name}.py" for name in ("__init__", "protocol", "wire", "session")),
-)
+_INJECTED = ("protocol", "agent", "training")
 
 
 def install(home: Path) -> None:
@@ -21,10 +14,10 @@ def install(home: Path) -> None:
         shutil.copyfile(source, target)
         target.chmod(0o755)
 
-    for pattern in _MODULES:
-        for source in _PACKAGE.glob(pattern):
-            copy(source, home / "lib/elasticjob" / source.relative_to(_PACKAGE))
-    copy(_PACKAGE / "agent/sitecustomize.py", home / "lib/sitecustomize.py")
+    modules = [module for name in _INJECTED for module in (_PACKAGE / name).rglob("*.py")]
+    for source in (_PACKAGE / "__init__.py", *modules):
+        copy(source, home / "lib/elasticjob" / source.relative_to(_PACKAGE))
+    copy(_PACKAGE / "agent/boot/sitecustomize.py", home / "lib/sitecustomize.py")
     copy(_PACKAGE / "agent/bin/launch", home / "launch")
     copy(_PACKAGE / "agent/bin/torchrun", home / "bin/torchrun")
     (home / "run").mkdir(exist_ok=True)

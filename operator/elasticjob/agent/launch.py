@@ -20,10 +20,10 @@ from torch.distributed.launcher import LaunchConfig
 
 from elasticjob.agent.agent import Agent
 from elasticjob.agent.handler import Handler
-from elasticjob.agent.startup import refuse
-from elasticjob.agent.warm import ForkServer
-from elasticjob.agent.workers import Workers
-from elasticjob.rendezvous.v3.session import Endpoint
+from elasticjob.agent.processes.warm import ForkServer
+from elasticjob.agent.processes.workers import Workers
+from elasticjob.agent.refusal import refuse
+from elasticjob.agent.session import Endpoint
 
 _SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 

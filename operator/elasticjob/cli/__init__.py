@@ -1,1 +1,1 @@
-"""`kubectl elasticjob`."""
+"""`kubectl elasticjob`, the plugin. It runs on the user's computer, and reaches the cluster only through kubectl."""

@@ -12,12 +12,12 @@ from pydantic import ValidationError
 from pythonjsonlogger.json import JsonFormatter
 
 from elasticjob.api.job import API_VERSION
-from elasticjob.controller import monitoring, wiring
-from elasticjob.controller.election import Election, Unopposed
-from elasticjob.controller.fleet import Fleet
-from elasticjob.controller.gate import Gate, Road
-from elasticjob.controller.kube import ApiError, Kube, NoCredentialsError
-from elasticjob.controller.reconciler import Reconciler
+from elasticjob.controller import monitoring, watches
+from elasticjob.controller.kube.client import ApiError, Kube, NoCredentialsError
+from elasticjob.controller.kube.leader_election import Election, Unopposed
+from elasticjob.controller.kube.throttle import Gate, Road
+from elasticjob.controller.reconcile.reconciler import Reconciler
+from elasticjob.controller.reconcile.registry import Fleet
 from elasticjob.controller.settings import Settings
 
 _NAME = "[a-z0-9][a-z0-9.-]*"
@@ -55,7 +55,7 @@ async def _run(options: argparse.Namespace) -> None:
                 sys.exit(f"error: cannot serve on --health-port {options.health_port}: {error}")
         logging.info("Watching ElasticJobs in %s.", ", ".join(options.namespace) or "all namespaces")
         async with asyncio.TaskGroup() as tasks:
-            await wiring.watch(api, fleet, options.namespace, tasks.create_task(election.run(fleet.lead)))
+            await watches.watch(api, fleet, options.namespace, tasks.create_task(election.run(fleet.lead)))
 
 
 def _set_up_logging(level: str, style: str) -> None:

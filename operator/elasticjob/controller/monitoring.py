@@ -11,8 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from elasticjob.api import goodput
-from elasticjob.controller import reconciler
-from elasticjob.controller.fleet import Fleet
+from elasticjob.controller.reconcile import reconciler
+from elasticjob.controller.reconcile.registry import Fleet
 
 _LABELS = ("namespace", "elasticjob")  # Prometheus keeps `job` for itself
 _GAUGES = {

@@ -1,12 +1,14 @@
-"""The in-script library. It needs only the standard library and torch, on Python 3.10 or later.
+"""The in-script library, which runs in the worker's process, inside the user's script.
 
 One mechanism serves every change of membership: abort the process group, form the new one, and copy the state
 from the most advanced rank to those that lack it. `runner` has that loop.
+
+It needs only the standard library and torch, on Python 3.10 or later.
 """
 
+from elasticjob.training.data.sampler import Sampler
 from elasticjob.training.errors import StateLost
+from elasticjob.training.model_state.state import State
 from elasticjob.training.runner import run
-from elasticjob.training.sampler import Sampler
-from elasticjob.training.state import State
 
 __all__ = ["Sampler", "State", "StateLost", "run"]

@@ -16,12 +16,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import torch.distributed as dist
 
-from elasticjob import channel
-from elasticjob.training import group, handover, messages, trees
+from elasticjob.protocol.environment import CHANNEL_VARIABLE
+from elasticjob.training.agent_channel import Link, Round
 from elasticjob.training.errors import Interrupted, is_communication_error
-from elasticjob.training.link import Link, Round
-from elasticjob.training.state import State
+from elasticjob.training.groups import group, messages
+from elasticjob.training.model_state import trees
+from elasticjob.training.model_state.state import State
 from elasticjob.training.steps import Steps
+from elasticjob.training.sync import handover
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +56,7 @@ def run(function: Any = None, /, *, timeout: timedelta | None = None) -> Any:
         global _has_run
         if not isinstance(state, State):
             raise TypeError(f"{function.__name__}() takes an elasticjob.State first, not {type(state).__name__}")
-        path = os.environ.get(channel.VARIABLE)
+        path = os.environ.get(CHANNEL_VARIABLE)
         if state._replica.on_commit or (path and _has_run):
             raise RuntimeError("A job runs one @elasticjob.run function, once. Choose each phase by state.step in it.")
         if dist.is_initialized() and not _has_run:

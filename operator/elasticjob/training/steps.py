@@ -13,10 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from elasticjob.training import sharding
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.group import Group
-from elasticjob.training.replica import Replica
+from elasticjob.training.groups.group import Group
+from elasticjob.training.model_state import sharding
+from elasticjob.training.model_state.replica import Replica
 
 
 class Steps:

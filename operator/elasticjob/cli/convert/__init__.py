@@ -1,1 +1,1 @@
-"""`convert`: other operators' manifests as ElasticJobs."""
+"""The plugin's `convert` command, which turns other operators' manifests into ElasticJobs. It needs no cluster."""

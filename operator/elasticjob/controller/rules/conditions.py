@@ -2,11 +2,11 @@
 
 from elasticjob.api.job import WORKER
 from elasticjob.api.status import State
-from elasticjob.controller.rules import budget
-from elasticjob.controller.rules.plan import Plan
-from elasticjob.controller.rules.rounds import count
-from elasticjob.controller.snapshot import Phase, Problem
-from elasticjob.rendezvous.view import UNREADABLE
+from elasticjob.controller.rendezvous.view import UNREADABLE
+from elasticjob.controller.rules.failures import budget
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import count
+from elasticjob.controller.rules.job.snapshot import Phase, Problem
 
 
 def report(plan: Plan) -> None:

@@ -1,0 +1,1 @@
+"""What the operator itself costs, as jobs grow in size and in number."""

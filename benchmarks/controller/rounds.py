@@ -1,0 +1,156 @@
+"""The cost of one round as jobs grow: real etcd, the operator's real feed and rules, and simulated members."""
+
+import asyncio
+import multiprocessing
+import queue
+import re
+import resource
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import median
+
+import urllib3
+
+from benchmarks.controller import members
+from benchmarks.table import Table, progress
+from elasticjob.api.job import RENDEZVOUS, ElasticJob
+from elasticjob.controller.reconcile.etcd_link import client_context
+from elasticjob.controller.rendezvous.managed.feed import Feed
+from elasticjob.controller.rendezvous.view import View
+from elasticjob.controller.rules.decide import decide
+from elasticjob.controller.rules.job.snapshot import Pod, Snapshot
+from elasticjob.protocol import records
+from tests.support import servers
+from tests.support.api import manifest
+
+SIZES = (10, 100, 1000)
+HEARTBEAT_TIMEOUT = 60  # two cores renew all the leases
+MEMBERS_A_PROCESS = 50
+PYTORCH_PATIENCE = 60
+_REQUESTS = re.compile(r"^(?:grpc_server_started_total\{(?!.*KeepAlive)|etcd_http_received_total\{).* (\S+)$", re.M)
+_processes = multiprocessing.get_context("spawn")
+
+
+class Etcd:
+    def __init__(self, folder):
+        self.folder, self.port = folder, servers.free_port()
+        self.tls = client_context(servers.write_certificates(folder))
+
+    def requests(self):
+        """As etcd counts them, without the renewals of leases."""
+        metrics = urllib3.PoolManager(ssl_context=self.tls).request("GET", f"https://localhost:{self.port}/metrics")
+        return round(sum(map(float, _REQUESTS.findall(metrics.data.decode()))))
+
+
+@contextmanager
+def _fresh_etcd():
+    with tempfile.TemporaryDirectory() as folder:
+        etcd = Etcd(Path(folder))
+        with servers.job_etcd(etcd.folder, etcd.port):
+            yield etcd
+
+
+@contextmanager
+def _process(target, *arguments):
+    process = _processes.Process(target=target, args=arguments, daemon=True)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
+        process.join()
+
+
+class Operator:
+    """The reconciler's loop, with the status kept in memory and every pod running."""
+
+    def __init__(self, etcd, size):
+        body = manifest(
+            minNodes=size,
+            maxNodes=size,
+            heartbeatTimeoutSeconds=HEARTBEAT_TIMEOUT,
+            failurePolicy={"resetAfterSeconds": 1},
+        )
+        body["metadata"] |= {"namespace": "bench", "uid": "0123456789", "generation": 1}
+        self.job, self.order = ElasticJob.model_validate(body), None
+        self.workers = [self.job.child_name(f"worker-{number}") for number in range(size)]
+        store = self.job.child_name("etcd-0")
+        self._pods = {name: Pod(name) for name in self.workers} | {store: Pod(store, role=RENDEZVOUS)}
+        self._woken = asyncio.Event()
+        self.feed = Feed(("127.0.0.1", etcd.port), "localhost", etcd.tls, HEARTBEAT_TIMEOUT, self._woken.set)
+
+    async def run_until(self, reached):
+        async with asyncio.timeout(180):
+            while True:
+                self._woken.clear()
+                view = self.feed.view({})
+                if isinstance(view, View) and reached(view):
+                    return
+                decision = decide(Snapshot(self.job, self._pods, "10.96.0.2", "agent", view), datetime.now(UTC))
+                self.job = self.job.model_copy(update={"status": decision.status})
+                for action in decision.actions:
+                    if isinstance(action, records.Round):
+                        self.order = action
+                        await self.feed.apply(action)
+                timer = asyncio.get_running_loop().call_later(decision.wake_in or 1, self._woken.set)
+                await self._woken.wait()
+                timer.cancel()
+
+    async def until_all_run(self, number):
+        def all_run(view):
+            return sum(r.running and r.round == number for r in view.orders.registrations.values()) == len(self.workers)
+
+        await self.run_until(all_run)
+
+
+async def _ours(size, repeats):
+    """From one member's failure, through the stop and the verdict, until all have reported in the next round."""
+    seconds, requests, orders = [], [], _processes.Queue()
+    with _fresh_etcd() as etcd, ExitStack() as processes:
+        operator = Operator(etcd, size)
+        for start in range(0, size, MEMBERS_A_PROCESS):
+            pods = operator.workers[start : start + MEMBERS_A_PROCESS]
+            processes.enter_context(_process(members.run_ours, etcd.port, etcd.folder, pods, HEARTBEAT_TIMEOUT, orders))
+        await operator.until_all_run(1)
+        for number in range(2, repeats + 2):
+            await operator.run_until(lambda _: operator.job.status.failures == 0)
+            before, started = etcd.requests(), time.monotonic()
+            orders.put("fail")
+            await operator.until_all_run(number)
+            seconds.append(time.monotonic() - started)
+            requests.append(etcd.requests() - before)
+        operator.feed.close()
+    return median(seconds), round(median(requests)), len(records.encode(operator.order)) / size
+
+
+def _pytorchs(size):
+    results = _processes.Queue()
+    with _fresh_etcd() as etcd, _process(members.run_pytorchs, etcd.port, etcd.folder, size, results):
+        try:
+            results.get(timeout=PYTORCH_PATIENCE)
+            return f"{results.get(timeout=PYTORCH_PATIENCE):.1f} s, {etcd.requests():,} requests"
+        except queue.Empty:
+            return f"unfinished after {PYTORCH_PATIENCE} s"
+
+
+def measure(repeats):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    table = Table("Members", "PyTorch's handler", "Managed", "Bytes a member", "Target")
+    first_rate = None
+    for size in SIZES:
+        progress(f"A round of {size}")
+        seconds, requests, size_in_bytes = asyncio.run(_ours(size, repeats))
+        first_rate = first_rate or requests / size
+        table.add(
+            f"{size:,}",
+            _pytorchs(size),
+            f"{seconds:.2f} s, {requests:,} requests",
+            f"{size_in_bytes:.0f}",
+            "5 s, linear, 160 bytes",
+            met=seconds < 5 and requests / size <= 1.1 * first_rate and size_in_bytes < 160,
+        )
+    yield table

@@ -1,0 +1,60 @@
+"""How much of an undisturbed run's work gets done when a node is lost every 30 seconds."""
+
+import time
+
+import matplotlib.pyplot as plt
+
+from benchmarks.table import Table, progress
+from benchmarks.training.jobs import CONTENDERS, running
+from tests.support.api import ROOT
+
+CALM, PERIOD, OUTAGE, FAULTS = 20, 30, 10, 3
+END = CALM + FAULTS * PERIOD
+SAVE_EVERY = 20  # steps, which is about 2 seconds: far more often than a real model could
+PLOT = ROOT / "docs/goodput.svg"
+LABELS = {"Torchrun": "Stock torchrun, with eviction", "Managed": "Managed launcher", "Library": "In-script library"}
+
+
+def curve_of(contender):
+    """Seconds and steps since the start, on the first member."""
+    progress(f"Goodput of {contender}")
+    with running(contender, {"WORK": 0.3, "SAVE_EVERY": SAVE_EVERY}) as (cluster, job):
+        survivor, *others = job.until_training(3, timeout=240)
+        nodes = [job.node_of(pod) for pod in others]
+        started = time.time()
+        for fault in range(FAULTS):
+            time.sleep(started + CALM + fault * PERIOD - time.time())
+            with cluster.cut(nodes[fault % len(nodes)]):
+                time.sleep(OUTAGE)
+        time.sleep(started + END - time.time())
+        steps = [step for step in job.steps(survivor) if 0 <= step.time - started <= END]
+    return [(step.time - started, step.number - steps[0].number) for step in steps]
+
+
+def goodput(curve):
+    """Useful steps during the faults, over those that the calm start's pace would have given."""
+    calm_seconds, calm_steps = max(point for point in curve if point[0] < CALM)
+    return (curve[-1][1] - calm_steps) / (calm_steps / calm_seconds * (END - calm_seconds))
+
+
+def draw(curves):
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"}
+    figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
+    for fault in range(FAULTS):
+        start = CALM + fault * PERIOD
+        axes.axvspan(start, start + OUTAGE, color="0.92", label=None if fault else "A node's link is cut")
+    for name, curve in reversed(curves.items()):
+        # Held level until the next step, so that a stall is flat and repeated work is a drop.
+        axes.step(*zip(*curve, strict=True), where="post", label=f"{LABELS[name]}: {goodput(curve):.0%} goodput")
+    axes.set(xlabel="Seconds", ylabel="Steps", xlim=(0, END), ylim=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper left", frameon=False)
+    figure.savefig(PLOT, metadata={"Date": None, "Creator": None})
+
+
+def measure(repeats):
+    curves = {contender: curve_of(contender) for contender in CONTENDERS}
+    draw(curves)
+    table = Table("", *CONTENDERS)
+    table.add("Goodput", *(f"{goodput(curve):.0%}" for curve in curves.values()))
+    yield table

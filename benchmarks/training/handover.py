@@ -1,0 +1,93 @@
+"""Bringing a newcomer up to date, beside a raw broadcast of as many bytes. Two processes, over loopback."""
+
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from benchmarks.table import Table, progress
+
+SIZES = {"100 MB": 10**8, "1 GB": 10**9}
+LAYERS = 24
+
+
+def _peak_mebibytes():
+    """Since the last call."""
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
+
+
+def _rank(rank, size, repeats, folder, results):
+    import torch
+    import torch.distributed as dist
+    from torch.nn.parallel import DistributedDataParallel
+
+    import elasticjob
+    from elasticjob.training.model_state import trees
+    from elasticjob.training.sync import handover
+
+    def timed(action, *arguments):
+        dist.barrier()
+        started = time.monotonic()
+        action(*arguments)
+        dist.barrier()
+        return time.monotonic() - started
+
+    def train():
+        ddp = DistributedDataParallel(model)
+        for _ in range(2):
+            optimizer.zero_grad()
+            ddp(torch.randn(8, width)).sum().backward()
+            optimizer.step()
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    width = round((size / 3 / 4 / LAYERS) ** 0.5)  # Adam has two moments for each float
+    model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(LAYERS)))
+    optimizer = torch.optim.Adam(model.parameters())
+    replica = elasticjob.State(model=model, optimizer=optimizer)._replica
+    train()
+    training_peak = _peak_mebibytes()
+    replica.roll_back()
+    size = sum(tensor.nbytes for tensor in trees.tensors(replica.export()).values())
+
+    ours, peaks = [], []
+    for _ in range(repeats):
+        replica.begin(1)
+        if rank == 1:
+            replica.round = None
+            optimizer.state.clear()  # as in a new process
+        _peak_mebibytes()
+        ours.append(timed(handover.synchronize, replica, None, 0, None))
+        peaks.append(_peak_mebibytes())
+    payload = torch.ones(size, dtype=torch.uint8)
+    raw = [timed(dist.broadcast, payload, 0) for _ in range(repeats)]
+    # A newcomer has to fault its optimizer's pages in. The baseline is spared that; this one is not.
+    fresh = [timed(dist.broadcast, torch.empty_like(payload) if rank else payload, 0) for _ in range(repeats)]
+    results.put((median(raw), median(fresh), median(ours), max(peaks) / training_peak))
+    dist.destroy_process_group()
+
+
+def measure(repeats):
+    table = Table(
+        "State", "Raw broadcast", "The same into new memory", "Hand-over", "Peak memory over training's", "Target"
+    )
+    processes = multiprocessing.get_context("spawn")
+    for name, size in SIZES.items():
+        progress(f"Handing over {name}")
+        with tempfile.TemporaryDirectory() as folder:
+            results = processes.Queue()
+            ranks = [processes.Process(target=_rank, args=(rank, size, repeats, folder, results)) for rank in range(2)]
+            for rank in ranks:
+                rank.start()
+            raw, fresh, ours, memory = map(max, zip(*(results.get(timeout=300) for _ in ranks), strict=True))
+            for rank in ranks:
+                rank.join()
+        cells = f"{raw:.3f} s", f"{fresh:.3f} s", f"{ours:.3f} s ({ours / raw:.2f}x)", f"{memory:.2f}x"
+        table.add(name, *cells, "1.5x the time, 1.2x the memory", met=ours <= 1.5 * raw and memory <= 1.2)
+    yield table

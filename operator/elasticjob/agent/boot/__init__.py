@@ -1,0 +1,1 @@
+"""What runs in every Python of the trainer's container as it starts: torchrun, the workers, and any other."""

@@ -1,0 +1,94 @@
+"""What happens as any Python starts in the trainer's container. It imports next to nothing, so it is quick.
+
+Like `sitecustomize`, it has to run on Pythons that are too old for the agent.
+"""
+
+import os
+import sys
+from importlib import util
+
+from elasticjob.agent.refusal import refuse
+from elasticjob.protocol.environment import FORK_SERVER_VARIABLE, REPORTS_VARIABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+OLDEST_PYTHON = (3, 10)
+OLDEST_TORCH = (2, 4)
+
+
+def run() -> None:
+    if FORK_SERVER_VARIABLE in os.environ:
+        from elasticjob.agent.in_worker import fork_server
+
+        fork_server.serve()  # returns only in a worker, whose interpreter then runs the script as usual
+    _refuse_other_launchers()
+    after_import("torch.distributed.launcher.api", _take_over)
+    if REPORTS_VARIABLE in os.environ and sys.version_info >= OLDEST_PYTHON:
+        from elasticjob.agent.in_worker import reports
+
+        reports.start(os.environ[REPORTS_VARIABLE])
+        after_import("torch.optim.optimizer", reports.count_steps)
+
+
+def after_import(name: str, callback: "Callable[[ModuleType], None]") -> None:
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, callback))
+
+
+class _Watcher:
+    def __init__(self, name: str, callback: "Callable[[ModuleType], None]") -> None:
+        self._name, self._callback = name, callback
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name != self._name:
+            return None
+        sys.meta_path.remove(self)
+        spec = util.find_spec(name)
+        if spec and spec.loader:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_then_call(module: "ModuleType") -> None:
+                execute(module)
+                self._callback(module)
+
+            loader.exec_module = execute_then_call
+        return spec
+
+
+def _take_over(launcher: "Any") -> None:
+    """Every way of starting torchrun ends in this function, with its flags parsed."""
+
+    def launch_agent(config: "Any", entrypoint: "Any", args: "Any", **_: "Any") -> "Any":
+        _check_versions(sys.version_info[:2], sys.modules["torch"].__version__)
+        if REPORTS_VARIABLE in os.environ:
+            refuse("UnsupportedLauncher", "The script starts a launcher of its own. Run `torchrun train.py` instead.")
+        from elasticjob.agent import launch
+
+        return launch.launch_agent(config, entrypoint, args)
+
+    launcher.launch_agent = launch_agent
+
+
+def _check_versions(python: "tuple[int, ...]", torch: str) -> None:
+    if python < OLDEST_PYTHON:
+        found, needed = (".".join(map(str, version)) for version in (python, OLDEST_PYTHON))
+        refuse("UnsupportedPython", f"The image has Python {found}. Use {needed} or later, or `launcher: Torchrun`.")
+    if tuple(int(part) for part in torch.split(".")[:2]) < OLDEST_TORCH:
+        needed = ".".join(map(str, OLDEST_TORCH))
+        refuse("UnsupportedTorch", f"The image has torch {torch}. Use {needed} or later, or `launcher: Torchrun`.")
+
+
+def _refuse_other_launchers() -> None:
+    """Left to itself, each pod's launcher would run a training of its own."""
+    program, *arguments = getattr(sys, "argv", [""])
+    name = program.rpartition("/")[2]
+    if name in ("deepspeed", "accelerate-launch") or (name == "accelerate" and arguments[:1] == ["launch"]):
+        refuse("UnsupportedLauncher", f"{name} would train separately in each pod. Use `torchrun train.py ARGS`.")

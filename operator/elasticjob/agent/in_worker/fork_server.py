@@ -1,0 +1,100 @@
+"""The process that warm workers are forked from.
+
+It is started with the worker's very command line, and stops inside `sitecustomize`, before the interpreter
+has turned to the script. A fork simply returns from there. So `__main__`, `sys.path`, tracebacks, exit
+codes and atexit are the interpreter's own, and nothing imitates them.
+"""
+
+import gc
+import json
+import os
+import socket
+import sys
+import time
+from importlib import import_module
+from typing import Any
+
+from elasticjob.protocol.environment import FORK_SERVER_VARIABLE
+
+MAX_MESSAGE = 1 << 20
+
+# DDP and the optimizers import the last one lazily, and it takes as long as torch itself.
+_PRELOADED = ("torch", "torch.distributed", "torch.nn.parallel", "torch.utils.data", "torch._dynamo")
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def serve() -> None:
+    """Returns in each new worker. The server itself never gets as far as the script, come what may."""
+    try:
+        with socket.socket(fileno=int(os.environ.pop(FORK_SERVER_VARIABLE))) as agent:
+            _warm_up(agent)
+            request, files = _fork_on_request(agent)
+        _become_worker(request, files)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
+def _warm_up(agent: socket.socket) -> None:
+    environment = dict(os.environ)
+    os.environ[_NVML_CHECK] = "1"  # so that a module which asks whether there is a GPU does not start CUDA
+    gc.disable()  # collections find nothing here, and take a fifth of the time
+    for name in _PRELOADED:
+        import_module(name)
+    os.environ.pop(_NVML_CHECK)
+    os.environ.update(environment)
+    gc.freeze()  # or each worker's first collection would copy every page
+    gc.enable()
+    modules = sorted({name.partition(".")[0] for name in sys.modules})
+    agent.send(json.dumps({"obstacle": _obstacle(), "modules": modules}).encode())
+
+
+def _obstacle() -> str | None:
+    # A trial fork also makes OpenBLAS put its threads away.
+    if (pid := os.fork()) == 0:
+        os._exit(int(sys.modules["torch"].cuda._is_in_bad_fork()))
+    if os.waitpid(pid, 0)[1]:
+        return "importing torch started CUDA"
+    if len(os.listdir("/proc/self/task")) > 1:
+        return "importing torch started threads"
+    return None
+
+
+def _fork_on_request(agent: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    while True:
+        message, files, _, _ = socket.recv_fds(agent, MAX_MESSAGE, 2)
+        if not message:
+            os._exit(0)
+        # Twice, so that the worker is orphaned, and the agent adopts it as its own child.
+        pid_reader, pid_writer = os.pipe()
+        if (middle := os.fork()) == 0:
+            middle = os.getpid()
+            if os.fork():
+                os._exit(0)
+            os.setsid()
+            while os.getppid() == middle:
+                time.sleep(0.001)
+            os.write(pid_writer, str(os.getpid()).encode())
+            for end in (pid_reader, pid_writer):
+                os.close(end)
+            return json.loads(message), files
+        os.close(pid_writer)
+        os.waitpid(middle, 0)
+        agent.send(os.read(pid_reader, 32) or b"0")
+        for file in (pid_reader, *files):
+            os.close(file)
+
+
+def _become_worker(request: dict[str, Any], files: list[int]) -> None:
+    for target, file in enumerate(files, start=1):
+        os.dup2(file, target)
+        os.close(file)
+    os.environ.update(request["env"])
+    sys.argv[1:] = request["arguments"]  # they may hold the local rank
+
+    # Each was seeded once, at import. Python's own `random` takes care of itself.
+    sys.modules["torch"].default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if processes := sys.modules.get("multiprocessing.process"):
+        processes.current_process().authkey = os.urandom(32)

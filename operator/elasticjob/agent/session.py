@@ -1,0 +1,194 @@
+"""One member's standing connection to etcd: it keeps a lease, publishes records and follows `round`.
+
+No call here waits for the network. What has been published is kept, and is published again whenever the
+lease or etcd itself turns out to be new, so an outage costs the caller nothing.
+"""
+
+import http.client
+import itertools
+import json
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from elasticjob.protocol import etcd_gateway, records
+from elasticjob.protocol.records import Outcome, Progress, Registration, Round
+
+log = logging.getLogger(__name__)
+
+_FAILURES = (OSError, http.client.HTTPException)
+_RETRY_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    addresses: Sequence[str]  # tried in turn
+    port: int
+    server_name: str
+    tls: ssl.SSLContext
+
+
+class _Connection(http.client.HTTPConnection):
+    def __init__(self, endpoint: Endpoint, address: str, timeout: float) -> None:
+        super().__init__(address, endpoint.port, timeout)
+        self._endpoint = endpoint
+
+    def connect(self) -> None:
+        super().connect()
+        # A watch is silent for hours. Without these, a firewall could forget it and nobody would know.
+        self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 2), (socket.TCP_KEEPCNT, 5)):
+            self.sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        self.sock = self._endpoint.tls.wrap_socket(self.sock, server_hostname=self._endpoint.server_name)
+
+    def open(self, path: str, body: etcd_gateway.Message) -> http.client.HTTPResponse:
+        self.request("POST", f"/v3/{path}", json.dumps(body).encode())
+        return self.getresponse()
+
+    def call(self, path: str, body: etcd_gateway.Message) -> etcd_gateway.Message:
+        return etcd_gateway.parse(self.open(path, body).read())
+
+
+class Session:
+    def __init__(self, endpoint: Endpoint, pod: str, heartbeat_timeout: int, on_change: Callable[[], None]) -> None:
+        """`on_change` is called, from another thread, when `round` or `in_place` has changed."""
+        self.round: Round | None = None
+        self.in_place: bool | None = None  # as the job's progress had it when etcd first answered
+        self._endpoint, self._pod, self._ttl, self._on_change = endpoint, pod, heartbeat_timeout, on_change
+        self._interval = max(0.5, heartbeat_timeout / 10)
+        self._timeout = max(2.0, heartbeat_timeout / 5)
+        self._lease = 0
+
+        self._lock = threading.Lock()
+        self._records: dict[str, bytes] = {}
+        self._unsent: set[str] = set()
+        self._work = threading.Event()
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="elasticjob-heartbeat", daemon=True)
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def publish(self, *written: Registration | Outcome | Progress) -> None:
+        """The records of one call are written together."""
+        keys = {
+            Registration: records.MEMBERS + self._pod,
+            Outcome: records.OUTCOMES + self._pod,
+            Progress: records.PROGRESS,
+        }
+        with self._lock:
+            for record in written:
+                key, value = keys[type(record)], records.encode(record)
+                if self._records.get(key) != value:
+                    self._records[key] = value
+                    self._unsent.add(key)
+                    self._work.set()
+
+    def close(self) -> None:
+        """Sends what is left and gives up the lease, if etcd is there to take them."""
+        self._closing = True
+        self._work.set()
+        if self._thread.is_alive():
+            self._thread.join(3 * self._timeout)
+
+    def _run(self) -> None:
+        complained_at = -float("inf")
+        for address in itertools.cycle(self._endpoint.addresses):
+            try:
+                with (
+                    closing(_Connection(self._endpoint, address, self._timeout)) as calls,
+                    closing(_Connection(self._endpoint, address, self._timeout)) as stream,
+                ):
+                    self._serve(calls, stream)
+            except _FAILURES as error:
+                if time.monotonic() - complained_at > 60:
+                    complained_at = time.monotonic()
+                    log.warning("Cannot use etcd at %s, and will keep trying: %r", address, error)
+            if self._closing:
+                return
+            time.sleep(_RETRY_SECONDS)
+
+    def _serve(self, calls: _Connection, stream: _Connection) -> None:
+        """Until the session is closed or anything goes wrong. Both connections then start over."""
+        if not (self._lease and self._renew(calls)):
+            self._lease = int(calls.call("lease/grant", {"TTL": self._ttl})["ID"])
+        renew_at = time.monotonic() + self._interval
+        with self._lock:
+            self._unsent = set(self._records)
+
+        if self.in_place is None:
+            self.in_place = _is_in_place(
+                etcd_gateway.listed(calls.call("kv/range", etcd_gateway.select(records.PROGRESS)))
+            )
+            self._on_change()
+        listing = calls.call("kv/range", etcd_gateway.select(records.ROUND))
+        self._take(etcd_gateway.listed(listing))
+        changes = stream.open("watch", etcd_gateway.watch_after(records.ROUND, listing))
+        watch_socket, watch_ended = stream.sock, threading.Event()
+        watch_socket.settimeout(None)
+        watcher = threading.Thread(
+            target=self._watch, args=(changes, watch_ended), name="elasticjob-watch", daemon=True
+        )
+        watcher.start()
+        try:
+            while not watch_ended.is_set():
+                self._work.clear()
+                last = self._closing
+                self._send(calls)
+                if last:
+                    calls.call("lease/revoke", {"ID": str(self._lease)})
+                    return
+                if time.monotonic() >= renew_at:
+                    renew_at = time.monotonic() + self._interval
+                    if not self._renew(calls):
+                        return
+                self._work.wait(renew_at - time.monotonic())
+        finally:
+            with suppress(OSError):
+                socket.socket.shutdown(watch_socket, socket.SHUT_RDWR)  # beneath TLS, which the watcher is inside
+            watcher.join()
+
+    def _renew(self, calls: _Connection) -> bool:
+        """An expired lease is answered without a TTL, and without an error."""
+        return "TTL" in calls.call("lease/keepalive", {"ID": str(self._lease)})
+
+    def _send(self, calls: _Connection) -> None:
+        with self._lock:
+            unsent, self._unsent = {key: self._records[key] for key in self._unsent}, set()
+        puts = [etcd_gateway.put(k, v, self._lease if k.startswith(records.MEMBERS) else 0) for k, v in unsent.items()]
+        if puts:
+            calls.call("kv/txn", {"success": puts})
+
+    def _watch(self, changes: http.client.HTTPResponse, ended: threading.Event) -> None:
+        try:
+            with suppress(*_FAILURES):
+                while line := changes.readline(etcd_gateway.MAX_MESSAGE):
+                    self._take(etcd_gateway.changed(etcd_gateway.parse(line)))
+        finally:
+            ended.set()
+            self._work.set()
+
+    def _take(self, entries: list[etcd_gateway.Entry]) -> None:
+        """Only the latest order matters, and a round never goes back or starts again."""
+        if not entries or entries[-1].value is None:
+            return
+        try:
+            new, old = records.decode(Round, entries[-1].value), self.round
+        except records.FormatError as error:
+            log.warning("Ignoring the round in etcd, which %s", error)
+            return
+        if old is None or new.number > old.number or (new.number == old.number and new.stop):
+            self.round = new
+            self._on_change()
+
+
+def _is_in_place(found: list[etcd_gateway.Entry]) -> bool:
+    with suppress(records.FormatError):
+        return any(records.decode(Progress, entry.value or b"").in_place for entry in found)
+    return False

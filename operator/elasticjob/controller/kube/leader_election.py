@@ -1,0 +1,120 @@
+"""Chooses the one replica that acts, by a Lease.
+
+No two clocks are compared. A leader acts for a while from the moment at which it *asked* for a renewal. A standby
+waits for longer from the moment at which it *saw* that renewal. So the leader stops first, however slow the network.
+"""
+
+import asyncio
+import logging
+import secrets
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from elasticjob.api.model import Json
+from elasticjob.controller.kube import client
+from elasticjob.controller.kube.client import ApiError, Kube
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 10
+_ACTING_SECONDS = 7  # the rest is for requests that are under way
+_RENEW_SECONDS = 2
+_POLL_SECONDS = 0.5
+
+Work = Callable[[], Coroutine[None, None, None]]
+
+
+class Unopposed:
+    """Stands in for the election when no Lease is named."""
+
+    leading = True
+
+    async def run(self, work: Work) -> None:
+        await work()
+
+
+class Election:
+    def __init__(self, api: Kube, namespace: str, name: str) -> None:
+        self._api, self._namespace, self._name = api, namespace, name
+        self._path = client.path("leases", namespace, name)
+        self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"  # a restarted container is someone else
+        self._seen: Json | None = None
+        self._acting_until = self._taken_until = 0.0
+        self._complaint = ""
+
+    @property
+    def leading(self) -> bool:
+        """Read from the clock, so that it is false in the first instant after a long pause."""
+        return time.monotonic() < self._acting_until
+
+    async def run(self, work: Work) -> None:
+        """Does the work during each of this replica's terms. When cancelled, it hands the Lease on."""
+        try:
+            while True:
+                while not await self._claim(patience=_ACTING_SECONDS):  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_SECONDS)
+                log.info("Leading, as %s.", self._identity)
+                async with asyncio.TaskGroup() as tasks:
+                    working = tasks.create_task(work())
+                    await self._hold()
+                    working.cancel()
+                log.warning("No longer leading: the Lease was not renewed in time.")
+        finally:
+            await self._release()
+
+    async def _hold(self) -> None:
+        renewed = True
+        while self.leading:
+            await asyncio.sleep(_RENEW_SECONDS if renewed else _POLL_SECONDS)
+            renewed = self.leading and await self._claim(patience=self._acting_until - time.monotonic())
+
+    async def _claim(self, patience: float) -> bool:
+        """Takes or renews the Lease, unless it is another's."""
+        asked_at = time.monotonic()
+        try:
+            async with asyncio.timeout(patience):
+                lease = await self._read()
+                if time.monotonic() < self._taken_until:
+                    self._acting_until = 0.0
+                    return False
+                await self._write(lease)
+        except (ApiError, TimeoutError) as error:
+            if (complaint := str(error) or "no answer") != self._complaint:
+                log.warning("Cannot claim the Lease %s/%s: %s", self._namespace, self._name, complaint)
+            self._complaint = complaint
+            return False
+        self._acting_until, self._complaint = asked_at + _ACTING_SECONDS, ""
+        return self.leading
+
+    async def _read(self) -> Json | None:
+        """A Lease that has been deleted still holds for as long as it would have."""
+        lease = await self._api.get(self._path)
+        if lease and (spec := lease.get("spec", {})) != self._seen:
+            is_anothers = spec.get("holderIdentity") not in (None, "", self._identity)
+            self._taken_until = time.monotonic() + spec.get("leaseDurationSeconds", LEASE_SECONDS) if is_anothers else 0
+            self._seen = spec
+        return lease
+
+    async def _write(self, lease: Json | None) -> None:
+        """The resourceVersion in the body makes it fail if anyone has written since it was read."""
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+        spec = (lease or {}).get("spec", {}) | {"renewTime": now, "leaseDurationSeconds": LEASE_SECONDS}
+        if spec.get("holderIdentity") != self._identity:
+            transitions = spec.get("leaseTransitions", -1) + 1
+            spec |= {"holderIdentity": self._identity, "acquireTime": now, "leaseTransitions": transitions}
+        if lease:
+            await self._api.send("PUT", self._path, lease | {"spec": spec})
+        else:
+            body = {"metadata": {"name": self._name}, "spec": spec}
+            await self._api.send("POST", client.path("leases", self._namespace), body)
+
+    async def _release(self) -> None:
+        self._acting_until = 0.0
+        with suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(_RENEW_SECONDS):
+                lease = await self._api.get(self._path)
+                if lease and lease["spec"].get("holderIdentity") == self._identity:
+                    await self._api.send("PUT", self._path, lease | {"spec": lease["spec"] | {"holderIdentity": ""}})

@@ -1,0 +1,173 @@
+"""Carries out a decision's actions. What it writes goes straight into the caches."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import groupby
+from typing import assert_never
+
+from elasticjob.api.job import API_VERSION, GROUP, KIND, PLURAL, ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.controller.kube import client
+from elasticjob.controller.kube.cache import Cache
+from elasticjob.controller.kube.client import ApiError, Kube
+from elasticjob.controller.reconcile.etcd_link import Link
+from elasticjob.controller.reconcile.observe import HALT_DEADLINE, read_pod
+from elasticjob.controller.rendezvous.torchrun.state import Edit
+from elasticjob.controller.resources import certificates, common, etcd, network, worker
+from elasticjob.controller.rules.job import decision
+from elasticjob.controller.rules.job.decision import Action, Event
+from elasticjob.controller.settings import Settings
+from elasticjob.protocol.records import Round
+
+log = logging.getLogger(__name__)
+
+CREATIONS = (decision.CreateRendezvous, decision.CreateService, decision.RouteService, decision.CreateWorkers)
+_MOST_EVENTS = 10  # of one reason in one pass; the rest are only logged
+
+
+class RefusedError(Exception):
+    """The API server won't create a child, and asking again at once would not help."""
+
+
+class Actor:
+    def __init__(self, api: Kube, settings: Settings, caches: dict[str, Cache], link: Link) -> None:
+        self._api, self._settings, self._caches, self._link = api, settings, caches, link
+        self.routed_to: str | None = None
+
+    async def act(self, job: ElasticJob, actions: Sequence[Action]) -> None:
+        """In order, and actions of one kind side by side. One that fails does not hold up the others."""
+        failures: list[BaseException] = []
+        for _, batch in groupby(actions, key=type):
+            failures += await _failures_of(self._carry_out(job, action) for action in batch)
+        if failures:
+            raise failures[-1]
+
+    async def announce(self, job: ElasticJob, events: Sequence[Event]) -> None:
+        metadata = job.metadata
+        subject = {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            **metadata.model_dump(include={"name", "namespace", "uid"}),
+        }
+        name, posted = f"{metadata.namespace}/{metadata.name}", Counter[str]()
+        for event in events:
+            log.info("%s: %s: %s", name, event.reason, event.message, extra={"job": name, "reason": event.reason})
+            posted[event.reason] += 1
+            if posted[event.reason] > _MOST_EVENTS:
+                continue
+            now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+            body = {
+                "metadata": {"generateName": f"{metadata.name}-"},
+                "involvedObject": subject,
+                "type": "Warning" if event.warning else "Normal",
+                "reason": event.reason,
+                "message": event.message,
+                "source": {"component": "elasticjob"},
+                "reportingComponent": f"{GROUP}/operator",
+                "firstTimestamp": now,
+                "lastTimestamp": now,
+                "count": 1,
+            }
+            with suppress(ApiError):  # the status has the same news
+                await self._api.send("POST", client.path("events", metadata.namespace), body)
+
+    async def _carry_out(self, job: ElasticJob, action: Action) -> None:
+        namespace = job.metadata.namespace
+        match action:
+            case decision.CreateRendezvous():
+                assert job.status.rendezvous is not None
+                await self._ensure_secret(job)
+                if self._settings.operator_peer:
+                    await self._create(job, "networkpolicies", network.policy(job, self._settings.operator_peer))
+                if not self._caches["services"]:
+                    await self._create(job, "services", etcd.service(job))
+                await self._create(job, "pods", etcd.pod(job, job.status.rendezvous.pod_name, self._settings.etcd))
+            case decision.CreateService():
+                await self._create(job, "services", etcd.service(job))
+            case decision.RouteService(address=address):
+                wanted = etcd.endpoint_slice(job, address)
+                found = await self._create(job, "endpointslices", wanted)
+                if found["endpoints"] != wanted["endpoints"]:
+                    where = client.path("endpointslices", namespace, etcd.name(job))
+                    await self._api.send("PUT", where, found | {"endpoints": wanted["endpoints"]})
+                self.routed_to = address
+            case decision.CreateWorkers(names=names, etcd_address=address):
+                first, *others = (worker.pod(job, name, address, self._settings.agent) for name in names)
+                await self._ensure_secret(job)
+                # One first: if it is refused, the others would be too.
+                await self._create(job, "pods", first)
+                if failures := await _failures_of(self._create(job, "pods", pod) for pod in others):
+                    raise failures[0]
+            case decision.RemoveRendezvous():
+                # The Service goes last, because it is what shows that there is something to remove.
+                for plural in ("secrets", "endpointslices", "services"):
+                    child = await self._api.get(client.path(plural, namespace, etcd.name(job)))
+                    if child and common.owner_uid(child) == job.metadata.uid:
+                        await self._delete(plural, child["metadata"])
+            case decision.DeletePod(pod=pod, at_once=at_once):
+                await self._delete("pods", {"namespace": namespace, "name": pod.name, "uid": pod.uid}, at_once)
+            case decision.HaltPod(pod=pod):
+                patch = {"metadata": {"uid": pod.uid}, "spec": {"activeDeadlineSeconds": HALT_DEADLINE}}
+                self._caches["pods"].put(await self._api.send("PATCH", client.path("pods", namespace, pod.name), patch))
+            case decision.DeleteJob():
+                await self._api.delete(client.path(PLURAL, namespace, job.metadata.name), job.metadata.uid)
+            case Edit() | Round():
+                await self._link.apply(action)
+            case _:
+                assert_never(action)
+
+    async def _ensure_secret(self, job: ElasticJob) -> None:
+        found = await self._api.get(client.path("secrets", job.metadata.namespace, etcd.name(job)))
+        if found:
+            _require_owned(job, found)
+            return
+        # Somebody may have deleted it. Pods that outlive it trust no other certificates.
+        if (files := self._link.certificates) is None:
+            now = datetime.now(UTC)
+            files = certificates.issue(etcd.host(job), now)
+            for pod in list(self._caches["pods"]):
+                if read_pod(pod, now).active:
+                    await self._delete("pods", pod["metadata"])
+        await self._create(job, "secrets", etcd.secret(job, files))
+
+    async def _create(self, job: ElasticJob, plural: str, body: Json) -> Json:
+        """Returns the child as it is, also if the job had it already."""
+        where = client.path(plural, job.metadata.namespace)
+        try:
+            created = await self._api.send("POST", where, body, {"fieldValidation": "Strict"})
+        except ApiError as error:
+            existing = await self._api.get(f"{where}/{body['metadata']['name']}") if error.status == 409 else None
+            if existing is None:
+                # An admission webhook that is down gives a 500, and the user should hear of that too.
+                if error.transient and "webhook" not in str(error):
+                    raise
+                raise RefusedError(str(error)) from error
+            created = _require_owned(job, existing)
+        if plural in self._caches:
+            self._caches[plural].put(created)
+        return created
+
+    async def _delete(self, plural: str, metadata: Json, at_once: bool = False) -> None:
+        where = client.path(plural, metadata["namespace"], metadata["name"])
+        answer = await self._api.delete(where, metadata["uid"], grace_seconds=1 if at_once else None)
+        if plural not in self._caches:
+            return
+        if answer and answer.get("metadata", {}).get("deletionGracePeriodSeconds"):
+            self._caches[plural].put(answer)
+        else:
+            self._caches[plural].remove(metadata["uid"])
+
+
+def _require_owned(job: ElasticJob, child: Json) -> Json:
+    if common.owner_uid(child) != job.metadata.uid:
+        raise RefusedError(f"{child['kind']} {child['metadata']['name']} exists, and is not this job's.")
+    return child
+
+
+async def _failures_of(calls: Iterable[Awaitable[object]]) -> list[BaseException]:
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    return [result for result in results if isinstance(result, BaseException)]

@@ -1,0 +1,86 @@
+"""The operator's connection to one job's current etcd."""
+
+import base64
+import ssl
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from elasticjob.api.job import ElasticJob
+from elasticjob.controller.kube import client
+from elasticjob.controller.kube.client import Kube
+from elasticjob.controller.kube.throttle import Gate
+from elasticjob.controller.kube.tunnel import Tunnel
+from elasticjob.controller.reconcile import observe
+from elasticjob.controller.rendezvous.managed.feed import Feed as ManagedFeed
+from elasticjob.controller.rendezvous.torchrun.feed import Feed as TorchrunFeed
+from elasticjob.controller.rendezvous.torchrun.state import Edit
+from elasticjob.controller.rendezvous.view import UNREACHABLE, Outage, UnreachableError, UnreadableError, View
+from elasticjob.controller.resources import certificates, common, etcd
+from elasticjob.controller.rules.job.snapshot import Phase, Pod
+from elasticjob.protocol.records import Round
+
+
+class Link:
+    def __init__(self, api: Kube, gate: Gate, tunnelled: bool, on_change: Callable[[], None]) -> None:
+        self._api, self._gate, self._tunnelled, self._on_change = api, gate, tunnelled, on_change
+        self.certificates: Mapping[str, str] | None = None  # as last read from the job's Secret
+        self._pod_uid: str | None = None
+        self._feed: ManagedFeed | TorchrunFeed | None = None
+        self._tunnel: Tunnel | None = None
+
+    async def view(self, job: ElasticJob, pods: Mapping[str, Pod]) -> View | Outage | None:
+        """Connects, or moves to another etcd, as the job's status requires."""
+        pod = pods.get(job.status.rendezvous.pod_name) if job.status.rendezvous else None
+        if pod is None or pod.phase is not Phase.RUNNING or pod.address is None:
+            self.close()
+            return None
+        if pod.uid != self._pod_uid:
+            self.close()
+            await self._connect(job, pod, pod.address)
+        if self._feed is None:
+            return Outage(UNREACHABLE, f"its Secret, {etcd.name(job)}, is gone")
+        return self._feed.view(observe.by_address(pods))
+
+    async def apply(self, change: Edit | Round) -> None:
+        self._gate.require_leadership()
+        try:
+            match self._feed, change:
+                case (TorchrunFeed() as torchrun, Edit() as edit):
+                    await torchrun.apply(edit)
+                case (ManagedFeed() as managed, Round() as order):
+                    await managed.apply(order)
+        except (UnreachableError, UnreadableError):
+            self._on_change()  # the next pass sees the outage, or tries again
+
+    def close(self) -> None:
+        for part in (self._feed, self._tunnel):
+            if part:
+                part.close()
+        self._pod_uid = self._feed = self._tunnel = None
+
+    async def _connect(self, job: ElasticJob, pod: Pod, ip: str) -> None:
+        namespace = job.metadata.namespace
+        secret = await self._api.get(client.path("secrets", namespace, etcd.name(job)))
+        if secret and common.owner_uid(secret) == job.metadata.uid:
+            self.certificates = {name: base64.b64decode(data).decode() for name, data in secret["data"].items()}
+            tls = client_context(self.certificates)
+            if self._tunnelled:
+                self._tunnel = await Tunnel(self._api, namespace, pod.name, etcd.PORT).open()
+            address = self._tunnel.address if self._tunnel else (ip, etcd.PORT)
+            timeout = job.spec.heartbeat_timeout_seconds
+            if job.spec.managed:
+                self._feed = ManagedFeed(address, etcd.host(job), tls, timeout, self._on_change)
+            else:
+                self._feed = TorchrunFeed(address, etcd.host(job), tls, pod.name, timeout, self._on_change)
+        self._pod_uid = pod.uid
+
+
+def client_context(files: Mapping[str, str]) -> ssl.SSLContext:
+    authority, certificate, key = (files[name] for name in certificates.CLIENT_FILES)
+    context = ssl.create_default_context(cadata=authority)
+    with tempfile.TemporaryDirectory() as directory:  # ssl loads a key only from a file
+        chain = Path(directory, "client.pem")
+        chain.write_text(certificate + key)
+        context.load_cert_chain(chain)
+    return context

@@ -1,0 +1,91 @@
+"""One job and its children as the API server has them: fed by the watches, and listed anew when those may have lied."""
+
+import random
+import time
+from collections.abc import Callable
+
+from elasticjob.api.job import JOB_NAME_LABEL, PLURAL, ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.api.status import Status
+from elasticjob.controller.kube import client
+from elasticjob.controller.kube.cache import Cache, version
+from elasticjob.controller.kube.client import ApiError, Kube
+from elasticjob.controller.reconcile.observe import trim_pod
+from elasticjob.controller.resources.common import owner_uid
+
+WATCHED_CHILDREN = ("pods", "services")
+_RELIST_SECONDS = 300  # kopf reports no deletion that happened while its watch was broken
+
+
+class Mirror:
+    def __init__(self, body: Json, api: Kube, on_change: Callable[[], None]) -> None:
+        self.body = body
+        self.caches = {"pods": Cache(trim_pod), "services": Cache()}
+        self.relist_at = 0.0  # at once, so that no pod is missed while the watches are still starting
+        self._api, self._on_change = api, on_change
+        self._uid, self._name, self._namespace = (body["metadata"][key] for key in ("uid", "name", "namespace"))
+        self._path = client.path(PLURAL, self._namespace, self._name)
+        self._parsed: ElasticJob | None = None
+        self._deleted = self._distrusted = False
+
+    @property
+    def job(self) -> ElasticJob:
+        self._parsed = self._parsed or ElasticJob.model_validate(self.body)
+        return self._parsed
+
+    @property
+    def gone(self) -> bool:
+        return self._deleted or "deletionTimestamp" in self.body["metadata"]
+
+    def job_changed(self, body: Json) -> None:
+        if version(body) > version(self.body):
+            self.body, self._parsed = body, None
+            self._on_change()
+
+    def child_changed(self, plural: str, body: Json, deleted: bool) -> None:
+        if deleted:
+            self.caches[plural].remove(body["metadata"]["uid"])
+        else:
+            self.caches[plural].put(body)
+        self._on_change()
+
+    def distrust(self) -> None:
+        """A watch has missed events, and only a listing shows what was deleted meanwhile."""
+        self.relist_at, self._distrusted = 0.0, True
+        self._on_change()
+
+    async def refresh(self) -> None:
+        # A job has no children before its first status, and each listing costs the API server the whole namespace.
+        if time.monotonic() < self.relist_at or "status" not in self.body:
+            return
+        self._distrusted = False
+        await self._reread_job()
+        selector = {"labelSelector": f"{JOB_NAME_LABEL}={self._name}"}
+        for plural, cache in self.caches.items():
+            found = await self._api.send("GET", client.path(plural, self._namespace), query=selector)
+            cache.replace((item for item in found["items"] if owner_uid(item) == self._uid), version(found))
+        self._trust()
+
+    async def write_status(self, body: Json, status: Status) -> bool:
+        """False if the job has changed since that body, which voids whatever was decided from it."""
+        try:
+            self.job_changed(await self._api.send("PUT", f"{self._path}/status", body | {"status": status.to_json()}))
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            await self._reread_job()
+            return False
+        if "status" not in body:
+            self._trust()
+        return True
+
+    async def _reread_job(self) -> None:
+        body = await self._api.get(self._path)
+        if body and body["metadata"]["uid"] == self._uid:
+            self.job_changed(body)
+        else:
+            self._deleted = True
+
+    def _trust(self) -> None:
+        if not self._distrusted:  # anew, while the request was under way
+            self.relist_at = time.monotonic() + _RELIST_SECONDS * random.uniform(0.8, 1.2)

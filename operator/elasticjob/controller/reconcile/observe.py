@@ -1,0 +1,125 @@
+"""Reduces Kubernetes' account of a pod to the facts that the rules use."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from elasticjob.api.job import ROLE_LABEL
+from elasticjob.api.model import Json
+from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod, Problem
+
+HALT_DEADLINE = 1  # the activeDeadlineSeconds that stops a pod and keeps it
+
+_KILL_TIME = timedelta(seconds=5)
+_ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
+# The kubelet alternates between these, which would rewrite the status each time.
+_PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+_LOST_WITH_THE_NODE = {"ContainerStatusUnknown", "Unknown"}
+
+
+class PodObserver:
+    """Adds ages. They are on the operator's clock, and start again with it, which only delays a timeout."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[float, Phase, float]] = {}
+
+    def observe(self, bodies: Iterable[Json], now: datetime, clock: float) -> dict[str, Pod]:
+        before, self._seen = self._seen, {}
+        pods = {}
+        for body in bodies:
+            pod = read_pod(body, now)
+            first, phase, since = before.get(pod.uid, (clock, pod.phase, clock))
+            since = since if phase is pod.phase else clock
+            self._seen[pod.uid] = first, pod.phase, since
+            pods[pod.name] = replace(pod, age=clock - first, phase_age=clock - since)
+        return pods
+
+
+def by_address(pods: Mapping[str, Pod]) -> dict[str, str]:
+    """An ended pod still shows the address that a running one may have been given since."""
+    ordered = sorted(pods.values(), key=lambda pod: (pod.phase is not Phase.ENDED, not pod.deleting, -pod.age))
+    return {pod.address: pod.name for pod in ordered if pod.address}
+
+
+def trim_pod(body: Json) -> Json:
+    """Without the parts that `read_pod` does not need, which would be most of the operator's memory."""
+    metadata = {name: value for name, value in body["metadata"].items() if name not in ("managedFields", "annotations")}
+    spec = {name: body["spec"].get(name) for name in ("nodeName", "activeDeadlineSeconds")}
+    trainer = {"name": body["spec"]["containers"][0]["name"]}
+    return {"metadata": metadata, "spec": spec | {"containers": [trainer]}, "status": body.get("status", {})}
+
+
+def read_pod(body: Json, now: datetime) -> Pod:
+    metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+    name = spec["containers"][0]["name"]
+    state: Json = next((c.get("state", {}) for c in status.get("containerStatuses", []) if c["name"] == name), {})
+    active = status.get("phase") not in ("Succeeded", "Failed")
+    exit_ = _exit(state, status)
+
+    if exit_ or not active:
+        phase = Phase.ENDED
+    elif "running" in state:
+        phase = Phase.RUNNING
+    elif status.get("startTime"):
+        phase = Phase.CREATING
+    else:
+        phase = Phase.BOUND if spec.get("nodeName") else Phase.UNSCHEDULED
+
+    deadline = metadata.get("deletionTimestamp")
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        role=metadata.get("labels", {}).get(ROLE_LABEL, ""),
+        phase=phase,
+        node=spec.get("nodeName"),
+        address=status.get("podIP"),
+        exit=exit_,
+        problem=_problem(status) if phase not in (Phase.RUNNING, Phase.ENDED) else None,
+        disruption=_disruption(status, exit_, active) or ("it was deleted" if deadline else None),
+        active=active,
+        deleting=bool(deadline),
+        overdue=bool(deadline) and now > datetime.fromisoformat(deadline) + _KILL_TIME,
+        halted=spec.get("activeDeadlineSeconds") == HALT_DEADLINE,
+    )
+
+
+def _exit(trainer_state: Json, status: Json) -> Exit | None:
+    if ended := trainer_state.get("terminated"):
+        # A pod that overran its own storage limit or deadline says so only at the pod's level.
+        reason = status.get("reason") or ended.get("reason", "")
+        return Exit(ended["exitCode"], reason, ended.get("message") or status.get("message", ""))
+    if status.get("phase") == "Failed":
+        for container in status.get("initContainerStatuses", []):
+            ended = container.get("state", {}).get("terminated")
+            if ended and ended["exitCode"]:
+                lost = ended.get("reason") in _LOST_WITH_THE_NODE
+                reason = ended["reason"] if lost else f"init container {container['name']}"
+                return Exit(ended["exitCode"], reason, ended.get("message", ""))
+    return None
+
+
+def _disruption(status: Json, exit_: Exit | None, active: bool) -> str | None:
+    target = _condition(status, "DisruptionTarget")
+    if target.get("status") == "True":
+        return f"it was disrupted ({target.get('reason')})"
+    if exit_ and exit_.reason in _LOST_WITH_THE_NODE:
+        return "its node lost track of it"
+    if exit_ is None and not active:
+        return f"its node rejected it ({status.get('reason')}: {status.get('message')})"
+    return None
+
+
+def _problem(status: Json) -> Problem | None:
+    scheduled = _condition(status, "PodScheduled")
+    if scheduled.get("status") == "False":
+        return Problem(scheduled.get("reason", "Unschedulable"), scheduled.get("message", ""), needs_a_person=False)
+    for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
+        waiting = container.get("state", {}).get("waiting", {})
+        reason = waiting.get("reason")
+        if reason and reason not in _ORDINARY_WAITS:
+            return Problem("ImagePullFailed" if reason in _PULL_FAILURES else reason, waiting.get("message", ""))
+    return None
+
+
+def _condition(status: Json, kind: str) -> Json:
+    return next((condition for condition in status.get("conditions", []) if condition["type"] == kind), {})

@@ -1,0 +1,168 @@
+"""One job's loop: observe, decide, write the status, act. Each job has its own, so none can hold up another."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from aiolimiter import AsyncLimiter
+from prometheus_client import Counter, Histogram
+
+from elasticjob.api.job import ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.api.status import Status
+from elasticjob.controller.kube.client import ApiError, Kube
+from elasticjob.controller.kube.throttle import Gate
+from elasticjob.controller.reconcile import diagnostics
+from elasticjob.controller.reconcile.act import CREATIONS, Actor, RefusedError
+from elasticjob.controller.reconcile.etcd_link import Link
+from elasticjob.controller.reconcile.job_cache import Mirror
+from elasticjob.controller.reconcile.observe import PodObserver
+from elasticjob.controller.rules.decide import decide
+from elasticjob.controller.rules.job.decision import Action
+from elasticjob.controller.rules.job.snapshot import Problem, Snapshot
+from elasticjob.controller.rules.launchers.outcomes import PROGRESS_SECONDS
+from elasticjob.controller.settings import Settings
+
+log = logging.getLogger(__name__)
+
+DURATIONS = Histogram("elasticjob_reconcile_seconds", "One pass over a job, with its requests.", registry=None)
+ERRORS = Counter("elasticjob_reconcile_errors", "Passes that failed, and are retried.", registry=None)
+
+STUCK_SECONDS = 60  # far more than any request's timeout
+# Workers can wake their job at will. So it has ten passes a second, or two that write, and can save up for 20 s.
+_PASSES = (200, 20)
+_WRITE_COST = 5
+_LONGEST_RETRY = 10
+_LONGEST_REFUSAL_RETRY = 30
+
+
+class Reconciler:
+    def __init__(self, body: Json, api: Kube, gate: Gate, settings: Settings, tunnelled: bool) -> None:
+        metadata, api = body["metadata"], api.through(gate.turn)
+        self.name = f"{metadata['namespace']}/{metadata['name']}"
+        self.job: ElasticJob | None = None  # as of the latest pass
+        self._woken = asyncio.Event()
+        self.mirror = Mirror(body, api, self._woken.set)
+        self._api, self._gate, self._agent_image = api, gate, settings.agent.image
+
+        self._pace, self._cost = AsyncLimiter(*_PASSES), 1
+        self._began_at: float | None = None  # of the pass that is under way
+        self._observer = PodObserver()
+        self._warnings = diagnostics.CreationWarnings(api, metadata["namespace"])
+        self._link = Link(api, gate, tunnelled, self._woken.set)
+        self._actor = Actor(api, settings, self.mirror.caches, self._link)
+        self._refusal: Problem | None = None
+        self._named_at_refusal = 0, 0
+        self._refusal_pause = self._create_again_at = 0.0
+
+    @property
+    def stuck(self) -> bool:
+        began_at = self._began_at
+        return began_at is not None and time.monotonic() - max(began_at, self._gate.last_used) > STUCK_SECONDS
+
+    def retry_creations(self) -> None:
+        self._create_again_at = 0.0
+
+    async def run(self) -> None:
+        """Returns when the job is gone. Owner references clear up after it."""
+        retry = 0.0
+        try:
+            while not self.mirror.gone:
+                await self._pace.acquire(self._cost)
+                self._woken.clear()
+                try:
+                    with self._timed():
+                        pause = await self._reconcile()
+                except Exception as error:
+                    retry = min(max(2 * retry, 0.25), _LONGEST_RETRY)
+                    expected = isinstance(error, ApiError)
+                    log.warning("%s: will retry: %s", self.name, error, exc_info=not expected, extra={"job": self.name})
+                    await asyncio.sleep(retry)
+                    continue
+                retry = 0.0
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(pause):
+                        await self._woken.wait()
+        finally:
+            self._link.close()
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        self._began_at = time.monotonic()
+        try:
+            with DURATIONS.time(), ERRORS.count_exceptions():
+                yield
+        finally:
+            self._began_at = None
+
+    async def _reconcile(self) -> float:
+        """One pass. Returns the longest that the next may wait."""
+        mirror, job = self.mirror, self.mirror.job
+        self._gate.urgent = bool(job.status.round) and job.status.completion_time is None and not job.spec.suspend
+        await mirror.refresh()
+        if mirror.gone:
+            return 0
+        body, job = mirror.body, mirror.job
+        self.job = job
+        snapshot = await self._observe(job)
+        decision = decide(snapshot, datetime.now(UTC))
+        if decision.logs_wanted:
+            logs = await diagnostics.logs(self._api, job, decision.logs_wanted)
+            decision = decide(replace(snapshot, logs=logs), datetime.now(UTC))
+        wake_at = time.monotonic() + (decision.wake_in or math.inf)
+
+        changed = decision.status != job.status
+        if changed and self._gate.is_crowded and _differ_only_in_progress(decision.status, job.status):
+            changed, wake_at = False, min(wake_at, time.monotonic() + PROGRESS_SECONDS)
+        self._cost = _WRITE_COST if changed else 1
+        if changed and not await mirror.write_status(body, decision.status):
+            return 0
+        job = job.model_copy(update={"status": decision.status})
+        await asyncio.gather(self._act(job, decision.actions), self._actor.announce(job, decision.events))
+
+        deadlines = [wake_at, mirror.relist_at, *([self._create_again_at] if self._refusal else [])]
+        if self._warnings.waiting:
+            deadlines.append(time.monotonic() + diagnostics.STUCK_SECONDS)
+        return min(deadlines) - time.monotonic()
+
+    async def _observe(self, job: ElasticJob) -> Snapshot:
+        clock = time.monotonic()
+        pods = self._observer.observe(self.mirror.caches["pods"], datetime.now(UTC), clock)
+        pods = await self._warnings.add_to(pods, clock)
+        return Snapshot(
+            job,
+            pods,
+            service_address=next((service["spec"]["clusterIP"] for service in self.mirror.caches["services"]), None),
+            agent_image=self._agent_image,
+            rendezvous=await self._link.view(job, pods),
+            refusal=self._refusal,
+            routed_to=self._actor.routed_to,
+        )
+
+    async def _act(self, job: ElasticJob, actions: tuple[Action, ...]) -> None:
+        others = [action for action in actions if not isinstance(action, CREATIONS)]
+        # A pod that has been named since may well be let in.
+        named = job.status.pods_named, job.status.rendezvous_count
+        if len(others) < len(actions) and time.monotonic() < self._create_again_at and named == self._named_at_refusal:
+            await self._actor.act(job, others)
+            return
+        before = self._refusal
+        try:
+            await self._actor.act(job, actions)
+            self._refusal, self._refusal_pause = None, 0.0
+        except RefusedError as error:
+            self._refusal, self._named_at_refusal = Problem("CreateRefused", str(error)), named
+            self._refusal_pause = min(max(2 * self._refusal_pause, 1), _LONGEST_REFUSAL_RETRY)
+            self._create_again_at = time.monotonic() + self._refusal_pause
+        if self._refusal != before:
+            self._woken.set()
+
+
+def _differ_only_in_progress(new: Status, old: Status) -> bool:
+    """Between rounds it is more than news: the next round counts on from it."""
+    return new.open_round is not None and new.model_copy(update={"progress": old.progress}) == old

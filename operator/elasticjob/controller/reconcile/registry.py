@@ -1,0 +1,74 @@
+"""All the jobs. Every replica knows them, so that it can take over at once, and the leader runs their reconcilers."""
+
+import asyncio
+from collections.abc import Callable
+
+from elasticjob.api.job import ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.controller.reconcile.reconciler import Reconciler
+from elasticjob.controller.resources.common import owner_uid
+
+
+class Fleet:
+    def __init__(self, new_reconciler: Callable[[Json], Reconciler]) -> None:
+        self._new_reconciler = new_reconciler
+        self._bodies: dict[str, Json] = {}
+        self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
+        self._leading = False
+
+    def jobs(self) -> list[ElasticJob]:
+        """Those that this replica runs."""
+        return [reconciler.job for reconciler, _ in self._running.values() if reconciler.job]
+
+    def stuck(self) -> list[str]:
+        return [reconciler.name for reconciler, _ in self._running.values() if reconciler.stuck]
+
+    def job_event(self, body: Json, kind: str | None) -> None:
+        """A kind of None is from a listing, which kopf makes at the start and after it has missed events."""
+        uid = body["metadata"]["uid"]
+        reconciler, task = self._running.get(uid, (None, None))
+        if kind == "DELETED":
+            self._bodies.pop(uid, None)
+            if task:
+                task.cancel()
+            return
+        self._bodies[uid] = body
+        if reconciler:
+            reconciler.mirror.job_changed(body)
+        elif self._leading:
+            self._start(uid)
+
+    def child_event(self, plural: str, body: Json, kind: str | None) -> None:
+        # A reconciler that starts later lists its children itself.
+        reconciler, _ = self._running.get(owner_uid(body) or "", (None, None))
+        if reconciler:
+            reconciler.mirror.child_changed(plural, body, deleted=kind == "DELETED")
+            if kind is None:
+                reconciler.mirror.distrust()
+            elif kind == "DELETED":
+                reconciler.retry_creations()  # it may have freed some quota
+
+    async def lead(self) -> None:
+        """Until cancelled. Each term has new reconcilers, because another leader may have acted in between."""
+        self._leading = True
+        try:
+            for uid in self._bodies:
+                self._start(uid)
+            await asyncio.Future()
+        finally:
+            self._leading = False
+            tasks = [task for _, task in self._running.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _start(self, uid: str) -> None:
+        def forget(task: asyncio.Task[None]) -> None:
+            del self._running[uid]
+            if not task.cancelled():  # the job is gone, though no watch may have said so
+                self._bodies.pop(uid, None)
+
+        reconciler = self._new_reconciler(self._bodies[uid])
+        task = asyncio.create_task(reconciler.run())
+        task.add_done_callback(forget)
+        self._running[uid] = reconciler, task

@@ -1,0 +1,137 @@
+"""Keeps one job's view fresh by a watch, and writes its rounds."""
+
+import asyncio
+import random
+import ssl
+import time
+from collections.abc import Callable, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+
+from aiolimiter import AsyncLimiter
+
+from elasticjob.controller.rendezvous.connection import Connection
+from elasticjob.controller.rendezvous.managed.ledger import Ledger
+from elasticjob.controller.rendezvous.view import UNREACHABLE, Outage, UnreachableError, UnreadableError, View
+from elasticjob.protocol import etcd_gateway, records
+from elasticjob.protocol.records import Round
+
+_BYTES_PER_SECOND = 2**20  # a job that writes faster delays its own news, and no other job's
+_LEAST_COST = 2048  # in bytes: a message takes time however small it is
+_RETRY_SECONDS = 0.3
+_WITNESSES = 8
+_STEP_NEWS_SECONDS = 5
+
+
+class Feed:
+    def __init__(
+        self,
+        address: tuple[str, int],
+        server_name: str,
+        tls: ssl.SSLContext,
+        heartbeat_timeout: int,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._etcd = Connection(address, server_name, tls, etcd_gateway.MAX_MESSAGE)
+        self._timeout, self._on_change = heartbeat_timeout, on_change
+        self._ledger = Ledger(heartbeat_timeout)
+        self._allowance = AsyncLimiter(etcd_gateway.MAX_MESSAGE, etcd_gateway.MAX_MESSAGE / _BYTES_PER_SECOND)
+        self._viewed_revision = 0
+        self._steps_due_at = 0.0
+        self._outage: Outage | None = None
+        self._following = False
+        self._task = asyncio.create_task(self._run())
+
+    def view(self, pods_by_address: Mapping[str, str]) -> View | Outage | None:
+        """None until the first reading has succeeded or failed. Members give their pods' names themselves."""
+        self._viewed_revision = self._ledger.round_revision
+        return self._ledger.view(time.monotonic()) if self._following else self._outage
+
+    async def apply(self, order: Round) -> None:
+        """Only if nobody has written another round since the latest view, on which this one was decided."""
+        writes = [etcd_gateway.put(records.ROUND, records.encode(order))]
+        if order.stop is None:
+            writes.append(etcd_gateway.delete(records.OUTCOMES))
+        unchanged = etcd_gateway.unchanged_since(records.ROUND, self._viewed_revision)
+        await self._call("kv/txn", {"compare": [unchanged], "success": writes})
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        async with aclosing(self._etcd):
+            while True:
+                try:
+                    await self._follow()
+                except* (UnreachableError, UnreadableError) as errors:
+                    self._outage = Outage.of(errors.exceptions[0])
+                self._following = False
+                self._on_change()
+                await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == UNREACHABLE else 3)
+
+    async def _follow(self) -> None:
+        await self._check_health()
+        listing = await self._call("kv/range", etcd_gateway.select(records.PREFIX))
+        self._ledger.reset(etcd_gateway.listed(listing), time.monotonic())
+        self._following = True
+        self._on_change()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watch(listing))
+            tasks.create_task(self._ping())
+
+    async def _watch(self, listing: etcd_gateway.Message) -> None:
+        async with self._etcd.stream("POST", "/v3/watch", etcd_gateway.watch_after(records.PREFIX, listing)) as lines:
+            async for line in lines:
+                entries = etcd_gateway.changed(etcd_gateway.parse(line))
+                if gone := {e.key for e in entries if e.value is None and e.key.startswith(records.MEMBERS)}:
+                    await self._hear_witnesses(but=gone)
+                self._take(entries)
+                await self._pay(len(line) + _WITNESSES * _LEAST_COST * bool(gone))
+        raise UnreachableError("no answer (the watch ended)")
+
+    def _take(self, entries: list[etcd_gateway.Entry]) -> None:
+        """Each job that trains reports its step every second, which is no reason for a pass every second."""
+        before = self._ledger.progress
+        self._ledger.apply(entries, time.monotonic())
+        after, loop = self._ledger.progress, asyncio.get_running_loop()
+        only_the_step = before and after and before != after and replace(before, steps=after.steps) == after
+        if len(entries) > 1 or not only_the_step:
+            self._on_change()
+        elif loop.time() >= self._steps_due_at:
+            self._steps_due_at = loop.call_later(_STEP_NEWS_SECONDS, self._on_change).when()
+
+    async def _ping(self) -> None:
+        """A watch on a frozen etcd is as quiet as one on a healthy job, so something has to ask."""
+        while True:
+            await asyncio.sleep(1 if self._ledger.in_doubt else min(max(1, self._timeout / 3), 3))
+            await self._check_health()
+            self._ledger.answered(time.monotonic())
+            if self._ledger.in_doubt:
+                await self._hear_witnesses(but=set())
+                self._on_change()
+
+    async def _check_health(self) -> None:
+        if "NOSPACE" in str((await self._call("maintenance/status", {})).get("errors")):
+            raise UnreadableError("etcd is full")
+
+    async def _pay(self, size: int) -> None:
+        """For all that the job has written, whether it comes in a listing or by the watch."""
+        await self._allowance.acquire(min(max(size, _LEAST_COST), etcd_gateway.MAX_MESSAGE))
+
+    async def _hear_witnesses(self, but: set[str]) -> None:
+        """A lease has ended. Whether the others are about to shows if the fault is that member's."""
+        leases = self._ledger.live_leases(but)
+        asked = random.sample(leases, min(len(leases), _WITNESSES))
+        answers = await asyncio.gather(*(self._call("lease/timetolive", {"ID": str(lease)}) for lease in asked))
+        # The time to live is rounded down.
+        longest = max((int(answer.get("TTL", 0)) + 1 for answer in answers), default=self._timeout)
+        self._ledger.peers_silent_for = max(0, self._timeout - longest)
+
+    async def _call(self, path: str, body: etcd_gateway.Message) -> etcd_gateway.Message:
+        data = await self._etcd.fetch("POST", f"/v3/{path}", body)
+        if len(data) > _LEAST_COST:  # a listing; pings and orders never wait
+            await self._pay(len(data))
+        try:
+            return etcd_gateway.parse(data)
+        except etcd_gateway.EtcdError as error:
+            raise UnreachableError.from_cause(error) from error

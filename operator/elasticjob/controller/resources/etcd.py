@@ -1,0 +1,116 @@
+"""A job's etcd: one small pod with soft state only, its Service and its certificates."""
+
+import copy
+from collections.abc import Mapping, Sequence
+
+from elasticjob.api.job import GROUP, RENDEZVOUS, ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.controller.resources import certificates, common
+from elasticjob.controller.settings import Etcd
+
+PORT = 2379
+_SERVICE_PORT = {"name": "tls-etcd", "port": PORT}
+
+
+def name(job: ElasticJob) -> str:
+    """Of the Service, its EndpointSlice and the Secret."""
+    return job.child_name("etcd")
+
+
+def host(job: ElasticJob) -> str:
+    return f"{name(job)}.{job.metadata.namespace}.svc"
+
+
+def secret(job: ElasticJob, files: Mapping[str, str]) -> Json:
+    """Not immutable, or kubelets would stop watching it, and would go on mounting one that has been replaced."""
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": common.metadata(job, name(job), RENDEZVOUS),
+        "stringData": dict(files),
+    }
+
+
+def certificate_volume(job: ElasticJob, volume: str, files: Sequence[str]) -> Json:
+    return {
+        "name": volume,
+        "secret": {"secretName": name(job), "items": [{"key": f, "path": f} for f in files]},
+    }
+
+
+def service(job: ElasticJob) -> Json:
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": common.metadata(job, name(job), RENDEZVOUS),
+        "spec": {"ports": [_SERVICE_PORT]},
+    }
+
+
+def endpoint_slice(job: ElasticJob, address: str) -> Json:
+    """Not left to a selector: Kubernetes' own controller can stay stuck on a Service after an API server restart."""
+    metadata = common.metadata(job, name(job), RENDEZVOUS)
+    metadata["labels"] |= {"kubernetes.io/service-name": name(job), "endpointslice.kubernetes.io/managed-by": GROUP}
+    return {
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": metadata,
+        "addressType": "IPv6" if ":" in address else "IPv4",
+        "endpoints": [{"addresses": [address], "conditions": {"ready": True}}],
+        "ports": [_SERVICE_PORT],
+    }
+
+
+def command(url: str, listen: str, tls: str, data: str) -> list[str]:
+    return [
+        "etcd",
+        "--enable-v2",
+        f"--data-dir={data}",
+        f"--listen-client-urls={listen}",
+        f"--advertise-client-urls={url}",
+        "--client-cert-auth",
+        f"--trusted-ca-file={tls}/ca.crt",
+        f"--cert-file={tls}/server.crt",
+        f"--key-file={tls}/server.key",
+        "--unsafe-no-fsync",  # the data dies with the pod anyway, and a busy disk must not delay heartbeats
+        "--snapshot-count=1000",  # the default keeps 100,000 old states in memory
+        "--auto-compaction-mode=periodic",
+        "--auto-compaction-retention=1m",
+        f"--quota-backend-bytes={128 * 2**20}",  # only a job that abuses its etcd gets there, and it gets a new one
+        "--max-wals=2",
+        "--max-snapshots=2",
+        "--log-level=warn",
+    ]
+
+
+def pod(job: ElasticJob, pod_name: str, settings: Etcd) -> Json:
+    metadata = common.metadata(job, pod_name, RENDEZVOUS)
+    metadata["labels"][common.ISTIO_INJECTION] = "false"
+    spec = copy.deepcopy(settings.pod_spec) | {
+        "restartPolicy": "Never",  # an etcd that came back empty must be seen as another one
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # a Service named etcd would set ETCD_* variables
+        "terminationGracePeriodSeconds": 1,
+        "containers": [
+            {
+                "name": "etcd",
+                "image": settings.image,
+                "imagePullPolicy": settings.image_pull_policy,
+                "command": command(f"https://{host(job)}:{PORT}", f"https://0.0.0.0:{PORT}", "/tls", "/data/etcd"),
+                "ports": [{"containerPort": PORT}],
+                "resources": settings.resources,
+                "securityContext": common.RESTRICTED_CONTAINER,
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+                "volumeMounts": [
+                    {"name": "data", "mountPath": "/data"},
+                    {"name": "tls", "mountPath": "/tls", "readOnly": True},
+                ],
+            }
+        ],
+        "volumes": [
+            {"name": "data", "emptyDir": {}},
+            certificate_volume(job, "tls", certificates.SERVER_FILES),
+        ],
+    }
+    common.steer_away_from(job.status.avoided_nodes, spec)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

@@ -1,0 +1,66 @@
+"""What a worker pod needs to run the agent."""
+
+from elasticjob.api import command
+from elasticjob.api.job import ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.controller.resources import common, etcd
+from elasticjob.controller.settings import Agent
+
+_HOME = "/elasticjob"
+_VOLUME = "elasticjob-agent"
+# A pod asks for the larger of its init containers' and its containers' resources, so this costs nothing
+# unless the trainer asks for none. With requests equal to limits it suits any quota, and keeps a Guaranteed pod so.
+_RESOURCES = {"cpu": "250m", "memory": "64Mi"}
+
+
+def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agent) -> None:
+    trainer = pod_spec["containers"][0]
+    trainer["command"] = [f"{_HOME}/launch", *command.under_torchrun(job.spec)]
+    trainer.pop("args", None)
+    common.set_env(trainer, _required_env(job, service_address), _default_env(job))
+    pod_spec.setdefault("terminationGracePeriodSeconds", job.spec.grace_seconds)
+
+    common.mount(pod_spec, {"name": _VOLUME, "emptyDir": {}}, _HOME)
+    installer = {
+        "name": "elasticjob-agent",
+        "image": job.status.agent_image,
+        "imagePullPolicy": agent.image_pull_policy,
+        "command": ["python", "-m", "elasticjob.agent.install", _HOME],
+        "resources": {"requests": _RESOURCES, "limits": _RESOURCES} if trainer.get("resources") else {},
+        "securityContext": common.RESTRICTED_CONTAINER,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [{"name": _VOLUME, "mountPath": _HOME}],
+    }
+    pod_spec.setdefault("initContainers", []).append(installer)
+    for secret in agent.image_pull_secrets:
+        if secret not in pod_spec.setdefault("imagePullSecrets", []):
+            pod_spec["imagePullSecrets"].append(secret)
+
+
+def _required_env(job: ElasticJob, service_address: str) -> list[Json]:
+    spec = job.spec
+    values = {
+        "ELASTICJOB_ETCD": f"{etcd.host(job)}:{etcd.PORT}",
+        "ELASTICJOB_ETCD_ADDRESS": service_address,
+        "ELASTICJOB_TLS": common.TLS_PATH,
+        "ELASTICJOB_RUN_ID": job.child_name("run"),
+        "ELASTICJOB_HEARTBEAT_TIMEOUT": spec.heartbeat_timeout_seconds,
+        "ELASTICJOB_PROCS_PER_NODE": spec.procs_per_node,
+        "ELASTICJOB_WARM_START": "false" if spec.warm_start is False else None,
+        # A torchrun that slips past the agent then fails, and does not train by itself.
+        "PET_RDZV_BACKEND": "elasticjob",
+        "PET_RDZV_ENDPOINT": f"{etcd.host(job)}:{etcd.PORT}",
+    }
+    return [
+        *common.variables(values),
+        common.variable_from_pod("ELASTICJOB_POD_NAME", "metadata.name"),
+        common.variable_from_pod("ELASTICJOB_POD_IP", "status.podIP"),
+    ]
+
+
+def _default_env(job: ElasticJob) -> list[Json]:
+    spec = job.spec
+    # The agent never reads PET_NNODES, but commands that were written for other operators pass it on.
+    return common.variables(
+        {"PET_NNODES": f"{spec.min_nodes}:{spec.max_nodes}", "PET_NPROC_PER_NODE": command.default_procs_per_node(spec)}
+    )

@@ -1,0 +1,17 @@
+"""A job's NetworkPolicy. It lasts as long as the job, because pods that are on their way out still checkpoint."""
+
+from elasticjob.api.job import JOB_NAME_LABEL, RENDEZVOUS, ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.controller.resources import common, etcd
+
+
+def policy(job: ElasticJob, operator_peer: Json) -> Json:
+    """Only what comes in is limited. Where a job fetches its data from is not known here."""
+    own_pods = {"podSelector": {"matchLabels": {JOB_NAME_LABEL: job.metadata.name}}}
+    ingress = [{"from": [own_pods]}, {"from": [operator_peer], "ports": [{"port": etcd.PORT, "protocol": "TCP"}]}]
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": common.metadata(job, job.child_name("pods"), RENDEZVOUS),
+        "spec": own_pods | {"policyTypes": ["Ingress"], "ingress": ingress},
+    }

@@ -1,0 +1,57 @@
+"""One failure budget for the whole job, with back-off."""
+
+from elasticjob.api.status import Failure
+from elasticjob.controller.rules.job import lifecycle, rounds
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import Verdict
+
+
+def backoff_seconds(failures: int) -> int:
+    """The first retry is immediate. Then 5, 10, 20 seconds and so on, up to five minutes."""
+    return 0 if failures <= 1 else min(5 << (failures - 2), 300)
+
+
+def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int = 1, fatal: bool = False) -> None:
+    status, limit = plan.status, plan.spec.failure_policy.backoff_limit
+    refill(plan)
+    if ends_round:
+        rounds.end(plan, Verdict.WORKER_FAILED)
+    for worker in status.workers:
+        if ends_round or worker.rank is None:
+            worker.excused = True  # one cause tends to bring down several pods
+    status.failures += max(1, min(times, limit + 1 - status.failures))
+    # `refill` adds the whole of the open round, of which only the rest will count.
+    current = status.open_round
+    status.healthy_seconds = -round((plan.now - current.start_time).total_seconds()) if current else 0
+    status.last_failure = failure.model_copy(update={"time": plan.now})
+    plan.warn("WorkerFailed", f"Failure {status.failures} (backoffLimit is {limit}): {summary(failure)}")
+    if fatal:
+        lifecycle.fail(plan, "FailurePolicyRule", f"A FailJob rule matches the failure in {summary(failure)}")
+    elif status.failures > limit:
+        spent = f"{rounds.count(status.failures, 'failure')} exceeded backoffLimit ({limit})"
+        lifecycle.fail(plan, "BackoffLimitExceeded", f"{spent}. The last: {summary(failure)}")
+    elif delay := backoff_seconds(status.failures):
+        status.retry_time = plan.after(delay)
+
+
+def refill(plan: Plan) -> None:
+    status, needed = plan.status, plan.spec.failure_policy.reset_after_seconds
+    current = status.open_round
+    if status.failures and current and plan.elapsed_since(current.start_time, needed - status.healthy_seconds):
+        status.failures = 0
+        plan.note("FailuresReset", f"The job trained for {needed} s without a failure.")
+
+
+def backing_off(plan: Plan) -> bool:
+    if plan.status.retry_time and plan.elapsed_since(plan.status.retry_time):
+        plan.status.retry_time = None
+    return plan.status.retry_time is not None
+
+
+def summary(failure: Failure) -> str:
+    """One line: who failed, and the first line of why."""
+    why = failure.message.partition("\n")[0]
+    if not failure.pod_name:
+        return why
+    where = f" on {failure.node_name}" if failure.node_name else ""
+    return f"pod {failure.pod_name}{where}: {why}"

@@ -1,0 +1,84 @@
+"""What a decision can ask for. Carrying out an action twice does no harm."""
+
+from dataclasses import dataclass
+
+from elasticjob.api.status import Status
+from elasticjob.controller.rendezvous.torchrun.state import Edit
+from elasticjob.controller.rules.job.snapshot import Pod
+from elasticjob.protocol.records import Round
+
+
+@dataclass(frozen=True)
+class CreateRendezvous:
+    """Create the etcd pod, with whatever it needs."""
+
+
+@dataclass(frozen=True)
+class CreateService:
+    pass
+
+
+@dataclass(frozen=True)
+class RouteService:
+    address: str  # of etcd's pod
+
+
+@dataclass(frozen=True)
+class RemoveRendezvous:
+    """Delete etcd's Service, EndpointSlice and Secret."""
+
+
+@dataclass(frozen=True)
+class CreateWorkers:
+    names: tuple[str, ...]
+    etcd_address: str
+
+
+@dataclass(frozen=True)
+class DeletePod:
+    pod: Pod
+    at_once: bool = False  # it has nothing to save, or can't save it
+
+
+@dataclass(frozen=True)
+class HaltPod:
+    """Stop a pod's containers, but keep the pod and so its log."""
+
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class DeleteJob:
+    pass
+
+
+Action = (
+    CreateRendezvous
+    | CreateService
+    | RouteService
+    | RemoveRendezvous
+    | CreateWorkers
+    | DeletePod
+    | HaltPod
+    | DeleteJob
+    | Edit
+    | Round
+)
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The status is written first. Events and actions follow only if that write wins."""
+
+    status: Status
+    actions: tuple[Action, ...] = ()
+    events: tuple[Event, ...] = ()
+    wake_in: float | None = None
+    logs_wanted: tuple[str, ...] = ()  # if any: fetch these pods' logs, and decide again instead

@@ -1,0 +1,79 @@
+"""How a job starts, pauses, ends and is cleared away."""
+
+from elasticjob.api import command, goodput
+from elasticjob.api.status import Status, TimeSpent, WorkerState
+from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job.decision import DeleteJob
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import Verdict
+
+
+def start(plan: Plan) -> None:
+    if plan.status.start_time is None:
+        plan.status.start_time = plan.now.replace(microsecond=0)
+    if plan.spec.managed and plan.status.agent_image is None:
+        plan.status.agent_image = plan.snapshot.agent_image
+    was_suspended = (suspended := plan.status.condition("Suspended")) and suspended.status == "True"
+    plan.set_condition("Suspended", False, "Active", "The job is not suspended.")
+    if was_suspended:
+        plan.note("Resumed", "The job was resumed.")
+
+
+def suspend(plan: Plan) -> None:
+    rounds.end(plan, Verdict.SUSPENDED)
+    if waited := goodput.gap(plan.status, plan.now):  # no round will follow that could record it
+        spent = plan.status.earlier_rounds = plan.status.earlier_rounds or TimeSpent()
+        spent.active_seconds += waited
+        spent.stall_seconds += waited
+    plan.status.workers = []
+    _stop_waiting(plan.status)
+    if plan.set_condition("Suspended", True, "Suspended", "The job is suspended; clear spec.suspend to resume."):
+        plan.note("Suspended", "The job was suspended.")
+
+
+def succeed(plan: Plan) -> None:
+    message = f"Every node of round {plan.status.round} finished."
+    _finish(plan, Verdict.SUCCEEDED, "Completed", message)
+    plan.note("Succeeded", message)
+
+
+def refuse_other_launchers(plan: Plan) -> None:
+    if not plan.status.workers and (launcher := command.other_launcher(plan.spec)):
+        advice = "Use `torchrun train.py ARGS` as the command; the script needs no change."
+        fail(plan, "UnsupportedLauncher", f"{launcher} would start a separate training in each pod. {advice}")
+
+
+def enforce_deadline(plan: Plan) -> None:
+    limit = plan.spec.active_deadline_seconds
+    active = plan.status.condition("Suspended")
+    if limit and active and plan.elapsed_since(active.last_transition_time, limit):
+        fail(plan, "DeadlineExceeded", f"The job was active for longer than activeDeadlineSeconds ({limit}).")
+
+
+def fail(plan: Plan, reason: str, message: str) -> None:
+    if not plan.finished:
+        _finish(plan, Verdict.FAILED, reason, message)
+        plan.warn(reason, message)
+
+
+def expire(plan: Plan) -> None:
+    ttl, ended = plan.spec.ttl_seconds_after_finished, plan.status.completion_time
+    if ttl is not None and ended and plan.elapsed_since(ended, ttl):
+        plan.actions.append(DeleteJob())
+
+
+def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
+    rounds.end(plan, verdict)
+    plan.set_condition(verdict.value, True, reason, message)
+    status = plan.status
+    status.completion_time = plan.now.replace(microsecond=0)
+    _stop_waiting(status)
+    # The pods that stay on the roster are kept for their logs.
+    if verdict is Verdict.SUCCEEDED:
+        status.workers = status.ranked_workers
+    else:
+        status.workers = [w for w in status.workers if w.joined or w.state is WorkerState.STARTING]
+
+
+def _stop_waiting(status: Status) -> None:
+    status.rendezvous = status.retry_time = status.short_since = status.nodes_freed = None

@@ -1,0 +1,96 @@
+"""A decision in the making."""
+
+from datetime import datetime, timedelta
+
+from elasticjob.api.status import Condition, Worker
+from elasticjob.controller.rendezvous.view import Outage, View
+from elasticjob.controller.rules.job.decision import Action, Decision, Event
+from elasticjob.controller.rules.job.snapshot import Pod, Snapshot
+from elasticjob.protocol.records import Stop
+
+MAX_AVOIDED_NODES = 16
+_MAX_MESSAGE = 1000
+
+
+class Plan:
+    def __init__(self, snapshot: Snapshot, now: datetime) -> None:
+        self.snapshot = snapshot
+        self.now = now
+        self.spec = snapshot.job.spec
+        # Workers are flat, and a deep copy of a thousand would take most of a pass.
+        self.status = snapshot.job.status.model_copy(update={"workers": []}).model_copy(deep=True)
+        self.status.workers = [worker.model_copy() for worker in snapshot.job.status.workers]
+        self.view = snapshot.rendezvous if isinstance(snapshot.rendezvous, View) else None
+        self.outage = snapshot.rendezvous if isinstance(snapshot.rendezvous, Outage) else None
+
+        self.actions: list[Action] = []
+        self.events: list[Event] = []
+        self.logs_wanted: tuple[str, ...] = ()
+        self.unresponsive: set[str] = set()  # pods that would not use a grace period
+        self.interruption: str | None = None  # why the open round has stopped, ahead of its verdict
+        self.stop: Stop | None = None  # Managed: how to stop the open round, ahead of its verdict
+        self._wake_in: float | None = None
+
+    def decision(self) -> Decision:
+        return Decision(self.status, tuple(self.actions), tuple(self.events), self._wake_in, self.logs_wanted)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.completion_time is not None
+
+    @property
+    def etcd_pod(self) -> Pod | None:
+        return self.snapshot.pods.get(self.status.rendezvous.pod_name) if self.status.rendezvous else None
+
+    def pod(self, worker: Worker) -> Pod | None:
+        return self.snapshot.pods.get(worker.name)
+
+    def workers_with_pods(self) -> list[tuple[Worker, Pod]]:
+        return [(worker, pod) for worker in self.status.workers if (pod := self.pod(worker))]
+
+    def drop(self, worker: Worker) -> None:
+        self.status.workers = [other for other in self.status.workers if other is not worker]
+
+    def avoid(self, node: str | None) -> None:
+        if node and node not in self.status.avoided_nodes:
+            self.status.avoided_nodes = [*self.status.avoided_nodes, node][-MAX_AVOIDED_NODES:]
+
+    def elapsed(self, age: float, limit: float) -> bool:
+        """Whether `age` has reached `limit`. If not, the job is looked at again when it will have."""
+        if age < limit:
+            self._wake_in = min(limit - age, self._wake_in or float("inf"))
+        return age >= limit
+
+    def elapsed_since(self, start: datetime, limit: float = 0) -> bool:
+        return self.elapsed((self.now - start).total_seconds(), limit)
+
+    def after(self, seconds: float) -> datetime:
+        return self.now + timedelta(seconds=seconds)
+
+    def note(self, reason: str, message: str) -> None:
+        self.events.append(Event(reason, _clip(message)))
+
+    def warn(self, reason: str, message: str) -> None:
+        self.events.append(Event(reason, _clip(message), warning=True))
+
+    def set_condition(self, kind: str, holds: bool, reason: str, message: str) -> bool:
+        """Set a condition, and say whether its status or its reason changed."""
+        new = Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=reason,
+            message=_clip(message),
+            last_transition_time=self.now.replace(microsecond=0),
+        )
+        old = self.status.condition(kind)
+        if old is None:
+            self.status.conditions.append(new)
+            return True
+        if old.status == new.status:
+            new.last_transition_time = old.last_transition_time
+        self.status.conditions[self.status.conditions.index(old)] = new
+        return (old.status, old.reason) != (new.status, new.reason)
+
+
+def _clip(message: str) -> str:
+    return message if len(message) <= _MAX_MESSAGE else message[: _MAX_MESSAGE - 3] + "..."

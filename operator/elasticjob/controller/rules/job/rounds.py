@@ -1,0 +1,77 @@
+"""The record of rounds. Each round begins once and gets one verdict, so nothing is counted twice."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from elasticjob.api import goodput
+from elasticjob.api.status import Round, WorkerState
+from elasticjob.controller.rules.job.plan import Plan
+
+HISTORY_LENGTH = 20
+
+
+class Verdict(StrEnum):
+    NODE_JOINED = "NodeJoined"
+    SCALED_DOWN = "ScaledDown"
+    RESIZED = "Resized"
+    POD_LOST = "PodLost"
+    NODE_EVICTED = "NodeEvicted"
+    WORKER_FAILED = "WorkerFailed"
+    FAILURE_IGNORED = "FailureIgnored"
+    RENDEZVOUS_LOST = "RendezvousLost"
+    SPEC_CHANGED = "SpecChanged"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+def begin(plan: Plan, pods: Sequence[str], at_least: int = 0) -> None:
+    """Record a new round of these pods, given in rank order."""
+    status = plan.status
+    cause = (status.history[-1].verdict if status.history else None) or "Started"
+    ranks = {pod: rank for rank, pod in enumerate(pods)}
+    for worker in status.workers:
+        worker.rank, worker.excused = ranks.get(worker.name), None
+        if worker.rank is not None:
+            worker.state = WorkerState.JOINED
+    status.round = max(status.round + 1, at_least)
+    gap = round(goodput.gap(status, plan.now), 3)
+    status.history.append(Round(round=status.round, nodes=len(pods), cause=cause, start_time=plan.now, gap_seconds=gap))
+    if len(status.history) > HISTORY_LENGTH:
+        status.earlier_rounds = goodput.add_up(status.earlier_rounds, [status.history.pop(0)], plan.spec, plan.now)
+    plan.note("RoundStarted", f"Round {status.round} started with {count(len(pods), 'node')} ({cause}).")
+
+
+def end(plan: Plan, verdict: Verdict) -> None:
+    """Give the open round its verdict. The first one stands."""
+    if current := plan.status.open_round:
+        current.verdict, current.end_time = verdict.value, plan.now
+        plan.status.healthy_seconds += round((plan.now - current.start_time).total_seconds())
+
+
+def reopen(plan: Plan) -> None:
+    """Takes back the latest verdict, so that a graver one can be given at once."""
+    latest = plan.status.history[-1]
+    plan.status.healthy_seconds -= round(((latest.end_time or latest.start_time) - latest.start_time).total_seconds())
+    latest.verdict = latest.end_time = None
+
+
+def end_by_loss(plan: Plan, verdict: Verdict) -> None:
+    """A member is gone, which excuses whatever its peers then die of."""
+    end(plan, verdict)
+    for worker in plan.status.ranked_workers:
+        worker.excused = True
+
+
+def is_whole(plan: Plan) -> bool:
+    """Whether every member of the latest round is still one of the job's workers."""
+    history = plan.status.history
+    return bool(history) and len(plan.status.ranked_workers) == history[-1].nodes
+
+
+def all_finished(plan: Plan) -> bool:
+    return is_whole(plan) and all(worker.state is WorkerState.FINISHED for worker in plan.status.ranked_workers)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

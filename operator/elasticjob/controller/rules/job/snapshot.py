@@ -1,0 +1,63 @@
+"""Everything that one decision may depend on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from elasticjob.api.job import WORKER, ElasticJob
+from elasticjob.controller.rendezvous.view import Outage, View
+
+
+class Phase(Enum):
+    """How far a pod's first container has come."""
+
+    UNSCHEDULED = auto()
+    BOUND = auto()  # to a node whose kubelet has not answered yet
+    CREATING = auto()
+    RUNNING = auto()
+    ENDED = auto()
+
+
+@dataclass(frozen=True)
+class Problem:
+    reason: str
+    message: str
+    needs_a_person: bool = True  # false if waiting may cure it
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+    reason: str = ""
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    uid: str = ""
+    role: str = WORKER
+    phase: Phase = Phase.RUNNING
+    node: str | None = None
+    address: str | None = None
+    age: float = 0.0  # seconds since this operator first saw it
+    phase_age: float = 0.0  # and since it first saw it in this phase
+    exit: Exit | None = None
+    problem: Problem | None = None  # why it has not started
+    disruption: str | None = None  # why the cluster, not the job, is ending it
+    active: bool = True  # some container may still run, if only a sidecar
+    deleting: bool = False
+    overdue: bool = False  # still there after its grace period, so its node is probably gone
+    halted: bool = False
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    job: ElasticJob
+    pods: Mapping[str, Pod] = field(default_factory=dict)
+    service_address: str | None = None  # of etcd's Service, if that exists
+    agent_image: str = ""  # the operator's current one
+    rendezvous: View | Outage | None = None  # None until etcd has been tried
+    refusal: Problem | None = None  # the API server's answer to the last child that it would not create
+    routed_to: str | None = None  # where this operator last made etcd's Service lead
+    logs: Mapping[str, str] | None = None  # by pod; only fetched when a decision asks for them

@@ -1,0 +1,70 @@
+"""The `round` record that a Managed job's status calls for. Status leads, so etcd may lose it at any time."""
+
+from elasticjob.controller.rendezvous.view import View
+from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.protocol.records import Round, Stop
+
+# After these the group is still whole, so it can checkpoint together.
+_PLANNED = {
+    Verdict.NODE_JOINED,
+    Verdict.SCALED_DOWN,
+    Verdict.RESIZED,
+    Verdict.POD_LOST,
+    Verdict.SPEC_CHANGED,
+    Verdict.SUSPENDED,
+    Verdict.FAILED,
+}
+
+
+def give(plan: Plan) -> None:
+    view, number = plan.view, plan.status.round
+    if view is None or number == 0:
+        return
+    written = view.orders.round if view.orders.round and view.orders.round.number == number else None
+    already = written.stop if written else None
+    stop = _stop(plan, view)
+    # A stop is never taken back, and only a drain is hardened.
+    if stop and stop != already and (already in (None, "drain") or stop == "exit"):
+        plan.actions.append(Round(number, stop, plan.spec.grace_seconds))
+    elif stop is None and written is None and (start := _start(plan, view)):
+        plan.actions.append(start)
+
+
+def _stop(plan: Plan, view: View) -> Stop | None:
+    if rounds.all_finished(plan):
+        return "exit"
+    verdict = plan.status.history[-1].verdict
+    if verdict is None:
+        return plan.stop
+    return "drain" if verdict in _PLANNED and not _has_lost_a_member(plan, view) else "abort"
+
+
+def _has_lost_a_member(plan: Plan, view: View) -> bool:
+    """Then a collective checkpoint would only hang until the grace period ran out."""
+    orders, pods = view.orders, plan.snapshot.pods
+    dead = {pod: r for pod, r in orders.registrations.items() if pod in pods and pods[pod].phase is Phase.ENDED}
+    dead |= {pod: r for pod, r in orders.expired.items() if view.silence(pod) >= plan.spec.heartbeat_timeout_seconds}
+    return any(report.running and report.round == plan.status.round for report in dead.values())
+
+
+def _start(plan: Plan, view: View) -> Round | None:
+    """None if a member has yet to register in this etcd, or if all have the round already."""
+    status, registrations = plan.status, view.orders.registrations
+    members = {w.name: registrations[w.name] for w in status.ranked_workers if w.name in registrations}
+    if len(members) < status.history[-1].nodes or all(report.round >= status.round for report in members.values()):
+        return None
+    first = next(iter(members.values()))
+    return Round(
+        number=status.round,
+        grace=plan.spec.grace_seconds,
+        members=tuple((pod, report.procs, report.role) for pod, report in members.items()),
+        host=first.host,
+        port=first.port,
+        cause=status.history[-1].cause,
+        restarts=status.failures,
+        max_restarts=plan.spec.failure_policy.backoff_limit,
+        steps=status.progress.step if status.progress else 0,
+    )

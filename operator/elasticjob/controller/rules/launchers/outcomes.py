@@ -1,0 +1,160 @@
+"""What Managed agents report, and the verdict that follows from it."""
+
+from elasticjob.api import command
+from elasticjob.api.status import Failure, Progress, WorkerState
+from elasticjob.controller.rendezvous.view import Orders
+from elasticjob.controller.rules.failures import budget, causes, policy
+from elasticjob.controller.rules.job import lifecycle, rounds
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.pods import departures, roster
+from elasticjob.protocol.records import Outcome
+
+PROGRESS_SECONDS = 10
+_CULPRIT_PATIENCE = 5  # peers often die of a broken connection before the process that broke it has exited
+_EXIT_PATIENCE = 10
+_RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED)
+
+
+def follow(plan: Plan) -> None:
+    if plan.view is None:
+        return
+    orders, status = plan.view.orders, plan.status
+    outcomes = _of_latest_round(plan, orders)
+    for worker in status.workers:
+        registration = orders.registrations.get(worker.name) or orders.expired.get(worker.name)
+        outcome, pod = orders.outcomes.get(worker.name), plan.pod(worker)
+        if worker.name in outcomes and outcomes[worker.name].result == "succeeded":
+            worker.state = WorkerState.FINISHED
+        elif (registration and registration.leaving) or (outcome and outcome.result == "left"):
+            departures.lose(plan, worker, (pod and pod.disruption) or "its container was told to stop")
+    if not status.open_round and not rounds.all_finished(plan):
+        for worker in status.workers:
+            if worker.state is WorkerState.FINISHED:
+                worker.state = WorkerState.JOINED  # the round came to nothing, so it is needed again
+
+
+def succeed_when_all_exit(plan: Plan) -> None:
+    """The training is done, and the agents are told to exit. A shell around one may have more to do."""
+    if not rounds.all_finished(plan):
+        return
+    nothing_follows = command.ends_with_torchrun(plan.spec)
+    order = plan.view.orders.round if plan.view else None
+    told_for = plan.view.orders.still_for if plan.view and order and order.stop == "exit" else 0
+    waiting = False
+    for worker in plan.status.ranked_workers:
+        pod = plan.pod(worker)
+        if pod is None or pod.disruption:
+            if worker.rank == 0 and not nothing_follows:
+                departures.lose(plan, worker, "it was lost before its command had ended")
+                plan.status.workers = []
+                return
+        elif pod.exit is None:
+            waiting |= not (nothing_follows and plan.elapsed(told_for, _EXIT_PATIENCE))
+        elif pod.exit.code and not nothing_follows:
+            policy.judge(plan, causes.of_container(worker, pod.exit))
+            if not plan.finished:
+                plan.status.workers = []  # their agents have exited
+            return
+    if not waiting:
+        record_progress(plan, at_once=True)
+        lifecycle.succeed(plan)
+
+
+def judge_round(plan: Plan) -> None:
+    """Losses have had their say already: a member that was lost has ended the round, and excused the rest."""
+    status = plan.status
+    if plan.view is None or rounds.all_finished(plan):
+        return
+    orders = plan.view.orders
+    if status.open_round is None:
+        _judge_failure_in_resize(plan, orders)
+        return
+    at_work = {worker.name: worker for worker in status.ranked_workers if worker.state is not WorkerState.FINISHED}
+    done = {name for name in at_work if _is_done(orders, name, status.round)}
+    told_to_stop = orders.round and orders.round.number == status.round and orders.round.stop
+    if not done and not told_to_stop:
+        _look_for_hang(plan, orders)
+        return
+
+    outcomes = _of_latest_round(plan, orders)
+    failed = [name for name, outcome in outcomes.items() if outcome.result == "failed"]
+    culprits = [name for name in failed if not _is_collateral(outcomes[name])]
+    if done != at_work.keys():
+        plan.interruption = "The round is ending, and some nodes have yet to report."
+        if culprits or not failed or plan.elapsed(orders.reported_for, _CULPRIT_PATIENCE):
+            plan.stop = "abort"
+    elif any(outcome.result == "hung" for outcome in outcomes.values()):
+        limit = plan.spec.failure_policy.progress_timeout_seconds
+        why = f"No optimizer step for progressTimeoutSeconds ({limit}). Every worker's stack is in its pod's log."
+        budget.charge(plan, Failure(message=why))
+    elif failed:
+        first = (culprits or failed)[0]
+        policy.judge(plan, causes.of_outcome(at_work[first], outcomes[first]), alone=len(culprits) == 1)
+    else:
+        rounds.end(plan, Verdict.POD_LOST)
+
+
+def _judge_failure_in_resize(plan: Plan, orders: Orders) -> None:
+    """A step goes on while a resize waits for it, and may fail by itself. That outranks the resize."""
+    status = plan.status
+    if not status.history or status.history[-1].verdict not in _RESIZES:
+        return
+    outcomes = _of_latest_round(plan, orders)
+    for worker in status.ranked_workers:
+        outcome = outcomes.get(worker.name)
+        # A death by signal says too little: NCCL aborts a process whose peer was stopped a moment before it.
+        if outcome and 0 < (outcome.exit_code or 0) < 128 and not _is_collateral(outcome):
+            rounds.reopen(plan)
+            policy.judge(plan, causes.of_outcome(worker, outcome))
+            return
+
+
+def record_progress(plan: Plan, at_once: bool = False) -> None:
+    reported, recorded = plan.view and plan.view.orders.progress, plan.status.progress
+    if not reported:
+        return
+    if reported.in_place and reported.round == plan.status.round and plan.status.history:
+        latest = plan.status.history[-1]
+        if latest.steps_lost is None:
+            at_once, latest.steps_lost = True, reported.lost  # it may have gone back to a checkpoint
+        if latest.stall_seconds is None and reported.stall_ms is not None:
+            latest.stall_seconds = reported.stall_ms / 1000
+        if recorded and (reported.steps, reported.total) == (recorded.step, recorded.total):
+            return
+    elif reported.in_place or reported.steps <= (recorded.step if recorded else 0):
+        return
+    at_once |= plan.status.open_round is None
+    if recorded is None or at_once or plan.elapsed_since(recorded.time, PROGRESS_SECONDS):
+        pace = _pace(plan, recorded, reported.steps) if recorded else None
+        plan.status.progress = Progress(step=reported.steps, total=reported.total, time=plan.now, steps_per_second=pace)
+
+
+def _pace(plan: Plan, recorded: Progress, step: int) -> float | None:
+    """Measured only within a round, and smoothed, because a report may be a second old."""
+    current, seconds = plan.status.open_round, (plan.now - recorded.time).total_seconds()
+    if current is None or recorded.time < current.start_time or seconds < PROGRESS_SECONDS or step <= recorded.step:
+        return recorded.steps_per_second
+    latest = (step - recorded.step) / seconds
+    return float(f"{(latest + (recorded.steps_per_second or latest)) / 2:.3g}")
+
+
+def _is_collateral(outcome: Outcome) -> bool:
+    return outcome.collateral or causes.is_collateral(outcome.traceback)
+
+
+def _of_latest_round(plan: Plan, orders: Orders) -> dict[str, Outcome]:
+    """Those of its members, in the order of their arrival."""
+    ranked = {worker.name for worker in plan.status.ranked_workers}
+    return {pod: o for pod, o in orders.outcomes.items() if pod in ranked and o.round == plan.status.round}
+
+
+def _is_done(orders: Orders, pod: str, number: int) -> bool:
+    report = orders.registrations.get(pod)
+    return report is not None and (report.round > number or (report.round == number and not report.running))
+
+
+def _look_for_hang(plan: Plan, orders: Orders) -> None:
+    limit = plan.spec.failure_policy.progress_timeout_seconds
+    if limit and not roster.is_ending(plan) and plan.elapsed(orders.still_for, limit):
+        plan.stop = "dump"

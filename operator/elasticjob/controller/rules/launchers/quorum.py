@@ -1,0 +1,70 @@
+"""When a Managed round begins, who is in it, and when it makes way for one of another size."""
+
+from elasticjob.api.status import Worker
+from elasticjob.controller.rendezvous.view import View
+from elasticjob.controller.rules.failures import budget
+from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.controller.rules.pods import roster
+
+BATCH_SECONDS = 10  # the longest that a warm newcomer waits for others that are on their way
+
+
+def end_round_to_resize(plan: Plan) -> None:
+    view, current = plan.view, plan.status.open_round
+    if view is None or current is None or plan.interruption or plan.stop or roster.is_ending(plan):
+        return
+    spares = [w for w in plan.status.workers if w.rank is None and w.name in view.orders.registrations]
+    if plan.spec.size_with(current.nodes) != current.nodes:
+        rounds.end(plan, Verdict.RESIZED)
+    elif (
+        plan.spec.size_with(current.nodes + len(spares)) > current.nodes
+        and plan.elapsed_since(current.start_time, plan.spec.scale_up_delay_seconds or 0)
+        and _batch_is_complete(plan, view, spares)
+    ):
+        rounds.end(plan, Verdict.NODE_JOINED)
+
+
+def form_round(plan: Plan) -> None:
+    view, status = plan.view, plan.status
+    if view is None or status.open_round or rounds.all_finished(plan) or not _all_are_idle(plan, view):
+        return
+    failed = status.history and status.history[-1].verdict in (Verdict.WORKER_FAILED, Verdict.FAILURE_IGNORED)
+    if failed and budget.backing_off(plan):
+        return
+    survivors = status.ranked_workers
+    newcomers = [worker for worker in status.workers if worker.joined and worker.rank is None]
+    size = plan.spec.size_with(len(survivors) + len(newcomers))
+    # Survivors are losing time, so they wait for nobody.
+    if size and (survivors or (_batch_is_complete(plan, view, newcomers) and not roster.old_group_lingers(plan))):
+        members = [worker.name for worker in (*survivors, *newcomers)][:size]
+        highest = max(view.orders.registrations[name].round for name in members)
+        rounds.begin(plan, members, at_least=highest + 1)
+
+
+def _all_are_idle(plan: Plan, view: View) -> bool:
+    """No process of the last round is left, and each store on offer is one that nobody has used."""
+    registrations, number = view.orders.registrations, plan.status.round
+    for worker in plan.status.workers:
+        report, pod = registrations.get(worker.name), plan.pod(worker)
+        if worker.joined and (report is None or report.running or report.round < number or pod is None or pod.exit):
+            return False
+    # One that is leaving may still be writing its part of a checkpoint.
+    pods = plan.snapshot.pods
+    return not any(
+        report.running and report.round == number and not (name in pods and pods[name].phase is Phase.ENDED)
+        for name, report in registrations.items()
+    )
+
+
+def _batch_is_complete(plan: Plan, view: View, arrived: list[Worker]) -> bool:
+    def is_on_its_way(worker: Worker) -> bool:
+        pod = plan.pod(worker)
+        return not worker.joined and not (pod.problem if pod else plan.snapshot.refusal)
+
+    if not any(map(is_on_its_way, plan.status.workers)):
+        return True
+    names = {worker.name for worker in arrived}
+    return plan.elapsed(max(member.standing_for for member in view.members if member.pod in names), BATCH_SECONDS)

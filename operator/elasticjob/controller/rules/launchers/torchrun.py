@@ -1,0 +1,164 @@
+"""Rounds under the Torchrun launcher, whose agents form them by themselves.
+
+The operator records those rounds, infers why each one ended, and edits the shared state where stock
+torchrun would hang or wait.
+"""
+
+from elasticjob.api import command
+from elasticjob.api.status import WorkerState
+from elasticjob.controller.rendezvous.torchrun.state import Edit
+from elasticjob.controller.rendezvous.view import Member, Standing, View
+from elasticjob.controller.rules.failures import budget, causes
+from elasticjob.controller.rules.job import lifecycle, rounds
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.controller.rules.pods import store
+
+_RESTART_PATIENCE = 45  # an agent gives its workers a fixed 30 s to stop
+_NEWCOMER_PATIENCE = 15  # one round that includes a starting pod costs less than two
+_CLOSE_PATIENCE = 10
+_MAX_LOGS = 64
+
+
+def refuse_conflicting_flags(plan: Plan) -> None:
+    if not plan.status.workers and (conflict := command.conflict(plan.spec)):
+        lifecycle.fail(plan, "ConflictingFlags", conflict)
+
+
+def follow_rounds(plan: Plan) -> None:
+    view, record, status = plan.view, plan.status.rendezvous, plan.status
+    if view is None or record is None:
+        return
+    ranked = {worker.name for worker in status.ranked_workers}
+    if any(member.pod not in ranked and member.standing is not Standing.SPARE for member in view.members):
+        _end_for_newcomer(plan, view)
+    pods = _pods_of_new_round(plan, view)
+    if pods is None:
+        if status.open_round and (view.round != record.round or _waiting(view)):
+            plan.interruption = "torchrun is restarting the training processes."
+        return
+
+    if status.open_round and record.round is not None:
+        if set(pods) != ranked:
+            rounds.end(plan, Verdict.POD_LOST)
+        else:
+            # torchrun reports nothing. But nobody came and nobody left, so a process failed.
+            _charge_round(plan, times=view.round - record.round)
+            if plan.finished or plan.view is None:
+                return
+    record.round = view.round
+    rounds.begin(plan, pods)
+
+
+def succeed_when_all_exit(plan: Plan) -> None:
+    for worker, pod in plan.workers_with_pods():
+        # An exit that someone asked for is no success, whatever its code.
+        if worker.rank is not None and pod.exit and pod.exit.code == 0 and not pod.disruption:
+            worker.state = WorkerState.FINISHED
+    if rounds.all_finished(plan):
+        lifecycle.succeed(plan)
+
+
+def restart_when_stuck(plan: Plan) -> None:
+    view = plan.view
+    if view is None:
+        return
+    ranked = {worker.name for worker in plan.status.ranked_workers}
+    if view.closed_for is not None:
+        if not rounds.is_whole(plan):
+            store.replace(plan, "the rendezvous was closed before every node had finished")
+        elif view.closed_for >= _CLOSE_PATIENCE and all(_beats_since(view, pod, _CLOSE_PATIENCE / 2) for pod in ranked):
+            # An agent that closes it by finishing stops its heartbeat.
+            store.replace(plan, "the rendezvous was closed while every node was still running")
+    elif stuck := [member for member in _waiting(view) if member.standing_for >= _RESTART_PATIENCE]:
+        # Agents look for a new round neither while they set one up nor after their workers have finished.
+        if plan.status.open_round and any(member.pod in ranked for member in stuck):
+            _charge_round(plan)
+        if plan.view and not plan.finished:
+            store.replace(plan, f"some nodes did not join the next round within {_RESTART_PATIENCE} s")
+
+
+def steer(plan: Plan) -> None:
+    view, record = plan.view, plan.status.rendezvous
+    if view is None or record is None or view.closed_for is not None:
+        return
+    dismiss = frozenset(member.id for member in _unwanted(plan, view))
+    if dismiss and view.formed:
+        rounds.end(plan, Verdict.POD_LOST)  # or the round that this brings about would pass for a failure
+    reopen = view.formed and view.round == record.round and not rounds.is_whole(plan)
+    end_last_call = not view.formed and _all_have_gathered(plan, view)
+    if dismiss or reopen or end_last_call:
+        plan.actions.append(Edit(view.round, plan.spec.min_nodes, dismiss, reopen, end_last_call))
+
+
+def _end_for_newcomer(plan: Plan, view: View) -> None:
+    record = plan.status.rendezvous
+    # A member of the recorded round that has no rank here is a returned one, not a newcomer.
+    if record and (view.round != record.round or _waiting(view)):
+        rounds.end(plan, Verdict.NODE_JOINED)
+
+
+def _pods_of_new_round(plan: Plan, view: View) -> list[str] | None:
+    """The job's workers in a round that is new and that nothing is about to end, in rank order."""
+    recorded = plan.status.rendezvous.round if plan.status.rendezvous else None
+    if not view.ranks or (recorded is not None and view.round <= recorded):
+        return None
+    if view.closed_for is None and (_waiting(view) or _unwanted(plan, view)):
+        return None
+    members = {member.id: member for member in view.members}
+    in_round = [members[id_] for id_ in view.ranks]
+    if any(member.pod is None for member in in_round):
+        return None  # its pod's address has not been reported yet
+    roster = {worker.name for worker in plan.status.workers}
+    return list(dict.fromkeys(member.pod for member in in_round if member.pod and member.pod in roster)) or None
+
+
+def _charge_round(plan: Plan, times: int = 1) -> None:
+    members = plan.status.ranked_workers
+    if plan.snapshot.logs is None:
+        plan.logs_wanted = tuple(worker.name for worker in members[:_MAX_LOGS])
+    failure = causes.of_round(members, plan.snapshot.logs or {}, command.procs_per_node(plan.spec))
+    budget.charge(plan, failure, times=times)
+    if not plan.finished and budget.backing_off(plan):
+        store.start_afresh(plan)  # torchrun can't be told to wait, only stopped
+
+
+def _waiting(view: View) -> list[Member]:
+    return [member for member in view.members if member.standing is Standing.WAITING]
+
+
+def _beats_since(view: View, pod: str, seconds_after_close: float) -> bool:
+    return view.silence(pod) <= (view.closed_for or 0) - seconds_after_close
+
+
+def _unwanted(plan: Plan, view: View) -> list[Member]:
+    roster = {worker.name for worker in plan.status.workers}
+
+    def is_unwanted(member: Member) -> bool:
+        if member.pod in roster:
+            return False
+        if member.pod is None:
+            return member.silent_for >= plan.spec.heartbeat_timeout_seconds
+        if not member.returned:
+            return True
+        # Nothing can keep it out, and each dismissal restarts the others. So it stays until it stops.
+        pod = plan.snapshot.pods.get(member.pod)
+        stopped = pod is not None and pod.phase is Phase.ENDED
+        return stopped or member.silent_for >= plan.spec.heartbeat_timeout_seconds
+
+    return [member for member in view.members if is_unwanted(member)]
+
+
+def _all_have_gathered(plan: Plan, view: View) -> bool:
+    """The operator knows who is coming, so the round need not sit out torchrun's last call."""
+    gathered = {member.pod for member in view.members if member.standing is Standing.IN_ROUND}
+    for worker in plan.status.workers:
+        pod = plan.pod(worker)
+        if worker.name in gathered:
+            continue
+        if worker.state is WorkerState.JOINED or (pod is None and plan.snapshot.refusal is None):
+            return False
+        if pod and pod.problem is None and pod.age < _NEWCOMER_PATIENCE:
+            return False
+    return len(gathered) >= plan.spec.min_nodes

@@ -1,0 +1,81 @@
+"""Brings the job's pods, Service and Secret into line with its status."""
+
+from elasticjob.api.job import WORKER
+from elasticjob.api.status import WorkerState
+from elasticjob.controller.rules.job.decision import (
+    Action,
+    CreateRendezvous,
+    CreateService,
+    CreateWorkers,
+    DeletePod,
+    HaltPod,
+    RemoveRendezvous,
+    RouteService,
+)
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.snapshot import Phase, Pod
+from elasticjob.protocol.records import Round
+
+_CREATE_BATCH = 32  # then the job is looked at again, so a large start never delays an eviction
+_SIDECAR_PATIENCE = 3  # a pod without sidecars reports its end a moment after its container does
+
+
+def converge(plan: Plan) -> None:
+    # A dismissed member is stopped before the edit, lest it rejoin, and a new pod starts only after
+    # the edit, because it may be given the old one's address.
+    # An order comes before all else: a deleted pod's agent is waiting for it.
+    orders = [action for action in plan.actions if isinstance(action, Round)]
+    others = [action for action in plan.actions if not isinstance(action, Round)]
+    plan.actions[:] = [*orders, *_removals(plan), *others, *_creations(plan)]
+
+
+def _removals(plan: Plan) -> list[Action]:
+    status = plan.status
+    wanted = {worker.name for worker in status.workers}
+    if status.rendezvous:
+        wanted.add(status.rendezvous.pod_name)
+    kept_for_logs = set()
+    if plan.finished:
+        wanted, kept_for_logs = set(), wanted
+    if status.last_failure and status.last_failure.pod_name and (plan.finished or not plan.spec.suspend):
+        kept_for_logs.add(status.last_failure.pod_name)
+    had_trained = {worker.name for worker in plan.snapshot.job.status.ranked_workers}
+    just_dropped = {worker.name for worker in plan.snapshot.job.status.workers}
+
+    actions: list[Action] = []
+    for pod in plan.snapshot.pods.values():
+        if pod.name in wanted or pod.deleting:
+            continue
+        if pod.name not in kept_for_logs:
+            idle = pod.role != WORKER or pod.name in just_dropped - had_trained
+            actions.append(DeletePod(pod, at_once=idle or pod.name in plan.unresponsive))
+        elif _needs_halting(plan, pod):
+            actions.append(HaltPod(pod))
+    # A suspended job keeps them, so that no kubelet's cache can give a new pod the certificates of an old one.
+    if plan.finished and plan.snapshot.service_address:
+        actions.append(RemoveRendezvous())
+    return actions
+
+
+def _needs_halting(plan: Plan, pod: Pod) -> bool:
+    if not pod.active or pod.halted:
+        return False
+    return pod.phase is not Phase.ENDED or plan.elapsed(pod.phase_age, _SIDECAR_PATIENCE)
+
+
+def _creations(plan: Plan) -> list[Action]:
+    record, etcd = plan.status.rendezvous, plan.etcd_pod
+    if record is None:
+        return []
+    if etcd is None:
+        return [CreateRendezvous()]
+    actions: list[Action] = [] if plan.snapshot.service_address else [CreateService()]
+    if etcd.address and etcd.address != plan.snapshot.routed_to:
+        actions.append(RouteService(etcd.address))
+    # The minimum comes first, so that a surplus pod that is refused does not hold it up.
+    in_order = sorted(plan.status.workers, key=lambda worker: bool(worker.surplus))
+    requested = [worker for worker in in_order if worker.state is WorkerState.REQUESTED]
+    address = plan.snapshot.service_address if plan.spec.managed else etcd.address
+    if requested and address:
+        actions.append(CreateWorkers(tuple(worker.name for worker in requested[:_CREATE_BATCH]), address))
+    return actions

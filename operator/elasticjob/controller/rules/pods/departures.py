@@ -1,0 +1,133 @@
+"""The ways in which a worker leaves the roster, and which of them are the job's own fault."""
+
+from elasticjob.api.status import Failure, Worker, WorkerState
+from elasticjob.controller.rules.failures import budget, causes, policy
+from elasticjob.controller.rules.job import lifecycle, rounds
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod
+from elasticjob.controller.rules.pods import eviction
+
+# Kubernetes goes on binding pods to a dead node for nearly a minute, and leaves them there for five.
+KUBELET_PATIENCE = 30
+_FAILED_START_PAUSE = 10  # before replacing a pod that ended unjoined through no fault of the job's
+_VIEW_LAG = 2  # a quick script can end before its joining has been read
+
+
+def drop_lost(plan: Plan) -> None:
+    """Losses that are never charged. They come first, because they excuse the crashes that they cause."""
+    for worker in _unfinished(plan):
+        pod = plan.pod(worker)
+        if pod is None:
+            if worker.state is not WorkerState.REQUESTED:
+                lose(plan, worker, "it was deleted")
+        elif pod.disruption:
+            if not worker.joined and not pod.deleting:
+                _pause(plan)  # a kubelet that rejects one pod will reject the next
+            lose(plan, worker, pod.disruption)
+        elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_PATIENCE):
+            plan.avoid(pod.node)
+            lose(plan, worker, f"{pod.node} did not start it")
+
+    silences = _silences(plan)
+    expired = eviction.expired(silences, plan.spec.heartbeat_timeout_seconds)
+    for worker in _unfinished(plan):
+        if worker.name in expired:
+            _evict(plan, worker, silences[worker.name])
+
+
+def drop_exited(plan: Plan) -> None:
+    """Containers that ended by themselves without finishing a round."""
+    exited = [(w, pod, pod.exit) for w in _unfinished(plan) if (pod := plan.pod(w)) and pod.exit]
+    for worker, _, exit_ in exited:
+        if refusal := causes.refusal(exit_.message):
+            lifecycle.fail(plan, *refusal)
+        if worker.rank is not None:
+            plan.interruption = f"Pod {worker.name} exited with code {exit_.code}."
+    if plan.view is None:
+        return  # torchrun dies with its etcd, so nothing is judged until etcd answers or is replaced
+    for worker, pod, exit_ in sorted(exited, key=lambda item: -item[1].phase_age):
+        if plan.finished:
+            return
+        if worker.excused or (worker.rank is None and plan.view.closed_for is not None and worker.joined):
+            _leave(plan, worker, Verdict.POD_LOST)
+        elif causes.is_rendezvous_error(exit_.message):
+            _pause(plan)
+            lose(plan, worker, f"it could not use the rendezvous: {causes.headline(exit_.message)}")
+        elif exit_.code == 0 and worker.rank is None:
+            if plan.elapsed(min(pod.phase_age, plan.view.healthy_for), _VIEW_LAG):
+                _never_joined(plan, worker, "exited with code 0 without joining the rendezvous")
+        elif _peers_have_reported(plan, pod):
+            _charge(plan, worker, exit_)
+
+
+def drop_never_joined(plan: Plan) -> None:
+    if plan.view is None:
+        return
+    limit = plan.spec.failure_policy.join_timeout_seconds
+    for worker, pod in plan.workers_with_pods():
+        started = not plan.finished and not worker.joined and pod.phase is Phase.RUNNING
+        if started and plan.elapsed(min(pod.phase_age, plan.view.healthy_for), limit):
+            _never_joined(plan, worker, f"did not join the rendezvous within joinTimeoutSeconds ({limit})")
+
+
+def _unfinished(plan: Plan) -> list[Worker]:
+    return [worker for worker in plan.status.workers if worker.state is not WorkerState.FINISHED]
+
+
+def _silences(plan: Plan) -> dict[str, float]:
+    """How long each running member has been silent. Once the rendezvous is closed, silence is normal."""
+    if plan.view is None or plan.view.closed_for is not None:
+        return {}
+    return {
+        worker.name: plan.view.silence(worker.name)
+        for worker, pod in plan.workers_with_pods()
+        if worker.state is WorkerState.JOINED and pod.exit is None
+    }
+
+
+def _peers_have_reported(plan: Plan, crashed: Pod) -> bool:
+    """A peer not heard since the crash may be what caused it. Its eviction would excuse this pod."""
+    return plan.elapsed(crashed.phase_age, max(_silences(plan).values(), default=0))
+
+
+def _evict(plan: Plan, worker: Worker, silence: float) -> None:
+    plan.status.evictions += 1
+    plan.avoid(worker.node_name)
+    plan.unresponsive.add(worker.name)
+    plan.warn("NodeEvicted", f"Evicted pod {worker.name} on {worker.node_name}: no heartbeat for {silence:.0f} s.")
+    _leave(plan, worker, Verdict.NODE_EVICTED)
+
+
+def lose(plan: Plan, worker: Worker, why: str) -> None:
+    plan.warn("PodLost", f"Replacing pod {worker.name}: {why}.")
+    _leave(plan, worker, Verdict.POD_LOST)
+
+
+def _leave(plan: Plan, worker: Worker, verdict: Verdict) -> None:
+    if worker.rank is not None:
+        rounds.end_by_loss(plan, verdict)
+    plan.drop(worker)
+
+
+def _charge(plan: Plan, worker: Worker, exit_: Exit) -> None:
+    plan.drop(worker)
+    policy.judge(plan, causes.of_container(worker, exit_), ends_round=worker.rank is not None)
+
+
+def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
+    if plan.status.round or any(other.joined for other in plan.status.workers):
+        # The command works elsewhere, so another pod may do better.
+        plan.drop(worker)
+        if not worker.excused:
+            failure = Failure(message=f"It {what}.", pod_name=worker.name, node_name=worker.node_name)
+            budget.charge(plan, failure, ends_round=False)
+    else:
+        hint = "The command must run torchrun, as in `torchrun train.py`."
+        if not plan.spec.managed:
+            hint += " It must leave --nnodes, --standalone and --rdzv-* to the job."
+        lifecycle.fail(plan, "NeverJoined", f"Pod {worker.name} {what}. {hint}")
+
+
+def _pause(plan: Plan) -> None:
+    plan.status.retry_time = max(plan.after(_FAILED_START_PAUSE), plan.status.retry_time or plan.now)

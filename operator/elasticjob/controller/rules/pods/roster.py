@@ -1,0 +1,99 @@
+"""Keeps the roster in step with the pods, and at the wanted size."""
+
+from elasticjob.api.job import WORKER
+from elasticjob.api.status import Worker, WorkerState
+from elasticjob.controller.rules.failures import budget
+from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.snapshot import Phase
+
+_PROGRESS = {state: order for order, state in enumerate(WorkerState)}
+
+
+def follow_pods(plan: Plan) -> None:
+    """Move each worker's state forward. It never moves back."""
+    members = {member.pod for member in plan.view.members} if plan.view else set()
+    for worker, pod in plan.workers_with_pods():
+        worker.node_name = pod.node
+        if worker.name in members:
+            state = WorkerState.JOINED
+        elif pod.phase in (Phase.RUNNING, Phase.ENDED):
+            state = WorkerState.STARTING
+        else:
+            state = WorkerState.PENDING
+        if _PROGRESS[state] > _PROGRESS[worker.state]:
+            worker.state = state
+            if worker.joined and pod.node in plan.status.avoided_nodes:
+                plan.status.avoided_nodes.remove(pod.node)
+
+
+def shrink(plan: Plan) -> None:
+    excess = len(plan.status.workers) - plan.spec.wanted_nodes
+    if excess > 0 and not is_ending(plan):
+        remove(plan, plan.status.workers, excess)
+        plan.note("ScaledDown", f"Removing {rounds.count(excess, 'worker')}, to leave {plan.spec.wanted_nodes}.")
+
+
+def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
+    """Those who don't train go first. Then the surplus, those who have come least far, and the highest ranks."""
+    newest_first = candidates[::-1]
+    leaving = sorted(
+        newest_first, key=lambda w: (w.rank is not None, not w.surplus, _PROGRESS[w.state], -(w.rank or 0))
+    )
+    for worker in leaving[:count]:
+        if worker.rank is not None:
+            rounds.end_by_loss(plan, Verdict.SCALED_DOWN)
+        plan.drop(worker)
+
+
+def grow(plan: Plan) -> None:
+    status = plan.status
+    # The agent waits for etcd and for its round. Stock torchrun would fail, or start too soon.
+    may_start = plan.spec.managed or (plan.view is not None and not _is_new_run_early(plan))
+    if budget.backing_off(plan) or is_ending(plan) or not may_start:
+        return
+    has_class, missing = plan.spec.scheduling.surplus_priority_class_name, missing_from_minimum(plan)
+    for number in range(plan.spec.wanted_nodes - len(status.workers)):
+        add(plan, surplus=bool(has_class) and number >= missing)
+    status.nodes_freed = None
+
+
+def add(plan: Plan, surplus: bool) -> None:
+    name = plan.snapshot.job.child_name(f"worker-{plan.status.pods_named}")
+    plan.status.workers.append(Worker(name=name, surplus=surplus or None))
+    plan.status.pods_named += 1
+
+
+def missing_from_minimum(plan: Plan) -> int:
+    """How many more workers should now get the template's own priority, for the job to keep its minimum."""
+    needed, members = plan.spec.fewest_nodes, plan.status.ranked_workers
+    if len(members) >= needed and all(member.surplus for member in members):
+        needed = min(needed, len(members) - 1)  # each may preempt a member, and one must be left to hold the state
+    return needed - sum(not worker.surplus for worker in plan.status.workers)
+
+
+def is_ending(plan: Plan) -> bool:
+    """After the first clean exit, nothing that can be put off interrupts the rest."""
+    workers, view = plan.status.workers, plan.view
+    if any(worker.state is WorkerState.FINISHED for worker in workers):
+        return True
+    if view is None:
+        return False
+    reports = (view.orders.registrations.get(worker.name) for worker in workers if plan.status.open_round)
+    return view.closed_for is not None or any(report and report.finishing for report in reports)
+
+
+def _is_new_run_early(plan: Plan) -> bool:
+    has_begun = plan.status.workers or (plan.status.rendezvous and plan.status.rendezvous.round is not None)
+    return not has_begun and old_group_lingers(plan)
+
+
+def old_group_lingers(plan: Plan) -> bool:
+    """Former workers may still train or write a checkpoint, so a group that has none of them waits."""
+    current = {worker.name for worker in plan.status.workers}
+    return any(
+        pod.role == WORKER and pod.phase is Phase.RUNNING and not pod.overdue
+        for pod in plan.snapshot.pods.values()
+        if pod.name not in current and pod.node not in plan.status.avoided_nodes
+    )

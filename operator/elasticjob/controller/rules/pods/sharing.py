@@ -1,0 +1,48 @@
+"""How a job keeps its minimum against other jobs, and how it avoids a deadlock with them."""
+
+import hashlib
+
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import count
+from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.controller.rules.pods import roster, store
+
+_SHORTEST_PAUSE = 5  # the others need this long to take the room
+_LONGEST_PAUSE = 120
+
+
+def protect_minimum(plan: Plan) -> None:
+    """A pod's priority can't change, so surplus pods that the minimum now needs are replaced, one at a time."""
+    workers = plan.status.workers
+    is_full = len(workers) >= plan.spec.wanted_nodes and not roster.is_ending(plan)
+    if is_full and roster.missing_from_minimum(plan) > 0 and all(w.joined for w in workers if not w.surplus):
+        roster.remove(plan, [worker for worker in workers if worker.surplus], 1)
+        roster.add(plan, surplus=False)
+        plan.note("SurplusReplaced", "Replacing a surplus pod with one that other jobs can't preempt.")
+
+
+def give_way(plan: Plan) -> None:
+    status, limit = plan.status, plan.spec.scheduling.gang_timeout_seconds
+    pods = [pod for _, pod in plan.workers_with_pods()]
+    held, needed = sum(pod.phase is not Phase.UNSCHEDULED for pod in pods), plan.spec.fewest_nodes
+    no_room = plan.snapshot.refusal or any(pod.phase is Phase.UNSCHEDULED and pod.problem for pod in pods)
+    if not (limit and no_room and 0 < held < needed) or status.open_round or roster.is_ending(plan):
+        status.short_since = None
+        return
+    status.short_since = status.short_since or plan.now
+    if not plan.elapsed_since(status.short_since, limit):
+        return
+    pause = _pause(plan, limit)
+    status.short_since, status.nodes_freed, status.retry_time = None, True, plan.after(pause)
+    if plan.spec.managed:
+        status.workers = []
+    else:
+        store.start_afresh(plan)
+    held_for = f"The job held {held} of the {count(needed, 'node')} it needs for {limit} s."
+    plan.warn("GangTimeout", f"{held_for} Freeing them, to try again in {pause:.0f} s.")
+
+
+def _pause(plan: Plan, limit: int) -> float:
+    """Different for each job and each try, or jobs that gave way together would collide again."""
+    share = hashlib.sha256(f"{plan.snapshot.job.metadata.uid}/{plan.status.pods_named}".encode()).digest()[0] / 255
+    return _SHORTEST_PAUSE + share * min(max(limit, 2 * _SHORTEST_PAUSE), _LONGEST_PAUSE)

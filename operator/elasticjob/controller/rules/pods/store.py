@@ -1,0 +1,77 @@
+"""Keeps one etcd for the job, and replaces it when it is lost."""
+
+from elasticjob.api import validation
+from elasticjob.api.spec import Launcher
+from elasticjob.api.status import Rendezvous
+from elasticjob.controller.rendezvous.view import UNREACHABLE
+from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.controller.rules.pods.departures import KUBELET_PATIENCE
+
+# Replacing etcd costs Managed workers nothing, and restarts Torchrun's.
+_OUTAGE_PATIENCE = {Launcher.MANAGED: 10, Launcher.TORCHRUN: 20}
+_FAILED_START_PAUSE = 30  # so that an etcd that can't start is no hot loop, and its log can be read
+
+
+def keep(plan: Plan) -> None:
+    record, pod = plan.status.rendezvous, plan.etcd_pod
+    if record is None:
+        start_afresh(plan)
+    elif record.revision != validation.revision(plan.spec):
+        rounds.end(plan, Verdict.SPEC_CHANGED)  # it was suspended, edited and resumed, all unseen
+        start_afresh(plan)
+    elif loss := _loss(plan, record):
+        replace(plan, loss)
+    else:
+        record.created |= pod is not None
+        record.reached |= plan.view is not None
+
+
+def replace(plan: Plan, why: str) -> None:
+    if plan.spec.managed:
+        plan.warn("RendezvousReplaced", f"Starting a new etcd: {why}.")
+        _new_etcd(plan)
+    else:  # torchrun can't move to another
+        rounds.end(plan, Verdict.RENDEZVOUS_LOST)
+        plan.warn("RendezvousReplaced", f"Starting a new rendezvous with new pods: {why}.")
+        start_afresh(plan)
+
+
+def start_afresh(plan: Plan) -> None:
+    plan.status.workers = []
+    _new_etcd(plan)
+
+
+def _new_etcd(plan: Plan) -> None:
+    status = plan.status
+    name = plan.snapshot.job.child_name(f"etcd-{status.rendezvous_count}")
+    status.rendezvous = Rendezvous(pod_name=name, revision=validation.revision(plan.spec))
+    status.rendezvous_count += 1
+    plan.view = plan.outage = plan.interruption = None
+
+
+def _loss(plan: Plan, record: Rendezvous) -> str | None:
+    pod = plan.etcd_pod
+    if pod is None:
+        return "etcd's pod was deleted" if record.created else None
+    if pod.disruption:
+        return f"etcd's pod was lost ({pod.disruption})"
+    if pod.exit and (record.reached or plan.elapsed(pod.phase_age, _FAILED_START_PAUSE)):
+        return f"etcd exited with code {pod.exit.code}"
+    if pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_PATIENCE):
+        plan.avoid(pod.node)
+        return f"{pod.node} did not start etcd"
+    if plan.view and record.round is not None and plan.view.round < record.round:
+        return "etcd lost its state"
+
+    # Timed by the condition: an operator that is itself cut off can't write that, and so blames nobody.
+    ready = plan.status.condition("RendezvousReady")
+    if plan.outage and record.reached and ready and ready.status == "False":
+        patience = max(_OUTAGE_PATIENCE[plan.spec.launcher], 2 * plan.spec.heartbeat_timeout_seconds)
+        if plan.elapsed_since(ready.last_transition_time, patience):
+            if plan.outage.reason == UNREACHABLE:
+                plan.avoid(pod.node)
+            return f"etcd was unusable for {patience} s: {plan.outage.message}"
+    return None

@@ -1,0 +1,77 @@
+"""Connects kopf's watches to the fleet. The only module that uses kopf.
+
+There are only event handlers here. kopf's other handlers, timers and daemons would put finalizers and
+annotations on jobs and pods, and a job must be deletable while the operator is down.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+from typing import Any, cast
+
+import kopf
+
+from elasticjob.api.job import GROUP, PLURAL, ROLE_LABEL, VERSION
+from elasticjob.controller.kube.client import Kube
+from elasticjob.controller.reconcile.job_cache import WATCHED_CHILDREN
+from elasticjob.controller.reconcile.registry import Fleet
+
+_LOGIN_LIFETIME = timedelta(minutes=10)  # well within that of a service account's token
+
+
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf copies each object at each event, to find changes for the kinds of handler that are not used here."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
+async def watch(api: Kube, fleet: Fleet, namespaces: Sequence[str], leadership: asyncio.Task[None]) -> None:
+    """Until a signal stops the operator. No namespaces means all."""
+    registry = kopf.OperatorRegistry()
+
+    @kopf.on.login(registry=registry)
+    async def login(**_: Any) -> kopf.ConnectionInfo:
+        await api.reread_credentials()
+        return kopf.ConnectionInfo(**asdict(await api.credentials()), expiration=datetime.now(UTC) + _LOGIN_LIFETIME)
+
+    @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+    async def job_event(event: kopf.RawEvent, **_: Any) -> None:
+        fleet.job_event(dict(event["object"]), event["type"])
+
+    async def child_event(event: kopf.RawEvent, resource: kopf.Resource, **_: Any) -> None:
+        fleet.child_event(resource.plural, dict(event["object"]), event["type"])
+
+    for plural in WATCHED_CHILDREN:
+        kopf.on.event("", "v1", plural, id=plural, registry=registry)(child_event)
+
+    @kopf.on.cleanup(registry=registry)
+    async def cleanup(**_: Any) -> None:
+        leadership.cancel()
+        await asyncio.wait([leadership])
+
+    await kopf.operator(
+        registry=registry,
+        settings=_kopf_settings(),
+        clusterwide=not namespaces,
+        namespaces=namespaces,
+        standalone=True,
+        identity=cast(Any, "elasticjob"),  # its own guess fails for a user without a name
+    )
+
+
+def _kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # it would need the right to watch CRDs and namespaces
+    settings.persistence.finalizer = f"{GROUP}/unused"
+    settings.persistence.diffbase_storage = _NoDiffs()
+    settings.networking.connect_timeout = 10
+    settings.networking.request_timeout = 60
+    settings.networking.error_backoffs = [1, 1, 2, 3, *[5] * 720]  # outlast an hour without an API server
+    settings.watching.chunk_size = 200  # a whole listing would set the peak of memory
+    settings.queueing.idle_timeout = 0.1  # kopf keeps a task for each object, and waits for them all at exit
+    for plural in WATCHED_CHILDREN:
+        settings.watching.label_selectors["", "v1", plural] = ROLE_LABEL
+    return settings

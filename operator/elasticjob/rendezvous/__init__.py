@@ -1,1 +1,0 @@
-"""The state that a job's workers share in etcd, and the one view of it that the controller gets."""

@@ -1,0 +1,92 @@
+"""The worker's end of the channel to its agent. A thread listens, since the main one may be stuck in a collective."""
+
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from elasticjob.protocol import channel
+from elasticjob.training.groups.drain import Drain
+from elasticjob.training.groups.group import Group
+from elasticjob.training.model_state.replica import Replica
+
+_IDLE_SECONDS = 1
+_DIRTY_PATIENCE = 0.25
+
+
+@dataclass
+class Round:
+    number: int
+    reported_step: int  # as the job's status has it
+    group: Group
+    training: bool = False  # the hand-over is done
+    steps_lost: int = 0
+    stall_ms: int | None = None
+    drain: Drain | None = None
+
+
+class Link:
+    def __init__(self, path: str, replica: Replica) -> None:
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket.settimeout(None)
+        self._socket.connect(path)
+        self._replica = replica
+        self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
+        self._listener = threading.Thread(target=self._listen, name="elasticjob-link", daemon=True)
+        self._listener.start()
+
+    def tell(self, kind: str, **fields: Any) -> None:
+        channel.send(self._socket, kind, **fields)
+
+    def next_round(self, trouble: str | None, when_idle: Callable[[], None]) -> Round | None:
+        """None if the worker is to leave."""
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()  # the next round has other log files
+        self.tell("paused", trouble=trouble)
+        try:
+            return self._rounds.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            when_idle()
+        return self._rounds.get()
+
+    def close(self) -> None:
+        """From now on the agent treats this as any other worker."""
+        self.tell("done")
+        self._socket.shutdown(socket.SHUT_RDWR)
+        self._listener.join()
+        self._socket.close()
+
+    def _listen(self) -> None:
+        current = None
+        while (message := channel.receive(self._socket)) and message.kind != "leave":
+            if message.kind == "join":
+                current = _join(message)
+                self._rounds.put(current)
+            elif current and message.kind == "drain" and current.training:
+                current.drain = current.drain or Drain(current.group, self._replica)
+            elif current:
+                self._abort(current.group)
+        if current:
+            self._abort(current.group)
+        self._rounds.put(None)
+
+    def _abort(self, group: Group) -> None:
+        """A step that has reached its optimizer gets a moment to reach its commit."""
+        group.aborted.set()
+        deadline = time.monotonic() + _DIRTY_PATIENCE
+        while self._replica.dirty and not group.severed and time.monotonic() < deadline:
+            time.sleep(0.001)
+        group.abort()
+
+
+def _join(message: channel.Message) -> Round:
+    for target, file in enumerate(message.files, start=1):
+        os.dup2(file, target)
+        os.close(file)
+    os.environ.update(message.fields["env"])
+    return Round(message.fields["round"], message.fields["steps"], Group(message.fields["env"]))

@@ -1,0 +1,117 @@
+"""Which samples a rank takes in each step. That follows from the committed step and the world size alone."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from elasticjob.training.model_state.state import State
+
+Batch = TypeVar("Batch")
+
+
+def shares(batch: int, rank: int, world: int, micro_batch_size: int | None) -> list[range]:
+    """That rank's micro-batches, as places in a global batch. All ranks get equally many, so some may be empty."""
+    own, largest = range(rank, batch, world), -(-batch // world)
+    count = -(-largest // (micro_batch_size or largest))
+    return [own[index::count] for index in range(count)]
+
+
+class Sampler:
+    """A DataLoader's `batch_sampler`. It goes from the committed step to the end of the last epoch.
+
+    Each step takes the same `global_batch_size` samples, whatever the world size. An epoch's last batch may be
+    smaller. With `micro_batch_size`, iterate through `steps()`.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        dataset_size: int,
+        *,
+        global_batch_size: int,
+        epochs: int = 1,
+        seed: int = 0,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        sizes = {"dataset_size": dataset_size, "global_batch_size": global_batch_size, "epochs": epochs}
+        for name, value in (
+            sizes | ({} if micro_batch_size is None else {"micro_batch_size": micro_batch_size})
+        ).items():
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        self._replica = replica = state._replica
+        if replica.sampling or replica.on_commit:
+            raise ValueError("A State takes one Sampler, which must be made before training begins.")
+        self._size, self._batch_size, self._seed, self._micro = dataset_size, global_batch_size, seed, micro_batch_size
+        self.steps_per_epoch = -(-dataset_size // global_batch_size)
+        self.total_steps = replica.total = epochs * self.steps_per_epoch
+        replica.sampling = {"dataset_size": dataset_size, "global_batch_size": global_batch_size, "seed": seed}
+        self._micro_batch: int | None = None  # the one that `steps` gave out last
+        self._shuffled = -1, torch.empty(0)
+
+    @property
+    def epoch(self) -> int:
+        """Of the step in progress, from 0."""
+        return self._replica.step // self.steps_per_epoch
+
+    @property
+    def loss_weight(self) -> float:
+        """Multiply a batch's mean loss by this. DDP's average is then the mean over the global batch."""
+        self._replica.interrupt_if_due()
+        if self._micro and self._micro_batch is None:
+            raise RuntimeError("With micro_batch_size, loop over sampler.steps(loader), and over each step's batches.")
+        step = self._replica.step
+        return len(self._shares(step)[self._micro_batch or 0]) * _place()[1] / self._size_of(step)
+
+    def steps(self, loader: Iterable[Batch], ddp: DistributedDataParallel | None = None) -> Iterator[Iterator[Batch]]:
+        """For each step, its micro-batches. Given `ddp`, gradients are reduced only after the last of them."""
+        batches = iter(loader)
+
+        def micro_batches(count: int) -> Iterator[Batch]:
+            for index, batch in enumerate(itertools.islice(batches, count)):
+                self._micro_batch = index
+                with ddp.no_sync() if ddp and index < count - 1 else nullcontext():
+                    yield batch
+            self._micro_batch = None
+
+        for step in range(self._replica.step, self.total_steps):
+            yield micro_batches(len(self._shares(step)))
+            if self._replica.step != step + 1 or self._micro_batch is not None:
+                raise RuntimeError("Each step must use all its micro-batches, and then call state.commit() once.")
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for step in range(self._replica.step, self.total_steps):
+            epoch, position = divmod(step, self.steps_per_epoch)
+            start = position * self._batch_size
+            batch = self._order(epoch)[start : start + self._batch_size]
+            for share in self._shares(step):
+                # An empty share still has to take part in the reduction. Its sample weighs nothing.
+                yield (batch[share.start : share.stop : share.step] if share else batch[:1]).tolist()
+
+    def __len__(self) -> int:
+        """How many batches this rank has left."""
+        step, per_epoch = min(self._replica.step, self.total_steps), self.steps_per_epoch
+        last_batches = self.total_steps // per_epoch - step // per_epoch
+        others = self.total_steps - step - last_batches
+        return others * len(self._shares(0)) + last_batches * len(self._shares(per_epoch - 1))
+
+    def _size_of(self, step: int) -> int:
+        return min(self._batch_size, self._size - step % self.steps_per_epoch * self._batch_size)
+
+    def _shares(self, step: int) -> list[range]:
+        return shares(self._size_of(step), *_place(), self._micro)
+
+    def _order(self, epoch: int) -> torch.Tensor:
+        if self._shuffled[0] != epoch:
+            generator = torch.Generator().manual_seed((self._seed * 1_000_003 + epoch) % 2**63)
+            self._shuffled = epoch, torch.randperm(self._size, generator=generator, device="cpu")
+        return self._shuffled[1]
+
+
+def _place() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

@@ -1,0 +1,1 @@
+"""One round's process group: forming it, talking over it and breaking it off. It runs in the worker's process."""

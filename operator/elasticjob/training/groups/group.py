@@ -1,0 +1,128 @@
+"""One round's process group, which another thread can abort at any moment, even as it forms."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from elasticjob.training.errors import Interrupted
+from elasticjob.training.groups import messages, threads
+from elasticjob.training.groups.sockets import NewSockets
+
+Result = TypeVar("Result")
+
+_CONNECT_TIMEOUT = timedelta(seconds=60)
+_FORMING_PATIENCE = 0.2
+
+
+def backend() -> str:
+    """NCCL starts only when a GPU's tensor is first sent."""
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+
+
+class Group:
+    def __init__(self, env: dict[str, str]) -> None:
+        self.aborted = threading.Event()  # no new step may begin
+        self.severed = False  # and collectives no longer work
+        self._host, self._port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+        self.rank, self.size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        self._sockets, self._peers = NewSockets(), {self._host}
+        self._lock = threading.Lock()
+        self._closed = False
+        self._excepthook = sys.excepthook
+
+    def store(self, purpose: str) -> dist.Store:
+        """A new connection to the round's store."""
+        return dist.PrefixStore(purpose, dist.TCPStore(self._host, self._port, timeout=_CONNECT_TIMEOUT))
+
+    def form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
+        # NCCL's watchdog would end the process, and the state with it.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        if gpu:
+            torch.cuda.set_device(gpu)  # the script may not have, and each step waits for the current one
+
+        def is_beyond_help(thread: threading.Thread) -> bool:
+            if not self.aborted.is_set():
+                return False
+            self._sockets.shut_down(self._peers)  # it may have opened more since
+            thread.join(_FORMING_PATIENCE)
+            return thread.is_alive()
+
+        threads.call(lambda: self._form(timeout, gpu), self.abort, is_beyond_help)
+        if self.aborted.is_set():
+            raise Interrupted
+
+    def use(self, function: Callable[[], Result]) -> Result:
+        """Calls it so that an abort brings this thread back, even if gloo fails to."""
+
+        def is_beyond_help(thread: threading.Thread) -> bool:
+            return self.severed and threads.is_stuck_in_a_collective(thread)
+
+        return threads.call(function, self.abort, is_beyond_help)
+
+    def abort(self) -> None:
+        """Every collective, in progress or to come, then fails. On a GPU it ends with garbage instead."""
+        with self._lock:
+            if self.severed or self._closed:
+                return
+            self.aborted.set()
+            self.severed = True
+            _abort_nccl()
+            self._sockets.shut_down(self._peers)
+
+    def close(self) -> None:
+        self.abort()
+        self.keep()
+        self._sockets.shut_down(self._peers)  # again, for what the script has opened since the abort
+        _abort_nccl()
+        gloo = _backends("cpu")
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        c10d._world.group_count = 0  # names a group, and a failed attempt has counted too
+        # gloo's destructor waits for its transfers, one of which may be stuck.
+        threading.Thread(target=gloo.clear, name="elasticjob-discard", daemon=True).start()
+
+    def keep(self) -> None:
+        """No later order aborts it."""
+        with self._lock:
+            self._closed = True
+
+    def _form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
+        if gpu:
+            torch.cuda.set_device(gpu)
+        store = self.store("group")
+        store.set_timeout(timeout or dist.default_pg_timeout)
+        dist.init_process_group(backend(), store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        sys.excepthook = self._excepthook  # torch wraps it anew each time, with that time's rank
+        for addresses in messages.gather(sorted(self._sockets.listening_addresses())[:4]):
+            self._peers = self._peers | set(addresses)
+        if gpu:
+            dist.all_reduce(torch.zeros(1, device=gpu))  # starts NCCL, which also waits for its peers to connect
+
+
+def _backends(device: str) -> list[Any]:
+    """Of the default group, and of those that the script has made."""
+    found = []
+    for group in list(c10d._world.pg_map):
+        with suppress(RuntimeError):
+            found.append(group._get_backend(torch.device(device)))
+    return found
+
+
+def _abort_nccl() -> None:
+    on_gpu = _backends("cuda") if torch.cuda.is_initialized() else []
+    backends = [found for found in on_gpu if type(found).__name__ == "ProcessGroupNCCL"]
+    if not backends:
+        return
+    # Together, because one communicator's abort may wait for another's kernel.
+    backends[0]._group_start()
+    for communicator in backends:
+        (getattr(communicator, "abort", None) or communicator._shutdown)()  # its name before torch 2.6
+    backends[0]._group_end()

@@ -1,0 +1,89 @@
+"""Calls that can be walked away from, for the waits inside gloo that nothing ends but its timeout.
+
+There are two: for a dead peer to connect, and for a transfer that was under way when its connection broke.
+"""
+
+import contextvars
+import ctypes
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from torch.distributed import Work
+
+from elasticjob.training.errors import Interrupted
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.1
+_WAITS_FOR_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", __file__)
+
+
+def call(
+    function: Callable[[], Result], abort: Callable[[], None], is_beyond_help: Callable[[threading.Thread], bool]
+) -> Result:
+    """As `function()`, but raises `Interrupted` once its thread is beyond help."""
+    results: list[Result] = []
+    errors: list[BaseException] = []
+    ended = threading.Event()
+
+    def work() -> None:
+        try:
+            results.append(function())
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            ended.set()
+
+    def wait_for_thread() -> None:
+        while not ended.wait(_POLL_SECONDS):
+            if is_beyond_help(thread):
+                # When its wait does end, it must not go on with the script, or install its group as the default.
+                identity = ctypes.c_ulong(thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(Interrupted))
+                log.warning("Leaving a thread behind that gloo holds until its timeout.")
+                raise Interrupted
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), name="elasticjob-run", daemon=True)
+    thread.start()
+    try:
+        wait_for_thread()
+    except (KeyboardInterrupt, SystemExit, Exception):  # from a signal's handler
+        abort()
+        with suppress(Interrupted):
+            wait_for_thread()
+        raise
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
+def wait(work: Work) -> None:
+    """`work.wait()`, for a collective that the library has started, in a place that counts as inside one."""
+    work.wait()
+
+
+def is_stuck_in_a_collective(thread: threading.Thread) -> bool:
+    """It sleeps inside torch's distributed code, and the whole process is idle. A slow step must never pass."""
+    try:
+        before, process_before = _position(thread), time.process_time()
+        time.sleep(_POLL_SECONDS)
+        idle = time.process_time() - process_before < _POLL_SECONDS / 10
+        return before is not None and _position(thread) == before and idle
+    except (KeyError, OSError):  # it has ended
+        return False
+
+
+def _position(thread: threading.Thread) -> tuple[str, ...] | None:
+    """Its state and how often it has run, as the kernel has them; None if it is anywhere else."""
+    file = sys._current_frames()[thread.ident or 0].f_code.co_filename
+    lines = Path(f"/proc/self/task/{thread.native_id}/status").read_text().splitlines()
+    facts = tuple(line for line in lines if line.startswith("State") or "ctxt_switches" in line)
+    return facts if "sleeping" in facts[0] and any(folder in file for folder in _WAITS_FOR_COLLECTIVES) else None

@@ -1,0 +1,65 @@
+"""Gives every rank of a new round the same state."""
+
+import logging
+from dataclasses import asdict, dataclass
+
+import torch.distributed as dist
+
+from elasticjob.training.errors import StateLost
+from elasticjob.training.groups import messages
+from elasticjob.training.model_state.checkpoints import Checkpoints
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.sync import transfer
+from elasticjob.training.sync.donor import Choice, Offer, elect
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resumption:
+    steps_lost: int
+    idle_for: float | None  # from the job's last commit until this began; None if no rank remembers one
+
+
+def synchronize(
+    replica: Replica, checkpoints: Checkpoints | None, reported_step: int, idle_for: float | None
+) -> Resumption:
+    """A rank that receives is left dirty: on a GPU, the caller has yet to learn whether all of it arrived."""
+    rank = dist.get_rank()
+    newest = checkpoints.newest_step() if checkpoints and rank == 0 else None
+    own = Offer(replica.step, replica.round, replica.dirty, idle_for, newest)
+    offers = [Offer(**fields) for fields in messages.gather(asdict(own))]
+    choice = elect(offers, reported_step)
+
+    loaded = False
+    if choice.try_checkpoint:
+        outcome = _load(replica, checkpoints, offers, choice) if rank == 0 else False
+        loaded = messages.gather(outcome)[0]
+    donor = 0 if loaded else choice.donor
+    assert donor is not None
+    standing = None if loaded else offers[donor].standing
+    lacking = {other for other, offer in enumerate(offers) if standing is None or offer.standing != standing} - {donor}
+    if rank == donor and lacking:
+        transfer.send(replica)
+    elif rank in lacking:
+        transfer.receive(replica, donor)
+    elif lacking:
+        transfer.relay(replica, donor)
+    idle = [offer.idle_for for offer in offers if offer.idle_for is not None]
+    return Resumption(max(0, choice.reached - replica.step), min(idle, default=None))
+
+
+def _load(replica: Replica, checkpoints: Checkpoints | None, offers: list[Offer], choice: Choice) -> bool:
+    held = None if choice.donor is None else offers[choice.donor].standing
+    if checkpoints and (found := checkpoints.load(after=held[1] if held else -1)):
+        path, tree = found
+        replica.check_fit(tree, str(path))
+        replica.restore(tree)
+        log.warning("Resuming from %s; %d steps were lost.", path, max(0, choice.reached - replica.step))
+        return True
+    if choice.donor is None:
+        remedy = (
+            "Its checkpoint_dir is empty: all nodes must share it." if checkpoints else "Give State a checkpoint_dir."
+        )
+        raise StateLost(f"The job had reached step {choice.reached}, and no rank holds its state any more. {remedy}")
+    return False

@@ -1,0 +1,174 @@
+"""Broadcasts a replica, tensor by tensor, straight into the tensors that the receivers have already."""
+
+import itertools
+import math
+import mmap
+import pickle
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from elasticjob.training.groups import messages, threads
+from elasticjob.training.model_state import trees
+from elasticjob.training.model_state.replica import Replica, Tree
+
+_CHUNK = 32 << 20
+_SMALL = 64 << 10  # tensors under this size travel together, because each broadcast costs a round trip
+_SMALL_TOGETHER = 256
+_IN_FLIGHT = 2
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Stands for a tensor in the outline that is sent first."""
+
+    index: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def suits(self, tensor: Tensor) -> bool:
+        return not tensor.is_sparse and self == _Slot(self.index, tuple(tensor.shape), tensor.dtype, tensor.device.type)
+
+
+def send(replica: Replica) -> None:
+    slots: dict[Hashable, _Slot] = {}
+    tensors: list[Tensor] = []
+
+    def slot_for(_: trees.Path, tensor: Tensor) -> _Slot | Tensor:
+        if tensor.is_sparse:
+            return tensor.cpu()
+        if (key := trees.identity(tensor)) not in slots:
+            slots[key] = _Slot(len(tensors), tuple(tensor.shape), tensor.dtype, tensor.device.type)
+            tensors.append(tensor.detach())
+        return slots[key]
+
+    def pack(parcel: list[_Slot]) -> Tensor:
+        pieces = [_as_bytes(tensors[slot.index].contiguous()) for slot in parcel]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    outline = trees.replace(replica.export(), Tensor, slot_for)
+    parcels = _parcels(slots.values())
+    messages.broadcast(pickle.dumps((outline, parcels)), dist.get_rank())
+    _broadcast(map(pack, parcels), dist.get_rank())
+
+
+def receive(replica: Replica, donor: int) -> None:
+    """It leaves the replica dirty."""
+    outline, parcels = pickle.loads(messages.broadcast(b"", donor))
+    replica.check_fit(outline, f"rank {donor}")
+    targets = _targets(replica, outline)
+    tree = trees.replace(outline, _Slot, lambda _, slot: targets[slot.index])
+    replica.dirty = True
+    direct: list[Tensor] = []
+    for parcel in parcels:
+        first = targets[parcel[0].index]
+        if len(parcel) == 1 and first.is_contiguous():
+            direct.append(_as_bytes(first))
+            continue
+        sizes = [slot.nbytes for slot in parcel]
+        staging = first.new_empty(sum(sizes), dtype=torch.uint8)
+        _broadcast([*direct, staging], donor)
+        direct.clear()
+        for slot, piece in zip(parcel, staging.split(sizes), strict=True):
+            targets[slot.index].copy_(piece.view(slot.dtype).view(slot.shape))
+    _broadcast(direct, donor)
+    replica.restore(tree)
+
+
+def relay(replica: Replica, donor: int) -> None:
+    """A rank that is up to date takes part in the broadcast, and keeps its own state out of harm's way."""
+    _, parcels = pickle.loads(messages.broadcast(b"", donor))
+    devices = trees.devices(trees.tensors(replica.export()).values())
+    scratch = {
+        kind: torch.empty(_CHUNK, dtype=torch.uint8, device=devices.get(kind, kind))
+        for kind in {parcel[0].device for parcel in parcels}
+    }
+    for parcel in parcels:
+        size = sum(slot.nbytes for slot in parcel)
+        for start in range(0, size, _CHUNK):
+            dist.broadcast(scratch[parcel[0].device][: size - start], donor)
+
+
+def _targets(replica: Replica, outline: Tree) -> dict[int, Tensor]:
+    """For each slot, the replica's own tensor in that place if it suits, and else a new one."""
+    own, slots = trees.tensors(replica.export()), trees.leaves(outline, _Slot)
+    targets: dict[int, Tensor] = {}
+    taken: set[Hashable] = set()
+    for path, slot in slots.items():
+        tensor = own.get(path)
+        if (
+            slot.index not in targets
+            and tensor is not None
+            and slot.suits(tensor)
+            and trees.identity(tensor) not in taken
+        ):
+            targets[slot.index] = tensor.detach()
+            taken.add(trees.identity(tensor))
+    missing = {slot.index: slot for slot in slots.values() if slot.index not in targets}
+    return targets | _allocate(list(missing.values()), trees.devices(own.values()))
+
+
+def _parcels(slots: Iterable[_Slot]) -> list[list[_Slot]]:
+    """Small ones are put with others of their type and device, which keeps each aligned."""
+    small: dict[Hashable, list[_Slot]] = {}
+    large = []
+    for slot in slots:
+        if slot.nbytes >= _SMALL:
+            large.append([slot])
+        elif slot.nbytes:
+            small.setdefault((slot.device, slot.dtype), []).append(slot)
+    step = _SMALL_TOGETHER
+    return [alike[start : start + step] for alike in small.values() for start in range(0, len(alike), step)] + large
+
+
+def _broadcast(parcels: Iterable[Tensor], donor: int) -> None:
+    """The next chunk is always on its way, so that the link does not idle between two."""
+    transfers: deque[Any] = deque()
+    for chunk in _chunks(parcels):
+        transfers.append(dist.broadcast(chunk, donor, async_op=True))
+        if len(transfers) > _IN_FLIGHT:
+            threads.wait(transfers.popleft())
+    for transfer in transfers:
+        threads.wait(transfer)
+
+
+def _chunks(parcels: Iterable[Tensor]) -> Iterator[Tensor]:
+    for parcel in parcels:
+        for start in range(0, len(parcel), _CHUNK):
+            yield parcel[start : start + _CHUNK]
+
+
+def _as_bytes(dense: Tensor) -> Tensor:
+    """Every backend can send those."""
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+
+
+def _allocate(slots: list[_Slot], devices: dict[str, torch.device]) -> dict[int, Tensor]:
+    """Large ones on the host share huge pages. Faulting small pages in takes as long as a fast network's transfer."""
+    large = [slot for slot in slots if slot.device == "cpu" and slot.nbytes >= _SMALL]
+    *offsets, size = itertools.accumulate((slot.nbytes + -slot.nbytes % 64 for slot in large), initial=0)
+    tensors = {}
+    if large:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # not every system has them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        for slot, offset in zip(large, offsets, strict=True):
+            flat = torch.frombuffer(pages, dtype=slot.dtype, count=math.prod(slot.shape), offset=offset)
+            tensors[slot.index] = flat.view(slot.shape).detach()
+    for slot in slots:
+        if slot.index not in tensors:
+            tensors[slot.index] = torch.empty(
+                slot.shape, dtype=slot.dtype, device=devices.get(slot.device, slot.device)
+            )
+    return tensors

@@ -1,0 +1,265 @@
+"""Members' sessions and the operator's feed, on a real etcd."""
+
+import asyncio
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+import pytest
+from torch.distributed.elastic.rendezvous import RendezvousClosedError
+
+from elasticjob.agent.handler import Handler
+from elasticjob.agent.session import Session
+from elasticjob.controller.rendezvous.managed import ledger
+from elasticjob.controller.rendezvous.managed.feed import Feed
+from elasticjob.controller.rendezvous.view import UNREACHABLE, UNREADABLE, Outage, UnreachableError, View
+from elasticjob.controller.resources import etcd
+from elasticjob.controller.rules.pods.eviction import expired
+from elasticjob.protocol import etcd_gateway, records
+from elasticjob.protocol.records import Outcome, Registration, Round
+
+TIMEOUT = 3
+IDLE = Registration("127.0.0.1", 1, 1)
+
+
+def member(stage, pod):
+    session = Session(stage.endpoint, pod, TIMEOUT, lambda: None)
+    session.publish(IDLE)
+    session.start()
+    stage.undo.callback(session.close)
+    return session
+
+
+def register_without_heartbeat(stage, pod):
+    lease = int(stage.call("lease/grant", {"TTL": TIMEOUT})["ID"])
+    stage.call("kv/txn", {"success": [etcd_gateway.put(records.MEMBERS + pod, records.encode(IDLE), lease)]})
+
+
+@asynccontextmanager
+async def following(stage):
+    changed = asyncio.Event()
+    feed = Feed(("127.0.0.1", stage.port), "localhost", stage.tls, TIMEOUT, changed.set)
+
+    async def becomes(kind, matches=lambda view: True):
+        async with asyncio.timeout(30):
+            while not (isinstance(view := feed.view({}), kind) and matches(view)):
+                await changed.wait()
+                changed.clear()
+        return view
+
+    try:
+        yield feed, becomes
+    finally:
+        feed.close()
+
+
+def test_heartbeats_write_nothing_and_closing_ends_the_lease_and_the_threads(stage):
+    session = member(stage, "a")
+    stage.until(lambda: stage.registration("a"), "the registration")
+    revision = stage.call("kv/range", etcd_gateway.select(records.ROUND))["header"]["revision"]
+    register_without_heartbeat(stage, "clock")
+    stage.until(lambda: stage.registration("clock") is None, "a whole lease to pass")
+    assert int(stage.call("kv/range", etcd_gateway.select(records.ROUND))["header"]["revision"]) == int(revision) + 2
+
+    session.publish(Outcome(1, "left"))
+    session.close()
+    assert stage.registration("a") is None
+    assert stage.read(Outcome, records.OUTCOMES + "a") == Outcome(1, "left")
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("elasticjob")]
+
+
+def test_a_round_written_between_the_listing_and_the_watch_is_not_missed(stage, monkeypatch):
+    watch_after = etcd_gateway.watch_after
+
+    def write_first(key, listing):
+        stage.put(records.ROUND, records.encode(Round(1)))
+        return watch_after(key, listing)
+
+    monkeypatch.setattr(etcd_gateway, "watch_after", write_first)
+    session = member(stage, "a")
+    assert stage.until(lambda: session.round, "the round") == Round(1)
+
+
+def test_a_member_registers_again_in_an_emptied_etcd_and_never_goes_back(stage):
+    session = member(stage, "a")
+    session.publish(Registration("127.0.0.1", 1, 1, round=5, running=True), Outcome(4, "failed"))
+    stage.put(records.ROUND, records.encode(Round(5)))
+    stage.until(lambda: session.round, "the round")
+
+    stage.etcd.kill()
+    stage.etcd.wait()
+    stage.start_etcd()
+    stage.put(records.ROUND, records.encode(Round(4, "abort")))
+    assert stage.until(lambda: stage.registration("a"), "it to register").round == 5
+    assert stage.read(Outcome, records.OUTCOMES + "a") == Outcome(4, "failed")
+    assert session.round == Round(5)
+    stage.put(records.ROUND, b"garbage")
+    stage.put(records.ROUND, records.encode(Round(5, "drain")))
+    stage.until(lambda: session.round.stop == "drain", "the watch to work again")
+
+
+def test_the_handler_gives_ranks_and_a_shared_store_and_says_when_to_restart(stage):
+    handlers = {pod: Handler(stage.endpoint, "run", pod, "127.0.0.1", 1, "default", TIMEOUT) for pod in "ab"}
+    with ThreadPoolExecutor() as pool:
+        try:
+            waits = [pool.submit(handler.next_rendezvous) for handler in handlers.values()]
+            stage.begin("b", "a")
+            a, b = (wait.result(30) for wait in waits)
+            assert (a.rank, b.rank, a.world_size) == (1, 0, 2)
+            a.store.set("key", "value")
+            assert b.store.get("key") == b"value"
+            assert handlers["a"].num_nodes_waiting() == 0
+
+            stage.stop("drain")
+            stage.until(handlers["a"].num_nodes_waiting, "the order")
+            wait = pool.submit(handlers["a"].next_rendezvous)
+            assert stage.outcome("a").result == "stopped"
+        finally:
+            for handler in handlers.values():
+                handler.shutdown()
+        with pytest.raises(RendezvousClosedError):
+            wait.result(30)
+
+
+@pytest.mark.parametrize(("others_live", "blamed"), [(True, ["a"]), (False, [])])
+def test_an_expiry_is_blamed_on_its_member_only_if_the_others_are_still_heard(stage, monkeypatch, others_live, blamed):
+    monkeypatch.setattr(ledger, "RECONNECT_SECONDS", -TIMEOUT)
+
+    async def scenario():
+        async with following(stage) as (_, becomes):
+            await becomes(View)
+            register_without_heartbeat(stage, "a")
+            (member if others_live else register_without_heartbeat)(stage, "b")
+            view = await becomes(View, lambda view: "a" in view.orders.expired)
+            assert expired(view.silences, TIMEOUT) == blamed
+
+    asyncio.run(scenario())
+
+
+def test_leases_that_expire_in_a_frozen_etcd_get_nobody_evicted(stage):
+    for pod in "ab":
+        member(stage, pod)
+
+    async def scenario():
+        async with following(stage) as (_, becomes):
+            await becomes(View, lambda view: len(view.members) == 2)
+            stage.etcd.send_signal(signal.SIGSTOP)
+            assert (await becomes(Outage)).reason == UNREACHABLE
+            stage.etcd.send_signal(signal.SIGCONT)
+
+            def recovered(view):
+                assert expired({pod: view.silence(pod) for pod in "ab"}, TIMEOUT) == []
+                return len(view.members) == 2 and view.healthy_for > TIMEOUT
+
+            await becomes(View, recovered)
+
+    asyncio.run(scenario())
+
+
+def test_an_operator_that_missed_a_round_cannot_write_one(stage):
+    async def scenario():
+        async with following(stage) as (feed, becomes):
+            await becomes(View)
+            stage.put(records.OUTCOMES + "a", records.encode(Outcome(1, "failed")))
+            await feed.apply(Round(2))
+            assert (await becomes(View, lambda view: view.orders.round)).orders.round == Round(2)
+            assert stage.read(Outcome, records.OUTCOMES + "a") is None
+
+            stage.put(records.ROUND, records.encode(Round(3)))
+            while feed._ledger.view(0).orders.round != Round(3):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)  # the feed has it, but the decision was made before
+            await feed.apply(Round(2, "abort"))
+            assert stage.read(Round, records.ROUND) == Round(3)
+
+    asyncio.run(scenario())
+
+
+def test_an_order_that_etcd_refuses_counts_as_unanswered(stage):
+    async def scenario():
+        async with following(stage) as (feed, becomes):
+            await becomes(View)
+            with pytest.raises(UnreachableError, match="EtcdError"):
+                await feed.apply(Round(1, cause="x" * 1_600_000))  # over etcd's limit for a request
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "complaint"),
+    [
+        (records.ROUND, b"\x80\x04cos\nsystem\n.", "is not JSON"),
+        (records.MEMBERS + "a", b'{"version":1,"host":"h","port":"1","procs":1}', "has a bad field: port"),
+        (records.OUTCOMES + "a", b" " * 1_000_000, "is larger"),
+        (records.MEMBERS + "a" * 100_000, records.encode(IDLE), "is larger"),
+    ],
+    ids=["a pickle", "a wrong type", "oversized", "a long key"],
+)
+def test_garbage_is_reported_for_as_long_as_it_is_there(stage, key, value, complaint):
+    async def scenario():
+        async with following(stage) as (_, becomes):
+            await becomes(View)
+            stage.put(key, value)
+            outage = await becomes(Outage)
+            assert (outage.reason, complaint in outage.message) == (UNREADABLE, True)
+            stage.call("kv/txn", {"success": [etcd_gateway.delete(key)]})
+            await becomes(View)
+
+    asyncio.run(scenario())
+
+
+def restart_etcd_with(stage, monkeypatch, flag):
+    command = etcd.command
+    monkeypatch.setattr(etcd, "command", lambda *arguments: [*command(*arguments), flag])
+    stage.etcd.kill()
+    stage.etcd.wait()
+    stage.start_etcd()
+
+
+def test_old_revisions_are_compacted_away(stage, monkeypatch):
+    restart_etcd_with(stage, monkeypatch, "--auto-compaction-retention=1s")
+
+    def first_write_is_gone():
+        stage.put(records.PROGRESS, b"")
+        try:
+            stage.call("kv/range", etcd_gateway.select(records.PROGRESS) | {"revision": "2"})
+        except etcd_gateway.EtcdError as error:
+            return "compacted" in str(error)
+
+    assert stage.until(first_write_is_gone, "a compaction")
+
+
+def test_an_etcd_that_a_job_has_filled_is_reported(stage, monkeypatch):
+    restart_etcd_with(stage, monkeypatch, f"--quota-backend-bytes={2**20}")
+
+    def refused():
+        try:
+            stage.put("litter", b" " * 500_000)
+        except etcd_gateway.EtcdError:
+            return True
+
+    async def scenario():
+        async with following(stage) as (_, becomes):
+            assert await becomes(Outage) == Outage(UNREADABLE, "etcd is full")
+
+    stage.until(refused, "etcd to fill up")
+    asyncio.run(scenario())
+
+
+def test_a_stream_of_steps_is_delivered_whole_but_seldom_announced(stage):
+    async def scenario():
+        announced = []
+        feed = Feed(("127.0.0.1", stage.port), "localhost", stage.tls, TIMEOUT, lambda: announced.append(feed.view({})))
+
+        async def until_step(step):
+            while not any(getattr(view.orders.progress, "steps", 0) == step for view in announced):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+        for step in range(1, 101):
+            stage.put(records.PROGRESS, records.encode(records.Progress(1, step)))
+            await (until_step(1) if step == 1 else asyncio.sleep(0.005))
+        await until_step(100)
+        feed.close()
+        return announced
+
+    assert len(asyncio.run(asyncio.wait_for(scenario(), 30))) < 30

@@ -1,0 +1,222 @@
+"""Builds snapshots step by step in virtual time, so that a test of the rules reads as change, then check."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from elasticjob.api.job import RENDEZVOUS, ElasticJob
+from elasticjob.controller.reconcile import observe
+from elasticjob.controller.rendezvous.torchrun import state as v2
+from elasticjob.controller.rendezvous.torchrun.ledger import Ledger
+from elasticjob.controller.rules.decide import decide
+from elasticjob.controller.rules.job import decision
+from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod, Snapshot
+from tests.support.api import manifest
+
+START = datetime(2030, 1, 1, tzinfo=UTC)
+TICK = 0.5
+
+
+def make_job(**spec):
+    body = manifest(**spec)
+    body["metadata"] |= {"namespace": "default", "uid": "abcdef-123"}
+    return ElasticJob.model_validate(body)
+
+
+def make_node(address, pid=1):
+    node = v2.Node()
+    vars(node).update(addr=address, pid=pid, local_id=0)
+    return node
+
+
+def make_state(**fields):
+    state = v2.State()
+    empty = {"participants": {}, "wait_list": set(), "redundancy_list": set(), "last_heartbeats": {}}
+    vars(state).update({"round": 0, "complete": False, "deadline": None, "closed": False} | empty | fields)
+    return state
+
+
+class Scene:
+    """A job and its pods. Workers are named by their serial number."""
+
+    def __init__(self, **spec):
+        self.job = make_job(**spec)
+        self.clock = 0.0
+        self.pods = {}
+        self.has_service = False
+        self.outage = self.refusal = self.routed_to = None
+        self.logs = {}
+        self.silent = set()
+        self.actions, self.events = [], []
+        self.empty_etcd()
+
+    @property
+    def status(self):
+        return self.job.status
+
+    @property
+    def now(self):
+        return START + timedelta(seconds=self.clock)
+
+    @property
+    def workers(self):
+        return [int(worker.name.rpartition("-")[2]) for worker in self.status.workers]
+
+    @property
+    def etcd(self):
+        return self.status.rendezvous.pod_name
+
+    @property
+    def verdicts(self):
+        return [entry.verdict for entry in self.status.history]
+
+    @property
+    def counters(self):
+        return self.status.failures, self.status.evictions
+
+    def name(self, worker):
+        return worker if isinstance(worker, str) else self.job.child_name(f"worker-{worker}")
+
+    def condition(self, kind):
+        found = self.status.condition(kind)
+        return found and (found.status, found.reason)
+
+    def message(self, kind):
+        return self.status.condition(kind).message
+
+    def edit(self, **fields):
+        self.job.spec = self.job.spec.model_copy(update=fields)
+
+    def change(self, worker, **facts):
+        pod = self.pods[self.name(worker)]
+        fresh = {"phase_age": 0.0} if facts.get("phase", pod.phase) is not pod.phase else {}
+        self.pods[pod.name] = replace(pod, **facts | fresh)
+
+    def start(self, *workers):
+        for worker in workers:
+            self.change(worker, phase=Phase.RUNNING, problem=None, node=f"node{worker}", address=f"10.0.0.{worker}")
+
+    def exit(self, worker, code, message="", reason=""):
+        self.change(worker, phase=Phase.ENDED, exit=Exit(code, reason, message), active=False)
+        self.silent.add(worker)
+
+    def delete(self, worker):
+        self.change(worker, deleting=True, disruption="it was deleted")
+
+    def vanish(self, *workers):
+        for worker in workers:
+            del self.pods[self.name(worker)]
+            self.silent.add(worker)
+
+    def clear_deleted_pods(self):
+        self.pods = {name: pod for name, pod in self.pods.items() if not pod.deleting}
+
+    def wait(self, seconds=TICK):
+        for _ in range(round(seconds / TICK)):
+            self.clock += TICK
+            self.pods = {n: replace(p, age=p.age + TICK, phase_age=p.phase_age + TICK) for n, p in self.pods.items()}
+            self.reconcile()
+        return self
+
+    def snapshot(self):
+        etcd = self.pods.get(self.etcd) if self.status.rendezvous else None
+        rendezvous = self.outage or self.view() if etcd and etcd.phase is Phase.RUNNING else None
+        return Snapshot(
+            self.job,
+            dict(self.pods),
+            "10.96.0.9" if self.has_service else None,
+            "agent:1",
+            rendezvous,
+            self.refusal,
+            self.routed_to,
+        )
+
+    def reconcile(self):
+        snapshot = self.snapshot()
+        result = decide(snapshot, self.now)
+        if result.logs_wanted:
+            result = decide(replace(snapshot, logs={self.name(w): log for w, log in self.logs.items()}), self.now)
+        self.job = self.job.model_copy(update={"status": result.status})
+        self.events += result.events
+        self.actions += result.actions
+        for action in result.actions:
+            self.carry_out(action)
+        return result
+
+    def carry_out(self, action):
+        match action:
+            case decision.CreateRendezvous():
+                self.has_service = True
+                self.pods[self.etcd] = Pod(self.etcd, role=RENDEZVOUS, node="system", address="10.0.1.1")
+                self.empty_etcd()
+            case decision.CreateService() | decision.RemoveRendezvous():
+                self.has_service = isinstance(action, decision.CreateService)
+            case decision.RouteService(address=address):
+                self.routed_to = address
+            case decision.CreateWorkers(names=names) if not self.refusal:
+                for name in names:
+                    self.pods.setdefault(name, Pod(name, phase=Phase.UNSCHEDULED))
+            case decision.DeletePod(pod=pod) if pod.name in self.pods:
+                self.delete(pod.name)
+            case decision.HaltPod(pod=pod) if pod.name in self.pods:
+                self.change(pod.name, halted=True, active=False, phase=Phase.ENDED)
+
+
+class TorchrunScene(Scene):
+    """The shared state is changed as torchrun's agents would change it, and read by the real ledger."""
+
+    def __init__(self, **spec):
+        super().__init__(launcher="Torchrun", **spec)
+
+    def empty_etcd(self):
+        self.state, self.ledger, self.nodes, self.outage = make_state(), Ledger(), {}, None
+
+    def restart_operator(self):
+        self.ledger = Ledger()
+
+    def view(self):
+        for worker, node in self.nodes.items():
+            if worker not in self.silent and node in self.state.last_heartbeats:
+                self.state.last_heartbeats[node] = self.now
+        self.ledger.record(self.state, self.clock)
+        return self.ledger.view(observe.by_address(self.pods))
+
+    def carry_out(self, action):
+        if isinstance(action, v2.Edit) and v2.apply(action, self.state):
+            self.ledger.record_dismissal(action.dismiss)
+        super().carry_out(action)
+
+    def join(self, *workers):
+        """Leave the current round, if in it, and ask for the next."""
+        state = self.state
+        nodes = [self.nodes.setdefault(worker, make_node(f"10.0.0.{worker}")) for worker in workers]
+        for node in nodes:
+            state.participants.pop(node, None)
+            state.last_heartbeats[node] = self.now
+        if state.complete and not state.participants:
+            state.complete, state.round = False, state.round + 1
+        for node in nodes:
+            if state.complete:
+                state.wait_list.add(node)
+            else:
+                state.wait_list.discard(node)
+                state.participants[node] = 0
+        if not state.complete and len(state.participants) >= self.job.spec.min_nodes:
+            state.deadline = state.deadline or self.now + timedelta(seconds=30)
+
+    def form(self, *workers):
+        self.join(*workers)
+        self.state.participants = {self.nodes[worker]: rank for rank, worker in enumerate(workers)}
+        self.state.complete, self.state.deadline = True, None
+
+    def train(self, *workers):
+        """From wherever the job stands, up to a round of these workers."""
+        self.clear_deleted_pods()
+        self.wait(1.5)
+        self.start(*workers)
+        self.form(*workers)
+        return self.wait()
+
+    def succeed(self, *workers):
+        self.state.closed = True
+        for worker in workers:
+            self.exit(worker, 0)

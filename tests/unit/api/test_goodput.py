@@ -1,0 +1,56 @@
+import pytest
+
+from elasticjob.api import goodput
+from elasticjob.controller.rules.job.rounds import HISTORY_LENGTH
+from elasticjob.protocol import records
+from tests.support.managed_scene import ManagedScene
+
+
+@pytest.fixture
+def scene():
+    return ManagedScene().train(0, 1, 2)
+
+
+def spent(scene):
+    found = goodput.time_spent(scene.job, scene.now)
+    return found.active_seconds, found.stall_seconds
+
+
+def test_there_is_none_before_the_first_round_and_all_of_an_undisturbed_one(scene):
+    assert goodput.time_spent(ManagedScene().wait(60).job, scene.now).goodput is None
+    assert goodput.time_spent(scene.wait(60).job, scene.now).goodput == 1
+
+
+def test_a_silent_node_costs_the_time_until_it_is_noticed_unless_the_library_measured_the_stall(scene):
+    scene.silent.add(0)
+    assert spent(scene.wait(60))[1] == 10.5
+    scene.write(records.PROGRESS, records.Progress(2, 5, in_place=True, stall_ms=12_250))
+    assert spent(scene.wait())[1] == 12.25
+
+
+def test_waiting_for_room_counts_as_it_passes_and_a_suspension_does_not(scene):
+    scene.vanish(1, 2)
+    active, stall = spent(scene.wait())
+    assert spent(scene.wait(100)) == (active + 100, stall + 100)
+    scene.edit(suspend=True)
+    assert spent(scene.wait()) == spent(scene.wait(100)) == (active + 100.5, stall + 100.5)
+    scene.edit(suspend=False)
+    assert spent(scene.wait(5.5))[1] == pytest.approx(105.5, abs=1)  # conditions have whole seconds
+
+
+def test_rounds_that_the_history_forgets_still_count(scene):
+    started = scene.status.history[0].start_time
+    scene.edit(allowed_nodes=[2])
+    for number in range(HISTORY_LENGTH + 5):
+        scene.edit(allowed_nodes=[2 + number % 2])
+        scene.wait(5)
+    assert spent(scene) == ((scene.now - started).total_seconds(), 0.5 * (HISTORY_LENGTH + 5))
+
+
+def test_the_pace_leaves_out_the_stalls(scene):
+    for step in range(2, 50, 2):
+        scene.step(step)
+        scene.wait(1)
+    scene.vanish(0)
+    scene.wait(40).step(50)
+    assert scene.wait().status.progress.steps_per_second == pytest.approx(2, rel=0.1)

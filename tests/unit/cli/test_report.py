@@ -1,0 +1,87 @@
+"""What `status` and `logs` make of a job."""
+
+import io
+import re
+from datetime import timedelta
+
+import pytest
+from rich.console import Console
+
+from elasticjob.api.status import Failure, Progress
+from elasticjob.cli import advice, report
+from elasticjob.cli.logs import Holders, Line
+from elasticjob.cli.printing import plain
+from elasticjob.controller.rules.job.snapshot import Problem
+from tests.support.api import ROOT
+from tests.support.managed_scene import ManagedScene
+
+HOSTILE = "[bold]:smile:[/oops] \x1b]0;title\x07\x1b[2J\x9b1m\u202e\x1b[31mred"
+
+
+def shown(scene):
+    console = Console(file=io.StringIO(), width=80)
+    console.print(report.of_job(scene.job, scene.now))
+    return console.file.getvalue()
+
+
+def rows(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_a_job_that_lost_a_node_shows_its_progress_members_and_rounds():
+    scene = ManagedScene().train(0, 1, 2)
+    scene.silent.add(0)
+    scene.wait(11).change(3, problem=Problem("Unschedulable", "0/3 nodes are available", needs_a_person=False))
+    scene.wait(80).status.progress = Progress(step=250, total=1000, time=scene.now, steps_per_second=5)
+    lines = rows(shown(scene))
+    assert lines[0] == "default/job Running"
+    assert "Progress █████░░░░░░░░░░░░░░░ 25%, step 250 of 1,000, 2m30s left" in lines
+    assert "0 job-abcdef-worker-1 node1 Joined" in lines
+    assert "2 1m20s ago 1m20s 2 NodeEvicted 10s -" in lines
+    assert any(line.startswith("Goodput 89.") for line in lines)
+    assert any(line.startswith("Why Unschedulable: Training on 2 of 3") for line in lines)
+
+
+def test_a_stuck_job_says_why_and_what_to_do_and_so_does_one_that_no_operator_has_seen():
+    scene = ManagedScene()
+    scene.job.metadata.creation_timestamp = scene.now - timedelta(minutes=1)
+    assert "has not answered" in shown(scene)
+    scene.wait(1).change(0, problem=Problem("ImagePullFailed", "no such image"))
+    text = " ".join(shown(scene.wait()).split())
+    assert "Why ImagePullFailed: Pod job-abcdef-worker-0: no such image What to do Push the image" in text
+
+
+def test_text_from_a_job_is_neither_markup_nor_an_escape():
+    scene = ManagedScene().train(0, 1, 2)
+    scene.status.last_failure = Failure(message=HOSTILE, pod_name=HOSTILE)
+    scene.status.workers[0].node_name = scene.status.history[0].cause = HOSTILE
+    text = shown(scene)
+    assert plain(HOSTILE) == r"[bold]:smile:[/oops] \x1b]0;title\x07\x1b[2J\x9b1m\u202ered"
+    assert plain(HOSTILE) in text
+    assert text.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(-1, "0.0s"), (0.24, "0.2s"), (59.6, "1m00s"), (3660, "1h01m"), (200_000, "2d7h")],
+)
+def test_durations(seconds, text):
+    assert report.duration(seconds) == text
+
+
+def test_every_reason_that_the_rules_give_has_advice():
+    source = "".join(path.read_text() for path in (ROOT / "operator/elasticjob").rglob("*.py"))
+    reasons = set(re.findall(r'(?:Problem\(|fail\(plan, |refuse\()"(\w+)"', source)) - {"Training"}
+    assert len(reasons) > 15
+    assert reasons <= {reason for group in advice.ADVICE for reason in group}
+
+
+def test_a_ranks_log_moves_to_its_next_pod_when_the_next_round_starts():
+    scene, holders = ManagedScene().train(0, 1, 2), Holders(0)
+    holders.update(scene.status)
+    scene.vanish(0)
+    for _ in range(40):
+        holders.update(scene.wait().status)
+    change, tick = scene.status.history[-1].start_time, timedelta(seconds=0.1)
+    heard = [[holders.spoke(Line(time, scene.name(n), "")) for n in (0, 1)] for time in (change - tick, change + tick)]
+    assert heard == [[True, False], [False, True]]

@@ -1,0 +1,121 @@
+"""Random faults against the round and verdict rules, with the invariants checked at every tick."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.protocol.records import Round
+from tests.support.managed_scene import BROKEN_CONNECTION, ManagedScene
+
+
+class Storm(ManagedScene):
+    def __init__(self, seed):
+        self.chance = random.Random(seed)
+        allowed = self.chance.choice([None, [2, 4], [2, 3, 5]])
+        policy = {"backoffLimit": 1000, "resetAfterSeconds": 100_000}
+        super().__init__(maxNodes=5, allowedNodes=allowed, heartbeatTimeoutSeconds=3, failurePolicy=policy)
+        self.stormy = True
+        self.failed_rounds, self.started = set(), {}
+        self._stale = None
+
+    def snapshot(self):
+        """Caches may stand still for a while. The job itself can't: a stale one loses its status write."""
+        fresh = super().snapshot()
+        lagging = self.stormy and self._stale and self.chance.random() < 0.3
+        if lagging and self._stale.job.status.rendezvous == self.status.rendezvous:
+            part = self.chance.choice(["pods", "rendezvous"])
+            fresh = replace(fresh, **{part: getattr(self._stale, part)})
+        self._stale = fresh
+        return fresh
+
+    def carry_out(self, action):
+        if self.stormy and self.chance.random() < 0.1:
+            return  # the request failed, or the operator died before it
+        if isinstance(action, Round):
+            self.check_order(action)
+        super().carry_out(action)
+
+    def check_order(self, order):
+        assert order.number >= max((earlier.number for earlier in self.orders), default=0), "numbers never go back"
+        if order.stop is None:
+            assert len(order.members) >= self.job.spec.min_nodes, "never a round below the minimum"
+            assert len(order.members) in (self.job.spec.allowed_nodes or range(6))
+            assert self.started.setdefault(order.number, order).members == order.members
+            assert [n for n, other in self.started.items() if other.port == order.port] == [order.number]
+
+    def check(self):
+        held = {self.name(worker): agent.round for worker, agent in self.agents.items() if agent.running}
+        live = [n for n, order in self.started.items() if all(held.get(pod) == n for pod, _, _ in order.members)]
+        assert len(live) <= 1, "never two live rounds"
+        assert self.status.failures <= len(self.failed_rounds), "no failure is charged twice, and no loss at all"
+
+    def run_pods(self):
+        for name, pod in list(self.pods.items()):
+            worker = int(name.rpartition("-")[2])
+            if "worker" not in name or self.chance.random() < 0.5:
+                continue
+            if pod.deleting and worker not in self.silent and worker in self.agents and self.agents[worker].running:
+                self.update(worker, leaving=True)
+            elif pod.deleting or pod.halted:
+                self.vanish(worker)
+                if worker in self.agents:
+                    self.agents[worker] = replace(self.agents[worker], running=False)
+            elif pod.phase is Phase.UNSCHEDULED:
+                self.join(worker)
+
+    def fault(self):
+        present = [worker for worker in self.agents if self.name(worker) in self.pods]
+        running = [worker for worker in present if self.agents[worker].running and worker not in self.silent]
+        match self.chance.choice(["cut", "mend", "delete", "crash", "scale", "operator", "etcd", "slow"]):
+            case "cut" if present:
+                self.silent.add(self.chance.choice(present))
+            case "mend":
+                self.silent -= set(present)
+            case "delete" if present:
+                self.delete(self.chance.choice(present))
+            case "crash" if running:
+                culprit, *peers = self.chance.sample(running, len(running))
+                self.failed_rounds.add(self.agents[culprit].round)
+                for peer in peers[:2]:
+                    if self.agents[peer].round == self.agents[culprit].round:
+                        self.report(peer, "failed", 1, BROKEN_CONNECTION)
+                self.report(culprit, "failed", 1, "ValueError")
+            case "scale":
+                self.edit(replicas=self.chance.randint(2, 5))
+            case "operator":
+                self.restart_operator()
+                self._stale = None
+            case "etcd":
+                self.pods.pop(self.etcd, None)
+            case "slow":
+                self.busy = set(self.chance.sample(running, len(running) // 2))
+
+    def tick(self):
+        self.run_pods()
+        self.wait()
+        self.check()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_invariants_hold_through_faults_and_the_job_finishes_once_they_stop(seed):
+    storm = Storm(seed).wait()
+    for _ in range(300):
+        if storm.chance.random() < 0.15:
+            storm.fault()
+        storm.tick()
+
+    storm.stormy, storm.busy = False, set()
+    size = storm.job.spec.size_with(storm.job.spec.wanted_nodes)
+    steady = 0
+    for _ in range(2000):
+        storm.tick()
+        training = [w for w in storm.members if storm.agents[w].running and w not in storm.silent]
+        steady = steady + 1 if storm.status.nodes == len(training) == size else 0
+        if steady == 40:
+            break
+    assert steady == 40, "progress once the faults stop"
+    for worker in storm.members:
+        storm.report(worker, "succeeded")
+    assert storm.wait(15).status.state == "Succeeded"

@@ -1,0 +1,43 @@
+import random
+
+import pytest
+
+import elasticjob
+from elasticjob.training.data import sampler as sampler_module
+
+
+def take(monkeypatch, step, rank, world, size, **options):
+    """That rank's micro-batches in that step, each with its weight."""
+    monkeypatch.setattr(sampler_module, "_place", lambda: (rank, world))
+    state = elasticjob.State()
+    sampler = elasticjob.Sampler(state, size, **options)
+    state._replica.step = step
+    assert len(sampler) == len(list(sampler))
+    return [(batch, sampler.loss_weight) for batch in next(sampler.steps(sampler))]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_each_sample_counts_once_an_epoch_and_in_the_same_step_at_any_world_size(monkeypatch, seed):
+    chance = random.Random(seed)
+    size, micro = chance.randint(1, 40), chance.choice([None, 1, 2, 5])
+    options = {"global_batch_size": chance.randint(1, 16), "epochs": 2, "seed": seed}
+    alone = list(elasticjob.Sampler(elasticjob.State(), size, **options))
+    epochs = [[i for batch in half for i in batch] for half in (alone[: len(alone) // 2], alone[len(alone) // 2 :])]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(size))] * 2
+    assert size < 8 or epochs[0] != epochs[1]
+
+    for step, expected in enumerate(alone):
+        world = chance.randint(1, 7)
+        ranks = [take(monkeypatch, step, rank, world, size, micro_batch_size=micro, **options) for rank in range(world)]
+        batches = [batch for rank in ranks for batch in rank]
+        assert len({len(rank) for rank in ranks}) == 1, "every rank takes part in every reduction"
+        assert all(1 <= len(batch) <= (micro or size) for batch, _ in batches)
+        counted = [(sample, weight / len(batch) / world) for batch, weight in batches for sample in batch if weight]
+        assert sorted(sample for sample, _ in counted) == sorted(expected)
+        assert [weight for _, weight in counted] == pytest.approx([1 / len(expected)] * len(expected))
+
+
+@pytest.mark.parametrize("bad", [{"global_batch_size": 0}, {"epochs": 1.5}, {"micro_batch_size": 0}])
+def test_a_bad_setting_is_named(bad):
+    with pytest.raises(ValueError, match=f"{next(iter(bad))} must be a positive integer"):
+        elasticjob.Sampler(elasticjob.State(), 10, **{"global_batch_size": 2} | bad)
