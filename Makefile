@@ -1,6 +1,6 @@
 # Every target does its own set-up, and caches it. See CONTRIBUTING.md.
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit integration e2e chaos recipes compat bench generate lock cluster cluster-down machine tools venv images
+.PHONY: help demo test lint unit integration e2e chaos recipes compat bench generate lock cluster cluster-down machine tools venv helm images
 # .venv is installed without bytecode, so with this set, every Python that a test starts would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,36 +21,36 @@ test: machine ## Lint, types and every test tier
 	@$(MAKE) --no-print-directory --jobs=2 images lint
 	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) $(ARGS)
 
-lint: venv tools ## ruff, mypy, import-linter and helm lint
+lint: helm ## ruff, mypy, import-linter and helm lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	@$(WITH_TOOLS) helm lint --strict charts/elasticjob
+	.venv/helm/bin/helm lint --strict charts/elasticjob
 
 unit: venv ## The pure rules
 	$(BIN)/pytest tests/unit $(ARGS)
 
-integration: venv tools ## Wiring, against a real API server and etcd
+integration: tools venv ## Wiring, against a real API server and etcd
 	@$(WITH_TOOLS) $(BIN)/pytest tests/integration $(ARGS)
 
-e2e: venv images ## The promises, on real nodes
+e2e: images venv ## The promises, on real nodes
 	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) tests/e2e $(ARGS)
 
-chaos: venv images ## Random faults against several jobs; FAULTS=200 and SEED=1 can be set
+chaos: images venv ## Random faults against several jobs; FAULTS=200 and SEED=1 can be set
 	@CHAOS_JOBS=3 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
 		$(WITH_CLUSTER) $(BIN)/pytest --capture=no tests/e2e/test_chaos.py $(ARGS)
 
-recipes: venv images ## The Hugging Face, Lightning and FSDP examples through a shrink, a growth and a lost node
+recipes: images venv ## The Hugging Face, Lightning and FSDP examples through a shrink, a growth and a lost node
 	@frameworks=$$(hack/setup recipes) && FRAMEWORKS=$$frameworks $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
 
-compat: venv tools ## The agent's and the library's tests on the oldest and the newest supported Python and torch
+compat: tools venv ## The agent's and the library's tests on the oldest and the newest supported Python and torch
 	@hack/compat $(ARGS)
 
-bench: venv images ## The benchmarks, each beside its baseline
+bench: images venv ## The benchmarks, each beside its baseline
 	@$(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
 
-cluster: venv images ## Start the local cluster with the chart installed, and write .cluster/env
+cluster: images venv ## Start the local cluster with the chart installed, and write .cluster/env
 	@hack/cluster up
 	@hack/deploy
 
@@ -69,8 +69,14 @@ lock: ## Pin the dependencies anew; needs uv
 machine:
 	@hack/setup machine
 
-tools venv: machine
-	@hack/setup $@
+tools: machine
+	@hack/setup tools
+
+venv:
+	@hack/setup venv
+
+helm: venv
+	@hack/setup helm
 
 images: machine
 	@hack/images all
