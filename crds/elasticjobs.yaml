@@ -40,6 +40,7 @@ spec:
           metadata: {type: object}
           spec:
             type: object
+            description: The job that is wanted.
             required: [minNodes, maxNodes, template]
             properties:
               minNodes: {type: integer, description: 'Training starts once this many nodes have joined, and pauses below it. A node is one worker pod.', minimum: 1, maximum: 2048}
@@ -1820,6 +1821,7 @@ spec:
                     maxItems: 20
                     items:
                       type: object
+                      description: What to do about a failure with certain exit codes.
                       required: [action, onExitCodes]
                       properties:
                         action:
@@ -1850,7 +1852,6 @@ spec:
                   surplusPriorityClassName: {type: string, description: 'For the pods above the minimum, so that other jobs can preempt them. The chart has elasticjob-surplus.', maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
                   gangTimeoutSeconds: {type: integer, description: 'A job that holds only part of its minimum for this long frees those nodes, and tries again after a pause.', minimum: 1, maximum: 86400}
                 default: {}
-            description: The job that is wanted.
             x-kubernetes-validations:
             - {rule: self.minNodes <= self.maxNodes, message: minNodes must not exceed maxNodes, fieldPath: .minNodes}
             - {rule: '!has(self.replicas) || (self.minNodes <= self.replicas && self.replicas <= self.maxNodes)', message: replicas must be between minNodes and maxNodes, fieldPath: .replicas}
@@ -1882,12 +1883,14 @@ spec:
                 can only be changed while the job is suspended if its launcher is Torchrun, which fixes it at launch', fieldPath: .maxNodes}
           status:
             type: object
+            description: The job as the operator last saw it.
             properties:
               conditions:
                 type: array
                 description: The job's conditions.
                 items:
                   type: object
+                  description: One fact about the job, with the reason for it.
                   required: [type, status, reason, message, lastTransitionTime]
                   properties:
                     type: {type: string, description: 'RendezvousReady, Running, Degraded, Suspended, Succeeded, Failed, Reconciling or Stalled.'}
@@ -1936,6 +1939,7 @@ spec:
                 description: The latest 20 rounds, oldest first.
                 items:
                   type: object
+                  description: One stretch of training by one set of nodes.
                   required: [round, nodes, cause, startTime]
                   properties:
                     round: {type: integer, description: The round's number.}
@@ -1960,6 +1964,7 @@ spec:
                 description: The job's workers. Any other worker pod is on its way out, or kept for its log.
                 items:
                   type: object
+                  description: One worker pod that the job has or has asked for.
                   required: [name]
                   properties:
                     name: {type: string, description: The pod's name. No name is used twice.}
@@ -1996,4 +2001,3 @@ spec:
                 description: Machines that caused two failures in a row. No pod goes there while the job can train without them.
                 items: {type: string}
               agentImage: {type: string, description: 'Managed only. Where the job''s pods get their agent, whatever the operator is upgraded to.'}
-            description: The job as the operator last saw it.

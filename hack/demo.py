@@ -15,7 +15,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 NAMESPACE = "demo"
 JOB = "spirals"
-PATIENCE = 240
+TIMEOUT = 240
 
 Json = dict[str, Any]
 
@@ -49,7 +49,7 @@ class Narrator:
         """Returns the seconds that it took."""
         started = time.monotonic()
         while not reached():
-            if self.status.get("state") == "Failed" or time.monotonic() - started > PATIENCE:
+            if self.status.get("state") == "Failed" or time.monotonic() - started > TIMEOUT:
                 sys.exit(f"error: gave up waiting for {what}.\n{kubectl('describe', 'ej', JOB)}")
             time.sleep(0.5)
             self._look()

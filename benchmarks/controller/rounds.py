@@ -29,7 +29,7 @@ from tests.support.api import manifest
 SIZES = (10, 100, 1000)
 HEARTBEAT_TIMEOUT = 60  # two cores renew all the leases
 MEMBERS_A_PROCESS = 50
-PYTORCH_PATIENCE = 60
+PYTORCH_TIMEOUT = 60
 _REQUESTS = re.compile(r"^(?:grpc_server_started_total\{(?!.*KeepAlive)|etcd_http_received_total\{).* (\S+)$", re.M)
 _processes = multiprocessing.get_context("spawn")
 
@@ -130,10 +130,10 @@ def _pytorchs(size):
     results = _processes.Queue()
     with _fresh_etcd() as etcd, _process(members.run_pytorchs, etcd.port, etcd.folder, size, results):
         try:
-            results.get(timeout=PYTORCH_PATIENCE)
-            return f"{results.get(timeout=PYTORCH_PATIENCE):.1f} s, {etcd.requests():,} requests"
+            results.get(timeout=PYTORCH_TIMEOUT)
+            return f"{results.get(timeout=PYTORCH_TIMEOUT):.1f} s, {etcd.requests():,} requests"
         except queue.Empty:
-            return f"unfinished after {PYTORCH_PATIENCE} s"
+            return f"unfinished after {PYTORCH_TIMEOUT} s"
 
 
 def measure(repeats):

@@ -71,7 +71,7 @@ def _one_large_batch_job():
         command = [
             "kube-controller-manager",
             f"--kubeconfig={api.kubeconfig}",
-            "--leader-elect=false",
+            "--leader-choose_donor=false",
             "--secure-port=0",
         ]
         with servers.running([*command, *flags], folder / "controller.log"):

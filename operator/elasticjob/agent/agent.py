@@ -27,14 +27,16 @@ from elasticjob.protocol.records import MAX_TEXT, Outcome, Result
 
 log = logging.getLogger(__name__)
 
-_ORDER_PATIENCE = 2  # a signalled agent waits this long for the operator to stop all ranks together
-_SIBLING_PATIENCE = 2  # a collective often fails before the process that broke it has exited
-_LEAST_PAUSE_PATIENCE = 5
+_ORDER_TIMEOUT = 2  # a signalled agent waits this long for the operator to stop all ranks together
+_SIBLING_TIMEOUT = 2  # a collective often fails before the process that broke it has exited
+_LEAST_PAUSE_TIMEOUT = 5
 _PROGRESS_SECONDS = 1
 _DUMP_SECONDS = 1
 
 
 class Agent(LocalElasticAgent):
+    """Runs this node's workers through one round after another, and reports how each round ended."""
+
     def __init__(self, spec: WorkerSpec, handler: Handler, workers: Workers, **options: Any) -> None:
         super().__init__(spec, **options)
         self._handler, self._workers = handler, workers
@@ -42,20 +44,21 @@ class Agent(LocalElasticAgent):
         self._report_at = 0.0
 
     def on_signal(self, number: int, frame: object) -> None:
+        """Notes that the pod is to stop. The main loop acts on it, because a signal handler can't do so safely."""
         self._signal = signal.Signals(number)
         self._handler.set_closed()
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         result = None
         if self._handler.job_resizes_in_place():
-            self._stand_by()
+            self._start_ahead()
         with suppress(RendezvousClosedError):
             while True:
                 self._initialize_workers(self._worker_group)
                 result = self._supervise()
         if self._signal:
             self._handler.report_leaving()
-        self._dismiss()
+        self._shut_down_workers()
         if self._signal is None and result:
             return result
         if result and result.is_failed():
@@ -66,7 +69,7 @@ class Agent(LocalElasticAgent):
     def _assign_worker_ranks(
         self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec
     ) -> list[Worker]:
-        """From the round alone. The base class asks the others, and would wait for one that has frozen."""
+        """Works out ranks from the round alone. The base class asks the others, and would wait for a frozen one."""
         members = self._handler.round.members
         before, everyone = Counter[str](), Counter[str]()
         for rank, (_, procs, role) in enumerate(members):
@@ -88,7 +91,7 @@ class Agent(LocalElasticAgent):
             pids: dict[int, Any] = super()._start_workers(worker_group)
         return pids
 
-    def _stand_by(self) -> None:
+    def _start_ahead(self) -> None:
         """Runs the script up to its `elasticjob.run` before registering, so that nobody waits while it loads.
 
         It runs as the second of two nodes, since rank 0 often has duties. If it fails, it will again in a round.
@@ -101,7 +104,7 @@ class Agent(LocalElasticAgent):
         log.info("The job resizes in place, so the script starts ahead of its round.")
         with workers.starting(None):
             super()._start_workers(group)
-        self._wait(lambda: workers.at_rest or self._signal)
+        self._wait(lambda: workers.stopped or self._signal)
         workers.end_round()
         self._close_round(group)
 
@@ -110,12 +113,12 @@ class Agent(LocalElasticAgent):
         handler, workers, group = self._handler, self._workers, self._worker_group
 
         def is_over() -> object:
-            return workers.at_rest or workers.first_failure is not None or handler.stop_order() or self._signal
+            return workers.stopped or workers.first_failure is not None or handler.stop_order() or self._signal
 
-        self._watch(lambda: is_over() or workers.trouble)
-        self._watch(is_over, _SIBLING_PATIENCE)
+        self._watch(lambda: is_over() or workers.collective_error)
+        self._watch(is_over, _SIBLING_TIMEOUT)
         result: Result = "stopped"
-        if workers.first_failure is not None or workers.trouble:
+        if workers.first_failure is not None or workers.collective_error:
             self._abort()
         else:
             result = "succeeded" if workers.all_exited else self._stop_as_told()
@@ -128,10 +131,10 @@ class Agent(LocalElasticAgent):
             run, rank = self._monitor_workers(group), group.workers[failed].global_rank
             text = workers.traceback(failed) or _recorded_error(run, rank)
             outcome = Outcome(outcome.round, "failed", rank, workers.exit_code(failed), text[-MAX_TEXT:])
-        elif result == "stopped" and (trouble := workers.trouble):
-            rank = group.workers[trouble[0]].global_rank
-            outcome = Outcome(outcome.round, "failed", rank, 1, trouble[1][-MAX_TEXT:], collateral=True)
-            log.warning("A collective failed on rank %d: %s", rank, trouble[1].splitlines()[-1])
+        elif result == "stopped" and (collective_error := workers.collective_error):
+            rank = group.workers[collective_error[0]].global_rank
+            outcome = Outcome(outcome.round, "failed", rank, 1, collective_error[1][-MAX_TEXT:], collateral=True)
+            log.warning("A collective failed on rank %d: %s", rank, collective_error[1].splitlines()[-1])
 
         group.state = run.state if run else WorkerState.STOPPED
         put_metric(f"workers.{group.spec.role}.{group.state.name.lower()}", 1)
@@ -142,17 +145,17 @@ class Agent(LocalElasticAgent):
         return run
 
     def _stop_as_told(self) -> Result:
-        """Whatever a worker exits with after our signal, it is neither success nor failure."""
+        """Stops the workers as the order or the signal asks. What they exit with after that is no outcome."""
         handler, workers = self._handler, self._workers
         if self._signal:
             handler.report_leaving()
-            self._watch(lambda: handler.stop_order() or workers.at_rest, _ORDER_PATIENCE)
+            self._watch(lambda: handler.stop_order() or workers.stopped, _ORDER_TIMEOUT)
         order = handler.stop_order()
         if order in ("drain", None):
             # One that can pause needs the rest of the grace period, to come out of its step and to checkpoint.
             grace = handler.grace / 3 if workers.any_can_pause else handler.grace
             workers.ask_to_stop(self._signal or signal.SIGTERM)
-            self._watch(lambda: workers.at_rest or handler.stop_order() not in ("drain", None), grace)
+            self._watch(lambda: workers.stopped or handler.stop_order() not in ("drain", None), grace)
         elif order == "dump":
             log.warning("The job has made no progress. The workers' stacks follow.")
             workers.dump_stacks()
@@ -161,28 +164,29 @@ class Agent(LocalElasticAgent):
         return "hung" if order == "dump" else "left" if self._signal else "stopped"
 
     def _abort(self, hung: bool = False) -> None:
+        """Breaks off the round: kills ordinary workers, and waits for those that use the library to pause."""
         workers = self._workers
         workers.abort()
-        patience = _LEAST_PAUSE_PATIENCE if hung else max(_LEAST_PAUSE_PATIENCE, self._handler.grace)
-        self._watch(lambda: not workers.any_can_pause, patience)
+        limit = _LEAST_PAUSE_TIMEOUT if hung else max(_LEAST_PAUSE_TIMEOUT, self._handler.grace)
+        self._watch(lambda: not workers.any_can_pause, limit)
         if workers.any_can_pause:
-            log.warning("A worker has not come out of its step in %d s, and will be restarted from here:", patience)
+            log.warning("A worker has not come out of its step in %d s, and will be restarted from here:", limit)
             workers.dump_stacks()
-            self._wait(lambda: workers.at_rest, _DUMP_SECONDS)
+            self._wait(lambda: workers.stopped, _DUMP_SECONDS)
 
     def _close_round(self, group: WorkerGroup) -> None:
-        """Some releases shut the handler down too, unless they are told that this is a restart."""
+        """Lets torchelastic clear up. Some releases shut the handler down too, unless told that this is a restart."""
         stop: Any = self._stop_workers
         stop(group, **({"is_restart": True} if "is_restart" in inspect.signature(stop).parameters else {}))
 
-    def _dismiss(self) -> None:
-        """Workers that have paused may be the last to hold the state, and get the time to save it."""
+    def _shut_down_workers(self) -> None:
+        """Ends all workers. Those that have paused may be the last to hold the state, so they get time to save it."""
         self._workers.tell("leave")
-        self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_PATIENCE, self._handler.grace))
+        self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_TIMEOUT, self._handler.grace))
         self._workers.kill_remaining()
 
     def _watch(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
-        """Waits, and meanwhile reports on the round."""
+        """Like `_wait`, but reports on the round meanwhile."""
 
         def report_unless_done() -> object:
             if self._signal:
@@ -200,7 +204,10 @@ class Agent(LocalElasticAgent):
         self._wait(report_unless_done, timeout)
 
     def _wait(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
-        """An order, a signal, or a worker's exit or message wakes this at once. The interval is for the reports."""
+        """Waits until `done()` is true, or for the timeout.
+
+        An order, a signal, or a worker's exit or message wakes this at once. The interval is only for the reports.
+        """
         interval = min(self._worker_group.spec.monitor_interval, _PROGRESS_SECONDS)
         deadline = time.monotonic() + timeout
         while True:
@@ -210,7 +217,7 @@ class Agent(LocalElasticAgent):
             self._handler.alarm.wait(min(interval, left), also=self._workers.sockets)
 
     def _report_progress(self, now: bool = False) -> None:
-        """A worker that resizes in place sets its own pace."""
+        """Publishes the step about once a second. A worker that uses the library limits its own reports."""
         progress = self._workers.progress(self._handler.round) if self._worker_group.group_rank == 0 else None
         if progress and (now or progress.in_place or time.monotonic() >= self._report_at):
             self._handler.report_progress(progress)

@@ -1,4 +1,4 @@
-"""What the agent's main thread sleeps on. A pipe, because a signal handler must not take a lock."""
+"""What the agent's main thread sleeps on."""
 
 import os
 import select
@@ -8,6 +8,10 @@ from contextlib import suppress
 
 
 class Alarm:
+    """Lets a thread or a signal handler wake the main thread. It is a pipe, because a signal handler must not take a
+    lock.
+    """
+
     def __init__(self) -> None:
         self._reader, self.writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -16,7 +20,7 @@ class Alarm:
             os.write(self.writer, b"!")
 
     def wait(self, timeout: float | None = None, also: Sequence[socket.socket] = ()) -> None:
-        """Returns at once if it has rung since the last wait, or if one of the sockets has something to read."""
+        """Sleeps until the alarm rings or one of the sockets can be read. A ring since the last wait counts."""
         sources = select.poll()
         for source in (self._reader, *(end.fileno() for end in also)):
             sources.register(source, select.POLLIN)

@@ -20,6 +20,11 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
 class Handler(RendezvousHandler):
+    """This member's side of the rendezvous: it registers, waits for the operator's rounds, and reports on them.
+
+    It has torchelastic's interface, so that PyTorch's agent can start workers from it.
+    """
+
     def __init__(
         self, endpoint: Endpoint, run_id: str, pod: str, host: str, procs: int, role: str, heartbeat_timeout: int
     ) -> None:
@@ -43,13 +48,14 @@ class Handler(RendezvousHandler):
         return True
 
     def job_resizes_in_place(self) -> bool:
-        """Whether its script has been seen to use `elasticjob.run`. This member is not registered by asking."""
+        """Whether the job's script has been seen to use `elasticjob.run`. Asking does not register this member."""
         self._session.start()
         while self._session.in_place is None and not self._closed:
             self.alarm.wait()
         return bool(self._session.in_place)
 
     def next_rendezvous(self) -> RendezvousInfo:
+        """Waits for a round that has this member, and connects to that round's store."""
         if not self._stores and not self._closed:
             self._update(port=self._fresh_store())
             self._session.start()
@@ -67,14 +73,14 @@ class Handler(RendezvousHandler):
         raise RendezvousClosedError
 
     def num_nodes_waiting(self) -> int:
-        """Not a count: agents don't see each other. It is 1 when the round is to end, for any reason."""
+        """1 when the round is to end, for any reason, and else 0. Agents don't see each other, so it is no count."""
         return int(self.stop_order() is not None)
 
     def is_closed(self) -> bool:
         return self._closed or (not self._registration.running and self.stop_order() == "exit")
 
     def set_closed(self) -> None:
-        """For this member alone; only the operator ends the job. Safe in a signal handler."""
+        """Closes the rendezvous for this member alone; only the operator ends the job. Safe in a signal handler."""
         self._closed = True
         self.alarm.ring()
 
@@ -93,6 +99,7 @@ class Handler(RendezvousHandler):
 
     @property
     def grace(self) -> int:
+        """The seconds that workers get for a checkpoint, by the latest order."""
         return (self._session.round or self.round).grace
 
     def report(self, outcome: Outcome) -> None:
@@ -100,15 +107,18 @@ class Handler(RendezvousHandler):
         self._update(outcome, running=False, finishing=False, port=self._fresh_store())
 
     def report_finishing(self) -> None:
+        """Says that a worker has finished training, so that the operator does not interrupt the others."""
         self._update(finishing=True)
 
     def report_leaving(self) -> None:
+        """Says that the pod has been told to stop, so that the operator ends the round for all."""
         self._update(leaving=True)
 
     def report_progress(self, progress: Progress) -> None:
         self._session.publish(progress)
 
     def _take_part(self) -> bool:
+        """Answers the latest order if it is new. True if this member is now in a round."""
         order = self._session.round
         if order is None or order.number <= self._registration.round:
             return False
@@ -121,7 +131,10 @@ class Handler(RendezvousHandler):
         return self._registration.running
 
     def _connect(self) -> TCPStore | None:
-        """None if the round ends first. Connecting to a frozen member blocks, so a thread does it."""
+        """Connects to the round's store, or returns None if the round ends first.
+
+        A thread does it, because connecting to a frozen member blocks.
+        """
         results: list[TCPStore | None] = []
         order, alarm = self.round, self.alarm
 
@@ -142,7 +155,7 @@ class Handler(RendezvousHandler):
         return results[0] if results else None
 
     def _fresh_store(self) -> int:
-        """It listens before its port is published, because a client that comes too early backs off."""
+        """Starts a store and returns its port. It listens before that is published, as an early client backs off."""
         self._stores.append(TCPStore("localhost", 0, is_master=True, timeout=_STORE_TIMEOUT, wait_for_workers=False))
         return self._stores[-1].port
 

@@ -9,6 +9,8 @@ _INJECTED = ("protocol", "agent", "training")
 
 
 def install(home: Path) -> None:
+    """Lays out the agent under `home`. A newer operator runs this in older images, so those paths must not change."""
+
     def copy(source: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)

@@ -29,6 +29,7 @@ _SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
 
 def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict[int, Any]:
+    """Runs the agent until the job ends or the pod is stopped. It returns and raises as torchrun's own does."""
     _log_to_stderr()
     folder = Path(os.environ["ELASTICJOB_HOME"], "run")
     if (folder / "finished").exists():
@@ -80,7 +81,7 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
 
 
 def _apply_job_settings(config: LaunchConfig) -> None:
-    """Its own --nnodes, --standalone and --rdzv-* flags are simply never read."""
+    """Lets the job's spec override torchrun's flags. --nnodes, --standalone and --rdzv-* are simply never read."""
     if procs := os.environ.get("ELASTICJOB_PROCS_PER_NODE"):
         config.nproc_per_node = int(procs)
     if config.nproc_per_node > 1:
@@ -118,6 +119,7 @@ def _worker_spec(config: LaunchConfig, entrypoint: Any, args: list[Any], handler
 
 @contextmanager
 def _signals(agent: Agent, handler: Handler, names: str, folder: Path) -> Iterator[None]:
+    """Sends the process's signals to the agent while this is open, and lets each of them wake it."""
     # torchelastic installs this function whenever it starts workers. Its own raises in the midst of anything.
     multiprocessing_api._terminate_process_handler = agent.on_signal  # type: ignore[assignment]
     before = {

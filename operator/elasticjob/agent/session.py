@@ -27,6 +27,8 @@ _RETRY_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where the job's etcd is, and the credentials for it."""
+
     addresses: Sequence[str]  # tried in turn
     port: int
     server_name: str
@@ -55,6 +57,8 @@ class _Connection(http.client.HTTPConnection):
 
 
 class Session:
+    """Keeps one member's lease, records and view of `round` up to date, from threads of its own."""
+
     def __init__(self, endpoint: Endpoint, pod: str, heartbeat_timeout: int, on_change: Callable[[], None]) -> None:
         """`on_change` is called, from another thread, when `round` or `in_place` has changed."""
         self.round: Round | None = None
@@ -76,7 +80,7 @@ class Session:
             self._thread.start()
 
     def publish(self, *written: Registration | Outcome | Progress) -> None:
-        """The records of one call are written together."""
+        """Has these records written soon, in one transaction."""
         keys = {
             Registration: records.MEMBERS + self._pod,
             Outcome: records.OUTCOMES + self._pod,
@@ -115,7 +119,7 @@ class Session:
             time.sleep(_RETRY_SECONDS)
 
     def _serve(self, calls: _Connection, stream: _Connection) -> None:
-        """Until the session is closed or anything goes wrong. Both connections then start over."""
+        """Works until the session is closed or anything goes wrong. Both connections then start over."""
         if not (self._lease and self._renew(calls)):
             self._lease = int(calls.call("lease/grant", {"TTL": self._ttl})["ID"])
         renew_at = time.monotonic() + self._interval
@@ -155,7 +159,7 @@ class Session:
             watcher.join()
 
     def _renew(self, calls: _Connection) -> bool:
-        """An expired lease is answered without a TTL, and without an error."""
+        """Sends a heartbeat. False if the lease has expired, which etcd shows by a missing TTL and not by an error."""
         return "TTL" in calls.call("lease/keepalive", {"ID": str(self._lease)})
 
     def _send(self, calls: _Connection) -> None:
@@ -175,7 +179,7 @@ class Session:
             self._work.set()
 
     def _take(self, entries: list[etcd_gateway.Entry]) -> None:
-        """Only the latest order matters, and a round never goes back or starts again."""
+        """Adopts the latest order among these, unless it would take a round back or start it again."""
         if not entries or entries[-1].value is None:
             return
         try:

@@ -27,6 +27,8 @@ _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 
 
 class Flag(NamedTuple):
+    """One of torchrun's flags in a command."""
+
     name: str  # in full, with dashes
     value: str
     words: range  # where it stands
@@ -44,12 +46,13 @@ def under_torchrun(spec: Spec) -> list[str]:
 
 
 def ends_with_torchrun(spec: Spec) -> bool:
-    """False if the command may have more to do afterwards, as a shell's may."""
+    """Whether the container ends when torchrun does. A shell's command may have more to do afterwards."""
     program = PurePosixPath(spec.trainer["command"][0]).name
     return program == "torchrun" or is_python(program)
 
 
 def other_launcher(spec: Spec) -> str | None:
+    """The name of an unsupported launcher that the command runs, if it runs one."""
     return next(filter(None, map(other_launcher_in, _commands(spec))), None)
 
 
@@ -63,7 +66,7 @@ def other_launcher_in(words: Sequence[str]) -> str | None:
 
 
 def conflict(spec: Spec) -> str | None:
-    """torchrun lets its command line win over the job's settings, which would split the job in parts."""
+    """What to remove from the command, if its flags would override the job's and so split the job in parts."""
     flags = _flags(spec)
     # A flag that passes on the job's own variable, as in --nnodes=$PET_NNODES, does no harm.
     clashing = [
@@ -80,14 +83,14 @@ def conflict(spec: Spec) -> str | None:
 
 
 def default_procs_per_node(spec: Spec) -> int:
-    """What applies unless the command has a flag of its own."""
+    """The number of processes on a node, unless the command has a flag of its own."""
     limits = (spec.trainer.get("resources") or {}).get("limits") or {}
     gpus = [int(limits[name]) for name in _GPU_RESOURCES if str(limits.get(name)).isdecimal()]
     return spec.procs_per_node or sum(gpus) or 1
 
 
 def procs_per_node(spec: Spec) -> int | None:
-    """None if only the running pod can tell, as with --nproc-per-node=auto."""
+    """The number of processes on a node. None if only the running pod can tell, as with --nproc-per-node=auto."""
     own = _flags(spec).get(PROCS)
     if own is None:
         return default_procs_per_node(spec)
@@ -99,6 +102,7 @@ def is_python(word: str) -> bool:
 
 
 def is_launcher(word: str) -> bool:
+    """Whether that word names torchrun, as a program or as a module."""
     return PurePosixPath(word).name == "torchrun" or word in _MODULES
 
 
@@ -128,7 +132,7 @@ def script_positions(words: Sequence[str]) -> Iterator[int]:
 
 
 def launcher_flags(words: Sequence[str]) -> Iterator[Flag]:
-    """Those between torchrun and the script's name. argparse takes any clear prefix of a name."""
+    """The flags between torchrun and the script's name. Like argparse, it takes any clear prefix of a name."""
     known = (*OWNED_BY_THE_JOB, *_SWITCHES, PROCS)
     for start in (index + 1 for index, word in enumerate(words) if is_launcher(word)):
         while start < len(words) and words[start].startswith("-"):

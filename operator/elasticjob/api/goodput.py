@@ -13,6 +13,7 @@ from elasticjob.api.status import Round, Status, TimeSpent
 
 
 def stall_before(entry: Round, spec: Spec) -> float:
+    """The stall before that round: as the library measured it, or else as the operator can estimate it."""
     if entry.stall_seconds is not None:
         return entry.stall_seconds
     # The round before had stopped when the node went silent, not when that was noticed.
@@ -29,6 +30,7 @@ def gap(status: Status, now: datetime) -> float:
 
 
 def add_up(before: TimeSpent | None, entries: Iterable[Round], spec: Spec, now: datetime) -> TimeSpent:
+    """The time spent `before`, plus that of these rounds."""
     spent = before.model_copy() if before else TimeSpent()
     for entry in entries:
         spent.active_seconds += entry.gap_seconds + ((entry.end_time or now) - entry.start_time).total_seconds()
@@ -37,6 +39,6 @@ def add_up(before: TimeSpent | None, entries: Iterable[Round], spec: Spec, now: 
 
 
 def time_spent(job: ElasticJob, now: datetime) -> TimeSpent:
-    """From the start of the first round until now, or until the job ended. Suspensions are left out."""
+    """The job's time from the start of its first round until now, or until it ended, without suspensions."""
     spent, waiting = add_up(job.status.earlier_rounds, job.status.history, job.spec, now), gap(job.status, now)
     return TimeSpent(active_seconds=spent.active_seconds + waiting, stall_seconds=spent.stall_seconds + waiting)

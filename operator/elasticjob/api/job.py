@@ -24,6 +24,8 @@ RENDEZVOUS = "rendezvous"
 
 
 class Metadata(Model):
+    """The part of an object's metadata that the operator uses."""
+
     name: str
     namespace: str
     uid: str
@@ -32,6 +34,8 @@ class Metadata(Model):
 
 
 class ElasticJob(Model):
+    """One job: what the user asks for, and what the operator reports."""
+
     metadata: Metadata
     spec: Spec
     status: Status = Field(default_factory=Status)

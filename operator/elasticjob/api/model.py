@@ -9,7 +9,7 @@ Json = dict[str, Any]
 
 
 class Model(BaseModel):
-    """The string after a field becomes its text in `kubectl explain`."""
+    """A model with camelCase names in JSON. The string after a field becomes its text in `kubectl explain`."""
 
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, defer_build=True)
 

@@ -10,7 +10,7 @@ _TOKEN = re.compile(rf"""{_BLANKS}(?:#[^\n]*|(?P<word>(?:{_QUOTED}|\\.|[^\s;&|"'
 
 
 def words(script: str) -> list[str]:
-    """As they are written, with ";" for each separator and comment."""
+    """The script's words as they are written, with ";" for each separator and comment."""
     return [match["word"] or ";" for match in _TOKEN.finditer(script)]
 
 
@@ -22,6 +22,7 @@ def unquoted(word: str) -> str:
 
 
 def without(script: str, positions: Collection[int]) -> str:
+    """The script without the words at these positions of `words`."""
     for index, match in reversed(list(enumerate(_TOKEN.finditer(script)))):
         if index in positions:
             script = script[: match.start()] + script[match.end() :]

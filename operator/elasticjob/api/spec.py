@@ -16,11 +16,15 @@ NodeCount = Annotated[int, Field(ge=1, le=MAX_NODES)]
 
 
 class Launcher(StrEnum):
+    """What runs in the worker pods to start the training processes."""
+
     MANAGED = "Managed"
     TORCHRUN = "Torchrun"
 
 
 class ExitCodes(Model):
+    """A set of exit codes."""
+
     operator: Literal["In", "NotIn"]
     """Whether the rule is for these codes, or for all others."""
 
@@ -29,6 +33,8 @@ class ExitCodes(Model):
 
 
 class FailureRule(Model):
+    """What to do about a failure with certain exit codes."""
+
     action: Literal["FailJob", "Count", "Ignore"]
     """Fail the job at once, count the failure as usual, or retry without counting it."""
 
@@ -37,6 +43,8 @@ class FailureRule(Model):
 
 
 class FailurePolicy(Model):
+    """Which failures count, and how many the job may have."""
+
     backoff_limit: int = Field(6, ge=0, le=MAX_BACKOFF_LIMIT)
     """Retries for the whole job. Only its own failures count: a lost or preempted node is free."""
 
@@ -54,6 +62,8 @@ class FailurePolicy(Model):
 
 
 class Scheduling(Model):
+    """How the job shares the cluster with others."""
+
     surplus_priority_class_name: str | None = Field(None, max_length=253, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
     """For the pods above the minimum, so that other jobs can preempt them. The chart has elasticjob-surplus."""
 
@@ -62,6 +72,8 @@ class Scheduling(Model):
 
 
 class Spec(Model):
+    """The job that is wanted."""
+
     min_nodes: NodeCount
     """Training starts once this many nodes have joined, and pauses below it. A node is one worker pod."""
 
@@ -112,6 +124,7 @@ class Spec(Model):
 
     @property
     def wanted_nodes(self) -> int:
+        """How many worker pods the job asks for now."""
         return self.replicas or self.max_nodes
 
     @property
@@ -124,6 +137,7 @@ class Spec(Model):
 
     @property
     def fewest_nodes(self) -> int:
+        """The smallest size that the job can train at."""
         return min(self.allowed_nodes or [self.min_nodes])
 
     def size_with(self, available: int) -> int:
@@ -133,5 +147,6 @@ class Spec(Model):
 
     @property
     def trainer(self) -> Json:
+        """The container that trains, which is the template's first."""
         container: Json = self.template["spec"]["containers"][0]
         return container

@@ -10,6 +10,8 @@ from elasticjob.api.model import Model
 
 
 class State(StrEnum):
+    """A job's conditions in one word."""
+
     PENDING = "Pending"
     RUNNING = "Running"
     RECOVERING = "Recovering"
@@ -19,6 +21,8 @@ class State(StrEnum):
 
 
 class WorkerState(StrEnum):
+    """How far a worker has come, in the order in which it gets there."""
+
     REQUESTED = "Requested"
     PENDING = "Pending"
     STARTING = "Starting"
@@ -27,6 +31,8 @@ class WorkerState(StrEnum):
 
 
 class Condition(Model):
+    """One fact about the job, with the reason for it."""
+
     type: str
     """RendezvousReady, Running, Degraded, Suspended, Succeeded, Failed, Reconciling or Stalled."""
 
@@ -44,6 +50,8 @@ class Condition(Model):
 
 
 class Worker(Model):
+    """One worker pod that the job has or has asked for."""
+
     name: str
     """The pod's name. No name is used twice."""
 
@@ -68,6 +76,8 @@ class Worker(Model):
 
 
 class Round(Model):
+    """One stretch of training by one set of nodes."""
+
     round: int
     """The round's number."""
 
@@ -97,6 +107,8 @@ class Round(Model):
 
 
 class TimeSpent(Model):
+    """A length of time, and the part of it without training."""
+
     active_seconds: float = 0
     """In rounds and in the gaps before them."""
 
@@ -105,10 +117,13 @@ class TimeSpent(Model):
 
     @property
     def goodput(self) -> float | None:
+        """The share of the time that went to training."""
         return max(0.0, 1 - self.stall_seconds / self.active_seconds) if self.active_seconds > 0 else None
 
 
 class Failure(Model):
+    """A failure, and where it began."""
+
     message: str
     """What went wrong, with the end of the traceback or log."""
 
@@ -129,6 +144,8 @@ class Failure(Model):
 
 
 class Progress(Model):
+    """How far training has come."""
+
     step: int
     """With the in-script library, the committed step. Else rank 0's optimizer steps, including repeated ones."""
 
@@ -143,6 +160,8 @@ class Progress(Model):
 
 
 class Rendezvous(Model):
+    """The job's current etcd."""
+
     pod_name: str
     """The job's etcd pod."""
 
@@ -160,6 +179,8 @@ class Rendezvous(Model):
 
 
 class Status(Model):
+    """The job as the operator last saw it."""
+
     conditions: list[Condition] = Field(default_factory=list)
     """The job's conditions."""
 
@@ -248,5 +269,6 @@ class Status(Model):
 
     @property
     def ranked_workers(self) -> list[Worker]:
+        """The workers that are members of the latest round, in rank order."""
         ranked = [worker for worker in self.workers if worker.rank is not None]
         return sorted(ranked, key=lambda worker: worker.rank or 0)

@@ -16,20 +16,25 @@ _POLL_SECONDS = 1
 
 
 class KubectlError(click.ClickException):
-    pass
+    """kubectl failed. The message is fit to show to the user."""
 
 
 class Kubectl:
+    """Runs kubectl with the connection flags that the user gave."""
+
     def __init__(self, flags: Mapping[str, str]) -> None:
         self.namespace = flags.get("namespace")
         self._command = ["kubectl", *(f"--{name}={value}" for name, value in flags.items())]
 
     def get_jobs(self, *selection: str) -> dict[str, Any]:
-        """One by its name, or else a List."""
+        """One job by its name, or else a List."""
         return self._json("get", _RESOURCE, *selection)
 
     def poll_jobs(self, *selection: str) -> Iterator[dict[str, Any]]:
-        """Until the job has ended. The first request starts at once, and only it gives up on the API server."""
+        """Gets the selection each second, until the job has ended.
+
+        The first request starts at once. If it fails that is an error, and later ones are retried.
+        """
         first = self.start("get", _RESOURCE, *selection, "--output=json")
 
         def answers() -> Iterator[dict[str, Any]]:
@@ -59,6 +64,7 @@ class Kubectl:
         return self._json("create", "--filename=-", *flags, stdin=json.dumps(body).encode())
 
     def start(self, *arguments: str) -> subprocess.Popen[bytes]:
+        """Starts kubectl with its streams piped, and does not wait for it."""
         try:
             pipe = subprocess.PIPE
             return subprocess.Popen([*self._command, *arguments], stdin=pipe, stdout=pipe, stderr=pipe)
@@ -73,11 +79,11 @@ class Kubectl:
 def _output_of(process: subprocess.Popen[bytes], stdin: bytes = b"") -> bytes:
     output, errors = process.communicate(stdin)
     if process.returncode:
-        raise KubectlError(complaint(errors))
+        raise KubectlError(error_message(errors))
     return output
 
 
-def complaint(errors: bytes) -> str:
+def error_message(errors: bytes) -> str:
     """kubectl's error, without the log lines of its retries."""
     lines = [line for line in errors.decode(errors="replace").splitlines() if not re.match(r"[EIW]\d{4} ", line)]
     message = "\n".join(lines).removeprefix("error: ")

@@ -10,32 +10,36 @@ import click
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.status import State, Status, Worker, WorkerState
-from elasticjob.cli.kubectl import Kubectl, complaint
+from elasticjob.cli.kubectl import Kubectl, error_message
 from elasticjob.cli.printing import plain, warn
 
 _MOST_PODS = 32  # each takes a kubectl process
-_DAWN = datetime.min.replace(tzinfo=UTC)
+_EARLIEST = datetime.min.replace(tzinfo=UTC)
 
 
 class Line(NamedTuple):
+    """One line of a pod's log, with the kubelet's time for it."""
+
     time: datetime
     pod: str
     text: str
 
 
 class Reader:
-    """One pod's log. It can be started again, and then goes on from where it was."""
+    """Reads one pod's log into `lines`. It can be started again, and then goes on from where it was."""
 
     def __init__(self, kubectl: Kubectl, job: ElasticJob, pod: str, tail: int, lines: deque[Line]) -> None:
         self._kubectl, self._pod, self._tail, self._lines = kubectl, pod, tail, lines
         self._command = ["logs", pod, f"--container={job.spec.trainer['name']}", "--timestamps"]
-        self._latest, self._thread = _DAWN, threading.Thread()
+        self._latest, self._thread = _EARLIEST, threading.Thread()
         self.error = self._told_error = ""
 
     def start(self, following: bool) -> None:
         if self._thread.is_alive():
             return
-        where = f"--since-time={self._latest:%Y-%m-%dT%H:%M:%SZ}" if self._latest > _DAWN else f"--tail={self._tail}"
+        where = (
+            f"--since-time={self._latest:%Y-%m-%dT%H:%M:%SZ}" if self._latest > _EARLIEST else f"--tail={self._tail}"
+        )
         self._process = self._kubectl.start(*self._command, where, "--follow" if following else "--request-timeout=20s")
         self._thread = threading.Thread(target=self._read, daemon=True)
         self._thread.start()
@@ -43,7 +47,7 @@ class Reader:
     def wait(self) -> None:
         self._thread.join()
 
-    def complain(self) -> None:
+    def warn_of_error(self) -> None:
         if self.error and self.error != self._told_error:
             self._told_error = self.error
             warn(f"{self._pod}: {self.error}")
@@ -64,29 +68,31 @@ class Reader:
                     if (time := datetime.fromisoformat(stamp)) > seen_until:
                         self._latest = time
                         self._lines.append(Line(time, self._pod, text.rpartition("\r")[2]))  # a bar's last state
-            self.error = complaint(process.stderr.read())
+            self.error = error_message(process.stderr.read())
 
 
-class Holders:
-    """Which pod has had a rank since when."""
+class RankHistory:
+    """Which pod has had a rank since when, so that `--rank` can follow it from round to round."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._turns: list[tuple[datetime, str | None]] = []
+        self._periods: list[tuple[datetime, str | None]] = []
         self._first_look_done = False  # the pod that has it at first is shown from its start
 
     def update(self, status: Status) -> None:
         pod = next((worker.name for worker in status.workers if worker.rank == self._rank), None)
-        # A pod that is leaving keeps its turn until the next round, so that its last words are heard.
-        if (pod or status.open_round) and pod != (self._turns[-1][1] if self._turns else None):
-            self._turns.append((status.history[-1].start_time if self._first_look_done else _DAWN, pod))
+        # A pod that is leaving keeps the rank until the next round, so that its last lines are shown.
+        if (pod or status.open_round) and pod != (self._periods[-1][1] if self._periods else None):
+            self._periods.append((status.history[-1].start_time if self._first_look_done else _EARLIEST, pod))
         self._first_look_done |= bool(status.round)
 
-    def spoke(self, line: Line) -> bool:
-        return line.pod == next((pod for since, pod in reversed(self._turns) if since <= line.time), None)
+    def includes(self, line: Line) -> bool:
+        """Whether that line's pod had the rank when it was written."""
+        return line.pod == next((pod for since, pod in reversed(self._periods) if since <= line.time), None)
 
 
 def print_once(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> None:
+    """Prints the logs as they are now, merged by time."""
     job, lines = ElasticJob.model_validate(kubectl.get_jobs(name)), deque[Line]()
     readers = {pod: Reader(kubectl, job, pod, tail, lines) for pod in _pods(job.status, rank)}
     if len(readers) > _MOST_PODS:
@@ -98,31 +104,31 @@ def print_once(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> None
         reader.start(following=False)
     for reader in readers.values():
         reader.wait()
-        reader.complain()
+        reader.warn_of_error()
     _print(sorted(lines, key=lambda line: line.time), labelled=rank is None)
     if all(reader.error for reader in readers.values()):
         raise click.ClickException("no log could be read")
 
 
 def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1) -> ElasticJob:
-    """Until the job has ended. Its own news goes to stderr."""
+    """Prints the logs until the job has ended, and returns the job. Changes of its state go to stderr."""
     readers: dict[str, Reader] = {}
-    lines, holders, news = deque[Line](), None if rank is None else Holders(rank), ""
+    lines, ranks, news = deque[Line](), None if rank is None else RankHistory(rank), ""
 
     def flush(count: int) -> None:
         taken = sorted((lines.popleft() for _ in range(count)), key=lambda line: line.time)
-        _print([line for line in taken if holders is None or holders.spoke(line)], labelled=rank is None)
+        _print([line for line in taken if ranks is None or ranks.includes(line)], labelled=rank is None)
 
     # Only lines that came before a status was fetched are judged by it: a round is in the status before it begins.
-    ripe = 0
+    judgeable = 0
     with ExitStack() as stack:
         for body in kubectl.poll_jobs(name):
             job = ElasticJob.model_validate(body)
             if rank is not None and rank >= job.spec.max_nodes:
                 raise click.ClickException(f"no node can have rank {rank}: maxNodes is {job.spec.max_nodes}")
-            if holders:
-                holders.update(job.status)
-            flush(ripe)
+            if ranks:
+                ranks.update(job.status)
+            flush(judgeable)
             ended = job.status.completion_time is not None
             if rank is None and len(_pods(job.status, rank)) > _MOST_PODS:
                 warn(f"more than {_MOST_PODS} workers are too many to read at once, so this follows rank 0")
@@ -134,14 +140,14 @@ def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1)
                     readers[pod] = stack.enter_context(closing(Reader(kubectl, job, pod, tail, lines)))
                 if ended:
                     readers[pod].close()
-                readers[pod].complain()
+                readers[pod].warn_of_error()
                 readers[pod].start(following=not ended)
             if not ended and (latest := _news(job.status)) != news:
                 click.echo(news := latest, err=True)
-            tail, ripe = -1, len(lines)
+            tail, judgeable = -1, len(lines)
         for pod in _pods(job.status, rank):
             readers[pod].wait()
-            readers[pod].complain()
+            readers[pod].warn_of_error()
     flush(len(lines))
     click.echo(_news(job.status), err=True)
     return job

@@ -21,7 +21,7 @@ Command = Callable[..., None]
 
 
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
-    """kubectl takes these before the command's name or after it."""
+    """Keeps a connection flag for later, because kubectl takes these before the command's name or after it."""
     if value is not None:
         context.meta.setdefault("flags", {})[option.name] = value
 
@@ -79,14 +79,14 @@ def cli() -> None:
 @_output
 @click.argument("args", nargs=-1)
 @_connected
-def run(kubectl: Kubectl, follow: bool, dry_run: str | None, output: str | None, **wishes: Any) -> None:
+def run(kubectl: Kubectl, follow: bool, dry_run: str | None, output: str | None, **flags: Any) -> None:
     """Create a job.
 
     What follows `--` goes to the script. Without --script it is the command, and torchrun is put before a .py file.
     """
     from elasticjob.cli import logs, submission
 
-    request, dry_run = submission.Request(**wishes), None if dry_run == "none" else dry_run
+    request, dry_run = submission.Request(**flags), None if dry_run == "none" else dry_run
     objects = submission.preview(kubectl, request, dry_run) if dry_run else submission.create(kubectl, request)
     if dry_run or output:
         print_objects(objects, output or "yaml")
@@ -176,6 +176,7 @@ def convert(kubectl: Kubectl, file: IO[bytes], entrypoint: str | None, output: s
 
 
 def main() -> None:
+    """Runs the plugin, with errors and exit codes as kubectl has them."""
     gc.set_threshold(200_000)  # collecting during the imports, and again at exit, took a quarter of the time
     atexit.register(gc.freeze)
     words = sys.argv[1:]

@@ -13,7 +13,7 @@ _AMBIGUOUS = re.compile(r"[yYnN]|[-+]?(0[xob][\da-f_]+|[\d._]+(e[-+]?\d+)?)", re
 
 
 def plain(text: str) -> str:
-    """Colours are dropped. Any other control character is shown as its escape, so no terminal obeys it."""
+    """Text that no terminal will obey: colours are dropped, and any other control character is shown as its escape."""
     text = _COLOUR.sub("", text)
     if text.isprintable():
         return text
@@ -25,6 +25,7 @@ def warn(message: str, kind: str = "warning") -> None:
 
 
 def print_objects(objects: Sequence[Any], style: str) -> None:
+    """Prints Kubernetes objects as JSON or YAML, in a form that `kubectl apply` reads back."""
     if style == "json":
         whole = objects[0] if len(objects) == 1 else {"apiVersion": "v1", "kind": "List", "items": objects}
         click.echo(json.dumps(whole, indent=4))

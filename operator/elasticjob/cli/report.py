@@ -16,15 +16,16 @@ from elasticjob.cli.printing import plain
 _COLOURS = {State.RUNNING: "green", State.SUCCEEDED: "green", State.FAILED: "red", State.SUSPENDED: "blue"}
 _BAR = 20
 _MOST_MEMBERS, _MOST_ROUNDS = 16, 10
-_OPERATOR_PATIENCE = 5
+_OPERATOR_TIMEOUT = 5
 
 
 def of_job(job: ElasticJob, now: datetime, ascii_only: bool = False) -> RenderableType:
+    """The page that `status NAME` shows."""
     status = job.status
     title = Text.assemble((f"{job.metadata.namespace}/{job.metadata.name}", "bold"), "  ", _state(status))
     parts: list[RenderableType] = [title, _fields([*_summary(job, now, ascii_only)])]
-    if trouble := [*_trouble(job, now)]:
-        parts += ["", _fields(trouble)]
+    if diagnosis := [*_diagnosis(job, now)]:
+        parts += ["", _fields(diagnosis)]
     if status.workers:
         parts += ["", *_members(status)]
     if status.history:
@@ -35,6 +36,8 @@ def of_job(job: ElasticJob, now: datetime, ascii_only: bool = False) -> Renderab
 
 
 def of_jobs(jobs: Sequence[ElasticJob], now: datetime, with_namespace: bool) -> RenderableType:
+    """The table that `status` shows without a name."""
+
     def row(job: ElasticJob) -> list[object]:
         progress, share = job.status.progress, goodput.time_spent(job, now).goodput
         steps = progress and (f"{progress.step}/{progress.total}" if progress.total else progress.step)
@@ -46,6 +49,7 @@ def of_jobs(jobs: Sequence[ElasticJob], now: datetime, with_namespace: bool) -> 
 
 
 def duration(seconds: float) -> str:
+    """A length of time in a few characters, as in 0.2s, 4m55s or 2d7h."""
     seconds = max(0, seconds)
     if seconds < 10:
         return f"{seconds:.1f}s"
@@ -87,10 +91,11 @@ def _progress(status: Status, ascii_only: bool) -> str:
     return f"{done * filled}{ahead * (_BAR - filled)} {100 * step // total}%, step {step:,} of {total:,}{left}"
 
 
-def _trouble(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
+def _diagnosis(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
+    """Why the job is not training as wanted, and what to do, if there is anything to say."""
     status, created = job.status, job.metadata.creation_timestamp or now
     if status.observed_generation != job.metadata.generation:
-        if status.conditions or (now - created).total_seconds() > _OPERATOR_PATIENCE:
+        if status.conditions or (now - created).total_seconds() > _OPERATOR_TIMEOUT:
             yield "Why", "The operator has not answered the latest spec yet."
             yield "What to do", advice.NO_OPERATOR
         return

@@ -21,6 +21,8 @@ _MAX_SCRIPT = 1_000_000  # a ConfigMap holds 1 MiB
 
 @dataclass(frozen=True)
 class Request:
+    """The flags and arguments of `run`."""
+
     name: str
     image: str
     nodes: str
@@ -32,6 +34,7 @@ class Request:
 
 
 def preview(kubectl: Kubectl, request: Request, checked_by: str) -> list[Json]:
+    """The objects that `create` would make. If `checked_by` is "server", the API server checks them."""
     objects = _objects(request, kubectl.namespace, salt=b"")
     for body in objects if checked_by == "server" else ():
         kubectl.create(body, "--dry-run=server")
@@ -39,6 +42,7 @@ def preview(kubectl: Kubectl, request: Request, checked_by: str) -> list[Json]:
 
 
 def create(kubectl: Kubectl, request: Request) -> list[Json]:
+    """Creates the job, and then its script's ConfigMap, which needs the job's UID to be owned by it."""
     # Salted, because the ConfigMap of a job that has just been deleted may still be there.
     job, *scripts = _objects(request, kubectl.namespace, salt=secrets.token_bytes())
     job = kubectl.create(job)

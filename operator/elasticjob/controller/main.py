@@ -14,16 +14,17 @@ from pythonjsonlogger.json import JsonFormatter
 from elasticjob.api.job import API_VERSION
 from elasticjob.controller import monitoring, watches
 from elasticjob.controller.kube.client import ApiError, Kube, NoCredentialsError
-from elasticjob.controller.kube.leader_election import Election, Unopposed
-from elasticjob.controller.kube.throttle import Gate, Road
+from elasticjob.controller.kube.leader_election import LeaderElection, NoElection
+from elasticjob.controller.kube.throttle import JobThrottle, SharedThrottle
 from elasticjob.controller.reconcile.reconciler import Reconciler
-from elasticjob.controller.reconcile.registry import Fleet
+from elasticjob.controller.reconcile.registry import JobRegistry
 from elasticjob.controller.settings import Settings
 
 _NAME = "[a-z0-9][a-z0-9.-]*"
 
 
 def main() -> None:
+    """Runs the operator until a signal stops it."""
     options = _parser().parse_args()
     _set_up_logging(options.log_level, options.log_format)
     try:
@@ -42,20 +43,23 @@ async def _run(options: argparse.Namespace) -> None:
         if await api.get(f"/apis/{API_VERSION}") is None:
             sys.exit("error: the ElasticJob CRD is not installed; install the chart, or apply crds/")
 
-        election: Election | Unopposed = Unopposed()
+        election: LeaderElection | NoElection = NoElection()
         if options.lease:  # on connections of its own, so that a renewal never waits behind the jobs
-            election = Election(own := await Kube.connect(options.kubeconfig), *options.lease)
+            election = LeaderElection(own := await Kube.connect(options.kubeconfig), *options.lease)
             stack.push_async_callback(own.close)
-        road, tunnelled = Road(options.settings.api_limit, lambda: election.leading), options.kubeconfig is not None
-        fleet = Fleet(lambda body: Reconciler(body, api, Gate(road), options.settings, tunnelled))
+        shared, tunnelled = (
+            SharedThrottle(options.settings.api_limit, lambda: election.leading),
+            options.kubeconfig is not None,
+        )
+        jobs = JobRegistry(lambda body: Reconciler(body, api, JobThrottle(shared), options.settings, tunnelled))
         if options.health_port:
             try:
-                await stack.enter_async_context(monitoring.serving(options.health_port, fleet, road.is_leading))
+                await stack.enter_async_context(monitoring.serving(options.health_port, jobs, shared.is_leading))
             except OSError as error:
                 sys.exit(f"error: cannot serve on --health-port {options.health_port}: {error}")
         logging.info("Watching ElasticJobs in %s.", ", ".join(options.namespace) or "all namespaces")
         async with asyncio.TaskGroup() as tasks:
-            await watches.watch(api, fleet, options.namespace, tasks.create_task(election.run(fleet.lead)))
+            await watches.watch(api, jobs, options.namespace, tasks.create_task(election.run(jobs.lead)))
 
 
 def _set_up_logging(level: str, style: str) -> None:

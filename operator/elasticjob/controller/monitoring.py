@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from elasticjob.api import goodput
 from elasticjob.controller.reconcile import reconciler
-from elasticjob.controller.reconcile.registry import Fleet
+from elasticjob.controller.reconcile.registry import JobRegistry
 
 _LABELS = ("namespace", "elasticjob")  # Prometheus keeps `job` for itself
 _GAUGES = {
@@ -29,15 +29,17 @@ _COUNTERS = {"rounds": "Rounds that have started.", "evictions": "Nodes evicted 
 
 
 class JobCollector(Collector):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    """Gives Prometheus the series of each job that this replica runs."""
+
+    def __init__(self, jobs: JobRegistry) -> None:
+        self._jobs = jobs
 
     def collect(self) -> Iterator[Metric]:
         states = GaugeMetricFamily("elasticjob_job_state", "1 for the job's state.", labels=(*_LABELS, "state"))
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
         for kind, texts in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             families |= {name: kind(f"elasticjob_job_{name}", text, labels=_LABELS) for name, text in texts.items()}
-        for job in self._fleet.jobs():
+        for job in self._jobs.led_jobs():
             spec, status, labels = job.spec, job.status, (job.metadata.namespace, job.metadata.name)
             spent = goodput.time_spent(job, datetime.now(UTC))
             first_round = status.history[0].start_time if spec.managed and status.history else None
@@ -62,16 +64,17 @@ class JobCollector(Collector):
 
 
 @asynccontextmanager
-async def serving(port: int, fleet: Fleet, is_leading: Callable[[], bool]) -> AsyncIterator[None]:
+async def serving(port: int, jobs: JobRegistry, is_leading: Callable[[], bool]) -> AsyncIterator[None]:
+    """Serves both paths on that port while this is open."""
     registry = CollectorRegistry()
-    for collector in (JobCollector(fleet), reconciler.DURATIONS, reconciler.ERRORS):
+    for collector in (JobCollector(jobs), reconciler.DURATIONS, reconciler.ERRORS):
         registry.register(collector)
     ProcessCollector(registry=registry)
     Gauge("elasticjob_leader", "1 on the replica that leads.", registry=registry).set_function(is_leading)
 
     async def health(_: web.Request) -> web.Response:
         """It shares the reconcilers' event loop, so if that is blocked there is no answer at all."""
-        if stuck := fleet.stuck():
+        if stuck := jobs.stuck_jobs():
             return web.Response(status=500, text=f"reconciling is stuck: {', '.join(stuck[:10])}\n")
         return web.Response(text="ok\n")
 

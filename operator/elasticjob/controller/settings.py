@@ -6,6 +6,8 @@ from elasticjob.api.model import Json, Model
 
 
 class Etcd(Model):
+    """How each job's etcd pod is made."""
+
     model_config = ConfigDict(extra="forbid")
 
     image: str = "registry.k8s.io/etcd:3.5.24-0"  # 3.6 has no v2 API
@@ -27,6 +29,8 @@ class Agent(Model):
 
 
 class ApiLimit(Model):
+    """The operator's own limit on its writes, so that hundreds of starting jobs don't flood the API server."""
+
     model_config = ConfigDict(extra="forbid")
 
     writes_per_second: float = Field(50, gt=0)
@@ -34,6 +38,8 @@ class ApiLimit(Model):
 
 
 class Settings(Model):
+    """All of the settings, as `--settings` takes them in JSON."""
+
     model_config = ConfigDict(extra="forbid")
 
     agent: Agent = Field(default_factory=Agent)

@@ -1,7 +1,7 @@
-"""Connects kopf's watches to the fleet. The only module that uses kopf.
+"""Connects kopf's watches to the registry of jobs. It is the only module that uses kopf.
 
-There are only event handlers here. kopf's other handlers, timers and daemons would put finalizers and
-annotations on jobs and pods, and a job must be deletable while the operator is down.
+There are only event handlers here. kopf's other handlers, timers and daemons would put finalizers and annotations on
+jobs and pods, and a job must be deletable while the operator is down.
 """
 
 import asyncio
@@ -15,20 +15,20 @@ import kopf
 from elasticjob.api.job import GROUP, PLURAL, ROLE_LABEL, VERSION
 from elasticjob.controller.kube.client import Kube
 from elasticjob.controller.reconcile.job_cache import WATCHED_CHILDREN
-from elasticjob.controller.reconcile.registry import Fleet
+from elasticjob.controller.reconcile.registry import JobRegistry
 
 _LOGIN_LIFETIME = timedelta(minutes=10)  # well within that of a service account's token
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
-    """kopf copies each object at each event, to find changes for the kinds of handler that are not used here."""
+    """Stops kopf from copying each object at each event, to find changes for kinds of handler that are not used."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
 
 
-async def watch(api: Kube, fleet: Fleet, namespaces: Sequence[str], leadership: asyncio.Task[None]) -> None:
-    """Until a signal stops the operator. No namespaces means all."""
+async def watch(api: Kube, jobs: JobRegistry, namespaces: Sequence[str], leadership: asyncio.Task[None]) -> None:
+    """Watches jobs and their children until a signal stops the operator. No namespaces means all."""
     registry = kopf.OperatorRegistry()
 
     @kopf.on.login(registry=registry)
@@ -38,10 +38,10 @@ async def watch(api: Kube, fleet: Fleet, namespaces: Sequence[str], leadership: 
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
     async def job_event(event: kopf.RawEvent, **_: Any) -> None:
-        fleet.job_event(dict(event["object"]), event["type"])
+        jobs.job_event(dict(event["object"]), event["type"])
 
     async def child_event(event: kopf.RawEvent, resource: kopf.Resource, **_: Any) -> None:
-        fleet.child_event(resource.plural, dict(event["object"]), event["type"])
+        jobs.child_event(resource.plural, dict(event["object"]), event["type"])
 
     for plural in WATCHED_CHILDREN:
         kopf.on.event("", "v1", plural, id=plural, registry=registry)(child_event)

@@ -1,7 +1,8 @@
-"""The socket between an agent and a worker that uses `elasticjob.run`. Both ends come from the same copy.
+"""The socket between an agent and a worker that uses `elasticjob.run`.
 
-The agent says:   join (with the round's variables and log files), drain, abort, leave.
-The worker says:  paused (with a traceback, if a collective failed by itself), progress, done.
+The agent sends `join` (with the round's variables and log files), `drain`, `abort` and `leave`. The worker sends
+`paused` (with a traceback, if a collective failed by itself), `progress` and `done`. Both ends come from the same copy
+of this package, so the messages need no version.
 """
 
 import json
@@ -15,19 +16,21 @@ _MAX_MESSAGE = 1 << 18
 
 
 class Message(NamedTuple):
+    """One message, with the open files that came with it."""
+
     kind: str
     fields: dict[str, Any]
     files: list[int]
 
 
 def send(end: socket.socket, kind: str, files: Sequence[int] = (), **fields: Any) -> None:
-    """If the other end is gone, `receive` says so."""
+    """Sends one message. If the other end is gone this does nothing, and `receive` reports it."""
     with suppress(ConnectionError):
         socket.send_fds(end, [json.dumps([kind, fields]).encode()], files)
 
 
 def receive(end: socket.socket) -> Message | None:
-    """None once the other end is gone."""
+    """The next message, or None once the other end is gone."""
     try:
         data, files, _, _ = socket.recv_fds(end, _MAX_MESSAGE, 2)
     except ConnectionError:

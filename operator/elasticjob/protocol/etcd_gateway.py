@@ -1,6 +1,7 @@
-"""Messages of etcd's JSON gateway. A gRPC client would pin protobuf, and break in users' images.
+"""Builds and reads the messages of etcd's JSON gateway.
 
-Keys and values are base64, 64-bit integers are strings, and a field with its default value is left out.
+A gRPC client would pin protobuf, and break in users' images. In these messages keys and values are base64, 64-bit
+integers are strings, and a field with its default value is left out.
 """
 
 import base64
@@ -19,6 +20,8 @@ class EtcdError(OSError):
 
 @dataclass(frozen=True)
 class Entry:
+    """One key as a listing or a watch gives it."""
+
     key: str
     value: bytes | None  # None if it was deleted
     revision: int
@@ -26,31 +29,33 @@ class Entry:
 
 
 def select(key: str) -> Message:
-    """One key, or with a closing slash, all that begin with it."""
+    """The part of a request that names one key or, with a closing slash, all keys that begin with it."""
     end = {"range_end": _text(f"{key[:-1]}0")} if key.endswith("/") else {}
     return {"key": _text(key), **end}
 
 
 def put(key: str, value: bytes, lease: int = 0) -> Message:
+    """A write, for a transaction. With a lease, the key goes when the lease does."""
     return {"request_put": {"key": _text(key), "value": _text(value), "lease": str(lease)}}
 
 
 def delete(key: str) -> Message:
+    """A deletion, for a transaction."""
     return {"request_delete_range": select(key)}
 
 
 def unchanged_since(key: str, revision: int) -> Message:
-    """With revision 0: the key does not exist."""
+    """A transaction's condition that the key was last written at that revision. With 0, it must not exist."""
     return {"key": _text(key), "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
 
 
 def watch_after(key: str, listing: Message) -> Message:
-    """From just after that listing. It has a revision even if it was empty, so no write can be missed."""
+    """A request to watch from just after that listing. Even an empty listing has a revision, so no write is missed."""
     return {"create_request": select(key) | {"start_revision": str(int(listing["header"]["revision"]) + 1)}}
 
 
 def parse(data: bytes) -> Message:
-    """An answer, or one line of a stream."""
+    """Reads an answer, or one line of a stream. Raises `EtcdError` if it is a refusal."""
     try:
         message: Message = json.loads(data)
     except ValueError:
@@ -63,10 +68,12 @@ def parse(data: bytes) -> Message:
 
 
 def listed(listing: Message) -> list[Entry]:
+    """The entries of a listing."""
     return [_entry(item, deleted=False) for item in listing.get("kvs", [])]
 
 
 def changed(message: Message) -> list[Entry]:
+    """The entries in one message of a watch."""
     return [_entry(event["kv"], event.get("type") == "DELETE") for event in message.get("events", [])]
 
 

@@ -30,12 +30,12 @@ Members = tuple[tuple[str, int, str], ...]  # pod, process count and role, in ra
 
 
 class FormatError(ValueError):
-    pass
+    """A record can't be read. The message completes a sentence that begins with the record's key."""
 
 
 @dataclass(frozen=True)
 class Registration:
-    """One agent's state. Only a change of state writes it; heartbeats renew the lease."""
+    """One agent's state. The agent writes it only when it changes, because heartbeats just renew its lease."""
 
     host: str
     port: int  # of a TCPStore that already listens: this round's, or while idle a fresh one for the next
@@ -49,6 +49,8 @@ class Registration:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one member's part in a round ended. The operator judges the round from all of these."""
+
     round: int
     result: Result
     rank: int | None = None  # these three describe the first process to fail
@@ -75,6 +77,8 @@ class Round:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far training has come. Only the round's first member writes it, so its cost does not grow with the job."""
+
     round: int
     steps: int
     in_place: bool = False  # the script uses `elasticjob.run`: `steps` are committed ones, and the rest is known
@@ -87,6 +91,7 @@ Record = TypeVar("Record", Registration, Outcome, Round, Progress)
 
 
 def encode(record: Registration | Outcome | Round | Progress) -> bytes:
+    """A record as JSON. Fields that have their default are left out, to keep it small."""
     values = {f.name: getattr(record, f.name) for f in fields(record) if getattr(record, f.name) != f.default}
     if "members" in values:
         values["members"] = _packed(values["members"])
@@ -94,7 +99,7 @@ def encode(record: Registration | Outcome | Round | Progress) -> bytes:
 
 
 def decode(kind: type[Record], data: bytes) -> Record:
-    """Any process in the job can write these, so every field is checked."""
+    """A record from JSON. Any process in the job can write these, so every field is checked."""
     try:
         values = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -129,7 +134,7 @@ def _checked(value: Any, expected: Any) -> Any:
 
 
 def _packed(members: Members) -> list[tuple[str, str, int, str]]:
-    """Every member reads every row, so rows that differ only in the name's last part are written as one."""
+    """The members as runs of names that differ only in their last part, because every member reads every row."""
     runs = groupby(members, key=lambda member: (member[0][: member[0].rfind("-") + 1], *member[1:]))
     return [(stem, " ".join(pod[len(stem) :] for pod, _, _ in run), procs, role) for (stem, procs, role), run in runs]
 

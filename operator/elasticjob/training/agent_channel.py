@@ -1,4 +1,4 @@
-"""The worker's end of the channel to its agent. A thread listens, since the main one may be stuck in a collective."""
+"""The worker's end of the channel to its agent."""
 
 import os
 import queue
@@ -16,11 +16,13 @@ from elasticjob.training.groups.group import Group
 from elasticjob.training.model_state.replica import Replica
 
 _IDLE_SECONDS = 1
-_DIRTY_PATIENCE = 0.25
+_DIRTY_TIMEOUT = 0.25
 
 
 @dataclass
 class Round:
+    """One round as this worker sees it: its process group, and what is to be reported about it."""
+
     number: int
     reported_step: int  # as the job's status has it
     group: Group
@@ -30,24 +32,32 @@ class Round:
     drain: Drain | None = None
 
 
-class Link:
+class AgentChannel:
+    """Receives the agent's orders and sends it reports.
+
+    A thread listens, and breaks off the round when told to, since the script may be stuck in a collective.
+    """
+
     def __init__(self, path: str, replica: Replica) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(None)
         self._socket.connect(path)
         self._replica = replica
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
-        self._listener = threading.Thread(target=self._listen, name="elasticjob-link", daemon=True)
+        self._listener = threading.Thread(target=self._listen, name="elasticjob-agent", daemon=True)
         self._listener.start()
 
     def tell(self, kind: str, **fields: Any) -> None:
         channel.send(self._socket, kind, **fields)
 
-    def next_round(self, trouble: str | None, when_idle: Callable[[], None]) -> Round | None:
-        """None if the worker is to leave."""
+    def next_round(self, collective_error: str | None, when_idle: Callable[[], None]) -> Round | None:
+        """Reports that the worker has paused, and waits for its next round. None if it is to leave.
+
+        `when_idle` is called once if that round does not come at once.
+        """
         for stream in (sys.stdout, sys.stderr):
             stream.flush()  # the next round has other log files
-        self.tell("paused", trouble=trouble)
+        self.tell("paused", collective_error=collective_error)
         try:
             return self._rounds.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
@@ -55,7 +65,7 @@ class Link:
         return self._rounds.get()
 
     def close(self) -> None:
-        """From now on the agent treats this as any other worker."""
+        """Says that training is done. From now on the agent treats this as any other worker."""
         self.tell("done")
         self._socket.shutdown(socket.SHUT_RDWR)
         self._listener.join()
@@ -76,15 +86,16 @@ class Link:
         self._rounds.put(None)
 
     def _abort(self, group: Group) -> None:
-        """A step that has reached its optimizer gets a moment to reach its commit."""
+        """Aborts the group. A step that has reached its optimizer first gets a moment to reach its commit."""
         group.aborted.set()
-        deadline = time.monotonic() + _DIRTY_PATIENCE
+        deadline = time.monotonic() + _DIRTY_TIMEOUT
         while self._replica.dirty and not group.severed and time.monotonic() < deadline:
             time.sleep(0.001)
         group.abort()
 
 
 def _join(message: channel.Message) -> Round:
+    """Takes on a round's variables and log files."""
     for target, file in enumerate(message.files, start=1):
         os.dup2(file, target)
         os.close(file)

@@ -1,3 +1,5 @@
+"""The library's exceptions, and how to tell a failed collective from the script's own error."""
+
 import re
 
 from torch.distributed import DistError
@@ -16,5 +18,5 @@ class Interrupted(BaseException):
 
 
 def is_communication_error(error: BaseException) -> bool:
-    """gloo has no class of its own for a broken connection."""
+    """Whether a collective raised this. gloo has no class for a broken connection, so the text has to tell."""
     return isinstance(error, DistError) or (type(error) is RuntimeError and bool(_BACKEND.search(str(error))))

@@ -17,12 +17,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 import torch.distributed as dist
 
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
-from elasticjob.training.agent_channel import Link, Round
+from elasticjob.training.agent_channel import AgentChannel, Round
 from elasticjob.training.errors import Interrupted, is_communication_error
 from elasticjob.training.groups import group, messages
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.state import State
-from elasticjob.training.steps import Steps
+from elasticjob.training.steps import StepTracker
 from elasticjob.training.sync import handover
 
 log = logging.getLogger(__name__)
@@ -75,14 +75,16 @@ def run(function: Any = None, /, *, timeout: timedelta | None = None) -> Any:
 
 
 class _Training(Generic[Result]):
+    """One call of the decorated function, through all its rounds."""
+
     def __init__(self, state: State, function: Callable[[], Result], timeout: timedelta | None) -> None:
         self._replica, self._checkpoints = state._replica, state._checkpoints
         self._function, self._timeout = function, timeout
-        self._steps = Steps(self._replica, None)
+        self._steps = StepTracker(self._replica, None)
         self._committed_at: float | None = None
 
     def alone(self) -> Result:
-        """Under plain `python` or stock torchrun, where a change of membership ends the process."""
+        """Trains under plain `python` or stock torchrun, where a change of membership ends the process."""
         if not dist.is_initialized():
             single: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group(group.backend(), timeout=self._timeout, **({} if "RANK" in os.environ else single))
@@ -97,26 +99,27 @@ class _Training(Generic[Result]):
             return self._train(after_commit)
 
     def with_agent(self, path: str) -> Result:
-        link, trouble = Link(path, self._replica), None
-        while current := link.next_round(trouble, when_idle=self._save_in_background):
+        """Trains in each round that the agent gives, until the function returns or the agent says to leave."""
+        agent, collective_error = AgentChannel(path, self._replica), None
+        while current := agent.next_round(collective_error, when_idle=self._save_in_background):
             try:
-                result = self._take_part(current, link)
+                result = self._take_part(current, agent)
             except Interrupted:
-                trouble = None
+                collective_error = None
             except Exception as error:
                 if not is_communication_error(error):
                     raise
                 # The operator knows whether a member was lost. If none was, this counts as the job's failure.
-                trouble = None if current.group.aborted.is_set() else traceback.format_exc()
+                collective_error = None if current.group.aborted.is_set() else traceback.format_exc()
             else:
                 current.group.keep()
-                link.close()
+                agent.close()
                 return result
             self._leave_round(current)
         sys.exit(_TERMINATED)
 
     def save_if_whole(self) -> None:
-        """The process is on its way out, and may be the last to hold the state."""
+        """Saves a checkpoint if this rank is a holder. The process is on its way out, and may be the last one."""
         try:
             if self._checkpoints and self._replica.holds:
                 self._replica.roll_back()
@@ -124,19 +127,21 @@ class _Training(Generic[Result]):
         except Exception as error:  # it must not hide why the process is leaving
             log.warning("Could not save step %d before leaving: %s", self._replica.step, error)
 
-    def _take_part(self, current: Round, link: Link) -> Result:
+    def _take_part(self, current: Round, agent: AgentChannel) -> Result:
+        """Forms the round's process group, and trains in it."""
         replica = self._replica
-        self._steps = Steps(replica, current.group)
+        self._steps = StepTracker(replica, current.group)
         gpu = trees.devices(trees.tensors(replica.export()).values()).get("cuda")
         current.group.form(self._timeout, gpu)
         # NCCL can really be aborted, so on a GPU the script keeps the main thread, and its current device and stream.
-        resume = functools.partial(self._resume, current, link)
+        resume = functools.partial(self._resume, current, agent)
         try:
             return resume() if gpu else current.group.use(resume)
         finally:
-            self._report(current, link)
+            self._report(current, agent)
 
-    def _resume(self, current: Round, link: Link) -> Result:
+    def _resume(self, current: Round, agent: AgentChannel) -> Result:
+        """Brings all ranks to the same state, and calls the function."""
         replica, started = self._replica, time.monotonic()
         idle_for = None if self._committed_at is None else started - self._committed_at
         resumed = handover.synchronize(replica, self._checkpoints, current.reported_step, idle_for)
@@ -154,21 +159,22 @@ class _Training(Generic[Result]):
                 current.stall_ms = round(1000 * (resumed.idle_for + now - started))
             if now >= report_at:
                 report_at = now + _REPORT_SECONDS
-                self._report(current, link)
+                self._report(current, agent)
             if current.drain:
                 current.drain.stop_here()
             if current.drain or current.group.aborted.is_set():
                 raise Interrupted
 
-        self._report(current, link)
+        self._report(current, agent)
         return self._train(after_commit)
 
-    def _report(self, current: Round, link: Link) -> None:
+    def _report(self, current: Round, agent: AgentChannel) -> None:
         if current.training:
             steps, total = self._replica.step, self._replica.total
-            link.tell("progress", steps=steps, total=total, lost=current.steps_lost, stall_ms=current.stall_ms)
+            agent.tell("progress", steps=steps, total=total, lost=current.steps_lost, stall_ms=current.stall_ms)
 
     def _train(self, after_commit: Callable[[], None]) -> Result:
+        """Calls the function, with its optimizers watched and its checkpoints written."""
         replica, steps = self._replica, self._steps
         checkpoints = self._checkpoints if dist.get_rank() == 0 else None
         if checkpoints and checkpoints.newest_step() is None:
@@ -192,6 +198,7 @@ class _Training(Generic[Result]):
         return result
 
     def _leave_round(self, current: Round) -> None:
+        """Closes the group, and undoes the step that was broken off."""
         current.group.abort()
         if self._steps.may_have_garbled_parameters and current.group.rank != 0:
             self._replica.dirty = True
@@ -200,14 +207,14 @@ class _Training(Generic[Result]):
         self._replica.roll_back()
 
     def _save_in_background(self) -> None:
-        """The next round is not coming at once, and meanwhile anything may happen to those who hold the state."""
+        """Starts a checkpoint between rounds, because anything may happen to the holders while they wait."""
         if self._checkpoints and self._replica.holds:
             self._checkpoints.save_in_background(self._replica)
 
 
 @contextmanager
 def _deferred_termination() -> Iterator[threading.Event]:
-    """SIGTERM waits for the next commit, unless the script has its own plans for it."""
+    """Makes SIGTERM set an event in place of ending the process, unless the script has a handler of its own."""
     terminated = threading.Event()
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield terminated
@@ -220,6 +227,6 @@ def _deferred_termination() -> Iterator[threading.Event]:
 
 
 def _destroy_group() -> None:
-    """Not after an error: peers would notice, and report, before the rank that is the cause."""
+    """Closes the group at exit. Not after an error: peers would then report before the rank that is the cause."""
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

@@ -19,8 +19,8 @@ from elasticjob.training.model_state import sharding
 from elasticjob.training.model_state.replica import Replica
 
 
-class Steps:
-    """For one round."""
+class StepTracker:
+    """Follows the steps of one round through hooks on every optimizer, so that the script need not mark them."""
 
     def __init__(self, replica: Replica, group: Group | None) -> None:
         self._replica, self._group = replica, group
@@ -32,6 +32,7 @@ class Steps:
 
     @contextmanager
     def watching(self, on_commit: Callable[[], None]) -> Iterator[None]:
+        """Installs the hooks, and makes `state.commit()` call `on_commit`, while the script's function runs."""
         replica = self._replica
 
         def detach() -> None:
@@ -46,6 +47,7 @@ class Steps:
             yield
 
     def commit(self) -> None:
+        """Ends a step: the replica is whole again, and one step further."""
         replica = self._replica
         if replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
@@ -53,18 +55,21 @@ class Steps:
             replica.dirty = True  # a GradScaler may have skipped the step because of garbage
             raise Interrupted
         self._stepped.clear()
-        replica.settle()
+        replica.mark_committed()
         replica.step += 1
 
     def may_have_garbage(self) -> bool:
-        """An aborted NCCL collective raises nothing, and the CPU runs ahead of it. So this waits for the GPU."""
+        """Whether a GPU's tensors may hold the result of an aborted collective.
+
+        An aborted NCCL collective raises nothing, and the CPU runs ahead of it. So this waits for the GPU.
+        """
         if self._group is None or not torch.cuda.is_initialized():
             return False
         torch.cuda.current_stream().synchronize()
         return self._group.severed
 
     def discard(self) -> None:
-        """An old DistributedDataParallel would go on reducing gradients, in a group that is gone."""
+        """Removes the round's hooks. An old DistributedDataParallel would go on reducing in a group that is gone."""
         self._hooks.close()  # if the script's thread was left behind
         if self._wrappers:
             gc.collect()
@@ -74,7 +79,7 @@ class Steps:
 
     @property
     def may_have_garbled_parameters(self) -> bool:
-        """DistributedDataParallel begins by overwriting them with rank 0's, and NCCL does so even if aborted."""
+        """Whether DistributedDataParallel's first broadcast may have been aborted. NCCL then still overwrites them."""
         return self._wrapped_on_gpu and not self._has_reduced
 
     def _interrupt_if_due(self) -> None:
@@ -101,7 +106,7 @@ class Steps:
             self._stepped.add(id(optimizer))
 
     def _inspect(self, optimizer: Optimizer) -> bool:
-        """Whether it changes the state. A script may have another, such as one that fits a probe."""
+        """Whether this optimizer changes the state. A script may have another, such as one that fits a probe."""
         replica = self._replica
         for name, part in replica.parts.items():
             sharding.refuse(name, part)  # it may have been sharded in place since

@@ -13,10 +13,10 @@ import yaml
 
 from elasticjob.controller import monitoring
 from elasticjob.controller.kube.client import Kube
-from elasticjob.controller.kube.throttle import Gate, Road
+from elasticjob.controller.kube.throttle import JobThrottle, SharedThrottle
 from elasticjob.controller.reconcile import reconciler
-from elasticjob.controller.reconcile.etcd_link import Link
-from elasticjob.controller.reconcile.registry import Fleet
+from elasticjob.controller.reconcile.etcd_link import EtcdLink
+from elasticjob.controller.reconcile.registry import JobRegistry
 from elasticjob.controller.settings import Settings
 from tests.support import operators, servers
 from tests.support.api import ROOT, Job, manifest
@@ -27,22 +27,24 @@ FILES = ROOT / "charts/elasticjob/files"
 def test_liveness_fails_while_a_pass_is_stuck(api, namespace, monkeypatch):
     job, port = Job(api, namespace, manifest()), servers.free_port()
     monkeypatch.setattr(reconciler, "STUCK_SECONDS", 0.5)
-    monkeypatch.setattr(Link, "view", lambda *_: asyncio.Future())
+    monkeypatch.setattr(EtcdLink, "view", lambda *_: asyncio.Future())
 
     async def scenario():
-        kube, road = await Kube.connect(Path(api.kubeconfig)), Road(Settings().api_limit, lambda: True)
-        fleet = Fleet(lambda body: reconciler.Reconciler(body, kube, Gate(road), Settings(), tunnelled=True))
-        async with monitoring.serving(port, fleet, road.is_leading), aiohttp.ClientSession() as http:
+        kube, shared = await Kube.connect(Path(api.kubeconfig)), SharedThrottle(Settings().api_limit, lambda: True)
+        jobs = JobRegistry(
+            lambda body: reconciler.Reconciler(body, kube, JobThrottle(shared), Settings(), tunnelled=True)
+        )
+        async with monitoring.serving(port, jobs, shared.is_leading), aiohttp.ClientSession() as http:
 
             async def answer(status):
                 while (response := await http.get(f"http://127.0.0.1:{port}/healthz")).status != status:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
                 return await response.text()
 
-            leading = asyncio.create_task(fleet.lead())
-            fleet.job_event(api.get(job.path), "ADDED")
+            leading = asyncio.create_task(jobs.lead())
+            jobs.job_event(api.get(job.path), "ADDED")
             assert await answer(500) == f"reconciling is stuck: {namespace}/job\n"
-            fleet.job_event(api.get(job.path), "DELETED")
+            jobs.job_event(api.get(job.path), "DELETED")
             assert await answer(200) == "ok\n"
             leading.cancel()
         await kube.close()

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from elasticjob.api.status import Failure, Progress
 from elasticjob.cli import advice, report
-from elasticjob.cli.logs import Holders, Line
+from elasticjob.cli.logs import Line, RankHistory
 from elasticjob.cli.printing import plain
 from elasticjob.controller.rules.job.snapshot import Problem
 from tests.support.api import ROOT
@@ -77,11 +77,11 @@ def test_every_reason_that_the_rules_give_has_advice():
 
 
 def test_a_ranks_log_moves_to_its_next_pod_when_the_next_round_starts():
-    scene, holders = ManagedScene().train(0, 1, 2), Holders(0)
-    holders.update(scene.status)
+    scene, ranks = ManagedScene().train(0, 1, 2), RankHistory(0)
+    ranks.update(scene.status)
     scene.vanish(0)
     for _ in range(40):
-        holders.update(scene.wait().status)
+        ranks.update(scene.wait().status)
     change, tick = scene.status.history[-1].start_time, timedelta(seconds=0.1)
-    heard = [[holders.spoke(Line(time, scene.name(n), "")) for n in (0, 1)] for time in (change - tick, change + tick)]
+    heard = [[ranks.includes(Line(time, scene.name(n), "")) for n in (0, 1)] for time in (change - tick, change + tick)]
     assert heard == [[True, False], [False, True]]

@@ -18,7 +18,7 @@ import elasticjob
 from elasticjob.training import runner
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.model_state import checkpoints
-from elasticjob.training.steps import Steps
+from elasticjob.training.steps import StepTracker
 
 DATASET = [(torch.tensor([i / 10, 1.0]), torch.tensor([i / 5])) for i in range(10)]
 
@@ -139,7 +139,7 @@ def test_with_only_torn_checkpoints_the_state_is_lost(tmp_path):
 
 
 def test_a_dead_writers_claim_is_taken_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_WRITER_PATIENCE", 0.1)
+    monkeypatch.setattr(checkpoints, "_WRITER_TIMEOUT", 0.1)
     for name in ("step-000000000.claim", "step-000000000.0a.partial", "notes.txt"):
         (tmp_path / name).touch()
     Script(tmp_path).train()
@@ -184,7 +184,7 @@ def test_an_optimizer_waits_for_the_gpu_and_never_steps_on_an_aborted_reduction(
     script.model(torch.rand(2, 2)).sum().backward()
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
-    with Steps(script.state._replica, group).watching(lambda: None), pytest.raises(Interrupted):
+    with StepTracker(script.state._replica, group).watching(lambda: None), pytest.raises(Interrupted):
         script.optimizer.step()
     assert not script.optimizer.state
     assert not script.state._replica.dirty

@@ -22,12 +22,13 @@ OLDEST_TORCH = (2, 4)
 
 
 def run() -> None:
+    """Prepares this Python for whatever it is about to be: the fork server, torchrun, or a worker."""
     if FORK_SERVER_VARIABLE in os.environ:
         from elasticjob.agent.in_worker import fork_server
 
         fork_server.serve()  # returns only in a worker, whose interpreter then runs the script as usual
     _refuse_other_launchers()
-    after_import("torch.distributed.launcher.api", _take_over)
+    after_import("torch.distributed.launcher.api", _replace_launch_agent)
     if REPORTS_VARIABLE in os.environ and sys.version_info >= OLDEST_PYTHON:
         from elasticjob.agent.in_worker import reports
 
@@ -36,13 +37,14 @@ def run() -> None:
 
 
 def after_import(name: str, callback: "Callable[[ModuleType], None]") -> None:
+    """Calls back once that module has been imported. It does not import it, because most Pythons never need it."""
     if name in sys.modules:
         callback(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        sys.meta_path.insert(0, _ImportHook(name, callback))
 
 
-class _Watcher:
+class _ImportHook:
     def __init__(self, name: str, callback: "Callable[[ModuleType], None]") -> None:
         self._name, self._callback = name, callback
 
@@ -63,8 +65,8 @@ class _Watcher:
         return spec
 
 
-def _take_over(launcher: "Any") -> None:
-    """Every way of starting torchrun ends in this function, with its flags parsed."""
+def _replace_launch_agent(launcher: "Any") -> None:
+    """Makes torchrun start our agent. Every way of starting torchrun ends in `launch_agent`, with its flags parsed."""
 
     def launch_agent(config: "Any", entrypoint: "Any", args: "Any", **_: "Any") -> "Any":
         _check_versions(sys.version_info[:2], sys.modules["torch"].__version__)
@@ -87,7 +89,7 @@ def _check_versions(python: "tuple[int, ...]", torch: str) -> None:
 
 
 def _refuse_other_launchers() -> None:
-    """Left to itself, each pod's launcher would run a training of its own."""
+    """Stops accelerate's and DeepSpeed's launchers, each of which would run a separate training in each pod."""
     program, *arguments = getattr(sys, "argv", [""])
     name = program.rpartition("/")[2]
     if name in ("deepspeed", "accelerate-launch") or (name == "accelerate" and arguments[:1] == ["launch"]):

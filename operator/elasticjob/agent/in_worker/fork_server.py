@@ -24,7 +24,7 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def serve() -> None:
-    """Returns in each new worker. The server itself never gets as far as the script, come what may."""
+    """Imports torch, then forks a worker at each request. It returns only in those workers, never in the server."""
     try:
         with socket.socket(fileno=int(os.environ.pop(FORK_SERVER_VARIABLE))) as agent:
             _warm_up(agent)
@@ -50,6 +50,7 @@ def _warm_up(agent: socket.socket) -> None:
 
 
 def _obstacle() -> str | None:
+    """Why forking this process would not be safe, if it would not."""
     # A trial fork also makes OpenBLAS put its threads away.
     if (pid := os.fork()) == 0:
         os._exit(int(sys.modules["torch"].cuda._is_in_bad_fork()))
@@ -61,6 +62,7 @@ def _obstacle() -> str | None:
 
 
 def _fork_on_request(agent: socket.socket) -> tuple[dict[str, Any], list[int]]:
+    """Serves requests. In each new worker, it returns that worker's request and log files."""
     while True:
         message, files, _, _ = socket.recv_fds(agent, MAX_MESSAGE, 2)
         if not message:
@@ -86,6 +88,7 @@ def _fork_on_request(agent: socket.socket) -> tuple[dict[str, Any], list[int]]:
 
 
 def _become_worker(request: dict[str, Any], files: list[int]) -> None:
+    """Gives a fork the variables, arguments, log files and random seeds that an executed worker would have."""
     for target, file in enumerate(files, start=1):
         os.dup2(file, target)
         os.close(file)

@@ -18,7 +18,7 @@ _counter = memoryview(bytearray(8)).cast("Q")
 
 
 def start(prefix: str) -> None:
-    """In the worker."""
+    """Sets a worker up to count its steps, to save its last exception, and to dump its stacks on a signal."""
     global _counter
     with suppress(OSError):  # a process that outlives its round
         _counter = _map_counter(prefix)
@@ -27,6 +27,8 @@ def start(prefix: str) -> None:
 
 
 def count_steps(optimizers: ModuleType) -> None:
+    """Counts each step of any optimizer. The argument is the module `torch.optim.optimizer`."""
+
     def count(*_: object) -> None:
         _counter[0] += 1
 
@@ -34,7 +36,7 @@ def count_steps(optimizers: ModuleType) -> None:
 
 
 def _save_traceback(prefix: str) -> None:
-    """The interpreter leaves an uncaught exception here, whatever the script did to `sys.excepthook`."""
+    """Saves an uncaught exception. The interpreter keeps it in `sys`, whatever the script did to `sys.excepthook`."""
     if error := getattr(sys, "last_value", None):
         import traceback
 
@@ -48,7 +50,7 @@ def _map_counter(prefix: str) -> memoryview:
 
 
 class Reader:
-    """In the agent: one worker's reports, for one round."""
+    """The agent's way to read one worker's reports. Making one gives the worker empty files."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix

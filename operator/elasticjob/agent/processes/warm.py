@@ -49,6 +49,8 @@ class ForkedProcess:
 
 
 class ForkServer:
+    """Starts and talks to the process that workers are forked from, which spares each the import of torch."""
+
     def __init__(self, command: Sequence[str]) -> None:
         """Returns once the server is warm, or has been given up on."""
         self._prefix = _python_prefix(command)
@@ -68,7 +70,7 @@ class ForkServer:
             self._give_up(obstacle)
 
     def fork(self, command: Sequence[str], env: Mapping[str, str], files: Sequence[int]) -> ForkedProcess | None:
-        """None if this worker has to be executed, as one does that NUMA binding has wrapped."""
+        """Forks a worker. None if it has to be executed instead, as one does that NUMA binding has wrapped."""
         if self._socket is None or self._prefix is None or _python_prefix(command) != self._prefix:
             return None
         changes = {name: value for name, value in env.items() if self._environment.get(name) != value}
@@ -100,7 +102,7 @@ def _python_prefix(command: Sequence[str]) -> list[str] | None:
 
 
 def script_obstacle(prefix: Sequence[str], loaded: Sequence[str]) -> str | None:
-    """What would have gone differently, had the script imported torch itself."""
+    """Why the script must start cold, if it must: what would go differently if it imported torch itself."""
     if prefix[2] == "-m":
         folder, script = Path.cwd(), Path(*prefix[3].split(".")).with_suffix(".py")
     else:
@@ -120,7 +122,10 @@ def script_obstacle(prefix: Sequence[str], loaded: Sequence[str]) -> str | None:
 
 @contextmanager
 def _adopting_orphans() -> Iterator[None]:
-    """Only for a moment: at other times, what workers leave behind is for the container's first process."""
+    """Makes this process the parent of any orphan below it, so that it can wait for a forked worker.
+
+    It is only for a moment: at other times, what workers leave behind is for the container's first process.
+    """
     prctl = ctypes.CDLL(None, use_errno=True).prctl
     if prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot adopt orphans")

@@ -1,4 +1,4 @@
-"""The agent's end of the channel to one worker. A worker that connects stays from round to round."""
+"""The agent's end of the channel to one worker."""
 
 import socket
 from contextlib import suppress
@@ -8,14 +8,19 @@ from typing import Any
 from elasticjob.protocol import channel
 
 
-class Resident:
+class WorkerChannel:
+    """Listens for one worker, and tracks what it has said.
+
+    Only a worker that uses the library connects. It can then be paused, and stays from round to round.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.paused = False  # between rounds, with its state in memory
         self.done = False  # it has finished training, and is an ordinary worker again
-        self.trouble: str | None = None  # the traceback of a collective that failed in this round
+        self.collective_error: str | None = None  # the traceback of a collective that failed in this round
         self.progress: dict[str, Any] | None = None
-        self._invitation: dict[str, Any] | None = None
+        self._next_round: dict[str, Any] | None = None
         self._connected = False
         path.unlink(missing_ok=True)
         self._socket: socket.socket | None = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -29,20 +34,22 @@ class Resident:
 
     @property
     def sockets(self) -> list[socket.socket]:
-        """To wait on."""
+        """What the agent waits on, to hear from this worker."""
         return [self._socket] if self._socket else []
 
-    def invite(self, **fields: Any) -> None:
-        """Into a round: at once, or when it connects."""
-        self._invitation, self.trouble, self.progress = fields, None, None
+    def offer_round(self, **fields: Any) -> None:
+        """Has the worker join a round: at once if it has paused, and else as soon as it does."""
+        self._next_round, self.collective_error, self.progress = fields, None, None
         self.poll()
 
     def tell(self, order: str) -> None:
-        self._invitation = None
+        """Sends an order to a worker that can pause, and withdraws any round on offer."""
+        self._next_round = None
         if self._socket and self.can_pause:
             channel.send(self._socket, order)
 
     def poll(self) -> None:
+        """Handles whatever has arrived, without waiting."""
         with suppress(BlockingIOError):
             if self._socket and not self._connected:
                 connection, _ = self._socket.accept()
@@ -50,21 +57,21 @@ class Resident:
                 self._socket.close()
                 self._socket, self._connected = connection, True
             while self._socket:
-                self._hear(channel.receive(self._socket))
-        if self._socket and self.paused and self._invitation:
-            channel.send(self._socket, "join", **self._invitation)
-            self.paused, self._invitation = False, None
+                self._handle(channel.receive(self._socket))
+        if self._socket and self.paused and self._next_round:
+            channel.send(self._socket, "join", **self._next_round)
+            self.paused, self._next_round = False, None
 
     def close(self) -> None:
         if self._socket:
             self._socket.close()
         self._socket, self.paused = None, False
 
-    def _hear(self, message: channel.Message | None) -> None:
+    def _handle(self, message: channel.Message | None) -> None:
         if message is None:
             self.close()
         elif message.kind == "paused":
-            self.paused, self.trouble = True, message.fields["trouble"]
+            self.paused, self.collective_error = True, message.fields["collective_error"]
         elif message.kind == "progress":
             self.progress = message.fields
         elif message.kind == "done":

@@ -19,11 +19,11 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import Subproc
 
 from elasticjob.agent.in_worker import reports
 from elasticjob.agent.processes.warm import ForkedProcess, ForkServer
-from elasticjob.agent.processes.worker_channel import Resident
+from elasticjob.agent.processes.worker_channel import WorkerChannel
 from elasticjob.protocol.environment import CHANNEL_VARIABLE, REPORTS_VARIABLE
 from elasticjob.protocol.records import Progress, Round
 
-_KILL_PATIENCE = 10  # a process stuck in a driver ignores even SIGKILL
+_KILL_TIMEOUT = 10  # a process stuck in a driver ignores even SIGKILL
 
 
 @dataclass
@@ -31,13 +31,13 @@ class _Worker:
     process: Any
     handler: Any  # torchelastic's, for this round
     reports: reports.Reader
-    resident: Resident
+    channel: WorkerChannel
     exit_code: int | None = None
     signalled: bool = False  # by us, so that its exit is no failure
 
     @property
-    def at_rest(self) -> bool:
-        return self.exit_code is not None or self.resident.paused
+    def stopped(self) -> bool:
+        return self.exit_code is not None or self.channel.paused
 
     def signal_group(self, number: int) -> None:
         """It and all that it started, even if it has exited itself."""
@@ -47,6 +47,8 @@ class _Worker:
 
 
 class Workers:
+    """All of this node's workers, by local rank. Each is running, has paused between rounds, or has exited."""
+
     def __init__(self, folder: Path, entrypoint: str, server: ForkServer | None) -> None:
         self._folder, self._server = folder, server
         self._is_python = entrypoint == sys.executable
@@ -55,7 +57,7 @@ class Workers:
 
     @contextmanager
     def starting(self, order: Round | None) -> Iterator[None]:
-        """While this is open, a worker that torchelastic starts is one that has paused, or is forked if it can be."""
+        """While this is open, torchelastic reuses workers that have paused, and forks the others where it can."""
         execute = SubprocessHandler._popen
         self.poll()
         paused = {rank: worker for rank, worker in enumerate(self._workers) if self._keep(worker)}
@@ -65,14 +67,14 @@ class Workers:
             rank, files = len(self._workers), [_descriptor(handler._stdout, 1), _descriptor(handler._stderr, 2)]
             if not (worker := paused.get(rank)):
                 prefix = self._folder / f"worker{rank}"
-                reader, resident = reports.Reader(str(prefix)), Resident(prefix)
-                own = env | {REPORTS_VARIABLE: str(prefix), CHANNEL_VARIABLE: str(resident.path)}
+                reader, channel = reports.Reader(str(prefix)), WorkerChannel(prefix)
+                own = env | {REPORTS_VARIABLE: str(prefix), CHANNEL_VARIABLE: str(channel.path)}
                 forked = self._server and self._server.fork(args, own, files)
-                worker = _Worker(forked or execute(handler, args, own), handler, reader, resident)
+                worker = _Worker(forked or execute(handler, args, own), handler, reader, channel)
             worker.handler = handler
             self._workers.append(worker)
             if order:
-                worker.resident.invite(files=files, env=_of_the_round(env), round=order.number, steps=order.steps)
+                worker.channel.offer_round(files=files, env=_of_the_round(env), round=order.number, steps=order.steps)
             return worker.process
 
         SubprocessHandler._popen = start  # type: ignore[method-assign, assignment]
@@ -82,52 +84,58 @@ class Workers:
             SubprocessHandler._popen = execute  # type: ignore[method-assign]
 
     def poll(self) -> None:
+        """Takes in the workers' messages and exits, without waiting, and notes the first failure."""
         for rank, worker in enumerate(self._workers):
             if worker.exit_code is None:
                 worker.exit_code = worker.process.returncode  # one that outlasted our kill, and torchelastic collected
             if worker.exit_code is not None:
                 continue
             ended = os.waitid(os.P_PID, worker.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            worker.resident.poll()
+            worker.channel.poll()
             if ended:
-                worker.resident.close()
+                worker.channel.close()
                 worker.exit_code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
                 if worker.exit_code and not worker.signalled and self.first_failure is None:
                     self.first_failure = rank
 
     @property
     def sockets(self) -> list[socket.socket]:
-        return [end for worker in self._workers for end in worker.resident.sockets]
+        return [end for worker in self._workers for end in worker.channel.sockets]
 
     @property
     def all_exited(self) -> bool:
         return all(worker.exit_code is not None for worker in self._workers)
 
     @property
-    def at_rest(self) -> bool:
-        return all(worker.at_rest for worker in self._workers)
+    def stopped(self) -> bool:
+        """Whether each worker has exited or paused."""
+        return all(worker.stopped for worker in self._workers)
 
     @property
     def any_can_pause(self) -> bool:
-        return any(worker.resident.can_pause and not worker.at_rest for worker in self._workers)
+        return any(worker.channel.can_pause and not worker.stopped for worker in self._workers)
 
     @property
     def any_finished(self) -> bool:
-        return any(worker.exit_code == 0 or worker.resident.done for worker in self._workers)
+        return any(worker.exit_code == 0 or worker.channel.done for worker in self._workers)
 
     @property
-    def trouble(self) -> tuple[int, str] | None:
+    def collective_error(self) -> tuple[int, str] | None:
         """A local rank that has paused because a collective failed, and its traceback."""
-        return next(((rank, w.resident.trouble) for rank, w in enumerate(self._workers) if w.resident.trouble), None)
+        return next(
+            ((rank, w.channel.collective_error) for rank, w in enumerate(self._workers) if w.channel.collective_error),
+            None,
+        )
 
     def progress(self, order: Round) -> Progress | None:
+        """The first worker's progress: commits if it uses the library, and else optimizer steps."""
         first = self._workers[0]
-        if first.resident.can_pause or first.resident.done:
-            return Progress(order.number, in_place=True, **told) if (told := first.resident.progress) else None
+        if first.channel.can_pause or first.channel.done:
+            return Progress(order.number, in_place=True, **told) if (told := first.channel.progress) else None
         return Progress(order.number, order.steps + steps) if (steps := first.reports.steps) else None
 
     def exit_code(self, rank: int) -> int:
-        """As a shell gives it."""
+        """That worker's exit code as a shell gives it, with 128 plus the number for a signal."""
         code = self._workers[rank].exit_code or 0
         return code if code >= 0 else 128 - code
 
@@ -135,15 +143,18 @@ class Workers:
         return self._workers[rank].reports.traceback
 
     def tell(self, order: str) -> None:
-        """Only workers that can pause hear it."""
+        """Sends an order to the workers that use the library."""
         for worker in self._workers:
-            worker.resident.tell(order)
+            worker.channel.tell(order)
 
     def ask_to_stop(self, number: int) -> None:
-        """A script's DataLoader processes are spared: their death would break off its checkpoint."""
+        """Asks each worker to stop, by an order if it uses the library, and else by that signal.
+
+        A script's DataLoader processes are spared, because their death would break off its checkpoint.
+        """
         self.tell("drain")
         for worker in self._workers:
-            if worker.exit_code is not None or worker.resident.can_pause:
+            if worker.exit_code is not None or worker.channel.can_pause:
                 continue
             if self._is_python:
                 worker.signalled = True
@@ -153,38 +164,39 @@ class Workers:
 
     def dump_stacks(self) -> None:
         for worker in self._workers:
-            if not worker.resident.paused:
+            if not worker.channel.paused:
                 worker.signal_group(reports.DUMP_SIGNAL)
 
     def abort(self) -> None:
-        """Those that can pause are told to, and the others are killed."""
+        """Tells workers that can pause to do so at once, and kills the others."""
         self.tell("abort")
         for worker in self._workers:
-            if worker.exit_code is not None or not worker.resident.can_pause:
+            if worker.exit_code is not None or not worker.channel.can_pause:
                 worker.signal_group(signal.SIGKILL)
 
     def end_round(self) -> None:
         """Kills all that have not paused. To torchelastic, which would stop them, the others have exited."""
-        self._kill([worker for worker in self._workers if not worker.resident.paused])
+        self._kill([worker for worker in self._workers if not worker.channel.paused])
         for worker in self._workers:
-            if worker.resident.paused:
+            if worker.channel.paused:
                 worker.handler.proc = ForkedProcess(worker.process.pid, returncode=0)
 
     def kill_remaining(self) -> None:
         self._kill([worker for worker in self._workers if worker.exit_code is None])
 
-    def _kill(self, doomed: list[_Worker]) -> None:
-        for worker in doomed:
-            worker.resident.close()
+    def _kill(self, workers: list[_Worker]) -> None:
+        for worker in workers:
+            worker.channel.close()
             worker.signal_group(signal.SIGKILL)
-        deadline = time.monotonic() + _KILL_PATIENCE
+        deadline = time.monotonic() + _KILL_TIMEOUT
         self.poll()
-        while any(worker.exit_code is None for worker in doomed) and time.monotonic() < deadline:
+        while any(worker.exit_code is None for worker in workers) and time.monotonic() < deadline:
             time.sleep(0.002)
             self.poll()
 
     def _keep(self, worker: _Worker) -> bool:
-        if worker.resident.paused:
+        """Whether a worker stays for the next round. One that has not paused is killed and collected."""
+        if worker.channel.paused:
             worker.signalled = False
             return True
         if worker.process.poll() is None:  # it also collects one that died while it was paused
@@ -198,6 +210,6 @@ def _descriptor(file: Any, default: int) -> int:
 
 
 def _of_the_round(env: dict[str, str]) -> dict[str, str]:
-    """What torchelastic has added to the agent's own variables."""
+    """The variables that torchelastic has set for this round, without those that the agent had already."""
     always = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     return {name: value for name, value in env.items() if name in always or os.environ.get(name) != value}

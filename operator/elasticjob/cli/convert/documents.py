@@ -35,6 +35,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read(file: IO[bytes]) -> list[Json]:
+    """The file's objects, with Lists flattened. A bad file raises an error that names its line."""
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise click.ClickException(f"the file is larger than {MAX_BYTES // 2**20} MiB; split it")
@@ -53,7 +54,7 @@ def _parse(data: bytes) -> list[Any]:
 
 
 def _as_json(documents: list[Any]) -> Any:
-    """So that no two places share one object, as anchors make them do. They can also multiply a file's size."""
+    """A copy in which no two places share one object, as anchors make them do. They can also multiply its size."""
     parts, size = [], 0
     for part in json.JSONEncoder().iterencode(documents):
         parts.append(part)

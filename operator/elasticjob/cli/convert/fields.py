@@ -1,4 +1,4 @@
-"""A part of a manifest that knows where it stands, and which of its fields nobody has taken."""
+"""Reads the fields of an old manifest, so that none is lost without a warning."""
 
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -12,12 +12,15 @@ _KINDS = {int: "a whole number", str: "text", bool: "true or false", list: "a li
 
 
 class Fields:
+    """A part of a manifest that knows its own path, and which of its fields nobody has taken."""
+
     def __init__(self, values: Json, job: str, warnings: list[str], path: str = "") -> None:
         self.values = {name: value for name, value in values.items() if value is not None}
         self._job, self._warnings, self._path = job, warnings, path
         self._sections: list[Fields] = []
 
     def peek(self, name: str, kind: type[_T]) -> _T | None:
+        """The field's value, if it is set. A value of another kind is an error."""
         value = self.values.get(name)
         if kind is int and isinstance(value, str) and value.isdecimal():  # as a template leaves it
             value = int(value)
@@ -26,23 +29,24 @@ class Fields:
         return value
 
     def take(self, name: str, kind: type[_T]) -> _T | None:
+        """Like `peek`, and marks the field as translated."""
         value = self.peek(name, kind)
         self.values.pop(name, None)
         return value
 
     def section(self, name: str) -> "Fields":
-        """What is left in it in the end is reported as dropped."""
+        """Takes a mapping. What is left in it in the end is reported as dropped."""
         self._sections.append(self._at(name, self.take(name, dict)))
         return self._sections[-1]
 
     def inside(self, name: str) -> "Fields":
-        """For a part that is kept whole, but for the changes made to its `values`."""
+        """A mapping that is kept whole, but for the changes made to its `values`."""
         part = self._at(name, self.peek(name, dict))
         self.values[name] = part.values
         return part
 
     def each(self, name: str) -> list["Fields"]:
-        """Likewise, for a list of mappings."""
+        """Like `inside`, for a list of mappings."""
         items: list[Any] = self.peek(name, list) or []
         if not all(isinstance(item, dict) for item in items):
             raise self.error(name, "must be a list of mappings")
@@ -51,6 +55,7 @@ class Fields:
         return parts
 
     def drop(self, name: str, why: str) -> None:
+        """Removes a field, with a warning if it was set."""
         if name in self.values:
             del self.values[name]
             self.warn(name, f"is dropped: {why}")

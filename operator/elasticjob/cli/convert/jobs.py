@@ -104,7 +104,7 @@ def _look_for_variables(source: Fields) -> None:
 
 
 def _metadata(source: Fields, namespace: str | None) -> Json:
-    """The rest of it is the API server's, in an export."""
+    """The new job's metadata. What is left out is the API server's, in an export."""
     old = source.inside("metadata")
     del source.values["metadata"]
     name, stem = old.peek("name", str), old.peek("generateName", str)
@@ -151,7 +151,7 @@ def _size(elastic: Fields, size: int) -> Json:
 
 
 def _processes(old: Fields, elastic: Fields, started: launch.Launch, kubeflow: bool) -> Json:
-    """Unless it is set, an ElasticJob starts one for each GPU, as Kubeflow's `auto` does."""
+    """procsPerNode, where it is needed. Unset, a job starts one for each GPU, as Kubeflow's `auto` does."""
     given = [(old, "nprocPerNode"), (elastic, "nProcPerNode")] if kubeflow else []
     settings = [(part, name, str(part.values.pop(name))) for part, name in given if name in part.values]
     if started.one_process:

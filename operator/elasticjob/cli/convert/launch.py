@@ -17,12 +17,15 @@ _OWNED_VARIABLES = {*_PER_PROCESS, *(f"PET_{flag.upper().replace('-', '_')}" for
 
 @dataclass
 class Launch:
+    """What the old command showed about how it started its processes."""
+
     flags: dict[str, str] = field(default_factory=dict)  # torchrun's, as they were
     one_process: bool = False  # it ran without torchrun, so once in each pod
     hidden: bool = False  # in an entry point that nobody has named
 
 
 def rewrite(trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: bool) -> Launch:
+    """Changes the trainer in place so that it runs under the job's own rendezvous."""
     launch = Launch()
     _clean_variables(trainer, launch)
     head, args = _command_and_args(trainer, entrypoint, entrypoint_is_launcher)
@@ -46,7 +49,7 @@ def rewrite(trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: 
 def _command_and_args(
     trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: bool
 ) -> tuple[list[str], list[str]]:
-    """The command stays empty if nothing shows what the image's entry point is."""
+    """The trainer's command and arguments. The command is empty if nothing shows the image's entry point."""
     head, args = _texts(trainer, "command") or list(entrypoint), _texts(trainer, "args")
     if head or not args:
         return head, args
@@ -95,14 +98,14 @@ def _needed_prefix(words: Sequence[str], trainer: Fields, launch: Launch) -> lis
 
 
 def _trains_with_plain_python(words: Sequence[str]) -> bool:
-    """Not if Python only installs something, nor if a script file may run torchrun out of sight."""
+    """Whether Python runs the script directly. Not if it only installs, nor if a script file may run torchrun."""
     runs_python = any(command.is_python(word) and words[n + 1 : n + 3] != ["-m", "pip"] for n, word in enumerate(words))
     sourced = {after for word, after in pairwise(words) if word in ("source", ".")}
     return runs_python and (command.is_python(words[0]) or not any(w.endswith(".sh") for w in set(words) - sourced))
 
 
 def _warn_of_variables(trainer: Fields, words: Sequence[str], launch: Launch) -> None:
-    """Kubeflow set these on the pod, where `$(NAME)` and a shell around torchrun could read them."""
+    """Warns of uses of variables that Kubeflow set on the pod, where `$(NAME)` and a shell could read them."""
     text, has_shell = " ".join(words), bool(list(command.script_positions(words)))
     values = " ".join(str(variable.get("value")) for variable in trainer.values.get("env", []))
     for name in sorted(_OWNED_VARIABLES):

@@ -30,7 +30,7 @@ def template_of(replica: Fields, trainer_name: str | None) -> tuple[Json, Fields
 
 
 def add_to_metadata(template: Json, kind: str, values: Json) -> None:
-    """What the template has of its own wins."""
+    """Adds labels or annotations to the template. What it has of its own wins."""
     if values:
         template["metadata"][kind] = values | template["metadata"].get(kind, {})
 

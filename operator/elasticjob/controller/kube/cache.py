@@ -1,4 +1,4 @@
-"""One job's children as last heard of, whether from a watch, a listing or the operator's own write."""
+"""A cache of one job's children of one kind."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -7,11 +7,15 @@ from elasticjob.api.model import Json
 
 
 def version(body: Json) -> int:
+    """An object's resourceVersion, as a number that can be compared."""
     return int(body["metadata"]["resourceVersion"])
 
 
 class Cache:
-    """News arrives out of order, so the cache never goes back to an older version or revives the dead."""
+    """The children as last heard of, whether from a watch, a listing or the operator's own write.
+
+    Those arrive out of order, so it never goes back to an older version, or takes back an object that was deleted.
+    """
 
     def __init__(self, trim: Callable[[Json], Json] = dict) -> None:
         self._trim = trim

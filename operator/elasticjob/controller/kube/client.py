@@ -25,11 +25,11 @@ _GROUPS = {
     "endpointslices": "discovery.k8s.io/v1",
 }
 
-Turn = Callable[[str], AbstractAsyncContextManager[object]]
+Permit = Callable[[str], AbstractAsyncContextManager[object]]
 
 
 class ApiError(Exception):
-    """`status` is the HTTP status, or 0 if there was no answer."""
+    """A request failed. `status` is the HTTP status, or 0 if there was no answer."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -37,15 +37,18 @@ class ApiError(Exception):
 
     @property
     def transient(self) -> bool:
+        """Whether the same request may well succeed later."""
         return self.status in (0, 401, 408, 409, 429) or self.status >= 500
 
 
 class NoCredentialsError(Exception):
-    pass
+    """Neither a kubeconfig nor a service account can be used."""
 
 
 @dataclass(frozen=True)
 class Credentials:
+    """The API server's address and the operator's identity, in the form that kopf takes."""
+
     server: str
     ca_path: str | None
     insecure: bool
@@ -55,19 +58,22 @@ class Credentials:
 
 
 def path(plural: str, namespace: str, name: str = "") -> str:
+    """The URL path of an object or, without a name, of all objects of that kind in the namespace."""
     root = f"/apis/{_GROUPS[plural]}" if plural in _GROUPS else "/api/v1"
     return f"{root}/namespaces/{namespace}/{plural}/{name}".rstrip("/")
 
 
 class Kube:
+    """A client of the API server. Every failure of a request becomes an `ApiError`."""
+
     def __init__(self, configuration: Any, kubeconfig: Path | None) -> None:
         self._configuration, self._kubeconfig = configuration, kubeconfig
         self._client = client.ApiClient(configuration)
-        self._turn: Turn = nullcontext
+        self._permit: Permit = nullcontext
 
     @classmethod
     async def connect(cls, kubeconfig: Path | None) -> Self:
-        """With the given kubeconfig, or else the pod's service account. Never with the user's default."""
+        """Logs in with the given kubeconfig, or else the pod's service account. Never with the user's default."""
         # Like kopf's watches, it ignores HTTPS_PROXY. Looking for one took a third of each request's time.
         configuration = client.Configuration(client_session_kwargs={"trust_env": False})
         try:
@@ -77,11 +83,11 @@ class Kube:
             where = f"cannot use the kubeconfig {kubeconfig}" if kubeconfig else "not in a pod; pass --kubeconfig"
             raise NoCredentialsError(f"{where}: {error}") from error
 
-    def through(self, turn: Turn) -> Self:
-        """The same connections, with each request made inside `turn(method)`."""
-        gated = copy.copy(self)
-        gated._turn = turn
-        return gated
+    def throttled_by(self, permit: Permit) -> Self:
+        """A client on the same connections, which makes each request inside `permit(method)`."""
+        throttled = copy.copy(self)
+        throttled._permit = permit
+        return throttled
 
     async def reread_credentials(self) -> None:
         with suppress(Exception):  # a file that is being replaced is whole at the next try
@@ -103,6 +109,7 @@ class Kube:
         )
 
     async def get(self, where: str, **query: str) -> Json | None:
+        """The object, or None if there is none."""
         try:
             return await self.send("GET", where, query=query)
         except ApiError as error:
@@ -111,6 +118,7 @@ class Kube:
             raise
 
     async def send(self, method: str, where: str, body: Any = None, query: Mapping[str, str] | None = None) -> Json:
+        """Makes a request whose answer is JSON."""
         answer: Json = json.loads(await self.request(method, where, body, query))
         return answer
 
@@ -134,6 +142,7 @@ class Kube:
         query: Mapping[str, str] | None = None,
         seconds: float = _TIMEOUT,
     ) -> bytes:
+        """Makes a request, and returns the answer's bytes."""
         content = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
             request = await self._client.param_serialize(
@@ -144,7 +153,7 @@ class Kube:
                 body=body,
                 auth_settings=["BearerToken"],
             )
-            async with self._turn(method):
+            async with self._permit(method):
                 response = await self._client.call_api(*request, _request_timeout=seconds)
                 data: bytes = await response.read()
         except (aiohttp.ClientError, TimeoutError, OSError) as error:

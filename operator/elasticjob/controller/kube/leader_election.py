@@ -27,8 +27,8 @@ _POLL_SECONDS = 0.5
 Work = Callable[[], Coroutine[None, None, None]]
 
 
-class Unopposed:
-    """Stands in for the election when no Lease is named."""
+class NoElection:
+    """Takes the election's place when no Lease is named: this replica always leads."""
 
     leading = True
 
@@ -36,25 +36,27 @@ class Unopposed:
         await work()
 
 
-class Election:
+class LeaderElection:
+    """This replica's part in the election. Two that acted at once would create and evict against each other."""
+
     def __init__(self, api: Kube, namespace: str, name: str) -> None:
         self._api, self._namespace, self._name = api, namespace, name
         self._path = client.path("leases", namespace, name)
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"  # a restarted container is someone else
         self._seen: Json | None = None
         self._acting_until = self._taken_until = 0.0
-        self._complaint = ""
+        self._last_error = ""
 
     @property
     def leading(self) -> bool:
-        """Read from the clock, so that it is false in the first instant after a long pause."""
+        """Whether this replica may act. It is read from the clock, so it is false at once after a long pause."""
         return time.monotonic() < self._acting_until
 
     async def run(self, work: Work) -> None:
         """Does the work during each of this replica's terms. When cancelled, it hands the Lease on."""
         try:
             while True:
-                while not await self._claim(patience=_ACTING_SECONDS):  # noqa: ASYNC110
+                while not await self._claim(limit=_ACTING_SECONDS):  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
                 log.info("Leading, as %s.", self._identity)
                 async with asyncio.TaskGroup() as tasks:
@@ -66,31 +68,32 @@ class Election:
             await self._release()
 
     async def _hold(self) -> None:
+        """Renews the Lease, and returns when the term has ended."""
         renewed = True
         while self.leading:
             await asyncio.sleep(_RENEW_SECONDS if renewed else _POLL_SECONDS)
-            renewed = self.leading and await self._claim(patience=self._acting_until - time.monotonic())
+            renewed = self.leading and await self._claim(limit=self._acting_until - time.monotonic())
 
-    async def _claim(self, patience: float) -> bool:
+    async def _claim(self, limit: float) -> bool:
         """Takes or renews the Lease, unless it is another's."""
         asked_at = time.monotonic()
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(limit):
                 lease = await self._read()
                 if time.monotonic() < self._taken_until:
                     self._acting_until = 0.0
                     return False
                 await self._write(lease)
         except (ApiError, TimeoutError) as error:
-            if (complaint := str(error) or "no answer") != self._complaint:
-                log.warning("Cannot claim the Lease %s/%s: %s", self._namespace, self._name, complaint)
-            self._complaint = complaint
+            if (message := str(error) or "no answer") != self._last_error:
+                log.warning("Cannot claim the Lease %s/%s: %s", self._namespace, self._name, message)
+            self._last_error = message
             return False
-        self._acting_until, self._complaint = asked_at + _ACTING_SECONDS, ""
+        self._acting_until, self._last_error = asked_at + _ACTING_SECONDS, ""
         return self.leading
 
     async def _read(self) -> Json | None:
-        """A Lease that has been deleted still holds for as long as it would have."""
+        """Reads the Lease, and notes how long it is another's. One that was deleted holds as long as it would have."""
         lease = await self._api.get(self._path)
         if lease and (spec := lease.get("spec", {})) != self._seen:
             is_anothers = spec.get("holderIdentity") not in (None, "", self._identity)
@@ -99,7 +102,7 @@ class Election:
         return lease
 
     async def _write(self, lease: Json | None) -> None:
-        """The resourceVersion in the body makes it fail if anyone has written since it was read."""
+        """Writes the Lease as ours. Its resourceVersion makes that fail if anyone has written since it was read."""
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
         spec = (lease or {}).get("spec", {}) | {"renewTime": now, "leaseDurationSeconds": LEASE_SECONDS}
         if spec.get("holderIdentity") != self._identity:

@@ -1,4 +1,4 @@
-"""What a job's every request passes through: its share of the API server, then the check that this replica leads."""
+"""Shares the operator's rate limit among jobs, and stops the requests of a replica that no longer leads."""
 
 import asyncio
 import time
@@ -10,48 +10,53 @@ from aiolimiter import AsyncLimiter
 from elasticjob.controller.kube.client import ApiError
 from elasticjob.controller.settings import ApiLimit
 
-_LANE_WIDTH = 8  # requests that may be under way, or in the queue for the rate limit
+_SLOTS = 8  # requests that may be under way, or in the queue for the rate limit
 
 
-class Road:
-    """What all jobs share."""
+class SharedThrottle:
+    """The limits that all jobs share: the rate of writes, and the slots for requests that are not urgent."""
 
     def __init__(self, limit: ApiLimit, is_leading: Callable[[], bool]) -> None:
         self.writes = AsyncLimiter(limit.burst, limit.burst / limit.writes_per_second)
-        self.slow_lane = asyncio.Semaphore(_LANE_WIDTH)
+        self.slots = asyncio.Semaphore(_SLOTS)
         self.is_leading = is_leading
 
 
-class Gate:
-    """A job that has begun to train has a lane of its own, so its recovery never queues behind hundreds of starts."""
+class JobThrottle:
+    """What each of one job's requests has to pass.
 
-    def __init__(self, road: Road) -> None:
+    A job that has begun to train is `urgent`. It has slots of its own, so its recovery never queues behind hundreds of
+    jobs that are starting.
+    """
+
+    def __init__(self, shared: SharedThrottle) -> None:
         self.urgent = False
-        self._road, self._own_lane = road, asyncio.Semaphore(_LANE_WIDTH)
+        self._shared, self._own_slots = shared, asyncio.Semaphore(_SLOTS)
         self._queueing, self._opened_at = 0, 0.0
 
     @property
     def last_used(self) -> float:
-        """To wait in the queue is to use it: that is load, and no sign of being stuck."""
+        """When a request last passed. One that is queueing counts as now, because load is no sign of being stuck."""
         return time.monotonic() if self._queueing else self._opened_at
 
     @property
-    def is_crowded(self) -> bool:
-        """Then a write that can wait should."""
-        return not self._road.writes.has_capacity(self._road.writes.max_rate / 2)
+    def writes_are_scarce(self) -> bool:
+        """Whether half of the burst is used up, so that a write which can wait should."""
+        return not self._shared.writes.has_capacity(self._shared.writes.max_rate / 2)
 
     def require_leadership(self) -> None:
-        if not self._road.is_leading():
+        if not self._shared.is_leading():
             raise ApiError(0, "this replica no longer leads")
 
     @asynccontextmanager
-    async def turn(self, method: str) -> AsyncIterator[None]:
-        async with AsyncExitStack() as lane:
+    async def permit(self, method: str) -> AsyncIterator[None]:
+        """Waits until a request with that method may be made, and holds its slot meanwhile."""
+        async with AsyncExitStack() as slot:
             self._queueing += 1
             try:
-                await lane.enter_async_context(self._own_lane if self.urgent else self._road.slow_lane)
+                await slot.enter_async_context(self._own_slots if self.urgent else self._shared.slots)
                 if method != "GET":
-                    await self._road.writes.acquire()
+                    await self._shared.writes.acquire()
             finally:
                 self._queueing -= 1
                 self._opened_at = time.monotonic()

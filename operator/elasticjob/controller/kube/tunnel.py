@@ -1,7 +1,4 @@
-"""A loopback port that leads to a pod through the API server, for an operator outside the cluster.
-
-It carries bytes only, so mutual TLS still runs from end to end.
-"""
+"""Lets an operator outside the cluster reach a job's etcd."""
 
 import asyncio
 from contextlib import suppress
@@ -17,6 +14,8 @@ _DATA = b"\x00"  # each frame begins with its channel: this one, or the one for 
 
 
 class Tunnel:
+    """A loopback port that leads to a pod through the API server. It carries bytes, so TLS still runs end to end."""
+
     _server: asyncio.Server
 
     def __init__(self, kube: Kube, namespace: str, pod: str, port: int) -> None:

@@ -1,4 +1,4 @@
-"""Carries out a decision's actions. What it writes goes straight into the caches."""
+"""Carries out a decision's actions, and posts its Events."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from elasticjob.api.model import Json
 from elasticjob.controller.kube import client
 from elasticjob.controller.kube.cache import Cache
 from elasticjob.controller.kube.client import ApiError, Kube
-from elasticjob.controller.reconcile.etcd_link import Link
+from elasticjob.controller.reconcile.etcd_link import EtcdLink
 from elasticjob.controller.reconcile.observe import HALT_DEADLINE, read_pod
 from elasticjob.controller.rendezvous.torchrun.state import Edit
 from elasticjob.controller.resources import certificates, common, etcd, network, worker
@@ -34,19 +34,22 @@ class RefusedError(Exception):
 
 
 class Actor:
-    def __init__(self, api: Kube, settings: Settings, caches: dict[str, Cache], link: Link) -> None:
+    """Makes one job's requests. What it writes goes straight into the caches, so the next pass does not repeat it."""
+
+    def __init__(self, api: Kube, settings: Settings, caches: dict[str, Cache], link: EtcdLink) -> None:
         self._api, self._settings, self._caches, self._link = api, settings, caches, link
         self.routed_to: str | None = None
 
     async def act(self, job: ElasticJob, actions: Sequence[Action]) -> None:
-        """In order, and actions of one kind side by side. One that fails does not hold up the others."""
+        """Carries the actions out in order, and those of one kind side by side. One that fails holds up no other."""
         failures: list[BaseException] = []
         for _, batch in groupby(actions, key=type):
             failures += await _failures_of(self._carry_out(job, action) for action in batch)
         if failures:
             raise failures[-1]
 
-    async def announce(self, job: ElasticJob, events: Sequence[Event]) -> None:
+    async def post_events(self, job: ElasticJob, events: Sequence[Event]) -> None:
+        """Logs the events, and posts them to Kubernetes."""
         metadata = job.metadata
         subject = {
             "apiVersion": API_VERSION,
@@ -135,7 +138,7 @@ class Actor:
         await self._create(job, "secrets", etcd.secret(job, files))
 
     async def _create(self, job: ElasticJob, plural: str, body: Json) -> Json:
-        """Returns the child as it is, also if the job had it already."""
+        """Creates a child and returns it as it is, also if the job had it already."""
         where = client.path(plural, job.metadata.namespace)
         try:
             created = await self._api.send("POST", where, body, {"fieldValidation": "Strict"})

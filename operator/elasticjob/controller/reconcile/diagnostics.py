@@ -41,7 +41,7 @@ async def logs(api: Kube, job: ElasticJob, pods: Sequence[str]) -> dict[str, str
 
 
 class CreationWarnings:
-    """A volume that can't be mounted leaves no trace on the pod; only an Event tells of it."""
+    """Finds out why a pod is slow to be created. A volume that can't be mounted shows only in an Event."""
 
     def __init__(self, api: Kube, namespace: str) -> None:
         self._api, self._events = api, client.path("events", namespace)
@@ -50,6 +50,7 @@ class CreationWarnings:
         self.waiting = False  # whether some pod is being created, so that there will be reason to ask
 
     async def add_to(self, pods: Mapping[str, Pod], clock: float) -> dict[str, Pod]:
+        """The pods, with a problem added to the one that has been stuck longest, if its Events name one."""
         creating = [p for p in pods.values() if p.phase is Phase.CREATING and not p.problem and not p.deleting]
         self.waiting = bool(creating)
         oldest = max(creating, key=lambda pod: pod.phase_age, default=None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from elasticjob.api.job import ElasticJob
 from elasticjob.controller.kube import client
 from elasticjob.controller.kube.client import Kube
-from elasticjob.controller.kube.throttle import Gate
+from elasticjob.controller.kube.throttle import JobThrottle
 from elasticjob.controller.kube.tunnel import Tunnel
 from elasticjob.controller.reconcile import observe
 from elasticjob.controller.rendezvous.managed.feed import Feed as ManagedFeed
@@ -21,16 +21,18 @@ from elasticjob.controller.rules.job.snapshot import Phase, Pod
 from elasticjob.protocol.records import Round
 
 
-class Link:
-    def __init__(self, api: Kube, gate: Gate, tunnelled: bool, on_change: Callable[[], None]) -> None:
-        self._api, self._gate, self._tunnelled, self._on_change = api, gate, tunnelled, on_change
+class EtcdLink:
+    """Keeps a feed open on whichever etcd pod the job's status names."""
+
+    def __init__(self, api: Kube, throttle: JobThrottle, tunnelled: bool, on_change: Callable[[], None]) -> None:
+        self._api, self._throttle, self._tunnelled, self._on_change = api, throttle, tunnelled, on_change
         self.certificates: Mapping[str, str] | None = None  # as last read from the job's Secret
         self._pod_uid: str | None = None
         self._feed: ManagedFeed | TorchrunFeed | None = None
         self._tunnel: Tunnel | None = None
 
     async def view(self, job: ElasticJob, pods: Mapping[str, Pod]) -> View | Outage | None:
-        """Connects, or moves to another etcd, as the job's status requires."""
+        """What etcd holds, or why that is unknown. It connects, or moves to another etcd, as the status requires."""
         pod = pods.get(job.status.rendezvous.pod_name) if job.status.rendezvous else None
         if pod is None or pod.phase is not Phase.RUNNING or pod.address is None:
             self.close()
@@ -43,7 +45,8 @@ class Link:
         return self._feed.view(observe.by_address(pods))
 
     async def apply(self, change: Edit | Round) -> None:
-        self._gate.require_leadership()
+        """Writes to etcd. If that fails, the job is woken to decide again."""
+        self._throttle.require_leadership()
         try:
             match self._feed, change:
                 case (TorchrunFeed() as torchrun, Edit() as edit):
@@ -77,6 +80,7 @@ class Link:
 
 
 def client_context(files: Mapping[str, str]) -> ssl.SSLContext:
+    """TLS settings for a job's etcd, from the files of its Secret."""
     authority, certificate, key = (files[name] for name in certificates.CLIENT_FILES)
     context = ssl.create_default_context(cadata=authority)
     with tempfile.TemporaryDirectory() as directory:  # ssl loads a key only from a file

@@ -1,4 +1,4 @@
-"""One job and its children as the API server has them: fed by the watches, and listed anew when those may have lied."""
+"""The operator's copy of one job and its children."""
 
 import random
 import time
@@ -17,7 +17,12 @@ WATCHED_CHILDREN = ("pods", "services")
 _RELIST_SECONDS = 300  # kopf reports no deletion that happened while its watch was broken
 
 
-class Mirror:
+class JobCache:
+    """One job and its children as the API server has them.
+
+    The watches feed it. A broken watch can miss a deletion, so it is also listed anew now and then.
+    """
+
     def __init__(self, body: Json, api: Kube, on_change: Callable[[], None]) -> None:
         self.body = body
         self.caches = {"pods": Cache(trim_pod), "services": Cache()}
@@ -26,7 +31,7 @@ class Mirror:
         self._uid, self._name, self._namespace = (body["metadata"][key] for key in ("uid", "name", "namespace"))
         self._path = client.path(PLURAL, self._namespace, self._name)
         self._parsed: ElasticJob | None = None
-        self._deleted = self._distrusted = False
+        self._deleted = self._listing_required = False
 
     @property
     def job(self) -> ElasticJob:
@@ -49,25 +54,26 @@ class Mirror:
             self.caches[plural].put(body)
         self._on_change()
 
-    def distrust(self) -> None:
-        """A watch has missed events, and only a listing shows what was deleted meanwhile."""
-        self.relist_at, self._distrusted = 0.0, True
+    def require_listing(self) -> None:
+        """Has the next pass list everything. A watch has missed events, and only a listing shows what was deleted."""
+        self.relist_at, self._listing_required = 0.0, True
         self._on_change()
 
     async def refresh(self) -> None:
+        """Lists the job and its children, if that is due."""
         # A job has no children before its first status, and each listing costs the API server the whole namespace.
         if time.monotonic() < self.relist_at or "status" not in self.body:
             return
-        self._distrusted = False
+        self._listing_required = False
         await self._reread_job()
         selector = {"labelSelector": f"{JOB_NAME_LABEL}={self._name}"}
         for plural, cache in self.caches.items():
             found = await self._api.send("GET", client.path(plural, self._namespace), query=selector)
             cache.replace((item for item in found["items"] if owner_uid(item) == self._uid), version(found))
-        self._trust()
+        self._schedule_listing()
 
     async def write_status(self, body: Json, status: Status) -> bool:
-        """False if the job has changed since that body, which voids whatever was decided from it."""
+        """Writes the status. False if the job has changed since that body, which voids what was decided from it."""
         try:
             self.job_changed(await self._api.send("PUT", f"{self._path}/status", body | {"status": status.to_json()}))
         except ApiError as error:
@@ -76,7 +82,7 @@ class Mirror:
             await self._reread_job()
             return False
         if "status" not in body:
-            self._trust()
+            self._schedule_listing()
         return True
 
     async def _reread_job(self) -> None:
@@ -86,6 +92,6 @@ class Mirror:
         else:
             self._deleted = True
 
-    def _trust(self) -> None:
-        if not self._distrusted:  # anew, while the request was under way
+    def _schedule_listing(self) -> None:
+        if not self._listing_required:  # anew, while the request was under way
             self.relist_at = time.monotonic() + _RELIST_SECONDS * random.uniform(0.8, 1.2)

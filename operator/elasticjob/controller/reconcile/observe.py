@@ -18,7 +18,10 @@ _LOST_WITH_THE_NODE = {"ContainerStatusUnknown", "Unknown"}
 
 
 class PodObserver:
-    """Adds ages. They are on the operator's clock, and start again with it, which only delays a timeout."""
+    """Reads pods, and remembers when it first saw each one and its phase.
+
+    Those ages are on the operator's clock, and start again when it does, which only delays a timeout.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[str, tuple[float, Phase, float]] = {}
@@ -36,13 +39,13 @@ class PodObserver:
 
 
 def by_address(pods: Mapping[str, Pod]) -> dict[str, str]:
-    """An ended pod still shows the address that a running one may have been given since."""
+    """Pods' names by their addresses. A running pod wins over an ended one that still shows the same address."""
     ordered = sorted(pods.values(), key=lambda pod: (pod.phase is not Phase.ENDED, not pod.deleting, -pod.age))
     return {pod.address: pod.name for pod in ordered if pod.address}
 
 
 def trim_pod(body: Json) -> Json:
-    """Without the parts that `read_pod` does not need, which would be most of the operator's memory."""
+    """A pod without the parts that `read_pod` does not need, which would be most of the operator's memory."""
     metadata = {name: value for name, value in body["metadata"].items() if name not in ("managedFields", "annotations")}
     spec = {name: body["spec"].get(name) for name in ("nodeName", "activeDeadlineSeconds")}
     trainer = {"name": body["spec"]["containers"][0]["name"]}
@@ -50,6 +53,7 @@ def trim_pod(body: Json) -> Json:
 
 
 def read_pod(body: Json, now: datetime) -> Pod:
+    """The facts of a pod, apart from its ages."""
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
     name = spec["containers"][0]["name"]
     state: Json = next((c.get("state", {}) for c in status.get("containerStatuses", []) if c["name"] == name), {})
@@ -99,6 +103,7 @@ def _exit(trainer_state: Json, status: Json) -> Exit | None:
 
 
 def _disruption(status: Json, exit_: Exit | None, active: bool) -> str | None:
+    """Why the cluster is ending the pod, if it is."""
     target = _condition(status, "DisruptionTarget")
     if target.get("status") == "True":
         return f"it was disrupted ({target.get('reason')})"
@@ -110,6 +115,7 @@ def _disruption(status: Json, exit_: Exit | None, active: bool) -> str | None:
 
 
 def _problem(status: Json) -> Problem | None:
+    """Why the pod has not started, if Kubernetes says."""
     scheduled = _condition(status, "PodScheduled")
     if scheduled.get("status") == "False":
         return Problem(scheduled.get("reason", "Unschedulable"), scheduled.get("message", ""), needs_a_person=False)

@@ -1,4 +1,4 @@
-"""One job's loop: observe, decide, write the status, act. Each job has its own, so none can hold up another."""
+"""One job's loop: observe, decide, write the status, act."""
 
 import asyncio
 import logging
@@ -16,11 +16,11 @@ from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.api.status import Status
 from elasticjob.controller.kube.client import ApiError, Kube
-from elasticjob.controller.kube.throttle import Gate
+from elasticjob.controller.kube.throttle import JobThrottle
 from elasticjob.controller.reconcile import diagnostics
 from elasticjob.controller.reconcile.act import CREATIONS, Actor, RefusedError
-from elasticjob.controller.reconcile.etcd_link import Link
-from elasticjob.controller.reconcile.job_cache import Mirror
+from elasticjob.controller.reconcile.etcd_link import EtcdLink
+from elasticjob.controller.reconcile.job_cache import JobCache
 from elasticjob.controller.reconcile.observe import PodObserver
 from elasticjob.controller.rules.decide import decide
 from elasticjob.controller.rules.job.decision import Action
@@ -42,37 +42,41 @@ _LONGEST_REFUSAL_RETRY = 30
 
 
 class Reconciler:
-    def __init__(self, body: Json, api: Kube, gate: Gate, settings: Settings, tunnelled: bool) -> None:
-        metadata, api = body["metadata"], api.through(gate.turn)
+    """Makes passes over one job, each when something wakes it. Each job has its own, so none can hold up another."""
+
+    def __init__(self, body: Json, api: Kube, throttle: JobThrottle, settings: Settings, tunnelled: bool) -> None:
+        metadata, api = body["metadata"], api.throttled_by(throttle.permit)
         self.name = f"{metadata['namespace']}/{metadata['name']}"
         self.job: ElasticJob | None = None  # as of the latest pass
         self._woken = asyncio.Event()
-        self.mirror = Mirror(body, api, self._woken.set)
-        self._api, self._gate, self._agent_image = api, gate, settings.agent.image
+        self.cache = JobCache(body, api, self._woken.set)
+        self._api, self._throttle, self._agent_image = api, throttle, settings.agent.image
 
         self._pace, self._cost = AsyncLimiter(*_PASSES), 1
         self._began_at: float | None = None  # of the pass that is under way
         self._observer = PodObserver()
         self._warnings = diagnostics.CreationWarnings(api, metadata["namespace"])
-        self._link = Link(api, gate, tunnelled, self._woken.set)
-        self._actor = Actor(api, settings, self.mirror.caches, self._link)
+        self._link = EtcdLink(api, throttle, tunnelled, self._woken.set)
+        self._actor = Actor(api, settings, self.cache.caches, self._link)
         self._refusal: Problem | None = None
         self._named_at_refusal = 0, 0
         self._refusal_pause = self._create_again_at = 0.0
 
     @property
     def stuck(self) -> bool:
+        """Whether a pass has gone on for too long without a request, which fails the liveness probe."""
         began_at = self._began_at
-        return began_at is not None and time.monotonic() - max(began_at, self._gate.last_used) > STUCK_SECONDS
+        return began_at is not None and time.monotonic() - max(began_at, self._throttle.last_used) > STUCK_SECONDS
 
     def retry_creations(self) -> None:
+        """Ends the pause that follows a refused creation."""
         self._create_again_at = 0.0
 
     async def run(self) -> None:
-        """Returns when the job is gone. Owner references clear up after it."""
+        """Makes passes until the job is gone. Owner references clear up after it."""
         retry = 0.0
         try:
-            while not self.mirror.gone:
+            while not self.cache.gone:
                 await self._pace.acquire(self._cost)
                 self._woken.clear()
                 try:
@@ -102,12 +106,12 @@ class Reconciler:
 
     async def _reconcile(self) -> float:
         """One pass. Returns the longest that the next may wait."""
-        mirror, job = self.mirror, self.mirror.job
-        self._gate.urgent = bool(job.status.round) and job.status.completion_time is None and not job.spec.suspend
-        await mirror.refresh()
-        if mirror.gone:
+        cache, job = self.cache, self.cache.job
+        self._throttle.urgent = bool(job.status.round) and job.status.completion_time is None and not job.spec.suspend
+        await cache.refresh()
+        if cache.gone:
             return 0
-        body, job = mirror.body, mirror.job
+        body, job = cache.body, cache.job
         self.job = job
         snapshot = await self._observe(job)
         decision = decide(snapshot, datetime.now(UTC))
@@ -117,27 +121,27 @@ class Reconciler:
         wake_at = time.monotonic() + (decision.wake_in or math.inf)
 
         changed = decision.status != job.status
-        if changed and self._gate.is_crowded and _differ_only_in_progress(decision.status, job.status):
+        if changed and self._throttle.writes_are_scarce and _differ_only_in_progress(decision.status, job.status):
             changed, wake_at = False, min(wake_at, time.monotonic() + PROGRESS_SECONDS)
         self._cost = _WRITE_COST if changed else 1
-        if changed and not await mirror.write_status(body, decision.status):
+        if changed and not await cache.write_status(body, decision.status):
             return 0
         job = job.model_copy(update={"status": decision.status})
-        await asyncio.gather(self._act(job, decision.actions), self._actor.announce(job, decision.events))
+        await asyncio.gather(self._act(job, decision.actions), self._actor.post_events(job, decision.events))
 
-        deadlines = [wake_at, mirror.relist_at, *([self._create_again_at] if self._refusal else [])]
+        deadlines = [wake_at, cache.relist_at, *([self._create_again_at] if self._refusal else [])]
         if self._warnings.waiting:
             deadlines.append(time.monotonic() + diagnostics.STUCK_SECONDS)
         return min(deadlines) - time.monotonic()
 
     async def _observe(self, job: ElasticJob) -> Snapshot:
         clock = time.monotonic()
-        pods = self._observer.observe(self.mirror.caches["pods"], datetime.now(UTC), clock)
+        pods = self._observer.observe(self.cache.caches["pods"], datetime.now(UTC), clock)
         pods = await self._warnings.add_to(pods, clock)
         return Snapshot(
             job,
             pods,
-            service_address=next((service["spec"]["clusterIP"] for service in self.mirror.caches["services"]), None),
+            service_address=next((service["spec"]["clusterIP"] for service in self.cache.caches["services"]), None),
             agent_image=self._agent_image,
             rendezvous=await self._link.view(job, pods),
             refusal=self._refusal,
@@ -145,6 +149,7 @@ class Reconciler:
         )
 
     async def _act(self, job: ElasticJob, actions: tuple[Action, ...]) -> None:
+        """Carries out the actions, but for creations while they pause after a refusal."""
         others = [action for action in actions if not isinstance(action, CREATIONS)]
         # A pod that has been named since may well be let in.
         named = job.status.pods_named, job.status.rendezvous_count
@@ -164,5 +169,8 @@ class Reconciler:
 
 
 def _differ_only_in_progress(new: Status, old: Status) -> bool:
-    """Between rounds it is more than news: the next round counts on from it."""
+    """Whether only the progress changed in an open round, so that the write can wait.
+
+    Between rounds it can't: the next round counts from `status.progress.step`.
+    """
     return new.open_round is not None and new.model_copy(update={"progress": old.progress}) == old

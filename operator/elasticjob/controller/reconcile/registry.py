@@ -1,4 +1,4 @@
-"""All the jobs. Every replica knows them, so that it can take over at once, and the leader runs their reconcilers."""
+"""The list of all jobs, and their reconcilers."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,22 +9,27 @@ from elasticjob.controller.reconcile.reconciler import Reconciler
 from elasticjob.controller.resources.common import owner_uid
 
 
-class Fleet:
+class JobRegistry:
+    """Routes the watches' events to each job's reconciler.
+
+    Every replica knows all jobs, so that it can take over at once. Only the leader runs their reconcilers.
+    """
+
     def __init__(self, new_reconciler: Callable[[Json], Reconciler]) -> None:
         self._new_reconciler = new_reconciler
         self._bodies: dict[str, Json] = {}
         self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
         self._leading = False
 
-    def jobs(self) -> list[ElasticJob]:
-        """Those that this replica runs."""
+    def led_jobs(self) -> list[ElasticJob]:
+        """The jobs that this replica runs, which is none unless it leads."""
         return [reconciler.job for reconciler, _ in self._running.values() if reconciler.job]
 
-    def stuck(self) -> list[str]:
+    def stuck_jobs(self) -> list[str]:
         return [reconciler.name for reconciler, _ in self._running.values() if reconciler.stuck]
 
     def job_event(self, body: Json, kind: str | None) -> None:
-        """A kind of None is from a listing, which kopf makes at the start and after it has missed events."""
+        """Takes a job's event. A kind of None is from a listing, which kopf makes at first and after missed events."""
         uid = body["metadata"]["uid"]
         reconciler, task = self._running.get(uid, (None, None))
         if kind == "DELETED":
@@ -34,22 +39,23 @@ class Fleet:
             return
         self._bodies[uid] = body
         if reconciler:
-            reconciler.mirror.job_changed(body)
+            reconciler.cache.job_changed(body)
         elif self._leading:
             self._start(uid)
 
     def child_event(self, plural: str, body: Json, kind: str | None) -> None:
+        """Passes a child's event to the job that owns it."""
         # A reconciler that starts later lists its children itself.
         reconciler, _ = self._running.get(owner_uid(body) or "", (None, None))
         if reconciler:
-            reconciler.mirror.child_changed(plural, body, deleted=kind == "DELETED")
+            reconciler.cache.child_changed(plural, body, deleted=kind == "DELETED")
             if kind is None:
-                reconciler.mirror.distrust()
+                reconciler.cache.require_listing()
             elif kind == "DELETED":
                 reconciler.retry_creations()  # it may have freed some quota
 
     async def lead(self) -> None:
-        """Until cancelled. Each term has new reconcilers, because another leader may have acted in between."""
+        """Runs a reconciler for each job until cancelled. Each term has new ones, as another leader may have acted."""
         self._leading = True
         try:
             for uid in self._bodies:

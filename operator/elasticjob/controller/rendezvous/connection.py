@@ -13,6 +13,8 @@ TIMEOUT = 3
 
 
 class Connection:
+    """Makes requests to one etcd, with a limit on each answer's time and size, because the job controls its content."""
+
     def __init__(self, address: tuple[str, int], server_name: str, tls: ssl.SSLContext, limit: int) -> None:
         """The limit is in bytes, for an answer or one line of a stream."""
         host, port = address
@@ -23,7 +25,7 @@ class Connection:
         )
 
     async def fetch(self, method: str, path: str, body: object = None) -> bytes:
-        """Whatever its status: etcd explains a refusal in the body."""
+        """The body of the answer, whatever its status, because etcd explains a refusal there."""
         async with self.stream(method, path, body, TIMEOUT) as content:
             data = bytearray()
             async for chunk in content.iter_any():
@@ -36,6 +38,7 @@ class Connection:
     async def stream(
         self, method: str, path: str, body: object, seconds: float | None = None
     ) -> AsyncIterator[aiohttp.StreamReader]:
+        """The body of the answer as it arrives, for a watch."""
         try:
             async with self._http.request(
                 method,

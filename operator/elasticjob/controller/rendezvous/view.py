@@ -12,7 +12,9 @@ from typing import Self
 from elasticjob.protocol.records import Outcome, Progress, Registration, Round
 
 
-class Standing(Enum):
+class MemberState(Enum):
+    """Where a member stands in relation to the rounds."""
+
     IN_ROUND = auto()  # in the round that is running, or in the one that is forming
     WAITING = auto()  # for the next round
     SPARE = auto()  # there is no room for it
@@ -20,10 +22,12 @@ class Standing(Enum):
 
 @dataclass(frozen=True)
 class Member:
+    """One agent that is in the rendezvous."""
+
     id: str
     pod: str | None  # None if no pod of the job matches it
-    standing: Standing
-    standing_for: float = 0.0
+    state: MemberState
+    in_state_for: float = 0.0
     silent_for: float = 0.0
     returned: bool = False  # it was dismissed once, and has joined again
 
@@ -43,6 +47,8 @@ class Orders:
 
 @dataclass(frozen=True)
 class View:
+    """A job's rendezvous at one moment."""
+
     healthy_for: float  # how long etcd has answered without a gap
     members: tuple[Member, ...] = ()
     round: int = 0
@@ -54,12 +60,13 @@ class View:
     orders: Orders = field(default_factory=Orders)
 
     def silence(self, pod: str) -> float:
+        """How long that pod has sent no heartbeat."""
         return self.silences.get(pod, self.unknown_silence)
 
 
 @dataclass(frozen=True)
 class Outage:
-    """Stands in for the view while the state can't be read."""
+    """Takes the view's place while etcd can't be read, and says why."""
 
     reason: str
     message: str

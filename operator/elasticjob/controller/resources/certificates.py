@@ -30,7 +30,7 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 def issue(server_name: str, now: datetime) -> dict[str, str]:
-    """PEM text by file name."""
+    """New certificates and keys, as PEM text by file name."""
     authority = ec.generate_private_key(ec.SECP256R1())
 
     def certify(name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> str:

@@ -19,6 +19,7 @@ RESTRICTED_CONTAINER: Json = {
 
 
 def metadata(job: ElasticJob, name: str, role: str) -> Json:
+    """A child's metadata, with the owner reference by which Kubernetes deletes it along with the job."""
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.metadata.name, "uid": job.metadata.uid}
     return {
         "name": name,
@@ -29,11 +30,13 @@ def metadata(job: ElasticJob, name: str, role: str) -> Json:
 
 
 def owner_uid(child: Json) -> str | None:
+    """The UID of the job that owns this object, if one does."""
     owners = child["metadata"].get("ownerReferences", [])
     return next((owner["uid"] for owner in owners if owner.get("controller") and owner["kind"] == KIND), None)
 
 
 def variables(values: Mapping[str, object]) -> list[Json]:
+    """A container's `env` entries for these values, without those that are None."""
     return [{"name": name, "value": str(value)} for name, value in values.items() if value is not None]
 
 
@@ -42,6 +45,7 @@ def variable_from_pod(name: str, field: str) -> Json:
 
 
 def keep_off(nodes: Sequence[str], pod_spec: Json) -> None:
+    """Forbids the pod these machines."""
     if nodes:
         required = _node_affinity(pod_spec).setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
         for term in required.setdefault("nodeSelectorTerms", [{}]):  # alternatives, so each gets the rule
@@ -49,7 +53,7 @@ def keep_off(nodes: Sequence[str], pod_spec: Json) -> None:
 
 
 def steer_away_from(nodes: Sequence[str], pod_spec: Json) -> None:
-    """Only a preference: a machine that went silent may be all there is, and may be well again."""
+    """Has the pod prefer other machines. It is no ban, because one that went silent may be all there is."""
     if nodes:
         terms = _node_affinity(pod_spec).setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
         terms.append({"weight": 100, "preference": {"matchFields": _none_of(nodes)}})
@@ -65,7 +69,7 @@ def _none_of(nodes: Sequence[str]) -> list[Json]:
 
 
 def set_env(container: Json, required: list[Json], defaults: list[Json]) -> None:
-    """The user's variables override the defaults only. Ours come first, so that theirs can refer to them."""
+    """Adds variables to a container. The user's override only the defaults, and come last so they can refer to ours."""
     reserved = {variable["name"] for variable in required}
     own = [variable for variable in container.get("env", []) if variable.get("name") not in reserved]
     overridden = reserved | {variable.get("name") for variable in own}

@@ -13,16 +13,17 @@ _SERVICE_PORT = {"name": "tls-etcd", "port": PORT}
 
 
 def name(job: ElasticJob) -> str:
-    """Of the Service, its EndpointSlice and the Secret."""
+    """The name of the Service, its EndpointSlice and the Secret."""
     return job.child_name("etcd")
 
 
 def host(job: ElasticJob) -> str:
+    """The DNS name that etcd's certificate is for."""
     return f"{name(job)}.{job.metadata.namespace}.svc"
 
 
 def secret(job: ElasticJob, files: Mapping[str, str]) -> Json:
-    """Not immutable, or kubelets would stop watching it, and would go on mounting one that has been replaced."""
+    """The Secret. It is not immutable, or kubelets would stop watching it and go on mounting one that was replaced."""
     return {
         "apiVersion": "v1",
         "kind": "Secret",
@@ -48,7 +49,7 @@ def service(job: ElasticJob) -> Json:
 
 
 def endpoint_slice(job: ElasticJob, address: str) -> Json:
-    """Not left to a selector: Kubernetes' own controller can stay stuck on a Service after an API server restart."""
+    """Points the Service at etcd. With a selector, Kubernetes' controller can stick after an API server restart."""
     metadata = common.metadata(job, name(job), RENDEZVOUS)
     metadata["labels"] |= {"kubernetes.io/service-name": name(job), "endpointslice.kubernetes.io/managed-by": GROUP}
     return {
@@ -62,6 +63,7 @@ def endpoint_slice(job: ElasticJob, address: str) -> Json:
 
 
 def command(url: str, listen: str, tls: str, data: str) -> list[str]:
+    """etcd's command line. The tests start etcd with it too."""
     return [
         "etcd",
         "--enable-v2",

@@ -14,6 +14,7 @@ _RESOURCES = {"cpu": "250m", "memory": "64Mi"}
 
 
 def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agent) -> None:
+    """Adds the init container that copies the agent in, and wraps the trainer's command in it."""
     trainer = pod_spec["containers"][0]
     trainer["command"] = [f"{_HOME}/launch", *command.under_torchrun(job.spec)]
     trainer.pop("args", None)

@@ -6,7 +6,7 @@ from elasticjob.controller.resources import common, etcd
 
 
 def policy(job: ElasticJob, operator_peer: Json) -> Json:
-    """Only what comes in is limited. Where a job fetches its data from is not known here."""
+    """Admits only the job's pods, and the operator to etcd. What goes out is free: its data may be anywhere."""
     own_pods = {"podSelector": {"matchLabels": {JOB_NAME_LABEL: job.metadata.name}}}
     ingress = [{"from": [own_pods]}, {"from": [operator_peer], "ports": [{"port": etcd.PORT, "protocol": "TCP"}]}]
     return {

@@ -9,6 +9,7 @@ _FOREVER = 10**8
 
 
 def configure(job: ElasticJob, pod_spec: Json, etcd_pod_address: str) -> None:
+    """Sets the variables by which stock torchrun finds the job's etcd."""
     # The run lives and dies with this etcd pod. Naming its address spares torchrun, which gives up at
     # its first failed request, from a DNS record or a proxy rule that is not there yet.
     pod_spec.setdefault("hostAliases", []).append({"ip": etcd_pod_address, "hostnames": [etcd.host(job)]})

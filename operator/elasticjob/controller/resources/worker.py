@@ -9,6 +9,7 @@ from elasticjob.controller.settings import Agent
 
 
 def pod(job: ElasticJob, name: str, etcd_address: str, agent: Agent) -> Json:
+    """The pod of the worker with that name."""
     template = copy.deepcopy(job.spec.template)
     spec, trainer = template["spec"], template["spec"]["containers"][0]
 

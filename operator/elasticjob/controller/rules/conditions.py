@@ -10,16 +10,17 @@ from elasticjob.controller.rules.job.snapshot import Phase, Problem
 
 
 def report(plan: Plan) -> None:
+    """Sets the state, the counts of nodes and every condition that no other rule owns."""
     job, status = plan.snapshot.job, plan.status
     status.observed_generation = job.metadata.generation
     status.selector = ",".join(f"{key}={value}" for key, value in job.labels(WORKER).items())
     if plan.finished or plan.spec.suspend:
-        _report_at_rest(plan)
+        _report_inactive(plan)
     else:
         _report_active(plan)
 
 
-def _report_at_rest(plan: Plan) -> None:
+def _report_inactive(plan: Plan) -> None:
     status = plan.status
     status.nodes = status.replicas = 0
     failed = status.condition("Failed")
@@ -67,6 +68,7 @@ def _report_active(plan: Plan) -> None:
 
 
 def _report_rendezvous(plan: Plan) -> Problem | None:
+    """Sets RendezvousReady, and returns what is wrong with etcd, if anything."""
     record = plan.status.rendezvous
     if plan.view:
         if plan.set_condition("RendezvousReady", True, "Ready", "etcd is answering."):
@@ -97,6 +99,7 @@ def _etcd_problem(plan: Plan) -> Problem:
 
 
 def _worker_problem(plan: Plan) -> Problem | None:
+    """The gravest reason why the job lacks some of its workers."""
     status = plan.status
     if status.nodes_freed and status.retry_time:
         freed = "There was no room for the minimum, so the job freed its nodes."

@@ -56,7 +56,7 @@ class Sampler:
 
     @property
     def epoch(self) -> int:
-        """Of the step in progress, from 0."""
+        """The epoch of the step in progress, from 0."""
         return self._replica.step // self.steps_per_epoch
 
     @property
@@ -114,4 +114,5 @@ class Sampler:
 
 
 def _place() -> tuple[int, int]:
+    """This process's rank and the world size."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

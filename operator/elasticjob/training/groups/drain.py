@@ -11,20 +11,22 @@ from contextlib import suppress
 from elasticjob.training.groups.group import Group
 from elasticjob.training.model_state.replica import Replica
 
-_STRAGGLER_PATIENCE = 5
+_STRAGGLER_TIMEOUT = 5
 _POLL_SECONDS = 0.002
 
 
 class Drain:
+    """This rank's part in agreeing on the commit to stop at. It talks through the round's store, from a thread."""
+
     def __init__(self, group: Group, replica: Replica) -> None:
         self._group, self._replica = group, replica
         self._stopped = threading.Event()
         threading.Thread(target=self._agree, name="elasticjob-drain", daemon=True).start()
 
     def stop_here(self) -> None:
-        """Called at a commit. Returns when the group can be aborted."""
+        """Stops this rank at the commit that it has just made. Returns when the group can be aborted."""
         self._stopped.set()
-        self._group.aborted.wait(_STRAGGLER_PATIENCE)
+        self._group.aborted.wait(_STRAGGLER_TIMEOUT)
 
     def _agree(self) -> None:
         with suppress(RuntimeError):  # the store is gone, or the group was aborted meanwhile

@@ -1,4 +1,4 @@
-"""One round's process group, which another thread can abort at any moment, even as it forms."""
+"""One round's process group."""
 
 import os
 import sys
@@ -19,15 +19,20 @@ from elasticjob.training.groups.sockets import NewSockets
 Result = TypeVar("Result")
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
-_FORMING_PATIENCE = 0.2
+_FORMING_TIMEOUT = 0.2
 
 
 def backend() -> str:
-    """NCCL starts only when a GPU's tensor is first sent."""
+    """The backend to ask torch for. Naming NCCL costs nothing, because it starts only when a GPU's tensor is sent."""
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
 
 
 class Group:
+    """Forms, aborts and closes torch's default process group for one round.
+
+    Another thread can abort it at any moment, even as it forms, so that no rank waits for a peer that is gone.
+    """
+
     def __init__(self, env: dict[str, str]) -> None:
         self.aborted = threading.Event()  # no new step may begin
         self.severed = False  # and collectives no longer work
@@ -43,32 +48,33 @@ class Group:
         return dist.PrefixStore(purpose, dist.TCPStore(self._host, self._port, timeout=_CONNECT_TIMEOUT))
 
     def form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
+        """Connects to the other ranks. Raises `Interrupted` if the group is aborted first."""
         # NCCL's watchdog would end the process, and the state with it.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         if gpu:
             torch.cuda.set_device(gpu)  # the script may not have, and each step waits for the current one
 
-        def is_beyond_help(thread: threading.Thread) -> bool:
+        def is_stuck(thread: threading.Thread) -> bool:
             if not self.aborted.is_set():
                 return False
             self._sockets.shut_down(self._peers)  # it may have opened more since
-            thread.join(_FORMING_PATIENCE)
+            thread.join(_FORMING_TIMEOUT)
             return thread.is_alive()
 
-        threads.call(lambda: self._form(timeout, gpu), self.abort, is_beyond_help)
+        threads.call(lambda: self._form(timeout, gpu), self.abort, is_stuck)
         if self.aborted.is_set():
             raise Interrupted
 
     def use(self, function: Callable[[], Result]) -> Result:
-        """Calls it so that an abort brings this thread back, even if gloo fails to."""
+        """Calls the function so that an abort brings this thread back, even if gloo fails to."""
 
-        def is_beyond_help(thread: threading.Thread) -> bool:
+        def is_stuck(thread: threading.Thread) -> bool:
             return self.severed and threads.is_stuck_in_a_collective(thread)
 
-        return threads.call(function, self.abort, is_beyond_help)
+        return threads.call(function, self.abort, is_stuck)
 
     def abort(self) -> None:
-        """Every collective, in progress or to come, then fails. On a GPU it ends with garbage instead."""
+        """Makes every collective, in progress or to come, fail. On a GPU it ends with garbage instead."""
         with self._lock:
             if self.severed or self._closed:
                 return
@@ -78,6 +84,7 @@ class Group:
             self._sockets.shut_down(self._peers)
 
     def close(self) -> None:
+        """Aborts and destroys the group, so that the next round can form its own."""
         self.abort()
         self.keep()
         self._sockets.shut_down(self._peers)  # again, for what the script has opened since the abort
@@ -90,7 +97,7 @@ class Group:
         threading.Thread(target=gloo.clear, name="elasticjob-discard", daemon=True).start()
 
     def keep(self) -> None:
-        """No later order aborts it."""
+        """Protects the group from any later abort, so that the script can use it after training."""
         with self._lock:
             self._closed = True
 
@@ -108,7 +115,7 @@ class Group:
 
 
 def _backends(device: str) -> list[Any]:
-    """Of the default group, and of those that the script has made."""
+    """That device's backends, of the default group and of those that the script has made."""
     found = []
     for group in list(c10d._world.pg_map):
         with suppress(RuntimeError):

@@ -18,6 +18,7 @@ def gather(value: Any) -> list[Any]:
 
 
 def broadcast(data: bytes, source: int) -> bytearray:
+    """The source rank's bytes, on every rank."""
     size = torch.tensor([len(data)], device="cpu")
     dist.broadcast(size, source)
     buffer = bytearray(data) if dist.get_rank() == source else bytearray(int(size))

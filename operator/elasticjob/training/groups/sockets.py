@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class NewSockets:
-    """Those that this process opens from now on."""
+    """The sockets that this process opens from now on, among which are those of the next process group."""
 
     def __init__(self) -> None:
         self._old = set(_open_sockets().values())
@@ -21,7 +21,7 @@ class NewSockets:
         }
 
     def shut_down(self, peers: Collection[str]) -> None:
-        """Connections to other addresses are the script's own, and are spared."""
+        """Shuts down connections to these addresses. Those to others are the script's own, and are spared."""
         for end in self._each():
             with suppress(OSError):
                 if _plain(end.getpeername()[0]) in peers:
@@ -36,7 +36,7 @@ class NewSockets:
 
 
 def _duplicate(descriptor: int, name: str) -> socket.socket | None:
-    """None if another thread has closed it meanwhile."""
+    """A socket object for that descriptor, or None if another thread has closed it meanwhile."""
     try:
         duplicate = os.dup(descriptor)
     except OSError:

@@ -1,4 +1,4 @@
-"""Calls that can be walked away from, for the waits inside gloo that nothing ends but its timeout.
+"""Runs calls in threads that can be abandoned, for the waits inside gloo that nothing ends but its timeout.
 
 There are two: for a dead peer to connect, and for a transfer that was under way when its connection broke.
 """
@@ -27,9 +27,9 @@ _WAITS_FOR_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/
 
 
 def call(
-    function: Callable[[], Result], abort: Callable[[], None], is_beyond_help: Callable[[threading.Thread], bool]
+    function: Callable[[], Result], abort: Callable[[], None], is_stuck: Callable[[threading.Thread], bool]
 ) -> Result:
-    """As `function()`, but raises `Interrupted` once its thread is beyond help."""
+    """Returns `function()`, or abandons its thread and raises `Interrupted` once `is_stuck` says so."""
     results: list[Result] = []
     errors: list[BaseException] = []
     ended = threading.Event()
@@ -44,7 +44,7 @@ def call(
 
     def wait_for_thread() -> None:
         while not ended.wait(_POLL_SECONDS):
-            if is_beyond_help(thread):
+            if is_stuck(thread):
                 # When its wait does end, it must not go on with the script, or install its group as the default.
                 identity = ctypes.c_ulong(thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(Interrupted))
@@ -71,7 +71,7 @@ def wait(work: Work) -> None:
 
 
 def is_stuck_in_a_collective(thread: threading.Thread) -> bool:
-    """It sleeps inside torch's distributed code, and the whole process is idle. A slow step must never pass."""
+    """Whether it sleeps inside distributed code while the whole process is idle. A slow step must never pass."""
     try:
         before, process_before = _position(thread), time.process_time()
         time.sleep(_POLL_SECONDS)
@@ -82,7 +82,7 @@ def is_stuck_in_a_collective(thread: threading.Thread) -> bool:
 
 
 def _position(thread: threading.Thread) -> tuple[str, ...] | None:
-    """Its state and how often it has run, as the kernel has them; None if it is anywhere else."""
+    """The thread's state and how often it has run, as the kernel has them. None unless it sleeps in a collective."""
     file = sys._current_frames()[thread.ident or 0].f_code.co_filename
     lines = Path(f"/proc/self/task/{thread.native_id}/status").read_text().splitlines()
     facts = tuple(line for line in lines if line.startswith("State") or "ctxt_switches" in line)

@@ -25,10 +25,12 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 _NAME = re.compile(r"step-(\d+)\.(pt|torn|claim|\w+\.partial)")
-_WRITER_PATIENCE = 5  # a claim whose files stand still for this long is taken over
+_WRITER_TIMEOUT = 5  # a claim whose files stand still for this long is taken over
 
 
 class Checkpoints:
+    """Saves and loads a replica in one folder, and deletes old checkpoints."""
+
     def __init__(self, folder: Path, interval: float, keep: int) -> None:
         self._folder, self._interval, self._keep = folder, interval, keep
         self._saved_at = time.monotonic()
@@ -36,20 +38,21 @@ class Checkpoints:
 
     @property
     def due(self) -> bool:
+        """Whether the interval has passed, and no write is under way."""
         return time.monotonic() - self._saved_at >= self._interval and not self._is_writing
 
     def newest_step(self) -> int | None:
         return max(self._files("pt"), default=None)
 
     def save(self, replica: Replica) -> None:
-        """Returns once this step, or a later one, is on disk."""
+        """Saves the replica. Returns once this step, or a later one, is on disk, whichever rank wrote it."""
         self.wait()
         step = replica.step
         if not self._has(step) and (self._claim(step) or not self._wait_for_other_writer(step)):
             self._write(_loadable(replica.export()))
 
     def save_in_background(self, replica: Replica) -> None:
-        """Training waits only for a copy to host memory."""
+        """Starts a checkpoint, unless another rank has. Training waits only for a copy to host memory."""
         self._saved_at = time.monotonic()
         try:
             if self._is_writing or self._has(replica.step) or not self._claim(replica.step):
@@ -62,11 +65,12 @@ class Checkpoints:
         self._writer.start()
 
     def wait(self) -> None:
+        """Waits for the write in the background, if there is one."""
         if self._writer:
             self._writer.join()
 
     def load(self, after: int = -1) -> tuple[Path, Tree] | None:
-        """The newest whole one of a later step than that."""
+        """The newest whole checkpoint of a later step than `after`. Torn ones are renamed on the way."""
         for step, path in sorted(self._files("pt").items(), reverse=True):
             if step <= after:
                 break
@@ -108,13 +112,13 @@ class Checkpoints:
         return True
 
     def _wait_for_other_writer(self, step: int) -> bool:
-        """False if it seems to have died, or has given up."""
+        """Waits for the rank that has claimed this step. False if it seems to have died, or has given up."""
         size, grew_at = 0, time.monotonic()
         while not self._has(step):
             with suppress(FileNotFoundError):
                 if (now := sum(path.stat().st_size for own, _, path in self._listing() if own == step)) != size:
                     size, grew_at = now, time.monotonic()
-            if time.monotonic() - grew_at > _WRITER_PATIENCE or not self._path(step, "claim").exists():
+            if time.monotonic() - grew_at > _WRITER_TIMEOUT or not self._path(step, "claim").exists():
                 return self._has(step)
             time.sleep(0.05)
         return True
@@ -158,7 +162,10 @@ def _flush(path: Path) -> None:
 
 
 def _damage(path: Path) -> str | None:
-    """torch.load does not check its archive's sums. They are zero if torch was told not to compute them."""
+    """What is wrong with that file, if anything.
+
+    torch.load does not check its archive's sums. They are zero if torch was told not to compute them.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             for entry in filter(lambda entry: entry.CRC, archive.infolist()):
@@ -171,7 +178,7 @@ def _damage(path: Path) -> str | None:
 
 
 def _loadable(tree: Tree) -> Tree:
-    """Finds out now, and not when the checkpoint is needed, that `weights_only` would refuse it."""
+    """Returns the tree, after checking that `weights_only` will load it. Later it would be too late to find out."""
     for name, part in (tree["objects"] | tree["values"]).items():
         outline: Any = trees.replace(part, torch.Tensor, lambda *_: None)
         try:

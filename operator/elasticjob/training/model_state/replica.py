@@ -1,4 +1,4 @@
-"""This process's copy of the state, and how far it can be trusted."""
+"""This process's copy of the state."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -13,6 +13,8 @@ Tree = dict[str, Any]
 
 
 class Replica:
+    """The parts of a `State`, with their step and how far they can be trusted. It is hidden from the script."""
+
     def __init__(self) -> None:
         self.parts: dict[str, Any] = {}
         self.step = 0
@@ -29,9 +31,11 @@ class Replica:
 
     @property
     def holds(self) -> bool:
+        """Whether this rank is a holder: it has the job's state, whole, as of some commit."""
         return self.round is not None and not self.dirty
 
     def put(self, name: str, part: Any) -> None:
+        """Adds or replaces a part."""
         is_object = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
         if self.on_commit and (is_object or name in self._objects):
             raise TypeError(f"state.{name} must be set before training begins: a rank that joins later would lack it")
@@ -48,7 +52,7 @@ class Replica:
                 yield from group["params"]
 
     def export(self) -> Tree:
-        """Its tensors are the live ones, not copies."""
+        """The whole state as a tree. Its tensors are the live ones, not copies."""
         return {
             "step": self.step,
             "sampling": self.sampling,
@@ -57,6 +61,7 @@ class Replica:
         }
 
     def check_fit(self, tree: Tree, source: str) -> None:
+        """Raises if that tree comes from a script with other parts or other sampling, which would train wrongly."""
         if tree["sampling"] != self.sampling and tree["step"]:
             ours, theirs = (_describe(sampling) for sampling in (self.sampling, tree["sampling"]))
             raise ValueError(
@@ -67,6 +72,7 @@ class Replica:
             raise ValueError(f"The State has {sorted(self._objects)}, but {source} has {sorted(tree['objects'])}.")
 
     def restore(self, tree: Tree) -> None:
+        """Loads a tree into the parts. The replica is dirty until `begin`."""
         self.dirty = True
         for name, state_dict in tree["objects"].items():
             self.parts[name].load_state_dict(state_dict)
@@ -79,14 +85,14 @@ class Replica:
         self.step = tree["step"]
 
     def begin(self, number: int) -> None:
-        """From here on this is the job's state, in that round."""
+        """Makes this the job's state, in the round with that number."""
         owners = [module._buffers for root in self.modules() for module in root.modules()]
         self._buffers = [(owner, name) for owner in owners for name, buffer in owner.items() if buffer is not None]
         self.round, self._committed_buffers = number, []
-        self.settle()
+        self.mark_committed()
 
-    def settle(self) -> None:
-        """Remembers what a step may change before its optimizer does: plain values, and modules' buffers."""
+    def mark_committed(self) -> None:
+        """Marks the replica whole, and copies what a step may change before its optimizer: plain values and buffers."""
         self._committed_values = copy.deepcopy(self._plain_values())
         if self._buffers:
             live = [owner[name].detach() for owner, name in self._buffers]

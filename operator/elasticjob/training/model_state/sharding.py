@@ -9,6 +9,7 @@ _SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "FSDPModule"
 
 
 def refuse(name: str, part: Any) -> None:
+    """Raises if that part of the state is sharded."""
     pieces = [part, *(parameter for group in getattr(part, "param_groups", ()) for parameter in group["params"])]
     if isinstance(part, nn.Module):
         pieces += [*part.modules(), *part.parameters()]

@@ -26,6 +26,7 @@ def replace(tree: Any, kind: type[Leaf], change: Callable[[Path, Leaf], Any], pa
 
 
 def leaves(tree: Any, kind: type[Leaf]) -> dict[Path, Leaf]:
+    """The leaves of that kind, by their paths."""
     found: dict[Path, Leaf] = {}
     replace(tree, kind, found.__setitem__)
     return found
@@ -36,12 +37,12 @@ def tensors(tree: Any) -> dict[Path, Tensor]:
 
 
 def devices(own: Iterable[Tensor]) -> dict[str, torch.device]:
-    """The script may never have set the current GPU, so the replica's tensors say which one it uses."""
+    """The device of each type that these tensors use. The script may never have set the current GPU."""
     return {tensor.device.type: tensor.device for tensor in own}
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """The same for tied weights, which a `state_dict` lists under each of their names."""
+    """A key that is the same for tied weights, which a `state_dict` lists under each of their names."""
     if tensor.is_sparse:
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -1,11 +1,13 @@
-"""Whose state a new round goes on from. A pure rule, which every rank applies to the same offers."""
+"""Chooses the donor, the rank whose state a new round goes on from. Every rank applies this to the same reports."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Offer:
+class RankReport:
+    """What one rank tells the others about its copy of the state, as a round begins."""
+
     step: int
     round: int | None = None  # None if the process is new
     dirty: bool = False
@@ -13,24 +15,30 @@ class Offer:
     checkpoint: int | None = None  # the newest one's step; only rank 0 looks
 
     @property
-    def standing(self) -> tuple[int, int] | None:
-        """The round comes first: after a return to a checkpoint, the same step may stand for other weights."""
+    def version(self) -> tuple[int, int] | None:
+        """What copies are compared by, or None if this rank is no holder.
+
+        The round comes first: after a return to a checkpoint, the same step may stand for other weights.
+        """
         return None if self.round is None or self.dirty else (self.round, self.step)
 
 
 @dataclass(frozen=True)
 class Choice:
+    """Where a round's state comes from."""
+
     donor: int | None  # None if only a checkpoint can help
     try_checkpoint: bool  # rank 0 looks for one later than the donor's step, and donates that instead
     reached: int  # the furthest that the job is known to have come
 
 
-def elect(offers: Sequence[Offer], reported_step: int) -> Choice:
-    holders = [rank for rank, offer in enumerate(offers) if offer.standing]
-    reached = max(reported_step, *(offer.step for offer in offers))
-    checkpoint = offers[0].checkpoint
+def choose_donor(reports: Sequence[RankReport], reported_step: int) -> Choice:
+    """Picks the holder that is furthest ahead. Before the first step, any rank that is not dirty will do."""
+    holders = [rank for rank, report in enumerate(reports) if report.version]
+    reached = max(reported_step, *(report.step for report in reports))
+    checkpoint = reports[0].checkpoint
     if holders:
-        donor = max(holders, key=lambda rank: (offers[rank].standing, -rank))
-        return Choice(donor, checkpoint is not None and checkpoint > offers[donor].step, reached)
-    untouched = (rank for rank, offer in enumerate(offers) if not offer.dirty and reached == 0)
+        donor = max(holders, key=lambda rank: (reports[rank].version, -rank))
+        return Choice(donor, checkpoint is not None and checkpoint > reports[donor].step, reached)
+    untouched = (rank for rank, report in enumerate(reports) if not report.dirty and reached == 0)
     return Choice(next(untouched, None), True, reached)

@@ -10,13 +10,15 @@ from elasticjob.training.groups import messages
 from elasticjob.training.model_state.checkpoints import Checkpoints
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.sync import transfer
-from elasticjob.training.sync.donor import Choice, Offer, elect
+from elasticjob.training.sync.donor import Choice, RankReport, choose_donor
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Resumption:
+    """What a change of round cost, for the job's status."""
+
     steps_lost: int
     idle_for: float | None  # from the job's last commit until this began; None if no rank remembers one
 
@@ -24,33 +26,37 @@ class Resumption:
 def synchronize(
     replica: Replica, checkpoints: Checkpoints | None, reported_step: int, idle_for: float | None
 ) -> Resumption:
-    """A rank that receives is left dirty: on a GPU, the caller has yet to learn whether all of it arrived."""
+    """Copies the donor's state, or else a checkpoint's, to every rank that lacks it.
+
+    A rank that receives is left dirty: on a GPU, the caller has yet to learn whether all of it arrived.
+    """
     rank = dist.get_rank()
     newest = checkpoints.newest_step() if checkpoints and rank == 0 else None
-    own = Offer(replica.step, replica.round, replica.dirty, idle_for, newest)
-    offers = [Offer(**fields) for fields in messages.gather(asdict(own))]
-    choice = elect(offers, reported_step)
+    own = RankReport(replica.step, replica.round, replica.dirty, idle_for, newest)
+    reports = [RankReport(**fields) for fields in messages.gather(asdict(own))]
+    choice = choose_donor(reports, reported_step)
 
     loaded = False
     if choice.try_checkpoint:
-        outcome = _load(replica, checkpoints, offers, choice) if rank == 0 else False
+        outcome = _load(replica, checkpoints, reports, choice) if rank == 0 else False
         loaded = messages.gather(outcome)[0]
     donor = 0 if loaded else choice.donor
     assert donor is not None
-    standing = None if loaded else offers[donor].standing
-    lacking = {other for other, offer in enumerate(offers) if standing is None or offer.standing != standing} - {donor}
+    version = None if loaded else reports[donor].version
+    lacking = {other for other, report in enumerate(reports) if version is None or report.version != version} - {donor}
     if rank == donor and lacking:
         transfer.send(replica)
     elif rank in lacking:
         transfer.receive(replica, donor)
     elif lacking:
         transfer.relay(replica, donor)
-    idle = [offer.idle_for for offer in offers if offer.idle_for is not None]
+    idle = [report.idle_for for report in reports if report.idle_for is not None]
     return Resumption(max(0, choice.reached - replica.step), min(idle, default=None))
 
 
-def _load(replica: Replica, checkpoints: Checkpoints | None, offers: list[Offer], choice: Choice) -> bool:
-    held = None if choice.donor is None else offers[choice.donor].standing
+def _load(replica: Replica, checkpoints: Checkpoints | None, reports: list[RankReport], choice: Choice) -> bool:
+    """Loads a checkpoint if one is newer than the donor's state, and says whether it did."""
+    held = None if choice.donor is None else reports[choice.donor].version
     if checkpoints and (found := checkpoints.load(after=held[1] if held else -1)):
         path, tree = found
         replica.check_fit(tree, str(path))

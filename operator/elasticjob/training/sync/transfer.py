@@ -42,6 +42,7 @@ class _Slot:
 
 
 def send(replica: Replica) -> None:
+    """The donor's part: broadcasts an outline of the state, and then its tensors."""
     slots: dict[Hashable, _Slot] = {}
     tensors: list[Tensor] = []
 
@@ -53,51 +54,51 @@ def send(replica: Replica) -> None:
             tensors.append(tensor.detach())
         return slots[key]
 
-    def pack(parcel: list[_Slot]) -> Tensor:
-        pieces = [_as_bytes(tensors[slot.index].contiguous()) for slot in parcel]
+    def pack(bundle: list[_Slot]) -> Tensor:
+        pieces = [_as_bytes(tensors[slot.index].contiguous()) for slot in bundle]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     outline = trees.replace(replica.export(), Tensor, slot_for)
-    parcels = _parcels(slots.values())
-    messages.broadcast(pickle.dumps((outline, parcels)), dist.get_rank())
-    _broadcast(map(pack, parcels), dist.get_rank())
+    bundles = _bundles(slots.values())
+    messages.broadcast(pickle.dumps((outline, bundles)), dist.get_rank())
+    _broadcast(map(pack, bundles), dist.get_rank())
 
 
 def receive(replica: Replica, donor: int) -> None:
-    """It leaves the replica dirty."""
-    outline, parcels = pickle.loads(messages.broadcast(b"", donor))
+    """The part of a rank that lacks the state. It leaves the replica dirty."""
+    outline, bundles = pickle.loads(messages.broadcast(b"", donor))
     replica.check_fit(outline, f"rank {donor}")
     targets = _targets(replica, outline)
     tree = trees.replace(outline, _Slot, lambda _, slot: targets[slot.index])
     replica.dirty = True
     direct: list[Tensor] = []
-    for parcel in parcels:
-        first = targets[parcel[0].index]
-        if len(parcel) == 1 and first.is_contiguous():
+    for bundle in bundles:
+        first = targets[bundle[0].index]
+        if len(bundle) == 1 and first.is_contiguous():
             direct.append(_as_bytes(first))
             continue
-        sizes = [slot.nbytes for slot in parcel]
+        sizes = [slot.nbytes for slot in bundle]
         staging = first.new_empty(sum(sizes), dtype=torch.uint8)
         _broadcast([*direct, staging], donor)
         direct.clear()
-        for slot, piece in zip(parcel, staging.split(sizes), strict=True):
+        for slot, piece in zip(bundle, staging.split(sizes), strict=True):
             targets[slot.index].copy_(piece.view(slot.dtype).view(slot.shape))
     _broadcast(direct, donor)
     replica.restore(tree)
 
 
 def relay(replica: Replica, donor: int) -> None:
-    """A rank that is up to date takes part in the broadcast, and keeps its own state out of harm's way."""
-    _, parcels = pickle.loads(messages.broadcast(b"", donor))
+    """The part of a rank that is up to date. A broadcast needs every rank, so it receives into scratch memory."""
+    _, bundles = pickle.loads(messages.broadcast(b"", donor))
     devices = trees.devices(trees.tensors(replica.export()).values())
     scratch = {
         kind: torch.empty(_CHUNK, dtype=torch.uint8, device=devices.get(kind, kind))
-        for kind in {parcel[0].device for parcel in parcels}
+        for kind in {bundle[0].device for bundle in bundles}
     }
-    for parcel in parcels:
-        size = sum(slot.nbytes for slot in parcel)
+    for bundle in bundles:
+        size = sum(slot.nbytes for slot in bundle)
         for start in range(0, size, _CHUNK):
-            dist.broadcast(scratch[parcel[0].device][: size - start], donor)
+            dist.broadcast(scratch[bundle[0].device][: size - start], donor)
 
 
 def _targets(replica: Replica, outline: Tree) -> dict[int, Tensor]:
@@ -119,8 +120,8 @@ def _targets(replica: Replica, outline: Tree) -> dict[int, Tensor]:
     return targets | _allocate(list(missing.values()), trees.devices(own.values()))
 
 
-def _parcels(slots: Iterable[_Slot]) -> list[list[_Slot]]:
-    """Small ones are put with others of their type and device, which keeps each aligned."""
+def _bundles(slots: Iterable[_Slot]) -> list[list[_Slot]]:
+    """Groups tensors for sending. Small ones go with others of their type and device, which keeps each aligned."""
     small: dict[Hashable, list[_Slot]] = {}
     large = []
     for slot in slots:
@@ -132,10 +133,10 @@ def _parcels(slots: Iterable[_Slot]) -> list[list[_Slot]]:
     return [alike[start : start + step] for alike in small.values() for start in range(0, len(alike), step)] + large
 
 
-def _broadcast(parcels: Iterable[Tensor], donor: int) -> None:
-    """The next chunk is always on its way, so that the link does not idle between two."""
+def _broadcast(bundles: Iterable[Tensor], donor: int) -> None:
+    """Broadcasts these in chunks. The next chunk is always on its way, so that the network does not idle."""
     transfers: deque[Any] = deque()
-    for chunk in _chunks(parcels):
+    for chunk in _chunks(bundles):
         transfers.append(dist.broadcast(chunk, donor, async_op=True))
         if len(transfers) > _IN_FLIGHT:
             threads.wait(transfers.popleft())
@@ -143,19 +144,22 @@ def _broadcast(parcels: Iterable[Tensor], donor: int) -> None:
         threads.wait(transfer)
 
 
-def _chunks(parcels: Iterable[Tensor]) -> Iterator[Tensor]:
-    for parcel in parcels:
-        for start in range(0, len(parcel), _CHUNK):
-            yield parcel[start : start + _CHUNK]
+def _chunks(bundles: Iterable[Tensor]) -> Iterator[Tensor]:
+    for bundle in bundles:
+        for start in range(0, len(bundle), _CHUNK):
+            yield bundle[start : start + _CHUNK]
 
 
 def _as_bytes(dense: Tensor) -> Tensor:
-    """Every backend can send those."""
+    """A view of the tensor as bytes, which every backend can send."""
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
 
 
 def _allocate(slots: list[_Slot], devices: dict[str, torch.device]) -> dict[int, Tensor]:
-    """Large ones on the host share huge pages. Faulting small pages in takes as long as a fast network's transfer."""
+    """New tensors for these slots.
+
+    Large ones on the host share huge pages, because faulting small pages in takes as long as a fast transfer.
+    """
     large = [slot for slot in slots if slot.device == "cpu" and slot.nbytes >= _SMALL]
     *offsets, size = itertools.accumulate((slot.nbytes + -slot.nbytes % 64 for slot in large), initial=0)
     tensors = {}

@@ -1,4 +1,4 @@
-"""Keeps one job's view fresh by a watch, and writes its rounds."""
+"""Follows one Managed job's etcd, and writes its rounds."""
 
 import asyncio
 import random
@@ -19,11 +19,13 @@ from elasticjob.protocol.records import Round
 _BYTES_PER_SECOND = 2**20  # a job that writes faster delays its own news, and no other job's
 _LEAST_COST = 2048  # in bytes: a message takes time however small it is
 _RETRY_SECONDS = 0.3
-_WITNESSES = 8
+_LEASES_CHECKED = 8
 _STEP_NEWS_SECONDS = 5
 
 
 class Feed:
+    """Keeps the view fresh by a watch, and calls `on_change` when there is something new to decide on."""
+
     def __init__(
         self,
         address: tuple[str, int],
@@ -35,7 +37,7 @@ class Feed:
         self._etcd = Connection(address, server_name, tls, etcd_gateway.MAX_MESSAGE)
         self._timeout, self._on_change = heartbeat_timeout, on_change
         self._ledger = Ledger(heartbeat_timeout)
-        self._allowance = AsyncLimiter(etcd_gateway.MAX_MESSAGE, etcd_gateway.MAX_MESSAGE / _BYTES_PER_SECOND)
+        self._read_limit = AsyncLimiter(etcd_gateway.MAX_MESSAGE, etcd_gateway.MAX_MESSAGE / _BYTES_PER_SECOND)
         self._viewed_revision = 0
         self._steps_due_at = 0.0
         self._outage: Outage | None = None
@@ -43,12 +45,12 @@ class Feed:
         self._task = asyncio.create_task(self._run())
 
     def view(self, pods_by_address: Mapping[str, str]) -> View | Outage | None:
-        """None until the first reading has succeeded or failed. Members give their pods' names themselves."""
+        """The latest view, or None before the first reading. Members give their pods' names themselves."""
         self._viewed_revision = self._ledger.round_revision
         return self._ledger.view(time.monotonic()) if self._following else self._outage
 
     async def apply(self, order: Round) -> None:
-        """Only if nobody has written another round since the latest view, on which this one was decided."""
+        """Writes an order, unless somebody has written another since the latest view, on which this one was decided."""
         writes = [etcd_gateway.put(records.ROUND, records.encode(order))]
         if order.stop is None:
             writes.append(etcd_gateway.delete(records.OUTCOMES))
@@ -70,6 +72,7 @@ class Feed:
                 await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == UNREACHABLE else 3)
 
     async def _follow(self) -> None:
+        """Lists the records, then watches them until anything goes wrong."""
         await self._check_health()
         listing = await self._call("kv/range", etcd_gateway.select(records.PREFIX))
         self._ledger.reset(etcd_gateway.listed(listing), time.monotonic())
@@ -84,13 +87,13 @@ class Feed:
             async for line in lines:
                 entries = etcd_gateway.changed(etcd_gateway.parse(line))
                 if gone := {e.key for e in entries if e.value is None and e.key.startswith(records.MEMBERS)}:
-                    await self._hear_witnesses(but=gone)
+                    await self._check_other_leases(but=gone)
                 self._take(entries)
-                await self._pay(len(line) + _WITNESSES * _LEAST_COST * bool(gone))
+                await self._throttle(len(line) + _LEASES_CHECKED * _LEAST_COST * bool(gone))
         raise UnreachableError("no answer (the watch ended)")
 
     def _take(self, entries: list[etcd_gateway.Entry]) -> None:
-        """Each job that trains reports its step every second, which is no reason for a pass every second."""
+        """Applies what the watch delivered. A change of the step alone comes every second, so it is reported later."""
         before = self._ledger.progress
         self._ledger.apply(entries, time.monotonic())
         after, loop = self._ledger.progress, asyncio.get_running_loop()
@@ -101,27 +104,30 @@ class Feed:
             self._steps_due_at = loop.call_later(_STEP_NEWS_SECONDS, self._on_change).when()
 
     async def _ping(self) -> None:
-        """A watch on a frozen etcd is as quiet as one on a healthy job, so something has to ask."""
+        """Checks again and again that etcd answers. A watch on a frozen etcd is as quiet as one on a healthy job."""
         while True:
-            await asyncio.sleep(1 if self._ledger.in_doubt else min(max(1, self._timeout / 3), 3))
+            await asyncio.sleep(1 if self._ledger.silences_are_growing else min(max(1, self._timeout / 3), 3))
             await self._check_health()
             self._ledger.answered(time.monotonic())
-            if self._ledger.in_doubt:
-                await self._hear_witnesses(but=set())
+            if self._ledger.silences_are_growing:
+                await self._check_other_leases(but=set())
                 self._on_change()
 
     async def _check_health(self) -> None:
         if "NOSPACE" in str((await self._call("maintenance/status", {})).get("errors")):
             raise UnreadableError("etcd is full")
 
-    async def _pay(self, size: int) -> None:
-        """For all that the job has written, whether it comes in a listing or by the watch."""
-        await self._allowance.acquire(min(max(size, _LEAST_COST), etcd_gateway.MAX_MESSAGE))
+    async def _throttle(self, size: int) -> None:
+        """Waits until the job's limit allows for that many bytes, whether they came in a listing or by the watch."""
+        await self._read_limit.acquire(min(max(size, _LEAST_COST), etcd_gateway.MAX_MESSAGE))
 
-    async def _hear_witnesses(self, but: set[str]) -> None:
-        """A lease has ended. Whether the others are about to shows if the fault is that member's."""
+    async def _check_other_leases(self, but: set[str]) -> None:
+        """Asks how much time some other leases have left, after one has expired.
+
+        If one was renewed recently, the fault is the silent member's. Otherwise it may be etcd's or the network's.
+        """
         leases = self._ledger.live_leases(but)
-        asked = random.sample(leases, min(len(leases), _WITNESSES))
+        asked = random.sample(leases, min(len(leases), _LEASES_CHECKED))
         answers = await asyncio.gather(*(self._call("lease/timetolive", {"ID": str(lease)}) for lease in asked))
         # The time to live is rounded down.
         longest = max((int(answer.get("TTL", 0)) + 1 for answer in answers), default=self._timeout)
@@ -130,7 +136,7 @@ class Feed:
     async def _call(self, path: str, body: etcd_gateway.Message) -> etcd_gateway.Message:
         data = await self._etcd.fetch("POST", f"/v3/{path}", body)
         if len(data) > _LEAST_COST:  # a listing; pings and orders never wait
-            await self._pay(len(data))
+            await self._throttle(len(data))
         try:
             return etcd_gateway.parse(data)
         except etcd_gateway.EtcdError as error:

@@ -38,6 +38,8 @@ class _BoundedPool(urllib3.PoolManager):
 
 
 class Client:
+    """Reads and edits the state of one run, with python-etcd's errors translated."""
+
     def __init__(self, address: tuple[str, int], server_name: str, tls: ssl.SSLContext, run_id: str) -> None:
         # It logs each failed request as an error; here they end up in the job's status.
         logging.getLogger("etcd.client").setLevel(logging.CRITICAL)
@@ -76,7 +78,7 @@ class Client:
         self._etcd.http.clear()
 
     def read(self) -> tuple[State | None, int]:
-        """With the index of its last change."""
+        """The state, if there is one, and the index of its last change."""
         with _translated_errors():
             try:
                 result = self._etcd.read(self.key)
@@ -86,7 +88,7 @@ class Client:
 
 
 def value_in(data: bytes) -> str | None:
-    """Of an answer to a plain GET of a key. None if the key is missing."""
+    """The value in etcd's answer to a plain GET of a key, or None if the key is missing."""
     try:
         answer = json.loads(data)
     except ValueError:

@@ -25,6 +25,7 @@ _CLASSES = {(_TORCH, name): cls for cls, name in _STAND_INS.items()} | {
 
 
 def decode(value: str) -> State:
+    """The state in that value. Raises `UnreadableError` for anything else, and never runs code from it."""
     if len(value) > MAX_BYTES:
         raise UnreadableError(f"the state is larger than the limit of {MAX_BYTES} bytes")
     try:
@@ -38,6 +39,7 @@ def decode(value: str) -> State:
 
 
 def encode(state: State) -> str:
+    """The state as torchrun's agents will load it."""
     buffer = io.BytesIO()
     _Pickler(buffer, protocol=4).dump(state)
     return base64.b64encode(buffer.getvalue()).decode()
@@ -69,7 +71,7 @@ _Load = Callable[[Any], None]
 
 
 def _flat_tuple(load: _Load) -> _Load:
-    """Hashing a deeply nested tuple crashes the interpreter, and a wide shared one stalls it."""
+    """Refuses nested and wide tuples. Hashing a deep one crashes the interpreter, and a wide shared one stalls it."""
 
     def checked(unpickler: Any) -> None:
         load(unpickler)
@@ -81,7 +83,7 @@ def _flat_tuple(load: _Load) -> _Load:
 
 
 def _instances_only(load: _Load) -> _Load:
-    """BUILD on a class would change that class for every job."""
+    """Lets BUILD set attributes only on our own instances. On a class, it would change that class for every job."""
 
     def checked(unpickler: Any) -> None:
         target, fields = unpickler.stack[-2:]

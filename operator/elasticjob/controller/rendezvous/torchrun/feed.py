@@ -27,6 +27,8 @@ _T = TypeVar("_T")
 
 
 class Feed:
+    """Keeps the view of a Torchrun job fresh, and calls `on_change` when there is something new to decide on."""
+
     def __init__(
         self,
         address: tuple[str, int],
@@ -49,12 +51,13 @@ class Feed:
         self._task = asyncio.create_task(self._poll())
 
     def view(self, pods_by_address: Mapping[str, str]) -> View | Outage | None:
-        """None until the first reading has succeeded or failed."""
+        """The latest view, or None until the first reading has succeeded or failed."""
         if not self._tried:
             return None
         return self._outage or self._ledger.view(pods_by_address)
 
     async def apply(self, edit: Edit) -> None:
+        """Makes the edit, and reads the state again so that the next decision sees it."""
         async with self._in_order:
             if await self._call(lambda: self._client.edit(edit)):
                 self._ledger.record_dismissal(edit.dismiss)
@@ -70,7 +73,7 @@ class Feed:
             while True:
                 async with self._in_order:
                     await self._read()
-                if self._schedule.announce(time.monotonic()):
+                if self._schedule.should_report(time.monotonic()):
                     self._on_change()
                 await asyncio.sleep(self._schedule.pause(time.monotonic()))
 
@@ -87,7 +90,7 @@ class Feed:
         self._tried = True
 
     async def _fetch(self) -> State | None:
-        """Not by python-etcd, which with its thread takes three times the processor time."""
+        """Reads the state without python-etcd, which with its thread takes three times the processor time."""
         value = value_in(await self._etcd.fetch("GET", f"/v2/keys{self._client.key}"))
         if value is None:
             return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from elasticjob.controller.rendezvous.torchrun.state import Node, State
-from elasticjob.controller.rendezvous.view import Member, Standing, View
+from elasticjob.controller.rendezvous.view import Member, MemberState, View
 
 # After a longer gap between readings, what went unheard says nothing about the members.
 _MAX_GAP = 3.0
@@ -17,14 +17,16 @@ _MAX_GAP = 3.0
 @dataclass
 class _Entry:
     address: str
-    standing: Standing
-    standing_since: float
+    state: MemberState
+    state_since: float
     heartbeat: datetime | None
     heard_at: float
     pod: str | None = None  # remembered, because a pod can be gone before its member is
 
 
 class Ledger:
+    """The latest state, with the times at which each member changed. It is given the time, and does no I/O."""
+
     def __init__(self) -> None:
         self._state: State | None = None
         self._outline: object = None  # the state without its heartbeats
@@ -35,6 +37,7 @@ class Ledger:
         self._closed_since: float | None = None
 
     def record(self, state: State | None, now: float) -> None:
+        """Takes in one reading."""
         if now - self._read_at > _MAX_GAP:
             self._healthy_since = self._changed_at = now
         self._note_whose_heartbeats()
@@ -46,24 +49,24 @@ class Ledger:
 
         heartbeats = {node.id: beat for node, beat in state.last_heartbeats.items()} if state else {}
         previous, self._entries = self._entries, {}
-        for node, standing in _standings(state):
-            entry = previous.get(node.id) or _Entry(node.addr, standing, now, None, now)
-            if entry.standing is not standing:
-                entry.standing, entry.standing_since = standing, now
+        for node, member_state in _member_states(state):
+            entry = previous.get(node.id) or _Entry(node.addr, member_state, now, None, now)
+            if entry.state is not member_state:
+                entry.state, entry.state_since = member_state, now
             if entry.heartbeat != heartbeats.get(node.id):
                 entry.heartbeat, entry.heard_at = heartbeats.get(node.id), now
             self._entries[node.id] = entry
-        outline = state and (state.round, state.complete, {id_: e.standing for id_, e in self._entries.items()})
+        outline = state and (state.round, state.complete, {id_: e.state for id_, e in self._entries.items()})
         if outline != self._outline:
             self._outline, self._changed_at = outline, now
 
-    def is_calm(self, since: float, patience: float) -> bool:
+    def is_steady(self, since: float, quiet_seconds: float) -> bool:
         """Whether a round has simply gone on since that moment, with nobody waiting or silent for that long."""
         running = self._state is not None and self._state.complete and not self._state.closed
-        restless = (
-            e.standing is Standing.WAITING or self._since(e.heard_at) >= patience for e in self._entries.values()
+        unsettled = (
+            e.state is MemberState.WAITING or self._since(e.heard_at) >= quiet_seconds for e in self._entries.values()
         )
-        return running and self._changed_at <= since and not any(restless)
+        return running and self._changed_at <= since and not any(unsettled)
 
     def until_silent_for(self, seconds: float) -> float:
         """How long after the latest reading the next member will have been silent for that long."""
@@ -74,6 +77,7 @@ class Ledger:
         self._read_at, self._changed_at = -float("inf"), float("inf")
 
     def record_dismissal(self, ids: Collection[str]) -> None:
+        """Remembers whom the operator has removed, so as to recognise them if they join again."""
         self._dismissed_pods.update(e.pod for id_, e in self._entries.items() if id_ in ids and e.pod)
 
     def view(self, pods_by_address: Mapping[str, str]) -> View:
@@ -91,8 +95,8 @@ class Ledger:
                 Member(
                     id=id_,
                     pod=entry.pod,
-                    standing=entry.standing,
-                    standing_for=self._since(entry.standing_since),
+                    state=entry.state,
+                    in_state_for=self._since(entry.state_since),
                     silent_for=self._since(entry.heard_at),
                     returned=entry.pod in self._dismissed_pods,
                 )
@@ -107,7 +111,7 @@ class Ledger:
         )
 
     def _note_whose_heartbeats(self) -> None:
-        """By pod, because a member leaves the state between two rounds."""
+        """Keeps each heartbeat's time by pod, because a member leaves the state between two rounds."""
         for entry in self._entries.values():
             if entry.pod:
                 self._pods_heard_at[entry.pod] = max(entry.heard_at, self._pods_heard_at.get(entry.pod, 0.0))
@@ -116,13 +120,13 @@ class Ledger:
         return self._read_at - max(moment, self._healthy_since)
 
 
-def _standings(state: State | None) -> list[tuple[Node, Standing]]:
+def _member_states(state: State | None) -> list[tuple[Node, MemberState]]:
     if state is None:
         return []
     return [
-        *((node, Standing.SPARE) for node in state.spares),
-        *((node, Standing.WAITING) for node in state.wait_list),
-        *((node, Standing.IN_ROUND) for node in state.participants),
+        *((node, MemberState.SPARE) for node in state.spares),
+        *((node, MemberState.WAITING) for node in state.wait_list),
+        *((node, MemberState.IN_ROUND) for node in state.participants),
     ]
 
 

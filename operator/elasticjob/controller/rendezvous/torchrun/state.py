@@ -9,7 +9,7 @@ from datetime import datetime
 
 
 class Node:
-    """Compared by `id`. Its hash is its identity, so that no untrusted field is ever hashed."""
+    """One agent. It is compared by `id`, and hashed by its identity, so that no untrusted field is ever hashed."""
 
     addr: str
     pid: int
@@ -21,6 +21,8 @@ class Node:
 
 
 class State:
+    """The one value that all of a run's agents share."""
+
     round: int
     complete: bool
     deadline: datetime | None

@@ -7,20 +7,21 @@ from elasticjob.controller.rules.job.rounds import Verdict
 
 
 def backoff_seconds(failures: int) -> int:
-    """The first retry is immediate. Then 5, 10, 20 seconds and so on, up to five minutes."""
+    """The wait after that many failures: none after the first, then 5, 10, 20 s and so on, up to five minutes."""
     return 0 if failures <= 1 else min(5 << (failures - 2), 300)
 
 
 def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int = 1, fatal: bool = False) -> None:
+    """Counts a failure against backoffLimit. The job then fails, or retries after a back-off."""
     status, limit = plan.status, plan.spec.failure_policy.backoff_limit
-    refill(plan)
+    reset_when_healthy(plan)
     if ends_round:
         rounds.end(plan, Verdict.WORKER_FAILED)
     for worker in status.workers:
         if ends_round or worker.rank is None:
             worker.excused = True  # one cause tends to bring down several pods
     status.failures += max(1, min(times, limit + 1 - status.failures))
-    # `refill` adds the whole of the open round, of which only the rest will count.
+    # `reset_when_healthy` adds the whole of the open round, of which only the rest will count.
     current = status.open_round
     status.healthy_seconds = -round((plan.now - current.start_time).total_seconds()) if current else 0
     status.last_failure = failure.model_copy(update={"time": plan.now})
@@ -34,7 +35,8 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
         status.retry_time = plan.after(delay)
 
 
-def refill(plan: Plan) -> None:
+def reset_when_healthy(plan: Plan) -> None:
+    """Sets the count of failures back to zero after resetAfterSeconds of training."""
     status, needed = plan.status, plan.spec.failure_policy.reset_after_seconds
     current = status.open_round
     if status.failures and current and plan.elapsed_since(current.start_time, needed - status.healthy_seconds):
@@ -43,6 +45,7 @@ def refill(plan: Plan) -> None:
 
 
 def backing_off(plan: Plan) -> bool:
+    """Whether a back-off is still running. One that has ended is cleared."""
     if plan.status.retry_time and plan.elapsed_since(plan.status.retry_time):
         plan.status.retry_time = None
     return plan.status.retry_time is not None

@@ -30,6 +30,7 @@ def headline(log: str) -> str:
 
 
 def is_rendezvous_error(log: str) -> bool:
+    """Whether torchrun died because it could not use etcd."""
     return bool(_RENDEZVOUS_ERROR.search(headline(log)))
 
 
@@ -49,6 +50,7 @@ def is_state_lost(failure: Failure) -> bool:
 
 
 def of_outcome(worker: Worker, outcome: Outcome) -> Failure:
+    """The failure that an agent has reported."""
     code = outcome.exit_code
     signalled = f" (signal {code - 128})" if code and code > 128 and not outcome.traceback else ""
     return Failure(
@@ -61,6 +63,7 @@ def of_outcome(worker: Worker, outcome: Outcome) -> Failure:
 
 
 def of_container(worker: Worker, exit_: Exit) -> Failure:
+    """The failure of a container that ended by itself."""
     killed = exit_.code == 137  # then its last lines say nothing about why
     reason = exit_.reason if exit_.reason not in ("", "Error") else "killed" if killed else ""
     what = f"exit code {exit_.code} ({reason})" if reason else f"exit code {exit_.code}"
@@ -84,7 +87,7 @@ class _Report:
 
 
 def of_round(workers: Sequence[Worker], logs: Mapping[str, str], procs_per_node: int | None) -> Failure:
-    """The first process to fail by itself, from logs whose lines begin with the kubelet's timestamps."""
+    """Under Torchrun, the first process to fail by itself. The logs' lines begin with the kubelet's timestamps."""
     reports = [report for worker in workers if (report := _last_report(worker, logs.get(worker.name, "")))]
     if not reports:
         return Failure(message="A training process failed, and torchrun restarted them all. See the pods' logs.")

@@ -1,4 +1,4 @@
-"""What a failure leads to: the user's rules on exit codes, and shunning a machine that keeps causing them."""
+"""What a failure leads to: the user's rules on exit codes, and keeping off a machine that causes one after another."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,7 @@ _IGNORED_PAUSE = 1  # a script that always ends this way would otherwise spin
 
 
 def action_for(rules: Sequence[FailureRule], exit_code: int | None) -> str:
+    """The action of the first rule that matches the exit code, or else Count."""
     for rule in rules if exit_code else ():
         if (exit_code in rule.on_exit_codes.values) == (rule.on_exit_codes.operator == "In"):
             return rule.action
@@ -21,7 +22,7 @@ def action_for(rules: Sequence[FailureRule], exit_code: int | None) -> str:
 
 
 def judge(plan: Plan, failure: Failure, *, ends_round: bool = True, alone: bool = True) -> None:
-    """`alone` is false if other nodes failed by themselves too."""
+    """Fails the job, ignores the failure or counts it. `alone` is false if other nodes failed by themselves too."""
     status, previous = plan.status, plan.status.last_failure
     if causes.is_state_lost(failure):
         status.last_failure = failure.model_copy(update={"time": plan.now})
@@ -36,25 +37,26 @@ def judge(plan: Plan, failure: Failure, *, ends_round: bool = True, alone: bool 
         return
     budget.charge(plan, failure, ends_round=ends_round, fatal=action == "FailJob")
     if not plan.finished and plan.spec.managed and alone and previous and previous.node_name == failure.node_name:
-        _shun(plan, failure.node_name)
+        _mark_faulty(plan, failure.node_name)
 
 
-def forgive_nodes(plan: Plan) -> None:
-    """A machine under suspicion is better than none."""
+def release_faulty_nodes(plan: Plan) -> None:
+    """Lets the job use its faulty machines again when it can't train without them."""
     status = plan.status
     if not status.faulty_nodes or status.open_round:
         return
-    homeless = [w for w, pod in plan.workers_with_pods() if pod.phase is Phase.UNSCHEDULED and pod.problem]
-    if homeless and plan.spec.size_with(plan.spec.wanted_nodes - len(homeless)) == 0:
+    unschedulable = [w for w, pod in plan.workers_with_pods() if pod.phase is Phase.UNSCHEDULED and pod.problem]
+    if unschedulable and plan.spec.size_with(plan.spec.wanted_nodes - len(unschedulable)) == 0:
         plan.warn("NodesForgiven", f"The job can't train without {', '.join(status.faulty_nodes)}, so it may use them.")
         for node in status.faulty_nodes:
             plan.avoid(node)
         status.faulty_nodes = []
-        for worker in homeless:
+        for worker in unschedulable:
             plan.drop(worker)
 
 
-def _shun(plan: Plan, node: str | None) -> None:
+def _mark_faulty(plan: Plan, node: str | None) -> None:
+    """Moves the job off that machine, unless it has no other to compare it with."""
     status = plan.status
     others_were_fine = any(worker.node_name != node for worker in status.ranked_workers)
     if node and others_were_fine and node not in status.faulty_nodes:

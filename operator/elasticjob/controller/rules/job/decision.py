@@ -15,11 +15,13 @@ class CreateRendezvous:
 
 @dataclass(frozen=True)
 class CreateService:
-    pass
+    """Create the Service in front of etcd."""
 
 
 @dataclass(frozen=True)
 class RouteService:
+    """Point that Service at etcd's pod."""
+
     address: str  # of etcd's pod
 
 
@@ -30,12 +32,16 @@ class RemoveRendezvous:
 
 @dataclass(frozen=True)
 class CreateWorkers:
+    """Create the pods of these workers."""
+
     names: tuple[str, ...]
     etcd_address: str
 
 
 @dataclass(frozen=True)
 class DeletePod:
+    """Delete a pod that the job no longer needs."""
+
     pod: Pod
     at_once: bool = False  # it has nothing to save, or can't save it
 
@@ -49,7 +55,7 @@ class HaltPod:
 
 @dataclass(frozen=True)
 class DeleteJob:
-    pass
+    """Delete the job itself, because its ttlSecondsAfterFinished has passed."""
 
 
 Action = (
@@ -68,6 +74,8 @@ Action = (
 
 @dataclass(frozen=True)
 class Event:
+    """A Kubernetes Event to post on the job."""
+
     reason: str
     message: str
     warning: bool = False
@@ -75,7 +83,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Decision:
-    """The status is written first. Events and actions follow only if that write wins."""
+    """The result of one pass. The status is written first; events and actions follow only if that write wins."""
 
     status: Status
     actions: tuple[Action, ...] = ()

@@ -9,6 +9,7 @@ from elasticjob.controller.rules.job.rounds import Verdict
 
 
 def start(plan: Plan) -> None:
+    """Records the job's start, or that it has been resumed."""
     if plan.status.start_time is None:
         plan.status.start_time = plan.now.replace(microsecond=0)
     if plan.spec.managed and plan.status.agent_image is None:
@@ -20,6 +21,7 @@ def start(plan: Plan) -> None:
 
 
 def suspend(plan: Plan) -> None:
+    """Ends the round, and takes every worker and etcd off the status, so that their pods are deleted."""
     rounds.end(plan, Verdict.SUSPENDED)
     if waited := goodput.gap(plan.status, plan.now):  # no round will follow that could record it
         spent = plan.status.earlier_rounds = plan.status.earlier_rounds or TimeSpent()
@@ -38,12 +40,14 @@ def succeed(plan: Plan) -> None:
 
 
 def refuse_other_launchers(plan: Plan) -> None:
+    """Fails a job whose command runs accelerate's or DeepSpeed's launcher, before it has any pod."""
     if not plan.status.workers and (launcher := command.other_launcher(plan.spec)):
         advice = "Use `torchrun train.py ARGS` as the command; the script needs no change."
         fail(plan, "UnsupportedLauncher", f"{launcher} would start a separate training in each pod. {advice}")
 
 
 def enforce_deadline(plan: Plan) -> None:
+    """Fails the job after activeDeadlineSeconds, counted from its start or its last resumption."""
     limit = plan.spec.active_deadline_seconds
     active = plan.status.condition("Suspended")
     if limit and active and plan.elapsed_since(active.last_transition_time, limit):
@@ -57,6 +61,7 @@ def fail(plan: Plan, reason: str, message: str) -> None:
 
 
 def expire(plan: Plan) -> None:
+    """Deletes a finished job after ttlSecondsAfterFinished."""
     ttl, ended = plan.spec.ttl_seconds_after_finished, plan.status.completion_time
     if ttl is not None and ended and plan.elapsed_since(ended, ttl):
         plan.actions.append(DeleteJob())

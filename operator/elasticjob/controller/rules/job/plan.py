@@ -13,6 +13,8 @@ _MAX_MESSAGE = 1000
 
 
 class Plan:
+    """What the rules read and amend: a snapshot, a copy of its status, and the actions and events so far."""
+
     def __init__(self, snapshot: Snapshot, now: datetime) -> None:
         self.snapshot = snapshot
         self.now = now
@@ -49,9 +51,11 @@ class Plan:
         return [(worker, pod) for worker in self.status.workers if (pod := self.pod(worker))]
 
     def drop(self, worker: Worker) -> None:
+        """Takes a worker off the roster. Its pod is deleted later in the same decision."""
         self.status.workers = [other for other in self.status.workers if other is not worker]
 
     def avoid(self, node: str | None) -> None:
+        """Has new pods prefer other machines to this one."""
         if node and node not in self.status.avoided_nodes:
             self.status.avoided_nodes = [*self.status.avoided_nodes, node][-MAX_AVOIDED_NODES:]
 
@@ -62,15 +66,19 @@ class Plan:
         return age >= limit
 
     def elapsed_since(self, start: datetime, limit: float = 0) -> bool:
+        """Like `elapsed`, for the time since `start`."""
         return self.elapsed((self.now - start).total_seconds(), limit)
 
     def after(self, seconds: float) -> datetime:
+        """The time that many seconds from now."""
         return self.now + timedelta(seconds=seconds)
 
     def note(self, reason: str, message: str) -> None:
+        """Adds a Normal Event."""
         self.events.append(Event(reason, _clip(message)))
 
     def warn(self, reason: str, message: str) -> None:
+        """Adds a Warning Event."""
         self.events.append(Event(reason, _clip(message), warning=True))
 
     def set_condition(self, kind: str, holds: bool, reason: str, message: str) -> bool:

@@ -11,6 +11,8 @@ HISTORY_LENGTH = 20
 
 
 class Verdict(StrEnum):
+    """Why a round ended."""
+
     NODE_JOINED = "NodeJoined"
     SCALED_DOWN = "ScaledDown"
     RESIZED = "Resized"
@@ -57,7 +59,7 @@ def reopen(plan: Plan) -> None:
 
 
 def end_by_loss(plan: Plan, verdict: Verdict) -> None:
-    """A member is gone, which excuses whatever its peers then die of."""
+    """Ends the round because a member is gone, which excuses whatever its peers then die of."""
     end(plan, verdict)
     for worker in plan.status.ranked_workers:
         worker.excused = True
@@ -70,8 +72,10 @@ def is_whole(plan: Plan) -> bool:
 
 
 def all_finished(plan: Plan) -> bool:
+    """Whether every member of the latest round has trained to the end."""
     return is_whole(plan) and all(worker.state is WorkerState.FINISHED for worker in plan.status.ranked_workers)
 
 
 def count(number: int, noun: str) -> str:
+    """The number with its noun, as in "1 node" and "2 nodes"."""
     return f"{number} {noun}{'' if number == 1 else 's'}"

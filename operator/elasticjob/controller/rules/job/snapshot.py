@@ -20,6 +20,8 @@ class Phase(Enum):
 
 @dataclass(frozen=True)
 class Problem:
+    """Why something has not started, as a condition's reason and message."""
+
     reason: str
     message: str
     needs_a_person: bool = True  # false if waiting may cure it
@@ -27,6 +29,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Exit:
+    """How a container ended."""
+
     code: int
     reason: str = ""
     message: str = ""
@@ -34,6 +38,8 @@ class Exit:
 
 @dataclass(frozen=True)
 class Pod:
+    """The facts about one of the job's pods that the rules use."""
+
     name: str
     uid: str = ""
     role: str = WORKER
@@ -53,6 +59,8 @@ class Pod:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The job, its children and its etcd at one moment."""
+
     job: ElasticJob
     pods: Mapping[str, Pod] = field(default_factory=dict)
     service_address: str | None = None  # of etcd's Service, if that exists

@@ -1,4 +1,7 @@
-"""The `round` record that a Managed job's status calls for. Status leads, so etcd may lose it at any time."""
+"""Works out the `round` record that a Managed job's status calls for.
+
+The record follows from the status alone, so etcd may lose it at any time.
+"""
 
 from elasticjob.controller.rendezvous.view import View
 from elasticjob.controller.rules.job import rounds
@@ -20,6 +23,7 @@ _PLANNED = {
 
 
 def give(plan: Plan) -> None:
+    """Orders the agents to start or stop the latest round, unless etcd has that order already."""
     view, number = plan.view, plan.status.round
     if view is None or number == 0:
         return
@@ -34,6 +38,7 @@ def give(plan: Plan) -> None:
 
 
 def _stop(plan: Plan, view: View) -> Stop | None:
+    """How the latest round is to be stopped, if it is."""
     if rounds.all_finished(plan):
         return "exit"
     verdict = plan.status.history[-1].verdict
@@ -43,7 +48,7 @@ def _stop(plan: Plan, view: View) -> Stop | None:
 
 
 def _has_lost_a_member(plan: Plan, view: View) -> bool:
-    """Then a collective checkpoint would only hang until the grace period ran out."""
+    """Whether a member died in this round. A collective checkpoint would then hang for the whole grace period."""
     orders, pods = view.orders, plan.snapshot.pods
     dead = {pod: r for pod, r in orders.registrations.items() if pod in pods and pods[pod].phase is Phase.ENDED}
     dead |= {pod: r for pod, r in orders.expired.items() if view.silence(pod) >= plan.spec.heartbeat_timeout_seconds}
@@ -51,7 +56,7 @@ def _has_lost_a_member(plan: Plan, view: View) -> bool:
 
 
 def _start(plan: Plan, view: View) -> Round | None:
-    """None if a member has yet to register in this etcd, or if all have the round already."""
+    """The order to start the round. None if a member has yet to register in this etcd, or if all have it already."""
     status, registrations = plan.status, view.orders.registrations
     members = {w.name: registrations[w.name] for w in status.ranked_workers if w.name in registrations}
     if len(members) < status.history[-1].nodes or all(report.round >= status.round for report in members.values()):

@@ -11,12 +11,13 @@ from elasticjob.controller.rules.pods import departures, roster
 from elasticjob.protocol.records import Outcome
 
 PROGRESS_SECONDS = 10
-_CULPRIT_PATIENCE = 5  # peers often die of a broken connection before the process that broke it has exited
-_EXIT_PATIENCE = 10
+_CULPRIT_TIMEOUT = 5  # peers often die of a broken connection before the process that broke it has exited
+_EXIT_TIMEOUT = 10
 _RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED)
 
 
-def follow(plan: Plan) -> None:
+def follow_agents(plan: Plan) -> None:
+    """Marks the workers that have finished, and drops those whose agents say that they are leaving."""
     if plan.view is None:
         return
     orders, status = plan.view.orders, plan.status
@@ -35,7 +36,7 @@ def follow(plan: Plan) -> None:
 
 
 def succeed_when_all_exit(plan: Plan) -> None:
-    """The training is done, and the agents are told to exit. A shell around one may have more to do."""
+    """Ends the job once all have trained to the end and exited. A shell around an agent may have more to do."""
     if not rounds.all_finished(plan):
         return
     nothing_follows = command.ends_with_torchrun(plan.spec)
@@ -50,7 +51,7 @@ def succeed_when_all_exit(plan: Plan) -> None:
                 plan.status.workers = []
                 return
         elif pod.exit is None:
-            waiting |= not (nothing_follows and plan.elapsed(told_for, _EXIT_PATIENCE))
+            waiting |= not (nothing_follows and plan.elapsed(told_for, _EXIT_TIMEOUT))
         elif pod.exit.code and not nothing_follows:
             policy.judge(plan, causes.of_container(worker, pod.exit))
             if not plan.finished:
@@ -62,7 +63,10 @@ def succeed_when_all_exit(plan: Plan) -> None:
 
 
 def judge_round(plan: Plan) -> None:
-    """Losses have had their say already: a member that was lost has ended the round, and excused the rest."""
+    """Stops a round that some member has left, and gives it its verdict when all have reported.
+
+    Losses are dealt with before this: a member that was lost has ended the round, and excused the rest.
+    """
     status = plan.status
     if plan.view is None or rounds.all_finished(plan):
         return
@@ -82,7 +86,7 @@ def judge_round(plan: Plan) -> None:
     culprits = [name for name in failed if not _is_collateral(outcomes[name])]
     if done != at_work.keys():
         plan.interruption = "The round is ending, and some nodes have yet to report."
-        if culprits or not failed or plan.elapsed(orders.reported_for, _CULPRIT_PATIENCE):
+        if culprits or not failed or plan.elapsed(orders.reported_for, _CULPRIT_TIMEOUT):
             plan.stop = "abort"
     elif any(outcome.result == "hung" for outcome in outcomes.values()):
         limit = plan.spec.failure_policy.progress_timeout_seconds
@@ -96,7 +100,7 @@ def judge_round(plan: Plan) -> None:
 
 
 def _judge_failure_in_resize(plan: Plan, orders: Orders) -> None:
-    """A step goes on while a resize waits for it, and may fail by itself. That outranks the resize."""
+    """Counts a failure of the step that a resize was waiting for. It replaces the resize as the verdict."""
     status = plan.status
     if not status.history or status.history[-1].verdict not in _RESIZES:
         return
@@ -111,6 +115,7 @@ def _judge_failure_in_resize(plan: Plan, orders: Orders) -> None:
 
 
 def record_progress(plan: Plan, at_once: bool = False) -> None:
+    """Copies the reported step to the status, at a bounded rate, and the library's figures to the history."""
     reported, recorded = plan.view and plan.view.orders.progress, plan.status.progress
     if not reported:
         return
@@ -131,7 +136,7 @@ def record_progress(plan: Plan, at_once: bool = False) -> None:
 
 
 def _pace(plan: Plan, recorded: Progress, step: int) -> float | None:
-    """Measured only within a round, and smoothed, because a report may be a second old."""
+    """Steps a second. It is measured only within a round, and smoothed, because a report may be a second old."""
     current, seconds = plan.status.open_round, (plan.now - recorded.time).total_seconds()
     if current is None or recorded.time < current.start_time or seconds < PROGRESS_SECONDS or step <= recorded.step:
         return recorded.steps_per_second
@@ -144,7 +149,7 @@ def _is_collateral(outcome: Outcome) -> bool:
 
 
 def _of_latest_round(plan: Plan, orders: Orders) -> dict[str, Outcome]:
-    """Those of its members, in the order of their arrival."""
+    """The outcomes of the latest round's members, in the order of their arrival."""
     ranked = {worker.name for worker in plan.status.ranked_workers}
     return {pod: o for pod, o in orders.outcomes.items() if pod in ranked and o.round == plan.status.round}
 
@@ -155,6 +160,7 @@ def _is_done(orders: Orders, pod: str, number: int) -> bool:
 
 
 def _look_for_hang(plan: Plan, orders: Orders) -> None:
+    """Has the workers' stacks dumped if no step was taken for progressTimeoutSeconds."""
     limit = plan.spec.failure_policy.progress_timeout_seconds
     if limit and not roster.is_ending(plan) and plan.elapsed(orders.still_for, limit):
         plan.stop = "dump"

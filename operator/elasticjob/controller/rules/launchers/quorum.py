@@ -13,6 +13,7 @@ BATCH_SECONDS = 10  # the longest that a warm newcomer waits for others that are
 
 
 def end_round_to_resize(plan: Plan) -> None:
+    """Ends the open round if the job can grow, or if its spec no longer allows this size."""
     view, current = plan.view, plan.status.open_round
     if view is None or current is None or plan.interruption or plan.stop or roster.is_ending(plan):
         return
@@ -28,6 +29,7 @@ def end_round_to_resize(plan: Plan) -> None:
 
 
 def form_round(plan: Plan) -> None:
+    """Begins a round once the last has wound down and enough workers are ready. Survivors keep their order."""
     view, status = plan.view, plan.status
     if view is None or status.open_round or rounds.all_finished(plan) or not _all_are_idle(plan, view):
         return
@@ -38,14 +40,16 @@ def form_round(plan: Plan) -> None:
     newcomers = [worker for worker in status.workers if worker.joined and worker.rank is None]
     size = plan.spec.size_with(len(survivors) + len(newcomers))
     # Survivors are losing time, so they wait for nobody.
-    if size and (survivors or (_batch_is_complete(plan, view, newcomers) and not roster.old_group_lingers(plan))):
+    if size and (
+        survivors or (_batch_is_complete(plan, view, newcomers) and not roster.former_workers_still_run(plan))
+    ):
         members = [worker.name for worker in (*survivors, *newcomers)][:size]
         highest = max(view.orders.registrations[name].round for name in members)
         rounds.begin(plan, members, at_least=highest + 1)
 
 
 def _all_are_idle(plan: Plan, view: View) -> bool:
-    """No process of the last round is left, and each store on offer is one that nobody has used."""
+    """Whether no process of the last round is left, and each store on offer is one that nobody has used."""
     registrations, number = view.orders.registrations, plan.status.round
     for worker in plan.status.workers:
         report, pod = registrations.get(worker.name), plan.pod(worker)
@@ -60,6 +64,8 @@ def _all_are_idle(plan: Plan, view: View) -> bool:
 
 
 def _batch_is_complete(plan: Plan, view: View, arrived: list[Worker]) -> bool:
+    """Whether to stop waiting for more newcomers. One round for all of them costs less than one for each."""
+
     def is_on_its_way(worker: Worker) -> bool:
         pod = plan.pod(worker)
         return not worker.joined and not (pod.problem if pod else plan.snapshot.refusal)
@@ -67,4 +73,4 @@ def _batch_is_complete(plan: Plan, view: View, arrived: list[Worker]) -> bool:
     if not any(map(is_on_its_way, plan.status.workers)):
         return True
     names = {worker.name for worker in arrived}
-    return plan.elapsed(max(member.standing_for for member in view.members if member.pod in names), BATCH_SECONDS)
+    return plan.elapsed(max(member.in_state_for for member in view.members if member.pod in names), BATCH_SECONDS)

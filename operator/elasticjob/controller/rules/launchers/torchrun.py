@@ -7,7 +7,7 @@ torchrun would hang or wait.
 from elasticjob.api import command
 from elasticjob.api.status import WorkerState
 from elasticjob.controller.rendezvous.torchrun.state import Edit
-from elasticjob.controller.rendezvous.view import Member, Standing, View
+from elasticjob.controller.rendezvous.view import Member, MemberState, View
 from elasticjob.controller.rules.failures import budget, causes
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
@@ -15,23 +15,25 @@ from elasticjob.controller.rules.job.rounds import Verdict
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.pods import store
 
-_RESTART_PATIENCE = 45  # an agent gives its workers a fixed 30 s to stop
-_NEWCOMER_PATIENCE = 15  # one round that includes a starting pod costs less than two
-_CLOSE_PATIENCE = 10
+_RESTART_TIMEOUT = 45  # an agent gives its workers a fixed 30 s to stop
+_NEWCOMER_TIMEOUT = 15  # one round that includes a starting pod costs less than two
+_CLOSE_TIMEOUT = 10
 _MAX_LOGS = 64
 
 
 def refuse_conflicting_flags(plan: Plan) -> None:
+    """Fails a job whose own torchrun flags would override the rendezvous, before it has any pod."""
     if not plan.status.workers and (conflict := command.conflict(plan.spec)):
         lifecycle.fail(plan, "ConflictingFlags", conflict)
 
 
 def follow_rounds(plan: Plan) -> None:
+    """Records each round that torchrun has formed, and infers the verdict on the one before."""
     view, record, status = plan.view, plan.status.rendezvous, plan.status
     if view is None or record is None:
         return
     ranked = {worker.name for worker in status.ranked_workers}
-    if any(member.pod not in ranked and member.standing is not Standing.SPARE for member in view.members):
+    if any(member.pod not in ranked and member.state is not MemberState.SPARE for member in view.members):
         _end_for_newcomer(plan, view)
     pods = _pods_of_new_round(plan, view)
     if pods is None:
@@ -52,6 +54,7 @@ def follow_rounds(plan: Plan) -> None:
 
 
 def succeed_when_all_exit(plan: Plan) -> None:
+    """Ends the job when every member's container has exited with 0."""
     for worker, pod in plan.workers_with_pods():
         # An exit that someone asked for is no success, whatever its code.
         if worker.rank is not None and pod.exit and pod.exit.code == 0 and not pod.disruption:
@@ -61,6 +64,7 @@ def succeed_when_all_exit(plan: Plan) -> None:
 
 
 def restart_when_stuck(plan: Plan) -> None:
+    """Starts again with new pods where stock torchrun would wait for ever."""
     view = plan.view
     if view is None:
         return
@@ -68,18 +72,21 @@ def restart_when_stuck(plan: Plan) -> None:
     if view.closed_for is not None:
         if not rounds.is_whole(plan):
             store.replace(plan, "the rendezvous was closed before every node had finished")
-        elif view.closed_for >= _CLOSE_PATIENCE and all(_beats_since(view, pod, _CLOSE_PATIENCE / 2) for pod in ranked):
+        elif view.closed_for >= _CLOSE_TIMEOUT and all(
+            _heard_since_close(view, pod, _CLOSE_TIMEOUT / 2) for pod in ranked
+        ):
             # An agent that closes it by finishing stops its heartbeat.
             store.replace(plan, "the rendezvous was closed while every node was still running")
-    elif stuck := [member for member in _waiting(view) if member.standing_for >= _RESTART_PATIENCE]:
+    elif stuck := [member for member in _waiting(view) if member.in_state_for >= _RESTART_TIMEOUT]:
         # Agents look for a new round neither while they set one up nor after their workers have finished.
         if plan.status.open_round and any(member.pod in ranked for member in stuck):
             _charge_round(plan)
         if plan.view and not plan.finished:
-            store.replace(plan, f"some nodes did not join the next round within {_RESTART_PATIENCE} s")
+            store.replace(plan, f"some nodes did not join the next round within {_RESTART_TIMEOUT} s")
 
 
-def steer(plan: Plan) -> None:
+def edit_rendezvous(plan: Plan) -> None:
+    """Removes dropped workers from torchrun's state, and makes it form the next round without waiting."""
     view, record = plan.view, plan.status.rendezvous
     if view is None or record is None or view.closed_for is not None:
         return
@@ -87,7 +94,7 @@ def steer(plan: Plan) -> None:
     if dismiss and view.formed:
         rounds.end(plan, Verdict.POD_LOST)  # or the round that this brings about would pass for a failure
     reopen = view.formed and view.round == record.round and not rounds.is_whole(plan)
-    end_last_call = not view.formed and _all_have_gathered(plan, view)
+    end_last_call = not view.formed and _all_have_joined(plan, view)
     if dismiss or reopen or end_last_call:
         plan.actions.append(Edit(view.round, plan.spec.min_nodes, dismiss, reopen, end_last_call))
 
@@ -115,6 +122,7 @@ def _pods_of_new_round(plan: Plan, view: View) -> list[str] | None:
 
 
 def _charge_round(plan: Plan, times: int = 1) -> None:
+    """Counts the failure that ended the round. Only the pods' logs say why, so the decision asks for them."""
     members = plan.status.ranked_workers
     if plan.snapshot.logs is None:
         plan.logs_wanted = tuple(worker.name for worker in members[:_MAX_LOGS])
@@ -125,14 +133,15 @@ def _charge_round(plan: Plan, times: int = 1) -> None:
 
 
 def _waiting(view: View) -> list[Member]:
-    return [member for member in view.members if member.standing is Standing.WAITING]
+    return [member for member in view.members if member.state is MemberState.WAITING]
 
 
-def _beats_since(view: View, pod: str, seconds_after_close: float) -> bool:
+def _heard_since_close(view: View, pod: str, seconds_after_close: float) -> bool:
     return view.silence(pod) <= (view.closed_for or 0) - seconds_after_close
 
 
 def _unwanted(plan: Plan, view: View) -> list[Member]:
+    """The members that are to be removed from the state, because they are not the job's workers."""
     roster = {worker.name for worker in plan.status.workers}
 
     def is_unwanted(member: Member) -> bool:
@@ -150,15 +159,15 @@ def _unwanted(plan: Plan, view: View) -> list[Member]:
     return [member for member in view.members if is_unwanted(member)]
 
 
-def _all_have_gathered(plan: Plan, view: View) -> bool:
-    """The operator knows who is coming, so the round need not sit out torchrun's last call."""
-    gathered = {member.pod for member in view.members if member.standing is Standing.IN_ROUND}
+def _all_have_joined(plan: Plan, view: View) -> bool:
+    """Whether every expected pod is in the forming round, which then need not sit out torchrun's last call."""
+    gathered = {member.pod for member in view.members if member.state is MemberState.IN_ROUND}
     for worker in plan.status.workers:
         pod = plan.pod(worker)
         if worker.name in gathered:
             continue
         if worker.state is WorkerState.JOINED or (pod is None and plan.snapshot.refusal is None):
             return False
-        if pod and pod.problem is None and pod.age < _NEWCOMER_PATIENCE:
+        if pod and pod.problem is None and pod.age < _NEWCOMER_TIMEOUT:
             return False
     return len(gathered) >= plan.spec.min_nodes

@@ -17,11 +17,12 @@ from elasticjob.controller.rules.job.snapshot import Phase, Pod
 from elasticjob.protocol.records import Round
 
 _CREATE_BATCH = 32  # then the job is looked at again, so a large start never delays an eviction
-_SIDECAR_PATIENCE = 3  # a pod without sidecars reports its end a moment after its container does
+_SIDECAR_TIMEOUT = 3  # a pod without sidecars reports its end a moment after its container does
 
 
 def converge(plan: Plan) -> None:
-    # A dismissed member is stopped before the edit, lest it rejoin, and a new pod starts only after
+    """Adds the creations and deletions that the status calls for, and puts all actions in a safe order."""
+    # A dismissed member is stopped before the edit, so that it can't rejoin, and a new pod starts only after
     # the edit, because it may be given the old one's address.
     # An order comes before all else: a deleted pod's agent is waiting for it.
     orders = [action for action in plan.actions if isinstance(action, Round)]
@@ -60,7 +61,7 @@ def _removals(plan: Plan) -> list[Action]:
 def _needs_halting(plan: Plan, pod: Pod) -> bool:
     if not pod.active or pod.halted:
         return False
-    return pod.phase is not Phase.ENDED or plan.elapsed(pod.phase_age, _SIDECAR_PATIENCE)
+    return pod.phase is not Phase.ENDED or plan.elapsed(pod.phase_age, _SIDECAR_TIMEOUT)
 
 
 def _creations(plan: Plan) -> list[Action]:

@@ -9,13 +9,13 @@ from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod
 from elasticjob.controller.rules.pods import eviction
 
 # Kubernetes goes on binding pods to a dead node for nearly a minute, and leaves them there for five.
-KUBELET_PATIENCE = 30
+KUBELET_TIMEOUT = 30
 _FAILED_START_PAUSE = 10  # before replacing a pod that ended unjoined through no fault of the job's
 _VIEW_LAG = 2  # a quick script can end before its joining has been read
 
 
 def drop_lost(plan: Plan) -> None:
-    """Losses that are never charged. They come first, because they excuse the crashes that they cause."""
+    """Drops workers that were deleted, disrupted or silent for too long. That is never counted as a failure."""
     for worker in _unfinished(plan):
         pod = plan.pod(worker)
         if pod is None:
@@ -25,7 +25,7 @@ def drop_lost(plan: Plan) -> None:
             if not worker.joined and not pod.deleting:
                 _pause(plan)  # a kubelet that rejects one pod will reject the next
             lose(plan, worker, pod.disruption)
-        elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_PATIENCE):
+        elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
             plan.avoid(pod.node)
             lose(plan, worker, f"{pod.node} did not start it")
 
@@ -37,7 +37,7 @@ def drop_lost(plan: Plan) -> None:
 
 
 def drop_exited(plan: Plan) -> None:
-    """Containers that ended by themselves without finishing a round."""
+    """Drops workers whose containers ended without finishing a round, and counts it unless a loss excuses them."""
     exited = [(w, pod, pod.exit) for w in _unfinished(plan) if (pod := plan.pod(w)) and pod.exit]
     for worker, _, exit_ in exited:
         if refusal := causes.refusal(exit_.message):
@@ -62,6 +62,7 @@ def drop_exited(plan: Plan) -> None:
 
 
 def drop_never_joined(plan: Plan) -> None:
+    """Drops workers whose containers have run for joinTimeoutSeconds without joining."""
     if plan.view is None:
         return
     limit = plan.spec.failure_policy.join_timeout_seconds
@@ -87,7 +88,7 @@ def _silences(plan: Plan) -> dict[str, float]:
 
 
 def _peers_have_reported(plan: Plan, crashed: Pod) -> bool:
-    """A peer not heard since the crash may be what caused it. Its eviction would excuse this pod."""
+    """Whether all peers have been heard since the crash. A silent one may be its cause, which would excuse it."""
     return plan.elapsed(crashed.phase_age, max(_silences(plan).values(), default=0))
 
 
@@ -100,6 +101,7 @@ def _evict(plan: Plan, worker: Worker, silence: float) -> None:
 
 
 def lose(plan: Plan, worker: Worker, why: str) -> None:
+    """Drops a worker that was lost through no fault of the job's."""
     plan.warn("PodLost", f"Replacing pod {worker.name}: {why}.")
     _leave(plan, worker, Verdict.POD_LOST)
 
@@ -130,4 +132,5 @@ def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
 
 
 def _pause(plan: Plan) -> None:
+    """Delays the next new pod, so that pods which fail at once make no hot loop."""
     plan.status.retry_time = max(plan.after(_FAILED_START_PAUSE), plan.status.retry_time or plan.now)

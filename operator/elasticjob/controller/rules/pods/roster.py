@@ -29,6 +29,7 @@ def follow_pods(plan: Plan) -> None:
 
 
 def shrink(plan: Plan) -> None:
+    """Drops the workers that are beyond the wanted number."""
     excess = len(plan.status.workers) - plan.spec.wanted_nodes
     if excess > 0 and not is_ending(plan):
         remove(plan, plan.status.workers, excess)
@@ -36,7 +37,7 @@ def shrink(plan: Plan) -> None:
 
 
 def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
-    """Those who don't train go first. Then the surplus, those who have come least far, and the highest ranks."""
+    """Drops that many: first those who don't train, then the surplus, the least advanced and the highest ranks."""
     newest_first = candidates[::-1]
     leaving = sorted(
         newest_first, key=lambda w: (w.rank is not None, not w.surplus, _PROGRESS[w.state], -(w.rank or 0))
@@ -48,6 +49,7 @@ def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
 
 
 def grow(plan: Plan) -> None:
+    """Adds workers up to the wanted number, unless the job is backing off or ending."""
     status = plan.status
     # The agent waits for etcd and for its round. Stock torchrun would fail, or start too soon.
     may_start = plan.spec.managed or (plan.view is not None and not _is_new_run_early(plan))
@@ -60,6 +62,7 @@ def grow(plan: Plan) -> None:
 
 
 def add(plan: Plan, surplus: bool) -> None:
+    """Puts a new worker on the roster, under a name that has never been used."""
     name = plan.snapshot.job.child_name(f"worker-{plan.status.pods_named}")
     plan.status.workers.append(Worker(name=name, surplus=surplus or None))
     plan.status.pods_named += 1
@@ -74,7 +77,7 @@ def missing_from_minimum(plan: Plan) -> int:
 
 
 def is_ending(plan: Plan) -> bool:
-    """After the first clean exit, nothing that can be put off interrupts the rest."""
+    """Whether some process has finished training. From then on, nothing that can be put off interrupts the rest."""
     workers, view = plan.status.workers, plan.view
     if any(worker.state is WorkerState.FINISHED for worker in workers):
         return True
@@ -86,11 +89,11 @@ def is_ending(plan: Plan) -> bool:
 
 def _is_new_run_early(plan: Plan) -> bool:
     has_begun = plan.status.workers or (plan.status.rendezvous and plan.status.rendezvous.round is not None)
-    return not has_begun and old_group_lingers(plan)
+    return not has_begun and former_workers_still_run(plan)
 
 
-def old_group_lingers(plan: Plan) -> bool:
-    """Former workers may still train or write a checkpoint, so a group that has none of them waits."""
+def former_workers_still_run(plan: Plan) -> bool:
+    """Whether a dropped worker may still train or write a checkpoint, so that an all-new group has to wait."""
     current = {worker.name for worker in plan.status.workers}
     return any(
         pod.role == WORKER and pod.phase is Phase.RUNNING and not pod.overdue

@@ -12,7 +12,7 @@ _LONGEST_PAUSE = 120
 
 
 def protect_minimum(plan: Plan) -> None:
-    """A pod's priority can't change, so surplus pods that the minimum now needs are replaced, one at a time."""
+    """Replaces surplus pods that the minimum now needs, one at a time, because a pod's priority can't change."""
     workers = plan.status.workers
     is_full = len(workers) >= plan.spec.wanted_nodes and not roster.is_ending(plan)
     if is_full and roster.missing_from_minimum(plan) > 0 and all(w.joined for w in workers if not w.surplus):
@@ -21,7 +21,8 @@ def protect_minimum(plan: Plan) -> None:
         plan.note("SurplusReplaced", "Replacing a surplus pod with one that other jobs can't preempt.")
 
 
-def give_way(plan: Plan) -> None:
+def enforce_gang_timeout(plan: Plan) -> None:
+    """Frees the job's nodes once it has held only part of its minimum for gangTimeoutSeconds."""
     status, limit = plan.status, plan.spec.scheduling.gang_timeout_seconds
     pods = [pod for _, pod in plan.workers_with_pods()]
     held, needed = sum(pod.phase is not Phase.UNSCHEDULED for pod in pods), plan.spec.fewest_nodes
@@ -43,6 +44,6 @@ def give_way(plan: Plan) -> None:
 
 
 def _pause(plan: Plan, limit: int) -> float:
-    """Different for each job and each try, or jobs that gave way together would collide again."""
+    """How long to wait before trying again. It differs by job and by try, or the same jobs would collide again."""
     share = hashlib.sha256(f"{plan.snapshot.job.metadata.uid}/{plan.status.pods_named}".encode()).digest()[0] / 255
     return _SHORTEST_PAUSE + share * min(max(limit, 2 * _SHORTEST_PAUSE), _LONGEST_PAUSE)

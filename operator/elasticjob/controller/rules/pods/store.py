@@ -8,14 +8,15 @@ from elasticjob.controller.rules.job import rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.rounds import Verdict
 from elasticjob.controller.rules.job.snapshot import Phase
-from elasticjob.controller.rules.pods.departures import KUBELET_PATIENCE
+from elasticjob.controller.rules.pods.departures import KUBELET_TIMEOUT
 
 # Replacing etcd costs Managed workers nothing, and restarts Torchrun's.
-_OUTAGE_PATIENCE = {Launcher.MANAGED: 10, Launcher.TORCHRUN: 20}
+_OUTAGE_TIMEOUT = {Launcher.MANAGED: 10, Launcher.TORCHRUN: 20}
 _FAILED_START_PAUSE = 30  # so that an etcd that can't start is no hot loop, and its log can be read
 
 
-def keep(plan: Plan) -> None:
+def keep_etcd(plan: Plan) -> None:
+    """Names an etcd for a job that has none, and a new one if the old is lost or the spec has changed."""
     record, pod = plan.status.rendezvous, plan.etcd_pod
     if record is None:
         start_afresh(plan)
@@ -30,6 +31,7 @@ def keep(plan: Plan) -> None:
 
 
 def replace(plan: Plan, why: str) -> None:
+    """Gives the job a new etcd. Under Torchrun that takes new workers too."""
     if plan.spec.managed:
         plan.warn("RendezvousReplaced", f"Starting a new etcd: {why}.")
         _new_etcd(plan)
@@ -40,6 +42,7 @@ def replace(plan: Plan, why: str) -> None:
 
 
 def start_afresh(plan: Plan) -> None:
+    """Drops every worker, and names a new etcd."""
     plan.status.workers = []
     _new_etcd(plan)
 
@@ -53,6 +56,7 @@ def _new_etcd(plan: Plan) -> None:
 
 
 def _loss(plan: Plan, record: Rendezvous) -> str | None:
+    """Why the job's etcd counts as lost, if it does."""
     pod = plan.etcd_pod
     if pod is None:
         return "etcd's pod was deleted" if record.created else None
@@ -60,7 +64,7 @@ def _loss(plan: Plan, record: Rendezvous) -> str | None:
         return f"etcd's pod was lost ({pod.disruption})"
     if pod.exit and (record.reached or plan.elapsed(pod.phase_age, _FAILED_START_PAUSE)):
         return f"etcd exited with code {pod.exit.code}"
-    if pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_PATIENCE):
+    if pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
         plan.avoid(pod.node)
         return f"{pod.node} did not start etcd"
     if plan.view and record.round is not None and plan.view.round < record.round:
@@ -69,9 +73,9 @@ def _loss(plan: Plan, record: Rendezvous) -> str | None:
     # Timed by the condition: an operator that is itself cut off can't write that, and so blames nobody.
     ready = plan.status.condition("RendezvousReady")
     if plan.outage and record.reached and ready and ready.status == "False":
-        patience = max(_OUTAGE_PATIENCE[plan.spec.launcher], 2 * plan.spec.heartbeat_timeout_seconds)
-        if plan.elapsed_since(ready.last_transition_time, patience):
+        limit = max(_OUTAGE_TIMEOUT[plan.spec.launcher], 2 * plan.spec.heartbeat_timeout_seconds)
+        if plan.elapsed_since(ready.last_transition_time, limit):
             if plan.outage.reason == UNREACHABLE:
                 plan.avoid(pod.node)
-            return f"etcd was unusable for {patience} s: {plan.outage.message}"
+            return f"etcd was unusable for {limit} s: {plan.outage.message}"
     return None

@@ -10,7 +10,7 @@ from elasticjob.controller.rendezvous.torchrun.ledger import Ledger
 from elasticjob.controller.rendezvous.torchrun.schedule import Schedule
 from tests.support.scene import TorchrunScene, make_node, make_state
 
-PATIENCE = 5
+QUIET_SECONDS = 5
 
 
 def read_for(scene, seconds):
@@ -34,14 +34,14 @@ EVENTS = {
 }
 
 
-@pytest.mark.parametrize(("event", "calm"), EVENTS.values(), ids=EVENTS)
-def test_anything_but_heartbeats_is_news(event, calm):
+@pytest.mark.parametrize(("event", "steady"), EVENTS.values(), ids=EVENTS)
+def test_anything_but_heartbeats_is_news(event, steady):
     scene = TorchrunScene()
     scene.train(0, 1)
     announced_at = scene.clock
     event(scene)
-    read_for(scene, PATIENCE)
-    assert scene.ledger.is_calm(announced_at, PATIENCE) is calm
+    read_for(scene, QUIET_SECONDS)
+    assert scene.ledger.is_steady(announced_at, QUIET_SECONDS) is steady
 
 
 def test_a_member_that_leaves_between_two_passes_is_silent_only_from_its_last_heartbeat():
@@ -73,7 +73,7 @@ def poll(state_at, timeout, start=100.0, stop=160.0):
             ledger.record(state, now)
         else:
             ledger.record_outage()
-        yield now, ledger.view({}) if schedule.announce(now) else None
+        yield now, ledger.view({}) if schedule.should_report(now) else None
         now += schedule.pause(now) + 0.005
 
 
