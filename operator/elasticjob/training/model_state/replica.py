@@ -79,7 +79,8 @@ class Replica:
         for name, value in tree["values"].items():
             own = self.parts.get(name)
             if isinstance(own, Tensor) and isinstance(value, Tensor) and _is_like(own, value):
-                own.detach().copy_(value)  # an optimizer may refer to it
+                with torch.no_grad():  # not by detach(), which gives a sparse tensor's copy that shares nothing
+                    own.copy_(value)  # an optimizer may refer to it
             else:
                 self.parts[name] = value
         self.step = tree["step"]

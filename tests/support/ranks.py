@@ -1,0 +1,35 @@
+"""Runs a function on several ranks, each a process of its own, with no agent and no etcd."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from elasticjob.training.groups.group import Group
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload([__name__, "torch._dynamo", "pytest"])  # or each rank would take seconds to start
+
+
+def on_ranks(size, function, *arguments):
+    """The results of `function(group, *arguments)`, in rank order. The group is formed, as at the start of a round."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with ProcessPoolExecutor(size, _processes, max_tasks_per_child=1) as pool:
+        calls = [pool.submit(_as_rank, rank, size, store.port, function, arguments) for rank in range(size)]
+        if errors := [error for call in calls if (error := call.exception())]:
+            raise BaseExceptionGroup("some ranks failed", errors)
+        return [call.result() for call in calls]
+
+
+def _as_rank(rank, size, port, function, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    group = Group({"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": rank, "WORLD_SIZE": size})
+    group.form(timedelta(seconds=60), gpu=None)
+    result = function(group, *arguments)
+    if not group.aborted.is_set():
+        dist.barrier()  # a rank that exits would break off its peers' last collective
+    return result

@@ -1,0 +1,63 @@
+"""Ranks that hear of a planned change at different steps all stop at one commit."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from elasticjob.training.groups import drain
+from elasticjob.training.model_state.replica import Replica
+from tests.support.ranks import on_ranks
+
+
+def train_until_drained(group, hears_after):
+    """As the library does. A rank that hears late is in the next step's collective by then, which can't finish."""
+    replica, own = Replica(), hears_after[group.rank]
+    drain._STRAGGLER_TIMEOUT = 600  # they must agree, and not merely give up
+    while True:
+        if replica.step == min(hears_after) and own > replica.step:
+            next_step = dist.all_reduce(torch.ones(1), async_op=True)
+            drain.Drain(group, replica)
+            with pytest.raises(RuntimeError):
+                next_step.wait()
+            group.aborted.wait()
+            return replica.step
+        agreement = drain.Drain(group, replica) if replica.step + 1 == own == min(hears_after) else None
+        dist.all_reduce(torch.ones(1))
+        replica.step += 1
+        if agreement:
+            agreement.stop_here()
+            return replica.step
+
+
+@pytest.mark.parametrize("hears_after", [[3], [3, 3], [3, 4], [4, 4, 3]])
+def test_all_stop_at_the_step_of_the_first_to_hear(hears_after):
+    assert on_ranks(len(hears_after), train_until_drained, hears_after) == [3] * len(hears_after)
+
+
+def wait_for_a_slow_rank(group):
+    """Rank 1 has its gradients, but commits only once it has seen rank 0 stop."""
+    replica, store = Replica(), group.store("drain")
+    drain._STRAGGLER_TIMEOUT = 600
+    agreement = drain.Drain(group, replica)
+    if group.rank == 1:
+        store.wait(["step"])
+        assert not store.check(["all"])
+        assert not group.aborted.is_set()
+    replica.step += 1
+    agreement.stop_here()
+    return replica.step, group.aborted.is_set()
+
+
+def test_the_group_stays_whole_until_the_last_rank_has_committed():
+    assert on_ranks(2, wait_for_a_slow_rank) == [(1, True)] * 2
+
+
+def stop_without_rank_1(group):
+    drain._STRAGGLER_TIMEOUT = 0.1
+    if group.rank == 0:
+        drain.Drain(group, Replica()).stop_here()
+    return group.aborted.is_set()
+
+
+def test_a_rank_that_never_hears_of_it_holds_the_others_only_for_a_while():
+    assert on_ranks(2, stop_without_rank_1) == [False, False]
