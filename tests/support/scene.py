@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from elasticjob.api.job import RENDEZVOUS, ElasticJob
+from elasticjob.cli import advice
 from elasticjob.controller.reconcile import observe
 from elasticjob.controller.rendezvous.torchrun import state as v2
 from elasticjob.controller.rendezvous.torchrun.ledger import Ledger
@@ -14,6 +15,7 @@ from tests.support.api import manifest
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 TICK = 0.5
+NO_TROUBLE = ("Active", "Ready", "Training", "AtWantedSize", "Completed", "Succeeded", "Failed")
 
 
 def make_job(**spec):
@@ -136,11 +138,19 @@ class Scene:
         if result.logs_wanted:
             result = decide(replace(snapshot, logs={self.name(w): log for w, log in self.logs.items()}), self.now)
         self.job = self.job.model_copy(update={"status": result.status})
+        self._check_advice()
         self.events += result.events
         self.actions += result.actions
         for action in result.actions:
             self.carry_out(action)
         return result
+
+    def _check_advice(self):
+        """In every test of the rules: whatever reason they give for trouble, the plugin knows what to do about it."""
+        kubernetes_own = {pod.problem.reason for pod in self.pods.values() if pod.problem}
+        for condition in self.status.conditions:
+            if condition.reason not in {*kubernetes_own, *NO_TROUBLE}:
+                assert advice.for_reason(condition.reason) != advice.ANY_OTHER, condition
 
     def carry_out(self, action):
         match action:

@@ -1,7 +1,6 @@
 """What `status` and `logs` make of a job."""
 
 import io
-import re
 from datetime import timedelta
 
 import pytest
@@ -11,9 +10,10 @@ from elasticjob.api.status import Failure, Progress
 from elasticjob.cli import advice, report
 from elasticjob.cli.logs import Line, RankHistory
 from elasticjob.cli.printing import plain
+from elasticjob.controller.rendezvous.view import UNREACHABLE, UNREADABLE, Outage
 from elasticjob.controller.rules.job.snapshot import Problem
-from tests.support.api import ROOT
 from tests.support.managed_scene import ManagedScene
+from tests.support.scene import TorchrunScene, make_job
 
 HOSTILE = "[bold]:smile:[/oops] \x1b]0;title\x07\x1b[2J\x9b1m\u202e\x1b[31mred"
 
@@ -69,11 +69,77 @@ def test_durations(seconds, text):
     assert report.duration(seconds) == text
 
 
-def test_every_reason_that_the_rules_give_has_advice():
-    source = "".join(path.read_text() for path in (ROOT / "operator/elasticjob").rglob("*.py"))
-    reasons = set(re.findall(r'(?:Problem\(|fail\(plan, |refuse\()"(\w+)"', source)) - {"Training"}
-    assert len(reasons) > 15
-    assert reasons <= {reason for group in advice.ADVICE for reason in group}
+def fail_once(scene, exit_code=1, traceback="ValueError"):
+    scene.report(0, "failed", exit_code, traceback)
+    return scene.wait(1)
+
+
+def with_problem(reason, needs_a_person=True):
+    return lambda scene: scene.change(0, problem=Problem(reason, "as Kubernetes says", needs_a_person))
+
+
+def refused_by_the_agent(reason):
+    return lambda scene: scene.exit(0, 78, f"elasticjob: {reason}: as the agent says")
+
+
+def without_room_for_the_minimum(scene):
+    scene.start(0)
+    scene.change(1, problem=Problem("Unschedulable", "no room", needs_a_person=False))
+    scene.wait(2)
+
+
+def losing_a_member(scene):
+    scene.train(0, 1, 2).busy.add(1)
+    scene.delete(1)
+
+
+FAIL_JOB = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [42]}}
+NO_ROOM = Problem("Unschedulable", "no room", needs_a_person=False)
+# By reason: the job's spec, and what happens to it once its pods exist.
+STORIES = {
+    "Provisioning": ({}, lambda scene: scene.vanish(scene.etcd)),
+    "NodesJoining": ({}, lambda scene: scene.train(0, 1)),
+    "FormingRound": ({}, losing_a_member),
+    "Restarting": ({}, lambda scene: scene.train(0, 1, 2).report(0, "failed", 1)),
+    "BelowMinNodes": ({}, lambda scene: None),
+    "Unschedulable": ({}, lambda scene: scene.train(0, 1).change(2, problem=NO_ROOM)),
+    "SchedulingGated": ({}, with_problem("SchedulingGated", needs_a_person=False)),
+    "GangTimeout": ({"scheduling": {"gangTimeoutSeconds": 1}}, without_room_for_the_minimum),
+    "BackingOff": ({}, lambda scene: fail_once(fail_once(scene.train(0, 1, 2)).wait(1))),
+    "Suspended": ({}, lambda scene: scene.edit(suspend=True)),
+    **{name: ({}, with_problem(name)) for name in ("ImagePullFailed", "CreateContainerConfigError", "FailedMount")},
+    "CreateRefused": ({}, lambda scene: setattr(scene, "refusal", Problem("CreateRefused", "exceeded quota"))),
+    **{
+        name: ({}, lambda scene, name=name: setattr(scene.train(0, 1, 2), "outage", Outage(name, "as etcd says")))
+        for name in (UNREACHABLE, UNREADABLE)
+    },
+    "EtcdFailed": ({}, lambda scene: setattr(scene.status.rendezvous, "reached", False) or scene.exit(scene.etcd, 1)),
+    "BackoffLimitExceeded": ({"failurePolicy": {"backoffLimit": 0}}, lambda scene: fail_once(scene.train(0, 1, 2))),
+    "FailurePolicyRule": ({"failurePolicy": {"rules": [FAIL_JOB]}}, lambda scene: fail_once(scene.train(0, 1, 2), 42)),
+    "StateLost": ({}, lambda scene: fail_once(scene.train(0, 1, 2), 1, "elasticjob.StateLost: as the library says")),
+    "DeadlineExceeded": ({"activeDeadlineSeconds": 1}, lambda scene: None),
+    "NeverJoined": ({"failurePolicy": {"joinTimeoutSeconds": 1}}, lambda scene: scene.start(0) or scene.wait(1)),
+    "ConflictingFlags": (
+        {"launcher": "Torchrun", "container": {"command": ["torchrun", "--standalone"]}},
+        lambda scene: None,
+    ),
+    **{
+        name: ({}, refused_by_the_agent(name))
+        for name in ("UnsupportedLauncher", "TorchMissing", "UnsupportedTorch", "UnsupportedPython")
+    },
+}
+
+
+@pytest.mark.parametrize("reason", [reason for group in advice.ADVICE for reason in group])
+def test_each_reason_that_has_advice_comes_about_and_is_shown_with_it(reason):
+    """`Scene` checks the converse, that no rule gives a reason without advice."""
+    spec, story = STORIES[reason]
+    scene = TorchrunScene() if spec.get("launcher") else ManagedScene()
+    scene.job = make_job(**spec)
+    story(scene.wait(1))
+    text = " ".join(shown(scene.wait()).split())
+    assert f"Why {reason}: " in text
+    assert f"What to do {advice.for_reason(reason)}" in text
 
 
 def test_a_ranks_log_moves_to_its_next_pod_when_the_next_round_starts():
