@@ -18,6 +18,7 @@ from benchmarks.controller import members
 from benchmarks.table import Table, progress
 from elasticjob.api.job import RENDEZVOUS, ElasticJob
 from elasticjob.controller.reconcile.etcd_link import client_context
+from elasticjob.controller.reconcile.wakeups import Wakeups
 from elasticjob.controller.rendezvous.managed.feed import Feed
 from elasticjob.controller.rendezvous.view import View
 from elasticjob.controller.rules.decide import decide
@@ -79,13 +80,13 @@ class Operator:
         self.workers = [self.job.child_name(f"worker-{number}") for number in range(size)]
         store = self.job.child_name("etcd-0")
         self._pods = {name: Pod(name) for name in self.workers} | {store: Pod(store, role=RENDEZVOUS)}
-        self._woken = asyncio.Event()
-        self.feed = Feed(("127.0.0.1", etcd.port), "localhost", etcd.tls, HEARTBEAT_TIMEOUT, self._woken.set)
+        self._wakeups = Wakeups()
+        self.feed = Feed(("127.0.0.1", etcd.port), "localhost", etcd.tls, HEARTBEAT_TIMEOUT, self._wakeups.wake)
 
     async def run_until(self, reached):
         async with asyncio.timeout(180):
             while True:
-                self._woken.clear()
+                self._wakeups.take()
                 view = self.feed.view({})
                 if isinstance(view, View) and reached(view):
                     return
@@ -95,9 +96,7 @@ class Operator:
                     if isinstance(action, records.Round):
                         self.order = action
                         await self.feed.apply(action)
-                timer = asyncio.get_running_loop().call_later(decision.wake_in or 1, self._woken.set)
-                await self._woken.wait()
-                timer.cancel()
+                await self._wakeups.wait(decision.wake_in or 1)
 
     async def until_all_run(self, number):
         def all_run(view):

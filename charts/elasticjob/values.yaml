@@ -15,7 +15,7 @@ replicas: 2
 # Two releases must not watch the same namespace.
 watchNamespaces: []
 
-logLevel: info
+logLevel: info    # debug shows what woke each job, which rules acted, and what they did
 logFormat: text   # or json
 
 # The operator's own limit on its writes to the API server. Jobs that have begun to train go first.

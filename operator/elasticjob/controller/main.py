@@ -69,9 +69,9 @@ def _set_up_logging(level: str, style: str) -> None:
         names = {"levelname": "level", "name": "logger"}
         formatter = JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time")
         logging.root.handlers[0].setFormatter(formatter)
-    if level != "debug":
-        for chatty in ("kopf.objects", "kopf.activities", "kopf._core"):
-            logging.getLogger(chatty).setLevel(logging.WARNING)
+    # kopf.objects has three lines for each event of a watch, which would bury the decisions even at debug level.
+    for chatty in ("kopf.objects", *([] if level == "debug" else ["kopf.activities", "kopf._core"])):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
 
 
 def _parser() -> argparse.ArgumentParser:

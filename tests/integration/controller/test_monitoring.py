@@ -1,4 +1,4 @@
-"""Liveness, and the metrics as a real Prometheus sees them."""
+"""Liveness, the debug log, and the metrics as a real Prometheus sees them."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ import urllib3
 import yaml
 
 from elasticjob.controller import monitoring
-from elasticjob.controller.kube.client import Kube
+from elasticjob.controller.kube.client import Kube, path
 from elasticjob.controller.kube.throttle import JobThrottle, SharedThrottle
 from elasticjob.controller.reconcile import reconciler
 from elasticjob.controller.reconcile.etcd_link import EtcdLink
@@ -94,3 +94,20 @@ def test_the_dashboard_and_the_alerts_find_their_series_which_go_with_the_job(ap
 
             job.delete()
             operator.until(lambda: query('{elasticjob="job"}') == [], "its series to go")
+
+
+def test_the_debug_log_shows_what_woke_a_job_which_rule_acted_and_what_was_done(api, namespace, tmp_path):
+    with operators.running(api.kubeconfig, tmp_path, f"--namespace={namespace}", "--log-level=debug") as operator:
+        job = Job(api, namespace, manifest())
+        victim = min(job.until_it_has_pods(3))
+        api.send("DELETE", path("pods", namespace, victim))
+        replacement = f"job-{job.uid[:6]}-worker-3"
+        story = [
+            f"woken: [^\\n]*pods/{victim} (changed|is gone)",
+            f"rule departures.drop_lost: [^\\n]*{victim}: removed",
+            f"rule roster.grow: [^\\n]*{replacement}",
+            "wrote the status",
+            rf"did CreateWorkers\({replacement}\)",
+        ]
+        pattern = ".*".join(f"{namespace}/job: {line}" for line in story)
+        assert operator.until(lambda: re.search(pattern, operator.log.read_text(), re.DOTALL), "the whole decision")

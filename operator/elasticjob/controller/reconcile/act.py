@@ -1,7 +1,6 @@
 """Carries out a decision's actions, and posts its Events."""
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from elasticjob.controller.kube import client
 from elasticjob.controller.kube.cache import Cache
 from elasticjob.controller.kube.client import ApiError, Kube
 from elasticjob.controller.reconcile.etcd_link import EtcdLink
+from elasticjob.controller.reconcile.job_log import JobLog
 from elasticjob.controller.reconcile.observe import HALT_DEADLINE, read_pod
 from elasticjob.controller.rendezvous.torchrun.state import Edit
 from elasticjob.controller.resources import certificates, common, etcd, network, worker
@@ -22,8 +22,6 @@ from elasticjob.controller.rules.job import decision
 from elasticjob.controller.rules.job.decision import Action, Event
 from elasticjob.controller.settings import Settings
 from elasticjob.protocol.records import Round
-
-log = logging.getLogger(__name__)
 
 CREATIONS = (decision.CreateRendezvous, decision.CreateService, decision.RouteService, decision.CreateWorkers)
 _MOST_EVENTS = 10  # of one reason in one pass; the rest are only logged
@@ -36,7 +34,8 @@ class RefusedError(Exception):
 class Actor:
     """Makes one job's requests. What it writes goes straight into the caches, so the next pass does not repeat it."""
 
-    def __init__(self, api: Kube, settings: Settings, caches: dict[str, Cache], link: EtcdLink) -> None:
+    def __init__(self, api: Kube, settings: Settings, caches: dict[str, Cache], link: EtcdLink, log: JobLog) -> None:
+        self._log = log
         self._api, self._settings, self._caches, self._link = api, settings, caches, link
         self.routed_to: str | None = None
 
@@ -56,9 +55,9 @@ class Actor:
             "kind": KIND,
             **metadata.model_dump(include={"name", "namespace", "uid"}),
         }
-        name, posted = f"{metadata.namespace}/{metadata.name}", Counter[str]()
+        posted = Counter[str]()
         for event in events:
-            log.info("%s: %s: %s", name, event.reason, event.message, extra={"job": name, "reason": event.reason})
+            self._log.info("%s: %s", event.reason, event.message, extra={"reason": event.reason})
             posted[event.reason] += 1
             if posted[event.reason] > _MOST_EVENTS:
                 continue
@@ -122,6 +121,7 @@ class Actor:
                 await self._link.apply(action)
             case _:
                 assert_never(action)
+        self._log.debug("did %s", decision.describe(action))
 
     async def _ensure_secret(self, job: ElasticJob) -> None:
         found = await self._api.get(client.path("secrets", job.metadata.namespace, etcd.name(job)))

@@ -24,7 +24,7 @@ from elasticjob.protocol.records import Round
 class EtcdLink:
     """Keeps a feed open on whichever etcd pod the job's status names."""
 
-    def __init__(self, api: Kube, throttle: JobThrottle, tunnelled: bool, on_change: Callable[[], None]) -> None:
+    def __init__(self, api: Kube, throttle: JobThrottle, tunnelled: bool, on_change: Callable[[str], None]) -> None:
         self._api, self._throttle, self._tunnelled, self._on_change = api, throttle, tunnelled, on_change
         self.certificates: Mapping[str, str] | None = None  # as last read from the job's Secret
         self._pod_uid: str | None = None
@@ -54,7 +54,7 @@ class EtcdLink:
                 case (ManagedFeed() as managed, Round() as order):
                     await managed.apply(order)
         except (UnreachableError, UnreadableError):
-            self._on_change()  # the next pass sees the outage, or tries again
+            self._on_change("a write to etcd failed")  # the next pass sees the outage, or tries again
 
     def close(self) -> None:
         for part in (self._feed, self._tunnel):

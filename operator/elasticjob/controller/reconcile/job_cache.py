@@ -23,7 +23,7 @@ class JobCache:
     The watches feed it. A broken watch can miss a deletion, so it is also listed anew now and then.
     """
 
-    def __init__(self, body: Json, api: Kube, on_change: Callable[[], None]) -> None:
+    def __init__(self, body: Json, api: Kube, on_change: Callable[[str], None]) -> None:
         self.body = body
         self.caches = {"pods": Cache(trim_pod), "services": Cache()}
         self.relist_at = 0.0  # at once, so that no pod is missed while the watches are still starting
@@ -45,19 +45,19 @@ class JobCache:
     def job_changed(self, body: Json) -> None:
         if version(body) > version(self.body):
             self.body, self._parsed = body, None
-            self._on_change()
+            self._on_change("the job changed")
 
     def child_changed(self, plural: str, body: Json, deleted: bool) -> None:
         if deleted:
             self.caches[plural].remove(body["metadata"]["uid"])
         else:
             self.caches[plural].put(body)
-        self._on_change()
+        self._on_change(f"{plural}/{body['metadata']['name']} {'is gone' if deleted else 'changed'}")
 
     def require_listing(self) -> None:
         """Has the next pass list everything. A watch has missed events, and only a listing shows what was deleted."""
         self.relist_at, self._listing_required = 0.0, True
-        self._on_change()
+        self._on_change("a watch has missed events")
 
     async def refresh(self) -> None:
         """Lists the job and its children, if that is due."""

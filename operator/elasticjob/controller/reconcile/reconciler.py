@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -21,14 +21,14 @@ from elasticjob.controller.reconcile import diagnostics
 from elasticjob.controller.reconcile.act import CREATIONS, Actor, RefusedError
 from elasticjob.controller.reconcile.etcd_link import EtcdLink
 from elasticjob.controller.reconcile.job_cache import JobCache
+from elasticjob.controller.reconcile.job_log import JobLog
 from elasticjob.controller.reconcile.observe import PodObserver
+from elasticjob.controller.reconcile.wakeups import Wakeups
 from elasticjob.controller.rules.decide import decide
-from elasticjob.controller.rules.job.decision import Action
+from elasticjob.controller.rules.job.decision import Action, Decision
 from elasticjob.controller.rules.job.snapshot import Problem, Snapshot
 from elasticjob.controller.rules.launchers.outcomes import PROGRESS_SECONDS
 from elasticjob.controller.settings import Settings
-
-log = logging.getLogger(__name__)
 
 DURATIONS = Histogram("elasticjob_reconcile_seconds", "One pass over a job, with its requests.", registry=None)
 ERRORS = Counter("elasticjob_reconcile_errors", "Passes that failed, and are retried.", registry=None)
@@ -48,16 +48,17 @@ class Reconciler:
         metadata, api = body["metadata"], api.throttled_by(throttle.permit)
         self.name = f"{metadata['namespace']}/{metadata['name']}"
         self.job: ElasticJob | None = None  # as of the latest pass
-        self._woken = asyncio.Event()
-        self.cache = JobCache(body, api, self._woken.set)
+        self._log, self._wakeups = JobLog(self.name), Wakeups()
+        self._wakeups.wake("its loop has started")
+        self.cache = JobCache(body, api, self._wakeups.wake)
         self._api, self._throttle, self._agent_image = api, throttle, settings.agent.image
 
         self._pace, self._cost = AsyncLimiter(*_PASSES), 1
         self._began_at: float | None = None  # of the pass that is under way
         self._observer = PodObserver()
         self._warnings = diagnostics.CreationWarnings(api, metadata["namespace"])
-        self._link = EtcdLink(api, throttle, tunnelled, self._woken.set)
-        self._actor = Actor(api, settings, self.cache.caches, self._link)
+        self._link = EtcdLink(api, throttle, tunnelled, self._wakeups.wake)
+        self._actor = Actor(api, settings, self.cache.caches, self._link, self._log)
         self._refusal: Problem | None = None
         self._named_at_refusal = 0, 0
         self._refusal_pause = self._create_again_at = 0.0
@@ -78,20 +79,18 @@ class Reconciler:
         try:
             while not self.cache.gone:
                 await self._pace.acquire(self._cost)
-                self._woken.clear()
+                self._log.debug("woken: %s", "; ".join(self._wakeups.take()) or "a deadline, or a retry")
                 try:
                     with self._timed():
                         pause = await self._reconcile()
                 except Exception as error:
                     retry = min(max(2 * retry, 0.25), _LONGEST_RETRY)
                     expected = isinstance(error, ApiError)
-                    log.warning("%s: will retry: %s", self.name, error, exc_info=not expected, extra={"job": self.name})
+                    self._log.warning("will retry: %s", error, exc_info=not expected)
                     await asyncio.sleep(retry)
                     continue
                 retry = 0.0
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
-                        await self._woken.wait()
+                await self._wakeups.wait(pause)
         finally:
             self._link.close()
 
@@ -113,11 +112,7 @@ class Reconciler:
             return 0
         body, job = cache.body, cache.job
         self.job = job
-        snapshot = await self._observe(job)
-        decision = decide(snapshot, datetime.now(UTC))
-        if decision.logs_wanted:
-            logs = await diagnostics.logs(self._api, job, decision.logs_wanted)
-            decision = decide(replace(snapshot, logs=logs), datetime.now(UTC))
+        decision = await self._decide(await self._observe(job))
         wake_at = time.monotonic() + (decision.wake_in or math.inf)
 
         changed = decision.status != job.status
@@ -125,7 +120,9 @@ class Reconciler:
             changed, wake_at = False, min(wake_at, time.monotonic() + PROGRESS_SECONDS)
         self._cost = _WRITE_COST if changed else 1
         if changed and not await cache.write_status(body, decision.status):
+            self._log.debug("the job has changed meanwhile, so that decision is void")
             return 0
+        self._log.debug("wrote the status" if changed else "left the status as it is")
         job = job.model_copy(update={"status": decision.status})
         await asyncio.gather(self._act(job, decision.actions), self._actor.post_events(job, decision.events))
 
@@ -148,6 +145,16 @@ class Reconciler:
             routed_to=self._actor.routed_to,
         )
 
+    async def _decide(self, snapshot: Snapshot) -> Decision:
+        traced = self._log.isEnabledFor(logging.DEBUG)
+        decision = decide(snapshot, datetime.now(UTC), traced)
+        if decision.logs_wanted:
+            logs = await diagnostics.logs(self._api, snapshot.job, decision.logs_wanted)
+            decision = decide(replace(snapshot, logs=logs), datetime.now(UTC), traced)
+        for line in decision.trace:
+            self._log.debug("rule %s", line)
+        return decision
+
     async def _act(self, job: ElasticJob, actions: tuple[Action, ...]) -> None:
         """Carries out the actions, but for creations while they pause after a refusal."""
         others = [action for action in actions if not isinstance(action, CREATIONS)]
@@ -165,7 +172,7 @@ class Reconciler:
             self._refusal_pause = min(max(2 * self._refusal_pause, 1), _LONGEST_REFUSAL_RETRY)
             self._create_again_at = time.monotonic() + self._refusal_pause
         if self._refusal != before:
-            self._woken.set()
+            self._wakeups.wake("a creation was refused, or is no longer")
 
 
 def _differ_only_in_progress(new: Status, old: Status) -> bool:

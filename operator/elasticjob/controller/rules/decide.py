@@ -1,43 +1,65 @@
-"""The order of the rules. Nothing here or under `rules` reads a clock, a cache or the network."""
+"""Runs the rules on a snapshot, in their order.
 
+The order matters, because each rule sees what the earlier ones have done, and a round keeps its first verdict:
+
+1. The facts come in first, so that every later rule works on current ones.
+2. Success comes before losses. A pod that vanishes after the work is done must not start the job again.
+3. Losses come before failures. A lost node makes its peers crash, and those crashes must not be counted.
+4. Failures come before planned changes, which would hide one behind a harmless verdict.
+5. The next round is formed when all that has left is gone. It counts on from the progress that was just recorded.
+6. New workers are added last, to fill the places that all of the above have freed.
+
+The closing rules then turn the finished status into orders, pods and conditions. They change no verdict.
+"""
+
+from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from elasticjob.api.spec import Launcher
 from elasticjob.controller.rules import conditions
 from elasticjob.controller.rules.failures import budget, policy
-from elasticjob.controller.rules.job import lifecycle
+from elasticjob.controller.rules.job import lifecycle, trace
 from elasticjob.controller.rules.job.decision import Decision
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Snapshot
 from elasticjob.controller.rules.launchers import orders, outcomes, quorum, torchrun
 from elasticjob.controller.rules.pods import children, departures, roster, sharing, store
 
-_DEPARTURES = (
+Rule = Callable[[Plan], None]
+
+_LOSSES = (
     lifecycle.enforce_deadline,
     store.keep_etcd,
     departures.drop_lost,
     departures.drop_exited,
     departures.drop_never_joined,
 )
-_WHILE_ACTIVE = {
+_WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
     Launcher.MANAGED: (
+        # 1. Facts
         lifecycle.start,
         lifecycle.refuse_other_launchers,
         roster.follow_pods,
         outcomes.follow_agents,
+        # 2. Success
         outcomes.succeed_when_all_exit,
-        *_DEPARTURES,
+        # 3. Losses, then failures
+        *_LOSSES,
         outcomes.judge_round,
         policy.release_faulty_nodes,
         budget.reset_when_healthy,
+        # 4. Planned changes
         roster.shrink,
         sharing.protect_minimum,
         sharing.enforce_gang_timeout,
         quorum.end_round_to_resize,
+        # 5. The next round
         outcomes.record_progress,
         quorum.form_round,
+        # 6. New workers
         roster.grow,
     ),
+    # torchrun forms its own rounds, so they are among the facts, and its state is edited to match the final roster.
     Launcher.TORCHRUN: (
         lifecycle.start,
         lifecycle.refuse_other_launchers,
@@ -45,7 +67,7 @@ _WHILE_ACTIVE = {
         roster.follow_pods,
         torchrun.follow_rounds,
         torchrun.succeed_when_all_exit,
-        *_DEPARTURES,
+        *_LOSSES,
         torchrun.restart_when_stuck,
         budget.reset_when_healthy,
         roster.shrink,
@@ -56,18 +78,22 @@ _WHILE_ACTIVE = {
 }
 
 
-def decide(snapshot: Snapshot, now: datetime) -> Decision:
+def decide(snapshot: Snapshot, now: datetime, traced: bool = False) -> Decision:
+    """The job's next status, and what to do about it. Tracing copies the status after each rule, so it is optional."""
     plan = Plan(snapshot, now)
-    if plan.spec.suspend and not plan.finished:
-        lifecycle.suspend(plan)
-    else:
-        for rule in _WHILE_ACTIVE[plan.spec.launcher]:
-            if plan.finished:
-                break
-            rule(plan)
-    if plan.spec.managed:
-        orders.give(plan)
-    lifecycle.expire(plan)
-    children.converge(plan)
-    conditions.report(plan)
+    for rule in _rules(plan):
+        before = trace.outline(plan) if traced else None
+        rule(plan)
+        if before and (changes := trace.changes(before, trace.outline(plan))):
+            plan.trace.append(f"{rule.__module__.rpartition('.')[2]}.{rule.__name__}: {changes}")
     return plan.decision()
+
+
+def _rules(plan: Plan) -> Iterator[Rule]:
+    """The rules that apply, one at a time, because any of them may end the job."""
+    for rule in [lifecycle.suspend] if plan.spec.suspend else _WHILE_ACTIVE[plan.spec.launcher]:
+        if not plan.finished:
+            yield rule
+    if plan.spec.managed:
+        yield orders.give
+    yield from (lifecycle.expire, children.converge, conditions.report)

@@ -39,7 +39,7 @@ def register_without_heartbeat(stage, pod):
 @asynccontextmanager
 async def following(stage):
     changed = asyncio.Event()
-    feed = Feed(("127.0.0.1", stage.port), "localhost", stage.tls, TIMEOUT, changed.set)
+    feed = Feed(("127.0.0.1", stage.port), "localhost", stage.tls, TIMEOUT, lambda _: changed.set())
 
     async def becomes(kind, matches=lambda view: True):
         async with asyncio.timeout(30):
@@ -249,7 +249,9 @@ def test_an_etcd_that_a_job_has_filled_is_reported(stage, monkeypatch):
 def test_a_stream_of_steps_is_delivered_whole_but_seldom_announced(stage):
     async def scenario():
         announced = []
-        feed = Feed(("127.0.0.1", stage.port), "localhost", stage.tls, TIMEOUT, lambda: announced.append(feed.view({})))
+        feed = Feed(
+            ("127.0.0.1", stage.port), "localhost", stage.tls, TIMEOUT, lambda _: announced.append(feed.view({}))
+        )
 
         async def until_step(step):
             while not any(getattr(view.orders.progress, "steps", 0) == step for view in announced):  # noqa: ASYNC110

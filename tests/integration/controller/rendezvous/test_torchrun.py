@@ -40,7 +40,7 @@ class Etcd:
     def first_view(self, tls=None):
         async def follow():
             changed = asyncio.Event()
-            with closing(self.feed(changed.set, tls)) as feed:
+            with closing(self.feed(lambda _: changed.set(), tls)) as feed:
                 await changed.wait()
                 return feed.view({})
 
@@ -160,7 +160,7 @@ def test_the_feed_reads_small_and_large_states(server, members):
 def test_the_feed_follows_etcd_through_garbage_and_an_outage(server):
     async def scenario():
         changed = asyncio.Event()
-        feed = server.feed(changed.set)
+        feed = server.feed(lambda _: changed.set())
 
         async def becomes(matches):
             async with asyncio.timeout(20):

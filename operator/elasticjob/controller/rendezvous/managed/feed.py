@@ -32,7 +32,7 @@ class Feed:
         server_name: str,
         tls: ssl.SSLContext,
         heartbeat_timeout: int,
-        on_change: Callable[[], None],
+        on_change: Callable[[str], None],
     ) -> None:
         self._etcd = Connection(address, server_name, tls, etcd_gateway.MAX_MESSAGE)
         self._timeout, self._on_change = heartbeat_timeout, on_change
@@ -68,7 +68,7 @@ class Feed:
                 except* (UnreachableError, UnreadableError) as errors:
                     self._outage = Outage.of(errors.exceptions[0])
                 self._following = False
-                self._on_change()
+                self._on_change("the watch on etcd ended")
                 await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == UNREACHABLE else 3)
 
     async def _follow(self) -> None:
@@ -77,7 +77,7 @@ class Feed:
         listing = await self._call("kv/range", etcd_gateway.select(records.PREFIX))
         self._ledger.reset(etcd_gateway.listed(listing), time.monotonic())
         self._following = True
-        self._on_change()
+        self._on_change("etcd was listed")
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch(listing))
             tasks.create_task(self._ping())
@@ -99,9 +99,9 @@ class Feed:
         after, loop = self._ledger.progress, asyncio.get_running_loop()
         only_the_step = before and after and before != after and replace(before, steps=after.steps) == after
         if len(entries) > 1 or not only_the_step:
-            self._on_change()
+            self._on_change(_summary(entries))
         elif loop.time() >= self._steps_due_at:
-            self._steps_due_at = loop.call_later(_STEP_NEWS_SECONDS, self._on_change).when()
+            self._steps_due_at = loop.call_later(_STEP_NEWS_SECONDS, self._on_change, "the job has stepped").when()
 
     async def _ping(self) -> None:
         """Checks again and again that etcd answers. A watch on a frozen etcd is as quiet as one on a healthy job."""
@@ -111,7 +111,7 @@ class Feed:
             self._ledger.answered(time.monotonic())
             if self._ledger.silences_are_growing:
                 await self._check_other_leases(but=set())
-                self._on_change()
+                self._on_change("etcd answered a ping")
 
     async def _check_health(self) -> None:
         if "NOSPACE" in str((await self._call("maintenance/status", {})).get("errors")):
@@ -141,3 +141,10 @@ class Feed:
             return etcd_gateway.parse(data)
         except etcd_gateway.EtcdError as error:
             raise UnreachableError.from_cause(error) from error
+
+
+def _summary(entries: list[etcd_gateway.Entry]) -> str:
+    """The first of these changes, for the log. The job chooses its keys, so they are quoted and cut short."""
+    if not entries:
+        return "the watch on etcd began"
+    return f"{entries[0].key!r:.100} {'is gone' if entries[0].value is None else 'changed'} in etcd"

@@ -36,7 +36,7 @@ class Feed:
         tls: ssl.SSLContext,
         run_id: str,
         heartbeat_timeout: int,
-        on_change: Callable[[], None],
+        on_change: Callable[[str], None],
     ) -> None:
         self._client = Client(address, server_name, tls, run_id)
         self._etcd = Connection(address, server_name, tls, MAX_RESPONSE)
@@ -74,7 +74,7 @@ class Feed:
                 async with self._in_order:
                     await self._read()
                 if self._schedule.should_report(time.monotonic()):
-                    self._on_change()
+                    self._on_change("etcd did not answer" if self._outage else "the state in etcd was read")
                 await asyncio.sleep(self._schedule.pause(time.monotonic()))
 
     async def _read(self) -> None:

@@ -72,6 +72,18 @@ Action = (
 )
 
 
+def describe(action: Action) -> str:
+    """An action in a few words, for the log."""
+    match action:
+        case DeletePod(pod=pod) | HaltPod(pod=pod):
+            return f"{type(action).__name__}({pod.name})"
+        case CreateWorkers(names=names):
+            return f"CreateWorkers({', '.join(names)})"
+        case Round():
+            return f"Round({action.number}, {action.stop or 'start'})"
+    return repr(action)
+
+
 @dataclass(frozen=True)
 class Event:
     """A Kubernetes Event to post on the job."""
@@ -90,3 +102,4 @@ class Decision:
     events: tuple[Event, ...] = ()
     wake_in: float | None = None
     logs_wanted: tuple[str, ...] = ()  # if any: fetch these pods' logs, and decide again instead
+    trace: tuple[str, ...] = ()  # if it was asked for: a line for each rule that changed something

@@ -31,10 +31,13 @@ class Plan:
         self.unresponsive: set[str] = set()  # pods that would not use a grace period
         self.interruption: str | None = None  # why the open round has stopped, ahead of its verdict
         self.stop: Stop | None = None  # Managed: how to stop the open round, ahead of its verdict
+        self.trace: list[str] = []
         self._wake_in: float | None = None
 
     def decision(self) -> Decision:
-        return Decision(self.status, tuple(self.actions), tuple(self.events), self._wake_in, self.logs_wanted)
+        return Decision(
+            self.status, tuple(self.actions), tuple(self.events), self._wake_in, self.logs_wanted, tuple(self.trace)
+        )
 
     @property
     def finished(self) -> bool:
