@@ -1801,7 +1801,7 @@ spec:
                 description: Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too.
                 enum: [Managed, Torchrun]
                 default: Managed
-              warmStart: {type: boolean, description: 'Managed only. Workers are forked from a process that has imported torch, unless this is false.'}
+              warmStart: {type: boolean, description: 'Managed only. Training processes are forked from one that has imported torch, unless this is false.'}
               checkpointGraceSeconds: {type: integer, description: 'Managed only. Time from SIGTERM to SIGKILL on a planned change, and the pods'' default grace. Unset: 90.', minimum: 0, maximum: 86400}
               scaleUpDelaySeconds: {type: integer, description: 'Managed only. The least time between the start of a round and growing again. Unset: 0.', minimum: 0, maximum: 86400}
               heartbeatTimeoutSeconds: {type: integer, description: 'A node that stays silent for this long is evicted, and the others go on without it.', minimum: 3, maximum: 3600, default: 10}
@@ -1843,7 +1843,7 @@ spec:
                               minItems: 1
                               maxItems: 255
                               items: {type: integer, minimum: 1, maximum: 255}
-                  progressTimeoutSeconds: {type: integer, description: 'Managed only. With no optimizer step for this long, every worker''s stack is logged and the round fails.', minimum: 1, maximum: 31536000}
+                  progressTimeoutSeconds: {type: integer, description: 'Managed only. With no optimizer step for this long, every process logs its stack and the round fails.', minimum: 1, maximum: 31536000}
                 default: {}
               scheduling:
                 type: object
@@ -1983,7 +1983,7 @@ spec:
                 required: [podName, revision]
                 properties:
                   podName: {type: string, description: The job's etcd pod.}
-                  revision: {type: string, description: A hash of the fields that the workers have baked in.}
+                  revision: {type: string, description: A hash of the fields that can't change under running pods.}
                   created: {type: boolean, description: Whether the pod has been seen.}
                   reached: {type: boolean, description: Whether the operator has read from it.}
                   round: {type: integer, description: Torchrun only. The number that etcd has for the latest round.}

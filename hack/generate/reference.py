@@ -17,7 +17,7 @@ def page(definition: Json) -> str:
         f"`apiVersion: {API_VERSION}`, `kind: {KIND}`, short name `ej`. {schema['description']}",
         "",
         f"A job's pods have the labels `{JOB_NAME_LABEL}` and `{ROLE_LABEL}` (`worker` or `rendezvous`).",
-        "[Troubleshooting](troubleshooting.md) explains the conditions and their reasons.",
+        "[Concepts](concepts.md) defines the terms, and [Troubleshooting](troubleshooting.md) explains the conditions.",
         "",
         "## spec",
         "",

@@ -5,29 +5,35 @@ from elasticjob.cli import advice
 _PAGE = """\
 # Troubleshooting
 
-Start with `kubectl elasticjob status NAME`, which gives the reason and what to do. Without the plugin,
-`kubectl describe ej NAME` shows the conditions and the Events.
+Start with `kubectl elasticjob status NAME`, which gives the reason why a job is not training, and what to do about it.
+Without the plugin, `kubectl describe ej NAME` shows the conditions and the Events. This page uses the terms of
+[Concepts](concepts.md).
 
-## By reason
+## The status gives a reason
 
 | Reason | What to do |
 |---|---|
 {reasons}
 | Any other | {other} |
 
-## Without a reason
+## The status gives no reason
 
-| Sign | What to do |
-|---|---|
-| There is no status, or `observedGeneration` stays behind | {no_operator} |
-| It is `Running`, and the step stands still | Under `Managed`, set `failurePolicy.progressTimeoutSeconds`. Each \
-worker's stack is then logged, and the round restarts |
-| Healthy nodes are evicted | Their agents are starved of processor time, or the network drops out. Suspend \
-the job, raise `heartbeatTimeoutSeconds`, and resume it |
-| It starts from step 0 in each round | The script must resume from a checkpoint on shared storage, as the \
-[recipes](recipes.md) do |
+**There is no status, or `observedGeneration` stays behind.** The operator has not seen the job.
+{no_operator}
+
+**The job is `Running`, but its step stands still.** Under `Managed`, set `failurePolicy.progressTimeoutSeconds`. Every
+process then logs its stack when that time has passed, and the round is restarted.
+
+**Healthy nodes are evicted.** Their agents are starved of processor time, or the network drops out. Suspend the job,
+raise `heartbeatTimeoutSeconds`, and resume it.
+
+**The script starts from step 0 in each round.** It has to resume from a checkpoint on shared storage, as the
+[recipes](recipes.md) do.
 
 ## Conditions
+
+`Reconciling` and `Stalled` have the meanings that tools such as Flux expect. The short stall between two rounds does
+not make a job `Stalled`.
 
 | Condition | True when |
 |---|---|

@@ -58,7 +58,7 @@ class FailurePolicy(Model):
     """Managed only. The first rule that matches decides. With none, the failure is counted."""
 
     progress_timeout_seconds: int | None = Field(None, ge=1, le=YEAR)
-    """Managed only. With no optimizer step for this long, every worker's stack is logged and the round fails."""
+    """Managed only. With no optimizer step for this long, every process logs its stack and the round fails."""
 
 
 class Scheduling(Model):
@@ -96,7 +96,7 @@ class Spec(Model):
     """Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too."""
 
     warm_start: bool | None = None
-    """Managed only. Workers are forked from a process that has imported torch, unless this is false."""
+    """Managed only. Training processes are forked from one that has imported torch, unless this is false."""
 
     checkpoint_grace_seconds: int | None = Field(None, ge=0, le=DAY)
     """Managed only. Time from SIGTERM to SIGKILL on a planned change, and the pods' default grace. Unset: 90."""

@@ -166,7 +166,7 @@ class Rendezvous(Model):
     """The job's etcd pod."""
 
     revision: str
-    """A hash of the fields that the workers have baked in."""
+    """A hash of the fields that can't change under running pods."""
 
     created: bool = False
     """Whether the pod has been seen."""

@@ -9,10 +9,10 @@ _EDIT = "suspend the job, edit it and resume it"
 
 ADVICE = {
     ("Provisioning", "NodesJoining", "FormingRound", "Restarting"): (
-        "Nothing: it is on its way. If this lasts, `kubectl describe pod` shows whether an image is still being pulled."
+        "Wait. If this lasts, `kubectl describe pod` shows whether an image is still being pulled."
     ),
     ("BelowMinNodes", "Unschedulable"): (
-        "The job grows by itself when pods start. If the scheduler has no room, add nodes, or lower `minNodes`, "
+        "The job grows by itself when pods start. If the scheduler has no room, add machines, or lower `minNodes`, "
         "or check the template's requests, selectors and tolerations."
     ),
     ("SchedulingGated",): "A queue such as Kueue has not admitted the pod. Check that queue's quota.",
@@ -46,7 +46,7 @@ ADVICE = {
     ),
     ("DeadlineExceeded",): "Create the job again, with a longer `activeDeadlineSeconds` or none.",
     ("NeverJoined",): (
-        "Make the command run torchrun, as in `torchrun train.py`. If it does, check that workers can reach the job's "
+        "Make the command run torchrun, as in `torchrun train.py`. If it does, check that its pods can reach the job's "
         "etcd on port 2379, or raise `joinTimeoutSeconds` for a long set-up."
     ),
     ("ConflictingFlags", "UnsupportedLauncher"): (
