@@ -1,6 +1,6 @@
 # Every target does its own set-up, and caches it. See CONTRIBUTING.md.
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit integration e2e chaos recipes compat bench generate lock cluster cluster-down machine tools venv helm images
+.PHONY: help demo test lint unit integration e2e chaos recipes upgrade compat bench generate lock cluster cluster-down machine tools venv helm images
 # .venv is installed without bytecode, so with this set, every Python that a test starts would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -9,7 +9,9 @@ BIN := .venv/bin
 WITH_TOOLS := bash -c 'source hack/lib.sh; exec "$$@"' --
 # Runs a command on the local cluster, and stops the cluster afterwards unless it was running before.
 WITH_CLUSTER := hack/with-cluster
-TWO_AT_A_TIME := --numprocesses 2 --dist loadgroup
+# The commit of the last release, which `make upgrade` starts from.
+RELEASE := 1eb1d0e5818e16687c21b41a69e4f927b2b3982a
+IN_PARALLEL := --numprocesses 3 --dist loadgroup
 
 help:
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -19,7 +21,7 @@ demo: images ## Train a real job on a local cluster, as it shrinks, loses a node
 
 test: machine ## Lint, types and every test tier
 	@$(MAKE) --no-print-directory --jobs=2 images lint
-	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) $(ARGS)
+	@$(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 lint: helm ## ruff, mypy, import-linter and helm lint
 	$(BIN)/ruff check
@@ -35,7 +37,7 @@ integration: tools venv ## Wiring, against a real API server and etcd
 	@$(WITH_TOOLS) $(BIN)/pytest tests/integration $(ARGS)
 
 e2e: images venv ## The promises, on real nodes
-	@$(WITH_CLUSTER) $(BIN)/pytest $(TWO_AT_A_TIME) tests/e2e $(ARGS)
+	@$(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) tests/e2e $(ARGS)
 
 chaos: images venv ## Random faults against several jobs; FAULTS=200 and SEED=1 can be set
 	@CHAOS_JOBS=3 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
@@ -43,6 +45,9 @@ chaos: images venv ## Random faults against several jobs; FAULTS=200 and SEED=1 
 
 recipes: images venv ## The Hugging Face, Lightning and FSDP examples through a shrink, a growth and a lost node
 	@frameworks=$$(hack/setup recipes) && FRAMEWORKS=$$frameworks $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
+
+upgrade: images venv ## Jobs of the last release, through `helm upgrade` to this tree
+	@RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/pytest tests/upgrade $(ARGS)
 
 compat: tools venv ## The agent's and the library's tests on the oldest and the newest supported Python and torch
 	@hack/compat $(ARGS)

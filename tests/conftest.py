@@ -1,6 +1,11 @@
+import fcntl
+import functools
 import os
+from pathlib import Path
 
 import pytest
+
+from tests.e2e.cluster import Cluster, disruptive
 
 # torch looks up the name of each address that it connects to. No test may depend on a name server, or call one.
 os.environ["RES_OPTIONS"] = "attempts:0"
@@ -8,7 +13,37 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With two processes, one runs the disruptive tests while the other runs those that need no cluster."""
+    """The tests that need no cluster stay in one process, which runs them beside the disruptive ones."""
     for item in items:
-        if item.path.parent.name != "e2e":
+        if "cluster" not in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("no-cluster"))
+
+
+@functools.cache
+def cluster_lock():
+    return Path(os.environ["SHARED_DIR"], "tests.lock").open("w")
+
+
+def is_disruptive(item):
+    return item is not None and disruptive.mark in item.iter_markers()
+
+
+@pytest.fixture
+def cluster(request):
+    """Ordinary tests share the cluster, and a disruptive one has it alone."""
+    if "SHARED_DIR" not in os.environ:  # so that no other cluster is ever touched
+        pytest.fail("these tests need the local cluster: run `make e2e`, or source .cluster/env", pytrace=False)
+    fcntl.flock(cluster_lock(), fcntl.LOCK_EX if is_disruptive(request.node) else fcntl.LOCK_SH)
+    cluster = Cluster(getattr(request, "param", "Managed"))
+    with cluster.undo:
+        yield cluster
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """The disruptive tests keep the lock from one to the next, or the others would push them to the end of the run."""
+    try:
+        return (yield)
+    finally:
+        if cluster_lock.cache_info().currsize and not (is_disruptive(item) and is_disruptive(nextitem)):
+            fcntl.flock(cluster_lock(), fcntl.LOCK_UN)

@@ -12,18 +12,11 @@ import pytest
 import torch
 import yaml
 
-from tests.e2e.cluster import ONE_TO_A_NODE, Cluster
+from tests.e2e.cluster import ONE_TO_A_NODE
 from tests.support.api import ROOT, Job
 from tests.support.servers import free_port
 
 STEPS = 240
-
-
-@pytest.fixture
-def cluster():
-    cluster = Cluster("Managed")
-    with cluster.undo:
-        yield cluster
 
 
 def submit(cluster, recipe, folder):
