@@ -95,9 +95,9 @@ class ProbeJob(Job):
     def pods_that_started(self):
         return {file.name for file in (self.folder / "starts").iterdir()}
 
-    def members(self):
+    def members(self, status=None):
         """The latest round's pods, in rank order."""
-        ranked = [worker for worker in self.status.get("workers", []) if "rank" in worker]
+        ranked = [worker for worker in (status or self.status).get("workers", []) if "rank" in worker]
         return [worker["name"] for worker in sorted(ranked, key=lambda worker: worker["rank"])]
 
     def node_of(self, pod):
@@ -107,7 +107,7 @@ class ProbeJob(Job):
         """Until the status says so and every member has really stepped since. Returns the members."""
 
         def training():
-            status, members = self.status, self.members()
+            members = self.members(status := self.status)
             if status.get("nodes") != nodes or status["round"] <= after_round or len(members) != nodes:
                 return None
             latest = [steps[-1] for steps in map(self.steps, members) if steps and steps[-1].time > since]

@@ -37,7 +37,7 @@ def test_success_waits_for_rank_0_and_not_for_a_pending_pod_or_a_sidecar(cluster
 
 @both_launchers
 def test_a_script_that_always_raises_fails_after_its_retries_with_the_cause(cluster):
-    job = cluster.run(minNodes=2, maxNodes=2, failurePolicy={"backoffLimit": 2})
+    job = cluster.run(minNodes=2, maxNodes=2, failurePolicy={"backoffLimit": 2}, warm=True)
     job.order("raise")
     job.until_condition("Running", "False", reason="BackingOff")
     failed = job.until_condition("Failed", reason="BackoffLimitExceeded")

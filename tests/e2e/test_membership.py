@@ -10,7 +10,7 @@ NOTHING_COUNTED = {"failures": 0, "evictions": 0}
 
 @both_launchers
 def test_a_deleted_drained_or_killed_pod_is_replaced_and_its_peers_stay(cluster):
-    job = cluster.run()
+    job = cluster.run(warm=True)
     members = job.until_training(3)
 
     def kill(job, pod):  # its peers crash on the broken connection

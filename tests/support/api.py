@@ -11,6 +11,7 @@ from elasticjob.controller.kube.client import path
 from tests.support.waiting import holds, until
 
 ROOT = Path(__file__).parents[2]
+_POLL_SECONDS = 0.3  # the API server shares the cores with the jobs
 
 
 class Api:
@@ -106,10 +107,10 @@ class Job:
         return [event for event in found["items"] if reason in (None, event["reason"])]
 
     def until(self, condition, what, timeout=90):
-        return until(condition, what, timeout, self.explain)
+        return until(condition, what, timeout, self.explain, _POLL_SECONDS)
 
     def holds(self, condition, what, seconds):
-        holds(condition, what, seconds, self.explain)
+        holds(condition, what, seconds, self.explain, _POLL_SECONDS)
 
     def until_condition(self, kind, status="True", reason=None, timeout=90):
         def matching():

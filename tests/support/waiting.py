@@ -12,9 +12,9 @@ def until(condition, what, timeout=90, explain=lambda: "", interval=0.1):
     return value
 
 
-def holds(condition, what, seconds, explain=lambda: ""):
+def holds(condition, what, seconds, explain=lambda: "", interval=0.1):
     """For what must not happen: checks all through a period that outlasts the timeout in question."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         assert condition(), f"expected {what} for {seconds} s\n{explain()}"
-        time.sleep(0.1)
+        time.sleep(interval)

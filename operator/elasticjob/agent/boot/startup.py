@@ -3,6 +3,7 @@
 Like `sitecustomize`, it has to run on Pythons that are too old for the agent.
 """
 
+import gc
 import os
 import sys
 from importlib import util
@@ -28,6 +29,8 @@ def run() -> None:
 
         fork_server.serve()  # returns only in a worker, whose interpreter then runs the script as usual
     _refuse_other_launchers()
+    if _is_torchrun():
+        gc.disable()  # until torch is imported: collections find nothing there, and take a quarter of the time
     after_import("torch.distributed.launcher.api", _replace_launch_agent)
     if REPORTS_VARIABLE in os.environ and sys.version_info >= OLDEST_PYTHON:
         from elasticjob.agent.in_worker import reports
@@ -74,6 +77,8 @@ def _replace_launch_agent(launcher: "Any") -> None:
             refuse("UnsupportedLauncher", "The script starts a launcher of its own. Run `torchrun train.py` instead.")
         from elasticjob.agent import launch
 
+        gc.freeze()
+        gc.enable()
         return launch.launch_agent(config, entrypoint, args)
 
     launcher.launch_agent = launch_agent
@@ -86,6 +91,11 @@ def _check_versions(python: "tuple[int, ...]", torch: str) -> None:
     if tuple(int(part) for part in torch.split(".")[:2]) < OLDEST_TORCH:
         needed = ".".join(map(str, OLDEST_TORCH))
         refuse("UnsupportedTorch", f"The image has torch {torch}. Use {needed} or later, or `launcher: Torchrun`.")
+
+
+def _is_torchrun() -> bool:
+    words = getattr(sys, "orig_argv", [])[1:3]
+    return words == ["-m", "torch.distributed.run"] or any(word.endswith("/torchrun") for word in words[:1])
 
 
 def _refuse_other_launchers() -> None:
