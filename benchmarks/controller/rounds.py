@@ -20,7 +20,7 @@ from elasticjob.api.job import RENDEZVOUS, ElasticJob
 from elasticjob.controller.reconcile.etcd_link import client_context
 from elasticjob.controller.reconcile.wakeups import Wakeups
 from elasticjob.controller.rendezvous.managed.feed import Feed
-from elasticjob.controller.rendezvous.view import View
+from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.decide import decide
 from elasticjob.controller.rules.job.snapshot import Pod, Snapshot
 from elasticjob.protocol import records
@@ -88,7 +88,7 @@ class Operator:
             while True:
                 self._wakeups.take()
                 view = self.feed.view({})
-                if isinstance(view, View) and reached(view):
+                if isinstance(view, ManagedView) and reached(view):
                     return
                 decision = decide(Snapshot(self.job, self._pods, "10.96.0.2", "agent", view), datetime.now(UTC))
                 self.job = self.job.model_copy(update={"status": decision.status})
@@ -100,7 +100,7 @@ class Operator:
 
     async def until_all_run(self, number):
         def all_run(view):
-            return sum(r.running and r.round == number for r in view.orders.registrations.values()) == len(self.workers)
+            return sum(r.running and r.round == number for r in view.registrations.values()) == len(self.workers)
 
         await self.run_until(all_run)
 

@@ -10,6 +10,7 @@ from datetime import datetime
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.spec import Spec
 from elasticjob.api.status import Round, Status, TimeSpent
+from elasticjob.api.terms import ConditionType, Verdict
 
 
 def stall_before(entry: Round, spec: Spec) -> float:
@@ -17,13 +18,13 @@ def stall_before(entry: Round, spec: Spec) -> float:
     if entry.stall_seconds is not None:
         return entry.stall_seconds
     # The round before had stopped when the node went silent, not when that was noticed.
-    return entry.gap_seconds + (spec.heartbeat_timeout_seconds if entry.cause == "NodeEvicted" else 0)
+    return entry.gap_seconds + (spec.heartbeat_timeout_seconds if entry.cause == Verdict.NODE_EVICTED else 0)
 
 
 def gap(status: Status, now: datetime) -> float:
     """How long the job has been waiting for its next round."""
     ended = status.history[-1].end_time if status.history else None
-    suspended = status.condition("Suspended")
+    suspended = status.condition(ConditionType.SUSPENDED)
     if ended is None or suspended is None or suspended.status == "True":
         return 0.0
     return max(0.0, ((status.completion_time or now) - max(ended, suspended.last_transition_time)).total_seconds())

@@ -10,6 +10,7 @@ import click
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.status import State, Status, Worker, WorkerState
+from elasticjob.api.terms import ConditionType
 from elasticjob.cli.kubectl import Kubectl, error_message
 from elasticjob.cli.printing import plain, warn
 
@@ -166,7 +167,11 @@ def _pods(status: Status, rank: int | None) -> list[str]:
 
 
 def _news(status: Status) -> str:
-    condition = status.condition("Failed") or status.condition("Succeeded") or status.condition("Running")
+    condition = (
+        status.condition(ConditionType.FAILED)
+        or status.condition(ConditionType.SUCCEEDED)
+        or status.condition(ConditionType.RUNNING)
+    )
     return plain(f"{status.state.value}: {condition.message if condition else 'Waiting for the operator.'}")
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from elasticjob.api import goodput
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.status import Failure, State, Status
+from elasticjob.api.terms import ConditionType
 from elasticjob.cli import advice
 from elasticjob.cli.printing import plain
 
@@ -17,6 +18,14 @@ _COLOURS = {State.RUNNING: "green", State.SUCCEEDED: "green", State.FAILED: "red
 _BAR = 20
 _MOST_MEMBERS, _MOST_ROUNDS = 16, 10
 _OPERATOR_TIMEOUT = 5
+# The gravest first. A job that trains may still lack its etcd, or some nodes.
+_SIGNS_OF_TROUBLE = (
+    (ConditionType.STALLED, "True"),
+    (ConditionType.SUSPENDED, "True"),
+    (ConditionType.RECONCILING, "True"),
+    (ConditionType.RENDEZVOUS_READY, "False"),
+    (ConditionType.DEGRADED, "True"),
+)
 
 
 def of_job(job: ElasticJob, now: datetime, ascii_only: bool = False) -> RenderableType:
@@ -99,9 +108,7 @@ def _diagnosis(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
             yield "Why", "The operator has not answered the latest spec yet."
             yield "What to do", advice.NO_OPERATOR
         return
-    # The gravest first. A job that trains may still lack its etcd, or some nodes.
-    signs = [("Stalled", "True"), ("Suspended", "True"), ("Reconciling", "True"), ("RendezvousReady", "False")]
-    for kind, value in [] if status.state is State.SUCCEEDED else [*signs, ("Degraded", "True")]:
+    for kind, value in [] if status.state is State.SUCCEEDED else _SIGNS_OF_TROUBLE:
         if (condition := status.condition(kind)) and condition.status == value:
             yield "Why", f"{condition.reason}: {condition.message}"
             yield "What to do", advice.for_reason(condition.reason)

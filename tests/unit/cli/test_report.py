@@ -7,10 +7,11 @@ import pytest
 from rich.console import Console
 
 from elasticjob.api.status import Failure, Progress
+from elasticjob.api.terms import Reason
 from elasticjob.cli import advice, report
 from elasticjob.cli.logs import Line, RankHistory
 from elasticjob.cli.printing import plain
-from elasticjob.controller.rendezvous.view import UNREACHABLE, UNREADABLE, Outage
+from elasticjob.controller.rendezvous.view import Outage
 from elasticjob.controller.rules.job.snapshot import Problem
 from tests.support.managed_scene import ManagedScene
 from tests.support.scene import TorchrunScene, make_job
@@ -111,7 +112,7 @@ STORIES = {
     "CreateRefused": ({}, lambda scene: setattr(scene, "refusal", Problem("CreateRefused", "exceeded quota"))),
     **{
         name: ({}, lambda scene, name=name: setattr(scene.train(0, 1, 2), "outage", Outage(name, "as etcd says")))
-        for name in (UNREACHABLE, UNREADABLE)
+        for name in (Reason.UNREACHABLE, Reason.STATE_UNREADABLE)
     },
     "EtcdFailed": ({}, lambda scene: setattr(scene.status.rendezvous, "reached", False) or scene.exit(scene.etcd, 1)),
     "BackoffLimitExceeded": ({"failurePolicy": {"backoffLimit": 0}}, lambda scene: fail_once(scene.train(0, 1, 2))),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from elasticjob.api.job import ElasticJob
+from elasticjob.api.terms import Reason
 from elasticjob.controller.kube import client
 from elasticjob.controller.kube.client import Kube
 from elasticjob.controller.kube.throttle import JobThrottle
@@ -15,7 +16,7 @@ from elasticjob.controller.reconcile import observe
 from elasticjob.controller.rendezvous.managed.feed import Feed as ManagedFeed
 from elasticjob.controller.rendezvous.torchrun.feed import Feed as TorchrunFeed
 from elasticjob.controller.rendezvous.torchrun.state import Edit
-from elasticjob.controller.rendezvous.view import UNREACHABLE, Outage, UnreachableError, UnreadableError, View
+from elasticjob.controller.rendezvous.view import Outage, UnreachableError, UnreadableError, View
 from elasticjob.controller.resources import certificates, common, etcd
 from elasticjob.controller.rules.job.snapshot import Phase, Pod
 from elasticjob.protocol.records import Round
@@ -41,7 +42,7 @@ class EtcdLink:
             self.close()
             await self._connect(job, pod, pod.address)
         if self._feed is None:
-            return Outage(UNREACHABLE, f"its Secret, {etcd.name(job)}, is gone")
+            return Outage(Reason.UNREACHABLE, f"its Secret, {etcd.name(job)}, is gone")
         return self._feed.view(observe.by_address(pods))
 
     async def apply(self, change: Edit | Round) -> None:

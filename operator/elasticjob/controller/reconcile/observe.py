@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 
 from elasticjob.api.job import ROLE_LABEL
 from elasticjob.api.model import Json
+from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod, Problem
 
 HALT_DEADLINE = 1  # the activeDeadlineSeconds that stops a pod and keeps it
@@ -118,12 +119,14 @@ def _problem(status: Json) -> Problem | None:
     """Why the pod has not started, if Kubernetes says."""
     scheduled = _condition(status, "PodScheduled")
     if scheduled.get("status") == "False":
-        return Problem(scheduled.get("reason", "Unschedulable"), scheduled.get("message", ""), needs_a_person=False)
+        return Problem(
+            scheduled.get("reason", Reason.UNSCHEDULABLE), scheduled.get("message", ""), needs_a_person=False
+        )
     for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         waiting = container.get("state", {}).get("waiting", {})
         reason = waiting.get("reason")
         if reason and reason not in _ORDINARY_WAITS:
-            return Problem("ImagePullFailed" if reason in _PULL_FAILURES else reason, waiting.get("message", ""))
+            return Problem(Reason.IMAGE_PULL_FAILED if reason in _PULL_FAILURES else reason, waiting.get("message", ""))
     return None
 
 

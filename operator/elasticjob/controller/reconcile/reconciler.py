@@ -15,6 +15,7 @@ from prometheus_client import Counter, Histogram
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.api.status import Status
+from elasticjob.api.terms import Reason
 from elasticjob.controller.kube.client import ApiError, Kube
 from elasticjob.controller.kube.throttle import JobThrottle
 from elasticjob.controller.reconcile import diagnostics
@@ -168,7 +169,7 @@ class Reconciler:
             await self._actor.act(job, actions)
             self._refusal, self._refusal_pause = None, 0.0
         except RefusedError as error:
-            self._refusal, self._named_at_refusal = Problem("CreateRefused", str(error)), named
+            self._refusal, self._named_at_refusal = Problem(Reason.CREATE_REFUSED, str(error)), named
             self._refusal_pause = min(max(2 * self._refusal_pause, 1), _LONGEST_REFUSAL_RETRY)
             self._create_again_at = time.monotonic() + self._refusal_pause
         if self._refusal != before:

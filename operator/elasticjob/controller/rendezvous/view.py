@@ -1,19 +1,48 @@
-"""What the controller may know about a rendezvous, whichever launcher keeps it.
+"""What the controller may know about a rendezvous: a view for each launcher, and what the two share.
 
 A view holds durations, never times. Each was measured on the operator's own monotonic clock, and only
 while etcd was answering, so neither a worker's clock nor an outage can make a member look silent.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Self
 
+from elasticjob.api.terms import Reason
 from elasticjob.protocol.records import Outcome, Progress, Registration, Round
 
 
+@dataclass(frozen=True, kw_only=True)
+class View:
+    """What is known of a job's rendezvous at one moment, under either launcher."""
+
+    healthy_for: float  # how long etcd has answered without a gap
+    joined: frozenset[str]  # the pods that are in the rendezvous
+    silences: Mapping[str, float]  # by pod, also for members that vanished
+    unknown_silence: float  # of a pod that has not been heard at all
+
+    def silence(self, pod: str) -> float:
+        """How long that pod has sent no heartbeat."""
+        return self.silences.get(pod, self.unknown_silence)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManagedView(View):
+    """A Managed job's rendezvous: the operator's latest order, and the agents' answers by pod."""
+
+    order: Round | None
+    registrations: Mapping[str, Registration]
+    unchanged_for: Mapping[str, float]  # since each began or stopped running, or else registered
+    expired: Mapping[str, Registration]  # as they were when their leases ended
+    outcomes: Mapping[str, Outcome]  # in the order of their arrival
+    reported_for: float  # since the latest outcome
+    progress: Progress | None
+    still_for: float  # since the latest step, or order
+
+
 class MemberState(Enum):
-    """Where a member stands in relation to the rounds."""
+    """Where one of torchrun's agents stands in relation to its rounds."""
 
     IN_ROUND = auto()  # in the round that is running, or in the one that is forming
     WAITING = auto()  # for the next round
@@ -22,7 +51,7 @@ class MemberState(Enum):
 
 @dataclass(frozen=True)
 class Member:
-    """One agent that is in the rendezvous."""
+    """One of torchrun's agents."""
 
     id: str
     pod: str | None  # None if no pod of the job matches it
@@ -32,36 +61,15 @@ class Member:
     returned: bool = False  # it was dismissed once, and has joined again
 
 
-@dataclass(frozen=True)
-class Orders:
-    """What only the Managed launcher has: the operator's latest order, and the agents' answers, by pod."""
+@dataclass(frozen=True, kw_only=True)
+class TorchrunView(View):
+    """A Torchrun job's rendezvous, whose rounds the agents form by themselves."""
 
-    round: Round | None = None
-    registrations: Mapping[str, Registration] = field(default_factory=dict)
-    expired: Mapping[str, Registration] = field(default_factory=dict)  # as they were when their leases ended
-    outcomes: Mapping[str, Outcome] = field(default_factory=dict)  # in the order of their arrival
-    reported_for: float = 0.0  # since the latest outcome
-    progress: Progress | None = None
-    still_for: float = 0.0  # since the latest step, or order
-
-
-@dataclass(frozen=True)
-class View:
-    """A job's rendezvous at one moment."""
-
-    healthy_for: float  # how long etcd has answered without a gap
-    members: tuple[Member, ...] = ()
-    round: int = 0
-    formed: bool = False  # false while members gather
-    ranks: tuple[str, ...] = ()  # the formed round's member ids in rank order; empty if it has gaps
-    closed_for: float | None = None
-    silences: Mapping[str, float] = field(default_factory=dict)  # by pod, also for members that vanished
-    unknown_silence: float = 0.0  # of a pod that has not been heard at all
-    orders: Orders = field(default_factory=Orders)
-
-    def silence(self, pod: str) -> float:
-        """How long that pod has sent no heartbeat."""
-        return self.silences.get(pod, self.unknown_silence)
+    members: tuple[Member, ...]
+    round: int
+    formed: bool  # false while members gather
+    ranks: tuple[str, ...]  # the formed round's member ids in rank order; empty if it has gaps
+    closed_for: float | None  # an agent closes the rendezvous when it ends
 
 
 @dataclass(frozen=True)
@@ -73,11 +81,7 @@ class Outage:
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        return cls(UNREADABLE if isinstance(error, UnreadableError) else UNREACHABLE, str(error))
-
-
-UNREACHABLE = "Unreachable"
-UNREADABLE = "StateUnreadable"
+        return cls(Reason.STATE_UNREADABLE if isinstance(error, UnreadableError) else Reason.UNREACHABLE, str(error))
 
 
 class UnreachableError(Exception):

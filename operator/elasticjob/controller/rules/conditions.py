@@ -2,7 +2,7 @@
 
 from elasticjob.api.job import WORKER
 from elasticjob.api.status import State
-from elasticjob.controller.rendezvous.view import UNREADABLE
+from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.rounds import count
@@ -23,16 +23,21 @@ def report(plan: Plan) -> None:
 def _report_inactive(plan: Plan) -> None:
     status = plan.status
     status.nodes = status.replicas = 0
-    failed = status.condition("Failed")
+    failed = status.condition(ConditionType.FAILED)
     status.state = State.FAILED if failed else State.SUCCEEDED if plan.finished else State.SUSPENDED
     reason = status.state.value
     message = "The job is suspended." if status.state is State.SUSPENDED else f"The job has {reason.lower()}."
-    for kind in ("RendezvousReady", "Running", "Degraded", "Reconciling"):
+    for kind in (
+        ConditionType.RENDEZVOUS_READY,
+        ConditionType.RUNNING,
+        ConditionType.DEGRADED,
+        ConditionType.RECONCILING,
+    ):
         plan.set_condition(kind, False, reason, message)
     if failed:
-        plan.set_condition("Stalled", True, failed.reason, failed.message)
+        plan.set_condition(ConditionType.STALLED, True, failed.reason, failed.message)
     else:
-        plan.set_condition("Stalled", False, reason, message)
+        plan.set_condition(ConditionType.STALLED, False, reason, message)
 
 
 def _report_active(plan: Plan) -> None:
@@ -45,21 +50,23 @@ def _report_active(plan: Plan) -> None:
     etcd_problem, worker_problem = _report_rendezvous(plan), _worker_problem(plan)
     problem = max(filter(None, (etcd_problem, worker_problem)), key=lambda found: found.needs_a_person, default=None)
     if current:
-        summary = Problem("Training", f"Round {current.round} is training on {count(current.nodes, 'node')}.")
+        summary = Problem(Reason.TRAINING, f"Round {current.round} is training on {count(current.nodes, 'node')}.")
     else:
         summary = _why_not_running(plan, problem)
     stalled = not current and problem is not None and problem.needs_a_person
-    plan.set_condition("Running", bool(current), summary.reason, summary.message)
-    plan.set_condition("Reconciling", not current and not stalled, summary.reason, summary.message)
-    plan.set_condition("Stalled", stalled, summary.reason, summary.message)
+    plan.set_condition(ConditionType.RUNNING, bool(current), summary.reason, summary.message)
+    plan.set_condition(ConditionType.RECONCILING, not current and not stalled, summary.reason, summary.message)
+    plan.set_condition(ConditionType.STALLED, stalled, summary.reason, summary.message)
 
     if status.nodes >= wanted:
-        plan.set_condition("Degraded", False, "AtWantedSize", f"The job has the {count(wanted, 'node')} it wants.")
+        plan.set_condition(
+            ConditionType.DEGRADED, False, Reason.AT_WANTED_SIZE, f"The job has the {count(wanted, 'node')} it wants."
+        )
         return
-    why = problem or Problem("NodesJoining", "Waiting for pods to start and join.")
+    why = problem or Problem(Reason.NODES_JOINING, "Waiting for pods to start and join.")
     message = f"Training on {status.nodes} of {count(wanted, 'wanted node')}. {why.message}"
     if (
-        plan.set_condition("Degraded", True, why.reason, message)
+        plan.set_condition(ConditionType.DEGRADED, True, why.reason, message)
         and problem
         and problem is not etcd_problem
         and not status.nodes_freed
@@ -71,14 +78,14 @@ def _report_rendezvous(plan: Plan) -> Problem | None:
     """Sets RendezvousReady, and returns what is wrong with etcd, if anything."""
     record = plan.status.rendezvous
     if plan.view:
-        if plan.set_condition("RendezvousReady", True, "Ready", "etcd is answering."):
-            plan.note("RendezvousReady", "etcd is answering.")
+        if plan.set_condition(ConditionType.RENDEZVOUS_READY, True, Reason.READY, "etcd is answering."):
+            plan.note(Reason.RENDEZVOUS_READY, "etcd is answering.")
         return None
     if record and record.reached and plan.outage is None:
         return None  # the operator has only just started, and has no news yet
     problem = _etcd_problem(plan)
-    changed = plan.set_condition("RendezvousReady", False, problem.reason, problem.message)
-    if changed and problem.reason != "Provisioning":
+    changed = plan.set_condition(ConditionType.RENDEZVOUS_READY, False, problem.reason, problem.message)
+    if changed and problem.reason != Reason.PROVISIONING:
         plan.warn(problem.reason, problem.message)
     return problem
 
@@ -86,16 +93,18 @@ def _report_rendezvous(plan: Plan) -> Problem | None:
 def _etcd_problem(plan: Plan) -> Problem:
     pod, record, outage = plan.etcd_pod, plan.status.rendezvous, plan.outage
     if pod is None:
-        return plan.snapshot.refusal or Problem("Provisioning", "Starting etcd.", needs_a_person=False)
+        return plan.snapshot.refusal or Problem(Reason.PROVISIONING, "Starting etcd.", needs_a_person=False)
     if pod.problem:
         return Problem(pod.problem.reason, f"Pod {pod.name}: {pod.problem.message}", pod.problem.needs_a_person)
     if pod.exit:
-        return Problem("EtcdFailed", f"Pod {pod.name} exited with code {pod.exit.code}: {pod.exit.message[-500:]}")
-    if outage and outage.reason == UNREADABLE:
+        return Problem(
+            Reason.ETCD_FAILED, f"Pod {pod.name} exited with code {pod.exit.code}: {pod.exit.message[-500:]}"
+        )
+    if outage and outage.reason == Reason.STATE_UNREADABLE:
         return Problem(outage.reason, f"The rendezvous in {pod.name} can't be used: {outage.message}.", False)
     if outage and record and (record.reached or (pod.phase is Phase.RUNNING and plan.elapsed(pod.phase_age, 10))):
         return Problem(outage.reason, f"The operator can't reach {pod.name}: {outage.message}.", False)
-    return Problem("Provisioning", "Starting etcd.", needs_a_person=False)
+    return Problem(Reason.PROVISIONING, "Starting etcd.", needs_a_person=False)
 
 
 def _worker_problem(plan: Plan) -> Problem | None:
@@ -103,7 +112,9 @@ def _worker_problem(plan: Plan) -> Problem | None:
     status = plan.status
     if status.nodes_freed and status.retry_time:
         freed = "There was no room for the minimum, so the job freed its nodes."
-        return Problem("GangTimeout", f"{freed} Retrying at {status.retry_time:%H:%M:%S} UTC.", needs_a_person=False)
+        return Problem(
+            Reason.GANG_TIMEOUT, f"{freed} Retrying at {status.retry_time:%H:%M:%S} UTC.", needs_a_person=False
+        )
     if plan.snapshot.refusal:
         return plan.snapshot.refusal
     stuck = [(pod.name, pod.problem) for _, pod in plan.workers_with_pods() if pod.problem]
@@ -115,19 +126,21 @@ def _worker_problem(plan: Plan) -> Problem | None:
     unanswered = failure and failure.time and (last_start is None or failure.time > last_start)
     if failure and unanswered:
         when = f"at {status.retry_time:%H:%M:%S} UTC" if status.retry_time else "now"
-        return Problem("BackingOff", f"Retrying {when} after a failure in {budget.summary(failure)}", False)
+        return Problem(Reason.BACKING_OFF, f"Retrying {when} after a failure in {budget.summary(failure)}", False)
     if status.retry_time:
-        return Problem("BackingOff", "A pod could not start, and is replaced after a pause. See the events.", False)
+        return Problem(
+            Reason.BACKING_OFF, "A pod could not start, and is replaced after a pause. See the events.", False
+        )
     return None
 
 
 def _why_not_running(plan: Plan, problem: Problem | None) -> Problem:
     if plan.interruption and plan.status.open_round:
-        return Problem("Restarting", plan.interruption)
-    if problem and (problem.needs_a_person or problem.reason != "Unschedulable"):
+        return Problem(Reason.RESTARTING, plan.interruption)
+    if problem and (problem.needs_a_person or problem.reason != Reason.UNSCHEDULABLE):
         return problem
     joined, needed = sum(worker.joined for worker in plan.status.workers), plan.spec.fewest_nodes
     if joined < needed:
         detail = f" {problem.message}" if problem else ""
-        return Problem("BelowMinNodes", f"{joined} of the {count(needed, 'node')} needed have joined.{detail}")
-    return Problem("FormingRound", "The nodes are forming a round.")
+        return Problem(Reason.BELOW_MIN_NODES, f"{joined} of the {count(needed, 'node')} needed have joined.{detail}")
+    return Problem(Reason.FORMING_ROUND, "The nodes are forming a round.")

@@ -11,9 +11,10 @@ from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
 from elasticjob.agent.handler import Handler
 from elasticjob.agent.session import Session
+from elasticjob.api.terms import Reason
 from elasticjob.controller.rendezvous.managed import ledger
 from elasticjob.controller.rendezvous.managed.feed import Feed
-from elasticjob.controller.rendezvous.view import UNREACHABLE, UNREADABLE, Outage, UnreachableError, View
+from elasticjob.controller.rendezvous.view import Outage, UnreachableError, View
 from elasticjob.controller.resources import etcd
 from elasticjob.controller.rules.pods.eviction import expired
 from elasticjob.protocol import etcd_gateway, records
@@ -131,7 +132,7 @@ def test_an_expiry_is_blamed_on_its_member_only_if_the_others_are_still_heard(st
             await becomes(View)
             register_without_heartbeat(stage, "a")
             (member if others_live else register_without_heartbeat)(stage, "b")
-            view = await becomes(View, lambda view: "a" in view.orders.expired)
+            view = await becomes(View, lambda view: "a" in view.expired)
             assert expired(view.silences, TIMEOUT) == blamed
 
     asyncio.run(scenario())
@@ -143,14 +144,14 @@ def test_leases_that_expire_in_a_frozen_etcd_get_nobody_evicted(stage):
 
     async def scenario():
         async with following(stage) as (_, becomes):
-            await becomes(View, lambda view: len(view.members) == 2)
+            await becomes(View, lambda view: len(view.joined) == 2)
             stage.etcd.send_signal(signal.SIGSTOP)
-            assert (await becomes(Outage)).reason == UNREACHABLE
+            assert (await becomes(Outage)).reason == Reason.UNREACHABLE
             stage.etcd.send_signal(signal.SIGCONT)
 
             def recovered(view):
                 assert expired({pod: view.silence(pod) for pod in "ab"}, TIMEOUT) == []
-                return len(view.members) == 2 and view.healthy_for > TIMEOUT
+                return len(view.joined) == 2 and view.healthy_for > TIMEOUT
 
             await becomes(View, recovered)
 
@@ -163,11 +164,11 @@ def test_an_operator_that_missed_a_round_cannot_write_one(stage):
             await becomes(View)
             stage.put(records.OUTCOMES + "a", records.encode(Outcome(1, "failed")))
             await feed.apply(Round(2))
-            assert (await becomes(View, lambda view: view.orders.round)).orders.round == Round(2)
+            assert (await becomes(View, lambda view: view.order)).order == Round(2)
             assert stage.read(Outcome, records.OUTCOMES + "a") is None
 
             stage.put(records.ROUND, records.encode(Round(3)))
-            while feed._ledger.view(0).orders.round != Round(3):  # noqa: ASYNC110
+            while feed._ledger.view(0).order != Round(3):  # noqa: ASYNC110
                 await asyncio.sleep(0.01)  # the feed has it, but the decision was made before
             await feed.apply(Round(2, "abort"))
             assert stage.read(Round, records.ROUND) == Round(3)
@@ -201,7 +202,7 @@ def test_garbage_is_reported_for_as_long_as_it_is_there(stage, key, value, compl
             await becomes(View)
             stage.put(key, value)
             outage = await becomes(Outage)
-            assert (outage.reason, complaint in outage.message) == (UNREADABLE, True)
+            assert (outage.reason, complaint in outage.message) == (Reason.STATE_UNREADABLE, True)
             stage.call("kv/txn", {"success": [etcd_gateway.delete(key)]})
             await becomes(View)
 
@@ -240,7 +241,7 @@ def test_an_etcd_that_a_job_has_filled_is_reported(stage, monkeypatch):
 
     async def scenario():
         async with following(stage) as (_, becomes):
-            assert await becomes(Outage) == Outage(UNREADABLE, "etcd is full")
+            assert await becomes(Outage) == Outage(Reason.STATE_UNREADABLE, "etcd is full")
 
     stage.until(refused, "etcd to fill up")
     asyncio.run(scenario())
@@ -254,7 +255,7 @@ def test_a_stream_of_steps_is_delivered_whole_but_seldom_announced(stage):
         )
 
         async def until_step(step):
-            while not any(getattr(view.orders.progress, "steps", 0) == step for view in announced):  # noqa: ASYNC110
+            while not any(getattr(view.progress, "steps", 0) == step for view in announced):  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
 
         for step in range(1, 101):

@@ -13,12 +13,13 @@ from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
 from torch.distributed.elastic.rendezvous.etcd_rendezvous_backend import create_backend
 
+from elasticjob.api.terms import Reason
 from elasticjob.controller.reconcile.etcd_link import client_context
 from elasticjob.controller.rendezvous.torchrun import codec
 from elasticjob.controller.rendezvous.torchrun.client import Client
 from elasticjob.controller.rendezvous.torchrun.feed import Feed
 from elasticjob.controller.rendezvous.torchrun.state import Edit
-from elasticjob.controller.rendezvous.view import UNREACHABLE, UNREADABLE, UnreachableError, UnreadableError, View
+from elasticjob.controller.rendezvous.view import UnreachableError, UnreadableError, View
 from tests.support import servers
 from tests.support.scene import make_node, make_state
 from tests.support.waiting import until
@@ -125,7 +126,7 @@ def test_only_this_jobs_certificate_is_let_in(server, tmp_path):
     for tls in (client_context(stranger), ssl.create_default_context(cadata=server.files["ca.crt"])):
         with pytest.raises(UnreachableError):
             server.client(tls).read()
-        assert server.first_view(tls).reason == UNREACHABLE
+        assert server.first_view(tls).reason == Reason.UNREACHABLE
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,7 @@ def test_a_state_that_is_not_one_is_refused(server, key, value, complaint):
     with pytest.raises(UnreadableError, match=complaint):
         server.client().read()
     outage = server.first_view()
-    assert outage.reason == UNREADABLE
+    assert outage.reason == Reason.STATE_UNREADABLE
     assert complaint in outage.message
 
 
@@ -171,12 +172,12 @@ def test_the_feed_follows_etcd_through_garbage_and_an_outage(server):
         assert feed.view({}) is None
         await becomes(lambda view: isinstance(view, View) and view.healthy_for > 0.5)
         server.raw().write(KEY, "garbage")
-        await becomes(lambda view: getattr(view, "reason", None) == UNREADABLE)
+        await becomes(lambda view: getattr(view, "reason", None) == Reason.STATE_UNREADABLE)
         server.raw().delete(KEY)
         await becomes(lambda view: isinstance(view, View))
         assert feed.view({}).healthy_for == 0
         server.process.kill()
-        await becomes(lambda view: getattr(view, "reason", None) == UNREACHABLE)
+        await becomes(lambda view: getattr(view, "reason", None) == Reason.UNREACHABLE)
         feed.close()
 
     asyncio.run(scenario())

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 from aiolimiter import AsyncLimiter
 
+from elasticjob.api.terms import Reason
 from elasticjob.controller.rendezvous.connection import Connection
 from elasticjob.controller.rendezvous.managed.ledger import Ledger
-from elasticjob.controller.rendezvous.view import UNREACHABLE, Outage, UnreachableError, UnreadableError, View
+from elasticjob.controller.rendezvous.view import ManagedView, Outage, UnreachableError, UnreadableError
 from elasticjob.protocol import etcd_gateway, records
 from elasticjob.protocol.records import Round
 
@@ -44,7 +45,7 @@ class Feed:
         self._following = False
         self._task = asyncio.create_task(self._run())
 
-    def view(self, pods_by_address: Mapping[str, str]) -> View | Outage | None:
+    def view(self, pods_by_address: Mapping[str, str]) -> ManagedView | Outage | None:
         """The latest view, or None before the first reading. Members give their pods' names themselves."""
         self._viewed_revision = self._ledger.round_revision
         return self._ledger.view(time.monotonic()) if self._following else self._outage
@@ -69,7 +70,7 @@ class Feed:
                     self._outage = Outage.of(errors.exceptions[0])
                 self._following = False
                 self._on_change("the watch on etcd ended")
-                await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == UNREACHABLE else 3)
+                await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == Reason.UNREACHABLE else 3)
 
     async def _follow(self) -> None:
         """Lists the records, then watches them until anything goes wrong."""

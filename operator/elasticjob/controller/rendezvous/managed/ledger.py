@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from elasticjob.controller.rendezvous.view import UNREADABLE, Member, MemberState, Orders, Outage, View
+from elasticjob.api.terms import Reason
+from elasticjob.controller.rendezvous.view import ManagedView, Outage
 from elasticjob.protocol import etcd_gateway, records
 from elasticjob.protocol.records import Outcome, Progress, Registration, Round
 
@@ -71,9 +72,9 @@ class Ledger:
         recent = (s for s in self._members.values() if s.expired_at is not None and not self._expired_long_ago(s, now))
         return now - self._healthy_since < RECONNECT_SECONDS + 2 * self._timeout + 15 or any(recent)
 
-    def view(self, now: float) -> View | Outage:
+    def view(self, now: float) -> ManagedView | Outage:
         if self._bad_records:
-            return Outage(UNREADABLE, min(self._bad_records.values()))
+            return Outage(Reason.STATE_UNREADABLE, min(self._bad_records.values()))
         # Time stands still while etcd is late with its answer.
         now = min(now, self._answered_at + self._longest_gap)
         healthy_for = now - self._healthy_since
@@ -84,23 +85,19 @@ class Ledger:
             known = self.peers_silent_for if member.expired_at is None else self._timeout + now - member.expired_at
             return min(known, longest_silence)
 
-        return View(
+        return ManagedView(
             healthy_for=healthy_for,
-            members=tuple(
-                Member(pod, pod, MemberState.IN_ROUND if s.registration.running else MemberState.WAITING, now - s.since)
-                for pod, s in live.items()
-            ),
+            joined=frozenset(live),
             silences={pod: silence(member) for pod, member in self._members.items()},
             unknown_silence=longest_silence,
-            orders=Orders(
-                round=self._round,
-                registrations={pod: member.registration for pod, member in live.items()},
-                expired={pod: member.registration for pod, member in self._members.items() if pod not in live},
-                outcomes=dict(self._outcomes),
-                reported_for=now - self._reported_at,
-                progress=self.progress,
-                still_for=min(healthy_for, now - self._moved_at),
-            ),
+            order=self._round,
+            registrations={pod: member.registration for pod, member in live.items()},
+            unchanged_for={pod: now - member.since for pod, member in live.items()},
+            expired={pod: member.registration for pod, member in self._members.items() if pod not in live},
+            outcomes=dict(self._outcomes),
+            reported_for=now - self._reported_at,
+            progress=self.progress,
+            still_for=min(healthy_for, now - self._moved_at),
         )
 
     @property

@@ -19,7 +19,7 @@ from elasticjob.controller.rendezvous.torchrun.client import MAX_RESPONSE, Clien
 from elasticjob.controller.rendezvous.torchrun.ledger import Ledger
 from elasticjob.controller.rendezvous.torchrun.schedule import Schedule
 from elasticjob.controller.rendezvous.torchrun.state import Edit, State
-from elasticjob.controller.rendezvous.view import Outage, UnreachableError, UnreadableError, View
+from elasticjob.controller.rendezvous.view import Outage, TorchrunView, UnreachableError, UnreadableError
 
 _QUICK_TO_DECODE = 8 * 1024  # a few milliseconds, whatever it holds
 
@@ -50,7 +50,7 @@ class Feed:
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._task = asyncio.create_task(self._poll())
 
-    def view(self, pods_by_address: Mapping[str, str]) -> View | Outage | None:
+    def view(self, pods_by_address: Mapping[str, str]) -> TorchrunView | Outage | None:
         """The latest view, or None until the first reading has succeeded or failed."""
         if not self._tried:
             return None

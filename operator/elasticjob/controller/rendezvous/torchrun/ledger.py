@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from elasticjob.controller.rendezvous.torchrun.state import Node, State
-from elasticjob.controller.rendezvous.view import Member, MemberState, View
+from elasticjob.controller.rendezvous.view import Member, MemberState, TorchrunView
 
 # After a longer gap between readings, what went unheard says nothing about the members.
 _MAX_GAP = 3.0
@@ -80,7 +80,7 @@ class Ledger:
         """Remembers whom the operator has removed, so as to recognise them if they join again."""
         self._dismissed_pods.update(e.pod for id_, e in self._entries.items() if id_ in ids and e.pod)
 
-    def view(self, pods_by_address: Mapping[str, str]) -> View:
+    def view(self, pods_by_address: Mapping[str, str]) -> TorchrunView:
         for entry in self._entries.values():
             entry.pod = pods_by_address.get(entry.address, entry.pod)
         self._note_whose_heartbeats()
@@ -89,8 +89,9 @@ class Ledger:
         self._dismissed_pods &= known
 
         state = self._state
-        return View(
+        return TorchrunView(
             healthy_for=self._since(self._healthy_since),
+            joined=frozenset(entry.pod for entry in self._entries.values() if entry.pod),
             members=tuple(
                 Member(
                     id=id_,

@@ -1,9 +1,9 @@
 """One failure budget for the whole job, with back-off."""
 
 from elasticjob.api.status import Failure
+from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.rounds import Verdict
 
 
 def backoff_seconds(failures: int) -> int:
@@ -25,12 +25,12 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
     current = status.open_round
     status.healthy_seconds = -round((plan.now - current.start_time).total_seconds()) if current else 0
     status.last_failure = failure.model_copy(update={"time": plan.now})
-    plan.warn("WorkerFailed", f"Failure {status.failures} (backoffLimit is {limit}): {summary(failure)}")
+    plan.warn(Reason.WORKER_FAILED, f"Failure {status.failures} (backoffLimit is {limit}): {summary(failure)}")
     if fatal:
-        lifecycle.fail(plan, "FailurePolicyRule", f"A FailJob rule matches the failure in {summary(failure)}")
+        lifecycle.fail(plan, Reason.FAILURE_POLICY_RULE, f"A FailJob rule matches the failure in {summary(failure)}")
     elif status.failures > limit:
         spent = f"{rounds.count(status.failures, 'failure')} exceeded backoffLimit ({limit})"
-        lifecycle.fail(plan, "BackoffLimitExceeded", f"{spent}. The last: {summary(failure)}")
+        lifecycle.fail(plan, Reason.BACKOFF_LIMIT_EXCEEDED, f"{spent}. The last: {summary(failure)}")
     elif delay := backoff_seconds(status.failures):
         status.retry_time = plan.after(delay)
 
@@ -41,7 +41,7 @@ def reset_when_healthy(plan: Plan) -> None:
     current = status.open_round
     if status.failures and current and plan.elapsed_since(current.start_time, needed - status.healthy_seconds):
         status.failures = 0
-        plan.note("FailuresReset", f"The job trained for {needed} s without a failure.")
+        plan.note(Reason.FAILURES_RESET, f"The job trained for {needed} s without a failure.")
 
 
 def backing_off(plan: Plan) -> bool:

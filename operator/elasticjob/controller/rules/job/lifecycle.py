@@ -2,10 +2,11 @@
 
 from elasticjob.api import command, goodput
 from elasticjob.api.status import Status, TimeSpent, WorkerState
+from elasticjob.api.terms import ConditionType, Reason, Verdict
 from elasticjob.controller.rules.job import rounds
 from elasticjob.controller.rules.job.decision import DeleteJob
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.retirement import Why, retire_all
 
 
 def start(plan: Plan) -> None:
@@ -14,10 +15,10 @@ def start(plan: Plan) -> None:
         plan.status.start_time = plan.now.replace(microsecond=0)
     if plan.spec.managed and plan.status.agent_image is None:
         plan.status.agent_image = plan.snapshot.agent_image
-    was_suspended = (suspended := plan.status.condition("Suspended")) and suspended.status == "True"
-    plan.set_condition("Suspended", False, "Active", "The job is not suspended.")
+    was_suspended = (suspended := plan.status.condition(ConditionType.SUSPENDED)) and suspended.status == "True"
+    plan.set_condition(ConditionType.SUSPENDED, False, Reason.ACTIVE, "The job is not suspended.")
     if was_suspended:
-        plan.note("Resumed", "The job was resumed.")
+        plan.note(Reason.RESUMED, "The job was resumed.")
 
 
 def suspend(plan: Plan) -> None:
@@ -27,31 +28,33 @@ def suspend(plan: Plan) -> None:
         spent = plan.status.earlier_rounds = plan.status.earlier_rounds or TimeSpent()
         spent.active_seconds += waited
         spent.stall_seconds += waited
-    plan.status.workers = []
+    retire_all(plan, plan.status.workers, Why.UNNEEDED)
     _stop_waiting(plan.status)
-    if plan.set_condition("Suspended", True, "Suspended", "The job is suspended; clear spec.suspend to resume."):
-        plan.note("Suspended", "The job was suspended.")
+    if plan.set_condition(
+        ConditionType.SUSPENDED, True, Reason.SUSPENDED, "The job is suspended; clear spec.suspend to resume."
+    ):
+        plan.note(Reason.SUSPENDED, "The job was suspended.")
 
 
 def succeed(plan: Plan) -> None:
     message = f"Every node of round {plan.status.round} finished."
-    _finish(plan, Verdict.SUCCEEDED, "Completed", message)
-    plan.note("Succeeded", message)
+    _finish(plan, Verdict.SUCCEEDED, Reason.COMPLETED, message)
+    plan.note(Reason.SUCCEEDED, message)
 
 
 def refuse_other_launchers(plan: Plan) -> None:
     """Fails a job whose command runs accelerate's or DeepSpeed's launcher, before it has any pod."""
     if not plan.status.workers and (launcher := command.other_launcher(plan.spec)):
         advice = "Use `torchrun train.py ARGS` as the command; the script needs no change."
-        fail(plan, "UnsupportedLauncher", f"{launcher} would start a separate training in each pod. {advice}")
+        fail(plan, Reason.UNSUPPORTED_LAUNCHER, f"{launcher} would start a separate training in each pod. {advice}")
 
 
 def enforce_deadline(plan: Plan) -> None:
     """Fails the job after activeDeadlineSeconds, counted from its start or its last resumption."""
     limit = plan.spec.active_deadline_seconds
-    active = plan.status.condition("Suspended")
+    active = plan.status.condition(ConditionType.SUSPENDED)
     if limit and active and plan.elapsed_since(active.last_transition_time, limit):
-        fail(plan, "DeadlineExceeded", f"The job was active for longer than activeDeadlineSeconds ({limit}).")
+        fail(plan, Reason.DEADLINE_EXCEEDED, f"The job was active for longer than activeDeadlineSeconds ({limit}).")
 
 
 def fail(plan: Plan, reason: str, message: str) -> None:
@@ -69,15 +72,16 @@ def expire(plan: Plan) -> None:
 
 def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
     rounds.end(plan, verdict)
-    plan.set_condition(verdict.value, True, reason, message)
+    plan.set_condition(ConditionType(verdict), True, reason, message)
     status = plan.status
     status.completion_time = plan.now.replace(microsecond=0)
     _stop_waiting(status)
     # The pods that stay on the roster are kept for their logs.
     if verdict is Verdict.SUCCEEDED:
-        status.workers = status.ranked_workers
+        idle = [worker for worker in status.workers if worker.rank is None]
     else:
-        status.workers = [w for w in status.workers if w.joined or w.state is WorkerState.STARTING]
+        idle = [worker for worker in status.workers if not worker.joined and worker.state is not WorkerState.STARTING]
+    retire_all(plan, idle, Why.UNNEEDED)
 
 
 def _stop_waiting(status: Status) -> None:

@@ -3,7 +3,8 @@
 from datetime import datetime, timedelta
 
 from elasticjob.api.status import Condition, Worker
-from elasticjob.controller.rendezvous.view import Outage, View
+from elasticjob.api.terms import ConditionType
+from elasticjob.controller.rendezvous.view import ManagedView, Outage, TorchrunView, View
 from elasticjob.controller.rules.job.decision import Action, Decision, Event
 from elasticjob.controller.rules.job.snapshot import Pod, Snapshot
 from elasticjob.protocol.records import Stop
@@ -44,6 +45,19 @@ class Plan:
         return self.status.completion_time is not None
 
     @property
+    def managed_view(self) -> ManagedView | None:
+        return self.view if isinstance(self.view, ManagedView) else None
+
+    @property
+    def torchrun_view(self) -> TorchrunView | None:
+        return self.view if isinstance(self.view, TorchrunView) else None
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether one of torchrun's agents has closed the rendezvous, as it does when it ends."""
+        return self.torchrun_view is not None and self.torchrun_view.closed_for is not None
+
+    @property
     def etcd_pod(self) -> Pod | None:
         return self.snapshot.pods.get(self.status.rendezvous.pod_name) if self.status.rendezvous else None
 
@@ -52,10 +66,6 @@ class Plan:
 
     def workers_with_pods(self) -> list[tuple[Worker, Pod]]:
         return [(worker, pod) for worker in self.status.workers if (pod := self.pod(worker))]
-
-    def drop(self, worker: Worker) -> None:
-        """Takes a worker off the roster. Its pod is deleted later in the same decision."""
-        self.status.workers = [other for other in self.status.workers if other is not worker]
 
     def avoid(self, node: str | None) -> None:
         """Has new pods prefer other machines to this one."""
@@ -84,7 +94,7 @@ class Plan:
         """Adds a Warning Event."""
         self.events.append(Event(reason, _clip(message), warning=True))
 
-    def set_condition(self, kind: str, holds: bool, reason: str, message: str) -> bool:
+    def set_condition(self, kind: ConditionType, holds: bool, reason: str, message: str) -> bool:
         """Set a condition, and say whether its status or its reason changed."""
         new = Condition(
             type=kind,

@@ -1,30 +1,13 @@
 """The record of rounds. Each round begins once and gets one verdict, so nothing is counted twice."""
 
 from collections.abc import Sequence
-from enum import StrEnum
 
 from elasticjob.api import goodput
 from elasticjob.api.status import Round, WorkerState
+from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rules.job.plan import Plan
 
 HISTORY_LENGTH = 20
-
-
-class Verdict(StrEnum):
-    """Why a round ended."""
-
-    NODE_JOINED = "NodeJoined"
-    SCALED_DOWN = "ScaledDown"
-    RESIZED = "Resized"
-    POD_LOST = "PodLost"
-    NODE_EVICTED = "NodeEvicted"
-    WORKER_FAILED = "WorkerFailed"
-    FAILURE_IGNORED = "FailureIgnored"
-    RENDEZVOUS_LOST = "RendezvousLost"
-    SPEC_CHANGED = "SpecChanged"
-    SUSPENDED = "Suspended"
-    SUCCEEDED = "Succeeded"
-    FAILED = "Failed"
 
 
 def begin(plan: Plan, pods: Sequence[str], at_least: int = 0) -> None:
@@ -41,7 +24,7 @@ def begin(plan: Plan, pods: Sequence[str], at_least: int = 0) -> None:
     status.history.append(Round(round=status.round, nodes=len(pods), cause=cause, start_time=plan.now, gap_seconds=gap))
     if len(status.history) > HISTORY_LENGTH:
         status.earlier_rounds = goodput.add_up(status.earlier_rounds, [status.history.pop(0)], plan.spec, plan.now)
-    plan.note("RoundStarted", f"Round {status.round} started with {count(len(pods), 'node')} ({cause}).")
+    plan.note(Reason.ROUND_STARTED, f"Round {status.round} started with {count(len(pods), 'node')} ({cause}).")
 
 
 def end(plan: Plan, verdict: Verdict) -> None:

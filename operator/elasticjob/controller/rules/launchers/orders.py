@@ -3,10 +3,10 @@
 The record follows from the status alone, so etcd may lose it at any time.
 """
 
-from elasticjob.controller.rendezvous.view import View
+from elasticjob.api.terms import Verdict
+from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.job import rounds
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.rounds import Verdict
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.protocol.records import Round, Stop
 
@@ -24,10 +24,10 @@ _PLANNED = {
 
 def give(plan: Plan) -> None:
     """Orders the agents to start or stop the latest round, unless etcd has that order already."""
-    view, number = plan.view, plan.status.round
+    view, number = plan.managed_view, plan.status.round
     if view is None or number == 0:
         return
-    written = view.orders.round if view.orders.round and view.orders.round.number == number else None
+    written = view.order if view.order and view.order.number == number else None
     already = written.stop if written else None
     stop = _stop(plan, view)
     # A stop is never taken back, and only a drain is hardened.
@@ -37,7 +37,7 @@ def give(plan: Plan) -> None:
         plan.actions.append(start)
 
 
-def _stop(plan: Plan, view: View) -> Stop | None:
+def _stop(plan: Plan, view: ManagedView) -> Stop | None:
     """How the latest round is to be stopped, if it is."""
     if rounds.all_finished(plan):
         return "exit"
@@ -47,17 +47,17 @@ def _stop(plan: Plan, view: View) -> Stop | None:
     return "drain" if verdict in _PLANNED and not _has_lost_a_member(plan, view) else "abort"
 
 
-def _has_lost_a_member(plan: Plan, view: View) -> bool:
+def _has_lost_a_member(plan: Plan, view: ManagedView) -> bool:
     """Whether a member died in this round. A collective checkpoint would then hang for the whole grace period."""
-    orders, pods = view.orders, plan.snapshot.pods
-    dead = {pod: r for pod, r in orders.registrations.items() if pod in pods and pods[pod].phase is Phase.ENDED}
-    dead |= {pod: r for pod, r in orders.expired.items() if view.silence(pod) >= plan.spec.heartbeat_timeout_seconds}
+    pods = plan.snapshot.pods
+    dead = {pod: r for pod, r in view.registrations.items() if pod in pods and pods[pod].phase is Phase.ENDED}
+    dead |= {pod: r for pod, r in view.expired.items() if view.silence(pod) >= plan.spec.heartbeat_timeout_seconds}
     return any(report.running and report.round == plan.status.round for report in dead.values())
 
 
-def _start(plan: Plan, view: View) -> Round | None:
+def _start(plan: Plan, view: ManagedView) -> Round | None:
     """The order to start the round. None if a member has yet to register in this etcd, or if all have it already."""
-    status, registrations = plan.status, view.orders.registrations
+    status, registrations = plan.status, view.registrations
     members = {w.name: registrations[w.name] for w in status.ranked_workers if w.name in registrations}
     if len(members) < status.history[-1].nodes or all(report.round >= status.round for report in members.values()):
         return None

@@ -2,11 +2,12 @@
 
 from elasticjob.api import command
 from elasticjob.api.status import Failure, Progress, WorkerState
-from elasticjob.controller.rendezvous.view import Orders
+from elasticjob.api.terms import Verdict
+from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import budget, causes, policy
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.pods import departures, roster
 from elasticjob.protocol.records import Outcome
 
@@ -18,13 +19,13 @@ _RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED)
 
 def follow_agents(plan: Plan) -> None:
     """Marks the workers that have finished, and drops those whose agents say that they are leaving."""
-    if plan.view is None:
+    if plan.managed_view is None:
         return
-    orders, status = plan.view.orders, plan.status
-    outcomes = _of_latest_round(plan, orders)
+    view, status = plan.managed_view, plan.status
+    outcomes = _of_latest_round(plan, view)
     for worker in status.workers:
-        registration = orders.registrations.get(worker.name) or orders.expired.get(worker.name)
-        outcome, pod = orders.outcomes.get(worker.name), plan.pod(worker)
+        registration = view.registrations.get(worker.name) or view.expired.get(worker.name)
+        outcome, pod = view.outcomes.get(worker.name), plan.pod(worker)
         if worker.name in outcomes and outcomes[worker.name].result == "succeeded":
             worker.state = WorkerState.FINISHED
         elif (registration and registration.leaving) or (outcome and outcome.result == "left"):
@@ -40,22 +41,22 @@ def succeed_when_all_exit(plan: Plan) -> None:
     if not rounds.all_finished(plan):
         return
     nothing_follows = command.ends_with_torchrun(plan.spec)
-    order = plan.view.orders.round if plan.view else None
-    told_for = plan.view.orders.still_for if plan.view and order and order.stop == "exit" else 0
+    order = plan.managed_view.order if plan.managed_view else None
+    told_for = plan.managed_view.still_for if plan.managed_view and order and order.stop == "exit" else 0
     waiting = False
     for worker in plan.status.ranked_workers:
         pod = plan.pod(worker)
         if pod is None or pod.disruption:
             if worker.rank == 0 and not nothing_follows:
                 departures.lose(plan, worker, "it was lost before its command had ended")
-                plan.status.workers = []
+                retire_all(plan, plan.status.workers, Why.UNNEEDED)
                 return
         elif pod.exit is None:
             waiting |= not (nothing_follows and plan.elapsed(told_for, _EXIT_TIMEOUT))
         elif pod.exit.code and not nothing_follows:
             policy.judge(plan, causes.of_container(worker, pod.exit))
             if not plan.finished:
-                plan.status.workers = []  # their agents have exited
+                retire_all(plan, plan.status.workers, Why.UNNEEDED)  # their agents have exited
             return
     if not waiting:
         record_progress(plan, at_once=True)
@@ -68,25 +69,25 @@ def judge_round(plan: Plan) -> None:
     Losses are dealt with before this: a member that was lost has ended the round, and excused the rest.
     """
     status = plan.status
-    if plan.view is None or rounds.all_finished(plan):
+    if plan.managed_view is None or rounds.all_finished(plan):
         return
-    orders = plan.view.orders
+    view = plan.managed_view
     if status.open_round is None:
-        _judge_failure_in_resize(plan, orders)
+        _judge_failure_in_resize(plan, view)
         return
     at_work = {worker.name: worker for worker in status.ranked_workers if worker.state is not WorkerState.FINISHED}
-    done = {name for name in at_work if _is_done(orders, name, status.round)}
-    told_to_stop = orders.round and orders.round.number == status.round and orders.round.stop
+    done = {name for name in at_work if _is_done(view, name, status.round)}
+    told_to_stop = view.order and view.order.number == status.round and view.order.stop
     if not done and not told_to_stop:
-        _look_for_hang(plan, orders)
+        _look_for_hang(plan, view)
         return
 
-    outcomes = _of_latest_round(plan, orders)
+    outcomes = _of_latest_round(plan, view)
     failed = [name for name, outcome in outcomes.items() if outcome.result == "failed"]
     culprits = [name for name in failed if not _is_collateral(outcomes[name])]
     if done != at_work.keys():
         plan.interruption = "The round is ending, and some nodes have yet to report."
-        if culprits or not failed or plan.elapsed(orders.reported_for, _CULPRIT_TIMEOUT):
+        if culprits or not failed or plan.elapsed(view.reported_for, _CULPRIT_TIMEOUT):
             plan.stop = "abort"
     elif any(outcome.result == "hung" for outcome in outcomes.values()):
         limit = plan.spec.failure_policy.progress_timeout_seconds
@@ -99,12 +100,12 @@ def judge_round(plan: Plan) -> None:
         rounds.end(plan, Verdict.POD_LOST)
 
 
-def _judge_failure_in_resize(plan: Plan, orders: Orders) -> None:
+def _judge_failure_in_resize(plan: Plan, view: ManagedView) -> None:
     """Counts a failure of the step that a resize was waiting for. It replaces the resize as the verdict."""
     status = plan.status
     if not status.history or status.history[-1].verdict not in _RESIZES:
         return
-    outcomes = _of_latest_round(plan, orders)
+    outcomes = _of_latest_round(plan, view)
     for worker in status.ranked_workers:
         outcome = outcomes.get(worker.name)
         # A death by signal says too little: NCCL aborts a process whose peer was stopped a moment before it.
@@ -116,7 +117,7 @@ def _judge_failure_in_resize(plan: Plan, orders: Orders) -> None:
 
 def record_progress(plan: Plan, at_once: bool = False) -> None:
     """Copies the reported step to the status, at a bounded rate, and the library's figures to the history."""
-    reported, recorded = plan.view and plan.view.orders.progress, plan.status.progress
+    reported, recorded = plan.managed_view and plan.managed_view.progress, plan.status.progress
     if not reported:
         return
     if reported.in_place and reported.round == plan.status.round and plan.status.history:
@@ -148,19 +149,19 @@ def _is_collateral(outcome: Outcome) -> bool:
     return outcome.collateral or causes.is_collateral(outcome.traceback)
 
 
-def _of_latest_round(plan: Plan, orders: Orders) -> dict[str, Outcome]:
+def _of_latest_round(plan: Plan, view: ManagedView) -> dict[str, Outcome]:
     """The outcomes of the latest round's members, in the order of their arrival."""
     ranked = {worker.name for worker in plan.status.ranked_workers}
-    return {pod: o for pod, o in orders.outcomes.items() if pod in ranked and o.round == plan.status.round}
+    return {pod: o for pod, o in view.outcomes.items() if pod in ranked and o.round == plan.status.round}
 
 
-def _is_done(orders: Orders, pod: str, number: int) -> bool:
-    report = orders.registrations.get(pod)
+def _is_done(view: ManagedView, pod: str, number: int) -> bool:
+    report = view.registrations.get(pod)
     return report is not None and (report.round > number or (report.round == number and not report.running))
 
 
-def _look_for_hang(plan: Plan, orders: Orders) -> None:
+def _look_for_hang(plan: Plan, view: ManagedView) -> None:
     """Has the workers' stacks dumped if no step was taken for progressTimeoutSeconds."""
     limit = plan.spec.failure_policy.progress_timeout_seconds
-    if limit and not roster.is_ending(plan) and plan.elapsed(orders.still_for, limit):
+    if limit and not roster.is_ending(plan) and plan.elapsed(view.still_for, limit):
         plan.stop = "dump"

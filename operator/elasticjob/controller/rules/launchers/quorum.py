@@ -1,11 +1,11 @@
 """When a Managed round begins, who is in it, and when it makes way for one of another size."""
 
 from elasticjob.api.status import Worker
-from elasticjob.controller.rendezvous.view import View
+from elasticjob.api.terms import Verdict
+from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job import rounds
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.rounds import Verdict
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.pods import roster
 
@@ -14,10 +14,10 @@ BATCH_SECONDS = 10  # the longest that a warm newcomer waits for others that are
 
 def end_round_to_resize(plan: Plan) -> None:
     """Ends the open round if the job can grow, or if its spec no longer allows this size."""
-    view, current = plan.view, plan.status.open_round
+    view, current = plan.managed_view, plan.status.open_round
     if view is None or current is None or plan.interruption or plan.stop or roster.is_ending(plan):
         return
-    spares = [w for w in plan.status.workers if w.rank is None and w.name in view.orders.registrations]
+    spares = [w for w in plan.status.workers if w.rank is None and w.name in view.registrations]
     if plan.spec.size_with(current.nodes) != current.nodes:
         rounds.end(plan, Verdict.RESIZED)
     elif (
@@ -30,7 +30,7 @@ def end_round_to_resize(plan: Plan) -> None:
 
 def form_round(plan: Plan) -> None:
     """Begins a round once the last has wound down and enough workers are ready. Survivors keep their order."""
-    view, status = plan.view, plan.status
+    view, status = plan.managed_view, plan.status
     if view is None or status.open_round or rounds.all_finished(plan) or not _all_are_idle(plan, view):
         return
     failed = status.history and status.history[-1].verdict in (Verdict.WORKER_FAILED, Verdict.FAILURE_IGNORED)
@@ -44,13 +44,13 @@ def form_round(plan: Plan) -> None:
         survivors or (_batch_is_complete(plan, view, newcomers) and not roster.former_workers_still_run(plan))
     ):
         members = [worker.name for worker in (*survivors, *newcomers)][:size]
-        highest = max(view.orders.registrations[name].round for name in members)
+        highest = max(view.registrations[name].round for name in members)
         rounds.begin(plan, members, at_least=highest + 1)
 
 
-def _all_are_idle(plan: Plan, view: View) -> bool:
+def _all_are_idle(plan: Plan, view: ManagedView) -> bool:
     """Whether no process of the last round is left, and each store on offer is one that nobody has used."""
-    registrations, number = view.orders.registrations, plan.status.round
+    registrations, number = view.registrations, plan.status.round
     for worker in plan.status.workers:
         report, pod = registrations.get(worker.name), plan.pod(worker)
         if worker.joined and (report is None or report.running or report.round < number or pod is None or pod.exit):
@@ -63,7 +63,7 @@ def _all_are_idle(plan: Plan, view: View) -> bool:
     )
 
 
-def _batch_is_complete(plan: Plan, view: View, arrived: list[Worker]) -> bool:
+def _batch_is_complete(plan: Plan, view: ManagedView, arrived: list[Worker]) -> bool:
     """Whether to stop waiting for more newcomers. One round for all of them costs less than one for each."""
 
     def is_on_its_way(worker: Worker) -> bool:
@@ -72,5 +72,4 @@ def _batch_is_complete(plan: Plan, view: View, arrived: list[Worker]) -> bool:
 
     if not any(map(is_on_its_way, plan.status.workers)):
         return True
-    names = {worker.name for worker in arrived}
-    return plan.elapsed(max(member.in_state_for for member in view.members if member.pod in names), BATCH_SECONDS)
+    return plan.elapsed(max(view.unchanged_for[worker.name] for worker in arrived), BATCH_SECONDS)

@@ -6,12 +6,12 @@ torchrun would hang or wait.
 
 from elasticjob.api import command
 from elasticjob.api.status import WorkerState
+from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.torchrun.state import Edit
-from elasticjob.controller.rendezvous.view import Member, MemberState, View
+from elasticjob.controller.rendezvous.view import Member, MemberState, TorchrunView
 from elasticjob.controller.rules.failures import budget, causes
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.rounds import Verdict
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.pods import store
 
@@ -24,12 +24,12 @@ _MAX_LOGS = 64
 def refuse_conflicting_flags(plan: Plan) -> None:
     """Fails a job whose own torchrun flags would override the rendezvous, before it has any pod."""
     if not plan.status.workers and (conflict := command.conflict(plan.spec)):
-        lifecycle.fail(plan, "ConflictingFlags", conflict)
+        lifecycle.fail(plan, Reason.CONFLICTING_FLAGS, conflict)
 
 
 def follow_rounds(plan: Plan) -> None:
     """Records each round that torchrun has formed, and infers the verdict on the one before."""
-    view, record, status = plan.view, plan.status.rendezvous, plan.status
+    view, record, status = plan.torchrun_view, plan.status.rendezvous, plan.status
     if view is None or record is None:
         return
     ranked = {worker.name for worker in status.ranked_workers}
@@ -47,7 +47,7 @@ def follow_rounds(plan: Plan) -> None:
         else:
             # torchrun reports nothing. But nobody came and nobody left, so a process failed.
             _charge_round(plan, times=view.round - record.round)
-            if plan.finished or plan.view is None:
+            if plan.finished or plan.torchrun_view is None:
                 return
     record.round = view.round
     rounds.begin(plan, pods)
@@ -65,7 +65,7 @@ def succeed_when_all_exit(plan: Plan) -> None:
 
 def restart_when_stuck(plan: Plan) -> None:
     """Starts again with new pods where stock torchrun would wait for ever."""
-    view = plan.view
+    view = plan.torchrun_view
     if view is None:
         return
     ranked = {worker.name for worker in plan.status.ranked_workers}
@@ -81,13 +81,13 @@ def restart_when_stuck(plan: Plan) -> None:
         # Agents look for a new round neither while they set one up nor after their workers have finished.
         if plan.status.open_round and any(member.pod in ranked for member in stuck):
             _charge_round(plan)
-        if plan.view and not plan.finished:
+        if plan.torchrun_view and not plan.finished:
             store.replace(plan, f"some nodes did not join the next round within {_RESTART_TIMEOUT} s")
 
 
 def edit_rendezvous(plan: Plan) -> None:
     """Removes dropped workers from torchrun's state, and makes it form the next round without waiting."""
-    view, record = plan.view, plan.status.rendezvous
+    view, record = plan.torchrun_view, plan.status.rendezvous
     if view is None or record is None or view.closed_for is not None:
         return
     dismiss = frozenset(member.id for member in _unwanted(plan, view))
@@ -99,14 +99,14 @@ def edit_rendezvous(plan: Plan) -> None:
         plan.actions.append(Edit(view.round, plan.spec.min_nodes, dismiss, reopen, end_last_call))
 
 
-def _end_for_newcomer(plan: Plan, view: View) -> None:
+def _end_for_newcomer(plan: Plan, view: TorchrunView) -> None:
     record = plan.status.rendezvous
     # A member of the recorded round that has no rank here is a returned one, not a newcomer.
     if record and (view.round != record.round or _waiting(view)):
         rounds.end(plan, Verdict.NODE_JOINED)
 
 
-def _pods_of_new_round(plan: Plan, view: View) -> list[str] | None:
+def _pods_of_new_round(plan: Plan, view: TorchrunView) -> list[str] | None:
     """The job's workers in a round that is new and that nothing is about to end, in rank order."""
     recorded = plan.status.rendezvous.round if plan.status.rendezvous else None
     if not view.ranks or (recorded is not None and view.round <= recorded):
@@ -132,15 +132,15 @@ def _charge_round(plan: Plan, times: int = 1) -> None:
         store.start_afresh(plan)  # torchrun can't be told to wait, only stopped
 
 
-def _waiting(view: View) -> list[Member]:
+def _waiting(view: TorchrunView) -> list[Member]:
     return [member for member in view.members if member.state is MemberState.WAITING]
 
 
-def _heard_since_close(view: View, pod: str, seconds_after_close: float) -> bool:
+def _heard_since_close(view: TorchrunView, pod: str, seconds_after_close: float) -> bool:
     return view.silence(pod) <= (view.closed_for or 0) - seconds_after_close
 
 
-def _unwanted(plan: Plan, view: View) -> list[Member]:
+def _unwanted(plan: Plan, view: TorchrunView) -> list[Member]:
     """The members that are to be removed from the state, because they are not the job's workers."""
     roster = {worker.name for worker in plan.status.workers}
 
@@ -159,7 +159,7 @@ def _unwanted(plan: Plan, view: View) -> list[Member]:
     return [member for member in view.members if is_unwanted(member)]
 
 
-def _all_have_joined(plan: Plan, view: View) -> bool:
+def _all_have_joined(plan: Plan, view: TorchrunView) -> bool:
     """Whether every expected pod is in the forming round, which then need not sit out torchrun's last call."""
     gathered = {member.pod for member in view.members if member.state is MemberState.IN_ROUND}
     for worker in plan.status.workers:

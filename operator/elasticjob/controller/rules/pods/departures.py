@@ -1,10 +1,11 @@
 """The ways in which a worker leaves the roster, and which of them are the job's own fault."""
 
 from elasticjob.api.status import Failure, Worker, WorkerState
+from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.failures import budget, causes, policy
-from elasticjob.controller.rules.job import lifecycle, rounds
+from elasticjob.controller.rules.job import lifecycle
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.retirement import Why, retire
 from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod
 from elasticjob.controller.rules.pods import eviction
 
@@ -49,8 +50,8 @@ def drop_exited(plan: Plan) -> None:
     for worker, pod, exit_ in sorted(exited, key=lambda item: -item[1].phase_age):
         if plan.finished:
             return
-        if worker.excused or (worker.rank is None and plan.view.closed_for is not None and worker.joined):
-            _leave(plan, worker, Verdict.POD_LOST)
+        if worker.excused or (worker.rank is None and plan.is_closed and worker.joined):
+            retire(plan, worker, Why.LOST)
         elif causes.is_rendezvous_error(exit_.message):
             _pause(plan)
             lose(plan, worker, f"it could not use the rendezvous: {causes.headline(exit_.message)}")
@@ -78,7 +79,7 @@ def _unfinished(plan: Plan) -> list[Worker]:
 
 def _silences(plan: Plan) -> dict[str, float]:
     """How long each running member has been silent. Once the rendezvous is closed, silence is normal."""
-    if plan.view is None or plan.view.closed_for is not None:
+    if plan.view is None or plan.is_closed:
         return {}
     return {
         worker.name: plan.view.silence(worker.name)
@@ -95,32 +96,27 @@ def _peers_have_reported(plan: Plan, crashed: Pod) -> bool:
 def _evict(plan: Plan, worker: Worker, silence: float) -> None:
     plan.status.evictions += 1
     plan.avoid(worker.node_name)
-    plan.unresponsive.add(worker.name)
-    plan.warn("NodeEvicted", f"Evicted pod {worker.name} on {worker.node_name}: no heartbeat for {silence:.0f} s.")
-    _leave(plan, worker, Verdict.NODE_EVICTED)
+    plan.warn(
+        Reason.NODE_EVICTED, f"Evicted pod {worker.name} on {worker.node_name}: no heartbeat for {silence:.0f} s."
+    )
+    retire(plan, worker, Why.EVICTED)
 
 
 def lose(plan: Plan, worker: Worker, why: str) -> None:
     """Drops a worker that was lost through no fault of the job's."""
-    plan.warn("PodLost", f"Replacing pod {worker.name}: {why}.")
-    _leave(plan, worker, Verdict.POD_LOST)
-
-
-def _leave(plan: Plan, worker: Worker, verdict: Verdict) -> None:
-    if worker.rank is not None:
-        rounds.end_by_loss(plan, verdict)
-    plan.drop(worker)
+    plan.warn(Reason.POD_LOST, f"Replacing pod {worker.name}: {why}.")
+    retire(plan, worker, Why.LOST)
 
 
 def _charge(plan: Plan, worker: Worker, exit_: Exit) -> None:
-    plan.drop(worker)
+    retire(plan, worker, Why.FAILED)
     policy.judge(plan, causes.of_container(worker, exit_), ends_round=worker.rank is not None)
 
 
 def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
     if plan.status.round or any(other.joined for other in plan.status.workers):
         # The command works elsewhere, so another pod may do better.
-        plan.drop(worker)
+        retire(plan, worker, Why.FAILED)
         if not worker.excused:
             failure = Failure(message=f"It {what}.", pod_name=worker.name, node_name=worker.node_name)
             budget.charge(plan, failure, ends_round=False)
@@ -128,7 +124,7 @@ def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
         hint = "The command must run torchrun, as in `torchrun train.py`."
         if not plan.spec.managed:
             hint += " It must leave --nnodes, --standalone and --rdzv-* to the job."
-        lifecycle.fail(plan, "NeverJoined", f"Pod {worker.name} {what}. {hint}")
+        lifecycle.fail(plan, Reason.NEVER_JOINED, f"Pod {worker.name} {what}. {hint}")
 
 
 def _pause(plan: Plan) -> None:

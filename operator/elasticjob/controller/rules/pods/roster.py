@@ -2,10 +2,11 @@
 
 from elasticjob.api.job import WORKER
 from elasticjob.api.status import Worker, WorkerState
+from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job import rounds
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.snapshot import Phase
 
 _PROGRESS = {state: order for order, state in enumerate(WorkerState)}
@@ -13,7 +14,7 @@ _PROGRESS = {state: order for order, state in enumerate(WorkerState)}
 
 def follow_pods(plan: Plan) -> None:
     """Move each worker's state forward. It never moves back."""
-    members = {member.pod for member in plan.view.members} if plan.view else set()
+    members = plan.view.joined if plan.view else frozenset()
     for worker, pod in plan.workers_with_pods():
         worker.node_name = pod.node
         if worker.name in members:
@@ -33,7 +34,7 @@ def shrink(plan: Plan) -> None:
     excess = len(plan.status.workers) - plan.spec.wanted_nodes
     if excess > 0 and not is_ending(plan):
         remove(plan, plan.status.workers, excess)
-        plan.note("ScaledDown", f"Removing {rounds.count(excess, 'worker')}, to leave {plan.spec.wanted_nodes}.")
+        plan.note(Reason.SCALED_DOWN, f"Removing {rounds.count(excess, 'worker')}, to leave {plan.spec.wanted_nodes}.")
 
 
 def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
@@ -42,10 +43,7 @@ def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
     leaving = sorted(
         newest_first, key=lambda w: (w.rank is not None, not w.surplus, _PROGRESS[w.state], -(w.rank or 0))
     )
-    for worker in leaving[:count]:
-        if worker.rank is not None:
-            rounds.end_by_loss(plan, Verdict.SCALED_DOWN)
-        plan.drop(worker)
+    retire_all(plan, leaving[:count], Why.SCALED_DOWN)
 
 
 def grow(plan: Plan) -> None:
@@ -78,13 +76,12 @@ def missing_from_minimum(plan: Plan) -> int:
 
 def is_ending(plan: Plan) -> bool:
     """Whether some process has finished training. From then on, nothing that can be put off interrupts the rest."""
-    workers, view = plan.status.workers, plan.view
-    if any(worker.state is WorkerState.FINISHED for worker in workers):
+    workers, view = plan.status.workers, plan.managed_view
+    if plan.is_closed or any(worker.state is WorkerState.FINISHED for worker in workers):
         return True
-    if view is None:
+    if view is None or plan.status.open_round is None:
         return False
-    reports = (view.orders.registrations.get(worker.name) for worker in workers if plan.status.open_round)
-    return view.closed_for is not None or any(report and report.finishing for report in reports)
+    return any(view.registrations[worker.name].finishing for worker in workers if worker.name in view.joined)
 
 
 def _is_new_run_early(plan: Plan) -> bool:

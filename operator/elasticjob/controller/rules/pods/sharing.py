@@ -2,7 +2,9 @@
 
 import hashlib
 
+from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.rounds import count
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.pods import roster, store
@@ -18,7 +20,7 @@ def protect_minimum(plan: Plan) -> None:
     if is_full and roster.missing_from_minimum(plan) > 0 and all(w.joined for w in workers if not w.surplus):
         roster.remove(plan, [worker for worker in workers if worker.surplus], 1)
         roster.add(plan, surplus=False)
-        plan.note("SurplusReplaced", "Replacing a surplus pod with one that other jobs can't preempt.")
+        plan.note(Reason.SURPLUS_REPLACED, "Replacing a surplus pod with one that other jobs can't preempt.")
 
 
 def enforce_gang_timeout(plan: Plan) -> None:
@@ -36,11 +38,11 @@ def enforce_gang_timeout(plan: Plan) -> None:
     pause = _pause(plan, limit)
     status.short_since, status.nodes_freed, status.retry_time = None, True, plan.after(pause)
     if plan.spec.managed:
-        status.workers = []
+        retire_all(plan, status.workers, Why.UNNEEDED)
     else:
         store.start_afresh(plan)
     held_for = f"The job held {held} of the {count(needed, 'node')} it needs for {limit} s."
-    plan.warn("GangTimeout", f"{held_for} Freeing them, to try again in {pause:.0f} s.")
+    plan.warn(Reason.GANG_TIMEOUT, f"{held_for} Freeing them, to try again in {pause:.0f} s.")
 
 
 def _pause(plan: Plan, limit: int) -> float:

@@ -3,10 +3,10 @@
 from elasticjob.api import validation
 from elasticjob.api.spec import Launcher
 from elasticjob.api.status import Rendezvous
-from elasticjob.controller.rendezvous.view import UNREACHABLE
+from elasticjob.api.terms import ConditionType, Reason, Verdict
 from elasticjob.controller.rules.job import rounds
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.rounds import Verdict
+from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.pods.departures import KUBELET_TIMEOUT
 
@@ -33,17 +33,17 @@ def keep_etcd(plan: Plan) -> None:
 def replace(plan: Plan, why: str) -> None:
     """Gives the job a new etcd. Under Torchrun that takes new workers too."""
     if plan.spec.managed:
-        plan.warn("RendezvousReplaced", f"Starting a new etcd: {why}.")
+        plan.warn(Reason.RENDEZVOUS_REPLACED, f"Starting a new etcd: {why}.")
         _new_etcd(plan)
     else:  # torchrun can't move to another
         rounds.end(plan, Verdict.RENDEZVOUS_LOST)
-        plan.warn("RendezvousReplaced", f"Starting a new rendezvous with new pods: {why}.")
+        plan.warn(Reason.RENDEZVOUS_REPLACED, f"Starting a new rendezvous with new pods: {why}.")
         start_afresh(plan)
 
 
 def start_afresh(plan: Plan) -> None:
     """Drops every worker, and names a new etcd."""
-    plan.status.workers = []
+    retire_all(plan, plan.status.workers, Why.UNNEEDED)
     _new_etcd(plan)
 
 
@@ -67,15 +67,15 @@ def _loss(plan: Plan, record: Rendezvous) -> str | None:
     if pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
         plan.avoid(pod.node)
         return f"{pod.node} did not start etcd"
-    if plan.view and record.round is not None and plan.view.round < record.round:
+    if plan.torchrun_view and record.round is not None and plan.torchrun_view.round < record.round:
         return "etcd lost its state"
 
     # Timed by the condition: an operator that is itself cut off can't write that, and so blames nobody.
-    ready = plan.status.condition("RendezvousReady")
+    ready = plan.status.condition(ConditionType.RENDEZVOUS_READY)
     if plan.outage and record.reached and ready and ready.status == "False":
         limit = max(_OUTAGE_TIMEOUT[plan.spec.launcher], 2 * plan.spec.heartbeat_timeout_seconds)
         if plan.elapsed_since(ready.last_transition_time, limit):
-            if plan.outage.reason == UNREACHABLE:
+            if plan.outage.reason == Reason.UNREACHABLE:
                 plan.avoid(pod.node)
             return f"etcd was unusable for {limit} s: {plan.outage.message}"
     return None

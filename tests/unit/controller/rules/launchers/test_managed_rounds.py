@@ -2,7 +2,8 @@
 
 import pytest
 
-from elasticjob.controller.rendezvous.view import UNREACHABLE, Outage
+from elasticjob.api.terms import Reason
+from elasticjob.controller.rendezvous.view import Outage
 from elasticjob.controller.rules.job.decision import CreateWorkers, DeletePod
 from elasticjob.controller.rules.job.snapshot import Phase, Problem
 from elasticjob.protocol.records import Round
@@ -141,7 +142,7 @@ def test_a_pod_that_pulls_for_longer_than_the_join_timeout_holds_nobody_up():
 
 def test_a_new_etcd_restarts_nobody_and_numbers_go_on(scene):
     old = scene.etcd
-    scene.outage = Outage(UNREACHABLE, "no answer")
+    scene.outage = Outage(Reason.UNREACHABLE, "no answer")
     scene.wait(21)
     assert (scene.etcd != old, scene.wait(60).verdicts, scene.counters) == (True, [None], (0, 0))
     assert all(agent.running for agent in scene.agents.values())

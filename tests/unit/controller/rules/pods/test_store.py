@@ -3,7 +3,8 @@
 import pytest
 
 from elasticjob.api import validation
-from elasticjob.controller.rendezvous.view import UNREACHABLE, UNREADABLE, Outage
+from elasticjob.api.terms import Reason
+from elasticjob.controller.rendezvous.view import Outage
 from elasticjob.controller.rules.job.snapshot import Phase, Problem
 from elasticjob.controller.rules.pods.eviction import expired
 from tests.support.scene import TorchrunScene, make_job, make_state
@@ -31,16 +32,16 @@ def test_a_member_is_blamed_only_if_another_was_heard_since_or_after_a_grace(sil
 
 
 def test_nobody_is_evicted_until_etcd_has_been_back_for_a_whole_timeout(scene):
-    scene.outage = Outage(UNREACHABLE, "no answer")
+    scene.outage = Outage(Reason.UNREACHABLE, "no answer")
     scene.silent.add(0)
-    assert scene.wait(15).condition("RendezvousReady") == ("False", UNREACHABLE)
+    assert scene.wait(15).condition("RendezvousReady") == ("False", Reason.UNREACHABLE)
     assert scene.condition("Running") == ("True", "Training")
     scene.outage = None
     assert scene.wait(10).counters == (0, 0)
     assert scene.wait().counters == (0, 1)
 
 
-@pytest.mark.parametrize("reason", [UNREACHABLE, UNREADABLE])
+@pytest.mark.parametrize("reason", [Reason.UNREACHABLE, Reason.STATE_UNREADABLE])
 def test_an_etcd_that_stays_unusable_is_replaced_and_its_victims_are_not_charged(scene, reason):
     scene.outage = Outage(reason, "trouble")
     scene.exit(0, 1, "anything")
@@ -66,9 +67,9 @@ def test_a_new_group_waits_for_the_old_one_unless_its_node_is_gone(scene):
 
 def test_an_etcd_that_was_never_reached_is_reported_and_not_replaced():
     scene = TorchrunScene().wait()
-    scene.outage = Outage(UNREACHABLE, "no answer")
+    scene.outage = Outage(Reason.UNREACHABLE, "no answer")
     scene.wait(300)
-    assert (scene.status.rendezvous_count, scene.condition("RendezvousReady")) == (1, ("False", UNREACHABLE))
+    assert (scene.status.rendezvous_count, scene.condition("RendezvousReady")) == (1, ("False", Reason.UNREACHABLE))
 
 
 def test_an_etcd_that_cannot_start_says_why_and_is_retried_slowly():

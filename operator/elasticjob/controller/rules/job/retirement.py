@@ -1,0 +1,37 @@
+"""The one way in which a worker leaves the roster."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from elasticjob.api.status import Worker
+from elasticjob.api.terms import Verdict
+from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job.plan import Plan
+
+
+class Why(Enum):
+    """Why a worker leaves."""
+
+    LOST = auto()  # its pod was deleted or disrupted
+    EVICTED = auto()  # its heartbeats stopped
+    SCALED_DOWN = auto()
+    FAILED = auto()  # it or its machine is to blame for a failure, whose judgement gives the round its verdict
+    UNNEEDED = auto()  # it was in no round, or the round is over for all
+
+
+_VERDICTS = {Why.LOST: Verdict.POD_LOST, Why.EVICTED: Verdict.NODE_EVICTED, Why.SCALED_DOWN: Verdict.SCALED_DOWN}
+
+
+def retire(plan: Plan, worker: Worker, why: Why) -> None:
+    """Takes a worker off the roster, and ends its round if it is a member. `children.converge` deletes its pod."""
+    retire_all(plan, [worker], why)
+
+
+def retire_all(plan: Plan, workers: Iterable[Worker], why: Why) -> None:
+    """Like `retire`, in one pass over the roster."""
+    leaving = {worker.name: worker for worker in workers}
+    if why in _VERDICTS and any(worker.rank is not None for worker in leaving.values()):
+        rounds.end_by_loss(plan, _VERDICTS[why])
+    if why is Why.EVICTED:
+        plan.unresponsive.update(leaving)
+    plan.status.workers = [worker for worker in plan.status.workers if worker.name not in leaving]
