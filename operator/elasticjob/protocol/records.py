@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 VERSION = 1
 MAX_TEXT = 2000
 MAX_MEMBERS = 10_000
+MAX_NAMES = 16
 
 PREFIX = "/elasticjob/"
 MEMBERS = f"{PREFIX}members/"  # then the pod's name; held under the member's lease
@@ -26,6 +27,7 @@ Stop = Literal["drain", "abort", "dump", "exit"]
 # stopped, hung: by the operator's order.  left: by a signal to the agent.
 Result = Literal["succeeded", "failed", "stopped", "hung", "left"]
 
+Names = tuple[str, ...]  # at most MAX_NAMES
 Members = tuple[tuple[str, int, str], ...]  # pod, process count and role, in rank order
 
 
@@ -123,6 +125,8 @@ def _checked(value: Any, expected: Any) -> Any:
         return value
     if expected == Members and isinstance(value, list):
         return _unpacked(value)
+    if expected == Names and isinstance(value, list) and len(value) <= MAX_NAMES:
+        return tuple(_checked(name, str) for name in value)
     origin, options = get_origin(expected), get_args(expected)
     if value is None and type(None) in options:
         return None

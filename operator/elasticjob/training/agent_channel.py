@@ -79,7 +79,7 @@ class AgentChannel:
                 self._rounds.put(current)
             elif current and message.kind == "drain" and current.training:
                 current.drain = current.drain or Drain(current.group, self._replica)
-            elif current:
+            elif current and message.kind in ("drain", "abort"):
                 self._abort(current.group)
         if current:
             self._abort(current.group)

@@ -6,15 +6,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_GATHERED_BYTES = 256
+_USUAL_BYTES = 256
+_MOST_BYTES = 1 << 16  # each rank holds this for every other
 
 
 def gather(value: Any) -> list[Any]:
-    """Every rank's short JSON value. It is also a barrier."""
-    rows = bytearray(_GATHERED_BYTES * dist.get_world_size())
-    own = bytearray(json.dumps(value).encode().ljust(_GATHERED_BYTES))
-    dist.all_gather(list(_tensor(rows).split(_GATHERED_BYTES)), _tensor(own))
-    return [json.loads(rows[start : start + _GATHERED_BYTES]) for start in range(0, len(rows), _GATHERED_BYTES)]
+    """Every rank's JSON value. It is also a barrier.
+
+    It takes one collective if all values are short. A rank with a longer one first sends only its length.
+    """
+    own = json.dumps(value).encode()
+    if len(own) > _MOST_BYTES:
+        raise ValueError(f"A message between ranks has {len(own)} bytes, and may have {_MOST_BYTES}.")
+    rows = _gather_bytes(own if len(own) <= _USUAL_BYTES else b"#%d" % len(own), _USUAL_BYTES)
+    if lengths := [int(row[1:]) for row in rows if row.startswith(b"#")]:
+        rows = _gather_bytes(own, max(lengths))
+    return [json.loads(row) for row in rows]
 
 
 def broadcast(data: bytes, source: int) -> bytearray:
@@ -24,6 +31,12 @@ def broadcast(data: bytes, source: int) -> bytearray:
     buffer = bytearray(data) if dist.get_rank() == source else bytearray(int(size))
     dist.broadcast(_tensor(buffer), source)
     return buffer
+
+
+def _gather_bytes(own: bytes, width: int) -> list[bytearray]:
+    rows = bytearray(width * dist.get_world_size())
+    dist.all_gather(list(_tensor(rows).split(width)), _tensor(bytearray(own.ljust(width))))
+    return [rows[start : start + width] for start in range(0, len(rows), width)]
 
 
 def _tensor(buffer: bytearray) -> torch.Tensor:
