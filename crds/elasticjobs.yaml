@@ -1893,7 +1893,7 @@ spec:
                   description: One fact about the job, with the reason for it.
                   required: [type, status, reason, message, lastTransitionTime]
                   properties:
-                    type: {type: string, description: 'RendezvousReady, Running, Degraded, Suspended, Succeeded, Failed, Reconciling or Stalled.'}
+                    type: {type: string, description: 'Which condition it is, such as Running, Degraded, Succeeded or Failed.'}
                     status:
                       type: string
                       description: Whether the condition holds.
@@ -1948,6 +1948,7 @@ spec:
                     startTime: {type: string, format: date-time, description: When it was formed.}
                     endTime: {type: string, format: date-time, description: When it ended.}
                     verdict: {type: string, description: 'Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit.'}
+                    detail: {type: string, description: 'For the verdicts NodeSetAside and LinkBroken: which pods could not reach which.'}
                     gapSeconds: {type: number, description: 'From the end of the round before, or from resuming, to its start.'}
                     stallSeconds: {type: number, description: 'In-script library only. From the last commit before this round to its first, if any process saw both.'}
                     stepsLost: {type: integer, description: In-script library only. Committed steps that this round had to repeat.}
@@ -1976,6 +1977,7 @@ spec:
                     rank: {type: integer, description: 'Its node rank in the latest round, if it took part.'}
                     excused: {type: boolean, description: 'Set once the latest round has been judged, so that this pod''s crash is not charged as well.'}
                     surplus: {type: boolean, description: Whether its pod has the surplus priority class.}
+                    setAside: {type: string, description: 'Why rounds go on without it, while they do. It rejoins if its peers reach it again.'}
               podsNamed: {type: integer, description: How many worker names have been given out.}
               rendezvous:
                 type: object
@@ -1989,6 +1991,7 @@ spec:
                   round: {type: integer, description: Torchrun only. The number that etcd has for the latest round.}
               rendezvousCount: {type: integer, description: How many etcd pods the job has had.}
               retryTime: {type: string, format: date-time, description: The end of the current back-off.}
+              retryReason: {type: string, description: What that back-off follows.}
               shortSince: {type: string, format: date-time, description: 'With gangTimeoutSeconds: since when the job has held only part of its minimum.'}
               nodesFreed: {type: boolean, description: Set during the pause that follows a gang timeout.}
               healthySeconds: {type: integer, description: 'Training time since the last failure, not counting the current round''s length.'}
@@ -1998,6 +2001,6 @@ spec:
                 items: {type: string}
               faultyNodes:
                 type: array
-                description: Machines that caused two failures in a row. No pod goes there while the job can train without them.
+                description: Machines with two failures in a row. No pod goes there until failures are reset or the job needs them.
                 items: {type: string}
               agentImage: {type: string, description: 'Managed only. Where the job''s pods get their agent, whatever the operator is upgraded to.'}

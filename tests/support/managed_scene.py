@@ -1,7 +1,7 @@
 """A scene whose members follow the Managed protocol, and whose etcd is read by the real ledger."""
 
 import itertools
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 
 from elasticjob.controller.rendezvous.managed.ledger import Ledger
 from elasticjob.protocol import records
@@ -13,11 +13,17 @@ BROKEN_CONNECTION = "RuntimeError: Connection closed by peer"
 
 
 class ManagedScene(Scene):
-    """Agents obey at the next tick, unless they are `silent`, or `busy` with a checkpoint."""
+    """Agents obey at the next tick, unless they are `silent`, or `busy` with a checkpoint.
 
-    def __init__(self, **spec):
+    With `library`, they hold a state and hand it over. With `released`, they are the first release's agents, which
+    neither probe their peers nor report what they hold. `broken` has the pairs that can't reach each other.
+    """
+
+    def __init__(self, library=False, released=False, **spec):
+        self.library, self.released, self.lost_its_state = library, released, False
         self.agents, self.outcomes, self.heard_at = {}, {}, {}
-        self.busy, self.orders = set(), []
+        self.busy, self.broken, self.orders = set(), set(), []
+        self._probed, self._unanswered_since = {}, {}
         self._counter = itertools.count(1)
         super().__init__(launcher="Managed", **spec)
 
@@ -37,11 +43,18 @@ class ManagedScene(Scene):
     def restart_operator(self):
         self.ledger = Ledger(self.job.spec.heartbeat_timeout_seconds)
         self.ledger.reset(self.keys.values(), self.clock)
+        self._has_news = True
+
+    def etcd_has_news(self):
+        had_news, self._has_news = self._has_news, False
+        return had_news or self.ledger.silences_are_growing
 
     def write(self, key, record):
-        entry = Entry(key, record and records.encode(record), next(self._counter))
+        """A record, or bytes as they are, or None to delete the key."""
+        entry = Entry(key, records.encode(record) if is_dataclass(record) else record, next(self._counter))
         if self.keys.pop(key, None) or record:
             self.ledger.apply([entry], self.clock)
+            self._has_news = True
         if record:
             self.keys[key] = entry
 
@@ -54,15 +67,17 @@ class ManagedScene(Scene):
         self.start(*workers)
         for worker in workers:
             self.agents[worker] = Registration(f"10.0.0.{worker}", next(self._counter), 1)
+            if not self.released:
+                self.update(worker, capabilities=(records.PROBES, records.REPORTS_STATE))
 
-    def report(self, worker, result, exit_code=None, traceback=""):
-        self.outcomes[worker] = Outcome(self.agents[worker].round, result, None, exit_code, traceback)
+    def report(self, worker, result, exit_code=None, traceback="", cause=""):
+        self.outcomes[worker] = Outcome(self.agents[worker].round, result, None, exit_code, traceback, cause=cause)
         self.update(worker, running=False, finishing=False, port=next(self._counter))
         if worker in self.heard_at and worker not in self.silent:
             self.write(records.OUTCOMES + self.name(worker), self.outcomes[worker])
 
     def step(self, steps):
-        self.write(records.PROGRESS, Progress(self.order.number, steps))
+        self.write(records.PROGRESS, Progress(self.order.number, steps, in_place=self.library))
 
     def train(self, *workers):
         self.wait(1)
@@ -74,10 +89,13 @@ class ManagedScene(Scene):
             if worker not in self.silent:
                 self._heartbeat(worker)
                 self._obey(worker)
+                self._probe(worker)
             elif self.clock - self.heard_at.get(worker, self.clock) >= self.job.spec.heartbeat_timeout_seconds:
                 del self.heard_at[worker]
                 self.write(records.MEMBERS + self.name(worker), None)
         self.ledger.answered(self.clock)
+        for worker, moment in self.heard_at.items():
+            self.ledger.heard(self.name(worker), moment - 1)  # as etcd's rounding leaves it
         self.ledger.peers_silent_for = self.clock - max(self.heard_at.values(), default=self.clock)
         return self.ledger.view(self.clock)
 
@@ -109,3 +127,31 @@ class ManagedScene(Scene):
                 self.update(worker, round=order.number, port=next(self._counter))
             elif any(pod == self.name(worker) for pod, _, _ in order.members):
                 self.update(worker, round=order.number, running=True)
+                self._take_the_state(worker)
+            elif not self.released:
+                self.update(worker, round=order.number)
+
+    def _take_the_state(self, worker):
+        if not self.library:
+            return
+        if self.order.members[0][0] == self.name(worker):
+            self.step(7)
+        if not self.released:
+            has_holder = any(self.agents[member].state_step for member in self.members)
+            self.lost_its_state |= self.order.number > 1 and not has_holder
+            self.update(worker, state_round=self.order.number, state_step=7)
+
+    def _probe(self, worker):
+        """A peer is lost when it has not answered for a tick."""
+        if self.released:
+            return
+        if self.order and self.order.members:
+            self._probed[worker] = [int(pod.rpartition("-")[2]) for pod, _, _ in self.order.members]
+        lost = []
+        for peer in set(self._probed.get(worker, ())) - {worker}:
+            if peer not in self.silent and {(worker, peer), (peer, worker)}.isdisjoint(self.broken):
+                self._unanswered_since.pop((worker, peer), None)
+            elif self.clock > self._unanswered_since.setdefault((worker, peer), self.clock):
+                lost.append(self.name(peer))
+        if tuple(lost) != self.agents[worker].unreachable:
+            self.update(worker, unreachable=tuple(lost))

@@ -1,5 +1,6 @@
 """Builds snapshots step by step in virtual time, so that a test of the rules reads as change, then check."""
 
+import math
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -8,6 +9,7 @@ from elasticjob.cli import advice
 from elasticjob.controller.reconcile import observe
 from elasticjob.controller.rendezvous.torchrun import state as v2
 from elasticjob.controller.rendezvous.torchrun.ledger import Ledger
+from elasticjob.controller.rendezvous.torchrun.schedule import Schedule
 from elasticjob.controller.rules.decide import decide
 from elasticjob.controller.rules.job import decision
 from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod, Snapshot
@@ -37,6 +39,11 @@ def make_state(**fields):
     return state
 
 
+def _aged(pod):
+    overdue_in = None if pod.overdue_in is None else pod.overdue_in - TICK
+    return replace(pod, age=pod.age + TICK, phase_age=pod.phase_age + TICK, overdue_in=overdue_in)
+
+
 class Scene:
     """A job and its pods. Workers are named by their serial number."""
 
@@ -49,6 +56,7 @@ class Scene:
         self.logs = {}
         self.silent = set()
         self.actions, self.events = [], []
+        self.wake_at, self._seen = 0.0, None
         self.empty_etcd()
 
     @property
@@ -102,7 +110,8 @@ class Scene:
         self.silent.add(worker)
 
     def delete(self, worker):
-        self.change(worker, deleting=True, disruption="it was deleted")
+        pod = self.pods[self.name(worker)]
+        self.change(worker, deleting=True, disruption="it was deleted", overdue_in=(pod.grace_seconds or 30) + 5)
 
     def vanish(self, *workers):
         for worker in workers:
@@ -115,9 +124,17 @@ class Scene:
     def wait(self, seconds=TICK):
         for _ in range(round(seconds / TICK)):
             self.clock += TICK
-            self.pods = {n: replace(p, age=p.age + TICK, phase_age=p.phase_age + TICK) for n, p in self.pods.items()}
-            self.reconcile()
+            self.pods = {name: _aged(pod) for name, pod in self.pods.items()}
+            if self._is_woken(snapshot := self.snapshot()):
+                self.reconcile(snapshot)
         return self
+
+    def _is_woken(self, snapshot):
+        """As in the operator, only news or a deadline that the last decision has set leads to a pass."""
+        pods = {name: replace(pod, age=0, phase_age=0, overdue_in=None) for name, pod in snapshot.pods.items()}
+        before, self._seen = self._seen, replace(snapshot, job=self.job.model_copy(), pods=pods, rendezvous=None)
+        etcd_has_news = snapshot.rendezvous is not None and self.etcd_has_news()
+        return self._seen != before or etcd_has_news or self.outage or self.clock >= self.wake_at
 
     def snapshot(self):
         etcd = self.pods.get(self.etcd) if self.status.rendezvous else None
@@ -132,12 +149,13 @@ class Scene:
             self.routed_to,
         )
 
-    def reconcile(self):
-        snapshot = self.snapshot()
+    def reconcile(self, snapshot=None):
+        snapshot = snapshot or self.snapshot()
         result = decide(snapshot, self.now)
         if result.logs_wanted:
             result = decide(replace(snapshot, logs={self.name(w): log for w, log in self.logs.items()}), self.now)
         self.job = self.job.model_copy(update={"status": result.status})
+        self.wake_at = self.clock + (math.inf if result.wake_in is None else result.wake_in)
         self._check_advice()
         self.events += result.events
         self.actions += result.actions
@@ -164,7 +182,9 @@ class Scene:
                 self.routed_to = address
             case decision.CreateWorkers(names=names) if not self.refusal:
                 for name in names:
-                    self.pods.setdefault(name, Pod(name, phase=Phase.UNSCHEDULED))
+                    self.pods.setdefault(
+                        name, Pod(name, phase=Phase.UNSCHEDULED, grace_seconds=self.job.spec.grace_seconds)
+                    )
             case decision.DeletePod(pod=pod) if pod.name in self.pods:
                 self.delete(pod.name)
             case decision.HaltPod(pod=pod) if pod.name in self.pods:
@@ -178,10 +198,15 @@ class TorchrunScene(Scene):
         super().__init__(launcher="Torchrun", **spec)
 
     def empty_etcd(self):
-        self.state, self.ledger, self.nodes, self.outage = make_state(), Ledger(), {}, None
+        self.state, self.nodes, self.outage = make_state(), {}, None
+        self.restart_operator()
 
     def restart_operator(self):
         self.ledger = Ledger()
+        self._schedule = Schedule(self.ledger, self.job.spec.heartbeat_timeout_seconds)
+
+    def etcd_has_news(self):
+        return self._schedule.should_report(self.clock)
 
     def view(self):
         for worker, node in self.nodes.items():

@@ -18,11 +18,11 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, delete]}
-  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, create, update, delete]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, watch, create, update, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, create, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
   {{- if $.Values.networkPolicy.enabled }}
-  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -22,6 +22,7 @@ OWNED_BY_THE_JOB = (
     "local-addr",
 )
 _PYTHON = re.compile(r"python[\d.]*")
+_PYTHON_OPTION_WITH_VALUE = re.compile(r"-\w*?(?P<letter>[WXmc])(?P<value>.*)", re.DOTALL)  # as in -uWignore
 PROCS = "nproc-per-node"
 _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 
@@ -37,12 +38,27 @@ class Flag(NamedTuple):
 def under_torchrun(spec: Spec) -> list[str]:
     """The whole command, with a plain `python train.py` made into one that torchrun runs."""
     words = [*spec.trainer["command"], *(spec.trainer.get("args") or [])]
-    if not is_python(words[0]) or any(map(is_launcher, words[1:4])):
+    if not is_python(words[0]) or is_launcher(_what_python_runs(words[1:])):
         return words
     python, *rest = words
     rest = rest[1:] if rest[:1] == ["-u"] else rest  # torchrun adds it
     is_plain = rest and (rest[0] == "-m" or not rest[0].startswith("-"))
     return [python, "-m", "torch.distributed.run", *(rest if is_plain else ["--no-python", *words])]
+
+
+def _what_python_runs(arguments: Sequence[str]) -> str:
+    """The script or the module that follows Python's own options. It is empty for `-c`."""
+    rest = iter(arguments)
+    for word in rest:
+        if word == "--check-hash-based-pycs":
+            next(rest, "")
+        elif not word.startswith("-"):
+            return word
+        elif option := _PYTHON_OPTION_WITH_VALUE.fullmatch(word):
+            value = option["value"] or next(rest, "")
+            if option["letter"] in "mc":
+                return value if option["letter"] == "m" else ""
+    return ""
 
 
 def ends_with_torchrun(spec: Spec) -> bool:

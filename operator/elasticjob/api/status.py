@@ -34,7 +34,7 @@ class Condition(Model):
     """One fact about the job, with the reason for it."""
 
     type: str
-    """RendezvousReady, Running, Degraded, Suspended, Succeeded, Failed, Reconciling or Stalled."""
+    """Which condition it is, such as Running, Degraded, Succeeded or Failed."""
 
     status: Literal["True", "False"]
     """Whether the condition holds."""
@@ -70,6 +70,9 @@ class Worker(Model):
     surplus: bool | None = None
     """Whether its pod has the surplus priority class."""
 
+    set_aside: str | None = None
+    """Why rounds go on without it, while they do. It rejoins if its peers reach it again."""
+
     @property
     def joined(self) -> bool:
         return self.state in (WorkerState.JOINED, WorkerState.FINISHED)
@@ -95,6 +98,9 @@ class Round(Model):
 
     verdict: str | None = None
     """Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit."""
+
+    detail: str | None = None
+    """For the verdicts NodeSetAside and LinkBroken: which pods could not reach which."""
 
     gap_seconds: float = 0
     """From the end of the round before, or from resuming, to its start."""
@@ -241,6 +247,9 @@ class Status(Model):
     retry_time: datetime | None = None
     """The end of the current back-off."""
 
+    retry_reason: str | None = None
+    """What that back-off follows."""
+
     short_since: datetime | None = None
     """With gangTimeoutSeconds: since when the job has held only part of its minimum."""
 
@@ -254,7 +263,7 @@ class Status(Model):
     """Machines that went silent. New pods go elsewhere if they can."""
 
     faulty_nodes: list[str] = Field(default_factory=list)
-    """Machines that caused two failures in a row. No pod goes there while the job can train without them."""
+    """Machines with two failures in a row. No pod goes there until failures are reset or the job needs them."""
 
     agent_image: str | None = None
     """Managed only. Where the job's pods get their agent, whatever the operator is upgraded to."""

@@ -17,6 +17,9 @@ class ConditionType(StrEnum):
     FAILED = "Failed"
     RECONCILING = "Reconciling"
     STALLED = "Stalled"
+    CHECKPOINTS_FAILING = "CheckpointsFailing"
+    STATE_DIFFERS = "StateDiffers"
+    PODS_OUTDATED = "PodsOutdated"
 
 
 class Verdict(StrEnum):
@@ -27,6 +30,8 @@ class Verdict(StrEnum):
     RESIZED = "Resized"
     POD_LOST = "PodLost"
     NODE_EVICTED = "NodeEvicted"
+    NODE_SET_ASIDE = "NodeSetAside"
+    LINK_BROKEN = "LinkBroken"
     WORKER_FAILED = "WorkerFailed"
     FAILURE_IGNORED = "FailureIgnored"
     RENDEZVOUS_LOST = "RendezvousLost"
@@ -63,6 +68,13 @@ class Reason(StrEnum):
     UNREACHABLE = "Unreachable"
     STATE_UNREADABLE = "StateUnreadable"
     ETCD_FAILED = "EtcdFailed"
+    NODE_SET_ASIDE = "NodeSetAside"
+
+    # It trains, but something needs attention.
+    FOLDER_UNUSABLE = "CheckpointFolderUnusable"
+    STEPS_NOT_SAVED = "StepsNotSaved"
+    PARTS_DIFFER = "PartsDifferByRank"
+    GRACE_PERIOD_RAISED = "GracePeriodRaised"
 
     # Why it failed.
     BACKOFF_LIMIT_EXCEEDED = "BackoffLimitExceeded"
@@ -90,3 +102,5 @@ class Reason(StrEnum):
     RENDEZVOUS_READY = "RendezvousReady"
     RENDEZVOUS_REPLACED = "RendezvousReplaced"
     RESUMED = "Resumed"
+    NODE_ANSWERS = "NodeAnswers"
+    LINK_BROKEN = "LinkBroken"

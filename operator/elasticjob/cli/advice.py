@@ -37,6 +37,19 @@ ADVICE = {
         "replaces that etcd. If it recurs, find what else uses the job's certificates."
     ),
     ("EtcdFailed",): "Check the chart's `etcd.image`, which must be etcd 3.5, and its memory limit.",
+    ("NodeSetAside",): (
+        "The pod rejoins if its peers reach it again, and is replaced if they don't. If this recurs, check that "
+        "machine's load and the network between the pods that are named."
+    ),
+    ("CheckpointFolderUnusable", "StepsNotSaved"): (
+        "Make `checkpoint_dir` a writable folder with free space, on a volume that all nodes share. Until then, a "
+        "suspension or the loss of every node loses the steps since the last checkpoint."
+    ),
+    ("PartsDifferByRank",): (
+        "Set that part of the `State` to the same value on every rank, or keep it out of the `State`. Each change of "
+        "nodes may replace it with another rank's."
+    ),
+    ("GracePeriodRaised",): "To give every pod the longer time now, suspend the job and resume it.",
     ("BackoffLimitExceeded", "FailurePolicyRule"): (
         "Read `status.lastFailure`, and the log of the pod that it names. Fix the cause, then delete the job and "
         "create it again."

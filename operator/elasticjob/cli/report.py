@@ -9,7 +9,7 @@ from rich.text import Text
 
 from elasticjob.api import goodput
 from elasticjob.api.job import ElasticJob
-from elasticjob.api.status import Failure, State, Status
+from elasticjob.api.status import Failure, State, Status, Worker
 from elasticjob.api.terms import ConditionType
 from elasticjob.cli import advice
 from elasticjob.cli.printing import plain
@@ -26,6 +26,7 @@ _SIGNS_OF_TROUBLE = (
     (ConditionType.RENDEZVOUS_READY, "False"),
     (ConditionType.DEGRADED, "True"),
 )
+_WARNINGS = (ConditionType.CHECKPOINTS_FAILING, ConditionType.STATE_DIFFERS, ConditionType.PODS_OUTDATED)
 
 
 def of_job(job: ElasticJob, now: datetime, ascii_only: bool = False) -> RenderableType:
@@ -108,22 +109,23 @@ def _diagnosis(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
             yield "Why", "The operator has not answered the latest spec yet."
             yield "What to do", advice.NO_OPERATOR
         return
-    for kind, value in [] if status.state is State.SUCCEEDED else _SIGNS_OF_TROUBLE:
-        if (condition := status.condition(kind)) and condition.status == value:
-            yield "Why", f"{condition.reason}: {condition.message}"
-            yield "What to do", advice.for_reason(condition.reason)
-            return
+    signs = [] if status.state is State.SUCCEEDED else _SIGNS_OF_TROUBLE
+    troubles = [found for kind, value in signs if (found := status.condition(kind)) and found.status == value]
+    for condition in [*troubles[:1], *filter(None, map(status.condition, _WARNINGS))]:
+        yield "Warning" if condition.type in _WARNINGS else "Why", f"{condition.reason}: {condition.message}"
+        yield "What to do", advice.for_reason(condition.reason)
 
 
 def _members(status: Status) -> Iterator[RenderableType]:
     workers = [*status.ranked_workers, *(worker for worker in status.workers if worker.rank is None)]
-    rows = (
-        [worker.rank, worker.name, worker.node_name, worker.state.value + (", surplus" if worker.surplus else "")]
-        for worker in workers[:_MOST_MEMBERS]
-    )
+    rows = ([worker.rank, worker.name, worker.node_name, _worker_state(worker)] for worker in workers[:_MOST_MEMBERS])
     yield _table(["RANK", "POD", "NODE", "STATE"], rows)
     if len(workers) > _MOST_MEMBERS:
         yield f"and {len(workers) - _MOST_MEMBERS} more; -o yaml has them all"
+
+
+def _worker_state(worker: Worker) -> str:
+    return ("Set aside" if worker.set_aside else worker.state.value) + (", surplus" if worker.surplus else "")
 
 
 def _rounds(job: ElasticJob, now: datetime) -> Table:

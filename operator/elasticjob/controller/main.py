@@ -59,7 +59,9 @@ async def _run(options: argparse.Namespace) -> None:
                 sys.exit(f"error: cannot serve on --health-port {options.health_port}: {error}")
         logging.info("Watching ElasticJobs in %s.", ", ".join(options.namespace) or "all namespaces")
         async with asyncio.TaskGroup() as tasks:
-            await watches.watch(api, jobs, options.namespace, tasks.create_task(election.run(jobs.lead)))
+            await watches.watch(
+                api, jobs, options.settings, options.namespace, tasks.create_task(election.run(jobs.lead))
+            )
 
 
 def _set_up_logging(level: str, style: str) -> None:

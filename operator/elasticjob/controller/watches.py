@@ -13,9 +13,10 @@ from typing import Any, cast
 import kopf
 
 from elasticjob.api.job import GROUP, PLURAL, ROLE_LABEL, VERSION
-from elasticjob.controller.kube.client import Kube
-from elasticjob.controller.reconcile.job_cache import WATCHED_CHILDREN
+from elasticjob.controller.kube.client import Kube, api_version
+from elasticjob.controller.reconcile.job_cache import watched_children
 from elasticjob.controller.reconcile.registry import JobRegistry
+from elasticjob.controller.settings import Settings
 
 _LOGIN_LIFETIME = timedelta(minutes=10)  # well within that of a service account's token
 
@@ -27,7 +28,9 @@ class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
         return {}
 
 
-async def watch(api: Kube, jobs: JobRegistry, namespaces: Sequence[str], leadership: asyncio.Task[None]) -> None:
+async def watch(
+    api: Kube, jobs: JobRegistry, settings: Settings, namespaces: Sequence[str], leadership: asyncio.Task[None]
+) -> None:
     """Watches jobs and their children until a signal stops the operator. No namespaces means all."""
     registry = kopf.OperatorRegistry()
 
@@ -43,8 +46,9 @@ async def watch(api: Kube, jobs: JobRegistry, namespaces: Sequence[str], leaders
     async def child_event(event: kopf.RawEvent, resource: kopf.Resource, **_: Any) -> None:
         jobs.child_event(resource.plural, dict(event["object"]), event["type"])
 
-    for plural in WATCHED_CHILDREN:
-        kopf.on.event("", "v1", plural, id=plural, registry=registry)(child_event)
+    children = [(*api_version(plural).rpartition("/")[::2], plural) for plural in watched_children(settings)]
+    for group, version, plural in children:
+        kopf.on.event(group, version, plural, id=plural, registry=registry)(child_event)
 
     @kopf.on.cleanup(registry=registry)
     async def cleanup(**_: Any) -> None:
@@ -53,7 +57,7 @@ async def watch(api: Kube, jobs: JobRegistry, namespaces: Sequence[str], leaders
 
     await kopf.operator(
         registry=registry,
-        settings=_kopf_settings(),
+        settings=_kopf_settings(children),
         clusterwide=not namespaces,
         namespaces=namespaces,
         standalone=True,
@@ -61,7 +65,7 @@ async def watch(api: Kube, jobs: JobRegistry, namespaces: Sequence[str], leaders
     )
 
 
-def _kopf_settings() -> kopf.OperatorSettings:
+def _kopf_settings(children: Sequence[tuple[str, ...]]) -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True  # it would need the right to watch CRDs and namespaces
@@ -72,6 +76,6 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings.networking.error_backoffs = [1, 1, 2, 3, *[5] * 720]  # outlast an hour without an API server
     settings.watching.chunk_size = 200  # a whole listing would set the peak of memory
     settings.queueing.idle_timeout = 0.1  # kopf keeps a task for each object, and waits for them all at exit
-    for plural in WATCHED_CHILDREN:
-        settings.watching.label_selectors["", "v1", plural] = ROLE_LABEL
+    for group, version, plural in children:
+        settings.watching.label_selectors[group, version, plural] = ROLE_LABEL
     return settings

@@ -27,6 +27,10 @@ Stop = Literal["drain", "abort", "dump", "exit"]
 # stopped, hung: by the operator's order.  left: by a signal to the agent.
 Result = Literal["succeeded", "failed", "stopped", "hung", "left"]
 
+# What an agent may say that it can do. The first release's agents say nothing, and the operator expects nothing more.
+PROBES = "probes"  # it answers its peers' probes, and reports those that it has lost
+REPORTS_STATE = "state"  # it reports what its workers hold, and how their checkpoints fare
+
 Names = tuple[str, ...]  # at most MAX_NAMES
 Members = tuple[tuple[str, int, str], ...]  # pod, process count and role, in rank order
 
@@ -43,10 +47,19 @@ class Registration:
     port: int  # of a TCPStore that already listens: this round's, or while idle a fresh one for the next
     procs: int
     role: str = "default"
-    round: int = 0  # the latest round that it has run, or has seen stopped
+    round: int = 0  # the latest round that it has run, or has seen begin or stop without it
     running: bool = False
     finishing: bool = False  # one of its processes has exited cleanly
     leaving: bool = False
+    capabilities: Names = ()
+    probe_port: int = 0
+    unreachable: Names = ()  # the pods that have stopped answering its probes
+    # The rest is for scripts that use the library.
+    state_round: int = 0
+    state_step: int | None = None  # None unless a worker is a holder; while it runs, the step that it began at
+    saved_step: int | None = None  # of the newest checkpoint that it knows of; only kept up between rounds
+    storage_problem: str = ""  # why checkpoints can't be relied on
+    differing_parts: Names = ()  # of the state, between its ranks and others
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,7 @@ class Outcome:
     exit_code: int | None = None
     traceback: str = ""
     collateral: bool = False  # only a collective failed, so the cause is probably elsewhere
+    cause: str = ""  # one of those in `causes`; the first release's agents give none
 
 
 @dataclass(frozen=True)

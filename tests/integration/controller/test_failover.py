@@ -80,6 +80,21 @@ def test_an_operator_that_is_killed_after_each_write_makes_no_pod_twice(api, nam
     assert (job.status["podsNamed"], job.status["rendezvousCount"], len(job.children("pods"))) == (2, 1, 3)
 
 
+@pytest.mark.parametrize("fault", ["hold", 500])
+def test_passes_go_on_while_creations_deletions_and_events_hang_or_fail(api, namespace, proxy, start, fault):
+    job = Job(api, namespace, manifest(maxNodes=40, replicas=20))
+    operator = start(proxy.kubeconfig, lease=False)
+    job.until_it_has_pods(20)
+    proxy.fault = lambda request: fault if request.method in ("POST", "DELETE") else None
+    for generation, replicas in enumerate((2, 40, 3, 30), start=2):
+        job.edit(replicas=replicas)
+        job.until(lambda wanted=generation: job.status["observedGeneration"] == wanted, "an answer")
+    assert len(job.children("pods", "worker")) == 20
+    assert fault != "hold" or operator.metric("elasticjob_reconcile_errors_total") == 0, "no request was waited out"
+    proxy.fault = lambda request: None
+    job.until_it_has_pods(30)
+
+
 @pytest.mark.timeout(420 + OUTAGE_SECONDS)
 def test_with_only_the_charts_roles_it_catches_up_after_every_fault_of_the_api_server(api, namespace, proxy, start):
     values = [f"watchNamespaces={{{namespace}}}", "networkPolicy.enabled=true"]
@@ -94,7 +109,9 @@ def test_with_only_the_charts_roles_it_catches_up_after_every_fault_of_the_api_s
     operator = start(proxy.kubeconfig, "--log-format=json", operatorPeer={"podSelector": {}})
     job, elsewhere = Job(api, namespace, manifest(maxNodes=20)), Job(api, api.create_namespace(), manifest())
     job.until_it_has_pods(20)
-    assert len(job.children("networkpolicies")) == 1
+    (policy,) = job.children("networkpolicies")
+    api.send("DELETE", path("networkpolicies", namespace, policy))
+    job.until(lambda: job.children("networkpolicies"), "the deleted policy to be restored")
     sizes = itertools.count(19, -1)
 
     def catches_up(mend=lambda: None):

@@ -135,7 +135,9 @@ def test_a_secret_that_was_deleted_unread_is_replaced_with_every_pod_that_had_it
     assert (secret.get("immutable"), job.status["failures"]) == (None, 0)
 
 
-def test_the_service_follows_etcd_without_any_controller_of_kubernetes(api, namespace, operator):
+def test_the_service_follows_etcd_and_its_route_is_restored_without_any_controller_of_kubernetes(
+    api, namespace, operator
+):
     job = Job(api, namespace, manifest())
 
     def routes():
@@ -147,4 +149,6 @@ def test_the_service_follows_etcd_without_any_controller_of_kubernetes(api, name
             f"{path('pods', namespace, name)}/status", {"status": {"podIP": address, "podIPs": [{"ip": address}]}}
         )
         job.until(lambda address=address: routes() == [[address]] and job.status["rendezvous"]["created"], "the route")
+        api.send("DELETE", path("endpointslices", namespace, *job.children("endpointslices")))
+        job.until(lambda address=address: routes() == [[address]], "the deleted route to be restored")
         api.send("DELETE", path("pods", namespace, name))

@@ -94,6 +94,17 @@ def losing_a_member(scene):
     scene.delete(1)
 
 
+def with_library(scene):
+    scene.library = True
+    return scene.train(0, 1, 2)
+
+
+def suspended_without_a_checkpoint(scene):
+    with_library(scene).edit(suspend=True)
+    scene.wait().vanish(0, 1, 2)
+    scene.wait(11)
+
+
 FAIL_JOB = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [42]}}
 NO_ROOM = Problem("Unschedulable", "no room", needs_a_person=False)
 # By reason: the job's spec, and what happens to it once its pods exist.
@@ -115,6 +126,11 @@ STORIES = {
         for name in (Reason.UNREACHABLE, Reason.STATE_UNREADABLE)
     },
     "EtcdFailed": ({}, lambda scene: setattr(scene.status.rendezvous, "reached", False) or scene.exit(scene.etcd, 1)),
+    "NodeSetAside": ({}, lambda scene: with_library(scene).silent.add(0) or scene.wait(2)),
+    "CheckpointFolderUnusable": ({}, lambda scene: with_library(scene).update(0, storage_problem="It is full.")),
+    "StepsNotSaved": ({}, suspended_without_a_checkpoint),
+    "PartsDifferByRank": ({}, lambda scene: with_library(scene).update(0, differing_parts=("state.best",))),
+    "GracePeriodRaised": ({}, lambda scene: scene.edit(checkpoint_grace_seconds=300)),
     "BackoffLimitExceeded": ({"failurePolicy": {"backoffLimit": 0}}, lambda scene: fail_once(scene.train(0, 1, 2))),
     "FailurePolicyRule": ({"failurePolicy": {"rules": [FAIL_JOB]}}, lambda scene: fail_once(scene.train(0, 1, 2), 42)),
     "StateLost": ({}, lambda scene: fail_once(scene.train(0, 1, 2), 1, "elasticjob.StateLost: as the library says")),
@@ -139,7 +155,7 @@ def test_each_reason_that_has_advice_comes_about_and_is_shown_with_it(reason):
     scene.job = make_job(**spec)
     story(scene.wait(1))
     text = " ".join(shown(scene.wait()).split())
-    assert f"Why {reason}: " in text
+    assert f"Why {reason}: " in text or f"Warning {reason}: " in text
     assert f"What to do {advice.for_reason(reason)}" in text
 
 

@@ -77,3 +77,11 @@ def test_a_member_takes_under_160_bytes_of_the_round_even_with_the_longest_name(
     job = make_job(name="x" * 63)
     members = tuple((job.child_name(f"worker-{10**6 + n}"), 8, "default") for n in range(MAX_NODES))
     assert len(records.encode(Round(1, members=members))) < 160 * MAX_NODES
+
+
+@pytest.mark.parametrize("names", ["a", [1], ["a"] * 17, [["a"]]])
+def test_a_list_of_names_is_bounded_and_holds_only_text(names):
+    fields = {"version": 1, "host": "h", "port": 1, "procs": 1}
+    assert records.decode(Registration, json.dumps(fields | {"unreachable": ["a"] * 16})).unreachable == ("a",) * 16
+    with pytest.raises(FormatError, match="unreachable"):
+        records.decode(Registration, json.dumps(fields | {"unreachable": names}))

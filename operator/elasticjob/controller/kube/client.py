@@ -57,6 +57,10 @@ class Credentials:
     private_key_path: str | None
 
 
+def api_version(plural: str) -> str:
+    return _GROUPS.get(plural, "v1")
+
+
 def path(plural: str, namespace: str, name: str = "") -> str:
     """The URL path of an object or, without a name, of all objects of that kind in the namespace."""
     root = f"/apis/{_GROUPS[plural]}" if plural in _GROUPS else "/api/v1"
@@ -117,9 +121,16 @@ class Kube:
                 return None
             raise
 
-    async def send(self, method: str, where: str, body: Any = None, query: Mapping[str, str] | None = None) -> Json:
+    async def send(
+        self,
+        method: str,
+        where: str,
+        body: Any = None,
+        query: Mapping[str, str] | None = None,
+        seconds: float = _TIMEOUT,
+    ) -> Json:
         """Makes a request whose answer is JSON."""
-        answer: Json = json.loads(await self.request(method, where, body, query))
+        answer: Json = json.loads(await self.request(method, where, body, query, seconds))
         return answer
 
     async def delete(self, where: str, uid: str, grace_seconds: int | None = None) -> Json | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -13,12 +14,17 @@ from elasticjob.controller.settings import ApiLimit
 _SLOTS = 8  # requests that may be under way, or in the queue for the rate limit
 
 
+def _slots_by_method() -> dict[str, asyncio.Semaphore]:
+    """Each method has its own, so that the status is never stuck behind creations that a webhook holds up."""
+    return defaultdict(lambda: asyncio.Semaphore(_SLOTS))
+
+
 class SharedThrottle:
     """The limits that all jobs share: the rate of writes, and the slots for requests that are not urgent."""
 
     def __init__(self, limit: ApiLimit, is_leading: Callable[[], bool]) -> None:
         self.writes = AsyncLimiter(limit.burst, limit.burst / limit.writes_per_second)
-        self.slots = asyncio.Semaphore(_SLOTS)
+        self.slots = _slots_by_method()
         self.is_leading = is_leading
 
 
@@ -31,7 +37,7 @@ class JobThrottle:
 
     def __init__(self, shared: SharedThrottle) -> None:
         self.urgent = False
-        self._shared, self._own_slots = shared, asyncio.Semaphore(_SLOTS)
+        self._shared, self._own_slots = shared, _slots_by_method()
         self._queueing, self._opened_at = 0, 0.0
 
     @property
@@ -54,7 +60,7 @@ class JobThrottle:
         async with AsyncExitStack() as slot:
             self._queueing += 1
             try:
-                await slot.enter_async_context(self._own_slots if self.urgent else self._shared.slots)
+                await slot.enter_async_context((self._own_slots if self.urgent else self._shared.slots)[method])
                 if method != "GET":
                     await self._shared.writes.acquire()
             finally:

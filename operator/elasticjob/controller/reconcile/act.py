@@ -1,30 +1,27 @@
-"""Carries out a decision's actions, and posts its Events."""
+"""Carries out a decision's actions."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Iterable, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import groupby
 from typing import assert_never
 
-from elasticjob.api.job import API_VERSION, GROUP, KIND, PLURAL, ElasticJob
+from elasticjob.api.job import PLURAL, ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.kube import client
-from elasticjob.controller.kube.cache import Cache
 from elasticjob.controller.kube.client import ApiError, Kube
 from elasticjob.controller.reconcile.etcd_link import EtcdLink
+from elasticjob.controller.reconcile.job_cache import JobCache
 from elasticjob.controller.reconcile.job_log import JobLog
 from elasticjob.controller.reconcile.observe import HALT_DEADLINE, read_pod
 from elasticjob.controller.rendezvous.torchrun.state import Edit
 from elasticjob.controller.resources import certificates, common, etcd, network, worker
 from elasticjob.controller.rules.job import decision
-from elasticjob.controller.rules.job.decision import Action, Event
+from elasticjob.controller.rules.job.decision import Action
 from elasticjob.controller.settings import Settings
 from elasticjob.protocol.records import Round
 
-CREATIONS = (decision.CreateRendezvous, decision.CreateService, decision.RouteService, decision.CreateWorkers)
-_MOST_EVENTS = 10  # of one reason in one pass; the rest are only logged
+_CREATION_TIMEOUT = 35  # an admission webhook may take 30 s
 
 
 class RefusedError(Exception):
@@ -34,10 +31,10 @@ class RefusedError(Exception):
 class Actor:
     """Makes one job's requests. What it writes goes straight into the caches, so the next pass does not repeat it."""
 
-    def __init__(self, api: Kube, settings: Settings, caches: dict[str, Cache], link: EtcdLink, log: JobLog) -> None:
+    def __init__(self, api: Kube, settings: Settings, cache: JobCache, link: EtcdLink, log: JobLog) -> None:
         self._log = log
-        self._api, self._settings, self._caches, self._link = api, settings, caches, link
-        self.routed_to: str | None = None
+        self._api, self._settings, self._link = api, settings, link
+        self._job_cache, self._caches = cache, cache.caches
 
     async def act(self, job: ElasticJob, actions: Sequence[Action]) -> None:
         """Carries the actions out in order, and those of one kind side by side. One that fails holds up no other."""
@@ -47,56 +44,29 @@ class Actor:
         if failures:
             raise failures[-1]
 
-    async def post_events(self, job: ElasticJob, events: Sequence[Event]) -> None:
-        """Logs the events, and posts them to Kubernetes."""
-        metadata = job.metadata
-        subject = {
-            "apiVersion": API_VERSION,
-            "kind": KIND,
-            **metadata.model_dump(include={"name", "namespace", "uid"}),
-        }
-        posted = Counter[str]()
-        for event in events:
-            self._log.info("%s: %s", event.reason, event.message, extra={"reason": event.reason})
-            posted[event.reason] += 1
-            if posted[event.reason] > _MOST_EVENTS:
-                continue
-            now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-            body = {
-                "metadata": {"generateName": f"{metadata.name}-"},
-                "involvedObject": subject,
-                "type": "Warning" if event.warning else "Normal",
-                "reason": event.reason,
-                "message": event.message,
-                "source": {"component": "elasticjob"},
-                "reportingComponent": f"{GROUP}/operator",
-                "firstTimestamp": now,
-                "lastTimestamp": now,
-                "count": 1,
-            }
-            with suppress(ApiError):  # the status has the same news
-                await self._api.send("POST", client.path("events", metadata.namespace), body)
-
     async def _carry_out(self, job: ElasticJob, action: Action) -> None:
         namespace = job.metadata.namespace
         match action:
             case decision.CreateRendezvous():
                 assert job.status.rendezvous is not None
                 await self._ensure_secret(job)
-                if self._settings.operator_peer:
-                    await self._create(job, "networkpolicies", network.policy(job, self._settings.operator_peer))
+                await self._ensure_network_policy(job)
                 if not self._caches["services"]:
                     await self._create(job, "services", etcd.service(job))
                 await self._create(job, "pods", etcd.pod(job, job.status.rendezvous.pod_name, self._settings.etcd))
             case decision.CreateService():
                 await self._create(job, "services", etcd.service(job))
+            case decision.CreateSecret():
+                await self._ensure_secret(job)
+            case decision.CreateNetworkPolicy():
+                await self._ensure_network_policy(job)
             case decision.RouteService(address=address):
                 wanted = etcd.endpoint_slice(job, address)
                 found = await self._create(job, "endpointslices", wanted)
                 if found["endpoints"] != wanted["endpoints"]:
                     where = client.path("endpointslices", namespace, etcd.name(job))
-                    await self._api.send("PUT", where, found | {"endpoints": wanted["endpoints"]})
-                self.routed_to = address
+                    routed = await self._api.send("PUT", where, found | {"endpoints": wanted["endpoints"]})
+                    self._caches["endpointslices"].put(routed)
             case decision.CreateWorkers(names=names, etcd_address=address):
                 first, *others = (worker.pod(job, name, address, self._settings.agent) for name in names)
                 await self._ensure_secret(job)
@@ -123,11 +93,19 @@ class Actor:
                 assert_never(action)
         self._log.debug("did %s", decision.describe(action))
 
+    async def _ensure_network_policy(self, job: ElasticJob) -> None:
+        if self._settings.operator_peer and not self._caches["networkpolicies"]:
+            await self._create(job, "networkpolicies", network.policy(job, self._settings.operator_peer))
+
     async def _ensure_secret(self, job: ElasticJob) -> None:
         found = await self._api.get(client.path("secrets", job.metadata.namespace, etcd.name(job)))
         if found:
             _require_owned(job, found)
-            return
+        else:
+            await self._create_secret(job)
+        self._job_cache.lacks_secret = False
+
+    async def _create_secret(self, job: ElasticJob) -> None:
         # Somebody may have deleted it. Pods that outlive it trust no other certificates.
         if (files := self._link.certificates) is None:
             now = datetime.now(UTC)
@@ -141,7 +119,7 @@ class Actor:
         """Creates a child and returns it as it is, also if the job had it already."""
         where = client.path(plural, job.metadata.namespace)
         try:
-            created = await self._api.send("POST", where, body, {"fieldValidation": "Strict"})
+            created = await self._api.send("POST", where, body, {"fieldValidation": "Strict"}, _CREATION_TIMEOUT)
         except ApiError as error:
             existing = await self._api.get(f"{where}/{body['metadata']['name']}") if error.status == 409 else None
             if existing is None:

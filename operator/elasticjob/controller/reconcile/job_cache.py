@@ -11,10 +11,16 @@ from elasticjob.controller.kube import client
 from elasticjob.controller.kube.cache import Cache, version
 from elasticjob.controller.kube.client import ApiError, Kube
 from elasticjob.controller.reconcile.observe import trim_pod
+from elasticjob.controller.resources import etcd
 from elasticjob.controller.resources.common import owner_uid
+from elasticjob.controller.settings import Settings
 
-WATCHED_CHILDREN = ("pods", "services")
 _RELIST_SECONDS = 300  # kopf reports no deletion that happened while its watch was broken
+
+
+def watched_children(settings: Settings) -> tuple[str, ...]:
+    """The kinds of child that are watched. Secrets are not, because that takes the right to read them all."""
+    return ("pods", "services", "endpointslices", *(["networkpolicies"] if settings.operator_peer else []))
 
 
 class JobCache:
@@ -23,9 +29,10 @@ class JobCache:
     The watches feed it. A broken watch can miss a deletion, so it is also listed anew now and then.
     """
 
-    def __init__(self, body: Json, api: Kube, on_change: Callable[[str], None]) -> None:
+    def __init__(self, body: Json, api: Kube, settings: Settings, on_change: Callable[[str], None]) -> None:
         self.body = body
-        self.caches = {"pods": Cache(trim_pod), "services": Cache()}
+        self.caches = {plural: Cache(trim_pod if plural == "pods" else dict) for plural in watched_children(settings)}
+        self.lacks_secret = False  # as of the latest listing
         self.relist_at = 0.0  # at once, so that no pod is missed while the watches are still starting
         self._api, self._on_change = api, on_change
         self._uid, self._name, self._namespace = (body["metadata"][key] for key in ("uid", "name", "namespace"))
@@ -70,6 +77,8 @@ class JobCache:
         for plural, cache in self.caches.items():
             found = await self._api.send("GET", client.path(plural, self._namespace), query=selector)
             cache.replace((item for item in found["items"] if owner_uid(item) == self._uid), version(found))
+        if self.job.status.rendezvous:
+            self.lacks_secret = not await self._api.get(client.path("secrets", self._namespace, etcd.name(self.job)))
         self._schedule_listing()
 
     async def write_status(self, body: Json, status: Status) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from elasticjob.api.job import ROLE_LABEL
+from elasticjob.api.job import RENDEZVOUS, ROLE_LABEL
 from elasticjob.api.model import Json
 from elasticjob.api.terms import Reason
+from elasticjob.controller.resources import etcd
 from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod, Problem
 
 HALT_DEADLINE = 1  # the activeDeadlineSeconds that stops a pod and keeps it
@@ -27,11 +28,11 @@ class PodObserver:
     def __init__(self) -> None:
         self._seen: dict[str, tuple[float, Phase, float]] = {}
 
-    def observe(self, bodies: Iterable[Json], now: datetime, clock: float) -> dict[str, Pod]:
+    def observe(self, bodies: Iterable[Json], now: datetime, clock: float, trainer: str = "") -> dict[str, Pod]:
         before, self._seen = self._seen, {}
         pods = {}
         for body in bodies:
-            pod = read_pod(body, now)
+            pod = read_pod(body, now, trainer)
             first, phase, since = before.get(pod.uid, (clock, pod.phase, clock))
             since = since if phase is pod.phase else clock
             self._seen[pod.uid] = first, pod.phase, since
@@ -48,15 +49,19 @@ def by_address(pods: Mapping[str, Pod]) -> dict[str, str]:
 def trim_pod(body: Json) -> Json:
     """A pod without the parts that `read_pod` does not need, which would be most of the operator's memory."""
     metadata = {name: value for name, value in body["metadata"].items() if name not in ("managedFields", "annotations")}
-    spec = {name: body["spec"].get(name) for name in ("nodeName", "activeDeadlineSeconds")}
-    trainer = {"name": body["spec"]["containers"][0]["name"]}
-    return {"metadata": metadata, "spec": spec | {"containers": [trainer]}, "status": body.get("status", {})}
+    spec = {
+        name: body["spec"].get(name) for name in ("nodeName", "activeDeadlineSeconds", "terminationGracePeriodSeconds")
+    }
+    containers = [{"name": container["name"]} for container in body["spec"]["containers"]]
+    return {"metadata": metadata, "spec": spec | {"containers": containers}, "status": body.get("status", {})}
 
 
-def read_pod(body: Json, now: datetime) -> Pod:
-    """The facts of a pod, apart from its ages."""
+def read_pod(body: Json, now: datetime, trainer: str = "") -> Pod:
+    """The facts of a pod, apart from its ages. Its container is found by name: a webhook may put another first."""
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
-    name = spec["containers"][0]["name"]
+    role, names = metadata.get("labels", {}).get(ROLE_LABEL, ""), [c["name"] for c in spec["containers"]]
+    wanted = etcd.CONTAINER if role == RENDEZVOUS else trainer
+    name = wanted if wanted in names else names[0]  # a pod that is leaving may be from an older template
     state: Json = next((c.get("state", {}) for c in status.get("containerStatuses", []) if c["name"] == name), {})
     active = status.get("phase") not in ("Succeeded", "Failed")
     exit_ = _exit(state, status)
@@ -74,7 +79,7 @@ def read_pod(body: Json, now: datetime) -> Pod:
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
-        role=metadata.get("labels", {}).get(ROLE_LABEL, ""),
+        role=role,
         phase=phase,
         node=spec.get("nodeName"),
         address=status.get("podIP"),
@@ -83,7 +88,8 @@ def read_pod(body: Json, now: datetime) -> Pod:
         disruption=_disruption(status, exit_, active) or ("it was deleted" if deadline else None),
         active=active,
         deleting=bool(deadline),
-        overdue=bool(deadline) and now > datetime.fromisoformat(deadline) + _KILL_TIME,
+        overdue_in=(datetime.fromisoformat(deadline) + _KILL_TIME - now).total_seconds() if deadline else None,
+        grace_seconds=spec.get("terminationGracePeriodSeconds"),
         halted=spec.get("activeDeadlineSeconds") == HALT_DEADLINE,
     )
 

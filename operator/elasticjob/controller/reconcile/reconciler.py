@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -15,31 +15,33 @@ from prometheus_client import Counter, Histogram
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.api.status import Status
-from elasticjob.api.terms import Reason
 from elasticjob.controller.kube.client import ApiError, Kube
 from elasticjob.controller.kube.throttle import JobThrottle
 from elasticjob.controller.reconcile import diagnostics
-from elasticjob.controller.reconcile.act import CREATIONS, Actor, RefusedError
+from elasticjob.controller.reconcile.act import Actor
+from elasticjob.controller.reconcile.dispatch import Dispatcher
 from elasticjob.controller.reconcile.etcd_link import EtcdLink
+from elasticjob.controller.reconcile.events import EventQueue
 from elasticjob.controller.reconcile.job_cache import JobCache
 from elasticjob.controller.reconcile.job_log import JobLog
 from elasticjob.controller.reconcile.observe import PodObserver
 from elasticjob.controller.reconcile.wakeups import Wakeups
 from elasticjob.controller.rules.decide import decide
-from elasticjob.controller.rules.job.decision import Action, Decision
-from elasticjob.controller.rules.job.snapshot import Problem, Snapshot
-from elasticjob.controller.rules.launchers.outcomes import PROGRESS_SECONDS
+from elasticjob.controller.rules.job.decision import Decision
+from elasticjob.controller.rules.job.snapshot import Snapshot
+from elasticjob.controller.rules.launchers.progress import PROGRESS_SECONDS
 from elasticjob.controller.settings import Settings
 
-DURATIONS = Histogram("elasticjob_reconcile_seconds", "One pass over a job, with its requests.", registry=None)
-ERRORS = Counter("elasticjob_reconcile_errors", "Passes that failed, and are retried.", registry=None)
+DURATIONS = Histogram(
+    "elasticjob_reconcile_seconds", "One pass over a job, without the work that it leaves running.", registry=None
+)
+ERRORS = Counter("elasticjob_reconcile_errors", "Passes and actions that failed, and are retried.", registry=None)
 
 STUCK_SECONDS = 60  # far more than any request's timeout
 # Workers can wake their job at will. So it has ten passes a second, or two that write, and can save up for 20 s.
 _PASSES = (200, 20)
 _WRITE_COST = 5
 _LONGEST_RETRY = 10
-_LONGEST_REFUSAL_RETRY = 30
 
 
 class Reconciler:
@@ -51,7 +53,7 @@ class Reconciler:
         self.job: ElasticJob | None = None  # as of the latest pass
         self._log, self._wakeups = JobLog(self.name), Wakeups()
         self._wakeups.wake("its loop has started")
-        self.cache = JobCache(body, api, self._wakeups.wake)
+        self.cache = JobCache(body, api, settings, self._wakeups.wake)
         self._api, self._throttle, self._agent_image = api, throttle, settings.agent.image
 
         self._pace, self._cost = AsyncLimiter(*_PASSES), 1
@@ -59,10 +61,8 @@ class Reconciler:
         self._observer = PodObserver()
         self._warnings = diagnostics.CreationWarnings(api, metadata["namespace"])
         self._link = EtcdLink(api, throttle, tunnelled, self._wakeups.wake)
-        self._actor = Actor(api, settings, self.cache.caches, self._link, self._log)
-        self._refusal: Problem | None = None
-        self._named_at_refusal = 0, 0
-        self._refusal_pause = self._create_again_at = 0.0
+        actor = Actor(api, settings, self.cache, self._link, self._log)
+        self._dispatcher = Dispatcher(actor, EventQueue(api, self._log), self._wakeups.wake, self._note_error)
 
     @property
     def stuck(self) -> bool:
@@ -72,7 +72,7 @@ class Reconciler:
 
     def retry_creations(self) -> None:
         """Ends the pause that follows a refused creation."""
-        self._create_again_at = 0.0
+        self._dispatcher.create_again_at = 0.0
 
     async def run(self) -> None:
         """Makes passes until the job is gone. Owner references clear up after it."""
@@ -86,20 +86,24 @@ class Reconciler:
                         pause = await self._reconcile()
                 except Exception as error:
                     retry = min(max(2 * retry, 0.25), _LONGEST_RETRY)
-                    expected = isinstance(error, ApiError)
-                    self._log.warning("will retry: %s", error, exc_info=not expected)
+                    self._note_error(error)
                     await asyncio.sleep(retry)
                     continue
                 retry = 0.0
                 await self._wakeups.wait(pause)
         finally:
+            self._dispatcher.close()
             self._link.close()
+
+    def _note_error(self, error: Exception) -> None:
+        ERRORS.inc()
+        self._log.warning("will retry: %s", error, exc_info=not isinstance(error, ApiError))
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
         self._began_at = time.monotonic()
         try:
-            with DURATIONS.time(), ERRORS.count_exceptions():
+            with DURATIONS.time():
                 yield
         finally:
             self._began_at = None
@@ -125,16 +129,16 @@ class Reconciler:
             return 0
         self._log.debug("wrote the status" if changed else "left the status as it is")
         job = job.model_copy(update={"status": decision.status})
-        await asyncio.gather(self._act(job, decision.actions), self._actor.post_events(job, decision.events))
+        await self._dispatcher.dispatch(job, decision)
 
-        deadlines = [wake_at, cache.relist_at, *([self._create_again_at] if self._refusal else [])]
+        deadlines = [wake_at, cache.relist_at, self._dispatcher.create_again_at or math.inf]
         if self._warnings.waiting:
             deadlines.append(time.monotonic() + diagnostics.STUCK_SECONDS)
         return min(deadlines) - time.monotonic()
 
     async def _observe(self, job: ElasticJob) -> Snapshot:
         clock = time.monotonic()
-        pods = self._observer.observe(self.cache.caches["pods"], datetime.now(UTC), clock)
+        pods = self._observer.observe(self.cache.caches["pods"], datetime.now(UTC), clock, job.spec.trainer["name"])
         pods = await self._warnings.add_to(pods, clock)
         return Snapshot(
             job,
@@ -142,8 +146,10 @@ class Reconciler:
             service_address=next((service["spec"]["clusterIP"] for service in self.cache.caches["services"]), None),
             agent_image=self._agent_image,
             rendezvous=await self._link.view(job, pods),
-            refusal=self._refusal,
-            routed_to=self._actor.routed_to,
+            refusal=self._dispatcher.refusal,
+            routed_to=next(_routes(self.cache.caches["endpointslices"]), None),
+            lacks_secret=self.cache.lacks_secret,
+            lacks_network_policy="networkpolicies" in self.cache.caches and not self.cache.caches["networkpolicies"],
         )
 
     async def _decide(self, snapshot: Snapshot) -> Decision:
@@ -156,24 +162,9 @@ class Reconciler:
             self._log.debug("rule %s", line)
         return decision
 
-    async def _act(self, job: ElasticJob, actions: tuple[Action, ...]) -> None:
-        """Carries out the actions, but for creations while they pause after a refusal."""
-        others = [action for action in actions if not isinstance(action, CREATIONS)]
-        # A pod that has been named since may well be let in.
-        named = job.status.pods_named, job.status.rendezvous_count
-        if len(others) < len(actions) and time.monotonic() < self._create_again_at and named == self._named_at_refusal:
-            await self._actor.act(job, others)
-            return
-        before = self._refusal
-        try:
-            await self._actor.act(job, actions)
-            self._refusal, self._refusal_pause = None, 0.0
-        except RefusedError as error:
-            self._refusal, self._named_at_refusal = Problem(Reason.CREATE_REFUSED, str(error)), named
-            self._refusal_pause = min(max(2 * self._refusal_pause, 1), _LONGEST_REFUSAL_RETRY)
-            self._create_again_at = time.monotonic() + self._refusal_pause
-        if self._refusal != before:
-            self._wakeups.wake("a creation was refused, or is no longer")
+
+def _routes(slices: Iterable[Json]) -> Iterator[str]:
+    return (endpoint["addresses"][0] for found in slices for endpoint in found.get("endpoints") or [])
 
 
 def _differ_only_in_progress(new: Status, old: Status) -> bool:

@@ -27,6 +27,17 @@ class View:
         return self.silences.get(pod, self.unknown_silence)
 
 
+@dataclass(frozen=True)
+class Suspicion:
+    """One agent's report that a peer has stopped answering its probes."""
+
+    witness: str
+    peer: str
+    age: float
+    # Set once etcd has heard from the peer since. It is then alive, and the fault is in the link between the two.
+    link_broken_for: float | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ManagedView(View):
     """A Managed job's rendezvous: the operator's latest order, and the agents' answers by pod."""
@@ -39,6 +50,8 @@ class ManagedView(View):
     reported_for: float  # since the latest outcome
     progress: Progress | None
     still_for: float  # since the latest step, or order
+    suspicions: tuple[Suspicion, ...]
+    bad_records: Mapping[str, str]  # what is wrong with a pod's registration or outcome
 
 
 class MemberState(Enum):

@@ -8,6 +8,7 @@ from elasticjob.api.model import Json
 from elasticjob.controller.resources import certificates, common
 from elasticjob.controller.settings import Etcd
 
+CONTAINER = "etcd"
 PORT = 2379
 _SERVICE_PORT = {"name": "tls-etcd", "port": PORT}
 
@@ -95,7 +96,7 @@ def pod(job: ElasticJob, pod_name: str, settings: Etcd) -> Json:
         "terminationGracePeriodSeconds": 1,
         "containers": [
             {
-                "name": "etcd",
+                "name": CONTAINER,
                 "image": settings.image,
                 "imagePullPolicy": settings.image_pull_policy,
                 "command": command(f"https://{host(job)}:{PORT}", f"https://0.0.0.0:{PORT}", "/tls", "/data/etcd"),

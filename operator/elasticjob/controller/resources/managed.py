@@ -18,8 +18,8 @@ def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agen
     trainer = pod_spec["containers"][0]
     trainer["command"] = [f"{_HOME}/launch", *command.under_torchrun(job.spec)]
     trainer.pop("args", None)
-    common.set_env(trainer, _required_env(job, service_address), _default_env(job))
-    pod_spec.setdefault("terminationGracePeriodSeconds", job.spec.grace_seconds)
+    grace = pod_spec.setdefault("terminationGracePeriodSeconds", job.spec.grace_seconds)
+    common.set_env(trainer, _required_env(job, service_address, grace), _default_env(job))
 
     common.mount(pod_spec, {"name": _VOLUME, "emptyDir": {}}, _HOME)
     installer = {
@@ -38,7 +38,7 @@ def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agen
             pod_spec["imagePullSecrets"].append(secret)
 
 
-def _required_env(job: ElasticJob, service_address: str) -> list[Json]:
+def _required_env(job: ElasticJob, service_address: str, pod_grace: int) -> list[Json]:
     spec = job.spec
     values = {
         "ELASTICJOB_ETCD": f"{etcd.host(job)}:{etcd.PORT}",
@@ -46,6 +46,7 @@ def _required_env(job: ElasticJob, service_address: str) -> list[Json]:
         "ELASTICJOB_TLS": common.TLS_PATH,
         "ELASTICJOB_RUN_ID": job.child_name("run"),
         "ELASTICJOB_HEARTBEAT_TIMEOUT": spec.heartbeat_timeout_seconds,
+        "ELASTICJOB_POD_GRACE": pod_grace,
         "ELASTICJOB_PROCS_PER_NODE": spec.procs_per_node,
         "ELASTICJOB_WARM_START": "false" if spec.warm_start is False else None,
         # A torchrun that slips past the agent then fails, and does not train by itself.

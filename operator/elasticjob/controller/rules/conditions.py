@@ -69,7 +69,7 @@ def _report_active(plan: Plan) -> None:
         plan.set_condition(ConditionType.DEGRADED, True, why.reason, message)
         and problem
         and problem is not etcd_problem
-        and not status.nodes_freed
+        and why.reason not in (Reason.GANG_TIMEOUT, Reason.NODE_SET_ASIDE)  # their rules post their own
     ):
         plan.warn(why.reason, why.message)
 
@@ -121,16 +121,15 @@ def _worker_problem(plan: Plan) -> Problem | None:
     if stuck:
         name, problem = max(stuck, key=lambda item: item[1].needs_a_person)
         return Problem(problem.reason, f"Pod {name}: {problem.message}", problem.needs_a_person)
-    failure = status.last_failure
+    if why := next((worker.set_aside for worker in status.workers if worker.set_aside), None):
+        return Problem(Reason.NODE_SET_ASIDE, why, needs_a_person=False)
+    failure, reason = status.last_failure, status.retry_reason
     last_start = status.history[-1].start_time if status.history else None
-    unanswered = failure and failure.time and (last_start is None or failure.time > last_start)
-    if failure and unanswered:
+    if reason is None and failure and failure.time and (last_start is None or failure.time > last_start):
+        reason = f"a failure in {budget.summary(failure)}"
+    if reason or status.retry_time:
         when = f"at {status.retry_time:%H:%M:%S} UTC" if status.retry_time else "now"
-        return Problem(Reason.BACKING_OFF, f"Retrying {when} after a failure in {budget.summary(failure)}", False)
-    if status.retry_time:
-        return Problem(
-            Reason.BACKING_OFF, "A pod could not start, and is replaced after a pause. See the events.", False
-        )
+        return Problem(Reason.BACKING_OFF, f"Retrying {when}" + (f" after {reason}" if reason else "."), False)
     return None
 
 
@@ -139,7 +138,10 @@ def _why_not_running(plan: Plan, problem: Problem | None) -> Problem:
         return Problem(Reason.RESTARTING, plan.interruption)
     if problem and (problem.needs_a_person or problem.reason != Reason.UNSCHEDULABLE):
         return problem
-    joined, needed = sum(worker.joined for worker in plan.status.workers), plan.spec.fewest_nodes
+    joined, needed = (
+        sum(worker.joined and not worker.set_aside for worker in plan.status.workers),
+        plan.spec.fewest_nodes,
+    )
     if joined < needed:
         detail = f" {problem.message}" if problem else ""
         return Problem(Reason.BELOW_MIN_NODES, f"{joined} of the {count(needed, 'node')} needed have joined.{detail}")

@@ -22,7 +22,7 @@ from elasticjob.controller.rules.job import lifecycle, trace
 from elasticjob.controller.rules.job.decision import Decision
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Snapshot
-from elasticjob.controller.rules.launchers import orders, outcomes, quorum, torchrun
+from elasticjob.controller.rules.launchers import notices, orders, outcomes, progress, quorum, torchrun, witnesses
 from elasticjob.controller.rules.pods import children, departures, roster, sharing, store
 
 Rule = Callable[[Plan], None]
@@ -34,6 +34,8 @@ _LOSSES = (
     departures.drop_exited,
     departures.drop_never_joined,
 )
+_NOTICES = (notices.report_checkpoints, notices.report_differing_parts, notices.report_short_grace)
+_WHILE_SUSPENDED = (lifecycle.suspend, progress.record, *_NOTICES, notices.report_unsaved_steps, store.release_etcd)
 _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
     Launcher.MANAGED: (
         # 1. Facts
@@ -45,8 +47,11 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         outcomes.succeed_when_all_exit,
         # 3. Losses, then failures
         *_LOSSES,
+        departures.drop_unreadable,
+        witnesses.judge_suspicions,
+        witnesses.readmit,
         outcomes.judge_round,
-        policy.release_faulty_nodes,
+        policy.use_faulty_nodes_if_needed,
         budget.reset_when_healthy,
         # 4. Planned changes
         roster.shrink,
@@ -54,10 +59,11 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         sharing.enforce_gang_timeout,
         quorum.end_round_to_resize,
         # 5. The next round
-        outcomes.record_progress,
+        progress.record,
         quorum.form_round,
         # 6. New workers
         roster.grow,
+        *_NOTICES,
     ),
     # torchrun forms its own rounds, so they are among the facts, and its state is edited to match the final roster.
     Launcher.TORCHRUN: (
@@ -91,7 +97,7 @@ def decide(snapshot: Snapshot, now: datetime, traced: bool = False) -> Decision:
 
 def _rules(plan: Plan) -> Iterator[Rule]:
     """The rules that apply, one at a time, because any of them may end the job."""
-    for rule in [lifecycle.suspend] if plan.spec.suspend else _WHILE_ACTIVE[plan.spec.launcher]:
+    for rule in _WHILE_SUSPENDED if plan.spec.suspend else _WHILE_ACTIVE[plan.spec.launcher]:
         if not plan.finished:
             yield rule
     if plan.spec.managed:

@@ -5,6 +5,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
@@ -186,27 +187,71 @@ def test_an_order_that_etcd_refuses_counts_as_unanswered(stage):
     asyncio.run(scenario())
 
 
+def test_garbage_in_place_of_the_round_is_an_outage_for_as_long_as_it_is_there(stage):
+    async def scenario():
+        async with following(stage) as (_, becomes):
+            await becomes(View)
+            stage.put(records.ROUND, b"\x80\x04cos\nsystem\n.")
+            outage = await becomes(Outage)
+            assert (outage.reason, "is not JSON" in outage.message) == (Reason.STATE_UNREADABLE, True)
+            stage.call("kv/txn", {"success": [etcd_gateway.delete(records.ROUND)]})
+            await becomes(View)
+
+    asyncio.run(scenario())
+
+
 @pytest.mark.parametrize(
     ("key", "value", "complaint"),
     [
-        (records.ROUND, b"\x80\x04cos\nsystem\n.", "is not JSON"),
         (records.MEMBERS + "a", b'{"version":1,"host":"h","port":"1","procs":1}', "has a bad field: port"),
         (records.OUTCOMES + "a", b" " * 1_000_000, "is larger"),
         (records.MEMBERS + "a" * 100_000, records.encode(IDLE), "is larger"),
     ],
-    ids=["a pickle", "a wrong type", "oversized", "a long key"],
+    ids=["a wrong type", "oversized", "a long key"],
 )
-def test_garbage_is_reported_for_as_long_as_it_is_there(stage, key, value, complaint):
+def test_a_members_bad_record_is_reported_as_its_own_for_as_long_as_it_is_there(stage, key, value, complaint):
     async def scenario():
         async with following(stage) as (_, becomes):
             await becomes(View)
             stage.put(key, value)
-            outage = await becomes(Outage)
-            assert (outage.reason, complaint in outage.message) == (Reason.STATE_UNREADABLE, True)
+            ((pod, problem),) = (await becomes(View, lambda view: view.bad_records)).bad_records.items()
+            assert (set(pod), complaint in problem) == ({"a"}, True)
             stage.call("kv/txn", {"success": [etcd_gateway.delete(key)]})
-            await becomes(View)
+            await becomes(View, lambda view: not view.bad_records)
 
     asyncio.run(scenario())
+
+
+def test_a_feed_that_raises_is_logged_and_started_again(stage, monkeypatch, caplog):
+    async def scenario():
+        async with following(stage) as (_, becomes):
+            await becomes(View)
+            with monkeypatch.context() as patch:
+                patch.setattr(ledger.Ledger, "apply", lambda *_: {}["a bug"])
+                member(stage, "a")
+                await becomes(Outage)
+            await becomes(View, lambda view: view.joined == {"a"})
+
+    asyncio.run(scenario())
+    assert "KeyError: 'a bug'" in caplog.text
+
+
+@pytest.mark.parametrize("peer_lives", [True, False])
+def test_a_lost_peer_whose_heartbeats_go_on_shows_a_broken_link(stage, peer_lives):
+    async def scenario():
+        (member if peer_lives else register_without_heartbeat)(stage, "b")
+        stage.until(lambda: stage.registration("b"), "b to register")
+        async with following(stage) as (_, becomes):
+            await becomes(View)
+            await asyncio.sleep(0.5)  # no agent reports a peer sooner after its last heartbeat
+            member(stage, "a").publish(replace(IDLE, unreachable=("b",)))
+
+            def is_settled(view):
+                return view.suspicions and (view.suspicions[0].link_broken_for is not None or "b" in view.expired)
+
+            return "b" in (await becomes(View, is_settled)).joined
+
+    assert asyncio.run(scenario()) == peer_lives
 
 
 def restart_etcd_with(stage, monkeypatch, flag):

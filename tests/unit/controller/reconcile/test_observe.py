@@ -44,8 +44,8 @@ INIT_FAILED = {"phase": "Failed", "initContainerStatuses": [{"name": "get", "sta
             {"exit": Exit(137, "Evicted", "over its limit"), "disruption": None},
         ),
         (body(INIT_FAILED), {"exit": Exit(2, "init container get"), "disruption": None}),
-        (body(deletionTimestamp="2030-01-01T00:00:30Z"), {"deleting": True, "overdue": False}),
-        (body(deletionTimestamp="2029-12-31T23:59:00Z"), {"deleting": True, "overdue": True}),
+        (body(deletionTimestamp="2030-01-01T00:00:30Z"), {"deleting": True, "overdue_in": 35}),
+        (body(deletionTimestamp="2029-12-31T23:59:00Z"), {"deleting": True, "overdue_in": -55}),
     ],
 )
 def test_a_pods_facts(pod, facts):
@@ -96,3 +96,9 @@ def test_the_cache_never_goes_back():
     cache.replace([child("kept", 10), child("deleted", 4)], listed_version=20)
     cache.put(child("missed", 5))
     assert list(cache) == [child("newer", 30), child("kept", 10)]
+
+
+def test_the_trainer_is_found_by_name_behind_an_injected_sidecar():
+    pod = body(trainer(terminated={"exitCode": 1}))
+    pod["spec"]["containers"].reverse()
+    assert read_pod(trim_pod(pod), START, "trainer").exit == Exit(1)

@@ -15,7 +15,14 @@ class Storm(ManagedScene):
         self.chance = random.Random(seed)
         allowed = self.chance.choice([None, [2, 4], [2, 3, 5]])
         policy = {"backoffLimit": 1000, "resetAfterSeconds": 100_000}
-        super().__init__(maxNodes=5, allowedNodes=allowed, heartbeatTimeoutSeconds=3, failurePolicy=policy)
+        super().__init__(
+            library=seed % 2,
+            released=seed % 5 == 0,
+            maxNodes=5,
+            allowedNodes=allowed,
+            heartbeatTimeoutSeconds=3,
+            failurePolicy=policy,
+        )
         self.stormy = True
         self.failed_rounds, self.started = set(), {}
         self._stale = None
@@ -26,13 +33,15 @@ class Storm(ManagedScene):
         lagging = self.stormy and self._stale and self.chance.random() < 0.3
         if lagging and self._stale.job.status.rendezvous == self.status.rendezvous:
             part = self.chance.choice(["pods", "rendezvous"])
+            self.wake_at = self.clock
             fresh = replace(fresh, **{part: getattr(self._stale, part)})
         self._stale = fresh
         return fresh
 
     def carry_out(self, action):
         if self.stormy and self.chance.random() < 0.1:
-            return  # the request failed, or the operator died before it
+            self.wake_at = self.clock  # the request failed and is retried, or the operator died before it
+            return
         if isinstance(action, Round):
             self.check_order(action)
         super().carry_out(action)
@@ -68,11 +77,14 @@ class Storm(ManagedScene):
     def fault(self):
         present = [worker for worker in self.agents if self.name(worker) in self.pods]
         running = [worker for worker in present if self.agents[worker].running and worker not in self.silent]
-        match self.chance.choice(["cut", "mend", "delete", "crash", "scale", "operator", "etcd", "slow"]):
+        match self.chance.choice(["cut", "mend", "delete", "crash", "scale", "operator", "etcd", "slow", "link"]):
             case "cut" if present:
                 self.silent.add(self.chance.choice(present))
             case "mend":
                 self.silent -= set(present)
+                self.broken.clear()
+            case "link" if len(present) > 1:
+                self.broken.add(tuple(self.chance.sample(present, 2)))
             case "delete" if present:
                 self.delete(self.chance.choice(present))
             case "crash" if running:

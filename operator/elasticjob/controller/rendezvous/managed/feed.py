@@ -1,12 +1,14 @@
 """Follows one Managed job's etcd, and writes its rounds."""
 
 import asyncio
+import logging
 import random
 import ssl
 import time
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+from typing import TypeVar
 
 from aiolimiter import AsyncLimiter
 
@@ -17,11 +19,15 @@ from elasticjob.controller.rendezvous.view import ManagedView, Outage, Unreachab
 from elasticjob.protocol import etcd_gateway, records
 from elasticjob.protocol.records import Round
 
+log = logging.getLogger(__name__)
+
 _BYTES_PER_SECOND = 2**20  # a job that writes faster delays its own news, and no other job's
 _LEAST_COST = 2048  # in bytes: a message takes time however small it is
 _RETRY_SECONDS = 0.3
 _LEASES_CHECKED = 8
 _STEP_NEWS_SECONDS = 5
+
+_T = TypeVar("_T")
 
 
 class Feed:
@@ -68,6 +74,9 @@ class Feed:
                     await self._follow()
                 except* (UnreachableError, UnreadableError) as errors:
                     self._outage = Outage.of(errors.exceptions[0])
+                except* Exception as errors:
+                    self._outage = Outage.of(errors.exceptions[0])
+                    log.exception("Following a job's etcd failed, and starts again.")
                 self._following = False
                 self._on_change("the watch on etcd ended")
                 await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == Reason.UNREACHABLE else 3)
@@ -111,7 +120,7 @@ class Feed:
             await self._check_health()
             self._ledger.answered(time.monotonic())
             if self._ledger.silences_are_growing:
-                await self._check_other_leases(but=set())
+                await asyncio.gather(self._check_other_leases(but=set()), self._check_suspected_leases())
                 self._on_change("etcd answered a ping")
 
     async def _check_health(self) -> None:
@@ -128,11 +137,22 @@ class Feed:
         If one was renewed recently, the fault is the silent member's. Otherwise it may be etcd's or the network's.
         """
         leases = self._ledger.live_leases(but)
-        asked = random.sample(leases, min(len(leases), _LEASES_CHECKED))
-        answers = await asyncio.gather(*(self._call("lease/timetolive", {"ID": str(lease)}) for lease in asked))
-        # The time to live is rounded down.
-        longest = max((int(answer.get("TTL", 0)) + 1 for answer in answers), default=self._timeout)
-        self._ledger.peers_silent_for = max(0, self._timeout - longest)
+        silences = await asyncio.gather(*map(self._least_silence, _some_of(leases)))
+        self._ledger.peers_silent_for = min(silences, default=0)
+
+    async def _check_suspected_leases(self) -> None:
+        """Asks whether members that their peers have lost still send heartbeats."""
+
+        async def check(pod: str, lease: int) -> None:
+            asked_at = time.monotonic()
+            self._ledger.heard(pod, asked_at - await self._least_silence(lease) - 1)
+
+        await asyncio.gather(*(check(*item) for item in _some_of(list(self._ledger.suspected_leases().items()))))
+
+    async def _least_silence(self, lease: int) -> int:
+        """For how long the lease has not been renewed. It may be a second more, because etcd rounds."""
+        answer = await self._call("lease/timetolive", {"ID": str(lease)})
+        return max(0, self._timeout - int(answer.get("TTL", 0)) - 1)
 
     async def _call(self, path: str, body: etcd_gateway.Message) -> etcd_gateway.Message:
         data = await self._etcd.fetch("POST", f"/v3/{path}", body)
@@ -149,3 +169,7 @@ def _summary(entries: list[etcd_gateway.Entry]) -> str:
     if not entries:
         return "the watch on etcd began"
     return f"{entries[0].key!r:.100} {'is gone' if entries[0].value is None else 'changed'} in etcd"
+
+
+def _some_of(items: list[_T]) -> list[_T]:
+    return random.sample(items, min(len(items), _LEASES_CHECKED))

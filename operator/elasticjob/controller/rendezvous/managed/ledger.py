@@ -1,10 +1,10 @@
 """Turns what a watch delivers into a view."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from elasticjob.api.terms import Reason
-from elasticjob.controller.rendezvous.view import ManagedView, Outage
+from elasticjob.controller.rendezvous.view import ManagedView, Outage, Suspicion
 from elasticjob.protocol import etcd_gateway, records
 from elasticjob.protocol.records import Outcome, Progress, Registration, Round
 
@@ -13,6 +13,13 @@ RECONNECT_SECONDS = 5
 MAX_KEYS = 10_000
 _MAX_REPORT = 16 * 1024
 _MAX_KEY = 100
+_LEAST_PROBE_SILENCE = 0.25  # a peer had been silent for longer than this when it was reported
+
+
+@dataclass
+class _Loss:
+    reported_at: float
+    peer_heard_at: float | None = None  # when the peer first proved to be alive after that
 
 
 @dataclass
@@ -20,6 +27,8 @@ class _KnownMember:
     registration: Registration
     lease: int
     since: float  # in this state
+    heard_at: float  # it was alive at this time, at least
+    losses: dict[str, _Loss]  # by each peer that it can't reach
     expired_at: float | None = None
 
 
@@ -42,6 +51,8 @@ class Ledger:
         self.round_revision = 0
         self._healthy_since = self._answered_at = self._moved_at = self._reported_at = now
         self.apply(sorted(entries, key=lambda entry: entry.revision), now)
+        for member in self._members.values():
+            member.heard_at = -float("inf")  # a listing does not say when its records were written
 
     def answered(self, now: float) -> None:
         """Notes that etcd has answered. After a gap its health starts anew, as it may have let good leases expire."""
@@ -57,29 +68,44 @@ class Ledger:
             try:
                 self._apply(entry, now)
             except records.FormatError as error:
-                if len(self._bad_records) < MAX_KEYS:
+                if key == records.ROUND or not self._is_overfull:
                     self._bad_records[key] = f"{key!r} {error}"
 
     def live_leases(self, but: Collection[str]) -> list[int]:
         """The leases of all members but those with the given keys."""
-        live = ((pod, member) for pod, member in self._members.items() if member.expired_at is None)
-        return [member.lease for pod, member in live if records.MEMBERS + pod not in but]
+        return [member.lease for pod, member in self._live_members().items() if records.MEMBERS + pod not in but]
+
+    def suspected_leases(self) -> dict[str, int]:
+        """The leases of the peers that somebody has lost, by pod. Whether they are renewed shows who is alive."""
+        live = self._live_members()
+        return {peer: live[peer].lease for member in live.values() for peer in member.losses if peer in live}
+
+    def heard(self, pod: str, moment: float) -> None:
+        """Notes that its lease was renewed at that moment, or later."""
+        if member := self._members.get(pod):
+            member.heard_at = max(member.heard_at, moment)
 
     @property
     def silences_are_growing(self) -> bool:
         """Whether somebody's silence is growing, so that the view changes with time alone."""
         now = self._answered_at
         recent = (s for s in self._members.values() if s.expired_at is not None and not self._expired_long_ago(s, now))
-        return now - self._healthy_since < RECONNECT_SECONDS + 2 * self._timeout + 15 or any(recent)
+        return (
+            now - self._healthy_since < RECONNECT_SECONDS + 2 * self._timeout + 15
+            or any(recent)
+            or any(member.losses for member in self._live_members().values())
+        )
 
     def view(self, now: float) -> ManagedView | Outage:
-        if self._bad_records:
-            return Outage(Reason.STATE_UNREADABLE, min(self._bad_records.values()))
+        if garbage := self._bad_records.get(records.ROUND):
+            return Outage(Reason.STATE_UNREADABLE, garbage)
+        if self._is_overfull:
+            return Outage(Reason.STATE_UNREADABLE, "there are more records than a job can need")
         # Time stands still while etcd is late with its answer.
         now = min(now, self._answered_at + self._longest_gap)
         healthy_for = now - self._healthy_since
         longest_silence = max(0.0, healthy_for - RECONNECT_SECONDS)
-        live = {pod: member for pod, member in self._members.items() if member.expired_at is None}
+        live = self._live_members()
 
         def silence(member: _KnownMember) -> float:
             known = self.peers_silent_for if member.expired_at is None else self._timeout + now - member.expired_at
@@ -98,7 +124,16 @@ class Ledger:
             reported_for=now - self._reported_at,
             progress=self.progress,
             still_for=min(healthy_for, now - self._moved_at),
+            suspicions=tuple(_suspicions(live, now)),
+            bad_records={key.rpartition("/")[2]: problem for key, problem in self._bad_records.items()},
         )
+
+    def _live_members(self) -> dict[str, _KnownMember]:
+        return {pod: member for pod, member in self._members.items() if member.expired_at is None}
+
+    @property
+    def _is_overfull(self) -> bool:
+        return len(self._members) + len(self._outcomes) + len(self._bad_records) > MAX_KEYS
 
     @property
     def _longest_gap(self) -> float:
@@ -115,9 +150,8 @@ class Ledger:
                     pod: member for pod, member in self._members.items() if not self._expired_long_ago(member, now)
                 }
             return
-        too_many = len(self._members) + len(self._outcomes) > MAX_KEYS
-        if value is not None and (too_many or len(value) > _MAX_REPORT or len(key) > _MAX_KEY):
-            raise records.FormatError("is larger, or one of more records, than a job can need")
+        if value is not None and (self._is_overfull or len(value) > _MAX_REPORT or len(key) > _MAX_KEY):
+            raise records.FormatError("is larger than a record can need to be")
 
         pod = key.rpartition("/")[2]
         if key == records.PROGRESS and value is not None:
@@ -134,9 +168,20 @@ class Ledger:
         if entry.value is not None:
             registration = records.decode(Registration, entry.value)
             since = old.since if old and old.registration.running == registration.running else now
-            self._members[pod] = _KnownMember(registration, entry.lease, since)
+            known = old.losses if old else {}
+            losses = {peer: known.get(peer, _Loss(now)) for peer in registration.unreachable}
+            self._members[pod] = _KnownMember(registration, entry.lease, since, now, losses)
         elif old:
             old.expired_at = now
 
     def _expired_long_ago(self, member: _KnownMember, now: float) -> bool:
         return member.expired_at is not None and now - member.expired_at > 2 * self._timeout + 60
+
+
+def _suspicions(live: Mapping[str, _KnownMember], now: float) -> Iterator[Suspicion]:
+    for pod, member in live.items():
+        for peer, loss in member.losses.items():
+            is_heard = peer in live and live[peer].heard_at > loss.reported_at - _LEAST_PROBE_SILENCE
+            loss.peer_heard_at = (loss.peer_heard_at or now) if is_heard else None
+            broken_for = None if loss.peer_heard_at is None else now - loss.peer_heard_at
+            yield Suspicion(pod, peer, now - loss.reported_at, broken_for)

@@ -6,6 +6,7 @@ an etcd that hangs delays no other job.
 """
 
 import asyncio
+import logging
 import ssl
 import time
 from collections.abc import Callable, Mapping
@@ -20,6 +21,8 @@ from elasticjob.controller.rendezvous.torchrun.ledger import Ledger
 from elasticjob.controller.rendezvous.torchrun.schedule import Schedule
 from elasticjob.controller.rendezvous.torchrun.state import Edit, State
 from elasticjob.controller.rendezvous.view import Outage, TorchrunView, UnreachableError, UnreadableError
+
+log = logging.getLogger(__name__)
 
 _QUICK_TO_DECODE = 8 * 1024  # a few milliseconds, whatever it holds
 
@@ -84,7 +87,9 @@ class Feed:
                 self._prepared = True
             self._ledger.record(await self._fetch(), time.monotonic())
             self._outage = None
-        except (UnreachableError, UnreadableError) as error:
+        except Exception as error:
+            if not isinstance(error, UnreachableError | UnreadableError):
+                log.exception("Reading a job's etcd failed, and will be tried again.")
             self._outage = Outage.of(error)
             self._ledger.record_outage()
         self._tried = True

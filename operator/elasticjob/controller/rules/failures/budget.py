@@ -14,7 +14,6 @@ def backoff_seconds(failures: int) -> int:
 def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int = 1, fatal: bool = False) -> None:
     """Counts a failure against backoffLimit. The job then fails, or retries after a back-off."""
     status, limit = plan.status, plan.spec.failure_policy.backoff_limit
-    reset_when_healthy(plan)
     if ends_round:
         rounds.end(plan, Verdict.WORKER_FAILED)
     for worker in status.workers:
@@ -23,7 +22,7 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
     status.failures += max(1, min(times, limit + 1 - status.failures))
     # `reset_when_healthy` adds the whole of the open round, of which only the rest will count.
     current = status.open_round
-    status.healthy_seconds = -round((plan.now - current.start_time).total_seconds()) if current else 0
+    status.healthy_seconds = -round(rounds.trained_seconds(plan, current)) if current else 0
     status.last_failure = failure.model_copy(update={"time": plan.now})
     plan.warn(Reason.WORKER_FAILED, f"Failure {status.failures} (backoffLimit is {limit}): {summary(failure)}")
     if fatal:
@@ -32,22 +31,40 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
         spent = f"{rounds.count(status.failures, 'failure')} exceeded backoffLimit ({limit})"
         lifecycle.fail(plan, Reason.BACKOFF_LIMIT_EXCEEDED, f"{spent}. The last: {summary(failure)}")
     elif delay := backoff_seconds(status.failures):
-        status.retry_time = plan.after(delay)
+        back_off(plan, delay, f"a failure in {summary(failure)}")
 
 
 def reset_when_healthy(plan: Plan) -> None:
-    """Sets the count of failures back to zero after resetAfterSeconds of training."""
+    """Forgets the failures, and the machines that they were blamed on, after resetAfterSeconds of training."""
     status, needed = plan.status, plan.spec.failure_policy.reset_after_seconds
-    current = status.open_round
-    if status.failures and current and plan.elapsed_since(current.start_time, needed - status.healthy_seconds):
+    if not status.failures or status.open_round is None:
+        return
+    trained = status.healthy_seconds + rounds.trained_seconds(plan, status.open_round)
+    # Steps wake the job as they are recorded, so only a job without any needs a deadline.
+    if trained >= needed if rounds.expects_steps(plan) else plan.elapsed(trained, needed):
         status.failures = 0
+        release_faulty_nodes(plan)
         plan.note(Reason.FAILURES_RESET, f"The job trained for {needed} s without a failure.")
+
+
+def release_faulty_nodes(plan: Plan) -> None:
+    """Lets new pods go to the faulty machines again, though only if there is no other room."""
+    for node in plan.status.faulty_nodes:
+        plan.avoid(node)
+    plan.status.faulty_nodes = []
+
+
+def back_off(plan: Plan, seconds: float, reason: str) -> None:
+    """Delays the retry and any new pod, unless they wait longer already. The reason follows the word "after"."""
+    status = plan.status
+    if status.retry_time is None or status.retry_time < plan.after(seconds):
+        status.retry_time, status.retry_reason = plan.after(seconds), reason
 
 
 def backing_off(plan: Plan) -> bool:
     """Whether a back-off is still running. One that has ended is cleared."""
     if plan.status.retry_time and plan.elapsed_since(plan.status.retry_time):
-        plan.status.retry_time = None
+        plan.status.retry_time = plan.status.retry_reason = None
     return plan.status.retry_time is not None
 
 

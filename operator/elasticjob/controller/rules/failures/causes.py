@@ -1,11 +1,13 @@
-"""Finds the cause of a failure in what the pods printed. That text is untrusted, and only ever quoted."""
+"""The cause of a failure, from an agent's outcome or a pod's log. That text is untrusted, and only quoted."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from elasticjob.api.status import Failure, Worker
 from elasticjob.controller.rules.job.snapshot import Exit
+from elasticjob.protocol import causes as reported
 from elasticjob.protocol.records import Outcome
 
 _TAIL_LINES = 12
@@ -17,9 +19,27 @@ _WORKER_FAILED = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1
 _LAUNCHER_LINE = re.compile(r"^[EWI]\d{4} \d\d:\d\d:\d\d")
 _RENDEZVOUS_ERROR = re.compile(r"Rendezvous(Connection|Closed|State)Error|etcd\.Etcd\w*(Exception|Failed)")
 _REFUSAL = re.compile(r"^elasticjob: (Unsupported(?:Python|Torch|Launcher)|TorchMissing): (.+)", re.MULTILINE)
-_BROKEN_CONNECTION = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|DistNetworkError|connectFullMesh failed"
-)
+
+
+class Kind(Enum):
+    """What sort of thing went wrong."""
+
+    OWN = auto()  # a process or a container failed by itself
+    PEER = auto()  # a collective failed, so the fault is probably another rank's
+    STATE_LOST = auto()
+    HANG = auto()
+    NEVER_JOINED = auto()
+
+
+_REPORTED_KINDS = {reported.PEER: Kind.PEER, reported.STATE_LOST: Kind.STATE_LOST}
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A failure with its kind, for `policy.judge`."""
+
+    kind: Kind
+    failure: Failure
 
 
 def headline(log: str) -> str:
@@ -40,39 +60,46 @@ def refusal(log: str) -> tuple[str, str] | None:
     return (match[1], match[2]) if match else None
 
 
-def is_collateral(log: str) -> bool:
-    """Whether a process died only because a peer had."""
-    return bool(_BROKEN_CONNECTION.search(log))
+def kind_of(outcome: Outcome) -> Kind:
+    """As the agent gives it. The first release's agents give none, so for them the traceback has to tell."""
+    if outcome.cause:
+        return _REPORTED_KINDS.get(outcome.cause, Kind.OWN)
+    if headline(outcome.traceback).startswith("elasticjob.StateLost: "):
+        return Kind.STATE_LOST
+    return Kind.PEER if outcome.collateral or _lost_a_peer(outcome.traceback) else Kind.OWN
 
 
-def is_state_lost(failure: Failure) -> bool:
-    return "elasticjob.StateLost: " in failure.message.partition("\n")[0]
+def of_worker(worker: Worker, kind: Kind, message: str) -> Cause:
+    """A failure that the operator has found by itself."""
+    return Cause(kind, Failure(message=message, pod_name=worker.name, node_name=worker.node_name))
 
 
-def of_outcome(worker: Worker, outcome: Outcome) -> Failure:
+def of_outcome(worker: Worker, outcome: Outcome) -> Cause:
     """The failure that an agent has reported."""
     code = outcome.exit_code
     signalled = f" (signal {code - 128})" if code and code > 128 and not outcome.traceback else ""
-    return Failure(
+    failure = Failure(
         message=_message(f"exit code {code}{signalled}" if code else "could not start", outcome.traceback),
         pod_name=worker.name,
         node_name=worker.node_name,
         rank=outcome.rank,
         exit_code=code,
     )
+    return Cause(kind_of(outcome), failure)
 
 
-def of_container(worker: Worker, exit_: Exit) -> Failure:
+def of_container(worker: Worker, exit_: Exit) -> Cause:
     """The failure of a container that ended by itself."""
     killed = exit_.code == 137  # then its last lines say nothing about why
     reason = exit_.reason if exit_.reason not in ("", "Error") else "killed" if killed else ""
     what = f"exit code {exit_.code} ({reason})" if reason else f"exit code {exit_.code}"
-    return Failure(
+    failure = Failure(
         message=_message(what, "" if killed else exit_.message),
         pod_name=worker.name,
         node_name=worker.node_name,
         exit_code=exit_.code,
     )
+    return Cause(Kind.OWN, failure)
 
 
 @dataclass(frozen=True)
@@ -91,7 +118,7 @@ def of_round(workers: Sequence[Worker], logs: Mapping[str, str], procs_per_node:
     reports = [report for worker in workers if (report := _last_report(worker, logs.get(worker.name, "")))]
     if not reports:
         return Failure(message="A training process failed, and torchrun restarted them all. See the pods' logs.")
-    first = min(reports, key=lambda report: (is_collateral(report.log), report.time))
+    first = min(reports, key=lambda report: (_lost_a_peer(report.log), report.time))
     code = first.exit_code if first.exit_code >= 0 else 128 - first.exit_code
     printed_ranks = [int(match[1]) for line in _lines(first.log) if (match := _RANK.match(line))]
     if procs_per_node and first.worker.rank is not None:
@@ -119,6 +146,10 @@ def _last_report(worker: Worker, log: str) -> _Report | None:
         elif not _LAUNCHER_LINE.match(line):
             output.append(line)
     return report
+
+
+def _lost_a_peer(log: str) -> bool:
+    return bool(reported.BROKEN_CONNECTION.search(log))
 
 
 def _message(what: str, log: str) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from elasticjob.api.spec import FailureRule
-from elasticjob.api.status import Failure
 from elasticjob.api.terms import Reason, Verdict
-from elasticjob.controller.rules.failures import budget, causes
-from elasticjob.controller.rules.job import lifecycle, rounds
+from elasticjob.controller.rules.failures import budget
+from elasticjob.controller.rules.failures.causes import Cause, Kind
+from elasticjob.controller.rules.job import holders, lifecycle, rounds
 from elasticjob.controller.rules.job.plan import MAX_AVOIDED_NODES, Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.snapshot import Phase
@@ -22,26 +22,35 @@ def action_for(rules: Sequence[FailureRule], exit_code: int | None) -> str:
     return "Count"
 
 
-def judge(plan: Plan, failure: Failure, *, ends_round: bool = True, alone: bool = True) -> None:
-    """Fails the job, ignores the failure or counts it. `alone` is false if other nodes failed by themselves too."""
-    status, previous = plan.status, plan.status.last_failure
-    if causes.is_state_lost(failure):
+def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = True, times: int = 1) -> None:
+    """Fails the job, ignores the failure or counts it. Every failure comes through here.
+
+    `alone` is false if other nodes failed by themselves too. `times` is for rounds that failed unseen under Torchrun.
+    """
+    status, failure = plan.status, cause.failure
+    budget.reset_when_healthy(plan)
+    action = action_for(plan.spec.failure_policy.rules or (), failure.exit_code)
+    if cause.kind is Kind.STATE_LOST:
         status.last_failure = failure.model_copy(update={"time": plan.now})
         lifecycle.fail(plan, Reason.STATE_LOST, f"No retry can help {budget.summary(failure)}")
-        return
-    action = action_for(plan.spec.failure_policy.rules or (), failure.exit_code)
-    if action == "Ignore":
+    elif cause.kind is Kind.NEVER_JOINED and status.open_round:
+        # The same command trains elsewhere, so the machine is to blame, and the job is not.
+        plan.avoid(failure.node_name)
+        plan.warn(Reason.NODE_AVOIDED, f"Replacing, on another machine if possible, {budget.summary(failure)}")
+    elif action == "Ignore":
         if ends_round:
             rounds.end_by_loss(plan, Verdict.FAILURE_IGNORED)
-        status.retry_time = max(plan.after(_IGNORED_PAUSE), status.retry_time or plan.now)
+        budget.back_off(plan, _IGNORED_PAUSE, f"a failure that a rule ignores, in {budget.summary(failure)}")
         plan.warn(Reason.FAILURE_IGNORED, f"A rule ignores the failure in {budget.summary(failure)}")
-        return
-    budget.charge(plan, failure, ends_round=ends_round, fatal=action == "FailJob")
-    if not plan.finished and plan.spec.managed and alone and previous and previous.node_name == failure.node_name:
-        _mark_faulty(plan, failure.node_name)
+    else:
+        previous = status.last_failure if status.failures else None
+        budget.charge(plan, failure, ends_round=ends_round, times=times, fatal=action == "FailJob")
+        same_machine = previous is not None and previous.node_name == failure.node_name
+        if not plan.finished and plan.spec.managed and cause.kind is Kind.OWN and alone and same_machine:
+            _mark_faulty(plan, failure.node_name)
 
 
-def release_faulty_nodes(plan: Plan) -> None:
+def use_faulty_nodes_if_needed(plan: Plan) -> None:
     """Lets the job use its faulty machines again when it can't train without them."""
     status = plan.status
     if not status.faulty_nodes or status.open_round:
@@ -51,17 +60,16 @@ def release_faulty_nodes(plan: Plan) -> None:
         plan.warn(
             Reason.NODES_FORGIVEN, f"The job can't train without {', '.join(status.faulty_nodes)}, so it may use them."
         )
-        for node in status.faulty_nodes:
-            plan.avoid(node)
-        status.faulty_nodes = []
+        budget.release_faulty_nodes(plan)
         retire_all(plan, unschedulable, Why.UNNEEDED)
 
 
 def _mark_faulty(plan: Plan, node: str | None) -> None:
-    """Moves the job off that machine, unless it has no other to compare it with."""
+    """Moves the job off that machine, unless it has no other to compare it with, or its state is only there."""
     status = plan.status
     others_were_fine = any(worker.node_name != node for worker in status.ranked_workers)
-    if node and others_were_fine and node not in status.faulty_nodes:
+    there = [worker for worker in status.workers if worker.node_name == node]
+    if node and others_were_fine and node not in status.faulty_nodes and holders.can_do_without(plan, *there):
         status.faulty_nodes = [*status.faulty_nodes, node][-MAX_AVOIDED_NODES:]
-        retire_all(plan, [worker for worker in status.workers if worker.node_name == node], Why.FAILED)
+        retire_all(plan, there, Why.FAILED)
         plan.warn(Reason.NODE_AVOIDED, f"{node} caused two failures in a row, so its workers are moved elsewhere.")

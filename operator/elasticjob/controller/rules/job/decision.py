@@ -19,6 +19,16 @@ class CreateService:
 
 
 @dataclass(frozen=True)
+class CreateSecret:
+    """Create the Secret with the job's certificates."""
+
+
+@dataclass(frozen=True)
+class CreateNetworkPolicy:
+    """Create the job's NetworkPolicy."""
+
+
+@dataclass(frozen=True)
 class RouteService:
     """Point that Service at etcd's pod."""
 
@@ -61,6 +71,8 @@ class DeleteJob:
 Action = (
     CreateRendezvous
     | CreateService
+    | CreateSecret
+    | CreateNetworkPolicy
     | RouteService
     | RemoveRendezvous
     | CreateWorkers

@@ -22,7 +22,7 @@ def start(plan: Plan) -> None:
 
 
 def suspend(plan: Plan) -> None:
-    """Ends the round, and takes every worker and etcd off the status, so that their pods are deleted."""
+    """Ends the round, and takes every worker off the roster, so that their pods are deleted."""
     rounds.end(plan, Verdict.SUSPENDED)
     if waited := goodput.gap(plan.status, plan.now):  # no round will follow that could record it
         spent = plan.status.earlier_rounds = plan.status.earlier_rounds or TimeSpent()
@@ -75,6 +75,7 @@ def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
     plan.set_condition(ConditionType(verdict), True, reason, message)
     status = plan.status
     status.completion_time = plan.now.replace(microsecond=0)
+    status.rendezvous = None
     _stop_waiting(status)
     # The pods that stay on the roster are kept for their logs.
     if verdict is Verdict.SUCCEEDED:
@@ -85,4 +86,4 @@ def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
 
 
 def _stop_waiting(status: Status) -> None:
-    status.rendezvous = status.retry_time = status.short_since = status.nodes_freed = None
+    status.retry_time = status.retry_reason = status.short_since = status.nodes_freed = None

@@ -6,7 +6,7 @@ from elasticjob.api.status import Condition, Worker
 from elasticjob.api.terms import ConditionType
 from elasticjob.controller.rendezvous.view import ManagedView, Outage, TorchrunView, View
 from elasticjob.controller.rules.job.decision import Action, Decision, Event
-from elasticjob.controller.rules.job.snapshot import Pod, Snapshot
+from elasticjob.controller.rules.job.snapshot import Phase, Pod, Snapshot
 from elasticjob.protocol.records import Stop
 
 MAX_AVOIDED_NODES = 16
@@ -58,6 +58,13 @@ class Plan:
         return self.torchrun_view is not None and self.torchrun_view.closed_for is not None
 
     @property
+    def awaits_first_view(self) -> bool:
+        """Whether the operator has only just started, and has yet to read an etcd that it knows to work."""
+        record, pod = self.status.rendezvous, self.etcd_pod
+        is_running = record is not None and record.reached and pod is not None and pod.phase is Phase.RUNNING
+        return is_running and self.snapshot.rendezvous is None
+
+    @property
     def etcd_pod(self) -> Pod | None:
         return self.snapshot.pods.get(self.status.rendezvous.pod_name) if self.status.rendezvous else None
 
@@ -93,6 +100,16 @@ class Plan:
     def warn(self, reason: str, message: str) -> None:
         """Adds a Warning Event."""
         self.events.append(Event(reason, _clip(message), warning=True))
+
+    def set_warning(self, kind: ConditionType, reason: str, message: str) -> None:
+        """Sets a condition that exists only while it is true, and adds a Warning Event if its message is new."""
+        old = self.status.condition(kind)
+        self.set_condition(kind, True, reason, message)
+        if old is None or old.message != _clip(message):
+            self.warn(reason, message)
+
+    def clear_warning(self, kind: ConditionType) -> None:
+        self.status.conditions = [condition for condition in self.status.conditions if condition.type != kind]
 
     def set_condition(self, kind: ConditionType, holds: bool, reason: str, message: str) -> bool:
         """Set a condition, and say whether its status or its reason changed."""

@@ -14,24 +14,30 @@ class Why(Enum):
 
     LOST = auto()  # its pod was deleted or disrupted
     EVICTED = auto()  # its heartbeats stopped
+    UNLINKED = auto()  # it and another worker can't reach each other
     SCALED_DOWN = auto()
     FAILED = auto()  # it or its machine is to blame for a failure, whose judgement gives the round its verdict
     UNNEEDED = auto()  # it was in no round, or the round is over for all
 
 
-_VERDICTS = {Why.LOST: Verdict.POD_LOST, Why.EVICTED: Verdict.NODE_EVICTED, Why.SCALED_DOWN: Verdict.SCALED_DOWN}
+_VERDICTS = {
+    Why.LOST: Verdict.POD_LOST,
+    Why.EVICTED: Verdict.NODE_EVICTED,
+    Why.UNLINKED: Verdict.LINK_BROKEN,
+    Why.SCALED_DOWN: Verdict.SCALED_DOWN,
+}
 
 
-def retire(plan: Plan, worker: Worker, why: Why) -> None:
+def retire(plan: Plan, worker: Worker, why: Why, detail: str | None = None) -> None:
     """Takes a worker off the roster, and ends its round if it is a member. `children.converge` deletes its pod."""
-    retire_all(plan, [worker], why)
+    retire_all(plan, [worker], why, detail)
 
 
-def retire_all(plan: Plan, workers: Iterable[Worker], why: Why) -> None:
+def retire_all(plan: Plan, workers: Iterable[Worker], why: Why, detail: str | None = None) -> None:
     """Like `retire`, in one pass over the roster."""
     leaving = {worker.name: worker for worker in workers}
     if why in _VERDICTS and any(worker.rank is not None for worker in leaving.values()):
-        rounds.end_by_loss(plan, _VERDICTS[why])
+        rounds.end_by_loss(plan, _VERDICTS[why], detail)
     if why is Why.EVICTED:
         plan.unresponsive.update(leaving)
     plan.status.workers = [worker for worker in plan.status.workers if worker.name not in leaving]

@@ -27,23 +27,36 @@ def begin(plan: Plan, pods: Sequence[str], at_least: int = 0) -> None:
     plan.note(Reason.ROUND_STARTED, f"Round {status.round} started with {count(len(pods), 'node')} ({cause}).")
 
 
-def end(plan: Plan, verdict: Verdict) -> None:
-    """Give the open round its verdict. The first one stands."""
+def end(plan: Plan, verdict: Verdict, detail: str | None = None) -> None:
+    """Gives the open round its verdict. The first one stands."""
     if current := plan.status.open_round:
-        current.verdict, current.end_time = verdict.value, plan.now
-        plan.status.healthy_seconds += round((plan.now - current.start_time).total_seconds())
+        current.verdict, current.detail, current.end_time = verdict.value, detail, plan.now
+        plan.status.healthy_seconds += round(trained_seconds(plan, current))
 
 
 def reopen(plan: Plan) -> None:
     """Takes back the latest verdict, so that a graver one can be given at once."""
     latest = plan.status.history[-1]
-    plan.status.healthy_seconds -= round(((latest.end_time or latest.start_time) - latest.start_time).total_seconds())
+    plan.status.healthy_seconds -= round(trained_seconds(plan, latest))
     latest.verdict = latest.end_time = None
 
 
-def end_by_loss(plan: Plan, verdict: Verdict) -> None:
+def expects_steps(plan: Plan) -> bool:
+    """Whether time without steps is time without training. A script may use no optimizer that the agent can see."""
+    return plan.status.progress is not None or plan.spec.failure_policy.progress_timeout_seconds is not None
+
+
+def trained_seconds(plan: Plan, entry: Round) -> float:
+    """How long that round has trained, which is up to its last recorded step. A hang must not count as health."""
+    until, progress = entry.end_time or plan.now, plan.status.progress
+    if expects_steps(plan):
+        until = min(until, progress.time if progress else entry.start_time)
+    return max(0.0, (until - entry.start_time).total_seconds())
+
+
+def end_by_loss(plan: Plan, verdict: Verdict, detail: str | None = None) -> None:
     """Ends the round because a member is gone, which excuses whatever its peers then die of."""
-    end(plan, verdict)
+    end(plan, verdict, detail)
     for worker in plan.status.ranked_workers:
         worker.excused = True
 

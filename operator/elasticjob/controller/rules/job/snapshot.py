@@ -9,7 +9,7 @@ from elasticjob.controller.rendezvous.view import Outage, View
 
 
 class Phase(Enum):
-    """How far a pod's first container has come."""
+    """How far a pod's trainer, or its etcd, has come."""
 
     UNSCHEDULED = auto()
     BOUND = auto()  # to a node whose kubelet has not answered yet
@@ -53,7 +53,8 @@ class Pod:
     disruption: str | None = None  # why the cluster, not the job, is ending it
     active: bool = True  # some container may still run, if only a sidecar
     deleting: bool = False
-    overdue: bool = False  # still there after its grace period, so its node is probably gone
+    overdue_in: float | None = None  # once it is deleted: the seconds until its machine must be presumed gone
+    grace_seconds: int | None = None
     halted: bool = False
 
 
@@ -67,5 +68,7 @@ class Snapshot:
     agent_image: str = ""  # the operator's current one
     rendezvous: View | Outage | None = None  # None until etcd has been tried
     refusal: Problem | None = None  # the API server's answer to the last child that it would not create
-    routed_to: str | None = None  # where this operator last made etcd's Service lead
+    routed_to: str | None = None  # where the EndpointSlice of etcd's Service leads
+    lacks_secret: bool = False
+    lacks_network_policy: bool = False
     logs: Mapping[str, str] | None = None  # by pod; only fetched when a decision asks for them

@@ -1,5 +1,5 @@
 """The operator's rules for rounds, which differ by launcher.
 
-`torchrun` has Torchrun's. Managed's are in three parts: `outcomes` judges the round that has run, `quorum` forms
-the next, and `orders` tells the agents.
+`torchrun` has Torchrun's. The rest are Managed's: `witnesses` and `outcomes` end a round, `quorum` forms the next, and
+`orders` tells the agents. `progress` and `notices` only report.
 """

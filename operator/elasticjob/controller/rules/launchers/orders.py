@@ -8,6 +8,7 @@ from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.job import rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.controller.rules.launchers import witnesses
 from elasticjob.protocol.records import Round, Stop
 
 # After these the group is still whole, so it can checkpoint together.
@@ -52,6 +53,7 @@ def _has_lost_a_member(plan: Plan, view: ManagedView) -> bool:
     pods = plan.snapshot.pods
     dead = {pod: r for pod, r in view.registrations.items() if pod in pods and pods[pod].phase is Phase.ENDED}
     dead |= {pod: r for pod, r in view.expired.items() if view.silence(pod) >= plan.spec.heartbeat_timeout_seconds}
+    dead |= {pod: view.registrations[pod] for pod in witnesses.not_waited_for(plan, view) & view.joined}
     return any(report.running and report.round == plan.status.round for report in dead.values())
 
 

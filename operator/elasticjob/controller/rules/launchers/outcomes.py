@@ -1,17 +1,18 @@
 """What Managed agents report, and the verdict that follows from it."""
 
 from elasticjob.api import command
-from elasticjob.api.status import Failure, Progress, WorkerState
+from elasticjob.api.status import Failure, WorkerState
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
-from elasticjob.controller.rules.failures import budget, causes, policy
+from elasticjob.controller.rules.failures import causes, policy
+from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
+from elasticjob.controller.rules.launchers import progress
 from elasticjob.controller.rules.pods import departures, roster
 from elasticjob.protocol.records import Outcome
 
-PROGRESS_SECONDS = 10
 _CULPRIT_TIMEOUT = 5  # peers often die of a broken connection before the process that broke it has exited
 _EXIT_TIMEOUT = 10
 _RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED)
@@ -59,7 +60,7 @@ def succeed_when_all_exit(plan: Plan) -> None:
                 retire_all(plan, plan.status.workers, Why.UNNEEDED)  # their agents have exited
             return
     if not waiting:
-        record_progress(plan, at_once=True)
+        progress.record(plan, at_once=True)
         lifecycle.succeed(plan)
 
 
@@ -84,7 +85,7 @@ def judge_round(plan: Plan) -> None:
 
     outcomes = _of_latest_round(plan, view)
     failed = [name for name, outcome in outcomes.items() if outcome.result == "failed"]
-    culprits = [name for name in failed if not _is_collateral(outcomes[name])]
+    culprits = [name for name in failed if causes.kind_of(outcomes[name]) is not Kind.PEER]
     if done != at_work.keys():
         plan.interruption = "The round is ending, and some nodes have yet to report."
         if culprits or not failed or plan.elapsed(view.reported_for, _CULPRIT_TIMEOUT):
@@ -92,7 +93,7 @@ def judge_round(plan: Plan) -> None:
     elif any(outcome.result == "hung" for outcome in outcomes.values()):
         limit = plan.spec.failure_policy.progress_timeout_seconds
         why = f"No optimizer step for progressTimeoutSeconds ({limit}). Every worker's stack is in its pod's log."
-        budget.charge(plan, Failure(message=why))
+        policy.judge(plan, Cause(Kind.HANG, Failure(message=why)))
     elif failed:
         first = (culprits or failed)[0]
         policy.judge(plan, causes.of_outcome(at_work[first], outcomes[first]), alone=len(culprits) == 1)
@@ -109,44 +110,10 @@ def _judge_failure_in_resize(plan: Plan, view: ManagedView) -> None:
     for worker in status.ranked_workers:
         outcome = outcomes.get(worker.name)
         # A death by signal says too little: NCCL aborts a process whose peer was stopped a moment before it.
-        if outcome and 0 < (outcome.exit_code or 0) < 128 and not _is_collateral(outcome):
+        if outcome and 0 < (outcome.exit_code or 0) < 128 and causes.kind_of(outcome) is not Kind.PEER:
             rounds.reopen(plan)
             policy.judge(plan, causes.of_outcome(worker, outcome))
             return
-
-
-def record_progress(plan: Plan, at_once: bool = False) -> None:
-    """Copies the reported step to the status, at a bounded rate, and the library's figures to the history."""
-    reported, recorded = plan.managed_view and plan.managed_view.progress, plan.status.progress
-    if not reported:
-        return
-    if reported.in_place and reported.round == plan.status.round and plan.status.history:
-        latest = plan.status.history[-1]
-        if latest.steps_lost is None:
-            at_once, latest.steps_lost = True, reported.lost  # it may have gone back to a checkpoint
-        if latest.stall_seconds is None and reported.stall_ms is not None:
-            latest.stall_seconds = reported.stall_ms / 1000
-        if recorded and (reported.steps, reported.total) == (recorded.step, recorded.total):
-            return
-    elif reported.in_place or reported.steps <= (recorded.step if recorded else 0):
-        return
-    at_once |= plan.status.open_round is None
-    if recorded is None or at_once or plan.elapsed_since(recorded.time, PROGRESS_SECONDS):
-        pace = _pace(plan, recorded, reported.steps) if recorded else None
-        plan.status.progress = Progress(step=reported.steps, total=reported.total, time=plan.now, steps_per_second=pace)
-
-
-def _pace(plan: Plan, recorded: Progress, step: int) -> float | None:
-    """Steps a second. It is measured only within a round, and smoothed, because a report may be a second old."""
-    current, seconds = plan.status.open_round, (plan.now - recorded.time).total_seconds()
-    if current is None or recorded.time < current.start_time or seconds < PROGRESS_SECONDS or step <= recorded.step:
-        return recorded.steps_per_second
-    latest = (step - recorded.step) / seconds
-    return float(f"{(latest + (recorded.steps_per_second or latest)) / 2:.3g}")
-
-
-def _is_collateral(outcome: Outcome) -> bool:
-    return outcome.collateral or causes.is_collateral(outcome.traceback)
 
 
 def _of_latest_round(plan: Plan, view: ManagedView) -> dict[str, Outcome]:

@@ -4,9 +4,10 @@ from elasticjob.api.status import Worker
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import budget
-from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job import holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.controller.rules.launchers import witnesses
 from elasticjob.controller.rules.pods import roster
 
 BATCH_SECONDS = 10  # the longest that a warm newcomer waits for others that are on their way
@@ -17,7 +18,7 @@ def end_round_to_resize(plan: Plan) -> None:
     view, current = plan.managed_view, plan.status.open_round
     if view is None or current is None or plan.interruption or plan.stop or roster.is_ending(plan):
         return
-    spares = [w for w in plan.status.workers if w.rank is None and w.name in view.registrations]
+    spares = witnesses.newcomers(plan, view)
     if plan.spec.size_with(current.nodes) != current.nodes:
         rounds.end(plan, Verdict.RESIZED)
     elif (
@@ -34,24 +35,34 @@ def form_round(plan: Plan) -> None:
     if view is None or status.open_round or rounds.all_finished(plan) or not _all_are_idle(plan, view):
         return
     failed = status.history and status.history[-1].verdict in (Verdict.WORKER_FAILED, Verdict.FAILURE_IGNORED)
-    if failed and budget.backing_off(plan):
+    # If the pod that failed has gone, the back-off holds only its replacement.
+    if failed and rounds.is_whole(plan) and budget.backing_off(plan):
         return
     survivors = status.ranked_workers
-    newcomers = [worker for worker in status.workers if worker.joined and worker.rank is None]
+    newcomers = witnesses.newcomers(plan, view)
     size = plan.spec.size_with(len(survivors) + len(newcomers))
     # Survivors are losing time, so they wait for nobody.
     if size and (
         survivors or (_batch_is_complete(plan, view, newcomers) and not roster.former_workers_still_run(plan))
     ):
-        members = [worker.name for worker in (*survivors, *newcomers)][:size]
-        highest = max(view.registrations[name].round for name in members)
-        rounds.begin(plan, members, at_least=highest + 1)
+        _begin_with_a_holder(plan, view, [worker.name for worker in (*survivors, *newcomers)], size)
+
+
+def _begin_with_a_holder(plan: Plan, view: ManagedView, candidates: list[str], size: int) -> None:
+    """Begins a round of the first candidates. If the only holder has been set aside, it waits for that one's fate."""
+    members, held = candidates[:size], holders.holders(plan)
+    if held and held.isdisjoint(members):
+        if held.isdisjoint(candidates):
+            return
+        members[-1] = next(name for name in candidates if name in held)
+    rounds.begin(plan, members, at_least=max(view.registrations[name].round for name in members) + 1)
 
 
 def _all_are_idle(plan: Plan, view: ManagedView) -> bool:
     """Whether no process of the last round is left, and each store on offer is one that nobody has used."""
     registrations, number = view.registrations, plan.status.round
-    for worker in plan.status.workers:
+    absent = witnesses.not_waited_for(plan, view)
+    for worker in [worker for worker in plan.status.workers if worker.name not in absent]:
         report, pod = registrations.get(worker.name), plan.pod(worker)
         if worker.joined and (report is None or report.running or report.round < number or pod is None or pod.exit):
             return False
@@ -60,6 +71,7 @@ def _all_are_idle(plan: Plan, view: ManagedView) -> bool:
     return not any(
         report.running and report.round == number and not (name in pods and pods[name].phase is Phase.ENDED)
         for name, report in registrations.items()
+        if name not in absent
     )
 
 

@@ -9,7 +9,8 @@ from elasticjob.api.status import WorkerState
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.torchrun.state import Edit
 from elasticjob.controller.rendezvous.view import Member, MemberState, TorchrunView
-from elasticjob.controller.rules.failures import budget, causes
+from elasticjob.controller.rules.failures import budget, causes, policy
+from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Phase
@@ -127,7 +128,7 @@ def _charge_round(plan: Plan, times: int = 1) -> None:
     if plan.snapshot.logs is None:
         plan.logs_wanted = tuple(worker.name for worker in members[:_MAX_LOGS])
     failure = causes.of_round(members, plan.snapshot.logs or {}, command.procs_per_node(plan.spec))
-    budget.charge(plan, failure, times=times)
+    policy.judge(plan, Cause(Kind.OWN, failure), times=times)
     if not plan.finished and budget.backing_off(plan):
         store.start_afresh(plan)  # torchrun can't be told to wait, only stopped
 

@@ -1,10 +1,12 @@
-"""Brings the job's pods, Service and Secret into line with its status."""
+"""Brings the job's pods and other children into line with its status."""
 
 from elasticjob.api.job import WORKER
 from elasticjob.api.status import WorkerState
 from elasticjob.controller.rules.job.decision import (
     Action,
+    CreateNetworkPolicy,
     CreateRendezvous,
+    CreateSecret,
     CreateService,
     CreateWorkers,
     DeletePod,
@@ -71,6 +73,10 @@ def _creations(plan: Plan) -> list[Action]:
     if etcd is None:
         return [CreateRendezvous()]
     actions: list[Action] = [] if plan.snapshot.service_address else [CreateService()]
+    if plan.snapshot.lacks_secret:
+        actions.append(CreateSecret())
+    if plan.snapshot.lacks_network_policy:
+        actions.append(CreateNetworkPolicy())
     if etcd.address and etcd.address != plan.snapshot.routed_to:
         actions.append(RouteService(etcd.address))
     # The minimum comes first, so that a surplus pod that is refused does not hold it up.

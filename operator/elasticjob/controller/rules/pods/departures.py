@@ -1,12 +1,13 @@
 """The ways in which a worker leaves the roster, and which of them are the job's own fault."""
 
-from elasticjob.api.status import Failure, Worker, WorkerState
+from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.failures import budget, causes, policy
+from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import lifecycle
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire
-from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod
+from elasticjob.controller.rules.job.snapshot import Phase, Pod
 from elasticjob.controller.rules.pods import eviction
 
 # Kubernetes goes on binding pods to a dead node for nearly a minute, and leaves them there for five.
@@ -17,6 +18,8 @@ _VIEW_LAG = 2  # a quick script can end before its joining has been read
 
 def drop_lost(plan: Plan) -> None:
     """Drops workers that were deleted, disrupted or silent for too long. That is never counted as a failure."""
+    if plan.spec.managed and plan.awaits_first_view:
+        return  # etcd may show that a pod which is gone had finished its work
     for worker in _unfinished(plan):
         pod = plan.pod(worker)
         if pod is None:
@@ -24,14 +27,19 @@ def drop_lost(plan: Plan) -> None:
                 lose(plan, worker, "it was deleted")
         elif pod.disruption:
             if not worker.joined and not pod.deleting:
-                _pause(plan)  # a kubelet that rejects one pod will reject the next
+                # A kubelet that rejects one pod will reject the next.
+                budget.back_off(plan, _FAILED_START_PAUSE, f"pod {pod.name} could not start: {pod.disruption}")
             lose(plan, worker, pod.disruption)
         elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
             plan.avoid(pod.node)
             lose(plan, worker, f"{pod.node} did not start it")
 
     silences = _silences(plan)
-    expired = eviction.expired(silences, plan.spec.heartbeat_timeout_seconds)
+    timeout = plan.spec.heartbeat_timeout_seconds
+    for silence in silences.values():
+        if silence >= timeout / 2:
+            plan.elapsed(silence, timeout)  # nothing in etcd need change as it expires
+    expired = eviction.expired(silences, timeout)
     for worker in _unfinished(plan):
         if worker.name in expired:
             _evict(plan, worker, silences[worker.name])
@@ -52,14 +60,27 @@ def drop_exited(plan: Plan) -> None:
             return
         if worker.excused or (worker.rank is None and plan.is_closed and worker.joined):
             retire(plan, worker, Why.LOST)
-        elif causes.is_rendezvous_error(exit_.message):
-            _pause(plan)
+        elif not plan.spec.managed and causes.is_rendezvous_error(exit_.message):
+            budget.back_off(plan, _FAILED_START_PAUSE, f"pod {pod.name} could not use the rendezvous")
             lose(plan, worker, f"it could not use the rendezvous: {causes.headline(exit_.message)}")
         elif exit_.code == 0 and worker.rank is None:
             if plan.elapsed(min(pod.phase_age, plan.view.healthy_for), _VIEW_LAG):
                 _never_joined(plan, worker, "exited with code 0 without joining the rendezvous")
         elif _peers_have_reported(plan, pod):
-            _charge(plan, worker, exit_)
+            _blame(plan, worker, causes.of_container(worker, exit_))
+
+
+def drop_unreadable(plan: Plan) -> None:
+    """Drops workers whose records can't be read, and counts that. Their agents would write the same to a new etcd."""
+    bad_records = plan.managed_view.bad_records if plan.managed_view else {}
+    for worker in _unfinished(plan):
+        if plan.finished or worker.name not in bad_records:
+            continue
+        why = f"Its agent's record {bad_records[worker.name]}. See the pod's log."
+        if worker.excused:
+            lose(plan, worker, why)
+        else:
+            _blame(plan, worker, causes.of_worker(worker, Kind.OWN, why))
 
 
 def drop_never_joined(plan: Plan) -> None:
@@ -108,9 +129,9 @@ def lose(plan: Plan, worker: Worker, why: str) -> None:
     retire(plan, worker, Why.LOST)
 
 
-def _charge(plan: Plan, worker: Worker, exit_: Exit) -> None:
+def _blame(plan: Plan, worker: Worker, cause: Cause) -> None:
     retire(plan, worker, Why.FAILED)
-    policy.judge(plan, causes.of_container(worker, exit_), ends_round=worker.rank is not None)
+    policy.judge(plan, cause, ends_round=worker.rank is not None)
 
 
 def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
@@ -118,15 +139,9 @@ def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
         # The command works elsewhere, so another pod may do better.
         retire(plan, worker, Why.FAILED)
         if not worker.excused:
-            failure = Failure(message=f"It {what}.", pod_name=worker.name, node_name=worker.node_name)
-            budget.charge(plan, failure, ends_round=False)
+            policy.judge(plan, causes.of_worker(worker, Kind.NEVER_JOINED, f"It {what}."), ends_round=False)
     else:
         hint = "The command must run torchrun, as in `torchrun train.py`."
         if not plan.spec.managed:
             hint += " It must leave --nnodes, --standalone and --rdzv-* to the job."
         lifecycle.fail(plan, Reason.NEVER_JOINED, f"Pod {worker.name} {what}. {hint}")
-
-
-def _pause(plan: Plan) -> None:
-    """Delays the next new pod, so that pods which fail at once make no hot loop."""
-    plan.status.retry_time = max(plan.after(_FAILED_START_PAUSE), plan.status.retry_time or plan.now)

@@ -4,10 +4,10 @@ from elasticjob.api.job import WORKER
 from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.failures import budget
-from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job import holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
-from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.controller.rules.job.snapshot import Phase, Pod
 
 _PROGRESS = {state: order for order, state in enumerate(WorkerState)}
 
@@ -38,10 +38,16 @@ def shrink(plan: Plan) -> None:
 
 
 def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
-    """Drops that many: first those who don't train, then the surplus, the least advanced and the highest ranks."""
+    """Drops that many of the candidates.
+
+    The first to go are those without the state, and those who don't train. Then come the surplus, those who have come
+    least far, and the highest ranks.
+    """
+    held = holders.holders(plan) or set()
     newest_first = candidates[::-1]
     leaving = sorted(
-        newest_first, key=lambda w: (w.rank is not None, not w.surplus, _PROGRESS[w.state], -(w.rank or 0))
+        newest_first,
+        key=lambda w: (w.name in held, w.rank is not None, not w.surplus, _PROGRESS[w.state], -(w.rank or 0)),
     )
     retire_all(plan, leaving[:count], Why.SCALED_DOWN)
 
@@ -91,9 +97,13 @@ def _is_new_run_early(plan: Plan) -> bool:
 
 def former_workers_still_run(plan: Plan) -> bool:
     """Whether a dropped worker may still train or write a checkpoint, so that an all-new group has to wait."""
+
+    def is_overdue(pod: Pod) -> bool:
+        return pod.overdue_in is not None and plan.elapsed(0, pod.overdue_in)
+
     current = {worker.name for worker in plan.status.workers}
     return any(
-        pod.role == WORKER and pod.phase is Phase.RUNNING and not pod.overdue
+        pod.role == WORKER and pod.phase is Phase.RUNNING and not is_overdue(pod)
         for pod in plan.snapshot.pods.values()
         if pod.name not in current and pod.node not in plan.status.avoided_nodes
     )

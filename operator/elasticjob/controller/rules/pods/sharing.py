@@ -3,6 +3,7 @@
 import hashlib
 
 from elasticjob.api.terms import Reason
+from elasticjob.controller.rules.job import holders
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.rounds import count
@@ -18,7 +19,10 @@ def protect_minimum(plan: Plan) -> None:
     workers = plan.status.workers
     is_full = len(workers) >= plan.spec.wanted_nodes and not roster.is_ending(plan)
     if is_full and roster.missing_from_minimum(plan) > 0 and all(w.joined for w in workers if not w.surplus):
-        roster.remove(plan, [worker for worker in workers if worker.surplus], 1)
+        surplus = [worker for worker in workers if worker.surplus]
+        if not any(holders.can_do_without(plan, worker) for worker in surplus):
+            return
+        roster.remove(plan, surplus, 1)
         roster.add(plan, surplus=False)
         plan.note(Reason.SURPLUS_REPLACED, "Replacing a surplus pod with one that other jobs can't preempt.")
 
@@ -29,7 +33,8 @@ def enforce_gang_timeout(plan: Plan) -> None:
     pods = [pod for _, pod in plan.workers_with_pods()]
     held, needed = sum(pod.phase is not Phase.UNSCHEDULED for pod in pods), plan.spec.fewest_nodes
     no_room = plan.snapshot.refusal or any(pod.phase is Phase.UNSCHEDULED and pod.problem for pod in pods)
-    if not (limit and no_room and 0 < held < needed) or status.open_round or roster.is_ending(plan):
+    kept = holders.holder_of_unsaved_state(plan) if limit and no_room else None
+    if not (limit and no_room and bool(kept) < held < needed) or status.open_round or roster.is_ending(plan):
         status.short_since = None
         return
     status.short_since = status.short_since or plan.now
@@ -38,11 +43,12 @@ def enforce_gang_timeout(plan: Plan) -> None:
     pause = _pause(plan, limit)
     status.short_since, status.nodes_freed, status.retry_time = None, True, plan.after(pause)
     if plan.spec.managed:
-        retire_all(plan, status.workers, Why.UNNEEDED)
+        retire_all(plan, [worker for worker in status.workers if worker is not kept], Why.UNNEEDED)
     else:
         store.start_afresh(plan)
     held_for = f"The job held {held} of the {count(needed, 'node')} it needs for {limit} s."
-    plan.warn(Reason.GANG_TIMEOUT, f"{held_for} Freeing them, to try again in {pause:.0f} s.")
+    but = f" but for pod {kept.name}, which has unsaved steps" if kept else ""
+    plan.warn(Reason.GANG_TIMEOUT, f"{held_for} Freeing them{but}, to try again in {pause:.0f} s.")
 
 
 def _pause(plan: Plan, limit: int) -> float:

@@ -30,6 +30,13 @@ def keep_etcd(plan: Plan) -> None:
         record.reached |= plan.view is not None
 
 
+def release_etcd(plan: Plan) -> None:
+    """Lets a suspended job's etcd go. A Managed job keeps it until its agents have left, for their last reports."""
+    agents_remain = plan.managed_view is not None and plan.managed_view.registrations
+    if not agents_remain and not (plan.spec.managed and plan.awaits_first_view):
+        plan.status.rendezvous = None
+
+
 def replace(plan: Plan, why: str) -> None:
     """Gives the job a new etcd. Under Torchrun that takes new workers too."""
     if plan.spec.managed:

@@ -43,6 +43,6 @@ def test_without_logs_no_pod_is_blamed():
 
 
 def test_what_a_pod_printed_is_bounded_and_has_no_escapes():
-    message = causes.of_container(WORKERS[0], Exit(1, "Error", ("\x1b[2J" + "x" * 9999 + "\n") * 999)).message
+    message = causes.of_container(WORKERS[0], Exit(1, "Error", ("\x1b[2J" + "x" * 9999 + "\n") * 999)).failure.message
     assert len(message) < 4500
     assert "\x1b" not in message

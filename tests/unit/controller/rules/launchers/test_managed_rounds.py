@@ -161,3 +161,22 @@ def test_a_round_that_was_recorded_but_never_written_is_written_later():
 def test_a_job_keeps_the_agent_that_it_started_with(scene):
     scene.job.status.agent_image = "agent:0"
     assert scene.wait().status.agent_image == "agent:0"
+
+
+def test_a_resumed_job_waits_for_an_old_pod_on_a_dead_machine_only_until_it_is_overdue(scene):
+    scene.edit(suspend=True)
+    scene.wait().vanish(1, 2)
+    scene.silent.add(0)
+    scene.wait(11).edit(suspend=False)
+    assert scene.wait(1).train(3, 4, 5).wait(70).status.round == 1
+    assert scene.wait(4).members == [3, 4, 5]
+
+
+def test_the_status_says_that_a_longer_grace_period_is_only_for_new_pods(scene):
+    assert scene.condition("PodsOutdated") is None
+    scene.edit(checkpoint_grace_seconds=300)
+    assert scene.wait().condition("PodsOutdated") == ("True", "GracePeriodRaised")
+    assert "3 pods" in scene.message("PodsOutdated")
+    assert scene.events[-1].reason == "GracePeriodRaised"
+    scene.vanish(0, 1, 2)
+    assert scene.wait(15).train(3, 4, 5).condition("PodsOutdated") is None

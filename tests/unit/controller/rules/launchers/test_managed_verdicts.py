@@ -1,5 +1,7 @@
 """How rounds and jobs end, under the Managed launcher."""
 
+from dataclasses import replace
+
 import pytest
 
 from elasticjob.api.spec import FailureRule
@@ -193,3 +195,20 @@ def test_an_image_that_the_agent_cannot_use_fails_the_job_at_once():
     scene.exit(0, 78, "a warning\nelasticjob: UnsupportedTorch: The image has torch 1.13.1.\n")
     assert scene.wait().condition("Failed") == ("True", "UnsupportedTorch")
     assert scene.message("Failed") == "The image has torch 1.13.1."
+
+
+def test_a_job_that_ended_while_the_operator_was_down_succeeds_although_its_pod_is_gone():
+    scene = ManagedScene(minNodes=1, maxNodes=1).train(0)
+    scene.report(0, "succeeded")
+    scene.vanish(0)
+    scene.restart_operator()
+    scene.reconcile(replace(scene.snapshot(), rendezvous=None))  # its first pass comes before etcd has answered
+    assert (scene.wait(15).status.state, scene.status.pods_named) == ("Succeeded", 1)
+
+
+def test_a_suspension_records_the_step_that_the_job_stops_at(scene):
+    scene.write(records.PROGRESS, Progress(1, 258, in_place=True))
+    scene.wait().edit(suspend=True)
+    scene.wait(2).write(records.PROGRESS, Progress(1, 326, in_place=True))
+    scene.vanish(0, 1, 2)
+    assert (scene.wait(11).status.progress.step, scene.status.rendezvous) == (326, None)

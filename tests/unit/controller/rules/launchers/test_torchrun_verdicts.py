@@ -135,11 +135,19 @@ def test_a_launcher_that_could_not_reach_etcd_is_replaced_for_free():
     assert (scene.wait(10.5).workers, scene.counters) == ([1, 2, 3], (0, 0))
 
 
-def test_one_pod_that_never_joins_is_charged_without_stopping_the_others():
+def test_one_pod_that_never_joins_is_replaced_without_stopping_the_others_or_being_charged():
     scene = TorchrunScene(failurePolicy={"joinTimeoutSeconds": 20}).train(0, 1)
     scene.start(2)
     scene.wait(20)
-    assert (scene.workers, scene.counters, scene.verdicts) == ([0, 1, 3], (1, 0), [None])
+    assert (scene.workers, scene.counters, scene.verdicts) == ([0, 1, 3], (0, 0), [None])
+    assert scene.status.avoided_nodes == ["node2"]
+
+
+def test_a_pod_that_never_joins_is_charged_while_the_job_cannot_train_without_it():
+    scene = TorchrunScene(failurePolicy={"joinTimeoutSeconds": 20}).wait(1.5)
+    scene.start(0, 1)
+    scene.join(0)
+    assert (scene.wait(21).workers, scene.counters) == ([0, 2, 3], (1, 0))
 
 
 def test_healthy_training_refills_the_budget_across_rounds_but_not_across_pauses():

@@ -126,3 +126,22 @@ def test_scaling_down_keeps_a_surplus_that_trains_over_a_minimum_that_waits():
     scene.vanish(0)
     scene.wait(15).edit(replicas=1)
     assert (scene.wait(30).workers, scene.members) == ([1], [1])
+
+
+def test_the_last_holder_is_not_replaced_until_another_pod_has_the_state():
+    scene = ManagedScene(minNodes=1, maxNodes=2, scheduling=SURPLUS, library=True).train(0, 1)
+    scene.edit(min_nodes=2)
+    scene.vanish(0)
+    scene.wait(15).join(2)
+    scene.wait(5).join(3)
+    assert (scene.wait(15).members, surplus(scene), scene.lost_its_state) == ([2, 3], [], False)
+
+
+@pytest.mark.parametrize(("saved_step", "kept"), [(None, [0]), (6, [0]), (7, [])])
+def test_a_gang_timeout_keeps_one_holder_unless_the_state_is_saved(saved_step, kept):
+    scene = ManagedScene(minNodes=3, scheduling=GANG, library=True).train(0, 1, 2)
+    scene.vanish(2)
+    scene.wait(15).change(3, problem=NO_ROOM)
+    for holder in (0, 1):
+        scene.update(holder, state_step=7, saved_step=saved_step)
+    assert scene.wait(31).workers == kept

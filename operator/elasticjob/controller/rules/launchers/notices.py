@@ -1,0 +1,56 @@
+"""Warnings about a Managed job that trains, but could lose work or train wrongly."""
+
+from elasticjob.api.terms import ConditionType, Reason
+from elasticjob.controller.rules.failures import causes
+from elasticjob.controller.rules.job import holders
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.rounds import count
+from elasticjob.protocol.records import MAX_NAMES, REPORTS_STATE
+
+
+def report_checkpoints(plan: Plan) -> None:
+    """Says why checkpoints can't be relied on, until the members of a round find nothing wrong."""
+    view = plan.managed_view
+    if view is None:
+        return
+    # A suspended job's workers are off the roster, and are saving right now.
+    pods = view.registrations if plan.spec.suspend else [worker.name for worker in plan.status.ranked_workers]
+    reports = {pod: view.registrations[pod] for pod in pods if pod in view.registrations}
+    if troubled := next((pod for pod, report in reports.items() if report.storage_problem), None):
+        message = f"Pod {troubled}: {causes.headline(reports[troubled].storage_problem)}"
+        plan.set_warning(ConditionType.CHECKPOINTS_FAILING, Reason.FOLDER_UNUSABLE, message)
+    elif any(report.state_round == plan.status.round for report in reports.values()):
+        plan.clear_warning(ConditionType.CHECKPOINTS_FAILING)
+
+
+def report_unsaved_steps(plan: Plan) -> None:
+    """Says which steps a suspension has lost, once the last agent has left."""
+    view, progress = plan.managed_view, plan.status.progress
+    if view is None or view.registrations or progress is None or not holders.resizes_in_place(plan):
+        return
+    saved = holders.saved_step(plan)
+    if any(REPORTS_STATE in report.capabilities for report in view.expired.values()) and (saved or 0) < progress.step:
+        newest = "no checkpoint is known" if saved is None else f"its newest checkpoint is of step {saved}"
+        problem = next((report.storage_problem for report in view.expired.values() if report.storage_problem), "")
+        message = f"The job was suspended at step {progress.step}, and {newest}. {causes.headline(problem)}"
+        plan.set_warning(ConditionType.CHECKPOINTS_FAILING, Reason.STEPS_NOT_SAVED, message.strip())
+
+
+def report_differing_parts(plan: Plan) -> None:
+    """Names the parts of the state that have differed between ranks. It stays, because the harm may be done."""
+    reports = plan.managed_view.registrations.values() if plan.managed_view else ()
+    if parts := sorted({causes.headline(part) for report in reports for part in report.differing_parts}):
+        message = f"These parts of the state have differed between ranks: {', '.join(parts[:MAX_NAMES])}."
+        plan.set_warning(ConditionType.STATE_DIFFERS, Reason.PARTS_DIFFER, message)
+
+
+def report_short_grace(plan: Plan) -> None:
+    """Says when pods have less time to leave than checkpointGraceSeconds now gives. A pod's own can't be changed."""
+    wanted = plan.spec.grace_seconds
+    pods = [pod for _, pod in plan.workers_with_pods()]
+    short = [pod.grace_seconds for pod in pods if pod.grace_seconds is not None and pod.grace_seconds < wanted]
+    if plan.spec.managed and short and "terminationGracePeriodSeconds" not in plan.spec.template["spec"]:
+        message = f"Only new pods have {wanted} s to leave. The job has {count(len(short), 'pod')} with {min(short)} s."
+        plan.set_warning(ConditionType.PODS_OUTDATED, Reason.GRACE_PERIOD_RAISED, message)
+    else:
+        plan.clear_warning(ConditionType.PODS_OUTDATED)

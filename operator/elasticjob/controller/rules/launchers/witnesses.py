@@ -1,0 +1,145 @@
+"""What follows when a Managed job's agents report that they can't reach their peers.
+
+They know within a second, long before a heartbeat expires, and they see what no heartbeat shows: a broken link
+between two members. But they can be wrong. So in a job that resizes in place, where a new round costs no work, a
+member is first only set aside. It keeps its pod, and rejoins if it answers again.
+"""
+
+from collections import Counter, defaultdict
+
+from elasticjob.api.status import Worker, WorkerState
+from elasticjob.api.terms import Reason, Verdict
+from elasticjob.controller.rendezvous.view import ManagedView, Suspicion
+from elasticjob.controller.rules.job import holders, rounds
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.retirement import Why, retire
+from elasticjob.controller.rules.pods import roster
+
+_ENOUGH_WITNESSES = 2
+_TIME_TO_BE_HEARD = 2.5  # a suspected member's heartbeat takes this long to show, or a quarter of its timeout
+
+
+def judge_suspicions(plan: Plan) -> None:
+    """Deals with broken links first, because a member that has lost all its peers reports them all as silent."""
+    view = plan.managed_view
+    if view is None or not view.suspicions or roster.is_ending(plan):
+        return
+    in_place = holders.resizes_in_place(plan)
+    while links := [link for link in _among_members(plan, view) if link.link_broken_for is not None]:
+        if in_place:
+            _set_aside(plan, *_one_end(plan, links), Verdict.LINK_BROKEN)
+        elif plan.elapsed(
+            min(view.still_for, max(link.link_broken_for or 0 for link in links)), _time_to_be_heard(plan)
+        ):
+            _replace(plan, *_one_end(plan, links))
+        else:
+            break
+    silent = _silent(plan, view) if in_place else {}
+    for worker in plan.status.ranked_workers:
+        if worker.name in silent and len(plan.status.ranked_workers) > 1:
+            why = f"Pod {_name(worker)} has stopped answering {', '.join(sorted(silent[worker.name])[:3])}."
+            _set_aside(plan, worker, why, Verdict.NODE_SET_ASIDE)
+    _replace_the_cut_off(plan, view)
+
+
+def readmit(plan: Plan) -> None:
+    """Ends the setting aside of workers that have answered the latest order, and that nobody has trouble with."""
+    view = plan.managed_view
+    if view is None:
+        return
+    for worker in [worker for worker in plan.status.workers if worker.set_aside]:
+        report = view.registrations.get(worker.name)
+        is_idle = report is not None and not report.running and report.round >= plan.status.round
+        if is_idle and not any(worker.name in (found.witness, found.peer) for found in _current(plan, view, worker)):
+            worker.set_aside = None
+            plan.note(Reason.NODE_ANSWERS, f"Pod {_name(worker)} answers again, and will rejoin.")
+
+
+def newcomers(plan: Plan, view: ManagedView) -> list[Worker]:
+    """The workers outside the latest round that could join the next. One that can't reach a member would stall it."""
+    members = {worker.name for worker in plan.status.ranked_workers}
+    cut_off = {found.witness for found in view.suspicions if found.peer in members}
+    outside = (worker for worker in plan.status.workers if worker.rank is None and not worker.set_aside)
+    return [worker for worker in outside if worker.name in view.joined and worker.name not in cut_off]
+
+
+def not_waited_for(plan: Plan, view: ManagedView) -> set[str]:
+    """The pods whose answer to an order is not to be expected: those set aside, and leavers that have gone silent."""
+    silent = _silent(plan, view) if view.suspicions and holders.resizes_in_place(plan) else {}
+    on_roster = {worker.name for worker in plan.status.workers}
+    return {worker.name for worker in plan.status.workers if worker.set_aside} | (silent.keys() - on_roster)
+
+
+def _among_members(plan: Plan, view: ManagedView) -> list[Suspicion]:
+    members = {worker.name for worker in plan.status.ranked_workers if worker.state is not WorkerState.FINISHED}
+    return [found for found in view.suspicions if found.witness in members and found.peer in members]
+
+
+def _current(plan: Plan, view: ManagedView, worker: Worker) -> list[Suspicion]:
+    """The suspicions among the members and that worker. Others are about pods that it will not train with."""
+    pods = {worker.name, *(member.name for member in plan.status.ranked_workers)}
+    return [found for found in view.suspicions if found.witness in pods and found.peer in pods]
+
+
+def _silent(plan: Plan, view: ManagedView) -> dict[str, set[str]]:
+    """The pods that members have lost and that etcd has not heard from since, each with its witnesses."""
+    members = {worker.name for worker in plan.status.ranked_workers}
+    reports: dict[str, list[Suspicion]] = defaultdict(list)
+    for found in view.suspicions:
+        if found.witness in members and found.link_broken_for is None:
+            reports[found.peer].append(found)
+    return {
+        pod: {found.witness for found in about_it}
+        for pod, about_it in reports.items()
+        if len(about_it) >= min(_ENOUGH_WITNESSES, len(members) - (pod in members))
+        # Its other witnesses may have gone silent with it.
+        or plan.elapsed(max(found.age for found in about_it), _time_to_be_heard(plan))
+    }
+
+
+def _one_end(plan: Plan, links: list[Suspicion]) -> tuple[Worker, str]:
+    """The member that has to go, and why. It has the most broken links, or else the highest rank."""
+    pairs = {frozenset((link.witness, link.peer)) for link in links}
+    counts = Counter(pod for pair in pairs for pod in pair)
+    ends = [worker for worker in plan.status.ranked_workers if worker.name in counts]
+    chosen = max(ends, key=lambda worker: (holders.can_do_without(plan, worker), counts[worker.name], worker.rank))
+    other = next(worker for worker in ends if frozenset((chosen.name, worker.name)) in pairs)
+    return chosen, _link(chosen, other)
+
+
+def _replace_the_cut_off(plan: Plan, view: ManagedView) -> None:
+    """Replaces workers outside the round that have been unable to reach a live member for a heartbeat timeout."""
+    workers = {worker.name: worker for worker in plan.status.workers}
+    for found in view.suspicions:
+        outsider, member = workers.get(found.witness), workers.get(found.peer)
+        if not (outsider and member and outsider.rank is None and member.rank is not None):
+            continue
+        broken_for = found.link_broken_for
+        if broken_for is not None and plan.elapsed(broken_for, plan.spec.heartbeat_timeout_seconds):
+            leaver = outsider if holders.can_do_without(plan, outsider) else member
+            _replace(plan, workers.pop(leaver.name), _link(outsider, member))
+
+
+def _set_aside(plan: Plan, worker: Worker, why: str, verdict: Verdict) -> None:
+    # Its rank goes first, so that it is not excused with the others: its container may turn out to have failed.
+    worker.rank, worker.set_aside = None, why
+    rounds.end_by_loss(plan, verdict, why)
+    plan.warn(Reason(verdict), f"{why} Going on without {worker.name}.")
+
+
+def _replace(plan: Plan, worker: Worker, why: str) -> None:
+    plan.avoid(worker.node_name)
+    plan.warn(Reason.LINK_BROKEN, f"{why} Replacing {worker.name}.")
+    retire(plan, worker, Why.UNLINKED, why)
+
+
+def _time_to_be_heard(plan: Plan) -> float:
+    return max(_TIME_TO_BE_HEARD, plan.spec.heartbeat_timeout_seconds / 4)
+
+
+def _link(one: Worker, other: Worker) -> str:
+    return f"Pods {_name(one)} and {_name(other)} can't reach each other."
+
+
+def _name(worker: Worker) -> str:
+    return f"{worker.name} on {worker.node_name}"

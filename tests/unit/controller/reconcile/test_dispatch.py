@@ -1,0 +1,42 @@
+"""Orders go out at once, whatever becomes of the slow work."""
+
+import asyncio
+from unittest import mock
+
+import pytest
+
+from elasticjob.controller.kube.client import ApiError
+from elasticjob.controller.reconcile.dispatch import Dispatcher
+from elasticjob.controller.rules.job.decision import CreateWorkers, Decision, DeletePod, Event
+from elasticjob.controller.rules.job.snapshot import Pod
+from elasticjob.protocol.records import Round
+from tests.support.scene import make_job
+
+
+async def hang(*_):
+    await asyncio.Future()
+
+
+async def fail(*_):
+    raise ApiError(500, "injected")
+
+
+@pytest.mark.parametrize("slow_work", [hang, fail])
+def test_each_order_is_written_in_its_own_pass_and_slow_work_is_not_piled_up(slow_work):
+    tried, job = [], make_job()
+    slow = DeletePod(Pod("old")), CreateWorkers(("new",), "10.96.0.9")
+
+    async def act(_, actions):
+        tried.extend(actions)
+        if any(action in slow for action in actions):
+            await slow_work()
+
+    async def scenario():
+        dispatcher = Dispatcher(mock.Mock(act=act), mock.Mock(post=hang), mock.Mock(), mock.Mock())
+        for number in (1, 2, 3):
+            await dispatcher.dispatch(job, Decision(job.status, (Round(number), *slow), (Event("Any", "thing"),)))
+            await asyncio.sleep(0)
+        dispatcher.close()
+
+    asyncio.run(scenario())
+    assert tried == [Round(1), *slow, Round(2), Round(3)]
