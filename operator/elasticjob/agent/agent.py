@@ -23,7 +23,8 @@ from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
 from elasticjob.agent.handler import Handler
 from elasticjob.agent.processes.workers import Workers
-from elasticjob.protocol.records import MAX_TEXT, Outcome, Result
+from elasticjob.protocol import causes
+from elasticjob.protocol.records import Outcome, Result
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +33,30 @@ _SIBLING_TIMEOUT = 2  # a collective often fails before the process that broke i
 _LEAST_PAUSE_TIMEOUT = 5
 _PROGRESS_SECONDS = 1
 _DUMP_SECONDS = 1
+_LAST_REPORT_SECONDS = 2
 
 
 class Agent(LocalElasticAgent):
     """Runs this node's workers through one round after another, and reports how each round ended."""
 
-    def __init__(self, spec: WorkerSpec, handler: Handler, workers: Workers, **options: Any) -> None:
+    def __init__(self, spec: WorkerSpec, handler: Handler, workers: Workers, pod_grace: float, **options: Any) -> None:
         super().__init__(spec, **options)
         self._handler, self._workers = handler, workers
         self._signal: signal.Signals | None = None
+        self._pod_grace, self._killed_at = pod_grace, float("inf")
         self._report_at = 0.0
+        handler.wait_while_idle = self._wait_once
 
     def on_signal(self, number: int, frame: object) -> None:
         """Notes that the pod is to stop. The main loop acts on it, because a signal handler can't do so safely."""
         self._signal = signal.Signals(number)
+        self._killed_at = min(self._killed_at, time.monotonic() + self._pod_grace)
         self._handler.set_closed()
+
+    @property
+    def _grace(self) -> float:
+        """The time that workers have to stop. A pod keeps the grace period that it was made with, which may be less."""
+        return min(self._handler.grace, self._killed_at - time.monotonic())
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         result = None
@@ -116,6 +126,7 @@ class Agent(LocalElasticAgent):
             return workers.stopped or workers.first_failure is not None or handler.stop_order() or self._signal
 
         self._watch(lambda: is_over() or workers.collective_error)
+        handler.probe_now()  # a closed connection may mean that a peer's agent is gone too
         self._watch(is_over, _SIBLING_TIMEOUT)
         result: Result = "stopped"
         if workers.first_failure is not None or workers.collective_error:
@@ -129,17 +140,19 @@ class Agent(LocalElasticAgent):
             run = self._monitor_workers(group)
         elif result == "stopped" and (failed := workers.first_failure) is not None:
             run, rank = self._monitor_workers(group), group.workers[failed].global_rank
-            text = workers.traceback(failed) or _recorded_error(run, rank)
-            outcome = Outcome(outcome.round, "failed", rank, workers.exit_code(failed), text[-MAX_TEXT:])
+            cause, text = workers.error(failed)
+            text = text or causes.shorten(_recorded_error(run, rank).splitlines(keepends=True))
+            outcome = Outcome(outcome.round, "failed", rank, workers.exit_code(failed), text, cause=cause or causes.OWN)
         elif result == "stopped" and (collective_error := workers.collective_error):
             rank = group.workers[collective_error[0]].global_rank
-            outcome = Outcome(outcome.round, "failed", rank, 1, collective_error[1][-MAX_TEXT:], collateral=True)
+            outcome = Outcome(outcome.round, "failed", rank, 1, collective_error[1], collateral=True, cause=causes.PEER)
             log.warning("A collective failed on rank %d: %s", rank, collective_error[1].splitlines()[-1])
 
         group.state = run.state if run else WorkerState.STOPPED
         put_metric(f"workers.{group.spec.role}.{group.state.name.lower()}", 1)
         self._report_progress(now=True)
         log.info("Round %d: %s", outcome.round, outcome.result)
+        handler.report_state(workers.state)
         handler.report(outcome)
         self._close_round(group)
         return run
@@ -147,13 +160,15 @@ class Agent(LocalElasticAgent):
     def _stop_as_told(self) -> Result:
         """Stops the workers as the order or the signal asks. What they exit with after that is no outcome."""
         handler, workers = self._handler, self._workers
+        if self._let_finish():
+            return "succeeded"
         if self._signal:
             handler.report_leaving()
             self._watch(lambda: handler.stop_order() or workers.stopped, _ORDER_TIMEOUT)
         order = handler.stop_order()
         if order in ("drain", None):
             # One that can pause needs the rest of the grace period, to come out of its step and to checkpoint.
-            grace = handler.grace / 3 if workers.any_can_pause else handler.grace
+            grace = self._grace / 3 if workers.any_can_pause else self._grace
             workers.ask_to_stop(self._signal or signal.SIGTERM)
             self._watch(lambda: workers.stopped or handler.stop_order() not in ("drain", None), grace)
         elif order == "dump":
@@ -163,11 +178,21 @@ class Agent(LocalElasticAgent):
         self._abort(hung=order == "dump")
         return "hung" if order == "dump" else "left" if self._signal else "stopped"
 
+    def _let_finish(self) -> bool:
+        """Waits for workers that are past their training, in place of draining them. True if all then exit with 0."""
+        workers = self._workers
+
+        def may_finish() -> bool:
+            return workers.all_finishing and self._handler.stop_order() == "drain" and not self._signal
+
+        self._watch(lambda: workers.all_exited or not may_finish(), self._grace)
+        return workers.all_exited and workers.all_finishing
+
     def _abort(self, hung: bool = False) -> None:
         """Breaks off the round: kills ordinary workers, and waits for those that use the library to pause."""
         workers = self._workers
         workers.abort()
-        limit = _LEAST_PAUSE_TIMEOUT if hung else max(_LEAST_PAUSE_TIMEOUT, self._handler.grace)
+        limit = _LEAST_PAUSE_TIMEOUT if hung else max(_LEAST_PAUSE_TIMEOUT, self._grace)
         self._watch(lambda: not workers.any_can_pause, limit)
         if workers.any_can_pause:
             log.warning("A worker has not come out of its step in %d s, and will be restarted from here:", limit)
@@ -181,9 +206,10 @@ class Agent(LocalElasticAgent):
 
     def _shut_down_workers(self) -> None:
         """Ends all workers. Those that have paused may be the last to hold the state, so they get time to save it."""
-        self._workers.tell("leave")
-        self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_TIMEOUT, self._handler.grace))
+        self._workers.tell("leave", seconds=self._grace - _LAST_REPORT_SECONDS)
+        self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_TIMEOUT, self._grace))
         self._workers.kill_remaining()
+        self._handler.report_state(self._workers.state)
 
     def _watch(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
         """Like `_wait`, but reports on the round meanwhile."""
@@ -193,8 +219,8 @@ class Agent(LocalElasticAgent):
                 self._handler.report_leaving()
             if done():
                 return True
-            if self._workers.any_finished:
-                self._handler.report_finishing()
+            self._handler.report_finishing(self._workers.any_finishing)
+            self._handler.note_steps(self._workers.steps)
             self._report_progress()
             role = self._worker_group.spec.role
             put_metric(f"workers.{role}.remaining_restarts", self._remaining_restarts)
@@ -210,11 +236,14 @@ class Agent(LocalElasticAgent):
         """
         interval = min(self._worker_group.spec.monitor_interval, _PROGRESS_SECONDS)
         deadline = time.monotonic() + timeout
-        while True:
-            self._workers.poll()
-            if done() or (left := deadline - time.monotonic()) <= 0:
-                return
-            self._handler.alarm.wait(min(interval, left), also=self._workers.sockets)
+        self._workers.poll()
+        while not done() and (left := deadline - time.monotonic()) > 0:
+            self._wait_once(min(interval, left))
+
+    def _wait_once(self, timeout: float | None = None) -> None:
+        self._handler.report_state(self._workers.state)
+        self._handler.alarm.wait(timeout, also=self._workers.sockets)
+        self._workers.poll()
 
     def _report_progress(self, now: bool = False) -> None:
         """Publishes the step about once a second. A worker that uses the library limits its own reports."""

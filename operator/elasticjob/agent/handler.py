@@ -1,22 +1,29 @@
 """A torchelastic `RendezvousHandler` whose rounds are formed by the operator."""
 
 import threading
+import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 from torch.distributed import DistError, TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousHandler
 from torch.distributed.elastic.rendezvous.api import RendezvousInfo, RendezvousStoreInfo
 
 from elasticjob.agent.alarm import Alarm
+from elasticjob.agent.peers.prober import Prober
 from elasticjob.agent.session import Endpoint, Session
-from elasticjob.protocol.records import Outcome, Progress, Registration, Round, Stop
+from elasticjob.protocol import causes
+from elasticjob.protocol.channel import StateReport
+from elasticjob.protocol.records import PROBES, REPORTS_STATE, Outcome, Progress, Registration, Round, Stop
 
 BACKEND = "elasticjob"
 _STORE_TIMEOUT = timedelta(seconds=300)  # as under torchrun
 _CONNECT_TIMEOUT = timedelta(seconds=60)
+_PROBE_TIMEOUT = 3
 
 
 class Handler(RendezvousHandler):
@@ -31,8 +38,14 @@ class Handler(RendezvousHandler):
         self.alarm = Alarm()  # rung at each new order
         self.round = Round(0)  # the one that this member runs, or ran last
         self._run_id, self._pod = run_id, pod
-        self._session = Session(endpoint, pod, heartbeat_timeout, self.alarm.ring)
-        self._registration = Registration(host=host, port=0, procs=procs, role=role)
+        self._session = Session(endpoint, pod, heartbeat_timeout, self._on_news)
+        self._lock = threading.Lock()  # the prober's thread also changes the registration
+        self._prober = Prober(pod, host, heartbeat_timeout, self._session, lambda lost: self._update(unreachable=lost))
+        self._registration = Registration(
+            host, port=0, procs=procs, role=role, capabilities=(PROBES, REPORTS_STATE), probe_port=self._prober.port
+        )
+        self._steps = 0
+        self.wait_while_idle: Callable[[], None] = self.alarm.wait  # the agent has its workers to listen to as well
         # The one on offer or in use, and the one before it, which slower peers may still be using.
         self._stores: deque[TCPStore] = deque(maxlen=2)
         self._closed = False
@@ -57,13 +70,14 @@ class Handler(RendezvousHandler):
     def next_rendezvous(self) -> RendezvousInfo:
         """Waits for a round that has this member, and connects to that round's store."""
         if not self._stores and not self._closed:
+            self._wait_for_probes()
             self._update(port=self._fresh_store())
             self._session.start()
         if self._registration.running:
             self.report(Outcome(self.round.number, "stopped"))
         while not self.is_closed():
             if not self._take_part():
-                self.alarm.wait()
+                self.wait_while_idle()
             elif store := self._connect():
                 pods = [pod for pod, _, _ in self.round.members]
                 master = RendezvousStoreInfo(self.round.host, self.round.port)
@@ -87,6 +101,7 @@ class Handler(RendezvousHandler):
     def shutdown(self) -> bool:
         self.set_closed()
         self._session.close()
+        self._prober.close()  # after the last report, or peers would take this member for lost
         self._stores.clear()
         return True
 
@@ -104,11 +119,32 @@ class Handler(RendezvousHandler):
 
     def report(self, outcome: Outcome) -> None:
         """End this member's part in the round, and offer it for the next."""
+        self._prober.note_step(in_round=False)
         self._update(outcome, running=False, finishing=False, port=self._fresh_store())
 
-    def report_finishing(self) -> None:
-        """Says that a worker has finished training, so that the operator does not interrupt the others."""
-        self._update(finishing=True)
+    def report_finishing(self, finishing: bool) -> None:
+        """Says whether a worker has finished training, so that the operator does not interrupt the others."""
+        self._update(finishing=finishing)
+
+    def report_state(self, state: StateReport) -> None:
+        """Says what the workers hold. During a round, checkpoints come too often to report each."""
+        held_round, held_step = state.held or (0, None)
+        self._update(
+            state_round=held_round,
+            state_step=held_step,
+            saved_step=self._registration.saved_step if self._registration.running else state.saved_step,
+            storage_problem=state.storage_problem,
+            differing_parts=state.differing_parts,
+        )
+
+    def note_steps(self, steps: int) -> None:
+        """Takes the workers' count of steps. When it stands still, a link may have broken."""
+        if steps != self._steps:
+            self._steps = steps
+            self._prober.note_step()
+
+    def probe_now(self) -> None:
+        self._prober.probe_now()
 
     def report_leaving(self) -> None:
         """Says that the pod has been told to stop, so that the operator ends the round for all."""
@@ -116,6 +152,16 @@ class Handler(RendezvousHandler):
 
     def report_progress(self, progress: Progress) -> None:
         self._session.publish(progress)
+
+    def _on_news(self) -> None:
+        self.alarm.ring()
+        self._prober.probe_now()
+
+    def _wait_for_probes(self) -> None:
+        """Lets the first registration say whether this pod can reach the members, before it interrupts them."""
+        deadline = time.monotonic() + _PROBE_TIMEOUT
+        while not (self._prober.has_tried_the_members or self._closed) and time.monotonic() < deadline:
+            self.alarm.wait(0.005)
 
     def _take_part(self) -> bool:
         """Answers the latest order if it is new. True if this member is now in a round."""
@@ -128,6 +174,9 @@ class Handler(RendezvousHandler):
         elif any(pod == self._pod for pod, _, _ in order.members):
             self.round = order
             self._update(round=order.number, running=True)
+            self._prober.note_step()
+        else:
+            self._update(round=order.number)  # which shows that a member that was set aside is back
         return self._registration.running
 
     def _connect(self) -> TCPStore | None:
@@ -151,7 +200,7 @@ class Handler(RendezvousHandler):
             alarm.wait()
         if results == [None] and not (self._closed or self.stop_order()):
             message = f"ConnectionError: cannot reach the first node's store at {order.host}:{order.port}"
-            self.report(Outcome(order.number, "failed", traceback=message))
+            self.report(Outcome(order.number, "failed", traceback=message, cause=causes.PEER))
         return results[0] if results else None
 
     def _fresh_store(self) -> int:
@@ -159,6 +208,10 @@ class Handler(RendezvousHandler):
         self._stores.append(TCPStore("localhost", 0, is_master=True, timeout=_STORE_TIMEOUT, wait_for_workers=False))
         return self._stores[-1].port
 
-    def _update(self, *also: Outcome, **changes: int) -> None:
-        self._registration = replace(self._registration, **changes)  # type: ignore[arg-type]
-        self._session.publish(self._registration, *also)
+    def _update(self, *also: Outcome, **changes: Any) -> None:
+        with self._lock:
+            if not also and all(getattr(self._registration, name) == value for name, value in changes.items()):
+                return
+            self._registration = replace(self._registration, **changes)
+            if self._registration.port:  # until it has a store, this member is not ready to be seen
+                self._session.publish(self._registration, *also)

@@ -20,6 +20,7 @@ from torch.distributed.launcher import LaunchConfig
 
 from elasticjob.agent.agent import Agent
 from elasticjob.agent.handler import Handler
+from elasticjob.agent.interfaces import choose_gloos_interface
 from elasticjob.agent.processes.warm import ForkServer
 from elasticjob.agent.processes.workers import Workers
 from elasticjob.agent.refusal import refuse
@@ -39,6 +40,7 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
     elif callable(entrypoint):
         refuse("UnsupportedLauncher", "The script launches a function. Run `torchrun train.py` instead.")
     _apply_job_settings(config)
+    choose_gloos_interface(os.environ["ELASTICJOB_POD_IP"])
     name = next((str(arg) for arg in args if not str(arg).startswith("-")), str(entrypoint))
 
     # A shell's background commands start with these ignored, or nohup's, and forked workers would inherit that.
@@ -58,6 +60,7 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
             _worker_spec(config, entrypoint, args, handler),
             handler,
             Workers(folder, entrypoint, server),
+            pod_grace=float(os.environ.get("ELASTICJOB_POD_GRACE", "inf")),
             logs_specs=config.logs_specs,
             start_method=config.start_method,
             log_line_prefix_template=config.log_line_prefix_template,

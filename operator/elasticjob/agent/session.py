@@ -12,7 +12,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -60,8 +60,9 @@ class Session:
     """Keeps one member's lease, records and view of `round` up to date, from threads of its own."""
 
     def __init__(self, endpoint: Endpoint, pod: str, heartbeat_timeout: int, on_change: Callable[[], None]) -> None:
-        """`on_change` is called, from another thread, when `round` or `in_place` has changed."""
+        """`on_change` is called, from another thread, when an order or an answer has come."""
         self.round: Round | None = None
+        self.members: tuple[str, ...] = ()  # of the latest round that it has seen begin
         self.in_place: bool | None = None  # as the job's progress had it when etcd first answered
         self._endpoint, self._pod, self._ttl, self._on_change = endpoint, pod, heartbeat_timeout, on_change
         self._interval = max(0.5, heartbeat_timeout / 10)
@@ -71,6 +72,9 @@ class Session:
         self._lock = threading.Lock()
         self._records: dict[str, bytes] = {}
         self._unsent: set[str] = set()
+        self._addresses: dict[str, tuple[str, int] | None] = {}
+        self._to_locate: list[str] = []
+        self._locate_at = 0.0
         self._work = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="elasticjob-heartbeat", daemon=True)
@@ -93,6 +97,16 @@ class Session:
                     self._records[key] = value
                     self._unsent.add(key)
                     self._work.set()
+
+    def locate(self, pods: Sequence[str]) -> Mapping[str, tuple[str, int] | None]:
+        """Where members answer probes, as far as that is known; None if one has no registration.
+
+        Those of these pods that are missing are looked up soon. A pod's address never changes, so that is rare.
+        """
+        self._to_locate = [pod for pod in pods if pod not in self._addresses]
+        if self._to_locate and time.monotonic() >= self._locate_at:
+            self._work.set()
+        return self._addresses
 
     def close(self) -> None:
         """Sends what is left and gives up the lease, if etcd is there to take them."""
@@ -126,13 +140,13 @@ class Session:
         with self._lock:
             self._unsent = set(self._records)
 
+        listing = calls.call("kv/range", etcd_gateway.select(records.ROUND))
+        self._take(etcd_gateway.listed(listing))
         if self.in_place is None:
             self.in_place = _is_in_place(
                 etcd_gateway.listed(calls.call("kv/range", etcd_gateway.select(records.PROGRESS)))
             )
             self._on_change()
-        listing = calls.call("kv/range", etcd_gateway.select(records.ROUND))
-        self._take(etcd_gateway.listed(listing))
         changes = stream.open("watch", etcd_gateway.watch_after(records.ROUND, listing))
         watch_socket, watch_ended = stream.sock, threading.Event()
         watch_socket.settimeout(None)
@@ -148,6 +162,7 @@ class Session:
                 if last:
                     calls.call("lease/revoke", {"ID": str(self._lease)})
                     return
+                self._look_up(calls)
                 if time.monotonic() >= renew_at:
                     renew_at = time.monotonic() + self._interval
                     if not self._renew(calls):
@@ -169,6 +184,22 @@ class Session:
         if puts:
             calls.call("kv/txn", {"success": puts})
 
+    def _look_up(self, calls: _Connection) -> None:
+        """Reads the registrations that `locate` lacks. It makes no more requests than the heartbeats do."""
+        pods = [pod for pod in self._to_locate if pod not in self._addresses]
+        if not pods or time.monotonic() < self._locate_at:
+            return
+        self._locate_at = time.monotonic() + self._interval
+        answer = calls.call("kv/txn", {"success": [etcd_gateway.get(records.MEMBERS + pod) for pod in pods]})
+        addresses: dict[str, tuple[str, int] | None] = dict.fromkeys(pods)
+        for entry in etcd_gateway.found(answer):
+            with suppress(records.FormatError):
+                peer = records.decode(Registration, entry.value or b"")
+                if records.PROBES in peer.capabilities:
+                    addresses[entry.key.removeprefix(records.MEMBERS)] = peer.host, peer.probe_port
+        self._addresses = self._addresses | addresses
+        self._on_change()
+
     def _watch(self, changes: http.client.HTTPResponse, ended: threading.Event) -> None:
         try:
             with suppress(*_FAILURES):
@@ -188,6 +219,9 @@ class Session:
             log.warning("Ignoring the round in etcd, which %s", error)
             return
         if old is None or new.number > old.number or (new.number == old.number and new.stop):
+            if new.members:
+                self.members, self._locate_at = tuple(pod for pod, _, _ in new.members), 0.0
+                self._addresses = {pod: found for pod in self.members if (found := self._addresses.get(pod))}
             self.round = new
             self._on_change()
 

@@ -1,8 +1,9 @@
 """The socket between an agent and a worker that uses `elasticjob.run`.
 
-The agent sends `join` (with the round's variables and log files), `drain`, `abort` and `leave`. The worker sends
-`paused` (with a traceback, if a collective failed by itself), `progress` and `done`. Both ends come from the same copy
-of this package, so the messages need no version.
+The agent sends `join` (with the round's variables and log files), `drain`, `abort` and `leave` (with the seconds that
+are left). The worker sends `paused` (with a traceback, if a collective failed by itself), `progress`, `state` (a
+`StateReport`) and `done`. Both ends come from the same copy of this package, so the messages need no version. Each end
+ignores a kind of message that it does not know.
 """
 
 import json
@@ -23,9 +24,18 @@ class Message(NamedTuple):
     files: list[int]
 
 
+class StateReport(NamedTuple):
+    """What one worker, or all of a node's, can say about the training state."""
+
+    held: tuple[int, int] | None = None  # the round and the step of the state, if it is a holder
+    saved_step: int | None = None
+    storage_problem: str = ""
+    differing_parts: tuple[str, ...] = ()
+
+
 def send(end: socket.socket, kind: str, files: Sequence[int] = (), **fields: Any) -> None:
     """Sends one message. If the other end is gone this does nothing, and `receive` reports it."""
-    with suppress(ConnectionError):
+    with suppress(OSError):
         socket.send_fds(end, [json.dumps([kind, fields]).encode()], files)
 
 

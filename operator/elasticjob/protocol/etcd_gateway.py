@@ -39,6 +39,11 @@ def put(key: str, value: bytes, lease: int = 0) -> Message:
     return {"request_put": {"key": _text(key), "value": _text(value), "lease": str(lease)}}
 
 
+def get(key: str) -> Message:
+    """A read, for a transaction."""
+    return {"request_range": select(key)}
+
+
 def delete(key: str) -> Message:
     """A deletion, for a transaction."""
     return {"request_delete_range": select(key)}
@@ -70,6 +75,11 @@ def parse(data: bytes) -> Message:
 def listed(listing: Message) -> list[Entry]:
     """The entries of a listing."""
     return [_entry(item, deleted=False) for item in listing.get("kvs", [])]
+
+
+def found(answer: Message) -> list[Entry]:
+    """The entries that a transaction's reads have found."""
+    return [entry for response in answer.get("responses", []) for entry in listed(response["response_range"])]
 
 
 def changed(message: Message) -> list[Entry]:

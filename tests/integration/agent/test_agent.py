@@ -10,6 +10,7 @@ from elasticjob.agent.processes.warm import script_obstacle
 from elasticjob.protocol import records
 from elasticjob.protocol.records import Outcome, Progress
 from tests.support.agents import BIN
+from tests.support.waiting import holds
 
 NOTE = """
 import json, os
@@ -225,6 +226,7 @@ def test_rounds_end_as_ordered_and_the_agent_reports_truthfully(stage):
 
     # The first member freezes as the round forms, and the other goes on to the next.
     stage.begin("a", "b", before=lambda: stage.signal("a", signal.SIGSTOP))
+    stage.until(lambda: stage.registration("b").unreachable == ("a",), "b to have lost a")
     stage.until(lambda: stage.registration("a") is None, "a's lease to expire")
     stage.stop("abort")
     train("b")
@@ -233,18 +235,48 @@ def test_rounds_end_as_ordered_and_the_agent_reports_truthfully(stage):
 
     # Exit codes, signals and exceptions each come through.
     go(0, "sys.exit(42)")
-    assert stage.outcome("b") == Outcome(6, "failed", 0, 42)
+    assert stage.outcome("b") == Outcome(6, "failed", 0, 42, cause="own")
     stage.stop("abort")
     train("a", "b")
     go(0, "os.kill(os.getpid(), signal.SIGKILL)")
     go(1, "raise ValueError('NaN')")
-    assert stage.outcome("a") == Outcome(7, "failed", 0, 137)
+    assert stage.outcome("a") == Outcome(7, "failed", 0, 137, cause="own")
     assert stage.outcome("b").traceback.endswith("ValueError: NaN\n")
 
     stage.agents["b"].terminate()
     assert stage.agents["b"].wait(30) == 1
     assert "ChildFailedError" in stage.log("b")
     assert json.loads((stage.folder / "b.error").read_text())["message"]["message"] == "ValueError: NaN"
+
+
+def test_errors_keep_their_cause_and_a_script_past_its_training_is_left_to_finish(stage):
+    stage.write("train.py", NOTE + TRAINS)
+    agent = stage.launch("a", "torchrun", "train.py", warm=True, ELASTICJOB_POD_GRACE="2")
+
+    def run(code):
+        stage.write("go0", code)
+        stage.begin("a", grace=600)
+        stage.note("world0")
+
+    for error in ("ValueError(chr(0x1F525) * 1500)", "ValueError('x' * 20_000_000)", "ConnectionResetError(104, 'R')"):
+        run(f"sys.stderr = None; raise {error}")
+        outcome = stage.outcome("a")
+        assert (outcome.cause, "in main" in outcome.traceback) == ("own", True)
+        assert outcome.traceback.splitlines()[-1].startswith(error.partition("(")[0])
+
+    for code in ("dist.destroy_process_group(); wait_for('end')", "Thread(target=wait_for, args=['end']).start()"):
+        run(f"from threading import Thread; {code}")
+        stage.until(lambda: stage.registration("a").finishing, "it to be past its training")
+        stage.stop("drain", grace=600)
+        holds(lambda: not (stage.folder / "saving0").exists(), "no signal", 0.5)
+        end = stage.write("end", "")
+        assert stage.outcome("a").result == "succeeded"
+        end.unlink()
+
+    # The order's grace period is longer than the pod's own, which is the one to plan for.
+    run("wait_for('never')")
+    agent.terminate()
+    assert (stage.outcome("a").result, agent.wait(30)) == ("left", 143)
 
 
 def test_events_and_metrics_reach_torchelastics_handlers(stage):

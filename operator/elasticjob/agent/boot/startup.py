@@ -37,6 +37,7 @@ def run() -> None:
 
         reports.start(os.environ[REPORTS_VARIABLE])
         after_import("torch.optim.optimizer", reports.count_steps)
+        after_import("torch.distributed.distributed_c10d", reports.watch_default_group)
 
 
 def after_import(name: str, callback: "Callable[[ModuleType], None]") -> None:

@@ -1,4 +1,4 @@
-"""What a worker tells its agent without the script's help: its steps, its last exception, its stacks.
+"""What a worker tells its agent without the script's help: its steps, its end, its exception, its stacks.
 
 They pass through files named by one prefix, which works whether the worker was forked or executed.
 """
@@ -9,44 +9,67 @@ import mmap
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from types import ModuleType
+from typing import Any
 
 DUMP_SIGNAL = signal.SIGRTMAX - 3  # not one that a script would use
 
-_counter = memoryview(bytearray(8)).cast("Q")
+_STEPS, _PAST_TRAINING = range(2)  # the numbers that a worker shares with its agent
+_SIZE = 16
+
+_shared = memoryview(bytearray(_SIZE)).cast("Q")
 
 
 def start(prefix: str) -> None:
-    """Sets a worker up to count its steps, to save its last exception, and to dump its stacks on a signal."""
-    global _counter
+    """Sets a worker up to share its numbers, to save its last exception, and to dump its stacks on a signal."""
+    global _shared
     with suppress(OSError):  # a process that outlives its round
-        _counter = _map_counter(prefix)
+        _shared = _map(prefix)
     faulthandler.register(DUMP_SIGNAL, all_threads=True)
-    atexit.register(_save_traceback, prefix)
+    atexit.register(_save_error, prefix)
+    # This runs before Python waits for other threads and calls `atexit`, either of which can take minutes.
+    threading._register_atexit(_note_exit)  # type: ignore[attr-defined]
 
 
 def count_steps(optimizers: ModuleType) -> None:
     """Counts each step of any optimizer. The argument is the module `torch.optim.optimizer`."""
 
     def count(*_: object) -> None:
-        _counter[0] += 1
+        _shared[_STEPS] += 1
 
     optimizers.register_optimizer_step_post_hook(count)
 
 
-def _save_traceback(prefix: str) -> None:
+def watch_default_group(c10d: Any) -> None:
+    """Takes `destroy_process_group()` for the end of training, unless the script then forms another group."""
+    update = c10d._update_default_pg
+
+    def update_and_note(group: object) -> None:
+        update(group)
+        _shared[_PAST_TRAINING] = group is None
+
+    c10d._update_default_pg = update_and_note
+
+
+def _note_exit() -> None:
+    if os.getpid() == os.getsid(0) and not hasattr(sys, "last_value"):  # the worker itself, and not a child
+        _shared[_PAST_TRAINING] = True
+
+
+def _save_error(prefix: str) -> None:
     """Saves an uncaught exception. The interpreter keeps it in `sys`, whatever the script did to `sys.excepthook`."""
     if error := getattr(sys, "last_value", None):
-        import traceback
+        from elasticjob.protocol import causes
 
-        with suppress(OSError), open(f"{prefix}.traceback", "w", errors="replace") as file:
-            traceback.print_exception(error, file=file)
+        with suppress(OSError), open(f"{prefix}.error", "w", encoding="utf-8", errors="replace") as file:
+            file.write(f"{causes.cause_of(error)}\n{causes.traceback_of(error)}")
 
 
-def _map_counter(prefix: str) -> memoryview:
-    with open(f"{prefix}.steps", "r+b") as file:
-        return memoryview(mmap.mmap(file.fileno(), 8)).cast("Q")
+def _map(prefix: str) -> memoryview:
+    with open(f"{prefix}.numbers", "r+b") as file:
+        return memoryview(mmap.mmap(file.fileno(), _SIZE)).cast("Q")
 
 
 class Reader:
@@ -54,19 +77,25 @@ class Reader:
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        for suffix in ("steps", "traceback"):  # new files, which no leftover process has open
+        for suffix in ("numbers", "error"):  # new files, which no leftover process has open
             with suppress(FileNotFoundError):
                 os.unlink(f"{prefix}.{suffix}")
-        with open(f"{prefix}.steps", "wb") as file:
-            file.write(bytes(8))
-        self._counter = _map_counter(prefix)
+        with open(f"{prefix}.numbers", "wb") as file:
+            file.write(bytes(_SIZE))
+        self._shared = _map(prefix)
 
     @property
     def steps(self) -> int:
-        return self._counter[0]
+        return self._shared[_STEPS]
 
     @property
-    def traceback(self) -> str:
-        with suppress(FileNotFoundError), open(f"{self._prefix}.traceback", errors="replace") as file:
-            return file.read()
-        return ""
+    def is_past_training(self) -> bool:
+        """Whether the script has destroyed its process group, or is exiting."""
+        return bool(self._shared[_PAST_TRAINING])
+
+    @property
+    def error(self) -> tuple[str, str]:
+        """The cause and the traceback of an uncaught exception. Both are empty if there was none."""
+        with suppress(FileNotFoundError), open(f"{self._prefix}.error", encoding="utf-8", errors="replace") as file:
+            return file.readline().strip(), file.read()
+        return "", ""

@@ -20,6 +20,7 @@ class WorkerChannel:
         self.done = False  # it has finished training, and is an ordinary worker again
         self.collective_error: str | None = None  # the traceback of a collective that failed in this round
         self.progress: dict[str, Any] | None = None
+        self.state = channel.StateReport()
         self._next_round: dict[str, Any] | None = None
         self._connected = False
         path.unlink(missing_ok=True)
@@ -42,11 +43,11 @@ class WorkerChannel:
         self._next_round, self.collective_error, self.progress = fields, None, None
         self.poll()
 
-    def tell(self, order: str) -> None:
+    def tell(self, order: str, **fields: Any) -> None:
         """Sends an order to a worker that can pause, and withdraws any round on offer."""
         self._next_round = None
         if self._socket and self.can_pause:
-            channel.send(self._socket, order)
+            channel.send(self._socket, order, **fields)
 
     def poll(self) -> None:
         """Handles whatever has arrived, without waiting."""
@@ -66,6 +67,8 @@ class WorkerChannel:
         if self._socket:
             self._socket.close()
         self._socket, self.paused = None, False
+        if not self.done:
+            self.state = self.state._replace(held=None)
 
     def _handle(self, message: channel.Message | None) -> None:
         if message is None:
@@ -74,5 +77,10 @@ class WorkerChannel:
             self.paused, self.collective_error = True, message.fields["collective_error"]
         elif message.kind == "progress":
             self.progress = message.fields
+        elif message.kind == "state":
+            fields: Any = {
+                name: tuple(value) if isinstance(value, list) else value for name, value in message.fields.items()
+            }
+            self.state = channel.StateReport(**fields)
         elif message.kind == "done":
             self.done = True

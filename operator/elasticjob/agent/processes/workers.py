@@ -20,8 +20,9 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import Subproc
 from elasticjob.agent.in_worker import reports
 from elasticjob.agent.processes.warm import ForkedProcess, ForkServer
 from elasticjob.agent.processes.worker_channel import WorkerChannel
+from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.environment import CHANNEL_VARIABLE, REPORTS_VARIABLE
-from elasticjob.protocol.records import Progress, Round
+from elasticjob.protocol.records import MAX_NAMES, Progress, Round
 
 _KILL_TIMEOUT = 10  # a process stuck in a driver ignores even SIGKILL
 
@@ -38,6 +39,13 @@ class _Worker:
     @property
     def stopped(self) -> bool:
         return self.exit_code is not None or self.channel.paused
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether its training is over, and ended well as far as can be told. The library says so itself."""
+        if self.exit_code is not None:
+            return self.exit_code == 0
+        return self.channel.done or (not self.channel.can_pause and self.reports.is_past_training)
 
     def signal_group(self, number: int) -> None:
         """It and all that it started, even if it has exited itself."""
@@ -116,8 +124,27 @@ class Workers:
         return any(worker.channel.can_pause and not worker.stopped for worker in self._workers)
 
     @property
-    def any_finished(self) -> bool:
-        return any(worker.exit_code == 0 or worker.channel.done for worker in self._workers)
+    def any_finishing(self) -> bool:
+        return any(worker.is_finishing for worker in self._workers)
+
+    @property
+    def all_finishing(self) -> bool:
+        return all(worker.is_finishing for worker in self._workers)
+
+    @property
+    def steps(self) -> int:
+        return sum(worker.reports.steps for worker in self._workers)
+
+    @property
+    def state(self) -> StateReport:
+        """The best state and the newest checkpoint among the workers, and any of their problems."""
+        states = [worker.channel.state for worker in self._workers]
+        return StateReport(
+            held=max((state.held for state in states if state.held), default=None),
+            saved_step=max((state.saved_step for state in states if state.saved_step is not None), default=None),
+            storage_problem=max((state.storage_problem for state in states), default=""),
+            differing_parts=tuple(sorted({part for state in states for part in state.differing_parts})[:MAX_NAMES]),
+        )
 
     @property
     def collective_error(self) -> tuple[int, str] | None:
@@ -139,13 +166,14 @@ class Workers:
         code = self._workers[rank].exit_code or 0
         return code if code >= 0 else 128 - code
 
-    def traceback(self, rank: int) -> str:
-        return self._workers[rank].reports.traceback
+    def error(self, rank: int) -> tuple[str, str]:
+        """The cause and the traceback of that worker's failure."""
+        return self._workers[rank].reports.error
 
-    def tell(self, order: str) -> None:
+    def tell(self, order: str, **fields: Any) -> None:
         """Sends an order to the workers that use the library."""
         for worker in self._workers:
-            worker.channel.tell(order)
+            worker.channel.tell(order, **fields)
 
     def ask_to_stop(self, number: int) -> None:
         """Asks each worker to stop, by an order if it uses the library, and else by that signal.
