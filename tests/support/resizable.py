@@ -52,7 +52,7 @@ def build(device="cpu"):
         "model": model,
         "adam": adam,
         "counter": counter,
-        "decay": torch.optim.lr_scheduler.StepLR(adam, 20, 0.9),
+        "decay": [torch.optim.lr_scheduler.StepLR(adam, 20, 0.9)],
     }, dataset
 
 
@@ -68,9 +68,12 @@ def oddments(device, mark):
     return holder
 
 
-def step(parts):
-    for name in ("adam", "counter", "decay"):
-        parts[name].step()
+def step(parts, scaler):
+    """A GradScaler scales by powers of two, so it changes no result."""
+    for name in ("adam", "counter"):
+        scaler.step(parts[name])
+    scaler.update()
+    parts["decay"][0].step()
     parts["model"].zero_grad()
 
 
@@ -80,7 +83,7 @@ def assert_undisturbed(file):
     sampler = elasticjob.Sampler(elasticjob.State(), SIZE, global_batch_size=BATCH, epochs=10**6)
     for _, batch in zip(range(result["step"]), sampler, strict=False):
         parts["model"](*dataset[batch], len(batch)).backward()
-        step(parts)
+        step(parts, torch.amp.GradScaler("cpu", enabled=False))
     exactly = {"rtol": 0, "atol": 1e-9}
     torch.testing.assert_close(result["model"], parts["model"].state_dict(), **exactly)
     torch.testing.assert_close(result["adam"]["state"], parts["adam"].state_dict()["state"], **exactly)
@@ -111,6 +114,7 @@ def main():
     parser.add_argument("--micro", type=int)
     parser.add_argument("--interval", type=float, help="between checkpoints; none are written without it")
     parser.add_argument("--log-before-commit", action="store_true")
+    parser.add_argument("--scaler", action="store_true")
     parser.add_argument("--pause", type=float, default=0.02, help="after each step")
     parser.add_argument("--timeout", type=int, default=1800)
     parser.add_argument("--device", default=os.environ.get("TEST_DEVICE", "cpu"))
@@ -150,7 +154,8 @@ def main():
         if options.interval is None
         else {"checkpoint_dir": folder / "saved", "checkpoint_interval": options.interval}
     )
-    state = elasticjob.State(begun=0, oddments=oddments(options.device, os.getpid()), **parts, **saving)
+    scaler = torch.amp.GradScaler(options.device, growth_interval=50, enabled=options.scaler)
+    state = elasticjob.State(begun=0, scaler=scaler, oddments=oddments(options.device, os.getpid()), **parts, **saving)
     sampler = elasticjob.Sampler(state, SIZE, global_batch_size=BATCH, epochs=10**6, micro_batch_size=options.micro)
 
     def pause():
@@ -185,13 +190,14 @@ def main():
             size = min(BATCH, SIZE - state.step % sampler.steps_per_epoch * BATCH)
             for batch in batches:
                 reach("forward")
-                (ddp(*(tensor.to(options.device) for tensor in batch), size) * sampler.loss_weight).backward()
-            step(parts)
+                loss = ddp(*(tensor.to(options.device) for tensor in batch), size)
+                scaler.scale(loss * sampler.loss_weight).backward()
+            step(parts, scaler)
             if options.log_before_commit:
                 (folder / f"stepped-{pod}").write_text(str(state.step))
             reach("stepped")
             if options.log_before_commit:
-                dist.all_reduce(torch.zeros(1))
+                dist.all_reduce(torch.zeros(1, device=options.device))
             state.commit()
             if local_rank == 0:
                 with (folder / "steps" / pod).open("a") as log:

@@ -43,6 +43,7 @@ class AgentChannel:
         self._socket.settimeout(None)
         self._socket.connect(path)
         self._replica = replica
+        self.leave_by = 0.0  # once it is told to leave: until when it may try to save
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
         self._listener = threading.Thread(target=self._listen, name="elasticjob-agent", daemon=True)
         self._listener.start()
@@ -73,7 +74,10 @@ class AgentChannel:
 
     def _listen(self) -> None:
         current = None
-        while (message := channel.receive(self._socket)) and message.kind != "leave":
+        while message := channel.receive(self._socket):
+            if message.kind == "leave":
+                self.leave_by = time.monotonic() + message.fields["seconds"]
+                break
             if message.kind == "join":
                 current = _join(message)
                 self._rounds.put(current)

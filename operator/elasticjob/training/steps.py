@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from elasticjob.training import scalers
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups.group import Group
+from elasticjob.training.groups.verifier import Verifier
 from elasticjob.training.model_state import sharding
 from elasticjob.training.model_state.replica import Replica
 
@@ -28,7 +29,7 @@ class StepTracker:
         self._stepped: set[int] = set()
         self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-        self._wrapped_on_gpu = self._has_reduced = False
+        self.verifier = Verifier(group)
 
     @contextmanager
     def watching(self, on_commit: Callable[[], None]) -> Iterator[None]:
@@ -42,6 +43,8 @@ class StepTracker:
             hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
             hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
             hooks.enter_context(register_module_module_registration_hook(self._note_wrapper))
+            hooks.enter_context(self.verifier.guarding_ddp())
+            hooks.enter_context(scalers.watching())
             replica.on_commit, replica.interrupt_if_due = on_commit, self._interrupt_if_due
             hooks.callback(detach)
             yield
@@ -51,22 +54,10 @@ class StepTracker:
         replica = self._replica
         if replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
-        if not self._stepped and self.may_have_garbage():
-            replica.dirty = True  # a GradScaler may have skipped the step because of garbage
-            raise Interrupted
+        self.verifier.verify()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
         self._stepped.clear()
         replica.mark_committed()
         replica.step += 1
-
-    def may_have_garbage(self) -> bool:
-        """Whether a GPU's tensors may hold the result of an aborted collective.
-
-        An aborted NCCL collective raises nothing, and the CPU runs ahead of it. So this waits for the GPU.
-        """
-        if self._group is None or not torch.cuda.is_initialized():
-            return False
-        torch.cuda.current_stream().synchronize()
-        return self._group.severed
 
     def discard(self) -> None:
         """Removes the round's hooks. An old DistributedDataParallel would go on reducing in a group that is gone."""
@@ -77,10 +68,11 @@ class StepTracker:
             if hasattr(wrapper, "reducer"):
                 wrapper._remove_autograd_hooks()
 
-    @property
-    def may_have_garbled_parameters(self) -> bool:
-        """Whether DistributedDataParallel's first broadcast may have been aborted. NCCL then still overwrites them."""
-        return self._wrapped_on_gpu and not self._has_reduced
+    def undo(self) -> None:
+        """Takes the replica back to its last commit, unless it is dirty."""
+        self._replica.dirty |= self.verifier.doubts_parameters
+        scalers.forget_step(self._replica.optimizers())
+        self._replica.roll_back()
 
     def _interrupt_if_due(self) -> None:
         if self._group and self._group.aborted.is_set() and not self._replica.dirty:
@@ -93,10 +85,9 @@ class StepTracker:
             return
         if id(optimizer) in self._stepped:
             raise RuntimeError("The optimizer stepped twice with no state.commit() between. Call it after each step.")
-        if self.may_have_garbage():
-            raise Interrupted
+        self.verifier.verify()
         # Dirty first, so that an abort either is seen here or waits for the commit.
-        was_dirty, self._replica.dirty, self._has_reduced = self._replica.dirty, True, True
+        was_dirty, self._replica.dirty = self._replica.dirty, True
         if self._group and self._group.aborted.is_set() and not was_dirty:
             self._replica.dirty = False
             raise Interrupted
@@ -108,8 +99,7 @@ class StepTracker:
     def _inspect(self, optimizer: Optimizer) -> bool:
         """Whether this optimizer changes the state. A script may have another, such as one that fits a probe."""
         replica = self._replica
-        for name, part in replica.parts.items():
-            sharding.refuse(name, part)  # it may have been sharded in place since
+        replica.refuse_sharding()  # it may have been sharded in place since
         changed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if changed & set(map(id, replica.optimized_parameters())):
             return True
@@ -121,4 +111,3 @@ class StepTracker:
     def _note_wrapper(self, parent: nn.Module, *_: Any) -> None:
         if isinstance(parent, DistributedDataParallel):
             self._wrappers.add(parent)
-            self._wrapped_on_gpu, self._has_reduced = torch.cuda.is_initialized(), False

@@ -89,7 +89,9 @@ class Job:
 
 
 @pytest.mark.parametrize(
-    ("pods", "procs", "options"), [("abc", 1, ["--loaders=1"]), ("ab", 2, ["--micro=2"])], ids=["3x1", "2x2"]
+    ("pods", "procs", "options"),
+    [("abc", 1, ["--loaders=1"]), ("ab", 2, ["--micro=2", "--scaler"])],
+    ids=["3x1", "2x2"],
 )
 def test_a_fault_at_any_point_of_a_step_costs_no_step_and_no_survivors_process(stage, pods, procs, options):
     job = Job(stage, pods, "--interval=0.1", *options, procs=procs)
@@ -131,10 +133,18 @@ def test_dirty_ranks_never_donate_and_the_last_holders_save_before_they_leave(st
     stage.until(lambda: not (stage.folder / "fault-a").exists(), "a to freeze")
     stage.until(lambda: len({(stage.folder / f"stepped-{pod}").read_text() for pod in "ab"}) == 1, "b to step")
     job.lose("a")
+    assert stage.registration("b").state_step is None
     reached, saved = job.progress.steps, max(int(path.stem[5:]) for path in stage.folder.glob("saved/*.pt"))
     assert job.train("b").lost == reached - saved > 0
 
+    # It is told to leave while its folder can't be used. It says so, and saves when it can.
+    saved = (stage.folder / "saved").rename(stage.folder / "away")
+    blocker = stage.write("saved", "")
     stage.agents["b"].terminate()
+    assert "File exists" in stage.until(lambda: stage.registration("b").storage_problem, "the problem")
+    assert stage.registration("b").state_step == job.progress.steps
+    blocker.unlink()
+    saved.rename(blocker)
     assert (stage.outcome("b").result, stage.agents["b"].wait(60)) == ("left", 143)
     assert (stage.folder / f"saved/step-{job.progress.steps:09d}.pt").exists()
     stage.stop("abort")

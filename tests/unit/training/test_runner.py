@@ -5,7 +5,6 @@ import shutil
 import threading
 from fractions import Fraction
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,9 +15,7 @@ from torch.utils.data import DataLoader
 
 import elasticjob
 from elasticjob.training import runner
-from elasticjob.training.errors import Interrupted
-from elasticjob.training.model_state import checkpoints
-from elasticjob.training.steps import StepTracker
+from elasticjob.training.model_state import folder as folder_module
 
 DATASET = [(torch.tensor([i / 10, 1.0]), torch.tensor([i / 5])) for i in range(10)]
 
@@ -139,7 +136,7 @@ def test_with_only_torn_checkpoints_the_state_is_lost(tmp_path):
 
 
 def test_a_dead_writers_claim_is_taken_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_WRITER_TIMEOUT", 0.1)
+    monkeypatch.setattr(folder_module, "_WRITER_TIMEOUT", 0.1)
     for name in ("step-000000000.claim", "step-000000000.0a.partial", "notes.txt"):
         (tmp_path / name).touch()
     Script(tmp_path).train()
@@ -175,19 +172,6 @@ def test_a_script_that_does_not_match_its_checkpoint_is_refused(tmp_path, change
     Script(tmp_path).train()
     with pytest.raises(ValueError, match=complaint):
         Script(tmp_path, **changes).train()
-
-
-def test_an_optimizer_waits_for_the_gpu_and_never_steps_on_an_aborted_reduction(monkeypatch):
-    """The stream is a stand-in, on which the abort arrives only after the CPU has run ahead to the optimizer."""
-    script, group = Script(), SimpleNamespace(aborted=threading.Event(), severed=False)
-    stream = SimpleNamespace(synchronize=lambda: setattr(group, "severed", True))
-    script.model(torch.rand(2, 2)).sum().backward()
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
-    with StepTracker(script.state._replica, group).watching(lambda: None), pytest.raises(Interrupted):
-        script.optimizer.step()
-    assert not script.optimizer.state
-    assert not script.state._replica.dirty
 
 
 def init_first(script):

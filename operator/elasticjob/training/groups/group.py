@@ -1,25 +1,24 @@
 """One round's process group."""
 
-import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.groups import messages, threads
+from elasticjob.training.groups import messages, nccl, threads
 from elasticjob.training.groups.sockets import NewSockets
 
 Result = TypeVar("Result")
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _FORMING_TIMEOUT = 0.2
+_ABORT_NEWS_TIMEOUT = 0.3
 
 
 def backend() -> str:
@@ -36,6 +35,8 @@ class Group:
     def __init__(self, env: dict[str, str]) -> None:
         self.aborted = threading.Event()  # no new step may begin
         self.severed = False  # and collectives no longer work
+        self.uses_nccl = False
+        self._connections: set[int] = set()
         self._host, self._port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
         self.rank, self.size = int(env["RANK"]), int(env["WORLD_SIZE"])
         self._sockets, self._peers = NewSockets(), {self._host}
@@ -49,8 +50,8 @@ class Group:
 
     def form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
         """Connects to the other ranks. Raises `Interrupted` if the group is aborted first."""
-        # NCCL's watchdog would end the process, and the state with it.
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+        self.uses_nccl = gpu is not None
+        nccl.configure()
         if gpu:
             torch.cuda.set_device(gpu)  # the script may not have, and each step waits for the current one
 
@@ -80,16 +81,22 @@ class Group:
                 return
             self.aborted.set()
             self.severed = True
-            _abort_nccl()
-            self._sockets.shut_down(self._peers)
+            self._sockets.shut_down(self._peers)  # first, so that peers can tell why they get garbage
+            nccl.abort()
+
+    def may_have_garbage(self) -> bool:
+        """Whether this rank or another has aborted NCCL. Garbage can come out as any exception of the script's."""
+        if not self.uses_nccl:
+            return False
+        return self.aborted.wait(_ABORT_NEWS_TIMEOUT) or not self._connections <= self._sockets.connections(self._peers)
 
     def close(self) -> None:
         """Aborts and destroys the group, so that the next round can form its own."""
         self.abort()
         self.keep()
         self._sockets.shut_down(self._peers)  # again, for what the script has opened since the abort
-        _abort_nccl()
-        gloo = _backends("cpu")
+        nccl.abort()
+        gloo = nccl.backends_for("cpu")
         if dist.is_initialized():
             dist.destroy_process_group()
         c10d._world.group_count = 0  # names a group, and a failed attempt has counted too
@@ -111,25 +118,5 @@ class Group:
         for addresses in messages.gather(sorted(self._sockets.listening_addresses())[:4]):
             self._peers = self._peers | set(addresses)
         if gpu:
-            dist.all_reduce(torch.zeros(1, device=gpu))  # starts NCCL, which also waits for its peers to connect
-
-
-def _backends(device: str) -> list[Any]:
-    """That device's backends, of the default group and of those that the script has made."""
-    found = []
-    for group in list(c10d._world.pg_map):
-        with suppress(RuntimeError):
-            found.append(group._get_backend(torch.device(device)))
-    return found
-
-
-def _abort_nccl() -> None:
-    on_gpu = _backends("cuda") if torch.cuda.is_initialized() else []
-    backends = [found for found in on_gpu if type(found).__name__ == "ProcessGroupNCCL"]
-    if not backends:
-        return
-    # Together, because one communicator's abort may wait for another's kernel.
-    backends[0]._group_start()
-    for communicator in backends:
-        (getattr(communicator, "abort", None) or communicator._shutdown)()  # its name before torch 2.6
-    backends[0]._group_end()
+            self._connections = self._sockets.connections(self._peers)
+            nccl.start(gpu)

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+_ESTABLISHED = 1  # the first field of TCP_INFO is the state
+
 
 class NewSockets:
     """The sockets that this process opens from now on, among which are those of the next process group."""
@@ -19,6 +21,16 @@ class NewSockets:
             for end in self._each()
             if end.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
         }
+
+    def connections(self, peers: Collection[str]) -> set[int]:
+        """The inodes of the connections to these addresses that neither end has closed."""
+        found = set()
+        for end in self._each():
+            with suppress(OSError):
+                is_open = end.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _ESTABLISHED
+                if is_open and _plain(end.getpeername()[0]) in peers:
+                    found.add(os.fstat(end.fileno()).st_ino)
+        return found
 
     def shut_down(self, peers: Collection[str]) -> None:
         """Shuts down connections to these addresses. Those to others are the script's own, and are spared."""

@@ -1,17 +1,14 @@
-"""Checkpoints in a shared folder, one file to a step. A reader sees a whole file or none.
-
-Several ranks may want the same step saved. The first to create its `.claim` file writes it.
-"""
+"""Writes and reads checkpoints. A reader sees a whole file or none."""
 
 import io
 import logging
 import os
 import pickle
-import re
 import threading
 import time
 import zipfile
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +16,23 @@ import torch
 
 from elasticjob.training.errors import StateLost
 from elasticjob.training.model_state import trees
+from elasticjob.training.model_state.folder import Folder
 from elasticjob.training.model_state.replica import Replica, Tree
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_NAME = re.compile(r"step-(\d+)\.(pt|torn|claim|\w+\.partial)")
-_WRITER_TIMEOUT = 5  # a claim whose files stand still for this long is taken over
 
 
 class Checkpoints:
-    """Saves and loads a replica in one folder, and deletes old checkpoints."""
+    """Saves and loads a replica in one folder, and keeps track of how that goes."""
 
     def __init__(self, folder: Path, interval: float, keep: int) -> None:
-        self._folder, self._interval, self._keep = folder, interval, keep
+        self.folder, self._interval, self._keep = Folder(folder), interval, keep
+        self.saved_step: int | None = None  # the latest that this rank knows to be on disk
+        self.write_problem = ""  # why the latest write failed
+        self.sharing_problem = ""  # set if this rank does not see what rank 0 writes
+        self.on_change: Callable[[], None] = lambda: None  # called, from any thread, when a write has ended
         self._saved_at = time.monotonic()
         self._writer: threading.Thread | None = None
 
@@ -42,27 +42,38 @@ class Checkpoints:
         return time.monotonic() - self._saved_at >= self._interval and not self._is_writing
 
     def newest_step(self) -> int | None:
-        return max(self._files("pt"), default=None)
+        return max(self.folder.files("pt"), default=None)
 
     def save(self, replica: Replica) -> None:
-        """Saves the replica. Returns once this step, or a later one, is on disk, whichever rank wrote it."""
+        """Saves the replica, or raises `OSError`. Returns once any rank has saved this step, or a later one."""
         self.wait()
-        step = replica.step
-        if not self._has(step) and (self._claim(step) or not self._wait_for_other_writer(step)):
-            self._write(_loadable(replica.export()))
+        with self._reporting(replica.step):
+            if claim := self.folder.claim_or_wait(replica.step):
+                with self.folder.holding(claim):
+                    self._write(_loadable(replica.export()))
 
     def save_in_background(self, replica: Replica) -> None:
         """Starts a checkpoint, unless another rank has. Training waits only for a copy to host memory."""
-        self._saved_at = time.monotonic()
+        self._saved_at, step = time.monotonic(), replica.step
         try:
-            if self._is_writing or self._has(replica.step) or not self._claim(replica.step):
-                return
+            if self.folder.has(step):
+                self._note(step, "")
+            elif not self._is_writing and (claim := self.folder.claim(step)):
+                with ExitStack() as stack:
+                    stack.enter_context(self.folder.holding(claim))
+                    tree = trees.copy_to_host(_loadable(replica.export()))
+                    arguments = tree, stack.pop_all()
+                self._writer = threading.Thread(
+                    target=self._write_and_free, args=arguments, name="elasticjob-checkpoint"
+                )
+                self._writer.start()
         except OSError as error:
-            log.warning("Could not save step %d in %s: %s", replica.step, self._folder, error)
-            return
-        tree = trees.copy_to_host(_loadable(replica.export()))
-        self._writer = threading.Thread(target=self._write_or_warn, args=(tree,), name="elasticjob-checkpoint")
-        self._writer.start()
+            self.note_failure(error)
+
+    def note_failure(self, error: OSError) -> None:
+        self._note(
+            self.saved_step, f"Can't write to {str(self.folder.path)[:200]}: {error.strerror or str(error):.200}."
+        )
 
     def wait(self) -> None:
         """Waits for the write in the background, if there is one."""
@@ -71,7 +82,7 @@ class Checkpoints:
 
     def load(self, after: int = -1) -> tuple[Path, Tree] | None:
         """The newest whole checkpoint of a later step than `after`. Torn ones are renamed on the way."""
-        for step, path in sorted(self._files("pt").items(), reverse=True):
+        for step, path in sorted(self.folder.files("pt").items(), reverse=True):
             if step <= after:
                 break
             if damage := _damage(path):
@@ -82,74 +93,57 @@ class Checkpoints:
             if (version := tree.get("version") if isinstance(tree, dict) else None) != VERSION:
                 raise ValueError(f"{path} has format version {version}, and this elasticjob reads version {VERSION}.")
             return path, tree
-        if after < 0 and any(self._files("torn")):
-            raise StateLost(f"Every checkpoint in {self._folder} is torn. To start afresh, empty that folder.")
+        if after < 0 and any(self.folder.files("torn")):
+            raise StateLost(f"Every checkpoint in {self.folder.path} is torn. To start afresh, empty that folder.")
         return None
 
     @property
     def _is_writing(self) -> bool:
         return self._writer is not None and self._writer.is_alive()
 
-    def _has(self, step: int) -> bool:
-        return any(saved >= step for saved in self._files("pt"))
+    def _note(self, saved_step: int | None, problem: str) -> None:
+        if problem and problem != self.write_problem:
+            log.warning("%s", problem)
+        self.saved_step, self.write_problem = saved_step, problem
+        self.on_change()
 
-    def _path(self, step: int, suffix: str) -> Path:
-        return self._folder / f"step-{step:09d}.{suffix}"
-
-    def _listing(self) -> list[tuple[int, str, Path]]:
-        paths = self._folder.iterdir() if self._folder.exists() else ()
-        return [(int(match[1]), match[2], path) for path in paths if (match := _NAME.fullmatch(path.name))]
-
-    def _files(self, suffix: str) -> dict[int, Path]:
-        return {step: path for step, kind, path in self._listing() if kind == suffix}
-
-    def _claim(self, step: int) -> bool:
-        self._folder.mkdir(parents=True, exist_ok=True)
+    @contextmanager
+    def _reporting(self, step: int) -> Iterator[None]:
         try:
-            self._path(step, "claim").touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
+            yield
+        except OSError as error:
+            self.note_failure(error)
+            raise
+        self._note(step, "")
 
-    def _wait_for_other_writer(self, step: int) -> bool:
-        """Waits for the rank that has claimed this step. False if it seems to have died, or has given up."""
-        size, grew_at = 0, time.monotonic()
-        while not self._has(step):
-            with suppress(FileNotFoundError):
-                if (now := sum(path.stat().st_size for own, _, path in self._listing() if own == step)) != size:
-                    size, grew_at = now, time.monotonic()
-            if time.monotonic() - grew_at > _WRITER_TIMEOUT or not self._path(step, "claim").exists():
-                return self._has(step)
-            time.sleep(0.05)
-        return True
-
-    def _write_or_warn(self, tree: Tree) -> None:
-        try:
+    def _write_and_free(self, tree: Tree, claim: ExitStack) -> None:
+        with suppress(OSError), self._reporting(tree["step"]), claim:
             self._write(tree)
-        except (OSError, RuntimeError) as error:
-            log.warning("Could not save step %d in %s: %s", tree["step"], self._folder, error)
 
     def _write(self, tree: Tree) -> None:
         step = tree["step"]
-        partial = self._path(step, f"{os.urandom(4).hex()}.partial")
+        partial = self.folder.file(step, f"{os.urandom(4).hex()}.partial")
         try:
-            torch.save({"version": VERSION, **tree}, partial)
+            _save({"version": VERSION, **tree}, partial)
             _flush(partial)
-            partial.replace(self._path(step, "pt"))
-            _flush(self._folder)
+            partial.replace(self.folder.file(step, "pt"))
+            _flush(self.folder.path)
         except FileNotFoundError:
-            if not self._has(step):  # else it was pruned by a quicker writer
+            if not self.folder.has(step):  # else it was pruned by a quicker writer
                 raise
         finally:
             partial.unlink(missing_ok=True)
-            self._path(step, "claim").unlink(missing_ok=True)
-        self._prune(step)
+        self.folder.prune(step, self._keep)
 
-    def _prune(self, saved: int) -> None:
-        kept = sorted(self._files("pt"))[-self._keep :]
-        for step, kind, path in self._listing():
-            if step < kept[0] if kind in ("pt", "torn") else step <= saved:
-                path.unlink(missing_ok=True)
+
+def _save(tree: Tree, path: Path) -> None:
+    """`torch.save`, with the file system's own error. torch's says only that a write has failed."""
+    try:
+        torch.save(tree, path)
+    except RuntimeError as error:
+        with path.open("ab") as file:
+            file.write(bytes(1 << 16))
+        raise OSError(str(error).partition("\n")[0]) from error
 
 
 def _flush(path: Path) -> None:

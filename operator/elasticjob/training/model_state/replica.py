@@ -1,13 +1,12 @@
 """This process's copy of the state."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from elasticjob.training.model_state import sharding
+from elasticjob.training.model_state import parts, sharding
+from elasticjob.training.model_state.snapshot import Snapshot
 
 Tree = dict[str, Any]
 
@@ -17,17 +16,16 @@ class Replica:
 
     def __init__(self) -> None:
         self.parts: dict[str, Any] = {}
+        self.objects: dict[str, Any] = {}  # all that have a `state_dict`, also those inside lists and dictionaries
         self.step = 0
         self.round: int | None = None  # the latest in which this was the job's state; None while it is only new
         self.dirty = False  # partly changed, by a step or by a hand-over
         self.sampling: dict[str, int] | None = None  # the Sampler's settings, which give `step` its meaning
         self.total: int | None = None
+        self.differing: set[str] = set()  # the parts that have been seen to differ between ranks
         self.on_commit: Callable[[], None] | None = None  # set while the script's function runs
         self.interrupt_if_due: Callable[[], None] = lambda: None
-        self._objects: set[str] = set()
-        self._committed_values: dict[str, Any] = {}
-        self._buffers: list[tuple[dict[str, Any], str]] = []  # by owner, because a module may assign a new one
-        self._committed_buffers: list[Tensor] = []
+        self._snapshot: Snapshot | None = None
 
     @property
     def holds(self) -> bool:
@@ -36,28 +34,51 @@ class Replica:
 
     def put(self, name: str, part: Any) -> None:
         """Adds or replaces a part."""
-        is_object = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
-        if self.on_commit and (is_object or name in self._objects):
+        if self.on_commit and (parts.is_object(part) or any(key.partition("[")[0] == name for key in self.objects)):
             raise TypeError(f"state.{name} must be set before training begins: a rank that joins later would lack it")
         sharding.refuse(name, part)
         self.parts[name] = part
-        self._objects = self._objects | {name} if is_object else self._objects - {name}
+        if not self.on_commit:
+            self.find_objects()
+
+    def find_objects(self) -> None:
+        """Notes the objects in the parts as they are now. A script may fill a list after it has made the State."""
+        self.objects = dict(found for name, part in self.parts.items() for found in parts.find_objects(name, part))
+        self.refuse_sharding()
+
+    def refuse_sharding(self) -> None:
+        for name, part in (self.parts | self.objects).items():
+            sharding.refuse(name, part)
 
     def modules(self) -> list[nn.Module]:
-        return [part for part in self.parts.values() if isinstance(part, nn.Module)]
+        return [found for found in self.objects.values() if isinstance(found, nn.Module)]
+
+    def optimizers(self) -> list[Any]:
+        return [found for found in self.objects.values() if hasattr(found, "param_groups")]
 
     def optimized_parameters(self) -> Iterator[Tensor]:
-        for part in self.parts.values():
-            for group in getattr(part, "param_groups", ()):
-                yield from group["params"]
+        return (p for optimizer in self.optimizers() for group in optimizer.param_groups for p in group["params"])
 
     def export(self) -> Tree:
         """The whole state as a tree. Its tensors are the live ones, not copies."""
+        names = {id(found): name for name, found in self.objects.items()}
         return {
             "step": self.step,
             "sampling": self.sampling,
-            "objects": {name: self.parts[name].state_dict() for name in sorted(self._objects)},
-            "values": {name: part for name, part in self.parts.items() if name not in self._objects},
+            "objects": {name: self.objects[name].state_dict() for name in sorted(self.objects)},
+            "values": {n: parts.with_placeholders(v, names) for n, v in self.parts.items() if n not in self.objects},
+        }
+
+    def upgrade(self, tree: Tree) -> Tree:
+        """A checkpoint of the first release as this one would have written it.
+
+        That release took a list or a dictionary of objects for a plain value, and pickled the objects whole.
+        """
+        found = (item for name, value in tree["values"].items() for item in parts.find_objects(name, value))
+        pickled = {name: saved for name, saved in found if name in self.objects}
+        return tree | {
+            "objects": tree["objects"] | {name: saved.state_dict() for name, saved in pickled.items()},
+            "values": parts.with_placeholders(tree["values"], {id(saved): name for name, saved in pickled.items()}),
         }
 
     def check_fit(self, tree: Tree, source: str) -> None:
@@ -68,63 +89,36 @@ class Replica:
                 f"The script has {ours}, but {source} took its {tree['step']} steps with {theirs}. Samples would be "
                 "repeated or skipped. Restore those settings, or start afresh in another checkpoint_dir."
             )
-        if tree["objects"].keys() != self._objects:
-            raise ValueError(f"The State has {sorted(self._objects)}, but {source} has {sorted(tree['objects'])}.")
+        if tree["objects"].keys() != self.objects.keys():
+            raise ValueError(f"The State has {sorted(self.objects)}, but {source} has {sorted(tree['objects'])}.")
 
     def restore(self, tree: Tree) -> None:
-        """Loads a tree into the parts. The replica is dirty until `begin`."""
+        """Loads a tree into the parts, in place. The replica is dirty until `begin`."""
         self.dirty = True
         for name, state_dict in tree["objects"].items():
-            self.parts[name].load_state_dict(state_dict)
+            self.objects[name].load_state_dict(state_dict)
+        restorer = parts.Restorer(self.objects, tree["objects"])
         for name, value in tree["values"].items():
-            own = self.parts.get(name)
-            if isinstance(own, Tensor) and isinstance(value, Tensor) and _is_like(own, value):
-                with torch.no_grad():  # not by detach(), which gives a sparse tensor's copy that shares nothing
-                    own.copy_(value)  # an optimizer may refer to it
-            else:
-                self.parts[name] = value
+            self.parts[name] = restorer.restore(self.parts.get(name), value)
         self.step = tree["step"]
 
     def begin(self, number: int) -> None:
         """Makes this the job's state, in the round with that number."""
-        owners = [module._buffers for root in self.modules() for module in root.modules()]
-        self._buffers = [(owner, name) for owner in owners for name, buffer in owner.items() if buffer is not None]
-        self.round, self._committed_buffers = number, []
-        self.mark_committed()
+        self._snapshot = Snapshot(self.parts, self.objects.values())
+        self.round, self.dirty = number, False
 
     def mark_committed(self) -> None:
-        """Marks the replica whole, and copies what a step may change before its optimizer: plain values and buffers."""
-        self._committed_values = copy.deepcopy(self._plain_values())
-        if self._buffers:
-            live = [owner[name].detach() for owner, name in self._buffers]
-            if len(live) == len(self._committed_buffers) and all(map(_is_like, live, self._committed_buffers)):
-                torch._foreach_copy_(self._committed_buffers, live)
-            else:
-                self._committed_buffers = [buffer.clone() for buffer in live]
+        """Marks the replica whole, as what the next step may have to go back to."""
+        assert self._snapshot
+        self._snapshot.take()
         self.dirty = False
 
     def roll_back(self) -> None:
-        """Undoes a step that did not reach its optimizer."""
+        """Undoes a step that did not reach its optimizer. If that can't be done, the replica is dirty."""
         for parameter in (*self.optimized_parameters(), *(p for module in self.modules() for p in module.parameters())):
             parameter.grad = None
-        if not self.holds:
-            return
-        for name in self._plain_values().keys() - self._committed_values.keys():
-            del self.parts[name]
-        self.parts |= copy.deepcopy(self._committed_values)
-        # Besides batch statistics, this mends what an aborted NCCL broadcast has scribbled on.
-        for (owner, name), committed in zip(self._buffers, self._committed_buffers, strict=True):
-            if _is_like(owner[name], committed):
-                owner[name].detach().copy_(committed)
-            else:
-                owner[name] = committed.clone()
-
-    def _plain_values(self) -> dict[str, Any]:
-        return {n: part for n, part in self.parts.items() if n not in self._objects and not isinstance(part, Tensor)}
-
-
-def _is_like(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and one.dtype == other.dtype
+        if self.holds and self._snapshot:
+            self.dirty = not self._snapshot.undo()
 
 
 def _describe(sampling: dict[str, int] | None) -> str:

@@ -1,18 +1,21 @@
 """What a script sees of its state."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from elasticjob.training.model_state.checkpoints import Checkpoints
 from elasticjob.training.model_state.replica import Replica
 
+_URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib leaves only one of its slashes
+
 
 class State:
     """All that training needs in order to go on. It must be the same on every rank.
 
-    Each keyword becomes an attribute. It is an object with `state_dict` and `load_state_dict`, a tensor, or a
-    plain value. A plain value that is assigned takes effect at the next `commit()`.
+    Each keyword becomes an attribute. It is an object with `state_dict` and `load_state_dict`, a tensor, a plain
+    value, or a list or a dictionary of those. A plain value takes effect at the next `commit()`.
 
     `checkpoint_dir` must be shared by all nodes. `checkpoint_interval` is in seconds.
     """
@@ -32,6 +35,11 @@ class State:
             raise ValueError("checkpoint_interval can't be negative, and keep_checkpoints must be at least 1")
         checkpoints = None
         if checkpoint_dir is not None:
+            if _URL.match(os.fspath(checkpoint_dir)):
+                raise ValueError(
+                    f"checkpoint_dir is the URL {os.fspath(checkpoint_dir)!r}, and only a folder is supported. "
+                    "Mount a volume that all nodes share, and give its path."
+                )
             checkpoints = Checkpoints(Path(checkpoint_dir).absolute(), checkpoint_interval, keep_checkpoints)
         vars(self).update(_replica=Replica(), _checkpoints=checkpoints)
         for name, part in parts.items():

@@ -13,6 +13,8 @@ class RankReport:
     dirty: bool = False
     idle_for: float | None = None  # since its last commit
     checkpoint: int | None = None  # the newest one's step; only rank 0 looks
+    digest: str = ""  # of its parts, to be compared with others of the same version
+    doubts_folder: bool = False  # it has not seen the checkpoint folder work
 
     @property
     def version(self) -> tuple[int, int] | None:

@@ -7,9 +7,10 @@ import torch.distributed as dist
 
 from elasticjob.training.errors import StateLost
 from elasticjob.training.groups import messages
+from elasticjob.training.model_state import digests
 from elasticjob.training.model_state.checkpoints import Checkpoints
 from elasticjob.training.model_state.replica import Replica
-from elasticjob.training.sync import transfer
+from elasticjob.training.sync import comparison, folder_check, transfer
 from elasticjob.training.sync.donor import Choice, RankReport, choose_donor
 
 log = logging.getLogger(__name__)
@@ -32,9 +33,14 @@ def synchronize(
     """
     rank = dist.get_rank()
     newest = checkpoints.newest_step() if checkpoints and rank == 0 else None
-    own = RankReport(replica.step, replica.round, replica.dirty, idle_for, newest)
+    own_digests = comparison.own_digests(replica)
+    doubts = replica.round is None or bool(checkpoints and (checkpoints.write_problem or checkpoints.sharing_problem))
+    own = RankReport(replica.step, replica.round, replica.dirty, idle_for, newest, digests.of(own_digests), doubts)
     reports = [RankReport(**fields) for fields in messages.gather(asdict(own))]
     choice = choose_donor(reports, reported_step)
+    _compare(replica, reports, choice, own_digests)
+    if checkpoints and any(report.doubts_folder for report in reports):
+        folder_check.check(checkpoints)
 
     loaded = False
     if choice.try_checkpoint:
@@ -54,13 +60,23 @@ def synchronize(
     return Resumption(max(0, choice.reached - replica.step), min(idle, default=None))
 
 
+def _compare(replica: Replica, reports: list[RankReport], choice: Choice, own_digests: dict[str, str]) -> None:
+    """Names the parts that differ among the ranks which have the donor's version, or else among the new ones."""
+    version = None if choice.donor is None else reports[choice.donor].version
+    alike = [rank for rank, report in enumerate(reports) if report.version == version and not report.dirty]
+    if len({reports[rank].digest for rank in alike}) > 1:
+        rows = messages.gather(own_digests)
+        comparison.note_differences(replica, [rows[rank] for rank in alike])
+
+
 def _load(replica: Replica, checkpoints: Checkpoints | None, reports: list[RankReport], choice: Choice) -> bool:
     """Loads a checkpoint if one is newer than the donor's state, and says whether it did."""
     held = None if choice.donor is None else reports[choice.donor].version
     if checkpoints and (found := checkpoints.load(after=held[1] if held else -1)):
-        path, tree = found
+        path, tree = found[0], replica.upgrade(found[1])
         replica.check_fit(tree, str(path))
         replica.restore(tree)
+        checkpoints.saved_step = replica.step
         log.warning("Resuming from %s; %d steps were lost.", path, max(0, choice.reached - replica.step))
         return True
     if choice.donor is None:

@@ -1,0 +1,88 @@
+"""Proves that no rank has aborted the NCCL collectives whose results this rank is about to rely on.
+
+An aborted collective raises nothing and leaves garbage, and it still signals its peers. So a rank that has not heard
+of the abort sees a collective that has ended well. If it stepped on that, it would be the furthest ahead, and so the
+donor. The ranks therefore vote over gloo, which does raise. Each votes only once its own collectives have ended
+without its having aborted, and the vote ends only when all have voted.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import utils
+
+from elasticjob.training.errors import Interrupted
+from elasticjob.training.groups import nccl, threads
+from elasticjob.training.groups.group import Group
+
+
+class Verifier:
+    """One rank's votes in one round. All ranks must verify at the same points. Without NCCL it does nothing."""
+
+    def __init__(self, group: Group | None) -> None:
+        self._group = group if group and group.uses_nccl else None
+        self._verified: int | None = None
+        self.doubts_parameters = False  # a broadcast has overwritten them, and has not been verified
+
+    def verify(self) -> None:
+        """Returns only if every collective so far has ended well on all ranks.
+
+        A rank that has started none since its last vote has nothing to doubt. It votes, and does not wait.
+        """
+        if self._group is None:
+            return
+        started = nccl.collectives_started()
+        if started is not None and started == self._verified:
+            if not self._group.severed:
+                _vote()
+            return
+        nccl.wait()
+        if self._group.severed:
+            raise Interrupted
+        threads.wait(_vote())
+        self._verified, self.doubts_parameters = started, False
+
+    @contextmanager
+    def guarding_ddp(self) -> Iterator[None]:
+        """Has DistributedDataParallel's first broadcast go into copies, which are verified before they are used.
+
+        It would otherwise overwrite the parameters, and the loss of rank 0 just then would leave no rank a holder.
+        """
+        original, group = utils._sync_params_and_buffers, self._group
+
+        def broadcast(process_group: Any, tensors: list[Tensor], bucket_bytes: int, source: int) -> None:
+            if group and process_group.size() != group.size:  # the other ranks would not vote
+                self.doubts_parameters = True
+                original(process_group, tensors, bucket_bytes, source)
+                return
+            for bucket in _buckets(tensors, bucket_bytes):
+                copies = [tensor.clone() for tensor in bucket]
+                original(process_group, copies, bucket_bytes, source)
+                self.verify()
+                torch._foreach_copy_(bucket, copies)
+
+        utils._sync_params_and_buffers = broadcast if group else original  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            utils._sync_params_and_buffers = original
+
+
+def _vote() -> Any:
+    return dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
+
+
+def _buckets(tensors: list[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
+    bucket, size = list[Tensor](), 0
+    for tensor in tensors:
+        if bucket and size + tensor.nbytes > most_bytes:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield bucket

@@ -1,0 +1,42 @@
+"""Short digests of a state's parts, by which ranks find out that theirs differ."""
+
+import hashlib
+from collections import deque
+from typing import Any
+
+from torch import Tensor, nn
+
+from elasticjob.training.model_state.parts import is_object
+
+_MOST_ELEMENTS = 4096
+_DEEPEST = 8
+
+
+def of(value: Any, with_tensors: bool = True) -> str:
+    """Equal values have equal digests in any process.
+
+    Modules, optimizers' moments and large tensors are left out. They cost too much, and batch statistics may differ.
+    """
+    return hashlib.sha256(repr(_outline(value, with_tensors, _DEEPEST)).encode()).hexdigest()[:12]
+
+
+def _outline(value: Any, with_tensors: bool, depth: int) -> Any:
+    def inside(item: Any) -> Any:
+        return _outline(item, with_tensors, depth - 1)
+
+    if depth == 0 or isinstance(value, nn.Module):
+        return None
+    if isinstance(value, Tensor):
+        is_readable = with_tensors and value.numel() <= _MOST_ELEMENTS and not value.is_sparse
+        return value.tolist() if is_readable else tuple(value.shape)
+    if hasattr(value, "param_groups"):
+        return [inside(group.get("lr")) for group in value.param_groups]
+    if is_object(value):
+        return inside(value.state_dict())
+    if isinstance(value, dict | set | frozenset):
+        return sorted(repr(inside(item)) for item in (value.items() if isinstance(value, dict) else value))
+    if isinstance(value, list | tuple | deque):
+        return [inside(item) for item in value]
+    if " at 0x" not in (text := repr(value)):
+        return text
+    return inside(getattr(value, "__dict__", None))

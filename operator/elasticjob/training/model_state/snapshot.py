@@ -1,0 +1,105 @@
+"""Remembers, at each commit, all that a step can change before its optimizer does, so that a broken step is undone.
+
+Parameters and optimizers' moments are left out. Only `optimizer.step()` changes them, and the replica is then dirty.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from elasticjob.training.model_state import trees
+from elasticjob.training.model_state.parts import is_like, refill
+
+MOST_BYTES_COPIED = 1 << 20  # of one tensor or one object; a larger one is only watched for changes
+_IMMUTABLE = (int, float, bool, str, bytes, type(None))
+
+
+class Snapshot:
+    """The way back to the latest commit, for one round."""
+
+    def __init__(self, parts: dict[str, Any], objects: Collection[Any]) -> None:
+        self._parts = parts
+        self._modules = [module for root in objects if isinstance(root, nn.Module) for module in root.modules()]
+        self._optimizers = [found for found in objects if hasattr(found, "param_groups")]
+        self._others = [o for o in objects if not isinstance(o, nn.Module) and not hasattr(o, "param_groups")]
+        parameters = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
+        self._left_alone = {id(found) for found in (*objects, *parameters)}
+        # By owner, because a module may assign a new one.
+        self._buffers: list[tuple[Any, str]] = [
+            (m._buffers, name) for m in self._modules for name, b in m._buffers.items() if b is not None
+        ]
+        self._buffer_copies: list[Tensor] = []
+        self.take()
+
+    def take(self) -> None:
+        self._undoings: list[Callable[[], object]] = []
+        self._watched: list[tuple[Tensor, int]] = []
+        self._modes = [module.training for module in self._modules]
+        self._remember(self._parts)
+        for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
+            settings = {name: value if name == "params" else self._remember(value) for name, value in group.items()}
+            self._undoings.append(partial(refill, group, settings))
+        for found in self._others:
+            self._undoings.append(partial(found.load_state_dict, self._copy_of(found.state_dict())))
+        self._copy_buffers()
+
+    def undo(self) -> bool:
+        """Puts everything back. False if something has changed that was too large to copy."""
+        is_whole = all(tensor._version == version for tensor, version in self._watched)
+        with torch.no_grad():
+            for undoing in self._undoings:
+                undoing()
+            # Besides batch statistics, this mends what an aborted NCCL broadcast has written into them.
+            for (owner, name), committed in zip(self._buffers, self._buffer_copies, strict=True):
+                owner[name] = owner[name].copy_(committed) if is_like(owner[name], committed) else committed.clone()
+        for module, mode in zip(self._modules, self._modes, strict=True):
+            module.training = mode  # the round may have ended during an evaluation
+        self._watched = [(tensor, tensor._version) for tensor, _ in self._watched]  # loading it counts as a change
+        return is_whole
+
+    def _remember(self, value: Any) -> Any:
+        """Notes how to undo changes inside the value, and returns what its container is to hold again."""
+        if type(value) in _IMMUTABLE or id(value) in self._left_alone:
+            return value
+        if isinstance(value, Tensor):
+            if _is_small([value]) and not value.is_inference():
+                self._undoings.append(partial(value.copy_, value.detach().clone()))
+            else:
+                self._watch(value)
+        elif isinstance(value, dict):
+            self._undoings.append(partial(refill, value, {key: self._remember(item) for key, item in value.items()}))
+        elif isinstance(value, list | set | deque):
+            self._undoings.append(partial(refill, value, [self._remember(item) for item in value]))
+        elif type(value) is tuple:
+            return tuple(map(self._remember, value))
+        else:
+            return copy.deepcopy(value)
+        return value
+
+    def _copy_of(self, state_dict: Any) -> Any:
+        tensors = trees.tensors(state_dict).values()
+        if _is_small(tensors):
+            return copy.deepcopy(state_dict, {id(tensor): tensor.detach().clone() for tensor in tensors})
+        for tensor in tensors:
+            self._watch(tensor)
+        return copy.deepcopy(state_dict, {id(tensor): tensor for tensor in tensors})
+
+    def _watch(self, tensor: Tensor) -> None:
+        if not tensor.is_inference():  # which can't be changed in place
+            self._watched.append((tensor, tensor._version))
+
+    def _copy_buffers(self) -> None:
+        live = [owner[name].detach() for owner, name in self._buffers]
+        if live and len(live) == len(self._buffer_copies) and all(map(is_like, live, self._buffer_copies)):
+            torch._foreach_copy_(self._buffer_copies, live)
+        else:
+            self._buffer_copies = [buffer.clone() for buffer in live]
+
+
+def _is_small(tensors: Collection[Tensor]) -> bool:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors) <= MOST_BYTES_COPIED
