@@ -1,6 +1,6 @@
 # Every target does its own set-up, and caches it. See CONTRIBUTING.md.
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit integration e2e chaos recipes upgrade compat bench generate lock cluster cluster-down machine tools venv helm images
+.PHONY: help demo test lint unit integration e2e chaos recipes upgrade compat gpu bench generate lock cluster cluster-down machine tools venv helm images
 # .venv is installed without bytecode, so with this set, every Python that a test starts would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -51,6 +51,9 @@ upgrade: images venv ## Jobs of the last release, through `helm upgrade` to this
 
 compat: tools venv ## The agent's and the library's tests on the oldest and the newest supported Python and torch
 	@hack/compat $(ARGS)
+
+gpu: ## The library on CUDA and NCCL; it needs one GPU, python3 and torch, and installs nothing
+	PYTHONPATH=operator RES_OPTIONS=attempts:0 timeout 600 python3 -m unittest --verbose tests.gpu.test_gpu
 
 bench: images venv ## The benchmarks, each beside its baseline
 	@$(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)

@@ -4,11 +4,13 @@ from functools import partial
 
 from benchmarks import plugin
 from benchmarks.controller import idle_jobs, rounds, scale
-from benchmarks.training import goodput, handover, stalls, steady
+from benchmarks.training import goodput, handover, recovery, stalls, steady
 
 BENCHMARKS = {
     "resizes": partial(stalls.measure, stalls.Trial.resize),
     "faults": partial(stalls.measure, stalls.Trial.inflict_faults),
+    "recovery": recovery.measure,
+    "overload": recovery.measure_overload,
     "steady": steady.measure,
     "goodput": goodput.measure,
     "handover": handover.measure,

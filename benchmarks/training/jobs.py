@@ -14,13 +14,13 @@ CONTENDERS = (BASELINE, "Managed", "Library")
 def running(contender, env, **spec):
     cluster = Cluster(BASELINE if contender == BASELINE else "Managed")
     env = {"PET_MONITOR_INTERVAL": 0.1, "CONTENDER": contender} | env
+    # Without the reset, the back-off between repeats would be measured.
+    settings = {"heartbeatTimeoutSeconds": HEARTBEAT_TIMEOUT, "failurePolicy": {"resetAfterSeconds": 1}}
     with cluster.undo:
         job = cluster.run(
             script=Path(__file__).with_name("train.py"),
             container={"env": [{"name": name, "value": str(value)} for name, value in env.items()]},
-            heartbeatTimeoutSeconds=HEARTBEAT_TIMEOUT,
-            failurePolicy={"resetAfterSeconds": 1},  # or the back-off between repeats would be measured
             warm=True,
-            **spec,
+            **settings | spec,
         )
         yield cluster, job

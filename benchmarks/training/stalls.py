@@ -10,7 +10,7 @@ from statistics import median
 
 from benchmarks.table import Table, progress
 from benchmarks.training.jobs import CONTENDERS, HEARTBEAT_TIMEOUT, running
-from tests.e2e.cluster import timestamp
+from tests.support.waiting import until
 
 EVICTION = "From the cut to the eviction"
 LOST = "Committed steps lost in all of them"
@@ -62,27 +62,32 @@ class Trial:
             cluster.delete_pod(job, job.members()[-1])
 
     def inflict_faults(self, repeat):
-        cluster, job = self.cluster, self.job
+        job = self.job
         with self.change("Worker process killed", 3):
             # Not the same node twice in a row, or the job would shun it.
             os.kill(self.worker_process(job.members()[1 + repeat % 2]), signal.SIGKILL)
 
+        self.lose_nodes()
+
+    def lose_nodes(self):
+        """One is frozen, and then one is cut off. Each stays so until it is evicted."""
+        cluster, job = self.cluster, self.job
         # The lost node keeps its place until the survivors have resumed, so no replacement fits.
         node = job.node_of(victim := job.members()[-1])
         cluster.lend(node, room=False)
         with cluster.frozen(victim), self.change("Node frozen", 2):
-            pass
+            self.until_evicted(victim)
         cluster.lend(node)
         self.settle(3)
 
-        node = job.node_of(job.members()[-1])
-        with cluster.cut(node):
-            cut_at = time.time()
-            with self.change("Node cut", 2):
-                pass
-        evicted = [past for past in job.status["history"] if past.get("verdict") == "NodeEvicted"][-1]
-        self.record(EVICTION, timestamp(evicted["endTime"]) - cut_at)
+        with cluster.cut(job.node_of(victim := job.members()[-1])), self.change("Node cut", 2):
+            self.record(EVICTION, self.until_evicted(victim))
         self.settle(3)
+
+    def until_evicted(self, pod):
+        started = time.time()
+        until(lambda: pod not in [worker["name"] for worker in self.job.status["workers"]], "the eviction")
+        return time.time() - started
 
     def worker_process(self, pod):
         """Its id on the host, from the one that it has in its container."""

@@ -5,9 +5,14 @@ import signal
 import time
 from contextlib import ExitStack
 
-from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, hack
+from elasticjob.controller.kube.client import path
+from tests.e2e.cluster import WORKER_NODES, hack
+from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
 from tests.support.processes import send_signal
 from tests.support.waiting import until
+
+KINDS_OF_FAULT = 16
+CHILDREN = ("endpointslices", "services", "networkpolicies", "secrets")
 
 
 class Chaos:
@@ -31,7 +36,8 @@ class Chaos:
         """From a shuffled deck that begins with one of every kind, for short runs. The control plane's are rarer."""
         if not self._deck:
             of_jobs = [self.kill_pod, self.delete_pod, self.freeze_pod, self.cut_link, self.lose_etcd]
-            of_jobs += [self.scale, self.suspend]
+            of_jobs += [self.scale, self.suspend, self.break_link, self.cut_one_way, self.cut_from_etcd]
+            of_jobs += [self.freeze_briefly, self.slow_webhook, self.delete_child, self.fill_folder]
             for part in ([*of_jobs, self.kill_leader, self.restart_api_server], of_jobs):
                 self._deck += self._chance.sample(part, len(part))
         return self._deck.pop(0)
@@ -55,6 +61,33 @@ class Chaos:
     def cut_link(self, _, choice, mend):
         mend.enter_context(self._cluster.cut(WORKER_NODES[int(choice * len(WORKER_NODES))]))
 
+    def freeze_briefly(self, job, choice, _):
+        """For about as long as its peers wait before they give it up."""
+        with ExitStack() as mend:
+            self.freeze_pod(job, choice, mend)
+            time.sleep(0.2 + choice)
+
+    def break_link(self, job, choice, mend):
+        mend.enter_context(self._cluster.link_broken(job, *self._pair(job, choice)))
+
+    def cut_one_way(self, job, choice, mend):
+        mend.enter_context(self._cluster.blocked(job, *self._pair(job, choice)))
+
+    def cut_from_etcd(self, job, choice, mend):
+        pods = [self._running(job, role, choice) or None for role in ("worker", "rendezvous")]
+        mend.enter_context(self._cluster.blocked(job, *pods))
+
+    def slow_webhook(self, job, _, mend):
+        mend.enter_context(self._cluster.slow_webhook(job, 8))
+
+    def delete_child(self, job, choice, _):
+        plural = CHILDREN[int(choice * len(CHILDREN))]
+        for name in job.children(plural):
+            self._cluster.api.send("DELETE", path(plural, job.namespace, name))
+
+    def fill_folder(self, _job, _choice, mend):
+        mend.enter_context(self._cluster.small_disk_full())
+
     def lose_etcd(self, job, choice, _):
         if pod := self._running(job, "rendezvous", choice):
             send_signal(self._cluster.processes(pod), signal.SIGKILL)
@@ -76,6 +109,10 @@ class Chaos:
     def suspend(self, job, _, mend):
         job.edit(suspend=True)
         mend.callback(job.edit, suspend=False)
+
+    def _pair(self, job, choice):
+        """Two members, or as many as there are and then None."""
+        return [*random.Random(choice).sample(members := job.members(), min(2, len(members))), None, None][:2]
 
     def _running(self, job, role, choice):
         """One of the job's pods, once it has one. A suspended job may have none."""

@@ -1,144 +1,30 @@
-"""The local cluster as the end-to-end tests use it: jobs that run the probe, and faults to inflict on them."""
+"""The local cluster as the end-to-end tests use it: it runs jobs, and inflicts faults on them."""
 
 import os
-import shutil
 import signal
 import subprocess
-import tempfile
-import time
+import sys
 from contextlib import ExitStack, contextmanager
-from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
 from elasticjob.controller.kube.client import path
-from tests.support.api import ROOT, Api, Job, manifest
+from tests.e2e.probe_job import ProbeJob, small_disk_folder
+from tests.support.api import ROOT, Api
 from tests.support.processes import send_signal, with_variable
 from tests.support.waiting import until
 
 SCRIPTS = Path(__file__).with_name("scripts")
-HEARTBEAT_TIMEOUT = 5
 WORKER_NODES = ("node3", "node4", "node5")
 OPERATOR = "/apis/apps/v1/namespaces/elasticjob/deployments/elasticjob"
+WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
 LEASE = path("leases", "elasticjob", "elasticjob")
-ONE_TO_A_NODE = {
-    "podAntiAffinity": {
-        "requiredDuringSchedulingIgnoredDuringExecution": [
-            {
-                "topologyKey": "kubernetes.io/hostname",
-                "labelSelector": {"matchLabels": {"elasticjob.dev/role": "worker"}},
-            }
-        ]
-    }
-}
 
 both_launchers = pytest.mark.parametrize("cluster", ["Managed", "Torchrun"], indirect=True)
 # For tests that cut a node or stop the operator. No other end-to-end test runs beside them.
 disruptive = pytest.mark.xdist_group("disruptive")
 torchrun_only = pytest.mark.parametrize("cluster", ["Torchrun"], indirect=True)
-
-
-class Step(NamedTuple):
-    time: float
-    rank: int
-    world: int
-    pid: int
-    group: str
-    number: int = 0  # only the benchmarks log it
-
-
-class ProbeJob(Job):
-    """`{script}` in a command stands for the script and its folder."""
-
-    def __init__(self, api, namespace, name, command, container, pod, script, sidecar=False, **spec):
-        self._steps = {}
-        self.folder = Path(tempfile.mkdtemp(dir=os.environ["SHARED_DIR"]))
-        for folder in (self.folder, self.folder / "steps", self.folder / "starts"):
-            folder.mkdir(exist_ok=True)
-            folder.chmod(0o777)
-        shutil.copy(script, self.folder / "train.py")
-        words = ["/shared/train.py", "/shared"]
-        command = [
-            part for w in command for part in (words if w == "{script}" else [w.replace("{script}", " ".join(words))])
-        ]
-        container = {
-            "image": os.environ["TRAINER_IMAGE"],
-            "command": command,
-            "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
-        } | container
-        pod = {"volumes": [{"name": "shared", "hostPath": {"path": str(self.folder)}}], "affinity": ONE_TO_A_NODE} | pod
-        spec = {"heartbeatTimeoutSeconds": HEARTBEAT_TIMEOUT} | spec
-        body = manifest(name, container, pod, **spec)
-        if sidecar:
-            waits = "trap exit TERM; sleep 600 & wait"
-            extra = {"name": "sidecar", "image": container["image"], "command": ["sh", "-c", waits]}
-            body["spec"]["template"]["spec"]["containers"].append(extra)
-        super().__init__(api, namespace, body)
-
-    def order(self, name, text=""):
-        (self.folder / f".{name}").write_text(text)
-        (self.folder / f".{name}").rename(self.folder / name)
-
-    def steps(self, pod):
-        """Only new lines are parsed, or waiting for a step would take a core from the job."""
-        file, steps = self.folder / "steps" / pod, self._steps.setdefault(pod, [])
-        for line in file.read_text().split("\n")[len(steps) : -1] if file.exists() else []:
-            at, rank, world, pid, group, *number = line.split()
-            steps.append(Step(float(at), int(rank), int(world), int(pid), group, *map(int, number)))
-        return list(steps)
-
-    def total_steps(self):
-        return sum(len(self.steps(file.name)) for file in (self.folder / "steps").iterdir())
-
-    def pods_that_started(self):
-        return {file.name for file in (self.folder / "starts").iterdir()}
-
-    def members(self, status=None):
-        """The latest round's pods, in rank order."""
-        ranked = [worker for worker in (status or self.status).get("workers", []) if "rank" in worker]
-        return [worker["name"] for worker in sorted(ranked, key=lambda worker: worker["rank"])]
-
-    def node_of(self, pod):
-        return self.api.get(path("pods", self.namespace, pod))["spec"]["nodeName"]
-
-    def until_training(self, nodes, after_round=0, timeout=120):
-        """Until the status says so and every member has really stepped since. Returns the members."""
-
-        def training():
-            members = self.members(status := self.status)
-            if status.get("nodes") != nodes or status["round"] <= after_round or len(members) != nodes:
-                return None
-            latest = [steps[-1] for steps in map(self.steps, members) if steps and steps[-1].time > since]
-            return (
-                len(latest) == nodes and len({step.group for step in latest}) == 1 and fresh(status, latest) and members
-            )
-
-        def fresh(status, latest):
-            return all(step.time > timestamp(status["history"][-1]["startTime"]) for step in latest)
-
-        since = time.time()
-        return self.until(training, f"training on {nodes} nodes", timeout)
-
-    def finish(self):
-        self.order("finish")
-        self.until_condition("Succeeded")
-
-    def counters(self):
-        status = self.status
-        return {"failures": status["failures"], "evictions": status["evictions"]}
-
-    def log(self, pod):
-        return self.api.kubectl("logs", "-n", self.namespace, pod, "-c", "trainer", "--tail=200", check=False).stdout
-
-    def explain(self):
-        logs = [f"--- {pod}\n{self.log(pod)[-2500:]}" for pod in self.children("pods", "worker")]
-        return "\n".join([super().explain(), *logs])
-
-
-def timestamp(text):
-    return datetime.fromisoformat(text).timestamp()
 
 
 class Cluster:
@@ -192,6 +78,56 @@ class Cluster:
         finally:
             hack("mend", node)
 
+    @contextmanager
+    def blocked(self, job, source, target):
+        """Drops what one of the job's pods sends to another. If either has no address, there is nothing to drop."""
+        pods = job.children("pods")
+        addresses = [pods.get(name, {}).get("status", {}).get("podIP") for name in (source, target)]
+        with ExitStack() as mend:
+            if all(addresses):
+                rule = pods[source]["spec"]["nodeName"], *addresses
+                hack("block", *rule, check=False)  # the same rule may be there already
+                mend.callback(hack, "unblock", *rule, check=False)
+            yield
+
+    @contextmanager
+    def link_broken(self, job, one, other):
+        with self.blocked(job, one, other), self.blocked(job, other, one):
+            yield
+
+    @contextmanager
+    def slow_webhook(self, job, seconds):
+        """Each pod that is created in the job's namespace waits that long for a webhook that never answers."""
+        listen = "import socket, sys; s = socket.create_server(('127.0.0.1', 0)); print(s.getsockname()[1]); input()"
+        command = [ROOT / "hack/cluster", "exec", sys.executable, "-uc", listen]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as listener:
+            webhook = {
+                "name": "slow.elasticjob.dev",
+                "clientConfig": {"url": f"https://127.0.0.1:{int(listener.stdout.readline())}"},
+                "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
+                "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": job.namespace}},
+                "timeoutSeconds": seconds,
+                "failurePolicy": "Ignore",
+                "sideEffects": "None",
+                "admissionReviewVersions": ["v1"],
+            }
+            created = self.api.send("POST", WEBHOOKS, {"metadata": {"generateName": "slow-"}, "webhooks": [webhook]})
+            try:
+                until(lambda: self._is_slow_to_admit(job), "the API server to call the webhook")
+                yield
+            finally:
+                self.api.send("DELETE", f"{WEBHOOKS}/{created['metadata']['name']}")
+                listener.communicate("\n")
+
+    @contextmanager
+    def small_disk_full(self):
+        filler = small_disk_folder() / "filler"
+        hack("exec", "dd", "if=/dev/zero", f"of={filler}", "bs=4k", check=False)  # until it fails
+        try:
+            yield
+        finally:
+            hack("exec", "rm", "-f", filler)
+
     def processes(self, pod):
         """The process ids, on the host, of what runs in that pod's containers."""
         return with_variable(f"HOSTNAME={pod}")
@@ -243,6 +179,10 @@ class Cluster:
 
         until(replaced, "a new operator")
 
+    def _is_slow_to_admit(self, job):
+        words = ["run", "trial", "-n", job.namespace, "--image=none", "--dry-run=server", "--request-timeout=1s"]
+        return self.api.kubectl(*words, check=False).returncode
+
     def _remove_namespace(self, name):
         """The next test gets the cores to itself."""
         self.api.send("DELETE", path("elasticjobs", name))
@@ -252,5 +192,5 @@ class Cluster:
         self.api.send("DELETE", f"/api/v1/namespaces/{name}")
 
 
-def hack(*arguments):
-    return subprocess.run([ROOT / "hack/cluster", *arguments], check=True, capture_output=True, text=True).stdout
+def hack(*arguments, check=True):
+    return subprocess.run([ROOT / "hack/cluster", *arguments], check=check, capture_output=True, text=True).stdout

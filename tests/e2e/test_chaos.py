@@ -4,13 +4,13 @@ import os
 
 import pytest
 
-from tests.e2e.chaos import Chaos
+from tests.e2e.chaos import KINDS_OF_FAULT, Chaos
 from tests.e2e.cluster import disruptive
 from tests.support import resizable
 
-FAULTS = int(os.environ.get("CHAOS_FAULTS", 9))
+FAULTS = int(os.environ.get("CHAOS_FAULTS", KINDS_OF_FAULT))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
-AT_ONCE = 3
+AT_ONCE = 4
 SIZES = [(1, 2), (2, 3), (1, 3)][: int(os.environ.get("CHAOS_JOBS", 2))]
 
 
@@ -20,7 +20,10 @@ def test_every_job_ends_with_the_weights_of_an_undisturbed_run_and_leaves_nothin
     cluster.undo.callback(cluster.until_operator_replaces, [])
     command = ["torchrun", "{script}", "--interval=10", "--pause=0.3"]
     common = {"script": resizable.__file__, "pod": {"affinity": {}}, "replicas": 2, "checkpointGraceSeconds": 20}
-    jobs = [cluster.run(f"job{n}", command, minNodes=a, maxNodes=b, **common) for n, (a, b) in enumerate(SIZES)]
+    jobs = [
+        cluster.run(f"job{n}", command + ["--scaler"] * (n == 0), minNodes=a, maxNodes=b, small_disk=True, **common)
+        for n, (a, b) in enumerate(SIZES)
+    ]
 
     def until_all_step():
         for job in jobs:

@@ -8,7 +8,8 @@ import subprocess
 import sys
 
 from elasticjob.controller.kube.client import path
-from tests.e2e.cluster import HEARTBEAT_TIMEOUT, both_launchers, disruptive, hack, torchrun_only
+from tests.e2e.cluster import both_launchers, disruptive, hack, torchrun_only
+from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
 from tests.support.api import ROOT
 from tests.support.waiting import until
 

@@ -3,7 +3,8 @@
 import signal
 
 from elasticjob.controller.kube.client import path
-from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, both_launchers, disruptive, timestamp, torchrun_only
+from tests.e2e.cluster import WORKER_NODES, both_launchers, disruptive, torchrun_only
+from tests.e2e.probe_job import HEARTBEAT_TIMEOUT, timestamp
 
 
 @both_launchers

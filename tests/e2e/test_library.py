@@ -18,7 +18,8 @@ def test_a_cut_node_a_suspension_and_the_loss_of_every_node_leave_the_weights_of
     with cluster.cut(job.node_of(first)):
         assert job.until_training(2, after_round=1) == survivors
         assert job.until(lambda: measured_round().get("stallSeconds"), "the stall") > 0
-        assert (measured_round()["cause"], measured_round()["stepsLost"]) == ("NodeEvicted", 0)
+        assert (measured_round()["cause"], measured_round()["stepsLost"]) == ("NodeSetAside", 0)
+        job.until(lambda: job.status["evictions"] == 1, "the eviction")
     job.until_training(3, after_round=2)
     assert measured_round()["stepsLost"] == 0
     assert [len({step.pid for step in job.steps(pod)}) for pod in survivors] == [1, 1]
@@ -38,4 +39,36 @@ def test_a_cut_node_a_suspension_and_the_loss_of_every_node_leave_the_weights_of
     job.until_training(2, after_round=4)
     job.finish()
     assert job.counters()["failures"] == 0
+    resizable.assert_undisturbed(job.folder / "result-0.pt")
+
+
+def test_survivors_wait_for_neither_a_frozen_peer_nor_a_broken_link_nor_a_webhook_nor_a_back_off(cluster):
+    """The heartbeat timeout and the webhook's are so long that waiting for either would show."""
+    command = ["torchrun", "{script}", "--pause=0.1", "--scaler"]
+    job = cluster.run(script=resizable.__file__, command=command, minNodes=1, heartbeatTimeoutSeconds=30)
+    first, second, third = job.until_training(3)
+
+    def ended_by(verdict):
+        return [entry for entry in job.status["history"] if entry.get("verdict") == verdict][-1]
+
+    with cluster.frozen(first):
+        assert job.until_training(2, after_round=1) == [second, third]
+        assert job.condition("Degraded")["reason"] == "NodeSetAside"
+    assert job.until_training(3) == [second, third, first]
+
+    with cluster.link_broken(job, second, third):
+        assert job.until_training(2) == [second, first]
+        assert all(f"{pod} on {job.node_of(pod)}" in ended_by("LinkBroken")["detail"] for pod in (second, third))
+    job.until_training(3)
+    assert job.counters() == {"failures": 0, "evictions": 0}
+
+    with cluster.slow_webhook(job, 30):
+        cluster.delete_pod(job, third)
+        assert job.until_training(2) == [second, first]
+        cluster.signal(first, signal.SIGKILL)
+        assert job.until_training(1) == [second]
+        assert set(job.children("pods", "worker")) <= {first, second, third}, "no replacement has got through yet"
+        job.until(lambda: job.status["failures"] == 1, "the killed container to be counted")
+        job.finish()
+    assert len({step.pid for step in job.steps(second)}) == 1
     resizable.assert_undisturbed(job.folder / "result-0.pt")

@@ -3,7 +3,8 @@
 import signal
 import time
 
-from tests.e2e.cluster import HEARTBEAT_TIMEOUT, WORKER_NODES, both_launchers, disruptive
+from tests.e2e.cluster import WORKER_NODES, both_launchers, disruptive
+from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
 
 NOTHING_COUNTED = {"failures": 0, "evictions": 0}
 

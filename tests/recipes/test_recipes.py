@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 
-from tests.e2e.cluster import ONE_TO_A_NODE
+from tests.e2e.probe_job import ONE_TO_A_NODE
 from tests.support.api import ROOT, Job
 from tests.support.servers import free_port
 
