@@ -132,7 +132,7 @@ def main():
             order.unlink()
             if words[1] == "raise":
                 raise ValueError(f"bad batch in {pod}")
-            os.kill(os.getpid(), signal.Signals[words[1]])
+            signal.raise_signal(signal.Signals[words[1]])  # after os.kill, this thread would run on for a moment
 
     def tripping(function, point, when):
         def wrapper(first, *arguments, **keywords):
