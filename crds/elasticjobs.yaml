@@ -1978,6 +1978,7 @@ spec:
                     excused: {type: boolean, description: 'Set once the latest round has been judged, so that this pod''s crash is not charged as well.'}
                     surplus: {type: boolean, description: Whether its pod has the surplus priority class.}
                     setAside: {type: string, description: 'Why rounds go on without it, while they do. It rejoins if its peers reach it again.'}
+                    brokenLinks: {type: integer, description: 'How often it has been one end of a broken link. Of the two ends, the one with more is replaced.'}
               podsNamed: {type: integer, description: How many worker names have been given out.}
               rendezvous:
                 type: object

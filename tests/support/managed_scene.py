@@ -16,13 +16,14 @@ class ManagedScene(Scene):
     """Agents obey at the next tick, unless they are `silent`, or `busy` with a checkpoint.
 
     With `library`, they hold a state and hand it over. With `released`, they are the first release's agents, which
-    neither probe their peers nor report what they hold. `broken` has the pairs that can't reach each other.
+    neither probe their peers nor report what they hold. `broken` has the pairs that can't reach each other, and
+    `one_way` those of which the first can't reach the second.
     """
 
     def __init__(self, library=False, released=False, **spec):
         self.library, self.released, self.lost_its_state = library, released, False
         self.agents, self.outcomes, self.heard_at = {}, {}, {}
-        self.busy, self.broken, self.orders = set(), set(), []
+        self.busy, self.broken, self.one_way, self.orders = set(), set(), set(), []
         self._probed, self._unanswered_since = {}, {}
         self._counter = itertools.count(1)
         super().__init__(launcher="Managed", **spec)
@@ -149,7 +150,8 @@ class ManagedScene(Scene):
             self._probed[worker] = [int(pod.rpartition("-")[2]) for pod, _, _ in self.order.members]
         lost = []
         for peer in set(self._probed.get(worker, ())) - {worker}:
-            if peer not in self.silent and {(worker, peer), (peer, worker)}.isdisjoint(self.broken):
+            is_blocked = (worker, peer) in self.broken | self.one_way or (peer, worker) in self.broken
+            if peer not in self.silent and not is_blocked:
                 self._unanswered_since.pop((worker, peer), None)
             elif self.clock > self._unanswered_since.setdefault((worker, peer), self.clock):
                 lost.append(self.name(peer))

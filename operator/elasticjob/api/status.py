@@ -73,6 +73,9 @@ class Worker(Model):
     set_aside: str | None = None
     """Why rounds go on without it, while they do. It rejoins if its peers reach it again."""
 
+    broken_links: int | None = None
+    """How often it has been one end of a broken link. Of the two ends, the one with more is replaced."""
+
     @property
     def joined(self) -> bool:
         return self.state in (WorkerState.JOINED, WorkerState.FINISHED)

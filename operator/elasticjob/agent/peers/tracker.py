@@ -39,9 +39,11 @@ class PeerTracker:
         ]
         self._next = 0
         kept = self._neighbours | set(self.lost).intersection(members)
+        # A lost peer that is left out gets no chance to answer late. If it comes back, that was a false alarm too.
+        self._worst_delay |= {peer: self.threshold(peer) for peer in set(self.lost) - kept}
         self.untried = self._neighbours - self._silence.keys()
         self._silence = {peer: self._silence.get(peer, 0.0) for peer in kept}
-        self._worst_delay = {peer: delay for peer, delay in self._worst_delay.items() if peer in kept}
+        self._worst_delay = {peer: delay for peer, delay in self._worst_delay.items() if 2 * delay > self._shortest}
         self._refused &= kept
 
     @property

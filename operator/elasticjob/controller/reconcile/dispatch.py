@@ -13,7 +13,15 @@ from elasticjob.api.terms import Reason
 from elasticjob.controller.reconcile.act import Actor, RefusedError
 from elasticjob.controller.reconcile.events import EventQueue
 from elasticjob.controller.rendezvous.torchrun.state import Edit
-from elasticjob.controller.rules.job.decision import Action, Decision, DeleteJob, DeletePod, HaltPod, describe
+from elasticjob.controller.rules.job.decision import (
+    Action,
+    Decision,
+    DeleteJob,
+    DeletePod,
+    HaltPod,
+    RouteService,
+    describe,
+)
 from elasticjob.controller.rules.job.snapshot import Problem
 from elasticjob.protocol.records import Round
 
@@ -33,8 +41,9 @@ class Dispatcher:
         self.create_again_at = 0.0
         self._actor, self._events, self._wake, self._on_error = actor, events, wake, on_error
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._creation_pause = self._removal_pause = 0.0
+        self._creation_pause = self._retry_pause = 0.0
         self._last_tried: object = None
+        self._last_batch: Sequence[Action] = ()
         self._was_put_off = False
 
     async def dispatch(self, job: ElasticJob, decision: Decision) -> None:
@@ -42,7 +51,7 @@ class Dispatcher:
         orders, edits, removals, children = _by_speed(decision.actions)
         self._events.add(job, decision.events)
         await self._actor.act(job, orders)
-        removing = [self._start(describe(action), self._remove, job, action) for action in removals]
+        removing = [self._start_alone(job, action) for action in removals]
         if edits and removing:  # a torchrun that is dismissed while it still runs would join again
             await asyncio.wait(removing, timeout=_DELETION_HEAD_START)
         await self._actor.act(job, edits)
@@ -67,14 +76,17 @@ class Dispatcher:
             self._tasks[name] = asyncio.create_task(run())
         return self._tasks[name]
 
-    async def _remove(self, job: ElasticJob, action: Action) -> None:
+    def _start_alone(self, job: ElasticJob, action: Action) -> asyncio.Task[None]:
+        return self._start(describe(action), self._act_alone, job, action)
+
+    async def _act_alone(self, job: ElasticJob, action: Action) -> None:
         try:
             await self._actor.act(job, [action])
-            self._removal_pause = 0.0
+            self._retry_pause = 0.0
         except Exception as error:
             self._on_error(error)
-            self._removal_pause = min(max(2 * self._removal_pause, 0.25), _LONGEST_RETRY)
-            await asyncio.sleep(self._removal_pause)
+            self._retry_pause = min(max(2 * self._retry_pause, 0.25), _LONGEST_RETRY)
+            await asyncio.sleep(self._retry_pause)
             self._wake(f"{describe(action)} failed")
 
     def _change_children_if_due(self, job: ElasticJob, actions: Sequence[Action]) -> None:
@@ -88,7 +100,12 @@ class Dispatcher:
             self._set_refusal(None)
         elif time.monotonic() >= self.create_again_at or attempt != self._last_tried:
             self._last_tried, self._was_put_off, self.create_again_at = attempt, False, 0.0
+            self._last_batch = actions
             self._start(_CHILDREN, self._change_children, job, actions)
+        for action in actions:
+            # Agents that can't find a new etcd would be evicted, so its route waits for no slow or refused pod.
+            if isinstance(action, RouteService) and action not in self._last_batch:
+                self._start_alone(job, action)
 
     async def _change_children(self, job: ElasticJob, actions: Sequence[Action]) -> None:
         try:

@@ -81,3 +81,11 @@ def test_a_member_that_is_cut_off_reports_a_bounded_number_and_keeps_trying_them
     tracker.set_members(sorted(located - {"pod-0"}))
     assert 3 < len(lost) <= 12
     assert set(lost) <= set(run(tracker, located, 1, silent=located)[-1])
+
+
+def test_a_peer_that_was_set_aside_and_comes_back_has_twice_the_threshold():
+    tracker, located = tracker_of(0, 3)
+    run(tracker, located, 1, silent=["pod-1"])
+    tracker.set_members(["pod-0", "pod-2"])
+    tracker.set_members(["pod-0", "pod-2", "pod-1"])
+    assert (tracker.lost, tracker.threshold("pod-1")) == ((), 1.6)

@@ -7,7 +7,7 @@ import pytest
 
 from elasticjob.controller.kube.client import ApiError
 from elasticjob.controller.reconcile.dispatch import Dispatcher
-from elasticjob.controller.rules.job.decision import CreateWorkers, Decision, DeletePod, Event
+from elasticjob.controller.rules.job.decision import CreateWorkers, Decision, DeletePod, Event, RouteService
 from elasticjob.controller.rules.job.snapshot import Pod
 from elasticjob.protocol.records import Round
 from tests.support.scene import make_job
@@ -22,8 +22,8 @@ async def fail(*_):
 
 
 @pytest.mark.parametrize("slow_work", [hang, fail])
-def test_each_order_is_written_in_its_own_pass_and_slow_work_is_not_piled_up(slow_work):
-    tried, job = [], make_job()
+def test_each_order_and_route_is_written_in_its_own_pass_and_slow_work_is_not_piled_up(slow_work):
+    tried, job, route = [], make_job(), RouteService("10.0.1.2")
     slow = DeletePod(Pod("old")), CreateWorkers(("new",), "10.96.0.9")
 
     async def act(_, actions):
@@ -33,10 +33,10 @@ def test_each_order_is_written_in_its_own_pass_and_slow_work_is_not_piled_up(slo
 
     async def scenario():
         dispatcher = Dispatcher(mock.Mock(act=act), mock.Mock(post=hang), mock.Mock(), mock.Mock())
-        for number in (1, 2, 3):
-            await dispatcher.dispatch(job, Decision(job.status, (Round(number), *slow), (Event("Any", "thing"),)))
+        for urgent in (Round(1), Round(2), route, Round(3)):
+            await dispatcher.dispatch(job, Decision(job.status, (urgent, *slow), (Event("Any", "thing"),)))
             await asyncio.sleep(0)
         dispatcher.close()
 
     asyncio.run(scenario())
-    assert tried == [Round(1), *slow, Round(2), Round(3)]
+    assert tried == [Round(1), *slow, Round(2), route, Round(3)]

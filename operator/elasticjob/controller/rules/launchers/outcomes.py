@@ -9,7 +9,7 @@ from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
-from elasticjob.controller.rules.launchers import progress
+from elasticjob.controller.rules.launchers import progress, witnesses
 from elasticjob.controller.rules.pods import departures, roster
 from elasticjob.protocol.records import Outcome
 
@@ -94,6 +94,8 @@ def judge_round(plan: Plan) -> None:
         limit = plan.spec.failure_policy.progress_timeout_seconds
         why = f"No optimizer step for progressTimeoutSeconds ({limit}). Every worker's stack is in its pod's log."
         policy.judge(plan, Cause(Kind.HANG, Failure(message=why)))
+    elif failed and not culprits and witnesses.may_explain_errors(plan, view):
+        plan.interruption = "The round is ending, and some nodes can't reach each other."
     elif failed:
         first = (culprits or failed)[0]
         policy.judge(plan, causes.of_outcome(at_work[first], outcomes[first]), alone=len(culprits) == 1)

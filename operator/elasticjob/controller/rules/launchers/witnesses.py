@@ -5,6 +5,7 @@ between two members. But they can be wrong. So in a job that resizes in place, w
 member is first only set aside. It keeps its pod, and rejoins if it answers again.
 """
 
+import math
 from collections import Counter, defaultdict
 
 from elasticjob.api.status import Worker, WorkerState
@@ -16,6 +17,7 @@ from elasticjob.controller.rules.job.retirement import Why, retire
 from elasticjob.controller.rules.pods import roster
 
 _ENOUGH_WITNESSES = 2
+_MOST_BROKEN_LINKS = 3  # a link that is broken in one direction looks mended as soon as the pod is out of the round
 _TIME_TO_BE_HEARD = 2.5  # a suspected member's heartbeat takes this long to show, or a quarter of its timeout
 
 
@@ -26,14 +28,14 @@ def judge_suspicions(plan: Plan) -> None:
         return
     in_place = holders.resizes_in_place(plan)
     while links := [link for link in _among_members(plan, view) if link.link_broken_for is not None]:
-        if in_place:
-            _set_aside(plan, *_one_end(plan, links), Verdict.LINK_BROKEN)
-        elif plan.elapsed(
-            min(view.still_for, max(link.link_broken_for or 0 for link in links)), _time_to_be_heard(plan)
-        ):
-            _replace(plan, *_one_end(plan, links))
-        else:
+        stalled_for = min(view.still_for, max(link.link_broken_for or 0 for link in links))
+        if not (in_place or plan.elapsed(stalled_for, _time_to_be_heard(plan))):
             break
+        worker, why = _blame_one_end(plan, links)
+        if in_place and (worker.broken_links or 0) < _MOST_BROKEN_LINKS:
+            _set_aside(plan, worker, why, Verdict.LINK_BROKEN)
+        else:
+            _replace(plan, worker, why)
     silent = _silent(plan, view) if in_place else {}
     for worker in plan.status.ranked_workers:
         if worker.name in silent and len(plan.status.ranked_workers) > 1:
@@ -49,7 +51,8 @@ def readmit(plan: Plan) -> None:
         return
     for worker in [worker for worker in plan.status.workers if worker.set_aside]:
         report = view.registrations.get(worker.name)
-        is_idle = report is not None and not report.running and report.round >= plan.status.round
+        # A new etcd has no order to answer, if all members had it already.
+        is_idle = report is not None and not report.running and (report.round >= plan.status.round or not view.order)
         if is_idle and not any(worker.name in (found.witness, found.peer) for found in _current(plan, view, worker)):
             worker.set_aside = None
             plan.note(Reason.NODE_ANSWERS, f"Pod {_name(worker)} answers again, and will rejoin.")
@@ -61,6 +64,11 @@ def newcomers(plan: Plan, view: ManagedView) -> list[Worker]:
     cut_off = {found.witness for found in view.suspicions if found.peer in members}
     outside = (worker for worker in plan.status.workers if worker.rank is None and not worker.set_aside)
     return [worker for worker in outside if worker.name in view.joined and worker.name not in cut_off]
+
+
+def may_explain_errors(plan: Plan, view: ManagedView) -> bool:
+    """Whether members have lost each other. A link that resets connections makes them crash before it is judged."""
+    return bool(_among_members(plan, view)) and not roster.is_ending(plan)
 
 
 def not_waited_for(plan: Plan, view: ManagedView) -> set[str]:
@@ -97,27 +105,40 @@ def _silent(plan: Plan, view: ManagedView) -> dict[str, set[str]]:
     }
 
 
-def _one_end(plan: Plan, links: list[Suspicion]) -> tuple[Worker, str]:
-    """The member that has to go, and why. It has the most broken links, or else the highest rank."""
+def _blame_one_end(plan: Plan, links: list[Suspicion]) -> tuple[Worker, str]:
+    """The worker that has to go, and why. It has the most broken links now, or else so far, or else joined last.
+
+    The link counts against both of its ends, so that the other one goes next if the choice was wrong.
+    """
     pairs = {frozenset((link.witness, link.peer)) for link in links}
     counts = Counter(pod for pair in pairs for pod in pair)
-    ends = [worker for worker in plan.status.ranked_workers if worker.name in counts]
-    chosen = max(ends, key=lambda worker: (holders.can_do_without(plan, worker), counts[worker.name], worker.rank))
+    ends = [worker for worker in plan.status.workers if worker.name in counts]
+
+    def blame(worker: Worker) -> tuple[float, ...]:
+        place = math.inf if worker.rank is None else worker.rank
+        return holders.can_do_without(plan, worker), counts[worker.name], worker.broken_links or 0, place
+
+    chosen = max(ends, key=blame)
     other = next(worker for worker in ends if frozenset((chosen.name, worker.name)) in pairs)
+    for worker in (chosen, other):
+        worker.broken_links = (worker.broken_links or 0) + 1
     return chosen, _link(chosen, other)
 
 
 def _replace_the_cut_off(plan: Plan, view: ManagedView) -> None:
-    """Replaces workers outside the round that have been unable to reach a live member for a heartbeat timeout."""
-    workers = {worker.name: worker for worker in plan.status.workers}
-    for found in view.suspicions:
-        outsider, member = workers.get(found.witness), workers.get(found.peer)
-        if not (outsider and member and outsider.rank is None and member.rank is not None):
-            continue
-        broken_for = found.link_broken_for
-        if broken_for is not None and plan.elapsed(broken_for, plan.spec.heartbeat_timeout_seconds):
-            leaver = outsider if holders.can_do_without(plan, outsider) else member
-            _replace(plan, workers.pop(leaver.name), _link(outsider, member))
+    """Replaces one end of a link between a member and another worker, once it is broken for a heartbeat timeout."""
+    while links := _broken_to_outsiders(plan, view):
+        if not plan.elapsed(max(link.link_broken_for or 0 for link in links), plan.spec.heartbeat_timeout_seconds):
+            return
+        oldest = max(links, key=lambda link: link.link_broken_for or 0)
+        related = [link for link in links if {link.witness, link.peer} & {oldest.witness, oldest.peer}]
+        _replace(plan, *_blame_one_end(plan, related))
+
+
+def _broken_to_outsiders(plan: Plan, view: ManagedView) -> list[Suspicion]:
+    is_member = {worker.name: worker.rank is not None for worker in plan.status.workers}
+    broken = (found for found in view.suspicions if found.link_broken_for is not None)
+    return [link for link in broken if {is_member.get(link.witness), is_member.get(link.peer)} == {True, False}]
 
 
 def _set_aside(plan: Plan, worker: Worker, why: str, verdict: Verdict) -> None:

@@ -43,6 +43,8 @@ def _removals(plan: Plan) -> list[Action]:
     if status.last_failure and status.last_failure.pod_name and (plan.finished or not plan.spec.suspend):
         kept_for_logs.add(status.last_failure.pod_name)
     had_trained = {worker.name for worker in plan.snapshot.job.status.ranked_workers}
+    if plan.spec.suspend and plan.managed_view:  # one that was set aside has no rank, and may be the last holder
+        had_trained |= {pod for pod, r in plan.managed_view.registrations.items() if r.state_step is not None}
     just_dropped = {worker.name for worker in plan.snapshot.job.status.workers}
 
     actions: list[Action] = []

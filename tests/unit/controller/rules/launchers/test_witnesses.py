@@ -2,8 +2,9 @@
 
 import pytest
 
+from elasticjob.controller.rules.job.decision import DeletePod
 from elasticjob.controller.rules.job.snapshot import Problem
-from tests.support.managed_scene import ManagedScene
+from tests.support.managed_scene import BROKEN_CONNECTION, ManagedScene
 
 NOTHING_COUNTED = (0, 0)
 
@@ -119,3 +120,48 @@ def test_a_newcomer_that_cannot_reach_a_member_never_interrupts_the_round():
     scene.update(2, unreachable=(scene.name(0),))  # an agent probes before it registers
     scene._unanswered_since[2, 0] = 0
     assert (scene.wait(15).workers, scene.verdicts, scene.status.avoided_nodes) == ([0, 1, 3], [None], ["node2"])
+
+
+@pytest.mark.parametrize("fewest", [1, 2])
+def test_a_link_that_is_broken_one_way_ends_in_a_replacement(fewest):
+    scene = ManagedScene(minNodes=fewest, maxNodes=2, library=True).train(0, 1)
+    scene.one_way.add((0, 1))
+    assert (scene.wait(30).workers, scene.counters) == ([0, 2], NOTHING_COUNTED)
+
+
+@pytest.mark.parametrize("fewest", [1, 2])
+def test_if_the_wrong_end_was_replaced_the_other_goes_next(fewest):
+    scene = ManagedScene(minNodes=fewest, maxNodes=2).train(0, 1)
+    scene.broken.update((0, peer) for peer in range(1, 5))
+    assert scene.wait(15).workers == [0, 2]
+    scene.clear_deleted_pods()
+    scene.join(2)
+    assert (scene.wait(20).workers, scene.counters) == ([2, 3], NOTHING_COUNTED)
+
+
+def test_crashes_on_a_link_that_resets_connections_are_not_counted():
+    scene = training(2, library=False)
+    scene.broken.add((0, 1))
+    scene.wait(1)
+    for worker in (0, 1):
+        scene.report(worker, "failed", 1, BROKEN_CONNECTION)
+    assert (scene.wait(5).verdicts[0], scene.counters) == ("LinkBroken", NOTHING_COUNTED)
+
+
+def test_a_holder_that_was_set_aside_gets_its_time_to_save_in_a_suspension():
+    scene = training(2)
+    scene.broken.add((0, 1))
+    assert scene.wait(3).members == [0]
+    scene.edit(suspend=True)
+    deletions = [action for action in scene.wait(1).actions if isinstance(action, DeletePod)]
+    assert [action.at_once for action in deletions if action.pod.name == scene.name(1)] == [False]
+
+
+def test_a_node_that_missed_the_order_is_readmitted_in_a_new_etcd():
+    scene = training(3)
+    scene.silent.add(0)
+    assert scene.wait(3).members == [1, 2]
+    scene.report(0, "stopped")
+    scene.empty_etcd()
+    scene.silent.clear()
+    assert scene.wait(5).members == [1, 2, 0]
