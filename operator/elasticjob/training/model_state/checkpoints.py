@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import os
 import pickle
 import threading
@@ -40,6 +41,9 @@ class Checkpoints:
     def due(self) -> bool:
         """Whether the interval has passed, and no write is under way."""
         return time.monotonic() - self._saved_at >= self._interval and not self._is_writing
+
+    def make_due(self) -> None:
+        self._saved_at = -math.inf
 
     def newest_step(self) -> int | None:
         return max(self.folder.files("pt"), default=None)

@@ -1,6 +1,7 @@
 """Remembers, at each commit, all that a step can change before its optimizer does, so that a broken step is undone.
 
-Parameters and optimizers' moments are left out. Only `optimizer.step()` changes them, and the replica is then dirty.
+Parameters and optimizers' moments are too large for that. `optimizer.step()` makes the replica dirty, and so does any
+other change that a sample of the parameters shows.
 """
 
 import copy
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.parts import is_like, refill
+from elasticjob.training.model_state.samples import Sample
 
 MOST_BYTES_COPIED = 1 << 20  # of one tensor or one object; a larger one is only watched for changes
 _IMMUTABLE = (int, float, bool, str, bytes, type(None))
@@ -27,8 +29,10 @@ class Snapshot:
         self._modules = [module for root in objects if isinstance(root, nn.Module) for module in root.modules()]
         self._optimizers = [found for found in objects if hasattr(found, "param_groups")]
         self._others = [o for o in objects if not isinstance(o, nn.Module) and not hasattr(o, "param_groups")]
-        parameters = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
-        self._left_alone = {id(found) for found in (*objects, *parameters)}
+        optimized = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
+        self._parameters = [list(root.parameters()) for root in objects if isinstance(root, nn.Module)] or [optimized]
+        # Whatever refers to one of these must still do so after an undo, and not to a copy.
+        self._left_alone = {id(found): found for found in (*objects, *self._modules, *optimized)}
         # By owner, because a module may assign a new one.
         self._buffers: list[tuple[Any, str]] = [
             (m._buffers, name) for m in self._modules for name, b in m._buffers.items() if b is not None
@@ -45,12 +49,14 @@ class Snapshot:
             settings = {name: value if name == "params" else self._remember(value) for name, value in group.items()}
             self._undoings.append(partial(refill, group, settings))
         for found in self._others:
-            self._undoings.append(partial(found.load_state_dict, self._copy_of(found.state_dict())))
+            self._undoings.append(partial(self._load, found, self._copy_of(found.state_dict())))
         self._copy_buffers()
+        self._samples = [Sample(tensors) for tensors in (*self._parameters, [tensor for tensor, _ in self._watched])]
 
     def undo(self) -> bool:
         """Puts everything back. False if something has changed that was too large to copy."""
         is_whole = all(tensor._version == version for tensor, version in self._watched)
+        is_whole &= all(sample.is_unchanged() for sample in self._samples)
         with torch.no_grad():
             for undoing in self._undoings:
                 undoing()
@@ -78,16 +84,24 @@ class Snapshot:
         elif type(value) is tuple:
             return tuple(map(self._remember, value))
         else:
-            return copy.deepcopy(value)
+            return copy.deepcopy(value, dict(self._left_alone))
         return value
 
     def _copy_of(self, state_dict: Any) -> Any:
         tensors = trees.tensors(state_dict).values()
-        if _is_small(tensors):
-            return copy.deepcopy(state_dict, {id(tensor): tensor.detach().clone() for tensor in tensors})
-        for tensor in tensors:
-            self._watch(tensor)
-        return copy.deepcopy(state_dict, {id(tensor): tensor for tensor in tensors})
+        if not _is_small(tensors):
+            for tensor in tensors:
+                self._watch(tensor)
+        return self._duplicate(state_dict, tensors)
+
+    def _load(self, found: Any, state_dict: Any) -> None:
+        """Loads a copy, because an object may keep or change what it is given, and this may be needed again."""
+        found.load_state_dict(self._duplicate(state_dict, trees.tensors(state_dict).values()))
+
+    def _duplicate(self, state_dict: Any, tensors: Collection[Tensor]) -> Any:
+        is_small = _is_small(tensors)
+        copies = {id(tensor): tensor.detach().clone() if is_small else tensor for tensor in tensors}
+        return copy.deepcopy(state_dict, self._left_alone | copies)
 
     def _watch(self, tensor: Tensor) -> None:
         if not tensor.is_inference():  # which can't be changed in place

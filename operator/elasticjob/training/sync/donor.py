@@ -15,6 +15,7 @@ class RankReport:
     checkpoint: int | None = None  # the newest one's step; only rank 0 looks
     digest: str = ""  # of its parts, to be compared with others of the same version
     doubts_folder: bool = False  # it has not seen the checkpoint folder work
+    has_folder: bool = False  # a script may give only rank 0 one
 
     @property
     def version(self) -> tuple[int, int] | None:

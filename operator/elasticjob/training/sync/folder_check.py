@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 def check(checkpoints: Checkpoints) -> None:
     """Rank 0 writes a file with a new name, and the others look for it. No cache can have an old answer for that."""
     folder, is_first = checkpoints.folder.path, dist.get_rank() == 0
+    had_failed = bool(checkpoints.write_problem)
     name = messages.gather(_write_marker(checkpoints) if is_first else None)[0]
     try:
         if name is not None:
@@ -22,7 +23,8 @@ def check(checkpoints: Checkpoints) -> None:
             if not os.access(folder / name, os.F_OK):
                 checkpoints.sharing_problem = f"{folder!s:.200} is not shared: it lacks a file that rank 0 wrote there."
                 log.warning("%s", checkpoints.sharing_problem)
-        messages.gather(None)
+        if any(messages.gather(had_failed)):
+            checkpoints.make_due()  # room for the marker does not prove that there is room for a checkpoint
     finally:
         if is_first and name:
             with suppress(OSError):

@@ -35,11 +35,13 @@ def synchronize(
     newest = checkpoints.newest_step() if checkpoints and rank == 0 else None
     own_digests = comparison.own_digests(replica)
     doubts = replica.round is None or bool(checkpoints and (checkpoints.write_problem or checkpoints.sharing_problem))
-    own = RankReport(replica.step, replica.round, replica.dirty, idle_for, newest, digests.of(own_digests), doubts)
+    own = RankReport(
+        replica.step, replica.round, replica.dirty, idle_for, newest, digests.of(own_digests), doubts, bool(checkpoints)
+    )
     reports = [RankReport(**fields) for fields in messages.gather(asdict(own))]
     choice = choose_donor(reports, reported_step)
     _compare(replica, reports, choice, own_digests)
-    if checkpoints and any(report.doubts_folder for report in reports):
+    if checkpoints and all(r.has_folder for r in reports) and any(r.doubts_folder for r in reports):
         folder_check.check(checkpoints)
 
     loaded = False

@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ExponentialLR, StepLR
+from torch.optim.lr_scheduler import CyclicLR, ExponentialLR, StepLR
 
 import elasticjob
 from elasticjob.training.model_state import snapshot
@@ -100,6 +100,33 @@ def test_a_rank_is_dirty_if_the_step_has_changed_what_was_too_large_to_copy(is_c
     for _ in range(2):
         replica.roll_back()
         assert replica.dirty is is_changed
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_put_back", [True, False])
+def test_a_rank_is_dirty_while_other_weights_are_swapped_in_as_for_an_evaluation(dtype, is_put_back):
+    model = nn.Sequential(*(nn.Linear(9, 1) for _ in range(40)), nn.LazyLinear(1), nn.PReLU(init=torch.nan)).to(dtype)
+    replica, layers = elasticjob.State(model=model)._replica, list(model[:40].parameters())
+    replica.begin(1)
+    for _ in range(1 + is_put_back):
+        for parameter in layers:
+            parameter.data.neg_()
+    replica.roll_back()
+    assert replica.holds is is_put_back
+
+
+def test_a_scheduler_that_consumes_its_state_or_holds_another_still_drives_the_optimizer():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1)
+    outer = StepLR(optimizer, 100)
+    outer.inner = ExponentialLR(optimizer, 0.5)
+    cyclic = CyclicLR(torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1), 0.1, 1)
+    replica = elasticjob.State(optimizer=optimizer, outer=outer, cyclic=cyclic)._replica
+    replica.begin(1)
+    for _ in range(2):
+        replica.roll_back()
+    optimizer.step()
+    outer.inner.step()
+    assert optimizer.param_groups[0]["lr"] == 0.5
 
 
 def test_objects_and_tensors_in_lists_and_dictionaries_are_restored_in_place(trained):

@@ -72,3 +72,16 @@ def test_a_folder_that_is_not_shared_or_not_writable_is_found_in_the_first_round
     assert alone.startswith(f"{own} is not shared")
     file.touch()
     assert on_ranks(2, check_folder, [file / "run"] * 2) == [f"Can't write to {file}/run: Not a directory.", ""]
+
+
+def is_due_after_a_change(group, folders, problems):
+    state = elasticjob.State(checkpoint_dir=folders[group.rank], best=1)
+    if checkpoints := state._checkpoints:
+        checkpoints.write_problem = problems[group.rank]
+    handover.synchronize(state._replica, checkpoints, 0, None)
+    return checkpoints and checkpoints.due
+
+
+def test_a_failed_checkpoint_is_tried_again_at_once_and_only_rank_0_needs_a_folder(tmp_path):
+    assert on_ranks(2, is_due_after_a_change, [tmp_path] * 2, ["", "It was full."]) == [True, True]
+    assert on_ranks(2, is_due_after_a_change, [tmp_path, None], ["", ""]) == [False, None]
