@@ -47,11 +47,15 @@ class Cluster:
     def run(self, name="job", command=("torchrun", "{script}"), container=None, pod=None, **spec):
         script = spec.pop("script", SCRIPTS / "probe.py")
         spec.setdefault("launcher", self.launcher)
-        if not spec.pop("warm", False) and spec["launcher"] == "Managed":
-            spec["warmStart"] = False  # for the probe, warming up costs more than it saves in a short test
+        container = container or {}
+        if not spec.pop("warm", False):
+            # The threads that numpy starts would spin through each import of torch. A warm start has to cope with them.
+            container = {"env": [{"name": "OPENBLAS_NUM_THREADS", "value": "1"}]} | container
+            if spec["launcher"] == "Managed":
+                spec["warmStart"] = False  # for the probe, warming up costs more than it saves in a short test
         namespace = spec.pop("namespace", self.namespace)
         pod = {"nodeSelector": {self.namespace: "room"}} | (pod or {})
-        return ProbeJob(self.api, namespace, name, command, container or {}, pod, script, **spec)
+        return ProbeJob(self.api, namespace, name, command, container, pod, script, **spec)
 
     def delete_pod(self, job, pod, grace=None):
         self.api.send(
