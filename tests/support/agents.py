@@ -116,7 +116,6 @@ class Stage:
             "ELASTICJOB_HEARTBEAT_TIMEOUT": "3",
             "ELASTICJOB_WARM_START": str(warm).lower(),
             "PET_RDZV_BACKEND": "elasticjob",
-            **({} if warm else {"OPENBLAS_NUM_THREADS": "1"}),  # as in the end-to-end tests
             **{name: value for name, value in os.environ.items() if name.startswith(_INHERITED)},
         } | env
         with (self.folder / f"{pod}.log").open("w") as log:
