@@ -15,11 +15,21 @@ class Sample:
     """A few elements of a few of the tensors. That shows a change to most of them, such as an EMA's swap."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        chosen = tensors[:: len(tensors) // _TENSORS + 1]
-        self._taken = [(tensor, _elements(tensor).clone()) for tensor in chosen if _is_plain(tensor)]
+        self._chosen = [tensor for tensor in tensors[:: len(tensors) // _TENSORS + 1] if _is_plain(tensor)]
+        self._addresses: list[int] = []
+        self._copies: list[Tensor] = []
+
+    def take(self) -> None:
+        """Remembers the values as they are now. This runs at each commit, so it reuses its views where it can."""
+        if self._addresses != (addresses := [tensor.data_ptr() for tensor in self._chosen]):
+            self._chosen = list(filter(_is_plain, self._chosen))  # it may have been given another memory format
+            self._addresses, self._views = addresses, list(map(_elements, self._chosen))
+            self._copies = [view.clone() for view in self._views]
+        elif self._copies:
+            torch._foreach_copy_(self._copies, self._views)
 
     def is_unchanged(self) -> bool:
-        return all(_is_plain(tensor) and _are_equal(_elements(tensor), taken) for tensor, taken in self._taken)
+        return all(map(_are_equal, map(_elements, self._chosen), self._copies))
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -28,7 +38,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _elements(tensor: Tensor) -> Tensor:
-    return tensor.detach().view(-1)[:: tensor.numel() // _ELEMENTS + 1]
+    return tensor.detach().reshape(-1)[:: tensor.numel() // _ELEMENTS + 1]
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:

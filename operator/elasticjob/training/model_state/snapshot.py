@@ -30,7 +30,8 @@ class Snapshot:
         self._optimizers = [found for found in objects if hasattr(found, "param_groups")]
         self._others = [o for o in objects if not isinstance(o, nn.Module) and not hasattr(o, "param_groups")]
         optimized = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
-        self._parameters = [list(root.parameters()) for root in objects if isinstance(root, nn.Module)] or [optimized]
+        by_model = [list(root.parameters()) for root in objects if isinstance(root, nn.Module)]
+        self._parameter_samples = list(map(Sample, by_model or [optimized]))
         # Whatever refers to one of these must still do so after an undo, and not to a copy.
         self._left_alone = {id(found): found for found in (*objects, *self._modules, *optimized)}
         # By owner, because a module may assign a new one.
@@ -51,7 +52,9 @@ class Snapshot:
         for found in self._others:
             self._undoings.append(partial(self._load, found, self._copy_of(found.state_dict())))
         self._copy_buffers()
-        self._samples = [Sample(tensors) for tensors in (*self._parameters, [tensor for tensor, _ in self._watched])]
+        self._samples = [*self._parameter_samples, Sample([tensor for tensor, _ in self._watched])]
+        for sample in self._samples:
+            sample.take()
 
     def undo(self) -> bool:
         """Puts everything back. False if something has changed that was too large to copy."""

@@ -108,6 +108,10 @@ def test_a_rank_is_dirty_while_other_weights_are_swapped_in_as_for_an_evaluation
     model = nn.Sequential(*(nn.Linear(9, 1) for _ in range(40)), nn.LazyLinear(1), nn.PReLU(init=torch.nan)).to(dtype)
     replica, layers = elasticjob.State(model=model)._replica, list(model[:40].parameters())
     replica.begin(1)
+    for change in (lambda p: setattr(p, "data", p.data + 1), lambda p: p.data.add_(1)):  # both kinds of optimizer
+        for parameter in layers:
+            change(parameter)
+        replica.mark_committed()
     for _ in range(1 + is_put_back):
         for parameter in layers:
             parameter.data.neg_()
