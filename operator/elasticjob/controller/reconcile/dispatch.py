@@ -85,7 +85,7 @@ class Dispatcher:
             self._retry_pause = 0.0
         except Exception as error:
             self._on_error(error)
-            self._retry_pause = min(max(2 * self._retry_pause, 0.25), _LONGEST_RETRY)
+            self._retry_pause = _doubled(self._retry_pause, 0.25, _LONGEST_RETRY)
             await asyncio.sleep(self._retry_pause)
             self._wake(f"{describe(action)} failed")
 
@@ -123,7 +123,7 @@ class Dispatcher:
                 self._wake("its children have been created")
 
     def _pause_creations(self, shortest: float, longest: float) -> None:
-        self._creation_pause = min(max(2 * self._creation_pause, shortest), longest)
+        self._creation_pause = _doubled(self._creation_pause, shortest, longest)
         self.create_again_at = time.monotonic() + self._creation_pause
         self._wake("a creation failed")
 
@@ -131,6 +131,10 @@ class Dispatcher:
         if refusal != self.refusal:
             self.refusal = refusal
             self._wake("a creation was refused, or is no longer")
+
+
+def _doubled(pause: float, shortest: float, longest: float) -> float:
+    return min(max(2 * pause, shortest), longest)
 
 
 def _by_speed(actions: Sequence[Action]) -> tuple[list[Action], list[Action], list[Action], list[Action]]:

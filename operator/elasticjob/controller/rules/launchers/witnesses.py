@@ -128,9 +128,9 @@ def _blame_one_end(plan: Plan, links: list[Suspicion]) -> tuple[Worker, str]:
 def _replace_the_cut_off(plan: Plan, view: ManagedView) -> None:
     """Replaces one end of a link between a member and another worker, once it is broken for a heartbeat timeout."""
     while links := _broken_to_outsiders(plan, view):
-        if not plan.elapsed(max(link.link_broken_for or 0 for link in links), plan.spec.heartbeat_timeout_seconds):
-            return
         oldest = max(links, key=lambda link: link.link_broken_for or 0)
+        if not plan.elapsed(oldest.link_broken_for or 0, plan.spec.heartbeat_timeout_seconds):
+            return
         related = [link for link in links if {link.witness, link.peer} & {oldest.witness, oldest.peer}]
         _replace(plan, *_blame_one_end(plan, related))
 
