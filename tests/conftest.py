@@ -47,3 +47,12 @@ def pytest_runtest_teardown(item, nextitem):
     finally:
         if cluster_lock.cache_info().currsize and not (is_disruptive(item) and is_disruptive(nextitem)):
             fcntl.flock(cluster_lock(), fcntl.LOCK_UN)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A failed assertion about a job seldom says why, and its cluster is gone by the time that somebody asks."""
+    report = yield
+    if report.failed and call.when == "call" and "cluster" in item.funcargs:
+        report.sections += [(f"The job {job.path}", job.explain()) for job in item.funcargs["cluster"].jobs]
+    return report

@@ -12,7 +12,7 @@ import pytest
 from elasticjob.controller.kube.client import path
 from tests.e2e.probe_job import ProbeJob, small_disk_folder
 from tests.support.api import ROOT, Api
-from tests.support.processes import send_signal, with_variable
+from tests.support.processes import send_signal, with_arguments, with_variable
 from tests.support.waiting import until
 
 SCRIPTS = Path(__file__).with_name("scripts")
@@ -34,7 +34,7 @@ class Cluster:
         self.launcher, self.managed = launcher, launcher == "Managed"
         self.api = Api(os.environ["KUBECONFIG"])
         self.trainer_image = os.environ["TRAINER_IMAGE"]
-        self.undo = ExitStack()
+        self.undo, self.jobs = ExitStack(), []
         self.namespace = self.new_namespace()
         self.lend(*WORKER_NODES)
         self.undo.callback(self.lend, *WORKER_NODES, room=False)
@@ -55,7 +55,8 @@ class Cluster:
                 spec["warmStart"] = False  # for the probe, warming up costs more than it saves in a short test
         namespace = spec.pop("namespace", self.namespace)
         pod = {"nodeSelector": {self.namespace: "room"}} | (pod or {})
-        return ProbeJob(self.api, namespace, name, command, container, pod, script, **spec)
+        self.jobs.append(ProbeJob(self.api, namespace, name, command, container, pod, script, **spec))
+        return self.jobs[-1]
 
     def delete_pod(self, job, pod, grace=None):
         self.api.send(
@@ -148,6 +149,17 @@ class Cluster:
             yield
         finally:
             send_signal(self.processes(pod), signal.SIGCONT)
+
+    @contextmanager
+    def kubelet_frozen(self, node):
+        """Its pods run on, and hear of no deletion."""
+        kubeconfig = Path(os.environ["KUBECONFIG"]).with_name(f"{node}.conf")
+        (pid,) = with_arguments("kubelet", str(kubeconfig))
+        send_signal([pid], signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            send_signal([pid], signal.SIGCONT)
 
     def operator_pods(self):
         return [pod["metadata"]["name"] for pod in self.api.get(path("pods", "elasticjob"))["items"]]

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from contextlib import ExitStack
 
 from tests.e2e.cluster import WORKER_NODES, both_launchers, disruptive
 from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
@@ -34,14 +35,22 @@ def test_a_cut_node_is_evicted_and_the_survivors_resume_without_a_replacement(cl
     victim, *survivors = job.until_training(3)
     node = job.node_of(victim)
 
-    with cluster.cut(node):
-        job.until(lambda: job.status["evictions"] == 1, "the eviction")
-        assert job.children("pods")[victim]["status"]["phase"] == "Running"
-        assert set(job.until_training(2)) == set(survivors)
-        (event,) = job.events("NodeEvicted")
-        assert victim in event["message"]
-        assert node in event["message"]
-        assert job.condition("Degraded")["reason"] == "Unschedulable"
+    with ExitStack() as slow_kubelet:
+        with cluster.cut(node):
+            job.until(lambda: job.status["evictions"] == 1, "the eviction")
+            assert job.children("pods")[victim]["status"]["phase"] == "Running"
+            assert set(job.until_training(2)) == set(survivors)
+            (event,) = job.events("NodeEvicted")
+            assert victim in event["message"]
+            assert node in event["message"]
+            assert job.condition("Degraded")["reason"] == "Unschedulable"
+            # Stock torchrun races its kubelet to rejoin, and hangs its peers if it is stopped halfway. Let it win.
+            if not cluster.managed:
+                slow_kubelet.enter_context(cluster.kubelet_frozen(node))
+            steps = len(job.steps(victim))
+        if not cluster.managed:
+            job.until(lambda: len(job.steps(victim)) > steps + 1, "the evicted node to train again")
+            assert job.status["nodes"] == 2
 
     job.until(lambda: victim not in job.children("pods"), "the evicted pod to go")
     assert set(survivors) < set(job.until_training(3))
