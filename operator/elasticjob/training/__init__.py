@@ -1,7 +1,7 @@
 """The in-script library, which runs in the worker's process, inside the user's script.
 
 One mechanism serves every change of membership: abort the process group, form the new one, and copy the state
-from the most advanced rank to those that lack it. `rounds` has that loop.
+from the most advanced rank to those that lack it. `session` has that loop.
 
 It needs only the standard library and torch, on Python 3.10 or later.
 """

@@ -1,9 +1,7 @@
 """`@elasticjob.run`, the decorator of the function that trains."""
 
-import atexit
 import functools
 import os
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
@@ -12,7 +10,7 @@ import torch.distributed as dist
 
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
 from elasticjob.training.model_state.state import State
-from elasticjob.training.rounds import Training
+from elasticjob.training.session import Session
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -46,20 +44,7 @@ def run(function: Any = None, /, *, timeout: timedelta | None = None) -> Any:
             raise RuntimeError("A job runs one @elasticjob.run function, once. Choose each phase by state.step in it.")
         if dist.is_initialized() and not _has_run:
             raise RuntimeError("@elasticjob.run forms the process group itself. Remove init_process_group().")
-        if not _has_run:
-            atexit.register(_destroy_group)
         _has_run = True
-        training = Training(state, lambda: function(state, *arguments, **keywords), timeout)
-        try:
-            return training.with_agent(path) if path else training.alone()
-        except BaseException:
-            training.save_if_whole()
-            raise
+        return Session(state, timeout).run(lambda: function(state, *arguments, **keywords))
 
     return train
-
-
-def _destroy_group() -> None:
-    """Closes the group at exit. Not after an error: peers would then report before the rank that is the cause."""
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()

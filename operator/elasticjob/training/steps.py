@@ -56,8 +56,7 @@ class StepTracker:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
         self.verifier.verify()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
         self._stepped.clear()
-        replica.mark_committed()
-        replica.step += 1
+        replica.commit()
 
     def discard(self) -> None:
         """Removes the round's hooks. An old DistributedDataParallel would go on reducing in a group that is gone."""
@@ -70,7 +69,8 @@ class StepTracker:
 
     def undo(self) -> None:
         """Takes the replica back to its last commit, unless it is dirty."""
-        self._replica.dirty |= self.verifier.doubts_parameters
+        if self.verifier.doubts_parameters:
+            self._replica.begin_change()
         scalers.forget_step(self._replica.optimizers())
         self._replica.roll_back()
 
@@ -87,9 +87,10 @@ class StepTracker:
             raise RuntimeError("The optimizer stepped twice with no state.commit() between. Call it after each step.")
         self.verifier.verify()
         # Dirty first, so that an abort either is seen here or waits for the commit.
-        was_dirty, self._replica.dirty = self._replica.dirty, True
+        was_dirty = self._replica.dirty
+        self._replica.begin_change()
         if self._group and self._group.aborted.is_set() and not was_dirty:
-            self._replica.dirty = False
+            self._replica.cancel_change()
             raise Interrupted
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:

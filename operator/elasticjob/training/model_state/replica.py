@@ -19,13 +19,18 @@ class Replica:
         self.objects: dict[str, Any] = {}  # all that have a `state_dict`, also those inside lists and dictionaries
         self.step = 0
         self.round: int | None = None  # the latest in which this was the job's state; None while it is only new
-        self.dirty = False  # partly changed, by a step or by a hand-over
+        self._dirty = False
         self.sampling: dict[str, int] | None = None  # the Sampler's settings, which give `step` its meaning
         self.total: int | None = None
         self.differing: set[str] = set()  # the parts that have been seen to differ between ranks
         self.on_commit: Callable[[], None] | None = None  # set while the script's function runs
         self.interrupt_if_due: Callable[[], None] = lambda: None
         self._snapshot: Snapshot | None = None
+
+    @property
+    def dirty(self) -> bool:
+        """Whether it is partly changed, by a step or by a hand-over."""
+        return self._dirty
 
     @property
     def holds(self) -> bool:
@@ -94,7 +99,7 @@ class Replica:
 
     def restore(self, tree: Tree) -> None:
         """Loads a tree into the parts, in place. The replica is dirty until `begin`."""
-        self.dirty = True
+        self.begin_change()
         for name, state_dict in tree["objects"].items():
             self.objects[name].load_state_dict(state_dict)
         restorer = parts.Restorer(self.objects, tree["objects"])
@@ -105,20 +110,29 @@ class Replica:
     def begin(self, number: int) -> None:
         """Makes this the job's state, in the round with that number."""
         self._snapshot = Snapshot(self.parts, self.objects.values())
-        self.round, self.dirty = number, False
+        self.round, self._dirty = number, False
 
-    def mark_committed(self) -> None:
-        """Marks the replica whole, as what the next step may have to go back to."""
+    def begin_change(self) -> None:
+        """Marks the replica dirty, before a change that can't be undone."""
+        self._dirty = True
+
+    def cancel_change(self) -> None:
+        """Marks it whole again, because that change has not begun after all."""
+        self._dirty = False
+
+    def commit(self) -> None:
+        """Ends a step. The replica is whole, and this is what the next step may have to go back to."""
         assert self._snapshot
         self._snapshot.take()
-        self.dirty = False
+        self.step += 1
+        self._dirty = False
 
     def roll_back(self) -> None:
         """Undoes a step that did not reach its optimizer. If that can't be done, the replica is dirty."""
         for parameter in (*self.optimized_parameters(), *(p for module in self.modules() for p in module.parameters())):
             parameter.grad = None
         if self.holds and self._snapshot:
-            self.dirty = not self._snapshot.undo()
+            self._dirty = not self._snapshot.undo()
 
 
 def _describe(sampling: dict[str, int] | None) -> str:

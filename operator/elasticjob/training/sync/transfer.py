@@ -70,7 +70,7 @@ def receive(replica: Replica, donor: int) -> None:
     replica.check_fit(outline, f"rank {donor}")
     targets = _targets(replica, outline)
     tree = trees.replace(outline, _Slot, lambda _, slot: targets[slot.index])
-    replica.dirty = True
+    replica.begin_change()
     direct: list[Tensor] = []
     for bundle in bundles:
         first = targets[bundle[0].index]

@@ -16,7 +16,7 @@ import elasticjob
 from elasticjob.training.agent_channel import Round
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import nccl
-from elasticjob.training.rounds import Training
+from elasticjob.training.session import Session
 from tests.support.ranks import on_ranks
 from tests.unit.training.groups.like_nccl import LikeNccl
 
@@ -67,9 +67,9 @@ def train(group, abort_at, options=()):
 
     backend.before_collective = abort_if_due
     agent = mock.Mock(leave_by=0, **{"next_round.side_effect": [Round(1, 0, group), None]})
-    with mock.patch("elasticjob.training.rounds.AgentChannel", return_value=agent), mock.patch.object(group, "form"):
+    with mock.patch("elasticjob.training.session.AgentChannel", return_value=agent), mock.patch.object(group, "form"):
         try:
-            Training(state, loop, None).with_agent("")
+            Session(state, None).with_agent("", loop)
             error = None
         except SystemExit:
             error = agent.next_round.call_args.args[0]

@@ -72,7 +72,7 @@ def trained():
     script.replica.begin(1)
     script.optimizer.step()
     script.change_all_but_the_parameters()
-    script.replica.mark_committed()
+    script.replica.commit()
     return script
 
 
@@ -111,7 +111,7 @@ def test_a_rank_is_dirty_while_other_weights_are_swapped_in_as_for_an_evaluation
     for change in (lambda p: setattr(p, "data", p.data + 1), lambda p: p.data.add_(1)):  # both kinds of optimizer
         for parameter in layers:
             change(parameter)
-        replica.mark_committed()
+        replica.commit()
     for _ in range(1 + is_put_back):
         for parameter in layers:
             parameter.data.neg_()

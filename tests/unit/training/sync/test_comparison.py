@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import elasticjob
-from elasticjob.training.rounds import Training
+from elasticjob.training.session import Session
 from elasticjob.training.sync import comparison, handover
 from tests.support.ranks import on_ranks
 
@@ -27,7 +27,7 @@ def train(group, mistake):
                 setattr(state, "latest" if mistake == "a new name" else "best", 0.5)
             state.commit()
 
-    Training(state, loop, None).alone()
+    Session(state, None).alone(loop)
     return state._replica.differing
 
 

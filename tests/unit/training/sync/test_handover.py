@@ -25,7 +25,8 @@ def state_of(copy, folder):
     state._replica.step = copy.step
     if copy.round:
         state._replica.begin(copy.round)
-    state._replica.dirty = copy.dirty
+    if copy.dirty:
+        state._replica.begin_change()
     return state
 
 

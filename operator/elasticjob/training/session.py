@@ -1,5 +1,6 @@
-"""Enters the script's function once for each round."""
+"""Takes one training through all its rounds. The decorator and the frameworks' adapters are its callers."""
 
+import atexit
 import functools
 import logging
 import os
@@ -10,12 +11,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
+from elasticjob.protocol.environment import CHANNEL_VARIABLE
 from elasticjob.training import scalers
 from elasticjob.training.agent_channel import AgentChannel, Round
 from elasticjob.training.errors import Interrupted
@@ -36,12 +38,11 @@ _SAVE_RETRY_SECONDS = 1
 _TERMINATED = 128 + signal.SIGTERM
 
 
-class Training(Generic[Result]):
-    """One call of the decorated function, through all its rounds."""
+class Session:
+    """Forms each round's group, brings its ranks to the same state, and calls the function that trains."""
 
-    def __init__(self, state: State, function: Callable[[], Result], timeout: timedelta | None) -> None:
-        self._replica, self._checkpoints = state._replica, state._checkpoints
-        self._function, self._timeout = function, timeout
+    def __init__(self, state: State, timeout: timedelta | None) -> None:
+        self._replica, self._checkpoints, self._timeout = state._replica, state._checkpoints, timeout
         self._steps = StepTracker(self._replica, None)
         self._committed_at: float | None = None
         self._agent: AgentChannel | None = None
@@ -49,7 +50,18 @@ class Training(Generic[Result]):
         self._report_lock = threading.Lock()
         self._replica.find_objects()
 
-    def alone(self) -> Result:
+    def run(self, function: Callable[[], Result]) -> Result:
+        """Calls the function once in each round, until it returns. It must commit each step."""
+        atexit.unregister(_destroy_group)
+        atexit.register(_destroy_group)
+        path = os.environ.get(CHANNEL_VARIABLE)
+        try:
+            return self.with_agent(path, function) if path else self.alone(function)
+        except BaseException:
+            self._save_if_whole()
+            raise
+
+    def alone(self, function: Callable[[], Result]) -> Result:
         """Trains under plain `python` or stock torchrun, where a change of membership ends the process."""
         if not dist.is_initialized():
             single: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
@@ -62,9 +74,9 @@ class Training(Generic[Result]):
                 if terminated.is_set():
                     sys.exit(_TERMINATED)
 
-            return self._train(after_commit)
+            return self._train(function, after_commit)
 
-    def with_agent(self, path: str) -> Result:
+    def with_agent(self, path: str, function: Callable[[], Result]) -> Result:
         """Trains in each round that the agent gives, until the function returns or the agent says to leave."""
         agent = self._agent = AgentChannel(path, self._replica)
         if self._checkpoints:
@@ -72,7 +84,7 @@ class Training(Generic[Result]):
         collective_error = None
         while current := agent.next_round(collective_error, when_idle=self._save_in_background):
             try:
-                result = self._take_part(current, agent)
+                result = self._take_part(current, agent, function)
             except Interrupted:
                 collective_error = None
             except Exception as error:
@@ -88,7 +100,7 @@ class Training(Generic[Result]):
             self._leave_round(current)
         sys.exit(_TERMINATED)
 
-    def save_if_whole(self) -> None:
+    def _save_if_whole(self) -> None:
         """Saves a checkpoint if this rank is a holder. The process is on its way out, and may be the last one."""
         try:
             self._steps.undo()
@@ -105,20 +117,20 @@ class Training(Generic[Result]):
             time.sleep(_SAVE_RETRY_SECONDS)
         return checkpoints.save(self._replica)
 
-    def _take_part(self, current: Round, agent: AgentChannel) -> Result:
+    def _take_part(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Forms the round's process group, and trains in it."""
         replica = self._replica
         gpu = trees.devices(trees.tensors(replica.export()).values()).get("cuda")
         current.group.form(self._timeout, gpu)
         self._steps = StepTracker(replica, current.group)
         # NCCL can really be aborted, so on a GPU the script keeps the main thread, and its current device and stream.
-        resume = functools.partial(self._resume, current, agent)
+        resume = functools.partial(self._begin_round, current, agent, function)
         try:
             return resume() if gpu else current.group.use(resume)
         finally:
             self._report(current, agent)
 
-    def _resume(self, current: Round, agent: AgentChannel) -> Result:
+    def _begin_round(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Brings all ranks to the same state, and calls the function."""
         replica, started = self._replica, time.monotonic()
         idle_for = None if self._committed_at is None else started - self._committed_at
@@ -144,7 +156,7 @@ class Training(Generic[Result]):
                 raise Interrupted
 
         self._report(current, agent)
-        return self._train(after_commit)
+        return self._train(function, after_commit)
 
     def _report(self, current: Round, agent: AgentChannel) -> None:
         if current.training:
@@ -167,7 +179,7 @@ class Training(Generic[Result]):
             if agent := self._agent:
                 agent.tell("state", **report._asdict())
 
-    def _train(self, after_commit: Callable[[], None]) -> Result:
+    def _train(self, function: Callable[[], Result], after_commit: Callable[[], None]) -> Result:
         """Calls the function, with its optimizers watched and its checkpoints written."""
         replica, steps = self._replica, self._steps
         checkpoints = self._checkpoints if dist.get_rank() == 0 else None
@@ -188,7 +200,7 @@ class Training(Generic[Result]):
             after_commit()
 
         with steps.watching(commit):
-            result = self._function()
+            result = function()
         if replica.dirty:
             raise RuntimeError(
                 "The function returned after optimizer.step() with no state.commit(). Call it each step."
@@ -211,6 +223,12 @@ class Training(Generic[Result]):
         """Starts a checkpoint between rounds, because anything may happen to the holders while they wait."""
         if self._checkpoints and self._replica.holds:
             self._checkpoints.save_in_background(self._replica)
+
+
+def _destroy_group() -> None:
+    """Closes the group at exit. Not after an error: peers would then report before the rank that is the cause."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
 
 
 @contextmanager
