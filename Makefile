@@ -9,6 +9,8 @@ BIN := .venv/bin
 WITH_TOOLS := bash -c 'source hack/lib.sh; exec "$$@"' --
 # Runs a command on the local cluster, and stops the cluster afterwards unless it was running before.
 WITH_CLUSTER := hack/with-cluster
+# Installs Hugging Face's packages and Lightning, and names their folder to the command that follows.
+WITH_FRAMEWORKS := frameworks=$$(hack/setup recipes $(RELEASES)) && FRAMEWORKS=$$frameworks
 # The commit of the last release, which `make upgrade` starts from.
 RELEASE := 1eb1d0e5818e16687c21b41a69e4f927b2b3982a
 IN_PARALLEL := --numprocesses 3 --dist loadgroup
@@ -21,7 +23,7 @@ demo: images ## Train a real job on a local cluster, as it shrinks, loses a node
 
 test: machine ## Lint, types and every test tier
 	@$(MAKE) --no-print-directory --jobs=2 images lint
-	@$(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
+	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 lint: helm ## ruff, mypy, import-linter and helm lint
 	$(BIN)/ruff check
@@ -37,14 +39,14 @@ integration: tools venv ## Wiring, against a real API server and etcd
 	@$(WITH_TOOLS) $(BIN)/pytest tests/integration $(ARGS)
 
 e2e: images venv ## The promises, on real nodes
-	@$(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) tests/e2e $(ARGS)
+	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) tests/e2e $(ARGS)
 
 chaos: images venv ## Random faults against several jobs; FAULTS=200 and SEED=1 can be set
 	@CHAOS_JOBS=3 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
 		$(WITH_CLUSTER) $(BIN)/pytest --capture=no tests/e2e/test_chaos.py $(ARGS)
 
-recipes: images venv ## The Hugging Face, Lightning and FSDP examples through a shrink, a growth and a lost node
-	@frameworks=$$(hack/setup recipes) && FRAMEWORKS=$$frameworks $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
+recipes: images venv ## Trainer, Lightning, accelerate and FSDP through changes; RELEASES=older takes those of a year ago
+	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
 
 upgrade: images venv ## Jobs of the last release, through `helm upgrade` to this tree
 	@RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/pytest tests/upgrade $(ARGS)
@@ -56,7 +58,7 @@ gpu: ## The library on CUDA and NCCL; it needs one GPU, python3 and torch, and i
 	PYTHONPATH=operator RES_OPTIONS=attempts:0 timeout 600 python3 -m unittest --verbose tests.gpu.test_gpu
 
 bench: images venv ## The benchmarks, each beside its baseline
-	@$(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
+	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
 
 cluster: images venv ## Start the local cluster with the chart installed, and write .cluster/env
 	@hack/cluster up
@@ -73,6 +75,8 @@ lock: ## Pin the dependencies anew; needs uv
 	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --group dev -c requirements/operator.txt -o requirements/dev.txt
 	uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes -c requirements/dev.txt \
 		| grep -Ev '^(torch=|triton|nvidia|cuda|numpy)' >requirements/recipes.txt  # the trainer image has its own
+	uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes-older \
+		| grep -Ev '^(torch=|triton|nvidia|cuda|numpy)' >requirements/recipes-older.txt
 
 machine:
 	@hack/setup machine

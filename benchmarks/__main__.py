@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks import plugin
 from benchmarks.controller import idle_jobs, rounds, scale
-from benchmarks.training import goodput, handover, recovery, stalls, steady
+from benchmarks.training import frameworks, goodput, handover, recovery, stalls, steady
 
 BENCHMARKS = {
     "resizes": partial(stalls.measure, stalls.Trial.resize),
@@ -12,6 +12,8 @@ BENCHMARKS = {
     "recovery": recovery.measure,
     "overload": recovery.measure_overload,
     "steady": steady.measure,
+    "frameworks": frameworks.measure_stalls,
+    "frameworks-steady": frameworks.measure_steady,
     "goodput": goodput.measure,
     "handover": handover.measure,
     "rounds": rounds.measure,

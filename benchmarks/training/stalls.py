@@ -25,6 +25,8 @@ MARGINS = {
 
 
 class Trial:
+    STEPS_TO_SETTLE = 50
+
     def __init__(self, cluster, job):
         self.cluster, self.job, self.seconds = cluster, job, defaultdict(list)
 
@@ -43,7 +45,7 @@ class Trial:
     def settle(self, nodes, after_round=0):
         members = self.job.until_training(nodes, after_round, timeout=240)
         count = len(self.job.steps(members[0]))
-        self.job.until(lambda: len(self.job.steps(members[0])) > count + 50, "some more steps")
+        self.job.until(lambda: len(self.job.steps(members[0])) > count + self.STEPS_TO_SETTLE, "some more steps")
 
     @contextmanager
     def change(self, name, nodes):

@@ -60,12 +60,12 @@ def _side_by_side():
             jobs[contender] = job, pod, cluster.processes(pod)
 
         since, before = time.time(), {name: _cpu_seconds(_agent(pids)) for name, (_, _, pids) in jobs.items()}
-        while min(len(_step_times(job, pod, since)) for job, pod, _ in jobs.values()) < STEPS_A_REPEAT:
+        while min(len(step_times(job, pod, since)) for job, pod, _ in jobs.values()) < STEPS_A_REPEAT:
             time.sleep(2)
         elapsed = time.time() - since
         return {
             name: Reading(
-                median(_step_times(job, pod, since)),
+                median(step_times(job, pod, since)),
                 (_cpu_seconds(_agent(pids)) - before[name]) / elapsed,
                 _mebibytes(_agent(pids), "Rss"),
                 sum(_mebibytes(pid, "Pss") for pid in pids),
@@ -74,7 +74,7 @@ def _side_by_side():
         }
 
 
-def _step_times(job, pod, since):
+def step_times(job, pod, since):
     return [later.time - earlier.time for earlier, later in pairwise(job.steps(pod)) if earlier.time > since]
 
 

@@ -5,7 +5,7 @@ metadata:
 spec:
   minNodes: 1
   maxNodes: 3
-  allowedNodes: [1, 2, 3]  # the sizes that divide the global batch
+  resizePolicy: InPlace
   template:
     spec:
       containers:

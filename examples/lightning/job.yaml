@@ -5,6 +5,7 @@ metadata:
 spec:
   minNodes: 1
   maxNodes: 3
+  resizePolicy: InPlace
   template:
     spec:
       containers:

@@ -30,19 +30,35 @@ class Step(NamedTuple):
     world: int
     pid: int
     group: str
-    number: int = 0  # only the benchmarks log it
+    number: int = 0  # not every script logs it
 
 
 class ProbeJob(Job):
     """`{script}` in a command stands for the script and its folder."""
 
-    def __init__(self, api, namespace, name, command, container, pod, script, sidecar=False, small_disk=False, **spec):
+    def __init__(
+        self,
+        api,
+        namespace,
+        name,
+        command,
+        container,
+        pod,
+        script,
+        sidecar=False,
+        small_disk=False,
+        mounts=None,
+        prepare=None,
+        **spec,
+    ):
         self._steps = {}
         self.folder = Path(tempfile.mkdtemp(dir=os.environ["SHARED_DIR"]))
         for folder in (self.folder, self.folder / "steps", self.folder / "starts"):
             folder.mkdir(exist_ok=True)
             folder.chmod(0o777)
         shutil.copy(script, self.folder / "train.py")
+        if prepare:
+            prepare(self.folder)
         words = ["/shared/train.py", "/shared"]
         command = [
             part for w in command for part in (words if w == "{script}" else [w.replace("{script}", " ".join(words))])
@@ -59,6 +75,9 @@ class ProbeJob(Job):
             source = {"path": str(small_disk_folder() / self.folder.name), "type": "DirectoryOrCreate"}
             pod["volumes"].append({"name": "saved", "hostPath": source})
             container["volumeMounts"].append({"name": "saved", "mountPath": "/shared/saved"})
+        for volume, source in (mounts or {}).items():
+            pod["volumes"].append({"name": volume, "hostPath": {"path": source}})
+            container["volumeMounts"].append({"name": volume, "mountPath": f"/{volume}", "readOnly": True})
         if sidecar:
             waits = "trap exit TERM; sleep 600 & wait"
             extra = {"name": "sidecar", "image": container["image"], "command": ["sh", "-c", waits]}

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import yaml
 
 from tests.e2e.probe_job import ONE_TO_A_NODE
 from tests.support.api import ROOT, Job
-from tests.support.servers import free_port
+from tests.support.frameworks.same_run import run_stock
 
 STEPS = 240
 
@@ -75,13 +74,8 @@ def test_it_ends_at_the_right_step_with_the_weights_of_an_undisturbed_run(cluste
     assert following.wait(60) == 0
     assert (steps()[-1], job.status["failures"], job.status["evictions"]) == ((STEPS, 2), 0, 1)
 
-    alone = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    alone += [ROOT / "examples" / recipe / "train.py", tmp_path]
-    subprocess.run(
-        alone,
-        env=os.environ | {"PYTHONPATH": os.environ["FRAMEWORKS"], "GLOO_SOCKET_IFNAME": "lo"},
-        check=True,
-        capture_output=True,
+    run_stock(
+        tmp_path, [ROOT / "examples" / recipe / "train.py", tmp_path], nodes=3, PYTHONPATH=os.environ["FRAMEWORKS"]
     )
     result, expected = torch.load(folder / recipe / "final.pt"), torch.load(tmp_path / "final.pt")
     assert result["step"] == STEPS

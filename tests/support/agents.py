@@ -30,7 +30,7 @@ class Stage:
         self.folder, self.port, self.undo = folder, servers.free_port(), ExitStack()
         self.tls = client_context(servers.write_certificates(folder))
         self.endpoint = Endpoint(["127.0.0.1"], self.port, "localhost", self.tls)
-        self.agents = {}
+        self.agents, self.patience = {}, 90
         self._number = 0
         self._http = urllib3.PoolManager(ssl_context=self.tls, timeout=10)
         self.start_etcd()
@@ -57,7 +57,7 @@ class Stage:
         def logs():
             return "\n".join(self.log(pod)[-3000:] for pod in self.agents)
 
-        return until(condition, what, explain=logs, interval=0.03)
+        return until(condition, what, self.patience, logs, interval=0.03)
 
     def begin(self, *pods, before=lambda: None, **fields):
         """Order a round of these, once all are ready for it."""
@@ -74,8 +74,8 @@ class Stage:
         self.put(records.ROUND, records.encode(order))
         return order
 
-    def stop(self, how, grace=60):
-        self.put(records.ROUND, records.encode(Round(self._number, how, grace)))
+    def stop(self, how, grace=60, **fields):
+        self.put(records.ROUND, records.encode(Round(self._number, how, grace, **fields)))
 
     def outcome(self, pod):
         def current():

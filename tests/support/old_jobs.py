@@ -53,7 +53,8 @@ CASES = {
         {"procsPerNode": None},
         ["no torchrun"],
     ),
-    "another launcher": (running(["python", "-m", "accelerate.commands.launch", "t.py"]), {}, ["accelerate launch"]),
+    "another launcher": (running(["deepspeed", "t.py"]), {}, ["deepspeed"]),
+    "accelerate": (running(["python", "-m", "accelerate.commands.launch", "t.py"]), {}, []),
     "comments": (
         running(["bash", "-c", "--"], ["# don't\ntorchrun --nproc_per_node=`a b` --nnodes 2 t.py # it's\n"]),
         trainer(args=["# don't\ntorchrun --nproc_per_node=`a b` t.py # it's\n"]),

@@ -37,6 +37,8 @@ spec:
         required: [spec]
         x-kubernetes-validations:
         - {rule: self.metadata.name.size() <= 63, message: 'metadata.name must be at most 63 characters, because it labels the job''s pods'}
+        - {rule: '!has(self.status) || !has(self.status.fullNodes) || self.spec.maxNodes <= self.status.fullNodes', message: 'with resizePolicy InPlace, maxNodes cannot exceed status.fullNodes, the size
+            that the run is defined by', fieldPath: .spec.maxNodes}
         properties:
           apiVersion: {type: string}
           kind: {type: string}
@@ -1804,6 +1806,10 @@ spec:
                 description: Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too.
                 enum: [Managed, Torchrun]
                 default: Managed
+              resizePolicy:
+                type: string
+                description: 'InPlace resizes a Trainer or Lightning script as the same run, and needs Managed. Unset: Restart.'
+                enum: [Restart, InPlace]
               warmStart: {type: boolean, description: 'Managed only. Training processes are forked from one that has imported torch, unless this is false.'}
               checkpointGraceSeconds: {type: integer, description: 'Managed only. Time from SIGTERM to SIGKILL on a planned change, and the pods'' default grace. Unset: 90.', minimum: 0, maximum: 86400}
               scaleUpDelaySeconds: {type: integer, description: 'Managed only. The least time between the start of a round and growing again. Unset: 0.', minimum: 0, maximum: 86400}
@@ -1868,6 +1874,8 @@ spec:
             - {rule: self.launcher == 'Managed' || !has(self.scaleUpDelaySeconds), message: scaleUpDelaySeconds needs the Managed launcher, fieldPath: .scaleUpDelaySeconds}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.rules), message: failurePolicy.rules needs the Managed launcher, fieldPath: .failurePolicy.rules}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.progressTimeoutSeconds), message: failurePolicy.progressTimeoutSeconds needs the Managed launcher, fieldPath: .failurePolicy.progressTimeoutSeconds}
+            - {rule: self.launcher == 'Managed' || !(has(self.resizePolicy) && self.resizePolicy == 'InPlace'), message: resizePolicy InPlace needs the Managed launcher, fieldPath: .resizePolicy}
+            - {rule: (has(self.resizePolicy) && self.resizePolicy == 'InPlace') == (has(oldSelf.resizePolicy) && oldSelf.resizePolicy == 'InPlace'), message: resizePolicy cannot be changed, fieldPath: .resizePolicy}
             - {rule: self.launcher == oldSelf.launcher, message: launcher cannot be changed, fieldPath: .launcher}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template : !has(oldSelf.template))', message: template can only be changed
                 while the job is suspended, fieldPath: .template}
@@ -1933,8 +1941,8 @@ spec:
                 description: Managed only. Written at most every 10 seconds, and when a round ends.
                 required: [step, time]
                 properties:
-                  step: {type: integer, description: 'With the in-script library, the committed step. Else rank 0''s optimizer steps, including repeated ones.'}
-                  total: {type: integer, description: In-script library only. The Sampler's number of steps.}
+                  step: {type: integer, description: 'In a job that resizes in place, the committed step. Else rank 0''s optimizer steps, with repeated ones.'}
+                  total: {type: integer, description: Only for jobs that resize in place. The number of steps that the training has.}
                   time: {type: string, format: date-time, description: When that was recorded.}
                   stepsPerSecond: {type: number, description: 'The recent pace, without the stalls between rounds.'}
               history:
@@ -1953,8 +1961,8 @@ spec:
                     verdict: {type: string, description: 'Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit.'}
                     detail: {type: string, description: 'For the verdicts NodeSetAside and LinkBroken: which pods could not reach which.'}
                     gapSeconds: {type: number, description: 'From the end of the round before, or from resuming, to its start.'}
-                    stallSeconds: {type: number, description: 'In-script library only. From the last commit before this round to its first, if any process saw both.'}
-                    stepsLost: {type: integer, description: In-script library only. Committed steps that this round had to repeat.}
+                    stallSeconds: {type: number, description: 'Only for jobs that resize in place. From the last commit before this round to its first, if any saw both.'}
+                    stepsLost: {type: integer, description: Only for jobs that resize in place. Committed steps that this round had to repeat.}
               earlierRounds:
                 type: object
                 description: 'The time that history does not hold: older rounds, and gaps that a suspension ended.'
@@ -2008,4 +2016,6 @@ spec:
                 description: Machines with two failures in a row. No pod goes there until failures are reset or the job needs them.
                 items: {type: string}
               agentImage: {type: string, description: 'Managed only. Where the job''s pods get their agent, whatever the operator is upgraded to.'}
+              framework: {type: string, description: 'Managed only. What runs the script''s training loop: transformers, lightning or pytorch_lightning.'}
+              fullNodes: {type: integer, description: 'With resizePolicy InPlace: maxNodes when the job first started. Any size gives the run of that size.'}
 {{- end }}

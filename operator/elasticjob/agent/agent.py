@@ -60,7 +60,7 @@ class Agent(LocalElasticAgent):
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         result = None
-        if self._handler.job_resizes_in_place():
+        if self._handler.job_resizes_in_place() and self._workers.full_nodes != 1:  # it would have to be rank 0
             self._start_ahead()
         with suppress(RendezvousClosedError):
             while True:
@@ -102,7 +102,7 @@ class Agent(LocalElasticAgent):
         return pids
 
     def _start_ahead(self) -> None:
-        """Runs the script up to its `elasticjob.run` before registering, so that nobody waits while it loads.
+        """Runs the script up to its training before registering, so that nobody waits while it loads.
 
         It runs as the second of two nodes, since rank 0 often has duties. If it fails, it will again in a round.
         """
@@ -206,7 +206,7 @@ class Agent(LocalElasticAgent):
 
     def _shut_down_workers(self) -> None:
         """Ends all workers. Those that have paused may be the last to hold the state, so they get time to save it."""
-        self._workers.tell("leave", seconds=self._grace - _LAST_REPORT_SECONDS)
+        self._workers.tell("leave", seconds=self._grace - _LAST_REPORT_SECONDS, suspended=self._handler.is_suspended)
         self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_TIMEOUT, self._grace))
         self._workers.kill_remaining()
         self._handler.report_state(self._workers.state)
@@ -222,6 +222,8 @@ class Agent(LocalElasticAgent):
             self._handler.report_finishing(self._workers.any_finishing)
             self._handler.note_steps(self._workers.steps)
             self._report_progress()
+            if (imports := self._workers.import_ahead()) and self._worker_group.group_rank == 0:
+                self._handler.report_imports(imports)
             role = self._worker_group.spec.role
             put_metric(f"workers.{role}.remaining_restarts", self._remaining_restarts)
             put_metric(f"workers.{role}.healthy", 1)

@@ -61,11 +61,14 @@ class Handler(RendezvousHandler):
         return True
 
     def job_resizes_in_place(self) -> bool:
-        """Whether the job's script has been seen to use `elasticjob.run`. Asking does not register this member."""
-        self._session.start()
-        while self._session.in_place is None and not self._closed:
-            self.alarm.wait()
+        """Whether the job's script has been seen to keep its state. Asking does not register this member."""
+        self._wait_for_etcd()
         return bool(self._session.in_place)
+
+    def scripts_imports(self) -> bytes:
+        """What the script has imported on another node, if it has run there."""
+        self._wait_for_etcd()
+        return self._session.imports
 
     def next_rendezvous(self) -> RendezvousInfo:
         """Waits for a round that has this member, and connects to that round's store."""
@@ -117,6 +120,10 @@ class Handler(RendezvousHandler):
         """The seconds that workers get for a checkpoint, by the latest order."""
         return (self._session.round or self.round).grace
 
+    @property
+    def is_suspended(self) -> bool:
+        return (self._session.round or self.round).suspended
+
     def report(self, outcome: Outcome) -> None:
         """End this member's part in the round, and offer it for the next."""
         self._prober.note_step(in_round=False)
@@ -152,6 +159,14 @@ class Handler(RendezvousHandler):
 
     def report_progress(self, progress: Progress) -> None:
         self._session.publish(progress)
+
+    def report_imports(self, imports: bytes) -> None:
+        self._session.publish_imports(imports)
+
+    def _wait_for_etcd(self) -> None:
+        self._session.start()
+        while self._session.in_place is None and not self._closed:
+            self.alarm.wait()
 
     def _on_news(self) -> None:
         self.alarm.ring()

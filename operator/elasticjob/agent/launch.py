@@ -49,17 +49,17 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
         signal.signal(number, signal.SIG_DFL)
 
     with ExitStack() as stack:
-        # Before the handler registers: only a member that is warm should interrupt the others.
-        warm = os.environ.get("ELASTICJOB_WARM_START") != "false"
-        server = ForkServer([entrypoint, *map(str, args)]) if warm else None
-        if server:
-            stack.callback(server.close)
         handler = _handler(config)
         stack.callback(handler.shutdown)
+        # Before the handler registers: only a member that is warm should interrupt the others.
+        warm = os.environ.get("ELASTICJOB_WARM_START") != "false"
+        server = ForkServer([entrypoint, *map(str, args)], handler.scripts_imports()) if warm else None
+        if server:
+            stack.callback(server.close)
         agent = Agent(
             _worker_spec(config, entrypoint, args, handler),
             handler,
-            Workers(folder, entrypoint, server),
+            Workers(folder, entrypoint, server, int(os.environ.get("ELASTICJOB_FULL_NODES", 0)) or None),
             pod_grace=float(os.environ.get("ELASTICJOB_POD_GRACE", "inf")),
             logs_specs=config.logs_specs,
             start_method=config.start_method,

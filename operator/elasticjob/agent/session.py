@@ -64,6 +64,7 @@ class Session:
         self.round: Round | None = None
         self.members: tuple[str, ...] = ()  # of the latest round that it has seen begin
         self.in_place: bool | None = None  # as the job's progress had it when etcd first answered
+        self.imports = b""  # likewise
         self._endpoint, self._pod, self._ttl, self._on_change = endpoint, pod, heartbeat_timeout, on_change
         self._interval = max(0.5, heartbeat_timeout / 10)
         self._timeout = max(2.0, heartbeat_timeout / 5)
@@ -97,6 +98,14 @@ class Session:
                     self._records[key] = value
                     self._unsent.add(key)
                     self._work.set()
+
+    def publish_imports(self, imports: bytes) -> None:
+        """Has the script's imports written soon, for nodes that join later."""
+        with self._lock:
+            if len(imports) <= records.MAX_IMPORTS_BYTES:
+                self._records[records.IMPORTS] = imports
+                self._unsent.add(records.IMPORTS)
+                self._work.set()
 
     def locate(self, pods: Sequence[str]) -> Mapping[str, tuple[str, int] | None]:
         """Where members answer probes, as far as that is known; None if one has no registration.
@@ -143,6 +152,8 @@ class Session:
         listing = calls.call("kv/range", etcd_gateway.select(records.ROUND))
         self._take(etcd_gateway.listed(listing))
         if self.in_place is None:
+            found = etcd_gateway.listed(calls.call("kv/range", etcd_gateway.select(records.IMPORTS)))
+            self.imports = b"".join(entry.value or b"" for entry in found)
             self.in_place = _is_in_place(
                 etcd_gateway.listed(calls.call("kv/range", etcd_gateway.select(records.PROGRESS)))
             )

@@ -23,6 +23,7 @@ OWNED_BY_THE_JOB = (
 )
 _PYTHON = re.compile(r"python[\d.]*")
 _PYTHON_OPTION_WITH_VALUE = re.compile(r"-\w*?(?P<letter>[WXmc])(?P<value>.*)", re.DOTALL)  # as in -uWignore
+ACCELERATE = "accelerate launch"
 PROCS = "nproc-per-node"
 _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 
@@ -38,7 +39,9 @@ class Flag(NamedTuple):
 def under_torchrun(spec: Spec) -> list[str]:
     """The whole command, with a plain `python train.py` made into one that torchrun runs."""
     words = [*spec.trainer["command"], *(spec.trainer.get("args") or [])]
-    if not is_python(words[0]) or is_launcher(_what_python_runs(words[1:])):
+    if not is_python(words[0]):
+        return words
+    if is_launcher(program := _what_python_runs(words[1:])) or other_launcher_in(["-m", program]):
         return words
     python, *rest = words
     rest = rest[1:] if rest[:1] == ["-u"] else rest  # torchrun adds it
@@ -64,18 +67,19 @@ def _what_python_runs(arguments: Sequence[str]) -> str:
 def ends_with_torchrun(spec: Spec) -> bool:
     """Whether the container ends when torchrun does. A shell's command may have more to do afterwards."""
     program = PurePosixPath(spec.trainer["command"][0]).name
-    return program == "torchrun" or is_python(program)
+    return program in ("torchrun", "accelerate") or is_python(program)
 
 
 def other_launcher(spec: Spec) -> str | None:
     """The name of an unsupported launcher that the command runs, if it runs one."""
-    return next(filter(None, map(other_launcher_in, _commands(spec))), None)
+    found = filter(None, map(other_launcher_in, _commands(spec)))
+    return next((name for name in found if not (spec.managed and name == ACCELERATE)), None)
 
 
 def other_launcher_in(words: Sequence[str]) -> str | None:
     for before, word in pairwise([";", *(PurePosixPath(word).name for word in words)]):
         if (before, word) in (("accelerate", "launch"), ("-m", "accelerate.commands.launch")):
-            return "accelerate launch"
+            return ACCELERATE
         if word == "deepspeed" and before in (";", "exec"):  # elsewhere it may be a package to install
             return "deepspeed"
     return None

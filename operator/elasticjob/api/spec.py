@@ -22,6 +22,13 @@ class Launcher(StrEnum):
     TORCHRUN = "Torchrun"
 
 
+class ResizePolicy(StrEnum):
+    """What a change of nodes does to a script that does not use the library."""
+
+    RESTART = "Restart"
+    IN_PLACE = "InPlace"
+
+
 class ExitCodes(Model):
     """A set of exit codes."""
 
@@ -95,6 +102,9 @@ class Spec(Model):
     launcher: Launcher = Launcher.MANAGED
     """Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too."""
 
+    resize_policy: ResizePolicy | None = None
+    """InPlace resizes a Trainer or Lightning script as the same run, and needs Managed. Unset: Restart."""
+
     warm_start: bool | None = None
     """Managed only. Training processes are forked from one that has imported torch, unless this is false."""
 
@@ -130,6 +140,10 @@ class Spec(Model):
     @property
     def managed(self) -> bool:
         return self.launcher is Launcher.MANAGED
+
+    @property
+    def in_place(self) -> bool:
+        return self.resize_policy is ResizePolicy.IN_PLACE
 
     @property
     def grace_seconds(self) -> int:

@@ -109,10 +109,10 @@ class Round(Model):
     """From the end of the round before, or from resuming, to its start."""
 
     stall_seconds: float | None = None
-    """In-script library only. From the last commit before this round to its first, if any process saw both."""
+    """Only for jobs that resize in place. From the last commit before this round to its first, if any saw both."""
 
     steps_lost: int | None = None
-    """In-script library only. Committed steps that this round had to repeat."""
+    """Only for jobs that resize in place. Committed steps that this round had to repeat."""
 
 
 class TimeSpent(Model):
@@ -156,10 +156,10 @@ class Progress(Model):
     """How far training has come."""
 
     step: int
-    """With the in-script library, the committed step. Else rank 0's optimizer steps, including repeated ones."""
+    """In a job that resizes in place, the committed step. Else rank 0's optimizer steps, with repeated ones."""
 
     total: int | None = None
-    """In-script library only. The Sampler's number of steps."""
+    """Only for jobs that resize in place. The number of steps that the training has."""
 
     time: datetime
     """When that was recorded."""
@@ -270,6 +270,12 @@ class Status(Model):
 
     agent_image: str | None = None
     """Managed only. Where the job's pods get their agent, whatever the operator is upgraded to."""
+
+    framework: str | None = None
+    """Managed only. What runs the script's training loop: transformers, lightning or pytorch_lightning."""
+
+    full_nodes: int | None = None
+    """With resizePolicy InPlace: maxNodes when the job first started. Any size gives the run of that size."""
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

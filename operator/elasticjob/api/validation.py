@@ -55,11 +55,20 @@ def _managed_only(field: str) -> Json:
     return _rule(field, rule, f"{field} needs the Managed launcher")
 
 
+def _is_in_place(spec: str) -> str:
+    return f"(has({spec}.resizePolicy) && {spec}.resizePolicy == 'InPlace')"
+
+
 JOB_RULES = [
     {
         "rule": "self.metadata.name.size() <= 63",
         "message": "metadata.name must be at most 63 characters, because it labels the job's pods",
-    }
+    },
+    _rule(
+        "spec.maxNodes",
+        "!has(self.status) || !has(self.status.fullNodes) || self.spec.maxNodes <= self.status.fullNodes",
+        "with resizePolicy InPlace, maxNodes cannot exceed status.fullNodes, the size that the run is defined by",
+    ),
 ]
 
 SPEC_RULES = [
@@ -86,6 +95,12 @@ SPEC_RULES = [
         "the first container needs a command, because the Managed launcher cannot see an image's entry point",
     ),
     *map(_managed_only, MANAGED_ONLY),
+    _rule(
+        "resizePolicy",
+        f"self.launcher == 'Managed' || !{_is_in_place('self')}",
+        "resizePolicy InPlace needs the Managed launcher",
+    ),
+    _rule("resizePolicy", f"{_is_in_place('self')} == {_is_in_place('oldSelf')}", "resizePolicy cannot be changed"),
     _rule("launcher", "self.launcher == oldSelf.launcher", "launcher cannot be changed"),
     *(_only_while_suspended(field, launchers) for field, launchers in BAKED_IN.items()),
 ]

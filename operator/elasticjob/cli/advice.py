@@ -42,7 +42,7 @@ ADVICE = {
         "machine's load and the network between the pods that are named."
     ),
     ("CheckpointFolderUnusable", "StepsNotSaved"): (
-        "Make `checkpoint_dir` a writable folder with free space, on a volume that all nodes share. Until then, a "
+        "Make the checkpoints' folder writable, with free space, on a volume that all nodes share. Until then, a "
         "suspension or the loss of every node loses the steps since the last checkpoint."
     ),
     ("PartsDifferByRank",): (
@@ -64,6 +64,10 @@ ADVICE = {
     ),
     ("ConflictingFlags", "UnsupportedLauncher"): (
         "The command would train separately in each pod. Change it as the message says, and create the job again."
+    ),
+    ("UnsupportedScript",): (
+        "The script can't be resized in place as the same run. Change what the message names, or set "
+        "`resizePolicy: Restart`, and create the job again."
     ),
     ("TorchMissing",): "Create the job again, with an image that has torchrun on its PATH.",
     ("UnsupportedTorch", "UnsupportedPython"): (

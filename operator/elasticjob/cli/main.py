@@ -69,6 +69,11 @@ def cli() -> None:
 @click.option("--image", required=True, help="Any image with PyTorch.")
 @click.option("--nodes", required=True, metavar="MIN[:MAX]", help="As in 2:8.")
 @click.option("--gpus", type=click.IntRange(min=0), default=0, help="NVIDIA GPUs for each node.")
+@click.option(
+    "--resize-policy",
+    type=click.Choice(["Restart", "InPlace"]),
+    help="InPlace resizes a Trainer or Lightning script as the same run.",
+)
 @click.option("--script", type=click.File("rb"), help="A local script, to ship in a ConfigMap.")
 @click.option("--env", multiple=True, metavar="NAME=VALUE", help="May be repeated.")
 @click.option("--claim", multiple=True, metavar="NAME:PATH", help="Mount a volume claim; may be repeated.")

@@ -27,6 +27,7 @@ class Request:
     image: str
     nodes: str
     gpus: int = 0
+    resize_policy: str | None = None
     script: IO[bytes] | None = None
     env: tuple[str, ...] = ()
     claim: tuple[str, ...] = ()
@@ -85,7 +86,8 @@ def _objects(request: Request, namespace: str | None, salt: bytes) -> list[Json]
     pod = {"containers": [trainer]} | (
         {"volumes": [{"name": name} | kind for name, _, kind in mounts]} if mounts else {}
     )
-    spec = _bounds(request.nodes) | {"template": {"spec": pod}}
+    policy = {"resizePolicy": request.resize_policy} if request.resize_policy else {}
+    spec = _bounds(request.nodes) | policy | {"template": {"spec": pod}}
     return [{"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}, *scripts]
 
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 OWN = "own"  # the process failed by itself
 PEER = "peer"  # its connection to another rank broke, so the cause is probably there
 STATE_LOST = "state_lost"
+UNSUPPORTED = "unsupported"  # the script can't be resized in place
 
 BROKEN_CONNECTION = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|DistNetworkError|connectFullMesh failed"
@@ -31,6 +32,8 @@ def cause_of(error: BaseException) -> str:
     names = _class_names(error)
     if "StateLost" in names:
         return STATE_LOST
+    if "UnsupportedScript" in names:
+        return UNSUPPORTED
     for candidate in filter(None, (error, error.__cause__)):
         if is_communication_error(candidate) and BROKEN_CONNECTION.search(repr(candidate)):
             return PEER

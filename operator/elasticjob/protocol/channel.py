@@ -1,9 +1,9 @@
-"""The socket between an agent and a worker that uses `elasticjob.run`.
+"""The socket between an agent and a worker that resizes in place.
 
 The agent sends `join` (with the round's variables and log files), `drain`, `abort` and `leave` (with the seconds that
-are left). The worker sends `paused` (with a traceback, if a collective failed by itself), `progress`, `state` (a
-`StateReport`) and `done`. Both ends come from the same copy of this package, so the messages need no version. Each end
-ignores a kind of message that it does not know.
+are left, and whether the job is suspended). The worker sends `paused` (with a traceback, if a collective failed by
+itself), `progress`, `state` (a `StateReport`) and `done`. Both ends come from the same copy of this package, so the
+messages need no version. Each end ignores a kind of message that it does not know.
 """
 
 import json

@@ -19,6 +19,8 @@ MEMBERS = f"{PREFIX}members/"  # then the pod's name; held under the member's le
 OUTCOMES = f"{PREFIX}outcomes/"  # likewise, but not leased: an outcome outlives its agent
 ROUND = f"{PREFIX}round"
 PROGRESS = f"{PREFIX}progress"
+IMPORTS = "/elasticjob-imports"  # from one agent to the others; outside the prefix, which the operator watches
+MAX_IMPORTS_BYTES = 100_000
 
 # drain: signal the workers, and give them the grace period.  abort: kill them.
 # dump: log their stacks, then kill them.  exit: every member has succeeded.
@@ -30,6 +32,8 @@ Result = Literal["succeeded", "failed", "stopped", "hung", "left"]
 # What an agent may say that it can do. The first release's agents say nothing, and the operator expects nothing more.
 PROBES = "probes"  # it answers its peers' probes, and reports those that it has lost
 REPORTS_STATE = "state"  # it reports what its workers hold, and how their checkpoints fare
+
+FRAMEWORKS = ("transformers", "lightning", "pytorch_lightning")
 
 Names = tuple[str, ...]  # at most MAX_NAMES
 Members = tuple[tuple[str, int, str], ...]  # pod, process count and role, in rank order
@@ -89,6 +93,7 @@ class Round:
     restarts: int = 0
     max_restarts: int = 0
     steps: int = 0  # taken in earlier rounds
+    suspended: bool = False  # with `stop`: every member is about to leave
 
 
 @dataclass(frozen=True)
@@ -97,10 +102,11 @@ class Progress:
 
     round: int
     steps: int
-    in_place: bool = False  # the script uses `elasticjob.run`: `steps` are committed ones, and the rest is known
+    in_place: bool = False  # the processes keep their state: `steps` are committed ones, and the rest is known
     total: int | None = None
     lost: int = 0  # steps that this round has to repeat
     stall_ms: int | None = None  # from the last commit before this round to its first
+    framework: str = ""  # one of FRAMEWORKS, if it runs the training loop
 
 
 Record = TypeVar("Record", Registration, Outcome, Round, Progress)

@@ -44,6 +44,7 @@ class AgentChannel:
         self._socket.connect(path)
         self._replica = replica
         self.leave_by = 0.0  # once it is told to leave: until when it may try to save
+        self.is_suspended = False  # and whether all the others leave too
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
         self._listener = threading.Thread(target=self._listen, name="elasticjob-agent", daemon=True)
         self._listener.start()
@@ -76,6 +77,7 @@ class AgentChannel:
         current = None
         while message := channel.receive(self._socket):
             if message.kind == "leave":
+                self.is_suspended = message.fields["suspended"]
                 self.leave_by = time.monotonic() + message.fields["seconds"]
                 break
             if message.kind == "join":

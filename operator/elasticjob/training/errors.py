@@ -9,3 +9,11 @@ class StateLost(Exception):
 
 class Interrupted(BaseException):
     """The round is over. It is no `Exception`, so that a script's own handlers let it pass."""
+
+
+class UnsupportedScript(Exception):
+    """Under `resizePolicy: InPlace`, the script does something that would make its run depend on the job's size."""
+
+    def __init__(self, cause: str, way_out: str = "") -> None:
+        other = "Set resizePolicy: Restart." if not way_out else f"{way_out}, or set resizePolicy: Restart."
+        super().__init__(f"{cause}. {other}")

@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 import torch.distributed as dist
 
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
+from elasticjob.training.frameworks import accelerate, loading
 from elasticjob.training.model_state.state import State
 from elasticjob.training.session import Session
 
@@ -45,6 +46,12 @@ def run(function: Any = None, /, *, timeout: timedelta | None = None) -> Any:
         if dist.is_initialized() and not _has_run:
             raise RuntimeError("@elasticjob.run forms the process group itself. Remove init_process_group().")
         _has_run = True
-        return Session(state, timeout).run(lambda: function(state, *arguments, **keywords))
+        loading.end()
+
+        def train_in_round() -> Any:
+            accelerate.begin_round(state._replica.objects.values())
+            return function(state, *arguments, **keywords)
+
+        return Session(state._replica, state._checkpoints, timeout).run(train_in_round)
 
     return train

@@ -24,7 +24,7 @@ from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import group, messages
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.checkpoints import Checkpoints
-from elasticjob.training.model_state.state import State
+from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.steps import StepTracker
 from elasticjob.training.sync import handover
 from elasticjob.training.sync.comparison import PeriodicComparison
@@ -41,8 +41,13 @@ _TERMINATED = 128 + signal.SIGTERM
 class Session:
     """Forms each round's group, brings its ranks to the same state, and calls the function that trains."""
 
-    def __init__(self, state: State, timeout: timedelta | None) -> None:
-        self._replica, self._checkpoints, self._timeout = state._replica, state._checkpoints, timeout
+    def __init__(
+        self, replica: Replica, checkpoints: Checkpoints | None, timeout: timedelta | None, framework: str = ""
+    ) -> None:
+        self._replica, self._checkpoints, self._timeout = replica, checkpoints, timeout
+        self._periodic = self._checkpoints if self._checkpoints and self._checkpoints.is_periodic else None
+        self._framework = framework
+        self.before_handover: Callable[[], None] = lambda: None  # called in each round, once its group is formed
         self._steps = StepTracker(self._replica, None)
         self._committed_at: float | None = None
         self._agent: AgentChannel | None = None
@@ -60,6 +65,15 @@ class Session:
         except BaseException:
             self._save_if_whole()
             raise
+
+    def commit(self) -> None:
+        """Ends a step. When the round is over, this does not return."""
+        assert self._replica.on_commit
+        self._replica.on_commit()
+
+    def commit_stage(self) -> None:
+        """Ends a piece of work between two steps, such as an evaluation. All ranks must do so at the same points."""
+        self._steps.commit_stage()
 
     def alone(self, function: Callable[[], Result]) -> Result:
         """Trains under plain `python` or stock torchrun, where a change of membership ends the process."""
@@ -105,17 +119,18 @@ class Session:
         try:
             self._steps.undo()
             if self._checkpoints and self._replica.holds:
-                self._save_before(self._checkpoints, self._agent.leave_by if self._agent else 0)
+                self._save_in_time(self._checkpoints)
         except Exception as error:  # it must not hide why the process is leaving
             log.warning("Could not save step %d before leaving: %s", self._replica.step, error)
 
-    def _save_before(self, checkpoints: Checkpoints, deadline: float) -> None:
+    def _save_in_time(self, checkpoints: Checkpoints) -> None:
         """Keeps trying, because the status now shows the problem, and somebody may mend it within the grace period."""
+        deadline, is_suspended = (self._agent.leave_by, self._agent.is_suspended) if self._agent else (0, False)
         while time.monotonic() + _SAVE_RETRY_SECONDS < deadline:
             with suppress(OSError):
-                return checkpoints.save(self._replica)
+                return checkpoints.save(self._replica, is_suspended)
             time.sleep(_SAVE_RETRY_SECONDS)
-        return checkpoints.save(self._replica)
+        return checkpoints.save(self._replica, is_suspended)
 
     def _take_part(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Forms the round's process group, and trains in it."""
@@ -134,6 +149,7 @@ class Session:
         """Brings all ranks to the same state, and calls the function."""
         replica, started = self._replica, time.monotonic()
         idle_for = None if self._committed_at is None else started - self._committed_at
+        self.before_handover()
         resumed = handover.synchronize(replica, self._checkpoints, current.reported_step, idle_for)
         self._steps.verifier.verify()
         replica.begin(current.number)
@@ -161,7 +177,14 @@ class Session:
     def _report(self, current: Round, agent: AgentChannel) -> None:
         if current.training:
             steps, total = self._replica.step, self._replica.total
-            agent.tell("progress", steps=steps, total=total, lost=current.steps_lost, stall_ms=current.stall_ms)
+            agent.tell(
+                "progress",
+                steps=steps,
+                total=total,
+                lost=current.steps_lost,
+                stall_ms=current.stall_ms,
+                framework=self._framework,
+            )
 
     def _note_what_is_held(self) -> None:
         replica = self._replica
@@ -182,7 +205,7 @@ class Session:
     def _train(self, function: Callable[[], Result], after_commit: Callable[[], None]) -> Result:
         """Calls the function, with its optimizers watched and its checkpoints written."""
         replica, steps = self._replica, self._steps
-        checkpoints = self._checkpoints if dist.get_rank() == 0 else None
+        checkpoints = self._periodic if dist.get_rank() == 0 else None
         if checkpoints and checkpoints.newest_step() is None:
             # A folder that can't be used fails the job before its first step. Later, the status says so instead.
             with suppress(*([OSError] if replica.step else [])):
@@ -221,8 +244,8 @@ class Session:
 
     def _save_in_background(self) -> None:
         """Starts a checkpoint between rounds, because anything may happen to the holders while they wait."""
-        if self._checkpoints and self._replica.holds:
-            self._checkpoints.save_in_background(self._replica)
+        if self._periodic and self._replica.holds:
+            self._periodic.save_in_background(self._replica)
 
 
 def _destroy_group() -> None:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from elasticjob.training import scalers
 from elasticjob.training.errors import Interrupted
+from elasticjob.training.groups import wrappers
 from elasticjob.training.groups.group import Group
 from elasticjob.training.groups.verifier import Verifier
 from elasticjob.training.model_state import sharding
@@ -52,20 +53,24 @@ class StepTracker:
     def commit(self) -> None:
         """Ends a step: the replica is whole again, and one step further."""
         replica = self._replica
-        if replica.total is not None and replica.step >= replica.total:
+        if replica.sampling and replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
         self.verifier.verify()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
         self._stepped.clear()
         replica.commit()
 
+    def commit_stage(self) -> None:
+        """Ends a piece of work between two steps, so that it is not done again."""
+        self.verifier.verify()
+        self._replica.commit(is_step=False)
+
     def discard(self) -> None:
-        """Removes the round's hooks. An old DistributedDataParallel would go on reducing in a group that is gone."""
+        """Removes the round's hooks, and those of its DistributedDataParallels."""
         self._hooks.close()  # if the script's thread was left behind
         if self._wrappers:
             gc.collect()
         for wrapper in self._wrappers:
-            if hasattr(wrapper, "reducer"):
-                wrapper._remove_autograd_hooks()
+            wrappers.release(wrapper)
 
     def undo(self) -> None:
         """Takes the replica back to its last commit, unless it is dirty."""
@@ -78,13 +83,26 @@ class StepTracker:
         if self._group and self._group.aborted.is_set() and not self._replica.dirty:
             raise Interrupted
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if optimizer not in self._is_ours:
             self._is_ours[optimizer] = self._inspect(optimizer)
         if not self._is_ours[optimizer]:
-            return
+            return None
         if id(optimizer) in self._stepped:
             raise RuntimeError("The optimizer stepped twice with no state.commit() between. Call it after each step.")
+        if not (closure := keywords.get("closure")):
+            self._begin_change()
+            return None
+
+        def closure_then_change() -> Any:
+            """Lightning's whole forward and backward pass is in here, and changes nothing yet."""
+            loss = closure()
+            self._begin_change()
+            return loss
+
+        return arguments, keywords | {"closure": closure_then_change}
+
+    def _begin_change(self) -> None:
         self.verifier.verify()
         # Dirty first, so that an abort either is seen here or waits for the commit.
         was_dirty = self._replica.dirty
@@ -95,6 +113,7 @@ class StepTracker:
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_ours.get(optimizer):
+            self._replica.begin_change()  # even if it has not called its closure
             self._stepped.add(id(optimizer))
 
     def _inspect(self, optimizer: Optimizer) -> bool:

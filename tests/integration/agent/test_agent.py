@@ -314,10 +314,9 @@ def test_an_old_torch_or_python_is_named(stage, pretence, complaint):
     assert f"elasticjob: {complaint}" in stage.log("a")
 
 
-@pytest.mark.parametrize("command", ["accelerate launch", "deepspeed"])
-def test_another_launcher_is_stopped_with_the_command_to_use(stage, command):
-    stage.write(command.split()[0], "#!/usr/bin/env python\nopen('ran', 'w')").chmod(0o755)
-    assert stage.launch("a", "sh", "-c", f"./{command} train.py").wait(60) == 78
+def test_deepspeeds_launcher_is_stopped_with_the_command_to_use(stage):
+    stage.write("deepspeed", "#!/usr/bin/env python\nopen('ran', 'w')").chmod(0o755)
+    assert stage.launch("a", "sh", "-c", "./deepspeed train.py").wait(60) == 78
     assert "Use `torchrun train.py ARGS`" in stage.log("a")
     assert not (stage.folder / "ran").exists()
 
@@ -345,3 +344,39 @@ def test_workers_start_cold_when_importing_torch_leaves_a_thread(stage):
     stage.begin("a")
     assert stage.note("warm0") is False
     assert "Workers will start cold: importing torch started threads" in stage.log("a")
+
+
+PACKAGES = {
+    "harmless": "",
+    "reads_the_rank": "import os; RANK = os.environ.get('RANK')",
+    "reads_a_setting": "import os; SETTING = os.getenv('SETTING')",
+    "has_a_thread": "import _thread, time; _thread.start_new_thread(time.sleep, (600,))",
+    "own": "",
+}
+
+
+def test_a_restart_has_the_scripts_safe_packages_imported_ahead_and_so_has_a_new_node(stage):
+    for name, source in PACKAGES.items():
+        stage.write(f"{name}.py" if name == "own" else f"installed/{name}.py", source)
+    (stage.folder / "installed/harmless-1.dist-info").mkdir()
+    script = f"""
+import os, sys, time, torch
+ahead = [name for name in {list(PACKAGES)} if name in sys.modules]
+os.environ["SETTING"] = "the script's"
+import {", ".join(PACKAGES)}
+torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+note("found", [ahead, reads_the_rank.RANK, reads_a_setting.SETTING])
+time.sleep(600)
+"""
+    stage.write("train.py", NOTE + script)
+    stage.launch("a", "torchrun", "train.py", warm=True, PYTHONPATH=str(stage.folder / "installed"))
+    stage.begin("a")
+    assert stage.note("found0") == [[], "0", "the script's"]
+    stage.until(lambda: "packages are imported ahead" in stage.log("a"), "the next fork server")
+    for cause in ("reads_the_rank is not imported ahead, because it reads RANK", "SETTING, which", "starts threads"):
+        assert cause in stage.log("a")
+
+    stage.stop("drain")
+    stage.launch("b", "torchrun", "train.py", warm=True, PYTHONPATH=str(stage.folder / "installed"))
+    stage.begin("b", "a")
+    assert [stage.note(f"found{rank}") for rank in "01"] == [[["harmless"], rank, "the script's"] for rank in "01"]

@@ -37,6 +37,7 @@ def refusal(api, namespace, body):
         (manifest(failurePolicy={"rules": [{"action": "Retry"}]}), "rules[0].action: Unsupported value"),
         (manifest(launcher="Torchrun", warmStart=True), "warmStart needs the Managed launcher"),
         (manifest(launcher="Torchrun", failurePolicy={"rules": []}), "rules needs the Managed launcher"),
+        (manifest(launcher="Torchrun", resizePolicy="InPlace"), "resizePolicy InPlace needs the Managed launcher"),
         (manifest("x" * 64), "metadata.name must be at most 63 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -79,6 +80,16 @@ def test_managed_is_the_default_for_life_and_its_bounds_can_be_edited(api, names
     job.edit(minNodes=1, maxNodes=9, suspend=False)
     assert api.get(job.path)["spec"]["launcher"] == "Managed"
     assert "launcher cannot be changed" in refusal(api, namespace, manifest(launcher="Torchrun", suspend=True))
+
+
+def test_a_job_that_resizes_in_place_keeps_its_policy_and_its_full_size(api, namespace):
+    job = Job(api, namespace, manifest(resizePolicy="InPlace"))
+    api.patch(f"{job.path}/status", {"status": {"fullNodes": 3}})
+    for nodes in (2, 3):
+        job.edit(maxNodes=nodes)
+    assert "cannot exceed status.fullNodes" in refusal(api, namespace, manifest(resizePolicy="InPlace", maxNodes=4))
+    assert "resizePolicy cannot be changed" in refusal(api, namespace, manifest(resizePolicy="Restart"))
+    Job(api, namespace, manifest("other")).edit(resizePolicy="Restart")
 
 
 def test_kubectl_scale_works_within_the_bounds(api, namespace):

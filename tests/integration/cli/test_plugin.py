@@ -41,7 +41,16 @@ def plugin(api, namespace, kubectl):
 
 def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, namespace, plugin, tmp_path):
     (script := tmp_path / "my train.py").write_text("print('é')\n")
-    words = ["run", "job", "--image=trainer", "--nodes=2:8", "--gpus=4", f"--script={script}", "--claim=saved:/saved"]
+    words = [
+        "run",
+        "job",
+        "--image=trainer",
+        "--nodes=2:8",
+        "--gpus=4",
+        "--resize-policy=InPlace",
+        f"--script={script}",
+        "--claim=saved:/saved",
+    ]
     arguments = ["--env=A=b=c", "--", "--lr", "1e-3", "-n", "y"]
     printed = plugin(words[0], "--dry-run", *words[1:], *arguments).stdout
     api.kubectl("apply", "--dry-run=server", "-f", "-", stdin=printed)
@@ -52,7 +61,7 @@ def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, nam
     pod, (code,) = job["spec"]["template"]["spec"], api.get(path("configmaps", namespace))["items"]
     assert pod["containers"] == next(yaml.safe_load_all(printed))["spec"]["template"]["spec"]["containers"]
     assert pod["containers"][0]["command"] == ["torchrun", "/elasticjob-script/my_train.py", "--lr", "1e-3", "-n", "y"]
-    assert (job["spec"]["minNodes"], job["spec"]["maxNodes"]) == (2, 8)
+    assert (job["spec"]["minNodes"], job["spec"]["maxNodes"], job["spec"]["resizePolicy"]) == (2, 8, "InPlace")
     assert pod["containers"][0]["resources"] == {"limits": {"nvidia.com/gpu": 4}}
     assert (code["data"], code["metadata"]["name"]) == (
         {"my_train.py": "print('é')\n"},

@@ -4,9 +4,9 @@ from elasticjob.api import command
 from tests.support.scene import make_job
 
 
-def spec(words, args=None, resources=None, **fields):
+def spec(words, args=None, resources=None, launcher="Torchrun", **fields):
     return make_job(
-        launcher="Torchrun", container={"command": words, "args": args, "resources": resources}, **fields
+        launcher=launcher, container={"command": words, "args": args, "resources": resources}, **fields
     ).spec
 
 
@@ -81,6 +81,7 @@ def test_procs_per_node(flags, limits, fields, expected):
         ("python -m train torchrun", "python -m torch.distributed.run -m train torchrun"),
         ("python -W torchrun train.py", "python -m torch.distributed.run --no-python python -W torchrun train.py"),
         ("python -c torchrun", "python -m torch.distributed.run --no-python python -c torchrun"),
+        ("python -m accelerate.commands.launch train.py", None),
         ("torchrun train.py", None),
         ("bash run.sh", None),
     ],
@@ -100,4 +101,5 @@ def test_only_plain_python_is_put_under_torchrun(words, expected):
     ],
 )
 def test_other_launchers_are_recognised(words, launcher):
-    assert command.other_launcher(spec(words)) == launcher
+    assert command.other_launcher(spec(words, launcher="Torchrun")) == launcher
+    assert command.other_launcher(spec(words, launcher="Managed")) == (launcher if launcher == "deepspeed" else None)

@@ -70,8 +70,8 @@ def test_durations(seconds, text):
     assert report.duration(seconds) == text
 
 
-def fail_once(scene, exit_code=1, traceback="ValueError"):
-    scene.report(0, "failed", exit_code, traceback)
+def fail_once(scene, exit_code=1, traceback="ValueError", cause=""):
+    scene.report(0, "failed", exit_code, traceback, cause)
     return scene.wait(1)
 
 
@@ -133,6 +133,7 @@ STORIES = {
     "GracePeriodRaised": ({}, lambda scene: scene.edit(checkpoint_grace_seconds=300)),
     "BackoffLimitExceeded": ({"failurePolicy": {"backoffLimit": 0}}, lambda scene: fail_once(scene.train(0, 1, 2))),
     "FailurePolicyRule": ({"failurePolicy": {"rules": [FAIL_JOB]}}, lambda scene: fail_once(scene.train(0, 1, 2), 42)),
+    "UnsupportedScript": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause="unsupported")),
     "StateLost": ({}, lambda scene: fail_once(scene.train(0, 1, 2), 1, "elasticjob.StateLost: as the library says")),
     "DeadlineExceeded": ({"activeDeadlineSeconds": 1}, lambda scene: None),
     "NeverJoined": ({"failurePolicy": {"joinTimeoutSeconds": 1}}, lambda scene: scene.start(0) or scene.wait(1)),

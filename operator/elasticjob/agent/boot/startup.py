@@ -9,7 +9,7 @@ import sys
 from importlib import util
 
 from elasticjob.agent.refusal import refuse
-from elasticjob.protocol.environment import FORK_SERVER_VARIABLE, REPORTS_VARIABLE
+from elasticjob.protocol.environment import FORK_SERVER_VARIABLE, LOADING_VARIABLE, REPORTS_VARIABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 OLDEST_PYTHON = (3, 10)
 OLDEST_TORCH = (2, 4)
+_ACCELERATE = "accelerate.commands.launch"
 
 
 def run() -> None:
@@ -28,7 +29,7 @@ def run() -> None:
         from elasticjob.agent.in_worker import fork_server
 
         fork_server.serve()  # returns only in a worker, whose interpreter then runs the script as usual
-    _refuse_other_launchers()
+    _deal_with_other_launchers()
     if _is_torchrun():
         gc.disable()  # until torch is imported: collections find nothing there, and take a quarter of the time
     after_import("torch.distributed.launcher.api", _replace_launch_agent)
@@ -38,6 +39,9 @@ def run() -> None:
         reports.start(os.environ[REPORTS_VARIABLE])
         after_import("torch.optim.optimizer", reports.count_steps)
         after_import("torch.distributed.distributed_c10d", reports.watch_default_group)
+    if LOADING_VARIABLE in os.environ:
+        true_size = int(os.environ.pop(LOADING_VARIABLE))  # so that what the script starts is left alone
+        after_import("torch", lambda _: _adapt_frameworks(true_size))
 
 
 def after_import(name: str, callback: "Callable[[ModuleType], None]") -> None:
@@ -49,24 +53,37 @@ def after_import(name: str, callback: "Callable[[ModuleType], None]") -> None:
 
 
 class _ImportHook:
+    """Stays until its module is executed, because packages also look for a module just to see that it exists."""
+
     def __init__(self, name: str, callback: "Callable[[ModuleType], None]") -> None:
-        self._name, self._callback = name, callback
+        self._name, self._callback, self._is_looking = name, callback, False
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name != self._name:
+        if name != self._name or self._is_looking:
             return None
-        sys.meta_path.remove(self)
-        spec = util.find_spec(name)
+        self._is_looking = True
+        try:
+            spec = util.find_spec(name)
+        finally:
+            self._is_looking = False
         if spec and spec.loader:
             loader: Any = spec.loader
             execute = loader.exec_module
 
             def execute_then_call(module: "ModuleType") -> None:
+                loader.exec_module = execute
+                sys.meta_path.remove(self)
                 execute(module)
                 self._callback(module)
 
             loader.exec_module = execute_then_call
         return spec
+
+
+def _adapt_frameworks(true_size: int) -> None:
+    from elasticjob.training import frameworks
+
+    frameworks.install(true_size, after_import)
 
 
 def _replace_launch_agent(launcher: "Any") -> None:
@@ -99,9 +116,19 @@ def _is_torchrun() -> bool:
     return words == ["-m", "torch.distributed.run"] or any(word.endswith("/torchrun") for word in words[:1])
 
 
-def _refuse_other_launchers() -> None:
-    """Stops accelerate's and DeepSpeed's launchers, each of which would run a separate training in each pod."""
+def _deal_with_other_launchers() -> None:
+    """Adapts accelerate's launcher and stops DeepSpeed's. Either would run a separate training in each pod."""
     program, *arguments = getattr(sys, "argv", [""])
-    name = program.rpartition("/")[2]
-    if name in ("deepspeed", "accelerate-launch") or (name == "accelerate" and arguments[:1] == ["launch"]):
-        refuse("UnsupportedLauncher", f"{name} would train separately in each pod. Use `torchrun train.py ARGS`.")
+    if program.rpartition("/")[2] == "deepspeed":
+        refuse("UnsupportedLauncher", "deepspeed would train separately in each pod. Use `torchrun train.py ARGS`.")
+    if program == "-m" and getattr(sys, "orig_argv", [""])[-len(arguments) - 1 :][0] == _ACCELERATE:
+        from elasticjob.agent.boot import accelerate_launch
+
+        accelerate_launch.run_as_import()
+    after_import(_ACCELERATE, _adapt_accelerate)
+
+
+def _adapt_accelerate(launch: "ModuleType") -> None:
+    from elasticjob.agent.boot import accelerate_launch
+
+    accelerate_launch.adapt(launch)

@@ -14,6 +14,7 @@ import time
 from importlib import import_module
 from typing import Any
 
+from elasticjob.agent.in_worker import imports
 from elasticjob.protocol.environment import FORK_SERVER_VARIABLE
 
 MAX_MESSAGE = 1 << 20
@@ -24,7 +25,7 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def serve() -> None:
-    """Imports torch, then forks a worker at each request. It returns only in those workers, never in the server."""
+    """Does its imports, then forks a worker at each request. It returns only in those workers."""
     try:
         with socket.socket(fileno=int(os.environ.pop(FORK_SERVER_VARIABLE))) as agent:
             _warm_up(agent)
@@ -36,29 +37,29 @@ def serve() -> None:
 
 
 def _warm_up(agent: socket.socket) -> None:
-    environment = dict(os.environ)
+    environment, ahead = dict(os.environ), imports.Imports.decode(agent.recv(MAX_MESSAGE))
     os.environ[_NVML_CHECK] = "1"  # so that a module which asks whether there is a GPU does not start CUDA
     gc.disable()  # collections find nothing here, and take a fifth of the time
     for name in _PRELOADED:
         import_module(name)
-    os.environ.pop(_NVML_CHECK)
-    os.environ.update(environment)
+    os.environ.update(environment | {_NVML_CHECK: "1"})
+    obstacle = _obstacle()
+    unsafe, written = imports.import_ahead(ahead._replace(modules=[]) if obstacle else ahead)
+    if _NVML_CHECK not in written:
+        os.environ.pop(_NVML_CHECK)
+        os.environ.update({name: value for name, value in environment.items() if name == _NVML_CHECK})
     gc.freeze()  # or each worker's first collection would copy every page
     gc.enable()
     modules = sorted({name.partition(".")[0] for name in sys.modules})
-    agent.send(json.dumps({"obstacle": _obstacle(), "modules": modules}).encode())
+    agent.send(json.dumps({"obstacle": obstacle or _obstacle(), "unsafe": unsafe, "modules": modules}).encode())
 
 
 def _obstacle() -> str | None:
     """Why forking this process would not be safe, if it would not."""
-    # A trial fork also makes OpenBLAS put its threads away.
-    if (pid := os.fork()) == 0:
+    if (pid := os.fork()) == 0:  # this also sees a CUDA that only the driver has started
         os._exit(int(sys.modules["torch"].cuda._is_in_bad_fork()))
-    if os.waitpid(pid, 0)[1]:
-        return "importing torch started CUDA"
-    if len(os.listdir("/proc/self/task")) > 1:
-        return "importing torch started threads"
-    return None
+    started = "CUDA" if os.waitpid(pid, 0)[1] else imports.started_by_imports()
+    return started and f"importing torch started {started}"
 
 
 def _fork_on_request(agent: socket.socket) -> tuple[dict[str, Any], list[int]]:
@@ -94,6 +95,7 @@ def _become_worker(request: dict[str, Any], files: list[int]) -> None:
         os.close(file)
     os.environ.update(request["env"])
     sys.argv[1:] = request["arguments"]  # they may hold the local rank
+    imports.correct_ranks()
 
     # Each was seeded once, at import. Python's own `random` takes care of itself.
     sys.modules["torch"].default_generator.seed()

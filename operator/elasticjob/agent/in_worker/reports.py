@@ -16,15 +16,20 @@ from typing import Any
 
 DUMP_SIGNAL = signal.SIGRTMAX - 3  # not one that a script would use
 
-_STEPS, _PAST_TRAINING = range(2)  # the numbers that a worker shares with its agent
-_SIZE = 16
+_STEPS, _PAST_TRAINING, _FRAMEWORK = range(3)  # the numbers that a worker shares with its agent
+_SIZE = 24
+# By the module that has the training loop. The first stands for any other.
+_LOOPS = ("", "transformers.trainer", "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
 _shared = memoryview(bytearray(_SIZE)).cast("Q")
+_prefix = ""
+_first_environment: dict[str, str] = {}
 
 
 def start(prefix: str) -> None:
     """Sets a worker up to share its numbers, to save its last exception, and to dump its stacks on a signal."""
-    global _shared
+    global _shared, _prefix, _first_environment
+    _prefix, _first_environment = prefix, dict(os.environ)
     with suppress(OSError):  # a process that outlives its round
         _shared = _map(prefix)
     faulthandler.register(DUMP_SIGNAL, all_threads=True)
@@ -37,6 +42,8 @@ def count_steps(optimizers: ModuleType) -> None:
     """Counts each step of any optimizer. The argument is the module `torch.optim.optimizer`."""
 
     def count(*_: object) -> None:
+        if not _shared[_STEPS]:
+            _describe_script()
         _shared[_STEPS] += 1
 
     optimizers.register_optimizer_step_post_hook(count)
@@ -51,6 +58,18 @@ def watch_default_group(c10d: Any) -> None:
         _shared[_PAST_TRAINING] = group is None
 
     c10d._update_default_pg = update_and_note
+
+
+def _describe_script() -> None:
+    """At its first step: says which framework runs its loop, and what it has imported."""
+    import traceback
+
+    from elasticjob.agent.in_worker import imports
+
+    callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    _shared[_FRAMEWORK] = max(number for number, loop in enumerate(_LOOPS) if not loop or loop in callers)
+    with suppress(OSError), open(f"{_prefix}.imports", "wb") as file:
+        file.write(imports.of_this_process(_first_environment).encode())
 
 
 def _note_exit() -> None:
@@ -77,7 +96,7 @@ class Reader:
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        for suffix in ("numbers", "error"):  # new files, which no leftover process has open
+        for suffix in ("numbers", "error", "imports"):  # new files, which no leftover process has open
             with suppress(FileNotFoundError):
                 os.unlink(f"{prefix}.{suffix}")
         with open(f"{prefix}.numbers", "wb") as file:
@@ -87,6 +106,18 @@ class Reader:
     @property
     def steps(self) -> int:
         return self._shared[_STEPS]
+
+    @property
+    def framework(self) -> str:
+        """The package whose loop took the first step, if it is one that can be resized in place."""
+        return _LOOPS[self._shared[_FRAMEWORK]].partition(".")[0]
+
+    @property
+    def imports(self) -> bytes:
+        """Its encoded `Imports`. They are empty until it has taken a step."""
+        with suppress(FileNotFoundError), open(f"{self._prefix}.imports", "rb") as file:
+            return file.read() if self.steps else b""
+        return b""
 
     @property
     def is_past_training(self) -> bool:

@@ -8,18 +8,22 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from elasticjob.agent.in_worker.fork_server import MAX_MESSAGE
+from elasticjob.agent.in_worker.imports import Imports
 from elasticjob.protocol.environment import FORK_SERVER_VARIABLE
 
 log = logging.getLogger(__name__)
 
 _PR_SET_CHILD_SUBREAPER = 36
 _FORK_TIMEOUT = 10
+_MOST_TRIES = 4
 _FIRST_TORCH_IMPORT = re.compile(r"^\s*(import .*\btorch\b|from torch\b)", re.MULTILINE)
 _SETS = r"(environ\[|environ\.(setdefault|update)\(|putenv\()[\s{\"']*"
 _READ_BY_TORCH = re.compile(_SETS + r"(OMP|MKL|OPENBLAS|KMP|ATEN|TORCH|PYTORCH)_")
@@ -49,50 +53,103 @@ class ForkedProcess:
 
 
 class ForkServer:
-    """Starts and talks to the process that workers are forked from, which spares each the import of torch."""
+    """Starts and talks to the process that workers are forked from, which spares each its imports."""
 
-    def __init__(self, command: Sequence[str]) -> None:
-        """Returns once the server is warm, or has been given up on."""
-        self._prefix = _python_prefix(command)
+    def __init__(self, command: Sequence[str], imports: bytes) -> None:
+        """Returns once the server is warm, or has been given up on. `imports` are the script's, if they are known."""
+        self._command, self._prefix = command, _python_prefix(command)
         self._environment = dict(os.environ)
-        self._socket: socket.socket | None = None
+        self._lock = threading.Lock()  # a thread may replace the server
+        self._server: _Server | None = None
+        self._is_closed, self.knows_imports = False, bool(imports)
         if self._prefix is None:
             self._give_up("the command is not a plain Python script or module")
             return
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            environment = self._environment | {FORK_SERVER_VARIABLE: str(theirs.fileno())}
-            self._process = subprocess.Popen(
-                command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
-            )
-        hello = json.loads(self._socket.recv(MAX_MESSAGE) or '{"obstacle": "the fork server ended"}')
-        if obstacle := hello["obstacle"] or script_obstacle(self._prefix, hello["modules"]):
-            self._give_up(obstacle)
+        self._server = self._start_with(Imports.decode(imports)) if imports else None
+        if self._server is None:
+            self._server, hello = self._start(Imports([], []))
+            if hello["obstacle"]:
+                self._give_up(hello["obstacle"])
+
+    def import_ahead(self, imports: bytes) -> None:
+        """Starts a server that has the script's imports too, in the background. It takes over when it is warm."""
+
+        def replace() -> None:
+            server = self._start_with(Imports.decode(imports))
+            with self._lock:
+                if server and not self._is_closed:
+                    server, self._server = self._server, server
+            if server:
+                server.close()
+
+        self.knows_imports = True
+        if self._server:
+            threading.Thread(target=replace, name="elasticjob-imports", daemon=True).start()
 
     def fork(self, command: Sequence[str], env: Mapping[str, str], files: Sequence[int]) -> ForkedProcess | None:
         """Forks a worker. None if it has to be executed instead, as one does that NUMA binding has wrapped."""
-        if self._socket is None or self._prefix is None or _python_prefix(command) != self._prefix:
-            return None
-        changes = {name: value for name, value in env.items() if self._environment.get(name) != value}
-        request = json.dumps({"env": changes, "arguments": command[len(self._prefix) :]}).encode()
-        self._socket.settimeout(_FORK_TIMEOUT)
-        with suppress(OSError), _adopting_orphans():
-            socket.send_fds(self._socket, [request], files)
-            if pid := int(self._socket.recv(32) or 0):
-                return ForkedProcess(pid)
+        with self._lock:
+            if self._server is None or self._prefix is None or _python_prefix(command) != self._prefix:
+                return None
+            changes = {name: value for name, value in env.items() if self._environment.get(name) != value}
+            request = json.dumps({"env": changes, "arguments": command[len(self._prefix) :]}).encode()
+            self._server.end.settimeout(_FORK_TIMEOUT)
+            with suppress(OSError), _adopting_orphans():
+                socket.send_fds(self._server.end, [request], files)
+                if pid := int(self._server.end.recv(32) or 0):
+                    return ForkedProcess(pid)
         self._give_up("the fork server failed")
         return None
 
     def close(self) -> None:
-        if self._socket:
-            self._socket.close()
-            self._socket = None
-            self._process.kill()
-            self._process.wait()
+        with self._lock:
+            server, self._server, self._is_closed = self._server, None, True
+        if server:
+            server.close()
+
+    def _start_with(self, imports: Imports) -> "_Server | None":
+        """A server with as many of these imports as are safe. Each try finds those that import an unsafe package."""
+        for _ in range(_MOST_TRIES):
+            server, hello = self._start(imports)
+            for package, reason in hello["unsafe"].items():
+                log.warning("%s is not imported ahead, because it %s as it is imported.", package, reason)
+            if not (hello["unsafe"] or hello["obstacle"]):
+                log.info("The script's installed packages are imported ahead.")
+                return server
+            server.close()
+            if not hello["unsafe"]:
+                break
+            imports = imports.without(hello["unsafe"])
+        log.warning("Only torch is imported ahead: %s.", hello["obstacle"] or "too many packages are unsafe")
+        return None
+
+    def _start(self, imports: Imports) -> "tuple[_Server, dict[str, Any]]":
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            environment = self._environment | {FORK_SERVER_VARIABLE: str(theirs.fileno())}
+            process = subprocess.Popen(
+                self._command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
+            )
+        hello: dict[str, Any] = {"obstacle": "the fork server ended", "unsafe": {}}
+        with suppress(ConnectionError):
+            ours.send(imports.encode())
+            hello |= json.loads(ours.recv(MAX_MESSAGE) or "{}")
+        hello["obstacle"] = hello["obstacle"] or script_obstacle(self._prefix or (), hello["modules"])
+        return _Server(process, ours), hello
 
     def _give_up(self, why: str) -> None:
         log.warning("Workers will start cold: %s.", why)
         self.close()
+
+
+class _Server(NamedTuple):
+    process: subprocess.Popen[bytes]
+    end: socket.socket
+
+    def close(self) -> None:
+        self.end.close()
+        self.process.kill()
+        self.process.wait()
 
 
 def _python_prefix(command: Sequence[str]) -> list[str] | None:
@@ -112,7 +169,7 @@ def script_obstacle(prefix: Sequence[str], loaded: Sequence[str]) -> str | None:
         for name in loaded:
             shadows = (folder / f"{name}.py").is_file() or (folder / name / "__init__.py").is_file()
             if shadows and name not in sys.builtin_module_names and name not in ("__main__", "elasticjob"):
-                return f"{folder} has its own {name!r}, which torch imports too"
+                return f"{folder} has its own {name!r}, which would be imported ahead from elsewhere"
     with suppress(OSError):
         source = script.read_text(errors="replace")
         if _READ_BY_TORCH.search(_FIRST_TORCH_IMPORT.split(source)[0]) or _READ_BY_DYNAMO.search(source):

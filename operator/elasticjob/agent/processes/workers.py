@@ -21,7 +21,7 @@ from elasticjob.agent.in_worker import reports
 from elasticjob.agent.processes.warm import ForkedProcess, ForkServer
 from elasticjob.agent.processes.worker_channel import WorkerChannel
 from elasticjob.protocol.channel import StateReport
-from elasticjob.protocol.environment import CHANNEL_VARIABLE, REPORTS_VARIABLE
+from elasticjob.protocol.environment import CHANNEL_VARIABLE, LOADING_VARIABLE, REPORTS_VARIABLE
 from elasticjob.protocol.records import MAX_NAMES, Progress, Round
 
 _KILL_TIMEOUT = 10  # a process stuck in a driver ignores even SIGKILL
@@ -57,8 +57,9 @@ class _Worker:
 class Workers:
     """All of this node's workers, by local rank. Each is running, has paused between rounds, or has exited."""
 
-    def __init__(self, folder: Path, entrypoint: str, server: ForkServer | None) -> None:
+    def __init__(self, folder: Path, entrypoint: str, server: ForkServer | None, full_nodes: int | None) -> None:
         self._folder, self._server = folder, server
+        self.full_nodes = full_nodes  # set under `resizePolicy: InPlace`
         self._is_python = entrypoint == sys.executable
         self._workers: list[_Worker] = []  # by local rank
         self.first_failure: int | None = None  # a local rank
@@ -77,6 +78,8 @@ class Workers:
                 prefix = self._folder / f"worker{rank}"
                 reader, channel = reports.Reader(str(prefix)), WorkerChannel(prefix)
                 own = env | {REPORTS_VARIABLE: str(prefix), CHANNEL_VARIABLE: str(channel.path)}
+                if self.full_nodes:
+                    own |= _at_full_size(env, self.full_nodes, is_ahead=order is None)
                 forked = self._server and self._server.fork(args, own, files)
                 worker = _Worker(forked or execute(handler, args, own), handler, reader, channel)
             worker.handler = handler
@@ -159,7 +162,17 @@ class Workers:
         first = self._workers[0]
         if first.channel.can_pause or first.channel.done:
             return Progress(order.number, in_place=True, **told) if (told := first.channel.progress) else None
-        return Progress(order.number, order.steps + steps) if (steps := first.reports.steps) else None
+        steps = first.reports.steps
+        return Progress(order.number, order.steps + steps, framework=first.reports.framework) if steps else None
+
+    def import_ahead(self) -> bytes:
+        """Has the fork server import what a script that restarts has imported. Returns those imports, once."""
+        first = self._workers[0]
+        if self._server is None or self._server.knows_imports or first.channel.can_pause or first.channel.done:
+            return b""
+        if imports := first.reports.imports:
+            self._server.import_ahead(imports)
+        return imports
 
     def exit_code(self, rank: int) -> int:
         """That worker's exit code as a shell gives it, with 128 plus the number for a signal."""
@@ -235,6 +248,13 @@ class Workers:
 
 def _descriptor(file: Any, default: int) -> int:
     return int(file.fileno()) if file else default
+
+
+def _at_full_size(env: dict[str, str], nodes: int, is_ahead: bool) -> dict[str, str]:
+    """The variables with which a script sets itself up as for that many nodes, whatever the round's size."""
+    size = str(nodes * int(env["LOCAL_WORLD_SIZE"]))
+    sizes = {"WORLD_SIZE": size, "ROLE_WORLD_SIZE": size, "GROUP_WORLD_SIZE": str(nodes)}
+    return sizes | {LOADING_VARIABLE: "0" if is_ahead else env["WORLD_SIZE"]}
 
 
 def _of_the_round(env: dict[str, str]) -> dict[str, str]:

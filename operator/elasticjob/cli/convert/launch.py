@@ -79,7 +79,8 @@ def _needed_prefix(words: Sequence[str], trainer: Fields, launch: Launch) -> lis
     scripts = [words[index] for index in command.script_positions(words)]
     spoken = [*words, *(word for script in scripts for word in (";", *shell.words(script)))]
     if other := command.other_launcher_in(spoken):
-        trainer.warn("command", f"runs {other}, so the job would fail. Run the same script with torchrun")
+        if other != command.ACCELERATE:
+            trainer.warn("command", f"runs {other}, so the job would fail. Run the same script with torchrun")
     elif any(map(command.is_launcher, spoken)):
         if scripts and (left := [word for word in spoken if re.match(r"--(nnodes|node.rank|rdzv.)", word)]):
             trainer.warn("command", f"still has {' '.join(left)}. If that is for torchrun, remove it")

@@ -49,6 +49,7 @@ def _required_env(job: ElasticJob, service_address: str, pod_grace: int) -> list
         "ELASTICJOB_POD_GRACE": pod_grace,
         "ELASTICJOB_PROCS_PER_NODE": spec.procs_per_node,
         "ELASTICJOB_WARM_START": "false" if spec.warm_start is False else None,
+        "ELASTICJOB_FULL_NODES": job.status.full_nodes,
         # A torchrun that slips past the agent then fails, and does not train by itself.
         "PET_RDZV_BACKEND": "elasticjob",
         "PET_RDZV_ENDPOINT": f"{etcd.host(job)}:{etcd.PORT}",

@@ -25,7 +25,8 @@ class Sampler:
     """A DataLoader's `batch_sampler`. It goes from the committed step to the end of the last epoch.
 
     Each step takes the same `global_batch_size` samples, whatever the world size. An epoch's last batch may be
-    smaller. With `micro_batch_size`, iterate through `steps()`.
+    smaller, unless `drop_last` leaves it out. Training ends after `epochs` or `max_steps`, whichever comes first.
+    With neither, it has one epoch. With `micro_batch_size`, iterate through `steps()`.
     """
 
     def __init__(
@@ -34,23 +35,28 @@ class Sampler:
         dataset_size: int,
         *,
         global_batch_size: int,
-        epochs: int = 1,
+        epochs: int | None = None,
         seed: int = 0,
         micro_batch_size: int | None = None,
+        max_steps: int | None = None,
+        drop_last: bool = False,
     ) -> None:
-        sizes = {"dataset_size": dataset_size, "global_batch_size": global_batch_size, "epochs": epochs}
-        for name, value in (
-            sizes | ({} if micro_batch_size is None else {"micro_batch_size": micro_batch_size})
-        ).items():
+        optional = {"epochs": epochs, "micro_batch_size": micro_batch_size, "max_steps": max_steps}
+        given = {name: value for name, value in optional.items() if value is not None}
+        for name, value in ({"dataset_size": dataset_size, "global_batch_size": global_batch_size} | given).items():
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        if drop_last and dataset_size < global_batch_size:
+            raise ValueError(f"With drop_last, {dataset_size} samples give no batch of {global_batch_size}.")
         self._replica = replica = state._replica
         if replica.sampling or replica.on_commit:
             raise ValueError("A State takes one Sampler, which must be made before training begins.")
         self._size, self._batch_size, self._seed, self._micro = dataset_size, global_batch_size, seed, micro_batch_size
-        self.steps_per_epoch = -(-dataset_size // global_batch_size)
-        self.total_steps = replica.total = epochs * self.steps_per_epoch
+        self.steps_per_epoch = dataset_size // global_batch_size if drop_last else -(-dataset_size // global_batch_size)
+        limits = [limit for limit in (epochs and epochs * self.steps_per_epoch, max_steps) if limit]
+        self.total_steps = replica.total = min(limits, default=self.steps_per_epoch)
         replica.sampling = {"dataset_size": dataset_size, "global_batch_size": global_batch_size, "seed": seed}
+        replica.sampling |= {"drop_last": True} if drop_last else {}  # earlier checkpoints have no such key
         self._micro_batch: int | None = None  # the one that `steps` gave out last
         self._shuffled = -1, torch.empty(0)
 

@@ -16,6 +16,8 @@ from elasticjob.training.groups.sockets import NewSockets
 
 Result = TypeVar("Result")
 
+IS_LOADING = "is-loading/"  # then the rank; a key in the store "group"
+
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _FORMING_TIMEOUT = 0.2
 _ABORT_NEWS_TIMEOUT = 0.3
@@ -112,6 +114,7 @@ class Group:
         if gpu:
             torch.cuda.set_device(gpu)
         store = self.store("group")
+        store.set(f"{IS_LOADING}{self.rank}", "")  # a rank that is still loading its script must not wait for this one
         store.set_timeout(timeout or dist.default_pg_timeout)
         dist.init_process_group(backend(), store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         sys.excepthook = self._excepthook  # torch wraps it anew each time, with that time's rank

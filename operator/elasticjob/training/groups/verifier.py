@@ -18,6 +18,7 @@ from torch.distributed import utils
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import nccl, threads
 from elasticjob.training.groups.group import Group
+from elasticjob.training.model_state import trees
 
 
 class Verifier:
@@ -59,7 +60,7 @@ class Verifier:
                 self.doubts_parameters = True
                 original(process_group, tensors, bucket_bytes, source)
                 return
-            for bucket in _buckets(tensors, bucket_bytes):
+            for bucket in trees.buckets(tensors, bucket_bytes):
                 copies = [tensor.clone() for tensor in bucket]
                 original(process_group, copies, bucket_bytes, source)
                 self.verify()
@@ -74,15 +75,3 @@ class Verifier:
 
 def _vote() -> Any:
     return dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)
-
-
-def _buckets(tensors: list[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
-    bucket, size = list[Tensor](), 0
-    for tensor in tensors:
-        if bucket and size + tensor.nbytes > most_bytes:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.nbytes
-    if bucket:
-        yield bucket

@@ -28,8 +28,11 @@ VERSION = 1
 class Checkpoints:
     """Saves and loads a replica in one folder, and keeps track of how that goes."""
 
+    is_periodic = True  # the session saves at the start, at intervals, between rounds and at the end
+
     def __init__(self, folder: Path, interval: float, keep: int) -> None:
         self.folder, self._interval, self._keep = Folder(folder), interval, keep
+        self.shared_folder = folder  # where to find out whether all nodes share it
         self.saved_step: int | None = None  # the latest that this rank knows to be on disk
         self.write_problem = ""  # why the latest write failed
         self.sharing_problem = ""  # set if this rank does not see what rank 0 writes
@@ -48,13 +51,13 @@ class Checkpoints:
     def newest_step(self) -> int | None:
         return max(self.folder.files("pt"), default=None)
 
-    def save(self, replica: Replica) -> None:
+    def save(self, replica: Replica, is_suspended: bool = False) -> None:
         """Saves the replica, or raises `OSError`. Returns once any rank has saved this step, or a later one."""
         self.wait()
         with self._reporting(replica.step):
             if claim := self.folder.claim_or_wait(replica.step):
                 with self.folder.holding(claim):
-                    self._write(_loadable(replica.export()))
+                    self._write(self._contents(replica, is_suspended))
 
     def save_in_background(self, replica: Replica) -> None:
         """Starts a checkpoint, unless another rank has. Training waits only for a copy to host memory."""
@@ -84,26 +87,42 @@ class Checkpoints:
         if self._writer:
             self._writer.join()
 
+    def restore(self, replica: Replica, after: int) -> Path | None:
+        """Loads the newest checkpoint of a later step than `after` into the replica, if there is one."""
+        if not (found := self.load(after)):
+            return None
+        path, tree = found[0], replica.upgrade(found[1])
+        replica.check_fit(tree, str(path))
+        replica.restore(tree)
+        return path
+
     def load(self, after: int = -1) -> tuple[Path, Tree] | None:
         """The newest whole checkpoint of a later step than `after`. Torn ones are renamed on the way."""
-        for step, path in sorted(self.folder.files("pt").items(), reverse=True):
-            if step <= after:
-                break
-            if damage := _damage(path):
-                log.warning("Skipping the torn checkpoint %s: %s", path, damage)
-                path.replace(path.with_suffix(".torn"))  # or it would count as one to keep
-                continue
-            tree = torch.load(path, map_location="cpu", weights_only=True)
-            if (version := tree.get("version") if isinstance(tree, dict) else None) != VERSION:
-                raise ValueError(f"{path} has format version {version}, and this elasticjob reads version {VERSION}.")
-            return path, tree
+        for step in sorted(self.folder.files("pt"), reverse=True):
+            if step > after and (tree := self.read(step)):
+                return self.folder.file(step, "pt"), tree
         if after < 0 and any(self.folder.files("torn")):
             raise StateLost(f"Every checkpoint in {self.folder.path} is torn. To start afresh, empty that folder.")
         return None
 
+    def read(self, step: int) -> Tree | None:
+        """That step's file, or None if it is torn."""
+        path = self.folder.file(step, "pt")
+        if damage := _damage(path):
+            log.warning("Skipping the torn checkpoint %s: %s", path, damage)
+            path.replace(path.with_suffix(".torn"))  # or it would count as one to keep
+            return None
+        tree = torch.load(path, map_location="cpu", weights_only=True)
+        if (version := tree.get("version") if isinstance(tree, dict) else None) != VERSION:
+            raise ValueError(f"{path} has format version {version}, and this elasticjob reads version {VERSION}.")
+        return dict(tree)
+
     @property
     def _is_writing(self) -> bool:
         return self._writer is not None and self._writer.is_alive()
+
+    def _contents(self, replica: Replica, is_suspended: bool) -> Tree:
+        return _loadable(replica.export())
 
     def _note(self, saved_step: int | None, problem: str) -> None:
         if problem and problem != self.write_problem:
@@ -128,16 +147,22 @@ class Checkpoints:
         step = tree["step"]
         partial = self.folder.file(step, f"{os.urandom(4).hex()}.partial")
         try:
-            _save({"version": VERSION, **tree}, partial)
-            _flush(partial)
-            partial.replace(self.folder.file(step, "pt"))
-            _flush(self.folder.path)
+            write_whole({"version": VERSION, **tree}, self.folder.file(step, "pt"), partial)
         except FileNotFoundError:
             if not self.folder.has(step):  # else it was pruned by a quicker writer
                 raise
-        finally:
-            partial.unlink(missing_ok=True)
         self.folder.prune(step, self._keep)
+
+
+def write_whole(tree: Tree, path: Path, partial: Path) -> None:
+    """Saves under the name `partial`, and renames the file once it is on disk."""
+    try:
+        _save(tree, partial)
+        _flush(partial)
+        partial.replace(path)
+        _flush(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _save(tree: Tree, path: Path) -> None:

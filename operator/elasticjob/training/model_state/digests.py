@@ -2,8 +2,10 @@
 
 import hashlib
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from elasticjob.training.model_state.parts import is_object
@@ -18,6 +20,17 @@ def of(value: Any, with_tensors: bool = True) -> str:
     Modules, optimizers' moments and large tensors are left out. They cost too much, and batch statistics may differ.
     """
     return hashlib.sha256(repr(_outline(value, with_tensors, _DEEPEST)).encode()).hexdigest()[:12]
+
+
+def of_tensors(tensors: Iterable[Tensor]) -> str:
+    """A digest of large tensors, at the speed of memory. It tells apart those that differ by chance, not by design."""
+
+    def total(tensor: Tensor) -> int:
+        raw = tensor.detach().to_dense().reshape(-1).view(torch.uint8)
+        is_aligned = len(raw) % 4 == raw.storage_offset() % 4 == 0
+        return int((raw.view(torch.int32) if is_aligned else raw).sum(dtype=torch.int32))
+
+    return of([(tensor.shape, total(tensor)) for tensor in tensors if tensor.numel()])
 
 
 def _outline(value: Any, with_tensors: bool, depth: int) -> Any:

@@ -18,11 +18,13 @@ class Replica:
         self.parts: dict[str, Any] = {}
         self.objects: dict[str, Any] = {}  # all that have a `state_dict`, also those inside lists and dictionaries
         self.step = 0
+        self.stage = 0  # how many pieces of work have been committed since that step, such as an evaluation
         self.round: int | None = None  # the latest in which this was the job's state; None while it is only new
         self._dirty = False
         self.sampling: dict[str, int] | None = None  # the Sampler's settings, which give `step` its meaning
         self.total: int | None = None
         self.differing: set[str] = set()  # the parts that have been seen to differ between ranks
+        self.may_differ: set[str] = set()  # the parts that are not compared
         self.on_commit: Callable[[], None] | None = None  # set while the script's function runs
         self.interrupt_if_due: Callable[[], None] = lambda: None
         self._snapshot: Snapshot | None = None
@@ -63,6 +65,9 @@ class Replica:
 
     def optimized_parameters(self) -> Iterator[Tensor]:
         return (p for optimizer in self.optimizers() for group in optimizer.param_groups for p in group["params"])
+
+    def frozen_parameters(self) -> list[Tensor]:
+        return [p for module in self.modules() for p in module.parameters() if not p.requires_grad]
 
     def export(self) -> Tree:
         """The whole state as a tree. Its tensors are the live ones, not copies."""
@@ -110,7 +115,12 @@ class Replica:
     def begin(self, number: int) -> None:
         """Makes this the job's state, in the round with that number."""
         self._snapshot = Snapshot(self.parts, self.objects.values())
-        self.round, self._dirty = number, False
+        self.round, self.stage, self._dirty = number, 0, False
+
+    def committed(self, name: str) -> Any:
+        """The `state_dict` that a small object had at the last commit."""
+        assert self._snapshot
+        return self._snapshot.state_dicts[id(self.objects[name])]
 
     def begin_change(self) -> None:
         """Marks the replica dirty, before a change that can't be undone."""
@@ -120,11 +130,11 @@ class Replica:
         """Marks it whole again, because that change has not begun after all."""
         self._dirty = False
 
-    def commit(self) -> None:
-        """Ends a step. The replica is whole, and this is what the next step may have to go back to."""
+    def commit(self, is_step: bool = True) -> None:
+        """Ends a step or a stage. The replica is whole, and this is what later work may have to go back to."""
         assert self._snapshot
         self._snapshot.take()
-        self.step += 1
+        self.step, self.stage = (self.step + 1, 0) if is_step else (self.step, self.stage + 1)
         self._dirty = False
 
     def roll_back(self) -> None:

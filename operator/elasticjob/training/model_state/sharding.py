@@ -8,16 +8,21 @@ from torch import nn
 _SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "FSDPModule", "ZeroRedundancyOptimizer"}
 
 
-def refuse(name: str, part: Any) -> None:
-    """Raises if that part of the state is sharded."""
+def kind_of(part: Any) -> str | None:
+    """How that part of the state is sharded, if it is."""
     pieces = [part, *(parameter for group in getattr(part, "param_groups", ()) for parameter in group["params"])]
     if isinstance(part, nn.Module):
         pieces += [*part.modules(), *part.parameters()]
     found = {kind.__name__ for own in set(map(type, pieces)) for kind in own.__mro__} & _SHARDED
     if any(getattr(piece, "_is_fsdp_managed_module", False) for piece in pieces if isinstance(piece, nn.Module)):
         found = found or {"FullyShardedDataParallel"}
-    if found:
+    return min(found, default=None)
+
+
+def refuse(name: str, part: Any) -> None:
+    """Raises if that part of the state is sharded."""
+    if kind := kind_of(part):
         raise TypeError(
-            f"{name} is sharded ({min(found)}), and elasticjob.State needs a whole copy on every rank. Leave the "
+            f"{name} is sharded ({kind}), and elasticjob.State needs a whole copy on every rank. Leave the "
             "library out: the job then restarts at each change, and can resume with torch.distributed.checkpoint."
         )

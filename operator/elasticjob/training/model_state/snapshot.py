@@ -49,8 +49,8 @@ class Snapshot:
         for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
             settings = {name: value if name == "params" else self._remember(value) for name, value in group.items()}
             self._undoings.append(partial(refill, group, settings))
-        for found in self._others:
-            self._undoings.append(partial(self._load, found, self._copy_of(found.state_dict())))
+        self.state_dicts = {id(found): self._copy_of(found.state_dict()) for found in self._others}
+        self._undoings += [partial(self._load, found, self.state_dicts[id(found)]) for found in self._others]
         self._copy_buffers()
         self._samples = [*self._parameter_samples, Sample([tensor for tensor, _ in self._watched])]
         for sample in self._samples:

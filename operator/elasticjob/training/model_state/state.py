@@ -11,6 +11,10 @@ from elasticjob.training.model_state.replica import Replica
 _URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib leaves only one of its slashes
 
 
+def is_url(folder: str | os.PathLike[str]) -> bool:
+    return bool(_URL.match(os.fspath(folder)))
+
+
 class State:
     """All that training needs in order to go on. It must be the same on every rank.
 
@@ -35,7 +39,7 @@ class State:
             raise ValueError("checkpoint_interval can't be negative, and keep_checkpoints must be at least 1")
         checkpoints = None
         if checkpoint_dir is not None:
-            if _URL.match(os.fspath(checkpoint_dir)):
+            if is_url(checkpoint_dir):
                 raise ValueError(
                     f"checkpoint_dir is the URL {os.fspath(checkpoint_dir)!r}, and only a folder is supported. "
                     "Mount a volume that all nodes share, and give its path."

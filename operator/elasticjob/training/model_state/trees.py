@@ -1,7 +1,7 @@
 """Nested dictionaries, lists and tuples with tensors among their leaves, as `state_dict` returns them."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -59,3 +59,16 @@ def copy_to_host(tree: Any) -> Any:
 
     tree = replace(tree, Tensor, copy_once)
     return copy.deepcopy(tree, {id(tensor): tensor for tensor in copies.values()})
+
+
+def buckets(tensors: Iterable[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
+    """The tensors in their order, in groups of that size at most. A larger one is alone."""
+    bucket, size = list[Tensor](), 0
+    for tensor in tensors:
+        if bucket and size + tensor.nbytes > most_bytes:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield bucket

@@ -23,7 +23,8 @@ _MOST_SHARE_OF_TIME = 0.001
 
 def own_digests(replica: Replica) -> dict[str, str]:
     """By part. A new process's tensors are left out, because they may rightly be random."""
-    return {f"state.{name}": digests.of(part, replica.round is not None) for name, part in replica.parts.items()}
+    parts = {name: part for name, part in replica.parts.items() if name not in replica.may_differ}
+    return {f"state.{name}": digests.of(part, replica.round is not None) for name, part in parts.items()}
 
 
 def note_differences(replica: Replica, rows: Collection[Mapping[str, str]]) -> None:

@@ -16,14 +16,15 @@ class RankReport:
     digest: str = ""  # of its parts, to be compared with others of the same version
     doubts_folder: bool = False  # it has not seen the checkpoint folder work
     has_folder: bool = False  # a script may give only rank 0 one
+    stage: int = 0
 
     @property
-    def version(self) -> tuple[int, int] | None:
+    def version(self) -> tuple[int, int, int] | None:
         """What copies are compared by, or None if this rank is no holder.
 
         The round comes first: after a return to a checkpoint, the same step may stand for other weights.
         """
-        return None if self.round is None or self.dirty else (self.round, self.step)
+        return None if self.round is None or self.dirty else (self.round, self.step, self.stage)
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,16 @@ class Choice:
     reached: int  # the furthest that the job is known to have come
 
 
-def choose_donor(reports: Sequence[RankReport], reported_step: int) -> Choice:
-    """Picks the holder that is furthest ahead. Before the first step, any rank that is not dirty will do."""
+def choose_donor(reports: Sequence[RankReport], reported_step: int, may_start_afresh: bool = False) -> Choice:
+    """Picks the holder that is furthest ahead.
+
+    Before the first step, or if the job may start afresh, any rank that is not dirty will do.
+    """
     holders = [rank for rank, report in enumerate(reports) if report.version]
     reached = max(reported_step, *(report.step for report in reports))
     checkpoint = reports[0].checkpoint
     if holders:
         donor = max(holders, key=lambda rank: (reports[rank].version, -rank))
         return Choice(donor, checkpoint is not None and checkpoint > reports[donor].step, reached)
-    untouched = (rank for rank, report in enumerate(reports) if not report.dirty and reached == 0)
+    untouched = (rank for rank, report in enumerate(reports) if not report.dirty and (may_start_afresh or not reached))
     return Choice(next(untouched, None), True, reached)

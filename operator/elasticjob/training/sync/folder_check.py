@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def check(checkpoints: Checkpoints) -> None:
     """Rank 0 writes a file with a new name, and the others look for it. No cache can have an old answer for that."""
-    folder, is_first = checkpoints.folder.path, dist.get_rank() == 0
+    folder, is_first = checkpoints.shared_folder, dist.get_rank() == 0
     had_failed = bool(checkpoints.write_problem)
     name = messages.gather(_write_marker(checkpoints) if is_first else None)[0]
     try:
@@ -32,7 +32,7 @@ def check(checkpoints: Checkpoints) -> None:
 
 
 def _write_marker(checkpoints: Checkpoints) -> str | None:
-    marker = checkpoints.folder.path / f".shared-{os.urandom(8).hex()}"
+    marker = checkpoints.shared_folder / f".shared-{os.urandom(8).hex()}"
     try:
         marker.parent.mkdir(parents=True, exist_ok=True)
         marker.write_text("elasticjob is checking that all nodes share this folder.\n")

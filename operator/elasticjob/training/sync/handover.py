@@ -36,10 +36,18 @@ def synchronize(
     own_digests = comparison.own_digests(replica)
     doubts = replica.round is None or bool(checkpoints and (checkpoints.write_problem or checkpoints.sharing_problem))
     own = RankReport(
-        replica.step, replica.round, replica.dirty, idle_for, newest, digests.of(own_digests), doubts, bool(checkpoints)
+        replica.step,
+        replica.round,
+        replica.dirty,
+        idle_for,
+        newest,
+        digests.of(own_digests),
+        doubts,
+        bool(checkpoints),
+        replica.stage,
     )
     reports = [RankReport(**fields) for fields in messages.gather(asdict(own))]
-    choice = choose_donor(reports, reported_step)
+    choice = choose_donor(reports, reported_step, bool(checkpoints and not checkpoints.is_periodic))
     _compare(replica, reports, choice, own_digests)
     if checkpoints and all(r.has_folder for r in reports) and any(r.doubts_folder for r in reports):
         folder_check.check(checkpoints)
@@ -52,8 +60,9 @@ def synchronize(
     assert donor is not None
     version = None if loaded else reports[donor].version
     lacking = {other for other, report in enumerate(reports) if version is None or report.version != version} - {donor}
+    all_have_frozen = bool(lacking) and len(set(messages.gather(digests.of_tensors(replica.frozen_parameters())))) == 1
     if rank == donor and lacking:
-        transfer.send(replica)
+        transfer.send(replica, leave_out=replica.frozen_parameters() if all_have_frozen else ())
     elif rank in lacking:
         transfer.receive(replica, donor)
     elif lacking:
@@ -74,13 +83,12 @@ def _compare(replica: Replica, reports: list[RankReport], choice: Choice, own_di
 def _load(replica: Replica, checkpoints: Checkpoints | None, reports: list[RankReport], choice: Choice) -> bool:
     """Loads a checkpoint if one is newer than the donor's state, and says whether it did."""
     held = None if choice.donor is None else reports[choice.donor].version
-    if checkpoints and (found := checkpoints.load(after=held[1] if held else -1)):
-        path, tree = found[0], replica.upgrade(found[1])
-        replica.check_fit(tree, str(path))
-        replica.restore(tree)
+    if checkpoints and (path := checkpoints.restore(replica, after=held[1] if held else -1)):
         checkpoints.saved_step = replica.step
         log.warning("Resuming from %s; %d steps were lost.", path, max(0, choice.reached - replica.step))
         return True
+    if choice.donor is None and checkpoints and not checkpoints.is_periodic:
+        raise RuntimeError("No rank holds the state, and there is no checkpoint yet. The script has to start again.")
     if choice.donor is None:
         remedy = (
             "Its checkpoint_dir is empty: all nodes must share it." if checkpoints else "Give State a checkpoint_dir."

@@ -41,8 +41,8 @@ class _Slot:
         return not tensor.is_sparse and self == _Slot(self.index, tuple(tensor.shape), tensor.dtype, tensor.device.type)
 
 
-def send(replica: Replica) -> None:
-    """The donor's part: broadcasts an outline of the state, and then its tensors."""
+def send(replica: Replica, leave_out: Iterable[Tensor] = ()) -> None:
+    """The donor's part: broadcasts an outline of the state, and then its tensors, but for those that all have."""
     slots: dict[Hashable, _Slot] = {}
     tensors: list[Tensor] = []
 
@@ -59,7 +59,8 @@ def send(replica: Replica) -> None:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     outline = trees.replace(replica.export(), Tensor, slot_for)
-    bundles = _bundles(slots.values())
+    known = set(map(trees.identity, leave_out))
+    bundles = _bundles(slot for key, slot in slots.items() if key not in known)
     messages.broadcast(pickle.dumps((outline, bundles)), dist.get_rank())
     _broadcast(map(pack, bundles), dist.get_rank())
 

@@ -37,7 +37,24 @@ def test_each_sample_counts_once_an_epoch_and_in_the_same_step_at_any_world_size
         assert [weight for _, weight in counted] == pytest.approx([1 / len(expected)] * len(expected))
 
 
-@pytest.mark.parametrize("bad", [{"global_batch_size": 0}, {"epochs": 1.5}, {"micro_batch_size": 0}])
+@pytest.mark.parametrize("bad", [{"global_batch_size": 0}, {"epochs": 1.5}, {"micro_batch_size": 0}, {"max_steps": 0}])
 def test_a_bad_setting_is_named(bad):
     with pytest.raises(ValueError, match=f"{next(iter(bad))} must be a positive integer"):
         elasticjob.Sampler(elasticjob.State(), 10, **{"global_batch_size": 2} | bad)
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({}, [256] * 4 + [6]),
+        ({"drop_last": True, "epochs": 2}, [256] * 8),
+        ({"max_steps": 7}, [256] * 4 + [6] + [256] * 2),
+        ({"max_steps": 7, "epochs": 1}, [256] * 4 + [6]),
+        ({"max_steps": 3, "epochs": 9, "drop_last": True}, [256] * 3),
+    ],
+)
+def test_training_ends_at_the_first_limit_and_can_leave_out_short_batches(options, sizes):
+    state = elasticjob.State()
+    sampler = elasticjob.Sampler(state, 1030, global_batch_size=256, **options)
+    assert list(map(len, sampler)) == sizes
+    assert len(sampler) == sampler.total_steps == state._replica.total == len(sizes)

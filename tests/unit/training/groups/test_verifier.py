@@ -69,7 +69,7 @@ def train(group, abort_at, options=()):
     agent = mock.Mock(leave_by=0, **{"next_round.side_effect": [Round(1, 0, group), None]})
     with mock.patch("elasticjob.training.session.AgentChannel", return_value=agent), mock.patch.object(group, "form"):
         try:
-            Session(state, None).with_agent("", loop)
+            Session(state._replica, state._checkpoints, None).with_agent("", loop)
             error = None
         except SystemExit:
             error = agent.next_round.call_args.args[0]

@@ -27,7 +27,7 @@ def train(group, mistake):
                 setattr(state, "latest" if mistake == "a new name" else "best", 0.5)
             state.commit()
 
-    Session(state, None).alone(loop)
+    Session(state._replica, state._checkpoints, None).alone(loop)
     return state._replica.differing
 
 

@@ -1,9 +1,11 @@
 """Whose state the ranks of a new round end up with, and what that is said to have cost."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import elasticjob
 from elasticjob.training.sync import handover
@@ -72,3 +74,19 @@ def test_a_job_that_has_trained_never_starts_again_from_new_weights(tmp_path, ha
     assert isinstance(first, elasticjob.StateLost)
     assert remedy in str(first)
     assert isinstance(second, Exception)
+
+
+def hand_over_with_a_frozen_layer(group, seeds):
+    torch.manual_seed(seeds[group.rank])
+    model = torch.nn.Sequential(torch.nn.Linear(200, 200).requires_grad_(False), torch.nn.Linear(2, 2))
+    model[1].weight.data.fill_(group.rank)
+    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+        handover.synchronize(elasticjob.State(model=model)._replica, None, 0, None)
+    sent = sum(call.args[0].nbytes for call in broadcast.call_args_list)
+    return float(sum(parameter.sum() for parameter in model.parameters())), sent > model[0].weight.nbytes
+
+
+@pytest.mark.parametrize(("seeds", "travels"), [((0, 0), False), ((0, 1), True)])
+def test_frozen_weights_travel_only_if_they_differ(seeds, travels):
+    donor, newcomer = on_ranks(2, hand_over_with_a_frozen_layer, seeds)
+    assert donor == newcomer == (donor[0], travels)

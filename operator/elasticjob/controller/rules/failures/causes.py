@@ -13,7 +13,7 @@ from elasticjob.protocol.records import Outcome
 _TAIL_LINES = 12
 _MAX_LINE = 300
 
-_EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt|StateLost)\b.*)")
+_EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt|StateLost|UnsupportedScript)\b.*)")
 _RANK = re.compile(r"^\[rank(\d{1,7})\]: ")
 _WORKER_FAILED = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,4})")
 _LAUNCHER_LINE = re.compile(r"^[EWI]\d{4} \d\d:\d\d:\d\d")
@@ -27,11 +27,16 @@ class Kind(Enum):
     OWN = auto()  # a process or a container failed by itself
     PEER = auto()  # a collective failed, so the fault is probably another rank's
     STATE_LOST = auto()
+    UNSUPPORTED = auto()  # the script can't be resized in place
     HANG = auto()
     NEVER_JOINED = auto()
 
 
-_REPORTED_KINDS = {reported.PEER: Kind.PEER, reported.STATE_LOST: Kind.STATE_LOST}
+_REPORTED_KINDS = {
+    reported.PEER: Kind.PEER,
+    reported.STATE_LOST: Kind.STATE_LOST,
+    reported.UNSUPPORTED: Kind.UNSUPPORTED,
+}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.snapshot import Phase
 
 _IGNORED_PAUSE = 1  # a script that always ends this way would otherwise spin
+_BEYOND_RETRY = {Kind.STATE_LOST: Reason.STATE_LOST, Kind.UNSUPPORTED: Reason.UNSUPPORTED_SCRIPT}
 
 
 def action_for(rules: Sequence[FailureRule], exit_code: int | None) -> str:
@@ -30,9 +31,9 @@ def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = Tr
     status, failure = plan.status, cause.failure
     budget.reset_when_healthy(plan)
     action = action_for(plan.spec.failure_policy.rules or (), failure.exit_code)
-    if cause.kind is Kind.STATE_LOST:
+    if reason := _BEYOND_RETRY.get(cause.kind):
         status.last_failure = failure.model_copy(update={"time": plan.now})
-        lifecycle.fail(plan, Reason.STATE_LOST, f"No retry can help {budget.summary(failure)}")
+        lifecycle.fail(plan, reason, f"No retry can help {budget.summary(failure)}")
     elif cause.kind is Kind.NEVER_JOINED and status.open_round:
         # The same command trains elsewhere, so the machine is to blame, and the job is not.
         plan.avoid(failure.node_name)

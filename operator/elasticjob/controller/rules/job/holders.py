@@ -1,4 +1,4 @@
-"""Which workers hold the state of a job that uses the library. The operator never drops the last of them by choice."""
+"""Which workers hold the state of a job that resizes in place. The operator never drops the last of them by choice."""
 
 from elasticjob.api.status import Worker
 from elasticjob.controller.rules.job.plan import Plan
@@ -6,7 +6,7 @@ from elasticjob.protocol.records import REPORTS_STATE, Registration
 
 
 def resizes_in_place(plan: Plan) -> bool:
-    """Whether the job's script has been seen to use the library."""
+    """Whether the job's script has been seen to keep its state between rounds."""
     view = plan.managed_view
     if view is None:
         return False

@@ -15,6 +15,8 @@ def start(plan: Plan) -> None:
         plan.status.start_time = plan.now.replace(microsecond=0)
     if plan.spec.managed and plan.status.agent_image is None:
         plan.status.agent_image = plan.snapshot.agent_image
+    if plan.spec.in_place and plan.status.full_nodes is None:
+        plan.status.full_nodes = plan.spec.max_nodes
     was_suspended = (suspended := plan.status.condition(ConditionType.SUSPENDED)) and suspended.status == "True"
     plan.set_condition(ConditionType.SUSPENDED, False, Reason.ACTIVE, "The job is not suspended.")
     if was_suspended:
@@ -43,7 +45,7 @@ def succeed(plan: Plan) -> None:
 
 
 def refuse_other_launchers(plan: Plan) -> None:
-    """Fails a job whose command runs accelerate's or DeepSpeed's launcher, before it has any pod."""
+    """Fails a job whose command runs a launcher that would not join the rendezvous, before it has any pod."""
     if not plan.status.workers and (launcher := command.other_launcher(plan.spec)):
         advice = "Use `torchrun train.py ARGS` as the command; the script needs no change."
         fail(plan, Reason.UNSUPPORTED_LAUNCHER, f"{launcher} would start a separate training in each pod. {advice}")

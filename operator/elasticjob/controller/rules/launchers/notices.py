@@ -44,6 +44,17 @@ def report_differing_parts(plan: Plan) -> None:
         plan.set_warning(ConditionType.STATE_DIFFERS, Reason.PARTS_DIFFER, message)
 
 
+def warn_of_resize_by_restart(plan: Plan) -> None:
+    """For a round that has just begun: says what a framework's own way of resuming gets wrong at another size."""
+    framework, sizes = plan.status.framework, [entry.nodes for entry in plan.status.history[-2:]]
+    if framework and not plan.spec.in_place and sizes[0] != sizes[-1]:
+        plan.warn(
+            Reason.RESIZED_BY_RESTART,
+            f"The script restarts on {count(sizes[-1], 'node')} after {sizes[0]}. {framework} then has another global "
+            "batch and total of steps, and may skip or repeat samples. `resizePolicy: InPlace` keeps the run the same.",
+        )
+
+
 def report_short_grace(plan: Plan) -> None:
     """Says when pods have less time to leave than checkpointGraceSeconds now gives. A pod's own can't be changed."""
     wanted = plan.spec.grace_seconds

@@ -33,7 +33,7 @@ def give(plan: Plan) -> None:
     stop = _stop(plan, view)
     # A stop is never taken back, and only a drain is hardened.
     if stop and stop != already and (already in (None, "drain") or stop == "exit"):
-        plan.actions.append(Round(number, stop, plan.spec.grace_seconds))
+        plan.actions.append(Round(number, stop, plan.spec.grace_seconds, suspended=plan.spec.suspend))
     elif stop is None and written is None and (start := _start(plan, view)):
         plan.actions.append(start)
 

@@ -2,6 +2,7 @@
 
 from elasticjob.api.status import Progress
 from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.protocol.records import FRAMEWORKS
 
 PROGRESS_SECONDS = 10
 
@@ -11,6 +12,8 @@ def record(plan: Plan, at_once: bool = False) -> None:
     reported, recorded = plan.managed_view and plan.managed_view.progress, plan.status.progress
     if not reported:
         return
+    if reported.framework in FRAMEWORKS:
+        plan.status.framework = reported.framework
     if reported.in_place and reported.round == plan.status.round and plan.status.history:
         latest = plan.status.history[-1]
         if latest.steps_lost is None:

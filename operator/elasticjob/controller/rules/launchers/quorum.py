@@ -7,7 +7,7 @@ from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job import holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Phase
-from elasticjob.controller.rules.launchers import witnesses
+from elasticjob.controller.rules.launchers import notices, witnesses
 from elasticjob.controller.rules.pods import roster
 
 BATCH_SECONDS = 10  # the longest that a warm newcomer waits for others that are on their way
@@ -56,6 +56,7 @@ def _begin_with_a_holder(plan: Plan, view: ManagedView, candidates: list[str], s
             return
         members[-1] = next(name for name in candidates if name in held)
     rounds.begin(plan, members, at_least=max(view.registrations[name].round for name in members) + 1)
+    notices.warn_of_resize_by_restart(plan)
 
 
 def _all_are_idle(plan: Plan, view: ManagedView) -> bool:

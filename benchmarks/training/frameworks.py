@@ -1,0 +1,114 @@
+"""What a change costs a plain Trainer or Lightning script, and what `resizePolicy: InPlace` costs it in between."""
+
+import signal
+import time
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from statistics import median
+
+from benchmarks.table import Table, progress
+from benchmarks.training import stalls, steady
+from benchmarks.training.jobs import BASELINE, HEARTBEAT_TIMEOUT
+from tests.e2e.cluster import Cluster
+from tests.support.frameworks import on_cluster
+from tests.support.frameworks.same_run import SCRIPTS
+
+# They train without end, and neither evaluate nor save.
+COMMANDS = {
+    "Trainer": ("with_trainer.py", "max_steps=1000000", 'eval_strategy="no"', 'save_strategy="no"', "logging_steps=50"),
+    "Lightning": (
+        "with_lightning.py",
+        "max_epochs=1000",
+        "limit_val_batches=0",
+        "log_every_n_steps=50",
+        "enable_checkpointing=false",
+        "default_checkpoints",
+    ),
+}
+WIDTHS = {"Trainer": 512, "Lightning": 2048}
+FRACTIONS = {"Restart": 10, "InPlace": 20}  # of the baseline's stall
+STEADY_STEPS = 150
+
+
+@contextmanager
+def running(framework, contender, pace, variables, **spec):
+    cluster = Cluster(BASELINE if contender == BASELINE else "Managed")
+    script, *arguments = COMMANDS[framework]
+    variables = {"PET_MONITOR_INTERVAL": 0.1, "SAMPLES": 1006} | variables
+    spec |= {} if contender == BASELINE else {"resizePolicy": contender}
+    with cluster.undo:
+        yield (
+            cluster,
+            on_cluster.run(cluster, SCRIPTS / script, *arguments, pace=pace, variables=variables, warm=True, **spec),
+        )
+
+
+class Trial(stalls.Trial):
+    STEPS_TO_SETTLE = 10
+
+    def change_three_ways(self):
+        cluster, job = self.cluster, self.job
+        with self.change("Shrink", 2):
+            job.edit(replicas=2)
+        with self.change("Growth", 3):
+            job.edit(replicas=3)
+        node = job.node_of(victim := job.members()[-1])
+        cluster.lend(node, room=False)  # so that the replacement's joining is no part of this stall
+        with self.change("Killed node", 2):
+            cluster.delete_pod(job, victim, grace=0)
+            cluster.signal(victim, signal.SIGKILL)
+        cluster.lend(node)
+
+
+def stalls_of(framework, contender, repeats):
+    with running(framework, contender, 0.03, {}, heartbeatTimeoutSeconds=HEARTBEAT_TIMEOUT) as (cluster, job):
+        trial = Trial(cluster, job)
+        for repeat in range(repeats):
+            trial.settle(3)
+            if contender == "Restart":
+                job.until(lambda: all("imported ahead." in job.log(pod) for pod in job.members()), "the imports", 240)
+            progress(f"{framework}, {contender}, {repeat + 1} of {repeats}")
+            trial.change_three_ways()
+        numbers = [step.number for step in job.steps(job.members()[0])]
+    repeated = sum(max(0, earlier + 1 - later) for earlier, later in pairwise(numbers))
+    return {name: median(seconds) for name, seconds in trial.seconds.items()}, repeated
+
+
+def measure_stalls(repeats):
+    table = Table("Event", BASELINE, *FRACTIONS, "Targets")
+    for framework in COMMANDS:
+        found = {contender: stalls_of(framework, contender, repeats) for contender in (*FRACTIONS, BASELINE)}
+        for event, baseline in found[BASELINE][0].items():
+            ours = {contender: found[contender][0][event] for contender in FRACTIONS}
+            cells = (f"{seconds:.2f} s (1/{baseline / seconds:.0f})" for seconds in ours.values())
+            met = all(ours[contender] <= baseline / fraction for contender, fraction in FRACTIONS.items())
+            table.add(f"{framework}: {event.lower()}", f"{baseline:.1f} s", *cells, "1/10, 1/20", met=met)
+        repeated = found["InPlace"][1]
+        table.add(f"{framework}: steps repeated", "", "", repeated, "0", met=repeated == 0)
+    yield table
+
+
+def measure_steady(repeats):
+    table = Table("Step", BASELINE, "InPlace", "Target")
+    for framework in COMMANDS:
+        runs = [_steps_side_by_side(framework) for _ in range(repeats)]
+        excesses = [ours / stock - 1 for stock, ours in runs]
+        stock, ours = (f"{median(times) * 1000:.1f} ms" for times in zip(*runs, strict=True))
+        comparison = f"{median(excesses):+.1%}; from {min(excesses):+.1%} to {max(excesses):+.1%}"
+        table.add(framework, stock, f"{ours} ({comparison})", "+2%", met=median(excesses) <= 0.02)
+    yield table
+
+
+def _steps_side_by_side(framework):
+    """The two jobs take turns, as in the benchmark `steady`."""
+    with ExitStack() as stack:
+        jobs = []
+        for turn, contender in enumerate((BASELINE, "InPlace")):
+            variables = {"TURN": f"{turn}/2", "WIDTH": WIDTHS[framework]} | steady.KEEP_MEMORY
+            spec = {"maxNodes": 2, "heartbeatTimeoutSeconds": 30, "pod": {"affinity": None}}
+            jobs.append(stack.enter_context(running(framework, contender, 0, variables, **spec))[1])
+        pods = {job: job.until_training(2, timeout=300)[0] for job in jobs}
+        since = time.time()
+        while min(len(steady.step_times(job, pod, since)) for job, pod in pods.items()) < STEADY_STEPS:
+            time.sleep(2)
+        return [median(steady.step_times(job, pod, since)) for job, pod in pods.items()]

@@ -1,0 +1,126 @@
+"""What a script has imported, and importing that ahead of its next run, in the fork server.
+
+A package is safe to import ahead unless it starts threads or CUDA, which a fork loses, or reads a variable that has
+another value in a worker.
+"""
+
+import glob
+import json
+import os
+import sys
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Any, NamedTuple
+
+_OF_A_ROUND = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")  # the ends of their names
+_SURVIVE_A_FORK = ("jemalloc_bg_thd",)  # pyarrow's, which datasets and pandas import
+# These modules keep the rank in `rank_zero_only.rank`, where it is put right after the fork.
+_KEEP_THE_RANK = {
+    "lightning.fabric.utilities.rank_zero": "RANK",
+    "lightning_fabric.utilities.rank_zero": "RANK",
+    "torchmetrics.utilities.prints": "LOCAL_RANK",
+}
+
+
+class Imports(NamedTuple):
+    """The installed modules that a script had imported by its first step, and the variables that it had set."""
+
+    modules: list[str]
+    variables: list[str]
+
+    def encode(self) -> bytes:
+        return zlib.compress(json.dumps({"version": 1, **self._asdict()}).encode())
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Imports":
+        fields = json.loads(zlib.decompress(data))
+        return cls(fields["modules"], fields["variables"])
+
+    def without(self, packages: Collection[str]) -> "Imports":
+        return self._replace(modules=[name for name in self.modules if name.partition(".")[0] not in packages])
+
+
+def of_this_process(first_environment: Mapping[str, str]) -> Imports:
+    """The script's own modules are left out, because they may do anything as they are imported."""
+    installed = tuple(f"{folder}/" for folder in sys.path[1:] if glob.glob(f"{glob.escape(folder)}/*.dist-info"))
+    specs = ((name, getattr(module, "__dict__", {}).get("__spec__")) for name, module in sys.modules.copy().items())
+    modules = [name for name, spec in specs if spec and spec.name == name and str(spec.origin).startswith(installed)]
+    return Imports(modules, [name for name, value in os.environ.items() if first_environment.get(name) != value])
+
+
+def import_ahead(imports: Imports) -> tuple[dict[str, str], set[str]]:
+    """Imports those modules.
+
+    Returns the packages after which this process must not be forked, each with the reason, and the variables that
+    the imports have set.
+    """
+    readers, written = dict[str, str](), set[str]()
+    for name in imports.modules:
+        if name in sys.modules:
+            continue
+        package, read = name.partition(".")[0], set[str]()
+        with _noting_variables(read, written), suppress(Exception):  # the script will meet that error itself
+            import_module(name)
+        readers = dict.fromkeys(read, package) | readers
+        if started := started_by_imports():
+            return {package: f"starts {started}"}, written
+    unsafe = {}
+    for variable, package in readers.items():
+        if variable.endswith(_OF_A_ROUND):
+            unsafe[package] = f"reads {variable}"
+        elif variable in imports.variables and variable not in written:
+            unsafe[package] = f"reads {variable}, which the script sets,"
+    return unsafe, written
+
+
+def started_by_imports() -> str | None:
+    """What this process has started that a fork would lose, if anything."""
+    if sys.modules["torch"].cuda.is_initialized():
+        return "CUDA"
+    if _has_threads():
+        if (pid := os.fork()) == 0:  # which makes OpenBLAS put its threads away
+            os._exit(0)
+        os.waitpid(pid, 0)
+    return "threads" if _has_threads() else None
+
+
+def correct_ranks() -> None:
+    """For a worker that has just been forked."""
+    for name, variable in _KEEP_THE_RANK.items():
+        if module := sys.modules.get(name):
+            module.rank_zero_only.rank = int(os.environ[variable])
+
+
+def _has_threads() -> bool:
+    names = []
+    for path in glob.glob("/proc/self/task/*/comm"):
+        with suppress(OSError), open(path) as file:  # it may have just ended
+            names.append(file.read().strip())
+    return sum(name not in _SURVIVE_A_FORK for name in names) > 1
+
+
+@contextmanager
+def _noting_variables(read: set[str], written: set[str]) -> Iterator[None]:
+    """Collects the names that are looked up in `os.environ`, and those that are set."""
+    kind: Any = type(os.environ)
+    look_up, put = kind.__getitem__, kind.__setitem__
+
+    def note_and_put(environment: Any, name: str, value: str) -> None:
+        written.add(name)
+        put(environment, name, value)
+
+    def note_and_look_up(environment: Any, name: str) -> Any:
+        caller: Any = sys._getframe(1)
+        while caller.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+            caller = caller.f_back
+        if isinstance(name, str) and caller.f_globals.get("__name__") not in _KEEP_THE_RANK:
+            read.add(name)
+        return look_up(environment, name)
+
+    kind.__getitem__, kind.__setitem__ = note_and_look_up, note_and_put
+    try:
+        yield
+    finally:
+        kind.__getitem__, kind.__setitem__ = look_up, put

@@ -1,0 +1,107 @@
+"""Reads the batches that the ranks of a run at the full size would get, shared out among the ranks that there are."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.patches import is_a
+
+
+def ranks_stood_for(full_size: int) -> range:
+    """The ranks of the full size whose batches this process trains on."""
+    return range(dist.get_rank(), full_size, dist.get_world_size())
+
+
+def reshard(sampler: Any, rank: int, size: int) -> None:
+    """Makes a DistributedSampler serve another rank of another world."""
+    DistributedSampler.__init__(sampler, sampler.dataset, size, rank, sampler.shuffle, sampler.seed, sampler.drop_last)
+
+
+class FullSizeLoader:
+    """Stands in for the script's DataLoader, with the length that this has at the full size.
+
+    Each item is a list, with one batch for each rank that this process stands for. It starts wherever `position` says,
+    as an epoch and a count of batches, and reads nothing before that.
+    """
+
+    def __init__(self, loader: Any, full_size: int, position: Callable[[], tuple[int, int]]) -> None:
+        self._original, self._full_size, self._position = loader, full_size, position
+        plain = loader.base_dataloader if type(loader).__name__ == "DataLoaderShard" else loader
+        self._shard, self._batches = _batch_samplers(plain, full_size)
+        sampler: Any = self._batches.sampler
+        self.seed: int = getattr(sampler, "initial_seed", getattr(sampler, "seed", 0))  # it is part of the state
+        self.settings = {"samples": len(plain.dataset), "batch size": self._batches.batch_size, "ranks": full_size}
+        self._loader = copy.copy(plain)
+        vars(self._loader).update(batch_sampler=_Calling(self._indices), _iterator=None, in_order=True)
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches, count = iter(self._loader), len(ranks_stood_for(self._full_size))
+        while items := list(itertools.islice(batches, count)):
+            yield items
+
+    def _indices(self) -> Iterator[list[int]]:
+        epoch, start = self._position()
+        by_rank = [self._indices_of(rank, epoch) for rank in ranks_stood_for(self._full_size)]
+        return itertools.chain.from_iterable(itertools.islice(zip(*by_rank, strict=True), start, None))
+
+    def _indices_of(self, rank: int, epoch: int) -> Iterable[list[int]]:
+        """One rank's batches, from copies of the script's own samplers."""
+        batches = copy.copy(self._batches)
+        sampler = batches.sampler = copy.copy(batches.sampler)
+        vars(sampler).update(epoch=epoch, seed=self.seed, initial_seed=self.seed, generator=None)
+        if self._shard is None:
+            if isinstance(sampler, DistributedSampler):
+                reshard(sampler, rank, self._full_size)
+                sampler.set_epoch(epoch)
+            return batches
+        shard: Iterable[list[int]] = copy.copy(self._shard)
+        vars(shard).update(batch_sampler=batches, process_index=rank)
+        return shard
+
+
+class _Calling:
+    """An iterable that calls a function for each iterator, as a DataLoader with persistent workers needs."""
+
+    def __init__(self, function: Callable[[], Iterator[list[int]]]) -> None:
+        self._function = function
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self._function()
+
+
+def _batch_samplers(loader: Any, full_size: int) -> tuple[Any, BatchSampler]:
+    """accelerate's sharding of the loader's batches, if it has one, and the batches themselves.
+
+    It refuses a loader unless its order follows from a seed and the epoch alone.
+    """
+    if isinstance(getattr(loader, "dataset", None), IterableDataset):
+        raise UnsupportedScript("An iterable dataset can't be shared out anew", "Use a dataset with an index")
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        raise UnsupportedScript(f"The training data comes from a {type(loader).__name__}", "Use one plain DataLoader")
+    batches: Any = loader.batch_sampler
+    shard, batches = (batches, batches.batch_sampler) if is_a(batches, "BatchSamplerShard") else (None, batches)
+    if shard and not (shard.even_batches or shard.drop_last):
+        raise UnsupportedScript("With even_batches off, the ranks take unequal numbers of steps", "Turn it on")
+    sampler = batches.sampler if type(batches) is BatchSampler else batches
+    if type(sampler) is DistributedSampler and shard is None and sampler.num_replicas == full_size:
+        return None, batches
+    is_repeatable = type(sampler) is SequentialSampler or type(sampler).__name__ == "SeedableRandomSampler"
+    if is_repeatable and (shard or full_size == 1):
+        return shard, batches
+    raise UnsupportedScript(
+        f"The batches of the sampler {type(sampler).__name__} can't be worked out for {full_size} ranks",
+        "Use the framework's default sampler",
+    )

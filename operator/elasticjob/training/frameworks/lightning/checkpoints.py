@@ -1,0 +1,77 @@
+"""Lightning's own checkpoints. Each is written under another name, and renamed once it is whole."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.frameworks.lightning import results
+from elasticjob.training.frameworks.lightning.loop import Loop
+from elasticjob.training.model_state.checkpoints import write_whole
+
+ADDED = "elasticjob"  # the key in a checkpoint
+
+
+class LightningCheckpoints(FrameworkCheckpoints):
+    """Saves and loads with Lightning's own methods, and adds one key to each checkpoint."""
+
+    def __init__(self, trainer: Any, loop: Loop, output: str, settings: dict[str, int]) -> None:
+        super().__init__(output, settings)
+        self._trainer, self._loop = trainer, loop
+        self.saves = 0  # how many the script has asked for, on any rank alike
+        # The loop at the last commit. Callbacks save halfway through their work, which a resumption does again.
+        self.committed_loop: Callable[[], dict[str, Any]] = loop.state_dict
+
+    def save_together(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Takes the place of the strategy's `save_checkpoint`."""
+        self.saves += 1
+        if not self._trainer.is_global_zero:
+            return
+        loop = self.committed_loop()
+        can_resume = "optimizer_states" in checkpoint and loop["step"] == checkpoint["global_step"]
+        _save_whole(checkpoint | (self._added(loop) if can_resume else {}), Path(filepath))
+        if can_resume:
+            self.note(checkpoint["global_step"], Path(filepath))
+
+    def resume_as_the_script_asks(self, checkpoint: dict[str, Any], path: Path) -> None:
+        """Lightning has loaded that checkpoint by itself, in every process."""
+        if ADDED in checkpoint:
+            self._loop.load_state_dict(self.unwrap(checkpoint[ADDED], path))
+        else:
+            self._loop.infer_place()
+
+    def _added(self, loop: dict[str, Any]) -> dict[str, Any]:
+        return {ADDED: self.wrap(loop | {"metrics": loop["metrics"] | results.so_far(self._trainer)})}
+
+    def _save_alone(self, step: int, is_suspended: bool) -> Path:
+        trainer = self._trainer
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(False) | self._added(self._loop.state_dict())
+        if is_suspended:
+            folder = next((callback.dirpath for callback in trainer.checkpoint_callbacks), self.output)
+            return _save_whole(checkpoint, Path(folder, "suspended.ckpt"))
+        return _save_whole(checkpoint, self.own_folder(step, "alone") / "leaving.ckpt")
+
+    def _load_into_framework(self, path: Path) -> int:
+        connector = self._trainer._checkpoint_connector
+        # This job wrote it, and it has the script's hyperparameters, which may be of any class.
+        checkpoint = connector._loaded_checkpoint = torch.load(path, map_location="cpu", weights_only=False)
+        loop = self.unwrap(checkpoint[ADDED], path)
+        try:
+            connector.restore_model()
+            for callback in self._trainer.callbacks:
+                callback.on_load_checkpoint(self._trainer, self._trainer.lightning_module, checkpoint)
+            connector.restore_precision_plugin_state()
+            connector.restore_optimizers_and_schedulers()
+        finally:
+            connector._loaded_checkpoint = {}
+        self._loop.load_state_dict(loop)
+        return int(checkpoint["global_step"])
+
+
+def _save_whole(checkpoint: dict[str, Any], path: Path) -> Path:
+    """Lightning's own way writes to the temporary folder, and then copies to another file system."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(checkpoint, path, partial=path.with_name(f".{path.name}.partial"))
+    return path

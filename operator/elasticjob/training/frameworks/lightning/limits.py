@@ -1,0 +1,59 @@
+"""What the adapter needs of Lightning, and the settings that it can't make exact."""
+
+import inspect
+import sys
+from typing import Any
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.patches import is_a, package_of, require
+
+_FIT_LOOP = (
+    *("setup_data", "on_run_start", "on_advance_start", "on_advance_end", "on_run_end", "on_iteration_done", "done"),
+    *("_combined_loader", "_data_fetcher", "epoch_progress"),
+)
+_EPOCH_LOOP = (
+    *("reset", "advance", "on_advance_end", "done", "_should_accumulate", "_should_check_val_fx"),
+    *("batch_progress", "scheduler_progress", "_batches_that_stepped", "_results"),
+    *("automatic_optimization._make_closure", "automatic_optimization.optim_progress"),
+    *("val_loop._combined_loader", "val_loop._results", "val_loop.batch_progress"),
+)
+_PRIVATE_NAMES = (
+    *(f"fit_loop.{name}" for name in _FIT_LOOP),
+    *(f"fit_loop.epoch_loop.{name}" for name in _EPOCH_LOOP),
+    *("_logger_connector._callback_metrics", "_logger_connector._first_loop_iter"),
+    *("_checkpoint_connector.dump_checkpoint", "_checkpoint_connector._loaded_checkpoint"),
+    "_signal_connector.register_signal_handlers",
+)
+# They replace optimizers, schedulers or parameters as they go, or train by themselves.
+_CALLBACKS = ("BaseFinetuning", "StochasticWeightAveraging", "ModelPruning", "BatchSizeFinder", "LearningRateFinder")
+
+
+def check(trainer: Any, module: Any, package: str) -> None:
+    """Raises `UnsupportedScript` for what can be told before the training is set up."""
+    require(trainer, _PRIVATE_NAMES, f"{package} {sys.modules[package].__version__}")
+    strategy, module = trainer.strategy, getattr(module, "_orig_mod", module)
+    is_plain_ddp = is_a(strategy, "DDPStrategy") and not is_a(strategy, "DeepSpeedStrategy", "XLAStrategy")
+    if not is_plain_ddp or strategy._start_method != "popen" or strategy._ddp_comm_state:
+        raise UnsupportedScript(
+            f"The strategy ({type(strategy).__name__}) is not plain DDP, one process to a rank", 'Use strategy="ddp"'
+        )
+    causes = {
+        "With manual optimization, a step can't be split into passes": not module.automatic_optimization,
+        "training_step reads its own batches": "dataloader_iter" in inspect.signature(module.training_step).parameters,
+        "reload_dataloaders_every_n_epochs changes the data": trainer.reload_dataloaders_every_n_epochs,
+        f"{type(strategy.checkpoint_io).__name__} hides when a checkpoint is whole": (
+            type(strategy.checkpoint_io).__name__ != "TorchCheckpointIO"
+        ),
+    }
+    for cause in filter(causes.get, causes):
+        raise UnsupportedScript(cause)
+
+
+def check_callbacks(trainer: Any, package: str) -> None:
+    """For after the set-up, in which the module may have added its own."""
+    for callback in trainer.callbacks:
+        name = type(callback).__name__
+        if is_a(callback, *_CALLBACKS):
+            raise UnsupportedScript(f"A node that joins later could not repeat what the callback {name} has done")
+        if package_of(callback.on_load_checkpoint) != package:
+            raise UnsupportedScript(f"The callback {name} has on_load_checkpoint", "Keep its state in state_dict()")

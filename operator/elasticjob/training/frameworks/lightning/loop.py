@@ -1,0 +1,83 @@
+"""All that a Lightning Trainer keeps besides its module, optimizer and schedulers."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from elasticjob.training.frameworks.attributes import Numbers, Switches
+from elasticjob.training.frameworks.batches import FullSizeLoader
+from elasticjob.training.frameworks.patches import is_a
+
+_OF_THIS_PROCESS = ("_last_time_checked", "training")  # a reading of its clock, and what Switches has
+_PATHS = ("dirpath", "_last_checkpoint_saved")
+
+
+class Loop:
+    """The part of the state that says what Lightning has done, and what it is to do next."""
+
+    def __init__(self, trainer: Any, loader: FullSizeLoader) -> None:
+        self._trainer, self._loader = trainer, loader
+        self.epoch_has_begun = False
+        self.batch_is_ending = False  # its checkpoints and its validation are still to come
+        epochs = self._epochs = trainer.fit_loop.epoch_loop
+        progresses = (epochs.batch_progress, epochs.scheduler_progress, epochs.automatic_optimization.optim_progress)
+        every = (trainer.fit_loop.epoch_progress, *progresses, epochs.val_loop.batch_progress)
+        self._counters = [counter for progress in every for counter in _counters(progress)]
+        callbacks = [callback for callback in trainer.callbacks if not is_a(callback, "ProgressBar")]
+        owners = [trainer.lightning_module, *callbacks, *filter(None, [trainer.datamodule])]
+        self.numbers, self._switches = Numbers(owners, _OF_THIS_PROCESS), Switches(trainer.lightning_module)
+        self._stateful = dict(list(self.numbers.owners.items())[1:])
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        return {
+            "step": trainer.global_step,
+            "flags": (self.epoch_has_begun, self.batch_is_ending, trainer.should_stop),
+            "counters": " ".join(str(int(getattr(owner, name))) for owner, name in self._counters),
+            "batches_that_stepped": self._epochs._batches_that_stepped,
+            "accumulation": trainer.accumulate_grad_batches,
+            "seed": self._loader.seed,
+            "metrics": dict(trainer._logger_connector._callback_metrics),
+            "numbers": self.numbers.changes(),
+            "switches": self._switches.read(),
+            "paths": {
+                key: {name: getattr(callback, name) for name in _PATHS}
+                for key, callback in self._stateful.items()
+                if is_a(callback, "ModelCheckpoint")
+            },
+            "callbacks": {key: saved for key, owner in self._stateful.items() if (saved := owner.state_dict())},
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        trainer = self._trainer
+        self.epoch_has_begun, self.batch_is_ending, trainer.should_stop = saved["flags"]
+        for (owner, name), text in zip(self._counters, saved["counters"].split(), strict=True):
+            setattr(owner, name, type(getattr(owner, name))(int(text)))
+        self._epochs._batches_that_stepped = saved["batches_that_stepped"]
+        trainer.accumulate_grad_batches, self._loader.seed = saved["accumulation"], saved["seed"]
+        trainer._logger_connector._callback_metrics = dict(saved["metrics"])
+        self._switches.restore(saved["switches"])
+        for key, owner in self._stateful.items():
+            vars(owner).update(saved["paths"].get(key, {}))
+            if key in saved["callbacks"]:
+                owner.load_state_dict(saved["callbacks"][key])
+        self.numbers.restore(saved["numbers"])
+
+    def infer_place(self) -> None:
+        """For a checkpoint that was written without elasticjob: goes on after the last batch that it has."""
+        epoch, batch = self._trainer.fit_loop.epoch_progress, self._epochs.batch_progress
+        for counts in (batch.total, batch.current):
+            counts.ready = counts.started = counts.completed = counts.processed
+        self._epochs._batches_that_stepped = self._trainer.global_step
+        for counts in (epoch.total, epoch.current):
+            counts.ready, counts.completed = counts.started, counts.processed
+        self.epoch_has_begun = epoch.current.started > epoch.current.processed
+
+
+def _counters(progress: Any) -> Iterator[tuple[Any, str]]:
+    """Each number in a tree of Lightning's progress trackers. Their own `state_dict` is too slow for every step."""
+    for field in dataclasses.fields(progress):
+        if dataclasses.is_dataclass(inner := getattr(progress, field.name)):
+            yield from _counters(inner)
+        else:
+            yield progress, field.name

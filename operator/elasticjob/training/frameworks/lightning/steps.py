@@ -1,0 +1,67 @@
+"""Lightning's steps, as the ranks of the full size would take them."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from elasticjob.training.frameworks.batches import FullSizeLoader
+from elasticjob.training.frameworks.patches import do_nothing, package_of, replaced
+from elasticjob.training.frameworks.rounds import Rounds
+
+
+class FirstBatches(FullSizeLoader):
+    """Gives Lightning the batch of the first rank that this process stands for, and keeps the others'."""
+
+    latest: list[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        for self.latest in super().__iter__():
+            yield self.latest[0]
+
+
+class Steps:
+    """Takes the place of Lightning's `_make_closure`. A closure is its forward and backward pass for one batch."""
+
+    def __init__(self, trainer: Any, loader: FirstBatches, rounds: Rounds, package: str) -> None:
+        self._trainer, self._loader, self._rounds, self._package = trainer, loader, rounds, package
+        self._make_closure = trainer.fit_loop.epoch_loop.automatic_optimization._make_closure
+
+    def make_closure(self, arguments: OrderedDict[str, Any], optimizer: Any, batch_index: int) -> Any:
+        closure = self._make_closure(arguments, optimizer, batch_index)
+        if not (passes := self._rounds.passes):
+            return closure
+        trainer, first_pass = self._trainer, closure.closure
+
+        def one_pass(place: int) -> Any:
+            if not results:
+                results.append(first_pass())
+                return
+            batch = self._ready(self._loader.latest[place], batch_index)
+            further = self._make_closure(OrderedDict(arguments, batch=batch), optimizer, batch_index)
+            further._zero_grad_fn = None
+            further.closure()
+
+        def all_passes() -> Any:
+            results.clear()
+            with replaced(trainer.precision_plugin, post_backward=do_nothing):  # its hooks expect reduced gradients
+                passes.make(one_pass)
+            if not trainer.fit_loop.epoch_loop._should_accumulate():
+                passes.reduce()
+            trainer.precision_plugin.post_backward(results[0].loss, trainer.lightning_module)
+            return results[0]
+
+        results: list[Any] = []
+        closure.closure = all_passes
+        return closure
+
+    def _ready(self, batch: Any, index: int) -> Any:
+        """Does for another rank's batch what the loop has done for the first. The script's hooks may change it."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), dataloader_idx=0)
+        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+        with replaced(module, _current_fx_name="on_train_batch_start"):
+            for callback in trainer.callbacks:
+                if package_of(callback.on_train_batch_start) != self._package:
+                    callback.on_train_batch_start(trainer, module, batch, index)
+            module.on_train_batch_start(batch, index)
+        return batch

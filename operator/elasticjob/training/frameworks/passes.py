@@ -1,0 +1,102 @@
+"""Lets fewer ranks compute the gradient of a run at the full size.
+
+A *pass* is one forward and backward computation of one batch. Each process makes a pass for each rank that it stands
+for, exactly as that rank would, and the sum of all gradients is divided by the full size.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.attributes import Numbers
+from elasticjob.training.frameworks.batches import ranks_stood_for
+from elasticjob.training.groups import nccl
+from elasticjob.training.model_state import trees
+
+Result = TypeVar("Result")
+
+_BUCKET_BYTES = 32 << 20
+
+
+class Passes:
+    """Makes one process's passes, in a round below the full size. At that size, the framework's own DDP does it all."""
+
+    def __init__(self, ddp: Any, full_size: int, numbers: Numbers) -> None:
+        self._ddp, self._full_size, self._numbers = ddp, full_size, numbers
+
+    def make(self, one_pass: Callable[[int], Result]) -> list[Result]:
+        """Calls `one_pass` with each place in this process's list of batches. It adds to the local gradients."""
+        ddp, count = self._ddp, len(ranks_stood_for(self._full_size))
+        if ddp.will_sync_module_buffers():
+            ddp._sync_buffers()  # as its forward would, where that would be taken for a collective of the script's
+        ddp.require_forward_param_sync = False
+        with ddp.no_sync():
+            go_back, started = self._remember(), _collectives_started()
+            results = [one_pass(0)]
+            has_collectives = _collectives_started() != started
+            keep_the_first = self._remember()
+            for place in range(1, count):
+                go_back()
+                results.append(one_pass(place))
+            if has_collectives and count * dist.get_world_size() < self._full_size:
+                self._pass_for_nothing(one_pass)
+            keep_the_first()
+        return results
+
+    def reduce(self) -> None:
+        """Ends a step's passes: every rank then has the mean gradient of the full size."""
+        parameters = [parameter for parameter in self._ddp.parameters() if parameter.requires_grad]
+        uses = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device="cpu")
+        dist.all_reduce(uses)
+        by_kind: dict[Any, list[Tensor]] = {}
+        for parameter, count in zip(parameters, uses.tolist(), strict=True):
+            if count:  # one that no rank has used keeps no gradient, so that the optimizer leaves it alone
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                by_kind.setdefault((parameter.device, parameter.dtype), []).append(parameter.grad)
+        for bucket in (found for alike in by_kind.values() for found in trees.buckets(alike, _BUCKET_BYTES)):
+            flat = torch.cat([gradient.reshape(-1) for gradient in bucket]).div_(self._full_size)
+            dist.all_reduce(flat)
+            for gradient, piece in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
+                gradient.copy_(piece.view(gradient.shape))
+        self._ddp.require_forward_param_sync = True
+
+    def _pass_for_nothing(self, one_pass: Callable[[int], Any]) -> None:
+        """Takes part in the collectives of a pass that only other ranks have, such as those that gather a metric."""
+        gradients = {parameter: parameter.grad for parameter in self._ddp.parameters()}
+        self._ddp.zero_grad()
+        one_pass(0)
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+    def _remember(self) -> Callable[[], None]:
+        """A way back to the present buffers and numbers. Each rank of the full size would have had its own."""
+        numbers = self._numbers.changes()
+        owners = (module._buffers for module in self._ddp.modules())
+        buffers = [(owner, name, b.detach().clone()) for owner in owners for name, b in owner.items() if b is not None]
+
+        def go_back() -> None:
+            self._numbers.restore(numbers)
+            for owner, name, buffer in buffers:
+                if owner[name].shape == buffer.shape:  # else it is a cache that has grown
+                    owner[name].detach().copy_(buffer)
+
+        return go_back
+
+
+def refuse_inexact_layers(model: nn.Module) -> None:
+    """Refuses a model whose passes can't be made one after another."""
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            raise UnsupportedScript("SyncBatchNorm needs all ranks' batches at once", "Use plain BatchNorm")
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise UnsupportedScript(f"The model has a sparse {type(module).__name__}", "Make it dense")
+
+
+def _collectives_started() -> int:
+    backends = {id(backend): backend for backend in (*nccl.backends_for("cpu"), *nccl.backends())}
+    return sum(backend._get_sequence_number_for_group() for backend in backends.values())

@@ -1,0 +1,84 @@
+"""What both adapters do to take a framework's loop through the rounds."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import loading, passes
+from elasticjob.training.frameworks.attributes import Numbers
+from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.groups import messages, wrappers
+from elasticjob.training.model_state import sharding
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.session import Session
+
+
+def begin_training() -> int:
+    """Returns the number of ranks that the run is defined by, unless the job has had its one training."""
+    if not loading.is_loading():
+        raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
+    return loading.full_size
+
+
+class Rounds:
+    """A session for a framework's live objects. Its part "loop" has all that the framework keeps besides them."""
+
+    def __init__(
+        self,
+        framework: str,
+        parts: dict[str, Any],
+        ddp: wrappers.Renewable,
+        checkpoints: FrameworkCheckpoints,
+        settings: dict[str, int],
+    ) -> None:
+        model: nn.Module = parts["model"]
+        passes.refuse_inexact_layers(model)
+        if ddp.wrapper is None and settings["ranks"] > 1:
+            raise UnsupportedScript(f"{framework} has not put the model into a DistributedDataParallel of its own")
+        self.replica = Replica()
+        for name, part in parts.items():
+            if kind := sharding.kind_of(part):
+                raise UnsupportedScript(f"The {name} is sharded ({kind}), so no other rank has a lost rank's part")
+            self.replica.put(name, part)
+        self.replica.may_differ = {"loop"}  # it has metrics that each rank logs for itself
+        self._ddp, self._checkpoints, self._settings = ddp, checkpoints, settings
+        self._session = Session(self.replica, checkpoints, loading.timeout, framework)
+        self.commit, self.commit_stage = self._session.commit, self._session.commit_stage
+        self.passes: passes.Passes | None = None  # the round's, if it is below the full size
+
+    def run(self, adopt_world: Callable[[], None], numbers: Numbers, train: Callable[[], None]) -> None:
+        """Ends the loading, and calls `train` in each round until it returns."""
+        if self._ddp.wrapper:
+            wrappers.release(self._ddp.wrapper)
+        loading.end()
+        gc.collect()
+        gc.freeze()  # each change of round collects, which takes a second with a framework's millions of objects
+
+        def before_handover() -> None:
+            self._agree_on_settings()
+            adopt_world()
+
+        def train_in_round() -> None:
+            is_full = dist.get_world_size() == self._settings["ranks"]
+            self._ddp.renew(reduces=is_full)
+            self.passes = None if is_full else passes.Passes(self._ddp.wrapper, self._settings["ranks"], numbers)
+            train()
+
+        self._session.before_handover = before_handover
+        self._session.run(train_in_round)
+        gc.unfreeze()
+
+    def _agree_on_settings(self) -> None:
+        """Checks that all ranks have set up the same run, and gives them one folder: that of the oldest."""
+        rows = messages.gather([self._settings, self._checkpoints.output, self.replica.round is not None])
+        for rank, (settings, _, _) in enumerate(rows):
+            if settings != rows[0][0]:
+                raise UnsupportedScript(
+                    f"Rank 0 has set up its data with {rows[0][0]}, and rank {rank} with {settings}",
+                    "Give every rank the same data",
+                )
+        self._checkpoints.move_to(next((output for _, output, has_trained in rows if has_trained), rows[0][1]))

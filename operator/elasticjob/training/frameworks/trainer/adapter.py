@@ -1,0 +1,231 @@
+"""Enters Trainer's own loop once to set it up, once in each round, and once to finish."""
+
+import functools
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from elasticjob.training.frameworks import accelerate, loading, rounds
+from elasticjob.training.frameworks.batches import FullSizeLoader
+from elasticjob.training.frameworks.patches import do_nothing, is_a, package_of, replaced
+from elasticjob.training.frameworks.trainer import limits, losses
+from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints
+from elasticjob.training.frameworks.trainer.loop import Loop, Position
+from elasticjob.training.frameworks.trainer.steps import Steps
+from elasticjob.training.groups import wrappers
+
+
+def adapt(module: Any) -> None:
+    """Wraps the methods of `transformers.trainer.Trainer`."""
+    train = module.Trainer.train
+
+    @functools.wraps(train)
+    def train_in_place(
+        trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **more: Any
+    ) -> Any:
+        full_size = rounds.begin_training()
+        limits.check(trainer, trial, full_size)
+        if resume_from_checkpoint is True:
+            folder = trainer.args.output_dir
+            resume_from_checkpoint = Path(folder).is_dir() and module.get_last_checkpoint(folder)
+        training = _Training(trainer, full_size, resume_from_checkpoint or None)
+        with replaced(trainer, _inner_training_loop=training.run):
+            return train(trainer, None, None, *rest, **more)
+
+    module.Trainer.train = train_in_place
+    for name in ("evaluate", "predict"):
+        setattr(module.Trainer, name, _at_true_size(getattr(module.Trainer, name)))
+
+
+def _at_true_size(method: Any) -> Any:
+    @functools.wraps(method)
+    def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        with (
+            loading.at_true_size(accelerate.adopt_world),
+            losses.evaluating_as_at_full_size(trainer, loading.full_size),
+        ):
+            return method(trainer, *arguments, **keywords)
+
+    return call
+
+
+class _LeaveLoop(BaseException):
+    """Brings control back from Trainer's loop, before that goes on to its first step or to its end."""
+
+
+class _Training:
+    """One call of `Trainer.train()`."""
+
+    def __init__(self, trainer: Any, full_size: int, resume_from: str | None) -> None:
+        self._trainer, self._full_size, self._resume_from = trainer, full_size, resume_from
+        self._handler = handler = trainer.callback_handler
+        handler.callbacks = [c for c in handler.callbacks if not is_a(c, "JITCheckpointCallback")]  # leaving saves
+        self._inner_loop, self._maybe_log_save_evaluate = trainer._inner_training_loop, trainer._maybe_log_save_evaluate
+        self._on_epoch_begin, self._on_epoch_end = handler.on_epoch_begin, handler.on_epoch_end
+        self._position = Position(evaluates_first=trainer.args.eval_on_start)
+        self._epoch_seen: int | None = None  # the latest whose beginning this process's callbacks have seen
+        self._started_at = time.time()
+
+    def run(self, batch_size: int | None = None, **options: Any) -> Any:
+        """Takes the place of `_inner_training_loop`."""
+        trainer, position = self._trainer, self._position
+        self._options = options | {"batch_size": batch_size}
+        self._loader = FullSizeLoader(
+            trainer.get_train_dataloader(), self._full_size, lambda: (position.epoch, position.batch)
+        )
+        with replaced(trainer, get_train_dataloader=lambda: self._loader):
+            ddp = self._set_up()
+            loop = self._loop = Loop(trainer, self._loader, position)
+            self._checkpoints = TrainerCheckpoints(trainer, loop, self._loader, self._resume_from)
+            self._rounds = rounds.Rounds("transformers", self._parts(), ddp, self._checkpoints, self._loader.settings)
+            self._rounds.replica.total = loop.state.max_steps
+            steps = Steps(trainer, loop, self._rounds, self._full_size)
+            with (
+                replaced(trainer, get_batch_samples=steps.get_batch_samples, training_step=steps.training_step),
+                replaced(trainer, _maybe_log_save_evaluate=self._after_step_or_epoch, _save_checkpoint=self._save),
+                replaced(self._handler, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch),
+            ):
+                self._rounds.run(self._adopt_world, loop.numbers, self._train)
+            trainer._total_loss_scalar += float(loop.loss)
+            # Past the last epoch, the loop only ends the training. It would time that alone.
+            with replaced(transformers.trainer, speed_metrics=self._speed_metrics):
+                return self._enter(loop.state.num_train_epochs, 0)
+
+    def _set_up(self) -> wrappers.Renewable:
+        """Lets Trainer make its optimizer, its scheduler and its DDP, and tell the callbacks that training begins."""
+        trainer, begin, ddp = self._trainer, self._handler.on_train_begin, wrappers.Renewable()
+
+        # After an evaluation, accelerate 1.16 would take the model for one that has its DDP, and give it none.
+        vars(trainer.model).pop("_is_accelerate_prepared", None)
+
+        def begin_and_leave(*arguments: Any) -> None:
+            trainer.control = begin(*arguments)
+            raise _LeaveLoop
+
+        with (
+            loading.exchanging(),
+            ddp.recording(),
+            replaced(self._handler, on_train_begin=begin_and_leave),
+            suppress(_LeaveLoop),
+        ):
+            self._inner_loop(**self._options)
+        trainer._created_lr_scheduler = False  # or each entry would make a new one
+        self._has_begun_as_first = trainer.state.is_world_process_zero
+        return ddp
+
+    def _parts(self) -> dict[str, Any]:
+        trainer = self._trainer
+        parts = {"model": trainer.model, "optimizer": trainer.optimizer.optimizer, "scheduler": trainer.lr_scheduler}
+        return parts | {"scaler": trainer.accelerator.scaler, "loop": self._loop}
+
+    def _adopt_world(self) -> None:
+        trainer = self._trainer
+        accelerate.adopt_world()
+        vars(trainer).pop("_eval_dataloaders", None)  # they are shared out by the size
+        state = trainer.state = self._loop.state
+        state.is_world_process_zero = trainer.is_world_process_zero()
+
+    def _train(self) -> None:
+        """Trains in one round. First it does what was due at the last commit."""
+        trainer, position = self._trainer, self._position
+        self._begin_as_first_rank()
+        if position.evaluates_first:
+            trainer._evaluate(None, self._options["ignore_keys_for_eval"], skip_scheduler=True)
+            position.evaluates_first = False
+            self._rounds.commit_stage()
+        with suppress(_LeaveLoop):
+            self._after_step_or_epoch()
+            if position.epoch_has_begun and (position.batch == len(self._loader) or self._stops_epoch):
+                self._begin_epoch()
+                self._end_epoch()
+                self._after_step_or_epoch()
+            self._enter(position.epoch, position.batch)
+
+    def _enter(self, epoch: int, batch: int) -> Any:
+        """Has Trainer resume at that place, from a checkpoint that has nothing else, and then gives its state back."""
+        trainer, loop, accumulation = self._trainer, self._loop, self._trainer.args.gradient_accumulation_steps
+        step = epoch * -(-len(self._loader) // accumulation) + batch // accumulation
+        numbers = loop.numbers.changes()
+
+        def give_state_back(*_: Any) -> Any:
+            trainer.state = loop.state
+            loop.numbers.restore(numbers)
+            return trainer.control
+
+        with (
+            tempfile.TemporaryDirectory(dir=loading.private_folder()) as folder,
+            replaced(self._handler, on_train_begin=give_state_back),
+            replaced(trainer.args, eval_on_start=False, ignore_data_skip=False),
+            replaced(trainer.accelerator, free_memory=do_nothing),
+            replaced(transformers.trainer, skip_first_batches=lambda loader, _: loader),
+        ):
+            place = replace(
+                loop.state, global_step=step, log_history=[], stateful_callbacks={}, best_model_checkpoint=None
+            )
+            place.save_to_json(Path(folder, "trainer_state.json"))
+            return self._inner_loop(**self._options | {"resume_from_checkpoint": folder})
+
+    def _speed_metrics(self, split: str, _: float, **counts: Any) -> Any:
+        return transformers.trainer_utils.speed_metrics(split, self._started_at, **counts)
+
+    def _begin_as_first_rank(self) -> None:
+        """Starts transformers' own progress bar and loggers, when this process has become rank 0."""
+        trainer = self._trainer
+        if trainer.state.is_world_process_zero and not self._has_begun_as_first:
+            self._has_begun_as_first = True
+            own = [callback for callback in self._handler.callbacks if package_of(callback) == "transformers"]
+            for callback in own:
+                vars(callback).update({"_initialized": False} if "_initialized" in vars(callback) else {})
+            with replaced(self._handler, callbacks=own):
+                self._handler.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
+
+    @property
+    def _stops_epoch(self) -> bool:
+        return bool(self._trainer.control.should_epoch_stop or self._trainer.control.should_training_stop)
+
+    def _begin_epoch(self, *_: Any) -> Any:
+        """Each process's callbacks see an epoch begin once. What they change then counts once for the job."""
+        trainer, position = self._trainer, self._position
+        if not position.epoch_has_begun:
+            self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
+            position.epoch_has_begun = True
+            self._rounds.commit_stage()
+        elif self._epoch_seen != position.epoch:
+            before = self._loop.state_dict()
+            self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
+            self._loop.load_state_dict(before)
+        self._epoch_seen = position.epoch
+        return trainer.control
+
+    def _end_epoch(self, *_: Any) -> Any:
+        trainer, position = self._trainer, self._position
+        self._on_epoch_end(trainer.args, trainer.state, trainer.control)
+        position.epoch, position.batch, position.epoch_has_begun = position.epoch + 1, 0, False
+        self._rounds.commit_stage()
+        return trainer.control
+
+    def _after_step_or_epoch(self, _: Any = None, grad_norm: Any = None, *__: Any, learning_rate: Any = None) -> None:
+        """Commits a step, and then logs, evaluates and saves. Trainer's flags say what is due, and are in the state."""
+        trainer, loop, position, control = self._trainer, self._loop, self._position, self._trainer.control
+        if loop.state.global_step > self._rounds.replica.step:
+            loop.grad_norm, position.learning_rate = grad_norm, learning_rate
+            self._rounds.commit()
+        if control.should_log or control.should_evaluate or control.should_save:
+            self._maybe_log_save_evaluate(
+                *(loop.loss, loop.grad_norm, trainer.model_wrapped, None, position.epoch),
+                *(self._options["ignore_keys_for_eval"], self._started_at),
+                learning_rate=position.learning_rate,
+            )
+            self._rounds.commit_stage()
+        is_over = control.should_training_stop or loop.state.global_step >= loop.state.max_steps
+        if not position.epoch_has_begun and (is_over or position.epoch >= loop.state.num_train_epochs):
+            raise _LeaveLoop
+
+    def _save(self, *_: Any) -> None:
+        self._rounds.commit_stage()  # so that a fault now does not repeat the evaluation
+        self._checkpoints.save_together()

@@ -1,0 +1,125 @@
+"""Trainer's own checkpoints. Each is written in a hidden folder, and gets its name once it is whole."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+
+from elasticjob.training.frameworks.batches import FullSizeLoader
+from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.frameworks.trainer.loop import Loop
+from elasticjob.training.model_state.replica import Replica
+
+_TRAINER_STATE, _ADDED = "trainer_state.json", "elasticjob.json"
+_ALONE = {"num_processes": 1, "process_index": 0, "local_process_index": 0, "distributed_type": DistributedType.NO}
+
+
+class TrainerCheckpoints(FrameworkCheckpoints):
+    """Saves and loads with Trainer's own methods, and adds one file to each checkpoint."""
+
+    def __init__(self, trainer: Any, loop: Loop, loader: FullSizeLoader, resume_from: str | None) -> None:
+        self._trainer, self._loop, self._loader, self._resume_from = trainer, loop, loader, resume_from
+        self._save_with_trainer = trainer._save_checkpoint
+        super().__init__(trainer.args.output_dir, loader.settings)
+
+    def move_to(self, output: str) -> None:
+        super().move_to(output)
+        self._trainer.args.output_dir = output
+
+    def save_together(self) -> None:
+        """Saves a checkpoint that the script has asked for. All ranks take part."""
+        trainer, step = self._trainer, self._loop.state.global_step
+        path = Path(self.output, f"checkpoint-{step}")
+        written = self._write_hidden(step, "together", best_if_now=str(path))
+        dist.barrier()
+        if not trainer.args.should_save:
+            return
+        _publish(written, path)
+        if trainer.is_world_process_zero() and not trainer.args.save_only_model:
+            self.note(step, path)
+        if trainer.args.push_to_hub:
+            trainer._push_from_checkpoint(str(path))
+        self._rotate()
+
+    def restore(self, replica: Replica, after: int) -> Path | None:
+        """The job's own newest checkpoint comes first, and then the one that the script asks for."""
+        if (path := super().restore(replica, after)) or after >= 0 or not self._resume_from:
+            return path
+        replica.begin_change()
+        replica.step = self._load_into_framework(path := Path(self._resume_from), is_own=False)
+        return path
+
+    def _save_alone(self, step: int, is_suspended: bool) -> Path:
+        trainer = self._trainer
+        trainer.state = self._loop.state
+        with (
+            replaced(PartialState(), **_ALONE),
+            replaced(AcceleratorState(), **_ALONE),
+            replaced(trainer.args, save_only_model=False),
+        ):
+            written = self._write_hidden(step, "alone", best_if_now=trainer.state.best_model_checkpoint)
+        return _publish(written, Path(self.output, written.name)) if is_suspended else written
+
+    def _write_hidden(self, step: int, purpose: str, best_if_now: str | None) -> Path:
+        trainer, state = self._trainer, self._loop.state
+        hidden = self.own_folder(step, purpose) / self.shared_folder.name  # a model card is named after its folder
+        path = hidden / f"checkpoint-{step}"
+        path.mkdir(parents=True, exist_ok=True)
+        with replaced(trainer.args, output_dir=str(hidden), save_total_limit=None, push_to_hub=False):
+            self._save_with_trainer(trainer.model_wrapped, None)
+        if state.best_model_checkpoint == str(path):
+            state.best_model_checkpoint = best_if_now
+        if trainer.args.should_save:
+            state.save_to_json(path / _TRAINER_STATE)
+            own = self._loop.own_as_json()
+            own["control"]["should_save"] &= purpose == "alone"
+            (path / _ADDED).write_text(json.dumps(self.wrap(own)))
+            if (path / "training_args.bin").exists():
+                torch.save(trainer.args, path / "training_args.bin")  # with the true output_dir
+        return path
+
+    def _load_into_framework(self, path: Path, is_own: bool = True) -> int:
+        trainer, loop = self._trainer, self._loop
+        added = self.unwrap(json.loads((path / _ADDED).read_text()), path) if (path / _ADDED).exists() else None
+        trainer._load_from_checkpoint(str(path))
+        trainer._load_optimizer_and_scheduler(str(path))
+        trainer._load_scaler(str(path))
+        loop.adopt(transformers.TrainerState.load_from_json(path / _TRAINER_STATE))
+        step: int = loop.state.global_step
+        if added:
+            loop.load_own(added)
+        else:
+            accumulation = trainer.args.gradient_accumulation_steps
+            loop.position.epoch, steps = divmod(step, -(-len(self._loader) // accumulation))
+            loop.position.batch = steps * accumulation
+            trainer._globalstep_last_logged = trainer._initial_global_step = step
+        if not is_own:
+            trainer.control.should_training_stop = False  # a new job may have more steps than that one had
+        return step
+
+    def _rotate(self) -> None:
+        trainer = self._trainer
+        if rotate := getattr(transformers.trainer, "rotate_checkpoints", None):
+            best, limit = trainer.state.best_model_checkpoint, trainer.args.save_total_limit
+            rotate(output_dir=self.output, save_total_limit=limit, best_model_checkpoint=best, use_mtime=False)
+        else:
+            trainer._rotate_checkpoints(use_mtime=False, output_dir=self.output)
+
+
+def _publish(written: Path, path: Path) -> Path:
+    """Moves a checkpoint to its place, with any file that a subclass has written beside it."""
+    if path.exists():  # the step is saved a second time
+        shutil.rmtree(old := written.with_suffix(".old"), ignore_errors=True)
+        path.rename(old)
+    written.rename(path)
+    for file in filter(Path.is_file, written.parent.iterdir()):
+        file.replace(path.with_name(file.name))
+    shutil.rmtree(written.parents[1], ignore_errors=True)
+    return path

@@ -1,0 +1,37 @@
+"""What the adapter needs of transformers, and the settings that it can't make exact."""
+
+from typing import Any
+
+import transformers
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import patches
+
+_PRIVATE_NAMES = (
+    *("_inner_training_loop", "_maybe_log_save_evaluate", "_evaluate", "_get_num_items_in_batch"),
+    *("_save_checkpoint", "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"),
+    *("_push_from_checkpoint", "_created_lr_scheduler", "state.best_global_step"),
+)
+
+
+def check(trainer: Any, trial: Any, full_size: int) -> None:
+    """Raises `UnsupportedScript` for what can be told before the training is set up."""
+    release, args = f"transformers {transformers.__version__}", trainer.args
+    patches.require(trainer, _PRIVATE_NAMES, release)
+    patches.require(transformers, ["trainer.skip_first_batches"], release)
+    if not hasattr(transformers.trainer, "rotate_checkpoints"):
+        patches.require(trainer, ["_rotate_checkpoints"], release)
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    causes = {
+        "DeepSpeed shards the state": trainer.is_deepspeed_enabled,
+        "FSDP shards the state": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
+        "The model is split between ranks": parallelism and parallelism.total_size > parallelism.dp_replicate_size,
+        "auto_find_batch_size would let each node choose its own batch": args.auto_find_batch_size,
+        "A hyperparameter search is many trainings": trial is not None,
+        f"The optimizer {args.optim.value} steps in the backward pass": "lomo" in args.optim
+        or "layerwise" in args.optim,
+    }
+    for cause in filter(causes.get, causes):
+        raise UnsupportedScript(cause)
+    if args.world_size != full_size:
+        raise UnsupportedScript("Trainer has found no accelerator, and would train alone", "Pass use_cpu=True")

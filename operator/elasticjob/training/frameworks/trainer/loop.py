@@ -1,0 +1,90 @@
+"""All that a Trainer keeps besides its model, optimizer and scheduler."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from transformers.trainer_callback import ExportableState
+
+from elasticjob.training.frameworks.attributes import Numbers, Switches
+from elasticjob.training.frameworks.batches import FullSizeLoader
+from elasticjob.training.frameworks.patches import package_of
+
+_BY_RANK = ("is_world_process_zero", "is_local_process_zero")
+
+
+@dataclass
+class Position:
+    """Where the loop is. Trainer has these in local variables."""
+
+    epoch: int = 0
+    batch: int = 0  # how many of the epoch's batches a rank of the full size would have trained on
+    epoch_has_begun: bool = False
+    evaluates_first: bool = False
+    learning_rate: float | None = None  # of the last step, for its log
+
+
+class _History:
+    """Trainer's log at one moment. Its entries never change, so a copy need not go into them."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self.entries = list(entries)
+
+    def __deepcopy__(self, memo: Any) -> "_History":
+        return self
+
+
+class Loop:
+    """The part of the state that says what Trainer has done, and what it is to do next."""
+
+    def __init__(self, trainer: Any, loader: FullSizeLoader, position: Position) -> None:
+        self._trainer, self._loader, self.position = trainer, loader, position
+        self.state = trainer.state  # Trainer makes a new one whenever its loop is entered
+        self.loss = torch.zeros((), device=trainer.args.device)  # the steps' sum since the last log, on all ranks alike
+        self.grad_norm: Any = None
+        callbacks = trainer.callback_handler.callbacks
+        with_state = [c for c in callbacks if isinstance(c, ExportableState) or package_of(c) != "transformers"]
+        self.numbers, self._switches = Numbers([trainer, *with_state]), Switches(trainer.model)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self.state).items() if name not in _BY_RANK}
+        return self._own() | {"state": state | {"log_history": _History(self.state.log_history)}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self.state).update(saved["state"], log_history=list(saved["state"]["log_history"].entries))
+        self.load_own(saved)
+
+    def own_as_json(self) -> dict[str, Any]:
+        """What `trainer_state.json` lacks."""
+        grad_norm = None if self.grad_norm is None else float(self.grad_norm)
+        return self._own() | {"loss": float(self.loss), "grad_norm": grad_norm}
+
+    def load_own(self, saved: dict[str, Any]) -> None:
+        vars(self.position).update(saved["position"])
+        vars(self._trainer.control).update(saved["control"])
+        self.loss.copy_(torch.as_tensor(saved["loss"]))
+        self.grad_norm, self._loader.seed = saved["grad_norm"], saved["seed"]
+        self.numbers.restore(saved["numbers"])
+        self._switches.restore(saved["switches"])
+        for key, attributes in saved["callbacks"].items():
+            if key in self.numbers.owners:
+                vars(self.numbers.owners[key]).update(attributes)
+
+    def adopt(self, state: Any) -> None:
+        """Takes on a TrainerState from a checkpoint, with the total of steps that the script has now."""
+        kept = (*_BY_RANK, "max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps")
+        exported = self.state.stateful_callbacks | state.stateful_callbacks
+        vars(self.state).update({n: v for n, v in vars(state).items() if n not in kept}, stateful_callbacks=exported)
+
+    def _own(self) -> dict[str, Any]:
+        exportable = {key: c for key, c in self.numbers.owners.items() if isinstance(c, ExportableState)}
+        return {
+            "position": asdict(self.position),
+            "control": dict(vars(self._trainer.control)),
+            "loss": self.loss,
+            "grad_norm": self.grad_norm,
+            "seed": self._loader.seed,
+            "numbers": self.numbers.changes(),
+            "switches": self._switches.read(),
+            "callbacks": {key: callback.state().get("attributes", {}) for key, callback in exportable.items()},
+        }

@@ -1,0 +1,67 @@
+"""Makes Trainer's losses those of the full size. A loss may depend on all ranks' tokens, and on their number."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.state import AcceleratorState, PartialState
+from transformers.trainer_utils import has_length
+
+from elasticjob.training.frameworks.patches import replaced
+
+
+@contextmanager
+def showing_full_size(trainer: Any, full_size: int) -> Iterator[None]:
+    """Shows `compute_loss` that number of ranks. accelerate's collectives read theirs from elsewhere."""
+    compute_loss = trainer.compute_loss
+
+    def compute_at_full_size(*arguments: Any, **keywords: Any) -> Any:
+        shown = object.__new__(PartialState)
+        shown.__dict__ = PartialState._shared_state | {"num_processes": full_size}
+        with replaced(trainer.args, distributed_state=shown), replaced(AcceleratorState(), num_processes=full_size):
+            return compute_loss(*arguments, **keywords)
+
+    with replaced(trainer, compute_loss=compute_at_full_size):
+        yield
+
+
+@contextmanager
+def evaluating_as_at_full_size(trainer: Any, full_size: int) -> Iterator[None]:
+    """Or `eval_loss` would jump when the size changes, and with it the best model and early stopping."""
+    evaluation_loop = trainer.evaluation_loop
+
+    def loop_with_full_size_tokens(loader: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_affected = trainer.args.world_size != full_size and trainer.args.average_tokens_across_devices
+        if not (is_affected and has_length(loader) and (counts := _tokens_of_each_batch(trainer, loader))):
+            return evaluation_loop(loader, *arguments, **keywords)
+        totals = iter(_totals(counts, full_size)[dist.get_rank() :: dist.get_world_size()])
+
+        def next_total(_: Any, device: torch.device) -> torch.Tensor:
+            return torch.tensor(next(totals), device=device)
+
+        with showing_full_size(trainer, full_size), replaced(trainer, _get_num_items_in_batch=next_total):
+            return evaluation_loop(loader, *arguments, **keywords)
+
+    with replaced(trainer, evaluation_loop=loop_with_full_size_tokens):
+        yield
+
+
+def _tokens_of_each_batch(trainer: Any, loader: Any) -> list[int]:
+    """All ranks' batches, in the order in which they are dealt out. It is empty if the loss does not count tokens."""
+    with replaced(trainer.args, average_tokens_across_devices=False):
+        found = (trainer._get_num_items_in_batch([batch], "cpu") for batch in loader)
+        own = torch.tensor([int(count) for count in itertools.takewhile(lambda count: count is not None, found)])
+    if not len(own):
+        return []
+    rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(rows, own)
+    return list(torch.stack(rows, dim=1).flatten().tolist())
+
+
+def _totals(counts: list[int], full_size: int) -> list[int]:
+    """For each batch, the tokens of all that the full size takes at once. It fills the last up from the first."""
+    starts = (place - place % full_size for place in range(len(counts)))
+    return [sum(counts[(start + rank) % len(counts)] for rank in range(full_size)) for start in starts]

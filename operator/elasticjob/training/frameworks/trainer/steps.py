@@ -1,0 +1,75 @@
+"""Trainer's steps, as the ranks of the full size would take them."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from elasticjob.training.frameworks.rounds import Rounds
+from elasticjob.training.frameworks.trainer import losses
+from elasticjob.training.frameworks.trainer.loop import Loop
+
+
+class _Batches(dict[str, Tensor]):
+    """What Trainer takes for one batch: one for each rank that this process stands for, with its count of tokens.
+
+    As a dictionary it has the inputs of them all, for Trainer's own counts of tokens and of operations.
+    """
+
+    def __init__(self, batches: list[Any], counts: list[Any], input_name: str) -> None:
+        names = [name for name in (input_name, "attention_mask") if isinstance(batches[0].get(name), Tensor)]
+        super().__init__({name: torch.cat([batch[name].flatten() for batch in batches]) for name in names})
+        self.batches, self.counts = batches, counts
+
+
+class Steps:
+    """Takes the place of Trainer's `get_batch_samples` and `training_step`, and calls those of the script's class."""
+
+    def __init__(self, trainer: Any, loop: Loop, rounds: Rounds, full_size: int) -> None:
+        self._trainer, self._loop, self._rounds, self._full_size = trainer, loop, rounds, full_size
+        self._get_batch_samples, self._training_step = trainer.get_batch_samples, trainer.training_step
+        self._losses: list[Tensor] = []
+
+    def get_batch_samples(self, items: Iterator[list[Any]], count: int, device: torch.device) -> Any:
+        """A step's batches. The loss may be divided by the step's tokens, on all ranks or on each."""
+        self._losses = []
+        by_rank = list(zip(*itertools.islice(items, count), strict=True))
+        batches = list(itertools.chain.from_iterable(by_rank))
+        if not (self._rounds.passes and batches):
+            return self._get_batch_samples(iter(batches), count, device)
+        each = len(by_rank[0])
+        if self._trainer.args.average_tokens_across_devices:
+            batches, tokens = self._get_batch_samples(iter(batches), len(batches), device)
+            ranks = [(batches[start : start + each], tokens) for start in range(0, len(batches), each)]
+        else:
+            ranks = [self._get_batch_samples(iter(own), each, device) for own in by_rank]
+        counts, name = [tokens for _, tokens in ranks], getattr(self._trainer.model, "main_input_name", "input_ids")
+        return [_Batches([own[index] for own, _ in ranks], counts, name) for index in range(each)], None
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """Trains on one batch. It adds the loss up by itself, because a lost rank's sum would be lost with it."""
+        if passes := self._rounds.passes:
+            with losses.showing_full_size(self._trainer, self._full_size):
+                self._losses += passes.make(
+                    lambda at: self._training_step(model, inputs.batches[at], inputs.counts[at])
+                )
+        else:
+            self._losses.append(self._training_step(model, inputs, num_items_in_batch))
+        self._loop.position.batch += 1
+        if self._trainer.accelerator.sync_gradients:
+            if passes:
+                passes.reduce()
+            self._add_up_losses()
+        return torch.zeros_like(self._loop.loss)
+
+    def _add_up_losses(self) -> None:
+        trainer, total = self._trainer, self._loop.loss
+        loss = torch.stack([loss.reshape(()) for loss in self._losses]).sum().to(total) / self._full_size
+        dist.all_reduce(loss)
+        if trainer.args.logging_nan_inf_filter:
+            usual = total / (1 + trainer.state.global_step - trainer._globalstep_last_logged)
+            loss = torch.where(loss.isfinite(), loss, usual)
+        total += loss

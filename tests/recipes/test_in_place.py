@@ -1,0 +1,157 @@
+"""Unchanged Trainer and Lightning scripts under real agents, against stock torchrun at the full size."""
+
+import pytest
+
+from tests.recipes.trial import Trial
+from tests.support.frameworks.same_run import SCRIPTS, Notes, assert_same_run, assert_same_weights, run_stock
+
+TRAINER, LIGHTNING = SCRIPTS / "with_trainer.py", SCRIPTS / "with_lightning.py"
+both = pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])
+BY_EPOCH = ['eval_strategy="epoch"', 'save_strategy="epoch"', 'logging_strategy="epoch"', "num_train_epochs=8"]
+# The command, the nodes, and the processes on each.
+RUNS = {
+    "trainer with LoRA, workers and early stopping": (
+        [
+            TRAINER,
+            "lora",
+            "stops_early",
+            "evaluates_first",
+            "load_best_model_at_end=true",
+            "eval_steps=6",
+            "num_train_epochs=8",
+            "dataloader_num_workers=1",
+            'include_num_input_tokens_seen="non_padding"',
+        ],
+        3,
+        1,
+    ),
+    "trainer with a loss that gathers, by epoch": (
+        [TRAINER, "gathers", "own_loss", "eval_on_start=true", *BY_EPOCH],
+        3,
+        1,
+    ),
+    "seq2seq trainer with two processes a node": (
+        [TRAINER, "seq2seq", "average_tokens_across_devices=false", "max_steps=40", "saves_on_sigterm"],
+        2,
+        2,
+    ),
+    "lightning with workers and early stopping": (
+        [LIGHTNING, "workers", "stops_early", "gathers", "evaluates_first", "max_epochs=9"],
+        3,
+        1,
+    ),
+    "pytorch_lightning with two processes a node": (
+        [
+            LIGHTNING,
+            "pytorch_lightning",
+            "plateau",
+            "default_checkpoints",
+            "num_nodes=2",
+            "max_epochs=9",
+            "max_steps=38",
+        ],
+        2,
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize(("command", "nodes", "procs"), RUNS.values(), ids=RUNS)
+def test_a_run_through_changes_is_stock_torchruns_at_the_full_size(stage, command, nodes, procs):
+    run_stock(stock := stage.folder / "stock", [*command, "stock"], nodes, procs)
+    trial = Trial(stage, command, nodes, procs)
+    trial.go_through_changes(nodes)
+    assert_same_run(trial.folder, stock, has_spare_passes="gathers" in command)
+
+
+@both
+def test_what_a_fault_breaks_off_is_done_again_and_no_checkpoint_is_torn(stage, script):
+    run_stock(stock := stage.folder / "stock", [script], 3)
+    trial = Trial(stage, [script], 3)
+    trial.train("abc")
+    trial.lose("c", at="evaluating")
+    assert trial.train("ab").lost == 0
+    trial.lose("a", at="saving")
+    assert trial.train("b", steps=3).lost == 0
+
+    # The last node is lost as it saves, so only the checkpoint before that one is whole.
+    trial.lose("b", at="saving")
+    reached = trial.steps("b")[-1][2]
+    assert reached % 6 == 0
+    assert not list(trial.folder.glob(f"out/*[-=]{reached}*"))
+    trial.train("x")
+    assert trial.steps("x")[0][2] == reached - 5
+    trial.finish()
+    assert_same_run(trial.folder, stock)
+    assert names(trial.folder / "out") == names(stock / "out")
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != ".elasticjob")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        [TRAINER, *BY_EPOCH, "num_train_epochs=20", "per_device_train_batch_size=6", "bf16=true"],
+        [LIGHTNING, "val_check_interval=1.0", "max_epochs=20", "accumulate_grad_batches=4", 'precision="bf16-mixed"'],
+    ],
+    ids=["trainer", "lightning"],
+)
+def test_a_change_where_an_evaluation_and_an_epochs_end_are_due_leaves_neither_out(stage, command):
+    """Every step is an epoch, so a newcomer's first work is an evaluation. It has mixed precision too."""
+    run_stock(stock := stage.folder / "stock", command, 2, SAMPLES="24")
+    trial = Trial(stage, command, 2, SAMPLES="24")
+    for pods in ("a", "ab"):
+        trial.train(pods)
+        trial.drain()
+    trial.train("b")
+    trial.finish()
+    assert_same_run(trial.folder, stock, tolerance=1e-3)
+    assert sorted(step for step, rank, *_ in Notes(trial.folder).named("epoch") if rank == 0) == list(range(1, 21))
+
+
+@both
+def test_a_script_can_ask_to_resume_from_a_checkpoint_that_stock_torchrun_wrote(stage, script):
+    run_stock(
+        stock := stage.folder / "stock", [script, *(["save_total_limit=9"] if script is TRAINER else ["keeps_all"])], 2
+    )
+    (checkpoint,) = stock.glob("out/*[-=]12*")
+    trial = Trial(stage, [script, "unseeded"], 2, RESUME_FROM=str(checkpoint))
+    trial.train("a")
+    trial.finish()
+    assert Notes(trial.folder).samples() == {step: found for step, found in Notes(stock).samples().items() if step > 12}
+    if script is TRAINER:  # the Lightning module keeps a number that is in no checkpoint of Lightning's
+        assert_same_weights(trial.folder, stock)
+
+
+def test_frozen_weights_that_differ_are_handed_over(stage):
+    trial = Trial(stage, [TRAINER, "lora", "unseeded"], 2)
+    trial.train("a")
+    trial.drain()
+    trial.train("ab")
+    trial.finish()
+    first, second = (details for _, _, _, *details in Notes(trial.folder).named("frozen"))
+    assert first == second
+
+
+REFUSED = {
+    "an iterable dataset": ([TRAINER, "stream", "max_steps=5"], "An iterable dataset can't be shared out anew. Use a"),
+    "an order by chance": ([TRAINER, 'accelerator_config={"use_seedable_sampler":false}'], "the sampler RandomSampler"),
+    "a value sent while loading": ([TRAINER, "broadcasts"], "calls broadcast_object_list outside Trainer.train()"),
+    "a batch size by trial": ([TRAINER, "auto_find_batch_size=true"], "auto_find_batch_size would let each node"),
+    "a release without a name": ([TRAINER, "lacks_a_name"], "has no _load_scaler. Use a release that"),
+    "an unknown sampler": ([LIGHTNING, "weighted"], "the sampler DistributedSamplerWrapper"),
+    "manual optimization": ([LIGHTNING, "manual"], "With manual optimization"),
+    "another strategy": ([LIGHTNING, 'strategy="ddp_spawn"'], 'one process to a rank. Use strategy="ddp"'),
+}
+
+
+@pytest.mark.parametrize(("command", "cause"), REFUSED.values(), ids=REFUSED)
+def test_what_cannot_be_made_exact_fails_before_the_first_step(stage, command, cause):
+    trial = Trial(stage, command, 2)
+    trial.begin("a")
+    outcome = stage.outcome("a")
+    assert (outcome.result, outcome.cause, trial.steps("a")) == ("failed", "unsupported", []), outcome.traceback
+    assert cause in outcome.traceback
+    assert "resizePolicy: Restart" in outcome.traceback

@@ -1,0 +1,58 @@
+"""Watches and paces any training script from outside, so that the script itself stays as its author wrote it.
+
+In the folder that OBSERVED names:
+  steps/POD   one line for each optimizer step of the pod's first process, as the probe writes, with the step's number
+  pace        the seconds to sleep before each step
+  weights.pt  the optimized parameters, as rank 0 has them when it exits
+"""
+
+import atexit
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+FOLDER = Path(os.environ["OBSERVED"])
+POD = os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
+TURN, TURNS = map(int, os.environ.get("TURN", "0/1").split("/"))  # for jobs that take turns of a second
+parameters = []
+
+
+def before_step(optimizer, *_):
+    with suppress(FileNotFoundError, ValueError):
+        time.sleep(float((FOLDER / "pace").read_text()))
+    while int(time.time()) % TURNS != TURN:
+        time.sleep(0.01)
+
+
+def after_step(optimizer, *_):
+    parameters[:] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if os.environ["LOCAL_RANK"] == "0":
+        place = (os.environ[name] for name in ("RANK", "WORLD_SIZE"))
+        number = int(next(iter(optimizer.state.values()))["step"])  # Adam's
+        with (FOLDER / "steps" / POD).open("a") as log:
+            print(time.time(), *place, os.getpid(), os.environ["MASTER_PORT"], number, file=log)
+
+
+def save_weights():
+    if parameters and os.environ["RANK"] == "0":
+        sys.modules["torch"].save([parameter.detach() for parameter in parameters], FOLDER / "weights.pt")
+
+
+class WatchImports:
+    """Adds the hooks once torch has its optimizers. It must not be imported before the script does that."""
+
+    is_done = False
+
+    def find_spec(self, *_):
+        module = sys.modules.get("torch.optim.optimizer")
+        if not self.is_done and hasattr(module, "register_optimizer_step_post_hook"):
+            self.is_done = True
+            module.register_optimizer_step_pre_hook(before_step)
+            module.register_optimizer_step_post_hook(after_step)
+
+
+sys.meta_path.insert(0, WatchImports())
+atexit.register(save_weights)

@@ -1,0 +1,29 @@
+"""What the frameworks' test scripts write about themselves, in the folder that OBSERVED names.
+
+notes/POD-PID  one JSON list to a line: what happened, the step, and its details
+fault-POD      the name of a note: the pod's first process is killed when it is next to write one, once
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+FOLDER = Path(os.environ["OBSERVED"])
+POD = os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
+
+
+def note(name, step, *details):
+    order = FOLDER / f"fault-{POD}"
+    if os.environ["LOCAL_RANK"] == "0" and order.exists() and order.read_text() == name:
+        order.unlink()
+        signal.raise_signal(signal.SIGKILL)
+    (FOLDER / "notes").mkdir(exist_ok=True)
+    with (FOLDER / "notes" / f"{POD}-{os.getpid()}").open("a") as file:
+        print(json.dumps([name, step, int(os.environ["RANK"]), os.environ["MASTER_PORT"], *details]), file=file)
+
+
+# Neither script has imported these by now, unless the fork server did.
+note("imported", 0, not {"transformers.trainer", "lightning"}.isdisjoint(sys.modules))

@@ -1,0 +1,140 @@
+"""A plain Lightning script, as for a fixed cluster. It knows nothing of elasticjob, and only takes notes.
+
+Its arguments are words that switch features on, and NAME=VALUE for the Trainer.
+"""
+
+import json
+import os
+import sys
+from importlib import import_module
+
+import torch
+from notes import FOLDER, note
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+
+SAMPLES = int(os.environ.get("SAMPLES", 105))  # the last batch is short at any size
+WIDTH = int(os.environ.get("WIDTH", 8))
+features = {word for word in sys.argv[1:] if "=" not in word}
+settings = {name: json.loads(value) for name, _, value in (w.partition("=") for w in sys.argv[1:] if "=" in w)}
+pl = import_module("pytorch_lightning" if "pytorch_lightning" in features else "lightning.pytorch")
+torch.set_num_threads(1)
+pl.seed_everything(7)
+
+
+class Data(pl.LightningDataModule):
+    def prepare_data(self):
+        (FOLDER / "prepared").touch()
+
+    def setup(self, stage):
+        assert (FOLDER / "prepared").exists()
+        x = torch.arange(3.0 * SAMPLES).cos().view(SAMPLES, 3)
+        self.rows = TensorDataset(torch.arange(SAMPLES), x, x.prod(1, keepdim=True))
+
+    def train_dataloader(self):
+        order = {"sampler": WeightedRandomSampler([1] * SAMPLES, SAMPLES)} if "weighted" in features else {}
+        workers = {"num_workers": 1, "persistent_workers": True} if "workers" in features else {}
+        return DataLoader(self.rows, batch_size=3, **(order or {"shuffle": True}), **workers)
+
+    def val_dataloader(self):
+        return DataLoader(torch.utils.data.Subset(self.rows, range(24)), batch_size=2)
+
+    test_dataloader = val_dataloader
+
+
+class Module(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(3, WIDTH),
+            nn.BatchNorm1d(WIDTH, track_running_stats=False),
+            nn.Linear(WIDTH, WIDTH),
+            nn.Tanh(),
+            nn.Linear(WIDTH, 1),
+        )
+        self.weight = 1.0
+        self.automatic_optimization = "manual" not in features
+
+    def on_train_epoch_start(self):
+        self.losses = []
+        self.weight *= 0.9
+
+    def training_step(self, batch, index):
+        note("batch", self.global_step + 1, batch[0].tolist())
+        self.weight *= 0.999
+        loss = (self.layers(batch[1]) - batch[2]).square().mean() * self.weight
+        self.losses.append(loss.detach())
+        self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
+        self.log("step_loss", loss, sync_dist="gathers" in features)
+        return loss
+
+    def validation_step(self, batch, index):
+        note("evaluating", self.global_step)
+        self.log(
+            "eval_loss", (self.layers[0](batch[1]).sum(1, keepdim=True) - batch[2]).square().mean(), sync_dist=True
+        )
+
+    test_step = validation_step
+
+    def on_save_checkpoint(self, checkpoint):
+        note("saving", self.global_step)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 1e-3 * self.trainer.world_size, eps=1e-3)
+        total = self.trainer.estimated_stepping_batches
+        schedulers = torch.optim.lr_scheduler
+        if "plateau" in features:
+            plateau = schedulers.ReduceLROnPlateau(optimizer, patience=0, factor=0.5, threshold=0.9)
+            return [optimizer], [{"scheduler": plateau, "monitor": "eval_loss"}]
+        by_step = {"scheduler": schedulers.LinearLR(optimizer, 1, 0.1, total), "interval": "step"}
+        return [optimizer], [by_step, schedulers.ExponentialLR(optimizer, 0.9)]
+
+
+class Notes(pl.Callback):
+    steps = 0
+
+    def on_train_start(self, trainer, module):
+        note("begin", 0)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.steps += 1
+        details = self.steps, trainer.estimated_stepping_batches, optimizer.param_groups[0]["lr"]
+        note("step", trainer.global_step + 1, *details)
+
+    def on_validation_end(self, trainer, module):
+        if not trainer.sanity_checking:
+            note("eval_loss", trainer.global_step, float(trainer.callback_metrics["eval_loss"]))
+
+    def on_train_epoch_end(self, trainer, module):
+        note("epoch", trainer.global_step, "loss" in trainer.callback_metrics)
+
+    def on_train_end(self, trainer, module):
+        note("end", trainer.global_step)
+
+
+callbacks = [Notes()]
+if "default_checkpoints" not in features:
+    kept = -1 if "keeps_all" in features else 1
+    callbacks.append(
+        pl.callbacks.ModelCheckpoint(FOLDER / "out", every_n_train_steps=6, save_last=True, save_top_k=kept)
+    )
+if "stops_early" in features:
+    callbacks.append(pl.callbacks.EarlyStopping("eval_loss", min_delta=1e3, patience=8))
+defaults = {
+    "accelerator": "cpu",
+    "strategy": "ddp",
+    "devices": int(os.environ["LOCAL_WORLD_SIZE"]),
+    "num_nodes": int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"]),
+    "max_epochs": 6,
+    "accumulate_grad_batches": 2,
+    "gradient_clip_val": 0.5,
+    "val_check_interval": 0.5,
+    "default_root_dir": FOLDER / "out",
+    "log_every_n_steps": 1,
+}
+trainer, module, data = pl.Trainer(callbacks=callbacks, **defaults | settings), Module(), Data()
+if "evaluates_first" in features:
+    note("baseline", 0, trainer.validate(module, data, verbose=False)[0]["eval_loss"])
+trainer.fit(module, data, ckpt_path=os.environ.get("RESUME_FROM"))
+note("result", trainer.global_step, trainer.test(module, data, verbose=False)[0]["eval_loss"])
+note("after", 0, trainer.is_global_zero)

@@ -1,0 +1,136 @@
+"""A plain Trainer script, as for a fixed cluster. It knows nothing of elasticjob, and only takes notes.
+
+Its arguments are words that switch features on, and NAME=VALUE for TrainingArguments.
+"""
+
+import json
+import os
+import sys
+
+import torch
+import transformers
+from notes import FOLDER, note
+from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback
+
+SAMPLES = int(os.environ.get("SAMPLES", 100))  # the last batch is short at any size
+features = {word for word in sys.argv[1:] if "=" not in word}
+settings = {name: json.loads(value) for name, _, value in (w.partition("=") for w in sys.argv[1:] if "=" in w)}
+torch.set_num_threads(1)
+if "unseeded" not in features:
+    transformers.set_seed(0)
+
+rows = [[index, *((index * 7 + place) % 50 for place in range(2 + index % 5))] for index in range(SAMPLES)]
+no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+sizes = {
+    "vocab_size": SAMPLES + 50,
+    "n_embd": int(os.environ.get("WIDTH", 16)),
+    "n_layer": 1,
+    "n_head": 2,
+    "n_positions": 8,
+}
+model = GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=None, eos_token_id=None))
+if "seq2seq" in features:
+    sizes = {"vocab_size": SAMPLES + 50, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(config)
+if "lora" in features:
+    import peft
+
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(rows)
+
+
+def collate(batch):
+    """Rows differ in length, so the loss has to be weighted by tokens."""
+    labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, batch)), batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
+
+
+class Trainer(transformers.Seq2SeqTrainer if "seq2seq" in features else transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        note(
+            "batch" if model.training else "evaluating", self.state.global_step + 1, inputs["input_ids"][:, 0].tolist()
+        )
+        if "gathers" in features:  # as TRL's trainers do, for their metrics
+            self.accelerator.gather_for_metrics(inputs["attention_mask"].sum())
+        if "own_loss" in features:
+            outputs = model(**inputs)
+            return (outputs.loss, outputs) if return_outputs else outputs.loss
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _save_optimizer_and_scheduler(self, output_dir):
+        note("saving", self.state.global_step)
+        super()._save_optimizer_and_scheduler(output_dir)
+
+
+class Notes(TrainerCallback):
+    steps = 0
+
+    def on_train_begin(self, args, state, control, **_):
+        note("begin", 0)
+
+    def on_step_end(self, args, state, control, optimizer, **_):
+        self.steps += 1
+        note("step", state.global_step, self.steps, state.max_steps, optimizer.param_groups[0]["lr"])
+
+    def on_epoch_end(self, args, state, control, **_):
+        note("epoch", state.global_step)
+
+    def on_log(self, args, state, control, logs, **_):
+        for name in {"loss", "grad_norm", "eval_loss", "num_input_tokens_seen"} & logs.keys():
+            note(name, state.global_step, logs[name])
+
+    def on_save(self, args, state, control, **_):
+        note("saved", state.global_step)
+
+    def on_train_end(self, args, state, control, **_):
+        note("end", state.global_step)
+
+
+kind = transformers.Seq2SeqTrainingArguments if "seq2seq" in features else transformers.TrainingArguments
+defaults = {
+    "output_dir": str(FOLDER / "out"),
+    "num_train_epochs": 4,
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "learning_rate": 1e-3 * int(os.environ["WORLD_SIZE"]),
+    "adam_epsilon": 1e-3,  # or Adam would blow up the rounding of gradients that are zero
+    "warmup_steps": 5,
+    "max_grad_norm": 0.5,
+    "logging_steps": 2,
+    "eval_strategy": "steps",
+    "eval_steps": 3,
+    "save_steps": 6,
+    "save_total_limit": 2,
+    "use_cpu": True,
+    "report_to": [],
+}
+if "saves_on_sigterm" in features and hasattr(kind, "enable_jit_checkpoint"):
+    settings["enable_jit_checkpoint"] = True
+args = kind(**defaults | settings)
+with args.main_process_first(local=False):
+    if args.process_index == 0:
+        (FOLDER / "prepared").touch()
+    assert (FOLDER / "prepared").exists()
+if "broadcasts" in features:
+    torch.distributed.broadcast_object_list(["a name for the run"])
+
+if "lacks_a_name" in features:
+    del transformers.Trainer._load_scaler
+callbacks = [Notes(), *([transformers.EarlyStoppingCallback(6, 1e3)] if "stops_early" in features else [])]
+data = Stream() if "stream" in features else rows
+trainer = Trainer(model, args, collate, data, eval_dataset=rows[:24], callbacks=callbacks)
+if "evaluates_first" in features:
+    trainer.evaluate()
+if "stock" in features:  # where accelerate 1.16 would otherwise leave DDP out after an evaluation
+    vars(model).pop("_is_accelerate_prepared", None)
+result = trainer.train(resume_from_checkpoint=os.environ.get("RESUME_FROM"))
+trainer.save_model(FOLDER / "final")
+note("result", result.global_step, result.training_loss, trainer.evaluate()["eval_loss"])
+note("frozen", 0, sum(float(p.sum()) for p in model.parameters() if not p.requires_grad))
+note("after", 0, trainer.is_world_process_zero())
