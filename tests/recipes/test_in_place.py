@@ -66,8 +66,8 @@ def test_a_run_through_changes_is_stock_torchruns_at_the_full_size(stage, comman
 
 @both
 def test_what_a_fault_breaks_off_is_done_again_and_no_checkpoint_is_torn(stage, script):
-    run_stock(stock := stage.folder / "stock", [script], 3)
-    trial = Trial(stage, [script], 3)
+    run_stock(stock := stage.folder / "stock", [script, "renamed"], 3)
+    trial = Trial(stage, [script, "renamed"], 3)
     trial.train("abc")
     trial.lose("c", at="evaluating")
     assert trial.train("ab").lost == 0

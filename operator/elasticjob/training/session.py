@@ -51,6 +51,8 @@ class Session:
         self._steps = StepTracker(self._replica, None)
         self._committed_at: float | None = None
         self._agent: AgentChannel | None = None
+        self._round: Round | None = None
+        self._may_stop = True
         self._held: tuple[int, int] | None = None
         self._report_lock = threading.Lock()
         self._replica.find_objects()
@@ -66,10 +68,19 @@ class Session:
             self._save_if_whole()
             raise
 
-    def commit(self) -> None:
-        """Ends a step. When the round is over, this does not return."""
+    def commit(self, may_stop: bool = True) -> None:
+        """Ends a step. If the round is over, this does not return, unless stopping is left to `stop_if_due`."""
         assert self._replica.on_commit
+        self._may_stop = may_stop
         self._replica.on_commit()
+
+    def stop_if_due(self) -> None:
+        """Leaves the round if it is over. It must follow a commit."""
+        if current := self._round:
+            if current.drain:
+                current.drain.stop_here()
+            if current.drain or current.group.aborted.is_set():
+                raise Interrupted
 
     def commit_stage(self) -> None:
         """Ends a piece of work between two steps, such as an evaluation. All ranks must do so at the same points."""
@@ -134,7 +145,7 @@ class Session:
 
     def _take_part(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Forms the round's process group, and trains in it."""
-        replica = self._replica
+        replica, self._round = self._replica, current
         gpu = trees.devices(trees.tensors(replica.export()).values()).get("cuda")
         current.group.form(self._timeout, gpu)
         self._steps = StepTracker(replica, current.group)
@@ -166,10 +177,8 @@ class Session:
             if now >= report_at:
                 report_at = now + _REPORT_SECONDS
                 self._report(current, agent)
-            if current.drain:
-                current.drain.stop_here()
-            if current.drain or current.group.aborted.is_set():
-                raise Interrupted
+            if self._may_stop:
+                self.stop_if_due()
 
         self._report(current, agent)
         return self._train(function, after_commit)

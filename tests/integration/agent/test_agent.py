@@ -351,6 +351,7 @@ PACKAGES = {
     "reads_the_rank": "import os; RANK = os.environ.get('RANK')",
     "reads_a_setting": "import os; SETTING = os.getenv('SETTING')",
     "has_a_thread": "import _thread, time; _thread.start_new_thread(time.sleep, (600,))",
+    "project": "",  # installed from a folder
     "own": "",
 }
 
@@ -358,7 +359,8 @@ PACKAGES = {
 def test_a_restart_has_the_scripts_safe_packages_imported_ahead_and_so_has_a_new_node(stage):
     for name, source in PACKAGES.items():
         stage.write(f"{name}.py" if name == "own" else f"installed/{name}.py", source)
-    (stage.folder / "installed/harmless-1.dist-info").mkdir()
+    stage.write("installed/project-1.dist-info/RECORD", "project.py,,")
+    stage.write("installed/project-1.dist-info/direct_url.json", "{}")
     script = f"""
 import os, sys, time, torch
 ahead = [name for name in {list(PACKAGES)} if name in sys.modules]

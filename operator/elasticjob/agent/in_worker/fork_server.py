@@ -44,8 +44,8 @@ def _warm_up(agent: socket.socket) -> None:
         import_module(name)
     os.environ.update(environment | {_NVML_CHECK: "1"})
     obstacle = _obstacle()
-    unsafe, written = imports.import_ahead(ahead._replace(modules=[]) if obstacle else ahead)
-    if _NVML_CHECK not in written:
+    unsafe = {} if obstacle else imports.import_ahead(ahead)
+    if _NVML_CHECK not in ahead.variables:  # Lightning sets it as it is imported
         os.environ.pop(_NVML_CHECK)
         os.environ.update({name: value for name, value in environment.items() if name == _NVML_CHECK})
     gc.freeze()  # or each worker's first collection would copy every page

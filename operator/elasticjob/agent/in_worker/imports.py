@@ -1,12 +1,14 @@
 """What a script has imported, and importing that ahead of its next run, in the fork server.
 
-A package is safe to import ahead unless it starts threads or CUDA, which a fork loses, or reads a variable that has
-another value in a worker.
+A package is safe to import ahead unless it starts threads or CUDA or sets a seed, all of which a fork loses, or reads a
+variable that has another value in a worker.
 """
 
 import glob
+import hashlib
 import json
 import os
+import re
 import sys
 import zlib
 from collections.abc import Collection, Iterator, Mapping
@@ -28,7 +30,7 @@ class Imports(NamedTuple):
     """The installed modules that a script had imported by its first step, and the variables that it had set."""
 
     modules: list[str]
-    variables: list[str]
+    variables: dict[str, str]  # with digests of their values
 
     def encode(self) -> bytes:
         return zlib.compress(json.dumps({"version": 1, **self._asdict()}).encode())
@@ -44,35 +46,38 @@ class Imports(NamedTuple):
 
 def of_this_process(first_environment: Mapping[str, str]) -> Imports:
     """The script's own modules are left out, because they may do anything as they are imported."""
-    installed = tuple(f"{folder}/" for folder in sys.path[1:] if glob.glob(f"{glob.escape(folder)}/*.dist-info"))
+    records = [path for folder in sys.path[1:] for path in glob.glob(f"{glob.escape(folder)}/*.dist-info/RECORD")]
+    installed = tuple({path.rsplit("/", 2)[0] + "/" for path in records})
     specs = ((name, getattr(module, "__dict__", {}).get("__spec__")) for name, module in sys.modules.copy().items())
     modules = [name for name, spec in specs if spec and spec.name == name and str(spec.origin).startswith(installed)]
-    return Imports(modules, [name for name, value in os.environ.items() if first_environment.get(name) != value])
+    variables = {name: _digest(value) for name, value in os.environ.items() if first_environment.get(name) != value}
+    own = {(getattr(sys.modules["__main__"], "__package__", None) or "").partition(".")[0]}
+    for path in records:
+        if os.path.exists(path.replace("/RECORD", "/direct_url.json")):  # as after `pip install .`
+            with open(path, encoding="utf-8") as file:
+                own.update(re.split("[/.,]", line)[0] for line in file)
+    return Imports(modules, variables).without(own)
 
 
-def import_ahead(imports: Imports) -> tuple[dict[str, str], set[str]]:
-    """Imports those modules.
-
-    Returns the packages after which this process must not be forked, each with the reason, and the variables that
-    the imports have set.
-    """
-    readers, written = dict[str, str](), set[str]()
+def import_ahead(imports: Imports) -> dict[str, str]:
+    """Imports those modules. Returns the packages after which this process must not be forked, each with the reason."""
+    unsafe, seed = {}, sys.modules["torch"].initial_seed()
     for name in imports.modules:
         if name in sys.modules:
             continue
-        package, read = name.partition(".")[0], set[str]()
-        with _noting_variables(read, written), suppress(Exception):  # the script will meet that error itself
+        package = name.partition(".")[0]
+        with _noting_variables() as read, suppress(Exception):  # the script will meet that error itself
             import_module(name)
-        readers = dict.fromkeys(read, package) | readers
         if started := started_by_imports():
-            return {package: f"starts {started}"}, written
-    unsafe = {}
-    for variable, package in readers.items():
-        if variable.endswith(_OF_A_ROUND):
-            unsafe[package] = f"reads {variable}"
-        elif variable in imports.variables and variable not in written:
-            unsafe[package] = f"reads {variable}, which the script sets,"
-    return unsafe, written
+            return {package: f"starts {started}"}
+        if sys.modules["torch"].initial_seed() != seed:
+            return {package: "sets a seed"}
+        for variable in read:
+            if variable.endswith(_OF_A_ROUND):
+                unsafe[package] = f"reads {variable}"
+            elif variable in imports.variables and imports.variables[variable] != _digest(os.environ.get(variable)):
+                unsafe[package] = f"reads {variable}, which the script sets,"
+    return unsafe
 
 
 def started_by_imports() -> str | None:
@@ -101,15 +106,16 @@ def _has_threads() -> bool:
     return sum(name not in _SURVIVE_A_FORK for name in names) > 1
 
 
-@contextmanager
-def _noting_variables(read: set[str], written: set[str]) -> Iterator[None]:
-    """Collects the names that are looked up in `os.environ`, and those that are set."""
-    kind: Any = type(os.environ)
-    look_up, put = kind.__getitem__, kind.__setitem__
+def _digest(value: str | None) -> str:
+    """A value may be a secret, and these go to etcd."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
-    def note_and_put(environment: Any, name: str, value: str) -> None:
-        written.add(name)
-        put(environment, name, value)
+
+@contextmanager
+def _noting_variables() -> Iterator[set[str]]:
+    """Collects the names that are looked up in `os.environ`."""
+    kind: Any = type(os.environ)
+    look_up, read = kind.__getitem__, set[str]()
 
     def note_and_look_up(environment: Any, name: str) -> Any:
         caller: Any = sys._getframe(1)
@@ -119,8 +125,8 @@ def _noting_variables(read: set[str], written: set[str]) -> Iterator[None]:
             read.add(name)
         return look_up(environment, name)
 
-    kind.__getitem__, kind.__setitem__ = note_and_look_up, note_and_put
+    kind.__getitem__ = note_and_look_up
     try:
-        yield
+        yield read
     finally:
-        kind.__getitem__, kind.__setitem__ = look_up, put
+        kind.__getitem__ = look_up

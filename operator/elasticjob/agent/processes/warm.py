@@ -67,7 +67,7 @@ class ForkServer:
             return
         self._server = self._start_with(Imports.decode(imports)) if imports else None
         if self._server is None:
-            self._server, hello = self._start(Imports([], []))
+            self._server, hello = self._start(Imports([], {}))
             if hello["obstacle"]:
                 self._give_up(hello["obstacle"])
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _NUMBERS = (bool, int, float)
 
@@ -22,7 +22,7 @@ class Numbers:
             seen[kind := type(owner).__name__] += 1
             self.owners[f"{kind} {seen[kind]}"] = owner
         self._first = {
-            key: {name: value for name, value in vars(owner).items() if type(value) in _NUMBERS or value is None}
+            key: {name: value for name, value in vars(owner).items() if _is_number(value) or value is None}
             for key, owner in self.owners.items()
         }
 
@@ -36,12 +36,21 @@ class Numbers:
             vars(owner).update(changes.get(key, {}))
 
     def _changes_of(self, key: str) -> dict[str, Any]:
-        first = self._first[key]
-        return {
-            name: value
-            for name, value in vars(self.owners[key]).items()
-            if type(value) in _NUMBERS and first.get(name) != value and name not in self._ignored
-        }
+        first, changes = self._first[key], {}
+        for name, value in vars(self.owners[key]).items():
+            if value is first.get(name) or name in self._ignored or not _is_number(value):
+                continue
+            if isinstance(value, Tensor):  # which is not compared, because that would wait for its GPU
+                changes[name] = value.detach()
+            elif isinstance(first.get(name), Tensor) or value != first.get(name):
+                changes[name] = value if type(value) in _NUMBERS else value.item()
+        return changes
+
+
+def _is_number(value: Any) -> bool:
+    """Python's, NumPy's or torch's."""
+    kind = type(value)
+    return kind in _NUMBERS or ((kind is Tensor or kind.__module__ == "numpy") and getattr(value, "shape", None) == ())
 
 
 class Switches:

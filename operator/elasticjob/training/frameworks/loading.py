@@ -19,13 +19,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import replaced
-from elasticjob.training.groups import group
+from elasticjob.training.groups import group, nccl
 
-_EXCHANGES = (
+_COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_gather_object", "gather", "gather_object"),
     *("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single"),
     *("broadcast", "broadcast_object_list", "scatter", "scatter_object_list", "send", "recv", "isend", "irecv"),
+    *("all_gather_single", "reduce_scatter_single"),
 )
+EXCHANGES = [name for name in _COLLECTIVES if hasattr(dist, name)]  # by this release of torch
 
 _patches = ExitStack()
 _is_loading = _shows_full_size = _refuses_exchanges = False
@@ -42,7 +44,7 @@ def begin(true_size: int) -> None:
         "init_process_group": functools.partial(_form_group, true_size),
         "get_rank": _answering(dist.get_rank, int(os.environ["RANK"])),
         "get_world_size": _answering(dist.get_world_size, full_size),
-        **{name: _refusing(getattr(dist, name)) for name in _EXCHANGES},
+        **{name: _refusing(getattr(dist, name)) for name in EXCHANGES},
     }
     _patches.enter_context(replaced(dist, **functions))
     _patches.enter_context(register_optimizer_step_pre_hook(_refuse_step))
@@ -105,6 +107,7 @@ def _form_group(true_size: int, *_: Any, **options: Any) -> None:
     """Forms a group of the round's ranks that are loading too or, ahead of a round, of this node's."""
     global timeout
     timeout = options.get("timeout")
+    nccl.configure()  # NCCL reads some of its settings only once
     store: dist.Store
     if true_size:
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

@@ -4,7 +4,7 @@ A *pass* is one forward and backward computation of one batch. Each process make
 for, exactly as that rank would, and the sum of all gradients is divided by the full size.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.attributes import Numbers
 from elasticjob.training.frameworks.batches import ranks_stood_for
+from elasticjob.training.frameworks.patches import do_nothing
 from elasticjob.training.groups import nccl
 from elasticjob.training.model_state import trees
+from elasticjob.training.model_state.samples import Sample
 
 Result = TypeVar("Result")
 
@@ -25,26 +27,36 @@ _BUCKET_BYTES = 32 << 20
 class Passes:
     """Makes one process's passes, in a round below the full size. At that size, the framework's own DDP does it all."""
 
-    def __init__(self, ddp: Any, full_size: int, numbers: Numbers) -> None:
+    def __init__(self, ddp: Any, full_size: int, numbers: Numbers, optimizers: Iterable[Any] = ()) -> None:
         self._ddp, self._full_size, self._numbers = ddp, full_size, numbers
+        self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._parameters = Sample(list(ddp.parameters()))
 
-    def make(self, one_pass: Callable[[int], Result]) -> list[Result]:
-        """Calls `one_pass` with each place in this process's list of batches. It adds to the local gradients."""
+    def make(self, one_pass: Callable[[int], Result], prepare: Callable[[int], None] = do_nothing) -> list[Result]:
+        """Calls `one_pass` with each place in this process's list of batches. It adds to the local gradients.
+
+        `prepare` is called before each further pass, and what it does to the state is undone.
+        """
         ddp, count = self._ddp, len(ranks_stood_for(self._full_size))
         if ddp.will_sync_module_buffers():
             ddp._sync_buffers()  # as its forward would, where that would be taken for a collective of the script's
         ddp.require_forward_param_sync = False
+        self._parameters.take()
         with ddp.no_sync():
             go_back, started = self._remember(), _collectives_started()
             results = [one_pass(0)]
             has_collectives = _collectives_started() != started
             keep_the_first = self._remember()
             for place in range(1, count):
+                prepare(place)
                 go_back()
                 results.append(one_pass(place))
             if has_collectives and count * dist.get_world_size() < self._full_size:
+                prepare(0)
                 self._pass_for_nothing(one_pass)
             keep_the_first()
+        if not self._parameters.is_unchanged():
+            raise UnsupportedScript("The script changes weights for each batch", "Do that after the optimizer's step")
         return results
 
     def reduce(self) -> None:
@@ -74,13 +86,16 @@ class Passes:
             parameter.grad = gradient
 
     def _remember(self) -> Callable[[], None]:
-        """A way back to the present buffers and numbers. Each rank of the full size would have had its own."""
+        """A way back to the present buffers, numbers and rates. Each rank of the full size would have had its own."""
         numbers = self._numbers.changes()
+        settings = list(map(dict, self._groups))
         owners = (module._buffers for module in self._ddp.modules())
         buffers = [(owner, name, b.detach().clone()) for owner in owners for name, b in owner.items() if b is not None]
 
         def go_back() -> None:
             self._numbers.restore(numbers)
+            for group, saved in zip(self._groups, settings, strict=True):
+                group.update(saved)
             for owner, name, buffer in buffers:
                 if owner[name].shape == buffer.shape:  # else it is a cache that has grown
                     owner[name].detach().copy_(buffer)

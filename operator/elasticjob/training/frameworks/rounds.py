@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading, passes
 from elasticjob.training.frameworks.attributes import Numbers
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.groups import messages, wrappers
 from elasticjob.training.model_state import sharding
 from elasticjob.training.model_state.replica import Replica
@@ -22,6 +24,14 @@ def begin_training() -> int:
     if not loading.is_loading():
         raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
     return loading.full_size
+
+
+class _NeedsOtherRanks(BaseException):
+    pass
+
+
+def _stop(*_: Any, **__: Any) -> None:
+    raise _NeedsOtherRanks
 
 
 class Rounds:
@@ -48,6 +58,7 @@ class Rounds:
         self._ddp, self._checkpoints, self._settings = ddp, checkpoints, settings
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
         self.commit, self.commit_stage = self._session.commit, self._session.commit_stage
+        self.stop_if_due = self._session.stop_if_due
         self.passes: passes.Passes | None = None  # the round's, if it is below the full size
 
     def run(self, adopt_world: Callable[[], None], numbers: Numbers, train: Callable[[], None]) -> None:
@@ -65,12 +76,27 @@ class Rounds:
         def train_in_round() -> None:
             is_full = dist.get_world_size() == self._settings["ranks"]
             self._ddp.renew(reduces=is_full)
-            self.passes = None if is_full else passes.Passes(self._ddp.wrapper, self._settings["ranks"], numbers)
+            self.passes = (
+                None
+                if is_full
+                else passes.Passes(self._ddp.wrapper, self._settings["ranks"], numbers, self.replica.optimizers())
+            )
             train()
 
         self._session.before_handover = before_handover
         self._session.run(train_in_round)
         gc.unfreeze()
+
+    def repeat_alone(self, hook: Callable[[], Any]) -> None:
+        """Calls a hook that the job has been through before this process joined, and undoes what it does to the state.
+
+        A script may set its own attributes up there. The other ranks take no part, so it ends at its first collective.
+        """
+        with suppress(_NeedsOtherRanks), replaced(dist, barrier=do_nothing, **dict.fromkeys(loading.EXCHANGES, _stop)):
+            hook()
+        self.replica.roll_back()
+        if self.replica.dirty:
+            raise UnsupportedScript("The script changes weights as an epoch begins", "Do that as the one before ends")
 
     def _agree_on_settings(self) -> None:
         """Checks that all ranks have set up the same run, and gives them one folder: that of the oldest."""

@@ -106,7 +106,9 @@ class Replica:
         """Loads a tree into the parts, in place. The replica is dirty until `begin`."""
         self.begin_change()
         for name, state_dict in tree["objects"].items():
-            self.objects[name].load_state_dict(state_dict)
+            # A quantized model of Hugging Face's lists its scales, but does not take them back.
+            leniency = {"strict": False} if getattr(self.objects[name], "is_quantized", False) is True else {}
+            self.objects[name].load_state_dict(state_dict, **leniency)
         restorer = parts.Restorer(self.objects, tree["objects"])
         for name, value in tree["values"].items():
             self.parts[name] = restorer.restore(self.parts.get(name), value)

@@ -11,7 +11,7 @@ from importlib import import_module
 import torch
 from notes import FOLDER, note
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
 
 SAMPLES = int(os.environ.get("SAMPLES", 105))  # the last batch is short at any size
 WIDTH = int(os.environ.get("WIDTH", 8))
@@ -30,6 +30,8 @@ class Data(pl.LightningDataModule):
         assert (FOLDER / "prepared").exists()
         x = torch.arange(3.0 * SAMPLES).cos().view(SAMPLES, 3)
         self.rows = TensorDataset(torch.arange(SAMPLES), x, x.prod(1, keepdim=True))
+        few = torch.utils.data.Subset(self.rows, range(24))
+        self.held_out = DataLoader(few, 2, sampler=DistributedSampler(few) if "workers" in features else None)
 
     def train_dataloader(self):
         order = {"sampler": WeightedRandomSampler([1] * SAMPLES, SAMPLES)} if "weighted" in features else {}
@@ -37,7 +39,7 @@ class Data(pl.LightningDataModule):
         return DataLoader(self.rows, batch_size=3, **(order or {"shuffle": True}), **workers)
 
     def val_dataloader(self):
-        return DataLoader(torch.utils.data.Subset(self.rows, range(24)), batch_size=2)
+        return self.held_out
 
     test_dataloader = val_dataloader
 
@@ -58,6 +60,7 @@ class Module(pl.LightningModule):
     def on_train_epoch_start(self):
         self.losses = []
         self.weight *= 0.9
+        self.trainer.optimizers[0].param_groups[0]["weight_decay"] += 0.01
 
     def training_step(self, batch, index):
         note("batch", self.global_step + 1, batch[0].tolist())
@@ -67,6 +70,13 @@ class Module(pl.LightningModule):
         self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         self.log("step_loss", loss, sync_dist="gathers" in features)
         return loss
+
+    def on_train_batch_start(self, batch, index):
+        self.weight *= 0.999
+
+    def on_train_epoch_end(self):
+        self.weight *= 1.01
+        self.log("mean", torch.stack(self.losses).mean(), sync_dist=True)
 
     def validation_step(self, batch, index):
         note("evaluating", self.global_step)
@@ -112,7 +122,7 @@ class Notes(pl.Callback):
         note("end", trainer.global_step)
 
 
-callbacks = [Notes()]
+callbacks = [Notes(), pl.callbacks.LearningRateMonitor()]
 if "default_checkpoints" not in features:
     kept = -1 if "keeps_all" in features else 1
     callbacks.append(

@@ -33,6 +33,10 @@ if "seq2seq" in features:
     sizes = {"vocab_size": SAMPLES + 50, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)
     model = transformers.T5ForConditionalGeneration(config)
+if "renamed" in features:  # its experts are saved under other names
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=SAMPLES + 50, num_hidden_layers=1, num_local_experts=2, **sizes)
+    model = transformers.MixtralForCausalLM(config)
 if "lora" in features:
     import peft
 
@@ -73,8 +77,14 @@ class Notes(TrainerCallback):
     def on_train_begin(self, args, state, control, **_):
         note("begin", 0)
 
+    def on_epoch_begin(self, args, state, control, optimizer, **_):
+        self.steps_of_epoch = []
+        optimizer.param_groups[0]["weight_decay"] += 0.1
+        torch.distributed.barrier()
+
     def on_step_end(self, args, state, control, optimizer, **_):
         self.steps += 1
+        self.steps_of_epoch.append(state.global_step)
         note("step", state.global_step, self.steps, state.max_steps, optimizer.param_groups[0]["lr"])
 
     def on_epoch_end(self, args, state, control, **_):

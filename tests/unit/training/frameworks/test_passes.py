@@ -84,6 +84,18 @@ def test_a_loader_whose_order_cannot_be_worked_out_is_refused(loader, cause):
         FullSizeLoader(loader, FULL, tuple)
 
 
+def average_in_a_pass(group):
+    model = Model(gathers=False)
+    passes = Passes(DistributedDataParallel(model), FULL, Numbers([]))
+    with pytest.raises(UnsupportedScript) as refusal:
+        passes.make(lambda place: model.never.data.mul_(0.99))
+    return str(refusal.value)
+
+
+def test_a_pass_that_changes_weights_is_refused_because_it_would_do_so_for_each_rank():
+    assert "changes weights for each batch" in on_ranks(1, average_in_a_pass)[0]
+
+
 @pytest.mark.parametrize("layer", [nn.SyncBatchNorm(1), nn.Embedding(1, 1, sparse=True)], ids=repr)
 def test_a_layer_that_needs_all_ranks_at_once_is_refused(layer):
     with pytest.raises(UnsupportedScript, match=type(layer).__name__):

@@ -1,23 +1,22 @@
-"""Lets Lightning set a training up and tear it down, and in between runs its epochs in each round."""
+"""Lets Lightning set a training up and tear it down, and in between takes it through the rounds."""
 
 import functools
 import logging
 import os
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 from torch.utils.data import DistributedSampler
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import batches, loading, rounds
 from elasticjob.training.frameworks.lightning import limits, results
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints
+from elasticjob.training.frameworks.lightning.epochs import Epochs
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.lightning.steps import FirstBatches, Steps
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
@@ -60,7 +59,7 @@ def _at_true_size(method: Any) -> Any:
     def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         if loading.is_loading() and not dist.is_initialized():
             dist.init_process_group(timeout=getattr(trainer.strategy, "_timeout", None))
-        with loading.at_true_size(lambda: _adopt_ranks(trainer.strategy)):
+        with loading.at_true_size(lambda: _adopt_ranks(trainer.strategy)), _sharing_evaluation_out(trainer):
             return method(trainer, *arguments, **keywords)
 
     return call
@@ -72,6 +71,18 @@ def _adopt_ranks(strategy: Any) -> None:
     strategy.set_world_ranks()
 
 
+def _sharing_evaluation_out(trainer: Any) -> AbstractContextManager[None]:
+    """A DistributedSampler that the script has made itself has the rank and the size of the moment it was made."""
+    process = trainer.strategy.process_dataloader
+
+    def reshard_and_process(loader: Any) -> Any:
+        if type(sampler := getattr(loader, "sampler", None)) is DistributedSampler:
+            batches.reshard(sampler, trainer.global_rank, trainer.world_size)
+        return process(loader)
+
+    return replaced(trainer.strategy, process_dataloader=reshard_and_process)
+
+
 class _Training:
     """One call of `Trainer.fit()`."""
 
@@ -79,11 +90,11 @@ class _Training:
         self._trainer, self._full_size, self._package = trainer, full_size, package
         self._fit, self._epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
         # Before the set-up, which gives a callback that has no folder one with a new number at each start.
-        chosen = (getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks)
+        chosen = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
+        chosen += [logger.save_dir for logger in trainer.loggers[:1]]
         self._output = str(next(filter(None, chosen), trainer.default_root_dir))
         self._ddp = wrappers.Renewable()
         self._resumed: dict[str, Any] = {}  # the checkpoint that the script has asked for
-        self._epoch_seen: int | None = None  # the latest whose beginning this process's hooks have seen
         self._setting_up = ExitStack()
 
     @contextmanager
@@ -109,12 +120,14 @@ class _Training:
         trainer, fit = self._trainer, self._fit
         self._set_up()
         steps = Steps(trainer, self._loader, self._rounds, self._package)
+        epochs = Epochs(trainer, self._loop, self._rounds, self._checkpoints)
         try:
             with (
+                _sharing_evaluation_out(trainer),
                 replaced(self._epochs.automatic_optimization, _make_closure=steps.make_closure),
                 replaced(trainer.strategy, save_checkpoint=self._checkpoints.save_together),
             ):
-                self._rounds.run(self._adopt_world, self._loop.numbers, self._train)
+                self._rounds.run(self._adopt_world, self._loop.numbers, epochs.train)
         except BaseException:
             trainer.strategy.model = trainer.lightning_module  # the teardown would ask a DDP that has no group
             raise
@@ -165,89 +178,11 @@ class _Training:
         """Takes on the round's ranks, and clears up after whatever was broken off."""
         trainer, module, validation = self._trainer, self._trainer.lightning_module, self._epochs.val_loop
         _adopt_ranks(trainer.strategy)
-        trainer.training, trainer._logger_connector._first_loop_iter, module._current_fx_name = True, None, None
+        trainer.training, module._current_fx_name = True, None
         vars(module).pop("forward", None)  # Lightning replaces it for the length of a call
         vars(module).update({"forward": self._forward} if self._forward else {})
         validation._results.reset()
-        for loader in validation._combined_loader.flattened if validation._combined_loader is not None else ():
-            if isinstance(sampler := getattr(loader, "sampler", None), DistributedSampler):  # it may be the script's
-                batches.reshard(sampler, dist.get_rank(), dist.get_world_size())
-        validation._combined_loader = None
+        validation._combined_loader = None  # it is shared out by the size
         replica = self._rounds.replica
         places = messages.gather([replica.round or 0, replica.step, replica.stage])
         results.share(trainer, source=places.index(max(places)))
-
-    def _train(self) -> None:
-        """Trains in one round, as `fit_loop.run` does. First it does what was due at the last commit."""
-        trainer, fit, loop = self._trainer, self._fit, self._loop
-        for timer in (callback for callback in trainer.callbacks if is_a(callback, "Timer")):
-            timer._start_time[trainer.state.stage] = time.monotonic()  # the time so far is in its state
-        if loop.epoch_has_begun:
-            self._catch_up_on_epoch()
-        with ExitStack() as overwriting:
-            # What was due may have been saved before the round broke, and must not get a second file.
-            for callback in trainer.checkpoint_callbacks:
-                overwriting.enter_context(replaced(callback, _enable_version_counter=False))
-            if loop.batch_is_ending:
-                self._end_batch(None, None, self._epochs.batch_idx)
-            if loop.epoch_has_begun and self._epochs.done:
-                self._end_epoch()
-        while loop.epoch_has_begun or not fit.done:
-            if not loop.epoch_has_begun:
-                fit.on_advance_start()
-                self._epochs.reset()
-                loop.epoch_has_begun, self._epoch_seen = True, trainer.current_epoch
-                self._rounds.commit_stage()
-            self._run_batches()
-            self._end_epoch()
-
-    def _catch_up_on_epoch(self) -> None:
-        """Each process's hooks see an epoch begin once. What they change then counts once for the job."""
-        if self._epoch_seen != self._trainer.current_epoch:
-            before = self._loop.state_dict()
-            self._fit.on_advance_start()
-            self._loop.load_state_dict(before)
-            self._epoch_seen = self._trainer.current_epoch
-
-    def _run_batches(self) -> None:
-        fetcher, epochs = iter(self._fit._data_fetcher), self._epochs
-        fetcher.fetched = epochs.batch_progress.current.ready
-        while not epochs.done:
-            arguments: list[Any] = [None, None, epochs.batch_idx + 1]
-            with ExitStack() as later:
-                # A checkpoint takes long and has collectives, so it comes after the commit.
-                for callback in self._trainer.checkpoint_callbacks:
-                    later.enter_context(replaced(callback, on_train_batch_end=functools.partial(_keep, arguments)))
-                try:
-                    epochs.advance(fetcher)
-                except StopIteration:  # a hook has ended the epoch
-                    return
-            self._loop.batch_is_ending = True
-            if self._trainer.global_step > self._rounds.replica.step:
-                self._rounds.commit()
-            self._end_batch(*arguments)
-
-    def _end_batch(self, *arguments: Any) -> None:
-        """Saves and validates, if that is due."""
-        trainer, epochs, fetcher = self._trainer, self._epochs, self._fit._data_fetcher
-        before = self._checkpoints.saves, epochs.val_loop.batch_progress.total.ready
-        counts = epochs.batch_progress.total, epochs.batch_progress.current
-        with ExitStack() as as_in_its_hook:
-            for count in counts:
-                as_in_its_hook.enter_context(replaced(count, completed=count.completed - 1))
-            for callback in trainer.checkpoint_callbacks:
-                callback.on_train_batch_end(trainer, trainer.lightning_module, *arguments)
-        epochs.on_advance_end(fetcher)
-        self._loop.batch_is_ending = False
-        has_worked = before != (self._checkpoints.saves, epochs.val_loop.batch_progress.total.ready)
-        if has_worked and not epochs._should_accumulate():  # gradients are no part of the state
-            self._rounds.commit_stage()
-
-    def _end_epoch(self) -> None:
-        self._fit.on_advance_end()
-        self._loop.epoch_has_begun = False
-        self._rounds.commit_stage()
-
-
-def _keep(arguments: list[Any], trainer: Any, module: nn.Module, *rest: Any) -> None:
-    arguments[:] = rest

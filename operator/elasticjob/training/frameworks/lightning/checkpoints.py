@@ -1,6 +1,8 @@
 """Lightning's own checkpoints. Each is written under another name, and renamed once it is whole."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.lightning import results
 from elasticjob.training.frameworks.lightning.loop import Loop
+from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.model_state.checkpoints import write_whole
 
 ADDED = "elasticjob"  # the key in a checkpoint
@@ -35,6 +38,23 @@ class LightningCheckpoints(FrameworkCheckpoints):
         if can_resume:
             self.note(checkpoint["global_step"], Path(filepath))
 
+    @contextmanager
+    def replacing_this_steps_files(self) -> Iterator[None]:
+        """What was due may have been saved before the round broke, and must not get a second file beside that one."""
+
+        def is_taken(exists: Callable[[str, Any], bool], path: str, trainer: Any) -> bool:
+            if not exists(path, trainer):
+                return False
+            saved = _read(Path(path), mmap=True) if trainer.is_global_zero else {}
+            is_this_steps = ADDED in saved and saved["global_step"] == trainer.global_step
+            return not trainer.strategy.reduce_boolean_decision(is_this_steps, all=False)
+
+        with ExitStack() as stack:
+            for callback in self._trainer.checkpoint_callbacks:
+                if exists := getattr(callback, "file_exists", None):
+                    stack.enter_context(replaced(callback, file_exists=functools.partial(is_taken, exists)))
+            yield
+
     def resume_as_the_script_asks(self, checkpoint: dict[str, Any], path: Path) -> None:
         """Lightning has loaded that checkpoint by itself, in every process."""
         if ADDED in checkpoint:
@@ -49,14 +69,13 @@ class LightningCheckpoints(FrameworkCheckpoints):
         trainer = self._trainer
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False) | self._added(self._loop.state_dict())
         if is_suspended:
-            folder = next((callback.dirpath for callback in trainer.checkpoint_callbacks), self.output)
+            folder = getattr(trainer.checkpoint_callback, "dirpath", self.output)
             return _save_whole(checkpoint, Path(folder, "suspended.ckpt"))
         return _save_whole(checkpoint, self.own_folder(step, "alone") / "leaving.ckpt")
 
     def _load_into_framework(self, path: Path) -> int:
         connector = self._trainer._checkpoint_connector
-        # This job wrote it, and it has the script's hyperparameters, which may be of any class.
-        checkpoint = connector._loaded_checkpoint = torch.load(path, map_location="cpu", weights_only=False)
+        checkpoint = connector._loaded_checkpoint = _read(path)
         loop = self.unwrap(checkpoint[ADDED], path)
         try:
             connector.restore_model()
@@ -68,6 +87,11 @@ class LightningCheckpoints(FrameworkCheckpoints):
             connector._loaded_checkpoint = {}
         self._loop.load_state_dict(loop)
         return int(checkpoint["global_step"])
+
+
+def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
+    """A checkpoint has the script's hyperparameters, which may be of any class."""
+    return dict(torch.load(path, map_location="cpu", weights_only=False, mmap=mmap))
 
 
 def _save_whole(checkpoint: dict[str, Any], path: Path) -> Path:

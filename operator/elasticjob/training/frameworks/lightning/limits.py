@@ -6,6 +6,7 @@ from typing import Any
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import is_a, package_of, require
+from elasticjob.training.model_state.state import is_url
 
 _FIT_LOOP = (
     *("setup_data", "on_run_start", "on_advance_start", "on_advance_end", "on_run_end", "on_iteration_done", "done"),
@@ -40,6 +41,9 @@ def check(trainer: Any, module: Any, package: str) -> None:
     causes = {
         "With manual optimization, a step can't be split into passes": not module.automatic_optimization,
         "training_step reads its own batches": "dataloader_iter" in inspect.signature(module.training_step).parameters,
+        "Each node would read a val_check_interval in time from its own clock": getattr(
+            trainer, "_val_check_time_interval", None
+        ),
         "reload_dataloaders_every_n_epochs changes the data": trainer.reload_dataloaders_every_n_epochs,
         f"{type(strategy.checkpoint_io).__name__} hides when a checkpoint is whole": (
             type(strategy.checkpoint_io).__name__ != "TorchCheckpointIO"
@@ -53,6 +57,8 @@ def check_callbacks(trainer: Any, package: str) -> None:
     """For after the set-up, in which the module may have added its own."""
     for callback in trainer.callbacks:
         name = type(callback).__name__
+        if is_url(folder := getattr(callback, "dirpath", None) or ""):
+            raise UnsupportedScript(f"The checkpoints go to the URL {folder}", "Use a folder that all nodes share")
         if is_a(callback, *_CALLBACKS):
             raise UnsupportedScript(f"A node that joins later could not repeat what the callback {name} has done")
         if package_of(callback.on_load_checkpoint) != package:

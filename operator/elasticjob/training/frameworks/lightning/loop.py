@@ -1,6 +1,7 @@
 """All that a Lightning Trainer keeps besides its module, optimizer and schedulers."""
 
 import dataclasses
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ class Loop:
         self._trainer, self._loader = trainer, loader
         self.epoch_has_begun = False
         self.batch_is_ending = False  # its checkpoints and its validation are still to come
+        self.epoch_is_ending = False  # the script's hooks have seen its end, and checkpoints are still to come
         epochs = self._epochs = trainer.fit_loop.epoch_loop
         progresses = (epochs.batch_progress, epochs.scheduler_progress, epochs.automatic_optimization.optim_progress)
         every = (trainer.fit_loop.epoch_progress, *progresses, epochs.val_loop.batch_progress)
@@ -32,7 +34,7 @@ class Loop:
         trainer = self._trainer
         return {
             "step": trainer.global_step,
-            "flags": (self.epoch_has_begun, self.batch_is_ending, trainer.should_stop),
+            "flags": (self.epoch_has_begun, self.batch_is_ending, self.epoch_is_ending, trainer.should_stop),
             "counters": " ".join(str(int(getattr(owner, name))) for owner, name in self._counters),
             "batches_that_stepped": self._epochs._batches_that_stepped,
             "accumulation": trainer.accumulate_grad_batches,
@@ -50,18 +52,20 @@ class Loop:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
-        self.epoch_has_begun, self.batch_is_ending, trainer.should_stop = saved["flags"]
+        self.epoch_has_begun, self.batch_is_ending, self.epoch_is_ending, trainer.should_stop = saved["flags"]
         for (owner, name), text in zip(self._counters, saved["counters"].split(), strict=True):
             setattr(owner, name, type(getattr(owner, name))(int(text)))
         self._epochs._batches_that_stepped = saved["batches_that_stepped"]
         trainer.accumulate_grad_batches, self._loader.seed = saved["accumulation"], saved["seed"]
         trainer._logger_connector._callback_metrics = dict(saved["metrics"])
         self._switches.restore(saved["switches"])
+        self.numbers.restore(saved["numbers"])
         for key, owner in self._stateful.items():
             vars(owner).update(saved["paths"].get(key, {}))
             if key in saved["callbacks"]:
                 owner.load_state_dict(saved["callbacks"][key])
-        self.numbers.restore(saved["numbers"])
+            if is_a(owner, "Timer"):  # it now has the time so far as an offset
+                owner._start_time["train"] = time.monotonic()
 
     def infer_place(self) -> None:
         """For a checkpoint that was written without elasticjob: goes on after the last batch that it has."""

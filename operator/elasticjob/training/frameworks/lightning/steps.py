@@ -4,6 +4,9 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
+
+from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.patches import do_nothing, package_of, replaced
 from elasticjob.training.frameworks.rounds import Rounds
@@ -32,25 +35,28 @@ class Steps:
             return closure
         trainer, first_pass = self._trainer, closure.closure
 
-        def one_pass(place: int) -> Any:
+        def one_pass(place: int) -> None:
             if not results:
                 results.append(first_pass())
                 return
-            batch = self._ready(self._loader.latest[place], batch_index)
-            further = self._make_closure(OrderedDict(arguments, batch=batch), optimizer, batch_index)
+            further = self._make_closure(OrderedDict(arguments, batch=ready.pop()), optimizer, batch_index)
             further._zero_grad_fn = None
             further.closure()
+
+        def prepare(place: int) -> None:
+            ready.append(self._ready(self._loader.latest[place], batch_index))
 
         def all_passes() -> Any:
             results.clear()
             with replaced(trainer.precision_plugin, post_backward=do_nothing):  # its hooks expect reduced gradients
-                passes.make(one_pass)
+                passes.make(one_pass, prepare)
             if not trainer.fit_loop.epoch_loop._should_accumulate():
                 passes.reduce()
             trainer.precision_plugin.post_backward(results[0].loss, trainer.lightning_module)
             return results[0]
 
         results: list[Any] = []
+        ready: list[Any] = []
         closure.closure = all_passes
         return closure
 
@@ -59,7 +65,8 @@ class Steps:
         trainer, module = self._trainer, self._trainer.lightning_module
         batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), dataloader_idx=0)
         batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
-        with replaced(module, _current_fx_name="on_train_batch_start"):
+        locally = dict.fromkeys(("barrier", *loading.EXCHANGES), do_nothing)  # other ranks may have fewer passes
+        with replaced(module, _current_fx_name="on_train_batch_start"), replaced(dist, **locally):
             for callback in trainer.callbacks:
                 if package_of(callback.on_train_batch_start) != self._package:
                     callback.on_train_batch_start(trainer, module, batch, index)

@@ -12,7 +12,7 @@ import transformers
 
 from elasticjob.training.frameworks import accelerate, loading, rounds
 from elasticjob.training.frameworks.batches import FullSizeLoader
-from elasticjob.training.frameworks.patches import do_nothing, is_a, package_of, replaced
+from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
 from elasticjob.training.frameworks.trainer import limits, losses
 from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints
 from elasticjob.training.frameworks.trainer.loop import Loop, Position
@@ -52,6 +52,12 @@ def _at_true_size(method: Any) -> Any:
             return method(trainer, *arguments, **keywords)
 
     return call
+
+
+def _reports(callback: Any) -> bool:
+    """Whether it is transformers' progress bar or one of its loggers, or a subclass of one."""
+    modules = (kind.__module__ for kind in type(callback).__mro__)
+    return is_a(callback, "ProgressCallback") or any(name.startswith("transformers.integrations") for name in modules)
 
 
 class _LeaveLoop(BaseException):
@@ -178,7 +184,7 @@ class _Training:
         trainer = self._trainer
         if trainer.state.is_world_process_zero and not self._has_begun_as_first:
             self._has_begun_as_first = True
-            own = [callback for callback in self._handler.callbacks if package_of(callback) == "transformers"]
+            own = list(filter(_reports, self._handler.callbacks))
             for callback in own:
                 vars(callback).update({"_initialized": False} if "_initialized" in vars(callback) else {})
             with replaced(self._handler, callbacks=own):
@@ -192,19 +198,17 @@ class _Training:
         """Each process's callbacks see an epoch begin once. What they change then counts once for the job."""
         trainer, position = self._trainer, self._position
         if not position.epoch_has_begun:
-            self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
+            trainer.control = self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
             position.epoch_has_begun = True
             self._rounds.commit_stage()
         elif self._epoch_seen != position.epoch:
-            before = self._loop.state_dict()
-            self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
-            self._loop.load_state_dict(before)
+            self._rounds.repeat_alone(lambda: self._on_epoch_begin(trainer.args, trainer.state, trainer.control))
         self._epoch_seen = position.epoch
         return trainer.control
 
     def _end_epoch(self, *_: Any) -> Any:
         trainer, position = self._trainer, self._position
-        self._on_epoch_end(trainer.args, trainer.state, trainer.control)
+        trainer.control = self._on_epoch_end(trainer.args, trainer.state, trainer.control)
         position.epoch, position.batch, position.epoch_has_begun = position.epoch + 1, 0, False
         self._rounds.commit_stage()
         return trainer.control
@@ -222,7 +226,7 @@ class _Training:
                 learning_rate=position.learning_rate,
             )
             self._rounds.commit_stage()
-        is_over = control.should_training_stop or loop.state.global_step >= loop.state.max_steps
+        is_over = trainer.control.should_training_stop or loop.state.global_step >= loop.state.max_steps
         if not position.epoch_has_begun and (is_over or position.epoch >= loop.state.num_train_epochs):
             raise _LeaveLoop
 

@@ -37,16 +37,19 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         """Saves a checkpoint that the script has asked for. All ranks take part."""
         trainer, step = self._trainer, self._loop.state.global_step
         path = Path(self.output, f"checkpoint-{step}")
-        written = self._write_hidden(step, "together", best_if_now=str(path))
+        # A suspension may have saved this step whole, and its pointer must stay true.
+        is_whole = not trainer.args.save_only_model or step in self.folder.files("pt")
+        with replaced(trainer.args, save_only_model=not is_whole, save_on_each_node=False):  # the folder is shared
+            written = self._write_hidden(step, "together", best_if_now=str(path))
         dist.barrier()
-        if not trainer.args.should_save:
-            return
-        _publish(written, path)
-        if trainer.is_world_process_zero() and not trainer.args.save_only_model:
-            self.note(step, path)
-        if trainer.args.push_to_hub:
-            trainer._push_from_checkpoint(str(path))
-        self._rotate()
+        if trainer.is_world_process_zero():
+            _publish(written, path)
+            if is_whole:
+                self.note(step, path)
+            if trainer.args.push_to_hub:
+                trainer._push_from_checkpoint(str(path))
+            self._rotate()
+        dist.barrier()  # callbacks may look for it
 
     def restore(self, replica: Replica, after: int) -> Path | None:
         """The job's own newest checkpoint comes first, and then the one that the script asks for."""
@@ -78,9 +81,9 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             state.best_model_checkpoint = best_if_now
         if trainer.args.should_save:
             state.save_to_json(path / _TRAINER_STATE)
-            own = self._loop.own_as_json()
+            own = self._loop.own()
             own["control"]["should_save"] &= purpose == "alone"
-            (path / _ADDED).write_text(json.dumps(self.wrap(own)))
+            (path / _ADDED).write_text(json.dumps(self.wrap(own), default=float))
             if (path / "training_args.bin").exists():
                 torch.save(trainer.args, path / "training_args.bin")  # with the true output_dir
         return path
@@ -88,7 +91,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
     def _load_into_framework(self, path: Path, is_own: bool = True) -> int:
         trainer, loop = self._trainer, self._loop
         added = self.unwrap(json.loads((path / _ADDED).read_text()), path) if (path / _ADDED).exists() else None
-        trainer._load_from_checkpoint(str(path))
+        self._load_weights(path)
         trainer._load_optimizer_and_scheduler(str(path))
         trainer._load_scaler(str(path))
         loop.adopt(transformers.TrainerState.load_from_json(path / _TRAINER_STATE))
@@ -104,13 +107,24 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             trainer.control.should_training_stop = False  # a new job may have more steps than that one had
         return step
 
+    def _load_weights(self, path: Path) -> None:
+        """Some models are saved under other names than they have. Trainer would leave those weights out, and go on."""
+        model, results = getattr(self._trainer.model, "_orig_mod", self._trainer.model), list[Any]()
+        with replaced(self._trainer, _issue_warnings_after_load=results.append):
+            self._trainer._load_from_checkpoint(str(path), model)
+        if unknown := [name for result in results for name in result.unexpected_keys]:
+            if not isinstance(model, transformers.PreTrainedModel):
+                raise ValueError(f"{path} has weights that the model lacks, such as {unknown[0]}.")
+            saved = type(model).from_pretrained(path, config=model.config, dtype=model.dtype)
+            model.load_state_dict(saved.state_dict())
+
     def _rotate(self) -> None:
         trainer = self._trainer
         if rotate := getattr(transformers.trainer, "rotate_checkpoints", None):
             best, limit = trainer.state.best_model_checkpoint, trainer.args.save_total_limit
-            rotate(output_dir=self.output, save_total_limit=limit, best_model_checkpoint=best, use_mtime=False)
+            rotate(output_dir=self.output, save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
         else:
-            trainer._rotate_checkpoints(use_mtime=False, output_dir=self.output)
+            trainer._rotate_checkpoints(use_mtime=True, output_dir=self.output)
 
 
 def _publish(written: Path, path: Path) -> Path:

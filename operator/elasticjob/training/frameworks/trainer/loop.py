@@ -48,16 +48,11 @@ class Loop:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self.state).items() if name not in _BY_RANK}
-        return self._own() | {"state": state | {"log_history": _History(self.state.log_history)}}
+        return self.own() | {"state": state | {"log_history": _History(self.state.log_history)}}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         vars(self.state).update(saved["state"], log_history=list(saved["state"]["log_history"].entries))
         self.load_own(saved)
-
-    def own_as_json(self) -> dict[str, Any]:
-        """What `trainer_state.json` lacks."""
-        grad_norm = None if self.grad_norm is None else float(self.grad_norm)
-        return self._own() | {"loss": float(self.loss), "grad_norm": grad_norm}
 
     def load_own(self, saved: dict[str, Any]) -> None:
         vars(self.position).update(saved["position"])
@@ -76,7 +71,8 @@ class Loop:
         exported = self.state.stateful_callbacks | state.stateful_callbacks
         vars(self.state).update({n: v for n, v in vars(state).items() if n not in kept}, stateful_callbacks=exported)
 
-    def _own(self) -> dict[str, Any]:
+    def own(self) -> dict[str, Any]:
+        """What `trainer_state.json` lacks."""
         exportable = {key: c for key, c in self.numbers.owners.items() if isinstance(c, ExportableState)}
         return {
             "position": asdict(self.position),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import send_to_device
 from torch import Tensor
 
 from elasticjob.training.frameworks.rounds import Rounds
@@ -36,7 +37,7 @@ class Steps:
     def get_batch_samples(self, items: Iterator[list[Any]], count: int, device: torch.device) -> Any:
         """A step's batches. The loss may be divided by the step's tokens, on all ranks or on each."""
         self._losses = []
-        by_rank = list(zip(*itertools.islice(items, count), strict=True))
+        by_rank = send_to_device(list(zip(*itertools.islice(items, count), strict=True)), device)
         batches = list(itertools.chain.from_iterable(by_rank))
         if not (self._rounds.passes and batches):
             return self._get_batch_samples(iter(batches), count, device)

@@ -1,0 +1,113 @@
+"""Runs Lightning's epochs as its `fit_loop.run` does, but from any commit, and with commits in between."""
+
+import functools
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+from elasticjob.protocol import causes
+from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints
+from elasticjob.training.frameworks.lightning.loop import Loop
+from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
+from elasticjob.training.frameworks.rounds import Rounds
+
+log = logging.getLogger(__name__)
+
+
+class Epochs:
+    """Calls the pieces of Lightning's own loops. Its way of resuming repeats data, and leaves out what was due."""
+
+    def __init__(self, trainer: Any, loop: Loop, rounds: Rounds, checkpoints: LightningCheckpoints) -> None:
+        self._trainer, self._loop, self._rounds, self._checkpoints = trainer, loop, rounds, checkpoints
+        self._fit, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._epoch_seen: int | None = None  # the latest whose beginning this process's hooks have seen
+        self._epoch_trained: int | None = None  # the latest of which it has trained on a batch
+
+    def train(self) -> None:
+        """Trains in one round."""
+        self._do_what_was_due()
+        while self._loop.epoch_has_begun or not self._fit.done:
+            if not self._loop.epoch_has_begun:
+                self._fit.on_advance_start()
+                self._batches.reset()
+                self._loop.epoch_has_begun, self._epoch_seen = True, self._trainer.current_epoch
+                self._rounds.commit_stage()
+            self._run_batches()
+            self._end_epoch()
+
+    def _do_what_was_due(self) -> None:
+        trainer, loop = self._trainer, self._loop
+        is_amid_batches = loop.epoch_has_begun and self._batches.batch_idx >= 0 and not loop.epoch_is_ending
+        trainer._logger_connector._first_loop_iter = False if is_amid_batches else None  # else it resets the results
+        if loop.epoch_has_begun and not loop.epoch_is_ending and self._epoch_seen != trainer.current_epoch:
+            self._rounds.repeat_alone(self._fit.on_advance_start)
+            self._epoch_seen = trainer.current_epoch
+        with self._checkpoints.replacing_this_steps_files():
+            if loop.batch_is_ending:
+                self._end_batch(None, None, self._batches.batch_idx)
+            if loop.epoch_has_begun and (loop.epoch_is_ending or self._batches.done):
+                self._end_epoch()
+
+    def _run_batches(self) -> None:
+        trainer, batches, fetcher = self._trainer, self._batches, iter(self._fit._data_fetcher)
+        fetcher.fetched = batches.batch_progress.current.ready
+        while not batches.done:
+            arguments: list[Any] = [None, None, batches.batch_idx + 1]
+            with ExitStack() as later:
+                # A checkpoint takes long and has collectives, so it comes after the commit.
+                for callback in trainer.checkpoint_callbacks:
+                    later.enter_context(replaced(callback, on_train_batch_end=functools.partial(_keep, arguments)))
+                try:
+                    batches.advance(fetcher)
+                except StopIteration:  # a hook has ended the epoch
+                    return
+            self._loop.batch_is_ending, self._epoch_trained = True, trainer.current_epoch
+            if trainer.global_step > self._rounds.replica.step:
+                self._rounds.commit(may_stop=not batches.done)  # the epoch's end is for those who have trained in it
+            self._end_batch(*arguments)
+
+    def _end_batch(self, *arguments: Any) -> None:
+        """Saves and validates, if that is due."""
+        trainer, batches = self._trainer, self._batches
+        before = self._checkpoints.saves, batches.val_loop.batch_progress.total.ready
+        with ExitStack() as as_in_their_hook:
+            for count in (batches.batch_progress.total, batches.batch_progress.current):
+                as_in_their_hook.enter_context(replaced(count, completed=count.completed - 1))
+            for callback in trainer.checkpoint_callbacks:
+                callback.on_train_batch_end(trainer, trainer.lightning_module, *arguments)
+        batches.on_advance_end(self._fit._data_fetcher)
+        self._loop.batch_is_ending = False
+        has_worked = before != (self._checkpoints.saves, batches.val_loop.batch_progress.total.ready)
+        if has_worked and not batches._should_accumulate():  # gradients are no part of the state
+            self._rounds.commit_stage()
+
+    def _end_epoch(self) -> None:
+        """Lightning calls the script's hooks, the module's last, and then those that save or stop early."""
+        trainer, loop, module = self._trainer, self._loop, self._trainer.lightning_module
+        hooked = [*(c for c in trainer.callbacks if not is_a(c, "Checkpoint", "EarlyStopping")), module]
+
+        def call(hook: Any, owner: Any, *arguments: Any) -> None:
+            try:
+                hook(*arguments)
+            except Exception as error:
+                if self._epoch_trained == trainer.current_epoch or causes.is_communication_error(error):
+                    raise
+                log.warning("Going on after %r in on_train_epoch_end: this process had no batch of the epoch.", error)
+            if owner is module:
+                loop.epoch_is_ending = True
+                self._rounds.commit_stage()
+
+        with ExitStack() as stack:
+            for owner in hooked:
+                hook = do_nothing if loop.epoch_is_ending else functools.partial(call, owner.on_train_epoch_end, owner)
+                stack.enter_context(replaced(owner, on_train_epoch_end=hook))
+            for count in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
+                count.processed -= loop.epoch_is_ending  # which is about to be counted again
+            self._fit.on_advance_end()
+        loop.epoch_has_begun = loop.epoch_is_ending = False
+        self._rounds.commit_stage()
+        self._rounds.stop_if_due()
+
+
+def _keep(arguments: list[Any], trainer: Any, module: Any, *rest: Any) -> None:
+    arguments[:] = rest
