@@ -125,6 +125,23 @@ def test_a_script_can_ask_to_resume_from_a_checkpoint_that_stock_torchrun_wrote(
         assert_same_weights(trial.folder, stock)
 
 
+@both
+def test_a_new_job_can_train_on_from_an_old_jobs_checkpoint_and_leaves_that_jobs_folder_alone(stage, script):
+    old = Trial(stage, [script, "max_steps=12"], 2, name="old")
+    old.train("a")
+    old.finish()
+    stage.stop("exit")
+    assert stage.agents["a"].wait(60) == 0
+    stage.stop("abort")
+    (checkpoint,), files = old.folder.glob("out/*[-=]12*"), names(old.folder / "out")
+    new = Trial(stage, [script, "max_steps=20"], 2, RESUME_FROM=str(checkpoint))
+    new.train("b")
+    new.finish()
+    assert [number for _, _, number in new.steps("b")] == list(range(13, 21))
+    assert names(old.folder / "out") == files
+    assert list(new.folder.glob("out/*[-=]18*"))
+
+
 def test_frozen_weights_that_differ_are_handed_over(stage):
     trial = Trial(stage, [TRAINER, "lora", "unseeded"], 2)
     trial.train("a")

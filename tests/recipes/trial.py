@@ -15,10 +15,10 @@ class Trial:
     `nodes` is the full size. With 0, the job has the policy Restart.
     """
 
-    def __init__(self, stage, command, nodes, procs=1, launcher=None, **variables):
-        self.stage, self.members, self.folder = stage, "", stage.folder / "run"
+    def __init__(self, stage, command, nodes, procs=1, launcher=None, name="run", **variables):
+        self.stage, self.members, self.folder = stage, "", stage.folder / name
         self._command = [*(launcher or ["torchrun", f"--nproc-per-node={procs}"]), *command]
-        self._variables = observed(self.folder, ELASTICJOB_FULL_NODES=str(nodes), **variables)
+        self._variables = observed(self.folder, ELASTICJOB_FULL_NODES=str(nodes), ELASTICJOB_RUN_ID=name, **variables)
         self._variables["PATH"] = f"{BIN}:/usr/bin:/bin:{os.environ['FRAMEWORKS']}/bin"
         self.set_pace(0.15)
 

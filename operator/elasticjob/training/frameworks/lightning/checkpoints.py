@@ -58,7 +58,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
     def resume_as_the_script_asks(self, checkpoint: dict[str, Any], path: Path) -> None:
         """Lightning has loaded that checkpoint by itself, in every process."""
         if ADDED in checkpoint:
-            self._loop.load_state_dict(self.unwrap(checkpoint[ADDED], path))
+            self._loop.take_place(self.unwrap(checkpoint[ADDED], path))
         else:
             self._loop.infer_place()
 

@@ -67,6 +67,11 @@ class Loop:
             if is_a(owner, "Timer"):  # it now has the time so far as an offset
                 owner._start_time["train"] = time.monotonic()
 
+    def take_place(self, saved: dict[str, Any]) -> None:
+        """For another job's checkpoint: goes on where that was. All else is as Lightning and the script have set it."""
+        place = {name: saved[name] for name in ("counters", "batches_that_stepped", "seed", "metrics")}
+        self.load_state_dict(self.state_dict() | place | {"flags": (*saved["flags"][:-1], False)})
+
     def infer_place(self) -> None:
         """For a checkpoint that was written without elasticjob: goes on after the last batch that it has."""
         epoch, batch = self._trainer.fit_loop.epoch_progress, self._epochs.batch_progress

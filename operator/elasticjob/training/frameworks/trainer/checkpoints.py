@@ -96,15 +96,18 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         trainer._load_scaler(str(path))
         loop.adopt(transformers.TrainerState.load_from_json(path / _TRAINER_STATE))
         step: int = loop.state.global_step
-        if added:
+        if added and is_own:
             loop.load_own(added)
+            return step
+        # From another job's checkpoint it takes only the place. That job may have had fewer steps, or other settings.
+        trainer._globalstep_last_logged = trainer._initial_global_step = step
+        if added:
+            vars(loop.position).update(added["position"])
+            self._loader.seed = added["seed"]
         else:
             accumulation = trainer.args.gradient_accumulation_steps
             loop.position.epoch, steps = divmod(step, -(-len(self._loader) // accumulation))
             loop.position.batch = steps * accumulation
-            trainer._globalstep_last_logged = trainer._initial_global_step = step
-        if not is_own:
-            trainer.control.should_training_stop = False  # a new job may have more steps than that one had
         return step
 
     def _load_weights(self, path: Path) -> None:
