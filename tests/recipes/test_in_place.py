@@ -76,11 +76,11 @@ def test_what_a_fault_breaks_off_is_done_again_and_no_checkpoint_is_torn(stage, 
 
     # The last node is lost as it saves, so only the checkpoint before that one is whole.
     trial.lose("b", at="saving")
-    reached = trial.steps("b")[-1][2]
-    assert reached % 6 == 0
+    reached, saved = trial.steps("b")[-1][2], max(step for step, *_ in Notes(trial.folder).named("saving"))
+    assert reached > saved >= 6
     assert not list(trial.folder.glob(f"out/*[-=]{reached}*"))
     trial.train("x")
-    assert trial.steps("x")[0][2] == reached - 5
+    assert trial.steps("x")[0][2] == saved + 1
     trial.finish()
     assert_same_run(trial.folder, stock)
     assert names(trial.folder / "out") == names(stock / "out")

@@ -72,10 +72,14 @@ def may_explain_errors(plan: Plan, view: ManagedView) -> bool:
 
 
 def not_waited_for(plan: Plan, view: ManagedView) -> set[str]:
-    """The pods whose answer to an order is not to be expected: those set aside, and leavers that have gone silent."""
-    silent = _silent(plan, view) if view.suspicions and holders.resizes_in_place(plan) else {}
+    """The pods whose answer to an order is not to be expected: those set aside, and leavers that have gone silent.
+
+    If a pod has been deleted with no grace, one witness is enough in any job. No kubelet will report its end.
+    """
+    silent = set(_silent(plan, view) if view.suspicions and holders.resizes_in_place(plan) else ())
+    silent |= {found.peer for found in view.suspicions if found.peer not in plan.snapshot.pods}
     on_roster = {worker.name for worker in plan.status.workers}
-    return {worker.name for worker in plan.status.workers if worker.set_aside} | (silent.keys() - on_roster)
+    return {worker.name for worker in plan.status.workers if worker.set_aside} | (silent - on_roster)
 
 
 def _among_members(plan: Plan, view: ManagedView) -> list[Suspicion]:

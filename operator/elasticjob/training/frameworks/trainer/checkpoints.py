@@ -92,7 +92,8 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         trainer, loop = self._trainer, self._loop
         added = self.unwrap(json.loads((path / _ADDED).read_text()), path) if (path / _ADDED).exists() else None
         self._load_weights(path)
-        trainer._load_optimizer_and_scheduler(str(path))
+        with replaced(PartialState(), **_ALONE):  # among several ranks, 4.57 asks for a device "cpu:0" that torch lacks
+            trainer._load_optimizer_and_scheduler(str(path))
         trainer._load_scaler(str(path))
         loop.adopt(transformers.TrainerState.load_from_json(path / _TRAINER_STATE))
         step: int = loop.state.global_step

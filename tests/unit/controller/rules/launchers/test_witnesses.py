@@ -57,8 +57,9 @@ def test_a_container_that_turns_out_to_have_been_killed_is_still_counted_and_hol
         scene.wait(2)
 
 
-def test_a_pod_that_dies_as_it_leaves_is_not_waited_for():
-    scene = training(3)
+@pytest.mark.parametrize("library", [True, False])
+def test_a_pod_that_dies_as_it_leaves_is_not_waited_for(library):
+    scene = training(3, library=library)
     scene.vanish(2)
     assert (scene.wait(2).members, scene.verdicts) == ([0, 1], ["PodLost", None])
 
