@@ -1,6 +1,7 @@
 """Tools for reaching into a framework: they replace its attributes for a while, and check that it has them."""
 
-import operator
+import functools
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,7 +27,8 @@ def require(target: Any, paths: Iterable[str], release: str) -> None:
     """Refuses a release of a framework that lacks any of these dotted names."""
     for path in paths:
         try:
-            operator.attrgetter(path)(target)
+            *owners, name = path.split(".")
+            inspect.getattr_static(functools.reduce(getattr, owners, target), name)  # a property may not work yet
         except AttributeError:
             raise UnsupportedScript(f"{release} has no {path}", "Use a release that the manual lists") from None
 
