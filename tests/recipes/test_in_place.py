@@ -30,6 +30,12 @@ RUNS = {
         3,
         1,
     ),
+    "trainer compiled, saving only its model": (
+        [TRAINER, 'torch_compile_backend="eager"', "save_only_model=true", "num_train_epochs=3"],
+        2,
+        1,
+    ),
+    "lightning with a weight average and a time limit": ([LIGHTNING, "averages", 'max_time="00:01:00:00"'], 2, 1),
     "seq2seq trainer with two processes a node": (
         [TRAINER, "seq2seq", "average_tokens_across_devices=false", "max_steps=40", "saves_on_sigterm"],
         2,

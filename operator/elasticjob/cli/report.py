@@ -78,6 +78,8 @@ def _summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple
         if status.start_time:
             yield "Started", _ago(status.start_time, now)
         yield "Nodes", f"{status.nodes} training, {_wanted(job)} wanted, {spec.fewest_nodes} needed"
+    if status.framework:
+        yield "Framework", f"{status.framework}, {'resized in place' if spec.in_place else 'restarted at each change'}"
     if status.progress:
         yield "Progress", _progress(status, ascii_only)
     spent = goodput.time_spent(job, now)

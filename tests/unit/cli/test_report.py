@@ -34,8 +34,10 @@ def test_a_job_that_lost_a_node_shows_its_progress_members_and_rounds():
     scene.silent.add(0)
     scene.wait(11).change(3, problem=Problem("Unschedulable", "0/3 nodes are available", needs_a_person=False))
     scene.wait(80).status.progress = Progress(step=250, total=1000, time=scene.now, steps_per_second=5)
+    scene.status.framework = "lightning"
     lines = rows(shown(scene))
     assert lines[0] == "default/job Running"
+    assert "Framework lightning, restarted at each change" in lines
     assert "Progress █████░░░░░░░░░░░░░░░ 25%, step 250 of 1,000, 2m30s left" in lines
     assert "0 job-abcdef-worker-1 node1 Joined" in lines
     assert "2 1m20s ago 1m20s 2 NodeEvicted 10s -" in lines

@@ -42,7 +42,7 @@ def count_steps(optimizers: ModuleType) -> None:
     """Counts each step of any optimizer. The argument is the module `torch.optim.optimizer`."""
 
     def count(*_: object) -> None:
-        if not _shared[_STEPS]:
+        if not _shared[_STEPS] and _first_environment.get("LOCAL_RANK") == "0":
             _describe_script()
         _shared[_STEPS] += 1
 

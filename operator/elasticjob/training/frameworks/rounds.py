@@ -67,7 +67,7 @@ class Rounds:
             wrappers.release(self._ddp.wrapper)
         loading.end()
         gc.collect()
-        gc.freeze()  # each change of round collects, which takes a second with a framework's millions of objects
+        gc.freeze()  # each change of round collects, and a framework has very many objects
 
         def before_handover() -> None:
             self._agree_on_settings()

@@ -74,6 +74,7 @@ class Group:
         def is_stuck(thread: threading.Thread) -> bool:
             return self.severed and threads.is_stuck_in_a_collective(thread)
 
+        threads.keep_heaps()
         return threads.call(function, self.abort, is_stuck)
 
     def abort(self) -> None:

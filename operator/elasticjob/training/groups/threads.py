@@ -6,6 +6,7 @@ There are two: for a dead peer to connect, and for a transfer that was under way
 import contextvars
 import ctypes
 import logging
+import os
 import sys
 import threading
 import time
@@ -24,6 +25,23 @@ Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
 _WAITS_FOR_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", __file__)
+# By the variable that sets it too: the number of each of malloc's options, and its value. Setting one stops glibc from
+# adapting the two thresholds, so those get the most that it would.
+_MALLOC_OPTIONS = {
+    "MALLOC_TOP_PAD_": (-2, 64 << 20),  # the size of a thread's heap
+    "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": (-1, 64 << 20),
+}
+
+
+def keep_heaps() -> None:
+    """Stops glibc from unmapping a thread's heaps whenever they empty, unless the user has set those options.
+
+    It does not do that to the main thread's. In another, each step would fault its gradients' pages in anew.
+    """
+    for variable, option in _MALLOC_OPTIONS.items():
+        if variable not in os.environ:
+            ctypes.CDLL(None).mallopt(*option)
 
 
 def call(

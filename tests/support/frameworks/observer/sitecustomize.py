@@ -38,7 +38,7 @@ def after_step(optimizer, *_):
 
 def save_weights():
     if parameters and os.environ["RANK"] == "0":
-        sys.modules["torch"].save([parameter.detach() for parameter in parameters], FOLDER / "weights.pt")
+        sys.modules["torch"].save([parameter.detach().cpu() for parameter in parameters], FOLDER / "weights.pt")
 
 
 class WatchImports:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 FOLDER = Path(os.environ["OBSERVED"])
 POD = os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+os.environ["NCCL_HOSTID"] = str(os.getpid())  # or NCCL would not let ranks share a GPU
 
 
 def note(name, step, *details):

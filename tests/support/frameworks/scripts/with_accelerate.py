@@ -4,7 +4,7 @@ import os
 
 import torch
 from accelerate import Accelerator
-from notes import note
+from notes import DEVICE, note
 from torch.utils.data import DataLoader, TensorDataset
 
 import elasticjob
@@ -12,7 +12,7 @@ import elasticjob
 torch.manual_seed(0)
 x = torch.randn(103, 4)
 rows = TensorDataset(x, x.sum(1, keepdim=True))
-model = torch.nn.Linear(4, 1)
+model = torch.nn.Linear(4, 1).to(DEVICE)
 optimizer = torch.optim.Adam(model.parameters(), 1e-2)
 scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, 40)
 state = elasticjob.State(model=model, optimizer=optimizer, scheduler=scheduler)
@@ -21,7 +21,7 @@ sampler = elasticjob.Sampler(state, len(rows), global_batch_size=12, max_steps=4
 
 @elasticjob.run
 def train(state):
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=DEVICE == "cpu")
     net, steps, schedule, loader = accelerator.prepare(
         model, optimizer, scheduler, DataLoader(rows, batch_sampler=sampler)
     )

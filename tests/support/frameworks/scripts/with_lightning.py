@@ -9,7 +9,7 @@ import sys
 from importlib import import_module
 
 import torch
-from notes import FOLDER, note
+from notes import DEVICE, FOLDER, note
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
 
@@ -130,8 +130,10 @@ if "default_checkpoints" not in features:
     )
 if "stops_early" in features:
     callbacks.append(pl.callbacks.EarlyStopping("eval_loss", min_delta=1e3, patience=8))
+if "averages" in features and hasattr(pl.callbacks, "WeightAveraging"):  # since 2.6
+    callbacks.append(pl.callbacks.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9)))
 defaults = {
-    "accelerator": "cpu",
+    "accelerator": DEVICE,
     "strategy": "ddp",
     "devices": int(os.environ["LOCAL_WORLD_SIZE"]),
     "num_nodes": int(os.environ["WORLD_SIZE"]) // int(os.environ["LOCAL_WORLD_SIZE"]),

@@ -9,7 +9,7 @@ import sys
 
 import torch
 import transformers
-from notes import FOLDER, note
+from notes import DEVICE, FOLDER, note
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback
 
 SAMPLES = int(os.environ.get("SAMPLES", 100))  # the last batch is short at any size
@@ -117,7 +117,7 @@ defaults = {
     "eval_steps": 3,
     "save_steps": 6,
     "save_total_limit": 2,
-    "use_cpu": True,
+    "use_cpu": DEVICE == "cpu",
     "report_to": [],
 }
 if "saves_on_sigterm" in features and hasattr(kind, "enable_jit_checkpoint"):
