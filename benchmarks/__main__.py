@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks import plugin
 from benchmarks.controller import idle_jobs, rounds, scale
-from benchmarks.training import frameworks, goodput, handover, recovery, stalls, steady
+from benchmarks.training import frameworks, goodput, handover, recovery, stalls, steady, truth
 
 BENCHMARKS = {
     "resizes": partial(stalls.measure, stalls.Trial.resize),
@@ -15,6 +15,8 @@ BENCHMARKS = {
     "frameworks": frameworks.measure_stalls,
     "frameworks-steady": frameworks.measure_steady,
     "goodput": goodput.measure,
+    "suspects": truth.measure_suspects,
+    "true-goodput": truth.measure_goodput,
     "handover": handover.measure,
     "rounds": rounds.measure,
     "failover": scale.measure_failover,

@@ -1850,6 +1850,10 @@ spec:
                               maxItems: 255
                               items: {type: integer, minimum: 1, maximum: 255}
                   progressTimeoutSeconds: {type: integer, description: 'Managed only. With no optimizer step for this long, every process logs its stack and the round fails.', minimum: 1, maximum: 31536000}
+                  slowNodes:
+                    type: string
+                    description: 'Managed only. Replace moves a node that stays slow, if the job can train without it. Unset: Report.'
+                    enum: [Report, Replace]
                 default: {}
               scheduling:
                 type: object
@@ -1871,6 +1875,7 @@ spec:
             - {rule: self.launcher == 'Managed' || !has(self.scaleUpDelaySeconds), message: scaleUpDelaySeconds needs the Managed launcher, fieldPath: .scaleUpDelaySeconds}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.rules), message: failurePolicy.rules needs the Managed launcher, fieldPath: .failurePolicy.rules}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.progressTimeoutSeconds), message: failurePolicy.progressTimeoutSeconds needs the Managed launcher, fieldPath: .failurePolicy.progressTimeoutSeconds}
+            - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.slowNodes), message: failurePolicy.slowNodes needs the Managed launcher, fieldPath: .failurePolicy.slowNodes}
             - {rule: self.launcher == 'Managed' || !(has(self.resizePolicy) && self.resizePolicy == 'InPlace'), message: resizePolicy InPlace needs the Managed launcher, fieldPath: .resizePolicy}
             - {rule: (has(self.resizePolicy) && self.resizePolicy == 'InPlace') == (has(oldSelf.resizePolicy) && oldSelf.resizePolicy == 'InPlace'), message: resizePolicy cannot be changed, fieldPath: .resizePolicy}
             - {rule: self.launcher == oldSelf.launcher, message: launcher cannot be changed, fieldPath: .launcher}
@@ -1938,10 +1943,47 @@ spec:
                 description: Managed only. Written at most every 10 seconds, and when a round ends.
                 required: [step, time]
                 properties:
-                  step: {type: integer, description: 'In a job that resizes in place, the committed step. Else rank 0''s optimizer steps, with repeated ones.'}
+                  step: {type: integer, description: 'In a job that resizes in place, the committed step. Else the count of rank 0''s optimizer, or of its calls.'}
                   total: {type: integer, description: Only for jobs that resize in place. The number of steps that the training has.}
-                  time: {type: string, format: date-time, description: When that was recorded.}
-                  stepsPerSecond: {type: number, description: 'The recent pace, without the stalls between rounds.'}
+                  time: {type: string, format: date-time, description: When that step was reported.}
+                  stepsPerSecond: {type: number, description: 'The recent pace, without the stalls between rounds. It is 0 once steps have stopped.'}
+                  ranks:
+                    type: array
+                    description: The paces of up to 64 ranks. Of more, the slowest half and the fastest half are given.
+                    items:
+                      type: object
+                      description: How one rank's usual step is spent. Each part is a median over about half a minute.
+                      required: [rank, computingSeconds, loadingSeconds, waitingSeconds]
+                      properties:
+                        rank: {type: integer, description: The global rank of the process.}
+                        computingSeconds: {type: number, description: Outside collectives and DataLoaders.}
+                        loadingSeconds: {type: number, description: In DataLoaders.}
+                        waitingSeconds: {type: number, description: In collectives.}
+              suspects:
+                type: array
+                description: Managed only. Up to eight ranks that are hung, and eight that are slow.
+                items:
+                  type: object
+                  description: A rank that holds the job up.
+                  required: [rank, podName, reason, message, since]
+                  properties:
+                    rank: {type: integer, description: The global rank of the process.}
+                    podName: {type: string, description: Its pod.}
+                    nodeName: {type: string, description: The machine that the pod runs on.}
+                    reason: {type: string, description: Hung or Slow.}
+                    message: {type: string, description: 'Where it hangs, or by how much it is slow and in what.'}
+                    since: {type: string, format: date-time, description: When it became a suspect.}
+              stalledSince: {type: string, format: date-time, description: 'Managed only. The last step before a hang or a change of round, until the next step.'}
+              slowReplacements:
+                type: array
+                description: 'The latest nodes that slowNodes: Replace has moved.'
+                items:
+                  type: object
+                  description: A node that was replaced for being slow.
+                  required: [rank, time]
+                  properties:
+                    rank: {type: integer, description: 'The rank that was slow. If its next pod is slow too, the machine was not the cause.'}
+                    time: {type: string, format: date-time, description: When it was replaced.}
               history:
                 type: array
                 description: The latest 20 rounds, oldest first.
@@ -1956,10 +1998,28 @@ spec:
                     startTime: {type: string, format: date-time, description: When it was formed.}
                     endTime: {type: string, format: date-time, description: When it ended.}
                     verdict: {type: string, description: 'Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit.'}
-                    detail: {type: string, description: 'For the verdicts NodeSetAside and LinkBroken: which pods could not reach which.'}
+                    detail: {type: string, description: 'More about the verdict, such as which pods could not reach which, or what failed.'}
                     gapSeconds: {type: number, description: 'From the end of the round before, or from resuming, to its start.'}
-                    stallSeconds: {type: number, description: 'Only for jobs that resize in place. From the last commit before this round to its first, if any saw both.'}
-                    stepsLost: {type: integer, description: Only for jobs that resize in place. Committed steps that this round had to repeat.}
+                    stallSeconds: {type: number, description: 'Managed only. From the last step before this round to its first, or to its end if it took none.'}
+                    stepsLost: {type: integer, description: Managed only. Steps that this round had to repeat. It is left out if the script's optimizer does not say.}
+                    lostWorkSeconds: {type: number, description: The time that those steps had taken.}
+                    firstStep: {type: integer, description: Managed only. The step that it began at.}
+                    firstStepTime: {type: string, format: date-time, description: When it took its first step.}
+                    lastStep: {type: integer, description: The step that it had reached when another round or a suspension followed.}
+                    lastStepTime: {type: string, format: date-time, description: When it took that step.}
+                    hungSeconds: {type: number, description: The time in hangs that ended by themselves.}
+                    hangs:
+                      type: array
+                      description: Its latest three hangs.
+                      items:
+                        type: object
+                        description: A time in which a round took no step, and seemed to do no other work.
+                        required: [time, step, message]
+                        properties:
+                          time: {type: string, format: date-time, description: When the last step before it was taken.}
+                          step: {type: integer, description: That step.}
+                          message: {type: string, description: 'Who held the job up, and where.'}
+                          seconds: {type: number, description: 'How long it lasted, if it ended by itself.'}
               earlierRounds:
                 type: object
                 description: 'The time that history does not hold: older rounds, and gaps that a suspension ended.'

@@ -62,11 +62,17 @@ class Trial(stalls.Trial):
 
 def stalls_of(framework, contender, repeats):
     with running(framework, contender, 0.03, {}, heartbeatTimeoutSeconds=HEARTBEAT_TIMEOUT) as (cluster, job):
-        trial = Trial(cluster, job)
+        trial, warm = Trial(cluster, job), set()
+
+        def all_are_warm():
+            """It remembers, because the line scrolls out of the log's tail."""
+            warm.update(pod for pod in job.members() if "imported ahead." in job.log(pod))
+            return warm >= set(job.members())
+
         for repeat in range(repeats):
             trial.settle(3)
             if contender == "Restart":
-                job.until(lambda: all("imported ahead." in job.log(pod) for pod in job.members()), "the imports", 240)
+                job.until(all_are_warm, "the imports", 240)
             progress(f"{framework}, {contender}, {repeat + 1} of {repeats}")
             trial.change_three_ways()
         numbers = [step.number for step in job.steps(job.members()[0])]

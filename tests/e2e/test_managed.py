@@ -85,10 +85,12 @@ def test_verdicts_name_the_cause_move_off_a_bad_node_catch_a_hang_and_follow_the
     job.edit(failurePolicy={"progressTimeoutSeconds": 5})
     job.order("hang")
     job.until(lambda: job.status["failures"] == 3, "the hang to be counted")
-    assert "progressTimeoutSeconds" in job.status["lastFailure"]["message"]
+    failure = job.status["lastFailure"]
+    assert (failure["podName"], failure["rank"]) == (good, 0)
+    assert "progressTimeoutSeconds (5). Rank 0 is at /shared/train.py:" in failure["message"]
     assert 'train.py", line' in job.log(good).rpartition("stacks follow")[2]
     assert "in all_reduce" in job.log(replacement)
 
-    job.until_training(2, after_round=4)
-    job.order(f"raise-{good}", "42")
+    assert good not in job.until_training(2, after_round=4)
+    job.order(f"raise-{replacement}", "42")
     assert "exit code 42" in job.until_condition("Failed", reason="FailurePolicyRule")["message"]

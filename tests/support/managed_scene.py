@@ -6,7 +6,7 @@ from dataclasses import is_dataclass, replace
 from elasticjob.controller.rendezvous.managed.ledger import Ledger
 from elasticjob.protocol import records
 from elasticjob.protocol.etcd_gateway import Entry
-from elasticjob.protocol.records import Outcome, Progress, Registration, Round
+from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round
 from tests.support.scene import Scene
 
 BROKEN_CONNECTION = "RuntimeError: Connection closed by peer"
@@ -69,7 +69,7 @@ class ManagedScene(Scene):
         for worker in workers:
             self.agents[worker] = Registration(f"10.0.0.{worker}", next(self._counter), 1)
             if not self.released:
-                self.update(worker, capabilities=(records.PROBES, records.REPORTS_STATE))
+                self.update(worker, capabilities=(records.PROBES, records.REPORTS_STATE, records.REPORTS_ACTIVITY))
 
     def report(self, worker, result, exit_code=None, traceback="", cause=""):
         self.outcomes[worker] = Outcome(self.agents[worker].round, result, None, exit_code, traceback, cause=cause)
@@ -79,6 +79,21 @@ class ManagedScene(Scene):
 
     def step(self, steps):
         self.write(records.PROGRESS, Progress(self.order.number, steps, in_place=self.library))
+
+    def take_steps(self, seconds, each=0.5, **fields):
+        """From the step that it has reached, or from `resumed_from`. The script reports that as the agent would."""
+        for _ in range(round(seconds / each)):
+            self.wait(each)
+            if order := self.order.members and self.order:
+                before, start = self.ledger.progress, fields.get("resumed_from")
+                first = order.steps if start is None else start
+                steps = before.steps if before and before.round == order.number else first
+                self.write(records.PROGRESS, Progress(order.number, steps + 1, lost=order.steps - first, **fields))
+                self.reconcile()
+        return self
+
+    def tell(self, worker, **fields):
+        self.write(records.ACTIVITY + self.name(worker), Activity(self.order.number, **fields))
 
     def train(self, *workers):
         self.wait(1)

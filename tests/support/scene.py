@@ -17,7 +17,17 @@ from tests.support.api import manifest
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 TICK = 0.5
-NO_TROUBLE = ("Active", "Ready", "Training", "AtWantedSize", "Completed", "Succeeded", "Failed")
+NO_TROUBLE = (
+    "Active",
+    "Ready",
+    "Training",
+    "Stepping",
+    "BetweenSteps",
+    "AtWantedSize",
+    "Completed",
+    "Succeeded",
+    "Failed",
+)
 
 
 def make_job(**spec):

@@ -18,6 +18,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.elasticjob }} is running, but has taken no step for 20 minutes."
+      - alert: ElasticJobHung
+        expr: max by (namespace, elasticjob) (elasticjob_job_hung) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.elasticjob }} is hung. Its status.suspects says where."
+      - alert: ElasticJobSlowNode
+        expr: max by (namespace, elasticjob) (elasticjob_job_slow_ranks) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.elasticjob }} has waited for a slow rank for 10 minutes."
       - alert: ElasticJobRestartStorm
         expr: sum by (namespace, elasticjob) (increase(elasticjob_job_rounds_total[15m])) > 10
         labels: {severity: warning}

@@ -21,6 +21,7 @@ from torch.distributed.elastic.metrics import put_metric
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
+from elasticjob.agent.diagnosis.observer import Observer
 from elasticjob.agent.handler import Handler
 from elasticjob.agent.processes.workers import Workers
 from elasticjob.protocol import causes
@@ -99,6 +100,8 @@ class Agent(LocalElasticAgent):
         self._report_at = 0.0
         with self._workers.starting(order):
             pids: dict[int, Any] = super()._start_workers(worker_group)
+        readers = self._workers.readers(worker_group.workers[0].global_rank)
+        self._observer = Observer(order, readers, self._workers.folder, self._handler.publish)
         return pids
 
     def _start_ahead(self) -> None:
@@ -134,6 +137,7 @@ class Agent(LocalElasticAgent):
         else:
             result = "succeeded" if workers.all_exited else self._stop_as_told()
         workers.end_round()
+        self._observer.close()
 
         run, outcome = None, Outcome(handler.round.number, result)
         if result == "succeeded":
@@ -173,8 +177,9 @@ class Agent(LocalElasticAgent):
             self._watch(lambda: workers.stopped or handler.stop_order() not in ("drain", None), grace)
         elif order == "dump":
             log.warning("The job has made no progress. The workers' stacks follow.")
+            self._observer.report_places()
             workers.dump_stacks()
-            self._watch(lambda: workers.all_exited, _DUMP_SECONDS)
+            self._wait(lambda: workers.all_exited, _DUMP_SECONDS)
         self._abort(hung=order == "dump")
         return "hung" if order == "dump" else "left" if self._signal else "stopped"
 
@@ -222,6 +227,7 @@ class Agent(LocalElasticAgent):
             self._handler.report_finishing(self._workers.any_finishing)
             self._handler.note_steps(self._workers.steps)
             self._report_progress()
+            self._observer.poll()
             if (imports := self._workers.import_ahead()) and self._worker_group.group_rank == 0:
                 self._handler.report_imports(imports)
             role = self._worker_group.spec.role
@@ -249,9 +255,11 @@ class Agent(LocalElasticAgent):
 
     def _report_progress(self, now: bool = False) -> None:
         """Publishes the step about once a second. A worker that uses the library limits its own reports."""
-        progress = self._workers.progress(self._handler.round) if self._worker_group.group_rank == 0 else None
-        if progress and (now or progress.in_place or time.monotonic() >= self._report_at):
-            self._handler.report_progress(progress)
+        progress = self._workers.progress(self._handler.round)
+        if progress is None or self._worker_group.group_rank != 0:
+            return
+        if now or progress.in_place or time.monotonic() >= self._report_at:
+            self._handler.publish(progress)
             self._report_at = time.monotonic() + _PROGRESS_SECONDS
 
 

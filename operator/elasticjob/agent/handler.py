@@ -18,12 +18,23 @@ from elasticjob.agent.peers.prober import Prober
 from elasticjob.agent.session import Endpoint, Session
 from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
-from elasticjob.protocol.records import PROBES, REPORTS_STATE, Outcome, Progress, Registration, Round, Stop
+from elasticjob.protocol.records import (
+    PROBES,
+    REPORTS_ACTIVITY,
+    REPORTS_STATE,
+    Activity,
+    Outcome,
+    Progress,
+    Registration,
+    Round,
+    Stop,
+)
 
 BACKEND = "elasticjob"
 _STORE_TIMEOUT = timedelta(seconds=300)  # as under torchrun
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _PROBE_TIMEOUT = 3
+_CAPABILITIES = (PROBES, REPORTS_STATE, REPORTS_ACTIVITY)
 
 
 class Handler(RendezvousHandler):
@@ -42,7 +53,7 @@ class Handler(RendezvousHandler):
         self._lock = threading.Lock()  # the prober's thread also changes the registration
         self._prober = Prober(pod, host, heartbeat_timeout, self._session, lambda lost: self._update(unreachable=lost))
         self._registration = Registration(
-            host, port=0, procs=procs, role=role, capabilities=(PROBES, REPORTS_STATE), probe_port=self._prober.port
+            host, port=0, procs=procs, role=role, capabilities=_CAPABILITIES, probe_port=self._prober.port
         )
         self._steps = 0
         self.wait_while_idle: Callable[[], None] = self.alarm.wait  # the agent has its workers to listen to as well
@@ -157,8 +168,8 @@ class Handler(RendezvousHandler):
         """Says that the pod has been told to stop, so that the operator ends the round for all."""
         self._update(leaving=True)
 
-    def report_progress(self, progress: Progress) -> None:
-        self._session.publish(progress)
+    def publish(self, record: Progress | Activity) -> None:
+        self._session.publish(record)
 
     def report_imports(self, imports: bytes) -> None:
         self._session.publish_imports(imports)

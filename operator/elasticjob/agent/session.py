@@ -17,12 +17,13 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from elasticjob.protocol import etcd_gateway, records
-from elasticjob.protocol.records import Outcome, Progress, Registration, Round
+from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round
 
 log = logging.getLogger(__name__)
 
 _FAILURES = (OSError, http.client.HTTPException)
 _RETRY_SECONDS = 0.25
+_LEASED = (records.MEMBERS, records.ACTIVITY)
 
 
 @dataclass(frozen=True)
@@ -84,28 +85,20 @@ class Session:
         if self._thread.ident is None:
             self._thread.start()
 
-    def publish(self, *written: Registration | Outcome | Progress) -> None:
+    def publish(self, *written: Registration | Outcome | Progress | Activity) -> None:
         """Has these records written soon, in one transaction."""
         keys = {
             Registration: records.MEMBERS + self._pod,
             Outcome: records.OUTCOMES + self._pod,
             Progress: records.PROGRESS,
+            Activity: records.ACTIVITY + self._pod,
         }
-        with self._lock:
-            for record in written:
-                key, value = keys[type(record)], records.encode(record)
-                if self._records.get(key) != value:
-                    self._records[key] = value
-                    self._unsent.add(key)
-                    self._work.set()
+        self._put({keys[type(record)]: records.encode(record) for record in written})
 
     def publish_imports(self, imports: bytes) -> None:
         """Has the script's imports written soon, for nodes that join later."""
-        with self._lock:
-            if len(imports) <= records.MAX_IMPORTS_BYTES:
-                self._records[records.IMPORTS] = imports
-                self._unsent.add(records.IMPORTS)
-                self._work.set()
+        if len(imports) <= records.MAX_IMPORTS_BYTES:
+            self._put({records.IMPORTS: imports})
 
     def locate(self, pods: Sequence[str]) -> Mapping[str, tuple[str, int] | None]:
         """Where members answer probes, as far as that is known; None if one has no registration.
@@ -123,6 +116,13 @@ class Session:
         self._work.set()
         if self._thread.is_alive():
             self._thread.join(3 * self._timeout)
+
+    def _put(self, values: Mapping[str, bytes]) -> None:
+        with self._lock:
+            if changed := {key: value for key, value in values.items() if self._records.get(key) != value}:
+                self._records |= changed
+                self._unsent |= changed.keys()
+                self._work.set()
 
     def _run(self) -> None:
         complained_at = -float("inf")
@@ -191,7 +191,7 @@ class Session:
     def _send(self, calls: _Connection) -> None:
         with self._lock:
             unsent, self._unsent = {key: self._records[key] for key in self._unsent}, set()
-        puts = [etcd_gateway.put(k, v, self._lease if k.startswith(records.MEMBERS) else 0) for k, v in unsent.items()]
+        puts = [etcd_gateway.put(k, v, self._lease if k.startswith(_LEASED) else 0) for k, v in unsent.items()]
         if puts:
             calls.call("kv/txn", {"success": puts})
 

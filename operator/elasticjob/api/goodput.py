@@ -1,7 +1,7 @@
 """How much of a job's time went to training, as its status tells it.
 
-Only the in-script library measures a stall from step to step. Without it, the time that a restarted script takes to
-load counts as training, so the stall is a lower bound.
+Under Managed a stall runs from step to step, and hangs and repeated steps are lost too. Where no steps are seen, as
+under Torchrun, the time that a restarted script takes to load counts as training, so the stall is a lower bound.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from elasticjob.api.terms import ConditionType, Verdict
 
 
 def stall_before(entry: Round, spec: Spec) -> float:
-    """The stall before that round: as the library measured it, or else as the operator can estimate it."""
+    """The stall before that round: as it was measured, or else as the operator can estimate it."""
     if entry.stall_seconds is not None:
         return entry.stall_seconds
     # The round before had stopped when the node went silent, not when that was noticed.
@@ -35,11 +35,24 @@ def add_up(before: TimeSpent | None, entries: Iterable[Round], spec: Spec, now: 
     spent = before.model_copy() if before else TimeSpent()
     for entry in entries:
         spent.active_seconds += entry.gap_seconds + ((entry.end_time or now) - entry.start_time).total_seconds()
-        spent.stall_seconds += stall_before(entry, spec)
+        spent.stall_seconds += stall_before(entry, spec) + (entry.hung_seconds or 0) + (entry.lost_work_seconds or 0)
+        if entry.cause == "Started" and entry.first_step_time:  # any job has to load once
+            spent.active_seconds -= (entry.first_step_time - entry.start_time).total_seconds()
     return spent
 
 
 def time_spent(job: ElasticJob, now: datetime) -> TimeSpent:
-    """The job's time from the start of its first round until now, or until it ended, without suspensions."""
-    spent, waiting = add_up(job.status.earlier_rounds, job.status.history, job.spec, now), gap(job.status, now)
-    return TimeSpent(active_seconds=spent.active_seconds + waiting, stall_seconds=spent.stall_seconds + waiting)
+    """The job's time from its first step until now, or until it ended, without suspensions."""
+    status = job.status
+    spent = add_up(status.earlier_rounds, status.history, job.spec, now)
+    waiting = stalled = gap(status, now)
+    if status.stalled_since:
+        stalled = max(0.0, ((status.completion_time or now) - status.stalled_since).total_seconds())
+        if awaits_its_stall(status):
+            stalled -= stall_before(status.history[-1], job.spec)  # the estimate, which that includes
+    return TimeSpent(active_seconds=spent.active_seconds + waiting, stall_seconds=spent.stall_seconds + stalled)
+
+
+def awaits_its_stall(status: Status) -> bool:
+    """Whether the stall before the latest round is still going on."""
+    return not status.round_has_stepped and status.history[-1].stall_seconds is None

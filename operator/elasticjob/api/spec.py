@@ -67,6 +67,9 @@ class FailurePolicy(Model):
     progress_timeout_seconds: int | None = Field(None, ge=1, le=YEAR)
     """Managed only. With no optimizer step for this long, every process logs its stack and the round fails."""
 
+    slow_nodes: Literal["Report", "Replace"] | None = None
+    """Managed only. Replace moves a node that stays slow, if the job can train without it. Unset: Report."""
+
 
 class Scheduling(Model):
     """How the job shares the cluster with others."""

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from elasticjob.api.model import Model
+from elasticjob.api.terms import ConditionType
 
 
 class State(StrEnum):
@@ -81,6 +82,22 @@ class Worker(Model):
         return self.state in (WorkerState.JOINED, WorkerState.FINISHED)
 
 
+class Hang(Model):
+    """A time in which a round took no step, and seemed to do no other work."""
+
+    time: datetime
+    """When the last step before it was taken."""
+
+    step: int
+    """That step."""
+
+    message: str
+    """Who held the job up, and where."""
+
+    seconds: float | None = None
+    """How long it lasted, if it ended by itself."""
+
+
 class Round(Model):
     """One stretch of training by one set of nodes."""
 
@@ -103,16 +120,44 @@ class Round(Model):
     """Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit."""
 
     detail: str | None = None
-    """For the verdicts NodeSetAside and LinkBroken: which pods could not reach which."""
+    """More about the verdict, such as which pods could not reach which, or what failed."""
 
     gap_seconds: float = 0
     """From the end of the round before, or from resuming, to its start."""
 
     stall_seconds: float | None = None
-    """Only for jobs that resize in place. From the last commit before this round to its first, if any saw both."""
+    """Managed only. From the last step before this round to its first, or to its end if it took none."""
 
     steps_lost: int | None = None
-    """Only for jobs that resize in place. Committed steps that this round had to repeat."""
+    """Managed only. Steps that this round had to repeat. It is left out if the script's optimizer does not say."""
+
+    lost_work_seconds: float | None = None
+    """The time that those steps had taken."""
+
+    first_step: int | None = None
+    """Managed only. The step that it began at."""
+
+    first_step_time: datetime | None = None
+    """When it took its first step."""
+
+    last_step: int | None = None
+    """The step that it had reached when another round or a suspension followed."""
+
+    last_step_time: datetime | None = None
+    """When it took that step."""
+
+    hung_seconds: float | None = None
+    """The time in hangs that ended by themselves."""
+
+    hangs: list[Hang] | None = None
+    """Its latest three hangs."""
+
+    def seconds_per_step(self, step: int, time: datetime) -> float | None:
+        """The mean until it took that step at that time, without hangs. None if it has not taken two."""
+        if self.first_step is None or self.first_step_time is None or step < self.first_step + 2:
+            return None
+        seconds = (time - self.first_step_time).total_seconds() - (self.hung_seconds or 0)
+        return max(0.0, seconds) / (step - self.first_step - 1)
 
 
 class TimeSpent(Model):
@@ -152,20 +197,71 @@ class Failure(Model):
     """When the failure was counted."""
 
 
+class Suspect(Model):
+    """A rank that holds the job up."""
+
+    rank: int
+    """The global rank of the process."""
+
+    pod_name: str
+    """Its pod."""
+
+    node_name: str | None = None
+    """The machine that the pod runs on."""
+
+    reason: str
+    """Hung or Slow."""
+
+    message: str
+    """Where it hangs, or by how much it is slow and in what."""
+
+    since: datetime
+    """When it became a suspect."""
+
+
+class SlowReplacement(Model):
+    """A node that was replaced for being slow."""
+
+    rank: int
+    """The rank that was slow. If its next pod is slow too, the machine was not the cause."""
+
+    time: datetime
+    """When it was replaced."""
+
+
+class RankPace(Model):
+    """How one rank's usual step is spent. Each part is a median over about half a minute."""
+
+    rank: int
+    """The global rank of the process."""
+
+    computing_seconds: float
+    """Outside collectives and DataLoaders."""
+
+    loading_seconds: float
+    """In DataLoaders."""
+
+    waiting_seconds: float
+    """In collectives."""
+
+
 class Progress(Model):
     """How far training has come."""
 
     step: int
-    """In a job that resizes in place, the committed step. Else rank 0's optimizer steps, with repeated ones."""
+    """In a job that resizes in place, the committed step. Else the count of rank 0's optimizer, or of its calls."""
 
     total: int | None = None
     """Only for jobs that resize in place. The number of steps that the training has."""
 
     time: datetime
-    """When that was recorded."""
+    """When that step was reported."""
 
     steps_per_second: float | None = None
-    """The recent pace, without the stalls between rounds."""
+    """The recent pace, without the stalls between rounds. It is 0 once steps have stopped."""
+
+    ranks: list[RankPace] | None = None
+    """The paces of up to 64 ranks. Of more, the slowest half and the fastest half are given."""
 
 
 class Rendezvous(Model):
@@ -222,6 +318,15 @@ class Status(Model):
 
     progress: Progress | None = None
     """Managed only. Written at most every 10 seconds, and when a round ends."""
+
+    suspects: list[Suspect] | None = None
+    """Managed only. Up to eight ranks that are hung, and eight that are slow."""
+
+    stalled_since: datetime | None = None
+    """Managed only. The last step before a hang or a change of round, until the next step."""
+
+    slow_replacements: list[SlowReplacement] | None = None
+    """The latest nodes that slowNodes: Replace has moved."""
 
     history: list[Round] = Field(default_factory=list)
     """The latest 20 rounds, oldest first."""
@@ -284,6 +389,26 @@ class Status(Model):
     def open_round(self) -> Round | None:
         """The latest round, unless it has had its verdict."""
         return self.history[-1] if self.history and self.history[-1].verdict is None else None
+
+    @property
+    def is_hung(self) -> bool:
+        progressing = self.condition(ConditionType.PROGRESSING)
+        return progressing is not None and progressing.status == "False"
+
+    @property
+    def steps_per_second(self) -> float | None:
+        """The pace as it is now. The recorded one is kept through a change of round."""
+        if self.progress is None:
+            return None
+        return self.progress.steps_per_second if self.state is State.RUNNING and not self.stalled_since else 0
+
+    @property
+    def round_has_stepped(self) -> bool:
+        """Whether the latest round has taken a step. The first release did not record a round's first."""
+        if not (self.history and self.progress):
+            return False
+        latest = self.history[-1]
+        return bool(latest.first_step_time) or (latest.first_step is None and self.progress.time > latest.start_time)
 
     @property
     def ranked_workers(self) -> list[Worker]:

@@ -11,6 +11,7 @@ class ConditionType(StrEnum):
 
     RENDEZVOUS_READY = "RendezvousReady"
     RUNNING = "Running"
+    PROGRESSING = "Progressing"
     DEGRADED = "Degraded"
     SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"
@@ -32,6 +33,7 @@ class Verdict(StrEnum):
     NODE_EVICTED = "NodeEvicted"
     NODE_SET_ASIDE = "NodeSetAside"
     LINK_BROKEN = "LinkBroken"
+    NODE_SLOW = "NodeSlow"
     WORKER_FAILED = "WorkerFailed"
     FAILURE_IGNORED = "FailureIgnored"
     RENDEZVOUS_LOST = "RendezvousLost"
@@ -48,6 +50,8 @@ class Reason(StrEnum):
     ACTIVE = "Active"
     READY = "Ready"
     TRAINING = "Training"
+    STEPPING = "Stepping"
+    BETWEEN_STEPS = "BetweenSteps"
     AT_WANTED_SIZE = "AtWantedSize"
     COMPLETED = "Completed"
     SUCCEEDED = "Succeeded"
@@ -71,6 +75,8 @@ class Reason(StrEnum):
     NODE_SET_ASIDE = "NodeSetAside"
 
     # It trains, but something needs attention.
+    HUNG = "Hung"
+    SLOW = "Slow"
     FOLDER_UNUSABLE = "CheckpointFolderUnusable"
     STEPS_NOT_SAVED = "StepsNotSaved"
     PARTS_DIFFER = "PartsDifferByRank"
@@ -104,5 +110,7 @@ class Reason(StrEnum):
     RENDEZVOUS_REPLACED = "RendezvousReplaced"
     RESUMED = "Resumed"
     RESIZED_BY_RESTART = "ResizedByRestart"
+    STARTED_OVER = "StartedOver"
+    SLOW_NODE_REPLACED = "SlowNodeReplaced"
     NODE_ANSWERS = "NodeAnswers"
     LINK_BROKEN = "LinkBroken"

@@ -24,6 +24,7 @@ MANAGED_ONLY = (
     "scaleUpDelaySeconds",
     "failurePolicy.rules",
     "failurePolicy.progressTimeoutSeconds",
+    "failurePolicy.slowNodes",
 )
 
 

@@ -41,6 +41,14 @@ ADVICE = {
         "The pod rejoins if its peers reach it again, and is replaced if they don't. If this recurs, check that "
         "machine's load and the network between the pods that are named."
     ),
+    ("Hung",): (
+        "`kubectl elasticjob stacks` shows where every rank is. Delete the suspect's pod to go on without it, or set "
+        "`failurePolicy.progressTimeoutSeconds` to have that done."
+    ),
+    ("Slow",): (
+        "Check that machine, or its storage if the time goes to loading data. `failurePolicy.slowNodes: Replace` moves "
+        "a node that stays slow."
+    ),
     ("CheckpointFolderUnusable", "StepsNotSaved"): (
         "Make the checkpoints' folder writable, with free space, on a volume that all nodes share. Until then, a "
         "suspension or the loss of every node loses the steps since the last checkpoint."

@@ -133,6 +133,36 @@ def logs(kubectl: Kubectl, name: str, follow: bool, rank: int | None, tail: int)
 
 @cli.command()
 @_name()
+@_connected
+def stacks(kubectl: Kubectl, name: str) -> None:
+    """Print where every rank is now. Training goes on."""
+    from elasticjob.cli import stacks
+
+    stacks.show(kubectl, name)
+
+
+@cli.command()
+@_name()
+@click.option(
+    "-o",
+    "--output",
+    type=click.File("w", encoding="utf-8", lazy=True),
+    required=True,
+    help="As in run.html; - is stdout.",
+)
+@_connected
+def report(kubectl: Kubectl, name: str, output: IO[str]) -> None:
+    """Write a page about a running or finished job."""
+    from datetime import UTC, datetime
+
+    from elasticjob.api.job import ElasticJob
+    from elasticjob.cli import page
+
+    output.write(page.of_job(ElasticJob.model_validate(kubectl.get_jobs(name)), datetime.now(UTC)))
+
+
+@cli.command()
+@_name()
 @_output
 @_connected
 def suspend(kubectl: Kubectl, name: str, output: str | None) -> None:

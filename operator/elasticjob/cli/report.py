@@ -10,7 +10,7 @@ from rich.text import Text
 from elasticjob.api import goodput
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.status import Failure, State, Status, Worker
-from elasticjob.api.terms import ConditionType
+from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.cli import advice
 from elasticjob.cli.printing import plain
 
@@ -23,6 +23,7 @@ _SIGNS_OF_TROUBLE = (
     (ConditionType.STALLED, "True"),
     (ConditionType.SUSPENDED, "True"),
     (ConditionType.RECONCILING, "True"),
+    (ConditionType.PROGRESSING, "False"),
     (ConditionType.RENDEZVOUS_READY, "False"),
     (ConditionType.DEGRADED, "True"),
 )
@@ -32,10 +33,10 @@ _WARNINGS = (ConditionType.CHECKPOINTS_FAILING, ConditionType.STATE_DIFFERS, Con
 def of_job(job: ElasticJob, now: datetime, ascii_only: bool = False) -> RenderableType:
     """The page that `status NAME` shows."""
     status = job.status
-    title = Text.assemble((f"{job.metadata.namespace}/{job.metadata.name}", "bold"), "  ", _state(status))
-    parts: list[RenderableType] = [title, _fields([*_summary(job, now, ascii_only)])]
-    if diagnosis := [*_diagnosis(job, now)]:
-        parts += ["", _fields(diagnosis)]
+    title = Text.assemble((f"{job.metadata.namespace}/{job.metadata.name}", "bold"), "  ", state_of(status))
+    parts: list[RenderableType] = [title, _fields([*summary(job, now, ascii_only)])]
+    if troubles := [*diagnosis(job, now)]:
+        parts += ["", _fields(troubles)]
     if status.workers:
         parts += ["", *_members(status)]
     if status.history:
@@ -52,7 +53,7 @@ def of_jobs(jobs: Sequence[ElasticJob], now: datetime, with_namespace: bool) -> 
         progress, share = job.status.progress, goodput.time_spent(job, now).goodput
         steps = progress and (f"{progress.step}/{progress.total}" if progress.total else progress.step)
         nodes, percent = f"{job.status.nodes}/{_wanted(job)}", None if share is None else f"{share:.0%}"
-        return [job.metadata.namespace, job.metadata.name, _state(job.status), nodes, steps, percent][first:]
+        return [job.metadata.namespace, job.metadata.name, state_of(job.status), nodes, steps, percent][first:]
 
     first = 0 if with_namespace else 1
     return _table(["NAMESPACE", "NAME", "STATE", "NODES", "STEP", "GOODPUT"][first:], map(row, jobs))
@@ -69,7 +70,8 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
-def _summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[str, str]]:
+def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[str, str]]:
+    """The job's main figures, each with its label."""
     spec, status = job.spec, job.status
     if status.start_time and status.completion_time:
         took = duration((status.completion_time - status.start_time).total_seconds())
@@ -86,7 +88,7 @@ def _summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple
     if spent.goodput is not None:
         yield (
             "Goodput",
-            f"{spent.goodput:.1%}, stalled for {duration(spent.stall_seconds)} of {duration(spent.active_seconds)}",
+            f"{spent.goodput:.1%}, lost {duration(spent.stall_seconds)} of {duration(spent.active_seconds)}",
         )
     yield "Failures", f"{status.failures}, with a backoffLimit of {spec.failure_policy.backoff_limit}"
     yield "Evictions", str(status.evictions)
@@ -95,15 +97,15 @@ def _summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple
 def _progress(status: Status, ascii_only: bool) -> str:
     assert status.progress is not None
     step, total = status.progress.step, status.progress.total
-    pace = status.progress.steps_per_second if status.state is State.RUNNING else None
-    if not total:  # only the in-script library knows it
-        return f"step {step:,}" + (f", at {pace:g} a second" if pace else "")
+    pace = status.steps_per_second if status.state is State.RUNNING else None
+    if not total:  # only a job that resizes in place knows it
+        return f"step {step:,}" + ("" if pace is None else f", at {pace:g} a second")
     filled, (done, ahead) = _BAR * min(step, total) // total, "#." if ascii_only else "█░"
     left = f", {duration((total - step) / pace)} left" if pace and step < total else ""
     return f"{done * filled}{ahead * (_BAR - filled)} {100 * step // total}%, step {step:,} of {total:,}{left}"
 
 
-def _diagnosis(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
+def diagnosis(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
     """Why the job is not training as wanted, and what to do, if there is anything to say."""
     status, created = job.status, job.metadata.creation_timestamp or now
     if status.observed_generation != job.metadata.generation:
@@ -116,6 +118,10 @@ def _diagnosis(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
     for condition in [*troubles[:1], *filter(None, map(status.condition, _WARNINGS))]:
         yield "Warning" if condition.type in _WARNINGS else "Why", f"{condition.reason}: {condition.message}"
         yield "What to do", advice.for_reason(condition.reason)
+    for suspect in status.suspects or ():
+        yield "Suspect", f"{suspect.reason}: pod {suspect.pod_name} on {suspect.node_name}. {suspect.message}"
+    if any(suspect.reason == Reason.SLOW for suspect in status.suspects or ()):
+        yield "What to do", advice.for_reason(Reason.SLOW)
 
 
 def _members(status: Status) -> Iterator[RenderableType]:
@@ -172,7 +178,9 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return table
 
 
-def _state(status: Status) -> Text:
+def state_of(status: Status) -> Text:
+    if status.is_hung:
+        return Text(f"{status.state.value}, but hung", "red")
     return Text(status.state.value, _COLOURS.get(status.state, "yellow"))
 
 

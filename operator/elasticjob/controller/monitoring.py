@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from elasticjob.api import goodput
+from elasticjob.api.terms import Reason
 from elasticjob.controller.reconcile import reconciler
 from elasticjob.controller.reconcile.registry import JobRegistry
 
@@ -22,7 +23,10 @@ _GAUGES = {
     "failures": "Failures counted against backoffLimit. Healthy training sets it back to zero.",
     "steps": "The job's progress in steps.",
     "last_step_timestamp_seconds": "When a step was last recorded; before the first, when training began.",
-    "stall_seconds": "Time without training since the first round, apart from suspensions.",
+    "steps_per_second": "The recent pace. It is 0 while the job takes no steps.",
+    "hung": "1 while the condition Progressing is False.",
+    "slow_ranks": "Ranks that are suspects for being slow.",
+    "stall_seconds": "Time lost to stalls, hangs and repeated steps since the first step, apart from suspensions.",
     "goodput_ratio": "The share of that period that was spent training.",
 }
 _COUNTERS = {"rounds": "Rounds that have started.", "evictions": "Nodes evicted because their heartbeats stopped."}
@@ -51,6 +55,9 @@ class JobCollector(Collector):
                 "failures": status.failures,
                 "steps": status.progress.step if status.progress else None,
                 "last_step_timestamp_seconds": stepped_at.timestamp() if stepped_at else None,
+                "steps_per_second": status.steps_per_second,
+                "hung": int(status.is_hung),
+                "slow_ranks": sum(suspect.reason == Reason.SLOW for suspect in status.suspects or ()),
                 "stall_seconds": spent.stall_seconds,
                 "goodput_ratio": spent.goodput,
                 "rounds": status.round,

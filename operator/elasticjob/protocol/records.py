@@ -7,7 +7,7 @@ version fields are only added, with defaults, and unknown ones are ignored.
 import json
 from dataclasses import MISSING, dataclass, fields
 from itertools import groupby
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 VERSION = 1
 MAX_TEXT = 2000
@@ -17,6 +17,7 @@ MAX_NAMES = 16
 PREFIX = "/elasticjob/"
 MEMBERS = f"{PREFIX}members/"  # then the pod's name; held under the member's lease
 OUTCOMES = f"{PREFIX}outcomes/"  # likewise, but not leased: an outcome outlives its agent
+ACTIVITY = f"{PREFIX}activity/"  # likewise, and leased
 ROUND = f"{PREFIX}round"
 PROGRESS = f"{PREFIX}progress"
 IMPORTS = "/elasticjob-imports"  # from one agent to the others; outside the prefix, which the operator watches
@@ -32,6 +33,11 @@ Result = Literal["succeeded", "failed", "stopped", "hung", "left"]
 # What an agent may say that it can do. The first release's agents say nothing, and the operator expects nothing more.
 PROBES = "probes"  # it answers its peers' probes, and reports those that it has lost
 REPORTS_STATE = "state"  # it reports what its workers hold, and how their checkpoints fare
+REPORTS_ACTIVITY = "activity"  # it reports its workers' paces and, when steps stop, their places
+
+# working: it evaluates, saves or does other work between steps.  waiting: in a collective.
+# frozen: it does not run at all.  stuck: anywhere else.
+Doing = Literal["working", "waiting", "frozen", "stuck"]
 
 FRAMEWORKS = ("transformers", "lightning", "pytorch_lightning")
 
@@ -102,17 +108,47 @@ class Progress:
 
     round: int
     steps: int
-    in_place: bool = False  # the processes keep their state: `steps` are committed ones, and the rest is known
+    in_place: bool = False  # the processes keep their state: `steps` are committed ones, and `total` may be known
     total: int | None = None
     lost: int = 0  # steps that this round has to repeat
-    stall_ms: int | None = None  # from the last commit before this round to its first
+    stall_ms: int | None = None  # from the last step before this round to its first
     framework: str = ""  # one of FRAMEWORKS, if it runs the training loop
+    resumed_from: int | None = None  # the step that this round began at. Without it, a restarted script's is unknown
 
 
-Record = TypeVar("Record", Registration, Outcome, Round, Progress)
+class Pace(NamedTuple):
+    """How one rank's usual step is spent. Times are medians, in microseconds."""
+
+    rank: int
+    busy: int  # outside collectives
+    loading: int  # the part of that in DataLoaders
+    waiting: int  # in collectives
+    error: int  # the standard error of `busy`
+    samples: int  # in a hundred steps; 0 if they are not seen
 
 
-def encode(record: Registration | Outcome | Round | Progress) -> bytes:
+class Place(NamedTuple):
+    """Where one rank is while the job takes no step."""
+
+    rank: int
+    doing: Doing
+    collectives: int = 0  # how many it has started in the default group; 0 if it does not say
+    where: str = ""  # its file and line in the user's code, or what work it does
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What one member's workers spend their time on. Each list has at most MAX_NAMES ranks, the oddest first."""
+
+    round: int
+    paces: tuple[Pace, ...] = ()
+    places: tuple[Place, ...] = ()  # empty while it steps
+
+
+Record = TypeVar("Record", Registration, Outcome, Round, Progress, Activity)
+
+
+def encode(record: Registration | Outcome | Round | Progress | Activity) -> bytes:
     """A record as JSON. Fields that have their default are left out, to keep it small."""
     values = {f.name: getattr(record, f.name) for f in fields(record) if getattr(record, f.name) != f.default}
     if "members" in values:
@@ -145,9 +181,11 @@ def _checked(value: Any, expected: Any) -> Any:
         return value
     if expected == Members and isinstance(value, list):
         return _unpacked(value)
-    if expected == Names and isinstance(value, list) and len(value) <= MAX_NAMES:
-        return tuple(_checked(name, str) for name in value)
     origin, options = get_origin(expected), get_args(expected)
+    if origin is tuple and isinstance(value, list) and len(value) <= MAX_NAMES:
+        return tuple(_checked(item, options[0]) for item in value)
+    if expected in (Pace, Place) and isinstance(value, list):
+        return expected(*map(_checked, value, expected.__annotations__.values()))
     if value is None and type(None) in options:
         return None
     if origin is Literal and isinstance(value, str) and value in options:

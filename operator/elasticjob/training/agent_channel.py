@@ -27,6 +27,7 @@ class Round:
     reported_step: int  # as the job's status has it
     group: Group
     training: bool = False  # the hand-over is done
+    resumed_from: int = 0
     steps_lost: int = 0
     stall_ms: int | None = None
     drain: Drain | None = None

@@ -167,7 +167,7 @@ class Session:
         self._note_what_is_held()
         current.training = True
 
-        current.steps_lost, report_at = resumed.steps_lost, 0.0
+        current.resumed_from, current.steps_lost, report_at = replica.step, resumed.steps_lost, 0.0
 
         def after_commit() -> None:
             nonlocal report_at
@@ -193,6 +193,7 @@ class Session:
                 lost=current.steps_lost,
                 stall_ms=current.stall_ms,
                 framework=self._framework,
+                resumed_from=current.resumed_from,
             )
 
     def _note_what_is_held(self) -> None:

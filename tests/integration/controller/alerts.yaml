@@ -38,6 +38,25 @@ tests:
           - exp_labels: {namespace: n, elasticjob: hung, severity: warning}
             exp_annotations: {summary: "n/hung is running, but has taken no step for 20 minutes."}
 
+  - name: a hang and a slow node, unless they pass
+    interval: 1m
+    input_series:
+      - {series: 'elasticjob_job_hung{namespace="n", elasticjob="ill"}', values: 1x15}
+      - {series: 'elasticjob_job_slow_ranks{namespace="n", elasticjob="ill"}', values: 2x15}
+      - {series: 'elasticjob_job_hung{namespace="n", elasticjob="well"}', values: 0x9 1 0x5}
+      - {series: 'elasticjob_job_slow_ranks{namespace="n", elasticjob="well"}', values: 0x5 1x10}
+    alert_rule_test:
+      - alertname: ElasticJobHung
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {namespace: n, elasticjob: ill, severity: warning}
+            exp_annotations: {summary: n/ill is hung. Its status.suspects says where.}
+      - alertname: ElasticJobSlowNode
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {namespace: n, elasticjob: ill, severity: warning}
+            exp_annotations: {summary: n/ill has waited for a slow rank for 10 minutes.}
+
   - name: a restart storm, but not an old job that a new leader reports for the first time
     interval: 1m
     input_series:

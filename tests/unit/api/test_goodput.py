@@ -54,3 +54,29 @@ def test_the_pace_leaves_out_the_stalls(scene):
     scene.vanish(0)
     scene.wait(40).step(50)
     assert scene.wait().status.progress.steps_per_second == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize(("resumed_from", "lost"), [(0, 200), (150, 50), (200, 0), (None, None)])
+def test_a_restarted_script_loses_its_start_up_and_the_steps_that_it_repeats(scene, resumed_from, lost):
+    scene.wait(50).take_steps(100, resumed_from=0).edit(replicas=2)
+    scene.wait(20).take_steps(100, resumed_from=resumed_from)
+    latest = scene.status.history[-1]
+    assert (latest.steps_lost, latest.stall_seconds) == (lost, pytest.approx(20, abs=1))
+    assert spent(scene) == pytest.approx((220, 20 + (lost or 0) / 2), abs=1)
+    assert scene.wait(10).status.progress.step == 400 - (lost or 0)
+    warnings = [event.message for event in scene.events if event.reason == "StartedOver"]
+    assert ["200 steps must be repeated. Save checkpoints" in text for text in warnings] == [True] * (lost == 200)
+
+
+def test_rounds_without_a_step_and_a_suspension_count_each_second_once(scene):
+    scene.take_steps(100)
+    for nodes in (2, 3, 2):
+        scene.edit(allowed_nodes=[nodes])
+        active, stall = spent(scene.wait(10))
+        assert active - stall == pytest.approx(100, abs=1)
+    scene.take_steps(50).edit(allowed_nodes=[3])
+    scene.wait(10).edit(suspend=True)
+    assert spent(scene.wait(500)) == pytest.approx((190, 40), abs=2)
+    scene.vanish(0, 1, 2)
+    scene.edit(suspend=False)
+    assert spent(scene.wait(1).train(3, 4, 5).take_steps(10)) == pytest.approx((212, 52), abs=2)

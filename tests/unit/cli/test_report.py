@@ -13,6 +13,7 @@ from elasticjob.cli.logs import Line, RankHistory
 from elasticjob.cli.printing import plain
 from elasticjob.controller.rendezvous.view import Outage
 from elasticjob.controller.rules.job.snapshot import Problem
+from elasticjob.protocol.records import Pace
 from tests.support.managed_scene import ManagedScene
 from tests.support.scene import TorchrunScene, make_job
 
@@ -107,6 +108,13 @@ def suspended_without_a_checkpoint(scene):
     scene.wait(11)
 
 
+def with_a_slow_rank(scene):
+    scene.train(0, 1, 2)
+    for rank, busy in enumerate((50_000, 250_000)):
+        scene.tell(rank, paces=(Pace(rank, busy, 0, 0, 0, 0),))
+    scene.take_steps(5)
+
+
 FAIL_JOB = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [42]}}
 NO_ROOM = Problem("Unschedulable", "no room", needs_a_person=False)
 # By reason: the job's spec, and what happens to it once its pods exist.
@@ -130,6 +138,8 @@ STORIES = {
     "EtcdFailed": ({}, lambda scene: setattr(scene.status.rendezvous, "reached", False) or scene.exit(scene.etcd, 1)),
     "NodeSetAside": ({}, lambda scene: with_library(scene).silent.add(0) or scene.wait(2)),
     "CheckpointFolderUnusable": ({}, lambda scene: with_library(scene).update(0, storage_problem="It is full.")),
+    "Hung": ({}, lambda scene: scene.train(0, 1, 2).take_steps(20).wait(31)),
+    "Slow": ({}, with_a_slow_rank),
     "StepsNotSaved": ({}, suspended_without_a_checkpoint),
     "PartsDifferByRank": ({}, lambda scene: with_library(scene).update(0, differing_parts=("state.best",))),
     "GracePeriodRaised": ({}, lambda scene: scene.edit(checkpoint_grace_seconds=300)),
@@ -158,7 +168,7 @@ def test_each_reason_that_has_advice_comes_about_and_is_shown_with_it(reason):
     scene.job = make_job(**spec)
     story(scene.wait(1))
     text = " ".join(shown(scene.wait()).split())
-    assert f"Why {reason}: " in text or f"Warning {reason}: " in text
+    assert any(f"{label} {reason}: " in text for label in ("Why", "Warning", "Suspect"))
     assert f"What to do {advice.for_reason(reason)}" in text
 
 

@@ -36,9 +36,7 @@ def run() -> None:
     if REPORTS_VARIABLE in os.environ and sys.version_info >= OLDEST_PYTHON:
         from elasticjob.agent.in_worker import reports
 
-        reports.start(os.environ[REPORTS_VARIABLE])
-        after_import("torch.optim.optimizer", reports.count_steps)
-        after_import("torch.distributed.distributed_c10d", reports.watch_default_group)
+        reports.start(os.environ[REPORTS_VARIABLE], after_import)
     if LOADING_VARIABLE in os.environ:
         true_size = int(os.environ.pop(LOADING_VARIABLE))  # so that what the script starts is left alone
         after_import("torch", lambda _: _adapt_frameworks(true_size))

@@ -17,7 +17,9 @@ from typing import Any
 
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
+from elasticjob.agent.diagnosis.stacks import Target
 from elasticjob.agent.in_worker import reports
+from elasticjob.agent.processes.progress import RestartedProgress
 from elasticjob.agent.processes.warm import ForkedProcess, ForkServer
 from elasticjob.agent.processes.worker_channel import WorkerChannel
 from elasticjob.protocol.channel import StateReport
@@ -58,7 +60,8 @@ class Workers:
     """All of this node's workers, by local rank. Each is running, has paused between rounds, or has exited."""
 
     def __init__(self, folder: Path, entrypoint: str, server: ForkServer | None, full_nodes: int | None) -> None:
-        self._folder, self._server = folder, server
+        self.folder, self._server = folder, server
+        self._restarted = RestartedProgress()
         self.full_nodes = full_nodes  # set under `resizePolicy: InPlace`
         self._is_python = entrypoint == sys.executable
         self._workers: list[_Worker] = []  # by local rank
@@ -75,7 +78,7 @@ class Workers:
         def start(handler: Any, args: tuple[str, ...], env: dict[str, str]) -> Any:
             rank, files = len(self._workers), [_descriptor(handler._stdout, 1), _descriptor(handler._stderr, 2)]
             if not (worker := paused.get(rank)):
-                prefix = self._folder / f"worker{rank}"
+                prefix = self.folder / f"worker{rank}"
                 reader, channel = reports.Reader(str(prefix)), WorkerChannel(prefix)
                 own = env | {REPORTS_VARIABLE: str(prefix), CHANNEL_VARIABLE: str(channel.path)}
                 if self.full_nodes:
@@ -162,8 +165,12 @@ class Workers:
         first = self._workers[0]
         if first.channel.can_pause or first.channel.done:
             return Progress(order.number, in_place=True, **told) if (told := first.channel.progress) else None
-        steps = first.reports.steps
-        return Progress(order.number, order.steps + steps, framework=first.reports.framework) if steps else None
+        return self._restarted.follow(order, first.reports)
+
+    def readers(self, first_rank: int) -> dict[Target, reports.Reader]:
+        """Each worker's reports, by what is needed to ask it for its stacks."""
+        ranked = enumerate(self._workers, start=first_rank)
+        return {Target(rank, worker.process.pid, worker.reports.prefix): worker.reports for rank, worker in ranked}
 
     def import_ahead(self) -> bytes:
         """Has the fork server import what a script that restarts has imported. Returns those imports, once."""

@@ -14,6 +14,11 @@ def report(plan: Plan) -> None:
     job, status = plan.snapshot.job, plan.status
     status.observed_generation = job.metadata.generation
     status.selector = ",".join(f"{key}={value}" for key, value in job.labels(WORKER).items())
+    if status.open_round is None or (
+        plan.spec.managed and not status.round_has_stepped and not status.open_round.hangs
+    ):
+        status.suspects = None
+        plan.clear_warning(ConditionType.PROGRESSING)
     if plan.finished or plan.spec.suspend:
         _report_inactive(plan)
     else:
@@ -126,7 +131,7 @@ def _worker_problem(plan: Plan) -> Problem | None:
     failure, reason = status.last_failure, status.retry_reason
     last_start = status.history[-1].start_time if status.history else None
     if reason is None and failure and failure.time and (last_start is None or failure.time > last_start):
-        reason = f"a failure in {budget.summary(failure)}"
+        reason = budget.as_reason(failure)
     if reason or status.retry_time:
         when = f"at {status.retry_time:%H:%M:%S} UTC" if status.retry_time else "now"
         return Problem(Reason.BACKING_OFF, f"Retrying {when}" + (f" after {reason}" if reason else "."), False)

@@ -6,7 +6,8 @@ The order matters, because each rule sees what the earlier ones have done, and a
 2. Success comes before losses. A pod that vanishes after the work is done must not start the job again.
 3. Losses come before failures. A lost node makes its peers crash, and those crashes must not be counted.
 4. Failures come before planned changes, which would hide one behind a harmless verdict.
-5. The next round is formed when all that has left is gone. It counts on from the progress that was just recorded.
+5. The next round is formed when all that has left is gone. It counts on from the progress that was just recorded,
+   which is also what a hang and a slow node are judged by. Replacing that node ends the round, so it is recorded again.
 6. New workers are added last, to fill the places that all of the above have freed.
 
 The closing rules then turn the finished status into orders, pods and conditions. They change no verdict.
@@ -22,7 +23,17 @@ from elasticjob.controller.rules.job import lifecycle, trace
 from elasticjob.controller.rules.job.decision import Decision
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Snapshot
-from elasticjob.controller.rules.launchers import notices, orders, outcomes, progress, quorum, torchrun, witnesses
+from elasticjob.controller.rules.launchers import (
+    hangs,
+    notices,
+    orders,
+    outcomes,
+    progress,
+    quorum,
+    slow_ranks,
+    torchrun,
+    witnesses,
+)
 from elasticjob.controller.rules.pods import children, departures, roster, sharing, store
 
 Rule = Callable[[Plan], None]
@@ -35,7 +46,8 @@ _LOSSES = (
     departures.drop_never_joined,
 )
 _NOTICES = (notices.report_checkpoints, notices.report_differing_parts, notices.report_short_grace)
-_WHILE_SUSPENDED = (lifecycle.suspend, progress.record, *_NOTICES, notices.report_unsaved_steps, store.release_etcd)
+_PROGRESS = (progress.record, progress.begin_stall)
+_WHILE_SUSPENDED = (lifecycle.suspend, *_PROGRESS, *_NOTICES, notices.report_unsaved_steps, store.release_etcd)
 _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
     Launcher.MANAGED: (
         # 1. Facts
@@ -60,6 +72,10 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         quorum.end_round_to_resize,
         # 5. The next round
         progress.record,
+        hangs.report,
+        slow_ranks.report,
+        slow_ranks.replace_node,
+        *_PROGRESS,
         quorum.form_round,
         # 6. New workers
         roster.grow,

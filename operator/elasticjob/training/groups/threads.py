@@ -101,7 +101,10 @@ def is_stuck_in_a_collective(thread: threading.Thread) -> bool:
 
 def _position(thread: threading.Thread) -> tuple[str, ...] | None:
     """The thread's state and how often it has run, as the kernel has them. None unless it sleeps in a collective."""
-    file = sys._current_frames()[thread.ident or 0].f_code.co_filename
+    frame = sys._current_frames()[thread.ident or 0]
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("elasticjob.agent."):  # which times waits
+        frame = frame.f_back
+    file = frame.f_code.co_filename
     lines = Path(f"/proc/self/task/{thread.native_id}/status").read_text().splitlines()
     facts = tuple(line for line in lines if line.startswith("State") or "ctxt_switches" in line)
     return facts if "sleeping" in facts[0] and any(folder in file for folder in _WAITS_FOR_COLLECTIVES) else None

@@ -103,12 +103,14 @@ class Feed:
         raise UnreachableError("no answer (the watch ended)")
 
     def _take(self, entries: list[etcd_gateway.Entry]) -> None:
-        """Applies what the watch delivered. A change of the step alone comes every second, so it is reported later."""
-        before = self._ledger.progress
+        """Applies what the watch delivered. Steps and paces come all the time, so they are reported together, later."""
+        before, paused_for = self._ledger.progress, time.monotonic() - self._ledger.stepped_at
         self._ledger.apply(entries, time.monotonic())
         after, loop = self._ledger.progress, asyncio.get_running_loop()
-        only_the_step = before and after and before != after and replace(before, steps=after.steps) == after
-        if len(entries) > 1 or not only_the_step:
+        only_the_step = before and after and replace(before, steps=after.steps) == after
+        is_steady = before and before.steps != before.resumed_from and paused_for < 2 * _STEP_NEWS_SECONDS
+        routine = (records.ACTIVITY, records.PROGRESS) if only_the_step and is_steady else records.ACTIVITY
+        if not entries or not all(entry.key.startswith(routine) for entry in entries):
             self._on_change(_summary(entries))
         elif loop.time() >= self._steps_due_at:
             self._steps_due_at = loop.call_later(_STEP_NEWS_SECONDS, self._on_change, "the job has stepped").when()

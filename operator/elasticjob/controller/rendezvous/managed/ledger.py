@@ -1,12 +1,13 @@
 """Turns what a watch delivers into a view."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rendezvous.view import ManagedView, Outage, Suspicion
 from elasticjob.protocol import etcd_gateway, records
-from elasticjob.protocol.records import Outcome, Progress, Registration, Round
+from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round
 
 # After an outage, or in a new etcd, members need this long to find it again and register.
 RECONNECT_SECONDS = 5
@@ -45,11 +46,12 @@ class Ledger:
         """Start from a full listing."""
         self._members: dict[str, _KnownMember] = {}
         self._outcomes: dict[str, Outcome] = {}
+        self._activities: dict[str, Activity] = {}
         self._round: Round | None = None
         self.progress: Progress | None = None
         self._bad_records: dict[str, str] = {}
         self.round_revision = 0
-        self._healthy_since = self._answered_at = self._moved_at = self._reported_at = now
+        self._healthy_since = self._answered_at = self._moved_at = self._reported_at = self.stepped_at = now
         self.apply(sorted(entries, key=lambda entry: entry.revision), now)
         for member in self._members.values():
             member.heard_at = -float("inf")  # a listing does not say when its records were written
@@ -102,7 +104,7 @@ class Ledger:
         if self._is_overfull:
             return Outage(Reason.STATE_UNREADABLE, "there are more records than a job can need")
         # Time stands still while etcd is late with its answer.
-        now = min(now, self._answered_at + self._longest_gap)
+        true_now, now = now, min(now, self._answered_at + self._longest_gap)
         healthy_for = now - self._healthy_since
         longest_silence = max(0.0, healthy_for - RECONNECT_SECONDS)
         live = self._live_members()
@@ -123,6 +125,8 @@ class Ledger:
             outcomes=dict(self._outcomes),
             reported_for=now - self._reported_at,
             progress=self.progress,
+            activities=dict(self._activities),
+            stepped_for=max(0.0, true_now - self.stepped_at),
             still_for=min(healthy_for, now - self._moved_at),
             suspicions=tuple(_suspicions(live, now)),
             bad_records={key.rpartition("/")[2]: problem for key, problem in self._bad_records.items()},
@@ -155,7 +159,12 @@ class Ledger:
 
         pod = key.rpartition("/")[2]
         if key == records.PROGRESS and value is not None:
-            self.progress, self._moved_at = records.decode(Progress, value), now
+            self.progress, self._moved_at, self.stepped_at = records.decode(Progress, value), now, now
+        elif key.startswith(records.ACTIVITY):
+            self._activities.pop(pod, None)
+            if value is not None and len(self._activities) < records.MAX_MEMBERS:
+                with suppress(records.FormatError):  # it only informs, so it is no reason to drop the member
+                    self._activities[pod] = records.decode(Activity, value)
         elif key.startswith(records.MEMBERS):
             self._apply_member(pod, entry, now)
         elif key.startswith(records.OUTCOMES):

@@ -5,6 +5,8 @@ from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
 
+_MAX_DETAIL = 500
+
 
 def backoff_seconds(failures: int) -> int:
     """The wait after that many failures: none after the first, then 5, 10, 20 s and so on, up to five minutes."""
@@ -15,7 +17,7 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
     """Counts a failure against backoffLimit. The job then fails, or retries after a back-off."""
     status, limit = plan.status, plan.spec.failure_policy.backoff_limit
     if ends_round:
-        rounds.end(plan, Verdict.WORKER_FAILED)
+        rounds.end(plan, Verdict.WORKER_FAILED, summary(failure)[:_MAX_DETAIL])
     for worker in status.workers:
         if ends_round or worker.rank is None:
             worker.excused = True  # one cause tends to bring down several pods
@@ -31,7 +33,7 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
         spent = f"{rounds.count(status.failures, 'failure')} exceeded backoffLimit ({limit})"
         lifecycle.fail(plan, Reason.BACKOFF_LIMIT_EXCEEDED, f"{spent}. The last: {summary(failure)}")
     elif delay := backoff_seconds(status.failures):
-        back_off(plan, delay, f"a failure in {summary(failure)}")
+        back_off(plan, delay, as_reason(failure))
 
 
 def reset_when_healthy(plan: Plan) -> None:
@@ -66,6 +68,11 @@ def backing_off(plan: Plan) -> bool:
     if plan.status.retry_time and plan.elapsed_since(plan.status.retry_time):
         plan.status.retry_time = plan.status.retry_reason = None
     return plan.status.retry_time is not None
+
+
+def as_reason(failure: Failure) -> str:
+    """The words that follow "Retrying after"."""
+    return f"a failure{' in' if failure.pod_name else ':'} {summary(failure)}"
 
 
 def summary(failure: Failure) -> str:

@@ -20,16 +20,14 @@ def start(plan: Plan) -> None:
     was_suspended = (suspended := plan.status.condition(ConditionType.SUSPENDED)) and suspended.status == "True"
     plan.set_condition(ConditionType.SUSPENDED, False, Reason.ACTIVE, "The job is not suspended.")
     if was_suspended:
+        plan.status.stalled_since = plan.now if plan.status.progress else None
         plan.note(Reason.RESUMED, "The job was resumed.")
 
 
 def suspend(plan: Plan) -> None:
     """Ends the round, and takes every worker off the roster, so that their pods are deleted."""
     rounds.end(plan, Verdict.SUSPENDED)
-    if waited := goodput.gap(plan.status, plan.now):  # no round will follow that could record it
-        spent = plan.status.earlier_rounds = plan.status.earlier_rounds or TimeSpent()
-        spent.active_seconds += waited
-        spent.stall_seconds += waited
+    _record_open_stall(plan)
     retire_all(plan, plan.status.workers, Why.UNNEEDED)
     _stop_waiting(plan.status)
     if plan.set_condition(
@@ -41,6 +39,7 @@ def suspend(plan: Plan) -> None:
 def succeed(plan: Plan) -> None:
     message = f"Every node of round {plan.status.round} finished."
     _finish(plan, Verdict.SUCCEEDED, Reason.COMPLETED, message)
+    plan.status.stalled_since = None  # what looked like a hang was the script's end
     plan.note(Reason.SUCCEEDED, message)
 
 
@@ -85,6 +84,20 @@ def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
     else:
         idle = [worker for worker in status.workers if not worker.joined and worker.state is not WorkerState.STARTING]
     retire_all(plan, idle, Why.UNNEEDED)
+
+
+def _record_open_stall(plan: Plan) -> None:
+    """Adds the wait that is going on to the job's totals, because no round will follow that could record it."""
+    status = plan.status
+    waited = stalled = goodput.gap(status, plan.now)
+    if status.stalled_since:
+        stalled, status.stalled_since = (plan.now - status.stalled_since).total_seconds(), None
+        if goodput.awaits_its_stall(status):
+            status.history[-1].stall_seconds, stalled = round(stalled, 3), 0
+    if waited or stalled:
+        spent = status.earlier_rounds = status.earlier_rounds or TimeSpent()
+        spent.active_seconds += waited
+        spent.stall_seconds += stalled
 
 
 def _stop_waiting(status: Status) -> None:

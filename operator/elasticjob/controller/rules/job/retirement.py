@@ -16,6 +16,7 @@ class Why(Enum):
     EVICTED = auto()  # its heartbeats stopped
     UNLINKED = auto()  # it and another worker can't reach each other
     SCALED_DOWN = auto()
+    SLOW = auto()
     FAILED = auto()  # it or its machine is to blame for a failure, whose judgement gives the round its verdict
     UNNEEDED = auto()  # it was in no round, or the round is over for all
 
@@ -24,6 +25,7 @@ _VERDICTS = {
     Why.LOST: Verdict.POD_LOST,
     Why.EVICTED: Verdict.NODE_EVICTED,
     Why.UNLINKED: Verdict.LINK_BROKEN,
+    Why.SLOW: Verdict.NODE_SLOW,
     Why.SCALED_DOWN: Verdict.SCALED_DOWN,
 }
 

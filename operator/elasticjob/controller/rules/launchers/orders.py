@@ -16,6 +16,7 @@ _PLANNED = {
     Verdict.NODE_JOINED,
     Verdict.SCALED_DOWN,
     Verdict.RESIZED,
+    Verdict.NODE_SLOW,
     Verdict.POD_LOST,
     Verdict.SPEC_CHANGED,
     Verdict.SUSPENDED,

@@ -1,21 +1,21 @@
 """What Managed agents report, and the verdict that follows from it."""
 
 from elasticjob.api import command
-from elasticjob.api.status import Failure, WorkerState
+from elasticjob.api.status import WorkerState
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import causes, policy
-from elasticjob.controller.rules.failures.causes import Cause, Kind
+from elasticjob.controller.rules.failures.causes import Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
-from elasticjob.controller.rules.launchers import progress, witnesses
+from elasticjob.controller.rules.launchers import hangs, progress, witnesses
 from elasticjob.controller.rules.pods import departures, roster
 from elasticjob.protocol.records import Outcome
 
 _CULPRIT_TIMEOUT = 5  # peers often die of a broken connection before the process that broke it has exited
 _EXIT_TIMEOUT = 10
-_RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED)
+_RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED, Verdict.NODE_SLOW)
 
 
 def follow_agents(plan: Plan) -> None:
@@ -91,9 +91,7 @@ def judge_round(plan: Plan) -> None:
         if culprits or not failed or plan.elapsed(view.reported_for, _CULPRIT_TIMEOUT):
             plan.stop = "abort"
     elif any(outcome.result == "hung" for outcome in outcomes.values()):
-        limit = plan.spec.failure_policy.progress_timeout_seconds
-        why = f"No optimizer step for progressTimeoutSeconds ({limit}). Every worker's stack is in its pod's log."
-        policy.judge(plan, Cause(Kind.HANG, Failure(message=why)))
+        hangs.fail_round(plan, view)
     elif failed and not culprits and witnesses.may_explain_errors(plan, view):
         plan.interruption = "The round is ending, and some nodes can't reach each other."
     elif failed:

@@ -1,39 +1,156 @@
-"""Copies a Managed job's progress from its etcd to its status."""
+"""Copies a Managed job's progress from its etcd to its status, and works out what each change has cost."""
 
-from elasticjob.api.status import Progress
+from datetime import datetime
+
+from elasticjob.api import goodput
+from elasticjob.api.status import Progress, RankPace, Round
+from elasticjob.api.terms import Reason
+from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.protocol.records import FRAMEWORKS
+from elasticjob.controller.rules.job.rounds import count
+from elasticjob.protocol import records
 
 PROGRESS_SECONDS = 10
+_MOST_PACES = 64
 
 
 def record(plan: Plan, at_once: bool = False) -> None:
-    """Copies the reported step to the status, at a bounded rate, and the library's figures to the history."""
-    reported, recorded = plan.managed_view and plan.managed_view.progress, plan.status.progress
-    if not reported:
+    """Copies the reported step to the status, at a bounded rate, and the round's figures to the history."""
+    view, status = plan.managed_view, plan.status
+    if view is None or view.progress is None:
         return
-    if reported.framework in FRAMEWORKS:
-        plan.status.framework = reported.framework
-    if reported.in_place and reported.round == plan.status.round and plan.status.history:
-        latest = plan.status.history[-1]
-        if latest.steps_lost is None:
-            at_once, latest.steps_lost = True, reported.lost  # it may have gone back to a checkpoint
-        if latest.stall_seconds is None and reported.stall_ms is not None:
-            latest.stall_seconds = reported.stall_ms / 1000
-        if recorded and (reported.steps, reported.total) == (recorded.step, recorded.total):
-            return
-    elif reported.in_place or reported.steps <= (recorded.step if recorded else 0):
+    reported, recorded = view.progress, status.progress
+    if reported.framework in records.FRAMEWORKS:
+        status.framework = reported.framework
+    if reported.round != status.round or not status.history:  # as from a node that was evicted
         return
-    at_once |= plan.status.open_round is None
-    if recorded is None or at_once or plan.elapsed_since(recorded.time, PROGRESS_SECONDS):
-        pace = _pace(plan, recorded, reported.steps) if recorded else None
-        plan.status.progress = Progress(step=reported.steps, total=reported.total, time=plan.now, steps_per_second=pace)
+    latest, stepped_at = status.history[-1], plan.after(-view.stepped_for)
+    at_once |= _note_start(plan, latest, reported, stepped_at) or status.open_round is None
+    if recorded and (reported.steps, reported.total) == (recorded.step, recorded.total):
+        if latest.first_step_time == stepped_at:  # it has gone back, and just reached the same step again
+            recorded.time = stepped_at
+        return
+    if recorded and status.open_round and status.stalled_since and status.round_has_stepped:
+        _end_hang(plan, latest, recorded, stepped_at)
+        at_once = True
+    if recorded is None or at_once or _is_due(plan, recorded, stepped_at):
+        status.progress = Progress(
+            step=reported.steps,
+            total=reported.total,
+            time=stepped_at,
+            steps_per_second=recorded and _pace(plan, recorded, reported.steps, stepped_at),
+            ranks=_paces_of_ranks(plan, view) or (recorded and recorded.ranks),
+        )
 
 
-def _pace(plan: Plan, recorded: Progress, step: int) -> float | None:
+def begin_stall(plan: Plan) -> None:
+    """Once a round has ended, the time since its last step is lost, until another round takes one."""
+    status, progress = plan.status, plan.status.progress
+    if progress is None or not status.history or (ended := (latest := status.history[-1]).end_time) is None:
+        return
+    if status.round_has_stepped:
+        if latest.last_step_time != progress.time:  # it may still take steps as it stops
+            latest.last_step, latest.last_step_time = progress.step, progress.time
+            status.stalled_since = None if plan.spec.suspend else progress.time
+    elif status.stalled_since and goodput.awaits_its_stall(status):
+        latest.stall_seconds, status.stalled_since = _between(status.stalled_since, ended), ended
+
+
+def paces(plan: Plan, view: ManagedView) -> list[tuple[str, records.Pace]]:
+    """What the latest round's members have reported, each with its pod."""
+    return [(pod, pace) for pod, activity in activities(plan, view).items() for pace in activity.paces]
+
+
+def activities(plan: Plan, view: ManagedView) -> dict[str, records.Activity]:
+    """Of the latest round's members, by pod."""
+    found = ((worker.name, view.activities.get(worker.name)) for worker in plan.status.ranked_workers)
+    return {pod: activity for pod, activity in found if activity and activity.round == plan.status.round}
+
+
+def _is_due(plan: Plan, recorded: Progress, stepped_at: datetime) -> bool:
+    """The second test is for when steps have stopped. It allows for a report that was recorded a second late."""
+    is_later = _between(recorded.time, stepped_at) >= PROGRESS_SECONDS
+    return is_later or plan.elapsed_since(recorded.time, PROGRESS_SECONDS + 1)
+
+
+def _note_start(plan: Plan, latest: Round, reported: records.Progress, stepped_at: datetime) -> bool:
+    """Records where the round began, what that lost, and its first step. True if any of it is news."""
+    status, before = plan.status, (latest.first_step, latest.first_step_time)
+    if status.round_has_stepped and latest.first_step is None:
+        return False  # it began under an earlier release
+    if reported.in_place or reported.resumed_from is not None:
+        if reported.resumed_from == 0 < reported.lost and not (latest.steps_lost or reported.in_place):
+            _warn_of_starting_over(plan, reported.lost)
+        latest.steps_lost = reported.lost
+        latest.lost_work_seconds = round(reported.lost * _earlier_seconds_per_step(plan), 3) or None
+    if reported.resumed_from is not None:
+        latest.first_step = reported.resumed_from
+    elif latest.first_step is None:
+        latest.first_step = max(0, (status.progress.step if status.progress else 0) - reported.lost)
+    if latest.first_step_time is None and (reported.steps > latest.first_step or reported.stall_ms is not None):
+        latest.first_step_time = stepped_at
+        _end_stall(plan, latest, reported.stall_ms, stepped_at)
+    return before != (latest.first_step, latest.first_step_time)
+
+
+def _end_stall(plan: Plan, latest: Round, measured_ms: int | None, stepped_at: datetime) -> None:
+    """The first member's own measurement is exact. It is no use if a round without steps has had a part of it."""
+    since, plan.status.stalled_since = plan.status.stalled_since, None
+    before = plan.status.history[-2:][0]
+    if measured_ms is not None and (since is None or before.last_step_time == since):
+        latest.stall_seconds = measured_ms / 1000
+    elif since:
+        latest.stall_seconds = (latest.stall_seconds or 0) + _between(since, stepped_at)
+
+
+def _end_hang(plan: Plan, latest: Round, recorded: Progress, stepped_at: datetime) -> None:
+    seconds = _between(recorded.time, stepped_at)
+    latest.hung_seconds, plan.status.stalled_since = round((latest.hung_seconds or 0) + seconds, 3), None
+    if latest.hangs:
+        latest.hangs[-1].seconds = seconds
+
+
+def _warn_of_starting_over(plan: Plan, lost: int) -> None:
+    way_out = "set `resizePolicy: InPlace`" if plan.status.framework else "use the elasticjob library"
+    plan.warn(
+        Reason.STARTED_OVER,
+        f"The script's optimizer started again from step 0 in round {plan.status.round}, so {count(lost, 'step')} must "
+        f"be repeated. Save checkpoints to shared storage and load the newest, with the optimizer; or {way_out}.",
+    )
+
+
+def _earlier_seconds_per_step(plan: Plan) -> float:
+    """In the latest round before this one that has taken enough steps to tell."""
+    for entry in reversed(plan.status.history[:-1]):
+        if entry.last_step_time and (seconds := entry.seconds_per_step(entry.last_step or 0, entry.last_step_time)):
+            return seconds
+    return 0
+
+
+def _pace(plan: Plan, recorded: Progress, step: int, stepped_at: datetime) -> float | None:
     """Steps a second. It is measured only within a round, and smoothed, because a report may be a second old."""
-    current, seconds = plan.status.open_round, (plan.now - recorded.time).total_seconds()
-    if current is None or recorded.time < current.start_time or seconds < PROGRESS_SECONDS or step <= recorded.step:
+    current, seconds = plan.status.open_round, (stepped_at - recorded.time).total_seconds()
+    if recorded.steps_per_second == 0:
+        return None
+    if current is None or recorded.time < current.start_time or seconds < PROGRESS_SECONDS / 2 or step <= recorded.step:
         return recorded.steps_per_second
     latest = (step - recorded.step) / seconds
     return float(f"{(latest + (recorded.steps_per_second or latest)) / 2:.3g}")
+
+
+def _paces_of_ranks(plan: Plan, view: ManagedView) -> list[RankPace]:
+    found = sorted((pace for _, pace in paces(plan, view)), key=lambda pace: pace.busy)
+    del found[_MOST_PACES // 2 : -_MOST_PACES // 2]
+    return [
+        RankPace(
+            rank=pace.rank,
+            computing_seconds=max(0, pace.busy - pace.loading) / 1e6,
+            loading_seconds=pace.loading / 1e6,
+            waiting_seconds=pace.waiting / 1e6,
+        )
+        for pace in sorted(found)
+    ]
+
+
+def _between(start: datetime, end: datetime) -> float:
+    return round(max(0.0, (end - start).total_seconds()), 3)

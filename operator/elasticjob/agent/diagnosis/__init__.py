@@ -1,0 +1,1 @@
+"""How an agent finds out what its workers spend their time on, and where they are when steps stop."""

@@ -1,0 +1,145 @@
+"""Collects the stacks of a worker and of the processes that it has started.
+
+`kubectl elasticjob stacks` runs this module in the pod, where it prints those of all workers as JSON.
+"""
+
+import fcntl
+import json
+import os
+import re
+import shlex
+import socket
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from elasticjob.agent.in_worker import shared, stack_server
+from elasticjob.protocol.stacks import Frame, Stack, to_json
+
+_ANSWER_TIMEOUT = 1
+_SIGNAL_SECONDS = 0.1
+_MOST_PROCESSES = 64
+_THREAD = re.compile(r"^(?:Current t|T)hread (0x[\da-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+
+class Target(NamedTuple):
+    """One worker that can be asked."""
+
+    rank: int
+    pid: int
+    prefix: str  # of its reports' files
+
+
+def offer(folder: Path, targets: Sequence[Target]) -> None:
+    """Writes the command that the plugin runs, with this round's workers as its argument."""
+    library = Path(__file__).parents[3]
+    words = [f"PYTHONPATH={library}", sys.executable, "-S", "-m", __name__, json.dumps(targets)]
+    (new := folder / "stacks.new").write_text(f"exec env {shlex.join(words)}\n")
+    new.replace(folder / "stacks")
+
+
+def collect(targets: Sequence[Target]) -> list[Stack]:
+    """One stack for each worker that still exists. They are asked at once, because some may be slow to answer."""
+    with ThreadPoolExecutor(_MOST_PROCESSES) as pool:
+        return [stack for stack in pool.map(_of_worker, targets) if stack]
+
+
+def bytes_written(target: Target) -> int:
+    """By all of that worker's processes."""
+    total = 0
+    for pid in _family(target.pid):
+        with suppress(OSError):
+            total += _field(Path(f"/proc/{pid}/io").read_text(), "wchar", 10)
+    return total
+
+
+def parse(dump: str, thread: int) -> tuple[Frame, ...]:
+    """From faulthandler's text, the frames of the thread that trains, innermost first.
+
+    That is the library's thread, or the one with this number, or the main one, whose frames follow any other's.
+    """
+    threads = {
+        int(number, 16): tuple(Frame(file, int(line), function) for file, line, function in _FRAME.findall(lines))
+        for number, lines in _THREAD.findall(dump)
+    }
+    if not threads:
+        return ()
+    main = [*threads.values()][-1]
+    helpers = (found for found in threads.values() if any(f.function == "_begin_round" for f in found))
+    chosen = next(helpers, None) or threads.get(thread) or main
+    return chosen if chosen is main else chosen + main
+
+
+def _of_worker(target: Target) -> Stack | None:
+    numbers, family = shared.mapped(target.prefix), list(_family(target.pid))[:_MOST_PROCESSES]
+    if (stepped := int(numbers[shared.PROCESS])) in family:  # the worker may be a shell around it
+        family.insert(0, family.pop(family.index(stepped)))
+    with Path(f"{target.prefix}.stacks").open("a+b", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # the agent and the plugin may ask at the same time
+        found = [stack for pid in family if (stack := _ask(target.rank, pid, int(numbers[shared.THREAD]), file))]
+    if not found:
+        return None
+    loaders = [loader for stack in found[1:] if (loader := _as_loader(stack))]
+    return found[0]._replace(loaders=tuple(loaders))
+
+
+def _as_loader(stack: Stack) -> Stack | None:
+    """A DataLoader's process, without the frames of the parent that it was forked from. None for any other process."""
+    names = [frame.function for frame in stack.frames]
+    if "_worker_loop" in names:
+        return stack._replace(frames=stack.frames[: names.index("_worker_loop") + 1])
+    return stack if stack.is_frozen else None
+
+
+def _ask(rank: int, pid: int, thread: int, file: BinaryIO) -> Stack | None:
+    """None if that process has ended, or is no Python."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+        if not _field(status, "SigCgt", 16) >> (stack_server.SIGNAL - 1) & 1:
+            return None
+        if re.search(r"^State:\s+[Tt]", status, re.MULTILINE):
+            return Stack(rank, pid, is_frozen=True)
+        file.truncate(0)
+        if (collectives := _ask_thread(pid)) is None:
+            os.kill(pid, stack_server.SIGNAL)
+            time.sleep(_SIGNAL_SECONDS)
+    except OSError:
+        return None
+    file.seek(0)
+    frames = parse(file.read().decode(errors="replace"), thread)
+    return Stack(rank, pid, frames, collectives or 0, is_frozen=not frames)
+
+
+def _ask_thread(pid: int) -> int | None:
+    with suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as end:
+        end.settimeout(_ANSWER_TIMEOUT)
+        end.connect(stack_server.address(pid))
+        end.send(b"?")
+        return int(end.recv(32))
+    return None
+
+
+def _family(pid: int) -> Iterator[int]:
+    """That process and its descendants, parents first."""
+    children = defaultdict(list)
+    for entry in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            children[int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])].append(int(entry.name))
+    found = [pid]
+    for parent in found:
+        yield parent
+        found += children.pop(parent, [])
+
+
+def _field(text: str, name: str, base: int) -> int:
+    return int(text.partition(f"{name}:")[2].split()[0], base)
+
+
+if __name__ == "__main__":
+    print(to_json(collect([Target(*fields) for fields in json.loads(sys.argv[1])])))

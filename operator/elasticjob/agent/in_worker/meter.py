@@ -1,0 +1,163 @@
+"""Counts a script's steps, and times the parts of each, without the script's help.
+
+All ranks' steps take equally long, because each waits for the slowest. What tells them apart is how much of a step is
+that waiting. This module is loaded before torch, so each method is given the module that it watches.
+"""
+
+import functools
+import math
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from threading import get_ident
+from time import monotonic
+from typing import Any
+
+from elasticjob.agent.in_worker import shared
+
+
+class Meter:
+    """Adds up one step's waiting, loading and samples, and shares them with the agent when an optimizer steps."""
+
+    def __init__(self, numbers: "memoryview[float]", on_first_step: Callable[[], None]) -> None:
+        self._numbers, self._on_first_step = numbers, on_first_step
+        self._began_at, self._waiting, self._loading, self._samples = monotonic(), 0.0, 0.0, 0
+        self._waits_on_gpu: deque[tuple[Any, Any]] = deque(maxlen=256)  # pairs of CUDA events
+        self._began_empty: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._counted: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def watch_optimizers(self, optimizers: Any) -> None:
+        def outside_graphs(hook: Callable[..., None]) -> Any:
+            """A script may compile its whole step."""
+            return sys.modules["torch"]._disable_dynamo(lambda optimizer, *_: hook(optimizer))
+
+        optimizers.register_optimizer_step_pre_hook(outside_graphs(self._before_step))
+        optimizers.register_optimizer_step_post_hook(outside_graphs(self._after_step))
+
+    def watch_collectives(self, dist: Any) -> None:
+        """Times the script's own collectives, and DistributedDataParallel's broadcast of buffers."""
+        if not dist.is_available():
+            return
+        wait_untimed, broadcast = dist.Work.wait, dist._broadcast_coalesced
+
+        def wait(work: Any, *arguments: Any, **keywords: Any) -> Any:  # pybind looks for this very name
+            end = self._begin_wait(on_gpu=False)
+            result = wait_untimed(work, *arguments, **keywords)
+            end()
+            return result
+
+        def timed_broadcast(group: Any, tensors: Any, *arguments: Any, **keywords: Any) -> None:
+            end = self._begin_wait(on_gpu=bool(tensors) and tensors[0].is_cuda)
+            broadcast(group, tensors, *arguments, **keywords)
+            end()
+
+        dist.Work.wait, dist._broadcast_coalesced = wait, _unless_compiling(timed_broadcast, broadcast)
+
+    def watch_backward(self, autograd: Any) -> None:
+        """Times the wait for the gradients' reduction, which is a callback that runs when a backward pass has ended.
+
+        Ours is queued as the pass begins, and so runs before that one.
+        """
+        backward, queue = autograd.backward, autograd.Variable._execution_engine.queue_callback
+
+        def timed_backward(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
+            if getattr(tensors, "grad_fn", None) is None:
+                return backward(tensors, *arguments, **keywords)
+            ends: list[Callable[[], None]] = []
+            on_gpu = tensors.is_cuda
+            with tensors.grad_fn.register_prehook(lambda _: queue(lambda: ends.append(self._begin_wait(on_gpu)))):
+                result = backward(tensors, *arguments, **keywords)
+            for end in ends:
+                end()
+            return result
+
+        autograd.backward = _unless_compiling(timed_backward, backward)
+
+    def watch_loaders(self, loaders: Any) -> None:
+        iterator = loaders._BaseDataLoaderIter
+        next_batch, next_index = iterator.__next__, iterator._next_index
+
+        def timed_next(batches: Any) -> Any:
+            began_at = monotonic()
+            batch = next_batch(batches)
+            self._loading += monotonic() - began_at
+            self._numbers[shared.BATCHES] += 1
+            return batch
+
+        def counted_index(batches: Any) -> Any:
+            index = next_index(batches)
+            self._samples += len(index) if isinstance(index, list) else 1
+            return index
+
+        iterator.__next__, iterator._next_index = _unless_compiling(timed_next, next_batch), counted_index
+
+    def watch_sampler(self, samplers: Any) -> None:
+        """The library's Sampler gives ranks unequal shares, and a script may use it without a DataLoader."""
+        shares = samplers.Sampler.__iter__
+
+        def counted_shares(sampler: Any) -> Iterator[list[int]]:
+            for share in shares(sampler):
+                self._samples += len(share)
+                yield share
+
+        samplers.Sampler.__iter__ = counted_shares
+
+    def _begin_wait(self, on_gpu: bool) -> Callable[[], None]:
+        """Returns what ends it. The CPU does not wait for NCCL, so on a GPU it is the stream that is timed."""
+        began_at, cuda = monotonic(), sys.modules["torch"].cuda
+
+        def end_on_cpu() -> None:
+            if get_ident() == self._numbers[shared.THREAD]:  # a background checkpoint holds no step up
+                self._waiting += monotonic() - began_at
+
+        if not on_gpu or cuda.is_current_stream_capturing():
+            return end_on_cpu
+        stream = cuda.current_stream()
+
+        def mark() -> Any:
+            return stream.record_event(cuda.Event(enable_timing=True))
+
+        began = mark()
+        return lambda: self._waits_on_gpu.append((began, mark()))
+
+    def _before_step(self, optimizer: Any) -> None:
+        self._began_empty.setdefault(optimizer, not optimizer.state)
+
+    def _after_step(self, optimizer: Any) -> None:
+        numbers, now, waits = self._numbers, monotonic(), self._waits_on_gpu
+        if optimizer not in self._counted:
+            self._counted.add(optimizer)
+            numbers[shared.RESUMED_FROM] += earlier_steps(optimizer, self._began_empty.get(optimizer, False))
+        if not numbers[shared.STEPS]:
+            self._on_first_step()
+        while waits and not sys.modules["torch"].cuda.is_current_stream_capturing() and waits[0][1].query():
+            began, ended = waits.popleft()
+            self._waiting += began.elapsed_time(ended) / 1000
+        fields = now, now - self._began_at, self._waiting, self._loading, self._samples
+        for place, value in enumerate(fields, start=shared.place_of(int(numbers[shared.STEPS]))):
+            numbers[place] = value
+        self._began_at, self._waiting, self._loading, self._samples = now, 0.0, 0.0, 0
+        numbers[shared.PROCESS], numbers[shared.THREAD] = os.getpid(), get_ident()
+        numbers[shared.STEPS] += 1
+
+
+def earlier_steps(optimizer: Any, began_empty: bool) -> float:
+    """How many steps an optimizer had taken before the one that it has just taken. NaN if it does not say."""
+    if hasattr(optimizer, "optim") or hasattr(optimizer, "optimizer"):
+        return math.nan  # it wraps another, so each step is counted twice
+    states = [*optimizer.state.values(), *optimizer.param_groups]
+    if counts := [state["step"] for state in states if isinstance(state, dict) and "step" in state]:
+        return max(0.0, max(map(float, counts)) - 1)
+    return 0.0 if began_empty and optimizer.state else math.nan  # as SGD with momentum, which has no count
+
+
+def _unless_compiling(timed: Callable[..., Any], untimed: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` would trace the timing, and warn of it."""
+
+    @functools.wraps(untimed)
+    def either(*arguments: Any, **keywords: Any) -> Any:
+        return (untimed if sys.modules["torch"].compiler.is_compiling() else timed)(*arguments, **keywords)
+
+    return either

@@ -1,0 +1,26 @@
+"""The numbers that a worker keeps in a mapped file. Its agent can read them at any time, at no cost to the worker."""
+
+import mmap
+
+STEPS = 0  # of any optimizer
+PAST_TRAINING = 1
+FRAMEWORK = 2
+RESUMED_FROM = 3  # the steps that its optimizers had taken before this process, or NaN if they don't say
+BATCHES = 4  # that any DataLoader has given out
+PROCESS, THREAD = 5, 6  # that took the latest step
+
+# Then come the latest steps, in a ring. Each has its end, its seconds in all, in collectives and in DataLoaders, and
+# its samples.
+KEPT_STEPS, STEP_FIELDS = 512, 5
+_FIRST_STEP = 7
+SIZE = 8 * (_FIRST_STEP + KEPT_STEPS * STEP_FIELDS)
+
+
+def place_of(step: int) -> int:
+    """Where the fields of that step begin. The first step is 0."""
+    return _FIRST_STEP + step % KEPT_STEPS * STEP_FIELDS
+
+
+def mapped(prefix: str) -> "memoryview[float]":
+    with open(f"{prefix}.numbers", "r+b") as file:
+        return memoryview(mmap.mmap(file.fileno(), SIZE)).cast("d")

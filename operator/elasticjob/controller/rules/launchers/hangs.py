@@ -1,0 +1,112 @@
+"""Notices that a Managed job has stopped stepping, and names the rank that holds it up."""
+
+from elasticjob.api.status import Failure, Hang, Round
+from elasticjob.api.terms import ConditionType, Reason
+from elasticjob.controller.rendezvous.view import ManagedView
+from elasticjob.controller.rules.failures import causes, policy
+from elasticjob.controller.rules.failures.causes import Cause, Kind
+from elasticjob.controller.rules.job import holders
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.retirement import Why, retire
+from elasticjob.controller.rules.launchers import progress, suspects
+from elasticjob.controller.rules.launchers.suspects import Finding
+from elasticjob.controller.rules.pods import roster
+from elasticjob.protocol.records import REPORTS_ACTIVITY, Place
+from elasticjob.protocol.stacks import odd_ones
+
+# A job is hung after the larger of these seconds and this many of its usual steps, or of its earlier starts.
+_LEAST_SECONDS, _STEPS = 30, 10
+_LEAST_START_SECONDS, _STARTS = 120, 5
+_SECONDS_WITHOUT_PLACES = 600  # the first release's agents can't tell an evaluation from a hang
+_KEPT_HANGS = 3
+
+
+def report(plan: Plan) -> None:
+    """Sets Progressing, and the suspects of a hang. It only reports: progressTimeoutSeconds decides when to act."""
+    view, status, current = plan.managed_view, plan.status, plan.status.open_round
+    if view is None or current is None or status.progress is None or plan.interruption or plan.stop:
+        return
+    was_hung = bool(current.hangs and current.hangs[-1].seconds is None and status.stalled_since)
+    if not was_hung and (roster.is_ending(plan) or not plan.elapsed(view.still_for, _limit(plan, view, current))):
+        suspects.replace(plan, Reason.HUNG, [])
+        plan.set_condition(ConditionType.PROGRESSING, True, Reason.STEPPING, "The job is taking steps.")
+        return
+    status.progress.steps_per_second = 0
+    places = _places(plan, view)
+    silent = f"No step since step {status.progress.step}, at {status.progress.time:%H:%M:%S} UTC"
+    working = next((place for _, place in places if place.doing == "working"), None)
+    if working and not was_hung and all(place.doing != "frozen" for _, place in places):
+        message = f"{silent}, but rank {working.rank} is {causes.headline(working.where)}."
+        plan.set_condition(ConditionType.PROGRESSING, True, Reason.BETWEEN_STEPS, message)
+        return
+    findings, summary = _explain(places)
+    suspects.replace(plan, Reason.HUNG, findings)
+    plan.set_condition(ConditionType.PROGRESSING, False, Reason.HUNG, f"{silent}. {summary}")
+    if not was_hung:
+        plan.warn(Reason.HUNG, f"{silent}. {summary}")
+        status.stalled_since = status.stalled_since or status.progress.time
+        hang = Hang(time=status.stalled_since, step=status.progress.step, message=summary)
+        current.hangs = [*(current.hangs or ()), hang][-_KEPT_HANGS:]
+
+
+def fail_round(plan: Plan, view: ManagedView) -> None:
+    """Counts a progress timeout as its suspect's failure, and replaces that pod unless the state is only there."""
+    limit = plan.spec.failure_policy.progress_timeout_seconds
+    findings, summary = _explain(_places(plan, view))
+    message = f"No optimizer step for progressTimeoutSeconds ({limit}). {summary}\nEach pod's log has its stacks."
+    failure = Failure(message=message)
+    culprit = next((w for w in plan.status.workers if findings and w.name == findings[0].pod), None)
+    if culprit:
+        failure.pod_name, failure.node_name, failure.rank = culprit.name, culprit.node_name, findings[0].rank
+    policy.judge(plan, Cause(Kind.HANG, failure))
+    if culprit and not plan.finished and holders.can_do_without(plan, culprit):
+        plan.avoid(culprit.node_name)
+        retire(plan, culprit, Why.FAILED)
+
+
+def _limit(plan: Plan, view: ManagedView, current: Round) -> float:
+    """The longest time without a step that the job's own history explains."""
+    status, recorded = plan.status, plan.status.progress
+    assert recorded
+    members = (view.registrations.get(worker.name) for worker in status.ranked_workers[:1])
+    least = 0 if all(m and REPORTS_ACTIVITY in m.capabilities for m in members) else _SECONDS_WITHOUT_PLACES
+    if status.round_has_stepped:
+        recent = 1 / recorded.steps_per_second if recorded.steps_per_second else None
+        if (usual := current.seconds_per_step(recorded.step, recorded.time) or recent) is not None:
+            return max(least, _LEAST_SECONDS, _STEPS * usual)
+    starts = [(e.first_step_time - e.start_time).total_seconds() for e in status.history if e.first_step_time]
+    return max(least, _LEAST_START_SECONDS, _STARTS * max(starts)) if starts else float("inf")
+
+
+def _places(plan: Plan, view: ManagedView) -> list[tuple[str, Place]]:
+    return [(pod, place) for pod, activity in progress.activities(plan, view).items() for place in activity.places]
+
+
+def _explain(places: list[tuple[str, Place]]) -> tuple[list[Finding], str]:
+    """The suspects, and a sentence about the first of them or about why there is none."""
+    if not places:
+        return [], "No rank has said where it is."
+    pods, rows = {place.rank: pod for pod, place in places}, [place for _, place in places]
+    findings = [
+        Finding(pods[place.rank], place.rank, _describe(place, rows))
+        for place in odd_ones(rows)[: suspects.MOST_OF_A_REASON]
+    ]
+    if findings:
+        return findings, findings[0].message
+    where = causes.headline(rows[0].where)
+    if len(rows) == 1:
+        return [], f"Rank {rows[0].rank} is at {where}."
+    if all(place.where == rows[0].where for place in rows):
+        return [], f"All ranks are at {where}, so none is a suspect."
+    return [], f"No rank stands out. Rank {rows[0].rank} is at {where}."
+
+
+def _describe(place: Place, everyone: list[Place]) -> str:
+    if place.doing == "frozen":
+        return f"Rank {place.rank} is frozen: its process is stopped, or does not run."
+    message = f"Rank {place.rank} is at {causes.headline(place.where)}"
+    if place.doing != "waiting" and any(other.doing == "waiting" for other in everyone):
+        return f"{message}, while others wait in a collective."
+    if behind := max(other.collectives for other in everyone) - place.collectives:
+        return f"{message}, and is {behind} behind in its count of collectives."
+    return f"{message}, unlike the others."

@@ -1,0 +1,94 @@
+"""Names the ranks that the others wait for in every step, and replaces their nodes if the job asks for that."""
+
+import math
+from datetime import timedelta
+
+from elasticjob.api.status import SlowReplacement, Suspect, Worker
+from elasticjob.api.terms import Reason
+from elasticjob.controller.rules.job import holders
+from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.retirement import Why, retire
+from elasticjob.controller.rules.launchers import progress, suspects
+from elasticjob.controller.rules.launchers.suspects import Finding
+from elasticjob.controller.rules.pods import roster
+from elasticjob.protocol.records import Pace
+
+# To be slow, a rank's excess must pass all three: a share of a usual rank's time, microseconds, and standard errors.
+_LEAST_SHARE, _LEAST_EXCESS, _LEAST_ERRORS = 0.3, 5000, 4
+_REPLACE_AFTER = 60
+_SAME_CAUSE_WITHIN = timedelta(hours=1)
+_KEPT_REPLACEMENTS = 8
+
+
+def report(plan: Plan) -> None:
+    """Compares the time that each rank spends outside collectives with that of a usual rank."""
+    view, status = plan.managed_view, plan.status
+    if view is None or not (status.open_round and status.round_has_stepped):
+        return
+    if not (paces := progress.paces(plan, view)):
+        return
+    paces.sort(key=lambda found: -found[1].busy)
+    usual, before, findings = paces[len(paces) // 2][1], suspects.of_reason(plan, Reason.SLOW), []
+    is_written = status.progress != plan.snapshot.job.status.progress  # new figures alone are not worth a write
+    for pod, pace in paces:
+        if is_slow(pace, usual, was_slow=pace.rank in before):
+            kept = before[pace.rank].message if pace.rank in before and not is_written else None
+            findings.append(Finding(pod, pace.rank, kept or _describe(plan, pace, usual)))
+    for suspect in suspects.replace(plan, Reason.SLOW, findings):
+        plan.warn(Reason.SLOW, f"Pod {suspect.pod_name} on {suspect.node_name}: {suspect.message}")
+
+
+def replace_node(plan: Plan) -> None:
+    """Moves one node that has stayed slow, as a planned change. It waits until the last replacement has joined."""
+    status = plan.status
+    if plan.spec.failure_policy.slow_nodes != "Replace" or status.open_round is None or status.stalled_since:
+        return
+    if plan.interruption or plan.stop or roster.is_ending(plan) or not all(w.joined for w in status.workers):
+        return
+    for suspect in suspects.of_reason(plan, Reason.SLOW).values():
+        worker = next(worker for worker in status.workers if worker.name == suspect.pod_name)
+        if _may_replace(plan, suspect, worker) and plan.elapsed_since(suspect.since, _REPLACE_AFTER):
+            replaced = SlowReplacement(rank=suspect.rank, time=plan.now)
+            status.slow_replacements = [*(status.slow_replacements or ()), replaced][-_KEPT_REPLACEMENTS:]
+            plan.avoid(worker.node_name)
+            retire(plan, worker, Why.SLOW, suspect.message)
+            plan.warn(
+                Reason.SLOW_NODE_REPLACED, f"Replacing pod {worker.name} on {worker.node_name}: {suspect.message}"
+            )
+            return
+
+
+def is_slow(pace: Pace, usual: Pace, was_slow: bool = False) -> bool:
+    """A rank stays slow until its excess is half of what it took, so that one at the limit does not come and go."""
+    expected = _expected(pace, usual)
+    least = max(_LEAST_SHARE * expected, _LEAST_EXCESS, _LEAST_ERRORS * math.hypot(pace.error, usual.error))
+    return pace.busy - expected > (least / 2 if was_slow else least)
+
+
+def _expected(pace: Pace, usual: Pace) -> float:
+    """A larger share of the batch excuses a rank. A smaller one does not accuse it, as a step has fixed costs."""
+    return usual.busy * (max(1, pace.samples / usual.samples) if usual.samples else 1)
+
+
+def _describe(plan: Plan, pace: Pace, usual: Pace) -> str:
+    expected = _expected(pace, usual)
+    part = "loading data" if pace.loading - usual.loading > (pace.busy - expected) / 2 else "computing"
+    message = (
+        f"Rank {pace.rank} is {pace.busy / max(1, expected):.1f} times as slow as the others, in {part}: "
+        f"{pace.busy / 1000:,.0f} ms of a step outside collectives, against {expected / 1000:,.0f} ms."
+    )
+    if _follows_the_rank(plan, pace.rank):
+        message += " This rank was slow in another pod too, so the cause is in the script or the data."
+    return message
+
+
+def _follows_the_rank(plan: Plan, rank: int) -> bool:
+    known = suspects.of_reason(plan, Reason.SLOW).get(rank)
+    since = known.since if known else plan.now
+    return any(r.rank == rank and since - r.time < _SAME_CAUSE_WITHIN for r in plan.status.slow_replacements or ())
+
+
+def _may_replace(plan: Plan, suspect: Suspect, worker: Worker) -> bool:
+    others = sum(other is not worker and not other.set_aside for other in plan.status.workers)
+    is_dispensable = plan.spec.size_with(others) > 0 and holders.can_do_without(plan, worker)
+    return is_dispensable and not _follows_the_rank(plan, suspect.rank)
