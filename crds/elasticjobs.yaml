@@ -2026,6 +2026,12 @@ spec:
                 properties:
                   activeSeconds: {type: number, description: In rounds and in the gaps before them.}
                   stallSeconds: {type: number, description: The part of that without training.}
+              beforeFirstStep:
+                type: object
+                description: Managed only. The part of all rounds' time that passed before the job's first step. Goodput leaves it out.
+                properties:
+                  activeSeconds: {type: number, description: In rounds and in the gaps before them.}
+                  stallSeconds: {type: number, description: The part of that without training.}
               startTime: {type: string, format: date-time, description: When the job first started.}
               completionTime: {type: string, format: date-time, description: When the job succeeded or failed.}
               workers:

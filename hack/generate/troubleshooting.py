@@ -5,30 +5,38 @@ from elasticjob.cli import advice
 _PAGE = """\
 # Troubleshooting
 
-Start with `kubectl elasticjob status NAME`, which gives the reason why a job is not training, and what to do about it.
-Without the plugin, `kubectl describe ej NAME` shows the conditions and the Events. This page uses the terms of
-[Concepts](concepts.md).
+Start with `kubectl elasticjob status NAME`, which says what is wrong and what to do about it. Without the plugin,
+`kubectl describe ej NAME` shows the conditions and the Events. This page uses the terms of [Concepts](concepts.md).
 
-## The status gives a reason
+## What you see
+
+**The job is `Running`, but its step stands still.** Within a minute, the condition `Progressing` says whether it is
+evaluating or [hangs](progress.md#hangs), and `status.suspects` names the rank and its line. `kubectl elasticjob stacks
+NAME` shows every rank at once.
+
+**The job is slower than it should be.** Look for a suspect that is [slow](progress.md#slow-ranks). If there is none,
+`kubectl elasticjob report NAME -o run.html` shows whether the ranks compute, load data or wait.
+
+**Its goodput is low.** The same report gives each fault's cost. Long stalls are the script's own start-up, and repeated
+steps call for more frequent checkpoints. A job that [resizes in place](frameworks.md) has neither.
+
+**The script starts from step 0 in each round,** and there is an Event `StartedOver`. It has to resume from a checkpoint
+on shared storage, as the [recipes](recipes.md) do.
+
+**Healthy nodes are evicted.** Their agents are starved of processor time, or the network drops out. Suspend the job,
+raise `heartbeatTimeoutSeconds`, and resume it.
+
+**There is no status, or `observedGeneration` stays behind.** The operator has not seen the job.
+{no_operator}
+
+**The job is `Pending`, `Recovering` or `Failed`, or has fewer nodes than it wants.** Look its reason up below.
+
+## Reasons
 
 | Reason | What to do |
 |---|---|
 {reasons}
 | Any other | {other} |
-
-## The status gives no reason
-
-**There is no status, or `observedGeneration` stays behind.** The operator has not seen the job.
-{no_operator}
-
-**The job is `Running`, but its step stands still.** Under `Managed`, set `failurePolicy.progressTimeoutSeconds`. Every
-process then logs its stack when that time has passed, and the round is restarted.
-
-**Healthy nodes are evicted.** Their agents are starved of processor time, or the network drops out. Suspend the job,
-raise `heartbeatTimeoutSeconds`, and resume it.
-
-**The script starts from step 0 in each round.** It has to resume from a checkpoint on shared storage, as the
-[recipes](recipes.md) do.
 
 ## Conditions
 
@@ -39,6 +47,7 @@ not make a job `Stalled`.
 |---|---|
 | `RendezvousReady` | The operator can read the job's etcd |
 | `Running` | A round is training |
+| `Progressing` | The round steps, or works between two steps. It is False in a hang, and absent before a first step |
 | `Degraded` | Fewer nodes train than are wanted. Its message says why |
 | `Suspended` | `spec.suspend` is set |
 | `Succeeded`, `Failed` | The job has ended, for good. They are absent until then |

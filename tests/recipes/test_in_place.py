@@ -31,7 +31,7 @@ RUNS = {
         1,
     ),
     "trainer compiled, saving only its model": (
-        [TRAINER, 'torch_compile_backend="eager"', "save_only_model=true", "num_train_epochs=3"],
+        [TRAINER, 'torch_compile_backend="eager"', "save_only_model=true"],
         2,
         1,
     ),

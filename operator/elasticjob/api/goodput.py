@@ -36,8 +36,6 @@ def add_up(before: TimeSpent | None, entries: Iterable[Round], spec: Spec, now: 
     for entry in entries:
         spent.active_seconds += entry.gap_seconds + ((entry.end_time or now) - entry.start_time).total_seconds()
         spent.stall_seconds += stall_before(entry, spec) + (entry.hung_seconds or 0) + (entry.lost_work_seconds or 0)
-        if entry.cause == "Started" and entry.first_step_time:  # any job has to load once
-            spent.active_seconds -= (entry.first_step_time - entry.start_time).total_seconds()
     return spent
 
 
@@ -50,7 +48,11 @@ def time_spent(job: ElasticJob, now: datetime) -> TimeSpent:
         stalled = max(0.0, ((status.completion_time or now) - status.stalled_since).total_seconds())
         if awaits_its_stall(status):
             stalled -= stall_before(status.history[-1], job.spec)  # the estimate, which that includes
-    return TimeSpent(active_seconds=spent.active_seconds + waiting, stall_seconds=spent.stall_seconds + stalled)
+    before = status.before_first_step or TimeSpent()  # any job has to load once
+    return TimeSpent(
+        active_seconds=spent.active_seconds + waiting - before.active_seconds,
+        stall_seconds=spent.stall_seconds + stalled - before.stall_seconds,
+    )
 
 
 def awaits_its_stall(status: Status) -> bool:

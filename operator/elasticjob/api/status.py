@@ -152,6 +152,11 @@ class Round(Model):
     hangs: list[Hang] | None = None
     """Its latest three hangs."""
 
+    @property
+    def is_hung(self) -> bool:
+        """Whether it has had no step since its latest hang began."""
+        return any(hang.seconds is None for hang in self.hangs or ())
+
     def seconds_per_step(self, step: int, time: datetime) -> float | None:
         """The mean until it took that step at that time, without hangs. None if it has not taken two."""
         if self.first_step is None or self.first_step_time is None or step < self.first_step + 2:
@@ -333,6 +338,9 @@ class Status(Model):
 
     earlier_rounds: TimeSpent | None = None
     """The time that history does not hold: older rounds, and gaps that a suspension ended."""
+
+    before_first_step: TimeSpent | None = None
+    """Managed only. The part of all rounds' time that passed before the job's first step. Goodput leaves it out."""
 
     start_time: datetime | None = None
     """When the job first started."""

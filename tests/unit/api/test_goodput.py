@@ -24,7 +24,9 @@ def test_there_is_none_before_the_first_round_and_all_of_an_undisturbed_one(scen
 def test_a_silent_node_costs_the_time_until_it_is_noticed_unless_the_library_measured_the_stall(scene):
     scene.silent.add(0)
     assert spent(scene.wait(60))[1] == 10.5
-    scene.write(records.PROGRESS, records.Progress(2, 5, in_place=True, stall_ms=12_250))
+    scene.take_steps(5).silent.add(1)
+    scene.edit(min_nodes=1)
+    scene.wait(11).write(records.PROGRESS, records.Progress(3, 15, in_place=True, stall_ms=12_250))
     assert spent(scene.wait())[1] == 12.25
 
 
@@ -80,3 +82,8 @@ def test_rounds_without_a_step_and_a_suspension_count_each_second_once(scene):
     scene.vanish(0, 1, 2)
     scene.edit(suspend=False)
     assert spent(scene.wait(1).train(3, 4, 5).take_steps(10)) == pytest.approx((212, 52), abs=2)
+
+
+def test_the_time_before_the_first_step_is_left_out_whichever_round_takes_it(scene):
+    scene.wait(100).edit(replicas=2)
+    assert spent(scene.wait(50).take_steps(10)) == pytest.approx((10, 0), abs=0.5)

@@ -24,9 +24,9 @@ def test_the_page_has_each_fault_with_its_cost_and_text_from_the_job_stays_text(
     scene.wait(59.5).take_steps(20).report(2, "failed", 1, f"ValueError: {HOSTILE}")
     scene.wait(10).tell(0, paces=(Pace(0, 80_000, 20_000, 5000, 0, 0),))
     text = text_of(scene.take_steps(30, resumed_from=200))
-    assert f"1m40s Hung Rank 1 is at {HOSTILE}. 1m00s" in text
+    assert f"1m50s Hung Rank 1 is at {HOSTILE}. 1m00s" in text
     assert f"on node2: exit code 1: ValueError: {HOSTILE} 30s, with 40 repeated steps" in text
-    assert "Training: 2m10s Changes and failures: 10s Hangs: 1m00s Repeated steps: 20s" in text
+    assert "Training: 2m09s Changes and failures: 10s Hangs: 1m00s Repeated steps: 20s" in text
     assert "Rank 0 80 ms busy" in text
 
 

@@ -1,5 +1,6 @@
 """Watches one round's workers, and says what they spend their time on."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,8 @@ from elasticjob.agent.diagnosis.stacks import Target
 from elasticjob.agent.in_worker.reports import Reader
 from elasticjob.protocol.records import MAX_NAMES, Activity, Place, Round
 from elasticjob.protocol.stacks import odd_ones, place_of
+
+log = logging.getLogger(__name__)
 
 _READ_SECONDS = 0.5
 _PACE_SECONDS = 10
@@ -85,7 +88,11 @@ class Observer:
         self._update(activity)
 
     def _look(self) -> list[Observation]:
-        found = stacks.collect([rank.target for rank in self._ranks.values()])
+        try:
+            found = stacks.collect([rank.target for rank in self._ranks.values()])
+        except Exception:  # it only informs, and must never end a round
+            log.exception("Could not collect the workers' stacks.")
+            return []
         ranks = [self._ranks[stack.rank] for stack in found]
         return [
             Observation(stack, rank.reader.batches, stacks.bytes_written(rank.target))

@@ -55,7 +55,7 @@ def bytes_written(target: Target) -> int:
     total = 0
     for pid in _family(target.pid):
         with suppress(OSError):
-            total += _field(Path(f"/proc/{pid}/io").read_text(), "wchar", 10)
+            total += sum(map(int, re.findall(r"wchar: (\d+)", Path(f"/proc/{pid}/io").read_text())))
     return total
 
 
@@ -99,30 +99,32 @@ def _as_loader(stack: Stack) -> Stack | None:
 
 def _ask(rank: int, pid: int, thread: int, file: BinaryIO) -> Stack | None:
     """None if that process has ended, or is no Python."""
-    try:
-        status = Path(f"/proc/{pid}/status").read_text()
-        if not _field(status, "SigCgt", 16) >> (stack_server.SIGNAL - 1) & 1:
-            return None
-        if re.search(r"^State:\s+[Tt]", status, re.MULTILINE):
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as end:
+        end.settimeout(_ANSWER_TIMEOUT)
+        with suppress(BlockingIOError):  # one that has long been frozen has a full queue
+            end.connect(stack_server.address(pid))
+        if _stat(pid)[0] in (b"T", b"t"):
             return Stack(rank, pid, is_frozen=True)
         file.truncate(0)
-        if (collectives := _ask_thread(pid)) is None:
+        if (collectives := _answer(end)) is None:
             os.kill(pid, stack_server.SIGNAL)
             time.sleep(_SIGNAL_SECONDS)
-    except OSError:
-        return None
-    file.seek(0)
-    frames = parse(file.read().decode(errors="replace"), thread)
-    return Stack(rank, pid, frames, collectives or 0, is_frozen=not frames)
+        file.seek(0)
+        frames = parse(file.read().decode(errors="replace"), thread)
+        return Stack(rank, pid, frames, collectives or 0, is_frozen=not frames)
+    return None
 
 
-def _ask_thread(pid: int) -> int | None:
-    with suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as end:
-        end.settimeout(_ANSWER_TIMEOUT)
-        end.connect(stack_server.address(pid))
+def _answer(end: socket.socket) -> int | None:
+    with suppress(OSError, ValueError):
         end.send(b"?")
         return int(end.recv(32))
     return None
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The kernel's fields about that process, from its state on."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _family(pid: int) -> Iterator[int]:
@@ -130,15 +132,11 @@ def _family(pid: int) -> Iterator[int]:
     children = defaultdict(list)
     for entry in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            children[int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])].append(int(entry.name))
+            children[int(_stat(int(entry.name))[1])].append(int(entry.name))
     found = [pid]
     for parent in found:
         yield parent
         found += children.pop(parent, [])
-
-
-def _field(text: str, name: str, base: int) -> int:
-    return int(text.partition(f"{name}:")[2].split()[0], base)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,17 @@ import functools
 import math
 import os
 import sys
-import weakref
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from threading import get_ident
 from time import monotonic
 from typing import Any
 
 from elasticjob.agent.in_worker import shared
+
+_STEPS_TO_MEET_ALL = 20  # as in a GAN, whose optimizers take turns
 
 
 class Meter:
@@ -25,8 +28,9 @@ class Meter:
         self._numbers, self._on_first_step = numbers, on_first_step
         self._began_at, self._waiting, self._loading, self._samples = monotonic(), 0.0, 0.0, 0
         self._waits_on_gpu: deque[tuple[Any, Any]] = deque(maxlen=256)  # pairs of CUDA events
-        self._began_empty: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self._counted: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._began_empty: dict[int, bool] = {}  # by the id of each optimizer, as are these
+        self._counted: set[int] = set()
+        self._open_step: int | None = None  # a subclass's step may call its base class's, which has the hooks too
 
     def watch_optimizers(self, optimizers: Any) -> None:
         def outside_graphs(hook: Callable[..., None]) -> Any:
@@ -43,13 +47,13 @@ class Meter:
         wait_untimed, broadcast = dist.Work.wait, dist._broadcast_coalesced
 
         def wait(work: Any, *arguments: Any, **keywords: Any) -> Any:  # pybind looks for this very name
-            end = self._begin_wait(on_gpu=False)
+            end = self._begin_wait()
             result = wait_untimed(work, *arguments, **keywords)
             end()
             return result
 
         def timed_broadcast(group: Any, tensors: Any, *arguments: Any, **keywords: Any) -> None:
-            end = self._begin_wait(on_gpu=bool(tensors) and tensors[0].is_cuda)
+            end = self._begin_wait(tensors[0].device if tensors else None)
             broadcast(group, tensors, *arguments, **keywords)
             end()
 
@@ -63,11 +67,11 @@ class Meter:
         backward, queue = autograd.backward, autograd.Variable._execution_engine.queue_callback
 
         def timed_backward(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
-            if getattr(tensors, "grad_fn", None) is None:
+            if getattr(tensors, "grad_fn", None) is None or _compiles_backward():
                 return backward(tensors, *arguments, **keywords)
             ends: list[Callable[[], None]] = []
-            on_gpu = tensors.is_cuda
-            with tensors.grad_fn.register_prehook(lambda _: queue(lambda: ends.append(self._begin_wait(on_gpu)))):
+            device = tensors.device
+            with tensors.grad_fn.register_prehook(lambda _: queue(lambda: ends.append(self._begin_wait(device)))):
                 result = backward(tensors, *arguments, **keywords)
             for end in ends:
                 end()
@@ -104,7 +108,7 @@ class Meter:
 
         samplers.Sampler.__iter__ = counted_shares
 
-    def _begin_wait(self, on_gpu: bool) -> Callable[[], None]:
+    def _begin_wait(self, device: Any = None) -> Callable[[], None]:
         """Returns what ends it. The CPU does not wait for NCCL, so on a GPU it is the stream that is timed."""
         began_at, cuda = monotonic(), sys.modules["torch"].cuda
 
@@ -112,9 +116,12 @@ class Meter:
             if get_ident() == self._numbers[shared.THREAD]:  # a background checkpoint holds no step up
                 self._waiting += monotonic() - began_at
 
-        if not on_gpu or cuda.is_current_stream_capturing():
+        if device is None or device.type != "cuda":
             return end_on_cpu
-        stream = cuda.current_stream()
+        with cuda.device(device):  # the script may never have made it the current one
+            if cuda.is_current_stream_capturing():
+                return end_on_cpu
+            stream = cuda.current_stream()
 
         def mark() -> Any:
             return stream.record_event(cuda.Event(enable_timing=True))
@@ -123,16 +130,29 @@ class Meter:
         return lambda: self._waits_on_gpu.append((began, mark()))
 
     def _before_step(self, optimizer: Any) -> None:
-        self._began_empty.setdefault(optimizer, not optimizer.state)
+        self._open_step = id(optimizer)
+        if id(optimizer) not in self._counted:
+            self._began_empty[id(optimizer)] = not getattr(optimizer, "state", None)
+
+    def _count_earlier_steps(self, optimizer: Any) -> None:
+        """For an optimizer's first step. One that begins later is another phase's, whose count can't be added."""
+        numbers, began_empty = self._numbers, self._began_empty.pop(id(optimizer), False)
+        self._counted.add(id(optimizer))
+        is_late = numbers[shared.STEPS] > _STEPS_TO_MEET_ALL
+        numbers[shared.RESUMED_FROM] += math.nan if is_late else earlier_steps(optimizer, began_empty)
 
     def _after_step(self, optimizer: Any) -> None:
         numbers, now, waits = self._numbers, monotonic(), self._waits_on_gpu
-        if optimizer not in self._counted:
-            self._counted.add(optimizer)
-            numbers[shared.RESUMED_FROM] += earlier_steps(optimizer, self._began_empty.get(optimizer, False))
+        is_innermost, self._open_step = self._open_step == id(optimizer), None
+        if not is_innermost:
+            return
+        if id(optimizer) not in self._counted:
+            if _is_making_room_for_a_checkpoint():
+                return
+            self._count_earlier_steps(optimizer)
         if not numbers[shared.STEPS]:
             self._on_first_step()
-        while waits and not sys.modules["torch"].cuda.is_current_stream_capturing() and waits[0][1].query():
+        while waits and _has_passed(waits[0][1]):
             began, ended = waits.popleft()
             self._waiting += began.elapsed_time(ended) / 1000
         fields = now, now - self._began_at, self._waiting, self._loading, self._samples
@@ -145,12 +165,30 @@ class Meter:
 
 def earlier_steps(optimizer: Any, began_empty: bool) -> float:
     """How many steps an optimizer had taken before the one that it has just taken. NaN if it does not say."""
-    if hasattr(optimizer, "optim") or hasattr(optimizer, "optimizer"):
-        return math.nan  # it wraps another, so each step is counted twice
-    states = [*optimizer.state.values(), *optimizer.param_groups]
-    if counts := [state["step"] for state in states if isinstance(state, dict) and "step" in state]:
-        return max(0.0, max(map(float, counts)) - 1)
-    return 0.0 if began_empty and optimizer.state else math.nan  # as SGD with momentum, which has no count
+    with suppress(AttributeError, TypeError, ValueError, RuntimeError):  # it may keep anything under that name
+        states = [*optimizer.state.values(), *optimizer.param_groups]
+        if counts := [float(state["step"]) for state in states if "step" in state]:
+            return max(0.0, max(counts) - 1)
+        if began_empty and optimizer.state:  # as SGD with momentum, which has no count
+            return 0
+    return math.nan
+
+
+def _is_making_room_for_a_checkpoint() -> bool:
+    """`torch.distributed.checkpoint` has an optimizer take an empty step, to get a state that it can load into."""
+    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in traceback.walk_stack(None))
+
+
+def _has_passed(event: Any) -> bool:
+    """Whether the GPU has come to that event. It must not be asked while a graph is captured."""
+    cuda = sys.modules["torch"].cuda
+    with cuda.device(event.device):
+        return not cuda.is_current_stream_capturing() and bool(event.query())
+
+
+def _compiles_backward() -> bool:
+    """Compiled autograd would trace a hook on the graph."""
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
 def _unless_compiling(timed: Callable[..., Any], untimed: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ import socket
 import sys
 from contextlib import suppress
 
-SIGNAL = signal.SIGRTMAX - 4
+SIGNAL = signal.SIGURG  # which does nothing to a process that has no handler, as when Python is ending
 
 
 def address(pid: int) -> str:

@@ -154,23 +154,28 @@ class Ledger:
                     pod: member for pod, member in self._members.items() if not self._expired_long_ago(member, now)
                 }
             return
+        if key.startswith(records.ACTIVITY):
+            self._apply_activity(key[len(records.ACTIVITY) : _MAX_KEY], value)
+            return
         if value is not None and (self._is_overfull or len(value) > _MAX_REPORT or len(key) > _MAX_KEY):
             raise records.FormatError("is larger than a record can need to be")
 
         pod = key.rpartition("/")[2]
         if key == records.PROGRESS and value is not None:
             self.progress, self._moved_at, self.stepped_at = records.decode(Progress, value), now, now
-        elif key.startswith(records.ACTIVITY):
-            self._activities.pop(pod, None)
-            if value is not None and len(self._activities) < records.MAX_MEMBERS:
-                with suppress(records.FormatError):  # it only informs, so it is no reason to drop the member
-                    self._activities[pod] = records.decode(Activity, value)
         elif key.startswith(records.MEMBERS):
             self._apply_member(pod, entry, now)
         elif key.startswith(records.OUTCOMES):
             self._outcomes.pop(pod, None)  # they stay in the order of their arrival
             if value is not None:
                 self._outcomes[pod], self._reported_at = records.decode(Outcome, value), now
+
+    def _apply_activity(self, pod: str, value: bytes | None) -> None:
+        """It only informs, so a bad one is ignored, and is no reason to drop the member."""
+        self._activities.pop(pod, None)
+        if value is not None and len(value) <= _MAX_REPORT and len(self._activities) < records.MAX_MEMBERS:
+            with suppress(records.FormatError):
+                self._activities[pod] = records.decode(Activity, value)
 
     def _apply_member(self, pod: str, entry: etcd_gateway.Entry, now: float) -> None:
         old = self._members.get(pod)

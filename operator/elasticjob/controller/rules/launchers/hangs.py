@@ -26,8 +26,8 @@ def report(plan: Plan) -> None:
     view, status, current = plan.managed_view, plan.status, plan.status.open_round
     if view is None or current is None or status.progress is None or plan.interruption or plan.stop:
         return
-    was_hung = bool(current.hangs and current.hangs[-1].seconds is None and status.stalled_since)
-    if not was_hung and (roster.is_ending(plan) or not plan.elapsed(view.still_for, _limit(plan, view, current))):
+    was_hung = current.is_hung
+    if not was_hung and not plan.elapsed(view.still_for, _limit(plan, view, current)):
         suspects.replace(plan, Reason.HUNG, [])
         plan.set_condition(ConditionType.PROGRESSING, True, Reason.STEPPING, "The job is taking steps.")
         return
@@ -38,6 +38,11 @@ def report(plan: Plan) -> None:
     if working and not was_hung and all(place.doing != "frozen" for _, place in places):
         message = f"{silent}, but rank {working.rank} is {causes.headline(working.where)}."
         plan.set_condition(ConditionType.PROGRESSING, True, Reason.BETWEEN_STEPS, message)
+        return
+    if not was_hung and roster.is_ending(plan) and all(place.doing != "waiting" for _, place in places):
+        plan.set_condition(
+            ConditionType.PROGRESSING, True, Reason.BETWEEN_STEPS, f"{silent}, and the script is ending."
+        )
         return
     findings, summary = _explain(places)
     suspects.replace(plan, Reason.HUNG, findings)

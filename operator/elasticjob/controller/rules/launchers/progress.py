@@ -4,7 +4,7 @@ from datetime import datetime
 
 from elasticjob.api import goodput
 from elasticjob.api.status import Progress, RankPace, Round
-from elasticjob.api.terms import Reason
+from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.rounds import count
@@ -30,7 +30,7 @@ def record(plan: Plan, at_once: bool = False) -> None:
         if latest.first_step_time == stepped_at:  # it has gone back, and just reached the same step again
             recorded.time = stepped_at
         return
-    if recorded and status.open_round and status.stalled_since and status.round_has_stepped:
+    if recorded and status.round_has_stepped and latest.is_hung:
         _end_hang(plan, latest, recorded, stepped_at)
         at_once = True
     if recorded is None or at_once or _is_due(plan, recorded, stepped_at):
@@ -51,7 +51,8 @@ def begin_stall(plan: Plan) -> None:
     if status.round_has_stepped:
         if latest.last_step_time != progress.time:  # it may still take steps as it stops
             latest.last_step, latest.last_step_time = progress.step, progress.time
-            status.stalled_since = None if plan.spec.suspend else progress.time
+            if not plan.spec.suspend and latest.verdict != Verdict.SUSPENDED:
+                status.stalled_since = progress.time
     elif status.stalled_since and goodput.awaits_its_stall(status):
         latest.stall_seconds, status.stalled_since = _between(status.stalled_since, ended), ended
 
@@ -89,7 +90,10 @@ def _note_start(plan: Plan, latest: Round, reported: records.Progress, stepped_a
         latest.first_step = max(0, (status.progress.step if status.progress else 0) - reported.lost)
     if latest.first_step_time is None and (reported.steps > latest.first_step or reported.stall_ms is not None):
         latest.first_step_time = stepped_at
+        is_the_jobs_first = status.before_first_step is None and not any(entry.last_step for entry in status.history)
         _end_stall(plan, latest, reported.stall_ms, stepped_at)
+        if is_the_jobs_first:
+            status.before_first_step = goodput.add_up(status.earlier_rounds, status.history, plan.spec, stepped_at)
     return before != (latest.first_step, latest.first_step_time)
 
 
@@ -97,6 +101,8 @@ def _end_stall(plan: Plan, latest: Round, measured_ms: int | None, stepped_at: d
     """The first member's own measurement is exact. It is no use if a round without steps has had a part of it."""
     since, plan.status.stalled_since = plan.status.stalled_since, None
     before = plan.status.history[-2:][0]
+    if latest.hangs:  # its start was taken for one, whose time is a part of this stall
+        latest.hangs[-1].seconds = 0
     if measured_ms is not None and (since is None or before.last_step_time == since):
         latest.stall_seconds = measured_ms / 1000
     elif since:
@@ -106,8 +112,8 @@ def _end_stall(plan: Plan, latest: Round, measured_ms: int | None, stepped_at: d
 def _end_hang(plan: Plan, latest: Round, recorded: Progress, stepped_at: datetime) -> None:
     seconds = _between(recorded.time, stepped_at)
     latest.hung_seconds, plan.status.stalled_since = round((latest.hung_seconds or 0) + seconds, 3), None
-    if latest.hangs:
-        latest.hangs[-1].seconds = seconds
+    assert latest.hangs
+    latest.hangs[-1].seconds = seconds
 
 
 def _warn_of_starting_over(plan: Plan, lost: int) -> None:

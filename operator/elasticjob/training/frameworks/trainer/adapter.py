@@ -95,6 +95,7 @@ class _Training:
                 replaced(trainer, get_batch_samples=steps.get_batch_samples, training_step=steps.training_step),
                 replaced(trainer, _maybe_log_save_evaluate=self._after_step_or_epoch, _save_checkpoint=self._save),
                 replaced(self._handler, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch),
+                replaced(self._handler, on_pre_optimizer_step=steps.before_optimizer_step),
             ):
                 self._rounds.run(self._adopt_world, loop.numbers, self._train)
             trainer._total_loss_scalar += float(loop.loss)

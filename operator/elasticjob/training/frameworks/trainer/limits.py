@@ -11,6 +11,7 @@ _PRIVATE_NAMES = (
     *("_inner_training_loop", "_maybe_log_save_evaluate", "_evaluate", "_get_num_items_in_batch"),
     *("_save_checkpoint", "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"),
     *("_issue_warnings_after_load", "_push_from_checkpoint", "_created_lr_scheduler", "state.best_global_step"),
+    "callback_handler.on_pre_optimizer_step",
 )
 
 

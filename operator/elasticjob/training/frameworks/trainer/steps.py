@@ -12,6 +12,7 @@ from torch import Tensor
 from elasticjob.training.frameworks.rounds import Rounds
 from elasticjob.training.frameworks.trainer import losses
 from elasticjob.training.frameworks.trainer.loop import Loop
+from elasticjob.training.groups import threads
 
 
 class _Batches(dict[str, Tensor]):
@@ -32,6 +33,7 @@ class Steps:
     def __init__(self, trainer: Any, loop: Loop, rounds: Rounds, full_size: int) -> None:
         self._trainer, self._loop, self._rounds, self._full_size = trainer, loop, rounds, full_size
         self._get_batch_samples, self._training_step = trainer.get_batch_samples, trainer.training_step
+        self._on_pre_optimizer_step = trainer.callback_handler.on_pre_optimizer_step
         self._losses: list[Tensor] = []
 
     def get_batch_samples(self, items: Iterator[list[Any]], count: int, device: torch.device) -> Any:
@@ -63,14 +65,19 @@ class Steps:
         if self._trainer.accelerator.sync_gradients:
             if passes:
                 passes.reduce()
-            self._add_up_losses()
+            self._begin_adding_up_losses()
         return torch.zeros_like(self._loop.loss)
 
-    def _add_up_losses(self) -> None:
-        trainer, total = self._trainer, self._loop.loss
-        loss = torch.stack([loss.reshape(()) for loss in self._losses]).sum().to(total) / self._full_size
-        dist.all_reduce(loss)
+    def before_optimizer_step(self, *arguments: Any) -> Any:
+        """Takes the place of the callbacks' `on_pre_optimizer_step`. The losses were reduced during the clipping."""
+        trainer, total, (loss, reduction) = self._trainer, self._loop.loss, self._reducing
+        threads.wait(reduction)
         if trainer.args.logging_nan_inf_filter:
             usual = total / (1 + trainer.state.global_step - trainer._globalstep_last_logged)
             loss = torch.where(loss.isfinite(), loss, usual)
         total += loss
+        return self._on_pre_optimizer_step(*arguments)
+
+    def _begin_adding_up_losses(self) -> None:
+        loss = torch.stack([loss.reshape(()) for loss in self._losses]).sum().to(self._loop.loss) / self._full_size
+        self._reducing: tuple[Tensor, Any] = loss, dist.all_reduce(loss, async_op=True)

@@ -96,3 +96,16 @@ def test_the_back_off_after_a_timeout_without_a_suspect_reads_as_a_sentence():
     while scene.status.failures < 2:
         scene.wait()
     assert " after a failure: No optimizer step for progressTimeoutSeconds (20). " in scene.message("Running")
+
+
+def test_a_script_that_is_ending_hangs_only_if_a_rank_is_left_in_a_collective(scene):
+    scene.update(2, finishing=True)
+    assert hang(scene, {0: Place(0, "stuck", 9, LINE)}).wait(100).condition("Progressing") == ("True", "BetweenSteps")
+    assert hang(scene, {1: Place(1, "waiting", 10, LINE)}).wait().condition("Progressing") == ("False", "Hung")
+
+
+def test_a_hang_stays_lost_if_the_script_takes_a_step_as_it_is_drained(scene):
+    hang(scene).wait(100).busy.add(0)
+    scene.edit(replicas=2)
+    scene.wait().step(121)
+    assert goodput.time_spent(scene.wait().job, scene.now).stall_seconds == pytest.approx(101, abs=1)
