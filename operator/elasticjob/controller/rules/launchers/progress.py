@@ -48,10 +48,12 @@ def begin_stall(plan: Plan) -> None:
     status, progress = plan.status, plan.status.progress
     if progress is None or not status.history or (ended := (latest := status.history[-1]).end_time) is None:
         return
+    if latest.first_step is None and latest.verdict == Verdict.SUSPENDED:
+        return  # it took no step, or was an earlier release's
     if status.round_has_stepped:
         if latest.last_step_time != progress.time:  # it may still take steps as it stops
             latest.last_step, latest.last_step_time = progress.step, progress.time
-            if not plan.spec.suspend and latest.verdict != Verdict.SUSPENDED:
+            if not plan.spec.suspend:
                 status.stalled_since = progress.time
     elif status.stalled_since and goodput.awaits_its_stall(status):
         latest.stall_seconds, status.stalled_since = _between(status.stalled_since, ended), ended
@@ -90,7 +92,7 @@ def _note_start(plan: Plan, latest: Round, reported: records.Progress, stepped_a
         latest.first_step = max(0, (status.progress.step if status.progress else 0) - reported.lost)
     if latest.first_step_time is None and (reported.steps > latest.first_step or reported.stall_ms is not None):
         latest.first_step_time = stepped_at
-        is_the_jobs_first = status.before_first_step is None and not any(entry.last_step for entry in status.history)
+        is_the_jobs_first = status.before_first_step is None and status.stalled_since is None
         _end_stall(plan, latest, reported.stall_ms, stepped_at)
         if is_the_jobs_first:
             status.before_first_step = goodput.add_up(status.earlier_rounds, status.history, plan.spec, stepped_at)
