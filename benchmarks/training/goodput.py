@@ -46,7 +46,7 @@ def draw(curves):
     for name, curve in reversed(curves.items()):
         # Held level until the next step, so that a stall is flat and repeated work is a drop.
         axes.step(*zip(*curve, strict=True), where="post", label=f"{LABELS[name]}: {goodput(curve):.0%} goodput")
-    axes.set(xlabel="Seconds", ylabel="StepTracker", xlim=(0, END), ylim=0)
+    axes.set(xlabel="Seconds", ylabel="Steps", xlim=(0, END), ylim=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper left", frameon=False)
     figure.savefig(PLOT, metadata={"Date": None, "Creator": None})

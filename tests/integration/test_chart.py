@@ -79,4 +79,4 @@ def test_the_optional_parts_select_the_operators_pods_and_hold_valid_content(api
     assert monitor["metadata"]["labels"]["release"] == "ours"
     assert json.loads(found["ConfigMap"]["data"]["elasticjob.json"])["panels"]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(found["PrometheusRule"]["spec"]))
-    assert b"4 rules found" in subprocess.check_output(["promtool", "check", "rules", tmp_path / "rules.yaml"])
+    assert b"6 rules found" in subprocess.check_output(["promtool", "check", "rules", tmp_path / "rules.yaml"])
