@@ -105,7 +105,7 @@ def _healthy_runs(number):
             job.until(lambda first=first: _has_stepped_for(job, first, 10), "steps")
             warnings = job.events("Hung") + job.events("Slow")
             results.append(len(warnings) > sum(results))
-            progress(f"healthy, {uneven | pause}: {warnings or 'no suspect'}")
+            progress(f"healthy, {uneven | pause}: {[event['message'] for event in warnings] or 'no suspect'}")
     return results
 
 

@@ -24,6 +24,7 @@ _WARM_UP_STEPS = 2
 # A pause is looked into before the operator would call it a hang.
 _PAUSE_SECONDS, _PAUSE_STEPS, _START_SECONDS = 8, 5, 60
 _LOOK_SECONDS = 3
+_PLACES_KEPT_SECONDS = 3
 
 
 class _Rank:
@@ -47,7 +48,7 @@ class Observer:
         self._ranks = {target.rank: _Rank(target, reader) for target, reader in workers.items()}
         self._publish, self._activity = publish, Activity(order.number)
         self._pace_interval = max(_PACE_SECONDS, len(order.members) / _PACES_A_SECOND)
-        self._stepped_at = self._read_at = self._pace_at = time.monotonic()
+        self._stepped_at = self._read_at = self._pace_at = self._places_until = time.monotonic()
         self._look_at = self._stepped_at + (_START_SECONDS if order.steps else float("inf"))
         self._has_looked = False
         self._pool = ThreadPoolExecutor(1, "elasticjob-stacks")  # a worker may take a second to answer
@@ -78,10 +79,12 @@ class Observer:
         return paused_for > _PAUSE_STEPS * max(rank.recent.usual_seconds for rank in self._ranks.values())
 
     def _note_step(self, now: float) -> None:
+        if self._has_looked:  # the operator may hear of this step only later, and would miss the places until then
+            self._places_until = now + _PLACES_KEPT_SECONDS
         self._stepped_at, self._look_at, self._looking, self._has_looked = now, now + _PAUSE_SECONDS, None, False
         for rank in self._ranks.values():
             rank.pauses.end()
-        activity = replace(self._activity, places=())
+        activity = self._activity if now < self._places_until else replace(self._activity, places=())
         if now >= self._pace_at and (paces := [pace for r in self._ranks.values() if (pace := r.recent.pace())]):
             self._pace_at = now + self._pace_interval
             activity = replace(activity, paces=tuple(sorted(paces, key=lambda pace: -pace.busy)[:MAX_NAMES]))
