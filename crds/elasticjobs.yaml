@@ -1791,6 +1791,7 @@ spec:
                     required: [containers]
                 required: [spec]
               replicas: {type: integer, description: 'Nodes wanted now. Unset, it follows maxNodes. `kubectl scale` sets it, and an HPA needs it set.', minimum: 1, maximum: 2048}
+              spares: {type: integer, description: 'Managed only. Pods beyond the wanted nodes, which wait with the script loaded to take a lost node''s place.', minimum: 0, maximum: 256}
               procsPerNode: {type: integer, description: 'Processes on each node. Unset: the command''s own --nproc-per-node, else the GPU limit, else 1.', minimum: 1, maximum: 1024}
               allowedNodes:
                 type: array
@@ -1870,6 +1871,7 @@ spec:
             - {rule: 'self.launcher != ''Managed'' || size(self.template.spec.containers) == 0 || (has(self.template.spec.containers[0].command) && size(self.template.spec.containers[0].command) > 0)',
               message: 'the first container needs a command, because the Managed launcher cannot see an image''s entry point', fieldPath: .template}
             - {rule: self.launcher == 'Managed' || !has(self.allowedNodes), message: allowedNodes needs the Managed launcher, fieldPath: .allowedNodes}
+            - {rule: self.launcher == 'Managed' || !has(self.spares), message: spares needs the Managed launcher, fieldPath: .spares}
             - {rule: self.launcher == 'Managed' || !has(self.warmStart), message: warmStart needs the Managed launcher, fieldPath: .warmStart}
             - {rule: self.launcher == 'Managed' || !has(self.checkpointGraceSeconds), message: checkpointGraceSeconds needs the Managed launcher, fieldPath: .checkpointGraceSeconds}
             - {rule: self.launcher == 'Managed' || !has(self.scaleUpDelaySeconds), message: scaleUpDelaySeconds needs the Managed launcher, fieldPath: .scaleUpDelaySeconds}
@@ -1921,10 +1923,24 @@ spec:
                 type: string
                 description: The conditions in one word.
                 enum: [Pending, Running, Recovering, Suspended, Succeeded, Failed]
-              replicas: {type: integer, description: Worker pods that the job has or has asked for.}
+              replicas: {type: integer, description: 'Worker pods that the job has or has asked for, without its spares and those that are leaving.'}
               selector: {type: string, description: The label selector of the worker pods.}
               nodes: {type: integer, description: Nodes that are training now.}
               round: {type: integer, description: The latest round. A round is one set of nodes training together; the first is 1.}
+              nextRound:
+                type: object
+                description: Managed only. The round that is being prepared, if one is.
+                required: [round, cause, since]
+                properties:
+                  round: {type: integer, description: The number that the round will have.}
+                  cause: {type: string, description: The verdict that the present round will get.}
+                  since: {type: string, format: date-time, description: When this stage of the change began.}
+                  members:
+                    type: array
+                    description: Its pods in rank order. Unset while the job waits for a pod to replace one that is leaving.
+                    items: {type: string}
+                  preparation: {type: integer, description: 'Set with the members. A change that is overtaken by another is prepared anew, under the next number.'}
+              preparations: {type: integer, description: How many preparations have been begun.}
               failures: {type: integer, description: Failures counted against backoffLimit.}
               evictions: {type: integer, description: Nodes evicted because their heartbeats stopped.}
               lastFailure:
@@ -1999,6 +2015,7 @@ spec:
                     endTime: {type: string, format: date-time, description: When it ended.}
                     verdict: {type: string, description: 'Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit.'}
                     detail: {type: string, description: 'More about the verdict, such as which pods could not reach which, or what failed.'}
+                    preparation: {type: integer, description: Set if it was prepared while the round before trained. It is the number of that preparation.}
                     gapSeconds: {type: number, description: 'From the end of the round before, or from resuming, to its start.'}
                     stallSeconds: {type: number, description: 'Managed only. From the last step before this round to its first, or to its end if it took none.'}
                     stepsLost: {type: integer, description: Managed only. Steps that this round had to repeat. It is left out if the script's optimizer does not say.}
@@ -2052,6 +2069,13 @@ spec:
                     excused: {type: boolean, description: 'Set once the latest round has been judged, so that this pod''s crash is not charged as well.'}
                     surplus: {type: boolean, description: Whether its pod has the surplus priority class.}
                     setAside: {type: string, description: 'Why rounds go on without it, while they do. It rejoins if its peers reach it again.'}
+                    leaving:
+                      type: object
+                      description: Set while it trains on until the next round is ready.
+                      required: [verdict]
+                      properties:
+                        verdict: {type: string, description: 'What its round will end with: PodLost, ScaledDown or NodeSlow.'}
+                        detail: {type: string, description: More about the verdict.}
                     brokenLinks: {type: integer, description: 'How often it has been one end of a broken link. Of the two ends, the one with more is replaced.'}
               podsNamed: {type: integer, description: How many worker names have been given out.}
               rendezvous:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import urllib3
@@ -31,7 +32,7 @@ class Stage:
         self.tls = client_context(servers.write_certificates(folder))
         self.endpoint = Endpoint(["127.0.0.1"], self.port, "localhost", self.tls)
         self.agents, self.patience = {}, 90
-        self._number = 0
+        self._number, self.coming = 0, Round(0)
         self._http = urllib3.PoolManager(ssl_context=self.tls, timeout=10)
         self.start_etcd()
 
@@ -72,6 +73,26 @@ class Stage:
         order = Round(self._number, members=members, host=reports[0].host, port=reports[0].port, **fields)
         before()
         self.put(records.ROUND, records.encode(order))
+        return order
+
+    def announce(self, *pods):
+        """Has these prepare the next round. With none, it is called off."""
+        if not pods:
+            self.call("kv/txn", {"success": [etcd_gateway.delete(records.NEXT_ROUND)]})
+            return
+        reports = [self.until(lambda pod=pod: self.registration(pod), f"{pod} to register") for pod in pods]
+        members = tuple((pod, r.procs, r.role) for pod, r in zip(pods, reports, strict=True))
+        place = {"host": reports[0].host, "port": reports[0].next_port}
+        self.coming = Round(self._number + 1, members=members, preparation=self.coming.preparation + 1, **place)
+        self.put(records.NEXT_ROUND, records.encode(self.coming))
+
+    def until_prepared(self, *pods):
+        pods, number = pods or [pod for pod, _, _ in self.coming.members], self.coming.preparation
+        self.until(lambda: all(self.registration(pod).prepared == number for pod in pods), f"{pods} to prepare")
+
+    def switch(self, **fields):
+        self._number += 1
+        self.put(records.ROUND, records.encode(order := replace(self.coming, **fields)))
         return order
 
     def stop(self, how, grace=60, **fields):

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import is_dataclass, replace
 
 from elasticjob.controller.rendezvous.managed.ledger import Ledger
+from elasticjob.controller.rules.job.decision import Announce
 from elasticjob.protocol import records
 from elasticjob.protocol.etcd_gateway import Entry
 from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round
@@ -17,10 +18,12 @@ class ManagedScene(Scene):
 
     With `library`, they hold a state and hand it over. With `released`, they are the first release's agents, which
     neither probe their peers nor report what they hold. `broken` has the pairs that can't reach each other, and
-    `one_way` those of which the first can't reach the second.
+    `one_way` those of which the first can't reach the second. With `prepares`, they prepare the next round at the next
+    tick, unless they are `busy` or `declining`. Without it they can't, like those of an earlier release.
     """
 
-    def __init__(self, library=False, released=False, **spec):
+    def __init__(self, library=False, released=False, prepares=False, **spec):
+        self.prepares, self.declining = prepares, set()
         self.library, self.released, self.lost_its_state = library, released, False
         self.agents, self.outcomes, self.heard_at = {}, {}, {}
         self.busy, self.broken, self.one_way, self.orders = set(), set(), set(), []
@@ -31,6 +34,11 @@ class ManagedScene(Scene):
     @property
     def order(self):
         entry = self.keys.get(records.ROUND)
+        return entry and records.decode(Round, entry.value)
+
+    @property
+    def next_order(self):
+        entry = self.keys.get(records.NEXT_ROUND)
         return entry and records.decode(Round, entry.value)
 
     @property
@@ -70,10 +78,13 @@ class ManagedScene(Scene):
             self.agents[worker] = Registration(f"10.0.0.{worker}", next(self._counter), 1)
             if not self.released:
                 self.update(worker, capabilities=(records.PROBES, records.REPORTS_STATE, records.REPORTS_ACTIVITY))
+            if self.prepares:
+                capabilities = (*self.agents[worker].capabilities, records.PREPARES)
+                self.update(worker, capabilities=capabilities, next_port=next(self._counter))
 
     def report(self, worker, result, exit_code=None, traceback="", cause=""):
         self.outcomes[worker] = Outcome(self.agents[worker].round, result, None, exit_code, traceback, cause=cause)
-        self.update(worker, running=False, finishing=False, port=next(self._counter))
+        self.update(worker, running=False, finishing=False, **self._next_ports(worker))
         if worker in self.heard_at and worker not in self.silent:
             self.write(records.OUTCOMES + self.name(worker), self.outcomes[worker])
 
@@ -105,6 +116,7 @@ class ManagedScene(Scene):
             if worker not in self.silent:
                 self._heartbeat(worker)
                 self._obey(worker)
+                self._prepare(worker)
                 self._probe(worker)
             elif self.clock - self.heard_at.get(worker, self.clock) >= self.job.spec.heartbeat_timeout_seconds:
                 del self.heard_at[worker]
@@ -122,7 +134,23 @@ class ManagedScene(Scene):
             if action.stop is None:
                 for key in [key for key in self.keys if key.startswith(records.OUTCOMES)]:
                     self.write(key, None)
+        elif isinstance(action, Announce):
+            self.write(records.NEXT_ROUND, action.order)
         super().carry_out(action)
+
+    def _next_ports(self, worker):
+        following = self.agents[worker].next_port
+        return {"port": following, "next_port": next(self._counter)} if following else {"port": next(self._counter)}
+
+    def _prepare(self, worker):
+        coming, agent = self.next_order, self.agents[worker]
+        is_member = (
+            coming and coming.number > agent.round and any(row[0] == self.name(worker) for row in coming.members)
+        )
+        number = coming.preparation if is_member and worker not in self.busy else 0
+        answers = (0, number) if worker in self.declining else (number, 0)
+        if answers != (agent.prepared, agent.declined):
+            self.update(worker, prepared=answers[0], declined=answers[1])
 
     def _heartbeat(self, worker):
         if worker not in self.heard_at:
@@ -134,15 +162,17 @@ class ManagedScene(Scene):
         agent, order = self.agents[worker], self.order
         if order is None or order.number < agent.round:
             return
-        if agent.running:
-            stop = order.stop if order.number == agent.round else "abort"
+        switches = order.number > agent.round and order.preparation and order.preparation == agent.prepared
+        if agent.running and not switches:
+            stop = order.stop if order.number == agent.round else "drain" if order.preparation else "abort"
             if stop and not (stop == "drain" and worker in self.busy):
                 self.report(worker, "hung" if stop == "dump" else "stopped")
         elif order.number > agent.round:
             if order.stop:
-                self.update(worker, round=order.number, port=next(self._counter))
+                self.update(worker, round=order.number, **self._next_ports(worker))
             elif any(pod == self.name(worker) for pod, _, _ in order.members):
-                self.update(worker, round=order.number, running=True)
+                ports = self._next_ports(worker) if order.port == agent.next_port else {}
+                self.update(worker, round=order.number, running=True, **ports)
                 self._take_the_state(worker)
             elif not self.released:
                 self.update(worker, round=order.number)

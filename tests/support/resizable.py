@@ -30,21 +30,26 @@ MALLOC_INFO = ctypes.CDLL(None).mallinfo2
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, wide):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double()
         for number, parameter in enumerate(self.layers.parameters()):
             parameter.data = (torch.arange(parameter.numel()).double() + number).sin().view_as(parameter)
         self.uses = nn.Parameter(torch.zeros(SIZE).double())  # each use of a sample adds 1, through the reduction
+        ramp = torch.arange(100_000 * wide).double().view(wide, 1000, 100).sin()
+        self.wide = nn.ParameterList(
+            row.t() if number % 2 else row for number, row in enumerate(map(torch.clone, ramp))
+        )
         self.register_buffer("scale", torch.full([1], 0.5).double(), persistent=False)
 
     def forward(self, index, x, y, batch_size):
-        return (self.layers(x * self.scale) - y).square().mean() - batch_size * self.uses[index].mean()
+        of_wide = sum((parameter - 2).square().sum() for parameter in self.wide) * (2 + x.mean())
+        return (self.layers(x * self.scale) - y).square().mean() - batch_size * self.uses[index].mean() + of_wide
 
 
-def build(device="cpu"):
-    model = Model().to(device)
-    adam = torch.optim.Adam(model.layers.parameters(), lr=1e-3)
+def build(device="cpu", wide=0):
+    model = Model(wide).to(device)
+    adam = torch.optim.Adam([*model.layers.parameters(), *model.wide], lr=1e-3)
     counter = torch.optim.SGD([model.uses], lr=1)
     x = torch.arange(3.0 * SIZE).double().cos().view(SIZE, 3)
     dataset = TensorDataset(torch.arange(SIZE), x, x.prod(1, keepdim=True))
@@ -79,7 +84,8 @@ def step(parts, scaler):
 
 def assert_undisturbed(file):
     """That result is what one process gets with a plain loop over the same batches. Returns its mark."""
-    result, (parts, dataset) = torch.load(file, map_location="cpu"), build()
+    result = torch.load(file, map_location="cpu")
+    parts, dataset = build(wide=sum(name.startswith("wide") for name in result["model"]))
     sampler = elasticjob.Sampler(elasticjob.State(), SIZE, global_batch_size=BATCH, epochs=10**6)
     for _, batch in zip(range(result["step"]), sampler, strict=False):
         parts["model"](*dataset[batch], len(batch)).backward()
@@ -114,6 +120,7 @@ def main():
     parser.add_argument("--micro", type=int)
     parser.add_argument("--interval", type=float, help="between checkpoints; none are written without it")
     parser.add_argument("--log-before-commit", action="store_true")
+    parser.add_argument("--wide", type=int, default=0, help="more parameters, of 800 kB each")
     parser.add_argument("--scaler", action="store_true")
     parser.add_argument("--pause", type=float, default=0.02, help="after each step")
     parser.add_argument("--timeout", type=int, default=1800)
@@ -146,8 +153,14 @@ def main():
     dist.broadcast = tripping(
         dist.broadcast, "handover", lambda data, *_, **__: data.numel() == 200 * 200 * 2
     )  # an oddment
+    dist.broadcast = tripping(dist.broadcast, "wide", lambda data, *_, **__: data.nbytes == 800_000 and print("wide"))
+    socket.socket.sendall = tripping(socket.socket.sendall, "sending", lambda _, data: len(data) == 800_000)
+    socket.socket.recv_into = tripping(socket.socket.recv_into, "receiving", lambda _, data, *__: len(data) == 800_000)
+    dist.Store.multi_get = tripping(dist.Store.multi_get, "connecting", lambda *_: True)
+    dist.Store.compare_set = tripping(dist.Store.compare_set, "stopping", lambda *_: True)
+    dist.init_process_group = tripping(dist.init_process_group, "switching", lambda *_, **__: True)
     torch.save = tripping(torch.save, "checkpoint", lambda _, file: str(file).endswith("partial"))
-    parts, dataset = build(options.device)
+    parts, dataset = build(options.device, options.wide)
     parts["model"].layers[0].weight.register_hook(lambda _: reach("backward"))
     saving = (
         {}

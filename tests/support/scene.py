@@ -50,8 +50,8 @@ def make_state(**fields):
 
 
 def _aged(pod):
-    overdue_in = None if pod.overdue_in is None else pod.overdue_in - TICK
-    return replace(pod, age=pod.age + TICK, phase_age=pod.phase_age + TICK, overdue_in=overdue_in)
+    grace_left = None if pod.grace_left is None else pod.grace_left - TICK
+    return replace(pod, age=pod.age + TICK, phase_age=pod.phase_age + TICK, grace_left=grace_left)
 
 
 class Scene:
@@ -119,9 +119,9 @@ class Scene:
         self.change(worker, phase=Phase.ENDED, exit=Exit(code, reason, message), active=False)
         self.silent.add(worker)
 
-    def delete(self, worker):
-        pod = self.pods[self.name(worker)]
-        self.change(worker, deleting=True, disruption="it was deleted", overdue_in=(pod.grace_seconds or 30) + 5)
+    def delete(self, worker, grace=None):
+        grace = grace or self.pods[self.name(worker)].grace_seconds or 30
+        self.change(worker, deleting=True, disruption="it was deleted", grace_left=grace, deletion_grace=grace)
 
     def vanish(self, *workers):
         for worker in workers:
@@ -141,7 +141,7 @@ class Scene:
 
     def _is_woken(self, snapshot):
         """As in the operator, only news or a deadline that the last decision has set leads to a pass."""
-        pods = {name: replace(pod, age=0, phase_age=0, overdue_in=None) for name, pod in snapshot.pods.items()}
+        pods = {name: replace(pod, age=0, phase_age=0, grace_left=None) for name, pod in snapshot.pods.items()}
         before, self._seen = self._seen, replace(snapshot, job=self.job.model_copy(), pods=pods, rendezvous=None)
         etcd_has_news = snapshot.rendezvous is not None and self.etcd_has_news()
         return self._seen != before or etcd_has_news or self.outage or self.clock >= self.wake_at

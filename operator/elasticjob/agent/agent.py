@@ -35,6 +35,7 @@ _LEAST_PAUSE_TIMEOUT = 5
 _PROGRESS_SECONDS = 1
 _DUMP_SECONDS = 1
 _LAST_REPORT_SECONDS = 2
+_MOST_GRACE_TO_TRAIN = 0.8  # the operator stops a leaver sooner, unless it has gone itself
 
 
 class Agent(LocalElasticAgent):
@@ -44,25 +45,27 @@ class Agent(LocalElasticAgent):
         super().__init__(spec, **options)
         self._handler, self._workers = handler, workers
         self._signal: signal.Signals | None = None
-        self._pod_grace, self._killed_at = pod_grace, float("inf")
+        self._pod_grace = pod_grace
         self._report_at = 0.0
-        handler.wait_while_idle = self._wait_once
+        self._signalled_at = float("inf")
+        self._may_start_ahead = workers.full_nodes != 1  # or it would have to be rank 0
+        handler.wait_while_idle = self._wait_while_idle
 
     def on_signal(self, number: int, frame: object) -> None:
         """Notes that the pod is to stop. The main loop acts on it, because a signal handler can't do so safely."""
         self._signal = signal.Signals(number)
-        self._killed_at = min(self._killed_at, time.monotonic() + self._pod_grace)
+        self._signalled_at = min(self._signalled_at, time.monotonic())
         self._handler.set_closed()
 
     @property
     def _grace(self) -> float:
         """The time that workers have to stop. A pod keeps the grace period that it was made with, which may be less."""
-        return min(self._handler.grace, self._killed_at - time.monotonic())
+        return min(self._handler.grace, self._signalled_at + self._pod_grace - time.monotonic())
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         result = None
-        if self._handler.job_resizes_in_place() and self._workers.full_nodes != 1:  # it would have to be rank 0
-            self._start_ahead()
+        if self._handler.job_resizes_in_place() and self._may_start_ahead:
+            self._start_ahead(wait=True)
         with suppress(RendezvousClosedError):
             while True:
                 self._initialize_workers(self._worker_group)
@@ -97,15 +100,15 @@ class Agent(LocalElasticAgent):
         worker_group.spec.max_restarts = order.max_restarts
         self._remaining_restarts = order.max_restarts - order.restarts
         log.info("Round %d (%s): node %s of %d", order.number, order.cause, worker_group.group_rank, len(order.members))
-        self._report_at = 0.0
+        self._report_at, self._may_start_ahead = 0.0, False
         with self._workers.starting(order):
             pids: dict[int, Any] = super()._start_workers(worker_group)
         readers = self._workers.readers(worker_group.workers[0].global_rank)
         self._observer = Observer(order, readers, self._workers.folder, self._handler.publish)
         return pids
 
-    def _start_ahead(self) -> None:
-        """Runs the script up to its training before registering, so that nobody waits while it loads.
+    def _start_ahead(self, wait: bool) -> None:
+        """Runs the script up to its training outside any round, so that nobody waits while it loads.
 
         It runs as the second of two nodes, since rank 0 often has duties. If it fails, it will again in a round.
         """
@@ -115,10 +118,11 @@ class Agent(LocalElasticAgent):
         group.master_addr, group.master_port = "localhost", 0
         group.workers = [Worker(local, procs + local, procs + local, 2 * procs, 2 * procs) for local in range(procs)]
         log.info("The job resizes in place, so the script starts ahead of its round.")
+        self._may_start_ahead = False
         with workers.starting(None):
             super()._start_workers(group)
-        self._wait(lambda: workers.stopped or self._signal)
-        workers.end_round()
+        self._wait(lambda: workers.stopped or self._signal or not wait)
+        workers.end_round(all_stay=not wait)
         self._close_round(group)
 
     def _supervise(self) -> RunResult | None:
@@ -129,6 +133,11 @@ class Agent(LocalElasticAgent):
             return workers.stopped or workers.first_failure is not None or handler.stop_order() or self._signal
 
         self._watch(lambda: is_over() or workers.collective_error)
+        if workers.first_failure is None and handler.switch():
+            workers.end_round(all_stay=True)
+            self._observer.close()
+            self._close_round(group)
+            return None
         handler.probe_now()  # a closed connection may mean that a peer's agent is gone too
         self._watch(is_over, _SIBLING_TIMEOUT)
         result: Result = "stopped"
@@ -168,13 +177,19 @@ class Agent(LocalElasticAgent):
             return "succeeded"
         if self._signal:
             handler.report_leaving()
-            self._watch(lambda: handler.stop_order() or workers.stopped, _ORDER_TIMEOUT)
+            self._train_until_replaced()
+            if workers.all_exited and workers.all_finishing:
+                return "succeeded"
         order = handler.stop_order()
         if order in ("drain", None):
             # One that can pause needs the rest of the grace period, to come out of its step and to checkpoint.
             grace = self._grace / 3 if workers.any_can_pause else self._grace
             workers.ask_to_stop(self._signal or signal.SIGTERM)
-            self._watch(lambda: workers.stopped or handler.stop_order() not in ("drain", None), grace)
+            self._watch(
+                lambda: workers.stopped or workers.all_done or handler.stop_order() not in ("drain", None), grace
+            )
+            if workers.all_done and self._let_finish():  # there was no commit left to stop at
+                return "succeeded"
         elif order == "dump":
             log.warning("The job has made no progress. The workers' stacks follow.")
             self._observer.report_places()
@@ -182,6 +197,17 @@ class Agent(LocalElasticAgent):
             self._wait(lambda: workers.all_exited, _DUMP_SECONDS)
         self._abort(hung=order == "dump")
         return "hung" if order == "dump" else "left" if self._signal else "stopped"
+
+    def _train_until_replaced(self) -> None:
+        """After a signal: waits a moment for the order to stop, and longer if the operator says that one will come."""
+        handler, workers = self._handler, self._workers
+
+        def is_over() -> object:
+            return handler.stop_order() or workers.stopped or workers.first_failure is not None
+
+        self._watch(is_over, _ORDER_TIMEOUT)
+        longest = _MOST_GRACE_TO_TRAIN * self._pod_grace if workers.any_can_pause else self._pod_grace - handler.grace
+        self._watch(lambda: is_over() or not handler.next_round, self._signalled_at + longest - time.monotonic())
 
     def _let_finish(self) -> bool:
         """Waits for workers that are past their training, in place of draining them. True if all then exit with 0."""
@@ -211,6 +237,7 @@ class Agent(LocalElasticAgent):
 
     def _shut_down_workers(self) -> None:
         """Ends all workers. Those that have paused may be the last to hold the state, so they get time to save it."""
+        self._workers.end_round()  # a spare's may still be loading
         self._workers.tell("leave", seconds=self._grace - _LAST_REPORT_SECONDS, suspended=self._handler.is_suspended)
         self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_TIMEOUT, self._grace))
         self._workers.kill_remaining()
@@ -248,7 +275,23 @@ class Agent(LocalElasticAgent):
         while not done() and (left := deadline - time.monotonic()) > 0:
             self._wait_once(min(interval, left))
 
+    def _wait_while_idle(self) -> None:
+        """A spare that registered before the job's first step learns only later how to get ready."""
+        if self._may_start_ahead and self._handler.job_resizes_in_place():
+            self._start_ahead(wait=False)
+        self._workers.learn_imports(self._handler.scripts_imports())
+        self._wait_once()
+
+    def _follow_next_round(self) -> None:
+        handler, workers, coming = self._handler, self._workers, self._handler.next_round
+        place = handler.place_in(coming) if coming else None
+        coming = None if place is None else coming
+        if workers.preparation != (coming.preparation if coming else 0):
+            workers.prepare(coming, place or 0)
+        handler.report_preparation(workers.preparation, workers.is_prepared)
+
     def _wait_once(self, timeout: float | None = None) -> None:
+        self._follow_next_round()
         self._handler.report_state(self._workers.state)
         self._handler.alarm.wait(timeout, also=self._workers.sockets)
         self._workers.poll()

@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistError, TCPStore
+from torch.distributed import DistError, HashStore, Store, TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousClosedError, RendezvousHandler
 from torch.distributed.elastic.rendezvous.api import RendezvousInfo, RendezvousStoreInfo
 
@@ -19,6 +19,7 @@ from elasticjob.agent.session import Endpoint, Session
 from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.records import (
+    PREPARES,
     PROBES,
     REPORTS_ACTIVITY,
     REPORTS_STATE,
@@ -34,7 +35,7 @@ BACKEND = "elasticjob"
 _STORE_TIMEOUT = timedelta(seconds=300)  # as under torchrun
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _PROBE_TIMEOUT = 3
-_CAPABILITIES = (PROBES, REPORTS_STATE, REPORTS_ACTIVITY)
+_CAPABILITIES = (PROBES, REPORTS_STATE, REPORTS_ACTIVITY, PREPARES)
 
 
 class Handler(RendezvousHandler):
@@ -57,8 +58,9 @@ class Handler(RendezvousHandler):
         )
         self._steps = 0
         self.wait_while_idle: Callable[[], None] = self.alarm.wait  # the agent has its workers to listen to as well
-        # The one on offer or in use, and the one before it, which slower peers may still be using.
-        self._stores: deque[TCPStore] = deque(maxlen=2)
+        # The last round's, which slower peers may still be using; the one on offer or in use; and the next.
+        self._stores: deque[TCPStore] = deque(maxlen=3)
+        self._has_switched = False
         self._closed = False
 
     def get_backend(self) -> str:
@@ -85,17 +87,19 @@ class Handler(RendezvousHandler):
         """Waits for a round that has this member, and connects to that round's store."""
         if not self._stores and not self._closed:
             self._wait_for_probes()
-            self._update(port=self._fresh_store())
+            self._next_stores()
+            self._update(**self._next_stores())
             self._session.start()
+        if self._has_switched:
+            self._has_switched = False
+            return self._info(HashStore())  # torchelastic asks for a store, and has no use for it
         if self._registration.running:
             self.report(Outcome(self.round.number, "stopped"))
         while not self.is_closed():
             if not self._take_part():
                 self.wait_while_idle()
             elif store := self._connect():
-                pods = [pod for pod, _, _ in self.round.members]
-                master = RendezvousStoreInfo(self.round.host, self.round.port)
-                return RendezvousInfo(store, pods.index(self._pod), len(pods), master)
+                return self._info(store)
             elif self._registration.running and not self._closed:
                 self.report(Outcome(self.round.number, "stopped"))
         raise RendezvousClosedError
@@ -124,7 +128,28 @@ class Handler(RendezvousHandler):
         order = self._session.round
         if order is None or order.number < self.round.number:
             return None
-        return order.stop if order.number == self.round.number else "abort"
+        if order.number == self.round.number:
+            return order.stop
+        return "drain" if order.preparation else "abort"  # the others train on to the commit at which they switch
+
+    @property
+    def next_round(self) -> Round | None:
+        """The round that is being prepared, until it is called off or this member has answered the order to run it."""
+        coming, order = self._session.next_round, self._session.round
+        if coming is None or order is None or order.stop or coming.number <= self._registration.round:
+            return None
+        return coming if order.number < coming.number or order.preparation == coming.preparation else None
+
+    def place_in(self, order: Round) -> int | None:
+        """This member's node rank in that round, if it has one."""
+        return next((rank for rank, (pod, _, _) in enumerate(order.members) if pod == self._pod), None)
+
+    def switch(self) -> bool:
+        """Goes straight into the round that this member has prepared, if that has been ordered, and says so."""
+        order = self._session.round
+        if order and order.preparation and order.preparation == self._registration.prepared and not self._closed:
+            self._has_switched = self._take_part()
+        return self._has_switched
 
     @property
     def grace(self) -> int:
@@ -138,11 +163,15 @@ class Handler(RendezvousHandler):
     def report(self, outcome: Outcome) -> None:
         """End this member's part in the round, and offer it for the next."""
         self._prober.note_step(in_round=False)
-        self._update(outcome, running=False, finishing=False, port=self._fresh_store())
+        self._update(outcome, running=False, finishing=False, **self._next_stores())
 
     def report_finishing(self, finishing: bool) -> None:
         """Says whether a worker has finished training, so that the operator does not interrupt the others."""
         self._update(finishing=finishing)
+
+    def report_preparation(self, number: int, is_prepared: bool | None) -> None:
+        """Says how the preparation with that number stands. None means that it is under way."""
+        self._update(prepared=number if is_prepared else 0, declined=number if is_prepared is False else 0)
 
     def report_state(self, state: StateReport) -> None:
         """Says what the workers hold. During a round, checkpoints come too often to report each."""
@@ -196,14 +225,21 @@ class Handler(RendezvousHandler):
             return False
         if order.stop:
             # It ended without us. We may have been its first member, and then our store has been used.
-            self._update(round=order.number, port=self._fresh_store())
-        elif any(pod == self._pod for pod, _, _ in order.members):
-            self.round = order
-            self._update(round=order.number, running=True)
+            self._update(round=order.number, **self._next_stores())
+        elif (place := self.place_in(order)) is not None:
+            self.round, self._session.is_spare = order, False
+            uses_next_store = place == 0 and order.port == self._registration.next_port
+            self._update(round=order.number, running=True, **(self._next_stores() if uses_next_store else {}))
             self._prober.note_step()
         else:
+            self._session.is_spare = True
             self._update(round=order.number)  # which shows that a member that was set aside is back
         return self._registration.running
+
+    def _info(self, store: Store) -> RendezvousInfo:
+        order = self.round
+        master = RendezvousStoreInfo(order.host, order.port)
+        return RendezvousInfo(store, self.place_in(order) or 0, len(order.members), master)
 
     def _connect(self) -> TCPStore | None:
         """Connects to the round's store, or returns None if the round ends first.
@@ -229,10 +265,10 @@ class Handler(RendezvousHandler):
             self.report(Outcome(order.number, "failed", traceback=message, cause=causes.PEER))
         return results[0] if results else None
 
-    def _fresh_store(self) -> int:
-        """Starts a store and returns its port. It listens before that is published, as an early client backs off."""
+    def _next_stores(self) -> dict[str, Any]:
+        """Moves on by one store. Each listens before its port is published, as an early client backs off."""
         self._stores.append(TCPStore("localhost", 0, is_master=True, timeout=_STORE_TIMEOUT, wait_for_workers=False))
-        return self._stores[-1].port
+        return dict(zip(("next_port", "port"), (store.port for store in reversed(self._stores)), strict=False))
 
     def _update(self, *also: Outcome, **changes: Any) -> None:
         with self._lock:

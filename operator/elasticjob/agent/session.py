@@ -1,4 +1,4 @@
-"""One member's standing connection to etcd: it keeps a lease, publishes records and follows `round`.
+"""One member's standing connection to etcd: it keeps a lease, publishes records and follows the orders.
 
 No call here waits for the network. What has been published is kept, and is published again whenever the
 lease or etcd itself turns out to be new, so an outage costs the caller nothing.
@@ -58,14 +58,16 @@ class _Connection(http.client.HTTPConnection):
 
 
 class Session:
-    """Keeps one member's lease, records and view of `round` up to date, from threads of its own."""
+    """Keeps one member's lease, records and view of the orders up to date, from threads of its own."""
 
     def __init__(self, endpoint: Endpoint, pod: str, heartbeat_timeout: int, on_change: Callable[[], None]) -> None:
         """`on_change` is called, from another thread, when an order or an answer has come."""
         self.round: Round | None = None
+        self.next_round: Round | None = None
         self.members: tuple[str, ...] = ()  # of the latest round that it has seen begin
-        self.in_place: bool | None = None  # as the job's progress had it when etcd first answered
-        self.imports = b""  # likewise
+        self.in_place: bool | None = None  # as the job's progress has it; None until etcd has answered
+        self.imports = b""
+        self.is_spare = False  # it waits outside a round, so those two are read again until one is known
         self._endpoint, self._pod, self._ttl, self._on_change = endpoint, pod, heartbeat_timeout, on_change
         self._interval = max(0.5, heartbeat_timeout / 10)
         self._timeout = max(2.0, heartbeat_timeout / 5)
@@ -149,16 +151,11 @@ class Session:
         with self._lock:
             self._unsent = set(self._records)
 
-        listing = calls.call("kv/range", etcd_gateway.select(records.ROUND))
-        self._take(etcd_gateway.listed(listing))
+        listing = calls.call("kv/range", etcd_gateway.select(records.ROUND, and_below=True))
+        self._take([etcd_gateway.Entry(records.NEXT_ROUND, None, 0), *etcd_gateway.listed(listing)])
         if self.in_place is None:
-            found = etcd_gateway.listed(calls.call("kv/range", etcd_gateway.select(records.IMPORTS)))
-            self.imports = b"".join(entry.value or b"" for entry in found)
-            self.in_place = _is_in_place(
-                etcd_gateway.listed(calls.call("kv/range", etcd_gateway.select(records.PROGRESS)))
-            )
-            self._on_change()
-        changes = stream.open("watch", etcd_gateway.watch_after(records.ROUND, listing))
+            self._learn_of_the_script(calls)
+        changes = stream.open("watch", etcd_gateway.watch_after(records.ROUND, listing, and_below=True))
         watch_socket, watch_ended = stream.sock, threading.Event()
         watch_socket.settimeout(None)
         watcher = threading.Thread(
@@ -178,11 +175,22 @@ class Session:
                     renew_at = time.monotonic() + self._interval
                     if not self._renew(calls):
                         return
+                    if self.is_spare and not (self.in_place or self.imports):
+                        self._learn_of_the_script(calls)
                 self._work.wait(renew_at - time.monotonic())
         finally:
             with suppress(OSError):
                 socket.socket.shutdown(watch_socket, socket.SHUT_RDWR)  # beneath TLS, which the watcher is inside
             watcher.join()
+
+    def _learn_of_the_script(self, calls: _Connection) -> None:
+        answer = calls.call(
+            "kv/txn", {"success": [etcd_gateway.get(records.IMPORTS), etcd_gateway.get(records.PROGRESS)]}
+        )
+        found = {entry.key: entry.value or b"" for entry in etcd_gateway.found(answer)}
+        progress = _decoded(Progress, found.get(records.PROGRESS))
+        self.imports, self.in_place = found.get(records.IMPORTS, b""), progress is not None and progress.in_place
+        self._on_change()
 
     def _renew(self, calls: _Connection) -> bool:
         """Sends a heartbeat. False if the lease has expired, which etcd shows by a missing TTL and not by an error."""
@@ -221,23 +229,28 @@ class Session:
             self._work.set()
 
     def _take(self, entries: list[etcd_gateway.Entry]) -> None:
-        """Adopts the latest order among these, unless it would take a round back or start it again."""
-        if not entries or entries[-1].value is None:
-            return
-        try:
-            new, old = records.decode(Round, entries[-1].value), self.round
-        except records.FormatError as error:
-            log.warning("Ignoring the round in etcd, which %s", error)
-            return
+        """Adopts the latest orders among these."""
+        latest = {entry.key: entry.value for entry in entries}
+        if order := _decoded(Round, latest.get(records.ROUND)):
+            self._take_order(order)
+        if records.NEXT_ROUND in latest:
+            self.next_round = _decoded(Round, latest[records.NEXT_ROUND])
+        if latest:
+            self._on_change()
+
+    def _take_order(self, new: Round) -> None:
+        """Adopts it, unless it would take a round back or start it again."""
+        old = self.round
         if old is None or new.number > old.number or (new.number == old.number and new.stop):
             if new.members:
                 self.members, self._locate_at = tuple(pod for pod, _, _ in new.members), 0.0
                 self._addresses = {pod: found for pod in self.members if (found := self._addresses.get(pod))}
             self.round = new
-            self._on_change()
 
 
-def _is_in_place(found: list[etcd_gateway.Entry]) -> bool:
-    with suppress(records.FormatError):
-        return any(records.decode(Progress, entry.value or b"").in_place for entry in found)
-    return False
+def _decoded(kind: type[records.Record], value: bytes | None) -> records.Record | None:
+    try:
+        return None if value is None else records.decode(kind, value)
+    except records.FormatError as error:
+        log.warning("Ignoring the %s in etcd, which %s", kind.__name__.lower(), error)
+        return None

@@ -8,6 +8,7 @@ from pydantic import Field
 from elasticjob.api.model import Json, Model
 
 MAX_NODES = 2048  # status lists every worker, and must stay well under etcd's object size limit
+MAX_SPARES = 256
 MAX_BACKOFF_LIMIT = 10_000
 DAY = 24 * 3600
 YEAR = 365 * DAY
@@ -96,6 +97,9 @@ class Spec(Model):
     replicas: NodeCount | None = None
     """Nodes wanted now. Unset, it follows maxNodes. `kubectl scale` sets it, and an HPA needs it set."""
 
+    spares: int | None = Field(None, ge=0, le=MAX_SPARES)
+    """Managed only. Pods beyond the wanted nodes, which wait with the script loaded to take a lost node's place."""
+
     procs_per_node: int | None = Field(None, ge=1, le=1024)
     """Processes on each node. Unset: the command's own --nproc-per-node, else the GPU limit, else 1."""
 
@@ -137,8 +141,12 @@ class Spec(Model):
 
     @property
     def wanted_nodes(self) -> int:
-        """How many worker pods the job asks for now."""
+        """How many nodes the job asks for now."""
         return self.replicas or self.max_nodes
+
+    @property
+    def wanted_pods(self) -> int:
+        return self.wanted_nodes + (self.spares or 0)
 
     @property
     def managed(self) -> bool:

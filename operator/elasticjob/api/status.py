@@ -50,6 +50,16 @@ class Condition(Model):
     """When status last changed."""
 
 
+class Departure(Model):
+    """Why a member is about to leave."""
+
+    verdict: str
+    """What its round will end with: PodLost, ScaledDown or NodeSlow."""
+
+    detail: str | None = None
+    """More about the verdict."""
+
+
 class Worker(Model):
     """One worker pod that the job has or has asked for."""
 
@@ -73,6 +83,9 @@ class Worker(Model):
 
     set_aside: str | None = None
     """Why rounds go on without it, while they do. It rejoins if its peers reach it again."""
+
+    leaving: Departure | None = None
+    """Set while it trains on until the next round is ready."""
 
     broken_links: int | None = None
     """How often it has been one end of a broken link. Of the two ends, the one with more is replaced."""
@@ -122,6 +135,9 @@ class Round(Model):
     detail: str | None = None
     """More about the verdict, such as which pods could not reach which, or what failed."""
 
+    preparation: int | None = None
+    """Set if it was prepared while the round before trained. It is the number of that preparation."""
+
     gap_seconds: float = 0
     """From the end of the round before, or from resuming, to its start."""
 
@@ -163,6 +179,25 @@ class Round(Model):
             return None
         seconds = (time - self.first_step_time).total_seconds() - (self.hung_seconds or 0)
         return max(0.0, seconds) / (step - self.first_step - 1)
+
+
+class NextRound(Model):
+    """A planned change that is under way while the present round trains."""
+
+    round: int
+    """The number that the round will have."""
+
+    cause: str
+    """The verdict that the present round will get."""
+
+    since: datetime
+    """When this stage of the change began."""
+
+    members: list[str] | None = None
+    """Its pods in rank order. Unset while the job waits for a pod to replace one that is leaving."""
+
+    preparation: int | None = None
+    """Set with the members. A change that is overtaken by another is prepared anew, under the next number."""
 
 
 class TimeSpent(Model):
@@ -301,7 +336,7 @@ class Status(Model):
     """The conditions in one word."""
 
     replicas: int = 0
-    """Worker pods that the job has or has asked for."""
+    """Worker pods that the job has or has asked for, without its spares and those that are leaving."""
 
     selector: str | None = None
     """The label selector of the worker pods."""
@@ -311,6 +346,12 @@ class Status(Model):
 
     round: int = 0
     """The latest round. A round is one set of nodes training together; the first is 1."""
+
+    next_round: NextRound | None = None
+    """Managed only. The round that is being prepared, if one is."""
+
+    preparations: int | None = None
+    """How many preparations have been begun."""
 
     failures: int = 0
     """Failures counted against backoffLimit."""
@@ -417,6 +458,10 @@ class Status(Model):
             return False
         latest = self.history[-1]
         return bool(latest.first_step_time) or (latest.first_step is None and self.progress.time > latest.start_time)
+
+    @property
+    def staying_workers(self) -> list[Worker]:
+        return [worker for worker in self.workers if not worker.leaving]
 
     @property
     def ranked_workers(self) -> list[Worker]:

@@ -19,6 +19,7 @@ BAKED_IN: dict[str, tuple[Launcher, ...]] = {
 
 MANAGED_ONLY = (
     "allowedNodes",
+    "spares",
     "warmStart",
     "checkpointGraceSeconds",
     "scaleUpDelaySeconds",

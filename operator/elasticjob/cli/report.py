@@ -80,6 +80,9 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
         if status.start_time:
             yield "Started", _ago(status.start_time, now)
         yield "Nodes", f"{status.nodes} training, {_wanted(job)} wanted, {spec.fewest_nodes} needed"
+    if coming := status.next_round:
+        stage = f"preparing {len(coming.members)} nodes" if coming.members else "waiting for a replacement"
+        yield "Next round", f"{coming.round} ({coming.cause}), {stage} since {_ago(coming.since, now)}"
     if status.framework:
         yield "Framework", f"{status.framework}, {'resized in place' if spec.in_place else 'restarted at each change'}"
     if status.progress:
@@ -133,7 +136,8 @@ def _members(status: Status) -> Iterator[RenderableType]:
 
 
 def _worker_state(worker: Worker) -> str:
-    return ("Set aside" if worker.set_aside else worker.state.value) + (", surplus" if worker.surplus else "")
+    state = "Set aside" if worker.set_aside else "Leaving" if worker.leaving else worker.state.value
+    return state + (", surplus" if worker.surplus else "")
 
 
 def _rounds(job: ElasticJob, now: datetime) -> Table:

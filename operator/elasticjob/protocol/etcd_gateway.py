@@ -28,9 +28,9 @@ class Entry:
     lease: int = 0
 
 
-def select(key: str) -> Message:
-    """The part of a request that names one key or, with a closing slash, all keys that begin with it."""
-    end = {"range_end": _text(f"{key[:-1]}0")} if key.endswith("/") else {}
+def select(key: str, and_below: bool = False) -> Message:
+    """The part of a request that names a key, perhaps with those below it. A closing slash names only those below."""
+    end = {"range_end": _text(f"{key.removesuffix('/')}0")} if and_below or key.endswith("/") else {}
     return {"key": _text(key), **end}
 
 
@@ -54,9 +54,10 @@ def unchanged_since(key: str, revision: int) -> Message:
     return {"key": _text(key), "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
 
 
-def watch_after(key: str, listing: Message) -> Message:
+def watch_after(key: str, listing: Message, and_below: bool = False) -> Message:
     """A request to watch from just after that listing. Even an empty listing has a revision, so no write is missed."""
-    return {"create_request": select(key) | {"start_revision": str(int(listing["header"]["revision"]) + 1)}}
+    start = {"start_revision": str(int(listing["header"]["revision"]) + 1)}
+    return {"create_request": select(key, and_below) | start}
 
 
 def parse(data: bytes) -> Message:

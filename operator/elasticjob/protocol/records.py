@@ -19,6 +19,7 @@ MEMBERS = f"{PREFIX}members/"  # then the pod's name; held under the member's le
 OUTCOMES = f"{PREFIX}outcomes/"  # likewise, but not leased: an outcome outlives its agent
 ACTIVITY = f"{PREFIX}activity/"  # likewise, and leased
 ROUND = f"{PREFIX}round"
+NEXT_ROUND = f"{ROUND}/next"  # below it, so that one watch sees both, in their order
 PROGRESS = f"{PREFIX}progress"
 IMPORTS = "/elasticjob-imports"  # from one agent to the others; outside the prefix, which the operator watches
 MAX_IMPORTS_BYTES = 100_000
@@ -34,6 +35,7 @@ Result = Literal["succeeded", "failed", "stopped", "hung", "left"]
 PROBES = "probes"  # it answers its peers' probes, and reports those that it has lost
 REPORTS_STATE = "state"  # it reports what its workers hold, and how their checkpoints fare
 REPORTS_ACTIVITY = "activity"  # it reports its workers' paces and, when steps stop, their places
+PREPARES = "prepares"  # it follows NEXT_ROUND: it prepares that round, and trains on after a SIGTERM while there is one
 
 # working: it evaluates, saves or does other work between steps.  waiting: in a collective.
 # frozen: it does not run at all.  stuck: anywhere else.
@@ -70,6 +72,9 @@ class Registration:
     saved_step: int | None = None  # of the newest checkpoint that it knows of; only kept up between rounds
     storage_problem: str = ""  # why checkpoints can't be relied on
     differing_parts: Names = ()  # of the state, between its ranks and others
+    next_port: int = 0  # of another store, for a round that is prepared while this one trains
+    prepared: int = 0  # the preparation that its workers have completed
+    declined: int = 0  # the one that they can't
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Round:
-    """The operator's order: to run this round, or with `stop`, to end it."""
+    """The operator's order: to run this round, or with `stop`, to end it.
+
+    Under NEXT_ROUND it is an order to prepare the round. Without members, it only says that a change is coming.
+    """
 
     number: int
     stop: Stop | None = None
@@ -100,6 +108,7 @@ class Round:
     max_restarts: int = 0
     steps: int = 0  # taken in earlier rounds
     suspended: bool = False  # with `stop`: every member is about to leave
+    preparation: int = 0  # numbers the tries at preparing a round. In an order to run one: which try to switch to
 
 
 @dataclass(frozen=True)

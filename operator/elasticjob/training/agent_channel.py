@@ -1,36 +1,21 @@
 """The worker's end of the channel to its agent."""
 
-import os
 import queue
 import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from elasticjob.protocol import channel
-from elasticjob.training.groups.drain import Drain
 from elasticjob.training.groups.group import Group
 from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.preparation import Preparation
+from elasticjob.training.round import Round
 
 _IDLE_SECONDS = 1
-_DIRTY_TIMEOUT = 0.25
-
-
-@dataclass
-class Round:
-    """One round as this worker sees it: its process group, and what is to be reported about it."""
-
-    number: int
-    reported_step: int  # as the job's status has it
-    group: Group
-    training: bool = False  # the hand-over is done
-    resumed_from: int = 0
-    steps_lost: int = 0
-    stall_ms: int | None = None
-    drain: Drain | None = None
 
 
 class AgentChannel:
@@ -39,13 +24,19 @@ class AgentChannel:
     A thread listens, and breaks off the round when told to, since the script may be stuck in a collective.
     """
 
-    def __init__(self, path: str, replica: Replica) -> None:
+    def __init__(self, path: str, replica: Replica, timeout: timedelta | None) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(None)
         self._socket.connect(path)
-        self._replica = replica
+        self._replica, self._timeout = replica, timeout
         self.leave_by = 0.0  # once it is told to leave: until when it may try to save
         self.is_suspended = False  # and whether all the others leave too
+        self._entered: Round | None = None  # the latest that the worker has taken up
+        self._offered: Round | None = None  # the latest that it was sent. In a switch these differ for a moment
+        self._preparation: Preparation | None = None  # until it is abandoned, or its round is offered
+        self._streaming: Preparation | None = None  # the same, until its round is taken up
+        self._is_finishing = False
+        self._lock = threading.Lock()
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
         self._listener = threading.Thread(target=self._listen, name="elasticjob-agent", daemon=True)
         self._listener.start()
@@ -60,12 +51,27 @@ class AgentChannel:
         """
         for stream in (sys.stdout, sys.stderr):
             stream.flush()  # the next round has other log files
-        self.tell("paused", collective_error=collective_error)
+        self.tell("paused", round=self._entered.number if self._entered else 0, collective_error=collective_error)
         try:
-            return self._rounds.get(timeout=_IDLE_SECONDS)
+            coming = self._rounds.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             when_idle()
-        return self._rounds.get()
+            coming = self._rounds.get()
+        if coming:
+            self._entered, self._streaming, self._is_finishing = coming, None, False
+            coming.enter()
+        return coming
+
+    def before_update(self, optimizer: Any) -> None:
+        """Passes an optimizer's step on to the next round's newcomers, if there are any."""
+        if preparation := self._streaming:
+            preparation.before_update(optimizer)
+
+    def may_yet_switch(self) -> bool:
+        """For the end of training: declines any change from now on, and says whether that may have come too late."""
+        with self._lock:
+            self._is_finishing = True
+            return self._offered is not self._entered or bool(self._preparation and self._preparation.withdraw())
 
     def close(self) -> None:
         """Says that training is done. From now on the agent treats this as any other worker."""
@@ -75,36 +81,59 @@ class AgentChannel:
         self._socket.close()
 
     def _listen(self) -> None:
-        current = None
-        while message := channel.receive(self._socket):
-            if message.kind == "leave":
-                self.is_suspended = message.fields["suspended"]
-                self.leave_by = time.monotonic() + message.fields["seconds"]
-                break
-            if message.kind == "join":
-                current = _join(message)
-                self._rounds.put(current)
-            elif current and message.kind == "drain" and current.training:
-                current.drain = current.drain or Drain(current.group, self._replica)
-            elif current and message.kind in ("drain", "abort"):
-                self._abort(current.group)
-        if current:
-            self._abort(current.group)
+        while (message := channel.receive(self._socket)) and message.kind != "leave":
+            with self._lock:
+                self._obey(message)
+        if message:
+            self.is_suspended = message.fields["suspended"]
+            self.leave_by = time.monotonic() + message.fields["seconds"]
+        self._abandon()
+        self._abort()
         self._rounds.put(None)
 
-    def _abort(self, group: Group) -> None:
-        """Aborts the group. A step that has reached its optimizer first gets a moment to reach its commit."""
-        group.aborted.set()
-        deadline = time.monotonic() + _DIRTY_TIMEOUT
-        while self._replica.dirty and not group.severed and time.monotonic() < deadline:
-            time.sleep(0.001)
-        group.abort()
+    def _obey(self, message: channel.Message) -> None:
+        if message.kind == "join":
+            self._join(message.files, **message.fields)
+        elif message.kind == "prepare":
+            self._prepare(**message.fields)
+        elif message.kind == "abandon":
+            self._abandon()
+        elif message.kind == "drain" and self._offered and self._offered.training:
+            self._offered.begin_drain()
+        elif message.kind in ("drain", "abort"):
+            self._abort()
 
+    def _join(
+        self, files: list[int], env: dict[str, str], round: int, steps: int, preparation: int, grace: int
+    ) -> None:
+        """Offers a round. If it has been prepared, the present one is still training, and is drained for it."""
+        prepared, present = self._preparation, self._offered
+        if prepared and prepared.number == preparation and prepared.is_prepared:
+            self._offered = Round(round, steps, prepared.group, self._replica, env, files, prepared)
+            self._preparation = None
+        else:
+            self._abandon()
+            self._offered = Round(round, steps, Group(env, preparation), self._replica, env, files)
+        self._rounds.put(self._offered)
+        if present and not present.group.aborted.is_set():
+            present.begin_drain().limit(grace / 3, present.abort)
 
-def _join(message: channel.Message) -> Round:
-    """Takes on a round's variables and log files."""
-    for target, file in enumerate(message.files, start=1):
-        os.dup2(file, target)
-        os.close(file)
-    os.environ.update(message.fields["env"])
-    return Round(message.fields["round"], message.fields["steps"], Group(message.fields["env"]))
+    def _prepare(self, number: int, env: dict[str, str]) -> None:
+        def answer(is_prepared: bool) -> None:
+            self.tell("prepared", number=number, is_prepared=is_prepared)
+
+        present = self._offered.group if self._offered and not self._offered.group.aborted.is_set() else None
+        if self._is_finishing or (present and self._offered and not self._offered.training):
+            answer(False)
+        else:
+            self._preparation = self._streaming = Preparation(number, Group(env, number), self._replica, answer)
+            self._preparation.start(present, self._timeout)
+
+    def _abandon(self) -> None:
+        if preparation := self._preparation:
+            self._preparation = self._streaming = None
+            preparation.abandon()
+
+    def _abort(self) -> None:
+        for each in filter(None, (self._entered, self._offered)):
+            each.abort()

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import logging
 import os
 import signal
@@ -19,12 +20,13 @@ from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
 from elasticjob.training import scalers
-from elasticjob.training.agent_channel import AgentChannel, Round
+from elasticjob.training.agent_channel import AgentChannel
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import group, messages
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.checkpoints import Checkpoints
 from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.round import Round
 from elasticjob.training.steps import StepTracker
 from elasticjob.training.sync import handover
 from elasticjob.training.sync.comparison import PeriodicComparison
@@ -35,6 +37,7 @@ Result = TypeVar("Result")
 
 _REPORT_SECONDS = 1
 _SAVE_RETRY_SECONDS = 1
+_FINISH_POLL_SECONDS = 0.05
 _TERMINATED = 128 + signal.SIGTERM
 
 
@@ -77,10 +80,7 @@ class Session:
     def stop_if_due(self) -> None:
         """Leaves the round if it is over. It must follow a commit."""
         if current := self._round:
-            if current.drain:
-                current.drain.stop_here()
-            if current.drain or current.group.aborted.is_set():
-                raise Interrupted
+            current.stop_if_due()
 
     def commit_stage(self) -> None:
         """Ends a piece of work between two steps, such as an evaluation. All ranks must do so at the same points."""
@@ -103,9 +103,11 @@ class Session:
 
     def with_agent(self, path: str, function: Callable[[], Result]) -> Result:
         """Trains in each round that the agent gives, until the function returns or the agent says to leave."""
-        agent = self._agent = AgentChannel(path, self._replica)
+        agent = self._agent = AgentChannel(path, self._replica, self._timeout)
         if self._checkpoints:
             self._checkpoints.on_change = self._report_state
+        gc.collect()
+        gc.freeze()  # each change of round collects, and torch and the frameworks have very many objects
         collective_error = None
         while current := agent.next_round(collective_error, when_idle=self._save_in_background):
             try:
@@ -121,6 +123,7 @@ class Session:
                 current.group.keep()
                 self._agent = None
                 agent.close()
+                gc.unfreeze()
                 return result
             self._leave_round(current)
         sys.exit(_TERMINATED)
@@ -147,8 +150,9 @@ class Session:
         """Forms the round's process group, and trains in it."""
         replica, self._round = self._replica, current
         gpu = trees.devices(trees.tensors(replica.export()).values()).get("cuda")
+        current.finish_streams()
         current.group.form(self._timeout, gpu)
-        self._steps = StepTracker(replica, current.group)
+        self._steps = StepTracker(replica, current.group, agent.before_update)
         # NCCL can really be aborted, so on a GPU the script keeps the main thread, and its current device and stream.
         resume = functools.partial(self._begin_round, current, agent, function)
         try:
@@ -172,6 +176,7 @@ class Session:
         def after_commit() -> None:
             nonlocal report_at
             now = self._committed_at = time.monotonic()
+            current.note_commit(now)
             if current.stall_ms is None and resumed.idle_for is not None:
                 current.stall_ms = round(1000 * (resumed.idle_for + now - started))
             if now >= report_at:
@@ -188,6 +193,7 @@ class Session:
             steps, total = self._replica.step, self._replica.total
             agent.tell(
                 "progress",
+                round=current.number,
                 steps=steps,
                 total=total,
                 lost=current.steps_lost,
@@ -241,8 +247,18 @@ class Session:
         steps.verifier.verify()
         if checkpoints:
             checkpoints.save(replica)
-        messages.gather(None)  # a rank that has returned could no longer help one that is a step behind
+        self._finish_together()
         return result
+
+    def _finish_together(self) -> None:
+        """Waits for all ranks, since one that has returned could no longer help one that is a step behind.
+
+        If a switch may have been ordered, it waits to learn that too. The next round would lack these ranks.
+        """
+        while any(messages.gather(bool(self._agent and self._agent.may_yet_switch()))):
+            assert self._round
+            self._round.stop_if_due(at_any_commit=True)
+            time.sleep(_FINISH_POLL_SECONDS)
 
     def _leave_round(self, current: Round) -> None:
         """Closes the group, and undoes the step that was broken off."""

@@ -24,8 +24,11 @@ from elasticjob.training.model_state.replica import Replica
 class StepTracker:
     """Follows the steps of one round through hooks on every optimizer, so that the script need not mark them."""
 
-    def __init__(self, replica: Replica, group: Group | None) -> None:
-        self._replica, self._group = replica, group
+    def __init__(
+        self, replica: Replica, group: Group | None, before_update: Callable[[Optimizer], None] = lambda _: None
+    ) -> None:
+        """`before_update` is called when an optimizer has its gradients, and nothing can stop its step any more."""
+        self._replica, self._group, self._before_update = replica, group, before_update
         self._hooks = ExitStack()
         self._stepped: set[int] = set()
         self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -45,6 +48,7 @@ class StepTracker:
             hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
             hooks.enter_context(register_module_module_registration_hook(self._note_wrapper))
             hooks.enter_context(self.verifier.guarding_ddp())
+            hooks.enter_context(wrappers.skipping_needless_broadcasts())
             hooks.enter_context(scalers.watching())
             replica.on_commit, replica.interrupt_if_due = on_commit, self._interrupt_if_due
             hooks.callback(detach)
@@ -91,18 +95,18 @@ class StepTracker:
         if id(optimizer) in self._stepped:
             raise RuntimeError("The optimizer stepped twice with no state.commit() between. Call it after each step.")
         if not (closure := keywords.get("closure")):
-            self._begin_change()
+            self._begin_change(optimizer)
             return None
 
         def closure_then_change() -> Any:
             """Lightning's whole forward and backward pass is in here, and changes nothing yet."""
             loss = closure()
-            self._begin_change()
+            self._begin_change(optimizer)
             return loss
 
         return arguments, keywords | {"closure": closure_then_change}
 
-    def _begin_change(self) -> None:
+    def _begin_change(self, optimizer: Optimizer) -> None:
         self.verifier.verify()
         # Dirty first, so that an abort either is seen here or waits for the commit.
         was_dirty = self._replica.dirty
@@ -110,6 +114,7 @@ class StepTracker:
         if self._group and self._group.aborted.is_set() and not was_dirty:
             self._replica.cancel_change()
             raise Interrupted
+        self._before_update(optimizer)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_ours.get(optimizer):

@@ -6,86 +6,16 @@ import os
 import re
 import signal
 import subprocess
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from elasticjob.protocol import records
-from elasticjob.protocol.records import Progress
+from tests.integration.training.job import Job
 from tests.support import resizable
 from tests.support.agents import BIN
 from tests.support.api import ROOT
 from tests.support.waiting import until
-
-
-class Job:
-    """Nodes that run the script, with the test as their operator."""
-
-    def __init__(self, stage, pods, *options, procs=1):
-        self.stage, self.members = stage, []
-        self._command = ["torchrun", f"--nproc-per-node={procs}", resizable.__file__, str(stage.folder), *options]
-        (stage.folder / "steps").mkdir()
-        for pod in pods:
-            self.launch(pod)
-
-    def launch(self, pod):
-        # torch's ring of past collectives would look like a leak while it fills.
-        return self.stage.launch(pod, *self._command, warm=True, TORCH_FR_BUFFER_SIZE="0")
-
-    @property
-    def progress(self):
-        return self.stage.read(Progress, records.PROGRESS)
-
-    def commits(self, pod):
-        """Each as its process id, and the port of its round."""
-        log = self.stage.folder / "steps" / pod
-        return [tuple(map(int, line.split()[3:])) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
-
-    def pid(self, pod):
-        return self.commits(pod)[-1][0]
-
-    def begin(self, pods, **fields):
-        self.members = pods
-        return self.stage.begin(*pods, grace=60, **{"steps": self.progress.steps if self.progress else 0} | fields)
-
-    def train(self, pods, commits=2, **fields):
-        """Returns the round's progress."""
-        order = self.begin(pods, **fields)
-
-        def have_committed():
-            return all([port for _, port in self.commits(pod)].count(order.port) >= commits for pod in pods)
-
-        self.stage.until(have_committed, f"commits on {pods}")
-        return self.stage.until(lambda: self.progress.round == order.number and self.progress, "the progress")
-
-    def drain(self):
-        self.stage.stop("drain")
-        assert {self.stage.outcome(pod).result for pod in self.members} == {"stopped"}
-
-    def arm(self, pod, point, fault):
-        self.stage.write("next", f"{point} {fault}").rename(self.stage.folder / f"fault-{pod}")
-
-    def lose(self, victim):
-        """Once its fault has struck. The others must come out of the round while it is still frozen."""
-        stage = self.stage
-        stage.until(lambda: not (stage.folder / f"fault-{victim}").exists(), f"the fault on {victim}")
-        stage.stop("abort")
-        for pod in self.members:
-            if pod != victim:
-                stage.outcome(pod)
-        with suppress(ProcessLookupError):
-            os.kill(int((stage.folder / "victim").read_text()), signal.SIGKILL)
-        stage.outcome(victim)
-
-    def finish(self, ranks):
-        self.stage.write("finish", "")
-        assert {self.stage.outcome(pod).result for pod in self.members} == {"succeeded"}
-        marks = set()
-        for rank in range(ranks):
-            marks.add(resizable.assert_undisturbed(self.stage.folder / f"result-{rank}.pt"))
-        assert len(marks) == 1
 
 
 @pytest.mark.parametrize(
@@ -218,15 +148,20 @@ def test_a_transfer_that_gloo_never_gives_up_is_left_behind(stage):
     job.finish(2)
 
 
-def test_a_hundred_resizes_leak_nothing(stage):
+@pytest.mark.parametrize("stops", [("abort", "abort", "drain", "drain"), ("switch",)], ids=["stopped", "prepared"])
+def test_a_hundred_resizes_leak_nothing(stage, stops):
     job = Job(stage, "ab", "--timeout=15")  # now and then gloo holds a thread for this long
     job.train("ab")
     agent = Path("/proc", (stage.folder / "a.home/run/agent.pid").read_text().strip())
 
-    def resize(times, stops=("abort", "abort", "drain", "drain")):
+    def resize(times, stops=stops):
         for number in range(times):
-            stage.stop(stops[number % len(stops)])
-            job.train("ab" if number % 2 else "a", commits=1)
+            pods, stop = "ab" if number % 2 else "a", stops[number % len(stops)]
+            if stop == "switch":
+                job.change(pods, commits=1)
+            else:
+                stage.stop(stop)
+                job.train(pods, commits=1)
 
     def census():
         stage.write("census", "")

@@ -21,7 +21,11 @@ class WorkerChannel:
         self.collective_error: str | None = None  # the traceback of a collective that failed in this round
         self.progress: dict[str, Any] | None = None
         self.state = channel.StateReport()
+        self.is_prepared: bool | None = None  # None until it has answered the latest `prepare`
         self._next_round: dict[str, Any] | None = None
+        self._joined = 0  # the latest round that it was sent
+        self._preparation = 0
+        self._to_prepare: dict[str, Any] | None = None
         self._connected = False
         path.unlink(missing_ok=True)
         self._socket: socket.socket | None = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -39,8 +43,16 @@ class WorkerChannel:
         return [self._socket] if self._socket else []
 
     def offer_round(self, **fields: Any) -> None:
-        """Has the worker join a round: at once if it has paused, and else as soon as it does."""
+        """Has the worker join a round: at once if it has paused or has prepared it, and else as soon as it pauses."""
         self._next_round, self.collective_error, self.progress = fields, None, None
+        self.poll()
+
+    def prepare(self, number: int, env: dict[str, str]) -> None:
+        """Has the worker begin the preparation with that number, as soon as it has loaded. With 0, it gives one up."""
+        self._preparation, self.is_prepared = number, None
+        self._to_prepare = {"number": number, "env": env} if number else None
+        if self._socket and self.can_pause:
+            channel.send(self._socket, "abandon")
         self.poll()
 
     def tell(self, order: str, **fields: Any) -> None:
@@ -59,9 +71,14 @@ class WorkerChannel:
                 self._socket, self._connected = connection, True
             while self._socket:
                 self._handle(channel.receive(self._socket))
-        if self._socket and self.paused and self._next_round:
-            channel.send(self._socket, "join", **self._next_round)
-            self.paused, self._next_round = False, None
+        if not (self._socket and self.can_pause):
+            return
+        if (offer := self._next_round) and (self.paused or offer.get("preparation")):
+            channel.send(self._socket, "join", **offer)
+            self.paused, self._next_round, self._joined = False, None, offer["round"]
+        if self._to_prepare:
+            channel.send(self._socket, "prepare", **self._to_prepare)
+            self._to_prepare = None
 
     def close(self) -> None:
         if self._socket:
@@ -73,6 +90,10 @@ class WorkerChannel:
     def _handle(self, message: channel.Message | None) -> None:
         if message is None:
             self.close()
+        elif message.fields.pop("round", self._joined) < self._joined:
+            pass  # about the round that it is switching from
+        elif message.kind == "prepared" and message.fields["number"] == self._preparation:
+            self.is_prepared = message.fields["is_prepared"]
         elif message.kind == "paused":
             self.paused, self.collective_error = True, message.fields["collective_error"]
         elif message.kind == "progress":

@@ -37,6 +37,7 @@ class _Worker:
     channel: WorkerChannel
     exit_code: int | None = None
     signalled: bool = False  # by us, so that its exit is no failure
+    stays: bool = False  # for the next round, although it has not paused
 
     @property
     def stopped(self) -> bool:
@@ -66,13 +67,15 @@ class Workers:
         self._is_python = entrypoint == sys.executable
         self._workers: list[_Worker] = []  # by local rank
         self.first_failure: int | None = None  # a local rank
+        self.preparation = 0  # the number of the one that they have been given
 
     @contextmanager
     def starting(self, order: Round | None) -> Iterator[None]:
         """While this is open, torchelastic reuses workers that have paused, and forks the others where it can."""
         execute = SubprocessHandler._popen
         self.poll()
-        paused = {rank: worker for rank, worker in enumerate(self._workers) if self._keep(worker)}
+        is_whole = all(worker.exit_code is None for worker in self._workers)  # or those that load would wait for it
+        paused = {rank: w for rank, w in enumerate(self._workers) if self._keep(w, w.stays and is_whole)}
         self._workers, self.first_failure = [], None
 
         def start(handler: Any, args: tuple[str, ...], env: dict[str, str]) -> Any:
@@ -88,7 +91,14 @@ class Workers:
             worker.handler = handler
             self._workers.append(worker)
             if order:
-                worker.channel.offer_round(files=files, env=_of_the_round(env), round=order.number, steps=order.steps)
+                worker.channel.offer_round(
+                    files=files,
+                    env=_of_the_round(env),
+                    round=order.number,
+                    steps=order.steps,
+                    preparation=order.preparation,
+                    grace=order.grace,
+                )
             return worker.process
 
         SubprocessHandler._popen = start  # type: ignore[method-assign, assignment]
@@ -128,6 +138,19 @@ class Workers:
     @property
     def any_can_pause(self) -> bool:
         return any(worker.channel.can_pause and not worker.stopped for worker in self._workers)
+
+    @property
+    def is_prepared(self) -> bool | None:
+        """Whether all have completed their preparation. None while they still may."""
+        answers = {
+            w.channel.is_prepared if w.exit_code is None and not w.channel.done else False for w in self._workers
+        }
+        return False if False in answers or not answers else None if None in answers else True
+
+    @property
+    def all_done(self) -> bool:
+        """Whether all resize in place, and have come to the end of their training."""
+        return all(worker.channel.done for worker in self._workers)
 
     @property
     def any_finishing(self) -> bool:
@@ -181,6 +204,11 @@ class Workers:
             self._server.import_ahead(imports)
         return imports
 
+    def learn_imports(self, imports: bytes) -> None:
+        """Has the fork server import what the script has imported on another node, unless it knows that already."""
+        if imports and self._server and not self._server.knows_imports:
+            self._server.import_ahead(imports)
+
     def exit_code(self, rank: int) -> int:
         """That worker's exit code as a shell gives it, with 128 plus the number for a signal."""
         code = self._workers[rank].exit_code or 0
@@ -194,6 +222,14 @@ class Workers:
         """Sends an order to the workers that use the library."""
         for worker in self._workers:
             worker.channel.tell(order, **fields)
+
+    def prepare(self, order: Round | None, place: int) -> None:
+        """Has the workers prepare that round, in which this node has that rank. With None they give it up."""
+        self.preparation, procs = (order.preparation, [n for _, n, _ in order.members]) if order else (0, [])
+        shared = {"MASTER_ADDR": order.host, "MASTER_PORT": order.port, "WORLD_SIZE": sum(procs)} if order else {}
+        for rank, worker in enumerate(self._workers, start=sum(procs[:place])):
+            env = {name: str(value) for name, value in (shared | {"RANK": rank}).items()}
+            worker.channel.prepare(self.preparation, env)
 
     def ask_to_stop(self, number: int) -> None:
         """Asks each worker to stop, by an order if it uses the library, and else by that signal.
@@ -222,11 +258,15 @@ class Workers:
             if worker.exit_code is not None or not worker.channel.can_pause:
                 worker.signal_group(signal.SIGKILL)
 
-    def end_round(self) -> None:
-        """Kills all that have not paused. To torchelastic, which would stop them, the others have exited."""
-        self._kill([worker for worker in self._workers if not worker.channel.paused])
+    def end_round(self, all_stay: bool = False) -> None:
+        """Kills all that have not paused, unless they are to stay as they switch or load.
+
+        To torchelastic, which would stop them, the others have exited.
+        """
+        self._kill([worker for worker in self._workers if not (worker.channel.paused or all_stay)])
         for worker in self._workers:
-            if worker.channel.paused:
+            worker.stays = all_stay
+            if worker.channel.paused or all_stay:
                 worker.handler.proc = ForkedProcess(worker.process.pid, returncode=0)
 
     def kill_remaining(self) -> None:
@@ -242,10 +282,10 @@ class Workers:
             time.sleep(0.002)
             self.poll()
 
-    def _keep(self, worker: _Worker) -> bool:
-        """Whether a worker stays for the next round. One that has not paused is killed and collected."""
-        if worker.channel.paused:
-            worker.signalled = False
+    def _keep(self, worker: _Worker, stays: bool) -> bool:
+        """Whether a worker is there for the next round. Any other is killed and collected."""
+        if worker.channel.paused or stays:
+            worker.signalled = worker.stays = False
             return True
         if worker.process.poll() is None:  # it also collects one that died while it was paused
             self._kill([worker])

@@ -87,7 +87,7 @@ class Actor:
                 self._caches["pods"].put(await self._api.send("PATCH", client.path("pods", namespace, pod.name), patch))
             case decision.DeleteJob():
                 await self._api.delete(client.path(PLURAL, namespace, job.metadata.name), job.metadata.uid)
-            case Edit() | Round():
+            case Edit() | Round() | decision.Announce():
                 await self._link.apply(action)
             case _:
                 assert_never(action)

@@ -19,11 +19,11 @@ from elasticjob.controller.rules.job.decision import (
     DeleteJob,
     DeletePod,
     HaltPod,
+    Order,
     RouteService,
     describe,
 )
 from elasticjob.controller.rules.job.snapshot import Problem
-from elasticjob.protocol.records import Round
 
 _DELETION_HEAD_START = 1
 _LONGEST_RETRY = 10
@@ -139,7 +139,7 @@ def _doubled(pause: float, shortest: float, longest: float) -> float:
 
 def _by_speed(actions: Sequence[Action]) -> tuple[list[Action], list[Action], list[Action], list[Action]]:
     """The orders, the edits, the removals of pods, and the changes to other children."""
-    kinds = (Round, Edit, DeletePod | HaltPod | DeleteJob, object)
+    kinds = (Order, Edit, DeletePod | HaltPod | DeleteJob, object)
     groups: tuple[list[Action], list[Action], list[Action], list[Action]] = [], [], [], []
     for action in actions:
         next(group for group, kind in zip(groups, kinds, strict=True) if isinstance(action, kind)).append(action)

@@ -18,6 +18,7 @@ from elasticjob.controller.rendezvous.torchrun.feed import Feed as TorchrunFeed
 from elasticjob.controller.rendezvous.torchrun.state import Edit
 from elasticjob.controller.rendezvous.view import Outage, UnreachableError, UnreadableError, View
 from elasticjob.controller.resources import certificates, common, etcd
+from elasticjob.controller.rules.job.decision import Announce, Order
 from elasticjob.controller.rules.job.snapshot import Phase, Pod
 from elasticjob.protocol.records import Round
 
@@ -45,7 +46,7 @@ class EtcdLink:
             return Outage(Reason.UNREACHABLE, f"its Secret, {etcd.name(job)}, is gone")
         return self._feed.view(observe.by_address(pods))
 
-    async def apply(self, change: Edit | Round) -> None:
+    async def apply(self, change: Edit | Order) -> None:
         """Writes to etcd. If that fails, the job is woken to decide again."""
         self._throttle.require_leadership()
         try:
@@ -54,6 +55,8 @@ class EtcdLink:
                     await torchrun.apply(edit)
                 case (ManagedFeed() as managed, Round() as order):
                     await managed.apply(order)
+                case (ManagedFeed() as managed, Announce(order=announced)):
+                    await managed.announce(announced)
         except (UnreachableError, UnreadableError):
             self._on_change("a write to etcd failed")  # the next pass sees the outage, or tries again
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from elasticjob.api.job import RENDEZVOUS, ROLE_LABEL
 from elasticjob.api.model import Json
@@ -12,7 +12,6 @@ from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod, Problem
 
 HALT_DEADLINE = 1  # the activeDeadlineSeconds that stops a pod and keeps it
 
-_KILL_TIME = timedelta(seconds=5)
 _ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
 # The kubelet alternates between these, which would rewrite the status each time.
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
@@ -88,7 +87,8 @@ def read_pod(body: Json, now: datetime, trainer: str = "") -> Pod:
         disruption=_disruption(status, exit_, active) or ("it was deleted" if deadline else None),
         active=active,
         deleting=bool(deadline),
-        overdue_in=(datetime.fromisoformat(deadline) + _KILL_TIME - now).total_seconds() if deadline else None,
+        grace_left=(datetime.fromisoformat(deadline) - now).total_seconds() if deadline else None,
+        deletion_grace=metadata.get("deletionGracePeriodSeconds", 0),
         grace_seconds=spec.get("terminationGracePeriodSeconds"),
         halted=spec.get("activeDeadlineSeconds") == HALT_DEADLINE,
     )

@@ -43,6 +43,7 @@ class ManagedView(View):
     """A Managed job's rendezvous: the operator's latest order, and the agents' answers by pod."""
 
     order: Round | None
+    next_order: Round | None
     registrations: Mapping[str, Registration]
     unchanged_for: Mapping[str, float]  # since each began or stopped running, or else registered
     expired: Mapping[str, Registration]  # as they were when their leases ended

@@ -49,7 +49,7 @@ def _report_active(plan: Plan) -> None:
     status, wanted = plan.status, plan.spec.size_with(plan.spec.wanted_nodes)
     current = status.open_round if plan.interruption is None else None
     status.nodes = current.nodes if current else 0
-    status.replicas = len(status.workers)
+    status.replicas = min(len(status.staying_workers), plan.spec.wanted_nodes)
     status.state = State.RUNNING if current else State.RECOVERING if status.round else State.PENDING
 
     etcd_problem, worker_problem = _report_rendezvous(plan), _worker_problem(plan)

@@ -5,9 +5,9 @@ The order matters, because each rule sees what the earlier ones have done, and a
 1. The facts come in first, so that every later rule works on current ones.
 2. Success comes before losses. A pod that vanishes after the work is done must not start the job again.
 3. Losses come before failures. A lost node makes its peers crash, and those crashes must not be counted.
-4. Failures come before planned changes, which would hide one behind a harmless verdict.
-5. The next round is formed when all that has left is gone. It counts on from the progress that was just recorded,
-   which is also what a hang and a slow node are judged by. Replacing that node ends the round, so it is recorded again.
+4. Failures come before planned changes, which would hide one behind a harmless verdict. The rules that want a member
+   to leave only give it notice, so that one change serves them all. A slow node is judged by the recorded progress.
+5. The next round counts on from the progress, which is recorded again if the round has just ended.
 6. New workers are added last, to fill the places that all of the above have freed.
 
 The closing rules then turn the finished status into orders, pods and conditions. They change no verdict.
@@ -24,6 +24,7 @@ from elasticjob.controller.rules.job.decision import Decision
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Snapshot
 from elasticjob.controller.rules.launchers import (
+    changes,
     hangs,
     notices,
     orders,
@@ -69,13 +70,14 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         roster.shrink,
         sharing.protect_minimum,
         sharing.enforce_gang_timeout,
-        quorum.end_round_to_resize,
-        # 5. The next round
         progress.record,
         hangs.report,
         slow_ranks.report,
         slow_ranks.replace_node,
+        changes.carry_out,
+        # 5. The next round
         *_PROGRESS,
+        changes.switch,
         quorum.form_round,
         # 6. New workers
         roster.grow,

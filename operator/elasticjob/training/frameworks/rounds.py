@@ -1,6 +1,5 @@
 """What both adapters do to take a framework's loop through the rounds."""
 
-import gc
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -66,8 +65,6 @@ class Rounds:
         if self._ddp.wrapper:
             wrappers.release(self._ddp.wrapper)
         loading.end()
-        gc.collect()
-        gc.freeze()  # each change of round collects, and a framework has very many objects
 
         def before_handover() -> None:
             self._agree_on_settings()
@@ -85,7 +82,6 @@ class Rounds:
 
         self._session.before_handover = before_handover
         self._session.run(train_in_round)
-        gc.unfreeze()
 
     def repeat_alone(self, hook: Callable[[], Any]) -> None:
         """Calls a hook that the job has been through before this process joined, and undoes what it does to the state.

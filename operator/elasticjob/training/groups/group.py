@@ -1,10 +1,12 @@
 """One round's process group."""
 
+import json
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,7 @@ IS_LOADING = "is-loading/"  # then the rank; a key in the store "group"
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _FORMING_TIMEOUT = 0.2
 _ABORT_NEWS_TIMEOUT = 0.3
+_POLL_SECONDS_A_RANK = 0.005
 
 
 def backend() -> str:
@@ -29,12 +32,12 @@ def backend() -> str:
 
 
 class Group:
-    """Forms, aborts and closes torch's default process group for one round.
+    """Prepares, forms, aborts and closes torch's default process group for one round.
 
     Another thread can abort it at any moment, even as it forms, so that no rank waits for a peer that is gone.
     """
 
-    def __init__(self, env: dict[str, str]) -> None:
+    def __init__(self, env: dict[str, str], preparation: int = 0) -> None:
         self.aborted = threading.Event()  # no new step may begin
         self.severed = False  # and collectives no longer work
         self.uses_nccl = False
@@ -45,10 +48,41 @@ class Group:
         self._lock = threading.Lock()
         self._closed = False
         self._excepthook = sys.excepthook
+        self._name = f"group-{preparation}" if preparation else "group"  # a store may have seen earlier preparations
+        self._prepared: tuple[dist.Store, dist.ProcessGroupGloo] | None = None
 
     def store(self, purpose: str) -> dist.Store:
         """A new connection to the round's store."""
         return dist.PrefixStore(purpose, dist.TCPStore(self._host, self._port, timeout=_CONNECT_TIMEOUT))
+
+    def prepare(self, timeout: timedelta | None) -> None:
+        """Connects gloo to the other ranks while another group is the default.
+
+        It raises `Interrupted` once `aborted` is set. So it enters gloo, which would not, only when all are there.
+        """
+        store, timeout = self.store(self._name), timeout or dist.default_pg_timeout
+        store.add("arrived", 1)
+        while store.add("arrived", 0) < self.size:
+            if self.aborted.wait(min(_POLL_SECONDS_A_RANK * self.size, 1)):
+                raise Interrupted
+        gloo = dist.ProcessGroupGloo(dist.PrefixStore("ahead", store), self.rank, self.size, timeout=timeout)
+        self._prepared = store, gloo
+        self._peers = self._peers.union(*self.exchange("addresses", self.own_addresses()))
+
+    def exchange(self, name: str, own: Any) -> list[Any]:
+        """Every rank's JSON value, for a group that is prepared and not yet formed."""
+        assert self._prepared
+        store = self._prepared[0]
+        store.set(f"{name}/{self.rank}", json.dumps(own))
+        return [json.loads(row) for row in store.multi_get([f"{name}/{rank}" for rank in range(self.size)])]
+
+    def own_addresses(self) -> list[str]:
+        """Those on which gloo listens."""
+        return sorted(self._sockets.listening_addresses())[:4]
+
+    def spare_sockets_of(self, later: "Group") -> None:
+        """Keeps this group's abort away from the sockets that have been opened so far for that one."""
+        self._sockets.leave_to(later._sockets)
 
     def form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
         """Connects to the other ranks. Raises `Interrupted` if the group is aborted first."""
@@ -114,13 +148,36 @@ class Group:
     def _form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
         if gpu:
             torch.cuda.set_device(gpu)
-        store = self.store("group")
-        store.set(f"{IS_LOADING}{self.rank}", "")  # a rank that is still loading its script must not wait for this one
-        store.set_timeout(timeout or dist.default_pg_timeout)
-        dist.init_process_group(backend(), store=store, rank=self.rank, world_size=self.size, timeout=timeout)
-        sys.excepthook = self._excepthook  # torch wraps it anew each time, with that time's rank
-        for addresses in messages.gather(sorted(self._sockets.listening_addresses())[:4]):
-            self._peers = self._peers | set(addresses)
+        if self._prepared:
+            (store, gloo), self._prepared = self._prepared, None
+            with _adopting(gloo):
+                self._become_default(store, timeout)
+        else:
+            store = self.store(self._name)
+            store.set(f"{IS_LOADING}{self.rank}", "")  # a rank that is still loading must not wait for this one
+            self._become_default(store, timeout)
+            self._peers = self._peers.union(*messages.gather(self.own_addresses()))
         if gpu:
             self._connections = self._sockets.connections(self._peers)
             nccl.start(gpu)
+
+    def _become_default(self, store: dist.Store, timeout: timedelta | None) -> None:
+        store.set_timeout(timeout or dist.default_pg_timeout)
+        dist.init_process_group(backend(), store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        sys.excepthook = self._excepthook  # torch wraps it anew each time, with that time's rank
+
+
+@contextmanager
+def _adopting(gloo: dist.ProcessGroupGloo) -> Iterator[None]:
+    """Has torch take this backend in place of the next that it would make. It then checks it against the real class."""
+    names, real = vars(c10d), dist.ProcessGroupGloo
+
+    def take_it(*_: Any, **__: Any) -> dist.ProcessGroupGloo:
+        names["ProcessGroupGloo"] = real
+        return gloo
+
+    names["ProcessGroupGloo"] = take_it
+    try:
+        yield
+    finally:
+        names["ProcessGroupGloo"] = real

@@ -1,6 +1,7 @@
 """Small values between ranks, over gloo. PyTorch's collectives for objects need NumPy, which an image may lack."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 _USUAL_BYTES = 256
 _MOST_BYTES = 1 << 16  # each rank holds this for every other
+_LOWEST = -(1 << 62)
 
 
 def gather(value: Any) -> list[Any]:
@@ -31,6 +33,14 @@ def broadcast(data: bytes, source: int) -> bytearray:
     buffer = bytearray(data) if dist.get_rank() == source else bytearray(int(size))
     dist.broadcast(_tensor(buffer), source)
     return buffer
+
+
+def agree_on(numbers: Sequence[int] | None, count: int) -> list[bool]:
+    """For each of `count` places, whether all ranks that give numbers have the same one there."""
+    own = [_LOWEST] * 2 * count if numbers is None else [*numbers, *(-number for number in numbers)]
+    highest = torch.tensor(own, dtype=torch.int64, device="cpu")
+    dist.all_reduce(highest, dist.ReduceOp.MAX)
+    return (highest[:count] == -highest[count:]).tolist()
 
 
 def _gather_bytes(own: bytes, width: int) -> list[bytearray]:

@@ -15,6 +15,10 @@ class NewSockets:
     def __init__(self) -> None:
         self._old = set(_open_sockets().values())
 
+    def leave_to(self, later: "NewSockets") -> None:
+        """Disowns the sockets that the next group has opened so far, so that they outlive this one."""
+        self._old = self._old | (set(_open_sockets().values()) - later._old)
+
     def listening_addresses(self) -> set[str]:
         return {
             _plain(end.getsockname()[0])

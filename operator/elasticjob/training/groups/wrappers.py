@@ -5,8 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import utils
 from torch.nn.parallel import DistributedDataParallel
 
+from elasticjob.training.groups import messages
+from elasticjob.training.model_state import digests
+
+_BYTES_WORTH_COMPARING = 4 << 20
 _CAN_SKIP_BROADCAST = "init_sync" in inspect.signature(DistributedDataParallel.__init__).parameters  # torch 2.6
 
 
@@ -16,6 +23,27 @@ def release(wrapper: DistributedDataParallel) -> None:
         wrapper._remove_autograd_hooks()
         for name in ("reducer", "logger", "process_group"):
             vars(wrapper).pop(name, None)
+
+
+@contextmanager
+def skipping_needless_broadcasts() -> Iterator[None]:
+    """Has a new wrapper broadcast only the tensors that differ between ranks. After a hand-over, few do."""
+    original = utils._sync_params_and_buffers
+
+    def broadcast(group: Any, tensors: list[Tensor], *rest: Any) -> None:
+        if (
+            group.size() == dist.get_world_size()
+            and sum(t.numel() * t.itemsize for t in tensors) >= _BYTES_WORTH_COMPARING
+        ):
+            are_equal = messages.agree_on([digests.checksum([tensor]) for tensor in tensors], len(tensors))
+            tensors = [tensor for tensor, is_equal in zip(tensors, are_equal, strict=True) if not is_equal]
+        original(group, tensors, *rest)
+
+    utils._sync_params_and_buffers = broadcast  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        utils._sync_params_and_buffers = original
 
 
 class Renewable:

@@ -22,15 +22,18 @@ def of(value: Any, with_tensors: bool = True) -> str:
     return hashlib.sha256(repr(_outline(value, with_tensors, _DEEPEST)).encode()).hexdigest()[:12]
 
 
-def of_tensors(tensors: Iterable[Tensor]) -> str:
-    """A digest of large tensors, at the speed of memory. It tells apart those that differ by chance, not by design."""
+def checksum(tensors: Iterable[Tensor]) -> int:
+    """A number for large tensors, at the speed of memory. It tells apart those that differ by chance, not by design."""
 
-    def total(tensor: Tensor) -> int:
+    def summary(tensor: Tensor) -> Any:
         raw = tensor.detach().to_dense().reshape(-1).view(torch.uint8)
         is_aligned = len(raw) % 4 == raw.storage_offset() % 4 == 0
-        return int((raw.view(torch.int32) if is_aligned else raw).sum(dtype=torch.int32))
+        words = raw.view(torch.int32) if is_aligned else raw
+        # The sum alone would miss constants: it is the same for 512 ones and 512 zeros.
+        return tensor.shape, tensor.dtype, int(words.sum(dtype=torch.int32)), words[:: len(words) // 8 + 1].tolist()
 
-    return of([(tensor.shape, total(tensor)) for tensor in tensors if tensor.numel()])
+    summaries = [summary(tensor) for tensor in tensors if tensor.numel()]
+    return int(hashlib.sha256(repr(summaries).encode()).hexdigest()[:15], 16)
 
 
 def _outline(value: Any, with_tensors: bool, depth: int) -> Any:

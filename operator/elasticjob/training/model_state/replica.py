@@ -25,6 +25,7 @@ class Replica:
         self.total: int | None = None
         self.differing: set[str] = set()  # the parts that have been seen to differ between ranks
         self.may_differ: set[str] = set()  # the parts that are not compared
+        self.streamed: dict[Tensor, int] = {}  # for a newcomer: the step to which a stream has brought each parameter
         self.on_commit: Callable[[], None] | None = None  # set while the script's function runs
         self.interrupt_if_due: Callable[[], None] = lambda: None
         self._snapshot: Snapshot | None = None
@@ -66,8 +67,10 @@ class Replica:
     def optimized_parameters(self) -> Iterator[Tensor]:
         return (p for optimizer in self.optimizers() for group in optimizer.param_groups for p in group["params"])
 
-    def frozen_parameters(self) -> list[Tensor]:
-        return [p for module in self.modules() for p in module.parameters() if not p.requires_grad]
+    def parameters(self) -> list[Tensor]:
+        """Those of its modules and of its optimizers, each once."""
+        of_modules = (parameter for module in self.modules() for parameter in module.parameters())
+        return list(dict.fromkeys((*of_modules, *self.optimized_parameters())))
 
     def export(self) -> Tree:
         """The whole state as a tree. Its tensors are the live ones, not copies."""
@@ -118,6 +121,7 @@ class Replica:
         """Makes this the job's state, in the round with that number."""
         self._snapshot = Snapshot(self.parts, self.objects.values())
         self.round, self.stage, self._dirty = number, 0, False
+        self.streamed = {}
 
     def committed(self, name: str) -> Any:
         """The `state_dict` that a small object had at the last commit."""
@@ -141,7 +145,7 @@ class Replica:
 
     def roll_back(self) -> None:
         """Undoes a step that did not reach its optimizer. If that can't be done, the replica is dirty."""
-        for parameter in (*self.optimized_parameters(), *(p for module in self.modules() for p in module.parameters())):
+        for parameter in self.parameters():
             parameter.grad = None
         if self.holds and self._snapshot:
             self._dirty = not self._snapshot.undo()

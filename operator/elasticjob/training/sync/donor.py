@@ -17,6 +17,8 @@ class RankReport:
     doubts_folder: bool = False  # it has not seen the checkpoint folder work
     has_folder: bool = False  # a script may give only rank 0 one
     stage: int = 0
+    candidates: int = 0  # how many parameters `matching` would compare
+    streamed_step: int | None = None  # to which a stream has brought some of them
 
     @property
     def version(self) -> tuple[int, int, int] | None:

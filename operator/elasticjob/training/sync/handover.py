@@ -1,7 +1,7 @@
 """Gives every rank of a new round the same state."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import astuple, dataclass
 
 import torch.distributed as dist
 
@@ -10,7 +10,7 @@ from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests
 from elasticjob.training.model_state.checkpoints import Checkpoints
 from elasticjob.training.model_state.replica import Replica
-from elasticjob.training.sync import comparison, folder_check, transfer
+from elasticjob.training.sync import comparison, folder_check, matching, transfer
 from elasticjob.training.sync.donor import Choice, RankReport, choose_donor
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,10 @@ def synchronize(
         doubts,
         bool(checkpoints),
         replica.stage,
+        len(matching.candidates(replica)),
+        max(replica.streamed.values(), default=None),
     )
-    reports = [RankReport(**fields) for fields in messages.gather(asdict(own))]
+    reports = [RankReport(*fields) for fields in messages.gather(astuple(own))]
     choice = choose_donor(reports, reported_step, bool(checkpoints and not checkpoints.is_periodic))
     _compare(replica, reports, choice, own_digests)
     if checkpoints and all(r.has_folder for r in reports) and any(r.doubts_folder for r in reports):
@@ -60,9 +62,10 @@ def synchronize(
     assert donor is not None
     version = None if loaded else reports[donor].version
     lacking = {other for other, report in enumerate(reports) if version is None or report.version != version} - {donor}
-    all_have_frozen = bool(lacking) and len(set(messages.gather(digests.of_tensors(replica.frozen_parameters())))) == 1
+    step = version[1] if version else None
+    common = matching.common_tensors(replica, reports, donor, lacking, step) if lacking else []
     if rank == donor and lacking:
-        transfer.send(replica, leave_out=replica.frozen_parameters() if all_have_frozen else ())
+        transfer.send(replica, leave_out=common)
     elif rank in lacking:
         transfer.receive(replica, donor)
     elif lacking:

@@ -1,13 +1,9 @@
 """Broadcasts a replica, tensor by tensor, straight into the tensors that the receivers have already."""
 
 import itertools
-import math
-import mmap
 import pickle
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,44 +13,27 @@ from torch import Tensor
 from elasticjob.training.groups import messages, threads
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.replica import Replica, Tree
+from elasticjob.training.sync.slots import SMALL, Slot, new_memory
 
 _CHUNK = 32 << 20
-_SMALL = 64 << 10  # tensors under this size travel together, because each broadcast costs a round trip
-_SMALL_TOGETHER = 256
+_SMALL_TOGETHER = 256  # in one broadcast, because each costs a round trip
 _IN_FLIGHT = 2
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """Stands for a tensor in the outline that is sent first."""
-
-    index: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: str
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def suits(self, tensor: Tensor) -> bool:
-        return not tensor.is_sparse and self == _Slot(self.index, tuple(tensor.shape), tensor.dtype, tensor.device.type)
 
 
 def send(replica: Replica, leave_out: Iterable[Tensor] = ()) -> None:
     """The donor's part: broadcasts an outline of the state, and then its tensors, but for those that all have."""
-    slots: dict[Hashable, _Slot] = {}
+    slots: dict[Hashable, Slot] = {}
     tensors: list[Tensor] = []
 
-    def slot_for(_: trees.Path, tensor: Tensor) -> _Slot | Tensor:
+    def slot_for(_: trees.Path, tensor: Tensor) -> Slot | Tensor:
         if tensor.is_sparse:
             return tensor.cpu()
         if (key := trees.identity(tensor)) not in slots:
-            slots[key] = _Slot(len(tensors), tuple(tensor.shape), tensor.dtype, tensor.device.type)
+            slots[key] = Slot.of(len(tensors), tensor)
             tensors.append(tensor.detach())
         return slots[key]
 
-    def pack(bundle: list[_Slot]) -> Tensor:
+    def pack(bundle: list[Slot]) -> Tensor:
         pieces = [_as_bytes(tensors[slot.index].contiguous()) for slot in bundle]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
@@ -70,7 +49,7 @@ def receive(replica: Replica, donor: int) -> None:
     outline, bundles = pickle.loads(messages.broadcast(b"", donor))
     replica.check_fit(outline, f"rank {donor}")
     targets = _targets(replica, outline)
-    tree = trees.replace(outline, _Slot, lambda _, slot: targets[slot.index])
+    tree = trees.replace(outline, Slot, lambda _, slot: targets[slot.index])
     replica.begin_change()
     direct: list[Tensor] = []
     for bundle in bundles:
@@ -104,7 +83,7 @@ def relay(replica: Replica, donor: int) -> None:
 
 def _targets(replica: Replica, outline: Tree) -> dict[int, Tensor]:
     """For each slot, the replica's own tensor in that place if it suits, and else a new one."""
-    own, slots = trees.tensors(replica.export()), trees.leaves(outline, _Slot)
+    own, slots = trees.tensors(replica.export()), trees.leaves(outline, Slot)
     targets: dict[int, Tensor] = {}
     taken: set[Hashable] = set()
     for path, slot in slots.items():
@@ -121,12 +100,12 @@ def _targets(replica: Replica, outline: Tree) -> dict[int, Tensor]:
     return targets | _allocate(list(missing.values()), trees.devices(own.values()))
 
 
-def _bundles(slots: Iterable[_Slot]) -> list[list[_Slot]]:
+def _bundles(slots: Iterable[Slot]) -> list[list[Slot]]:
     """Groups tensors for sending. Small ones go with others of their type and device, which keeps each aligned."""
-    small: dict[Hashable, list[_Slot]] = {}
+    small: dict[Hashable, list[Slot]] = {}
     large = []
     for slot in slots:
-        if slot.nbytes >= _SMALL:
+        if slot.nbytes >= SMALL:
             large.append([slot])
         elif slot.nbytes:
             small.setdefault((slot.device, slot.dtype), []).append(slot)
@@ -156,21 +135,14 @@ def _as_bytes(dense: Tensor) -> Tensor:
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
 
 
-def _allocate(slots: list[_Slot], devices: dict[str, torch.device]) -> dict[int, Tensor]:
-    """New tensors for these slots.
-
-    Large ones on the host share huge pages, because faulting small pages in takes as long as a fast transfer.
-    """
-    large = [slot for slot in slots if slot.device == "cpu" and slot.nbytes >= _SMALL]
+def _allocate(slots: list[Slot], devices: dict[str, torch.device]) -> dict[int, Tensor]:
+    """New tensors for these slots. Large ones on the host share one piece of memory."""
+    large = [slot for slot in slots if slot.device == "cpu" and slot.nbytes >= SMALL]
     *offsets, size = itertools.accumulate((slot.nbytes + -slot.nbytes % 64 for slot in large), initial=0)
     tensors = {}
     if large:
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # not every system has them
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        for slot, offset in zip(large, offsets, strict=True):
-            flat = torch.frombuffer(pages, dtype=slot.dtype, count=math.prod(slot.shape), offset=offset)
-            tensors[slot.index] = flat.view(slot.shape).detach()
+        pages = new_memory(size)
+        tensors = {slot.index: slot.view(pages, offset) for slot, offset in zip(large, offsets, strict=True)}
     for slot in slots:
         if slot.index not in tensors:
             tensors[slot.index] = torch.empty(

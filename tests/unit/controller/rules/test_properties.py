@@ -18,6 +18,8 @@ class Storm(ManagedScene):
         super().__init__(
             library=seed % 2,
             released=seed % 5 == 0,
+            prepares=seed % 5 > 1,
+            spares=self.chance.choice([None, 1]),
             maxNodes=5,
             allowedNodes=allowed,
             heartbeatTimeoutSeconds=3,
@@ -102,6 +104,7 @@ class Storm(ManagedScene):
             case "etcd":
                 self.pods.pop(self.etcd, None)
             case "slow":
+                self.declining = set(self.chance.sample(present, len(present) // 4))
                 self.busy = set(self.chance.sample(running, len(running) // 2))
 
     def tick(self):
@@ -110,7 +113,7 @@ class Storm(ManagedScene):
         self.check()
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(40))
 def test_the_invariants_hold_through_faults_and_the_job_finishes_once_they_stop(seed):
     storm = Storm(seed).wait()
     for _ in range(300):

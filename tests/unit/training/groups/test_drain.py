@@ -16,12 +16,12 @@ def train_until_drained(group, hears_after):
     while True:
         if replica.step == min(hears_after) and own > replica.step:
             next_step = dist.all_reduce(torch.ones(1), async_op=True)
-            drain.Drain(group, replica)
+            drain.Drain(group, replica, lambda: -1)
             with pytest.raises(RuntimeError):
                 next_step.wait()
             group.aborted.wait()
             return replica.step
-        agreement = drain.Drain(group, replica) if replica.step + 1 == own == min(hears_after) else None
+        agreement = drain.Drain(group, replica, lambda: -1) if replica.step + 1 == own == min(hears_after) else None
         dist.all_reduce(torch.ones(1))
         replica.step += 1
         if agreement:
@@ -38,7 +38,7 @@ def wait_for_a_slow_rank(group):
     """Rank 1 has its gradients, but commits only once it has seen rank 0 stop."""
     replica, store = Replica(), group.store("drain")
     drain._STRAGGLER_TIMEOUT = 600
-    agreement = drain.Drain(group, replica)
+    agreement = drain.Drain(group, replica, lambda: 1)
     if group.rank == 1:
         store.wait(["step"])
         assert not store.check(["all"])
@@ -55,9 +55,31 @@ def test_the_group_stays_whole_until_the_last_rank_has_committed():
 def stop_without_rank_1(group):
     drain._STRAGGLER_TIMEOUT = 0.1
     if group.rank == 0:
-        drain.Drain(group, Replica()).stop_here()
+        drain.Drain(group, Replica(), lambda: 1).stop_here()
     return group.aborted.is_set()
 
 
 def test_a_rank_that_never_hears_of_it_holds_the_others_only_for_a_while():
     assert on_ranks(2, stop_without_rank_1) == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("since_commit", "step_seconds", "ahead"), [(0, 0, 0), (0, 10, 1), (9.95, 10, 2), (500, 10, 2), (0.01, 0.06, 2)]
+)
+def test_the_commit_to_stop_at_is_the_first_that_gives_notice(since_commit, step_seconds, ahead):
+    assert drain.commits_ahead(since_commit, step_seconds) == ahead
+
+
+def train_on_until_due(group):
+    replica = Replica()
+    agreement = drain.Drain(group, replica, lambda: 500)
+    while not agreement.is_due:
+        dist.all_reduce(torch.ones(1))
+        replica.step += 1
+    agreement.stop_here()
+    return replica.step
+
+
+def test_ranks_train_on_to_the_commit_that_was_named():
+    first, second = on_ranks(2, train_on_until_due)
+    assert first == second >= 500

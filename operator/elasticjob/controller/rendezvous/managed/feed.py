@@ -64,6 +64,12 @@ class Feed:
         unchanged = etcd_gateway.unchanged_since(records.ROUND, self._viewed_revision)
         await self._call("kv/txn", {"compare": [unchanged], "success": writes})
 
+    async def announce(self, order: Round | None) -> None:
+        """Writes the order to prepare the next round, or withdraws it."""
+        key = records.NEXT_ROUND
+        write = etcd_gateway.put(key, records.encode(order)) if order else etcd_gateway.delete(key)
+        await self._call("kv/txn", {"success": [write]})
+
     def close(self) -> None:
         self._task.cancel()
 

@@ -48,6 +48,7 @@ class Ledger:
         self._outcomes: dict[str, Outcome] = {}
         self._activities: dict[str, Activity] = {}
         self._round: Round | None = None
+        self._next_round: Round | None = None
         self.progress: Progress | None = None
         self._bad_records: dict[str, str] = {}
         self.round_revision = 0
@@ -119,6 +120,7 @@ class Ledger:
             silences={pod: silence(member) for pod, member in self._members.items()},
             unknown_silence=longest_silence,
             order=self._round,
+            next_order=self._next_round,
             registrations={pod: member.registration for pod, member in live.items()},
             unchanged_for={pod: now - member.since for pod, member in live.items()},
             expired={pod: member.registration for pod, member in self._members.items() if pod not in live},
@@ -153,6 +155,11 @@ class Ledger:
                 self._members = {
                     pod: member for pod, member in self._members.items() if not self._expired_long_ago(member, now)
                 }
+            return
+        if key == records.NEXT_ROUND:
+            self._next_round = None
+            with suppress(records.FormatError):  # it is then written again when it is needed
+                self._next_round = records.decode(Round, value or b"")
             return
         if key.startswith(records.ACTIVITY):
             self._apply_activity(key[len(records.ACTIVITY) : _MAX_KEY], value)

@@ -57,7 +57,7 @@ def use_faulty_nodes_if_needed(plan: Plan) -> None:
     if not status.faulty_nodes or status.open_round:
         return
     unschedulable = [w for w, pod in plan.workers_with_pods() if pod.phase is Phase.UNSCHEDULED and pod.problem]
-    if unschedulable and plan.spec.size_with(plan.spec.wanted_nodes - len(unschedulable)) == 0:
+    if unschedulable and plan.spec.size_with(plan.spec.wanted_pods - len(unschedulable)) == 0:
         plan.warn(
             Reason.NODES_FORGIVEN, f"The job can't train without {', '.join(status.faulty_nodes)}, so it may use them."
         )

@@ -68,6 +68,15 @@ class DeleteJob:
     """Delete the job itself, because its ttlSecondsAfterFinished has passed."""
 
 
+@dataclass(frozen=True)
+class Announce:
+    """Tell the agents of the next round, or with None, that it is called off."""
+
+    order: Round | None
+
+
+Order = Round | Announce
+
 Action = (
     CreateRendezvous
     | CreateService
@@ -80,7 +89,7 @@ Action = (
     | HaltPod
     | DeleteJob
     | Edit
-    | Round
+    | Order
 )
 
 
@@ -93,6 +102,8 @@ def describe(action: Action) -> str:
             return f"CreateWorkers({', '.join(names)})"
         case Round():
             return f"Round({action.number}, {action.stop or 'start'})"
+        case Announce(order=order):
+            return f"Announce({order and order.number})"
     return repr(action)
 
 

@@ -31,9 +31,9 @@ def holders(plan: Plan) -> set[str] | None:
 
 
 def can_do_without(plan: Plan, *workers: Worker) -> bool:
-    """Whether dropping these is known to lose no state."""
-    found = holders(plan)
-    return found is not None and (not found or not found <= {worker.name for worker in workers})
+    """Whether dropping these, and those that are leaving anyway, is known to lose no state."""
+    found, kept = holders(plan), {w.name for w in plan.status.staying_workers} - {w.name for w in workers}
+    return found is not None and (not found or not found.isdisjoint(kept))
 
 
 def holder_of_unsaved_state(plan: Plan) -> Worker | None:

@@ -32,6 +32,7 @@ class Plan:
         self.unresponsive: set[str] = set()  # pods that would not use a grace period
         self.interruption: str | None = None  # why the open round has stopped, ahead of its verdict
         self.stop: Stop | None = None  # Managed: how to stop the open round, ahead of its verdict
+        self.prepared_members: list[str] = []  # Managed: of the round to switch to in this pass
         self.trace: list[str] = []
         self._wake_in: float | None = None
 

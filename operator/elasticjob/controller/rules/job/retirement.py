@@ -1,9 +1,9 @@
-"""The one way in which a worker leaves the roster."""
+"""The one way in which a worker leaves the roster, and the notice that comes first in a planned change."""
 
 from collections.abc import Iterable
 from enum import Enum, auto
 
-from elasticjob.api.status import Worker
+from elasticjob.api.status import Departure, Worker
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rules.job import rounds
 from elasticjob.controller.rules.job.plan import Plan
@@ -28,6 +28,17 @@ _VERDICTS = {
     Why.SLOW: Verdict.NODE_SLOW,
     Why.SCALED_DOWN: Verdict.SCALED_DOWN,
 }
+
+
+def give_notice(plan: Plan, workers: Iterable[Worker], why: Why, detail: str | None = None) -> None:
+    """Marks members as leaving, for `changes.carry_out` to retire. Workers that are not training go at once."""
+    idle = []
+    for worker in workers:
+        if plan.spec.managed and plan.status.open_round and worker.rank is not None:
+            worker.leaving = worker.leaving or Departure(verdict=_VERDICTS[why].value, detail=detail)
+        else:
+            idle.append(worker)
+    retire_all(plan, idle, why, detail)
 
 
 def retire(plan: Plan, worker: Worker, why: Why, detail: str | None = None) -> None:

@@ -10,7 +10,7 @@ from elasticjob.controller.rules.job.plan import Plan
 HISTORY_LENGTH = 20
 
 
-def begin(plan: Plan, pods: Sequence[str], at_least: int = 0) -> None:
+def begin(plan: Plan, pods: Sequence[str], at_least: int = 0, preparation: int | None = None) -> None:
     """Record a new round of these pods, given in rank order."""
     status = plan.status
     cause = (status.history[-1].verdict if status.history else None) or "Started"
@@ -21,14 +21,24 @@ def begin(plan: Plan, pods: Sequence[str], at_least: int = 0) -> None:
             worker.state = WorkerState.JOINED
     status.round = max(status.round + 1, at_least)
     gap = round(goodput.gap(status, plan.now), 3)
-    status.history.append(Round(round=status.round, nodes=len(pods), cause=cause, start_time=plan.now, gap_seconds=gap))
+    status.history.append(
+        Round(
+            round=status.round,
+            nodes=len(pods),
+            cause=cause,
+            start_time=plan.now,
+            gap_seconds=gap,
+            preparation=preparation,
+        )
+    )
     if len(status.history) > HISTORY_LENGTH:
         status.earlier_rounds = goodput.add_up(status.earlier_rounds, [status.history.pop(0)], plan.spec, plan.now)
     plan.note(Reason.ROUND_STARTED, f"Round {status.round} started with {count(len(pods), 'node')} ({cause}).")
 
 
 def end(plan: Plan, verdict: Verdict, detail: str | None = None) -> None:
-    """Gives the open round its verdict. The first one stands."""
+    """Gives the open round its verdict, which calls off any change that was being prepared. The first one stands."""
+    plan.status.next_round = None
     if current := plan.status.open_round:
         current.verdict, current.detail, current.end_time = verdict.value, detail, plan.now
         plan.status.healthy_seconds += round(trained_seconds(plan, current))

@@ -7,6 +7,8 @@ from enum import Enum, auto
 from elasticjob.api.job import WORKER, ElasticJob
 from elasticjob.controller.rendezvous.view import Outage, View
 
+_KILL_SECONDS = 5
+
 
 class Phase(Enum):
     """How far a pod's trainer, or its etcd, has come."""
@@ -53,9 +55,15 @@ class Pod:
     disruption: str | None = None  # why the cluster, not the job, is ending it
     active: bool = True  # some container may still run, if only a sidecar
     deleting: bool = False
-    overdue_in: float | None = None  # once it is deleted: the seconds until its machine must be presumed gone
+    grace_left: float | None = None  # once it is deleted: the seconds until it is killed
+    deletion_grace: int = 0  # and those that the deletion gave it
     grace_seconds: int | None = None
     halted: bool = False
+
+    @property
+    def overdue_in(self) -> float | None:
+        """Once it is deleted: the seconds until its machine must be presumed gone."""
+        return None if self.grace_left is None else self.grace_left + _KILL_SECONDS
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
-"""Works out the `round` record that a Managed job's status calls for.
+"""Works out the records of the round, and of the next, that a Managed job's status calls for.
 
-The record follows from the status alone, so etcd may lose it at any time.
+They follow from the status alone, so etcd may lose them at any time.
 """
+
+from dataclasses import replace
 
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job.decision import Announce
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.launchers import witnesses
-from elasticjob.protocol.records import Round, Stop
+from elasticjob.protocol.records import Members, Registration, Round, Stop
 
 # After these the group is still whole, so it can checkpoint together.
 _PLANNED = {
@@ -37,6 +40,21 @@ def give(plan: Plan) -> None:
         plan.actions.append(Round(number, stop, plan.spec.grace_seconds, suspended=plan.spec.suspend))
     elif stop is None and written is None and (start := _start(plan, view)):
         plan.actions.append(start)
+    _announce(plan, view)
+
+
+def _announce(plan: Plan, view: ManagedView) -> None:
+    """Writes or withdraws the next round's record. That of a round which has begun stays: agents may still need it."""
+    coming, written = plan.status.next_round, view.next_order
+    if coming is None:
+        if written and written.number > plan.status.round:
+            plan.actions.append(Announce(None))
+    elif written is None or (written.number, written.preparation) != (coming.round, coming.preparation or 0):
+        order = Round(coming.round, preparation=coming.preparation or 0)
+        if members := {name: view.registrations[name] for name in coming.members or ()}:
+            first = next(iter(members.values()))
+            order = replace(order, members=_rows(members), host=first.host, port=first.next_port)
+        plan.actions.append(Announce(order))
 
 
 def _stop(plan: Plan, view: ManagedView) -> Stop | None:
@@ -64,15 +82,21 @@ def _start(plan: Plan, view: ManagedView) -> Round | None:
     members = {w.name: registrations[w.name] for w in status.ranked_workers if w.name in registrations}
     if len(members) < status.history[-1].nodes or all(report.round >= status.round for report in members.values()):
         return None
-    first = next(iter(members.values()))
+    first, preparation = next(iter(members.values())), status.history[-1].preparation or 0
+    is_prepared = all(report.prepared == preparation or report.round >= status.round for report in members.values())
     return Round(
         number=status.round,
         grace=plan.spec.grace_seconds,
-        members=tuple((pod, report.procs, report.role) for pod, report in members.items()),
+        members=_rows(members),
         host=first.host,
-        port=first.port,
+        port=first.next_port if preparation and first.round < status.round else first.port,
         cause=status.history[-1].cause,
         restarts=status.failures,
         max_restarts=plan.spec.failure_policy.backoff_limit,
         steps=status.progress.step if status.progress else 0,
+        preparation=preparation if is_prepared else 0,
     )
+
+
+def _rows(members: dict[str, Registration]) -> Members:
+    return tuple((pod, report.procs, report.role) for pod, report in members.items())

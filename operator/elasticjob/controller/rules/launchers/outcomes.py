@@ -30,7 +30,7 @@ def follow_agents(plan: Plan) -> None:
         if worker.name in outcomes and outcomes[worker.name].result == "succeeded":
             worker.state = WorkerState.FINISHED
         elif (registration and registration.leaving) or (outcome and outcome.result == "left"):
-            departures.lose(plan, worker, (pod and pod.disruption) or "its container was told to stop")
+            departures.dismiss(plan, worker, (pod and pod.disruption) or "its container was told to stop")
     if not status.open_round and not rounds.all_finished(plan):
         for worker in status.workers:
             if worker.state is WorkerState.FINISHED:

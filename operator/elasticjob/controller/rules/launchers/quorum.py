@@ -1,4 +1,4 @@
-"""When a Managed round begins, who is in it, and when it makes way for one of another size."""
+"""When a Managed round begins after the one before has stopped, and who is in it."""
 
 from elasticjob.api.status import Worker
 from elasticjob.api.terms import Verdict
@@ -11,22 +11,6 @@ from elasticjob.controller.rules.launchers import notices, witnesses
 from elasticjob.controller.rules.pods import roster
 
 BATCH_SECONDS = 10  # the longest that a warm newcomer waits for others that are on their way
-
-
-def end_round_to_resize(plan: Plan) -> None:
-    """Ends the open round if the job can grow, or if its spec no longer allows this size."""
-    view, current = plan.managed_view, plan.status.open_round
-    if view is None or current is None or plan.interruption or plan.stop or roster.is_ending(plan):
-        return
-    spares = witnesses.newcomers(plan, view)
-    if plan.spec.size_with(current.nodes) != current.nodes:
-        rounds.end(plan, Verdict.RESIZED)
-    elif (
-        plan.spec.size_with(current.nodes + len(spares)) > current.nodes
-        and plan.elapsed_since(current.start_time, plan.spec.scale_up_delay_seconds or 0)
-        and _batch_is_complete(plan, view, spares)
-    ):
-        rounds.end(plan, Verdict.NODE_JOINED)
 
 
 def form_round(plan: Plan) -> None:
@@ -42,9 +26,7 @@ def form_round(plan: Plan) -> None:
     newcomers = witnesses.newcomers(plan, view)
     size = plan.spec.size_with(len(survivors) + len(newcomers))
     # Survivors are losing time, so they wait for nobody.
-    if size and (
-        survivors or (_batch_is_complete(plan, view, newcomers) and not roster.former_workers_still_run(plan))
-    ):
+    if size and (survivors or (batch_is_complete(plan, view, newcomers) and not roster.former_workers_still_run(plan))):
         _begin_with_a_holder(plan, view, [worker.name for worker in (*survivors, *newcomers)], size)
 
 
@@ -76,13 +58,9 @@ def _all_are_idle(plan: Plan, view: ManagedView) -> bool:
     )
 
 
-def _batch_is_complete(plan: Plan, view: ManagedView, arrived: list[Worker]) -> bool:
+def batch_is_complete(plan: Plan, view: ManagedView, arrived: list[Worker]) -> bool:
     """Whether to stop waiting for more newcomers. One round for all of them costs less than one for each."""
-
-    def is_on_its_way(worker: Worker) -> bool:
-        pod = plan.pod(worker)
-        return not worker.joined and not (pod.problem if pod else plan.snapshot.refusal)
-
-    if not any(map(is_on_its_way, plan.status.workers)):
+    is_enough = len(plan.status.ranked_workers) + len(arrived) >= plan.spec.size_with(plan.spec.wanted_nodes)
+    if is_enough or not roster.any_is_on_its_way(plan):
         return True
     return plan.elapsed(max(view.unchanged_for[worker.name] for worker in arrived), BATCH_SECONDS)

@@ -7,7 +7,7 @@ from elasticjob.api.status import SlowReplacement, Suspect, Worker
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.job import holders
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.retirement import Why, retire
+from elasticjob.controller.rules.job.retirement import Why, give_notice
 from elasticjob.controller.rules.launchers import progress, suspects
 from elasticjob.controller.rules.launchers.suspects import Finding
 from elasticjob.controller.rules.pods import roster
@@ -43,7 +43,8 @@ def replace_node(plan: Plan) -> None:
     status = plan.status
     if plan.spec.failure_policy.slow_nodes != "Replace" or status.open_round is None or status.stalled_since:
         return
-    if plan.interruption or plan.stop or roster.is_ending(plan) or not all(w.joined for w in status.workers):
+    is_changing = status.next_round or sum(w.joined for w in status.staying_workers) < plan.spec.wanted_nodes
+    if plan.interruption or plan.stop or roster.is_ending(plan) or is_changing:
         return
     for suspect in suspects.of_reason(plan, Reason.SLOW).values():
         worker = next(worker for worker in status.workers if worker.name == suspect.pod_name)
@@ -51,7 +52,7 @@ def replace_node(plan: Plan) -> None:
             replaced = SlowReplacement(rank=suspect.rank, time=plan.now)
             status.slow_replacements = [*(status.slow_replacements or ()), replaced][-_KEPT_REPLACEMENTS:]
             plan.avoid(worker.node_name)
-            retire(plan, worker, Why.SLOW, suspect.message)
+            give_notice(plan, [worker], Why.SLOW, suspect.message)
             plan.warn(
                 Reason.SLOW_NODE_REPLACED, f"Replacing pod {worker.name} on {worker.node_name}: {suspect.message}"
             )
@@ -89,6 +90,6 @@ def _follows_the_rank(plan: Plan, rank: int) -> bool:
 
 
 def _may_replace(plan: Plan, suspect: Suspect, worker: Worker) -> bool:
-    others = sum(other is not worker and not other.set_aside for other in plan.status.workers)
+    others = sum(other is not worker and other.joined and not other.set_aside for other in plan.status.staying_workers)
     is_dispensable = plan.spec.size_with(others) > 0 and holders.can_do_without(plan, worker)
     return is_dispensable and not _follows_the_rank(plan, suspect.rank)

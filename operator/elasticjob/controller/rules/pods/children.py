@@ -11,12 +11,12 @@ from elasticjob.controller.rules.job.decision import (
     CreateWorkers,
     DeletePod,
     HaltPod,
+    Order,
     RemoveRendezvous,
     RouteService,
 )
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Phase, Pod
-from elasticjob.protocol.records import Round
 
 _CREATE_BATCH = 32  # then the job is looked at again, so a large start never delays an eviction
 _SIDECAR_TIMEOUT = 3  # a pod without sidecars reports its end a moment after its container does
@@ -27,8 +27,8 @@ def converge(plan: Plan) -> None:
     # A dismissed member is stopped before the edit, so that it can't rejoin, and a new pod starts only after
     # the edit, because it may be given the old one's address.
     # An order comes before all else: a deleted pod's agent is waiting for it.
-    orders = [action for action in plan.actions if isinstance(action, Round)]
-    others = [action for action in plan.actions if not isinstance(action, Round)]
+    orders = [action for action in plan.actions if isinstance(action, Order)]
+    others = [action for action in plan.actions if not isinstance(action, Order)]
     plan.actions[:] = [*orders, *_removals(plan), *others, *_creations(plan)]
 
 

@@ -4,15 +4,17 @@ from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.failures import budget, causes, policy
 from elasticjob.controller.rules.failures.causes import Cause, Kind
-from elasticjob.controller.rules.job import lifecycle
+from elasticjob.controller.rules.job import holders, lifecycle
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.retirement import Why, retire
+from elasticjob.controller.rules.job.retirement import Why, give_notice, retire
 from elasticjob.controller.rules.job.snapshot import Phase, Pod
 from elasticjob.controller.rules.pods import eviction
+from elasticjob.protocol.records import PREPARES
 
 # Kubernetes goes on binding pods to a dead node for nearly a minute, and leaves them there for five.
 KUBELET_TIMEOUT = 30
 _FAILED_START_PAUSE = 10  # before replacing a pod that ended unjoined through no fault of the job's
+_SHARE_TO_STOP, _LEAST_TIME_TO_STOP = 0.25, 5  # of a grace period, and in seconds
 _VIEW_LAG = 2  # a quick script can end before its joining has been read
 
 
@@ -29,7 +31,7 @@ def drop_lost(plan: Plan) -> None:
             if not worker.joined and not pod.deleting:
                 # A kubelet that rejects one pod will reject the next.
                 budget.back_off(plan, _FAILED_START_PAUSE, f"pod {pod.name} could not start: {pod.disruption}")
-            lose(plan, worker, pod.disruption)
+            dismiss(plan, worker, pod.disruption)
         elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
             plan.avoid(pod.node)
             lose(plan, worker, f"{pod.node} did not start it")
@@ -125,8 +127,38 @@ def _evict(plan: Plan, worker: Worker, silence: float) -> None:
 
 def lose(plan: Plan, worker: Worker, why: str) -> None:
     """Drops a worker that was lost through no fault of the job's."""
-    plan.warn(Reason.POD_LOST, f"Replacing pod {worker.name}: {why}.")
+    if not worker.leaving:
+        plan.warn(Reason.POD_LOST, f"Replacing pod {worker.name}: {why}.")
     retire(plan, worker, Why.LOST)
+
+
+def dismiss(plan: Plan, worker: Worker, why: str) -> None:
+    """Deals with a worker that has been told to stop. A member trains on for now, if its grace period allows."""
+    if not _may_train_on(plan, worker):
+        lose(plan, worker, why)
+    elif not worker.leaving:
+        plan.warn(Reason.POD_LOST, f"Replacing pod {worker.name}: {why}.")
+        give_notice(plan, [worker], Why.LOST)
+
+
+def has_time(plan: Plan, worker: Worker, kept_share: float) -> bool:
+    """Whether more is left of its grace period than that share. A script that restarts needs all its time to save."""
+    pod = plan.pod(worker)
+    if pod is None or pod.grace_left is None:
+        return pod is not None
+    kept = kept_share * pod.deletion_grace if holders.resizes_in_place(plan) else plan.spec.grace_seconds
+    return not plan.elapsed(max(kept, _LEAST_TIME_TO_STOP), pod.grace_left)
+
+
+def _may_train_on(plan: Plan, worker: Worker) -> bool:
+    pod, view = plan.pod(worker), plan.managed_view
+    report = view.registrations.get(worker.name) if view else None
+    if not (pod and report and report.running and PREPARES in report.capabilities and pod.phase is Phase.RUNNING):
+        return False
+    # Only a deletion says how long the pod has. Without one, a signal may be followed by a kill at any moment.
+    is_foreseen = pod.deleting or (holders.resizes_in_place(plan) and not report.leaving)
+    is_member = plan.status.open_round is not None and worker.rank is not None
+    return is_member and is_foreseen and has_time(plan, worker, _SHARE_TO_STOP)
 
 
 def _blame(plan: Plan, worker: Worker, cause: Cause) -> None:

@@ -6,7 +6,7 @@ from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job import holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.retirement import Why, retire_all
+from elasticjob.controller.rules.job.retirement import Why, give_notice
 from elasticjob.controller.rules.job.snapshot import Phase, Pod
 
 _PROGRESS = {state: order for order, state in enumerate(WorkerState)}
@@ -31,10 +31,11 @@ def follow_pods(plan: Plan) -> None:
 
 def shrink(plan: Plan) -> None:
     """Drops the workers that are beyond the wanted number."""
-    excess = len(plan.status.workers) - plan.spec.wanted_nodes
+    staying = plan.status.staying_workers
+    excess = len(staying) - plan.spec.wanted_pods
     if excess > 0 and not is_ending(plan):
-        remove(plan, plan.status.workers, excess)
-        plan.note(Reason.SCALED_DOWN, f"Removing {rounds.count(excess, 'worker')}, to leave {plan.spec.wanted_nodes}.")
+        remove(plan, staying, excess)
+        plan.note(Reason.SCALED_DOWN, f"Removing {rounds.count(excess, 'worker')}, to leave {plan.spec.wanted_pods}.")
 
 
 def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
@@ -49,7 +50,7 @@ def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
         newest_first,
         key=lambda w: (w.name in held, w.rank is not None, not w.surplus, _PROGRESS[w.state], -(w.rank or 0)),
     )
-    retire_all(plan, leaving[:count], Why.SCALED_DOWN)
+    give_notice(plan, leaving[:count], Why.SCALED_DOWN)
 
 
 def grow(plan: Plan) -> None:
@@ -60,7 +61,7 @@ def grow(plan: Plan) -> None:
     if budget.backing_off(plan) or is_ending(plan) or not may_start:
         return
     has_class, missing = plan.spec.scheduling.surplus_priority_class_name, missing_from_minimum(plan)
-    for number in range(plan.spec.wanted_nodes - len(status.workers)):
+    for number in range(plan.spec.wanted_pods - len(status.staying_workers)):
         add(plan, surplus=bool(has_class) and number >= missing)
     status.nodes_freed = None
 
@@ -74,10 +75,21 @@ def add(plan: Plan, surplus: bool) -> None:
 
 def missing_from_minimum(plan: Plan) -> int:
     """How many more workers should now get the template's own priority, for the job to keep its minimum."""
-    needed, members = plan.spec.fewest_nodes, plan.status.ranked_workers
+    needed, workers = plan.spec.fewest_nodes, plan.status.staying_workers
+    members = [worker for worker in workers if worker.rank is not None]
     if len(members) >= needed and all(member.surplus for member in members):
         needed = min(needed, len(members) - 1)  # each may preempt a member, and one must be left to hold the state
-    return needed - sum(not worker.surplus for worker in plan.status.workers)
+    return needed - sum(not worker.surplus for worker in workers)
+
+
+def any_is_on_its_way(plan: Plan) -> bool:
+    """Whether some worker has yet to join, and nothing is known to keep it from that."""
+
+    def is_on_its_way(worker: Worker) -> bool:
+        pod = plan.pod(worker)
+        return not worker.joined and not (pod.problem if pod else plan.snapshot.refusal)
+
+    return any(map(is_on_its_way, plan.status.workers))
 
 
 def is_ending(plan: Plan) -> bool:

@@ -16,8 +16,8 @@ _LONGEST_PAUSE = 120
 
 def protect_minimum(plan: Plan) -> None:
     """Replaces surplus pods that the minimum now needs, one at a time, because a pod's priority can't change."""
-    workers = plan.status.workers
-    is_full = len(workers) >= plan.spec.wanted_nodes and not roster.is_ending(plan)
+    workers = plan.status.staying_workers
+    is_full = len(workers) >= plan.spec.wanted_pods and not roster.is_ending(plan)
     if is_full and roster.missing_from_minimum(plan) > 0 and all(w.joined for w in workers if not w.surplus):
         surplus = [worker for worker in workers if worker.surplus]
         if not any(holders.can_do_without(plan, worker) for worker in surplus):

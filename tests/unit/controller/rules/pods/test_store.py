@@ -61,7 +61,7 @@ def test_a_new_group_waits_for_the_old_one_unless_its_node_is_gone(scene):
     assert scene.wait(20).workers == []
     scene.vanish(0, 1)
     assert scene.wait().workers == []
-    scene.change(2, overdue_in=0)
+    scene.change(2, grace_left=-5)
     assert scene.wait().workers == [3, 4, 5]
 
 

@@ -1,0 +1,76 @@
+"""One round as a worker sees it."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from elasticjob.training.errors import Interrupted
+from elasticjob.training.groups import drain
+from elasticjob.training.groups.group import Group
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.preparation import Preparation
+
+_DIRTY_TIMEOUT = 0.25
+
+
+@dataclass
+class Round:
+    """Its process group, the ways to stop it, and what is to be reported about it."""
+
+    number: int
+    reported_step: int  # as the job's status has it
+    group: Group
+    replica: Replica
+    env: dict[str, str]
+    log_files: list[int]
+    preparation: Preparation | None = None  # until its streams have ended
+    training: bool = False  # the hand-over is done
+    resumed_from: int = 0
+    steps_lost: int = 0
+    stall_ms: int | None = None
+    committed_at: float = 0
+    step_seconds: float = 0  # between its last two commits
+    draining: drain.Drain | None = None
+
+    def enter(self) -> None:
+        """Gives the process the round's variables and log files."""
+        for target, file in enumerate(self.log_files, start=1):
+            os.dup2(file, target)
+            os.close(file)
+        os.environ.update(self.env)
+
+    def finish_streams(self) -> None:
+        """Ends the streams of its preparation, and frees their memory."""
+        if preparation := self.preparation:
+            preparation.finish_streams()
+            self.preparation = None
+
+    def note_commit(self, now: float) -> None:
+        self.step_seconds, self.committed_at = now - self.committed_at if self.committed_at else 0, now
+
+    def begin_drain(self) -> drain.Drain:
+        """Lets the ranks agree on a commit to stop at, unless they are doing so already."""
+
+        def ahead() -> int:
+            return drain.commits_ahead(time.monotonic() - self.committed_at, self.step_seconds)
+
+        self.draining = self.draining or drain.Drain(self.group, self.replica, ahead)
+        return self.draining
+
+    def stop_if_due(self, at_any_commit: bool = False) -> None:
+        """Raises `Interrupted` if the round is over. It must follow a commit."""
+        if self.draining and (at_any_commit or self.draining.is_due):
+            self.draining.stop_here()
+            raise Interrupted
+        if self.group.aborted.is_set():
+            raise Interrupted
+
+    def abort(self) -> None:
+        """Aborts the group. A step that has reached its optimizer first gets a moment to reach its commit."""
+        self.group.aborted.set()
+        deadline = time.monotonic() + _DIRTY_TIMEOUT
+        while self.training and self.replica.dirty and not self.group.severed and time.monotonic() < deadline:
+            time.sleep(0.001)
+        self.group.abort()
+        if preparation := self.preparation:
+            preparation.abandon()

@@ -1,0 +1,137 @@
+"""A newcomer's end of the streams from the holders."""
+
+import hmac
+import inspect
+import logging
+import secrets
+import socket
+import threading
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from elasticjob.training.model_state import trees
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.sync import matching
+from elasticjob.training.sync.slots import Slot
+from elasticjob.training.sync.stream import wire
+
+log = logging.getLogger(__name__)
+
+_ACCEPT_TIMEOUT = 10
+
+
+class Receiver:
+    """Applies each holder's updates to the replica, from a thread for each. That leaves the replica dirty."""
+
+    def __init__(self, replica: Replica, address: str) -> None:
+        self._replica, self._parameters = replica, matching.candidates(replica)
+        self._devices = trees.devices(self._parameters)
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        self._token = secrets.token_hex(16)
+        self.invitation = address, self._listener.getsockname()[1], self._token
+        self._ends: list[socket.socket] = []
+        self._threads: list[threading.Thread] = []
+        self._whole_stripes = threading.Semaphore(0)
+        self._applying, self._is_open = threading.Lock(), True
+
+    def catch_up(self, senders: int) -> None:
+        """Returns when each of that many has sent its whole stripe, or has given up. Their updates go on."""
+        with self._listener:
+            self._listener.settimeout(_ACCEPT_TIMEOUT)
+            while len(self._ends) < senders:
+                self._accept()
+        for _ in range(senders):
+            self._whole_stripes.acquire()
+
+    def finish(self) -> None:
+        """Waits until the holders have ended their streams, and all of those have been applied."""
+        for thread in self._threads:
+            thread.join()
+
+    def close(self) -> None:
+        """Ends the streams at once. The replica is not touched after this has returned."""
+        with self._applying:
+            self._is_open = False
+        for end in (self._listener, *self._ends):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        end, _ = self._listener.accept()
+        end.settimeout(_ACCEPT_TIMEOUT)
+        with suppress(OSError, EOFError):
+            if hmac.compare_digest(wire.read(end, len(self._token)), self._token.encode()):
+                end.settimeout(None)
+                self._ends.append(end)
+                self._threads.append(
+                    threading.Thread(target=self._follow, args=[end], name="elasticjob-stream", daemon=True)
+                )
+                self._threads[-1].start()
+                return
+        end.close()
+
+    def _follow(self, end: socket.socket) -> None:
+        pool, stripe, is_whole = wire.Pool(), set[Tensor](), False
+        try:
+            while self._is_open:
+                update, reusable = wire.receive(end, pool, self._on_its_device)
+                with self._applying:
+                    if self._is_open:
+                        self._apply(update, stripe)
+                pool.give_back(reusable)
+                if update.is_whole and not is_whole:
+                    is_whole = True
+                    self._whole_stripes.release()
+        except (EOFError, OSError):
+            pass
+        except Exception as error:  # the script's optimizer may not take a step for a part of its parameters
+            log.warning("The state will travel at the change of round, and not ahead of it: %r", error)
+        finally:
+            end.close()
+            if not is_whole:
+                self._whole_stripes.release()
+
+    def _on_its_device(self, slot: Slot, tensor: Tensor) -> Tensor:
+        return tensor.to(self._devices.get(slot.device, slot.device))
+
+    @torch.no_grad()
+    def _apply(self, update: wire.Update, stripe: set[Tensor]) -> None:
+        """Takes the step for these parameters alone. An optimizer leaves out any that has no gradient."""
+        replica, parameters = self._replica, self._parameters
+        optimizer = replica.optimizers()[update.optimizer]
+        replica.begin_change()
+        for place, value in update.values.items():
+            stripe.add(parameters[place].copy_(value))
+        for place, moments in update.moments.items():
+            optimizer.state[parameters[place]] = _laid_out_like(parameters[place], moments)
+        for group, settings in zip(optimizer.param_groups, update.settings, strict=True):
+            group.update(settings)
+        try:
+            for place, gradient in update.gradients.items():
+                parameters[place].grad = _laid_out_like(parameters[place], gradient)
+            _step_without_hooks(optimizer)
+        finally:
+            for place in update.gradients:
+                parameters[place].grad = None
+        replica.streamed |= dict.fromkeys(stripe, update.step + 1)
+
+
+def _laid_out_like(parameter: Tensor, tree: Any) -> Any:
+    """A fused optimizer takes it for granted that moments and gradients have their parameter's strides."""
+
+    def lay_out(_: trees.Path, tensor: Tensor) -> Tensor:
+        if parameter.is_contiguous() or tensor.shape != parameter.shape:
+            return tensor
+        return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+
+    return trees.replace(tree, Tensor, lay_out)
+
+
+def _step_without_hooks(optimizer: Any) -> None:
+    """This is no step of the job's, so nothing that counts steps may see it."""
+    inspect.unwrap(type(optimizer).step, stop=lambda step: not getattr(step, "hooked", False))(optimizer)

@@ -1,0 +1,99 @@
+"""An update, and how it travels: the length of its outline, the outline, and then each tensor's bytes."""
+
+import mmap
+import pickle
+import socket
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from elasticjob.training.model_state import trees
+from elasticjob.training.sync.slots import Slot, new_memory
+
+_LENGTH_BYTES = 8
+
+
+@dataclass
+class Update:
+    """One step of one optimizer, for one stripe. Parameters go by their places in `matching.candidates`."""
+
+    step: int  # as committed before it
+    optimizer: int
+    settings: list[dict[str, Any]]  # of each of the optimizer's groups
+    values: dict[int, Tensor]  # of the parameters that are sent for the first time
+    moments: dict[int, Any]  # likewise
+    gradients: dict[int, Tensor]
+    is_whole: bool  # the stripe has now been sent in full
+
+
+class Packed(NamedTuple):
+    """An update that has been copied to the host, so that training can go on."""
+
+    outline: bytes
+    buffers: list[mmap.mmap]
+
+
+class Pool:
+    """Host memory by size. Each step needs the same sizes again, and new pages cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+
+    def take(self, size: int) -> mmap.mmap:
+        return self._free[size].pop() if self._free[size] else new_memory(size)
+
+    def give_back(self, buffers: list[mmap.mmap]) -> None:
+        for buffer in buffers:
+            self._free[len(buffer)].append(buffer)
+
+
+def pack(update: Update, pool: Pool) -> Packed:
+    buffers: list[mmap.mmap] = []
+
+    def copy(_: trees.Path, tensor: Tensor) -> Slot:
+        slot = Slot.of(len(buffers), tensor)
+        buffers.append(pool.take(slot.nbytes))
+        slot.view(buffers[-1]).copy_(tensor.detach())
+        return slot
+
+    outline = pickle.dumps(trees.replace(vars(update), Tensor, copy))
+    return Packed(len(outline).to_bytes(_LENGTH_BYTES, "big") + outline, buffers)
+
+
+def send(end: socket.socket, packed: Packed) -> None:
+    for piece in (packed.outline, *packed.buffers):
+        end.sendall(piece)
+
+
+def receive(end: socket.socket, pool: Pool, place: Callable[[Slot, Tensor], Tensor]) -> tuple[Update, list[mmap.mmap]]:
+    """The next update, and the memory that is free again once it has been applied. It raises `EOFError` at the end.
+
+    `place` puts a tensor that has arrived on its device.
+    """
+    length = int.from_bytes(read(end, _LENGTH_BYTES), "big")
+    reusable = []
+
+    def fill(path: trees.Path, slot: Slot) -> Tensor:
+        buffer = pool.take(slot.nbytes)
+        _read_into(end, buffer)
+        if path[0] in ("values", "gradients") or slot.device != "cpu":  # the optimizer keeps the others
+            reusable.append(buffer)
+        return place(slot, slot.view(buffer))
+
+    return Update(**trees.replace(pickle.loads(read(end, length)), Slot, fill)), reusable
+
+
+def read(end: socket.socket, size: int) -> bytearray:
+    _read_into(end, buffer := bytearray(size))
+    return buffer
+
+
+def _read_into(end: socket.socket, buffer: bytearray | mmap.mmap) -> None:
+    rest = memoryview(buffer)
+    while rest:
+        if not (count := end.recv_into(rest, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        rest = rest[count:]
