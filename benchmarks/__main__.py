@@ -4,11 +4,14 @@ from functools import partial
 
 from benchmarks import plugin
 from benchmarks.controller import idle_jobs, rounds, scale
-from benchmarks.training import frameworks, goodput, handover, recovery, stalls, steady, truth
+from benchmarks.training import against_torchft, frameworks, goodput, handover, recovery, stalls, steady, truth
 
 BENCHMARKS = {
     "resizes": partial(stalls.measure, stalls.Trial.resize),
     "faults": partial(stalls.measure, stalls.Trial.inflict_faults),
+    "torchft-resizes": against_torchft.measure_resizes,
+    "torchft-large": against_torchft.measure_large_growth,
+    "torchft-faults": against_torchft.measure_faults,
     "recovery": recovery.measure,
     "overload": recovery.measure_overload,
     "steady": steady.measure,

@@ -5,26 +5,46 @@ import time
 import matplotlib.pyplot as plt
 
 from benchmarks.table import Table, progress
-from benchmarks.training.jobs import CONTENDERS, running
+from benchmarks.training import jobs, torchft_job
 from tests.support.api import ROOT
 
 CALM, PERIOD, OUTAGE, FAULTS = 20, 30, 10, 3
 END = CALM + FAULTS * PERIOD
 SAVE_EVERY = 20  # steps, which is about 2 seconds: far more often than a real model could
 PLOT = ROOT / "docs/goodput.svg"
-LABELS = {"Torchrun": "Stock torchrun, with eviction", "Managed": "Managed launcher", "Library": "In-script library"}
+LABELS = {
+    "Torchrun": "Stock torchrun, with eviction",
+    "Managed": "Managed launcher",
+    "torchft": "torchft",
+    "Library": "In-script library",
+    "Spare": "In-script library, with a spare",
+}
+SYSTEM_NODE = "node2"  # a fourth machine for the spare. It is never cut, because etcd may be there
+
+
+def running(contender):
+    env = {"WORK": 0.3, "SAVE_EVERY": SAVE_EVERY}
+    if contender == "torchft":
+        return torchft_job.running(env, 3, join_timeout=0.1, timeout=1, heartbeat_timeout=jobs.HEARTBEAT_TIMEOUT)
+    if contender == "Spare":
+        return jobs.running("Library", env, spares=1, pod={"tolerations": [{"key": "pool", "operator": "Exists"}]})
+    return jobs.running(contender, env)
 
 
 def curve_of(contender):
     """Seconds and steps since the start, on the first member."""
     progress(f"Goodput of {contender}")
-    with running(contender, {"WORK": 0.3, "SAVE_EVERY": SAVE_EVERY}) as (cluster, job):
+    with running(contender) as (cluster, job):
         survivor, *others = job.until_training(3, timeout=240)
         nodes = [job.node_of(pod) for pod in others]
+        if contender == "Spare":
+            cluster.undo.callback(cluster.lend, SYSTEM_NODE, room=False)
+            cluster.lend(SYSTEM_NODE)
         started = time.time()
         for fault in range(FAULTS):
             time.sleep(started + CALM + fault * PERIOD - time.time())
-            with cluster.cut(nodes[fault % len(nodes)]):
+            in_use = set(map(job.node_of, job.members()))
+            with cluster.cut(next(node for node in (nodes * 2)[fault % 2 :] if node in in_use)):
                 time.sleep(OUTAGE)
         time.sleep(started + END - time.time())
         steps = [step for step in job.steps(survivor) if 0 <= step.time - started <= END]
@@ -53,8 +73,9 @@ def draw(curves):
 
 
 def measure(repeats):
-    curves = {contender: curve_of(contender) for contender in CONTENDERS}
+    curves = {contender: curve_of(contender) for contender in LABELS}
     draw(curves)
-    table = Table("", *CONTENDERS)
-    table.add("Goodput", *(f"{goodput(curve):.0%}" for curve in curves.values()))
+    table = Table("", *LABELS, "Target")
+    cells = (f"{goodput(curve):.0%}" for curve in curves.values())
+    table.add("Goodput", *cells, "95% with a spare", met=goodput(curves["Spare"]) >= 0.95)
     yield table

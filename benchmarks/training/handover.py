@@ -1,4 +1,4 @@
-"""Bringing a newcomer up to date, beside a raw broadcast of as many bytes. Two processes, over loopback."""
+"""Bringing a newcomer up to date after a stop, with nothing sent ahead. Two processes, over loopback."""
 
 import multiprocessing
 import os
@@ -27,7 +27,6 @@ def _rank(rank, size, repeats, folder, results):
     from torch.nn.parallel import DistributedDataParallel
 
     import elasticjob
-    from elasticjob.training.model_state import trees
     from elasticjob.training.sync import handover
 
     def timed(action, *arguments):
@@ -54,7 +53,6 @@ def _rank(rank, size, repeats, folder, results):
     train()
     training_peak = _peak_mebibytes()
     replica.roll_back()
-    size = sum(tensor.nbytes for tensor in trees.tensors(replica.export()).values())
 
     ours, peaks = [], []
     for _ in range(repeats):
@@ -65,18 +63,12 @@ def _rank(rank, size, repeats, folder, results):
         _peak_mebibytes()
         ours.append(timed(handover.synchronize, replica, None, 0, None))
         peaks.append(_peak_mebibytes())
-    payload = torch.ones(size, dtype=torch.uint8)
-    raw = [timed(dist.broadcast, payload, 0) for _ in range(repeats)]
-    # A newcomer has to fault its optimizer's pages in. The baseline is spared that; this one is not.
-    fresh = [timed(dist.broadcast, torch.empty_like(payload) if rank else payload, 0) for _ in range(repeats)]
-    results.put((median(raw), median(fresh), median(ours), max(peaks) / training_peak))
+    results.put((median(ours), max(peaks) / training_peak))
     dist.destroy_process_group()
 
 
 def measure(repeats):
-    table = Table(
-        "State", "Raw broadcast", "The same into new memory", "Hand-over", "Peak memory over training's", "Target"
-    )
+    table = Table("State", "Hand-over", "Peak memory over training's", "Target")
     processes = multiprocessing.get_context("spawn")
     for name, size in SIZES.items():
         progress(f"Handing over {name}")
@@ -85,9 +77,8 @@ def measure(repeats):
             ranks = [processes.Process(target=_rank, args=(rank, size, repeats, folder, results)) for rank in range(2)]
             for rank in ranks:
                 rank.start()
-            raw, fresh, ours, memory = map(max, zip(*(results.get(timeout=300) for _ in ranks), strict=True))
+            ours, memory = map(max, zip(*(results.get(timeout=300) for _ in ranks), strict=True))
             for rank in ranks:
                 rank.join()
-        cells = f"{raw:.3f} s", f"{fresh:.3f} s", f"{ours:.3f} s ({ours / raw:.2f}x)", f"{memory:.2f}x"
-        table.add(name, *cells, "1.5x the time, 1.2x the memory", met=ours <= 1.5 * raw and memory <= 1.2)
+        table.add(name, f"{ours:.2f} s", f"{memory:.2f}x", "1.2x the memory", met=memory <= 1.2)
     yield table

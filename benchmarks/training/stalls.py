@@ -67,7 +67,7 @@ class Trial:
         job = self.job
         with self.change("Worker process killed", 3):
             # Not the same node twice in a row, or the job would shun it.
-            os.kill(self.worker_process(job.members()[1 + repeat % 2]), signal.SIGKILL)
+            os.kill(worker_process(self.cluster, job, job.members()[1 + repeat % 2]), signal.SIGKILL)
 
         self.lose_nodes()
 
@@ -91,14 +91,15 @@ class Trial:
         until(lambda: pod not in [worker["name"] for worker in self.job.status["workers"]], "the eviction")
         return time.time() - started
 
-    def worker_process(self, pod):
-        """Its id on the host, from the one that it has in its container."""
-        inner = str(self.job.steps(pod)[-1].pid)
-        for pid in self.cluster.processes(pod):
-            with open(f"/proc/{pid}/status") as status:  # noqa: PTH123
-                if any(line.startswith("NSpid") and line.split()[-1] == inner for line in status):
-                    return pid
-        raise LookupError(f"{pod} has no process {inner}")
+
+def worker_process(cluster, job, pod):
+    """Its id on the host, from the one that it has in its container."""
+    inner = str(job.steps(pod)[-1].pid)
+    for pid in cluster.processes(pod):
+        with open(f"/proc/{pid}/status") as status:  # noqa: PTH123
+            if any(line.startswith("NSpid") and line.split()[-1] == inner for line in status):
+                return pid
+    raise LookupError(f"{pod} has no process {inner}")
 
 
 def stalls_of(contender, events, repeats):
