@@ -35,13 +35,13 @@ def test_work_between_steps_is_told_from_a_hang(observe, expected):
     assert verdicts(Pauses(), observe, 700) == expected
 
 
-def test_a_place_that_has_ended_by_itself_gets_twice_that_time_and_no_other_does():
+def test_a_place_that_has_ended_by_itself_gets_half_as_long_again_and_no_other_does():
     pauses = Pauses()
     verdicts(pauses, lambda _: seen("upload"), 60)
     pauses.end()
     assert verdicts(pauses, lambda _: seen("upload"), 200) == {
         "where it has paused for as long before": 10,
-        "stuck": 100,
+        "stuck": 80,
     }
     pauses.end()
     assert verdicts(pauses, lambda _: seen("read"), 60) == {"stuck": 10}

@@ -10,6 +10,7 @@ _EVIDENCE_SECONDS = 15  # for which a sign of work counts
 _LONGEST_GUESS = 600  # for which a pause passes as work on the stack's word alone
 _LEAST_BYTES = 1 << 20  # more than a log would grow by
 _MOST_REMEMBERED = 64
+_MARGIN = 1.5  # over the longest earlier pause in the same place
 _WORK = {
     "evaluating": re.compile(r"(^|_)(eval|evaluate|evaluation|validate|validation|predict|generate)(_|$)"),
     "saving": re.compile(r"(^|_)(save|checkpoint)(_|$)"),
@@ -46,7 +47,7 @@ class Pauses:
             self._seen[place.where] = paused_for
             if paused_for < _LONGEST_GUESS:
                 work = _named_work(new.stack) or work
-            if paused_for < 2 * self._ended.get(place.where, 0):
+            if paused_for < _MARGIN * self._ended.get(place.where, 0):
                 work = work or "where it has paused for as long before"
         return Place(place.rank, "working", where=work) if work else place
 
