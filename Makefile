@@ -11,7 +11,7 @@ WITH_TOOLS := bash -c 'source hack/lib.sh; exec "$$@"' --
 WITH_CLUSTER := hack/with-cluster
 # Installs Hugging Face's packages and Lightning, and names their folder to the command that follows.
 WITH_FRAMEWORKS := frameworks=$$(hack/setup recipes $(RELEASES)) && FRAMEWORKS=$$frameworks
-# The commit of the last release, which `make upgrade` starts from.
+# The commit of the last release, which `make upgrade` starts from and `make bench` compares with.
 RELEASE := 1eb1d0e5818e16687c21b41a69e4f927b2b3982a
 IN_PARALLEL := --numprocesses 3 --dist loadgroup
 
@@ -58,7 +58,7 @@ gpu: ## The library on CUDA and NCCL; it needs one GPU, python3 and torch, and i
 	PYTHONPATH=operator RES_OPTIONS=attempts:0 timeout 600 python3 -m unittest --verbose tests.gpu.test_gpu
 
 bench: images venv ## The benchmarks, each beside its baseline
-	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
+	@$(WITH_FRAMEWORKS) RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
 
 cluster: images venv ## Start the local cluster with the chart installed, and write .cluster/env
 	@hack/cluster up

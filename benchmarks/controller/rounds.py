@@ -2,9 +2,12 @@
 
 import asyncio
 import multiprocessing
+import os
 import queue
 import re
 import resource
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
@@ -25,9 +28,10 @@ from elasticjob.controller.rules.decide import decide
 from elasticjob.controller.rules.job.snapshot import Pod, Snapshot
 from elasticjob.protocol import records
 from tests.support import servers
-from tests.support.api import manifest
+from tests.support.api import ROOT, manifest
 
-SIZES = (10, 100, 1000)
+SIZES = (10, 100, 1000, 2048)
+PYTORCH_SIZES = (10, 100)  # it does not finish even the second
 HEARTBEAT_TIMEOUT = 60  # two cores renew all the leases
 MEMBERS_A_PROCESS = 50
 PYTORCH_TIMEOUT = 60
@@ -135,21 +139,32 @@ def _pytorchs(size):
             return f"unfinished after {PYTORCH_TIMEOUT} s"
 
 
+def _released(repeats):
+    """The seconds that 1,000 members take with the last release's code, by its own benchmark."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", os.environ["RELEASE"]], cwd=ROOT)
+        subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+        program = f"import asyncio; from benchmarks import rounds; print(asyncio.run(rounds._ours(1000, {repeats}))[0])"
+        env = os.environ | {"PYTHONPATH": f"{folder}/operator"}
+        return float(subprocess.check_output([sys.executable, "-c", program], cwd=folder, env=env))
+
+
 def measure(repeats):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     table = Table("Members", "PyTorch's handler", "Managed", "Bytes a member", "Target")
-    first_rate = None
+    first_rate, released = None, _released(repeats)
     for size in SIZES:
         progress(f"A round of {size}")
         seconds, requests, size_in_bytes = asyncio.run(_ours(size, repeats))
         first_rate = first_rate or requests / size
+        limit = released if size == max(SIZES) else 5
         table.add(
             f"{size:,}",
-            _pytorchs(size),
+            _pytorchs(size) if size in PYTORCH_SIZES else "",
             f"{seconds:.2f} s, {requests:,} requests",
             f"{size_in_bytes:.0f}",
-            "5 s, linear, 160 bytes",
-            met=seconds < 5 and requests / size <= 1.1 * first_rate and size_in_bytes < 160,
+            f"{limit:.1f} s, linear, 160 bytes",
+            met=seconds <= limit and requests / size <= 1.1 * first_rate and size_in_bytes < 160,
         )
     yield table

@@ -58,11 +58,13 @@ class Trial:
 
     def inflict_faults(self):
         cluster, job = self.cluster, self.job
+        self._until_forgiven()
         with self.event("A killed process", 3):
             victim = job.members()[1]
             pid = job.steps(victim)[-1].pid
             os.kill(worker_process(cluster, job, victim), signal.SIGKILL)
             job.until(lambda: job.steps(victim)[-1].pid != pid, "another process")
+        self._until_forgiven()
         with self.event("A killed container", 2):
             cluster.signal(job.members()[-1], signal.SIGKILL)
         self._replace_the_last()
@@ -70,6 +72,10 @@ class Trial:
             job.until(lambda: job.steps(self._survivor)[-1].world == 2, "the others to go on")
             time.sleep(jobs.HEARTBEAT_TIMEOUT)  # so that whatever its expiry causes is a part of this
         self._replace_the_last()
+
+    def _until_forgiven(self):
+        """Or the back-off after a second failure would be measured."""
+        self.job.until(lambda: not self.job.status.get("failures"), "earlier failures to be forgiven")
 
     def _replace_the_last(self):
         with self.event("", 3):

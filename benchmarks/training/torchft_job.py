@@ -46,7 +46,7 @@ class TorchftJob:
 
     def __init__(self, template):
         self._template, self._members, self._serials = template, [], itertools.count()
-        self.api, self.namespace, self.env = template.api, template.namespace, {}
+        self.api, self.namespace, self.env, self.status = template.api, template.namespace, {}, {}
         self.steps, self.node_of, self.until = template.steps, template.node_of, template.until
 
     def members(self):

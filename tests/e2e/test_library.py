@@ -63,12 +63,46 @@ def test_survivors_wait_for_neither_a_frozen_peer_nor_a_broken_link_nor_a_webhoo
     assert job.counters() == {"failures": 0, "evictions": 0}
 
     with cluster.slow_webhook(job, 30):
-        cluster.delete_pod(job, third)
+        cluster.delete_pod(job, third, grace=4)  # too short to wait for its replacement
         assert job.until_training(2) == [second, first]
         cluster.signal(first, signal.SIGKILL)
         assert job.until_training(1) == [second]
         assert set(job.children("pods", "worker")) <= {first, second, third}, "no replacement has got through yet"
         job.until(lambda: job.status["failures"] == 1, "the killed container to be counted")
         job.finish()
+    assert len({step.pid for step in job.steps(second)}) == 1
+    resizable.assert_undisturbed(job.folder / "result-0.pt")
+
+
+@disruptive
+def test_a_swap_outlasts_the_operator_and_etcd_and_a_spare_keeps_the_size_through_a_loss(cluster):
+    command = ["torchrun", "{script}", "--pause=0.1", "--wide=6"]
+    job = cluster.run(
+        script=resizable.__file__,
+        command=command,
+        maxNodes=2,
+        spares=1,
+        checkpointGraceSeconds=600,
+        heartbeatTimeoutSeconds=20,
+    )
+    first, second = job.until_training(2)
+    (spare,) = set(job.children("pods", "worker")) - {first, second}
+
+    # The spare's worker is frozen as it connects, so that the preparation stays open.
+    job.order(f"fault-{spare}", "connecting SIGSTOP")
+    cluster.evict_pod(job, first)
+    job.until(lambda: not (job.folder / f"fault-{spare}").exists(), "the spare to prepare")
+    with cluster.operator_down():
+        cluster.delete_pod(job, job.status["rendezvous"]["podName"], grace=0)
+        assert job.until_training(2) == [first, second]
+    cluster.signal(spare, signal.SIGCONT)
+    assert job.until_training(2, after_round=1) == [second, spare]
+    assert job.status["history"][-1]["preparation"]
+
+    job.until(lambda: [w["state"] for w in job.status["workers"]] == ["Joined"] * 3, "another spare")
+    cluster.signal(spare, signal.SIGKILL)
+    job.until_training(2, after_round=2)
+    job.finish()
+    assert [entry["nodes"] for entry in job.status["history"]] == [2, 2, 2]
     assert len({step.pid for step in job.steps(second)}) == 1
     resizable.assert_undisturbed(job.folder / "result-0.pt")

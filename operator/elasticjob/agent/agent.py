@@ -185,10 +185,8 @@ class Agent(LocalElasticAgent):
             # One that can pause needs the rest of the grace period, to come out of its step and to checkpoint.
             grace = self._grace / 3 if workers.any_can_pause else self._grace
             workers.ask_to_stop(self._signal or signal.SIGTERM)
-            self._watch(
-                lambda: workers.stopped or workers.all_done or handler.stop_order() not in ("drain", None), grace
-            )
-            if workers.all_done and self._let_finish():  # there was no commit left to stop at
+            self._watch(lambda: workers.stopped or handler.stop_order() not in ("drain", None), grace)
+            if workers.all_done and self._let_finish() and not self._signal:  # they had got past their last commit
                 return "succeeded"
         elif order == "dump":
             log.warning("The job has made no progress. The workers' stacks follow.")
@@ -205,6 +203,7 @@ class Agent(LocalElasticAgent):
         def is_over() -> object:
             return handler.stop_order() or workers.stopped or workers.first_failure is not None
 
+        workers.tell("signalled")
         self._watch(is_over, _ORDER_TIMEOUT)
         longest = _MOST_GRACE_TO_TRAIN * self._pod_grace if workers.any_can_pause else self._pod_grace - handler.grace
         self._watch(lambda: is_over() or not handler.next_round, self._signalled_at + longest - time.monotonic())
@@ -251,7 +250,8 @@ class Agent(LocalElasticAgent):
                 self._handler.report_leaving()
             if done():
                 return True
-            self._handler.report_finishing(self._workers.any_finishing)
+            is_ending = self._workers.any_ending and not self._signal
+            self._handler.report_finishing(is_ending or self._workers.any_finishing)
             self._handler.note_steps(self._workers.steps)
             self._report_progress()
             self._observer.poll()

@@ -35,7 +35,7 @@ class AgentChannel:
         self._offered: Round | None = None  # the latest that it was sent. In a switch these differ for a moment
         self._preparation: Preparation | None = None  # until it is abandoned, or its round is offered
         self._streaming: Preparation | None = None  # the same, until its round is taken up
-        self._is_finishing = False
+        self._is_ending = self._is_signalled = False
         self._lock = threading.Lock()
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
         self._listener = threading.Thread(target=self._listen, name="elasticjob-agent", daemon=True)
@@ -58,7 +58,7 @@ class AgentChannel:
             when_idle()
             coming = self._rounds.get()
         if coming:
-            self._entered, self._streaming, self._is_finishing = coming, None, False
+            self._entered, self._streaming, self._is_ending = coming, None, False
             coming.enter()
         return coming
 
@@ -67,11 +67,14 @@ class AgentChannel:
         if preparation := self._streaming:
             preparation.before_update(optimizer)
 
-    def may_yet_switch(self) -> bool:
-        """For the end of training: declines any change from now on, and says whether that may have come too late."""
+    def may_yet_change(self) -> bool:
+        """For the end of training: asks for no more changes, and says whether one may be on its way all the same."""
         with self._lock:
-            self._is_finishing = True
-            return self._offered is not self._entered or bool(self._preparation and self._preparation.withdraw())
+            if not self._is_ending:
+                self._is_ending = True
+                self.tell("ending", round=self._entered.number if self._entered else 0)
+            is_draining = self._entered is not None and self._entered.draining is not None
+            return is_draining or self._is_signalled or self._preparation is not None
 
     def close(self) -> None:
         """Says that training is done. From now on the agent treats this as any other worker."""
@@ -96,6 +99,8 @@ class AgentChannel:
             self._join(message.files, **message.fields)
         elif message.kind == "prepare":
             self._prepare(**message.fields)
+        elif message.kind == "signalled":
+            self._is_signalled = True
         elif message.kind == "abandon":
             self._abandon()
         elif message.kind == "drain" and self._offered and self._offered.training:
@@ -123,7 +128,7 @@ class AgentChannel:
             self.tell("prepared", number=number, is_prepared=is_prepared)
 
         present = self._offered.group if self._offered and not self._offered.group.aborted.is_set() else None
-        if self._is_finishing or (present and self._offered and not self._offered.training):
+        if self._is_ending or (present and self._offered and not self._offered.training):
             answer(False)
         else:
             self._preparation = self._streaming = Preparation(number, Group(env, number), self._replica, answer)

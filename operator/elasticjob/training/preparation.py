@@ -43,14 +43,6 @@ class Preparation:
         for stream in filter(None, (self._sender, self._receiver)):
             stream.finish()
 
-    def withdraw(self) -> bool:
-        """Answers no after all. True if it had answered yes, since the order to switch may then be on its way."""
-        with self._lock:
-            if not self.is_prepared:
-                self.group.aborted.set()
-            self._answer(False)
-            return self.is_prepared
-
     def abandon(self) -> None:
         """Gives it up. The group's connections close when the last reference to it goes."""
         with self._lock:

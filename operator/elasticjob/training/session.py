@@ -253,9 +253,9 @@ class Session:
     def _finish_together(self) -> None:
         """Waits for all ranks, since one that has returned could no longer help one that is a step behind.
 
-        If a switch may have been ordered, it waits to learn that too. The next round would lack these ranks.
+        If a change may be on its way, it waits to learn that too. The next round would lack these ranks' state.
         """
-        while any(messages.gather(bool(self._agent and self._agent.may_yet_switch()))):
+        while any(messages.gather(bool(self._agent and self._agent.may_yet_change()))):
             assert self._round
             self._round.stop_if_due(at_any_commit=True)
             time.sleep(_FINISH_POLL_SECONDS)

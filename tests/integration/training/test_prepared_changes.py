@@ -99,13 +99,12 @@ def test_training_that_ends_during_a_change_waits_to_learn_what_became_of_it(sta
     add(job, "c")
     job.prepare("abc")
     stage.write("finish", "")
-    stage.until(lambda: stage.registration("a").declined, "a to decline")
+    stage.until(lambda: stage.registration("a").finishing, "a to ask for no change")
     assert not list(stage.folder.glob("result-*"))
     if is_ordered:
         job.switch()
     else:
         stage.announce()
-        stage.stop("drain")
     job.finish(2 + is_ordered)
 
 
@@ -121,3 +120,17 @@ def test_a_member_that_is_told_to_stop_trains_on_while_a_change_is_announced(sta
     assert job.change("ac").lost == 0
     assert stage.agents["b"].wait(60) == 143
     job.finish(2)
+
+
+def test_training_does_not_end_with_a_member_that_may_be_killed_at_any_moment(stage):
+    job = Job(stage, "ab")
+    job.train("ab")
+    stage.announce("a")
+    stage.agents["b"].terminate()
+    stage.until(lambda: stage.registration("b").leaving, "b to say so")
+    stage.write("finish", "")
+    stage.until(lambda: stage.registration("a").finishing, "a to reach the end")
+    stage.stop("drain")
+    assert [stage.outcome(pod).result for pod in "ab"] == ["stopped", "left"]
+    job.begin("a")
+    job.finish(1)

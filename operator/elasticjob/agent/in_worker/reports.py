@@ -68,6 +68,8 @@ def _describe_script() -> None:
 
     callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
     _shared[shared.FRAMEWORK] = max(number for number, loop in enumerate(_LOOPS) if not loop or loop in callers)
+    if "elasticjob.training.session" in callers:
+        return  # it is not restarted, and listing its imports would hold up the step of a round that it has joined
     with suppress(OSError), open(f"{_prefix}.imports", "wb") as file:
         file.write(imports.of_this_process(_first_environment).encode())
 

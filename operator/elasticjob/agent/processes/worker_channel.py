@@ -17,6 +17,7 @@ class WorkerChannel:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.paused = False  # between rounds, with its state in memory
+        self.is_ending = False  # it has taken its last step, and would rather not change
         self.done = False  # it has finished training, and is an ordinary worker again
         self.collective_error: str | None = None  # the traceback of a collective that failed in this round
         self.progress: dict[str, Any] | None = None
@@ -75,7 +76,7 @@ class WorkerChannel:
             return
         if (offer := self._next_round) and (self.paused or offer.get("preparation")):
             channel.send(self._socket, "join", **offer)
-            self.paused, self._next_round, self._joined = False, None, offer["round"]
+            self.paused, self.is_ending, self._next_round, self._joined = False, False, None, offer["round"]
         if self._to_prepare:
             channel.send(self._socket, "prepare", **self._to_prepare)
             self._to_prepare = None
@@ -103,5 +104,7 @@ class WorkerChannel:
                 name: tuple(value) if isinstance(value, list) else value for name, value in message.fields.items()
             }
             self.state = channel.StateReport(**fields)
+        elif message.kind == "ending":
+            self.is_ending = True
         elif message.kind == "done":
             self.done = True

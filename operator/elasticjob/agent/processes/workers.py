@@ -153,6 +153,10 @@ class Workers:
         return all(worker.channel.done for worker in self._workers)
 
     @property
+    def any_ending(self) -> bool:
+        return any(worker.channel.is_ending and not worker.stopped for worker in self._workers)
+
+    @property
     def any_finishing(self) -> bool:
         return any(worker.is_finishing for worker in self._workers)
 

@@ -152,6 +152,8 @@ class Group:
             (store, gloo), self._prepared = self._prepared, None
             with _adopting(gloo):
                 self._become_default(store, timeout)
+            if gpu:
+                messages.gather(None)  # by then the streams have closed, and won't be taken for the group's connections
         else:
             store = self.store(self._name)
             store.set(f"{IS_LOADING}{self.rank}", "")  # a rank that is still loading must not wait for this one

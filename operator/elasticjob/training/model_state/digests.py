@@ -12,6 +12,9 @@ from elasticjob.training.model_state.parts import is_object
 
 _MOST_ELEMENTS = 4096
 _DEEPEST = 8
+# One plain sum would be the same for two masks that are equally sparse, and for 512 ones and 512 zeros. So there are
+# many, each of an odd number of words and with a weight of its own.
+_WORDS_IN_A_SUM, _SCATTERING = 509, 0x2545F4914F6CDD1D
 
 
 def of(value: Any, with_tensors: bool = True) -> str:
@@ -29,8 +32,10 @@ def checksum(tensors: Iterable[Tensor]) -> int:
         raw = tensor.detach().to_dense().reshape(-1).view(torch.uint8)
         is_aligned = len(raw) % 4 == raw.storage_offset() % 4 == 0
         words = raw.view(torch.int32) if is_aligned else raw
-        # The sum alone would miss constants: it is the same for 512 ones and 512 zeros.
-        return tensor.shape, tensor.dtype, int(words.sum(dtype=torch.int32)), words[:: len(words) // 8 + 1].tolist()
+        whole = len(words) - len(words) % _WORDS_IN_A_SUM
+        sums = torch.cat([words[:whole].view(-1, _WORDS_IN_A_SUM).sum(1, dtype=torch.int32), words[whole:].int()])
+        weights = torch.arange(1, len(sums) + 1, device=sums.device) * _SCATTERING
+        return tensor.shape, tensor.dtype, tensor.device.type, int((sums * (weights ^ (weights >> 29) | 1)).sum())
 
     summaries = [summary(tensor) for tensor in tensors if tensor.numel()]
     return int(hashlib.sha256(repr(summaries).encode()).hexdigest()[:15], 16)

@@ -48,7 +48,7 @@ def receive(replica: Replica, donor: int) -> None:
     """The part of a rank that lacks the state. It leaves the replica dirty."""
     outline, bundles = pickle.loads(messages.broadcast(b"", donor))
     replica.check_fit(outline, f"rank {donor}")
-    targets = _targets(replica, outline)
+    targets = _targets(replica, outline, {slot.index for bundle in bundles for slot in bundle})
     tree = trees.replace(outline, Slot, lambda _, slot: targets[slot.index])
     replica.begin_change()
     direct: list[Tensor] = []
@@ -81,7 +81,7 @@ def relay(replica: Replica, donor: int) -> None:
             dist.broadcast(scratch[bundle[0].device][: size - start], donor)
 
 
-def _targets(replica: Replica, outline: Tree) -> dict[int, Tensor]:
+def _targets(replica: Replica, outline: Tree, coming: set[int]) -> dict[int, Tensor]:
     """For each slot, the replica's own tensor in that place if it suits, and else a new one."""
     own, slots = trees.tensors(replica.export()), trees.leaves(outline, Slot)
     targets: dict[int, Tensor] = {}
@@ -97,6 +97,8 @@ def _targets(replica: Replica, outline: Tree) -> dict[int, Tensor]:
             targets[slot.index] = tensor.detach()
             taken.add(trees.identity(tensor))
     missing = {slot.index: slot for slot in slots.values() if slot.index not in targets}
+    if any(slot.nbytes and index not in coming for index, slot in missing.items()):
+        raise RuntimeError("The donor has left out a tensor that this rank lacks. Do all ranks build the same State?")
     return targets | _allocate(list(missing.values()), trees.devices(own.values()))
 
 

@@ -111,5 +111,11 @@ def test_stripes_have_every_parameter_once_and_are_even():
         assert 0 < min(totals) >= max(totals) - max(sizes.values())
 
 
-def test_checksums_tell_constants_apart():
-    assert digests.checksum([torch.ones(512)]) != digests.checksum([torch.zeros(512)])
+def test_checksums_tell_apart_constants_equally_sparse_masks_and_roundings_that_cancel():
+    chance = torch.Generator().manual_seed(0)
+    masks = [(torch.randperm(1 << 14, generator=chance) < 1000).float() for _ in range(200)]
+    rounded = torch.ones(1 << 14)
+    rounded.view(torch.int32)[[7, 7000]] += torch.tensor([1, -1], dtype=torch.int32)
+    tensors = [*masks, rounded, torch.ones(1 << 14), torch.zeros(1 << 14)]
+    assert len({digests.checksum([tensor]) for tensor in tensors}) == len(tensors)
+    assert digests.checksum([rounded.view(128, 128).t()]) == digests.checksum([rounded.view(128, 128).t().contiguous()])

@@ -22,6 +22,8 @@ def holders(plan: Plan) -> set[str] | None:
     reports = _registrations(plan)
     if any(REPORTS_STATE in report.capabilities for report in reports.values()):
         held = {pod: (r.state_round, r.state_step) for pod, r in reports.items() if r.state_step is not None}
+        if plan.status.round_has_stepped:  # members report only the step that they began at, which a spare may have too
+            held = {pod: version for pod, version in held.items() if version[0] >= plan.status.round} or held
         _, latest_step = max(held.values(), default=(0, 0))
         return {pod for pod, (_, step) in held.items() if step >= latest_step}
     if view.progress is None or not view.progress.in_place:

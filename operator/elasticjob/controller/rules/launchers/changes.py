@@ -28,15 +28,19 @@ def carry_out(plan: Plan) -> None:
         return
     before, status.next_round = status.next_round, None
     leavers = [worker for worker in status.workers if worker.leaving]
-    if view is None or status.open_round is None or plan.interruption or plan.stop:
-        _let_go(plan, leavers)
+    if view and _is_split(plan, view):
+        rounds.end(plan, Verdict(status.history[-1].cause))
+    if view is None or status.open_round is None:
+        _let_go(plan, _unless_needed(plan, leavers) if view else leavers)
+        return
+    if plan.interruption or plan.stop:  # its verdict comes first, since that may be a failure
         return
     arrived = witnesses.newcomers(plan, view)
     candidates = [worker for worker in (*status.ranked_workers, *arrived) if not worker.leaving]
     members = candidates[: plan.spec.size_with(len(candidates))]
     if (cause := _cause(plan, view, leavers, arrived, len(members))) is None:
         return
-    if status.open_round.is_hung:
+    if status.open_round.is_hung or (roster.is_ending(plan) and _may_run_out_of_time(view, leavers)):
         _end_round(plan, cause, leavers)
     elif roster.is_ending(plan) or _awaits_replacement(plan, leavers, len(members)):
         _announce(plan, before, cause, None)
@@ -66,10 +70,38 @@ def _cause(plan: Plan, view: ManagedView, leavers: list[Worker], arrived: list[W
     return Verdict.NODE_JOINED if may_grow and quorum.batch_is_complete(plan, view, arrived) else None
 
 
+def _is_split(plan: Plan, view: ManagedView) -> bool:
+    """Whether etcd has lost the order to switch when only some had obeyed it, and others have given theirs up."""
+    status, current = plan.status, plan.status.open_round
+    if not (current and current.preparation) or (view.order and view.order.number >= status.round):
+        return False
+    reports = [view.registrations[worker.name] for worker in status.ranked_workers if worker.name in view.joined]
+    behind = [report for report in reports if report.round < status.round]
+    return len(behind) < len(reports) and any(report.prepared != current.preparation for report in behind)
+
+
+def _is_deleted(worker: Worker) -> bool:
+    return worker.leaving is not None and worker.leaving.verdict == Verdict.POD_LOST
+
+
+def _unless_needed(plan: Plan, leavers: list[Worker]) -> list[Worker]:
+    """Takes notices back if a loss has left the state with the leavers alone. Returns those that still stand."""
+    if leavers and not holders.can_do_without(plan):
+        for worker in leavers:
+            worker.leaving = worker.leaving if _is_deleted(worker) else None
+    return [worker for worker in leavers if worker.leaving]
+
+
+def _may_run_out_of_time(view: ManagedView, leavers: list[Worker]) -> bool:
+    """Whether a deleted pod has yet to begin on the script's end, which the others could not do again without it."""
+    finishing = {name for name, report in view.registrations.items() if report.finishing}
+    return any(_is_deleted(worker) and worker.name not in finishing for worker in leavers)
+
+
 def _awaits_replacement(plan: Plan, leavers: list[Worker], size: int) -> bool:
     """Whether the job can keep its size by waiting. The last holders don't wait: they need their time to save."""
     spec, status = plan.spec, plan.status
-    if not leavers or any(worker.leaving and worker.leaving.verdict != Verdict.POD_LOST for worker in leavers):
+    if not leavers or not all(map(_is_deleted, leavers)):
         return False
     is_yet_to_be_named = len(status.staying_workers) < spec.wanted_pods and not budget.backing_off(plan)
     return (

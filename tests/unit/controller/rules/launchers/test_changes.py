@@ -27,7 +27,11 @@ def test_a_growth_is_announced_and_the_round_trains_on_until_all_have_prepared()
     scene = preparing_a_growth()
     coming = scene.status.next_round
     assert (coming.round, coming.cause, coming.members) == (2, "NodeJoined", [scene.name(n) for n in range(3)])
-    assert (scene.wait(60).verdicts, scene.status.nodes, scene.condition("Running")[0]) == ([None], 2, "True")
+    assert (scene.take_steps(60, in_place=True).verdicts, scene.status.nodes, scene.condition("Running")[0]) == (
+        [None],
+        2,
+        "True",
+    )
     port = scene.next_order.port
     scene.busy.clear()
     assert (scene.wait(1).members, scene.verdicts, stops(scene)) == ([0, 1, 2], ["NodeJoined", None], [])
@@ -51,7 +55,9 @@ def test_a_preparation_that_fails_or_takes_too_long_gives_way_to_a_stop(trouble,
     scene = training(0, 1)
     getattr(scene, trouble).add(2)
     scene.join(2)
-    assert (scene.wait(seconds).members, stops(scene), scene.counters) == ([0, 1, 2], ["drain"], (0, 0))
+    assert scene.take_steps(seconds - 2, in_place=True).verdicts == [None]
+    scene.wait(3)
+    assert (scene.members, stops(scene), scene.counters) == ([0, 1, 2], ["drain"], (0, 0))
     assert scene.status.history[-1].preparation is None
 
 
@@ -101,7 +107,11 @@ def test_the_operator_and_etcd_can_be_lost_at_any_stage(fault, ticks):
 def test_a_deleted_member_trains_on_until_its_replacement_is_ready_and_the_job_changes_once():
     scene = training(0, 1, 2)
     scene.delete(0)
-    assert (scene.wait(30).workers, scene.status.nodes, scene.next_order.members) == ([0, 1, 2, 3], 3, ())
+    assert (scene.take_steps(30, in_place=True).workers, scene.status.nodes, scene.next_order.members) == (
+        [0, 1, 2, 3],
+        3,
+        (),
+    )
     scene.join(3)
     assert (scene.wait(2).members, scene.verdicts, stops(scene)) == ([1, 2, 3], ["PodLost", None], [])
     assert [event.reason for event in scene.events].count("PodLost") == 1
@@ -112,7 +122,7 @@ def test_it_waits_for_half_its_grace_period_at_most_and_only_if_there_is_room(gr
     scene = training(0, 1, 2)
     scene.delete(0, grace)
     scene.wait(1).change(3, problem=problem)
-    assert (scene.wait(seconds - 1).members, scene.counters) == ([1, 2], (0, 0))
+    assert (scene.take_steps(seconds - 1, in_place=True).members, scene.counters) == ([1, 2], (0, 0))
 
 
 def test_a_short_grace_period_and_the_last_holder_stop_at_once():
@@ -154,3 +164,48 @@ def test_a_pod_that_is_deleted_to_end_a_hang_is_not_waited_for():
     scene = training(0, 1, 2).take_steps(20, in_place=True).wait(60)
     scene.delete(1)
     assert (scene.wait(1).members, stops(scene)) == ([0, 2], ["drain"])
+
+
+def test_a_leaver_stays_after_all_if_the_other_holder_is_lost():
+    scene = training(0, 1, minNodes=1, maxNodes=2)
+    scene.busy.add(0)
+    scene.edit(replicas=1)
+    scene.wait(1).vanish(0)
+    assert (scene.wait(15).members, scene.workers, scene.lost_its_state) == ([1], [1], False)
+
+
+def test_a_crash_while_a_leaver_waits_is_counted():
+    scene = training(0, 1, 2)
+    scene.busy.add(0)
+    scene.edit(replicas=2)
+    scene.wait(1).report(1, "failed", 137)
+    assert (scene.wait(5).counters, scene.verdicts[0], scene.members) == ((1, 0), "WorkerFailed", [0, 1])
+
+
+def test_a_member_that_has_become_a_spare_is_no_holder_once_the_others_have_stepped():
+    scene = training(0, 1, 2, 3, spares=1)
+    scene.edit(replicas=2)
+    assert (scene.wait(2).take_steps(5, in_place=True).members, scene.workers) == ([0, 1], [0, 1, 2])
+    scene.delete(0)
+    scene.delete(1)
+    assert stops(scene.wait()) == ["drain"]
+
+
+@pytest.mark.parametrize(("finishing", "expected"), [([0], ["drain"]), ([0, 1, 2], [])])
+def test_a_deleted_member_is_let_finish_only_if_it_is_past_training(finishing, expected):
+    scene = training(0, 1, 2)
+    scene.delete(1)
+    scene.wait(1)
+    for worker in finishing:
+        scene.update(worker, finishing=True)
+    assert stops(scene.wait(5)) == expected
+
+
+def test_a_switch_that_etcd_loses_half_way_is_made_again_after_a_stop():
+    scene = preparing_a_growth()
+    scene.busy.clear()
+    scene.wait().silent.add(2)
+    scene.wait().empty_etcd()
+    scene.update(2, prepared=0)
+    scene.silent.clear()
+    assert (scene.wait(15).members, scene.verdicts, scene.counters) == ([0, 1, 2], [*["NodeJoined"] * 2, None], (0, 0))
