@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
@@ -23,7 +23,7 @@ from elasticjob.api.job import RENDEZVOUS, ElasticJob
 from elasticjob.controller.reconcile.etcd_link import client_context
 from elasticjob.controller.reconcile.wakeups import Wakeups
 from elasticjob.controller.rendezvous.managed.feed import Feed
-from elasticjob.controller.rendezvous.view import ManagedView
+from elasticjob.controller.rendezvous.view import ManagedView, UnreachableError
 from elasticjob.controller.rules.decide import decide
 from elasticjob.controller.rules.job.snapshot import Pod, Snapshot
 from elasticjob.protocol import records
@@ -99,7 +99,8 @@ class Operator:
                 for action in decision.actions:
                     if isinstance(action, records.Round):
                         self.order = action
-                        await self.feed.apply(action)
+                        with suppress(UnreachableError):  # as in the operator, the next pass tries again
+                            await self.feed.apply(action)
                 await self._wakeups.wait(decision.wake_in or 1)
 
     async def until_all_run(self, number):

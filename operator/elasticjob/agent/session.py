@@ -244,7 +244,9 @@ class Session:
         if old is None or new.number > old.number or (new.number == old.number and new.stop):
             if new.members:
                 self.members, self._locate_at = tuple(pod for pod, _, _ in new.members), 0.0
-                self._addresses = {pod: found for pod in self.members if (found := self._addresses.get(pod))}
+                self._addresses = {
+                    pod: found for pod, found in self._addresses.items() if found and pod in self.members
+                }
             self.round = new
 
 
