@@ -40,7 +40,7 @@ class Preparation:
 
     def finish_streams(self) -> None:
         """For the switch. A newcomer waits here for the holders' last updates."""
-        for stream in filter(None, (self._sender, self._receiver)):
+        if stream := self._sender or self._receiver:
             stream.finish()
 
     def abandon(self) -> None:
@@ -84,5 +84,5 @@ class Preparation:
             self._sender = sender.Sender(replica, stripe, invitations)
 
     def _close_streams(self) -> None:
-        for stream in filter(None, (self._sender, self._receiver)):
+        if stream := self._sender or self._receiver:
             stream.close()

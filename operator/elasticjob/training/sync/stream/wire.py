@@ -64,8 +64,9 @@ def pack(update: Update, pool: Pool) -> Packed:
 
 
 def send(end: socket.socket, packed: Packed) -> None:
-    for piece in (packed.outline, *packed.buffers):
-        end.sendall(piece)
+    end.sendall(packed.outline)
+    for buffer in packed.buffers:
+        end.sendall(buffer)
 
 
 def receive(end: socket.socket, pool: Pool, place: Callable[[Slot, Tensor], Tensor]) -> tuple[Update, list[mmap.mmap]]:
