@@ -6,7 +6,7 @@ metadata:
 spec:
   minNodes: 2
   maxNodes: 8
-  allowedNodes: [2, 4, 8]       # the sizes that divide the global batch; the other pods wait as hot spares
+  allowedNodes: [2, 4, 8]       # the sizes that divide the global batch; the other pods wait as spares
   checkpointGraceSeconds: 90    # within the notice, which is about two minutes on EKS, but about 15 s on GKE
   scaleUpDelaySeconds: 300      # so that a flickering market does not restart the job each minute
   failurePolicy:

@@ -48,14 +48,18 @@ class Resizing(unittest.TestCase):
 
         until(poll_and_check, what, timeout=60, interval=0.02)
 
-    def train(self, pods):
+    def train(self, pods, is_prepared=False, leavers=""):
         """Begins a round, and waits for each of these to commit twice in it."""
-        self.until(lambda: all(self.channels[pod].paused for pod in pods), f"{pods} to pause")
         self.stores.append(store := dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False))
-        for rank, pod in enumerate(pods):
-            env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "RANK": rank, "WORLD_SIZE": len(pods)}
-            env = {name: str(value) for name, value in env.items()}
-            self.channels[pod].offer_round(files=[], env=env, round=len(self.stores), steps=0)
+        number, channels = len(self.stores), [self.channels[pod] for pod in pods]
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(len(pods))}
+        envs = {channel: shared | {"RANK": str(rank)} for rank, channel in enumerate(channels)}
+        for channel in channels if is_prepared else ():
+            channel.prepare(number, envs[channel])
+        self.until(lambda: all(c.is_prepared if is_prepared else c.paused for c in channels), f"{pods} to be ready")
+        for channel, env in envs.items():
+            channel.offer_round(files=[], env=env, round=number, steps=0, preparation=number * is_prepared, grace=60)
+        self.stop(leavers, "drain")
         logs = [self.folder / "steps" / pod for pod in pods]
         self.until(lambda: all(log.exists() and log.read_text().count(f" {store.port}\n") > 1 for log in logs), "steps")
 
@@ -96,6 +100,14 @@ class Resizing(unittest.TestCase):
             self.stop(survivors, "drain")
         self.train(PODS)
         self.finish(PODS)
+
+    def test_prepared_changes_stream_the_state_and_stay_exact(self):
+        for pod in PODS:
+            self.start(pod, "--wide=6")
+        self.train("a")
+        self.train("ab", is_prepared=True)
+        self.train("bc", is_prepared=True, leavers="a")
+        self.finish("bc")
 
     def test_an_aborted_collective_before_the_commit_leaves_the_rank_dirty(self):
         for pod in "ab":

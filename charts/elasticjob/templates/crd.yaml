@@ -1798,7 +1798,7 @@ spec:
               procsPerNode: {type: integer, description: 'Processes on each node. Unset: the command''s own --nproc-per-node, else the GPU limit, else 1.', minimum: 1, maximum: 1024}
               allowedNodes:
                 type: array
-                description: Managed only. Train only at these sizes. The other pods wait as hot spares.
+                description: Managed only. Train only at these sizes. The other pods wait as spares.
                 minItems: 1
                 maxItems: 2048
                 items: {type: integer, minimum: 1, maximum: 2048}

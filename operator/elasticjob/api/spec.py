@@ -104,7 +104,7 @@ class Spec(Model):
     """Processes on each node. Unset: the command's own --nproc-per-node, else the GPU limit, else 1."""
 
     allowed_nodes: list[NodeCount] | None = Field(None, min_length=1, max_length=MAX_NODES)
-    """Managed only. Train only at these sizes. The other pods wait as hot spares."""
+    """Managed only. Train only at these sizes. The other pods wait as spares."""
 
     launcher: Launcher = Launcher.MANAGED
     """Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too."""

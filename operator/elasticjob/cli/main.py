@@ -68,6 +68,7 @@ def cli() -> None:
 @click.argument("name")
 @click.option("--image", required=True, help="Any image with PyTorch.")
 @click.option("--nodes", required=True, metavar="MIN[:MAX]", help="As in 2:8.")
+@click.option("--spares", type=click.IntRange(min=0), default=0, help="Pods that wait to replace a lost node.")
 @click.option("--gpus", type=click.IntRange(min=0), default=0, help="NVIDIA GPUs for each node.")
 @click.option(
     "--resize-policy",

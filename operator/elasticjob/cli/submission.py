@@ -26,6 +26,7 @@ class Request:
     name: str
     image: str
     nodes: str
+    spares: int = 0
     gpus: int = 0
     resize_policy: str | None = None
     script: IO[bytes] | None = None
@@ -86,8 +87,10 @@ def _objects(request: Request, namespace: str | None, salt: bytes) -> list[Json]
     pod = {"containers": [trainer]} | (
         {"volumes": [{"name": name} | kind for name, _, kind in mounts]} if mounts else {}
     )
-    policy = {"resizePolicy": request.resize_policy} if request.resize_policy else {}
-    spec = _bounds(request.nodes) | policy | {"template": {"spec": pod}}
+    options = {"spares": request.spares, "resizePolicy": request.resize_policy}
+    spec = (
+        _bounds(request.nodes) | {name: value for name, value in options.items() if value} | {"template": {"spec": pod}}
+    )
     return [{"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}, *scripts]
 
 
