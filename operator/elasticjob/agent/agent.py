@@ -277,7 +277,8 @@ class Agent(LocalElasticAgent):
 
     def _wait_while_idle(self) -> None:
         """A spare that registered before the job's first step learns only later how to get ready."""
-        if self._may_start_ahead and self._handler.job_resizes_in_place():
+        coming = self._handler.next_round
+        if self._may_start_ahead and ((coming and coming.preparation) or self._handler.job_resizes_in_place()):
             self._start_ahead(wait=False)
         self._workers.learn_imports(self._handler.scripts_imports())
         self._wait_once()
@@ -285,7 +286,7 @@ class Agent(LocalElasticAgent):
     def _follow_next_round(self) -> None:
         handler, workers, coming = self._handler, self._workers, self._handler.next_round
         place = handler.place_in(coming) if coming else None
-        coming = None if place is None else coming
+        coming = None if place is None or self._may_start_ahead else coming  # it has no workers yet, but soon will
         if workers.preparation != (coming.preparation if coming else 0):
             workers.prepare(coming, place or 0)
         handler.report_preparation(workers.preparation, workers.is_prepared)

@@ -41,10 +41,10 @@ def test_the_state_travels_ahead_and_no_member_stops_for_a_growth_a_swap_or_a_sh
 
 
 def test_a_change_that_is_overtaken_or_called_off_leaves_the_round_alone(stage):
-    job = Job(stage, "ab", WIDE)
+    job = Job(stage, "abc", WIDE)  # c is a spare, which has registered before the first step
+    stage.until(lambda: stage.registration("c"), "c to register")
     order = job.begin("ab")
     job.until_commits(order)
-    add(job, "c")
     job.prepare("abc")
     job.prepare("ac")
     stage.announce()

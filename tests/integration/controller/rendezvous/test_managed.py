@@ -74,9 +74,9 @@ def test_heartbeats_write_nothing_and_closing_ends_the_lease_and_the_threads(sta
 def test_a_round_written_between_the_listing_and_the_watch_is_not_missed(stage, monkeypatch):
     watch_after = etcd_gateway.watch_after
 
-    def write_first(key, listing):
+    def write_first(key, listing, **options):
         stage.put(records.ROUND, records.encode(Round(1)))
-        return watch_after(key, listing)
+        return watch_after(key, listing, **options)
 
     monkeypatch.setattr(etcd_gateway, "watch_after", write_first)
     session = member(stage, "a")
