@@ -86,23 +86,40 @@ def test_a_swap_outlasts_the_operator_and_etcd_and_a_spare_keeps_the_size_throug
         heartbeatTimeoutSeconds=20,
     )
     first, second = job.until_training(2)
-    (spare,) = set(job.children("pods", "worker")) - {first, second}
 
-    # The spare's worker is frozen as it connects, so that the preparation stays open.
-    job.order(f"fault-{spare}", "connecting SIGSTOP")
-    cluster.evict_pod(job, first)
-    job.until(lambda: not (job.folder / f"fault-{spare}").exists(), "the spare to prepare")
+    def until_spare():
+        def joined():
+            workers = job.status["workers"]
+            return [w["state"] for w in workers] == ["Joined"] * 3 and next(
+                w["name"] for w in workers if "rank" not in w
+            )
+
+        return job.until(joined, "a spare")
+
+    def begin_swap(leaver):
+        """The spare's worker is frozen as it connects, so that the preparation stays open."""
+        job.order(fault := f"fault-{(spare := until_spare())}", "connecting SIGSTOP")
+        cluster.evict_pod(job, leaver)
+        job.until(lambda: not (job.folder / fault).exists(), "the spare to prepare")
+        return spare
+
+    third = begin_swap(first)
     with cluster.operator_down():
-        cluster.delete_pod(job, job.status["rendezvous"]["podName"], grace=0)
         assert job.until_training(2) == [first, second]
-    cluster.signal(spare, signal.SIGCONT)
-    assert job.until_training(2, after_round=1) == [second, spare]
+        cluster.signal(third, signal.SIGCONT)
+    assert job.until_training(2, after_round=1) == [second, third]
     assert job.status["history"][-1]["preparation"]
 
-    job.until(lambda: [w["state"] for w in job.status["workers"]] == ["Joined"] * 3, "another spare")
-    cluster.signal(spare, signal.SIGKILL)
-    job.until_training(2, after_round=2)
+    fourth = begin_swap(third)
+    cluster.delete_pod(job, job.status["rendezvous"]["podName"], grace=0)
+    cluster.signal(fourth, signal.SIGCONT)
+    assert job.until_training(2, after_round=2) == [second, fourth]
+    assert job.counters() == {"failures": 0, "evictions": 0}
+
+    fifth = until_spare()
+    cluster.signal(fourth, signal.SIGKILL)
+    assert job.until_training(2, after_round=3) == [second, fifth]
     job.finish()
-    assert [entry["nodes"] for entry in job.status["history"]] == [2, 2, 2]
+    assert [entry["nodes"] for entry in job.status["history"]] == [2] * 4
     assert len({step.pid for step in job.steps(second)}) == 1
     resizable.assert_undisturbed(job.folder / "result-0.pt")

@@ -52,7 +52,17 @@ class Trial:
 
     def train(self, pods, steps=2):
         """Returns the round's progress."""
-        order = self.begin(pods)
+        return self._until_steps(self.begin(pods), steps)
+
+    def change(self, pods):
+        """Goes on with these, by a prepared change. Returns the round's progress."""
+        self.stage.announce(*pods)
+        self.stage.until_prepared()
+        self.members = pods
+        return self._until_steps(self.stage.switch(grace=60, steps=self.progress.steps), 2)
+
+    def _until_steps(self, order, steps):
+        pods = self.members
 
         def have_stepped():
             for pod in pods:

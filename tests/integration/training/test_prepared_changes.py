@@ -11,7 +11,7 @@ from elasticjob.protocol import records
 from elasticjob.protocol.records import Outcome
 from tests.integration.training.job import Job
 
-WIDE = "--wide=6"  # enough to be streamed
+WIDE = "--wide=6", "--pause=0.2"  # enough to be streamed
 
 
 def add(job, pod):
@@ -22,7 +22,7 @@ def add(job, pod):
 
 @pytest.mark.parametrize(("procs", "options"), [(1, ["--loaders=1"]), (2, ["--micro=2", "--scaler"])], ids=["1", "2"])
 def test_the_state_travels_ahead_and_no_member_stops_for_a_growth_a_swap_or_a_shrink(stage, procs, options):
-    job = Job(stage, "a", WIDE, "--pause=0.2", *options, procs=procs)
+    job = Job(stage, "a", *WIDE, *options, procs=procs)
     job.train("a")
     first, sent = job.pid("a"), stage.log("a").count("wide")  # to its second process, in the first round
     add(job, "b")
@@ -41,7 +41,7 @@ def test_the_state_travels_ahead_and_no_member_stops_for_a_growth_a_swap_or_a_sh
 
 
 def test_a_change_that_is_overtaken_or_called_off_leaves_the_round_alone(stage):
-    job = Job(stage, "abc", WIDE)  # c is a spare, which has registered before the first step
+    job = Job(stage, "abc", *WIDE)  # c is a spare, which has registered before the first step
     stage.until(lambda: stage.registration("c"), "c to register")
     order = job.begin("ab")
     job.until_commits(order)
@@ -65,7 +65,7 @@ def test_a_change_that_is_overtaken_or_called_off_leaves_the_round_alone(stage):
 )
 def test_a_fault_at_any_stage_of_a_swap_loses_no_step(stage, role, points):
     """The round goes from a and b to a and a newcomer. The victim is killed and frozen in turns."""
-    job = Job(stage, "ab", WIDE)
+    job = Job(stage, "ab", *WIDE)
     job.train("ab")
     for point, newcomer, fault in zip(points, "cdef", itertools.cycle(["SIGKILL", "SIGSTOP"])):
         victim, survivor = {"holder": "ab", "leaver": "ba", "newcomer": newcomer + "a"}[role]
@@ -94,9 +94,8 @@ def test_a_fault_at_any_stage_of_a_swap_loses_no_step(stage, role, points):
 
 @pytest.mark.parametrize("is_ordered", [False, True], ids=["called-off", "ordered"])
 def test_training_that_ends_during_a_change_waits_to_learn_what_became_of_it(stage, is_ordered):
-    job = Job(stage, "ab")
+    job = Job(stage, "abc", "--pause=0.1")
     job.train("ab")
-    add(job, "c")
     job.prepare("abc")
     stage.write("finish", "")
     stage.until(lambda: stage.registration("a").finishing, "a to ask for no change")
@@ -109,14 +108,14 @@ def test_training_that_ends_during_a_change_waits_to_learn_what_became_of_it(sta
 
 
 def test_a_member_that_is_told_to_stop_trains_on_while_a_change_is_announced(stage):
-    job = Job(stage, "ab")
+    job = Job(stage, "ab", "--pause=0.2")
     order = job.begin("ab")
     job.until_commits(order)
     stage.announce("a")
     stage.agents["b"].terminate()
     stage.until(lambda: stage.registration("b").leaving, "b to say so")
     add(job, "c")
-    job.until_commits(order, commits=len(job.commits("b")) + 150)  # longer than it would wait for an order
+    job.until_commits(order, commits=len(job.commits("b")) + 15)  # longer than it would wait for an order
     assert job.change("ac").lost == 0
     assert stage.agents["b"].wait(60) == 143
     job.finish(2)

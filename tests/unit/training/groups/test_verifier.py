@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import elasticjob
-from elasticjob.training.agent_channel import Round
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import nccl
+from elasticjob.training.round import Round
 from elasticjob.training.session import Session
 from tests.support.ranks import on_ranks
 from tests.unit.training.groups.like_nccl import LikeNccl
@@ -66,7 +66,11 @@ def train(group, abort_at, options=()):
             process_group.broadcast([tensor], dist.BroadcastOptions())
 
     backend.before_collective = abort_if_due
-    agent = mock.Mock(leave_by=0, **{"next_round.side_effect": [Round(1, 0, group), None]})
+    answers = {
+        "next_round.side_effect": [Round(1, 0, group, state._replica, {}, []), None],
+        "may_yet_change.return_value": False,
+    }
+    agent = mock.Mock(leave_by=0, **answers)
     with mock.patch("elasticjob.training.session.AgentChannel", return_value=agent), mock.patch.object(group, "form"):
         try:
             Session(state._replica, state._checkpoints, None).with_agent("", loop)
