@@ -17,7 +17,8 @@ LIBRARY = ["torchrun", "{script}", "--interval=3600", "--pause=0.2"]
 
 def deploy(cluster, source):
     before = cluster.operator_pods()
-    subprocess.run([ROOT / "hack/deploy", source], check=True)
+    with_dns = {name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}  # it may have to download
+    subprocess.run([ROOT / "hack/deploy", source], check=True, env=with_dns)
     cluster.until_operator_replaces(before)
     return cluster.operator_image()
 
