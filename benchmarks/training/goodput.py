@@ -25,7 +25,7 @@ SYSTEM_NODE = "node2"  # a fourth machine for the spare. It is never cut, becaus
 def running(contender):
     env = {"WORK": 0.3, "SAVE_EVERY": SAVE_EVERY}
     if contender == "torchft":
-        return torchft_job.running(env, 3, join_timeout=0.1, timeout=1, heartbeat_timeout=jobs.HEARTBEAT_TIMEOUT)
+        return torchft_job.running(env, 3, join_timeout=0.4, timeout=1, heartbeat_timeout=jobs.HEARTBEAT_TIMEOUT)
     if contender == "Spare":
         return jobs.running("Library", env, spares=1, pod={"tolerations": [{"key": "pool", "operator": "Exists"}]})
     return jobs.running(contender, env)
@@ -48,7 +48,9 @@ def curve_of(contender):
                 time.sleep(OUTAGE)
         time.sleep(started + END - time.time())
         steps = [step for step in job.steps(survivor) if 0 <= step.time - started <= END]
-    return [(step.time - started, step.number - steps[0].number) for step in steps]
+    curve = [(step.time - started, step.number - steps[0].number) for step in steps]
+    progress(f"  {goodput(curve):.1%}")
+    return curve
 
 
 def goodput(curve):
@@ -63,7 +65,7 @@ def draw(curves):
     for fault in range(FAULTS):
         start = CALM + fault * PERIOD
         axes.axvspan(start, start + OUTAGE, color="0.92", label=None if fault else "A node's link is cut")
-    for name, curve in reversed(curves.items()):
+    for name, curve in curves.items():
         # Held level until the next step, so that a stall is flat and repeated work is a drop.
         axes.step(*zip(*curve, strict=True), where="post", label=f"{LABELS[name]}: {goodput(curve):.0%} goodput")
     axes.set(xlabel="Seconds", ylabel="Steps", xlim=(0, END), ylim=0)
@@ -73,9 +75,9 @@ def draw(curves):
 
 
 def measure(repeats):
-    curves = {contender: curve_of(contender) for contender in LABELS}
+    curves = {contender: curve_of(contender) for contender in reversed(LABELS)}
     draw(curves)
-    table = Table("", *LABELS, "Target")
+    table = Table("", *curves, "Target")
     cells = (f"{goodput(curve):.0%}" for curve in curves.values())
     table.add("Goodput", *cells, "95% with a spare", met=goodput(curves["Spare"]) >= 0.95)
     yield table

@@ -63,6 +63,8 @@ def _side_by_side():
         while min(len(step_times(job, pod, since)) for job, pod, _ in jobs.values()) < STEPS_A_REPEAT:
             time.sleep(2)
         elapsed = time.time() - since
+        # Anew, because a fork server has meanwhile given way to one with the script's imports.
+        jobs = {name: (job, pod, started[name][0].processes(pod)) for name, (job, pod, _) in jobs.items()}
         return {
             name: Reading(
                 median(step_times(job, pod, since)),
