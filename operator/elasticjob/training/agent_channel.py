@@ -127,12 +127,13 @@ class AgentChannel:
         def answer(is_prepared: bool) -> None:
             self.tell("prepared", number=number, is_prepared=is_prepared)
 
-        present = self._offered.group if self._offered and not self._offered.group.aborted.is_set() else None
-        if self._is_ending or (present and self._offered and not self._offered.training):
+        latest = self._offered
+        is_forming = latest and not (latest.training or latest.group.aborted.is_set())
+        if self._is_ending or is_forming:
             answer(False)
         else:
             self._preparation = self._streaming = Preparation(number, Group(env, number), self._replica, answer)
-            self._preparation.start(present, self._timeout)
+            self._preparation.start(latest.group if latest else None, self._timeout)
 
     def _abandon(self) -> None:
         if preparation := self._preparation:

@@ -30,9 +30,9 @@ class Preparation:
         self._receiver: Receiver | None = None
         self._lock = threading.Lock()
 
-    def start(self, present: Group | None, timeout: timedelta | None) -> None:
-        """`present` is the group in which this worker is training, if it is."""
-        threading.Thread(target=self._run, args=(present, timeout), name="elasticjob-prepare", daemon=True).start()
+    def start(self, latest: Group | None, timeout: timedelta | None) -> None:
+        """`latest` is the group in which this worker is training, or else the one in which it last did."""
+        threading.Thread(target=self._run, args=(latest, timeout), name="elasticjob-prepare", daemon=True).start()
 
     def before_update(self, optimizer: Any) -> None:
         if self._sender:
@@ -49,7 +49,11 @@ class Preparation:
             self.group.aborted.set()
         self._close_streams()
 
-    def _run(self, present: Group | None, timeout: timedelta | None) -> None:
+    def _run(self, latest: Group | None, timeout: timedelta | None) -> None:
+        present = latest
+        if latest and latest.aborted.is_set():
+            latest.closed.wait()  # until then it would take the new sockets for its own, and shut them down
+            present = None
         try:
             self.group.prepare(timeout)
             self._stream(is_holder=present is not None)

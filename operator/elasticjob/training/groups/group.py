@@ -40,13 +40,14 @@ class Group:
     def __init__(self, env: dict[str, str], preparation: int = 0) -> None:
         self.aborted = threading.Event()  # no new step may begin
         self.severed = False  # and collectives no longer work
+        self.closed = threading.Event()  # and it shuts down no more sockets
         self.uses_nccl = False
         self._connections: set[int] = set()
         self._host, self._port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
         self.rank, self.size = int(env["RANK"]), int(env["WORLD_SIZE"])
         self._sockets, self._peers = NewSockets(), {self._host}
         self._lock = threading.Lock()
-        self._closed = False
+        self._is_kept = False
         self._excepthook = sys.excepthook
         self._name = f"group-{preparation}" if preparation else "group"  # a store may have seen earlier preparations
         self._prepared: tuple[dist.Store, dist.ProcessGroupGloo] | None = None
@@ -114,7 +115,7 @@ class Group:
     def abort(self) -> None:
         """Makes every collective, in progress or to come, fail. On a GPU it ends with garbage instead."""
         with self._lock:
-            if self.severed or self._closed:
+            if self.severed or self._is_kept:
                 return
             self.aborted.set()
             self.severed = True
@@ -139,11 +140,12 @@ class Group:
         c10d._world.group_count = 0  # names a group, and a failed attempt has counted too
         # gloo's destructor waits for its transfers, one of which may be stuck.
         threading.Thread(target=gloo.clear, name="elasticjob-discard", daemon=True).start()
+        self.closed.set()
 
     def keep(self) -> None:
         """Protects the group from any later abort, so that the script can use it after training."""
         with self._lock:
-            self._closed = True
+            self._is_kept = True
 
     def _form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
         if gpu:
