@@ -161,7 +161,7 @@ def test_a_script_can_ask_to_resume_from_a_checkpoint_that_stock_torchrun_wrote(
     assert Notes(trial.folder).samples() == {step: found for step, found in Notes(stock).samples().items() if step > 12}
     if script is TRAINER:  # Lightning's own resuming repeats data, so it gives nothing to compare with
         # Not the first run's weights: a callback changes the optimizer as an epoch begins, and so at any resuming.
-        run_stock(resumed := stage.folder / "resumed", [script, "unseeded"], 2, RESUME_FROM=str(checkpoint))
+        run_stock(resumed := stage.folder / "resumed", [script, "unseeded", "stock"], 2, RESUME_FROM=str(checkpoint))
         assert_same_weights(trial.folder, resumed)
 
 

@@ -137,8 +137,11 @@ data = Stream() if "stream" in features else rows
 trainer = Trainer(model, args, collate, data, eval_dataset=rows[:24], callbacks=callbacks)
 if "evaluates_first" in features:
     trainer.evaluate()
-if "stock" in features:  # where accelerate 1.16 would otherwise leave DDP out after an evaluation
+if "stock" in features:
+    # Or accelerate 1.16 would leave DDP out after an evaluation.
     vars(model).pop("_is_accelerate_prepared", None)
+    # To resume, transformers 4.57 asks for a device "cpu:0" that torch lacks.
+    torch.serialization.register_package(1, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
 result = trainer.train(resume_from_checkpoint=os.environ.get("RESUME_FROM"))
 trainer.save_model(FOLDER / "final")
 note("result", result.global_step, result.training_loss, trainer.evaluate()["eval_loss"])
