@@ -32,7 +32,7 @@ def run_stock(folder, command, nodes, procs=1, **variables):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    env = os.environ | observed(folder, GLOO_SOCKET_IFNAME="lo", **variables)
+    env = os.environ | observed(folder, GLOO_SOCKET_IFNAME="lo", IS_BASELINE="1", **variables)
     with (folder / "log").open("w") as log:
         agents = [
             subprocess.Popen(

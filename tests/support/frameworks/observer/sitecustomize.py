@@ -41,6 +41,13 @@ def save_weights():
         sys.modules["torch"].save([parameter.detach().cpu() for parameter in parameters], FOLDER / "weights.pt")
 
 
+def skip_finalization():
+    """Python aborts if a thread of gloo's is still freeing the last collective's tensors. It must run last."""
+    if parameters and not hasattr(sys, "last_value"):
+        sys.stdout.flush()
+        os._exit(0)
+
+
 class WatchImports:
     """Adds the hooks once torch has its optimizers. It must not be imported before the script does that."""
 
@@ -55,4 +62,6 @@ class WatchImports:
 
 
 sys.meta_path.insert(0, WatchImports())
+if "IS_BASELINE" in os.environ:
+    atexit.register(skip_finalization)
 atexit.register(save_weights)
