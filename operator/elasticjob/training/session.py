@@ -22,7 +22,7 @@ from elasticjob.protocol.environment import CHANNEL_VARIABLE
 from elasticjob.training import scalers
 from elasticjob.training.agent_channel import AgentChannel
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.groups import group, messages, nccl
+from elasticjob.training.groups import group, messages
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.checkpoints import Checkpoints
 from elasticjob.training.model_state.replica import Replica
@@ -276,11 +276,8 @@ class Session:
 
 def _destroy_group() -> None:
     """Closes the group at exit. Not after an error: peers would then report before the rank that is the cause."""
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        # Freed with its group, gloo would wait for its threads with the GIL held, which deadlocks on torch 2.4.
-        gloo = nccl.backends_for("cpu")
-        dist.destroy_process_group()
-        gloo.clear()
+    if not hasattr(sys, "last_value"):
+        group.destroy_all()
 
 
 @contextmanager

@@ -31,6 +31,17 @@ def backend() -> str:
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
 
 
+def destroy_all() -> list[Any]:
+    """Destroys torch's process groups, and returns their gloo backends, which end when they are dropped.
+
+    Freed with its group, a backend would wait for its threads with the GIL held, which deadlocks on torch 2.4.
+    """
+    gloo = nccl.backends_for("cpu")
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return gloo
+
+
 class Group:
     """Prepares, forms, aborts and closes torch's default process group for one round.
 
@@ -134,9 +145,7 @@ class Group:
         self.keep()
         self._sockets.shut_down(self._peers)  # again, for what the script has opened since the abort
         nccl.abort()
-        gloo = nccl.backends_for("cpu")
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        gloo = destroy_all()
         c10d._world.group_count = 0  # names a group, and a failed attempt has counted too
         # gloo's destructor waits for its transfers, one of which may be stuck.
         threading.Thread(target=gloo.clear, name="elasticjob-discard", daemon=True).start()
