@@ -9,7 +9,7 @@ BIN := .venv/bin
 WITH_TOOLS := bash -c 'source hack/lib.sh; exec "$$@"' --
 # Runs a command on the local cluster, and stops the cluster afterwards unless it was running before.
 WITH_CLUSTER := hack/with-cluster
-# Installs Hugging Face's packages and Lightning, and names their folder to the command that follows.
+# Installs Hugging Face's packages, Lightning and s3fs, and names their folder to the command that follows.
 WITH_FRAMEWORKS := frameworks=$$(hack/setup recipes $(RELEASES)) && FRAMEWORKS=$$frameworks
 # The commit of the last release, which `make upgrade` starts from and `make bench` compares with.
 RELEASE := 1eb1d0e5818e16687c21b41a69e4f927b2b3982a
@@ -36,13 +36,13 @@ unit: venv ## The pure rules
 	$(BIN)/pytest tests/unit $(ARGS)
 
 integration: tools venv ## Wiring, against a real API server and etcd
-	@$(WITH_TOOLS) $(BIN)/pytest tests/integration $(ARGS)
+	@$(WITH_FRAMEWORKS) $(WITH_TOOLS) $(BIN)/pytest tests/integration $(ARGS)
 
 e2e: images venv ## The promises, on real nodes
 	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) tests/e2e $(ARGS)
 
 chaos: images venv ## Random faults against several jobs; FAULTS=200 and SEED=1 can be set
-	@CHAOS_JOBS=3 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
+	@$(WITH_FRAMEWORKS) CHAOS_JOBS=3 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
 		$(WITH_CLUSTER) $(BIN)/pytest --capture=no tests/e2e/test_chaos.py $(ARGS)
 
 recipes: images venv ## Trainer, Lightning, accelerate and FSDP through changes; RELEASES=older takes those of a year ago
@@ -73,7 +73,7 @@ generate: venv ## Write the CRD and the API reference from the models
 lock: ## Pin the dependencies anew; needs uv
 	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --generate-hashes -o requirements/operator.txt
 	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --group dev -c requirements/operator.txt -o requirements/dev.txt
-	uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes -c requirements/dev.txt \
+	grep -v dateutil requirements/dev.txt | uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes -c - \
 		| grep -Ev '^(torch=|triton|nvidia|cuda|numpy)' >requirements/recipes.txt  # the trainer image has its own
 	uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes-older \
 		| grep -Ev '^(torch=|triton|nvidia|cuda|numpy)' >requirements/recipes-older.txt

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
@@ -21,7 +22,7 @@ def on_ranks(size, function, *arguments):
         calls = [pool.submit(_as_rank, rank, size, store.port, function, arguments) for rank in range(size)]
         if errors := [error for call in calls if (error := call.exception())]:
             raise BaseExceptionGroup("some ranks failed", errors)
-        return [call.result() for call in calls]
+        return [pickle.loads(call.result()) for call in calls]
 
 
 def _as_rank(rank, size, port, function, arguments):
@@ -32,4 +33,4 @@ def _as_rank(rank, size, port, function, arguments):
     result = function(group, *arguments)
     if not group.aborted.is_set():
         dist.barrier()  # a rank that exits would break off its peers' last collective
-    return result
+    return pickle.dumps(result)  # multiprocessing would send a tensor as memory that ends with this process

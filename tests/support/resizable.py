@@ -119,6 +119,7 @@ def main():
     parser.add_argument("--loaders", type=int, default=0)
     parser.add_argument("--micro", type=int)
     parser.add_argument("--interval", type=float, help="between checkpoints; none are written without it")
+    parser.add_argument("--url", help="for checkpoints, in place of a folder")
     parser.add_argument("--log-before-commit", action="store_true")
     parser.add_argument("--wide", type=int, default=0, help="more parameters, of 800 kB each")
     parser.add_argument("--scaler", action="store_true")
@@ -159,13 +160,13 @@ def main():
     dist.Store.multi_get = tripping(dist.Store.multi_get, "connecting", lambda *_: True)
     dist.Store.compare_set = tripping(dist.Store.compare_set, "stopping", lambda *_: True)
     dist.init_process_group = tripping(dist.init_process_group, "switching", lambda *_, **__: True)
-    torch.save = tripping(torch.save, "checkpoint", lambda _, file: str(file).endswith("partial"))
+    torch.save = tripping(torch.save, "checkpoint", lambda _, file: getattr(file, "name", "").endswith("partial"))
     parts, dataset = build(options.device, options.wide)
     parts["model"].layers[0].weight.register_hook(lambda _: reach("backward"))
     saving = (
         {}
         if options.interval is None
-        else {"checkpoint_dir": folder / "saved", "checkpoint_interval": options.interval}
+        else {"checkpoint_dir": options.url or folder / "saved", "checkpoint_interval": options.interval}
     )
     scaler = torch.amp.GradScaler(options.device, growth_interval=50, enabled=options.scaler)
     state = elasticjob.State(begun=0, scaler=scaler, oddments=oddments(options.device, os.getpid()), **parts, **saving)

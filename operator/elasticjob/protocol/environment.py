@@ -8,3 +8,4 @@ CHANNEL_VARIABLE = "ELASTICJOB_CHANNEL"  # the path of the socket on which the a
 FORK_SERVER_VARIABLE = "ELASTICJOB_FORK_SERVER"  # set for the fork server only: its socket to the agent
 # Set for a new worker under `resizePolicy: InPlace`: its round's true world size, or 0 if it starts ahead of a round.
 LOADING_VARIABLE = "ELASTICJOB_LOADING"
+MACHINE_VARIABLE = "ELASTICJOB_MACHINE"  # the Kubernetes node that the pod runs on

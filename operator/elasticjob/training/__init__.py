@@ -7,8 +7,9 @@ It needs only the standard library and torch, on Python 3.10 or later.
 """
 
 from elasticjob.training.data.sampler import Sampler
+from elasticjob.training.data.stream import Stream
 from elasticjob.training.errors import StateLost
-from elasticjob.training.model_state.state import State
 from elasticjob.training.runner import run
+from elasticjob.training.state import State
 
-__all__ = ["Sampler", "State", "StateLost", "run"]
+__all__ = ["Sampler", "State", "StateLost", "Stream", "run"]

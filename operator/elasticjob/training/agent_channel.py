@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from elasticjob.protocol import channel
+from elasticjob.training.exits import Leave
 from elasticjob.training.groups.group import Group
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.preparation import Preparation
@@ -29,8 +30,7 @@ class AgentChannel:
         self._socket.settimeout(None)
         self._socket.connect(path)
         self._replica, self._timeout = replica, timeout
-        self.leave_by = 0.0  # once it is told to leave: until when it may try to save
-        self.is_suspended = False  # and whether all the others leave too
+        self.leave: Leave | None = None
         self._entered: Round | None = None  # the latest that the worker has taken up
         self._offered: Round | None = None  # the latest that it was sent. In a switch these differ for a moment
         self._preparation: Preparation | None = None  # until it is abandoned, or its round is offered
@@ -88,8 +88,7 @@ class AgentChannel:
             with self._lock:
                 self._obey(message)
         if message:
-            self.is_suspended = message.fields["suspended"]
-            self.leave_by = time.monotonic() + message.fields["seconds"]
+            self.leave = Leave(time.monotonic() + message.fields["seconds"], message.fields["suspended"])
         self._abandon()
         self._abort()
         self._rounds.put(None)

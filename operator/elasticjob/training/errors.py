@@ -17,3 +17,11 @@ class UnsupportedScript(Exception):
     def __init__(self, cause: str, way_out: str = "") -> None:
         other = "Set resizePolicy: Restart." if not way_out else f"{way_out}, or set resizePolicy: Restart."
         super().__init__(f"{cause}. {other}")
+
+
+class Torn(Exception):
+    """A checkpoint is damaged."""
+
+
+class StartAgain(BaseException):
+    """Some rank could not get its share of the state. All ranks raise this together, and then look for it anew."""

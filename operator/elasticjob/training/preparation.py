@@ -71,7 +71,8 @@ class Preparation:
 
     def _stream(self, is_holder: bool) -> None:
         """A rank that has an older state is left alone, because that may yet be needed."""
-        replica, sizes = self._replica, sender.trained_sizes(self._replica)
+        replica = self._replica
+        sizes = {} if replica.is_sharded else sender.trained_sizes(replica)
         with self._lock:
             if self.group.aborted.is_set():
                 raise Interrupted

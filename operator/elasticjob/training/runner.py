@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
 from elasticjob.training.frameworks import accelerate, loading
-from elasticjob.training.model_state.state import State
 from elasticjob.training.session import Session
+from elasticjob.training.state import State
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

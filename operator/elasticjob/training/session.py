@@ -1,44 +1,42 @@
 """Takes one training through all its rounds. The decorator and the frameworks' adapters are its callers."""
 
 import atexit
-import functools
 import gc
 import logging
 import os
-import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
-from elasticjob.training import scalers
+from elasticjob.training import exits
 from elasticjob.training.agent_channel import AgentChannel
-from elasticjob.training.errors import Interrupted
+from elasticjob.training.commits import Commits
+from elasticjob.training.errors import Interrupted, StartAgain
 from elasticjob.training.groups import group, messages
 from elasticjob.training.model_state import trees
-from elasticjob.training.model_state.checkpoints import Checkpoints
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.round import Round
+from elasticjob.training.shards.keeper import Keeper
 from elasticjob.training.steps import StepTracker
+from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync import handover
-from elasticjob.training.sync.comparison import PeriodicComparison
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 _REPORT_SECONDS = 1
-_SAVE_RETRY_SECONDS = 1
 _FINISH_POLL_SECONDS = 0.05
-_TERMINATED = 128 + signal.SIGTERM
 
 
 class Session:
@@ -52,6 +50,8 @@ class Session:
         self._framework = framework
         self.before_handover: Callable[[], None] = lambda: None  # called in each round, once its group is formed
         self._steps = StepTracker(self._replica, None)
+        self._shards = Keeper(replica, checkpoints)
+        self._commits: Commits | None = None
         self._committed_at: float | None = None
         self._agent: AgentChannel | None = None
         self._round: Round | None = None
@@ -62,13 +62,13 @@ class Session:
 
     def run(self, function: Callable[[], Result]) -> Result:
         """Calls the function once in each round, until it returns. It must commit each step."""
-        atexit.unregister(_destroy_group)
-        atexit.register(_destroy_group)
+        atexit.unregister(exits.destroy_group)
+        atexit.register(exits.destroy_group)
         path = os.environ.get(CHANNEL_VARIABLE)
         try:
             return self.with_agent(path, function) if path else self.alone(function)
         except BaseException:
-            self._save_if_whole()
+            self._save_before_exit()
             raise
 
     def commit(self, may_stop: bool = True) -> None:
@@ -84,28 +84,33 @@ class Session:
 
     def commit_stage(self) -> None:
         """Ends a piece of work between two steps, such as an evaluation. All ranks must do so at the same points."""
-        self._steps.commit_stage()
+        assert self._commits
+        self._commits.end_stage()
 
     def alone(self, function: Callable[[], Result]) -> Result:
         """Trains under plain `python` or stock torchrun, where a change of membership ends the process."""
         if not dist.is_initialized():
             single: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
             dist.init_process_group(group.backend(), timeout=self._timeout, **({} if "RANK" in os.environ else single))
-        handover.synchronize(self._replica, self._checkpoints, reported_step=0, idle_for=None)
-        self._replica.begin(0)
-        with _deferred_termination() as terminated:
+        with exits.deferred_termination() as terminated:
 
             def after_commit() -> None:
-                if terminated.is_set():
-                    sys.exit(_TERMINATED)
+                # Ranks that each save their own shards must stop at the same commit.
+                if any(messages.gather(terminated.is_set())) if self._replica.attached else terminated.is_set():
+                    sys.exit(exits.TERMINATED)
 
-            return self._train(function, after_commit)
+            def attempt() -> Result:
+                handover.synchronize(self._replica, self._checkpoints, 0, None, self._shards)
+                self._replica.begin(0)
+                return self._train(function, after_commit)
+
+            return self._until_all_have_the_state(attempt)
 
     def with_agent(self, path: str, function: Callable[[], Result]) -> Result:
         """Trains in each round that the agent gives, until the function returns or the agent says to leave."""
         agent = self._agent = AgentChannel(path, self._replica, self._timeout)
         if self._checkpoints:
-            self._checkpoints.on_change = self._report_state
+            self._checkpoints.health.on_change = self._report_state
         gc.collect()
         gc.freeze()  # each change of round collects, and torch and the frameworks have very many objects
         collective_error = None
@@ -126,46 +131,48 @@ class Session:
                 gc.unfreeze()
                 return result
             self._leave_round(current)
-        sys.exit(_TERMINATED)
+        sys.exit(exits.TERMINATED)
 
-    def _save_if_whole(self) -> None:
-        """Saves a checkpoint if this rank is a holder. The process is on its way out, and may be the last one."""
+    def _save_before_exit(self) -> None:
         try:
             self._steps.undo()
-            if self._checkpoints and self._replica.holds:
-                self._save_in_time(self._checkpoints)
+            exits.save(self._replica, self._shards, self._checkpoints, self._agent.leave if self._agent else None)
         except Exception as error:  # it must not hide why the process is leaving
             log.warning("Could not save step %d before leaving: %s", self._replica.step, error)
 
-    def _save_in_time(self, checkpoints: Checkpoints) -> None:
-        """Keeps trying, because the status now shows the problem, and somebody may mend it within the grace period."""
-        deadline, is_suspended = (self._agent.leave_by, self._agent.is_suspended) if self._agent else (0, False)
-        while time.monotonic() + _SAVE_RETRY_SECONDS < deadline:
-            with suppress(OSError):
-                return checkpoints.save(self._replica, is_suspended)
-            time.sleep(_SAVE_RETRY_SECONDS)
-        return checkpoints.save(self._replica, is_suspended)
-
     def _take_part(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Forms the round's process group, and trains in it."""
-        replica, self._round = self._replica, current
-        gpu = trees.devices(trees.tensors(replica.export()).values()).get("cuda")
+        self._round, gpu = current, _gpu_of(self._replica)
         current.finish_streams()
         current.group.form(self._timeout, gpu)
-        self._steps = StepTracker(replica, current.group, agent.before_update)
-        # NCCL can really be aborted, so on a GPU the script keeps the main thread, and its current device and stream.
-        resume = functools.partial(self._begin_round, current, agent, function)
+        self._shards.begin_round(current.group)
+        if self._checkpoints:
+            self._checkpoints.health.interrupt_if_due = current.group.interrupt_if_severed
+
+        def resume() -> Result:
+            return self._until_all_have_the_state(lambda: self._begin_round(current, agent, function))
+
         try:
+            # NCCL can really be aborted, so on a GPU the script keeps the main thread, and its device and stream.
             return resume() if gpu else current.group.use(resume)
         finally:
             self._report(current, agent)
 
+    def _until_all_have_the_state(self, attempt: Callable[[], Result]) -> Result:
+        while True:
+            with suppress(StartAgain):
+                return attempt()
+            self._steps.discard()
+            self._shards.end_round()
+
     def _begin_round(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Brings all ranks to the same state, and calls the function."""
         replica, started = self._replica, time.monotonic()
+        self._steps = StepTracker(replica, current.group, agent.before_update)
         idle_for = None if self._committed_at is None else started - self._committed_at
         self.before_handover()
-        resumed = handover.synchronize(replica, self._checkpoints, current.reported_step, idle_for)
+        reached = max(current.reported_step, current.resumed_from + current.steps_lost)
+        resumed = handover.synchronize(replica, self._checkpoints, reached, idle_for, self._shards)
         self._steps.verifier.verify()
         replica.begin(current.number)
         self._note_what_is_held()
@@ -209,45 +216,18 @@ class Session:
 
     def _report_state(self) -> None:
         with self._report_lock:  # the writer of checkpoints calls this too
-            report = StateReport(
-                self._held, differing_parts=tuple(sorted(part[:60] for part in self._replica.differing))
-            )
+            held = self._shards.held if self._replica.is_sharded else self._held
+            report = StateReport(held, differing_parts=tuple(sorted(part[:60] for part in self._replica.differing)))
             if saved := self._checkpoints:
-                problem = saved.sharing_problem or saved.write_problem
-                report = report._replace(saved_step=saved.saved_step, storage_problem=problem)
+                report = report._replace(saved_step=saved.health.saved_step, storage_problem=saved.health.problem)
             if agent := self._agent:
                 agent.tell("state", **report._asdict())
 
     def _train(self, function: Callable[[], Result], after_commit: Callable[[], None]) -> Result:
-        """Calls the function, with its optimizers watched and its checkpoints written."""
-        replica, steps = self._replica, self._steps
-        checkpoints = self._periodic if dist.get_rank() == 0 else None
-        if checkpoints and checkpoints.newest_step() is None:
-            # A folder that can't be used fails the job before its first step. Later, the status says so instead.
-            with suppress(*([OSError] if replica.step else [])):
-                checkpoints.save(replica)
-        comparison = PeriodicComparison(replica)
-
-        def commit() -> None:
-            steps.commit()
-            if checkpoints and checkpoints.due:
-                checkpoints.save_in_background(replica)
-            if comparison.is_due:
-                strays = [scaler.get_scale() for scaler in scalers.outside(replica.objects.values())]
-                comparison.compare({"a GradScaler that is not in the State": strays})
-                self._report_state()
-            after_commit()
-
-        with steps.watching(commit):
-            result = function()
-        if replica.dirty:
-            raise RuntimeError(
-                "The function returned after optimizer.step() with no state.commit(). Call it each step."
-            )
-        steps.verifier.verify()
-        if checkpoints:
-            checkpoints.save(replica)
+        self._commits = Commits(self._replica, self._steps, self._shards, self._periodic, self._report_state)
+        result = self._commits.train(function, after_commit)
         self._finish_together()
+        self._shards.close()
         return result
 
     def _finish_together(self) -> None:
@@ -266,29 +246,27 @@ class Session:
         self._steps.discard()
         current.group.close()
         self._steps.undo()
+        drain = current.draining
+        self._shards.end_round(is_planned=drain is not None, have_all_stopped=drain is not None and drain.has_arrived)
         self._note_what_is_held()
 
     def _save_in_background(self) -> None:
         """Starts a checkpoint between rounds, because anything may happen to the holders while they wait."""
-        if self._periodic and self._replica.holds:
+        if self._periodic and self._replica.is_sharded:
+            self._periodic.in_background(self._shards.save_between_rounds)
+        # For a remote storage, a rank makes its copy before it learns whether another is writing.
+        elif self._periodic and self._replica.holds and not (self._periodic.shared.is_remote and _local("RANK")):
             self._periodic.save_in_background(self._replica)
 
 
-def _destroy_group() -> None:
-    """Closes the group at exit. Not after an error: peers would then report before the rank that is the cause."""
-    if not hasattr(sys, "last_value"):
-        group.destroy_all()
+def _local(name: str) -> int:
+    return int(os.environ.get(f"LOCAL_{name}", 0))
 
 
-@contextmanager
-def _deferred_termination() -> Iterator[threading.Event]:
-    """Makes SIGTERM set an event in place of ending the process, unless the script has a handler of its own."""
-    terminated = threading.Event()
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield terminated
-        return
-    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-    try:
-        yield terminated
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _gpu_of(replica: Replica) -> torch.device | None:
+    """A State without parameters is yet to have a model attached, which will be on a GPU if each rank can have one."""
+    if gpu := trees.devices(trees.tensors(replica.export()).values()).get("cuda"):
+        return gpu
+    if replica.parameters() or not torch.cuda.is_available() or torch.cuda.device_count() < _local("WORLD_SIZE"):
+        return None
+    return torch.device("cuda", _local("RANK"))

@@ -34,6 +34,7 @@ class StepTracker:
         self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self.verifier = Verifier(group)
+        self.before_change: Callable[[], None] = lambda: None  # for an optimizer or a commit. It may use collectives
 
     @contextmanager
     def watching(self, on_commit: Callable[[], None]) -> Iterator[None]:
@@ -41,7 +42,8 @@ class StepTracker:
         replica = self._replica
 
         def detach() -> None:
-            replica.on_commit, replica.interrupt_if_due = None, lambda: None
+            replica.on_commit = replica.on_attach = None
+            replica.interrupt_if_due = replica.end_set_up = lambda: None
 
         with self._hooks as hooks:
             hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -60,12 +62,14 @@ class StepTracker:
         if replica.sampling and replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
         self.verifier.verify()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
+        self.before_change()
         self._stepped.clear()
         replica.commit()
 
     def commit_stage(self) -> None:
         """Ends a piece of work between two steps, so that it is not done again."""
         self.verifier.verify()
+        self.before_change()
         self._replica.commit(is_step=False)
 
     def discard(self) -> None:
@@ -108,6 +112,7 @@ class StepTracker:
 
     def _begin_change(self, optimizer: Optimizer) -> None:
         self.verifier.verify()
+        self.before_change()
         # Dirty first, so that an abort either is seen here or waits for the commit.
         was_dirty = self._replica.dirty
         self._replica.begin_change()
@@ -128,8 +133,11 @@ class StepTracker:
         changed = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if changed & set(map(id, replica.optimized_parameters())):
             return True
+        if sharding.kinds_of(optimizer):
+            raise RuntimeError(
+                f"The sharded {type(optimizer).__name__} is not in the State. Pass it to state.attach()."
+            )
         if any(id(parameter) in changed for module in replica.modules() for parameter in module.parameters()):
-            sharding.refuse("The optimizer", optimizer)
             raise RuntimeError(f"{type(optimizer).__name__} changes the model, but is not in the State. Pass it too.")
         return False
 

@@ -5,21 +5,24 @@ from contextlib import suppress
 from elasticjob.protocol import records
 from elasticjob.protocol.records import Progress
 from tests.support import resizable
+from tests.support.sharded import script as sharded
 
 
 class Job:
     """Nodes that run the script, with the test as their operator."""
 
-    def __init__(self, stage, pods, *options, procs=1):
-        self.stage, self.members = stage, []
-        self._command = ["torchrun", f"--nproc-per-node={procs}", resizable.__file__, str(stage.folder), *options]
+    script = resizable
+
+    def __init__(self, stage, pods, *options, procs=1, **variables):
+        self.stage, self.members, self._variables = stage, [], variables
+        self._command = ["torchrun", f"--nproc-per-node={procs}", self.script.__file__, str(stage.folder), *options]
         (stage.folder / "steps").mkdir()
         for pod in pods:
             self.launch(pod)
 
     def launch(self, pod):
         # torch's ring of past collectives would look like a leak while it fills.
-        return self.stage.launch(pod, *self._command, warm=True, TORCH_FR_BUFFER_SIZE="0")
+        return self.stage.launch(pod, *self._command, warm=True, TORCH_FR_BUFFER_SIZE="0", **self._variables)
 
     @property
     def progress(self):
@@ -28,7 +31,7 @@ class Job:
     def commits(self, pod):
         """Each as its process id, and the port of its round."""
         log = self.stage.folder / "steps" / pod
-        return [tuple(map(int, line.split()[3:])) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+        return [tuple(map(int, line.split()[3:5])) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
     def pid(self, pod):
         return self.commits(pod)[-1][0]
@@ -80,10 +83,27 @@ class Job:
             os.kill(int((stage.folder / "victim").read_text()), signal.SIGKILL)
         stage.outcome(victim)
 
-    def finish(self, ranks):
+    def dismiss(self, pods):
+        """Tells these to leave, as the deletion of their pods would."""
+        for pod in pods:
+            self.stage.agents[pod].terminate()
+
+    def until_gone(self, pods):
+        assert {self.stage.agents[pod].wait(90) for pod in pods} == {143}
+
+    def finish(self, ranks=1):
         self.stage.write("finish", "")
         assert {self.stage.outcome(pod).result for pod in self.members} == {"succeeded"}
         marks = set()
         for rank in range(ranks):
             marks.add(resizable.assert_undisturbed(self.stage.folder / f"result-{rank}.pt"))
         assert len(marks) == 1
+
+
+class ShardedJob(Job):
+    script = sharded
+
+    def finish(self):
+        self.stage.write("finish", "")
+        assert {self.stage.outcome(pod).result for pod in self.members} == {"succeeded"}
+        sharded.assert_undisturbed(self.stage.folder / "result-0.pt")

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import elasticjob
 from elasticjob.training import runner
-from elasticjob.training.model_state import folder as folder_module
+from elasticjob.training.storage import folder as folder_module
 
 DATASET = [(torch.tensor([i / 10, 1.0]), torch.tensor([i / 5])) for i in range(10)]
 
@@ -59,7 +59,7 @@ class Script:
 
     def assert_same_as(self, other):
         ours, theirs = (script.state._replica.export() for script in (self, other))
-        torch.testing.assert_close(ours, theirs)
+        torch.testing.assert_close(ours | {"generators": 0}, theirs | {"generators": 0})
 
 
 def fail_at(step):
@@ -101,8 +101,9 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(t
     def observe(state):
         seen[state.step] = state.model[0].weight.detach().clone()
         if state.step == 5:
-            assert names(tmp_path) == ["step-000000000.pt", "step-000000001.claim"]
+            found = [name for name in names(tmp_path) if not name.endswith("partial")]
             disk_is_free.set()
+            assert found == ["step-000000000.pt", "step-000000001.claim"]
 
     monkeypatch.setattr(torch, "save", slow_save)
     Script(tmp_path, checkpoint_interval=0, keep_checkpoints=9).train(observe)
@@ -206,7 +207,7 @@ def test_sharded_state_is_refused_also_when_it_is_sharded_later():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     script = Script()
-    with pytest.raises(TypeError, match=r"model is sharded.*torch.distributed.checkpoint"):
+    with pytest.raises(TypeError, match=r"model is sharded.*state.attach"):
         script.train(lambda state: fully_shard(state.model[2]))
     with pytest.raises(TypeError, match="optimizer is sharded"):
         elasticjob.State(optimizer=ZeroRedundancyOptimizer(nn.Linear(1, 1).parameters(), torch.optim.Adam))

@@ -5,6 +5,7 @@ from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.resources import common, etcd
 from elasticjob.controller.settings import Agent
+from elasticjob.protocol.environment import MACHINE_VARIABLE
 
 _HOME = "/elasticjob"
 _VOLUME = "elasticjob-agent"
@@ -58,6 +59,7 @@ def _required_env(job: ElasticJob, service_address: str, pod_grace: int) -> list
         *common.variables(values),
         common.variable_from_pod("ELASTICJOB_POD_NAME", "metadata.name"),
         common.variable_from_pod("ELASTICJOB_POD_IP", "status.podIP"),
+        common.variable_from_pod(MACHINE_VARIABLE, "spec.nodeName"),
     ]
 
 

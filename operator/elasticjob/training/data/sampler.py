@@ -6,10 +6,10 @@ from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from elasticjob.training.model_state.state import State
+from elasticjob.training.data import sharing
+from elasticjob.training.state import State
 
 Batch = TypeVar("Batch")
 
@@ -26,7 +26,8 @@ class Sampler:
 
     Each step takes the same `global_batch_size` samples, whatever the world size. An epoch's last batch may be
     smaller, unless `drop_last` leaves it out. Training ends after `epochs` or `max_steps`, whichever comes first.
-    With neither, it has one epoch. With `micro_batch_size`, iterate through `steps()`.
+    With neither, it has one epoch. With `micro_batch_size`, iterate through `steps()`. Each `tensor_parallel_size`
+    neighbouring ranks get the same samples.
     """
 
     def __init__(
@@ -40,23 +41,24 @@ class Sampler:
         micro_batch_size: int | None = None,
         max_steps: int | None = None,
         drop_last: bool = False,
+        tensor_parallel_size: int = 1,
     ) -> None:
-        optional = {"epochs": epochs, "micro_batch_size": micro_batch_size, "max_steps": max_steps}
-        given = {name: value for name, value in optional.items() if value is not None}
-        for name, value in ({"dataset_size": dataset_size, "global_batch_size": global_batch_size} | given).items():
-            if not isinstance(value, int) or value < 1:
-                raise ValueError(f"{name} must be a positive integer, not {value!r}")
+        sizes = {"dataset_size": dataset_size, "global_batch_size": global_batch_size}
+        sharing.require_positive(
+            **{name: size or 0 for name, size in sizes.items()}, epochs=epochs, max_steps=max_steps
+        )
+        sharing.require_positive(micro_batch_size=micro_batch_size, tensor_parallel_size=tensor_parallel_size)
         if drop_last and dataset_size < global_batch_size:
             raise ValueError(f"With drop_last, {dataset_size} samples give no batch of {global_batch_size}.")
-        self._replica = replica = state._replica
-        if replica.sampling or replica.on_commit:
-            raise ValueError("A State takes one Sampler, which must be made before training begins.")
+        self._replica = state._replica
         self._size, self._batch_size, self._seed, self._micro = dataset_size, global_batch_size, seed, micro_batch_size
         self.steps_per_epoch = dataset_size // global_batch_size if drop_last else -(-dataset_size // global_batch_size)
         limits = [limit for limit in (epochs and epochs * self.steps_per_epoch, max_steps) if limit]
-        self.total_steps = replica.total = min(limits, default=self.steps_per_epoch)
-        replica.sampling = {"dataset_size": dataset_size, "global_batch_size": global_batch_size, "seed": seed}
-        replica.sampling |= {"drop_last": True} if drop_last else {}  # earlier checkpoints have no such key
+        self.total_steps = min(limits, default=self.steps_per_epoch)
+        settings = (
+            sizes | {"seed": seed} | ({"drop_last": True} if drop_last else {})
+        )  # earlier checkpoints lack that key
+        sharing.register(self._replica, settings, self.total_steps, tensor_parallel_size)
         self._micro_batch: int | None = None  # the one that `steps` gave out last
         self._shuffled = -1, torch.empty(0)
 
@@ -72,7 +74,7 @@ class Sampler:
         if self._micro and self._micro_batch is None:
             raise RuntimeError("With micro_batch_size, loop over sampler.steps(loader), and over each step's batches.")
         step = self._replica.step
-        return len(self._shares(step)[self._micro_batch or 0]) * _place()[1] / self._size_of(step)
+        return len(self._shares(step)[self._micro_batch or 0]) * sharing.place(self._replica)[1] / self._size_of(step)
 
     def steps(self, loader: Iterable[Batch], ddp: DistributedDataParallel | None = None) -> Iterator[Iterator[Batch]]:
         """For each step, its micro-batches. Given `ddp`, gradients are reduced only after the last of them."""
@@ -91,6 +93,7 @@ class Sampler:
                 raise RuntimeError("Each step must use all its micro-batches, and then call state.commit() once.")
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._replica.end_set_up()
         for step in range(self._replica.step, self.total_steps):
             epoch, position = divmod(step, self.steps_per_epoch)
             start = position * self._batch_size
@@ -110,15 +113,10 @@ class Sampler:
         return min(self._batch_size, self._size - step % self.steps_per_epoch * self._batch_size)
 
     def _shares(self, step: int) -> list[range]:
-        return shares(self._size_of(step), *_place(), self._micro)
+        return shares(self._size_of(step), *sharing.place(self._replica), self._micro)
 
     def _order(self, epoch: int) -> torch.Tensor:
         if self._shuffled[0] != epoch:
             generator = torch.Generator().manual_seed((self._seed * 1_000_003 + epoch) % 2**63)
             self._shuffled = epoch, torch.randperm(self._size, generator=generator, device="cpu")
         return self._shuffled[1]
-
-
-def _place() -> tuple[int, int]:
-    """This process's rank and the world size."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import is_a
+from elasticjob.training.model_state import generators
 
 
 def ranks_stood_for(full_size: int) -> range:
@@ -48,7 +50,9 @@ class FullSizeLoader:
         return getattr(self._original, name)
 
     def __iter__(self) -> Iterator[Any]:
-        batches, count = iter(self._loader), len(ranks_stood_for(self._full_size))
+        # A DataLoader draws a seed as it starts, which an undisturbed run does only as an epoch begins.
+        with generators.kept() if self._position()[1] else nullcontext():
+            batches, count = iter(self._loader), len(ranks_stood_for(self._full_size))
         while items := list(itertools.islice(batches, count)):
             yield items
 

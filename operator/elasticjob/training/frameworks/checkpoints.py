@@ -4,13 +4,16 @@ import os
 import re
 import shutil
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.model_state.checkpoints import VERSION, Checkpoints
-from elasticjob.training.model_state.replica import Replica, Tree
-from elasticjob.training.model_state.state import is_url
+from elasticjob.training.errors import Torn, UnsupportedScript
+from elasticjob.training.model_state.replica import POSITIONS, Replica, Tree
+from elasticjob.training.storage.backends import Mounted, is_url
+from elasticjob.training.storage.checkpoints import VERSION, Checkpoints
+from elasticjob.training.storage.folder import Folder, file_name
 
 _OWN_FOLDER = re.compile(r"step-(\d+)\.\w+\.d")
 
@@ -27,32 +30,42 @@ class FrameworkCheckpoints(Checkpoints, ABC):
     def __init__(self, output: str, settings: dict[str, int]) -> None:
         if is_url(output):
             raise UnsupportedScript(f"The checkpoints go to the URL {output}", "Use a folder that all nodes share")
-        super().__init__(Path(output), interval=0, keep=3)
+        super().__init__(Mounted(Path(output)), interval=0, keep=3)
         self._settings = settings
+        self.positions: Callable[[], Tree] = dict  # the replica's, as of its last commit
         self.move_to(output)
 
     def move_to(self, output: str) -> None:
         """Takes on the folder that the ranks have agreed on. A script may have put the time into its name."""
         self.output, self.shared_folder = output, Path(output).absolute()
-        self.folder.path = self.shared_folder / ".elasticjob" / os.environ["ELASTICJOB_RUN_ID"]
+        self._hidden = self.shared_folder / ".elasticjob" / os.environ["ELASTICJOB_RUN_ID"]
+        self.shared = self.health.backend = Mounted(self.shared_folder)
+        self.folder = Folder(Mounted(self._hidden))
 
     def note(self, step: int, path: Path) -> None:
         """Records that the framework has written that checkpoint, and that it is whole."""
-        with self._reporting(step):
-            self._write({"step": step, "path": str(path.absolute())})
+        with self.health.noting_failure():
+            self._write(self._pointer(step, path))
+        self.health.note_saved(step)
 
-    def restore(self, replica: Replica, after: int) -> Path | None:
-        for step in sorted(self.folder.files("pt"), reverse=True):
-            pointer = self.read(step) if step > after else None
-            if pointer and (path := Path(pointer["path"])).exists():
-                replica.begin_change()
-                replica.step = self._load_into_framework(path)
-                return path
+    def location_of(self, name: str) -> str:
+        """`restore` gives the path of the framework's checkpoint for a name."""
+        return name
+
+    def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
+        for step, name in self.folder.checkpoints():
+            with suppress(Torn), self._putting_aside_if_torn(step, name):
+                pointer = self._read(name) if step > after else None
+                if pointer and (path := Path(pointer["path"])).exists():
+                    replica.begin_change()
+                    replica.step = self._load_into_framework(path)
+                    replica.positions = {key: pointer[key] for key in POSITIONS if key in pointer}
+                    return str(path), True
         return None
 
     def own_folder(self, step: int, purpose: str) -> Path:
         """A place for files of that step. It is deleted once a later step is saved."""
-        path = self.folder.file(step, f"{purpose}.d")
+        path = self._hidden / file_name(step, f"{purpose}.d")
         path.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -80,11 +93,13 @@ class FrameworkCheckpoints(Checkpoints, ABC):
         """Loads a checkpoint with no collective, and returns its step."""
 
     def _contents(self, replica: Replica, is_suspended: bool) -> Tree:
-        return {"step": replica.step, "path": str(self._save_alone(replica.step, is_suspended).absolute())}
+        return self._pointer(replica.step, self._save_alone(replica.step, is_suspended))
+
+    def _pointer(self, step: int, path: Path) -> Tree:
+        return {"step": step, "path": str(path.absolute()), **self.positions()}
 
     def _write(self, tree: Tree) -> None:
-        self.folder.path.mkdir(parents=True, exist_ok=True)
         super()._write(tree)
-        for path in self.folder.path.iterdir():
+        for path in self._hidden.iterdir():
             if (match := _OWN_FOLDER.fullmatch(path.name)) and int(match[1]) < tree["step"]:
                 shutil.rmtree(path, ignore_errors=True)

@@ -13,7 +13,7 @@ from elasticjob.training.frameworks.attributes import Numbers
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.groups import messages, wrappers
-from elasticjob.training.model_state import sharding
+from elasticjob.training.model_state import generators, sharding
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.session import Session
 
@@ -50,10 +50,13 @@ class Rounds:
             raise UnsupportedScript(f"{framework} has not put the model into a DistributedDataParallel of its own")
         self.replica = Replica()
         for name, part in parts.items():
-            if kind := sharding.kind_of(part):
-                raise UnsupportedScript(f"The {name} is sharded ({kind}), so no other rank has a lost rank's part")
+            if kinds := sharding.kinds_of(part):
+                raise UnsupportedScript(
+                    f"The {name} is sharded ({min(kinds)}), so no other rank has a lost rank's part"
+                )
             self.replica.put(name, part)
         self.replica.may_differ = {"loop"}  # it has metrics that each rank logs for itself
+        checkpoints.positions = lambda: self.replica.positions
         self._ddp, self._checkpoints, self._settings = ddp, checkpoints, settings
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
         self.commit, self.commit_stage = self._session.commit, self._session.commit_stage
@@ -88,7 +91,8 @@ class Rounds:
 
         A script may set its own attributes up there. The other ranks take no part, so it ends at its first collective.
         """
-        with suppress(_NeedsOtherRanks), replaced(dist, barrier=do_nothing, **dict.fromkeys(loading.EXCHANGES, _stop)):
+        alone = replaced(dist, barrier=do_nothing, **dict.fromkeys(loading.EXCHANGES, _stop))
+        with generators.kept(), suppress(_NeedsOtherRanks), alone:
             hook()
         self.replica.roll_back()
         if self.replica.dirty:

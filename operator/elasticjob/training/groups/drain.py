@@ -34,6 +34,7 @@ class Drain:
         """`ahead` gives `commits_ahead` as of now."""
         self._group, self._replica, self._ahead = group, replica, ahead
         self._earliest = math.inf
+        self.has_arrived = False  # at the commit that was agreed on
         self._all_have_heard, self._stopped = threading.Event(), threading.Event()
         threading.Thread(target=self._agree, name="elasticjob-drain", daemon=True).start()
 
@@ -65,6 +66,7 @@ class Drain:
                     return
                 if store.check(["step"]) and self._replica.step >= int(store.get("step")):
                     break
+            self.has_arrived = True
             store.compare_set("step", "", str(self._replica.step))
             if store.add("arrived", 1) == self._group.size:
                 store.set("all", "yes")

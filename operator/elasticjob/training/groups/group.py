@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.groups import messages, nccl, threads
+from elasticjob.training.groups import meshes, messages, nccl, threads
 from elasticjob.training.groups.sockets import NewSockets
 
 Result = TypeVar("Result")
@@ -100,6 +100,7 @@ class Group:
         """Connects to the other ranks. Raises `Interrupted` if the group is aborted first."""
         self.uses_nccl = gpu is not None
         nccl.configure()
+        meshes.tell_apart()
         if gpu:
             torch.cuda.set_device(gpu)  # the script may not have, and each step waits for the current one
 
@@ -133,6 +134,11 @@ class Group:
             self._sockets.shut_down(self._peers)  # first, so that peers can tell why they get garbage
             nccl.abort()
 
+    def interrupt_if_severed(self) -> None:
+        """For a wait that is no collective, and so would not fail by itself."""
+        if self.severed:
+            raise Interrupted
+
     def may_have_garbage(self) -> bool:
         """Whether this rank or another has aborted NCCL. Garbage can come out as any exception of the script's."""
         if not self.uses_nccl:
@@ -146,6 +152,7 @@ class Group:
         self._sockets.shut_down(self._peers)  # again, for what the script has opened since the abort
         nccl.abort()
         gloo = destroy_all()
+        meshes.forget()
         c10d._world.group_count = 0  # names a group, and a failed attempt has counted too
         # gloo's destructor waits for its transfers, one of which may be stuck.
         threading.Thread(target=gloo.clear, name="elasticjob-discard", daemon=True).start()

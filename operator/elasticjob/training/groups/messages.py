@@ -9,21 +9,34 @@ import torch.distributed as dist
 
 _USUAL_BYTES = 256
 _MOST_BYTES = 1 << 16  # each rank holds this for every other
+_LENGTH_BYTES = 4
 _LOWEST = -(1 << 62)
 
 
 def gather(value: Any) -> list[Any]:
-    """Every rank's JSON value. It is also a barrier.
-
-    It takes one collective if all values are short. A rank with a longer one first sends only its length.
-    """
+    """Every rank's JSON value. It is also a barrier."""
     own = json.dumps(value).encode()
     if len(own) > _MOST_BYTES:
         raise ValueError(f"A message between ranks has {len(own)} bytes, and may have {_MOST_BYTES}.")
-    rows = _gather_bytes(own if len(own) <= _USUAL_BYTES else b"#%d" % len(own), _USUAL_BYTES)
-    if lengths := [int(row[1:]) for row in rows if row.startswith(b"#")]:
-        rows = _gather_bytes(own, max(lengths))
-    return [json.loads(row) for row in rows]
+    return [json.loads(row) for row in gather_bytes(own)]
+
+
+def gather_bytes(own: bytes, usual: int = _USUAL_BYTES) -> list[bytearray]:
+    """Every rank's bytes. It takes one collective if none has more than `usual`, which all must give alike."""
+    rows = _gather_padded(len(own).to_bytes(_LENGTH_BYTES, "big") + own[:usual], _LENGTH_BYTES + usual)
+    lengths, rows = [int.from_bytes(row[:_LENGTH_BYTES], "big") for row in rows], [row[_LENGTH_BYTES:] for row in rows]
+    if max(lengths) > usual:
+        rows = _gather_padded(own, max(lengths))
+    return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+
+def gather_rows(own: torch.Tensor) -> torch.Tensor:
+    """Every rank's tensor, stacked. All must have one shape."""
+    if dist.get_world_size() == 1:
+        return own[None]
+    rows = own.new_empty(dist.get_world_size(), *own.shape)
+    dist.all_gather(list(rows), own)
+    return rows
 
 
 def broadcast(data: bytes, source: int) -> bytearray:
@@ -43,7 +56,7 @@ def agree_on(numbers: Sequence[int] | None, count: int) -> list[bool]:
     return (highest[:count] == -highest[count:]).tolist()
 
 
-def _gather_bytes(own: bytes, width: int) -> list[bytearray]:
+def _gather_padded(own: bytes, width: int) -> list[bytearray]:
     rows = bytearray(width * dist.get_world_size())
     dist.all_gather(list(_tensor(rows).split(width)), _tensor(bytearray(own.ljust(width))))
     return [rows[start : start + width] for start in range(0, len(rows), width)]

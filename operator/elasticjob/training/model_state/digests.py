@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from elasticjob.training.model_state.parts import is_object
+from elasticjob.training.model_state.sharding import is_dtensor
 
 _MOST_ELEMENTS = 4096
 _DEEPEST = 8
@@ -25,7 +26,7 @@ def of(value: Any, with_tensors: bool = True) -> str:
     return hashlib.sha256(repr(_outline(value, with_tensors, _DEEPEST)).encode()).hexdigest()[:12]
 
 
-def checksum(tensors: Iterable[Tensor]) -> int:
+def checksum(tensors: Iterable[Tensor], with_devices: bool = True) -> int:
     """A number for large tensors, at the speed of memory. It tells apart those that differ by chance, not by design."""
 
     def summary(tensor: Tensor) -> Any:
@@ -35,7 +36,8 @@ def checksum(tensors: Iterable[Tensor]) -> int:
         whole = len(words) - len(words) % _WORDS_IN_A_SUM
         sums = torch.cat([words[:whole].view(-1, _WORDS_IN_A_SUM).sum(1, dtype=torch.int32), words[whole:].int()])
         weights = torch.arange(1, len(sums) + 1, device=sums.device) * _SCATTERING
-        return tensor.shape, tensor.dtype, tensor.device.type, int((sums * (weights ^ (weights >> 29) | 1)).sum())
+        total = int((sums * (weights ^ (weights >> 29) | 1)).sum())
+        return tensor.shape, tensor.dtype, with_devices and tensor.device.type, total
 
     summaries = [summary(tensor) for tensor in tensors if tensor.numel()]
     return int(hashlib.sha256(repr(summaries).encode()).hexdigest()[:15], 16)
@@ -48,7 +50,7 @@ def _outline(value: Any, with_tensors: bool, depth: int) -> Any:
     if depth == 0 or isinstance(value, nn.Module):
         return None
     if isinstance(value, Tensor):
-        is_readable = with_tensors and value.numel() <= _MOST_ELEMENTS and not value.is_sparse
+        is_readable = with_tensors and value.numel() <= _MOST_ELEMENTS and not (value.is_sparse or is_dtensor(value))
         return value.tolist() if is_readable else tuple(value.shape)
     if hasattr(value, "param_groups"):
         return [inside(group.get("lr")) for group in value.param_groups]

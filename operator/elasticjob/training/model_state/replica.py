@@ -1,14 +1,16 @@
 """This process's copy of the state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
-from elasticjob.training.model_state import parts, sharding
+from elasticjob.training.model_state import optimizers, parts, sharding
 from elasticjob.training.model_state.snapshot import Snapshot
 
 Tree = dict[str, Any]
+
+POSITIONS = ("generators", "cursors")  # the keys of a tree that say where random generators and a Stream's lanes are
 
 
 class Replica:
@@ -17,17 +19,26 @@ class Replica:
     def __init__(self) -> None:
         self.parts: dict[str, Any] = {}
         self.objects: dict[str, Any] = {}  # all that have a `state_dict`, also those inside lists and dictionaries
+        self.attached: set[str] = set()  # the parts that last only for this round
+        self.is_sharded = False  # it has had such parts, or is waiting for them. No one rank then holds the state
         self.step = 0
+        self.positions: Tree = {}  # as of the last commit. Each is replaced whole, and never changed
+        self.coming: Tree = {}  # the positions that the next commit gives it
         self.stage = 0  # how many pieces of work have been committed since that step, such as an evaluation
         self.round: int | None = None  # the latest in which this was the job's state; None while it is only new
         self._dirty = False
-        self.sampling: dict[str, int] | None = None  # the Sampler's settings, which give `step` its meaning
+        self.sampling: dict[str, int] | None = (
+            None  # the Sampler's or the Stream's settings, which give `step` a meaning
+        )
+        self.ranks_a_sample = 1  # more under tensor parallelism
         self.total: int | None = None
         self.differing: set[str] = set()  # the parts that have been seen to differ between ranks
         self.may_differ: set[str] = set()  # the parts that are not compared
         self.streamed: dict[Tensor, int] = {}  # for a newcomer: the step to which a stream has brought each parameter
         self.on_commit: Callable[[], None] | None = None  # set while the script's function runs
+        self.on_attach: Callable[[dict[str, Any], int], None] | None = None  # likewise
         self.interrupt_if_due: Callable[[], None] = lambda: None
+        self.end_set_up: Callable[[], None] = lambda: None  # called when the round's first samples are asked for
         self._snapshot: Snapshot | None = None
 
     @property
@@ -43,7 +54,10 @@ class Replica:
     def put(self, name: str, part: Any) -> None:
         """Adds or replaces a part."""
         if self.on_commit and (parts.is_object(part) or any(key.partition("[")[0] == name for key in self.objects)):
-            raise TypeError(f"state.{name} must be set before training begins: a rank that joins later would lack it")
+            raise TypeError(
+                f"state.{name} must be set before training begins: a rank that joins later would lack it. "
+                "Pass what the function builds to state.attach()."
+            )
         sharding.refuse(name, part)
         self.parts[name] = part
         if not self.on_commit:
@@ -56,7 +70,30 @@ class Replica:
 
     def refuse_sharding(self) -> None:
         for name, part in (self.parts | self.objects).items():
-            sharding.refuse(name, part)
+            if not self.is_attached(name):
+                sharding.refuse(name, part)
+
+    def is_attached(self, name: str) -> bool:
+        """For a part or an object."""
+        return name.partition("[")[0] in self.attached
+
+    def attach(self, new: dict[str, Any]) -> None:
+        """Adds parts for this round. The replica is dirty until `begin`."""
+        self.begin_change()
+        self.parts |= new
+        self.attached, self.is_sharded = set(new), True
+        self.find_objects()
+
+    def detach(self) -> None:
+        """Lets go of the round's parts, so that their memory is free for the next round's."""
+        if self.attached:
+            self.objects = {name: found for name, found in self.objects.items() if not self.is_attached(name)}
+            for name in self.attached:
+                del self.parts[name]
+            self.attached, self._snapshot = set(), None
+
+    def parameter_names(self) -> optimizers.Names:
+        return optimizers.parameter_names({n: o for n, o in sorted(self.objects.items()) if isinstance(o, nn.Module)})
 
     def modules(self) -> list[nn.Module]:
         return [found for found in self.objects.values() if isinstance(found, nn.Module)]
@@ -75,11 +112,19 @@ class Replica:
     def export(self) -> Tree:
         """The whole state as a tree. Its tensors are the live ones, not copies."""
         names = {id(found): name for name, found in self.objects.items()}
+        of_parameters = self.parameter_names() if self.attached else {}
+
+        def state_dict(name: str, found: Any) -> Any:
+            by_names = self.is_attached(name) and hasattr(found, "param_groups")
+            return optimizers.export(found, of_parameters) if by_names else found.state_dict()
+
+        values = {name: part for name, part in self.parts.items() if name not in {*self.objects, *self.attached}}
         return {
             "step": self.step,
             "sampling": self.sampling,
-            "objects": {name: self.objects[name].state_dict() for name in sorted(self.objects)},
-            "values": {n: parts.with_placeholders(v, names) for n, v in self.parts.items() if n not in self.objects},
+            "objects": {name: state_dict(name, found) for name, found in sorted(self.objects.items())},
+            "values": parts.with_placeholders(values, names),
+            **self.positions,
         }
 
     def upgrade(self, tree: Tree) -> Tree:
@@ -94,7 +139,7 @@ class Replica:
             "values": parts.with_placeholders(tree["values"], {id(saved): name for name, saved in pickled.items()}),
         }
 
-    def check_fit(self, tree: Tree, source: str) -> None:
+    def check_fit(self, tree: Tree, source: str, yet_to_attach: Collection[str] = ()) -> None:
         """Raises if that tree comes from a script with other parts or other sampling, which would train wrongly."""
         if tree["sampling"] != self.sampling and tree["step"]:
             ours, theirs = (_describe(sampling) for sampling in (self.sampling, tree["sampling"]))
@@ -102,7 +147,7 @@ class Replica:
                 f"The script has {ours}, but {source} took its {tree['step']} steps with {theirs}. Samples would be "
                 "repeated or skipped. Restore those settings, or start afresh in another checkpoint_dir."
             )
-        if tree["objects"].keys() != self.objects.keys():
+        if tree["objects"].keys() != {*self.objects, *yet_to_attach}:
             raise ValueError(f"The State has {sorted(self.objects)}, but {source} has {sorted(tree['objects'])}.")
 
     def restore(self, tree: Tree) -> None:
@@ -115,13 +160,13 @@ class Replica:
         restorer = parts.Restorer(self.objects, tree["objects"])
         for name, value in tree["values"].items():
             self.parts[name] = restorer.restore(self.parts.get(name), value)
-        self.step = tree["step"]
+        self.step, self.positions = tree["step"], {key: tree[key] for key in POSITIONS if key in tree}
 
     def begin(self, number: int) -> None:
         """Makes this the job's state, in the round with that number."""
         self._snapshot = Snapshot(self.parts, self.objects.values())
         self.round, self.stage, self._dirty = number, 0, False
-        self.streamed = {}
+        self.streamed, self.coming = {}, {}
 
     def committed(self, name: str) -> Any:
         """The `state_dict` that a small object had at the last commit."""
@@ -141,7 +186,7 @@ class Replica:
         assert self._snapshot
         self._snapshot.take()
         self.step, self.stage = (self.step + 1, 0) if is_step else (self.step, self.stage + 1)
-        self._dirty = False
+        self.positions, self.coming, self._dirty = self.positions | self.coming, {}, False
 
     def roll_back(self) -> None:
         """Undoes a step that did not reach its optimizer. If that can't be done, the replica is dirty."""
@@ -152,4 +197,7 @@ class Replica:
 
 
 def _describe(sampling: dict[str, int] | None) -> str:
-    return f"Sampler({', '.join(f'{name}={value}' for name, value in sampling.items())})" if sampling else "no Sampler"
+    if not sampling:
+        return "no Sampler"
+    settings = ", ".join(f"{name}={value}" for name, value in sampling.items())
+    return f"{'Stream' if 'lanes' in sampling else 'Sampler'}({settings})"

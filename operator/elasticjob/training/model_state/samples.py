@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from elasticjob.training.model_state.sharding import local
+
 _TENSORS, _ELEMENTS = 16, 8
 
 
@@ -15,7 +17,7 @@ class Sample:
     """A few elements of a few of the tensors. That shows a change to most of them, such as an EMA's swap."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._chosen = [tensor for tensor in tensors[:: len(tensors) // _TENSORS + 1] if _is_plain(tensor)]
+        self._chosen = [tensor for tensor in map(local, tensors[:: len(tensors) // _TENSORS + 1]) if _is_plain(tensor)]
         self._addresses: list[int] = []
         self._copies: list[Tensor] = []
 

@@ -1,28 +1,69 @@
-"""Sharded state is refused: when a node is lost, no other holds its part."""
+"""Tells how a part of the state is sharded. Classes go by their names, because importing them takes seconds."""
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-# By name, because importing them takes seconds.
-_SHARDED = {"DTensor", "ShardedTensor", "FullyShardedDataParallel", "FSDPModule", "ZeroRedundancyOptimizer"}
+ZERO = "ZeroRedundancyOptimizer"
+# Their shards don't say which block of the full tensor they are.
+_UNSUPPORTED = {"ShardedTensor", "FullyShardedDataParallel", "DeepSpeedEngine"}
+_SHARDED = {"DTensor", "FSDPModule", ZERO, *_UNSUPPORTED}
 
 
-def kind_of(part: Any) -> str | None:
-    """How that part of the state is sharded, if it is."""
-    pieces = [part, *(parameter for group in getattr(part, "param_groups", ()) for parameter in group["params"])]
+def kinds_of(part: Any) -> set[str]:
+    """The ways in which that part of the state is sharded."""
+    members = [part, *(parameter for group in getattr(part, "param_groups", ()) for parameter in group["params"])]
     if isinstance(part, nn.Module):
-        pieces += [*part.modules(), *part.parameters()]
-    found = {kind.__name__ for own in set(map(type, pieces)) for kind in own.__mro__} & _SHARDED
-    if any(getattr(piece, "_is_fsdp_managed_module", False) for piece in pieces if isinstance(piece, nn.Module)):
+        members += [*part.modules(), *part.parameters()]
+    found = {kind.__name__ for own in set(map(type, members)) for kind in own.__mro__} & _SHARDED
+    if any(getattr(member, "_is_fsdp_managed_module", False) for member in members if isinstance(member, nn.Module)):
         found = found or {"FullyShardedDataParallel"}
-    return min(found, default=None)
+    return found
 
 
 def refuse(name: str, part: Any) -> None:
-    """Raises if that part of the state is sharded."""
-    if kind := kind_of(part):
+    """Raises if a part that is to outlive its round is sharded."""
+    if kinds := kinds_of(part):
         raise TypeError(
-            f"{name} is sharded ({kind}), and elasticjob.State needs a whole copy on every rank. Leave the "
-            "library out: the job then restarts at each change, and can resume with torch.distributed.checkpoint."
+            f"{name} is sharded ({min(kinds)}), and so belongs to one process group. Build it inside the function "
+            "that @elasticjob.run decorates, and pass it to state.attach()."
         )
+
+
+def refuse_unsupported(name: str, part: Any) -> None:
+    """Raises if a part that is being attached could not be sharded anew."""
+    if kinds := kinds_of(part) & _UNSUPPORTED:
+        raise TypeError(f"{name} uses {min(kinds)}, which can't be sharded anew. Use fully_shard (FSDP2) instead.")
+    if getattr(part, "_overlap_with_ddp", False):
+        raise TypeError(f"{name} steps in the backward pass. Turn overlap_with_ddp off.")
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def is_zero(optimizer: Any) -> bool:
+    return any(kind.__name__ == ZERO for kind in type(optimizer).__mro__)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's block of a DTensor, or a plain tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+class Offsets:
+    """Finds where this rank's blocks lie in their full tensors. It remembers, because torch takes long over each."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, tuple[int, ...]] = {}
+
+    def of(self, tensor: Any) -> tuple[int, ...]:
+        if not is_dtensor(tensor):
+            return (0,) * int(tensor.dim())
+        if (key := (tensor.shape, tensor.placements, tensor.device_mesh)) not in self._known:
+            from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
+
+            if any(placement.is_partial() for placement in tensor.placements):
+                raise TypeError("The state has a DTensor with a Partial placement, which can't be sharded anew.")
+            self._known[key] = tuple(map(int, _create_chunk_from_dtensor(tensor).offsets))
+        return self._known[key]

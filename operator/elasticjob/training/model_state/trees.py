@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from elasticjob.training.model_state.sharding import local
+
 Path = tuple[Hashable, ...]
 Leaf = TypeVar("Leaf")
 
@@ -45,6 +47,7 @@ def identity(tensor: Tensor) -> Hashable:
     """A key that is the same for tied weights, which a `state_dict` lists under each of their names."""
     if tensor.is_sparse:
         return id(tensor)
+    tensor = local(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 

@@ -19,6 +19,7 @@ class RankReport:
     stage: int = 0
     candidates: int = 0  # how many parameters `matching` would compare
     streamed_step: int | None = None  # to which a stream has brought some of them
+    is_sharded: bool = False
 
     @property
     def version(self) -> tuple[int, int, int] | None:

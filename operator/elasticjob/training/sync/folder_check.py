@@ -1,4 +1,4 @@
-"""Finds out whether all ranks really share the checkpoint folder, before the day on which that matters."""
+"""Finds out whether all ranks can really use the checkpoint folder, before the day on which that matters."""
 
 import logging
 import os
@@ -7,38 +7,55 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from elasticjob.training.groups import messages
-from elasticjob.training.model_state.checkpoints import Checkpoints
+from elasticjob.training.storage.backends import Backend, Remote
+from elasticjob.training.storage.checkpoints import Checkpoints
+from elasticjob.training.storage.health import Health
 
 log = logging.getLogger(__name__)
+
+_FIRST_ANSWER_SECONDS = 60
 
 
 def check(checkpoints: Checkpoints) -> None:
     """Rank 0 writes a file with a new name, and the others look for it. No cache can have an old answer for that."""
-    folder, is_first = checkpoints.shared_folder, dist.get_rank() == 0
-    had_failed = bool(checkpoints.write_problem)
-    name = messages.gather(_write_marker(checkpoints) if is_first else None)[0]
+    backend, health, name = checkpoints.shared, checkpoints.health, None
+    had_failed = bool(health.write_problem)
+    if dist.get_rank() == 0:
+        with suppress(OSError), health.noting_failure():
+            name = _write_marker(backend)
     try:
-        if name is not None:
-            checkpoints.write_problem = checkpoints.sharing_problem = ""
-            if not os.access(folder / name, os.F_OK):
-                checkpoints.sharing_problem = f"{folder!s:.200} is not shared: it lacks a file that rank 0 wrote there."
-                log.warning("%s", checkpoints.sharing_problem)
+        if (first := messages.gather(name)[0]) is not None:
+            health.write_problem = health.sharing_problem = ""
+            if not backend.exists(first):
+                health.sharing_problem = (
+                    f"{backend.location:.200} is not shared: it lacks a file that rank 0 wrote there."
+                )
+                log.warning("%s", health.sharing_problem)
         if any(messages.gather(had_failed)):
             checkpoints.make_due()  # room for the marker does not prove that there is room for a checkpoint
     finally:
-        if is_first and name:
+        if name:
             with suppress(OSError):
-                (folder / name).unlink()
+                backend.remove(name)
 
 
-def _write_marker(checkpoints: Checkpoints) -> str | None:
-    marker = checkpoints.shared_folder / f".shared-{os.urandom(8).hex()}"
+def require_access(backend: Remote, health: Health) -> None:
+    """For a job's first start: raises unless this rank can write, list and delete there."""
+
+    def try_all() -> None:
+        try:
+            backend.remove(_write_marker(backend))
+            backend.listing()
+        except OSError as error:
+            raise OSError(backend.explain(error)) from error
+
     try:
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.write_text("elasticjob is checking that all nodes share this folder.\n")
+        health.promptly(try_all, _FIRST_ANSWER_SECONDS)
     except OSError as error:
-        checkpoints.note_failure(error)
-        with suppress(OSError):
-            marker.unlink()
-        return None
-    return marker.name
+        raise OSError(f"Can't use the checkpoint_dir {backend.location}: {error}") from error
+
+
+def _write_marker(backend: Backend) -> str:
+    with backend.writing(name := f".shared-{os.urandom(8).hex()}") as file:
+        file.write(b"elasticjob is checking that all nodes share this folder.\n")
+    return name

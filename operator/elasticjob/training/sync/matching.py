@@ -12,8 +12,8 @@ from torch import Tensor
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests, trees
 from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.model_state.slots import SMALL
 from elasticjob.training.sync.donor import RankReport
-from elasticjob.training.sync.slots import SMALL
 
 
 def common_tensors(

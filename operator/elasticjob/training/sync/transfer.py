@@ -1,6 +1,5 @@
 """Broadcasts a replica, tensor by tensor, straight into the tensors that the receivers have already."""
 
-import itertools
 import pickle
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
@@ -13,7 +12,7 @@ from torch import Tensor
 from elasticjob.training.groups import messages, threads
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.replica import Replica, Tree
-from elasticjob.training.sync.slots import SMALL, Slot, new_memory
+from elasticjob.training.model_state.slots import SMALL, Slot, allocate
 
 _CHUNK = 32 << 20
 _SMALL_TOGETHER = 256  # in one broadcast, because each costs a round trip
@@ -99,7 +98,7 @@ def _targets(replica: Replica, outline: Tree, coming: set[int]) -> dict[int, Ten
     missing = {slot.index: slot for slot in slots.values() if slot.index not in targets}
     if any(slot.nbytes and index not in coming for index, slot in missing.items()):
         raise RuntimeError("The donor has left out a tensor that this rank lacks. Do all ranks build the same State?")
-    return targets | _allocate(list(missing.values()), trees.devices(own.values()))
+    return targets | allocate(missing.values(), trees.devices(own.values()))
 
 
 def _bundles(slots: Iterable[Slot]) -> list[list[Slot]]:
@@ -135,19 +134,3 @@ def _chunks(bundles: Iterable[Tensor]) -> Iterator[Tensor]:
 def _as_bytes(dense: Tensor) -> Tensor:
     """A view of the tensor as bytes, which every backend can send."""
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
-
-
-def _allocate(slots: list[Slot], devices: dict[str, torch.device]) -> dict[int, Tensor]:
-    """New tensors for these slots. Large ones on the host share one piece of memory."""
-    large = [slot for slot in slots if slot.device == "cpu" and slot.nbytes >= SMALL]
-    *offsets, size = itertools.accumulate((slot.nbytes + -slot.nbytes % 64 for slot in large), initial=0)
-    tensors = {}
-    if large:
-        pages = new_memory(size)
-        tensors = {slot.index: slot.view(pages, offset) for slot, offset in zip(large, offsets, strict=True)}
-    for slot in slots:
-        if slot.index not in tensors:
-            tensors[slot.index] = torch.empty(
-                slot.shape, dtype=slot.dtype, device=devices.get(slot.device, slot.device)
-            )
-    return tensors

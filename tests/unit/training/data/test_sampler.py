@@ -3,12 +3,12 @@ import random
 import pytest
 
 import elasticjob
-from elasticjob.training.data import sampler as sampler_module
+from elasticjob.training.data import sharing
 
 
 def take(monkeypatch, step, rank, world, size, **options):
     """That rank's micro-batches in that step, each with its weight."""
-    monkeypatch.setattr(sampler_module, "_place", lambda: (rank, world))
+    monkeypatch.setattr(sharing, "place", lambda _: (rank, world))
     state = elasticjob.State()
     sampler = elasticjob.Sampler(state, size, **options)
     state._replica.step = step

@@ -70,7 +70,7 @@ def train(group, abort_at, options=()):
         "next_round.side_effect": [Round(1, 0, group, state._replica, {}, []), None],
         "may_yet_change.return_value": False,
     }
-    agent = mock.Mock(leave_by=0, **answers)
+    agent = mock.Mock(leave=None, **answers)
     with mock.patch("elasticjob.training.session.AgentChannel", return_value=agent), mock.patch.object(group, "form"):
         try:
             Session(state._replica, state._checkpoints, None).with_agent("", loop)

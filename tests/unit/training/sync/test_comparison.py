@@ -62,7 +62,7 @@ def test_at_a_change_holders_are_compared_with_each_other_and_not_with_a_newcome
 def check_folder(group, folders):
     state = elasticjob.State(checkpoint_dir=folders[group.rank])
     handover.synchronize(state._replica, state._checkpoints, 0, None)
-    return state._checkpoints.sharing_problem or state._checkpoints.write_problem
+    return state._checkpoints.health.problem
 
 
 def test_a_folder_that_is_not_shared_or_not_writable_is_found_in_the_first_round(tmp_path):
@@ -77,7 +77,7 @@ def test_a_folder_that_is_not_shared_or_not_writable_is_found_in_the_first_round
 def is_due_after_a_change(group, folders, problems):
     state = elasticjob.State(checkpoint_dir=folders[group.rank], best=1)
     if checkpoints := state._checkpoints:
-        checkpoints.write_problem = problems[group.rank]
+        checkpoints.health.write_problem = problems[group.rank]
     handover.synchronize(state._replica, checkpoints, 0, None)
     return checkpoints and checkpoints.due
 

@@ -12,7 +12,8 @@ from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.lightning import results
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.patches import replaced
-from elasticjob.training.model_state.checkpoints import write_whole
+from elasticjob.training.storage import archives
+from elasticjob.training.storage.backends import renaming
 
 ADDED = "elasticjob"  # the key in a checkpoint
 
@@ -97,5 +98,6 @@ def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
 def _save_whole(checkpoint: dict[str, Any], path: Path) -> Path:
     """Lightning's own way writes to the temporary folder, and then copies to another file system."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(checkpoint, path, partial=path.with_name(f".{path.name}.partial"))
+    with renaming(path.with_name(f".{path.name}.partial"), path) as file:
+        archives.save(checkpoint, file)
     return path

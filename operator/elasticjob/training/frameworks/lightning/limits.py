@@ -6,7 +6,7 @@ from typing import Any
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import is_a, package_of, require
-from elasticjob.training.model_state.state import is_url
+from elasticjob.training.storage.backends import is_url
 
 _FIT_LOOP = (
     *("setup_data", "on_run_start", "on_advance_start", "on_advance_end", "on_run_end", "on_iteration_done", "done"),

@@ -38,7 +38,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         trainer, step = self._trainer, self._loop.state.global_step
         path = Path(self.output, f"checkpoint-{step}")
         # A suspension may have saved this step whole, and its pointer must stay true.
-        is_whole = not trainer.args.save_only_model or step in self.folder.files("pt")
+        is_whole = not trainer.args.save_only_model or step in dict(self.folder.checkpoints())
         with replaced(trainer.args, save_only_model=not is_whole, save_on_each_node=False):  # the folder is shared
             written = self._write_hidden(step, "together", best_if_now=str(path))
         dist.barrier()
@@ -51,13 +51,13 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             self._rotate()
         dist.barrier()  # callbacks may look for it
 
-    def restore(self, replica: Replica, after: int) -> Path | None:
+    def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
         """The job's own newest checkpoint comes first, and then the one that the script asks for."""
-        if (path := super().restore(replica, after)) or after >= 0 or not self._resume_from:
-            return path
+        if (found := super().restore(replica, after)) or after >= 0 or not self._resume_from:
+            return found
         replica.begin_change()
-        replica.step = self._load_into_framework(path := Path(self._resume_from), is_own=False)
-        return path
+        replica.step = self._load_into_framework(Path(self._resume_from), is_own=False)
+        return str(self._resume_from), True
 
     def _save_alone(self, step: int, is_suspended: bool) -> Path:
         trainer = self._trainer

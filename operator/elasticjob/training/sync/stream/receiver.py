@@ -14,8 +14,8 @@ from torch import Tensor
 
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.model_state.slots import Slot
 from elasticjob.training.sync import matching
-from elasticjob.training.sync.slots import Slot
 from elasticjob.training.sync.stream import wire
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from elasticjob.training.model_state import trees
-from elasticjob.training.sync.slots import Slot, new_memory
+from elasticjob.training.model_state.slots import Slot, new_memory
 
 _LENGTH_BYTES = 8
 

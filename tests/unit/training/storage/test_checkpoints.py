@@ -10,13 +10,20 @@ import pytest
 import torch
 
 import elasticjob
-from elasticjob.training.model_state import checkpoints, folder
+from elasticjob.training.storage import backends, folder
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", "gs://bucket", "simplecache::s3://b/r", Path("s3://bucket/run")])
-def test_a_url_is_refused_by_name_and_never_becomes_a_folder(url, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("url", "complaint"),
+    [
+        ("gs://bucket/run", "no driver for the checkpoint_dir gs://bucket/run: .*gcsfs"),
+        ("s4://me:secret@bucket", "no driver for the checkpoint_dir s4://bucket: Protocol not known"),
+        (Path("s3://bucket/run"), "Give a URL as a string"),
+    ],
+)
+def test_a_url_that_cannot_be_used_is_refused_and_never_becomes_a_folder(url, complaint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match=f"checkpoint_dir is the URL '{url}'"):
+    with pytest.raises(ValueError, match=complaint):
         elasticjob.State(checkpoint_dir=url)
     assert list(tmp_path.iterdir()) == []
 
@@ -35,15 +42,15 @@ def test_a_write_that_fails_is_explained_in_words_and_leaves_nothing_until_one_s
                 saver.save(state._replica)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (saver.write_problem, saver.saved_step) == (f"Can't write to {tmp_path}: File too large.", None)
+    assert (saver.health.problem, saver.health.saved_step) == (f"Can't write to {tmp_path}: File too large.", None)
     assert list(tmp_path.iterdir()) == []
     saver.save(state._replica)
-    assert (saver.write_problem, saver.saved_step) == ("", 0)
+    assert (saver.health.problem, saver.health.saved_step) == ("", 0)
 
 
 @pytest.mark.parametrize("first_writer", ["is slow", "is dead"])
 def test_four_ranks_write_one_copy(tmp_path, monkeypatch, first_writer):
-    flush, written = checkpoints._flush, []
+    flush, written = backends._flush, []
 
     def slow_flush(path):
         if path.suffix == ".partial":
@@ -52,7 +59,7 @@ def test_four_ranks_write_one_copy(tmp_path, monkeypatch, first_writer):
         flush(path)
 
     monkeypatch.setattr(folder, "_WRITER_TIMEOUT", 0.4)
-    monkeypatch.setattr(checkpoints, "_flush", slow_flush)
+    monkeypatch.setattr(backends, "_flush", slow_flush)
     if first_writer == "is dead":
         (tmp_path / "step-000000000.claim").touch()
     states = [elasticjob.State(checkpoint_dir=tmp_path, best=1) for _ in range(4)]

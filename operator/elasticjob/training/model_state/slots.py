@@ -1,7 +1,9 @@
 """Describes a tensor apart from its bytes, so that those can be sent without a copy."""
 
+import itertools
 import math
 import mmap
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -43,3 +45,19 @@ def new_memory(size: int) -> mmap.mmap:
     with suppress(AttributeError, OSError):  # not every system has them
         pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
+
+
+def allocate(slots: Iterable[Slot], devices: Mapping[str, torch.device]) -> dict[int, Tensor]:
+    """New tensors for these slots, by index. Large ones on the host share one piece of memory."""
+    slots = list(slots)
+    large = [slot for slot in slots if slot.device == "cpu" and slot.nbytes >= SMALL]
+    *offsets, size = itertools.accumulate((slot.nbytes + -slot.nbytes % 64 for slot in large), initial=0)
+    tensors = {}
+    if large:
+        pages = new_memory(size)
+        tensors = {slot.index: slot.view(pages, offset) for slot, offset in zip(large, offsets, strict=True)}
+    for slot in slots:
+        if slot.index not in tensors:
+            device = devices.get(slot.device, slot.device)
+            tensors[slot.index] = torch.empty(slot.shape, dtype=slot.dtype, device=device)
+    return tensors

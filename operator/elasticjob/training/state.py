@@ -1,27 +1,21 @@
 """What a script sees of its state."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-from elasticjob.training.model_state.checkpoints import Checkpoints
 from elasticjob.training.model_state.replica import Replica
-
-_URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib leaves only one of its slashes
-
-
-def is_url(folder: str | os.PathLike[str]) -> bool:
-    return bool(_URL.match(os.fspath(folder)))
+from elasticjob.training.storage.backends import Mounted, Remote, is_url
+from elasticjob.training.storage.checkpoints import Checkpoints
 
 
 class State:
-    """All that training needs in order to go on. It must be the same on every rank.
+    """All that training needs in order to go on. It must be the same on every rank, but for what it attaches.
 
     Each keyword becomes an attribute. It is an object with `state_dict` and `load_state_dict`, a tensor, a plain
     value, or a list or a dictionary of those. A plain value takes effect at the next `commit()`.
 
-    `checkpoint_dir` must be shared by all nodes. `checkpoint_interval` is in seconds.
+    `checkpoint_dir` is a folder that all nodes share, or an fsspec URL. `checkpoint_interval` is in seconds.
     """
 
     _replica: Replica
@@ -39,12 +33,9 @@ class State:
             raise ValueError("checkpoint_interval can't be negative, and keep_checkpoints must be at least 1")
         checkpoints = None
         if checkpoint_dir is not None:
-            if is_url(checkpoint_dir):
-                raise ValueError(
-                    f"checkpoint_dir is the URL {os.fspath(checkpoint_dir)!r}, and only a folder is supported. "
-                    "Mount a volume that all nodes share, and give its path."
-                )
-            checkpoints = Checkpoints(Path(checkpoint_dir).absolute(), checkpoint_interval, keep_checkpoints)
+            place = os.fspath(checkpoint_dir)
+            backend = Remote(place) if is_url(place) else Mounted(Path(place).absolute())
+            checkpoints = Checkpoints(backend, checkpoint_interval, keep_checkpoints)
         vars(self).update(_replica=Replica(), _checkpoints=checkpoints)
         for name, part in parts.items():
             setattr(self, name, part)
@@ -60,12 +51,29 @@ class State:
             raise RuntimeError("state.commit() was called outside the function that @elasticjob.run decorates")
         self._replica.on_commit()
 
+    def attach(self, *, max_lag: int = 10, **parts: Any) -> None:
+        """Adds what the function has built for this round, such as a sharded model, and fills it from the job's state.
+
+        Call it once in each round, on all ranks, before the first step. A lost node costs at most `max_lag` steps.
+        """
+        if self._replica.on_attach is None:
+            raise RuntimeError("Call state.attach() in the function that @elasticjob.run decorates, before its steps.")
+        if not isinstance(max_lag, int) or max_lag < 1:
+            raise ValueError(f"max_lag must be a positive integer, not {max_lag!r}")
+        for name in parts:
+            _check_name(name)
+        self._replica.on_attach(parts, max_lag)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in self._replica.parts:
             raise AttributeError(f"the State has no {name!r}")
         return self._replica.parts[name]
 
     def __setattr__(self, name: str, part: Any) -> None:
-        if name.startswith("_") or hasattr(State, name):
-            raise AttributeError(f"{name!r} is the State's own; choose another name")
+        _check_name(name)
         self._replica.put(name, part)
+
+
+def _check_name(name: str) -> None:
+    if name.startswith("_") or hasattr(State, name):
+        raise AttributeError(f"{name!r} is the State's own; choose another name")

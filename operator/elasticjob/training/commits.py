@@ -1,0 +1,99 @@
+"""One call of the function that trains, with all that the library does around its steps."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from elasticjob.training import scalers
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.shards.keeper import Keeper
+from elasticjob.training.steps import StepTracker
+from elasticjob.training.storage.checkpoints import Checkpoints
+from elasticjob.training.sync.comparison import PeriodicComparison
+from elasticjob.training.sync.randomness import Randomness
+
+Result = TypeVar("Result")
+
+
+class Commits:
+    """Watches the function's optimizers, keeps its random generators and its shards' copies, and writes checkpoints."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        steps: StepTracker,
+        shards: Keeper,
+        checkpoints: Checkpoints | None,
+        on_news: Callable[[], None],
+    ) -> None:
+        """`on_news` is called when there may be something new to report about the state."""
+        self._replica, self._steps, self._shards, self._on_news = replica, steps, shards, on_news
+        self._checkpoints = checkpoints if dist.get_rank() == 0 else None  # for a state that is not sharded
+        self._comparison, self._randomness = PeriodicComparison(replica), Randomness(replica)
+
+    def train(self, function: Callable[[], Result], after_commit: Callable[[], None]) -> Result:
+        """Calls the function. `after_commit` may raise, to leave the round."""
+        replica, steps = self._replica, self._steps
+        self._randomness.begin()
+        if self._checkpoints and not replica.is_sharded:
+            self._save_first(self._checkpoints)
+
+        def commit() -> None:
+            self._end_step()
+            after_commit()
+            self._shards.after_commit()
+
+        with steps.watching(commit):
+            replica.on_attach, replica.end_set_up = self._attach, self._randomness.end_set_up
+            steps.before_change = self._before_change
+            result = function()
+        if replica.dirty:
+            raise RuntimeError(
+                "The function returned after optimizer.step() with no state.commit(). Call it each step."
+            )
+        steps.verifier.verify()
+        self._shards.before_change()
+        if replica.attached:
+            self._shards.save_last_commit()
+        elif checkpoints := self._checkpoints:
+            checkpoints.health.persistently(lambda: checkpoints.save(replica))
+        return result
+
+    def end_stage(self) -> None:
+        self._steps.commit_stage()
+        self._randomness.after_commit()
+
+    def _save_first(self, checkpoints: Checkpoints) -> None:
+        """A folder that can't be used fails the job before its first step. Later, the status says so instead."""
+        replica = self._replica
+        if checkpoints.shared.is_remote:  # which the hand-over has checked
+            if not replica.step:
+                checkpoints.save_in_background(replica)
+        elif checkpoints.newest_step() is None:
+            with suppress(*([OSError] if replica.step else [])):
+                checkpoints.save(replica)
+
+    def _attach(self, parts: dict[str, Any], max_lag: int) -> None:
+        self._steps.verifier.verify()
+        self._shards.attach(parts, max_lag)
+        self._randomness.end_set_up()
+        self._on_news()
+
+    def _before_change(self) -> None:
+        self._replica.on_attach = None
+        self._shards.before_change()
+        self._randomness.before_change()
+
+    def _end_step(self) -> None:
+        replica = self._replica
+        self._steps.commit()
+        self._randomness.after_commit()
+        if self._comparison.is_due:
+            strays = [scaler.get_scale() for scaler in scalers.outside(replica.objects.values())]
+            self._comparison.compare({"a GradScaler that is not in the State": strays})
+            self._randomness.review()
+            self._on_news()
+        if self._checkpoints and self._checkpoints.due and not replica.attached:
+            self._checkpoints.save_in_background(replica)

@@ -1,0 +1,108 @@
+"""A Stream's data as a numbered list of *files*, each of which can be read from its start or from a place in it."""
+
+import copy
+import hashlib
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from elasticjob.training.model_state.parts import is_object
+
+log = logging.getLogger(__name__)
+
+
+class Reader:
+    """The rest of one file. `place` is what another reader needs, besides the count of items, to go on from here."""
+
+    def __init__(self, items: Any, taken: int, place: Any, may_seek: bool) -> None:
+        self._stateful = items if may_seek and is_object(items) else None
+        self.taken = taken
+        self._rest: Iterator[Any]
+        if self._stateful is not None and place is not None:
+            items.load_state_dict(copy.deepcopy(place))
+            self._rest = iter(items)
+        elif isinstance(items, Sequence) or (hasattr(items, "shape") and hasattr(items, "__getitem__")):
+            self._rest = map(items.__getitem__, range(taken, len(items)))
+        else:
+            self._rest = itertools.islice(items, taken, None)
+
+    @property
+    def place(self) -> Any:
+        return copy.deepcopy(self._stateful.state_dict()) if self._stateful is not None and self.taken else None
+
+    def __iter__(self) -> "Reader":
+        return self
+
+    def __next__(self) -> Any:
+        item = next(self._rest)
+        self.taken += 1
+        return item
+
+
+class Files:
+    """The three kinds of data: files with a function that reads one, Hugging Face's, and any other iterable."""
+
+    def __init__(self, data: Any, read: Callable[[Any], Iterable[Any]] | None) -> None:
+        self._data, self._read, self._may_seek = data, read, True
+        self._start = None  # of an iterable that keeps its own place
+        self.count, self.fingerprint = 1, 0
+        if isinstance(data, str | os.PathLike) or not isinstance(data, Iterable):
+            raise TypeError(f"A Stream takes a list of files or an iterable, not a {type(data).__name__}.")
+        if read:
+            self._list_files(list(data))
+        elif hasattr(data, "_ex_iterable"):
+            self._inspect_hugging_faces()
+        elif isinstance(data, Iterator) and not is_object(data):
+            raise TypeError("An iterator can be read only once. Give the Stream a function that makes one, as `read`.")
+        elif is_object(data):
+            self._start = copy.deepcopy(self._data.state_dict())
+
+    def open(self, number: int, epoch: int, taken: int = 0, place: Any = None) -> Reader:
+        items = self._data
+        if self._read:
+            items = self._read(items[number])
+        elif hasattr(items, "_ex_iterable"):
+            items = items.shard(self.count, number) if self.count > 1 else copy.copy(items)
+            items.set_epoch(epoch)
+        elif place is None:
+            place = self._start
+        return Reader(items, taken, place, self._may_seek)
+
+    def first_item(self) -> list[Any]:
+        """As a list. An iterable that keeps its own place is left where it was, since a lane may be reading it."""
+        place = copy.deepcopy(self._data.state_dict()) if self._start is not None else None
+        readers = (self.open(number, 0) for number in range(self.count))
+        found = list(itertools.islice(itertools.chain.from_iterable(readers), 1))
+        if place is not None:
+            self._data.load_state_dict(place)
+        return found
+
+    def _list_files(self, files: list[Any]) -> None:
+        """Nodes may mount the files in different places, so only their own names count."""
+        if not files:
+            raise ValueError("The Stream's list of files is empty.")
+        names = [os.path.basename(file) for file in files if isinstance(file, str | os.PathLike)]  # noqa: PTH119
+        self._data, self.count = files, len(files)
+        self.fingerprint = int(hashlib.sha256(repr(names).encode()).hexdigest()[:8], 16)
+
+    def _inspect_hugging_faces(self) -> None:
+        if self._data._distributed:
+            raise ValueError("The Stream shares the dataset out by itself. Remove split_dataset_by_node().")
+        stages = set(_stages(self._data._ex_iterable))
+        # In a shard, skip() and take() would choose other samples than in the whole.
+        self.count = 1 if stages & {"SkipExamplesIterable", "TakeExamplesIterable"} else self._data.num_shards
+        if "BufferShuffledExamplesIterable" in stages:
+            self._may_seek = False
+            log.warning(
+                "The dataset's state_dict leaves its shuffle buffer out, so each change will read its open files "
+                "again. Give the Stream shuffle=N in place of dataset.shuffle()."
+            )
+
+
+def _stages(stage: Any) -> Iterator[str]:
+    yield type(stage).__name__
+    for inner in [*getattr(stage, "ex_iterables", ()), getattr(stage, "ex_iterable", None)]:
+        if inner is not None:
+            yield from _stages(inner)

@@ -1,0 +1,101 @@
+"""Splits a Stream's files into a fixed number of *lanes*. Each step takes the next items of every lane.
+
+A step's samples then do not depend on the world size, and the place in the data is one small *cursor* for each lane.
+"""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from elasticjob.training.data.files import Files, Reader
+
+# The epoch, the file's place among the lane's, the items taken from that file, and its reader's place. With shuffling,
+# those are as of the start of a block, and the last is how many of the block's items have been used.
+Cursor = tuple[int, int, int, Any, int]
+START: Cursor = 0, 0, 0, None, 0
+
+_MOST_LANES_BY_DEFAULT = 64
+_FILES_THAT_EVEN_OUT = 8
+_MOST_EMPTY_EPOCHS = 100
+
+
+def default_count(files: int, batch_size: int) -> int:
+    """As many lanes as can take equal parts of a batch, and get about equally many files."""
+    counts = range(1, min(files, _MOST_LANES_BY_DEFAULT) + 1)
+    return max(n for n in counts if batch_size % n == 0 and (files % n == 0 or files >= _FILES_THAT_EVEN_OUT * n))
+
+
+def part(total: int, number: int, count: int) -> range:
+    """One of `count` runs that are as equal as they can be."""
+    return range(total * number // count, total * (number + 1) // count)
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that decides which items a lane has."""
+
+    files: Files
+    lanes: int
+    epochs: int | None  # None for no end
+    shuffle: int  # the items in a block, or 0
+    seed: int
+
+    def files_of(self, lane: int, epoch: int) -> list[int]:
+        numbers = list(range(self.files.count))
+        if self.shuffle:
+            random.Random(f"{self.seed} {epoch}").shuffle(numbers)
+        return numbers[lane :: self.lanes]
+
+
+class Lane:
+    """One lane's items, from a cursor on. It goes on into its next epoch without waiting for the others."""
+
+    def __init__(self, order: Order, number: int, cursor: Cursor) -> None:
+        self._order, self._number = order, number
+        self._epoch, self._file, taken, place, used = cursor
+        self._unopened = taken, place
+        self._reader: Reader | None = None
+        self._block_cursor = cursor
+        self._items = self._all_items(used)
+
+    def take(self, count: int) -> list[Any]:
+        """The next items. There are fewer only at the end."""
+        return list(itertools.islice(self._items, count))
+
+    @property
+    def cursor(self) -> Cursor:
+        return self._block_cursor if self._order.shuffle else self._reading_cursor()
+
+    def _reading_cursor(self) -> Cursor:
+        taken, place = (self._reader.taken, self._reader.place) if self._reader else self._unopened
+        return self._epoch, self._file, taken, place, 0
+
+    def _all_items(self, used: int) -> Iterator[Any]:
+        last_with_items, epochs = self._epoch, self._order.epochs
+        while self._epoch < (epochs or last_with_items + _MOST_EMPTY_EPOCHS):
+            items = self._items_of_epoch()
+            for item in self._shuffled(items, used) if self._order.shuffle else items:
+                last_with_items = self._epoch
+                yield item
+            self._epoch, self._file, used = self._epoch + 1, 0, 0
+            self._block_cursor = self._reading_cursor()
+
+    def _items_of_epoch(self) -> Iterator[Any]:
+        for number in self._order.files_of(self._number, self._epoch)[self._file :]:
+            self._reader = self._order.files.open(number, self._epoch, *self._unopened)
+            yield from self._reader
+            self._reader, self._unopened, self._file = None, (0, None), self._file + 1
+
+    def _shuffled(self, items: Iterator[Any], used: int) -> Iterator[Any]:
+        """Shuffles one block at a time, so that going on needs only that block to be read again."""
+        while True:
+            epoch, file, taken, place, _ = self._reading_cursor()
+            if not (block := list(itertools.islice(items, self._order.shuffle))):
+                return
+            random.Random(f"{self._order.seed} {self._number} {epoch} {file} {taken}").shuffle(block)
+            for count, item in enumerate(block[used:], start=used + 1):
+                self._block_cursor = epoch, file, taken, place, count
+                yield item
+            used = 0

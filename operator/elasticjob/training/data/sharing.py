@@ -1,0 +1,32 @@
+"""What a Sampler and a Stream have in common: how they join a State, and how ranks share a step's samples out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from elasticjob.training.model_state.replica import Replica
+
+
+def require_positive(**numbers: Any) -> None:
+    """For those that are not None."""
+    for name, value in numbers.items():
+        if value is not None and (not isinstance(value, int) or value < 1):
+            raise ValueError(f"{name} must be a positive integer, not {value!r}")
+
+
+def register(replica: Replica, settings: Mapping[str, int], total: int | None, tensor_parallel_size: int) -> None:
+    """Gives the replica's steps their meaning. A job can't resume with other settings."""
+    if replica.sampling or replica.on_commit:
+        raise ValueError("A State takes one Sampler or Stream, which must be made before training begins.")
+    replica.sampling, replica.total, replica.ranks_a_sample = dict(settings), total, tensor_parallel_size
+
+
+def place(replica: Replica) -> tuple[int, int]:
+    """This process's rank and the world size, with the ranks that take the same samples counted as one."""
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, replica.ranks_a_sample)
+    if size % replica.ranks_a_sample:
+        raise ValueError(
+            f"The job has {size} ranks, which tensor_parallel_size={replica.ranks_a_sample} does not divide."
+        )
+    return rank // replica.ranks_a_sample, size // replica.ranks_a_sample

@@ -1,0 +1,71 @@
+"""What a worker does on its way out: it saves what it holds, since it may be the last to hold it."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from elasticjob.training.groups import group
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.shards.keeper import Keeper
+from elasticjob.training.storage.checkpoints import Checkpoints
+
+TERMINATED = 128 + signal.SIGTERM
+
+_RETRY_SECONDS = 1
+
+
+class Leave(NamedTuple):
+    """The agent's order to leave."""
+
+    by: float  # on the monotonic clock
+    is_suspended: bool  # all the others leave too
+
+
+def save(replica: Replica, shards: Keeper, checkpoints: Checkpoints | None, leave: Leave | None) -> None:
+    """Without an order to leave, the script has raised."""
+    deadline, is_suspended = leave or (0, False)
+    if not replica.is_sharded:
+        if checkpoints and replica.holds:
+            _keep_trying(lambda: checkpoints.save(replica, is_suspended), deadline)
+    else:
+        shards.end_round(have_all_stopped=True)
+        is_needed = not (leave and shards.hand_on(deadline, is_suspended))
+        if checkpoints:
+            checkpoints.wait()
+        if checkpoints and is_needed:
+            _keep_trying(shards.save_between_rounds if leave else shards.save_after_error, deadline)
+    if checkpoints:
+        checkpoints.wait()
+
+
+def _keep_trying(write: Callable[[], None], deadline: float) -> None:
+    """The status now shows the problem, and somebody may mend it within the grace period."""
+    while time.monotonic() + _RETRY_SECONDS < deadline:
+        with suppress(OSError):
+            return write()
+        time.sleep(_RETRY_SECONDS)
+    return write()
+
+
+def destroy_group() -> None:
+    """Closes the group at exit. Not after an error: peers would then report before the rank that is the cause."""
+    if not hasattr(sys, "last_value"):
+        group.destroy_all()
+
+
+@contextmanager
+def deferred_termination() -> Iterator[threading.Event]:
+    """Makes SIGTERM set an event in place of ending the process, unless the script has a handler of its own."""
+    terminated = threading.Event()
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield terminated
+        return
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    try:
+        yield terminated
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

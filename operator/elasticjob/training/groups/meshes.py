@@ -1,0 +1,42 @@
+"""Keeps one round's device meshes out of the next.
+
+torch caches what it has worked out for a DTensor by its mesh, and takes two meshes of one shape for the same. A later
+round would then get back a mesh in which this process had another rank, and so the wrong blocks of each tensor.
+"""
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+from torch.distributed.device_mesh import DeviceMesh
+
+_made: list[weakref.ref[DeviceMesh]] = []
+_generation = 1
+
+
+@functools.cache
+def tell_apart() -> None:
+    """Marks each new mesh with its round, in a field that counts in its equality and that only torch's tests use."""
+    make: Any = DeviceMesh.__init__
+
+    @functools.wraps(make)
+    def make_and_mark(mesh: Any, *arguments: Any, **keywords: Any) -> None:
+        make(mesh, *arguments, **keywords)
+        mesh._thread_id, mesh._hash = _generation, None
+        _made.append(weakref.ref(mesh))
+
+    DeviceMesh.__init__ = make_and_mark  # type: ignore[method-assign, assignment]
+
+
+def forget() -> None:
+    """For the end of a round. A mesh that stays in some cache must not keep its groups and their threads alive."""
+    global _generation
+    if not _made:
+        return
+    _generation += 1
+    for reference in _made:
+        getattr(reference(), "_pg_registry", {}).clear()
+    _made.clear()
+    if tracking := sys.modules.get("torch.distributed.tensor._random"):
+        vars(tracking)["_rng_tracker"] = None

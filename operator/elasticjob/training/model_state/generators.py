@@ -1,0 +1,79 @@
+"""The process's global random generators, of torch, CUDA, `random` and NumPy, each as a row of bytes.
+
+A generator that the process does not use, or has not imported, has a row of zeros.
+"""
+
+import hashlib
+import random
+import struct
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+KINDS = ("torch", "cuda", "python", "numpy")
+
+_TWISTER = struct.Struct("<625I?d")  # its words and its place among them, and a normal number that it may have kept
+_CUDA_BYTES = 16  # a seed and an offset
+
+
+def read(kind: str) -> Tensor:
+    if kind == "torch":
+        return torch.get_rng_state()
+    if kind == "cuda":
+        return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else _row(bytes(_CUDA_BYTES))
+    if kind == "python":
+        _, words, normal = random.getstate()
+        return _row(_TWISTER.pack(*words, normal is not None, normal or 0))
+    numpy: Any = sys.modules.get("numpy.random")
+    state = numpy.get_state(legacy=False) if numpy else {}
+    if state.get("bit_generator") != "MT19937":
+        return _row(bytes(_TWISTER.size))
+    return _row(
+        _TWISTER.pack(*state["state"]["key"].tolist(), state["state"]["pos"], state["has_gauss"], state["gauss"])
+    )
+
+
+def write(rows: Mapping[str, Tensor]) -> None:
+    for kind, row in rows.items():
+        if not row.any():
+            continue
+        if kind == "torch":
+            torch.set_rng_state(row.clone())
+        elif kind == "cuda":
+            torch.cuda.set_rng_state(row.clone())
+        else:
+            *words, has_normal, normal = _TWISTER.unpack(bytes(row.tolist()))
+            if kind == "python":
+                random.setstate((random.Random.VERSION, tuple(words), normal if has_normal else None))
+            else:
+                import_module("numpy.random").set_state(("MT19937", words[:-1], words[-1], has_normal, normal))
+
+
+def seed(*ingredients: Any) -> None:
+    """Seeds all generators from these values, which must have the same `repr` in any process."""
+    number = int.from_bytes(hashlib.sha256(repr(ingredients).encode()).digest()[:7], "big")
+    torch.default_generator.manual_seed(number)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(number)
+    random.seed(number)
+    if numpy := sys.modules.get("numpy.random"):
+        numpy.seed(divmod(number, 1 << 32))
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """What is drawn meanwhile does not count."""
+    rows = {kind: read(kind) for kind in KINDS}
+    try:
+        yield
+    finally:
+        write(rows)
+
+
+def _row(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

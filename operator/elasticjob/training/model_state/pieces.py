@@ -1,0 +1,203 @@
+"""The state of a sharded job as of one commit, cut into *pieces* that outlive their process group.
+
+Every rank has the *common* piece, which is all that is not sharded, and one piece with its own shards. A piece has an
+*outline*, in which each tensor is a placeholder of its full shape, and *chunks*, which are blocks of those tensors.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from elasticjob.training.model_state import digests, trees
+from elasticjob.training.model_state.replica import Tree
+from elasticjob.training.model_state.slots import Slot, allocate
+
+COMMON = -1  # as a piece's number. Any other has that of the first rank with those shards
+
+Offsets = tuple[int, ...]
+
+
+class Version(NamedTuple):
+    """Which commit pieces are of. A later one compares as greater."""
+
+    round: int
+    step: int
+    layout: str  # names one way of sharding, by one group of ranks
+    needs: tuple[int, ...]  # the numbers of all its pieces
+
+
+class Chunk(NamedTuple):
+    """Where one of a piece's tensors lies in the full tensor."""
+
+    offsets: Offsets
+    slot: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All of a piece but its tensors' bytes."""
+
+    outline: Tree
+    chunks: dict[trees.Path, Chunk]  # tied tensors have one slot
+    slots: list[Slot]
+
+    def plain(self) -> Any:
+        """In types that `torch.load` trusts."""
+        chunks = [(path, *chunk) for path, chunk in self.chunks.items()]
+        return self.outline, chunks, list(map(astuple, self.slots))
+
+    @classmethod
+    def of_plain(cls, plain: Any) -> "Contents":
+        outline, chunks, slots = plain
+        return cls(outline, {path: Chunk(*chunk) for path, *chunk in chunks}, [Slot(*slot) for slot in slots])
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One piece, with a tensor for each slot."""
+
+    version: Version
+    number: int
+    contents: Contents
+    tensors: list[Tensor]
+
+    def checksum(self) -> int:
+        return digests.checksum(self.tensors, with_devices=False)
+
+    def on_host(self, is_copy: bool) -> "Piece":
+        """The same in host memory. Unless it is to be a copy, tensors that are there already are shared."""
+        moving = [slot for slot in self.contents.slots if is_copy or not self.tensors[slot.index].is_cpu]
+        new = host_tensors(moving)
+        return replace(self, tensors=[new[at].copy_(t) if at in new else t for at, t in enumerate(self.tensors)])
+
+
+class Read(NamedTuple):
+    """A block of one of a piece's tensors, and where it is to go."""
+
+    slot: int
+    offsets: Offsets
+    target: Tensor
+
+    def take_from(self, tensor: Tensor) -> None:
+        self.target.copy_(block(tensor, self.offsets, self.target.shape))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A whole version, wherever it is. Its pieces are in the order in which to prefer them."""
+
+    name: str  # for messages
+    contents: dict[int, Contents]
+    read: Callable[[int, Sequence[Read]], None]  # from the piece with that number
+
+    @property
+    def step(self) -> int:
+        return int(self.contents[COMMON].outline["step"])
+
+
+def host_tensors(slots: Sequence[Slot]) -> dict[int, Tensor]:
+    return allocate((replace(slot, device="cpu") for slot in slots), {})
+
+
+def block(tensor: Tensor, offsets: Offsets, sizes: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))]
+
+
+def placeholders(outline: Any) -> dict[trees.Path, Tensor]:
+    """A sparse tensor has none: it stays in the outline."""
+    return {path: tensor for path, tensor in trees.tensors(outline).items() if tensor.is_meta}
+
+
+def merged_outline(contents: Mapping[int, Contents]) -> Tree:
+    """The common outline, with what each rank alone knows of a ZeroRedundancyOptimizer."""
+    outline = copy.copy(contents[COMMON].outline)
+    objects = outline["objects"] = copy.copy(outline["objects"])
+    for number in sorted(contents.keys() - {COMMON}):
+        for name, states in contents[number].outline.items():
+            objects[name] = objects[name] | {"state": objects[name]["state"] | states}
+    return outline
+
+
+def chunks_of(contents: Mapping[int, Contents], path: trees.Path) -> Iterator[tuple[int, Chunk]]:
+    """The chunks of one tensor, each with the first piece that has it."""
+    seen = set()
+    for number, piece in contents.items():
+        if (chunk := piece.chunks.get(path)) and chunk.offsets not in seen:
+            seen.add(chunk.offsets)
+            yield number, chunk
+
+
+def reads_for(
+    contents: Mapping[int, Contents], path: trees.Path, offsets: Offsets, target: Tensor
+) -> list[tuple[int, Read]]:
+    """What fills a tensor that is the block at those offsets, each with the number of its piece."""
+    reads = []
+    for number, chunk in chunks_of(contents, path):
+        spans = zip(offsets, target.shape, chunk.offsets, contents[number].slots[chunk.slot].shape, strict=True)
+        overlap = [(max(ours, theirs), min(ours + size, theirs + length)) for ours, size, theirs, length in spans]
+        if all(start < end for start, end in overlap):
+            here, there = (
+                tuple(start - at for (start, _), at in zip(overlap, origin, strict=True))
+                for origin in (offsets, chunk.offsets)
+            )
+            reads.append(
+                (number, Read(chunk.slot, there, block(target, here, [end - start for start, end in overlap])))
+            )
+    if sum(read.target.numel() for _, read in reads) != math.prod(target.shape):
+        raise RuntimeError(f"The shards of {'.'.join(map(str, path[1:]))} leave gaps or overlap, and can't be joined.")
+    return reads
+
+
+class Builder:
+    """Collects the chunks of one piece."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[trees.Path, Chunk] = {}
+        self._slots: dict[Any, Slot] = {}
+        self._tensors: list[Tensor] = []
+
+    def add(self, path: trees.Path, offsets: Offsets, tensor: Tensor) -> None:
+        if tensor.numel():
+            if (key := trees.identity(tensor)) not in self._slots:
+                self._slots[key] = Slot.of(len(self._tensors), tensor)
+                self._tensors.append(tensor.detach())
+            self._chunks[path] = Chunk(offsets, self._slots[key].index)
+
+    def build(self, version: Version, number: int, outline: Tree) -> Piece:
+        return Piece(version, number, Contents(outline, self._chunks, list(self._slots.values())), self._tensors)
+
+
+def outline_of(tree: Tree, note: Callable[[trees.Path, Tensor], Any]) -> Tree:
+    """A copy with placeholders. `note` is given each tensor, and returns a key that is the same for tied ones."""
+    made: dict[Any, Tensor] = {}
+
+    def placeholder(path: trees.Path, tensor: Tensor) -> Tensor:
+        if tensor.is_sparse:
+            return made.setdefault(id(tensor), tensor.detach().to("cpu", copy=True))
+        key = note(path, tensor), tensor.shape
+        return made.setdefault(key, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
+    outline: Tree = trees.replace(tree, Tensor, placeholder)
+    return copy.deepcopy(outline, {id(tensor): tensor for tensor in made.values()})
+
+
+def source_of_tree(name: str, tree: Tree) -> Source:
+    """A state that is not sharded, as one piece."""
+    builder = Builder()
+
+    def note(path: trees.Path, tensor: Tensor) -> Any:
+        builder.add(path, (0,) * tensor.dim(), tensor)
+        return trees.identity(tensor)
+
+    piece = builder.build(Version(0, tree["step"], "", (COMMON,)), COMMON, outline_of(tree, note))
+
+    def read(_: int, reads: Sequence[Read]) -> None:
+        for part in reads:
+            part.take_from(piece.tensors[part.slot])
+
+    return Source(name, {COMMON: piece.contents}, read)

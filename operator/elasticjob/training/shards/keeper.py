@@ -1,0 +1,233 @@
+"""Takes one process's sharded state through its rounds."""
+
+import gc
+import logging
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elasticjob.protocol.environment import MACHINE_VARIABLE
+from elasticjob.training.errors import StartAgain, Torn
+from elasticjob.training.groups import messages
+from elasticjob.training.groups.group import Group
+from elasticjob.training.model_state import sharding
+from elasticjob.training.model_state.pieces import COMMON, Piece, Source, Version
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.shards import attaching, capture, filling, leaving, survey
+from elasticjob.training.shards.copies import Copies
+from elasticjob.training.shards.layout import Member
+from elasticjob.training.shards.peers import Server
+from elasticjob.training.shards.store import Address, Store
+from elasticjob.training.storage import archives
+from elasticjob.training.storage.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
+
+_TRIES_WITH_OUTSIDERS, _MOST_TRIES = 2, 20
+_WRITERS_PATIENCE = 3  # seconds for other ranks to write their pieces, before this one writes those that it has too
+_ALL_NEED_THE_FOLDER = "Each rank writes and reads its own shards, so all must give State the checkpoint_dir."
+
+
+class Keeper:
+    """Fills the attached parts as a round begins, keeps copies of them, and takes pieces of them as it ends."""
+
+    def __init__(self, replica: Replica, checkpoints: Checkpoints | None) -> None:
+        self._replica, self._checkpoints, self._store = replica, checkpoints, Store()
+        self._group: Group | None = None  # None without an agent, when no process outlives a loss
+        self._server: Server | None = None
+        self._source: Source | None = None  # from the hand-over until the script attaches
+        self._fallback: Version | None = None
+        self._copies: Copies | None = None  # from then until the round ends
+        self._max_lag, self._tries = 0, 0
+        self._duties: dict[str, set[int]] = {}  # the pieces that this rank writes, by layout
+        self._to_save: Version | None = None  # of the last commit, if the other ranks are likely to have it too
+
+    @property
+    def held(self) -> tuple[int, int] | None:
+        """The round and the step of the latest commit that it has a part of."""
+        if self._copies:  # as for any member, it is the step that the round began at
+            return self._replica.round or 0, self._copies.began_at
+        return max((piece.version[:2] for piece in self._store.all()), default=None)
+
+    def begin_round(self, group: Group) -> None:
+        self._group, self._tries = group, 0
+
+    def find(self) -> survey.Finding | None:
+        """All ranks call this, for the newest whole version in memory."""
+        own = self._server.address if self._server else None
+        return survey.find(own, self._tries < _TRIES_WITH_OUTSIDERS, self._check) if self._group else None
+
+    def resume_from_memory(self, finding: survey.Finding) -> None:
+        self._store.keep(lambda piece: piece.version in (finding.version, finding.fallback))
+        self._store.facts.peers, self._fallback = finding.peers, finding.fallback
+        self._resume(lambda: finding.source(self._store, self._check))
+
+    def resume_from_checkpoint(self, name: str) -> None:
+        if not (checkpoints := self._checkpoints):
+            raise ValueError(_ALL_NEED_THE_FOLDER)
+        self.forget()
+        self._resume(lambda: checkpoints.health.persistently(lambda: checkpoints.open(name, self._replica)))
+
+    def forget(self) -> None:
+        """Frees all pieces, because the round does not go on from them."""
+        self._store.keep(lambda _: False)
+        self._store.facts.copied = self._store.facts.planned = self._fallback = None
+
+    def attach(self, parts: dict[str, Any], max_lag: int) -> None:
+        """All ranks call this. It may raise `StartAgain`."""
+        replica, offsets, number = self._replica, sharding.Offsets(), self._replica.round or 0
+        attaching.check_parts(replica, parts)
+        replica.attach(parts)
+        attaching.check_tensors(replica, uses_nccl=self._group is None or self._group.uses_nccl)
+        copies, self._max_lag = self._agree_on_layout(offsets), max_lag
+
+        def fill() -> None:
+            if self._source:
+                filling.fill_attached_parts(replica, self._source, offsets)
+            replica.begin(number)
+            self._copies, self._store.facts.is_training = copies, True
+
+        self._on_all_ranks(fill)
+        self._source = self._to_save = self._store.facts.planned = None
+        self._store.keep(lambda piece: piece.version == self._fallback)
+        if self._checkpoints:
+            archives.loadable(replica.export())
+        self._refresh(copies)
+
+    def require_attached(self) -> None:
+        """Raises if the job's state has parts that the script has not attached."""
+        if self._source:
+            self._replica.check_fit(self._source.contents[COMMON].outline, self._source.name)
+
+    def before_change(self) -> None:
+        """For an optimizer's step, and for a commit."""
+        self.require_attached()
+        if self._copies and (to_write := self._copies.settle()) is not None and self._checkpoints:
+            self._checkpoints.in_background(lambda: to_write and self._save(to_write))
+
+    def after_commit(self) -> None:
+        if self._copies and self._replica.step - self._copies.refreshed_at >= self._max_lag:
+            self._refresh(self._copies)
+
+    def save_last_commit(self) -> None:
+        """All ranks call this when the function has returned."""
+        assert self._copies
+        if checkpoints := self._checkpoints:
+            own = [piece.on_host(is_copy=False) for piece in self._copies.take() if piece.number in self._copies.duties]
+
+            def write() -> None:
+                checkpoints.wait()
+                if own:
+                    self._save(own)
+
+            checkpoints.health.persistently(write)
+
+    def end_round(self, is_planned: bool = False, have_all_stopped: bool = False) -> None:
+        """Takes pieces of the last commit, unless the replica is dirty, and lets go of the attached parts."""
+        replica, facts = self._replica, self._store.facts
+        if copies := self._copies:
+            copies.end()
+            if replica.holds:
+                self._store.put(taken := [piece.on_host(is_copy=False) for piece in copies.take()])
+                facts.planned = taken[0].version if is_planned else facts.planned
+                self._to_save = taken[0].version if have_all_stopped else None
+        self._copies = self._source = copies = None
+        facts.is_training = False
+        if replica.is_sharded:
+            replica.detach()
+            if replica.step:
+                replica.begin_change()  # what is left of it is no state to go on from
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def save_after_error(self) -> None:
+        """Writes this rank's part of the last commit. It waits for nobody, since the others may not have raised."""
+        if own := [piece for piece in self._store.of(self._to_save) if self._is_duty(piece)]:
+            self._save(own)
+
+    def save_between_rounds(self) -> None:
+        """Writes this rank's part of a checkpoint. If it can't be made whole, it tries the last copies."""
+        for version in dict.fromkeys((self._to_save, self._store.facts.copied)):
+            if version and (held := self._store.of(version)):
+                own, others = ([piece for piece in held if self._is_duty(piece) is kind] for kind in (True, False))
+                if self._save(own, others, _WRITERS_PATIENCE):
+                    return
+
+    def hand_on(self, leave_by: float, is_suspended: bool) -> bool:
+        """For a process that is told to leave. Returns whether the job has moved past its pieces."""
+        self._store.facts.is_leaving = True
+        return bool(self._server and not is_suspended and leaving.hand_on(self._store, self._server.address, leave_by))
+
+    def close(self) -> None:
+        """For the end of training. The script keeps its attached parts."""
+        self._copies = None
+        self.forget()
+        if self._server:
+            self._server.close()
+
+    def _is_duty(self, piece: Piece) -> bool:
+        return piece.number in self._duties.get(piece.version.layout, ())
+
+    def _check(self) -> None:
+        if self._group:
+            self._group.interrupt_if_severed()
+
+    def _resume(self, open_source: Callable[[], Source]) -> None:
+        def fill() -> None:
+            source = open_source()
+            self._replica.is_sharded |= filling.has_more_than(self._replica, source)
+            filling.fill_lasting_parts(self._replica, source)
+            self._source = source
+
+        self._on_all_ranks(fill)
+
+    def _on_all_ranks(self, read: Callable[[], None]) -> None:
+        """A leaver may have gone since it was asked, and a checkpoint may be torn. Something else may yet be whole."""
+        problem = ""
+        try:
+            read()
+        except (ConnectionError, Torn) as error:
+            problem = str(error)[:200]
+        if problem := max(messages.gather(problem)):
+            self._copies, self._tries = None, self._tries + 1
+            if self._tries == _MOST_TRIES:
+                raise dist.DistNetworkError(problem)
+            log.warning("Looking for the state anew: %s", problem)
+            raise StartAgain
+
+    def _agree_on_layout(self, offsets: sharding.Offsets) -> Copies:
+        if self._group and not self._server:
+            self._server = Server(self._store, self._group.own_addresses()[0])
+        node = os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
+        tensors, shards = capture.digests(self._replica, offsets)
+        own = [tensors, os.urandom(4).hex(), self._server and self._server.address, bool(self._checkpoints)]
+        rows = messages.gather([*own, shards, os.environ.get(MACHINE_VARIABLE, node), node])
+        if odd := [rank for rank, row in enumerate(rows) if row[0] != rows[0][0]]:
+            raise ValueError(
+                f"Ranks 0 and {odd[0]} have attached different tensors. Only DTensors and a ZeroRedundancyOptimizer "
+                "can be sharded anew, and not the stages of a pipeline."
+            )
+        if len({row[3] for row in rows}) > 1:
+            raise ValueError(_ALL_NEED_THE_FOLDER)
+        name, addresses = rows[0][1], [Address(*row[2]) for row in rows if row[2]]
+        copies = Copies(
+            self._replica, self._store, offsets, name, [Member(*r[4:]) for r in rows], addresses, self._check
+        )
+        held = {piece.version.layout for piece in self._store.all()}
+        self._duties = {layout: duties for layout, duties in self._duties.items() if layout in held}
+        self._duties[name] = copies.duties
+        self._store.facts.peers = self._store.facts.peers.union(addresses)
+        return copies
+
+    def _refresh(self, copies: Copies) -> None:
+        checkpoints = self._checkpoints
+        if copies.begin(bool(checkpoints and checkpoints.due), bool(checkpoints and checkpoints.is_writing)):
+            self.before_change()
+
+    def _save(self, own: list[Piece], others: list[Piece] | None = None, patience: float = 0) -> bool:
+        assert self._checkpoints
+        return self._checkpoints.save_pieces(own, others or (), patience)

@@ -1,0 +1,43 @@
+"""Which ranks have the same shards, and who keeps a copy of whose. Every rank works this out from the same facts."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Member(NamedTuple):
+    """What one rank tells the others as it attaches."""
+
+    shards: str  # a digest of which blocks it has
+    machine: str
+    node: str
+
+
+def piece_numbers(members: Sequence[Member]) -> list[int]:
+    """For each rank, the first that has the same shards."""
+    first: dict[str, int] = {}
+    return [first.setdefault(member.shards, rank) for rank, member in enumerate(members)]
+
+
+def copiers(members: Sequence[Member]) -> dict[int, int]:
+    """The rank that is to copy each piece, by the piece's number. One that is on two machines already needs none.
+
+    In a job on one machine, another node has to do, and on one node another process.
+    """
+    levels = [m.machine for m in members], [m.node for m in members], [str(rank) for rank in range(len(members))]
+    places = next((level for level in levels if len(set(level)) > 1), None)
+    if places is None:
+        return {}
+    homes: dict[int, set[str]] = {}
+    for number, place in zip(piece_numbers(members), places, strict=True):
+        homes.setdefault(number, set()).add(place)
+    # With the ranks in the order of their places, the one that is a whole place further on is elsewhere.
+    ranks = sorted(range(len(members)), key=lambda rank: (places[rank], rank))
+    ((largest, shift),) = Counter(places).most_common(1)
+    elsewhere = itertools.cycle(rank for rank in ranks if places[rank] != largest)
+    found = {}
+    for rank, copier in zip(ranks, ranks[shift:] + ranks[:shift], strict=True):
+        if len(homes.get(rank, ())) == 1:
+            found[rank] = copier if places[copier] != places[rank] else next(elsewhere)
+    return found

@@ -1,0 +1,224 @@
+"""Where checkpoints are kept: a mounted folder, or whatever an fsspec URL names. Their errors are `OSError`s."""
+
+import os
+import re
+import shutil
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from elasticjob.training.errors import Torn
+
+_URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib leaves only one of its slashes
+_PASSWORD = re.compile(r"(?<=://)[^/]*@")
+_RACE_SECONDS = 0.1
+
+
+def is_url(folder: str | os.PathLike[str]) -> bool:
+    return bool(_URL.match(os.fspath(folder)))
+
+
+class Backend(ABC):
+    """Files by their names, which may have folders in them."""
+
+    location: str  # for messages
+    is_remote: bool  # then any call may take minutes
+
+    @abstractmethod
+    def listing(self, folder: str = "") -> dict[str, str]:
+        """The names in that folder, each with a text that changes when its file does."""
+
+    @abstractmethod
+    def reading(self, name: str) -> AbstractContextManager[IO[bytes]]: ...
+
+    @abstractmethod
+    def writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
+        """The file appears only if all goes well, and then whole."""
+
+    @abstractmethod
+    def create(self, name: str) -> bool:
+        """Makes a small file unless there is one, and says whether it did."""
+
+    @abstractmethod
+    def touch(self, name: str) -> None: ...
+
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def move(self, name: str, new_name: str) -> None:
+        """Puts a damaged file aside. This need not be atomic."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Deletes a file or a whole folder, if it is there."""
+
+
+class Mounted(Backend):
+    """A folder in the file system."""
+
+    is_remote = False
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.location = path, str(path)
+
+    def listing(self, folder: str = "") -> dict[str, str]:
+        found, place = {}, self.path / folder
+        for path in place.iterdir() if place.is_dir() else ():
+            with suppress(FileNotFoundError):
+                stat = path.stat()
+                found[path.name] = f"{stat.st_size} {stat.st_mtime_ns}"
+        return found
+
+    def reading(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        path = self._with_parents(name)
+        with renaming(path.with_suffix(f".{os.urandom(4).hex()}.partial"), path) as file:
+            yield file
+
+    def create(self, name: str) -> bool:
+        path = self._with_parents(name)
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def touch(self, name: str) -> None:
+        os.utime(self.path / name)
+
+    def exists(self, name: str) -> bool:
+        return os.access(self.path / name, os.F_OK)
+
+    def move(self, name: str, new_name: str) -> None:
+        (self.path / name).replace(self.path / new_name)
+
+    def remove(self, name: str) -> None:
+        if (path := self.path / name).is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+    def _with_parents(self, name: str) -> Path:
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.path / name
+
+
+class Remote(Backend):
+    """A bucket, or any other file system of the user's own fsspec. A file is whole because its upload is."""
+
+    is_remote = True
+
+    def __init__(self, url: str) -> None:
+        self.location = _PASSWORD.sub("", url).rstrip("/")
+        if "://" not in url:
+            raise ValueError(f"checkpoint_dir is {url!r}. Give a URL as a string, because a Path drops a slash of it.")
+        try:
+            from fsspec.core import url_to_fs
+
+            self._files, root = url_to_fs(url)
+        except (ImportError, ValueError) as error:
+            raise ValueError(f"The image has no driver for the checkpoint_dir {self.location}: {error}") from error
+        self._root, self._bucket = root.rstrip("/"), re.sub(r"(?<=.)/.*", "", root)
+
+    def explain(self, error: OSError) -> str:
+        """A server may refuse a write to a missing bucket as it would any other."""
+        with suppress(Exception):  # a user may be allowed to list only a part of it
+            try:
+                self._files.ls(self._bucket)
+            except FileNotFoundError:
+                return f"the bucket {self._bucket} does not exist"
+        return str(error)
+
+    def listing(self, folder: str = "") -> dict[str, str]:
+        with self._at(folder) as path, suppress(FileNotFoundError):
+            entries = self._files.ls(path, detail=True)
+            return {PurePosixPath(entry["name"]).name: repr(entry) for entry in entries}
+        return {}
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[IO[bytes]]:
+        with self._at(name) as path, self._files.open(path, "rb") as file:
+            yield file
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        with self._at(name) as path:
+            if self._files.exists(self._bucket):  # or the driver would create the bucket
+                self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            file = self._files.open(path, "wb", autocommit=False)
+            try:
+                with file:
+                    yield file
+                file.commit()
+            except BaseException:
+                with suppress(Exception):
+                    file.discard()
+                raise
+
+    def create(self, name: str) -> bool:
+        """Not every store can refuse a second writer. So two may both succeed, if they are very close together."""
+        if self.exists(name):
+            return False
+        with self.writing(name) as file:
+            file.write(mark := os.urandom(8))
+        time.sleep(_RACE_SECONDS)
+        with self._at(name) as path, suppress(FileNotFoundError):
+            return bool(self._files.cat_file(path) == mark)
+        return False
+
+    def touch(self, name: str) -> None:
+        with self._at(name) as path:
+            self._files.pipe_file(path, os.urandom(8))
+
+    def exists(self, name: str) -> bool:
+        with self._at(name) as path, suppress(FileNotFoundError):
+            return bool(self._files.info(path))  # fsspec's own `exists` takes any error for a no
+        return False
+
+    def move(self, name: str, new_name: str) -> None:
+        with self._at(name) as path:
+            self._files.mv(path, f"{self._root}/{new_name}")
+
+    def remove(self, name: str) -> None:
+        with self._at(name) as path, suppress(FileNotFoundError):
+            self._files.rm(path, recursive=True)
+
+    @contextmanager
+    def _at(self, name: str) -> Iterator[str]:
+        """The driver's path for that name. Other ranks write too, so nothing may come from its cache."""
+        self._files.invalidate_cache()
+        try:
+            yield f"{self._root}/{name}".rstrip("/")
+        except (OSError, Torn):
+            raise
+        except Exception as error:  # each driver has classes of its own
+            raise OSError(f"{type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def renaming(partial: Path, path: Path) -> Iterator[IO[bytes]]:
+    """Writes under the name `partial`, and renames the file once it is on disk."""
+    try:
+        with partial.open("wb") as file:
+            yield file
+        _flush(partial)
+        partial.replace(path)
+        _flush(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(*([OSError] if path.is_dir() else [])):  # some network file systems can't flush a folder
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,116 @@
+"""The files in a checkpoint folder, and how ranks agree on which of them writes one.
+
+Several ranks may want the same step saved. The first to create its claim file writes it, and keeps touching the claim.
+"""
+
+import itertools
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from elasticjob.training.storage.backends import Backend
+
+WHOLE_MARK = ".metadata"  # a sharded checkpoint's last file
+
+_NAME = re.compile(r"step-(\d+)\.(pt|sharded|torn|(?:\d+\.)?claim|\w+\.partial)")
+_WRITER_TIMEOUT = 5  # a claim whose files stand still for this long is taken over
+
+
+def file_name(step: int, kind: str) -> str:
+    return f"step-{step:09d}.{kind}"
+
+
+class Folder:
+    """A folder that all nodes share. A step's checkpoint in it is one file or, if it is sharded, a folder of them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def checkpoints(self) -> list[tuple[int, str]]:
+        """The step and the name of each whole one, newest first. Of two at one step, a sharded one has more parts."""
+        return sorted(
+            (
+                (step, name)
+                for step, kind, name, _ in self._listing()
+                if kind == "pt" or (kind == "sharded" and self.backend.exists(f"{name}/{WHOLE_MARK}"))
+            ),
+            reverse=True,
+        )
+
+    def has(self, step: int) -> bool:
+        """Whether there is a checkpoint of that step, or of a later one."""
+        return any(saved >= step for saved, _ in self.checkpoints())
+
+    def has_torn(self) -> bool:
+        return any(kind == "torn" for _, kind, _, _ in self._listing())
+
+    def put_aside(self, step: int, name: str) -> None:
+        """Keeps a torn checkpoint from being loaded, and from counting as one to keep."""
+        self.backend.move(name if name.endswith(".pt") else f"{name}/{WHOLE_MARK}", file_name(step, "torn"))
+
+    def claim(self, step: int, attempt: int = 0) -> str | None:
+        """The claim's name, or None if another rank has it."""
+        return _claim_name(step, attempt) if self.backend.create(_claim_name(step, attempt)) else None
+
+    def claim_or_wait(self, step: int) -> str | None:
+        """A claim on that step, or None once it is saved. If its writer dies, one waiting rank takes over."""
+        attempts = itertools.count()
+        while not self.has(step):
+            attempt = next(attempts)
+            if claim := self.claim(step, attempt):
+                if not self.has(step):
+                    return claim
+                self.backend.remove(claim)  # it was free because its writer has just finished
+            elif not self._outlasts(_claim_name(step, attempt), step):
+                attempts = itertools.count(attempt)
+        return None
+
+    @contextmanager
+    def holding(self, claim: str) -> Iterator[None]:
+        """Shows that the writer is alive while its file does not grow, as in a slow fsync. Then frees the claim."""
+        done = threading.Event()
+
+        def touch() -> None:
+            while not done.wait(_WRITER_TIMEOUT / 5):
+                with suppress(OSError):
+                    self.backend.touch(claim)
+
+        toucher = threading.Thread(target=touch, name="elasticjob-claim", daemon=True)
+        toucher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            toucher.join()  # in a bucket, a late touch would make the claim anew
+            self.backend.remove(claim)
+
+    def prune(self, saved: int, keep: int) -> None:
+        """Deletes all but the newest checkpoints, and what writers of steps up to `saved` have left behind."""
+        whole = {name: step for step, name in self.checkpoints()}
+        oldest = min(sorted(set(whole.values()))[-keep:], default=0)
+        for step, kind, name, _ in self._listing():
+            if step < oldest if name in whole or kind == "torn" else step <= saved:
+                if kind == "sharded":
+                    self.backend.remove(f"{name}/{WHOLE_MARK}")  # first, in case the rest is only partly deleted
+                self.backend.remove(name)
+
+    def _outlasts(self, claim: str, step: int) -> bool:
+        """Waits for another rank's write. True if the claim is still there when that step's files have gone still."""
+        signs, changed_at = None, time.monotonic()
+        while self.backend.exists(claim) and not self.has(step):
+            if signs != (signs := sorted(sign for own, _, _, sign in self._listing() if own == step)):
+                changed_at = time.monotonic()
+            if time.monotonic() - changed_at > _WRITER_TIMEOUT:
+                return True
+            time.sleep(0.5 if self.backend.is_remote else 0.05)
+        return False
+
+    def _listing(self) -> list[tuple[int, str, str, str]]:
+        found = ((_NAME.fullmatch(name), name, sign) for name, sign in self.backend.listing().items())
+        return [(int(match[1]), match[2], name, sign) for match, name, sign in found if match]
+
+
+def _claim_name(step: int, attempt: int) -> str:
+    return file_name(step, f"{attempt}.claim" if attempt else "claim")

@@ -1,0 +1,114 @@
+"""Keeps track of how the checkpoints' storage fares, and keeps an outage of a remote one away from training."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from elasticjob.training.storage.backends import Backend
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_ANSWER_SECONDS = 5  # drivers retry for minutes before they raise
+_RETRY_SECONDS = 1
+_LONGEST_OUTAGE = 600  # that a job waits out when it can't go on without the storage
+_POLL_SECONDS = 0.1
+
+
+class Health:
+    """What the job's status is to say about its checkpoints."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.saved_step: int | None = None  # the latest that this rank knows to be stored
+        self.write_problem = ""  # why the latest write failed
+        self.sharing_problem = ""  # set if this rank does not see what rank 0 writes
+        self.on_change: Callable[[], None] = lambda: None  # called from any thread
+        self.interrupt_if_due: Callable[[], None] = lambda: None  # ends a wait once the round is over
+        self._watcher: threading.Thread | None = None
+
+    @property
+    def problem(self) -> str:
+        return self.sharing_problem or self.write_problem
+
+    def note_saved(self, step: int | None) -> None:
+        self.saved_step, self.write_problem = step, ""
+        self.on_change()
+
+    def note_failure(self, error: OSError) -> None:
+        problem = f"Can't write to {self.backend.location[:200]}: {error.strerror or str(error):.200}"
+        if (problem := problem.rstrip(".") + ".") != self.write_problem:
+            log.warning("%s", problem)
+        self.write_problem = problem
+        self.on_change()
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.note_failure(error)
+            raise
+
+    def promptly(self, request: Callable[[], Result], seconds: float, may_interrupt: bool = True) -> Result:
+        """Makes a request that a remote storage has only that long to answer."""
+        if not self.backend.is_remote:
+            return request()
+        answer, give_up_at = Future[Result](), time.monotonic() + seconds
+
+        def ask() -> None:
+            try:
+                answer.set_result(request())
+            except BaseException as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, name="elasticjob-storage", daemon=True).start()
+        while not wait([answer], _POLL_SECONDS).done:
+            if may_interrupt:
+                self.interrupt_if_due()
+            if time.monotonic() > give_up_at:
+                raise TimeoutError("it does not answer")
+        return answer.result()
+
+    def persistently(self, action: Callable[[], Result]) -> Result:
+        """Does something that the job can't go on without, once a remote storage is back."""
+        give_up_at = time.monotonic() + _LONGEST_OUTAGE
+        while self.backend.is_remote and time.monotonic() < give_up_at:
+            try:
+                with self.noting_failure():
+                    self.promptly(self.backend.listing, _ANSWER_SECONDS)
+                    result = action()
+            except (PermissionError, FileNotFoundError):
+                raise
+            except OSError:
+                self.interrupt_if_due()
+                time.sleep(_RETRY_SECONDS)
+            else:
+                self.note_saved(self.saved_step)
+                return result
+        return action()
+
+    def watch(self, is_writing: Callable[[], bool], when_back: Callable[[], None]) -> None:
+        """Asks a remote storage for signs of life during a write in the background, and after one that has failed."""
+
+        def ask_until_all_is_well() -> None:
+            was_out = False
+            while is_writing() or self.write_problem:
+                time.sleep(_ANSWER_SECONDS if self.write_problem else _RETRY_SECONDS)
+                was_out, has_been_out = True, was_out
+                with suppress(OSError), self.noting_failure():
+                    self.promptly(self.backend.listing, _ANSWER_SECONDS, may_interrupt=False)
+                    was_out = False
+                    if self.write_problem and not is_writing():
+                        when_back()
+                    if has_been_out:
+                        self.note_saved(self.saved_step)
+
+        if self.backend.is_remote and not (self._watcher and self._watcher.is_alive()):
+            self._watcher = threading.Thread(target=ask_until_all_is_well, name="elasticjob-storage", daemon=True)
+            self._watcher.start()

@@ -1,0 +1,146 @@
+"""Sharded checkpoints, in the format of `torch.distributed.checkpoint`.
+
+Its own writer needs a process group and renames a file. Ranks that are leaving have no group, and a bucket has no
+rename. So each rank writes its pieces by itself, each followed by an index. Whoever then finds every index there writes
+a manifest of them all, and last of all `.metadata`, which makes the checkpoint whole. The library reads only the
+manifest, because loading `.metadata` would run whatever code is in it.
+"""
+
+import os
+import pickle
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from elasticjob.training.errors import Torn
+from elasticjob.training.model_state import pieces, trees
+from elasticjob.training.model_state.pieces import Contents, Piece, Read, Source, Version
+from elasticjob.training.storage import archives
+from elasticjob.training.storage.backends import Backend
+from elasticjob.training.storage.folder import WHOLE_MARK, Folder, file_name
+
+VERSION = 1
+
+_MANIFEST = "elasticjob.pt"
+
+Index = dict[str, Any]  # a piece's "contents", its "file", and the "spans" of its tensors in that
+
+
+class Writer:
+    """One rank's part in one checkpoint."""
+
+    def __init__(self, folder: Folder, version: Version) -> None:
+        self._folder, self._backend, self._version = folder, folder.backend, version
+        self._name = file_name(version.step, "sharded")
+
+    def is_done(self) -> bool:
+        """Whether this checkpoint is whole, or a later one."""
+        return any(step > self._version.step or name == self._name for step, name in self._folder.checkpoints())
+
+    def add(self, new: Sequence[Piece]) -> bool:
+        """Writes those of the pieces that it lacks, and says whether it is then done."""
+        try:
+            if not self.is_done():
+                for piece in new:
+                    if not self._backend.exists(self._index_name(piece.number)):
+                        self._write_piece(piece)
+                self._finish()
+        except FileNotFoundError:
+            if not self.is_done():  # else quicker writers have pruned it
+                raise
+        return self.is_done()
+
+    def _index_name(self, number: int) -> str:
+        return f"{self._name}/{self._version.layout}-{number}.index"
+
+    def _write_piece(self, piece: Piece) -> None:
+        name = f"{self._version.layout}-{piece.number}-{os.urandom(4).hex()}.distcp"  # two ranks may both write it
+        with self._backend.writing(f"{self._name}/{name}") as file:
+            spans = [_append(_compact(tensor), file) for tensor in piece.tensors]
+        with self._backend.writing(self._index_name(piece.number)) as file:
+            archives.save({"contents": piece.contents.plain(), "file": name, "spans": spans}, file)
+
+    def _finish(self) -> None:
+        present = {f"{self._name}/{name}" for name in self._backend.listing(self._name)}
+        if f"{self._name}/{WHOLE_MARK}" in present or not present >= set(map(self._index_name, self._version.needs)):
+            return
+        indexes = {}
+        for number in self._version.needs:
+            with self._backend.reading(self._index_name(number)) as file:
+                indexes[number] = archives.load(file.read())
+        with self._backend.writing(f"{self._name}/{_MANIFEST}") as file:
+            archives.save({"version": VERSION, "pieces": indexes}, file)
+        values = f"{self._version.layout}-values-{os.urandom(4).hex()}.distcp"
+        with self._backend.writing(f"{self._name}/{values}") as file:
+            metadata = _metadata(indexes, values, file)
+        with self._backend.writing(f"{self._name}/{WHOLE_MARK}") as file:
+            pickle.dump(metadata, file)
+
+
+def open_checkpoint(backend: Backend, name: str, location: str) -> Source:
+    """The whole checkpoint with that name."""
+    with suppress(FileNotFoundError), backend.reading(f"{name}/{_MANIFEST}") as file:
+        return _source(backend, name, location, archives.load(file.read()))
+    raise Torn(f"{_MANIFEST} is missing")
+
+
+def _source(backend: Backend, name: str, location: str, manifest: Any) -> Source:
+    archives.check_version(manifest, VERSION, location)
+    indexes: dict[int, Index] = manifest["pieces"]
+
+    def read(number: int, reads: Sequence[Read]) -> None:
+        index = indexes[number]
+        try:
+            with backend.reading(f"{name}/{index['file']}") as file:
+                for part in sorted(reads, key=lambda part: part.slot):
+                    offset, length = index["spans"][part.slot]
+                    file.seek(offset)
+                    part.take_from(archives.load(file.read(length)))
+        except FileNotFoundError:
+            raise Torn(f"{index['file']} is missing") from None
+
+    return Source(location, {number: Contents.of_plain(index["contents"]) for number, index in indexes.items()}, read)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """`torch.save` writes all the memory that a tensor is a view of."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
+
+
+def _append(value: Any, file: IO[bytes]) -> tuple[int, int]:
+    offset = file.tell()
+    archives.save(value, file)
+    return offset, file.tell() - offset
+
+
+def _metadata(indexes: dict[int, Index], values_name: str, values: IO[bytes]) -> Any:
+    """Describes the checkpoint to torch's tools, and writes all that is no tensor to `values`.
+
+    They find each part of the State under its name, and the step under "step".
+    """
+    from torch.distributed.checkpoint import metadata as formats
+    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    contents = {number: Contents.of_plain(index["contents"]) for number, index in indexes.items()}
+    outline = pieces.merged_outline(contents)
+    paths = {id(found): path for path, found in pieces.placeholders(outline).items()}
+    flat, places = flatten_state_dict({"step": outline["step"], **outline["values"], **outline["objects"]})
+    described: dict[str, Any] = {}
+    stored = {}
+    for key, value in flat.items():
+        if id(value) not in paths:
+            described[key] = formats.BytesStorageMetadata()
+            leaf = trees.replace(value, Tensor, lambda _, tensor: None if tensor.is_meta else tensor)
+            stored[formats.MetadataIndex(key)] = _StorageInfo(values_name, *_append(leaf, values))
+            continue
+        described[key] = formats.TensorStorageMetadata(formats.TensorProperties(value.dtype), value.shape, [])
+        for number, chunk in pieces.chunks_of(contents, paths[id(value)]):
+            sizes = contents[number].slots[chunk.slot].shape
+            described[key].chunks.append(formats.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(sizes)))
+            place = _StorageInfo(indexes[number]["file"], *indexes[number]["spans"][chunk.slot])
+            stored[formats.MetadataIndex(key, chunk.offsets)] = place
+    return formats.Metadata(described, planner_data=places, storage_data=stored)

@@ -1,0 +1,93 @@
+"""Keeps every rank's random generators in the state, so that whoever takes a lost rank's place can go on with them.
+
+The ranks exchange them before each step's optimizer, since a rank may be lost between that and its commit. A script
+that draws no random numbers should not pay for this. So at each `review`, the ranks settle which generators to follow.
+"""
+
+from collections.abc import Collection
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from elasticjob.training.groups import messages
+from elasticjob.training.model_state import digests, generators
+from elasticjob.training.model_state.generators import KINDS
+from elasticjob.training.model_state.replica import Replica
+
+
+class Randomness:
+    """One rank's generators through one round. All ranks must call each method at the same points."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._followed: Collection[str] = KINDS  # until two reviews have shown which are in use
+        self._seen_in_use: set[str] = set()
+        self._reviewed: dict[str, Tensor] = {}
+        self._draws_late = False  # the script draws between its first optimizer and its commit
+
+    def begin(self) -> None:
+        """For the start of the function. The first round leaves the generators as the script has set them up."""
+        replica = self._replica
+        table = self._table = replica.positions.get("generators", {})
+        self._is_new = bool(table) and dist.get_rank() >= len(table["torch"])
+        if not table:
+            replica.positions["generators"] = self._exchange(KINDS)
+        elif replica.step and replica.sampling:
+            self._seed("set-up")  # or each round's DataLoader would give its workers the same seeds
+        elif replica.step or not self._is_new:
+            self._restore()
+
+    def end_set_up(self) -> None:
+        """What the function has drawn so far does not count, since an undisturbed run would not have drawn it."""
+        if self._table and (self._replica.step or self._is_new):
+            self._restore()
+
+    def before_change(self) -> None:
+        """For a step's first optimizer, and for a commit that has had none."""
+        if self._exchanges_early and "generators" not in self._replica.coming:
+            self._replica.coming["generators"] = self._exchange(self._followed)
+
+    def after_commit(self) -> None:
+        self._table = {}
+        if self._draws_late or not self._exchanges_early:
+            self._replica.positions["generators"] = self._exchange(self._followed)
+
+    def review(self) -> None:
+        """For a commit."""
+        own, table = {kind: generators.read(kind) for kind in KINDS}, self._replica.positions["generators"]
+        used = [kind for kind, row in self._reviewed.items() if not torch.equal(row, own[kind])]
+        is_late = any(not torch.equal(table[kind][dist.get_rank()], own[kind]) for kind in self._followed)
+        rows = messages.gather([used, is_late])
+        self._seen_in_use.update(*(kinds for kinds, _ in rows))
+        self._draws_late |= any(late for _, late in rows)
+        if self._reviewed:
+            self._followed = sorted(self._seen_in_use)
+        self._reviewed = own
+        self._replica.positions["generators"] = self._exchange(self._followed)
+
+    @property
+    def _exchanges_early(self) -> bool:
+        """Without an optimizer, the weights have changed by the commit, and a collective there could lose the step."""
+        return dist.get_world_size() > 1 and bool(self._replica.optimizers())
+
+    def _restore(self) -> None:
+        if self._is_new:
+            self._seed("newcomer")
+        else:
+            generators.write({kind: rows[dist.get_rank()] for kind, rows in self._table.items()})
+
+    def _seed(self, purpose: str) -> None:
+        """Ranks that share their samples share their seed too, as tensor parallelism needs."""
+        replica = self._replica
+        first = digests.checksum(self._table[kind][0] for kind in KINDS)
+        generators.seed(purpose, first, replica.step, dist.get_rank() // replica.ranks_a_sample)
+
+    def _exchange(self, kinds: Collection[str]) -> dict[str, Tensor]:
+        """The table, with all ranks' present rows of these kinds."""
+        table: dict[str, Tensor] = self._replica.positions.get("generators", {})
+        if not kinds:
+            return table
+        own = list(map(generators.read, kinds))
+        columns = messages.gather_rows(torch.cat(own)).split(list(map(len, own)), dim=1)
+        return table | {kind: rows.contiguous() for kind, rows in zip(kinds, columns, strict=True)}

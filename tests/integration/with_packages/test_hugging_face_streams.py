@@ -1,0 +1,21 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.api import ROOT
+
+
+def test_a_streaming_dataset_gives_each_sample_once_an_epoch_wherever_it_is_stopped(tmp_path):
+    paths = f"{ROOT / 'operator'}:{os.environ['FRAMEWORKS']}"
+    env = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    command = [sys.executable, Path(__file__).with_name("streaming.py"), tmp_path]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    results = json.loads(result.stdout)
+    for name, found in results.items():
+        assert sorted(index for step in found["whole"] for index in step) == sorted(2 * found["expected"]), name
+        assert found["stopped"] == found["with workers"] == found["whole"], name
+    assert results["json"]["reads"] == results["parquet"]["reads"] == 400, "no sample is prepared a second time"
+    assert "leaves its shuffle buffer out" in result.stderr
