@@ -42,7 +42,7 @@ e2e: images venv ## The promises, on real nodes
 	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) tests/e2e $(ARGS)
 
 chaos: images venv ## Random faults against several jobs; FAULTS=200 and SEED=1 can be set
-	@$(WITH_FRAMEWORKS) CHAOS_JOBS=3 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
+	@$(WITH_FRAMEWORKS) CHAOS_SHARDED=1 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
 		$(WITH_CLUSTER) $(BIN)/pytest --capture=no tests/e2e/test_chaos.py $(ARGS)
 
 recipes: images venv ## Trainer, Lightning, accelerate and FSDP through changes; RELEASES=older takes those of a year ago

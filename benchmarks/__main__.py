@@ -4,6 +4,7 @@ from functools import partial
 
 from benchmarks import plugin
 from benchmarks.controller import idle_jobs, rounds, scale
+from benchmarks.sharded import resharding, streams
 from benchmarks.training import against_torchft, frameworks, goodput, handover, recovery, stalls, steady, truth
 
 BENCHMARKS = {
@@ -21,6 +22,9 @@ BENCHMARKS = {
     "suspects": truth.measure_suspects,
     "true-goodput": truth.measure_goodput,
     "handover": handover.measure,
+    "sharded": resharding.measure_stalls,
+    "sharded-costs": resharding.measure_costs,
+    "streams": streams.measure,
     "rounds": rounds.measure,
     "failover": scale.measure_failover,
     "scale": scale.measure_scale,

@@ -2104,4 +2104,5 @@ spec:
                 items: {type: string}
               agentImage: {type: string, description: 'Managed only. Where the job''s pods get their agent, whatever the operator is upgraded to.'}
               framework: {type: string, description: 'Managed only. What runs the script''s training loop: transformers, lightning or pytorch_lightning.'}
+              resizedBy: {type: string, description: 'Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework''s FSDP does.'}
               fullNodes: {type: integer, description: 'With resizePolicy InPlace: maxNodes when the job first started. Any size gives the run of that size.'}

@@ -16,9 +16,9 @@ def running(contender, env, **spec):
     env = {"PET_MONITOR_INTERVAL": 0.1, "CONTENDER": contender} | env
     # Without the reset, the back-off between repeats would be measured.
     settings = {"heartbeatTimeoutSeconds": HEARTBEAT_TIMEOUT, "failurePolicy": {"resetAfterSeconds": 1}}
+    settings["script"] = Path(__file__).with_name("train.py")
     with cluster.undo:
         job = cluster.run(
-            script=Path(__file__).with_name("train.py"),
             container={"env": [{"name": name, "value": str(value)} for name, value in env.items()]},
             warm=True,
             **settings | spec,

@@ -18,8 +18,8 @@ CHILDREN = ("endpointslices", "services", "networkpolicies", "secrets")
 class Chaos:
     """Each fault takes a job, a number from 0 to 1 to choose with, and the stack that will mend it."""
 
-    def __init__(self, cluster, jobs, seed):
-        self._cluster, self._jobs, self._chance = cluster, jobs, random.Random(seed)
+    def __init__(self, cluster, jobs, seed, s3=None):
+        self._cluster, self._jobs, self._chance, self._s3 = cluster, jobs, random.Random(seed), s3
         self._deck = []
 
     def strike(self, count):
@@ -38,6 +38,7 @@ class Chaos:
             of_jobs = [self.kill_pod, self.delete_pod, self.freeze_pod, self.cut_link, self.lose_etcd]
             of_jobs += [self.scale, self.suspend, self.break_link, self.cut_one_way, self.cut_from_etcd]
             of_jobs += [self.freeze_briefly, self.slow_webhook, self.delete_child, self.fill_folder]
+            of_jobs += [self.freeze_bucket] if self._s3 else []
             for part in ([*of_jobs, self.kill_leader, self.restart_api_server], of_jobs):
                 self._deck += self._chance.sample(part, len(part))
         return self._deck.pop(0)
@@ -87,6 +88,9 @@ class Chaos:
 
     def fill_folder(self, _job, _choice, mend):
         mend.enter_context(self._cluster.small_disk_full())
+
+    def freeze_bucket(self, _job, _choice, mend):
+        mend.enter_context(self._s3.frozen())
 
     def lose_etcd(self, job, choice, _):
         if pod := self._running(job, "rendezvous", choice):

@@ -1,9 +1,11 @@
 """The local cluster as the end-to-end tests use it: it runs jobs, and inflicts faults on them."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -13,10 +15,12 @@ from elasticjob.controller.kube.client import path
 from tests.e2e.probe_job import ProbeJob, small_disk_folder
 from tests.support.api import ROOT, Api
 from tests.support.processes import send_signal, with_arguments, with_variable
+from tests.support.sharded.s3 import S3
 from tests.support.waiting import until
 
 SCRIPTS = Path(__file__).with_name("scripts")
 WORKER_NODES = ("node3", "node4", "node5")
+HUB = "10.200.0.1"  # the address of the cluster's own network, as hack/cluster has it
 OPERATOR = "/apis/apps/v1/namespaces/elasticjob/deployments/elasticjob"
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
 LEASE = path("leases", "elasticjob", "elasticjob")
@@ -132,6 +136,14 @@ class Cluster:
             yield
         finally:
             hack("exec", "rm", "-f", filler)
+
+    def bucket(self):
+        """Starts an S3 server that pods can reach. Returns it, and the arguments of `run` for a job that uses it."""
+        folder = Path(tempfile.mkdtemp(dir=os.environ["SHARED_DIR"]))
+        self.undo.callback(shutil.rmtree, folder)
+        s3 = self.undo.enter_context(S3(folder, HUB, [ROOT / "hack/cluster", "exec"]))
+        env = [{"name": name, "value": value} for name, value in (s3.variables | {"PYTHONPATH": "/frameworks"}).items()]
+        return s3, {"container": {"env": env}, "mounts": {"frameworks": os.environ["FRAMEWORKS"]}}
 
     def processes(self, pod):
         """The process ids, on the host, of what runs in that pod's containers."""

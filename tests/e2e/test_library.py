@@ -4,6 +4,8 @@ import signal
 
 from tests.e2e.cluster import disruptive
 from tests.support import resizable
+from tests.support.sharded import script as sharded
+from tests.support.sharded.s3 import BUCKET
 
 
 @disruptive
@@ -123,3 +125,35 @@ def test_a_swap_outlasts_the_operator_and_etcd_and_a_spare_keeps_the_size_throug
     assert [entry["nodes"] for entry in job.status["history"]] == [2] * 4
     assert len({step.pid for step in job.steps(second)}) == 1
     resizable.assert_undisturbed(job.folder / "result-0.pt")
+
+
+def test_a_sharded_job_that_reads_a_stream_goes_through_changes_from_memory_and_is_suspended_to_a_bucket(cluster):
+    s3, with_bucket = cluster.bucket()
+    command = ["torchrun", "{script}", "--pause=0.1", "--interval=3600", f"--url=s3://{BUCKET}/run"]
+    job = cluster.run(script=sharded.__file__, command=command, minNodes=1, heartbeatTimeoutSeconds=30, **with_bucket)
+    first, second, third = job.until_training(3)
+
+    def steps_lost():
+        return job.until(lambda: "stepsLost" in (latest := job.status["history"][-1]) and latest, "the round")[
+            "stepsLost"
+        ]
+
+    job.until(lambda: job.status.get("progress", {}).get("step", 0) > 12, "copies of a later step")
+    with cluster.frozen(first):
+        assert job.until_training(2, after_round=1) == [second, third]
+        repeated = len(steps := job.steps(second)) - steps[-1].number
+        assert repeated <= steps_lost() <= min(repeated + 1, 10), "another rank may have been one step ahead"
+    assert job.until_training(3) == [second, third, first]
+    job.edit(replicas=1)
+    assert (job.until_training(1), steps_lost()) == ([second], 0)
+    job.until(lambda: set(job.children("pods", "worker")) == {second}, "the leavers to go")
+    assert (s3.checkpoints("run"), job.status["resizedBy"]) == (["step-000000000.pt"], "InPlace")
+
+    job.edit(suspend=True, replicas=2)
+    job.until(lambda: not job.children("pods"), "the pods to go")
+    job.edit(suspend=False)
+    job.until_training(2, after_round=4)
+    assert (steps_lost(), job.condition("CheckpointsFailing")) == (0, None)
+    job.finish()
+    assert job.counters() == {"failures": 0, "evictions": 0}
+    sharded.assert_undisturbed(job.folder / "result-0.pt")

@@ -193,7 +193,6 @@ def test_frozen_weights_that_differ_are_handed_over(stage):
 
 
 REFUSED = {
-    "an iterable dataset": ([TRAINER, "stream", "max_steps=5"], "An iterable dataset can't be shared out anew. Use a"),
     "an order by chance": ([TRAINER, 'accelerator_config={"use_seedable_sampler":false}'], "the sampler RandomSampler"),
     "a value sent while loading": ([TRAINER, "broadcasts"], "calls broadcast_object_list outside Trainer.train()"),
     "a batch size by trial": ([TRAINER, "auto_find_batch_size=true"], "auto_find_batch_size would let each node"),

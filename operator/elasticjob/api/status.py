@@ -428,6 +428,9 @@ class Status(Model):
     framework: str | None = None
     """Managed only. What runs the script's training loop: transformers, lightning or pytorch_lightning."""
 
+    resized_by: str | None = None
+    """Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework's FSDP does."""
+
     full_nodes: int | None = None
     """With resizePolicy InPlace: maxNodes when the job first started. Any size gives the run of that size."""
 

@@ -84,7 +84,8 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
         stage = f"preparing {len(coming.members)} nodes" if coming.members else "waiting for a replacement"
         yield "Next round", f"{coming.round} ({coming.cause}), {stage} since {_ago(coming.since, now)}"
     if status.framework:
-        yield "Framework", f"{status.framework}, {'resized in place' if spec.in_place else 'restarted at each change'}"
+        as_one_run = "restarted as the same run, for its FSDP" if status.resized_by == "Restart" else "resized in place"
+        yield "Framework", f"{status.framework}, {as_one_run if spec.in_place else 'restarted at each change'}"
     if status.progress:
         yield "Progress", _progress(status, ascii_only)
     spent = goodput.time_spent(job, now)

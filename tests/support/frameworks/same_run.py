@@ -14,7 +14,7 @@ from tests.support.servers import free_port
 
 SCRIPTS = Path(__file__).with_name("scripts")
 OBSERVER = Path(__file__).with_name("observer")
-_NOT_COMPARED = ("batch", "evaluating", "saving", "begin", "after", "frozen", "imported")
+_NOT_COMPARED = ("batch", "evaluating", "saving", "begin", "after", "frozen", "imported", "read")
 
 
 def observed(folder, **more):
@@ -70,7 +70,7 @@ class Notes:
 
 
 def assert_same_weights(folder, stock, tolerance=1e-5):
-    weights, expected = (torch.load(place / "weights.pt") for place in (folder, stock))
+    weights, expected = (torch.load(max(place.glob("*weights.pt"))) for place in (folder, stock))
     torch.testing.assert_close(weights, expected, rtol=0, atol=tolerance)
 
 

@@ -20,7 +20,12 @@ from elasticjob.agent.in_worker.meter import Meter
 DUMP_SIGNAL = signal.SIGRTMAX - 3  # not one that a script would use
 
 # By the module that has the training loop. The first stands for any other.
-_LOOPS = ("", "transformers.trainer", "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+_LOOPS = (
+    "",
+    "transformers.trainer",
+    "lightning.pytorch.loops.training_epoch_loop",
+    "pytorch_lightning.loops.training_epoch_loop",
+)
 
 _shared = memoryview(bytearray(shared.SIZE)).cast("d")
 _prefix = ""

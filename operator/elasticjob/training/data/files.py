@@ -64,7 +64,7 @@ class Files:
         if self._read:
             items = self._read(items[number])
         elif hasattr(items, "_ex_iterable"):
-            items = items.shard(self.count, number) if self.count > 1 else copy.copy(items)
+            items = items.shard(self.count, number)
             items.set_epoch(epoch)
         elif place is None:
             place = self._start

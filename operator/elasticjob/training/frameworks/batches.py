@@ -92,7 +92,9 @@ def _batch_samplers(loader: Any, full_size: int) -> tuple[Any, BatchSampler]:
     It refuses a loader unless its order follows from a seed and the epoch alone.
     """
     if isinstance(getattr(loader, "dataset", None), IterableDataset):
-        raise UnsupportedScript("An iterable dataset can't be shared out anew", "Use a dataset with an index")
+        raise UnsupportedScript(
+            "Under Lightning, an iterable dataset can't be shared out anew", "Use a dataset with an index"
+        )
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         raise UnsupportedScript(f"The training data comes from a {type(loader).__name__}", "Use one plain DataLoader")
     batches: Any = loader.batch_sampler

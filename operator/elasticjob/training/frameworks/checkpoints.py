@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from elasticjob.training.errors import Torn, UnsupportedScript
+from elasticjob.training.groups import messages
 from elasticjob.training.model_state.replica import POSITIONS, Replica, Tree
 from elasticjob.training.storage.backends import Mounted, is_url
 from elasticjob.training.storage.checkpoints import VERSION, Checkpoints
@@ -26,6 +27,7 @@ class FrameworkCheckpoints(Checkpoints, ABC):
     """
 
     is_periodic = False
+    is_sharded = False  # then all ranks take part in each save and each load
 
     def __init__(self, output: str, settings: dict[str, int]) -> None:
         if is_url(output):
@@ -53,7 +55,8 @@ class FrameworkCheckpoints(Checkpoints, ABC):
         return name
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
-        for step, name in self.folder.checkpoints():
+        found = self.folder.checkpoints()
+        for step, name in messages.gather(found)[0] if self.is_sharded else found:
             with suppress(Torn), self._putting_aside_if_torn(step, name):
                 pointer = self._read(name) if step > after else None
                 if pointer and (path := Path(pointer["path"])).exists():
@@ -85,12 +88,16 @@ class FrameworkCheckpoints(Checkpoints, ABC):
         return dict(added["loop"])
 
     @abstractmethod
+    def save_before_restart(self, step: int) -> None:
+        """For a sharded model. It goes among the hidden files, and is deleted once a later step is saved."""
+
+    @abstractmethod
     def _save_alone(self, step: int, is_suspended: bool) -> Path:
         """Writes a checkpoint with no process group. Only a suspension's goes among the script's own."""
 
     @abstractmethod
     def _load_into_framework(self, path: Path) -> int:
-        """Loads a checkpoint with no collective, and returns its step."""
+        """Loads a checkpoint and returns its step. Unless the model is sharded, it uses no collective."""
 
     def _contents(self, replica: Replica, is_suspended: bool) -> Tree:
         return self._pointer(replica.step, self._save_alone(replica.step, is_suspended))

@@ -50,13 +50,18 @@ def begin(true_size: int) -> None:
     _patches.enter_context(register_optimizer_step_pre_hook(_refuse_step))
 
 
-def end() -> None:
-    """Closes that group and takes the patches away. A script may have kept one, which then only passes calls on."""
+def end(keeps_group: bool = False) -> None:
+    """Closes that group and takes the patches away. A script may have kept one, which then only passes calls on.
+
+    A model that is sharded over the group needs it. All the round's ranks have then loaded together.
+    """
     global _is_loading, _shows_full_size, _refuses_exchanges
     if _is_loading:
         _is_loading = _shows_full_size = _refuses_exchanges = False
         _patches.close()
-        if dist.is_initialized():
+        if keeps_group:
+            os.environ.update(_true_variables())
+        elif dist.is_initialized():
             dist.barrier()
             dist.destroy_process_group()
 
@@ -88,11 +93,8 @@ def at_true_size(adopt: Callable[[], None]) -> Iterator[None]:
     if not (_shows_full_size and dist.is_initialized()):
         yield
         return
-    shown, procs = dict(os.environ), int(os.environ["LOCAL_WORLD_SIZE"])
-    _shows_full_size = False
-    rank, size = dist.get_rank(), dist.get_world_size()
-    true = {"RANK": rank, "WORLD_SIZE": size, "GROUP_RANK": rank // procs, "GROUP_WORLD_SIZE": size // procs}
-    os.environ.update({name: str(value) for name, value in true.items()})
+    shown, _shows_full_size = dict(os.environ), False
+    os.environ.update(true := _true_variables())
     try:
         adopt()
         with exchanging():
@@ -101,6 +103,12 @@ def at_true_size(adopt: Callable[[], None]) -> Iterator[None]:
         _shows_full_size = True
         os.environ.update({name: shown[name] for name in true})
         adopt()
+
+
+def _true_variables() -> dict[str, str]:
+    rank, size, procs = dist.get_rank(), dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
+    true = {"RANK": rank, "WORLD_SIZE": size, "GROUP_RANK": rank // procs, "GROUP_WORLD_SIZE": size // procs}
+    return {name: str(value) for name, value in true.items()}
 
 
 def _form_group(true_size: int, *_: Any, **options: Any) -> None:

@@ -4,7 +4,9 @@ A *pass* is one forward and backward computation of one batch. Each process make
 for, exactly as that rank would, and the sum of all gradients is divided by the full size.
 """
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.attributes import Numbers
 from elasticjob.training.frameworks.batches import ranks_stood_for
-from elasticjob.training.frameworks.patches import do_nothing
+from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.groups import nccl
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.samples import Sample
@@ -30,7 +32,10 @@ class Passes:
     def __init__(self, ddp: Any, full_size: int, numbers: Numbers, optimizers: Iterable[Any] = ()) -> None:
         self._ddp, self._full_size, self._numbers = ddp, full_size, numbers
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        self._parameters = Sample(list(ddp.parameters()))
+
+    @functools.cached_property
+    def _parameters(self) -> Sample:
+        return Sample(list(self._ddp.parameters()))
 
     def make(self, one_pass: Callable[[int], Result], prepare: Callable[[int], None] = do_nothing) -> list[Result]:
         """Calls `one_pass` with each place in this process's list of batches. It adds to the local gradients.
@@ -101,6 +106,42 @@ class Passes:
                     owner[name].detach().copy_(buffer)
 
         return go_back
+
+
+class ShardedPasses(Passes):
+    """For FSDP, in which every pass has collectives and ends with the mean over the ranks that there are."""
+
+    def make(self, one_pass: Callable[[int], Result], prepare: Callable[[int], None] = do_nothing) -> list[Result]:
+        size, count = dist.get_world_size(), len(ranks_stood_for(self._full_size))
+        go_back = self._remember()
+        with _weighing_losses(size / self._full_size):
+            results = [one_pass(0)]
+            keep_the_first = self._remember()
+            for place in range(1, count):
+                prepare(place)
+                go_back()
+                results.append(one_pass(place))
+        if count * size < self._full_size:  # other ranks have one more
+            prepare(0)
+            with _weighing_losses(0):
+                one_pass(0)
+        keep_the_first()
+        return results
+
+    def reduce(self) -> None:
+        """Each pass has done that."""
+
+
+@contextmanager
+def _weighing_losses(weight: float) -> Iterator[None]:
+    backward = torch.autograd.backward
+
+    def weigh(loss: Tensor, *arguments: Any, **keywords: Any) -> None:
+        with replaced(torch.autograd, backward=backward):  # activation checkpointing may call it again
+            backward(loss * weight, *arguments, **keywords)
+
+    with replaced(torch.autograd, backward=weigh):
+        yield
 
 
 def refuse_inexact_layers(model: nn.Module) -> None:

@@ -51,9 +51,7 @@ class Rounds:
         self.replica = Replica()
         for name, part in parts.items():
             if kinds := sharding.kinds_of(part):
-                raise UnsupportedScript(
-                    f"The {name} is sharded ({min(kinds)}), so no other rank has a lost rank's part"
-                )
+                raise UnsupportedScript(f"The {name} is sharded ({min(kinds)}), and not by the framework's own FSDP")
             self.replica.put(name, part)
         self.replica.may_differ = {"loop"}  # it has metrics that each rank logs for itself
         checkpoints.positions = lambda: self.replica.positions
@@ -70,7 +68,7 @@ class Rounds:
         loading.end()
 
         def before_handover() -> None:
-            self._agree_on_settings()
+            agree_on_settings(self._settings, self._checkpoints, self.replica.round is not None)
             adopt_world()
 
         def train_in_round() -> None:
@@ -98,13 +96,14 @@ class Rounds:
         if self.replica.dirty:
             raise UnsupportedScript("The script changes weights as an epoch begins", "Do that as the one before ends")
 
-    def _agree_on_settings(self) -> None:
-        """Checks that all ranks have set up the same run, and gives them one folder: that of the oldest."""
-        rows = messages.gather([self._settings, self._checkpoints.output, self.replica.round is not None])
-        for rank, (settings, _, _) in enumerate(rows):
-            if settings != rows[0][0]:
-                raise UnsupportedScript(
-                    f"Rank 0 has set up its data with {rows[0][0]}, and rank {rank} with {settings}",
-                    "Give every rank the same data",
-                )
-        self._checkpoints.move_to(next((output for _, output, has_trained in rows if has_trained), rows[0][1]))
+
+def agree_on_settings(settings: dict[str, int], checkpoints: FrameworkCheckpoints, has_trained: bool) -> None:
+    """Checks that all ranks have set up the same run, and gives them one folder: that of the oldest."""
+    rows = messages.gather([settings, checkpoints.output, has_trained])
+    for rank, (theirs, _, _) in enumerate(rows):
+        if theirs != rows[0][0]:
+            raise UnsupportedScript(
+                f"Rank 0 has set up its data with {rows[0][0]}, and rank {rank} with {theirs}",
+                "Give every rank the same data",
+            )
+    checkpoints.move_to(next((output for _, output, is_older in rows if is_older), rows[0][1]))

@@ -28,6 +28,8 @@ def before_step(optimizer, *_):
 
 
 def after_step(optimizer, *_):
+    if any(sys._getframe(depth).f_code.co_name == "_init_optim_state" for depth in range(5)):  # only to load into
+        return
     parameters[:] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if os.environ["LOCAL_RANK"] == "0":
         place = (os.environ[name] for name in ("RANK", "WORLD_SIZE"))
@@ -37,7 +39,7 @@ def after_step(optimizer, *_):
 
 
 def save_weights():
-    if parameters and os.environ["RANK"] == "0":
+    if parameters and os.environ["RANK"] == "0" and not (FOLDER / "whole-weights.pt").exists():
         sys.modules["torch"].save([parameter.detach().cpu() for parameter in parameters], FOLDER / "weights.pt")
 
 

@@ -27,5 +27,16 @@ def note(name, step, *details):
         print(json.dumps([name, step, int(os.environ["RANK"]), os.environ["MASTER_PORT"], *details]), file=file)
 
 
+def save_shards(model):
+    """All ranks call this. The observer would save only rank 0's part of the weights."""
+    import torch
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    with FullyShardedDataParallel.summon_full_params(model):
+        weights = [getattr(p, "full_tensor", p.clone)().detach().cpu() for p in model.parameters()]
+    if os.environ["RANK"] == "0":
+        torch.save(weights, FOLDER / "whole-weights.pt")
+
+
 # Neither script has imported these by now, unless the fork server did.
 note("imported", 0, not {"transformers.trainer", "lightning"}.isdisjoint(sys.modules))

@@ -3,13 +3,14 @@
 Its arguments are words that switch features on, and NAME=VALUE for the Trainer.
 """
 
+import contextlib
 import json
 import os
 import sys
 from importlib import import_module
 
 import torch
-from notes import DEVICE, FOLDER, note
+from notes import DEVICE, FOLDER, note, save_shards
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
 
@@ -122,6 +123,17 @@ class Notes(pl.Callback):
         note("end", trainer.global_step)
 
 
+class FSDP(pl.strategies.FSDPStrategy):
+    """Lightning's own class insists on a GPU."""
+
+    def _setup_model(self, model):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        # Moving a full state_dict to the CPU would free weights that are there already.
+        torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
+        return super()._setup_model(FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs))
+
+
 callbacks = [Notes(), pl.callbacks.LearningRateMonitor()]
 if "default_checkpoints" not in features:
     kept = -1 if "keeps_all" in features else 1
@@ -144,9 +156,14 @@ defaults = {
     "default_root_dir": FOLDER / "out",
     "log_every_n_steps": 1,
 }
+if kind := settings.pop("fsdp", None):
+    defaults |= {"strategy": FSDP(state_dict_type=kind), "gradient_clip_algorithm": "value"}
 trainer, module, data = pl.Trainer(callbacks=callbacks, **defaults | settings), Module(), Data()
 if "evaluates_first" in features:
     note("baseline", 0, trainer.validate(module, data, verbose=False)[0]["eval_loss"])
 trainer.fit(module, data, ckpt_path=os.environ.get("RESUME_FROM"))
-note("result", trainer.global_step, trainer.test(module, data, verbose=False)[0]["eval_loss"])
+if kind:
+    save_shards(trainer.strategy.model)
+else:
+    note("result", trainer.global_step, trainer.test(module, data, verbose=False)[0]["eval_loss"])
 note("after", 0, trainer.is_global_zero)

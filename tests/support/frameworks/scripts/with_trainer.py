@@ -5,11 +5,12 @@ Its arguments are words that switch features on, and NAME=VALUE for TrainingArgu
 
 import json
 import os
+import random
 import sys
 
 import torch
 import transformers
-from notes import DEVICE, FOLDER, note
+from notes import DEVICE, FOLDER, note, save_shards
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback
 
 SAMPLES = int(os.environ.get("SAMPLES", 100))  # the last batch is short at any size
@@ -20,7 +21,7 @@ if "unseeded" not in features:
     transformers.set_seed(0)
 
 rows = [[index, *((index * 7 + place) % 50 for place in range(2 + index % 5))] for index in range(SAMPLES)]
-no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.2 * ("dropout" in features))
 sizes = {
     "vocab_size": SAMPLES + 50,
     "n_embd": int(os.environ.get("WIDTH", 16)),
@@ -28,7 +29,7 @@ sizes = {
     "n_head": 2,
     "n_positions": 8,
 }
-model = GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=None, eos_token_id=None))
+model = GPT2LMHeadModel(GPT2Config(**sizes, **dropout, bos_token_id=None, eos_token_id=None))
 if "seq2seq" in features:
     sizes = {"vocab_size": SAMPLES + 50, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)
@@ -44,13 +45,48 @@ if "lora" in features:
 
 
 class Stream(torch.utils.data.IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
     def __iter__(self):
-        return iter(rows)
+        share = torch.utils.data.get_worker_info()
+        order = random.Random(None if "by_chance" in features else self.epoch).sample(rows, len(rows))
+        return iter(order[share.id :: share.num_workers] if share else order)
+
+
+def streamed():
+    import datasets
+
+    def from_files(files):
+        return ({"input_ids": row} for file in files for row in rows[file::6])
+
+    dataset = datasets.IterableDataset.from_generator(from_files, gen_kwargs={"files": list(range(6))})
+    dataset = dataset.map(lambda row: note("read", 0) or row)
+    return dataset.shuffle(0, buffer_size=10) if "buffered" in features else dataset
+
+
+def turn_fsdp_on_for_cpus():
+    """accelerate does that only for a GPU."""
+    from accelerate.state import AcceleratorState, PartialState
+
+    def make(state, *arguments, fsdp_plugin=None, **keywords):
+        make_as_usual(state, *arguments, fsdp_plugin=fsdp_plugin, **keywords)
+        if fsdp_plugin:
+            state.fsdp_plugin, state.distributed_type = fsdp_plugin, type(state.distributed_type).FSDP
+            PartialState().distributed_type = state.distributed_type
+            PartialState().device = state.device = torch.device("cpu")
+
+    make_as_usual, AcceleratorState.__init__ = AcceleratorState.__init__, make
 
 
 def collate(batch):
     """Rows differ in length, so the loss has to be weighted by tokens."""
+    batch = [row["input_ids"] if isinstance(row, dict) else row for row in batch]
     labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, batch)), batch_first=True, padding_value=-100)
+    if features & {"stream", "streamed"}:  # accelerate joins all ranks' batches
+        labels = torch.nn.functional.pad(labels, (0, 7 - labels.shape[1]), value=-100)
     return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
 
 
@@ -133,7 +169,9 @@ if "broadcasts" in features:
 if "lacks_a_name" in features:
     del transformers.Trainer._load_scaler
 callbacks = [Notes(), *([transformers.EarlyStoppingCallback(6, 1e3)] if "stops_early" in features else [])]
-data = Stream() if "stream" in features else rows
+data = Stream() if "stream" in features else streamed() if "streamed" in features else rows
+if "fsdp" in settings and DEVICE == "cpu":
+    turn_fsdp_on_for_cpus()
 trainer = Trainer(model, args, collate, data, eval_dataset=rows[:24], callbacks=callbacks)
 if "evaluates_first" in features:
     trainer.evaluate()
@@ -145,5 +183,7 @@ if "stock" in features:
 result = trainer.train(resume_from_checkpoint=os.environ.get("RESUME_FROM"))
 trainer.save_model(FOLDER / "final")
 note("result", result.global_step, result.training_loss, trainer.evaluate()["eval_loss"])
+if "fsdp" in settings:
+    save_shards(trainer.model)
 note("frozen", 0, sum(float(p.sum()) for p in model.parameters() if not p.requires_grad))
 note("after", 0, trainer.is_world_process_zero())

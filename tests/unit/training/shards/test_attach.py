@@ -79,7 +79,7 @@ class WithRowSums(torch.optim.SGD):
         for parameter in self.param_groups[0]["params"]:
             sums = parameter.grad.square().sum(-1, keepdim=True).redistribute(placements=[Replicate()])
             total = self.state[parameter]["sums"] = self.state[parameter].get("sums", 1) + sums
-            parameter -= 1e-3 * parameter.grad / total
+            parameter -= (1e-3 * parameter.grad / total).redistribute(placements=parameter.placements)
 
 
 def test_an_optimizer_whose_state_has_other_shapes_than_its_parameters(tmp_path):

@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from elasticjob.api import goodput
+from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import Progress, RankPace, Round
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
@@ -22,6 +23,7 @@ def record(plan: Plan, at_once: bool = False) -> None:
     reported, recorded = view.progress, status.progress
     if reported.framework in records.FRAMEWORKS:
         status.framework = reported.framework
+    status.resized_by = (ResizePolicy.IN_PLACE if reported.in_place else ResizePolicy.RESTART).value
     if reported.round != status.round or not status.history:  # as from a node that was evicted
         return
     latest, stepped_at = status.history[-1], plan.after(-view.stepped_for)
@@ -120,10 +122,11 @@ def _end_hang(plan: Plan, latest: Round, recorded: Progress, stepped_at: datetim
 
 def _warn_of_starting_over(plan: Plan, lost: int) -> None:
     way_out = "set `resizePolicy: InPlace`" if plan.status.framework else "use the elasticjob library"
+    advice = f"Save checkpoints to shared storage and load the newest, with the optimizer; or {way_out}."
     plan.warn(
         Reason.STARTED_OVER,
         f"The script's optimizer started again from step 0 in round {plan.status.round}, so {count(lost, 'step')} must "
-        f"be repeated. Save checkpoints to shared storage and load the newest, with the optimizer; or {way_out}.",
+        f"be repeated. {'It had no checkpoint yet. Have it save more often.' if plan.spec.in_place else advice}",
     )
 
 

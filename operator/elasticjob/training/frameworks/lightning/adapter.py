@@ -20,6 +20,7 @@ from elasticjob.training.frameworks.lightning.epochs import Epochs
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.lightning.steps import FirstBatches, Steps
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
+from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.groups import messages, wrappers
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,8 @@ def _at_true_size(method: Any) -> Any:
 
 def _adopt_ranks(strategy: Any) -> None:
     """Lightning reads its rank and size from the environment, but keeps its number of nodes."""
-    strategy.num_nodes = strategy.launcher.num_nodes = int(os.environ["GROUP_WORLD_SIZE"])
+    for owner in filter(None, (strategy, strategy.launcher)):
+        owner.num_nodes = int(os.environ["GROUP_WORLD_SIZE"])
     strategy.set_world_ranks()
 
 
@@ -154,11 +156,17 @@ class _Training:
         if self._resumed:
             self._checkpoints.resume_as_the_script_asks(self._resumed, Path(trainer.ckpt_path))
             self._resumed = {}
-        self._rounds = rounds.Rounds(self._package, self._parts(), self._ddp, self._checkpoints, loader.settings)
+        self._rounds = self._rounds_for(loader.settings)
         replica = self._rounds.replica
         replica.step, total = trainer.global_step, trainer.estimated_stepping_batches
         replica.total = int(total) if 0 <= total < sys.maxsize else None
         self._checkpoints.committed_loop = lambda: replica.committed("loop")
+
+    def _rounds_for(self, settings: dict[str, int]) -> rounds.Rounds | Restarts:
+        trainer = self._trainer
+        if is_a(trainer.strategy, "FSDPStrategy"):
+            return Restarts(trainer.strategy.model, trainer.optimizers, self._loop, self._checkpoints, settings)
+        return rounds.Rounds(self._package, self._parts(), self._ddp, self._checkpoints, settings)
 
     def _parts(self) -> dict[str, Any]:
         trainer = self._trainer

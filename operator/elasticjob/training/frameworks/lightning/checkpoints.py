@@ -1,12 +1,14 @@
 """Lightning's own checkpoints. Each is written under another name, and renamed once it is whole."""
 
 import functools
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.lightning import results
@@ -24,6 +26,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
     def __init__(self, trainer: Any, loop: Loop, output: str, settings: dict[str, int]) -> None:
         super().__init__(output, settings)
         self._trainer, self._loop = trainer, loop
+        self._save_with_strategy = trainer.strategy.save_checkpoint
         self.saves = 0  # how many the script has asked for, on any rank alike
         # The loop at the last commit. Callbacks save halfway through their work, which a resumption does again.
         self.committed_loop: Callable[[], dict[str, Any]] = loop.state_dict
@@ -31,13 +34,13 @@ class LightningCheckpoints(FrameworkCheckpoints):
     def save_together(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Takes the place of the strategy's `save_checkpoint`."""
         self.saves += 1
-        if not self._trainer.is_global_zero:
-            return
-        loop = self.committed_loop()
-        can_resume = "optimizer_states" in checkpoint and loop["step"] == checkpoint["global_step"]
-        _save_whole(checkpoint | (self._added(loop) if can_resume else {}), Path(filepath))
-        if can_resume:
-            self.note(checkpoint["global_step"], Path(filepath))
+        if self._trainer.is_global_zero or self.is_sharded:
+            self._save(checkpoint, self.committed_loop(), Path(filepath))
+
+    def save_before_restart(self, step: int) -> None:
+        checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(False)
+        self._save(checkpoint, self._loop.state_dict(), self.own_folder(step, "alone") / "leaving.ckpt")
+        dist.barrier()
 
     @contextmanager
     def replacing_this_steps_files(self) -> Iterator[None]:
@@ -63,6 +66,25 @@ class LightningCheckpoints(FrameworkCheckpoints):
         else:
             self._loop.infer_place()
 
+    def _save(self, checkpoint: dict[str, Any], loop: dict[str, Any], path: Path) -> None:
+        can_resume = "optimizer_states" in checkpoint and loop["step"] == checkpoint["global_step"]
+        write = self._save_shards if self.is_sharded else _save_whole
+        write(checkpoint | (self._added(loop) if can_resume else {}), path)
+        if can_resume and self._trainer.is_global_zero:
+            self.note(checkpoint["global_step"], path)
+
+    def _save_shards(self, checkpoint: dict[str, Any], path: Path) -> None:
+        """FSDP's checkpoint may be a folder, which a rename can't put in the place of another."""
+        partial, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
+        self._save_with_strategy(checkpoint, partial)
+        dist.barrier()
+        if self._trainer.is_global_zero:
+            if path.is_dir():
+                shutil.rmtree(old, ignore_errors=True)
+                path.rename(old)
+            partial.replace(path)
+            shutil.rmtree(old, ignore_errors=True)
+
     def _added(self, loop: dict[str, Any]) -> dict[str, Any]:
         return {ADDED: self.wrap(loop | {"metrics": loop["metrics"] | results.so_far(self._trainer)})}
 
@@ -76,7 +98,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
 
     def _load_into_framework(self, path: Path) -> int:
         connector = self._trainer._checkpoint_connector
-        checkpoint = connector._loaded_checkpoint = _read(path)
+        checkpoint = connector._loaded_checkpoint = self._load_shards(path) if self.is_sharded else _read(path)
         loop = self.unwrap(checkpoint[ADDED], path)
         try:
             connector.restore_model()
@@ -89,10 +111,21 @@ class LightningCheckpoints(FrameworkCheckpoints):
         self._loop.load_state_dict(loop)
         return int(checkpoint["global_step"])
 
+    def _load_shards(self, path: Path) -> dict[str, Any]:
+        """The strategy loads the model and the optimizers, and returns the rest."""
+        with replaced(torch, load=functools.partial(_load_any_class, torch.load)):
+            return dict(self._trainer.strategy.load_checkpoint(path))
+
+
+def _load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return load(*arguments, **keywords | {"weights_only": False})
+
 
 def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
     """A checkpoint has the script's hyperparameters, which may be of any class."""
-    return dict(torch.load(path, map_location="cpu", weights_only=False, mmap=mmap))
+    return dict(
+        torch.load(path / "meta.pt" if path.is_dir() else path, map_location="cpu", weights_only=False, mmap=mmap)
+    )
 
 
 def _save_whole(checkpoint: dict[str, Any], path: Path) -> Path:

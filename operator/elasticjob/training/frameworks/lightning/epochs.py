@@ -9,6 +9,7 @@ from elasticjob.protocol import causes
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
+from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 class Epochs:
     """Calls the pieces of Lightning's own loops. Its way of resuming repeats data, and leaves out what was due."""
 
-    def __init__(self, trainer: Any, loop: Loop, rounds: Rounds, checkpoints: LightningCheckpoints) -> None:
+    def __init__(self, trainer: Any, loop: Loop, rounds: Rounds | Restarts, checkpoints: LightningCheckpoints) -> None:
         self._trainer, self._loop, self._rounds, self._checkpoints = trainer, loop, rounds, checkpoints
         self._fit, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._epoch_seen: int | None = None  # the latest whose beginning this process's hooks have seen

@@ -34,11 +34,14 @@ def check(trainer: Any, module: Any, package: str) -> None:
     require(trainer, _PRIVATE_NAMES, f"{package} {sys.modules[package].__version__}")
     strategy, module = trainer.strategy, getattr(module, "_orig_mod", module)
     is_plain_ddp = is_a(strategy, "DDPStrategy") and not is_a(strategy, "DeepSpeedStrategy", "XLAStrategy")
-    if not is_plain_ddp or strategy._start_method != "popen" or strategy._ddp_comm_state:
+    is_plain_ddp = is_plain_ddp and strategy._start_method == "popen" and not strategy._ddp_comm_state
+    if not (is_plain_ddp or is_a(strategy, "FSDPStrategy")):
         raise UnsupportedScript(
-            f"The strategy ({type(strategy).__name__}) is not plain DDP, one process to a rank", 'Use strategy="ddp"'
+            f"The strategy ({type(strategy).__name__}) is neither FSDP nor plain DDP, one process to a rank",
+            'Use strategy="ddp"',
         )
     causes = {
+        "FSDP's device_mesh fixes the number of nodes": getattr(strategy, "kwargs", {}).get("device_mesh"),
         "With manual optimization, a step can't be split into passes": not module.automatic_optimization,
         "training_step reads its own batches": "dataloader_iter" in inspect.signature(module.training_step).parameters,
         "Each node would read a val_check_interval in time from its own clock": getattr(

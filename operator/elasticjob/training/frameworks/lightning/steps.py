@@ -9,6 +9,7 @@ import torch.distributed as dist
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.patches import do_nothing, package_of, replaced
+from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
 
 
@@ -25,7 +26,7 @@ class FirstBatches(FullSizeLoader):
 class Steps:
     """Takes the place of Lightning's `_make_closure`. A closure is its forward and backward pass for one batch."""
 
-    def __init__(self, trainer: Any, loader: FirstBatches, rounds: Rounds, package: str) -> None:
+    def __init__(self, trainer: Any, loader: FirstBatches, rounds: Rounds | Restarts, package: str) -> None:
         self._trainer, self._loader, self._rounds, self._package = trainer, loader, rounds, package
         self._make_closure = trainer.fit_loop.epoch_loop.automatic_optimization._make_closure
 

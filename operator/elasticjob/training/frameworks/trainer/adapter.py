@@ -3,20 +3,23 @@
 import functools
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import transformers
+from torch.utils.data import IterableDataset
 
 from elasticjob.training.frameworks import accelerate, loading, rounds
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
+from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.trainer import limits, losses
 from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints
 from elasticjob.training.frameworks.trainer.loop import Loop, Position
 from elasticjob.training.frameworks.trainer.steps import Steps
+from elasticjob.training.frameworks.trainer.streams import StreamedLoader
 from elasticjob.training.groups import wrappers
 
 
@@ -60,6 +63,10 @@ def _reports(callback: Any) -> bool:
     return is_a(callback, "ProgressCallback") or any(name.startswith("transformers.integrations") for name in modules)
 
 
+def _as_they_are(*objects: Any) -> Any:
+    return objects if len(objects) > 1 else objects[0]
+
+
 class _LeaveLoop(BaseException):
     """Brings control back from Trainer's loop, before that goes on to its first step or to its end."""
 
@@ -81,16 +88,14 @@ class _Training:
         """Takes the place of `_inner_training_loop`."""
         trainer, position = self._trainer, self._position
         self._options = options | {"batch_size": batch_size}
-        self._loader = FullSizeLoader(
-            trainer.get_train_dataloader(), self._full_size, lambda: (position.epoch, position.batch)
-        )
+        self._loader = self._full_size_loader()
         with replaced(trainer, get_train_dataloader=lambda: self._loader):
             ddp = self._set_up()
             loop = self._loop = Loop(trainer, self._loader, position)
             self._checkpoints = TrainerCheckpoints(trainer, loop, self._loader, self._resume_from)
-            self._rounds = rounds.Rounds("transformers", self._parts(), ddp, self._checkpoints, self._loader.settings)
+            self._rounds = self._rounds_for(ddp)
             self._rounds.replica.total = loop.state.max_steps
-            steps = Steps(trainer, loop, self._rounds, self._full_size)
+            steps = self._steps = Steps(trainer, loop, self._rounds, self._full_size)
             with (
                 replaced(trainer, get_batch_samples=steps.get_batch_samples, training_step=steps.training_step),
                 replaced(trainer, _maybe_log_save_evaluate=self._after_step_or_epoch, _save_checkpoint=self._save),
@@ -102,6 +107,12 @@ class _Training:
             # Past the last epoch, the loop only ends the training. It would time that alone.
             with replaced(transformers.trainer, speed_metrics=self._speed_metrics):
                 return self._enter(loop.state.num_train_epochs, 0)
+
+    def _full_size_loader(self) -> Any:
+        loader, position = self._trainer.get_train_dataloader(), self._position
+        if isinstance(getattr(loader, "dataset", None), IterableDataset):
+            return StreamedLoader(self._trainer, loader, self._full_size, position)
+        return FullSizeLoader(loader, self._full_size, lambda: (position.epoch, position.batch))
 
     def _set_up(self) -> wrappers.Renewable:
         """Lets Trainer make its optimizer, its scheduler and its DDP, and tell the callbacks that training begins."""
@@ -125,10 +136,13 @@ class _Training:
         self._has_begun_as_first = trainer.state.is_world_process_zero
         return ddp
 
-    def _parts(self) -> dict[str, Any]:
-        trainer = self._trainer
-        parts = {"model": trainer.model, "optimizer": trainer.optimizer.optimizer, "scheduler": trainer.lr_scheduler}
-        return parts | {"scaler": trainer.accelerator.scaler, "loop": self._loop}
+    def _rounds_for(self, ddp: wrappers.Renewable) -> rounds.Rounds | Restarts:
+        trainer, optimizer, settings = self._trainer, self._trainer.optimizer.optimizer, self._loader.settings
+        if trainer.is_fsdp_enabled:
+            return Restarts(trainer.model, [optimizer], self._loop, self._checkpoints, settings)
+        parts = {"model": trainer.model, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
+        parts |= {"scaler": trainer.accelerator.scaler, "loop": self._loop}
+        return rounds.Rounds("transformers", parts, ddp, self._checkpoints, settings)
 
     def _adopt_world(self) -> None:
         trainer = self._trainer
@@ -140,14 +154,15 @@ class _Training:
     def _train(self) -> None:
         """Trains in one round. First it does what was due at the last commit."""
         trainer, position = self._trainer, self._position
+        self._steps.begin_round()
         self._begin_as_first_rank()
         if position.evaluates_first:
             trainer._evaluate(None, self._options["ignore_keys_for_eval"], skip_scheduler=True)
             position.evaluates_first = False
-            self._rounds.commit_stage()
+            self._commit_stage()
         with suppress(_LeaveLoop):
             self._after_step_or_epoch()
-            if position.epoch_has_begun and (position.batch == len(self._loader) or self._stops_epoch):
+            if position.epoch_has_begun and (position.batch == self._loop.epoch_batches or self._stops_epoch):
                 self._begin_epoch()
                 self._end_epoch()
                 self._after_step_or_epoch()
@@ -156,10 +171,11 @@ class _Training:
     def _enter(self, epoch: int, batch: int) -> Any:
         """Has Trainer resume at that place, from a checkpoint that has nothing else, and then gives its state back."""
         trainer, loop, accumulation = self._trainer, self._loop, self._trainer.args.gradient_accumulation_steps
-        step = epoch * -(-len(self._loader) // accumulation) + batch // accumulation
-        numbers = loop.numbers.changes()
+        step = epoch * -(-loop.epoch_batches // accumulation) - (-batch // accumulation)
+        numbers, until_it_begins = loop.numbers.changes(), ExitStack()
 
         def give_state_back(*_: Any) -> Any:
+            until_it_begins.close()
             trainer.state = loop.state
             loop.numbers.restore(numbers)
             return trainer.control
@@ -169,8 +185,12 @@ class _Training:
             replaced(self._handler, on_train_begin=give_state_back),
             replaced(trainer.args, eval_on_start=False, ignore_data_skip=False),
             replaced(trainer.accelerator, free_memory=do_nothing),
+            until_it_begins,
             replaced(transformers.trainer, skip_first_batches=lambda loader, _: loader),
         ):
+            if trainer.is_fsdp_enabled:  # it would shard the model a second time, and look for weights in that folder
+                until_it_begins.enter_context(replaced(trainer.accelerator, prepare=_as_they_are))
+                until_it_begins.enter_context(replaced(trainer, _load_from_checkpoint=do_nothing))
             place = replace(
                 loop.state, global_step=step, log_history=[], stateful_callbacks={}, best_model_checkpoint=None
             )
@@ -201,7 +221,7 @@ class _Training:
         if not position.epoch_has_begun:
             trainer.control = self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
             position.epoch_has_begun = True
-            self._rounds.commit_stage()
+            self._commit_stage()
         elif self._epoch_seen != position.epoch:
             self._rounds.repeat_alone(lambda: self._on_epoch_begin(trainer.args, trainer.state, trainer.control))
         self._epoch_seen = position.epoch
@@ -211,7 +231,7 @@ class _Training:
         trainer, position = self._trainer, self._position
         trainer.control = self._on_epoch_end(trainer.args, trainer.state, trainer.control)
         position.epoch, position.batch, position.epoch_has_begun = position.epoch + 1, 0, False
-        self._rounds.commit_stage()
+        self._commit_stage()
         return trainer.control
 
     def _after_step_or_epoch(self, _: Any = None, grad_norm: Any = None, *__: Any, learning_rate: Any = None) -> None:
@@ -226,11 +246,16 @@ class _Training:
                 *(self._options["ignore_keys_for_eval"], self._started_at),
                 learning_rate=position.learning_rate,
             )
-            self._rounds.commit_stage()
+            self._commit_stage()
         is_over = trainer.control.should_training_stop or loop.state.global_step >= loop.state.max_steps
         if not position.epoch_has_begun and (is_over or position.epoch >= loop.state.num_train_epochs):
             raise _LeaveLoop
 
+    def _commit_stage(self) -> None:
+        """Gradients are no part of the state, and 4.57 carries some into the next epoch when a stream ends."""
+        if not self._steps.has_gradients:
+            self._rounds.commit_stage()
+
     def _save(self, *_: Any) -> None:
-        self._rounds.commit_stage()  # so that a fault now does not repeat the evaluation
+        self._commit_stage()  # so that a fault now does not repeat the evaluation
         self._checkpoints.save_together()

@@ -51,6 +51,15 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             self._rotate()
         dist.barrier()  # callbacks may look for it
 
+    def save_before_restart(self, step: int) -> None:
+        trainer = self._trainer
+        with replaced(trainer.args, save_only_model=False, save_on_each_node=False):
+            written = self._write_hidden(step, "alone", best_if_now=trainer.state.best_model_checkpoint)
+        dist.barrier()
+        if trainer.is_world_process_zero():
+            self.note(step, written)
+        dist.barrier()
+
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
         """The job's own newest checkpoint comes first, and then the one that the script asks for."""
         if (found := super().restore(replica, after)) or after >= 0 or not self._resume_from:
@@ -91,9 +100,12 @@ class TrainerCheckpoints(FrameworkCheckpoints):
     def _load_into_framework(self, path: Path, is_own: bool = True) -> int:
         trainer, loop = self._trainer, self._loop
         added = self.unwrap(json.loads((path / _ADDED).read_text()), path) if (path / _ADDED).exists() else None
-        self._load_weights(path)
-        with replaced(PartialState(), **_ALONE):  # among several ranks, 4.57 asks for a device "cpu:0" that torch lacks
-            trainer._load_optimizer_and_scheduler(str(path))
+        if self.is_sharded:
+            self._load_shards(path)
+        else:
+            self._load_weights(path)
+            with replaced(PartialState(), **_ALONE):  # among several ranks, 4.57 asks for a device that torch lacks
+                trainer._load_optimizer_and_scheduler(str(path))
         trainer._load_scaler(str(path))
         loop.adopt(transformers.TrainerState.load_from_json(path / _TRAINER_STATE))
         step: int = loop.state.global_step
@@ -107,9 +119,19 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             self._loader.seed = added["seed"]
         else:
             accumulation = trainer.args.gradient_accumulation_steps
-            loop.position.epoch, steps = divmod(step, -(-len(self._loader) // accumulation))
+            loop.position.epoch, steps = divmod(step, -(-loop.epoch_batches // accumulation))
             loop.position.batch = steps * accumulation
         return step
+
+    def _load_shards(self, path: Path) -> None:
+        """accelerate may load only those moments that the optimizer has room for, and a new one has none."""
+        from torch.distributed.checkpoint.state_dict import _init_optim_state
+
+        trainer = self._trainer
+        if (path / "scheduler.pt").exists():
+            _init_optim_state(trainer.optimizer.optimizer)
+        trainer._load_from_checkpoint(str(path), trainer.model_wrapped)
+        trainer._load_optimizer_and_scheduler(str(path))
 
     def _load_weights(self, path: Path) -> None:
         """Some models are saved under other names than they have. Trainer would leave those weights out, and go on."""

@@ -25,7 +25,7 @@ def check(trainer: Any, trial: Any, full_size: int) -> None:
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     causes = {
         "DeepSpeed shards the state": trainer.is_deepspeed_enabled,
-        "FSDP shards the state": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
+        "XLA's FSDP shards the state": trainer.is_fsdp_xla_enabled,
         "The model is split between ranks": parallelism and parallelism.total_size > parallelism.dp_replicate_size,
         "auto_find_batch_size would let each node choose its own batch": args.auto_find_batch_size,
         "A hyperparameter search is many trainings": trial is not None,

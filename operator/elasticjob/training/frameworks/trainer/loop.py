@@ -1,10 +1,11 @@
 """All that a Trainer keeps besides its model, optimizer and scheduler."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import has_length
 
 from elasticjob.training.frameworks.attributes import Numbers, Switches
 from elasticjob.training.frameworks.batches import FullSizeLoader
@@ -22,6 +23,9 @@ class Position:
     epoch_has_begun: bool = False
     evaluates_first: bool = False
     learning_rate: float | None = None  # of the last step, for its log
+    # For an iterable dataset, by reader: a checksum of the last batches, and where the dataset was before them.
+    marks: dict[str, int] = field(default_factory=dict)
+    places: dict[str, Any] = field(default_factory=dict)
 
 
 class _History:
@@ -42,6 +46,8 @@ class Loop:
         self.state = trainer.state  # Trainer makes a new one whenever its loop is entered
         self.loss = torch.zeros((), device=trainer.args.device)  # the steps' sum since the last log, on all ranks alike
         self.grad_norm: Any = None
+        without_end = self.state.max_steps * trainer.args.gradient_accumulation_steps
+        self.epoch_batches: int = len(loader) if has_length(loader) else without_end  # as Trainer counts them
         callbacks = trainer.callback_handler.callbacks
         with_state = [c for c in callbacks if isinstance(c, ExportableState) or package_of(c) != "transformers"]
         self.numbers, self._switches = Numbers([trainer, *with_state]), Switches(trainer.model)
@@ -75,7 +81,7 @@ class Loop:
         """What `trainer_state.json` lacks."""
         exportable = {key: c for key, c in self.numbers.owners.items() if isinstance(c, ExportableState)}
         return {
-            "position": asdict(self.position),
+            "position": dict(vars(self.position)),
             "control": dict(vars(self._trainer.control)),
             "loss": self.loss,
             "grad_norm": self.grad_norm,

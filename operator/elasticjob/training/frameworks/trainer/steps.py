@@ -9,6 +9,7 @@ import torch.distributed as dist
 from accelerate.utils import send_to_device
 from torch import Tensor
 
+from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
 from elasticjob.training.frameworks.trainer import losses
 from elasticjob.training.frameworks.trainer.loop import Loop
@@ -30,15 +31,22 @@ class _Batches(dict[str, Tensor]):
 class Steps:
     """Takes the place of Trainer's `get_batch_samples` and `training_step`, and calls those of the script's class."""
 
-    def __init__(self, trainer: Any, loop: Loop, rounds: Rounds, full_size: int) -> None:
+    def __init__(self, trainer: Any, loop: Loop, rounds: Rounds | Restarts, full_size: int) -> None:
         self._trainer, self._loop, self._rounds, self._full_size = trainer, loop, rounds, full_size
         self._get_batch_samples, self._training_step = trainer.get_batch_samples, trainer.training_step
         self._on_pre_optimizer_step = trainer.callback_handler.on_pre_optimizer_step
         self._losses: list[Tensor] = []
 
+    @property
+    def has_gradients(self) -> bool:
+        """Whether some batches have been trained on since the last step."""
+        return bool(self._losses)
+
+    def begin_round(self) -> None:
+        self._losses = []
+
     def get_batch_samples(self, items: Iterator[list[Any]], count: int, device: torch.device) -> Any:
         """A step's batches. The loss may be divided by the step's tokens, on all ranks or on each."""
-        self._losses = []
         by_rank = send_to_device(list(zip(*itertools.islice(items, count), strict=True)), device)
         batches = list(itertools.chain.from_iterable(by_rank))
         if not (self._rounds.passes and batches):
@@ -80,4 +88,5 @@ class Steps:
 
     def _begin_adding_up_losses(self) -> None:
         loss = torch.stack([loss.reshape(()) for loss in self._losses]).sum().to(self._loop.loss) / self._full_size
+        self._losses = []
         self._reducing: tuple[Tensor, Any] = loss, dist.all_reduce(loss, async_op=True)

@@ -1,0 +1,1 @@
+"""Sharded state and streams, on the real cluster."""

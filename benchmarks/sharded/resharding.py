@@ -1,0 +1,132 @@
+"""FSDP2 with the library, against scripts that restart from `torch.distributed.checkpoint`.
+
+A step takes more than a second here, so a stall is the longest gap between two steps less one usual step.
+"""
+
+import signal
+import time
+from contextlib import contextmanager, nullcontext
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean, median
+
+from benchmarks.table import Table, progress
+from benchmarks.training.jobs import CONTENDERS, running
+from benchmarks.training.stalls import Trial, worker_process
+from tests.support.processes import send_signal
+
+SCRIPT = Path(__file__).with_name("train.py")
+STATE_BYTES = 10**9
+STEPS_BETWEEN_COPIES = 10
+
+
+@contextmanager
+def trial_of(contender, **spec):
+    options = {"script": SCRIPT, "minNodes": 2, "checkpointGraceSeconds": 120, "heartbeatTimeoutSeconds": 5}
+    with running(contender, {"STATE_BYTES": STATE_BYTES}, **options | spec) as (cluster, job):
+        yield ShardedTrial(cluster, job)
+
+
+class ShardedTrial(Trial):
+    STEPS_TO_SETTLE = 4
+
+    @contextmanager
+    def event(self, name):
+        survivor, started = self.job.members()[0], time.time()
+        yield
+        gaps = [b.time - a.time for a, b in pairwise(self.job.steps(survivor)) if b.time > started]
+        self.record(name, max(gaps) - median(gaps[-3:]))
+
+    def go_through_changes(self):
+        cluster, job = self.cluster, self.job
+        with self.change("Shrink", 2):
+            job.edit(replicas=2)
+        with self.change("Growth", 3):
+            job.edit(replicas=3)
+        node = job.node_of(victim := job.members()[-1])
+        cluster.lend(node, room=False)  # so that no replacement comes before the survivors have resumed
+        with self.change("Lost node", 2):
+            pids = cluster.processes(victim)
+            send_signal(pids, signal.SIGSTOP)  # or it could save, on the signal that comes with the deletion
+            cluster.delete_pod(job, victim, grace=0)
+            send_signal(pids, signal.SIGKILL)
+        cluster.lend(node)
+        self.settle(3)
+
+    def take_steps(self, count):
+        """Their mean time."""
+        first = self.job.members()[0]
+        start = len(self.job.steps(first))
+        self.job.until(lambda: len(self.job.steps(first)) > start + count, "steps", 600)
+        return mean(b.time - a.time for a, b in pairwise(self.job.steps(first)[start : start + count + 1]))
+
+    @contextmanager
+    def peak(self, name):
+        """Records the first rank's peak of resident memory, in bytes."""
+        process = Path("/proc", str(worker_process(self.cluster, self.job, self.job.members()[0])))
+        (process / "clear_refs").write_text("5")
+        yield
+        lines = (process / "status").read_text().splitlines()
+        self.seconds[name] = 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+
+
+def measure_stalls(repeats):
+    found = {}
+    for contender in reversed(CONTENDERS):
+        with trial_of(contender) as trial:
+            trial.settle(3)
+            for repeat in range(repeats):
+                progress(f"{contender}, {repeat + 1} of {repeats}")
+                trial.go_through_changes()
+        found[contender] = {name: median(seconds) for name, seconds in trial.seconds.items()}
+    table = Table("Stall", *CONTENDERS, "Targets")
+    for name in found["Library"]:
+        stock, managed, ours = (found[contender][name] for contender in CONTENDERS)
+        ratios = f"{ours:.2f} s (1/{stock / ours:.1f} and 1/{managed / ours:.1f})"
+        table.add(
+            name, f"{stock:.1f} s", f"{managed:.1f} s", ratios, "1/10 and 1/2", met=ours <= min(stock / 10, managed / 2)
+        )
+    yield table
+
+
+def measure_costs(repeats):
+    """The two jobs would not both fit on the cores, so one is frozen while the other takes its steps."""
+    patient = {"heartbeatTimeoutSeconds": 600, "pod": {"affinity": None}}
+    with trial_of("Managed", **patient) as plain, trial_of("Library", **patient) as ours:
+        for trial in (plain, ours):
+            trial.settle(3)
+        times = {plain: [], ours: []}
+        for _ in range(repeats):
+            for trial, other in ((plain, ours), (ours, plain)):
+                with _paused(other), trial.peak(3):
+                    trial.take_steps(1)
+                    times[trial].append(trial.take_steps(STEPS_BETWEEN_COPIES))
+                progress(f"  {times[trial][-1]:.3f} s a step")
+        for trial, other in ((plain, ours), (ours, plain)):
+            with _paused(other):
+                with trial.peak("change") if trial is ours else nullcontext():
+                    trial.job.edit(replicas=2)
+                    trial.settle(2)
+                with trial.peak(2):
+                    trial.take_steps(STEPS_BETWEEN_COPIES + 1)
+
+    excess = median(b / a - 1 for a, b in zip(times[plain], times[ours], strict=True))
+    table = Table("Cost of the copies", "Without the library", "With it", "Target")
+    cells = f"{median(times[plain]):.2f} s", f"{median(times[ours]):.2f} s ({excess:+.1%})"
+    table.add("Mean step on 3 nodes", *cells, "+5%", met=excess <= 0.05)
+    for name, key, nodes in (("on 2 nodes", 2, 2), ("on 3 nodes", 3, 3), ("from 3 nodes to 2", "change", 2)):
+        without, shards = plain.seconds[nodes], (ours.seconds[key] - plain.seconds[nodes]) / (STATE_BYTES / nodes)
+        cells = f"{without >> 20} MiB", f"{ours.seconds[key] >> 20} MiB (+{shards:.2f} shards)"
+        table.add(f"A rank's peak {name}", *cells, "+3 shards", met=shards <= 3)
+    yield table
+
+
+@contextmanager
+def _paused(trial):
+    """Only its training processes, so that its agents see no loss."""
+    pids = [worker_process(trial.cluster, trial.job, pod) for pod in trial.job.members()]
+    send_signal(pids, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send_signal(pids, signal.SIGCONT)

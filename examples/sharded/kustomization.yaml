@@ -1,0 +1,5 @@
+resources: [job.yaml]
+configMapGenerator:
+  - name: sharded-code
+    files: [train.py]
+    options: {disableNameSuffixHash: true}

@@ -1,0 +1,101 @@
+"""Takes a framework's loop through one round when its FSDP has sharded the model, which can't be sharded anew.
+
+To its agent this is a script that is restarted at each change. But it saves when it is told to stop, resumes by itself,
+and takes the full size's batches in passes. So it is the same run at any size.
+"""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from elasticjob.training import exits
+from elasticjob.training.frameworks import loading, passes, rounds
+from elasticjob.training.frameworks.attributes import Numbers
+from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.groups import messages
+from elasticjob.training.model_state import generators
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.sync.randomness import Randomness
+
+
+class Restarts:
+    """Takes the place of `Rounds`. Its replica has no weights, only what a repeated hook may have to be undone in."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Any],
+        loop: Any,
+        checkpoints: FrameworkCheckpoints,
+        settings: dict[str, int],
+    ) -> None:
+        passes.refuse_inexact_layers(model)
+        self.replica = Replica()
+        self.replica.put("loop", loop)
+        self.replica.put("rates", _Settings(optimizers))
+        self.passes: passes.Passes | None = None
+        self._model, self._optimizers, self._checkpoints, self._settings = model, optimizers, checkpoints, settings
+        checkpoints.is_sharded, checkpoints.positions = True, lambda: self.replica.positions
+        self._signalled, self._is_stopping = threading.Event(), False
+
+    def run(self, adopt_world: Callable[[], None], numbers: Numbers, train: Callable[[], None]) -> None:
+        """Ends the loading, loads the job's last whole checkpoint if it has one, and calls `train`."""
+        loading.end(keeps_group=True)
+        rounds.agree_on_settings(self._settings, self._checkpoints, has_trained=False)
+        adopt_world()
+        self._checkpoints.restore(self.replica, after=-1)
+        self.replica.begin(0)
+        self._randomness = Randomness(self.replica)
+        self._randomness.begin()
+        if dist.get_world_size() != self._settings["ranks"]:
+            self.passes = passes.ShardedPasses(self._model, self._settings["ranks"], numbers, self._optimizers)
+        before = signal.signal(signal.SIGTERM, lambda *_: self._signalled.set())
+        try:
+            train()
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def commit(self, may_stop: bool = True) -> None:
+        """The signal may reach the ranks in different steps, and they must all save the same one."""
+        self.replica.commit()
+        self._randomness.after_commit()
+        self._is_stopping = any(messages.gather(self._signalled.is_set()))
+        if may_stop:
+            self.stop_if_due()
+
+    def commit_stage(self) -> None:
+        self.replica.commit(is_step=False)
+        self._randomness.after_commit()
+
+    def stop_if_due(self) -> None:
+        if self._is_stopping:
+            self._checkpoints.save_before_restart(self.replica.step)
+            sys.exit(exits.TERMINATED)
+
+    def repeat_alone(self, hook: Callable[[], Any]) -> None:
+        """As `Rounds.repeat_alone`, but all ranks are new, and so all take part."""
+        with generators.kept():
+            hook()
+        self.replica.roll_back()
+
+
+class _Settings:
+    """The optimizers' rates and other settings, without their sharded state."""
+
+    def __init__(self, optimizers: Sequence[Any]) -> None:
+        self._optimizers = optimizers
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [{name: value for name, value in group.items() if name != "params"} for group in self._groups()]
+
+    def load_state_dict(self, saved: list[dict[str, Any]]) -> None:
+        for group, settings in zip(self._groups(), saved, strict=True):
+            group.update(settings)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
