@@ -22,7 +22,7 @@ STEPS_BETWEEN_COPIES = 10
 
 @contextmanager
 def trial_of(contender, **spec):
-    options = {"script": SCRIPT, "minNodes": 2, "checkpointGraceSeconds": 120, "heartbeatTimeoutSeconds": 5}
+    options = {"script": SCRIPT, "minNodes": 2, "heartbeatTimeoutSeconds": 5}
     with running(contender, {"STATE_BYTES": STATE_BYTES}, **options | spec) as (cluster, job):
         yield ShardedTrial(cluster, job)
 

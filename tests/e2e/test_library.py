@@ -153,7 +153,7 @@ def test_a_sharded_job_that_reads_a_stream_goes_through_changes_from_memory_and_
     job.until(lambda: not job.children("pods"), "the pods to go")
     job.edit(suspend=False)
     job.until_training(2, after_round=4)
-    assert (steps_lost(), job.condition("CheckpointsFailing")) == (0, None)
+    assert (steps_lost(), job.condition("CheckpointsFailing")) == (0, {})
     job.finish()
     assert job.counters() == {"failures": 0, "evictions": 0}
     sharded.assert_undisturbed(job.folder / "result-0.pt")

@@ -5,8 +5,10 @@ There are two: for a dead peer to connect, and for a transfer that was under way
 
 import contextvars
 import ctypes
+import functools
 import logging
 import os
+import queue
 import sys
 import threading
 import time
@@ -44,6 +46,24 @@ def keep_heaps() -> None:
             ctypes.CDLL(None).mallopt(*option)
 
 
+class _Runner:
+    """A thread that serves one call after another. malloc gives each thread a heap, which the next round can then reuse."""
+
+    def __init__(self) -> None:
+        self.calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name="elasticjob-run", daemon=True)
+        self.thread.start()
+
+    def _serve(self) -> None:
+        with suppress(Interrupted):
+            while work := self.calls.get():
+                work()
+                del work  # it holds all that the call has made
+
+
+_idle: list[_Runner] = []
+
+
 def call(
     function: Callable[[], Result], abort: Callable[[], None], is_stuck: Callable[[threading.Thread], bool]
 ) -> Result:
@@ -66,11 +86,13 @@ def call(
                 # When its wait does end, it must not go on with the script, or install its group as the default.
                 identity = ctypes.c_ulong(thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(Interrupted))
+                runner.calls.put(None)
                 log.warning("Leaving a thread behind that gloo holds until its timeout.")
                 raise Interrupted
 
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), name="elasticjob-run", daemon=True)
-    thread.start()
+    runner = _idle.pop() if _idle else _Runner()
+    thread = runner.thread
+    runner.calls.put(functools.partial(contextvars.copy_context().run, work))
     try:
         wait_for_thread()
     except (KeyboardInterrupt, SystemExit, Exception):  # from a signal's handler
@@ -78,6 +100,7 @@ def call(
         with suppress(Interrupted):
             wait_for_thread()
         raise
+    _idle.append(runner)
     if errors:
         raise errors.pop()
     return results[0]

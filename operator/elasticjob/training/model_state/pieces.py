@@ -15,7 +15,7 @@ from torch import Tensor
 
 from elasticjob.training.model_state import digests, trees
 from elasticjob.training.model_state.replica import Tree
-from elasticjob.training.model_state.slots import Slot, allocate
+from elasticjob.training.model_state.slots import Slot, allocate, new_memory, reused_memory
 
 COMMON = -1  # as a piece's number. Any other has that of the first rank with those shards
 
@@ -72,7 +72,7 @@ class Piece:
     def on_host(self, is_copy: bool) -> "Piece":
         """The same in host memory. Unless it is to be a copy, tensors that are there already are shared."""
         moving = [slot for slot in self.contents.slots if is_copy or not self.tensors[slot.index].is_cpu]
-        new = host_tensors(moving)
+        new = host_tensors(moving, self.number)
         return replace(self, tensors=[new[at].copy_(t) if at in new else t for at, t in enumerate(self.tensors)])
 
 
@@ -100,8 +100,10 @@ class Source:
         return int(self.contents[COMMON].outline["step"])
 
 
-def host_tensors(slots: Sequence[Slot]) -> dict[int, Tensor]:
-    return allocate((replace(slot, device="cpu") for slot in slots), {})
+def host_tensors(slots: Sequence[Slot], number: int) -> dict[int, Tensor]:
+    """For the piece with that number. All but the common one are about equally large, and so can use each other's memory."""
+    memory = new_memory if number == COMMON else reused_memory
+    return allocate((replace(slot, device="cpu") for slot in slots), {}, memory)
 
 
 def block(tensor: Tensor, offsets: Offsets, sizes: Sequence[int]) -> Tensor:

@@ -1,16 +1,24 @@
 """Describes a tensor apart from its bytes, so that those can be sent without a copy."""
 
+import ctypes
 import itertools
 import math
 import mmap
-from collections.abc import Iterable, Mapping
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 SMALL = 64 << 10  # tensors under this size are not worth a message of their own
+
+_WIPE_ON_FORK = 18  # Linux's number, which Python has no name for
+
+_spare: deque[mmap.mmap] = deque(maxlen=2)
 
 
 @dataclass(frozen=True)
@@ -47,14 +55,31 @@ def new_memory(size: int) -> mmap.mmap:
     return pages
 
 
-def allocate(slots: Iterable[Slot], devices: Mapping[str, torch.device]) -> dict[int, Tensor]:
+def reused_memory(size: int) -> Any:
+    """Memory that is kept for the next such call once no tensor uses it. New pages cost more than filling them."""
+    pages = _spare.pop() if _spare else new_memory(size)
+    pages.resize(size)
+    with suppress(OSError):  # or a DataLoader's process would keep the old contents alive
+        pages.madvise(_WIPE_ON_FORK)
+    lease = (ctypes.c_ubyte * size).from_address(ctypes.addressof(ctypes.c_ubyte.from_buffer(pages)))
+    weakref.finalize(lease, _spare.append, pages)
+    return lease
+
+
+def free_spare_memory() -> None:
+    _spare.clear()
+
+
+def allocate(
+    slots: Iterable[Slot], devices: Mapping[str, torch.device], memory: Callable[[int], Any] = new_memory
+) -> dict[int, Tensor]:
     """New tensors for these slots, by index. Large ones on the host share one piece of memory."""
     slots = list(slots)
     large = [slot for slot in slots if slot.device == "cpu" and slot.nbytes >= SMALL]
     *offsets, size = itertools.accumulate((slot.nbytes + -slot.nbytes % 64 for slot in large), initial=0)
     tensors = {}
     if large:
-        pages = new_memory(size)
+        pages = memory(size)
         tensors = {slot.index: slot.view(pages, offset) for slot, offset in zip(large, offsets, strict=True)}
     for slot in slots:
         if slot.index not in tensors:

@@ -14,7 +14,7 @@ from elasticjob.protocol.environment import MACHINE_VARIABLE
 from elasticjob.training.errors import StartAgain, Torn
 from elasticjob.training.groups import messages
 from elasticjob.training.groups.group import Group
-from elasticjob.training.model_state import sharding
+from elasticjob.training.model_state import sharding, slots
 from elasticjob.training.model_state.pieces import COMMON, Piece, Source, Version
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards import attaching, capture, filling, leaving, survey
@@ -166,6 +166,7 @@ class Keeper:
         """For the end of training. The script keeps its attached parts."""
         self._copies = None
         self.forget()
+        slots.free_spare_memory()
         if self._server:
             self._server.close()
 

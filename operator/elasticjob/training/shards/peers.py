@@ -47,7 +47,7 @@ class Peer:
     def copy(self, version: Version, number: int) -> Piece:
         """A whole piece, in this process's host memory."""
         contents = self.contents(version, number)
-        tensors = pieces.host_tensors(contents.slots)
+        tensors = pieces.host_tensors(contents.slots, number)
         self.read(version, number, [Read(at, (0,) * tensor.dim(), tensor) for at, tensor in tensors.items()])
         return Piece(version, number, contents, [tensors[slot.index] for slot in contents.slots])
 

@@ -129,7 +129,8 @@ class FSDP(pl.strategies.FSDPStrategy):
     def _setup_model(self, model):
         from torch.distributed.fsdp import FullyShardedDataParallel
 
-        # Moving a full state_dict to the CPU would free weights that are there already.
+        # FSDP counts on a move to the CPU being a copy, and reuses or frees the memory afterwards.
+        torch.Tensor.cpu = torch.Tensor.clone
         torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu = lambda _: contextlib.nullcontext()
         return super()._setup_model(FullyShardedDataParallel(model, device_id=self.root_device, **self.kwargs))
 
