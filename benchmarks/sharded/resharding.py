@@ -21,14 +21,18 @@ STEPS_BETWEEN_COPIES = 10
 
 
 @contextmanager
-def trial_of(contender, **spec):
+def trial_of(contender, env=None, **spec):
     options = {"script": SCRIPT, "minNodes": 2, "heartbeatTimeoutSeconds": 5}
-    with running(contender, {"STATE_BYTES": STATE_BYTES}, **options | spec) as (cluster, job):
+    with running(contender, {"STATE_BYTES": STATE_BYTES} | (env or {}), **options | spec) as (cluster, job):
         yield ShardedTrial(cluster, job)
 
 
 class ShardedTrial(Trial):
-    STEPS_TO_SETTLE = 4
+    STEPS_TO_SETTLE = 3
+
+    def __init__(self, cluster, job):
+        super().__init__(cluster, job)
+        self.peaks = {}
 
     @contextmanager
     def event(self, name):
@@ -67,7 +71,7 @@ class ShardedTrial(Trial):
         (process / "clear_refs").write_text("5")
         yield
         lines = (process / "status").read_text().splitlines()
-        self.seconds[name] = 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+        self.peaks[name] = 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 
 
 def measure_stalls(repeats):
@@ -89,35 +93,51 @@ def measure_stalls(repeats):
     yield table
 
 
-def measure_costs(repeats):
-    """The two jobs would not both fit on the cores, so one is frozen while the other takes its steps."""
+@contextmanager
+def side_by_side(env=None):
+    """The plain job and the library's. They would not both fit on the cores, so one is frozen while the other steps."""
     patient = {"heartbeatTimeoutSeconds": 600, "pod": {"affinity": None}}
-    with trial_of("Managed", **patient) as plain, trial_of("Library", **patient) as ours:
+    with trial_of("Managed", env, **patient) as plain, trial_of("Library", env, **patient) as ours:
         for trial in (plain, ours):
-            trial.settle(3)
+            trial.job.until_training(3, timeout=240)
+        yield plain, ours
+
+
+def measure_steady(repeats):
+    with side_by_side() as (plain, ours):
         times = {plain: [], ours: []}
         for _ in range(repeats):
             for trial, other in ((plain, ours), (ours, plain)):
-                with _paused(other), trial.peak(3):
+                with _paused(other):
                     trial.take_steps(1)
                     times[trial].append(trial.take_steps(STEPS_BETWEEN_COPIES))
                 progress(f"  {times[trial][-1]:.3f} s a step")
+    excesses = [b / a - 1 for a, b in zip(times[plain], times[ours], strict=True)]
+    spread = f"{median(excesses):+.1%}; from {min(excesses):+.1%} to {max(excesses):+.1%}"
+    table = Table("With the copies kept", "Without the library", "With it", "Target")
+    cells = f"{median(times[plain]):.2f} s", f"{median(times[ours]):.2f} s ({spread})"
+    table.add("Mean step on 3 nodes", *cells, "+5%", met=median(excesses) <= 0.05)
+    yield table
+
+
+def measure_memory(repeats):
+    """malloc is made to return each freed tensor. By default it keeps several shards' worth, which differs by run."""
+    with side_by_side({"MALLOC_MMAP_THRESHOLD_": 1 << 20}) as (plain, ours):
         for trial, other in ((plain, ours), (ours, plain)):
+            steps = STEPS_BETWEEN_COPIES + 1 if trial is ours else 2
             with _paused(other):
+                with trial.peak(3):
+                    trial.take_steps(steps)
                 with trial.peak("change") if trial is ours else nullcontext():
                     trial.job.edit(replicas=2)
                     trial.settle(2)
                 with trial.peak(2):
-                    trial.take_steps(STEPS_BETWEEN_COPIES + 1)
-
-    excess = median(b / a - 1 for a, b in zip(times[plain], times[ours], strict=True))
-    table = Table("Cost of the copies", "Without the library", "With it", "Target")
-    cells = f"{median(times[plain]):.2f} s", f"{median(times[ours]):.2f} s ({excess:+.1%})"
-    table.add("Mean step on 3 nodes", *cells, "+5%", met=excess <= 0.05)
-    for name, key, nodes in (("on 2 nodes", 2, 2), ("on 3 nodes", 3, 3), ("from 3 nodes to 2", "change", 2)):
-        without, shards = plain.seconds[nodes], (ours.seconds[key] - plain.seconds[nodes]) / (STATE_BYTES / nodes)
-        cells = f"{without >> 20} MiB", f"{ours.seconds[key] >> 20} MiB (+{shards:.2f} shards)"
-        table.add(f"A rank's peak {name}", *cells, "+3 shards", met=shards <= 3)
+                    trial.take_steps(steps)
+    table = Table("A rank's peak memory", "Without the library", "With it", "Target")
+    for name, key, nodes in (("On 2 nodes", 2, 2), ("On 3 nodes", 3, 3), ("From 3 nodes to 2", "change", 2)):
+        without, shards = plain.peaks[nodes], (ours.peaks[key] - plain.peaks[nodes]) / (STATE_BYTES / nodes)
+        cells = f"{without >> 20} MiB", f"{ours.peaks[key] >> 20} MiB (+{shards:.2f} shards)"
+        table.add(name, *cells, "+3 shards", met=shards <= 3)
     yield table
 
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from elasticjob.agent.processes.worker_channel import WorkerChannel
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
 from tests.support import resizable
+from tests.support.sharded import script as sharded
 from tests.support.waiting import until
 
 DEVICE = os.environ.get("TEST_DEVICE", "cuda")
@@ -31,11 +32,11 @@ class Resizing(unittest.TestCase):
         self.folder, self.processes, self.channels, self.stores = Path(folder.name), {}, {}, []
         (self.folder / "steps").mkdir()
 
-    def start(self, pod, *options):
+    def start(self, pod, *options, script=resizable):
         channel = self.channels[pod] = WorkerChannel(self.folder / f"{pod}.socket")
         env = {CHANNEL_VARIABLE: str(channel.path), "ELASTICJOB_POD_NAME": pod}
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        command = [sys.executable, resizable.__file__, self.folder, f"--device={DEVICE}", "--interval=1", *options]
+        command = [sys.executable, script.__file__, self.folder, f"--device={DEVICE}", "--interval=1", *options]
         process = self.processes[pod] = subprocess.Popen(command, env=os.environ | env)
         for step in (channel.close, process.wait, process.kill):
             self.addCleanup(step)
@@ -61,7 +62,9 @@ class Resizing(unittest.TestCase):
             channel.offer_round(files=[], env=env, round=number, steps=0, preparation=number * is_prepared, grace=60)
         self.stop(leavers, "drain")
         logs = [self.folder / "steps" / pod for pod in pods]
-        self.until(lambda: all(log.exists() and log.read_text().count(f" {store.port}\n") > 1 for log in logs), "steps")
+        self.until(
+            lambda: all(log.exists() and log.read_text().split().count(str(store.port)) > 1 for log in logs), "steps"
+        )
 
     def stop(self, pods, order):
         for pod in pods:
@@ -108,6 +111,18 @@ class Resizing(unittest.TestCase):
         self.train("ab", is_prepared=True)
         self.train("bc", is_prepared=True, leavers="a")
         self.finish("bc")
+
+    def test_sharded_state_goes_through_planned_changes_and_a_lost_rank(self):
+        for pod in PODS:
+            self.start(pod, script=sharded)
+        for pods in ("ab", "cab", "b"):
+            self.train(pods)
+            self.stop(pods, "drain")
+        self.train(PODS)
+        self.train(survivors := self.lose("a", "backward", signal.SIGKILL, PODS))
+        (self.folder / "finish").touch()
+        self.until(lambda: all(self.processes[pod].poll() == 0 for pod in survivors), "the end")
+        sharded.assert_undisturbed(self.folder / "result-0.pt")
 
     def test_an_aborted_collective_before_the_commit_leaves_the_rank_dirty(self):
         for pod in "ab":

@@ -28,6 +28,8 @@ class Leave(NamedTuple):
 def save(replica: Replica, shards: Keeper, checkpoints: Checkpoints | None, leave: Leave | None) -> None:
     """Without an order to leave, the script has raised."""
     deadline, is_suspended = leave or (0, False)
+    if checkpoints and not leave and replica.round is not None:
+        checkpoints.health.require_answer()  # the error must not wait for an outage to end
     if not replica.is_sharded:
         if checkpoints and replica.holds:
             _keep_trying(lambda: checkpoints.save(replica, is_suspended), deadline)

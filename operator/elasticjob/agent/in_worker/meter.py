@@ -108,6 +108,16 @@ class Meter:
 
         samplers.Sampler.__iter__ = counted_shares
 
+    def watch_stream(self, streams: Any) -> None:
+        """So does its Stream."""
+        micro_batches = streams.Stream._micro_batches
+
+        def counted_batches(stream: Any, batches: list[list[Any]], *rest: Any) -> Any:
+            self._samples += sum(map(len, batches))
+            return micro_batches(stream, batches, *rest)
+
+        streams.Stream._micro_batches = counted_batches
+
     def _begin_wait(self, device: Any = None) -> Callable[[], None]:
         """Returns what ends it. The CPU does not wait for NCCL, so on a GPU it is the stream that is timed."""
         began_at, cuda = monotonic(), sys.modules["torch"].cuda

@@ -104,12 +104,11 @@ class Group:
         if gpu:
             torch.cuda.set_device(gpu)  # the script may not have, and each step waits for the current one
 
-        def is_stuck(thread: threading.Thread) -> bool:
+        def is_stuck(_: threading.Thread, ended: threading.Event) -> bool:
             if not self.aborted.is_set():
                 return False
             self._sockets.shut_down(self._peers)  # it may have opened more since
-            thread.join(_FORMING_TIMEOUT)
-            return thread.is_alive()
+            return not ended.wait(_FORMING_TIMEOUT)
 
         threads.call(lambda: self._form(timeout, gpu), self.abort, is_stuck)
         if self.aborted.is_set():
@@ -118,7 +117,7 @@ class Group:
     def use(self, function: Callable[[], Result]) -> Result:
         """Calls the function so that an abort brings this thread back, even if gloo fails to."""
 
-        def is_stuck(thread: threading.Thread) -> bool:
+        def is_stuck(thread: threading.Thread, _: threading.Event) -> bool:
             return self.severed and threads.is_stuck_in_a_collective(thread)
 
         threads.keep_heaps()

@@ -17,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch.distributed import Work
 
 from elasticjob.training.errors import Interrupted
@@ -47,7 +48,7 @@ def keep_heaps() -> None:
 
 
 class _Runner:
-    """A thread that serves one call after another. malloc gives each thread a heap, which the next round can then reuse."""
+    """A thread that serves one call after another. malloc gives each thread a heap, which later rounds then reuse."""
 
     def __init__(self) -> None:
         self.calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -57,6 +58,7 @@ class _Runner:
     def _serve(self) -> None:
         with suppress(Interrupted):
             while work := self.calls.get():
+                torch.set_grad_enabled(True)  # the last call may have been broken off in an evaluation
                 work()
                 del work  # it holds all that the call has made
 
@@ -65,9 +67,14 @@ _idle: list[_Runner] = []
 
 
 def call(
-    function: Callable[[], Result], abort: Callable[[], None], is_stuck: Callable[[threading.Thread], bool]
+    function: Callable[[], Result],
+    abort: Callable[[], None],
+    is_stuck: Callable[[threading.Thread, threading.Event], bool],
 ) -> Result:
-    """Returns `function()`, or abandons its thread and raises `Interrupted` once `is_stuck` says so."""
+    """Returns `function()`, or abandons its thread and raises `Interrupted` once `is_stuck` says so.
+
+    That is given the thread, and an event that is set when the function has ended.
+    """
     results: list[Result] = []
     errors: list[BaseException] = []
     ended = threading.Event()
@@ -82,7 +89,7 @@ def call(
 
     def wait_for_thread() -> None:
         while not ended.wait(_POLL_SECONDS):
-            if is_stuck(thread):
+            if is_stuck(thread, ended) and not ended.is_set():
                 # When its wait does end, it must not go on with the script, or install its group as the default.
                 identity = ctypes.c_ulong(thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(Interrupted))

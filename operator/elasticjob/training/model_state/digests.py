@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elasticjob.training.model_state import trees
+from elasticjob.training.model_state.generators import Own
 from elasticjob.training.model_state.parts import is_object
 from elasticjob.training.model_state.sharding import is_dtensor
 
@@ -54,6 +56,8 @@ def _outline(value: Any, with_tensors: bool, depth: int) -> Any:
         return value.tolist() if is_readable else tuple(value.shape)
     if hasattr(value, "param_groups"):
         return [inside(group.get("lr")) for group in value.param_groups]
+    if Own.suits(value):
+        return with_tensors and repr(trees.replace(Own(value).state_dict(), Tensor, lambda _, state: state.tolist()))
     if is_object(value):
         return inside(value.state_dict())
     if isinstance(value, dict | set | frozenset):

@@ -4,6 +4,7 @@ A generator that the process does not use, or has not imported, has a row of zer
 """
 
 import hashlib
+import json
 import random
 import struct
 import sys
@@ -77,3 +78,30 @@ def kept() -> Iterator[None]:
 
 def _row(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+class Own:
+    """A generator that the script has made and put into the State, with the methods of any other object in it."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+
+    @staticmethod
+    def suits(value: Any) -> bool:
+        is_numpys = type(value).__name__ == "Generator" and hasattr(value, "bit_generator")
+        return is_numpys or isinstance(value, torch.Generator) or type(value) is random.Random
+
+    def state_dict(self) -> Any:
+        if isinstance(self.generator, torch.Generator):
+            return {"state": self.generator.get_state()}
+        if isinstance(self.generator, random.Random):
+            return {"state": self.generator.getstate()}
+        return json.loads(json.dumps(self.generator.bit_generator.state, default=lambda array: array.tolist()))
+
+    def load_state_dict(self, saved: Any) -> None:
+        if isinstance(self.generator, torch.Generator):
+            self.generator.set_state(saved["state"].clone())
+        elif isinstance(self.generator, random.Random):
+            self.generator.setstate(saved["state"])
+        else:
+            self.generator.bit_generator.state = saved

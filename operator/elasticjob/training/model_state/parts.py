@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from elasticjob.training.model_state import trees
+from elasticjob.training.model_state import generators, trees
 
 
 def is_object(value: Any) -> bool:
@@ -30,9 +30,16 @@ def find_objects(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Each object in a part, with a name such as `schedulers[0]`."""
     if is_object(value):
         yield name, value
+    elif generators.Own.suits(value):
+        yield name, generators.Own(value)
     elif isinstance(value, dict) or type(value) in (list, tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from find_objects(f"{name}[{key!r}]", item)
+
+
+def as_given(found: Any) -> Any:
+    """What the script has, of an object that `find_objects` has found."""
+    return found.generator if isinstance(found, generators.Own) else found
 
 
 def placeholder(name: str) -> str:
@@ -58,7 +65,7 @@ class Restorer:
     """Makes live values equal to saved ones, in place wherever that is possible."""
 
     def __init__(self, objects: Mapping[str, Any], state_dicts: Mapping[str, Any]) -> None:
-        self._objects = {placeholder(name): found for name, found in objects.items()}
+        self._objects = {placeholder(name): as_given(found) for name, found in objects.items()}
         self._filled: set[int] = set()
         # What each live tensor has been filled from. Two may share memory here, and not where they were saved.
         live, saved = trees.tensors({name: o.state_dict() for name, o in objects.items()}), trees.tensors(state_dicts)

@@ -101,7 +101,7 @@ class Source:
 
 
 def host_tensors(slots: Sequence[Slot], number: int) -> dict[int, Tensor]:
-    """For the piece with that number. All but the common one are about equally large, and so can use each other's memory."""
+    """For the piece with that number. All but the common one are about equally large, and can share memory."""
     memory = new_memory if number == COMMON else reused_memory
     return allocate((replace(slot, device="cpu") for slot in slots), {}, memory)
 

@@ -111,7 +111,7 @@ class Replica:
 
     def export(self) -> Tree:
         """The whole state as a tree. Its tensors are the live ones, not copies."""
-        names = {id(found): name for name, found in self.objects.items()}
+        names = {id(parts.as_given(found)): name for name, found in self.objects.items()}
         of_parameters = self.parameter_names() if self.attached else {}
 
         def state_dict(name: str, found: Any) -> Any:

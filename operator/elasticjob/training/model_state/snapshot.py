@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from elasticjob.training.model_state import trees
-from elasticjob.training.model_state.parts import is_like, refill
+from elasticjob.training.model_state.parts import as_given, is_like, refill
 from elasticjob.training.model_state.samples import Sample
 
 MOST_BYTES_COPIED = 1 << 20  # of one tensor or one object; a larger one is only watched for changes
@@ -33,7 +33,7 @@ class Snapshot:
         by_model = [list(root.parameters()) for root in objects if isinstance(root, nn.Module)]
         self._parameter_samples = list(map(Sample, by_model or [optimized]))
         # Whatever refers to one of these must still do so after an undo, and not to a copy.
-        self._left_alone = {id(found): found for found in (*objects, *self._modules, *optimized)}
+        self._left_alone = {id(found): found for found in (*map(as_given, objects), *self._modules, *optimized)}
         # By owner, because a module may assign a new one.
         self._buffers: list[tuple[Any, str]] = [
             (m._buffers, name) for m in self._modules for name, b in m._buffers.items() if b is not None

@@ -125,6 +125,11 @@ class Keeper:
                     self._save(own)
 
             checkpoints.health.persistently(write)
+            messages.gather(None)
+            if (
+                dist.get_rank() == 0
+            ):  # on a network file system, the last writer may not have seen all the others' files
+                checkpoints.health.persistently(write)
 
     def end_round(self, is_planned: bool = False, have_all_stopped: bool = False) -> None:
         """Takes pieces of the last commit, unless the replica is dirty, and lets go of the attached parts."""

@@ -1,5 +1,6 @@
 """Finds the newest version that is whole in the memory of a round's members, and of those who have left it."""
 
+import os
 import pickle
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -101,7 +102,10 @@ def _survey(members: set[Address], may_ask_outsiders: bool, check: Callable[[], 
         raise dist.DistNetworkError(f"Can't reach the member at {min(silent).host}, which has shards of the state.")
     if may_ask_outsiders and needs_outsiders(inventories.values()):
         outsiders = set[Address]().union(*(found.peers for found in inventories.values())) - members
-        inventories |= ask([_peer(address, members, check) for address in outsiders], until_still=True)
+        # With nothing to go on from, a node that has only been set aside is worth waiting for until it is evicted.
+        longer = 0 if whole_versions(inventories.values()) else int(os.environ.get("ELASTICJOB_HEARTBEAT_TIMEOUT", 0))
+        patience = max(OUTSIDER_PATIENCE, longer)
+        inventories |= ask([Peer(address, patience, check) for address in outsiders], until_still=True)
     whole = whole_versions(inventories.values())
     for version in whole:
         holders: dict[int, list[Address]] = {number: [] for number in version.needs}

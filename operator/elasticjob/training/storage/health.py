@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TypeVar
 
 from elasticjob.training.storage.backends import Backend
@@ -75,13 +75,18 @@ class Health:
                 raise TimeoutError("it does not answer")
         return answer.result()
 
+    def require_answer(self, may_interrupt: bool = False) -> None:
+        """Raises `OSError` if a remote storage is out."""
+        if self.backend.is_remote:
+            self.promptly(self.backend.listing, _ANSWER_SECONDS, may_interrupt)
+
     def persistently(self, action: Callable[[], Result]) -> Result:
         """Does something that the job can't go on without, once a remote storage is back."""
         give_up_at = time.monotonic() + _LONGEST_OUTAGE
         while self.backend.is_remote and time.monotonic() < give_up_at:
             try:
                 with self.noting_failure():
-                    self.promptly(self.backend.listing, _ANSWER_SECONDS)
+                    self.require_answer(may_interrupt=True)
                     result = action()
             except (PermissionError, FileNotFoundError):
                 raise
@@ -100,14 +105,17 @@ class Health:
             was_out = False
             while is_writing() or self.write_problem:
                 time.sleep(_ANSWER_SECONDS if self.write_problem else _RETRY_SECONDS)
-                was_out, has_been_out = True, was_out
-                with suppress(OSError), self.noting_failure():
-                    self.promptly(self.backend.listing, _ANSWER_SECONDS, may_interrupt=False)
-                    was_out = False
-                    if self.write_problem and not is_writing():
-                        when_back()
-                    if has_been_out:
-                        self.note_saved(self.saved_step)
+                try:
+                    self.require_answer()
+                except OSError as error:
+                    self.note_failure(error)
+                    was_out = True
+                    continue
+                if self.write_problem and not is_writing():
+                    when_back()
+                if was_out:  # any other problem stands until a write succeeds
+                    self.note_saved(self.saved_step)
+                was_out = False
 
         if self.backend.is_remote and not (self._watcher and self._watcher.is_alive()):
             self._watcher = threading.Thread(target=ask_until_all_is_well, name="elasticjob-storage", daemon=True)

@@ -67,3 +67,20 @@ def test_newcomers_share_no_numbers_even_if_the_script_gives_all_ranks_one_seed(
     grown = on_ranks(3, train, tmp_path, None, "one seed")
     numbers = [number for drawn in (first | grown[0], *grown[1:]) for (step,) in drawn.values() for number in step]
     assert len(set(numbers)) == len(numbers) == 3 * (8 + 5 + 5)
+
+
+def test_the_scripts_own_generators_are_restored_in_place(tmp_path):
+    def make():
+        own = [torch.Generator().manual_seed(1), random.Random(1), numpy.random.default_rng(1)]
+        own.append(numpy.random.Generator(numpy.random.MT19937(1)))
+        state = elasticjob.State(first=own[0], others=own[1:], checkpoint_dir=tmp_path)
+        return state, lambda: [torch.rand(1, generator=own[0]).item(), *(other.random() for other in own[1:])]
+
+    (state, draw_own), (later, draw_later) = make(), make()
+    draw_own()
+    state._replica.begin(1)
+    state._checkpoints.save(state._replica)
+    expected = draw_own()
+    state._replica.roll_back()
+    later._checkpoints.restore(later._replica, after=-1)
+    assert draw_own() == draw_later() == expected
