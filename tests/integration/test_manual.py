@@ -52,12 +52,15 @@ def test_links_lead_to_files_and_headings_that_exist(page):
 
 
 def test_the_librarys_page_has_scripts_that_train(tmp_path):
-    """Both sides of its diff, and the second with the page's evaluation and logging put in."""
+    """Both sides of its diff, and the second with the page's evaluation and logging put in. Then the one for FSDP."""
     page = (ROOT / "docs/library.md").read_text()
     diff, evaluating = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("diff", "python"))
     plain, converted = ("\n".join(line[1:] for line in diff.split("\n") if line[:1] != other) for other in "+-")
+    sharded = re.search(r"```python\n(.*?)```", (ROOT / "docs/sharded.md").read_text(), re.DOTALL)[1]
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
-    for number, script in enumerate([plain, converted, converted.partition("@elasticjob.run")[0] + evaluating]):
+    for number, script in enumerate(
+        [plain, converted, converted.partition("@elasticjob.run")[0] + evaluating, sharded]
+    ):
         (folder := tmp_path / str(number)).mkdir()
         subprocess.run([sys.executable, "-c", script, folder], env=os.environ | alone, check=True)
         torch.testing.assert_close(torch.load(folder / "final.pt")["weight"], torch.ones(1, 8), rtol=0, atol=0.01)

@@ -12,7 +12,9 @@ import torch.distributed as dist
 from elasticjob.training.groups.group import Group
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload([__name__, "torch._dynamo", "pytest"])  # or each rank would take seconds to start
+_processes.set_forkserver_preload(
+    [__name__, "torch._dynamo", "torch.distributed.fsdp", "pytest"]
+)  # or each rank would take seconds to start
 
 
 def on_ranks(size, function, *arguments):

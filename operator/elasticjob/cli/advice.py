@@ -50,7 +50,8 @@ ADVICE = {
         "a node that stays slow."
     ),
     ("CheckpointFolderUnusable", "StepsNotSaved"): (
-        "Make the checkpoints' folder writable, with free space, on a volume that all nodes share. Until then, a "
+        "Make the checkpoints' folder writable, with free space, on a volume that all nodes share. For a bucket, "
+        "check its server and the credentials. Until then, a "
         "suspension or the loss of every node loses the steps since the last checkpoint."
     ),
     ("PartsDifferByRank",): (

@@ -1,3 +1,4 @@
+import multiprocessing
 import random
 
 import pytest
@@ -80,6 +81,7 @@ def test_each_sample_comes_once_an_epoch_and_in_the_same_step_wherever_the_strea
 
 def as_a_rank(group, seeds):
     """From the third step on, which is as a newcomer."""
+    multiprocessing.set_start_method("fork", force=True)  # as in a script
     found = []
     for seed, place in seeds.items():
         files, read, options = some_stream(random.Random(seed))

@@ -22,6 +22,7 @@ from tests.support.ranks import on_ranks
 from tests.support.sharded import script
 
 EXACTLY = {"rtol": 0, "atol": 1e-9}
+VERSION_1 = Path(__file__).parents[1] / "checkpoint-v1.pt"
 
 
 def run(state, function):
@@ -143,15 +144,22 @@ def open_version_1(group, folder):
     return whole, state.step, state.seen, state.scheduler.state_dict()
 
 
+def assert_is_version_1(tensors, *rest):
+    objects = (saved := torch.load(VERSION_1))["objects"]
+    expected = {"model": objects["model"], "moments": list(objects["optimizer"]["state"].values())}
+    torch.testing.assert_close(tensors, expected, rtol=0, atol=0)
+    assert rest == (3, saved["values"]["seen"], objects["scheduler"])
+
+
 def test_a_checkpoint_of_version_1_opens_whole_into_shards(tmp_path):
-    path = shutil.copy(Path(__file__).parents[1] / "checkpoint-v1.pt", tmp_path / "step-000000003.pt")
-    saved = torch.load(path)
-    whole, *rest = on_ranks(3, open_version_1, tmp_path)[2]
-    objects = saved["objects"]
-    torch.testing.assert_close(
-        whole, {"model": objects["model"], "moments": list(objects["optimizer"]["state"].values())}
-    )
-    assert rest == [3, saved["values"]["seen"], objects["scheduler"]]
+    shutil.copy(VERSION_1, tmp_path / "step-000000003.pt")
+    assert_is_version_1(*on_ranks(3, open_version_1, tmp_path)[2])
+
+
+def test_a_sharded_checkpoint_of_version_1_opens_whole(tmp_path):
+    """The three ranks of the test above wrote it."""
+    shutil.copytree(VERSION_1.with_suffix(".sharded"), tmp_path / "step-000000003.sharded")
+    assert_is_version_1(*on_ranks(2, open_version_1, tmp_path)[1])
 
 
 class OnLocalShards(torch.optim.SGD):
