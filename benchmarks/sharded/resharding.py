@@ -126,6 +126,7 @@ def measure_memory(repeats):
         for trial, other in ((plain, ours), (ours, plain)):
             steps = STEPS_BETWEEN_COPIES + 1 if trial is ours else 2
             with _paused(other):
+                trial.take_steps(steps)  # the first copies have no moments yet
                 with trial.peak(3):
                     trial.take_steps(steps)
                 with trial.peak("change") if trial is ours else nullcontext():

@@ -51,8 +51,8 @@ ADVICE = {
     ),
     ("CheckpointFolderUnusable", "StepsNotSaved"): (
         "Make the checkpoints' folder writable, with free space, on a volume that all nodes share. For a bucket, "
-        "check its server and the credentials. Until then, a "
-        "suspension or the loss of every node loses the steps since the last checkpoint."
+        "check its server and the credentials. Until then, a suspension or the loss of every node loses the steps "
+        "since the last checkpoint."
     ),
     ("PartsDifferByRank",): (
         "Set that part of the `State` to the same value on every rank, or keep it out of the `State`. Each change of "

@@ -21,7 +21,7 @@ def tell_apart() -> None:
     make: Any = DeviceMesh.__init__
 
     @functools.wraps(make)
-    def make_and_mark(mesh: Any, *arguments: Any, **keywords: Any) -> None:
+    def make_and_mark(mesh: Any, /, *arguments: Any, **keywords: Any) -> None:
         make(mesh, *arguments, **keywords)
         mesh._thread_id, mesh._hash = _generation, None
         _made.append(weakref.ref(mesh))
