@@ -1,18 +1,24 @@
 """Sharded state under real agents."""
 
+import functools
 import re
 
 import pytest
 import torch
 
 from tests.integration.training.job import ShardedJob
+from tests.support.agents import BIN
 
 IN_A_STEP = ["forward", "backward", "stepped", "serving", "receiving", "settling", "checkpoint"]
 IN_A_RESHARDING = ["capturing", "resuming", "built", "serving", "receiving", "filled", "attached"]
 LAG = 3
+# With torch 2.4, which `make compat` tries, FSDP2 needs a GPU. The tests that take any sharding then use ZeRO.
+HAS_FSDP2 = not any(BIN.parent.glob("lib/*/site-packages/torch-2.[45].*"))
+SHARDED = "--kind=fsdp" if HAS_FSDP2 else "--kind=zero"
+with_fsdp2 = functools.partial(pytest.param, marks=pytest.mark.skipif(not HAS_FSDP2, reason="this torch's needs a GPU"))
 
 
-@pytest.mark.parametrize(("kind", "pods"), [("fsdp", "abc"), ("hsdp", "abcd")])
+@pytest.mark.parametrize(("kind", "pods"), [with_fsdp2("fsdp", "abc"), with_fsdp2("hsdp", "abcd")])
 def test_a_fault_at_any_point_costs_at_most_the_lag_and_needs_no_checkpoint(stage, kind, pods):
     job = ShardedJob(stage, pods, f"--kind={kind}", f"--lag={LAG}", "--interval=0.2")
     job.train(pods)
@@ -43,7 +49,7 @@ def test_a_fault_at_any_point_costs_at_most_the_lag_and_needs_no_checkpoint(stag
     assert not any("Resuming from" in stage.log(pod) for pod in pods)
 
 
-@pytest.mark.parametrize(("kind", "procs"), [("fsdp", 1), ("zero", 1), ("tp", 2)])
+@pytest.mark.parametrize(("kind", "procs"), [with_fsdp2("fsdp", 1), ("zero", 1), with_fsdp2("tp", 2)])
 def test_planned_changes_lose_no_step_without_a_checkpoint_folder_however_many_leave(stage, kind, procs):
     job = ShardedJob(stage, "abc", f"--kind={kind}", "--loaders=1", procs=procs)
     job.train("ab")
@@ -73,7 +79,7 @@ def test_planned_changes_lose_no_step_without_a_checkpoint_folder_however_many_l
 
 
 def test_without_a_whole_copy_it_loads_a_checkpoint_or_says_that_the_state_is_lost(stage):
-    job = ShardedJob(stage, "abcx", "--interval=3600", "--lag=2")
+    job = ShardedJob(stage, "abcx", SHARDED, "--interval=3600", "--lag=2")
     job.train("abc", commits=3)
     stage.stop("drain", suspended=True)
     job.dismiss("abc")
@@ -102,7 +108,7 @@ def test_at_one_size_a_run_through_losses_and_a_suspension_has_the_same_dropout(
         assert {stage.outcome(pod).result for pod in job.members} == {"succeeded"}
         return torch.load((stage.folder / "result-0.pt").rename(stage.folder / name))
 
-    job = ShardedJob(stage, "abxy", "--dropout=0.5", "--steps=60", "--interval=3600", "--pause=0.05")
+    job = ShardedJob(stage, "abxy", SHARDED, "--dropout=0.5", "--steps=60", "--interval=3600", "--pause=0.05")
     job.train("ab")
     job.arm("a", "stepped", "SIGKILL")
     job.lose("a")

@@ -64,8 +64,8 @@ def trained(model):
 
 
 def shard(model, kind, device):
-    from torch.distributed._composable.fsdp import fully_shard  # where torch 2.4 has it too
     from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     world = dist.get_world_size()
