@@ -13,6 +13,7 @@ from elasticjob.cli.logs import Line, RankHistory
 from elasticjob.cli.printing import plain
 from elasticjob.controller.rendezvous.view import Outage
 from elasticjob.controller.rules.job.snapshot import Problem
+from elasticjob.protocol import records
 from elasticjob.protocol.records import Pace
 from tests.support.managed_scene import ManagedScene
 from tests.support.scene import TorchrunScene, make_job
@@ -181,3 +182,12 @@ def test_a_ranks_log_moves_to_its_next_pod_when_the_next_round_starts():
     change, tick = scene.status.history[-1].start_time, timedelta(seconds=0.1)
     heard = [[ranks.includes(Line(time, scene.name(n), "")) for n in (0, 1)] for time in (change - tick, change + tick)]
     assert heard == [[True, False], [False, True]]
+
+
+@pytest.mark.parametrize(
+    ("in_place", "how"), [(True, "resized in place"), (False, "restarted as the same run, for its FSDP")]
+)
+def test_under_the_policy_in_place_it_says_what_the_script_really_does(in_place, how):
+    scene = ManagedScene(resizePolicy="InPlace").train(0, 1, 2)
+    scene.write(records.PROGRESS, records.Progress(1, 5, in_place, framework="transformers"))
+    assert f"Framework transformers, {how}" in rows(shown(scene.wait(1)))

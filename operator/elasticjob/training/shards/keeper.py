@@ -49,8 +49,8 @@ class Keeper:
     @property
     def held(self) -> tuple[int, int] | None:
         """The round and the step of the latest commit that it has a part of."""
-        if self._copies:  # as for any member, it is the step that the round began at
-            return self._replica.round or 0, self._copies.began_at
+        if copies := self._copies:  # as for any member, it is the step that the round began at
+            return self._replica.round or 0, copies.began_at
         return max((piece.version[:2] for piece in self._store.all()), default=None)
 
     def begin_round(self, group: Group) -> None:
@@ -81,6 +81,10 @@ class Keeper:
         """All ranks call this. It may raise `StartAgain`."""
         replica, offsets, number = self._replica, sharding.Offsets(), self._replica.round or 0
         attaching.check_parts(replica, parts)
+        if replica.step and not self._source:
+            raise ValueError(
+                f"The job has taken {replica.step} steps without {sorted(parts)}. Attach them from the start."
+            )
         replica.attach(parts)
         attaching.check_tensors(replica, uses_nccl=self._group is None or self._group.uses_nccl)
         copies, self._max_lag = self._agree_on_layout(offsets), max_lag
@@ -98,14 +102,10 @@ class Keeper:
             archives.loadable(replica.export())
         self._refresh(copies)
 
-    def require_attached(self) -> None:
-        """Raises if the job's state has parts that the script has not attached."""
-        if self._source:
-            self._replica.check_fit(self._source.contents[COMMON].outline, self._source.name)
-
     def before_change(self) -> None:
         """For an optimizer's step, and for a commit."""
-        self.require_attached()
+        if self._source:  # the script has attached nothing, which the job's state may need
+            self._replica.check_fit(self._source.contents[COMMON].outline, self._source.name)
         if self._copies and (to_write := self._copies.settle()) is not None and self._checkpoints:
             self._checkpoints.in_background(lambda: to_write and self._save(to_write))
 
@@ -126,9 +126,8 @@ class Keeper:
 
             checkpoints.health.persistently(write)
             messages.gather(None)
-            if (
-                dist.get_rank() == 0
-            ):  # on a network file system, the last writer may not have seen all the others' files
+            # On a network file system, the last writer may not have seen all the others' files.
+            if dist.get_rank() == 0:
                 checkpoints.health.persistently(write)
 
     def end_round(self, is_planned: bool = False, have_all_stopped: bool = False) -> None:
@@ -140,7 +139,7 @@ class Keeper:
                 self._store.put(taken := [piece.on_host(is_copy=False) for piece in copies.take()])
                 facts.planned = taken[0].version if is_planned else facts.planned
                 self._to_save = taken[0].version if have_all_stopped else None
-        self._copies = self._source = copies = None
+        self._copies = self._source = None
         facts.is_training = False
         if replica.is_sharded:
             replica.detach()

@@ -220,9 +220,15 @@ def misuse(group, folder):
         script.stream_of(state := elasticjob.State(checkpoint_dir=folder, best=[]))
         with pytest.raises(ValueError, match=r"The State has .*, but .* has \['decay\[0\]', 'model', 'optimizer'\]"):
             run(state, lambda state=state, function=function: function(state))
+
+    state = elasticjob.State(checkpoint_dir=folder / "whole")
+    run(state, state.commit)
+    state = elasticjob.State(checkpoint_dir=folder / "whole")
+    with pytest.raises(ValueError, match=r"has taken 1 steps without \['model'\]"):
+        run(state, lambda: state.attach(model=nn.Linear(1, 1)))
     dist.barrier()
     return unnamed, names(folder)
 
 
 def test_misuse_is_named_and_harms_no_checkpoint(tmp_path):
-    assert on_ranks(2, misuse, tmp_path) == [([], ["step-000000000.pt", "step-000000001.sharded"])] * 2
+    assert on_ranks(2, misuse, tmp_path) == [([], ["step-000000000.pt", "step-000000001.sharded", "whole"])] * 2

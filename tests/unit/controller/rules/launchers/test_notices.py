@@ -56,7 +56,7 @@ def test_a_frameworks_script_is_warned_of_when_a_restart_changes_its_size(policy
     scene.write(records.PROGRESS, records.Progress(1, 5, framework=framework))
     scene.wait(1).report(0, "failed", 1, "ValueError")
     assert (scene.wait(20).status.round, scene.status.framework) == (2, framework or None)
-    assert "ResizedByRestart" not in warnings(scene)
+    assert (scene.status.resized_by, "ResizedByRestart" in warnings(scene)) == ("Restart", False)
     scene.edit(replicas=2)
     found = [event.message for event in scene.wait(20).events if event.reason == "ResizedByRestart"]
     assert ["2 nodes after 3" in message and "InPlace" in message for message in found] == [True] * is_warned
