@@ -12,12 +12,17 @@ pytest.register_assert_rewrite("tests.support.frameworks.same_run")
 # torch looks up the name of each address that it connects to. No test may depend on a name server, or call one.
 os.environ["RES_OPTIONS"] = "attempts:0"
 
+SHARED_OUT = ("tests/unit/", "tests/integration/with_packages/", "tests/integration/training/test_shards.py")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that need no cluster stay in one process, which runs them beside the disruptive ones."""
+    """Most tests that need no cluster stay in one process, which runs them beside the disruptive ones.
+
+    The rest are left to the processes that have finished with the cluster, or that one would run on alone for minutes.
+    """
     for item in items:
-        if "cluster" not in item.fixturenames:
+        if "cluster" not in item.fixturenames and not item.nodeid.startswith(SHARED_OUT):
             item.add_marker(pytest.mark.xdist_group("no-cluster"))
 
 
