@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
 from benchmarks.table import Table, progress
 from benchmarks.training.jobs import CONTENDERS, running
@@ -18,6 +18,7 @@ from tests.support.processes import send_signal
 SCRIPT = Path(__file__).with_name("train.py")
 STATE_BYTES = 10**9
 STEPS_BETWEEN_COPIES = 10
+TURN_SECONDS = 0.5
 
 
 @contextmanager
@@ -41,28 +42,10 @@ class ShardedTrial(Trial):
         gaps = [b.time - a.time for a, b in pairwise(self.job.steps(survivor)) if b.time > started]
         self.record(name, max(gaps) - median(gaps[-3:]))
 
-    def go_through_changes(self):
-        cluster, job = self.cluster, self.job
-        with self.change("Shrink", 2):
-            job.edit(replicas=2)
-        with self.change("Growth", 3):
-            job.edit(replicas=3)
-        node = job.node_of(victim := job.members()[-1])
-        cluster.lend(node, room=False)  # so that no replacement comes before the survivors have resumed
-        with self.change("Lost node", 2):
-            pids = cluster.processes(victim)
-            send_signal(pids, signal.SIGSTOP)  # or it could save, on the signal that comes with the deletion
-            cluster.delete_pod(job, victim, grace=0)
-            send_signal(pids, signal.SIGKILL)
-        cluster.lend(node)
-        self.settle(3)
-
     def take_steps(self, count):
-        """Their mean time."""
         first = self.job.members()[0]
         start = len(self.job.steps(first))
         self.job.until(lambda: len(self.job.steps(first)) > start + count, "steps", 600)
-        return mean(b.time - a.time for a, b in pairwise(self.job.steps(first)[start : start + count + 1]))
 
     @contextmanager
     def peak(self, name):
@@ -78,10 +61,10 @@ def measure_stalls(repeats):
     found = {}
     for contender in reversed(CONTENDERS):
         with trial_of(contender) as trial:
-            trial.settle(3)
             for repeat in range(repeats):
+                trial.settle(3)
                 progress(f"{contender}, {repeat + 1} of {repeats}")
-                trial.go_through_changes()
+                trial.shrink_grow_and_lose_a_node()
         found[contender] = {name: median(seconds) for name, seconds in trial.seconds.items()}
     table = Table("Stall", *CONTENDERS, "Targets")
     for name in found["Library"]:
@@ -104,14 +87,25 @@ def side_by_side(env=None):
 
 
 def measure_steady(repeats):
+    """The jobs take short turns, which cancels the drift in the machine's speed."""
+    count = repeats * STEPS_BETWEEN_COPIES
     with side_by_side() as (plain, ours):
-        times = {plain: [], ours: []}
-        for _ in range(repeats):
+        turns, since = {plain: [], ours: []}, time.time()
+        pids, firsts = ({trial: find(trial) for trial in turns} for find in (_workers, lambda t: t.job.members()[0]))
+
+        def step_ends(trial):
+            """On a clock that runs only in the job's own turns. The first steps were slowed by the other job."""
+            ends = [step.time for step in trial.job.steps(firsts[trial]) if step.time > since][1:]
+            return [sum(min(end, stop) - start for start, stop in turns[trial] if start < end) for end in ends]
+
+        while min(len(step_ends(trial)) for trial in turns) <= count:
             for trial, other in ((plain, ours), (ours, plain)):
-                with _paused(other):
-                    trial.take_steps(1)
-                    times[trial].append(trial.take_steps(STEPS_BETWEEN_COPIES))
-                progress(f"  {times[trial][-1]:.3f} s a step")
+                with _paused(pids[other]):
+                    start = time.time()
+                    time.sleep(TURN_SECONDS)
+                    turns[trial].append((start, time.time()))
+        marks = {trial: step_ends(trial)[: count + 1 : STEPS_BETWEEN_COPIES] for trial in turns}
+    times = {trial: [(b - a) / STEPS_BETWEEN_COPIES for a, b in pairwise(ends)] for trial, ends in marks.items()}
     excesses = [b / a - 1 for a, b in zip(times[plain], times[ours], strict=True)]
     spread = f"{median(excesses):+.1%}; from {min(excesses):+.1%} to {max(excesses):+.1%}"
     table = Table("With the copies kept", "Without the library", "With it", "Target")
@@ -125,7 +119,7 @@ def measure_memory(repeats):
     with side_by_side({"MALLOC_MMAP_THRESHOLD_": 1 << 20}) as (plain, ours):
         for trial, other in ((plain, ours), (ours, plain)):
             steps = STEPS_BETWEEN_COPIES + 1 if trial is ours else 2
-            with _paused(other):
+            with _paused(_workers(other)):
                 trial.take_steps(steps)  # the first copies have no moments yet
                 with trial.peak(3):
                     trial.take_steps(steps)
@@ -142,10 +136,13 @@ def measure_memory(repeats):
     yield table
 
 
+def _workers(trial):
+    """Its training processes. If only those are paused, its agents see no loss."""
+    return [worker_process(trial.cluster, trial.job, pod) for pod in trial.job.members()]
+
+
 @contextmanager
-def _paused(trial):
-    """Only its training processes, so that its agents see no loss."""
-    pids = [worker_process(trial.cluster, trial.job, pod) for pod in trial.job.members()]
+def _paused(pids):
     send_signal(pids, signal.SIGSTOP)
     try:
         yield

@@ -1,6 +1,5 @@
 """What a change costs a plain Trainer or Lightning script, and what `resizePolicy: InPlace` costs it in between."""
 
-import signal
 import time
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
@@ -46,19 +45,6 @@ def running(framework, contender, pace, variables, **spec):
 class Trial(stalls.Trial):
     STEPS_TO_SETTLE = 10
 
-    def change_three_ways(self):
-        cluster, job = self.cluster, self.job
-        with self.change("Shrink", 2):
-            job.edit(replicas=2)
-        with self.change("Growth", 3):
-            job.edit(replicas=3)
-        node = job.node_of(victim := job.members()[-1])
-        cluster.lend(node, room=False)  # so that the replacement's joining is no part of this stall
-        with self.change("Killed node", 2):
-            cluster.delete_pod(job, victim, grace=0)
-            cluster.signal(victim, signal.SIGKILL)
-        cluster.lend(node)
-
 
 def stalls_of(framework, contender, repeats):
     with running(framework, contender, 0.03, {}, heartbeatTimeoutSeconds=HEARTBEAT_TIMEOUT) as (cluster, job):
@@ -74,7 +60,7 @@ def stalls_of(framework, contender, repeats):
             if contender == "Restart":
                 job.until(all_are_warm, "the imports", 240)
             progress(f"{framework}, {contender}, {repeat + 1} of {repeats}")
-            trial.change_three_ways()
+            trial.shrink_grow_and_lose_a_node()
         numbers = [step.number for step in job.steps(job.members()[0])]
     repeated = sum(max(0, earlier + 1 - later) for earlier, later in pairwise(numbers))
     return {name: median(seconds) for name, seconds in trial.seconds.items()}, repeated

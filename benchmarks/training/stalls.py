@@ -10,6 +10,7 @@ from statistics import median
 
 from benchmarks.table import Table, progress
 from benchmarks.training.jobs import CONTENDERS, HEARTBEAT_TIMEOUT, running
+from tests.support.processes import send_signal
 from tests.support.waiting import until
 
 EVICTION = "From the cut to the eviction"
@@ -62,6 +63,21 @@ class Trial:
             job.edit(replicas=3)
         with self.change("Pod deleted", 3):
             cluster.delete_pod(job, job.members()[-1])
+
+    def shrink_grow_and_lose_a_node(self):
+        cluster, job = self.cluster, self.job
+        with self.change("Shrink", 2):
+            job.edit(replicas=2)
+        with self.change("Growth", 3):
+            job.edit(replicas=3)
+        node = job.node_of(victim := job.members()[-1])
+        cluster.lend(node, room=False)  # so that the replacement's joining is no part of this stall
+        with self.change("Killed node", 2):
+            pids = cluster.processes(victim)
+            send_signal(pids, signal.SIGSTOP)  # or it could save, on the signal that comes with the deletion
+            cluster.delete_pod(job, victim, grace=0)
+            send_signal(pids, signal.SIGKILL)
+        cluster.lend(node)
 
     def inflict_faults(self, repeat):
         job = self.job

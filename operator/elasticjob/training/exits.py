@@ -36,9 +36,8 @@ def save(replica: Replica, shards: Keeper, checkpoints: Checkpoints | None, leav
     else:
         shards.end_round(have_all_stopped=True)
         is_needed = not (leave and shards.hand_on(deadline, is_suspended))
-        if checkpoints:
-            checkpoints.wait()
         if checkpoints and is_needed:
+            checkpoints.wait()  # for this rank's part of an earlier one
             _keep_trying(shards.save_between_rounds if leave else shards.save_after_error, deadline)
     if checkpoints:
         checkpoints.wait()

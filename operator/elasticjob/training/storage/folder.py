@@ -30,14 +30,8 @@ class Folder:
 
     def checkpoints(self) -> list[tuple[int, str]]:
         """The step and the name of each whole one, newest first. Of two at one step, a sharded one has more parts."""
-        return sorted(
-            (
-                (step, name)
-                for step, kind, name, _ in self._listing()
-                if kind == "pt" or (kind == "sharded" and self.backend.exists(f"{name}/{WHOLE_MARK}"))
-            ),
-            reverse=True,
-        )
+        whole = ((step, name) for step, kind, name, _ in self._listing() if self._is_whole(kind, name))
+        return sorted(whole, reverse=True)
 
     def has(self, step: int) -> bool:
         """Whether there is a checkpoint of that step, or of a later one."""
@@ -88,13 +82,17 @@ class Folder:
 
     def prune(self, saved: int, keep: int) -> None:
         """Deletes all but the newest checkpoints, and what writers of steps up to `saved` have left behind."""
-        whole = {name: step for step, name in self.checkpoints()}
+        listing = self._listing()  # only one: a checkpoint that has come since would be taken for a leftover
+        whole = {name: step for step, kind, name, _ in listing if self._is_whole(kind, name)}
         oldest = min(sorted(set(whole.values()))[-keep:], default=0)
-        for step, kind, name, _ in self._listing():
+        for step, kind, name, _ in listing:
             if step < oldest if name in whole or kind == "torn" else step <= saved:
                 if kind == "sharded":
                     self.backend.remove(f"{name}/{WHOLE_MARK}")  # first, in case the rest is only partly deleted
                 self.backend.remove(name)
+
+    def _is_whole(self, kind: str, name: str) -> bool:
+        return kind == "pt" or (kind == "sharded" and self.backend.exists(f"{name}/{WHOLE_MARK}"))
 
     def _outlasts(self, claim: str, step: int) -> bool:
         """Waits for another rank's write. True if the claim is still there when that step's files have gone still."""

@@ -66,3 +66,15 @@ def test_four_ranks_write_one_copy(tmp_path, monkeypatch, first_writer):
     with ThreadPoolExecutor(4) as ranks:
         list(ranks.map(lambda state: state._checkpoints.save(state._replica), states))
     assert (len(written), [path.name for path in tmp_path.iterdir()]) == (1, ["step-000000000.pt"])
+
+
+def test_a_checkpoint_that_arrives_while_another_rank_prunes_is_kept(tmp_path):
+    class Raced(backends.Mounted):
+        def listing(self):
+            found = super().listing()
+            (tmp_path / folder.file_name(5, "pt")).touch()
+            return found
+
+    shared = folder.Folder(Raced(tmp_path))
+    shared.prune(saved=5, keep=1)
+    assert shared.backend.exists(folder.file_name(5, "pt"))
