@@ -1,11 +1,20 @@
-FROM docker.io/library/python:3.11-slim
+ARG PYTHON=docker.io/library/python:3.11-slim
 
+# Nothing runs in the target's image, so any machine can build for any architecture without an emulator.
+FROM --platform=$BUILDPLATFORM $PYTHON AS dependencies
+ARG TARGETARCH
 COPY requirements/operator.txt /tmp/requirements.txt
-RUN pip install --no-cache-dir --root-user-action=ignore --require-hashes -r /tmp/requirements.txt
+RUN machine=$(echo "$TARGETARCH" | sed 's/amd64/x86_64/; s/arm64/aarch64/') \
+ && pip install --no-cache-dir --root-user-action=ignore --require-hashes --no-deps --target /dependencies \
+    --platform "manylinux2014_$machine" --platform "manylinux_2_28_$machine" -r /tmp/requirements.txt
 
+FROM --platform=$BUILDPLATFORM $PYTHON AS code
 COPY operator/elasticjob /app/elasticjob
 RUN python -m compileall -q /app
 
-ENV PYTHONPATH=/app PYTHONUNBUFFERED=1
+FROM $PYTHON
+COPY --from=dependencies /dependencies /dependencies
+COPY --from=code /app /app
+ENV PYTHONPATH=/app:/dependencies PYTHONUNBUFFERED=1
 USER 65532:65532
 ENTRYPOINT ["python", "-m", "elasticjob.controller"]

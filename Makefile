@@ -1,6 +1,6 @@
 # Every target does its own set-up, and caches it. See CONTRIBUTING.md.
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit integration e2e chaos recipes upgrade compat gpu bench generate lock cluster cluster-down machine tools venv helm images
+.PHONY: help demo test lint unit integration e2e chaos recipes upgrade release-check compat gpu bench generate lock cluster cluster-down machine tools venv helm images
 # .venv is installed without bytecode, so with this set, every Python that a test starts would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -50,6 +50,9 @@ recipes: images venv ## Trainer, Lightning, accelerate and FSDP through changes;
 
 upgrade: images venv ## Jobs of the last release, through `helm upgrade` to this tree
 	@RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/pytest tests/upgrade $(ARGS)
+
+release-check: images venv ## The release's script on HEAD, against a registry on loopback
+	@tools=$$(hack/setup release) && RELEASE_TOOLS=$$tools $(WITH_TOOLS) $(BIN)/pytest tests/release $(ARGS)
 
 compat: tools venv ## The agent's and the library's tests on the oldest and the newest supported Python and torch
 	@hack/compat $(ARGS)

@@ -3,7 +3,7 @@ import sys
 from functools import partial
 
 from benchmarks import plugin
-from benchmarks.controller import idle_jobs, rounds, scale
+from benchmarks.controller import idle_jobs, reclaim, rounds, scale, thousands
 from benchmarks.sharded import resharding, streams
 from benchmarks.training import against_torchft, frameworks, goodput, handover, recovery, stalls, steady, truth
 
@@ -26,12 +26,15 @@ BENCHMARKS = {
     "sharded-steady": resharding.measure_steady,
     "sharded-memory": resharding.measure_memory,
     "streams": streams.measure,
+    "reclaim": reclaim.measure,
     "rounds": rounds.measure,
     "failover": scale.measure_failover,
     "scale": scale.measure_scale,
     "plugin": plugin.measure,
     "polling": idle_jobs.measure_polling,
-    "fleet": idle_jobs.measure,  # last, because the cluster takes minutes to clear up after it
+    # These two are last, because the cluster takes minutes to clear up after each.
+    "fleet": idle_jobs.measure,
+    "thousands": thousands.measure,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Exits with 1 if a target is missed.")

@@ -1862,6 +1862,10 @@ spec:
                 properties:
                   surplusPriorityClassName: {type: string, description: 'For the pods above the minimum, so that other jobs can preempt them. The chart has elasticjob-surplus.', maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
                   gangTimeoutSeconds: {type: integer, description: 'A job that holds only part of its minimum for this long frees those nodes, and tries again after a pause.', minimum: 1, maximum: 86400}
+                  podGroup:
+                    type: string
+                    description: The job gets a PodGroup of this scheduler, which then places its minimum all together or not at all.
+                    enum: [Volcano, SchedulerPlugins]
                 default: {}
             x-kubernetes-validations:
             - {rule: self.minNodes <= self.maxNodes, message: minNodes must not exceed maxNodes, fieldPath: .minNodes}
@@ -1890,6 +1894,8 @@ spec:
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.scheduling.surplusPriorityClassName) ? has(oldSelf.scheduling.surplusPriorityClassName) && self.scheduling.surplusPriorityClassName ==
                 oldSelf.scheduling.surplusPriorityClassName : !has(oldSelf.scheduling.surplusPriorityClassName))', message: scheduling.surplusPriorityClassName can only be changed while the job is suspended,
               fieldPath: .scheduling.surplusPriorityClassName}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.scheduling.podGroup) ? has(oldSelf.scheduling.podGroup) && self.scheduling.podGroup == oldSelf.scheduling.podGroup : !has(oldSelf.scheduling.podGroup))',
+              message: scheduling.podGroup can only be changed while the job is suspended, fieldPath: .scheduling.podGroup}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart))', message: warmStart can only be
                 changed while the job is suspended, fieldPath: .warmStart}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.minNodes) ? has(oldSelf.minNodes) && self.minNodes == oldSelf.minNodes : !has(oldSelf.minNodes)) || self.launcher != ''Torchrun''', message: 'minNodes
@@ -1922,7 +1928,7 @@ spec:
               state:
                 type: string
                 description: The conditions in one word.
-                enum: [Pending, Running, Recovering, Suspended, Succeeded, Failed]
+                enum: [Queued, Pending, Running, Recovering, Suspended, Succeeded, Failed]
               replicas: {type: integer, description: 'Worker pods that the job has or has asked for, without its spares and those that are leaving.'}
               selector: {type: string, description: The label selector of the worker pods.}
               nodes: {type: integer, description: Nodes that are training now.}
@@ -2067,14 +2073,15 @@ spec:
                     nodeName: {type: string, description: The machine that it runs on.}
                     rank: {type: integer, description: 'Its node rank in the latest round, if it took part.'}
                     excused: {type: boolean, description: 'Set once the latest round has been judged, so that this pod''s crash is not charged as well.'}
-                    surplus: {type: boolean, description: Whether its pod has the surplus priority class.}
+                    surplus: {type: boolean, description: 'Whether other jobs can take its place: its pod has the surplus priority class, or a Workload of its own.'}
+                    workload: {type: string, description: 'Under Kueue, the Workload whose quota it uses.'}
                     setAside: {type: string, description: 'Why rounds go on without it, while they do. It rejoins if its peers reach it again.'}
                     leaving:
                       type: object
                       description: Set while it trains on until the next round is ready.
                       required: [verdict]
                       properties:
-                        verdict: {type: string, description: 'What its round will end with: PodLost, ScaledDown or NodeSlow.'}
+                        verdict: {type: string, description: 'What its round will end with: PodLost, ScaledDown, QuotaReclaimed or NodeSlow.'}
                         detail: {type: string, description: More about the verdict.}
                     brokenLinks: {type: integer, description: 'How often it has been one end of a broken link. Of the two ends, the one with more is replaced.'}
               podsNamed: {type: integer, description: How many worker names have been given out.}
@@ -2089,6 +2096,18 @@ spec:
                   reached: {type: boolean, description: Whether the operator has read from it.}
                   round: {type: integer, description: Torchrun only. The number that etcd has for the latest round.}
               rendezvousCount: {type: integer, description: How many etcd pods the job has had.}
+              queue:
+                type: object
+                description: Set while Kueue decides whether the job runs.
+                required: [name, workload, nodes, revision]
+                properties:
+                  name: {type: string, description: The LocalQueue.}
+                  workload: {type: string, description: The Workload for the job's minimum and its etcd. Each further pod has one of its own.}
+                  nodes: {type: integer, description: How many worker pods that Workload is for.}
+                  revision: {type: string, description: A hash of what that Workload was made from.}
+                  admitted: {type: boolean, description: Whether the job may run.}
+              timesQueued: {type: integer, description: How many Workloads have been named for the job's minimum.}
+              podGroup: {type: string, description: The scheduler whose PodGroup the job has or has asked for.}
               retryTime: {type: string, format: date-time, description: The end of the current back-off.}
               retryReason: {type: string, description: What that back-off follows.}
               shortSince: {type: string, format: date-time, description: 'With gangTimeoutSeconds: since when the job has held only part of its minimum.'}

@@ -11,7 +11,7 @@ PIP=$CACHE/bootstrap/bin/pip
 export PATH=$TOOLS:$PATH:/usr/sbin:/sbin KUBECONFIG=$STATE/admin.conf
 
 # Stand-ins carry the public names, so the Dockerfile and the chart's defaults run unchanged.
-PYTHON_IMAGE=$(sed -n 's/^FROM \([^ ]*\).*/\1/p;T;q' "$ROOT/Dockerfile")
+PYTHON_IMAGE=$(sed -n 's/^ARG PYTHON=//p' "$ROOT/Dockerfile")
 ETCD_IMAGE=registry.k8s.io/etcd:3.5.24-0
 TRAINER_IMAGE=localhost/trainer:cpu
 

@@ -32,7 +32,7 @@ def _processor_seconds(cluster, pod):
     return sum(int(stat[11]) + int(stat[12]) for stat in fields) / os.sysconf("SC_CLK_TCK")
 
 
-def _start_idler(cluster, name, nodes):
+def start_idler(cluster, name, nodes):
     command, script = ["sh", "-c", "exec python {script}"], Path(__file__).with_name("idler.py")
     spec = {"minNodes": 1, "maxNodes": nodes} | _DEFAULT_TIMEOUT
     return cluster.run(name, command, pod={"affinity": {}}, script=script, **spec)
@@ -64,7 +64,7 @@ def _at_rest(cluster, jobs, title):
     return table
 
 
-def _evict(cluster, job, meanwhile=lambda: None):
+def evict(cluster, job, meanwhile=lambda: None):
     """From the end of the lease to the order to stop, both as the survivors see them."""
     victim, number = job.members()[-1], job.status["round"]
     cluster.signal(victim, signal.SIGSTOP)
@@ -86,11 +86,11 @@ def measure_polling(_repeats):
 def measure(_repeats):
     cluster = Cluster("Managed")
     with cluster.undo, ExitStack() as frozen:
-        jobs = _start_all(lambda number: _start_idler(cluster, f"live{number}", 3 if number < 4 else 1))
+        jobs = _start_all(lambda number: start_idler(cluster, f"live{number}", 3 if number < 4 else 1))
         yield _at_rest(cluster, jobs, f"{LIVE} idle jobs")
 
         progress("Evicting")
-        quiet = _evict(cluster, jobs[0])
+        quiet = evict(cluster, jobs[0])
         for node in ("node1", "node2"):  # two cores can't run another 500 etcds
             cluster.api.kubectl("cordon", node)
             cluster.undo.callback(cluster.api.kubectl, "uncordon", node)
@@ -104,7 +104,7 @@ def measure(_repeats):
                 body = manifest(f"starting{number}", pod={"schedulerName": "none"}, maxNodes=4)
                 jobs.append(Job(cluster.api, cluster.namespace, body))
 
-        loaded = [_evict(cluster, jobs[1], freeze_and_flood), *(_evict(cluster, job) for job in jobs[2:4])]
+        loaded = [evict(cluster, jobs[1], freeze_and_flood), *(evict(cluster, job) for job in jobs[2:4])]
         assert not jobs[-1].children("pods", "worker"), "the load ended too soon"
         table = Table("Eviction", f"{LIVE} idle jobs", f"{FROZEN} etcds frozen, {STARTING} jobs starting", "Target")
         cells = f"{quiet:.2f} s", ", ".join(f"{seconds:.2f} s" for seconds in loaded), "1 s"

@@ -32,34 +32,37 @@ def _warm_operator(api, folder, **settings):
         yield operator
 
 
-def _until_pods(api, namespace, count):
-    def created():
-        listing = api.get(f"{path('pods', namespace)}?limit=1")
-        return len(listing["items"]) + listing["metadata"].get("remainingItemCount", 0)
-
-    until(lambda: created() >= count, f"{count} pods", timeout=900, interval=0.25)
+def count(api, plural, namespace):
+    listing = api.get(f"{path(plural, namespace)}?limit=1")
+    return len(listing["items"]) + listing["metadata"].get("remainingItemCount", 0)
 
 
-def _peak_mebibytes(process):
+def until_pods(api, namespace, pods):
+    until(
+        lambda: count(api, "pods", namespace) >= pods, f"{pods} pods", timeout=1800, interval=max(0.25, pods / 10_000)
+    )
+
+
+def peak_mebibytes(process):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
 
 
-def _many_jobs(count):
+def _many_jobs(total):
     """With no rate limit, which would set the time by itself."""
-    progress(f"{count} jobs")
+    progress(f"{total} jobs")
     with _control_plane() as (api, folder), _warm_operator(api, folder, apiLimit=UNLIMITED) as operator:
-        namespace, at_rest, started = api.create_namespace(), _peak_mebibytes(operator.process), time.monotonic()
-        jobs = [Job(api, namespace, manifest(f"job{number}", maxNodes=4)) for number in range(count)]
-        _until_pods(api, namespace, 5 * count)  # with etcd's
+        namespace, at_rest, started = api.create_namespace(), peak_mebibytes(operator.process), time.monotonic()
+        jobs = [Job(api, namespace, manifest(f"job{number}", maxNodes=4)) for number in range(total)]
+        until_pods(api, namespace, 5 * total)  # with etcd's
         jobs[-1].until_it_has_pods(4)
-        return time.monotonic() - started, _peak_mebibytes(operator.process), at_rest
+        return time.monotonic() - started, peak_mebibytes(operator.process), at_rest
 
 
 def _one_large_job():
     with _control_plane() as (api, folder), _warm_operator(api, folder):
         namespace, started = api.create_namespace(), time.monotonic()
         Job(api, namespace, manifest(maxNodes=PODS))
-        _until_pods(api, namespace, PODS + 1)
+        until_pods(api, namespace, PODS + 1)
         return time.monotonic() - started
 
 
@@ -71,7 +74,7 @@ def _one_large_batch_job():
         command = [
             "kube-controller-manager",
             f"--kubeconfig={api.kubeconfig}",
-            "--leader-choose_donor=false",
+            "--leader-elect=false",
             "--secure-port=0",
         ]
         with servers.running([*command, *flags], folder / "controller.log"):
@@ -79,7 +82,7 @@ def _one_large_batch_job():
                 namespace, started = api.create_namespace(), time.monotonic()
                 body = {"metadata": {"name": "job"}, "spec": {"parallelism": size, "template": template}}
                 api.send("POST", f"/apis/batch/v1/namespaces/{namespace}/jobs", body)
-                _until_pods(api, namespace, size)
+                until_pods(api, namespace, size)
             return time.monotonic() - started
 
 

@@ -14,6 +14,20 @@ replicas: 2
 # With a list, the operator sees only those namespaces, and gets Roles in them in place of a ClusterRole.
 # Two releases must not watch the same namespace.
 watchNamespaces: []
+# With such a list, it may still read nodes, Kueue's flavors and priority classes if this is set. Kueue needs that.
+readClusterObjects: false
+
+autoscaling:
+  # A job leaves a machine with one of these taints as a planned change, unless its pods tolerate that taint.
+  removalTaints:
+    - ToBeDeletedByClusterAutoscaler
+    - karpenter.sh/disrupted
+    - cloud.google.com/impending-node-termination
+    - aws-node-termination-handler/spot-itn
+    - aws-node-termination-handler/asg-lifecycle-termination
+    - aws-node-termination-handler/scheduled-maintenance
+  # How long a job that can't train waits for a new machine, before it goes back to one that it has found faulty.
+  machineStartSeconds: 0
 
 logLevel: info    # debug shows what woke each job, which rules acted, and what they did
 logFormat: text   # or json
@@ -70,9 +84,11 @@ etcd:
   image:
     registry: registry.k8s.io
     repository: etcd
-    tag: 3.5.24-0   # 3.6 has no v2 API, which the Torchrun launcher needs
+    tag: 3.5.24-0
     digest: ""
     pullPolicy: IfNotPresent
+  # What differs for Torchrun jobs, as in {tag: 3.5.24-0}. They need the v2 API, which etcd 3.6 lacks.
+  torchrunImage: {}
   # These must exist in each job's namespace.
   imagePullSecrets: []
   # With both requests and limits, it is admitted under any ResourceQuota.

@@ -80,6 +80,14 @@ class Cluster:
             )
 
     @contextmanager
+    def tainted(self, node, key):
+        self.api.kubectl("taint", "node", node, f"{key}:NoSchedule")
+        try:
+            yield
+        finally:
+            self.api.kubectl("taint", "node", node, f"{key}-")
+
+    @contextmanager
     def cut(self, node):
         hack("cut", node)
         try:

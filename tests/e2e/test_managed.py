@@ -81,6 +81,8 @@ def test_verdicts_name_the_cause_move_off_a_bad_node_catch_a_hang_and_follow_the
     job.order(f"raise-{bad}")
     survivor, replacement = job.until_training(2, after_round=3)
     assert (survivor, job.node_of(replacement), job.status["faultyNodes"]) == (good, WORKER_NODES[0], [bad_node])
+    (marker,) = job.children("pods", "marker").values()
+    assert (marker["spec"]["nodeName"], marker["status"]["phase"]) == (bad_node, "Running")
 
     job.edit(failurePolicy={"progressTimeoutSeconds": 5})
     job.order("hang")

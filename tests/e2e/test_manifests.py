@@ -1,11 +1,15 @@
 """What users write: the unusual works, and the wrong is named."""
 
 import json
+import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from elasticjob.controller.kube.client import path
-from tests.e2e.cluster import both_launchers
+from tests.e2e.cluster import WORKER_NODES, both_launchers
+from tests.support import resizable
 from tests.support.api import manifest
 
 ALONE = {"minNodes": 1, "maxNodes": 1, "pod": {"affinity": {}}}
@@ -115,3 +119,33 @@ def test_it_runs_under_restricted_pod_security_and_a_quota_with_no_dns(cluster):
     log = cluster.api.kubectl("logs", "-n", namespace, "-l", "elasticjob.dev/role=worker").stdout
     assert log.count("1234567") == 2
     assert "sum 2" in log
+
+
+def test_two_workers_on_one_machines_network_resize_as_any_user_behind_nvidias_entry_point(cluster):
+    """Each has a limit of one CPU, so `auto` gives it one process."""
+    (opt := Path(tempfile.mkdtemp(dir=os.environ["SHARED_DIR"]))).chmod(0o755)
+    (opt / "nvidia").mkdir()
+    (opt / "nvidia/nvidia_entrypoint.sh").write_text('#!/bin/sh\nexport ENTERED="$ENTERED+"; exec "$@"\n')
+    (opt / "nvidia/nvidia_entrypoint.sh").chmod(0o755)
+    cluster.lend(*WORKER_NODES[1:], room=False)
+    job = cluster.run(
+        command=["sh", "-c", 'echo "$(id -u) entered $ENTERED."; torchrun --nproc-per-node=auto {script} --pause=0.1'],
+        script=resizable.__file__,
+        container={"resources": {"requests": {"cpu": "10m"}, "limits": {"cpu": 1}}},
+        pod={"hostNetwork": True, "affinity": {}, "securityContext": {"runAsUser": 1000720000, "runAsGroup": 0}},
+        mounts={"opt": str(opt)},
+        minNodes=1,
+        maxNodes=2,
+    )
+    first, second = job.until_training(2)
+    pods = job.children("pods", "worker")
+    assert len({pod["status"]["podIP"] for pod in pods.values()} | {pods[first]["status"]["hostIP"]}) == 1
+    assert pods[first]["status"]["initContainerStatuses"][0]["state"]["terminated"]["exitCode"] == 0
+    assert ("1000720000 entered +." in job.log(first), job.steps(first)[-1].world) == (True, 2)
+
+    cluster.lend(WORKER_NODES[0], room=False)
+    cluster.delete_pod(job, second, grace=1)
+    job.until_training(1)
+    job.finish()
+    assert job.counters() == {"failures": 0, "evictions": 0}
+    resizable.assert_undisturbed(job.folder / "result-0.pt")

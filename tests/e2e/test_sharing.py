@@ -20,7 +20,7 @@ def stand_in_gpus(cluster):
 
 
 @disruptive
-def test_a_job_shrinks_to_its_minimum_for_another_and_for_a_drain_and_grows_back_with_its_state(cluster):
+def test_a_job_shrinks_to_its_minimum_for_another_for_a_taint_and_for_a_drain_and_grows_back_with_its_state(cluster):
     shared = stand_in_gpus(cluster) | {"scheduling": {"surplusPriorityClassName": "elasticjob-surplus"}}
     command = ["torchrun", "{script}", "--pause=0.1"]  # it writes no checkpoint
     first = cluster.run("first", command, script=resizable.__file__, minNodes=2, **shared)
@@ -38,13 +38,18 @@ def test_a_job_shrinks_to_its_minimum_for_another_and_for_a_drain_and_grows_back
     *_, newcomer = first.until_training(3)
 
     node = first.node_of(newcomer)
+    with cluster.tainted(node, "karpenter.sh/disrupted"):
+        assert set(first.until_training(2)) == minimum
+        assert f"{node} is tainted with karpenter.sh/disrupted" in str(first.events("PodLost"))
+    first.until_training(3)
+
     cluster.undo.callback(cluster.api.kubectl, "uncordon", node)
     cluster.api.kubectl("drain", node, "--delete-emptydir-data")
     assert set(first.until_training(2)) == minimum
     first.finish()
 
     history = first.status["history"]
-    assert [entry["cause"] for entry in history] == ["Started", "PodLost", "NodeJoined", "PodLost"]
+    assert [entry["cause"] for entry in history] == ["Started", *["PodLost", "NodeJoined"] * 2, "PodLost"]
     assert not any(entry.get("stepsLost") for entry in history)
     assert [len({step.pid for step in first.steps(pod)}) for pod in minimum] == [1, 1]
     assert first.counters() == {"failures": 0, "evictions": 0}

@@ -30,6 +30,7 @@ def test_the_charts_defaults_are_the_operators_own(api):
         Settings().api_limit,
         None,
     )
+    assert (settings.removal_taints, settings.machine_start_seconds) == (Settings().removal_taints, 0)
     assert (settings.etcd.image, settings.etcd.resources) == (Settings().etcd.image, Settings().etcd.resources)
 
 
@@ -46,6 +47,19 @@ def test_images_and_placement_follow_the_values(api):
     assert settings.etcd.pod_spec["imagePullSecrets"] == [{"name": "theirs"}]
     assert settings.etcd.pod_spec["nodeSelector"] == {"pool": "steady"}
     assert settings.etcd.resources["limits"]["memory"] == "1Gi"
+
+
+def test_torchrun_can_keep_an_older_etcd_from_the_same_registry(api):
+    values = "etcd.image.registry=example.com,etcd.image.tag=3.6.6-0,etcd.torchrunImage.tag=3.5.24-0"
+    found = operator_and_settings(api, values)[1].etcd
+    assert (found.image, found.torchrun_image) == ("example.com/etcd:3.6.6-0", "example.com/etcd:3.5.24-0")
+
+
+@pytest.mark.parametrize("may_read", [False, True])
+def test_with_a_list_of_namespaces_it_reads_nothing_cluster_wide_unless_it_is_told_to(api, may_read):
+    values = f"watchNamespaces={{a}},userRoles.install=false,readClusterObjects={str(may_read).lower()}"
+    assert ("ClusterRole" in render(api, values)) == may_read
+    assert bool(operator_and_settings(api, values)[1].removal_taints) == may_read
 
 
 @pytest.mark.parametrize(("value", "named"), [("imag.tag=1", "imag"), ("etcd.image.digest=abc", "digest")])

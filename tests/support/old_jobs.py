@@ -146,14 +146,19 @@ CASES = {
             }
         ),
         {"suspend": True, "activeDeadlineSeconds": 60, "ttlSecondsAfterFinished": 0}
-        | {"scheduling": {"gangTimeoutSeconds": 9}}
+        | {"scheduling": {"gangTimeoutSeconds": 9, "podGroup": "Volcano"}}
         | {
             "template": {
                 "metadata": {"annotations": {"scheduling.volcano.sh/queue-name": "q"}},
                 "spec": {"priorityClassName": "high"},
             }
         },
-        ["cleanPodPolicy", "queue", "minAvailable", "managedBy"],
+        ["cleanPodPolicy", "minAvailable", "managedBy"],
+    ),
+    "a job that Kueue has suspended": (
+        pytorchjob(metadata={"labels": {"kueue.x-k8s.io/queue-name": "q"}}, runPolicy={"suspend": True}),
+        {"suspend": None, "template": {"metadata": None}},
+        ["suspend"],
     ),
     "queue labels": (
         pytorchjob(metadata={"labels": {"kai.scheduler/queue": "q", "team": "a"}}),

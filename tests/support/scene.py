@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from elasticjob.api.job import RENDEZVOUS, ElasticJob
+from elasticjob.api.job import MARKER, RENDEZVOUS, ElasticJob
 from elasticjob.cli import advice
 from elasticjob.controller.reconcile import observe
 from elasticjob.controller.rendezvous.torchrun import state as v2
@@ -19,6 +19,7 @@ START = datetime(2030, 1, 1, tzinfo=UTC)
 TICK = 0.5
 NO_TROUBLE = (
     "Active",
+    "Admitted",
     "Ready",
     "Training",
     "Stepping",
@@ -62,7 +63,7 @@ class Scene:
         self.clock = 0.0
         self.pods = {}
         self.has_service = False
-        self.outage = self.refusal = self.routed_to = None
+        self.outage = self.refusal = self.routed_to = self.pod_groups = None
         self.logs = {}
         self.silent = set()
         self.actions, self.events = [], []
@@ -157,6 +158,7 @@ class Scene:
             rendezvous,
             self.refusal,
             self.routed_to,
+            pod_groups=self.pod_groups,
         )
 
     def reconcile(self, snapshot=None):
@@ -195,6 +197,8 @@ class Scene:
                     self.pods.setdefault(
                         name, Pod(name, phase=Phase.UNSCHEDULED, grace_seconds=self.job.spec.grace_seconds)
                     )
+            case decision.CreateMarker(name=name, node=node):
+                self.pods[name] = Pod(name, role=MARKER, node=node)
             case decision.DeletePod(pod=pod) if pod.name in self.pods:
                 self.delete(pod.name)
             case decision.HaltPod(pod=pod) if pod.name in self.pods:

@@ -52,10 +52,10 @@ def _peer_flags():
 
 
 @contextmanager
-def job_etcd(folder, port):
+def job_etcd(folder, port, with_v2=False):
     """As a job's pod runs it, with the certificates in that folder. It always starts empty."""
     shutil.rmtree(folder / "data", ignore_errors=True)
-    command = etcd.command(f"https://localhost:{port}", f"https://127.0.0.1:{port}", folder, folder / "data")
+    command = etcd.command(f"https://localhost:{port}", f"https://127.0.0.1:{port}", folder, folder / "data", with_v2)
     with running([*command, *_peer_flags()], folder / "etcd.log") as process:
         until(lambda: is_listening(port), "etcd to listen", explain=(folder / "etcd.log").read_text)
         yield process

@@ -34,8 +34,17 @@ namespace: {{ $root.Release.Namespace | quote }}
 labels: {{- merge (include "elasticjob.labels" $root | fromYaml) (rest . | first | default dict) | toYaml | nindent 2 }}
 {{- end -}}
 
+{{/* Not empty if the operator may read objects that are in no namespace. */}}
+{{- define "elasticjob.readsCluster" -}}
+{{- if or (empty .Values.watchNamespaces) .Values.readClusterObjects }}true{{ end -}}
+{{- end -}}
+
 {{- define "elasticjob.settings" -}}
 apiLimit: {{ .Values.apiLimit | toJson }}
+{{- with .Values.autoscaling }}{{/* which `helm upgrade --reuse-values` may leave out */}}
+machineStartSeconds: {{ .machineStartSeconds | default 0 | int }}
+removalTaints: {{ (include "elasticjob.readsCluster" $ | empty | ternary list (.removalTaints | default list)) | toJson }}
+{{- end }}
 {{- if .Values.networkPolicy.enabled }}
 operatorPeer:
   namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}}
@@ -48,6 +57,9 @@ agent:
   imagePullSecrets: {{ .Values.agent.imagePullSecrets | toJson }}
 etcd:
   image: {{ include "elasticjob.image" (list .Values.etcd.image "") | quote }}
+  {{- with .Values.etcd.torchrunImage }}
+  torchrunImage: {{ include "elasticjob.image" (list (merge (deepCopy .) (omit $.Values.etcd.image "digest")) "") | quote }}
+  {{- end }}
   imagePullPolicy: {{ .Values.etcd.image.pullPolicy }}
   resources: {{ .Values.etcd.resources | default dict | toJson }}
   podSpec: {{- include "elasticjob.placement" .Values.etcd | nindent 4 }}

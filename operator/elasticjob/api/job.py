@@ -21,6 +21,10 @@ JOB_NAME_LABEL = f"{GROUP}/job-name"
 ROLE_LABEL = f"{GROUP}/role"
 WORKER = "worker"
 RENDEZVOUS = "rendezvous"
+MARKER = "marker"  # a pod that marks a machine as faulty
+SCHEDULING = "scheduling"  # a Workload or a PodGroup
+
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 class Metadata(Model):
@@ -30,6 +34,7 @@ class Metadata(Model):
     namespace: str
     uid: str
     generation: int = 1
+    labels: dict[str, str] = Field(default_factory=dict)
     creation_timestamp: datetime | None = None
 
 

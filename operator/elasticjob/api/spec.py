@@ -30,6 +30,13 @@ class ResizePolicy(StrEnum):
     IN_PLACE = "InPlace"
 
 
+class GangScheduler(StrEnum):
+    """A scheduler that places a group of pods all together or not at all."""
+
+    VOLCANO = "Volcano"
+    SCHEDULER_PLUGINS = "SchedulerPlugins"
+
+
 class ExitCodes(Model):
     """A set of exit codes."""
 
@@ -80,6 +87,9 @@ class Scheduling(Model):
 
     gang_timeout_seconds: int | None = Field(None, ge=1, le=DAY)
     """A job that holds only part of its minimum for this long frees those nodes, and tries again after a pause."""
+
+    pod_group: GangScheduler | None = None
+    """The job gets a PodGroup of this scheduler, which then places its minimum all together or not at all."""
 
 
 class Spec(Model):
@@ -169,6 +179,13 @@ class Spec(Model):
         """How many of that many nodes would train. Zero if they are too few."""
         most = min(available, self.wanted_nodes)
         return max((size for size in self.allowed_nodes or [most] if self.min_nodes <= size <= most), default=0)
+
+    @property
+    def on_host_network(self) -> bool:
+        return bool(self.template["spec"].get("hostNetwork"))
+
+    def template_metadata(self, kind: Literal["labels", "annotations"]) -> dict[str, str]:
+        return dict((self.template.get("metadata") or {}).get(kind) or {})
 
     @property
     def trainer(self) -> Json:

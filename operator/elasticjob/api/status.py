@@ -13,6 +13,7 @@ from elasticjob.api.terms import ConditionType
 class State(StrEnum):
     """A job's conditions in one word."""
 
+    QUEUED = "Queued"
     PENDING = "Pending"
     RUNNING = "Running"
     RECOVERING = "Recovering"
@@ -54,7 +55,7 @@ class Departure(Model):
     """Why a member is about to leave."""
 
     verdict: str
-    """What its round will end with: PodLost, ScaledDown or NodeSlow."""
+    """What its round will end with: PodLost, ScaledDown, QuotaReclaimed or NodeSlow."""
 
     detail: str | None = None
     """More about the verdict."""
@@ -79,7 +80,10 @@ class Worker(Model):
     """Set once the latest round has been judged, so that this pod's crash is not charged as well."""
 
     surplus: bool | None = None
-    """Whether its pod has the surplus priority class."""
+    """Whether other jobs can take its place: its pod has the surplus priority class, or a Workload of its own."""
+
+    workload: str | None = None
+    """Under Kueue, the Workload whose quota it uses."""
 
     set_aside: str | None = None
     """Why rounds go on without it, while they do. It rejoins if its peers reach it again."""
@@ -323,6 +327,25 @@ class Rendezvous(Model):
     """Torchrun only. The number that etcd has for the latest round."""
 
 
+class Queue(Model):
+    """The job's place in a queue of Kueue's."""
+
+    name: str
+    """The LocalQueue."""
+
+    workload: str
+    """The Workload for the job's minimum and its etcd. Each further pod has one of its own."""
+
+    nodes: int
+    """How many worker pods that Workload is for."""
+
+    revision: str
+    """A hash of what that Workload was made from."""
+
+    admitted: bool = False
+    """Whether the job may run."""
+
+
 class Status(Model):
     """The job as the operator last saw it."""
 
@@ -401,6 +424,15 @@ class Status(Model):
     rendezvous_count: int = 0
     """How many etcd pods the job has had."""
 
+    queue: Queue | None = None
+    """Set while Kueue decides whether the job runs."""
+
+    times_queued: int | None = None
+    """How many Workloads have been named for the job's minimum."""
+
+    pod_group: str | None = None
+    """The scheduler whose PodGroup the job has or has asked for."""
+
     retry_time: datetime | None = None
     """The end of the current back-off."""
 
@@ -461,6 +493,11 @@ class Status(Model):
             return False
         latest = self.history[-1]
         return bool(latest.first_step_time) or (latest.first_step is None and self.progress.time > latest.start_time)
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it waits for Kueue to admit its minimum."""
+        return self.queue is not None and not self.queue.admitted
 
     @property
     def staying_workers(self) -> list[Worker]:

@@ -9,6 +9,7 @@ from enum import StrEnum
 class ConditionType(StrEnum):
     """The conditions that a job can have."""
 
+    ADMITTED = "Admitted"
     RENDEZVOUS_READY = "RendezvousReady"
     RUNNING = "Running"
     PROGRESSING = "Progressing"
@@ -29,6 +30,7 @@ class Verdict(StrEnum):
     NODE_JOINED = "NodeJoined"
     SCALED_DOWN = "ScaledDown"
     RESIZED = "Resized"
+    QUOTA_RECLAIMED = "QuotaReclaimed"
     POD_LOST = "PodLost"
     NODE_EVICTED = "NodeEvicted"
     NODE_SET_ASIDE = "NodeSetAside"
@@ -48,6 +50,7 @@ class Reason(StrEnum):
 
     # All is well, or the job is over.
     ACTIVE = "Active"
+    ADMITTED = "Admitted"
     READY = "Ready"
     TRAINING = "Training"
     STEPPING = "Stepping"
@@ -67,6 +70,11 @@ class Reason(StrEnum):
     GANG_TIMEOUT = "GangTimeout"
     BACKING_OFF = "BackingOff"
     SUSPENDED = "Suspended"
+    QUEUED = "Queued"
+    WAITING_FOR_QUOTA = "WaitingForQuota"
+    QUEUE_UNAVAILABLE = "QueueUnavailable"
+    POD_GROUP_UNAVAILABLE = "PodGroupUnavailable"
+    RUNS_AS_ROOT = "RunsAsRoot"
     IMAGE_PULL_FAILED = "ImagePullFailed"
     CREATE_REFUSED = "CreateRefused"
     UNREACHABLE = "Unreachable"
@@ -97,6 +105,8 @@ class Reason(StrEnum):
 
     # Only for Events.
     ROUND_STARTED = "RoundStarted"
+    QUOTA_RECLAIMED = "QuotaReclaimed"
+    ENTRY_POINT_SKIPPED = "EntryPointSkipped"
     SCALED_DOWN = "ScaledDown"
     POD_LOST = "PodLost"
     NODE_EVICTED = "NodeEvicted"

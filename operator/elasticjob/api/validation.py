@@ -12,6 +12,7 @@ BAKED_IN: dict[str, tuple[Launcher, ...]] = {
     "procsPerNode": tuple(Launcher),
     "heartbeatTimeoutSeconds": tuple(Launcher),
     "scheduling.surplusPriorityClassName": tuple(Launcher),
+    "scheduling.podGroup": tuple(Launcher),
     "warmStart": (Launcher.MANAGED,),
     "minNodes": (Launcher.TORCHRUN,),
     "maxNodes": (Launcher.TORCHRUN,),

@@ -8,12 +8,20 @@ ANY_OTHER = "The reason is Kubernetes' own. `kubectl describe pod` on the pod th
 _EDIT = "suspend the job, edit it and resume it"
 
 ADVICE = {
-    ("Provisioning", "NodesJoining", "FormingRound", "Restarting"): (
+    ("Provisioning", "RunsAsRoot", "NodesJoining", "FormingRound", "Restarting"): (
         "Wait. If this lasts, `kubectl describe pod` shows whether an image is still being pulled."
     ),
     ("BelowMinNodes", "Unschedulable"): (
         "The job grows by itself when pods start. If the scheduler has no room, add machines, or lower `minNodes`, "
         "or check the template's requests, selectors and tolerations."
+    ),
+    ("Queued", "WaitingForQuota"): (
+        "It starts or grows by itself when there is quota. `kubectl describe workloads` gives Kueue's reasons. If "
+        "Kueue never answers, check that it runs, and that the job's namespace has that LocalQueue."
+    ),
+    ("QueueUnavailable", "PodGroupUnavailable"): (
+        "Install that system, or grant the right or create the class that the message names. The job then goes on by "
+        "itself. To do without, remove the queue's label or `scheduling.podGroup` while the job is suspended."
     ),
     ("SchedulingGated",): "A queue such as Kueue has not admitted the pod. Check that queue's quota.",
     ("GangTimeout",): (
@@ -36,7 +44,10 @@ ADVICE = {
         "Something in the job wrote garbage to its etcd, or filled it. Nothing was executed, and the operator "
         "replaces that etcd. If it recurs, find what else uses the job's certificates."
     ),
-    ("EtcdFailed",): "Check the chart's `etcd.image`, which must be etcd 3.5, and its memory limit.",
+    ("EtcdFailed",): (
+        "Check the chart's `etcd.image` and its memory limit. A `Torchrun` job needs etcd 3.5, which "
+        "`etcd.torchrunImage` can name."
+    ),
     ("NodeSetAside",): (
         "The pod rejoins if its peers reach it again, and is replaced if they don't. If this recurs, check that "
         "machine's load and the network between the pods that are named."

@@ -75,6 +75,7 @@ def cli() -> None:
     type=click.Choice(["Restart", "InPlace"]),
     help="InPlace resizes a Trainer or Lightning script as the same run.",
 )
+@click.option("--queue", metavar="NAME", help="Wait for quota in this LocalQueue of Kueue's.")
 @click.option("--script", type=click.File("rb"), help="A local script, to ship in a ConfigMap.")
 @click.option("--env", multiple=True, metavar="NAME=VALUE", help="May be repeated.")
 @click.option("--claim", multiple=True, metavar="NAME:PATH", help="Mount a volume claim; may be repeated.")

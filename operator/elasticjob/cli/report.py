@@ -21,6 +21,7 @@ _OPERATOR_TIMEOUT = 5
 # The gravest first. A job that trains may still lack its etcd, or some nodes.
 _SIGNS_OF_TROUBLE = (
     (ConditionType.STALLED, "True"),
+    (ConditionType.ADMITTED, "False"),
     (ConditionType.SUSPENDED, "True"),
     (ConditionType.RECONCILING, "True"),
     (ConditionType.PROGRESSING, "False"),
@@ -80,6 +81,8 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
         if status.start_time:
             yield "Started", _ago(status.start_time, now)
         yield "Nodes", f"{status.nodes} training, {_wanted(job)} wanted, {spec.fewest_nodes} needed"
+    if (queue := status.queue) and not status.completion_time:
+        yield "Queue", f"{queue.name}, {'admitted' if queue.admitted else 'waiting'}"
     if coming := status.next_round:
         stage = f"preparing {len(coming.members)} nodes" if coming.members else "waiting for a replacement"
         yield "Next round", f"{coming.round} ({coming.cause}), {stage} since {_ago(coming.since, now)}"

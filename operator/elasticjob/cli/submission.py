@@ -10,7 +10,7 @@ from typing import IO
 
 import click
 
-from elasticjob.api.job import API_VERSION, KIND, NAME
+from elasticjob.api.job import API_VERSION, KIND, NAME, QUEUE_LABEL
 from elasticjob.api.model import Json
 from elasticjob.api.spec import MAX_NODES
 from elasticjob.cli.kubectl import Kubectl, KubectlError
@@ -29,6 +29,7 @@ class Request:
     spares: int = 0
     gpus: int = 0
     resize_policy: str | None = None
+    queue: str | None = None
     script: IO[bytes] | None = None
     env: tuple[str, ...] = ()
     claim: tuple[str, ...] = ()
@@ -59,6 +60,8 @@ def create(kubectl: Kubectl, request: Request) -> list[Json]:
 def _objects(request: Request, namespace: str | None, salt: bytes) -> list[Json]:
     if not NAME.fullmatch(request.name):
         raise click.BadParameter("use up to 63 lower-case letters, digits, dashes and dots", param_hint="NAME")
+    if request.queue is not None and not NAME.fullmatch(request.queue):
+        raise click.BadParameter(f"{request.queue!r} is not the name of a LocalQueue", param_hint="--queue")
     metadata = {"name": request.name} | ({"namespace": namespace} if namespace else {})
     command, scripts = list(request.args), []
     mounts = [
@@ -91,7 +94,8 @@ def _objects(request: Request, namespace: str | None, salt: bytes) -> list[Json]
     spec = (
         _bounds(request.nodes) | {name: value for name, value in options.items() if value} | {"template": {"spec": pod}}
     )
-    return [{"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec}, *scripts]
+    labels = {"labels": {QUEUE_LABEL: request.queue}} if request.queue else {}
+    return [{"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata | labels, "spec": spec}, *scripts]
 
 
 def _bounds(text: str) -> Json:

@@ -13,6 +13,7 @@ from pythonjsonlogger.json import JsonFormatter
 
 from elasticjob.api.job import API_VERSION
 from elasticjob.controller import monitoring, watches
+from elasticjob.controller.cluster.facts import ClusterFacts
 from elasticjob.controller.kube.client import ApiError, Kube, NoCredentialsError
 from elasticjob.controller.kube.leader_election import LeaderElection, NoElection
 from elasticjob.controller.kube.throttle import JobThrottle, SharedThrottle
@@ -51,7 +52,8 @@ async def _run(options: argparse.Namespace) -> None:
             SharedThrottle(options.settings.api_limit, lambda: election.leading),
             options.kubeconfig is not None,
         )
-        jobs = JobRegistry(lambda body: Reconciler(body, api, JobThrottle(shared), options.settings, tunnelled))
+        settings, facts = options.settings, ClusterFacts(api, options.settings)
+        jobs = JobRegistry(lambda body: Reconciler(body, api, JobThrottle(shared), settings, facts, tunnelled), facts)
         if options.health_port:
             try:
                 await stack.enter_async_context(monitoring.serving(options.health_port, jobs, shared.is_leading))
@@ -59,9 +61,7 @@ async def _run(options: argparse.Namespace) -> None:
                 sys.exit(f"error: cannot serve on --health-port {options.health_port}: {error}")
         logging.info("Watching ElasticJobs in %s.", ", ".join(options.namespace) or "all namespaces")
         async with asyncio.TaskGroup() as tasks:
-            await watches.watch(
-                api, jobs, options.settings, options.namespace, tasks.create_task(election.run(jobs.lead))
-            )
+            await watches.watch(api, jobs, settings, options.namespace, tasks.create_task(election.run(jobs.lead)))
 
 
 def _set_up_logging(level: str, style: str) -> None:

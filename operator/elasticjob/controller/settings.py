@@ -10,7 +10,8 @@ class Etcd(Model):
 
     model_config = ConfigDict(extra="forbid")
 
-    image: str = "registry.k8s.io/etcd:3.5.24-0"  # 3.6 has no v2 API
+    image: str = "registry.k8s.io/etcd:3.5.24-0"
+    torchrun_image: str | None = None  # if `image` is 3.6 or later, which has no v2 API
     image_pull_policy: str = "IfNotPresent"
     resources: Json = Field(
         default={"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}}
@@ -45,4 +46,13 @@ class Settings(Model):
     agent: Agent = Field(default_factory=Agent)
     etcd: Etcd = Field(default_factory=Etcd)
     api_limit: ApiLimit = Field(default_factory=ApiLimit)
+    removal_taints: tuple[str, ...] = (
+        "ToBeDeletedByClusterAutoscaler",
+        "karpenter.sh/disrupted",
+        "cloud.google.com/impending-node-termination",
+        "aws-node-termination-handler/spot-itn",
+        "aws-node-termination-handler/asg-lifecycle-termination",
+        "aws-node-termination-handler/scheduled-maintenance",
+    )
+    machine_start_seconds: int = Field(0, ge=0)
     operator_peer: Json | None = None  # the operator's pods, as a NetworkPolicy names them; if set, each job gets one

@@ -48,6 +48,7 @@ def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, nam
         "--nodes=2:8",
         "--gpus=4",
         "--spares=1",
+        "--queue=research",
         "--resize-policy=InPlace",
         f"--script={script}",
         "--claim=saved:/saved",
@@ -58,6 +59,8 @@ def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, nam
     assert "No ElasticJobs" in plugin("status").stderr
 
     assert plugin(*words, *arguments).stdout == "elasticjob.elasticjob.dev/job created\n"
+    labels = api.get(path("elasticjobs", namespace, "job"))["metadata"]["labels"]
+    assert labels == {"kueue.x-k8s.io/queue-name": "research"}
     job = json.loads(plugin("status", "job", "-o", "json").stdout)
     pod, (code,) = job["spec"]["template"]["spec"], api.get(path("configmaps", namespace))["items"]
     assert pod["containers"] == next(yaml.safe_load_all(printed))["spec"]["template"]["spec"]["containers"]

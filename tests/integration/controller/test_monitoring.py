@@ -12,6 +12,7 @@ import urllib3
 import yaml
 
 from elasticjob.controller import monitoring
+from elasticjob.controller.cluster.facts import ClusterFacts
 from elasticjob.controller.kube.client import Kube, path
 from elasticjob.controller.kube.throttle import JobThrottle, SharedThrottle
 from elasticjob.controller.reconcile import reconciler
@@ -31,8 +32,10 @@ def test_liveness_fails_while_a_pass_is_stuck(api, namespace, monkeypatch):
 
     async def scenario():
         kube, shared = await Kube.connect(Path(api.kubeconfig)), SharedThrottle(Settings().api_limit, lambda: True)
+        facts = ClusterFacts(kube, Settings())
         jobs = JobRegistry(
-            lambda body: reconciler.Reconciler(body, kube, JobThrottle(shared), Settings(), tunnelled=True)
+            lambda body: reconciler.Reconciler(body, kube, JobThrottle(shared), Settings(), facts, tunnelled=True),
+            facts,
         )
         async with monitoring.serving(port, jobs, shared.is_leading), aiohttp.ClientSession() as http:
 

@@ -17,6 +17,7 @@ from elasticjob.protocol import records
 from elasticjob.protocol.records import Pace
 from tests.support.managed_scene import ManagedScene
 from tests.support.scene import TorchrunScene, make_job
+from tests.unit.controller.rules.cluster.queue_scene import QueueScene
 
 HOSTILE = "[bold]:smile:[/oops] \x1b]0;title\x07\x1b[2J\x9b1m\u202e\x1b[31mred"
 
@@ -127,6 +128,17 @@ STORIES = {
     "BelowMinNodes": ({}, lambda scene: None),
     "Unschedulable": ({}, lambda scene: scene.train(0, 1).change(2, problem=NO_ROOM)),
     "SchedulingGated": ({}, with_problem("SchedulingGated", needs_a_person=False)),
+    "RunsAsRoot": ({}, with_problem("RunsAsRoot", needs_a_person=False)),
+    "Queued": ({"quota": 1}, lambda scene: None),
+    "WaitingForQuota": ({"quota": 2}, lambda scene: scene.start_pods()),
+    "QueueUnavailable": (
+        {"quota": 1},
+        lambda scene: setattr(scene, "unavailable", Problem("QueueUnavailable", "none")),
+    ),
+    "PodGroupUnavailable": (
+        {"scheduling": {"podGroup": "Volcano"}},
+        lambda scene: setattr(scene, "pod_groups", Problem("PodGroupUnavailable", "none")),
+    ),
     "GangTimeout": ({"scheduling": {"gangTimeoutSeconds": 1}}, without_room_for_the_minimum),
     "BackingOff": ({}, lambda scene: fail_once(fail_once(scene.train(0, 1, 2)).wait(1))),
     "Suspended": ({}, lambda scene: scene.edit(suspend=True)),
@@ -165,8 +177,11 @@ STORIES = {
 def test_each_reason_that_has_advice_comes_about_and_is_shown_with_it(reason):
     """`Scene` checks the converse, that no rule gives a reason without advice."""
     spec, story = STORIES[reason]
-    scene = TorchrunScene() if spec.get("launcher") else ManagedScene()
-    scene.job = make_job(**spec)
+    if "quota" in spec:
+        scene = QueueScene(**spec)
+    else:
+        scene = TorchrunScene() if spec.get("launcher") else ManagedScene()
+        scene.job = make_job(**spec)
     story(scene.wait(1))
     text = " ".join(shown(scene.wait()).split())
     assert any(f"{label} {reason}: " in text for label in ("Why", "Warning", "Suspect"))

@@ -7,7 +7,7 @@ import click
 from pydantic import ValidationError
 
 from elasticjob.api import command
-from elasticjob.api.job import API_VERSION, KIND, NAME
+from elasticjob.api.job import API_VERSION, KIND, NAME, QUEUE_LABEL
 from elasticjob.api.model import Json
 from elasticjob.api.spec import MAX_BACKOFF_LIMIT, Spec
 from elasticjob.cli.convert import launch, pods
@@ -18,6 +18,7 @@ _PYTORCH_JOB = ("kubeflow.org/v1", "PyTorchJob")
 _TORCHELASTIC = ("elastic.pytorch.org/v1alpha1", "ElasticJob")
 _OLD_KINDS = (_PYTORCH_JOB, _TORCHELASTIC)
 _MAY_HOLD_VARIABLES = re.compile(r"^\.status\.|\.managedFields\[|\.(command|args)\[|\.(annotations|data|stringData)\.")
+_GANG_SCHEDULERS = {"volcano": "Volcano", "scheduler-plugins-scheduler": "SchedulerPlugins"}
 _OWN_ETCD = "each job gets an etcd of its own"
 
 
@@ -81,8 +82,8 @@ def _convert(source: Fields, kubeflow: bool, entrypoint: Sequence[str], namespac
     spec |= _lifetime(run) | _scheduling(run.section("schedulingPolicy"), template)
     for kind in ("labels", "annotations"):
         pods.add_to_metadata(template, kind, pods.about_queueing(metadata.get(kind, {})))
-    if "kueue.x-k8s.io/queue-name" in metadata.get("labels", {}):
-        source.warn("metadata.labels", "name a Kueue queue. It now admits each pod, and never clears spec.suspend")
+    if QUEUE_LABEL in metadata.get("labels", {}) and spec.pop("suspend", None):
+        source.warn("spec.runPolicy.suspend", "was dropped, because the job waits for its queue without it")
     for name in ("rdzvEndpoint", "rdzvBackend", "rdzvHost", "rdzvPort", "rdzvId", "rdzvConf", "standalone"):
         elastic.drop(name, _OWN_ETCD)
 
@@ -193,13 +194,14 @@ def _lifetime(run: Fields) -> Json:
 def _scheduling(policy: Fields, template: Json) -> Json:
     if queue := policy.take("queue", str):
         pods.add_to_metadata(template, "annotations", {"scheduling.volcano.sh/queue-name": queue})
-        policy.warn("queue", "is now Volcano's annotation on the pods; the template must set schedulerName")
     if priority := policy.take("priorityClass", str):
         template["spec"].setdefault("priorityClassName", priority)
     for name in ("minAvailable", "minResources"):
-        policy.drop(name, "training waits for minNodes, and scheduling.gangTimeoutSeconds avoids deadlocks")
+        policy.drop(name, "training waits for minNodes, and scheduling.podGroup or gangTimeoutSeconds avoids deadlocks")
     timeout = policy.take("scheduleTimeoutSeconds", int)
-    return {"scheduling": {"gangTimeoutSeconds": timeout}} if timeout else {}
+    scheduler = "volcano" if queue else template["spec"].get("schedulerName")
+    fields = {"gangTimeoutSeconds": timeout, "podGroup": _GANG_SCHEDULERS.get(scheduler)}
+    return {"scheduling": {name: value for name, value in fields.items() if value}} if any(fields.values()) else {}
 
 
 def _autoscalers(elastic: Fields, job: Json) -> list[Json]:

@@ -29,6 +29,9 @@ class Cache:
     def __len__(self) -> int:
         return len(self._bodies)
 
+    def named(self, name: str) -> Json | None:
+        return next((body for body in self if body["metadata"]["name"] == name), None)
+
     def put(self, body: Json) -> None:
         uid = body["metadata"]["uid"]
         known = self._bodies.get(uid)

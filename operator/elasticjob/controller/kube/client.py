@@ -1,4 +1,4 @@
-"""Requests to the API server. The only module that uses the `kubernetes` client.
+"""Requests to the API server. No other module makes any through the `kubernetes` client.
 
 Bodies are plain JSON, because the client's typed models reject valid pods.
 """
@@ -18,6 +18,7 @@ from elasticjob.api.job import API_VERSION, PLURAL
 from elasticjob.api.model import Json
 
 _TIMEOUT = 10
+_WATCH_SILENCE = 150  # a bookmark comes each minute
 _GROUPS = {
     PLURAL: API_VERSION,
     "leases": "coordination.k8s.io/v1",
@@ -41,6 +42,16 @@ class ApiError(Exception):
         return self.status in (0, 401, 408, 409, 429) or self.status >= 500
 
 
+class RefusedError(Exception):
+    """The API server won't do what a job needs, and asking again at once would not help."""
+
+    @classmethod
+    def or_transient(cls, error: ApiError) -> Exception:
+        """An admission webhook that is down gives a 500, and the user should hear of that too."""
+        is_transient = error.transient and "webhook" not in str(error)
+        return ApiError(error.status, str(error)) if is_transient else cls(str(error))
+
+
 class NoCredentialsError(Exception):
     """Neither a kubeconfig nor a service account can be used."""
 
@@ -56,14 +67,19 @@ class Credentials:
     certificate_path: str | None
     private_key_path: str | None
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.token}"} if self.token else {}
+
 
 def api_version(plural: str) -> str:
     return _GROUPS.get(plural, "v1")
 
 
-def path(plural: str, namespace: str, name: str = "") -> str:
+def path(plural: str, namespace: str, name: str = "", version: str = "") -> str:
     """The URL path of an object or, without a name, of all objects of that kind in the namespace."""
-    root = f"/apis/{_GROUPS[plural]}" if plural in _GROUPS else "/api/v1"
+    version = version or api_version(plural)
+    root = "/api/v1" if version == "v1" else f"/apis/{version}"
     return f"{root}/namespaces/{namespace}/{plural}/{name}".rstrip("/")
 
 
@@ -172,11 +188,29 @@ class Kube:
         if response.status == 401:
             await self.reread_credentials()
         if response.status >= 400:
-            message = data[:1000].decode(errors="replace")
-            with suppress(ValueError, KeyError, TypeError):
-                message = json.loads(data)["message"]
-            raise ApiError(response.status, message)
+            raise _error(response.status, data)
         return data
+
+    @asynccontextmanager
+    async def watch(self, where: str, query: Mapping[str, str]) -> AsyncIterator[AsyncIterator[Json]]:
+        """The events of one watch. It has a connection of its own, so that no request ever waits for that."""
+        credentials = await self.credentials()
+        timeout = aiohttp.ClientTimeout(connect=_TIMEOUT, sock_read=_WATCH_SILENCE)
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=timeout, read_bufsize=2**21) as session,
+                session.get(
+                    credentials.server + where,
+                    params={**query, "watch": "true", "allowWatchBookmarks": "true"},
+                    headers=credentials.headers,
+                    ssl=self._client.rest_client.ssl_context,
+                ) as response,
+            ):
+                if response.status >= 400:
+                    raise _error(response.status, await response.read())
+                yield (json.loads(line) async for line in response.content)
+        except (aiohttp.ClientError, TimeoutError, OSError) as error:
+            raise ApiError(0, f"watching {where}: {error!r}") from error
 
     @asynccontextmanager
     async def port_forward(
@@ -188,11 +222,18 @@ class Kube:
             session.ws_connect(
                 f"{credentials.server}{path('pods', namespace, pod)}/portforward?ports={port}",
                 protocols=["v4.channel.k8s.io"],
-                headers={"Authorization": f"Bearer {credentials.token}"} if credentials.token else {},
+                headers=credentials.headers,
                 ssl=self._client.rest_client.ssl_context,
             ) as socket,
         ):
             yield socket
+
+
+def _error(status: int, answer: bytes) -> ApiError:
+    message = answer[:1000].decode(errors="replace")
+    with suppress(ValueError, KeyError, TypeError):
+        message = json.loads(answer)["message"]
+    return ApiError(status, message)
 
 
 async def _load(configuration: Any, kubeconfig: Path | None) -> None:

@@ -4,35 +4,40 @@ import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
-from typing import assert_never
 
 from elasticjob.api.job import PLURAL, ElasticJob
 from elasticjob.api.model import Json
+from elasticjob.controller.cluster import owned
+from elasticjob.controller.cluster.facts import ClusterFacts
 from elasticjob.controller.kube import client
-from elasticjob.controller.kube.client import ApiError, Kube
+from elasticjob.controller.kube.client import Kube
 from elasticjob.controller.reconcile.etcd_link import EtcdLink
 from elasticjob.controller.reconcile.job_cache import JobCache
 from elasticjob.controller.reconcile.job_log import JobLog
 from elasticjob.controller.reconcile.observe import HALT_DEADLINE, read_pod
+from elasticjob.controller.reconcile.scheduling import Scheduling
 from elasticjob.controller.rendezvous.torchrun.state import Edit
-from elasticjob.controller.resources import certificates, common, etcd, network, worker
+from elasticjob.controller.resources import certificates, common, etcd, marker, network, worker
 from elasticjob.controller.rules.job import decision
 from elasticjob.controller.rules.job.decision import Action
 from elasticjob.controller.settings import Settings
 from elasticjob.protocol.records import Round
 
-_CREATION_TIMEOUT = 35  # an admission webhook may take 30 s
-
-
-class RefusedError(Exception):
-    """The API server won't create a child, and asking again at once would not help."""
-
 
 class Actor:
     """Makes one job's requests. What it writes goes straight into the caches, so the next pass does not repeat it."""
 
-    def __init__(self, api: Kube, settings: Settings, cache: JobCache, link: EtcdLink, log: JobLog) -> None:
-        self._log = log
+    def __init__(
+        self,
+        api: Kube,
+        settings: Settings,
+        facts: ClusterFacts,
+        cache: JobCache,
+        link: EtcdLink,
+        scheduling: Scheduling,
+        log: JobLog,
+    ) -> None:
+        self._log, self._facts, self._scheduling = log, facts, scheduling
         self._api, self._settings, self._link = api, settings, link
         self._job_cache, self._caches = cache, cache.caches
 
@@ -53,7 +58,8 @@ class Actor:
                 await self._ensure_network_policy(job)
                 if not self._caches["services"]:
                     await self._create(job, "services", etcd.service(job))
-                await self._create(job, "pods", etcd.pod(job, job.status.rendezvous.pod_name, self._settings.etcd))
+                name, names_a_user = job.status.rendezvous.pod_name, self._facts.etcd_needs_a_user
+                await self._create_pods(job, [etcd.pod(job, name, self._settings.etcd, names_a_user)])
             case decision.CreateService():
                 await self._create(job, "services", etcd.service(job))
             case decision.CreateSecret():
@@ -68,12 +74,10 @@ class Actor:
                     routed = await self._api.send("PUT", where, found | {"endpoints": wanted["endpoints"]})
                     self._caches["endpointslices"].put(routed)
             case decision.CreateWorkers(names=names, etcd_address=address):
-                first, *others = (worker.pod(job, name, address, self._settings.agent) for name in names)
                 await self._ensure_secret(job)
-                # One first: if it is refused, the others would be too.
-                await self._create(job, "pods", first)
-                if failures := await _failures_of(self._create(job, "pods", pod) for pod in others):
-                    raise failures[0]
+                await self._create_pods(job, [worker.pod(job, name, address, self._settings.agent) for name in names])
+            case decision.CreateMarker(name=name, node=node):
+                await self._create(job, "pods", marker.pod(job, name, node, self._settings.agent))
             case decision.RemoveRendezvous():
                 # The Service goes last, because it is what shows that there is something to remove.
                 for plural in ("secrets", "endpointslices", "services"):
@@ -90,7 +94,7 @@ class Actor:
             case Edit() | Round() | decision.Announce():
                 await self._link.apply(action)
             case _:
-                assert_never(action)
+                await self._scheduling.carry_out(job, action)
         self._log.debug("did %s", decision.describe(action))
 
     async def _ensure_network_policy(self, job: ElasticJob) -> None:
@@ -100,7 +104,7 @@ class Actor:
     async def _ensure_secret(self, job: ElasticJob) -> None:
         found = await self._api.get(client.path("secrets", job.metadata.namespace, etcd.name(job)))
         if found:
-            _require_owned(job, found)
+            owned.require(job, found)
         else:
             await self._create_secret(job)
         self._job_cache.lacks_secret = False
@@ -115,19 +119,15 @@ class Actor:
                     await self._delete("pods", pod["metadata"])
         await self._create(job, "secrets", etcd.secret(job, files))
 
+    async def _create_pods(self, job: ElasticJob, pods: list[Json]) -> None:
+        """One goes first: if it is refused, the others would be too."""
+        pods = await self._scheduling.placed(job, pods)
+        for batch in (pods[:1], pods[1:]):
+            if failures := await _failures_of(self._create(job, "pods", pod) for pod in batch):
+                raise failures[0]
+
     async def _create(self, job: ElasticJob, plural: str, body: Json) -> Json:
-        """Creates a child and returns it as it is, also if the job had it already."""
-        where = client.path(plural, job.metadata.namespace)
-        try:
-            created = await self._api.send("POST", where, body, {"fieldValidation": "Strict"}, _CREATION_TIMEOUT)
-        except ApiError as error:
-            existing = await self._api.get(f"{where}/{body['metadata']['name']}") if error.status == 409 else None
-            if existing is None:
-                # An admission webhook that is down gives a 500, and the user should hear of that too.
-                if error.transient and "webhook" not in str(error):
-                    raise
-                raise RefusedError(str(error)) from error
-            created = _require_owned(job, existing)
+        created = await owned.create(self._api, job, client.path(plural, job.metadata.namespace), body)
         if plural in self._caches:
             self._caches[plural].put(created)
         return created
@@ -141,12 +141,6 @@ class Actor:
             self._caches[plural].put(answer)
         else:
             self._caches[plural].remove(metadata["uid"])
-
-
-def _require_owned(job: ElasticJob, child: Json) -> Json:
-    if common.owner_uid(child) != job.metadata.uid:
-        raise RefusedError(f"{child['kind']} {child['metadata']['name']} exists, and is not this job's.")
-    return child
 
 
 async def _failures_of(calls: Iterable[Awaitable[object]]) -> list[BaseException]:

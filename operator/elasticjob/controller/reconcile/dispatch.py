@@ -10,7 +10,8 @@ from collections.abc import Callable, Coroutine, Sequence
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.terms import Reason
-from elasticjob.controller.reconcile.act import Actor, RefusedError
+from elasticjob.controller.kube.client import RefusedError
+from elasticjob.controller.reconcile.act import Actor
 from elasticjob.controller.reconcile.events import EventQueue
 from elasticjob.controller.rendezvous.torchrun.state import Edit
 from elasticjob.controller.rules.job.decision import (
@@ -18,9 +19,12 @@ from elasticjob.controller.rules.job.decision import (
     Decision,
     DeleteJob,
     DeletePod,
+    DeletePodGroup,
+    DeleteWorkload,
     HaltPod,
     Order,
     RouteService,
+    UpdateWorkload,
     describe,
 )
 from elasticjob.controller.rules.job.snapshot import Problem
@@ -104,7 +108,8 @@ class Dispatcher:
             self._start(_CHILDREN, self._change_children, job, actions)
         for action in actions:
             # Agents that can't find a new etcd would be evicted, so its route waits for no slow or refused pod.
-            if isinstance(action, RouteService) and action not in self._last_batch:
+            # Nor does quota that another job is waiting for.
+            if isinstance(action, RouteService | UpdateWorkload) and action not in self._last_batch:
                 self._start_alone(job, action)
 
     async def _change_children(self, job: ElasticJob, actions: Sequence[Action]) -> None:
@@ -138,8 +143,8 @@ def _doubled(pause: float, shortest: float, longest: float) -> float:
 
 
 def _by_speed(actions: Sequence[Action]) -> tuple[list[Action], list[Action], list[Action], list[Action]]:
-    """The orders, the edits, the removals of pods, and the changes to other children."""
-    kinds = (Order, Edit, DeletePod | HaltPod | DeleteJob, object)
+    """The orders, the edits, the removals that wait for nothing, and the changes to other children."""
+    kinds = (Order, Edit, DeletePod | HaltPod | DeleteJob | DeleteWorkload | DeletePodGroup, object)
     groups: tuple[list[Action], list[Action], list[Action], list[Action]] = [], [], [], []
     for action in actions:
         next(group for group, kind in zip(groups, kinds, strict=True) if isinstance(action, kind)).append(action)

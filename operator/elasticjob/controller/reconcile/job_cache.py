@@ -7,20 +7,28 @@ from collections.abc import Callable
 from elasticjob.api.job import JOB_NAME_LABEL, PLURAL, ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.api.status import Status
+from elasticjob.controller.cluster.facts import ClusterFacts
 from elasticjob.controller.kube import client
 from elasticjob.controller.kube.cache import Cache, version
 from elasticjob.controller.kube.client import ApiError, Kube
-from elasticjob.controller.reconcile.observe import trim_pod
+from elasticjob.controller.reconcile.observe import trim_child, trim_pod
 from elasticjob.controller.resources import etcd
 from elasticjob.controller.resources.common import owner_uid
 from elasticjob.controller.settings import Settings
 
 _RELIST_SECONDS = 300  # kopf reports no deletion that happened while its watch was broken
+_RELISTS_A_SECOND = 2  # of all jobs together, as each costs the API server a pass over the job's whole namespace
 
 
 def watched_children(settings: Settings) -> tuple[str, ...]:
     """The kinds of child that are watched. Secrets are not, because that takes the right to read them all."""
     return ("pods", "services", "endpointslices", *(["networkpolicies"] if settings.operator_peer else []))
+
+
+def trim_job(body: Json) -> Json:
+    """A job without its largest parts that nothing reads. A write of the status leaves its metadata as it is."""
+    metadata = {name: value for name, value in body["metadata"].items() if name not in ("managedFields", "annotations")}
+    return body | {"metadata": metadata}
 
 
 class JobCache:
@@ -29,12 +37,16 @@ class JobCache:
     The watches feed it. A broken watch can miss a deletion, so it is also listed anew now and then.
     """
 
-    def __init__(self, body: Json, api: Kube, settings: Settings, on_change: Callable[[str], None]) -> None:
+    def __init__(
+        self, body: Json, api: Kube, settings: Settings, facts: ClusterFacts, on_change: Callable[[str], None]
+    ) -> None:
         self.body = body
-        self.caches = {plural: Cache(trim_pod if plural == "pods" else dict) for plural in watched_children(settings)}
+        self.caches = {
+            plural: Cache(trim_pod if plural == "pods" else trim_child) for plural in watched_children(settings)
+        }
         self.lacks_secret = False  # as of the latest listing
         self.relist_at = 0.0  # at once, so that no pod is missed while the watches are still starting
-        self._api, self._on_change = api, on_change
+        self._api, self._facts, self._on_change = api, facts, on_change
         self._uid, self._name, self._namespace = (body["metadata"][key] for key in ("uid", "name", "namespace"))
         self._path = client.path(PLURAL, self._namespace, self._name)
         self._parsed: ElasticJob | None = None
@@ -51,7 +63,7 @@ class JobCache:
 
     def job_changed(self, body: Json) -> None:
         if version(body) > version(self.body):
-            self.body, self._parsed = body, None
+            self.body, self._parsed = trim_job(body), None
             self._on_change("the job changed")
 
     def child_changed(self, plural: str, body: Json, deleted: bool) -> None:
@@ -103,4 +115,5 @@ class JobCache:
 
     def _schedule_listing(self) -> None:
         if not self._listing_required:  # anew, while the request was under way
-            self.relist_at = time.monotonic() + _RELIST_SECONDS * random.uniform(0.8, 1.2)
+            period = max(_RELIST_SECONDS, self._facts.jobs / _RELISTS_A_SECOND)
+            self.relist_at = time.monotonic() + period * random.uniform(0.8, 1.2)

@@ -1,12 +1,13 @@
 """Reduces Kubernetes' account of a pod to the facts that the rules use."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 
 from elasticjob.api.job import RENDEZVOUS, ROLE_LABEL
 from elasticjob.api.model import Json
 from elasticjob.api.terms import Reason
+from elasticjob.controller.kueue.workload import WORKLOAD_ANNOTATION
 from elasticjob.controller.resources import etcd
 from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod, Problem
 
@@ -24,7 +25,9 @@ class PodObserver:
     Those ages are on the operator's clock, and start again when it does, which only delays a timeout.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, removal_taint: Callable[[str | None, Collection[str]], str | None] = lambda *_: None) -> None:
+        """`removal_taint` gives that of a machine, unless it is among the tolerated keys."""
+        self._removal_taint = removal_taint
         self._seen: dict[str, tuple[float, Phase, float]] = {}
 
     def observe(self, bodies: Iterable[Json], now: datetime, clock: float, trainer: str = "") -> dict[str, Pod]:
@@ -35,7 +38,11 @@ class PodObserver:
             first, phase, since = before.get(pod.uid, (clock, pod.phase, clock))
             since = since if phase is pod.phase else clock
             self._seen[pod.uid] = first, pod.phase, since
-            pods[pod.name] = replace(pod, age=clock - first, phase_age=clock - since)
+            taint = self._removal_taint(pod.node, [t.get("key", "") for t in body["spec"].get("tolerations", ())])
+            why = f"{pod.node} is tainted with {taint}" if taint and pod.disruption else pod.disruption
+            pods[pod.name] = replace(
+                pod, age=clock - first, phase_age=clock - since, removal_taint=taint, disruption=why
+            )
         return pods
 
 
@@ -47,12 +54,35 @@ def by_address(pods: Mapping[str, Pod]) -> dict[str, str]:
 
 def trim_pod(body: Json) -> Json:
     """A pod without the parts that `read_pod` does not need, which would be most of the operator's memory."""
-    metadata = {name: value for name, value in body["metadata"].items() if name not in ("managedFields", "annotations")}
-    spec = {
-        name: body["spec"].get(name) for name in ("nodeName", "activeDeadlineSeconds", "terminationGracePeriodSeconds")
-    }
-    containers = [{"name": container["name"]} for container in body["spec"]["containers"]]
-    return {"metadata": metadata, "spec": spec | {"containers": containers}, "status": body.get("status", {})}
+    metadata, spec = body["metadata"], body["spec"]
+    kept = _only(
+        metadata, "name", "namespace", "uid", "resourceVersion", "deletionTimestamp", "deletionGracePeriodSeconds"
+    )
+    kept["labels"] = _only(metadata.get("labels", {}), ROLE_LABEL)
+    if workload := _only(metadata.get("annotations", {}), WORKLOAD_ANNOTATION):
+        kept["annotations"] = workload
+    own = _only(spec, "nodeName", "activeDeadlineSeconds", "terminationGracePeriodSeconds")
+    own["containers"] = [_only(container, "name") for container in spec["containers"]]
+    if tolerations := [
+        t for t in spec.get("tolerations", ()) if not t.get("key", "").startswith("node.kubernetes.io/")
+    ]:
+        own["tolerations"] = tolerations
+    status = _only(body.get("status", {}), "phase", "podIP", "startTime", "reason", "message")
+    if conditions := body.get("status", {}).get("conditions"):
+        status["conditions"] = [found for found in conditions if found["type"] in ("PodScheduled", "DisruptionTarget")]
+    for kind in body.get("status", {}).keys() & {"containerStatuses", "initContainerStatuses"}:
+        status[kind] = [_only(container, "name", "state") for container in body["status"][kind]]
+    return {"metadata": kept, "spec": own, "status": status}
+
+
+def trim_child(body: Json) -> Json:
+    """A Service, an EndpointSlice or a NetworkPolicy, with only what is read of it."""
+    metadata, spec = _only(body["metadata"], "name", "uid", "resourceVersion"), _only(body.get("spec", {}), "clusterIP")
+    return {"metadata": metadata, "spec": spec, "endpoints": body.get("endpoints")}
+
+
+def _only(values: Json, *names: str) -> Json:
+    return {name: values[name] for name in names if name in values}
 
 
 def read_pod(body: Json, now: datetime, trainer: str = "") -> Pod:
@@ -83,7 +113,7 @@ def read_pod(body: Json, now: datetime, trainer: str = "") -> Pod:
         node=spec.get("nodeName"),
         address=status.get("podIP"),
         exit=exit_,
-        problem=_problem(status) if phase not in (Phase.RUNNING, Phase.ENDED) else None,
+        problem=_problem(status, role) if phase not in (Phase.RUNNING, Phase.ENDED) else None,
         disruption=_disruption(status, exit_, active) or ("it was deleted" if deadline else None),
         active=active,
         deleting=bool(deadline),
@@ -91,6 +121,7 @@ def read_pod(body: Json, now: datetime, trainer: str = "") -> Pod:
         deletion_grace=metadata.get("deletionGracePeriodSeconds", 0),
         grace_seconds=spec.get("terminationGracePeriodSeconds"),
         halted=spec.get("activeDeadlineSeconds") == HALT_DEADLINE,
+        workload=metadata.get("annotations", {}).get(WORKLOAD_ANNOTATION),
     )
 
 
@@ -121,7 +152,7 @@ def _disruption(status: Json, exit_: Exit | None, active: bool) -> str | None:
     return None
 
 
-def _problem(status: Json) -> Problem | None:
+def _problem(status: Json, role: str) -> Problem | None:
     """Why the pod has not started, if Kubernetes says."""
     scheduled = _condition(status, "PodScheduled")
     if scheduled.get("status") == "False":
@@ -131,6 +162,8 @@ def _problem(status: Json) -> Problem | None:
     for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         waiting = container.get("state", {}).get("waiting", {})
         reason = waiting.get("reason")
+        if role == RENDEZVOUS and "image will run as root" in waiting.get("message", ""):
+            return Problem(Reason.RUNS_AS_ROOT, waiting["message"], needs_a_person=False)
         if reason and reason not in _ORDINARY_WAITS:
             return Problem(Reason.IMAGE_PULL_FAILED if reason in _PULL_FAILURES else reason, waiting.get("message", ""))
     return None

@@ -15,6 +15,8 @@ from prometheus_client import Counter, Histogram
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.api.status import Status
+from elasticjob.api.terms import Reason
+from elasticjob.controller.cluster.facts import ClusterFacts
 from elasticjob.controller.kube.client import ApiError, Kube
 from elasticjob.controller.kube.throttle import JobThrottle
 from elasticjob.controller.reconcile import diagnostics
@@ -25,6 +27,7 @@ from elasticjob.controller.reconcile.events import EventQueue
 from elasticjob.controller.reconcile.job_cache import JobCache
 from elasticjob.controller.reconcile.job_log import JobLog
 from elasticjob.controller.reconcile.observe import PodObserver
+from elasticjob.controller.reconcile.scheduling import Scheduling
 from elasticjob.controller.reconcile.wakeups import Wakeups
 from elasticjob.controller.rules.decide import decide
 from elasticjob.controller.rules.job.decision import Decision
@@ -47,22 +50,26 @@ _LONGEST_RETRY = 10
 class Reconciler:
     """Makes passes over one job, each when something wakes it. Each job has its own, so none can hold up another."""
 
-    def __init__(self, body: Json, api: Kube, throttle: JobThrottle, settings: Settings, tunnelled: bool) -> None:
+    def __init__(
+        self, body: Json, api: Kube, throttle: JobThrottle, settings: Settings, facts: ClusterFacts, tunnelled: bool
+    ) -> None:
         metadata, api = body["metadata"], api.throttled_by(throttle.permit)
         self.name = f"{metadata['namespace']}/{metadata['name']}"
         self.job: ElasticJob | None = None  # as of the latest pass
         self._log, self._wakeups = JobLog(self.name), Wakeups()
-        self._wakeups.wake("its loop has started")
-        self.cache = JobCache(body, api, settings, self._wakeups.wake)
-        self._api, self._throttle, self._agent_image = api, throttle, settings.agent.image
+        self.wake = self._wakeups.wake
+        self.wake("its loop has started")
+        self.cache = JobCache(body, api, settings, facts, self.wake)
+        self._api, self._throttle, self._settings, self._facts = api, throttle, settings, facts
 
         self._pace, self._cost = AsyncLimiter(*_PASSES), 1
         self._began_at: float | None = None  # of the pass that is under way
-        self._observer = PodObserver()
+        self._observer = PodObserver(facts.machines.removal_taint)
         self._warnings = diagnostics.CreationWarnings(api, metadata["namespace"])
-        self._link = EtcdLink(api, throttle, tunnelled, self._wakeups.wake)
-        actor = Actor(api, settings, self.cache, self._link, self._log)
-        self._dispatcher = Dispatcher(actor, EventQueue(api, self._log), self._wakeups.wake, self._note_error)
+        self._link = EtcdLink(api, throttle, tunnelled, self.wake)
+        self._scheduling = Scheduling(api, settings, facts, self.wake)
+        actor = Actor(api, settings, facts, self.cache, self._link, self._scheduling, self._log)
+        self._dispatcher = Dispatcher(actor, EventQueue(api, self._log), self.wake, self._note_error)
 
     @property
     def stuck(self) -> bool:
@@ -94,6 +101,7 @@ class Reconciler:
         finally:
             self._dispatcher.close()
             self._link.close()
+            self._scheduling.close()
 
     def _note_error(self, error: Exception) -> None:
         ERRORS.inc()
@@ -140,16 +148,22 @@ class Reconciler:
         clock = time.monotonic()
         pods = self._observer.observe(self.cache.caches["pods"], datetime.now(UTC), clock, job.spec.trainer["name"])
         pods = await self._warnings.add_to(pods, clock)
+        self._facts.etcd_needs_a_user |= any(
+            p.problem and p.problem.reason == Reason.RUNS_AS_ROOT for p in pods.values()
+        )
         return Snapshot(
             job,
             pods,
             service_address=next((service["spec"]["clusterIP"] for service in self.cache.caches["services"]), None),
-            agent_image=self._agent_image,
+            agent_image=self._settings.agent.image,
             rendezvous=await self._link.view(job, pods),
             refusal=self._dispatcher.refusal,
             routed_to=next(_routes(self.cache.caches["endpointslices"]), None),
             lacks_secret=self.cache.lacks_secret,
             lacks_network_policy="networkpolicies" in self.cache.caches and not self.cache.caches["networkpolicies"],
+            workloads=self._scheduling.workloads(job),
+            pod_groups=self._scheduling.pod_groups(job),
+            machine_start_seconds=self._settings.machine_start_seconds,
         )
 
     async def _decide(self, snapshot: Snapshot) -> Decision:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
+from elasticjob.controller.cluster.facts import ClusterFacts
+from elasticjob.controller.reconcile.job_cache import trim_job
 from elasticjob.controller.reconcile.reconciler import Reconciler
 from elasticjob.controller.resources.common import owner_uid
 
@@ -15,8 +17,8 @@ class JobRegistry:
     Every replica knows all jobs, so that it can take over at once. Only the leader runs their reconcilers.
     """
 
-    def __init__(self, new_reconciler: Callable[[Json], Reconciler]) -> None:
-        self._new_reconciler = new_reconciler
+    def __init__(self, new_reconciler: Callable[[Json], Reconciler], facts: ClusterFacts) -> None:
+        self._new_reconciler, self._facts = new_reconciler, facts
         self._bodies: dict[str, Json] = {}
         self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
         self._leading = False
@@ -37,10 +39,10 @@ class JobRegistry:
             if task:
                 task.cancel()
             return
-        self._bodies[uid] = body
         if reconciler:
             reconciler.cache.job_changed(body)
-        elif self._leading:
+        self._bodies[uid] = reconciler.cache.body if reconciler else trim_job(body)  # one copy serves both
+        if self._leading and not reconciler:
             self._start(uid)
 
     def child_event(self, plural: str, body: Json, kind: str | None) -> None:
@@ -60,6 +62,7 @@ class JobRegistry:
         try:
             for uid in self._bodies:
                 self._start(uid)
+            await self._facts.machines.watch(self._wake_jobs_on)
             await asyncio.Future()
         finally:
             self._leading = False
@@ -68,9 +71,15 @@ class JobRegistry:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _wake_jobs_on(self, node: str) -> None:
+        for reconciler, _ in self._running.values():
+            if any(pod["spec"].get("nodeName") == node for pod in reconciler.cache.caches["pods"]):
+                reconciler.wake(f"{node} is tainted for removal")
+
     def _start(self, uid: str) -> None:
         def forget(task: asyncio.Task[None]) -> None:
             del self._running[uid]
+            self._facts.jobs -= 1
             if not task.cancelled():  # the job is gone, though no watch may have said so
                 self._bodies.pop(uid, None)
 
@@ -78,3 +87,4 @@ class JobRegistry:
         task = asyncio.create_task(reconciler.run())
         task.add_done_callback(forget)
         self._running[uid] = reconciler, task
+        self._facts.jobs += 1

@@ -7,13 +7,14 @@ from elasticjob.api.model import Json
 
 TLS_PATH = "/var/run/elasticjob/tls"
 ISTIO_INJECTION = "sidecar.istio.io/inject"
+SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}  # or the pod would keep its machine alive
 
+# It names no user, because OpenShift assigns one and refuses any other.
 RESTRICTED_CONTAINER: Json = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
     "readOnlyRootFilesystem": True,
     "runAsNonRoot": True,
-    "runAsUser": 65532,
     "seccompProfile": {"type": "RuntimeDefault"},
 }
 
@@ -44,28 +45,20 @@ def variable_from_pod(name: str, field: str) -> Json:
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
 
 
-def keep_off(nodes: Sequence[str], pod_spec: Json) -> None:
-    """Forbids the pod these machines."""
-    if nodes:
-        required = _node_affinity(pod_spec).setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
-        for term in required.setdefault("nodeSelectorTerms", [{}]):  # alternatives, so each gets the rule
-            term.setdefault("matchFields", []).extend(_none_of(nodes))
+def keep_apart_from(job: ElasticJob, role: str, pod_spec: Json) -> None:
+    """Forbids the pod any machine that has one of the job's pods with that role."""
+    rules = pod_spec.setdefault("affinity", {}).setdefault("podAntiAffinity", {})
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": job.labels(role)}}
+    rules.setdefault("requiredDuringSchedulingIgnoredDuringExecution", []).append(term)
 
 
 def steer_away_from(nodes: Sequence[str], pod_spec: Json) -> None:
     """Has the pod prefer other machines. It is no ban, because one that went silent may be all there is."""
     if nodes:
-        terms = _node_affinity(pod_spec).setdefault("preferredDuringSchedulingIgnoredDuringExecution", [])
-        terms.append({"weight": 100, "preference": {"matchFields": _none_of(nodes)}})
-
-
-def _node_affinity(pod_spec: Json) -> Json:
-    affinity: Json = pod_spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
-    return affinity
-
-
-def _none_of(nodes: Sequence[str]) -> list[Json]:
-    return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+        rules = pod_spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
+        others = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+        term = {"weight": 100, "preference": {"matchFields": others}}
+        rules.setdefault("preferredDuringSchedulingIgnoredDuringExecution", []).append(term)
 
 
 def set_env(container: Json, required: list[Json], defaults: list[Json]) -> None:

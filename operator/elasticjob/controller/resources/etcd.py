@@ -10,6 +10,7 @@ from elasticjob.controller.settings import Etcd
 
 CONTAINER = "etcd"
 PORT = 2379
+_USER = 65532
 _SERVICE_PORT = {"name": "tls-etcd", "port": PORT}
 
 
@@ -63,11 +64,11 @@ def endpoint_slice(job: ElasticJob, address: str) -> Json:
     }
 
 
-def command(url: str, listen: str, tls: str, data: str) -> list[str]:
+def command(url: str, listen: str, tls: str, data: str, with_v2: bool) -> list[str]:
     """etcd's command line. The tests start etcd with it too."""
     return [
         "etcd",
-        "--enable-v2",
+        *["--enable-v2"] * with_v2,  # for stock torchrun; etcd 3.6 refuses the flag
         f"--data-dir={data}",
         f"--listen-client-urls={listen}",
         f"--advertise-client-urls={url}",
@@ -86,9 +87,12 @@ def command(url: str, listen: str, tls: str, data: str) -> list[str]:
     ]
 
 
-def pod(job: ElasticJob, pod_name: str, settings: Etcd) -> Json:
-    metadata = common.metadata(job, pod_name, RENDEZVOUS)
+def pod(job: ElasticJob, pod_name: str, settings: Etcd, names_a_user: bool = False) -> Json:
+    """The pod. It names a user only where a kubelet has shown that it would otherwise run as root."""
+    is_managed, metadata = job.spec.managed, common.metadata(job, pod_name, RENDEZVOUS)
     metadata["labels"][common.ISTIO_INJECTION] = "false"
+    metadata["annotations"] = dict(common.SAFE_TO_EVICT) if is_managed else {}  # Torchrun's workers would restart
+    urls = f"https://{host(job)}:{PORT}", f"https://0.0.0.0:{PORT}"
     spec = copy.deepcopy(settings.pod_spec) | {
         "restartPolicy": "Never",  # an etcd that came back empty must be seen as another one
         "automountServiceAccountToken": False,
@@ -97,12 +101,12 @@ def pod(job: ElasticJob, pod_name: str, settings: Etcd) -> Json:
         "containers": [
             {
                 "name": CONTAINER,
-                "image": settings.image,
+                "image": settings.image if is_managed else settings.torchrun_image or settings.image,
                 "imagePullPolicy": settings.image_pull_policy,
-                "command": command(f"https://{host(job)}:{PORT}", f"https://0.0.0.0:{PORT}", "/tls", "/data/etcd"),
+                "command": command(*urls, "/tls", "/data/etcd", with_v2=not is_managed),
                 "ports": [{"containerPort": PORT}],
                 "resources": settings.resources,
-                "securityContext": common.RESTRICTED_CONTAINER,
+                "securityContext": common.RESTRICTED_CONTAINER | ({"runAsUser": _USER} if names_a_user else {}),
                 "terminationMessagePolicy": "FallbackToLogsOnError",
                 "volumeMounts": [
                     {"name": "data", "mountPath": "/data"},

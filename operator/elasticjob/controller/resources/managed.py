@@ -23,20 +23,25 @@ def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agen
     common.set_env(trainer, _required_env(job, service_address, grace), _default_env(job))
 
     common.mount(pod_spec, {"name": _VOLUME, "emptyDir": {}}, _HOME)
-    installer = {
-        "name": "elasticjob-agent",
-        "image": job.status.agent_image,
-        "imagePullPolicy": agent.image_pull_policy,
-        "command": ["python", "-m", "elasticjob.agent.install", _HOME],
-        "resources": {"requests": _RESOURCES, "limits": _RESOURCES} if trainer.get("resources") else {},
-        "securityContext": common.RESTRICTED_CONTAINER,
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [{"name": _VOLUME, "mountPath": _HOME}],
-    }
-    pod_spec.setdefault("initContainers", []).append(installer)
+    pod_spec.setdefault("initContainers", []).append(installer(job, agent))
     for secret in agent.image_pull_secrets:
         if secret not in pod_spec.setdefault("imagePullSecrets", []):
             pod_spec["imagePullSecrets"].append(secret)
+
+
+def installer(job: ElasticJob, agent: Agent) -> Json:
+    """The init container. It runs as the pod's user, and else as its image's."""
+    is_root = (job.spec.template["spec"].get("securityContext") or {}).get("runAsUser") == 0
+    return {
+        "name": "elasticjob-agent",
+        "image": job.status.agent_image or agent.image,
+        "imagePullPolicy": agent.image_pull_policy,
+        "command": ["python", "-m", "elasticjob.agent.install", _HOME],
+        "resources": {"requests": _RESOURCES, "limits": _RESOURCES} if job.spec.trainer.get("resources") else {},
+        "securityContext": common.RESTRICTED_CONTAINER | {"runAsNonRoot": not is_root},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [{"name": _VOLUME, "mountPath": _HOME}],
+    }
 
 
 def _required_env(job: ElasticJob, service_address: str, pod_grace: int) -> list[Json]:
@@ -60,6 +65,7 @@ def _required_env(job: ElasticJob, service_address: str, pod_grace: int) -> list
         common.variable_from_pod("ELASTICJOB_POD_NAME", "metadata.name"),
         common.variable_from_pod("ELASTICJOB_POD_IP", "status.podIP"),
         common.variable_from_pod(MACHINE_VARIABLE, "spec.nodeName"),
+        {"name": "ELASTICJOB_CPU_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
     ]
 
 

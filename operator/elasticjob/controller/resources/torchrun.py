@@ -1,9 +1,11 @@
 """What a worker pod needs to run stock torchrun."""
 
+import math
+
 from elasticjob.api import command
-from elasticjob.api.job import ElasticJob
+from elasticjob.api.job import WORKER, ElasticJob
 from elasticjob.api.model import Json
-from elasticjob.controller.resources import common, etcd
+from elasticjob.controller.resources import common, etcd, quantities
 
 _FOREVER = 10**8
 
@@ -14,6 +16,21 @@ def configure(job: ElasticJob, pod_spec: Json, etcd_pod_address: str) -> None:
     # its first failed request, from a DNS record or a proxy rule that is not there yet.
     pod_spec.setdefault("hostAliases", []).append({"ip": etcd_pod_address, "hostnames": [etcd.host(job)]})
     common.set_env(pod_spec["containers"][0], _required_env(job), _default_env(job))
+    _count_cpus_by_limit(pod_spec["containers"][0])
+    if job.spec.on_host_network:  # torchrun tells its agents apart by address and process id
+        common.keep_apart_from(job, WORKER, pod_spec)
+
+
+def _count_cpus_by_limit(trainer: Json) -> None:
+    """Puts the container's CPU limit into an --nproc-per-node for which torchrun would count the machine's CPUs."""
+    resources, first = trainer.get("resources") or {}, trainer.get("command") or []
+    limits, words = resources.get("limits") or {}, [*first, *(trainer.get("args") or [])]
+    has_devices = resources.get("claims") or any("/" in name for name in limits)
+    for flag in command.launcher_flags(words):
+        if flag.name == command.PROCS and "cpu" in limits and flag.value in ("cpu", *["auto"] * (not has_devices)):
+            last, cpus = flag.words[-1], math.ceil(quantities.parse(limits["cpu"])) or 1
+            part, place = (first, last) if last < len(first) else (trainer["args"], last - len(first))
+            part[place] = f"{part[place].removesuffix(flag.value)}{cpus}"
 
 
 def _required_env(job: ElasticJob) -> list[Json]:

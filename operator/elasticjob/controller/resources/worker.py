@@ -2,25 +2,27 @@
 
 import copy
 
-from elasticjob.api.job import WORKER, ElasticJob
+from elasticjob.api.job import MARKER, WORKER, ElasticJob
 from elasticjob.api.model import Json
-from elasticjob.controller.resources import certificates, common, etcd, managed, torchrun
+from elasticjob.controller.resources import certificates, common, etcd, managed, pod_group, torchrun
+from elasticjob.controller.rules.pods import gang
 from elasticjob.controller.settings import Agent
 
 
 def pod(job: ElasticJob, name: str, etcd_address: str, agent: Agent) -> Json:
     """The pod of the worker with that name."""
-    template = copy.deepcopy(job.spec.template)
-    spec, trainer = template["spec"], template["spec"]["containers"][0]
+    spec, scheduling = copy.deepcopy(job.spec.template["spec"]), job.spec.scheduling
+    worker, trainer = next(worker for worker in job.status.workers if worker.name == name), spec["containers"][0]
 
     spec["restartPolicy"] = "Never"  # a container that restarted in place would hide its failure
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
-    if any(worker.name == name and worker.surplus for worker in job.status.workers):
-        spec["priorityClassName"] = job.spec.scheduling.surplus_priority_class_name
+    if worker.surplus and scheduling.surplus_priority_class_name:
+        spec["priorityClassName"] = scheduling.surplus_priority_class_name
         for derived in ("priority", "preemptionPolicy"):  # admission refuses them unless they match the class
             spec.pop(derived, None)
-    common.keep_off(job.status.faulty_nodes, spec)
-    common.steer_away_from(job.status.avoided_nodes, spec)
+    if job.status.faulty_nodes:
+        common.keep_apart_from(job, MARKER, spec)
+    common.steer_away_from([*job.status.avoided_nodes, *job.status.faulty_nodes], spec)  # a marker may be refused
 
     common.mount(spec, etcd.certificate_volume(job, "elasticjob-tls", certificates.CLIENT_FILES), common.TLS_PATH)
     # DataLoader workers and NCCL outgrow the runtime's 64 MiB.
@@ -33,12 +35,14 @@ def pod(job: ElasticJob, name: str, etcd_address: str, agent: Agent) -> Json:
         managed.configure(job, spec, etcd_address, agent)
     else:
         torchrun.configure(job, spec, etcd_address)
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, name, template), "spec": spec}
+    body = {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, name), "spec": spec}
+    if scheduling.pod_group:
+        pod_group.join(job, scheduling.pod_group, body, gang.is_member(job.spec, worker))
+    return body
 
 
-def _metadata(job: ElasticJob, name: str, template: Json) -> Json:
-    own = template.get("metadata") or {}
-    labels, annotations = own.get("labels") or {}, own.get("annotations") or {}
+def _metadata(job: ElasticJob, name: str) -> Json:
+    labels, annotations = job.spec.template_metadata("labels"), job.spec.template_metadata("annotations")
     # Workers talk by pod address, which a mesh with strict mutual TLS refuses.
     if common.ISTIO_INJECTION not in annotations:
         labels.setdefault(common.ISTIO_INJECTION, "false")

@@ -1,12 +1,21 @@
 """Sums the plan up in conditions. A message holds nothing that ticks, so a quiet job is never written."""
 
 from elasticjob.api.job import WORKER
-from elasticjob.api.status import State
+from elasticjob.api.status import Queue, State
 from elasticjob.api.terms import ConditionType, Reason
+from elasticjob.controller.rules.cluster import admission
 from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.rounds import count
 from elasticjob.controller.rules.job.snapshot import Phase, Problem
+from elasticjob.controller.rules.pods import quota
+
+_FALSE_WITHOUT_PODS = (
+    ConditionType.RENDEZVOUS_READY,
+    ConditionType.RUNNING,
+    ConditionType.DEGRADED,
+    ConditionType.RECONCILING,
+)
 
 
 def report(plan: Plan) -> None:
@@ -21,6 +30,8 @@ def report(plan: Plan) -> None:
         plan.clear_warning(ConditionType.PROGRESSING)
     if plan.finished or plan.spec.suspend:
         _report_inactive(plan)
+    elif status.queue and status.is_queued:
+        _report_queued(plan, status.queue)
     else:
         _report_active(plan)
 
@@ -32,17 +43,20 @@ def _report_inactive(plan: Plan) -> None:
     status.state = State.FAILED if failed else State.SUCCEEDED if plan.finished else State.SUSPENDED
     reason = status.state.value
     message = "The job is suspended." if status.state is State.SUSPENDED else f"The job has {reason.lower()}."
-    for kind in (
-        ConditionType.RENDEZVOUS_READY,
-        ConditionType.RUNNING,
-        ConditionType.DEGRADED,
-        ConditionType.RECONCILING,
-    ):
+    for kind in _FALSE_WITHOUT_PODS:
         plan.set_condition(kind, False, reason, message)
     if failed:
         plan.set_condition(ConditionType.STALLED, True, failed.reason, failed.message)
     else:
         plan.set_condition(ConditionType.STALLED, False, reason, message)
+
+
+def _report_queued(plan: Plan, queue: Queue) -> None:
+    why = admission.why_not_admitted(plan, queue)
+    plan.status.state, plan.status.nodes, plan.status.replicas = State.QUEUED, 0, 0
+    for kind in _FALSE_WITHOUT_PODS:
+        plan.set_condition(kind, False, why.reason, why.message)
+    plan.set_condition(ConditionType.STALLED, why.needs_a_person, why.reason, why.message)
 
 
 def _report_active(plan: Plan) -> None:
@@ -75,6 +89,7 @@ def _report_active(plan: Plan) -> None:
         and problem
         and problem is not etcd_problem
         and why.reason not in (Reason.GANG_TIMEOUT, Reason.NODE_SET_ASIDE)  # their rules post their own
+        and why.reason != Reason.WAITING_FOR_QUOTA  # which is how a queue is meant to work
     ):
         plan.warn(why.reason, why.message)
 
@@ -120,6 +135,8 @@ def _worker_problem(plan: Plan) -> Problem | None:
         return Problem(
             Reason.GANG_TIMEOUT, f"{freed} Retrying at {status.retry_time:%H:%M:%S} UTC.", needs_a_person=False
         )
+    if isinstance(plan.snapshot.pod_groups, Problem):
+        return plan.snapshot.pod_groups
     if plan.snapshot.refusal:
         return plan.snapshot.refusal
     stuck = [(pod.name, pod.problem) for _, pod in plan.workers_with_pods() if pod.problem]
@@ -135,13 +152,13 @@ def _worker_problem(plan: Plan) -> Problem | None:
     if reason or status.retry_time:
         when = f"at {status.retry_time:%H:%M:%S} UTC" if status.retry_time else "now"
         return Problem(Reason.BACKING_OFF, f"Retrying {when}" + (f" after {reason}" if reason else "."), False)
-    return None
+    return quota.problem(plan)
 
 
 def _why_not_running(plan: Plan, problem: Problem | None) -> Problem:
     if plan.interruption and plan.status.open_round:
         return Problem(Reason.RESTARTING, plan.interruption)
-    if problem and (problem.needs_a_person or problem.reason != Reason.UNSCHEDULABLE):
+    if problem and (problem.needs_a_person or problem.reason not in (Reason.UNSCHEDULABLE, Reason.WAITING_FOR_QUOTA)):
         return problem
     joined, needed = (
         sum(worker.joined and not worker.set_aside for worker in plan.status.workers),

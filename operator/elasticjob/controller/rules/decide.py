@@ -2,7 +2,8 @@
 
 The order matters, because each rule sees what the earlier ones have done, and a round keeps its first verdict:
 
-1. The facts come in first, so that every later rule works on current ones.
+1. The facts come in first, so that every later rule works on current ones. The very first is whether a queue lets
+   the job run.
 2. Success comes before losses. A pod that vanishes after the work is done must not start the job again.
 3. Losses come before failures. A lost node makes its peers crash, and those crashes must not be counted.
 4. Failures come before planned changes, which would hide one behind a harmless verdict. The rules that want a member
@@ -18,6 +19,7 @@ from datetime import datetime
 
 from elasticjob.api.spec import Launcher
 from elasticjob.controller.rules import conditions
+from elasticjob.controller.rules.cluster import admission, removals, workloads
 from elasticjob.controller.rules.failures import budget, policy
 from elasticjob.controller.rules.job import lifecycle, trace
 from elasticjob.controller.rules.job.decision import Decision
@@ -35,7 +37,7 @@ from elasticjob.controller.rules.launchers import (
     torchrun,
     witnesses,
 )
-from elasticjob.controller.rules.pods import children, departures, roster, sharing, store
+from elasticjob.controller.rules.pods import children, departures, gang, markers, roster, sharing, store
 
 Rule = Callable[[Plan], None]
 
@@ -64,10 +66,13 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         witnesses.judge_suspicions,
         witnesses.readmit,
         outcomes.judge_round,
+        markers.forget_lost,
         policy.use_faulty_nodes_if_needed,
         budget.reset_when_healthy,
         # 4. Planned changes
+        admission.give_quota_back,
         roster.shrink,
+        removals.leave_tainted_machines,
         sharing.protect_minimum,
         sharing.enforce_gang_timeout,
         progress.record,
@@ -88,13 +93,16 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         lifecycle.start,
         lifecycle.refuse_other_launchers,
         torchrun.refuse_conflicting_flags,
+        torchrun.warn_of_skipped_entry_point,
         roster.follow_pods,
         torchrun.follow_rounds,
         torchrun.succeed_when_all_exit,
         *_LOSSES,
         torchrun.restart_when_stuck,
         budget.reset_when_healthy,
+        admission.give_quota_back,
         roster.shrink,
+        removals.leave_tainted_machines,
         sharing.enforce_gang_timeout,
         roster.grow,
         torchrun.edit_rendezvous,
@@ -115,9 +123,13 @@ def decide(snapshot: Snapshot, now: datetime, traced: bool = False) -> Decision:
 
 def _rules(plan: Plan) -> Iterator[Rule]:
     """The rules that apply, one at a time, because any of them may end the job."""
-    for rule in _WHILE_SUSPENDED if plan.spec.suspend else _WHILE_ACTIVE[plan.spec.launcher]:
+    if not plan.finished:
+        yield admission.follow
+    if plan.status.is_queued and not plan.finished:  # so that a mistake in the command does not wait for its turn
+        yield lifecycle.refuse_other_launchers if plan.spec.managed else torchrun.refuse_conflicting_flags
+    for rule in _WHILE_SUSPENDED if plan.is_suspended else _WHILE_ACTIVE[plan.spec.launcher]:
         if not plan.finished:
             yield rule
     if plan.spec.managed:
         yield orders.give
-    yield from (lifecycle.expire, children.converge, conditions.report)
+    yield from (lifecycle.expire, workloads.converge, gang.converge, children.converge, conditions.report)

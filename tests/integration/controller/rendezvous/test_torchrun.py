@@ -70,7 +70,7 @@ class Etcd:
 @pytest.fixture
 def server(tmp_path):
     server = Etcd(tmp_path)
-    with servers.job_etcd(tmp_path, server.port) as server.process:
+    with servers.job_etcd(tmp_path, server.port, with_v2=True) as server.process:
         yield server
 
 

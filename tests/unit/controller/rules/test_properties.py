@@ -64,9 +64,9 @@ class Storm(ManagedScene):
 
     def run_pods(self):
         for name, pod in list(self.pods.items()):
-            worker = int(name.rpartition("-")[2])
             if "worker" not in name or self.chance.random() < 0.5:
                 continue
+            worker = int(name.rpartition("-")[2])
             if pod.deleting and worker not in self.silent and worker in self.agents and self.agents[worker].running:
                 self.update(worker, leaving=True)
             elif pod.deleting or pod.halted:

@@ -56,7 +56,9 @@ def use_faulty_nodes_if_needed(plan: Plan) -> None:
     status = plan.status
     if not status.faulty_nodes or status.open_round:
         return
-    unschedulable = [w for w, pod in plan.workers_with_pods() if pod.phase is Phase.UNSCHEDULED and pod.problem]
+    patience = plan.snapshot.machine_start_seconds  # an autoscaler may be adding a machine
+    waiting = ((w, pod) for w, pod in plan.workers_with_pods() if pod.phase is Phase.UNSCHEDULED and pod.problem)
+    unschedulable = [worker for worker, pod in waiting if plan.elapsed(pod.age, patience)]
     if unschedulable and plan.spec.size_with(plan.spec.wanted_pods - len(unschedulable)) == 0:
         plan.warn(
             Reason.NODES_FORGIVEN, f"The job can't train without {', '.join(status.faulty_nodes)}, so it may use them."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from elasticjob.api.status import Status
 from elasticjob.controller.rendezvous.torchrun.state import Edit
-from elasticjob.controller.rules.job.snapshot import Pod
+from elasticjob.controller.rules.job.snapshot import Pod, Readiness
 from elasticjob.protocol.records import Round
 
 
@@ -49,6 +49,51 @@ class CreateWorkers:
 
 
 @dataclass(frozen=True)
+class CreateMarker:
+    """Create a pod on that faulty machine, for the workers to keep away from."""
+
+    name: str
+    node: str
+
+
+@dataclass(frozen=True)
+class CreateWorkload:
+    """Ask Kueue for the quota of the job's minimum, or of one further pod."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class UpdateWorkload:
+    """Tell Kueue how a Workload stands."""
+
+    name: str
+    readiness: Readiness
+    workers: int  # that it is still needed for
+    release: bool = False  # it was evicted, and its pods are gone
+    finish: bool = False
+
+
+@dataclass(frozen=True)
+class DeleteWorkload:
+    """Delete a Workload, which frees its quota."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class ApplyPodGroup:
+    """Create the job's PodGroup, or give it that size."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class DeletePodGroup:
+    """Delete the job's PodGroup."""
+
+
+@dataclass(frozen=True)
 class DeletePod:
     """Delete a pod that the job no longer needs."""
 
@@ -76,6 +121,8 @@ class Announce:
 
 
 Order = Round | Announce
+WorkloadAction = CreateWorkload | UpdateWorkload | DeleteWorkload
+SchedulingAction = WorkloadAction | ApplyPodGroup | DeletePodGroup
 
 Action = (
     CreateRendezvous
@@ -85,6 +132,8 @@ Action = (
     | RouteService
     | RemoveRendezvous
     | CreateWorkers
+    | CreateMarker
+    | SchedulingAction
     | DeletePod
     | HaltPod
     | DeleteJob

@@ -21,6 +21,7 @@ def start(plan: Plan) -> None:
     plan.set_condition(ConditionType.SUSPENDED, False, Reason.ACTIVE, "The job is not suspended.")
     if was_suspended:
         plan.status.stalled_since = plan.now if plan.status.progress else None
+    if was_suspended and not plan.status.queue:
         plan.note(Reason.RESUMED, "The job was resumed.")
 
 
@@ -30,10 +31,18 @@ def suspend(plan: Plan) -> None:
     _record_open_stall(plan)
     retire_all(plan, plan.status.workers, Why.UNNEEDED)
     _stop_waiting(plan.status)
-    if plan.set_condition(
+    if not plan.spec.suspend:
+        plan.set_condition(ConditionType.SUSPENDED, True, Reason.QUEUED, "The job waits for its queue.")
+    elif plan.set_condition(
         ConditionType.SUSPENDED, True, Reason.SUSPENDED, "The job is suspended; clear spec.suspend to resume."
     ):
         plan.note(Reason.SUSPENDED, "The job was suspended.")
+
+
+def is_active(plan: Plan) -> bool:
+    """Whether the job has been started, and not suspended since."""
+    suspended = plan.status.condition(ConditionType.SUSPENDED)
+    return suspended is not None and suspended.status == "False"
 
 
 def succeed(plan: Plan) -> None:

@@ -46,6 +46,11 @@ class Plan:
         return self.status.completion_time is not None
 
     @property
+    def is_suspended(self) -> bool:
+        """Whether the job is to have no pods for now, by its spec or by its queue."""
+        return self.spec.suspend or self.status.is_queued
+
+    @property
     def managed_view(self) -> ManagedView | None:
         return self.view if isinstance(self.view, ManagedView) else None
 
@@ -74,6 +79,11 @@ class Plan:
 
     def workers_with_pods(self) -> list[tuple[Worker, Pod]]:
         return [(worker, pod) for worker in self.status.workers if (pod := self.pod(worker))]
+
+    def running_pods(self) -> list[Pod]:
+        """Those that may still use a machine. One that has outlived its deletion is presumed gone with its machine."""
+        pods = (pod for pod in self.snapshot.pods.values() if pod.active)
+        return [pod for pod in pods if pod.overdue_in is None or not self.elapsed(0, pod.overdue_in)]
 
     def avoid(self, node: str | None) -> None:
         """Has new pods prefer other machines to this one."""

@@ -16,6 +16,7 @@ class Why(Enum):
     EVICTED = auto()  # its heartbeats stopped
     UNLINKED = auto()  # it and another worker can't reach each other
     SCALED_DOWN = auto()
+    RECLAIMED = auto()  # Kueue wants its quota back
     SLOW = auto()
     FAILED = auto()  # it or its machine is to blame for a failure, whose judgement gives the round its verdict
     UNNEEDED = auto()  # it was in no round, or the round is over for all
@@ -27,6 +28,7 @@ _VERDICTS = {
     Why.UNLINKED: Verdict.LINK_BROKEN,
     Why.SLOW: Verdict.NODE_SLOW,
     Why.SCALED_DOWN: Verdict.SCALED_DOWN,
+    Why.RECLAIMED: Verdict.QUOTA_RECLAIMED,
 }
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from datetime import datetime
+from enum import Enum, StrEnum, auto
 
 from elasticjob.api.job import WORKER, ElasticJob
 from elasticjob.controller.rendezvous.view import Outage, View
@@ -59,11 +60,44 @@ class Pod:
     deletion_grace: int = 0  # and those that the deletion gave it
     grace_seconds: int | None = None
     halted: bool = False
+    workload: str | None = None  # whose quota it uses
+    removal_taint: str | None = None  # that of its machine, if the pod does not tolerate it
 
     @property
     def overdue_in(self) -> float | None:
         """Once it is deleted: the seconds until its machine must be presumed gone."""
         return None if self.grace_left is None else self.grace_left + _KILL_SECONDS
+
+
+class Readiness(StrEnum):
+    """What Kueue is told about a Workload's pods, in its own words."""
+
+    WAITING = "WaitForStart"
+    STARTED = "Started"
+    RECOVERING = "WaitForRecovery"
+    RECOVERED = "Recovered"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The facts about one of the job's Workloads, which are Kueue's requests for quota."""
+
+    name: str
+    holds_quota: bool = False
+    is_admitted: bool = False  # its pods may run: it has passed all checks, and has not been evicted since
+    is_finished: bool = False
+    evicted_at: datetime | None = None
+    why: str = ""  # it is not admitted, if Kueue says
+    readiness: Readiness = Readiness.WAITING
+    workers: int = 1  # that it is for, less those that it has given up
+
+
+@dataclass(frozen=True)
+class PodGroup:
+    """The facts about the job's PodGroup."""
+
+    size: int
+    revision: str
 
 
 @dataclass(frozen=True)
@@ -79,4 +113,8 @@ class Snapshot:
     routed_to: str | None = None  # where the EndpointSlice of etcd's Service leads
     lacks_secret: bool = False
     lacks_network_policy: bool = False
+    # Each of these two is None until it has been listed, and a problem if it can't be.
+    workloads: Mapping[str, Workload] | Problem | None = None
+    pod_groups: Mapping[str, PodGroup] | Problem | None = None  # of the scheduler that the status names
+    machine_start_seconds: int = 0
     logs: Mapping[str, str] | None = None  # by pod; only fetched when a decision asks for them

@@ -14,7 +14,7 @@ def report_checkpoints(plan: Plan) -> None:
     if view is None:
         return
     # A suspended job's workers are off the roster, and are saving right now.
-    pods = view.registrations if plan.spec.suspend else [worker.name for worker in plan.status.ranked_workers]
+    pods = view.registrations if plan.is_suspended else [worker.name for worker in plan.status.ranked_workers]
     reports = {pod: view.registrations[pod] for pod in pods if pod in view.registrations}
     if troubled := next((pod for pod, report in reports.items() if report.storage_problem), None):
         message = f"Pod {troubled}: {causes.headline(reports[troubled].storage_problem)}"

@@ -19,6 +19,7 @@ _PLANNED = {
     Verdict.NODE_JOINED,
     Verdict.SCALED_DOWN,
     Verdict.RESIZED,
+    Verdict.QUOTA_RECLAIMED,
     Verdict.NODE_SLOW,
     Verdict.POD_LOST,
     Verdict.SPEC_CHANGED,
@@ -37,7 +38,7 @@ def give(plan: Plan) -> None:
     stop = _stop(plan, view)
     # A stop is never taken back, and only a drain is hardened.
     if stop and stop != already and (already in (None, "drain") or stop == "exit"):
-        plan.actions.append(Round(number, stop, plan.spec.grace_seconds, suspended=plan.spec.suspend))
+        plan.actions.append(Round(number, stop, plan.spec.grace_seconds, suspended=plan.is_suspended))
     elif stop is None and written is None and (start := _start(plan, view)):
         plan.actions.append(start)
     _announce(plan, view)

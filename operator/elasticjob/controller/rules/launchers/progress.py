@@ -55,7 +55,7 @@ def begin_stall(plan: Plan) -> None:
     if status.round_has_stepped:
         if latest.last_step_time != progress.time:  # it may still take steps as it stops
             latest.last_step, latest.last_step_time = progress.step, progress.time
-            if not plan.spec.suspend:
+            if not plan.is_suspended:
                 status.stalled_since = progress.time
     elif status.stalled_since and goodput.awaits_its_stall(status):
         latest.stall_seconds, status.stalled_since = _between(status.stalled_since, ended), ended

@@ -20,12 +20,24 @@ _RESTART_TIMEOUT = 45  # an agent gives its workers a fixed 30 s to stop
 _NEWCOMER_TIMEOUT = 15  # one round that includes a starting pod costs less than two
 _CLOSE_TIMEOUT = 10
 _MAX_LOGS = 64
+_NGC_ENTRY_POINT = "/opt/nvidia/nvidia_entrypoint.sh"
 
 
 def refuse_conflicting_flags(plan: Plan) -> None:
     """Fails a job whose own torchrun flags would override the rendezvous, before it has any pod."""
     if not plan.status.workers and (conflict := command.conflict(plan.spec)):
         lifecycle.fail(plan, Reason.CONFLICTING_FLAGS, conflict)
+
+
+def warn_of_skipped_entry_point(plan: Plan) -> None:
+    """Says once that a command takes the place of an NGC image's entry point. The Managed agent would run it."""
+    trainer, is_first_start = plan.spec.trainer, plan.snapshot.job.status.start_time is None
+    words = trainer.get("command")
+    if is_first_start and words and trainer.get("image", "").startswith("nvcr.io/") and _NGC_ENTRY_POINT not in words:
+        plan.warn(
+            Reason.ENTRY_POINT_SKIPPED,
+            f"The command replaces {_NGC_ENTRY_POINT}, which sets up CUDA's forward compatibility. Give it as args.",
+        )
 
 
 def follow_rounds(plan: Plan) -> None:

@@ -4,6 +4,7 @@ from elasticjob.api.job import WORKER
 from elasticjob.api.status import WorkerState
 from elasticjob.controller.rules.job.decision import (
     Action,
+    CreateMarker,
     CreateNetworkPolicy,
     CreateRendezvous,
     CreateSecret,
@@ -17,6 +18,7 @@ from elasticjob.controller.rules.job.decision import (
 )
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Phase, Pod
+from elasticjob.controller.rules.pods import gang, markers
 
 _CREATE_BATCH = 32  # then the job is looked at again, so a large start never delays an eviction
 _SIDECAR_TIMEOUT = 3  # a pod without sidecars reports its end a moment after its container does
@@ -40,10 +42,11 @@ def _removals(plan: Plan) -> list[Action]:
     kept_for_logs = set()
     if plan.finished:
         wanted, kept_for_logs = set(), wanted
-    if status.last_failure and status.last_failure.pod_name and (plan.finished or not plan.spec.suspend):
+    wanted |= markers.wanted(plan).keys()
+    if status.last_failure and status.last_failure.pod_name and (plan.finished or not plan.is_suspended):
         kept_for_logs.add(status.last_failure.pod_name)
     had_trained = {worker.name for worker in plan.snapshot.job.status.ranked_workers}
-    if plan.spec.suspend and plan.managed_view:  # one that was set aside has no rank, and may be the last holder
+    if plan.is_suspended and plan.managed_view:  # one that was set aside has no rank, and may be the last holder
         had_trained |= {pod for pod, r in plan.managed_view.registrations.items() if r.state_step is not None}
     just_dropped = {worker.name for worker in plan.snapshot.job.status.workers}
 
@@ -81,10 +84,11 @@ def _creations(plan: Plan) -> list[Action]:
         actions.append(CreateNetworkPolicy())
     if etcd.address and etcd.address != plan.snapshot.routed_to:
         actions.append(RouteService(etcd.address))
+    actions += [CreateMarker(*item) for item in markers.wanted(plan).items() if item[0] not in plan.snapshot.pods]
     # The minimum comes first, so that a surplus pod that is refused does not hold it up.
     in_order = sorted(plan.status.workers, key=lambda worker: bool(worker.surplus))
     requested = [worker for worker in in_order if worker.state is WorkerState.REQUESTED]
     address = plan.snapshot.service_address if plan.spec.managed else etcd.address
-    if requested and address:
+    if requested and address and gang.lets_pods_in(plan):
         actions.append(CreateWorkers(tuple(worker.name for worker in requested[:_CREATE_BATCH]), address))
     return actions

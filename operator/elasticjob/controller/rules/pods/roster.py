@@ -1,13 +1,13 @@
 """Keeps the roster in step with the pods, and at the wanted size."""
 
-from elasticjob.api.job import WORKER
 from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job import holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, give_notice
-from elasticjob.controller.rules.job.snapshot import Phase, Pod
+from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.controller.rules.pods import quota
 
 _PROGRESS = {state: order for order, state in enumerate(WorkerState)}
 
@@ -54,22 +54,27 @@ def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
 
 
 def grow(plan: Plan) -> None:
-    """Adds workers up to the wanted number, unless the job is backing off or ending."""
+    """Adds workers up to the wanted number, as far as there is quota, unless the job is backing off or ending."""
     status = plan.status
     # The agent waits for etcd and for its round. Stock torchrun would fail, or start too soon.
     may_start = plan.spec.managed or (plan.view is not None and not _is_new_run_early(plan))
     if budget.backing_off(plan) or is_ending(plan) or not may_start:
         return
     has_class, missing = plan.spec.scheduling.surplus_priority_class_name, missing_from_minimum(plan)
+    free = quota.free_workloads(plan)
     for number in range(plan.spec.wanted_pods - len(status.staying_workers)):
-        add(plan, surplus=bool(has_class) and number >= missing)
+        if number < missing or not status.queue:
+            add(plan, surplus=bool(has_class) and number >= missing)
+        elif free:
+            add(plan, surplus=True, workload=free.pop(0))
     status.nodes_freed = None
 
 
-def add(plan: Plan, surplus: bool) -> None:
-    """Puts a new worker on the roster, under a name that has never been used."""
+def add(plan: Plan, surplus: bool, workload: str | None = None) -> None:
+    """Puts a new worker on the roster, under a name that has never been used. Its Workload is else the minimum's."""
     name = plan.snapshot.job.child_name(f"worker-{plan.status.pods_named}")
-    plan.status.workers.append(Worker(name=name, surplus=surplus or None))
+    workload = workload or (plan.status.queue.workload if plan.status.queue else None)
+    plan.status.workers.append(Worker(name=name, surplus=surplus or None, workload=workload))
     plan.status.pods_named += 1
 
 
@@ -77,7 +82,9 @@ def missing_from_minimum(plan: Plan) -> int:
     """How many more workers should now get the template's own priority, for the job to keep its minimum."""
     needed, workers = plan.spec.fewest_nodes, plan.status.staying_workers
     members = [worker for worker in workers if worker.rank is not None]
-    if len(members) >= needed and all(member.surplus for member in members):
+    if plan.status.queue:
+        needed = plan.status.queue.nodes
+    elif len(members) >= needed and all(member.surplus for member in members):
         needed = min(needed, len(members) - 1)  # each may preempt a member, and one must be left to hold the state
     return needed - sum(not worker.surplus for worker in workers)
 
@@ -109,13 +116,8 @@ def _is_new_run_early(plan: Plan) -> bool:
 
 def former_workers_still_run(plan: Plan) -> bool:
     """Whether a dropped worker may still train or write a checkpoint, so that an all-new group has to wait."""
-
-    def is_overdue(pod: Pod) -> bool:
-        return pod.overdue_in is not None and plan.elapsed(0, pod.overdue_in)
-
     current = {worker.name for worker in plan.status.workers}
     return any(
-        pod.role == WORKER and pod.phase is Phase.RUNNING and not is_overdue(pod)
-        for pod in plan.snapshot.pods.values()
-        if pod.name not in current and pod.node not in plan.status.avoided_nodes
+        pod.phase is Phase.RUNNING and pod.name not in current and pod.node not in plan.status.avoided_nodes
+        for pod in quota.running_workers(plan)
     )

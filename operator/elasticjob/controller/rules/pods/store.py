@@ -23,6 +23,8 @@ def keep_etcd(plan: Plan) -> None:
     elif record.revision != validation.revision(plan.spec):
         rounds.end(plan, Verdict.SPEC_CHANGED)  # it was suspended, edited and resumed, all unseen
         start_afresh(plan)
+    elif pod and pod.problem and pod.problem.reason == Reason.RUNS_AS_ROOT:
+        _new_etcd(plan)  # the cluster assigns no user, so from now on the operator names one
     elif loss := _loss(plan, record):
         replace(plan, loss)
     else:

@@ -1,0 +1,75 @@
+"""The operator with 5,000 jobs on the local cluster's API server, beside a few that really run.
+
+Two cores can't run their pods, so no scheduler takes those. kube-proxy is frozen, or it would follow their Services.
+"""
+
+import signal
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.controller import idle_jobs, scale
+from benchmarks.table import Table, progress
+from elasticjob.controller.kube.client import path
+from tests.e2e.cluster import Cluster
+from tests.support import operators
+from tests.support.api import Job, manifest
+from tests.support.processes import send_signal, with_arguments
+
+FEW, MANY, EVICTIONS = 500, 5000, 3
+_UNSCHEDULED = {"schedulerName": "none"}
+
+
+def measure(_repeats):
+    cluster = Cluster("Managed")
+    with cluster.undo:
+        live = [idle_jobs.start_idler(cluster, f"live{number}", 3) for number in range(EVICTIONS)]
+        for job in live:
+            job.until_condition("Degraded", "False")
+        with _own_operator(cluster) as operator:
+            for job in live:
+                job.edit(activeDeadlineSeconds=10**6)
+                job.until(lambda job=job: job.status["observedGeneration"] == 2, "the new operator's answer")
+            few, few_peak, _ = _start(cluster, operator, FEW, [])
+            many, peak, delays = _start(cluster, operator, MANY, live)
+
+    table = Table("Jobs of 4 pods", f"{FEW}", f"{MANY:,}", "Target")
+    many += few
+    table.add("Until all pods exist", f"{few:.0f} s", f"{many:.0f} s ({many / few:.1f}x)", "10x", met=many <= 10 * few)
+    table.add("Peak memory", f"{few_peak:.0f} MiB", f"{peak:.0f} MiB", "1,024 MiB", met=peak < 1024)
+    cells = "", ", ".join(f"{seconds:.2f} s" for seconds in delays), "1 s"
+    table.add("From an expiry to the survivors' order", *cells, met=max(delays) < 1)
+    yield table
+
+
+@contextmanager
+def _own_operator(cluster):
+    """In place of the chart's, with no rate limit, which would set the time by itself."""
+    proxies = with_arguments("kube-proxy", str(Path(cluster.api.kubeconfig).with_name("admin.conf")))
+    settings = {"apiLimit": scale.UNLIMITED, "etcd": {"podSpec": _UNSCHEDULED}}
+    with cluster.operator_down(), tempfile.TemporaryDirectory() as folder:
+        send_signal(proxies, signal.SIGSTOP)
+        cluster.undo.callback(send_signal, proxies, signal.SIGCONT)
+        with operators.running(cluster.api.kubeconfig, Path(folder), **settings) as operator:
+            yield operator
+        cluster.api.kubectl("delete", "--raw", path("elasticjobs", cluster.namespace), check=False)
+
+
+def _start(cluster, operator, total, live):
+    """Adds jobs up to that total. One of the live jobs loses a node in each of the last tenths of their starting."""
+    api, namespace = cluster.api, cluster.namespace
+    progress(f"{total} jobs")
+    started, pods = time.monotonic(), scale.count(api, "pods", namespace)
+    numbers = range(0 if total == FEW else FEW, total)
+    for number in numbers:
+        Job(api, namespace, manifest(f"job{number}", pod=_UNSCHEDULED, maxNodes=4))
+    delays = []
+    for tenths, job in enumerate(live, start=10 - len(live)):
+        scale.until_pods(api, namespace, pods + 5 * len(numbers) * tenths // 10)
+        delays.append(idle_jobs.evict(cluster, job))
+        progress(f"  an eviction after {time.monotonic() - started:.0f} s: {delays[-1]:.2f} s")
+    scale.until_pods(api, namespace, pods + 5 * len(numbers))  # with etcd's
+    seconds, peak = time.monotonic() - started, scale.peak_mebibytes(operator.process)
+    progress(f"  {seconds:.0f} s, {peak:.0f} MiB")
+    return seconds, peak, delays

@@ -1,0 +1,60 @@
+"""Lists and watches a kind of object that the operator can do without.
+
+kopf looks for a kind only as it starts, and stops the operator if a watch is forbidden. These kinds may be installed
+later or never, and a missing right must harm only the jobs that need it.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from elasticjob.api.model import Json
+from elasticjob.controller.kube.cache import version
+from elasticjob.controller.kube.client import ApiError, Kube
+
+_PAGE = "200"
+_PAUSE = 1
+
+
+class Receiver(Protocol):
+    """What is told about the objects."""
+
+    def listed(self, bodies: list[Json], listed_version: int) -> None: ...
+
+    def changed(self, body: Json, is_deleted: bool) -> None: ...
+
+    def refused(self, error: ApiError) -> None: ...
+
+
+async def follow(
+    api: Kube, where: str, query: Mapping[str, str], trim: Callable[[Json], Json], receiver: Receiver, retry: float
+) -> None:
+    """Runs until it is cancelled. After a refusal, it asks again every `retry` seconds."""
+    while True:
+        try:
+            bodies, listed_version = await _list(api, where, query, trim)
+            async with api.watch(where, {**query, "resourceVersion": str(listed_version)}) as events:
+                receiver.listed(bodies, listed_version)  # only now: it may have the right to list, and not to watch
+                del bodies
+                async for event in events:
+                    if event["type"] == "ERROR":
+                        break
+                    if event["type"] != "BOOKMARK":
+                        receiver.changed(trim(event["object"]), event["type"] == "DELETED")
+        except ApiError as error:
+            if not error.transient and error.status != 410:
+                receiver.refused(error)
+                await asyncio.sleep(retry)
+        await asyncio.sleep(_PAUSE)
+
+
+async def _list(
+    api: Kube, where: str, query: Mapping[str, str], trim: Callable[[Json], Json]
+) -> tuple[list[Json], int]:
+    bodies: list[Json] = []
+    token = ""
+    while True:
+        page = await api.send("GET", where, query={**query, "limit": _PAGE, "continue": token})
+        bodies += map(trim, page["items"])
+        if not (token := page["metadata"].get("continue", "")):
+            return bodies, version(page)
