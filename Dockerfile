@@ -4,9 +4,9 @@ ARG PYTHON=docker.io/library/python:3.11-slim
 FROM --platform=$BUILDPLATFORM $PYTHON AS dependencies
 ARG TARGETARCH
 COPY requirements/operator.txt /tmp/requirements.txt
-RUN machine=$(echo "$TARGETARCH" | sed 's/amd64/x86_64/; s/arm64/aarch64/') \
+RUN machine=$(echo "${TARGETARCH:-$(uname -m)}" | sed 's/amd64/x86_64/; s/arm64/aarch64/') \
  && pip install --no-cache-dir --root-user-action=ignore --require-hashes --no-deps --target /dependencies \
-    --platform "manylinux2014_$machine" --platform "manylinux_2_28_$machine" -r /tmp/requirements.txt
+    $(printf -- "--platform manylinux%s_$machine " 2014 _2_28 _2_34) -r /tmp/requirements.txt
 
 FROM --platform=$BUILDPLATFORM $PYTHON AS code
 COPY operator/elasticjob /app/elasticjob

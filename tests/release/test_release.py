@@ -62,7 +62,7 @@ def files(registry, base_image, tmp_path_factory):
     folder, wheels = tmp_path_factory.mktemp("dist"), tmp_path_factory.mktemp("wheels")
     download = [sys.executable, "-m", "pip", "download", "--dest", wheels, "--no-deps"]
     for machine in ("x86_64", "aarch64"):
-        platforms = [f"--platform=manylinux{kind}_{machine}" for kind in ("2014", "_2_28")]
+        platforms = [f"--platform=manylinux{kind}_{machine}" for kind in ("2014", "_2_28", "_2_34")]
         run(*download, *platforms, "--python-version=3.11", "-r", ROOT / "requirements/operator.txt")
     run(*download[:-1], "setuptools", "wheel")
     (wheels / "pip.conf").write_text("[global]\nno-index = true\nfind-links = /wheels\n")

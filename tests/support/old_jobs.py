@@ -157,7 +157,7 @@ CASES = {
     ),
     "a job that Kueue has suspended": (
         pytorchjob(metadata={"labels": {"kueue.x-k8s.io/queue-name": "q"}}, runPolicy={"suspend": True}),
-        {"suspend": None, "template": {"metadata": None}},
+        {"suspend": None},
         ["suspend"],
     ),
     "queue labels": (

@@ -36,9 +36,8 @@ def add_to_metadata(template: Json, kind: str, values: Json) -> None:
 
 
 def about_queueing(values: Json) -> Json:
-    """Of a job's labels or annotations, those that its queue must now find on the pods. Kueue's stay on the job."""
-    values = {key: value for key, value in values.items() if not key.startswith("kueue.x-k8s.io/")}
-    schedulers = ("kai.scheduler/", "volcano.sh/", "yunikorn.apache.org/", "run.ai/", "runai/")
+    """Of a job's labels or annotations, those that its queue must now find on the pods."""
+    schedulers = ("kueue.x-k8s.io/", "kai.scheduler/", "volcano.sh/", "yunikorn.apache.org/", "run.ai/", "runai/")
     return {key: value for key, value in values.items() if "queue" in key or any(s in key for s in schedulers)}
 
 

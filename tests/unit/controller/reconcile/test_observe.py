@@ -21,6 +21,7 @@ def disrupted(reason):
 
 
 UNSCHEDULABLE = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "m"}]}
+AS_ROOT = "container has runAsNonRoot and image will run as root"
 INIT_FAILED = {"phase": "Failed", "initContainerStatuses": [{"name": "get", "state": {"terminated": {"exitCode": 2}}}]}
 
 
@@ -43,6 +44,13 @@ INIT_FAILED = {"phase": "Failed", "initContainerStatuses": [{"name": "get", "sta
             body(trainer("Failed", terminated={"exitCode": 137}) | {"reason": "Evicted", "message": "over its limit"}),
             {"exit": Exit(137, "Evicted", "over its limit"), "disruption": None},
         ),
+        (
+            body(
+                trainer(waiting={"reason": "Config", "message": AS_ROOT}), labels={"elasticjob.dev/role": "rendezvous"}
+            ),
+            {"problem": Problem("RunsAsRoot", AS_ROOT, False)},
+        ),
+        (body(trainer(waiting={"reason": "Config", "message": AS_ROOT})), {"problem": Problem("Config", AS_ROOT)}),
         (body(INIT_FAILED), {"exit": Exit(2, "init container get"), "disruption": None}),
         (body(deletionTimestamp="2030-01-01T00:00:30Z"), {"deleting": True, "overdue_in": 35}),
         (body(deletionTimestamp="2029-12-31T23:59:00Z"), {"deleting": True, "overdue_in": -55}),
