@@ -32,7 +32,7 @@ BENCHMARKS = {
     "scale": scale.measure_scale,
     "plugin": plugin.measure,
     "polling": idle_jobs.measure_polling,
-    # These two are last, because the cluster takes minutes to clear up after each.
+    # The cluster takes minutes to clear up after the first of these, and can't be used after the second.
     "fleet": idle_jobs.measure,
     "thousands": thousands.measure,
 }

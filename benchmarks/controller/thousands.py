@@ -11,28 +11,28 @@ from pathlib import Path
 
 from benchmarks.controller import idle_jobs, scale
 from benchmarks.table import Table, progress
-from elasticjob.controller.kube.client import path
-from tests.e2e.cluster import Cluster
+from tests.e2e.cluster import OPERATOR, Cluster
 from tests.support import operators
 from tests.support.api import Job, manifest
 from tests.support.processes import send_signal, with_arguments
+from tests.support.waiting import until
 
 FEW, MANY, EVICTIONS = 500, 5000, 3
 _UNSCHEDULED = {"schedulerName": "none"}
 
 
 def measure(_repeats):
+    """Nothing is cleared up, which would take longer than the benchmark. Stop the cluster afterwards."""
     cluster = Cluster("Managed")
-    with cluster.undo:
-        live = [idle_jobs.start_idler(cluster, f"live{number}", 3) for number in range(EVICTIONS)]
+    live = [idle_jobs.start_idler(cluster, f"live{number}", 3) for number in range(EVICTIONS)]
+    for job in live:
+        job.until_condition("Degraded", "False")
+    with _own_operator(cluster) as operator:
         for job in live:
-            job.until_condition("Degraded", "False")
-        with _own_operator(cluster) as operator:
-            for job in live:
-                job.edit(activeDeadlineSeconds=10**6)
-                job.until(lambda job=job: job.status["observedGeneration"] == 2, "the new operator's answer")
-            few, few_peak, _ = _start(cluster, operator, FEW, [])
-            many, peak, delays = _start(cluster, operator, MANY, live)
+            job.edit(activeDeadlineSeconds=10**6)
+            job.until(lambda job=job: job.status["observedGeneration"] == 2, "the new operator's answer")
+        few, few_peak, _ = _start(cluster, operator, FEW, [])
+        many, peak, delays = _start(cluster, operator, MANY, live)
 
     table = Table("Jobs of 4 pods", f"{FEW}", f"{MANY:,}", "Target")
     many += few
@@ -48,12 +48,14 @@ def _own_operator(cluster):
     """In place of the chart's, with no rate limit, which would set the time by itself."""
     proxies = with_arguments("kube-proxy", str(Path(cluster.api.kubeconfig).with_name("admin.conf")))
     settings = {"apiLimit": scale.UNLIMITED, "etcd": {"podSpec": _UNSCHEDULED}}
-    with cluster.operator_down(), tempfile.TemporaryDirectory() as folder:
-        send_signal(proxies, signal.SIGSTOP)
-        cluster.undo.callback(send_signal, proxies, signal.SIGCONT)
-        with operators.running(cluster.api.kubeconfig, Path(folder), **settings) as operator:
-            yield operator
-        cluster.api.kubectl("delete", "--raw", path("elasticjobs", cluster.namespace), check=False)
+    cluster.api.patch(OPERATOR, {"spec": {"replicas": 0}})
+    until(lambda: not cluster.operator_pods(), "the chart's operator to stop")
+    send_signal(proxies, signal.SIGSTOP)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        operators.running(cluster.api.kubeconfig, Path(folder), **settings) as own,
+    ):
+        yield own
 
 
 def _start(cluster, operator, total, live):

@@ -22,11 +22,14 @@ pytestmark = pytest.mark.timeout(1200)
 TOOLS = Path(os.environ["RELEASE_TOOLS"])
 VERSION, AS_PIP_HAS_IT = "7.8.9-rc.1", "7.8.9rc1"
 PYTHON = "docker.io/library/python:3.11-slim"
-STORE = {"CONTAINERS_STORAGE_CONF": str(TOOLS.with_name("images") / "storage.conf")}
+# Unlike in other tests, pip has to find its index.
+VARIABLES = {"CONTAINERS_STORAGE_CONF": str(TOOLS.with_name("images") / "storage.conf"), "RES_OPTIONS": ""}
 
 
 def run(*words, **variables):
-    result = subprocess.run(list(map(str, words)), env=os.environ | STORE | variables, capture_output=True, text=True)
+    result = subprocess.run(
+        list(map(str, words)), env=os.environ | VARIABLES | variables, capture_output=True, text=True
+    )
     assert not result.returncode, result.stderr
     return result.stdout.strip()
 
@@ -66,8 +69,16 @@ def files(registry, base_image, tmp_path_factory):
         run(*download, *platforms, "--python-version=3.11", "-r", ROOT / "requirements/operator.txt")
     run(*download[:-1], "setuptools", "wheel")
     (wheels / "pip.conf").write_text("[global]\nno-index = true\nfind-links = /wheels\n")
-    options = f"--build-arg PYTHON={base_image} -v {wheels}:/wheels:ro -v {wheels}/pip.conf:/etc/pip.conf:ro"
-    run(ROOT / "hack/release/publish", f"v{VERSION}", registry, "https://example.com/v", folder, BUILD_OPTIONS=options)
+    options = f"-v {wheels}:/wheels:ro -v {wheels}/pip.conf:/etc/pip.conf:ro"
+    run(
+        ROOT / "hack/release/publish",
+        f"v{VERSION}",
+        registry,
+        "https://example.com/v",
+        folder,
+        BUILD_OPTIONS=options,
+        PYTHON_IMAGE=base_image,
+    )
     return folder
 
 
@@ -110,5 +121,5 @@ def test_the_krew_manifest_describes_an_archive_that_installs_the_wheel_and_runs
     with tarfile.open(archive) as opened:
         opened.extractall(tmp_path / "store", filter="data")
     (link := tmp_path / "kubectl-elasticjob").symlink_to(tmp_path / "store" / platform["bin"])
-    assert run(link, "--version").endswith(AS_PIP_HAS_IT)
+    assert run(link, "--version").endswith(VERSION)
     assert (files / f"elasticjob-{AS_PIP_HAS_IT}-py3-none-any.whl").exists()

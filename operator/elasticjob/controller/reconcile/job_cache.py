@@ -1,5 +1,6 @@
 """The operator's copy of one job and its children."""
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -45,7 +46,8 @@ class JobCache:
             plural: Cache(trim_pod if plural == "pods" else trim_child) for plural in watched_children(settings)
         }
         self.lacks_secret = False  # as of the latest listing
-        self.relist_at = 0.0  # at once, so that no pod is missed while the watches are still starting
+        self._listed_at = -math.inf  # so that no pod is missed while the watches are still starting
+        self._jitter = random.uniform(0.8, 1.2)
         self._api, self._facts, self._on_change = api, facts, on_change
         self._uid, self._name, self._namespace = (body["metadata"][key] for key in ("uid", "name", "namespace"))
         self._path = client.path(PLURAL, self._namespace, self._name)
@@ -56,6 +58,12 @@ class JobCache:
     def job(self) -> ElasticJob:
         self._parsed = self._parsed or ElasticJob.model_validate(self.body)
         return self._parsed
+
+    @property
+    def relist_at(self) -> float:
+        """It moves on as jobs are added, so that the earlier ones don't add to a burst."""
+        period = max(_RELIST_SECONDS, self._facts.jobs / _RELISTS_A_SECOND)
+        return max(0.0, self._listed_at + period * self._jitter)
 
     @property
     def gone(self) -> bool:
@@ -75,7 +83,7 @@ class JobCache:
 
     def require_listing(self) -> None:
         """Has the next pass list everything. A watch has missed events, and only a listing shows what was deleted."""
-        self.relist_at, self._listing_required = 0.0, True
+        self._listed_at, self._listing_required = -math.inf, True
         self._on_change("a watch has missed events")
 
     async def refresh(self) -> None:
@@ -91,7 +99,7 @@ class JobCache:
             cache.replace((item for item in found["items"] if owner_uid(item) == self._uid), version(found))
         if self.job.status.rendezvous:
             self.lacks_secret = not await self._api.get(client.path("secrets", self._namespace, etcd.name(self.job)))
-        self._schedule_listing()
+        self._note_listing()
 
     async def write_status(self, body: Json, status: Status) -> bool:
         """Writes the status. False if the job has changed since that body, which voids what was decided from it."""
@@ -103,7 +111,7 @@ class JobCache:
             await self._reread_job()
             return False
         if "status" not in body:
-            self._schedule_listing()
+            self._note_listing()
         return True
 
     async def _reread_job(self) -> None:
@@ -113,7 +121,6 @@ class JobCache:
         else:
             self._deleted = True
 
-    def _schedule_listing(self) -> None:
+    def _note_listing(self) -> None:
         if not self._listing_required:  # anew, while the request was under way
-            period = max(_RELIST_SECONDS, self._facts.jobs / _RELISTS_A_SECOND)
-            self.relist_at = time.monotonic() + period * random.uniform(0.8, 1.2)
+            self._listed_at = time.monotonic()
