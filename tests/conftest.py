@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.support.frameworks.same_run")
 os.environ["RES_OPTIONS"] = "attempts:0"
 
 SHARED_OUT = ("tests/unit/", "tests/integration/with_packages/", "tests/integration/training/test_shards.py")
+WITH_OWN_API_SERVER = "tests/integration/controller/scheduling/"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,7 +23,9 @@ def pytest_collection_modifyitems(items):
     The rest are left to the processes that have finished with the cluster, or that one would run on alone for minutes.
     """
     for item in items:
-        if "cluster" not in item.fixturenames and not item.nodeid.startswith(SHARED_OUT):
+        if item.nodeid.startswith(WITH_OWN_API_SERVER):
+            item.add_marker(pytest.mark.xdist_group("own-api-server"))
+        elif "cluster" not in item.fixturenames and not item.nodeid.startswith(SHARED_OUT):
             item.add_marker(pytest.mark.xdist_group("no-cluster"))
 
 

@@ -13,7 +13,7 @@ def within_limit(procs: int, words: Sequence[str], script_words: Sequence[object
     for word in reversed(script_words):
         if own[-1:] == [word]:
             own.pop()
-    parser = argparse.ArgumentParser(add_help=False)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--nproc-per-node", "--nproc_per_node", default=os.environ.get("PET_NPROC_PER_NODE"))
     asked = parser.parse_known_args(own)[0].nproc_per_node
     devices = getattr(torch, "accelerator", torch.cuda)

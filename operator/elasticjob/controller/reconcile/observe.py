@@ -162,7 +162,8 @@ def _problem(status: Json, role: str) -> Problem | None:
     for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
         waiting = container.get("state", {}).get("waiting", {})
         reason = waiting.get("reason")
-        if role == RENDEZVOUS and "container has runAsNonRoot" in waiting.get("message", ""):
+        is_etcd = (role, container["name"]) == (RENDEZVOUS, etcd.CONTAINER)
+        if is_etcd and "container has runAsNonRoot" in waiting.get("message", ""):
             return Problem(Reason.RUNS_AS_ROOT, waiting["message"], needs_a_person=False)
         if reason and reason not in _ORDINARY_WAITS:
             return Problem(Reason.IMAGE_PULL_FAILED if reason in _PULL_FAILURES else reason, waiting.get("message", ""))

@@ -22,6 +22,7 @@ def disrupted(reason):
 
 UNSCHEDULABLE = {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "m"}]}
 AS_ROOT = "container has runAsNonRoot and image will run as root"
+REFUSED_ETCD = {"containerStatuses": [{"name": "etcd", "state": {"waiting": {"reason": "Config", "message": AS_ROOT}}}]}
 INIT_FAILED = {"phase": "Failed", "initContainerStatuses": [{"name": "get", "state": {"terminated": {"exitCode": 2}}}]}
 
 
@@ -45,9 +46,7 @@ INIT_FAILED = {"phase": "Failed", "initContainerStatuses": [{"name": "get", "sta
             {"exit": Exit(137, "Evicted", "over its limit"), "disruption": None},
         ),
         (
-            body(
-                trainer(waiting={"reason": "Config", "message": AS_ROOT}), labels={"elasticjob.dev/role": "rendezvous"}
-            ),
+            body(REFUSED_ETCD, labels={"elasticjob.dev/role": "rendezvous"}),
             {"problem": Problem("RunsAsRoot", AS_ROOT, False)},
         ),
         (body(trainer(waiting={"reason": "Config", "message": AS_ROOT})), {"problem": Problem("Config", AS_ROOT)}),
