@@ -79,6 +79,9 @@ def turn_fsdp_on_for_cpus():
             PartialState().device = state.device = torch.device("cpu")
 
     make_as_usual, AcceleratorState.__init__ = AcceleratorState.__init__, make
+    # Under transformers 4, these come only from `accelerate launch`.
+    config = settings["fsdp_config"]
+    os.environ.update(FSDP_VERSION=str(config["version"]), FSDP_STATE_DICT_TYPE=config["state_dict_type"])
 
 
 def collate(batch):
