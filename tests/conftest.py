@@ -12,21 +12,20 @@ pytest.register_assert_rewrite("tests.support.frameworks.same_run")
 # torch looks up the name of each address that it connects to. No test may depend on a name server, or call one.
 os.environ["RES_OPTIONS"] = "attempts:0"
 
-SHARED_OUT = ("tests/unit/", "tests/integration/with_packages/", "tests/integration/training/test_shards.py")
-WITH_OWN_API_SERVER = "tests/integration/controller/scheduling/"
+LIGHT = ("tests/unit/", "tests/integration/controller/scheduling/")
+SHARED_OUT = ("tests/integration/with_packages/", "tests/integration/training/test_shards.py")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Most tests that need no cluster stay in one process, which runs them beside the disruptive ones.
 
-    The rest are left to the processes that have finished with the cluster, or that one would run on alone for minutes.
+    The third process would only wait for the cluster meanwhile, so it gets the light ones. The rest are left to the
+    processes that have finished with the cluster, or the first would run on alone for minutes.
     """
     for item in items:
-        if item.nodeid.startswith(WITH_OWN_API_SERVER):
-            item.add_marker(pytest.mark.xdist_group("own-api-server"))
-        elif "cluster" not in item.fixturenames and not item.nodeid.startswith(SHARED_OUT):
-            item.add_marker(pytest.mark.xdist_group("no-cluster"))
+        if "cluster" not in item.fixturenames and not item.nodeid.startswith(SHARED_OUT):
+            item.add_marker(pytest.mark.xdist_group("light" if item.nodeid.startswith(LIGHT) else "no-cluster"))
 
 
 @functools.cache

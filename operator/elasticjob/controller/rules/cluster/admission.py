@@ -42,9 +42,9 @@ def give_quota_back(plan: Plan) -> None:
         workload = workloads.get(worker.workload or "")
         if not worker.surplus or (workload and workload.is_admitted):
             continue
-        is_awkward = roster.is_ending(plan) or not holders.can_do_without(plan, worker)
+        is_needed = worker.joined and (roster.is_ending(plan) or not holders.can_do_without(plan, worker))
         since = workload.evicted_at if workload else None
-        if not (is_awkward and since) or plan.elapsed_since(since, plan.spec.grace_seconds):
+        if not (is_needed and since) or plan.elapsed_since(since, plan.spec.grace_seconds):
             why = _why_lost(workload)
             plan.note(Reason.QUOTA_RECLAIMED, f"Removing pod {worker.name}. {why}")
             give_notice(plan, [worker], Why.RECLAIMED, why[:500])

@@ -81,6 +81,13 @@ def test_the_last_holder_keeps_reclaimed_quota_until_another_has_the_state_or_it
         assert (scene.workers, scene.lost_its_state) == ([2], False)
 
 
+def test_a_pod_that_has_not_joined_gives_its_quota_back_at_once_even_without_an_etcd():
+    scene = QueueScene(quota=3).wait(3)
+    scene.change(scene.etcd, phase=Phase.CREATING)
+    scene.quota = 2
+    assert scene.wait(1).workers == [0, 1]
+
+
 def test_a_suspended_or_finished_job_holds_no_quota():
     scene = QueueScene(quota=4).start_pods()
     scene.edit(suspend=True)
