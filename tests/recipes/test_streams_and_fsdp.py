@@ -1,7 +1,9 @@
 """Trainer's iterable datasets, both frameworks' FSDP, and dropout, with `resizePolicy: InPlace`."""
 
 import json
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -53,10 +55,15 @@ def fsdp(version, kind):
     return [TRAINER, 'fsdp="full_shard"', f"fsdp_config={json.dumps(config | {'sync_module_states': False})}"]
 
 
+FAILS_IN_OLDER_ACCELERATE = pytest.mark.xfail(
+    any(Path(os.environ["FRAMEWORKS"]).glob("accelerate-1.12.*")),
+    reason="accelerate 1.12 saves this optimizer by its parameters' names, and loads it by their numbers",
+    strict=True,
+)
 SHARDED = {
-    "trainer, FSDP2, sharded": fsdp(2, "SHARDED"),
+    "trainer, FSDP2, sharded": pytest.param(fsdp(2, "SHARDED"), marks=FAILS_IN_OLDER_ACCELERATE),
     "trainer, FSDP2, full": fsdp(2, "FULL"),
-    "trainer, FSDP1, sharded": fsdp(1, "SHARDED"),
+    "trainer, FSDP1, sharded": pytest.param(fsdp(1, "SHARDED"), marks=FAILS_IN_OLDER_ACCELERATE),
     "lightning, full": [LIGHTNING, 'fsdp="full"'],
     "lightning, sharded": [LIGHTNING, 'fsdp="sharded"'],
 }

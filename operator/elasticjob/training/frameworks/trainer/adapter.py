@@ -191,6 +191,8 @@ class _Training:
             if trainer.is_fsdp_enabled:  # it would shard the model a second time, and look for weights in that folder
                 until_it_begins.enter_context(replaced(trainer.accelerator, prepare=_as_they_are))
                 until_it_begins.enter_context(replaced(trainer, _load_from_checkpoint=do_nothing))
+                # 4.57 would first take FSDP1's wrappers off.
+                until_it_begins.enter_context(replaced(transformers.trainer, unwrap_model=lambda model, **_: model))
             place = replace(
                 loop.state, global_step=step, log_history=[], stateful_callbacks={}, best_model_checkpoint=None
             )

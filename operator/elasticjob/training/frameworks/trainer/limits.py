@@ -19,7 +19,7 @@ def check(trainer: Any, trial: Any, full_size: int) -> None:
     """Raises `UnsupportedScript` for what can be told before the training is set up."""
     release, args = f"transformers {transformers.__version__}", trainer.args
     patches.require(trainer, _PRIVATE_NAMES, release)
-    patches.require(transformers, ["trainer.skip_first_batches"], release)
+    patches.require(transformers, ["trainer.skip_first_batches", "trainer.unwrap_model"], release)
     if not hasattr(transformers.trainer, "rotate_checkpoints"):
         patches.require(trainer, ["_rotate_checkpoints"], release)
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
