@@ -57,13 +57,12 @@ def _choose_queue(plan: Plan) -> None:
     # A job with the label in both places has always run without Workloads of its own, so it still can.
     if not name or (is_on_pods and isinstance(plan.snapshot.workloads, Problem)):
         status.queue = None
-    elif status.queue is None or (status.queue.revision, status.queue.nodes) != (
-        _revision(plan),
-        plan.spec.fewest_nodes,
-    ):
+        return
+    revision, nodes = _revision(plan), plan.spec.fewest_nodes
+    if status.queue is None or (status.queue.revision, status.queue.nodes) != (revision, nodes):
         status.times_queued = (status.times_queued or 0) + 1
         workload = job.child_name(f"quota-{status.times_queued}")
-        status.queue = Queue(name=name, workload=workload, nodes=plan.spec.fewest_nodes, revision=_revision(plan))
+        status.queue = Queue(name=name, workload=workload, nodes=nodes, revision=revision)
 
 
 def _revision(plan: Plan) -> str:

@@ -53,7 +53,7 @@ def _update(plan: Plan, workload: Workload, running: int, is_idle: bool) -> None
     is_ready = running >= workers or (is_minimum and plan.status.open_round is not None)
     update = UpdateWorkload(
         workload.name,
-        workload.readiness if plan.finished else next_readiness(workload, is_ready),
+        workload.readiness if plan.finished else _next_readiness(workload, is_ready),
         workers,
         release=is_idle and workload.holds_quota and workload.evicted_at is not None,
         finish=is_idle and plan.finished,
@@ -62,7 +62,7 @@ def _update(plan: Plan, workload: Workload, running: int, is_idle: bool) -> None
         plan.actions.append(update)
 
 
-def next_readiness(workload: Workload, is_ready: bool) -> Readiness:
+def _next_readiness(workload: Workload, is_ready: bool) -> Readiness:
     """Kueue has one timeout for pods that have yet to start, and another for those that have to recover."""
     if not workload.is_admitted:
         return workload.readiness if workload.holds_quota and workload.evicted_at else Readiness.WAITING
