@@ -20,10 +20,10 @@ import urllib3
 from benchmarks.controller import members
 from benchmarks.table import Table, progress
 from elasticjob.api.job import RENDEZVOUS, ElasticJob
-from elasticjob.controller.reconcile.etcd_link import client_context
-from elasticjob.controller.reconcile.wakeups import Wakeups
+from elasticjob.controller.loop.wakeups import Wakeups
 from elasticjob.controller.rendezvous.managed.feed import Feed
 from elasticjob.controller.rendezvous.view import ManagedView, UnreachableError
+from elasticjob.controller.resources.certificates import client_context
 from elasticjob.controller.rules.decide import decide
 from elasticjob.controller.rules.job.snapshot import Pod, Snapshot
 from elasticjob.protocol import records

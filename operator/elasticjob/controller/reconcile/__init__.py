@@ -1,1 +1,1 @@
-"""Each job's loop in the operator's process: it observes, asks the rules, writes the status and acts."""
+"""Each job's loop in the operator's process, and the parts of the Kubernetes backend that it makes its passes over."""

@@ -11,9 +11,9 @@ from elasticjob.controller.cluster import owned
 from elasticjob.controller.cluster.facts import ClusterFacts
 from elasticjob.controller.kube import client
 from elasticjob.controller.kube.client import Kube
+from elasticjob.controller.loop.job_log import JobLog
 from elasticjob.controller.reconcile.etcd_link import EtcdLink
 from elasticjob.controller.reconcile.job_cache import JobCache
-from elasticjob.controller.reconcile.job_log import JobLog
 from elasticjob.controller.reconcile.observe import HALT_DEADLINE, read_pod
 from elasticjob.controller.reconcile.scheduling import Scheduling
 from elasticjob.controller.rendezvous.torchrun.state import Edit

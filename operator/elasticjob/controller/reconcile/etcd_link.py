@@ -1,10 +1,7 @@
 """The operator's connection to one job's current etcd."""
 
 import base64
-import ssl
-import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.terms import Reason
@@ -71,7 +68,7 @@ class EtcdLink:
         secret = await self._api.get(client.path("secrets", namespace, etcd.name(job)))
         if secret and common.owner_uid(secret) == job.metadata.uid:
             self.certificates = {name: base64.b64decode(data).decode() for name, data in secret["data"].items()}
-            tls = client_context(self.certificates)
+            tls = certificates.client_context(self.certificates)
             if self._tunnelled:
                 self._tunnel = await Tunnel(self._api, namespace, pod.name, etcd.PORT).open()
             address = self._tunnel.address if self._tunnel else (ip, etcd.PORT)
@@ -81,14 +78,3 @@ class EtcdLink:
             else:
                 self._feed = TorchrunFeed(address, etcd.host(job), tls, pod.name, timeout, self._on_change)
         self._pod_uid = pod.uid
-
-
-def client_context(files: Mapping[str, str]) -> ssl.SSLContext:
-    """TLS settings for a job's etcd, from the files of its Secret."""
-    authority, certificate, key = (files[name] for name in certificates.CLIENT_FILES)
-    context = ssl.create_default_context(cadata=authority)
-    with tempfile.TemporaryDirectory() as directory:  # ssl loads a key only from a file
-        chain = Path(directory, "client.pem")
-        chain.write_text(certificate + key)
-        context.load_cert_chain(chain)
-    return context

@@ -9,7 +9,7 @@ from elasticjob.api.job import API_VERSION, GROUP, KIND, ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.kube import client
 from elasticjob.controller.kube.client import ApiError, Kube
-from elasticjob.controller.reconcile.job_log import JobLog
+from elasticjob.controller.loop.job_log import JobLog
 from elasticjob.controller.rules.job.decision import Event
 
 _MOST_OF_ONE_REASON = 10  # in one pass; the rest are only logged

@@ -25,7 +25,7 @@ class JobRegistry:
 
     def led_jobs(self) -> list[ElasticJob]:
         """The jobs that this replica runs, which is none unless it leads."""
-        return [reconciler.job for reconciler, _ in self._running.values() if reconciler.job]
+        return [job for reconciler, _ in self._running.values() if (job := reconciler.backend.job)]
 
     def stuck_jobs(self) -> list[str]:
         return [reconciler.name for reconciler, _ in self._running.values() if reconciler.stuck]
@@ -54,7 +54,7 @@ class JobRegistry:
             if kind is None:
                 reconciler.cache.require_listing()
             elif kind == "DELETED":
-                reconciler.retry_creations()  # it may have freed some quota
+                reconciler.backend.retry_creations()  # it may have freed some quota
 
     async def lead(self) -> None:
         """Runs a reconciler for each job until cancelled. Each term has new ones, as another leader may have acted."""

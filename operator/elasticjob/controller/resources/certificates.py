@@ -3,7 +3,11 @@
 The authority's key is thrown away, so nothing else can ever be issued under it.
 """
 
+import ssl
+import tempfile
+from collections.abc import Mapping
 from datetime import datetime, timedelta
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -65,6 +69,17 @@ def issue(server_name: str, now: datetime) -> dict[str, str]:
         **leaf("server", both, x509.SubjectAlternativeName([x509.DNSName(server_name)])),
         **leaf("client", x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])),
     }
+
+
+def client_context(files: Mapping[str, str]) -> ssl.SSLContext:
+    """TLS settings for a job's etcd, from the files of its Secret."""
+    authority, certificate, key = (files[name] for name in CLIENT_FILES)
+    context = ssl.create_default_context(cadata=authority)
+    with tempfile.TemporaryDirectory() as directory:  # ssl loads a key only from a file
+        chain = Path(directory, "client.pem")
+        chain.write_text(certificate + key)
+        context.load_cert_chain(chain)
+    return context
 
 
 def _name(role: str) -> x509.Name:

@@ -20,7 +20,8 @@ def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agen
     trainer["command"] = [f"{_HOME}/launch", *command.under_torchrun(job.spec)]
     trainer.pop("args", None)
     grace = pod_spec.setdefault("terminationGracePeriodSeconds", job.spec.grace_seconds)
-    common.set_env(trainer, _required_env(job, service_address, grace), _default_env(job))
+    required = agent_variables(job, f"{etcd.host(job)}:{etcd.PORT}", service_address, common.TLS_PATH, grace)
+    common.set_env(trainer, [*common.variables(required), *_from_the_pod()], common.variables(default_variables(job)))
 
     common.mount(pod_spec, {"name": _VOLUME, "emptyDir": {}}, _HOME)
     pod_spec.setdefault("initContainers", []).append(installer(job, agent))
@@ -44,12 +45,13 @@ def installer(job: ElasticJob, agent: Agent) -> Json:
     }
 
 
-def _required_env(job: ElasticJob, service_address: str, pod_grace: int) -> list[Json]:
+def agent_variables(job: ElasticJob, endpoint: str, address: str, tls: str, pod_grace: int) -> dict[str, object]:
+    """What every agent of the job is told, with None for a variable that stays unset. `tls` is a folder."""
     spec = job.spec
-    values = {
-        "ELASTICJOB_ETCD": f"{etcd.host(job)}:{etcd.PORT}",
-        "ELASTICJOB_ETCD_ADDRESS": service_address,
-        "ELASTICJOB_TLS": common.TLS_PATH,
+    return {
+        "ELASTICJOB_ETCD": endpoint,
+        "ELASTICJOB_ETCD_ADDRESS": address,
+        "ELASTICJOB_TLS": tls,
         "ELASTICJOB_RUN_ID": job.child_name("run"),
         "ELASTICJOB_HEARTBEAT_TIMEOUT": spec.heartbeat_timeout_seconds,
         "ELASTICJOB_POD_GRACE": pod_grace,
@@ -58,20 +60,24 @@ def _required_env(job: ElasticJob, service_address: str, pod_grace: int) -> list
         "ELASTICJOB_FULL_NODES": job.status.full_nodes,
         # A torchrun that slips past the agent then fails, and does not train by itself.
         "PET_RDZV_BACKEND": "elasticjob",
-        "PET_RDZV_ENDPOINT": f"{etcd.host(job)}:{etcd.PORT}",
+        "PET_RDZV_ENDPOINT": endpoint,
     }
+
+
+def default_variables(job: ElasticJob) -> dict[str, object]:
+    """Those that the template may override."""
+    spec = job.spec
+    # The agent never reads PET_NNODES, but commands that were written for other operators pass it on.
+    return {
+        "PET_NNODES": f"{spec.min_nodes}:{spec.max_nodes}",
+        "PET_NPROC_PER_NODE": command.default_procs_per_node(spec),
+    }
+
+
+def _from_the_pod() -> list[Json]:
     return [
-        *common.variables(values),
         common.variable_from_pod("ELASTICJOB_POD_NAME", "metadata.name"),
         common.variable_from_pod("ELASTICJOB_POD_IP", "status.podIP"),
         common.variable_from_pod(MACHINE_VARIABLE, "spec.nodeName"),
         {"name": "ELASTICJOB_CPU_LIMIT", "valueFrom": {"resourceFieldRef": {"resource": "limits.cpu"}}},
     ]
-
-
-def _default_env(job: ElasticJob) -> list[Json]:
-    spec = job.spec
-    # The agent never reads PET_NNODES, but commands that were written for other operators pass it on.
-    return common.variables(
-        {"PET_NNODES": f"{spec.min_nodes}:{spec.max_nodes}", "PET_NPROC_PER_NODE": command.default_procs_per_node(spec)}
-    )
