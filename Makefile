@@ -74,8 +74,8 @@ generate: venv ## Write the CRD and the API reference from the models
 	$(BIN)/python -m hack.generate
 
 lock: ## Pin the dependencies anew; needs uv
-	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --generate-hashes -o requirements/operator.txt
-	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --group dev -c requirements/operator.txt -o requirements/dev.txt
+	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --extra operator --generate-hashes -o requirements/operator.txt
+	uv pip compile pyproject.toml -q --python-version 3.11 --no-header --no-annotate --extra operator --group dev -c requirements/operator.txt -o requirements/dev.txt
 	grep -v dateutil requirements/dev.txt | uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes -c - \
 		| grep -Ev '^(torch=|triton|nvidia|cuda|numpy)' >requirements/recipes.txt  # the trainer image has its own
 	uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes-older \

@@ -1,5 +1,6 @@
 """A torchelastic `RendezvousHandler` whose rounds are formed by the operator."""
 
+import socket
 import threading
 import time
 from collections import deque
@@ -267,7 +268,7 @@ class Handler(RendezvousHandler):
 
     def _next_stores(self) -> dict[str, Any]:
         """Moves on by one store. Each listens before its port is published, as an early client backs off."""
-        self._stores.append(TCPStore("localhost", 0, is_master=True, timeout=_STORE_TIMEOUT, wait_for_workers=False))
+        self._stores.append(_new_store(self._registration.host))
         return dict(zip(("next_port", "port"), (store.port for store in reversed(self._stores)), strict=False))
 
     def _update(self, *also: Outcome, **changes: Any) -> None:
@@ -277,3 +278,13 @@ class Handler(RendezvousHandler):
             self._registration = replace(self._registration, **changes)
             if self._registration.port:  # until it has a store, this member is not ready to be seen
                 self._session.publish(self._registration, *also)
+
+
+def _new_store(host: str) -> TCPStore:
+    """A store that listens on this address alone. Left to itself, it would listen on all of the machine's."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+    port, descriptor = listener.getsockname()[1], listener.detach()
+    return TCPStore(
+        host, port, is_master=True, timeout=_STORE_TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
+    )

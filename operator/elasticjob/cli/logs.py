@@ -1,169 +1,26 @@
-"""`logs`: the workers' output as one stream, across rounds and replaced pods."""
+"""`logs`: prints the workers' lines, and the job's changes of state to stderr."""
 
-import threading
-from collections import deque
-from contextlib import ExitStack, closing, suppress
-from datetime import UTC, datetime
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import click
 
 from elasticjob.api.job import ElasticJob
-from elasticjob.api.status import State, Status, Worker, WorkerState
+from elasticjob.api.status import Status
 from elasticjob.api.terms import ConditionType
-from elasticjob.cli.kubectl import Kubectl, error_message
-from elasticjob.cli.printing import plain, warn
-
-_MOST_PODS = 32  # each takes a kubectl process
-_EARLIEST = datetime.min.replace(tzinfo=UTC)
+from elasticjob.cli.printing import plain
+from elasticjob.client.logs import LogLine
 
 
-class Line(NamedTuple):
-    """One line of a pod's log, with the kubelet's time for it."""
-
-    time: datetime
-    pod: str
-    text: str
-
-
-class Reader:
-    """Reads one pod's log into `lines`. It can be started again, and then goes on from where it was."""
-
-    def __init__(self, kubectl: Kubectl, job: ElasticJob, pod: str, tail: int, lines: deque[Line]) -> None:
-        self._kubectl, self._pod, self._tail, self._lines = kubectl, pod, tail, lines
-        self._command = ["logs", pod, f"--container={job.spec.trainer['name']}", "--timestamps"]
-        self._latest, self._thread = _EARLIEST, threading.Thread()
-        self.error = self._told_error = ""
-
-    def start(self, following: bool) -> None:
-        if self._thread.is_alive():
-            return
-        where = (
-            f"--since-time={self._latest:%Y-%m-%dT%H:%M:%SZ}" if self._latest > _EARLIEST else f"--tail={self._tail}"
-        )
-        self._process = self._kubectl.start(*self._command, where, "--follow" if following else "--request-timeout=20s")
-        self._thread = threading.Thread(target=self._read, daemon=True)
-        self._thread.start()
-
-    def wait(self) -> None:
-        self._thread.join()
-
-    def warn_of_error(self) -> None:
-        if self.error and self.error != self._told_error:
-            self._told_error = self.error
-            warn(f"{self._pod}: {self.error}")
-
-    def close(self) -> None:
-        if self._thread.is_alive():
-            self._process.kill()
-            self.wait()
-
-    def _read(self) -> None:
-        with self._process as process:
-            assert process.stdout
-            assert process.stderr
-            seen_until = self._latest
-            for data in process.stdout:
-                stamp, _, text = data.decode(errors="replace").rstrip("\r\n").partition(" ")
-                with suppress(ValueError):  # the kubelet's own complaint has no time
-                    if (time := datetime.fromisoformat(stamp)) > seen_until:
-                        self._latest = time
-                        self._lines.append(Line(time, self._pod, text.rpartition("\r")[2]))  # a bar's last state
-            self.error = error_message(process.stderr.read())
-
-
-class RankHistory:
-    """Which pod has had a rank since when, so that `--rank` can follow it from round to round."""
-
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._periods: list[tuple[datetime, str | None]] = []
-        self._first_look_done = False  # the pod that has it at first is shown from its start
-
-    def update(self, status: Status) -> None:
-        pod = next((worker.name for worker in status.workers if worker.rank == self._rank), None)
-        # A pod that is leaving keeps the rank until the next round, so that its last lines are shown.
-        if (pod or status.open_round) and pod != (self._periods[-1][1] if self._periods else None):
-            self._periods.append((status.history[-1].start_time if self._first_look_done else _EARLIEST, pod))
-        self._first_look_done |= bool(status.round)
-
-    def includes(self, line: Line) -> bool:
-        """Whether that line's pod had the rank when it was written."""
-        return line.pod == next((pod for since, pod in reversed(self._periods) if since <= line.time), None)
-
-
-def print_once(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> None:
-    """Prints the logs as they are now, merged by time."""
-    job, lines = ElasticJob.model_validate(kubectl.get_jobs(name)), deque[Line]()
-    readers = {pod: Reader(kubectl, job, pod, tail, lines) for pod in _pods(job.status, rank)}
-    if len(readers) > _MOST_PODS:
-        raise click.ClickException(f"{len(readers)} workers are more than {_MOST_PODS} to read at once; use --rank")
-    if not readers:
-        missing = "no worker has started" if rank is None else f"no node has rank {rank}"
-        raise click.ClickException(f"{missing}; {name} is {job.status.state.value}, with {job.status.nodes} training")
-    for reader in readers.values():
-        reader.start(following=False)
-    for reader in readers.values():
-        reader.wait()
-        reader.warn_of_error()
-    _print(sorted(lines, key=lambda line: line.time), labelled=rank is None)
-    if all(reader.error for reader in readers.values()):
-        raise click.ClickException("no log could be read")
-
-
-def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1) -> ElasticJob:
-    """Prints the logs until the job has ended, and returns the job. Changes of its state go to stderr."""
-    readers: dict[str, Reader] = {}
-    lines, ranks, news = deque[Line](), None if rank is None else RankHistory(rank), ""
-
-    def flush(count: int) -> None:
-        taken = sorted((lines.popleft() for _ in range(count)), key=lambda line: line.time)
-        _print([line for line in taken if ranks is None or ranks.includes(line)], labelled=rank is None)
-
-    # Only lines that came before a status was fetched are judged by it: a round is in the status before it begins.
-    judgeable = 0
-    with ExitStack() as stack:
-        for body in kubectl.poll_jobs(name):
-            job = ElasticJob.model_validate(body)
-            if rank is not None and rank >= job.spec.max_nodes:
-                raise click.ClickException(f"no node can have rank {rank}: maxNodes is {job.spec.max_nodes}")
-            if ranks:
-                ranks.update(job.status)
-            flush(judgeable)
-            ended = job.status.completion_time is not None
-            if rank is None and len(_pods(job.status, rank)) > _MOST_PODS:
-                warn(f"more than {_MOST_PODS} workers are too many to read at once, so this follows rank 0")
-                flush(len(lines))
-                stack.close()
-                return follow(kubectl, name, rank=0, tail=0 if readers else tail)
-            for pod in _pods(job.status, rank):
-                if pod not in readers:
-                    readers[pod] = stack.enter_context(closing(Reader(kubectl, job, pod, tail, lines)))
-                if ended:
-                    readers[pod].close()
-                readers[pod].warn_of_error()
-                readers[pod].start(following=not ended)
-            if not ended and (latest := _news(job.status)) != news:
-                click.echo(news := latest, err=True)
-            tail, judgeable = -1, len(lines)
-        for pod in _pods(job.status, rank):
-            readers[pod].wait()
-            readers[pod].warn_of_error()
-    flush(len(lines))
-    click.echo(_news(job.status), err=True)
-    return job
-
-
-def _pods(status: Status, rank: int | None) -> list[str]:
-    def has_log(worker: Worker) -> bool:
-        return worker.rank == rank if rank is not None else worker.joined or worker.state is WorkerState.STARTING
-
-    pods = [worker.name for worker in status.workers if has_log(worker)]
-    failed = status.last_failure and status.last_failure.pod_name
-    is_news = status.state in (State.PENDING, State.RECOVERING, State.FAILED)
-    if failed and is_news and rank is None and failed not in pods:
-        pods.append(failed)
-    return pods
+def show(items: Iterable[LogLine | ElasticJob], labelled: bool) -> Status | None:
+    """Returns the last status among them."""
+    status, news = None, ""
+    for item in items:
+        if isinstance(item, LogLine):
+            label = f"[{'-'.join(item.pod.split('-')[-2:])}] " if labelled else ""
+            click.echo(label + plain(item.text))
+        elif (latest := _news(status := item.status)) != news:
+            click.echo(news := latest, err=True)
+    return status
 
 
 def _news(status: Status) -> str:
@@ -173,9 +30,3 @@ def _news(status: Status) -> str:
         or status.condition(ConditionType.RUNNING)
     )
     return plain(f"{status.state.value}: {condition.message if condition else 'Waiting for the operator.'}")
-
-
-def _print(lines: list[Line], labelled: bool) -> None:
-    for line in lines:
-        label = f"[{'-'.join(line.pod.split('-')[-2:])}] " if labelled else ""
-        click.echo(label + plain(line.text))

@@ -1,114 +1,89 @@
 """The commands and their flags. Each imports what it needs when it runs, so that help and completion are quick."""
 
 import atexit
-import functools
 import gc
 import shlex
 import sys
-from collections.abc import Callable
-from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
 import click
 from click.shell_completion import ShellComplete
 
-from elasticjob.cli.kubectl import Kubectl
+from elasticjob.cli import flags
 from elasticjob.cli.printing import print_objects, warn
+from elasticjob.client import edits
+from elasticjob.client.errors import ClientError
+from elasticjob.client.kubectl import Kubectl
 
-PROGRAM = "kubectl elasticjob"
-Command = Callable[..., None]
-
-
-def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
-    """Keeps a connection flag for later, because kubectl takes these before the command's name or after it."""
-    if value is not None:
-        context.meta.setdefault("flags", {})[option.name] = value
-
-
-def _connection_flags(command: Command) -> Command:
-    for names, text in (
-        (["--kubeconfig"], "The kubeconfig file to use."),
-        (["--context"], "The kubeconfig context to use."),
-        (["-n", "--namespace"], "The job's namespace."),
-    ):
-        command = click.option(*names, help=text, expose_value=False, is_eager=True, callback=_remember)(command)
-    return command
-
-
-def _connected(command: Command) -> Command:
-    """Gives the command a Kubectl as its first argument."""
-
-    @functools.wraps(command)
-    def with_kubectl(**options: Any) -> None:
-        command(Kubectl(click.get_current_context().meta.get("flags", {})), **options)
-
-    return _connection_flags(with_kubectl)
-
-
-def _job_names(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    with suppress(click.ClickException):
-        found = Kubectl(context.meta.get("flags", {})).get_jobs("--request-timeout=3s")["items"]
-        return [name for job in found if (name := job["metadata"]["name"]).startswith(typed)]
-    return []
-
-
-_name = functools.partial(click.argument, "name", shell_complete=_job_names)
-_output = click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Print whole objects.")
+PLUGIN = "kubectl elasticjob"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="elasticjob")
-@_connection_flags
+@flags.connection
 def cli() -> None:
-    """Run and follow elastic PyTorch jobs."""
+    """Rehearse, run and follow elastic PyTorch jobs."""
 
 
 @cli.command()
 @click.argument("name")
 @click.option("--image", required=True, help="Any image with PyTorch.")
-@click.option("--nodes", required=True, metavar="MIN[:MAX]", help="As in 2:8.")
+@flags.nodes(required=True, help="As in 2:8.")
 @click.option("--spares", type=click.IntRange(min=0), default=0, help="Pods that wait to replace a lost node.")
 @click.option("--gpus", type=click.IntRange(min=0), default=0, help="NVIDIA GPUs for each node.")
-@click.option(
-    "--resize-policy",
-    type=click.Choice(["Restart", "InPlace"]),
-    help="InPlace resizes a Trainer or Lightning script as the same run.",
-)
+@flags.resize_policy
 @click.option("--queue", metavar="NAME", help="Wait for quota in this LocalQueue of Kueue's.")
-@click.option("--script", type=click.File("rb"), help="A local script, to ship in a ConfigMap.")
-@click.option("--env", multiple=True, metavar="NAME=VALUE", help="May be repeated.")
-@click.option("--claim", multiple=True, metavar="NAME:PATH", help="Mount a volume claim; may be repeated.")
+@click.option("--script", type=click.Path(allow_dash=True), help="A local script to ship, or one in --dir.")
+@click.option("--dir", type=click.Path(file_okay=False), help="A folder to ship, as the working directory.")
+@click.option("--include", multiple=True, metavar="PATTERN", help="Ship this even if it is ignored or a secret.")
+@click.option("--requirements", type=click.Path(dir_okay=False), help="Install these packages in each pod first.")
+@click.option("--env", multiple=True, type=flags.Parts("NAME=VALUE", "([^=]+)=(.*)"), help="May be repeated.")
+@click.option(
+    "--claim",
+    "claims",
+    multiple=True,
+    type=flags.Parts("NAME:/PATH", "([^:]+):(/.*)"),
+    help="Mount a volume claim; may be repeated.",
+)
 @click.option("-f", "--follow", is_flag=True, help="Print the logs until the job ends, and exit with 1 if it failed.")
 @click.option(
     "--dry-run", type=click.Choice(["none", "client", "server"]), help="Print the manifest. Alone, it is client."
 )
-@_output
+@flags.output
 @click.argument("args", nargs=-1)
-@_connected
-def run(kubectl: Kubectl, follow: bool, dry_run: str | None, output: str | None, **flags: Any) -> None:
+@flags.connected
+def run(kubectl: Kubectl, name: str, follow: bool, dry_run: str | None, output: str | None, **fields: Any) -> None:
     """Create a job.
 
     What follows `--` goes to the script. Without --script it is the command, and torchrun is put before a .py file.
     """
-    from elasticjob.cli import logs, submission
+    from elasticjob.cli.logs import show
+    from elasticjob.client import logs, submission
+    from elasticjob.client.run import Run
 
-    request, dry_run = submission.Request(**flags), None if dry_run == "none" else dry_run
-    objects = submission.preview(kubectl, request, dry_run) if dry_run else submission.create(kubectl, request)
+    fields |= {"env": dict(fields["env"]), "script": "/dev/stdin" if fields["script"] == "-" else fields["script"]}
+    job, dry_run = Run(**fields), None if dry_run == "none" else dry_run
+    objects = submission.preview(kubectl, name, job, dry_run) if dry_run else submission.create(kubectl, name, job, {})
     if dry_run or output:
         print_objects(objects, output or "yaml")
     else:
-        click.echo(f"elasticjob.elasticjob.dev/{request.name} created")
-    if follow and not dry_run and logs.follow(kubectl, request.name).status.state == "Failed":
+        click.echo(f"elasticjob.elasticjob.dev/{name} created")
+    if (
+        follow
+        and not dry_run
+        and (ended := show(logs.follow(kubectl, name), labelled=True))
+        and ended.state == "Failed"
+    ):
         sys.exit(1)
 
 
 @cli.command()
-@_name(required=False)
+@flags.name(required=False)
 @click.option("-A", "--all-namespaces", is_flag=True, help="List the jobs of every namespace.")
 @click.option("-w", "--watch", is_flag=True, help="Keep it up to date, until the job ends.")
-@_output
-@_connected
+@flags.output
+@flags.connected
 def status(kubectl: Kubectl, name: str | None, all_namespaces: bool, watch: bool, output: str | None) -> None:
     """Show how a job is doing, or list the jobs."""
     if name and all_namespaces:
@@ -121,21 +96,22 @@ def status(kubectl: Kubectl, name: str | None, all_namespaces: bool, watch: bool
 
 
 @cli.command()
-@_name()
+@flags.name()
 @click.option("-f", "--follow", is_flag=True, help="Go on, across rounds and replaced pods, until the job ends.")
 @click.option("--rank", type=click.IntRange(min=0), help="Only the node with this rank, whichever pod that is.")
 @click.option("--tail", type=click.IntRange(min=-1), default=-1, help="Begin with this many lines of each pod.")
-@_connected
+@flags.connected
 def logs(kubectl: Kubectl, name: str, follow: bool, rank: int | None, tail: int) -> None:
     """Print the trainers' logs."""
-    from elasticjob.cli import logs
+    from elasticjob.cli.logs import show
+    from elasticjob.client import logs
 
-    (logs.follow if follow else logs.print_once)(kubectl, name, rank, tail)
+    show((logs.follow if follow else logs.read)(kubectl, name, rank, tail), labelled=rank is None)
 
 
 @cli.command()
-@_name()
-@_connected
+@flags.name()
+@flags.connected
 def stacks(kubectl: Kubectl, name: str) -> None:
     """Print where every rank is now. Training goes on."""
     from elasticjob.cli import stacks
@@ -144,7 +120,7 @@ def stacks(kubectl: Kubectl, name: str) -> None:
 
 
 @cli.command()
-@_name()
+@flags.name()
 @click.option(
     "-o",
     "--output",
@@ -152,7 +128,7 @@ def stacks(kubectl: Kubectl, name: str) -> None:
     required=True,
     help="As in run.html; - is stdout.",
 )
-@_connected
+@flags.connected
 def report(kubectl: Kubectl, name: str, output: IO[str]) -> None:
     """Write a page about a running or finished job."""
     from datetime import UTC, datetime
@@ -164,40 +140,64 @@ def report(kubectl: Kubectl, name: str, output: IO[str]) -> None:
 
 
 @cli.command()
-@_name()
-@_output
-@_connected
+@flags.name()
+@flags.output
+@flags.connected
 def suspend(kubectl: Kubectl, name: str, output: str | None) -> None:
     """Let the ranks checkpoint, and remove the job's pods."""
     _set_suspended(kubectl, name, True, output)
 
 
 @cli.command()
-@_name()
-@_output
-@_connected
+@flags.name()
+@flags.output
+@flags.connected
 def resume(kubectl: Kubectl, name: str, output: str | None) -> None:
     """Start a suspended job again."""
     _set_suspended(kubectl, name, False, output)
 
 
 def _set_suspended(kubectl: Kubectl, name: str, suspended: bool, output: str | None) -> None:
-    job = kubectl.get_jobs(name)
-    if job.get("status", {}).get("completionTime"):
-        raise click.ClickException(f"{name} has {job['status']['state'].lower()}, and a finished job stays finished")
-    patched = kubectl.patch_job(name, {"spec": {"suspend": suspended}})
+    job, has_changed = edits.change_spec(kubectl, name, {"suspend": suspended})
     if output:
-        print_objects([patched], output)
+        print_objects([job], output)
     else:
-        done = "unchanged" if job["spec"]["suspend"] == suspended else "suspended" if suspended else "resumed"
+        done = "unchanged" if not has_changed else "suspended" if suspended else "resumed"
         click.echo(f"elasticjob.elasticjob.dev/{name} {done}")
+
+
+@cli.command()
+@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@flags.nodes(default="1:3", help="The sizes to go between. The default is 1:3.")
+@flags.resize_policy
+@click.option("--steps", type=click.IntRange(min=1), help="For each run. The default is what the changes need.")
+@click.option(
+    "--timeout", type=click.IntRange(1, 36000), default=300, help="Seconds to wait for a step; 300 by default."
+)
+@click.option("--python", help="The Python with the script's packages. The default is one with torch.")
+@click.option("--chdir", default=".", metavar="FOLDER", help="The script's working directory, which may be {dir}.")
+@click.option("--logs", type=click.Path(file_okay=False), help="Keep each node's output in this folder.")
+@click.option("--report", type=click.Path(dir_okay=False), help="Write a page about the run, as in run.html.")
+@click.option("-o", "--output", type=click.Choice(["json"]), help="Print the result for a program.")
+@click.argument("args", nargs=-1)
+def rehearse(**options: Any) -> None:
+    """Tell whether a script is safe to run elastically. It needs no cluster.
+
+    The script runs on this machine, undisturbed and then through a shrink, a growth and a killed node. What follows
+    `--` goes to it, and {dir} in there becomes a fresh folder for each run.
+
+    It exits with 0 if the script is safe, 1 if it is not, and 2 if it could not tell.
+    """
+    from elasticjob.cli import rehearse
+
+    sys.exit(rehearse.run(**options))
 
 
 @cli.command()
 @click.option("-f", "--filename", "file", type=click.File("rb"), required=True, help="YAML or JSON; - is stdin.")
 @click.option("--entrypoint", metavar="COMMAND", help="The image's entry point, for a container without a command.")
-@_output
-@_connected
+@flags.output
+@flags.connected
 def convert(kubectl: Kubectl, file: IO[bytes], entrypoint: str | None, output: str | None) -> None:
     """Translate PyTorchJobs and TorchElastic jobs. It needs no cluster."""
     from elasticjob.cli.convert import documents, jobs
@@ -213,20 +213,25 @@ def convert(kubectl: Kubectl, file: IO[bytes], entrypoint: str | None, output: s
 
 
 def main() -> None:
-    """Runs the plugin, with errors and exit codes as kubectl has them."""
+    """Runs `elasticjob` or the plugin, with errors and exit codes as kubectl has them."""
     gc.set_threshold(200_000)  # collecting during the imports, and again at exit, took a quarter of the time
     atexit.register(gc.freeze)
     words = sys.argv[1:]
     if "--dry-run" in (words[: words.index("--")] if "--" in words else words):  # as in kubectl, its value needs a =
         words[words.index("--dry-run")] = "--dry-run=client"
+    # To `rehearse`, 1 means that the script is not safe.
+    error_code = 2 if next((word for word in words if word in cli.commands), None) == "rehearse" else 1
     try:
-        cli(words, prog_name=PROGRAM, standalone_mode=False)
+        cli(words, prog_name="elasticjob" if sys.argv[0].endswith("/elasticjob") else PLUGIN, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
     except click.ClickException as error:
         hint = f"\nSee '{error.ctx.command_path} --help'." if isinstance(error, click.UsageError) and error.ctx else ""
         warn(error.format_message() + hint, kind="error")
-        sys.exit(1)
+        sys.exit(error_code)
+    except ClientError as error:
+        warn(str(error), kind="error")
+        sys.exit(error_code)
     except click.Abort:
         sys.exit(130)
 
@@ -234,7 +239,7 @@ def main() -> None:
 def complete() -> None:
     """`kubectl_complete-elasticjob`, which kubectl's own completion calls with the words so far."""
     *words, typed = sys.argv[1:] or [""]
-    found = ShellComplete(cli, {}, PROGRAM, "").get_completions(words, typed)
+    found = ShellComplete(cli, {}, PLUGIN, "").get_completions(words, typed)
     for item in found:
         if item.type == "plain":
             click.echo(f"{item.value}\t{item.help}" if item.help else item.value)

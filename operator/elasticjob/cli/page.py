@@ -11,8 +11,9 @@ from elasticjob.api import goodput
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.status import Round
 from elasticjob.api.terms import Verdict
-from elasticjob.cli import report
+from elasticjob.cli import findings, report
 from elasticjob.cli.printing import plain
+from elasticjob.rehearsal.result import Result
 
 Point = tuple[datetime, int]
 
@@ -27,7 +28,7 @@ class Incident(NamedTuple):
     steps_lost: int | None = None
 
 
-def of_job(job: ElasticJob, now: datetime) -> str:
+def of_job(job: ElasticJob, now: datetime, rehearsal: Result | None = None) -> str:
     """The page needs no script and no other file. Whatever comes from the job is escaped."""
     status, now = job.status, job.status.completion_time or now
     start = status.history[0].start_time if status.history else now
@@ -44,8 +45,10 @@ def of_job(job: ElasticJob, now: datetime) -> str:
     return environment.get_template("page.html").render(
         job=job,
         status=status,
-        state=report.state_of(status).plain,
-        facts=[*report.summary(job, now, ascii_only=False), *report.diagnosis(job, now)],
+        state=findings.CONCLUSIONS[rehearsal.verdict] if rehearsal else report.state_of(status).plain,
+        rehearsal=rehearsal,
+        wording=findings,
+        facts=[] if rehearsal else [*report.summary(job, now, ascii_only=False), *report.diagnosis(job, now)],
         start=start,
         end=end,
         seconds=seconds,

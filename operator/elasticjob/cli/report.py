@@ -57,7 +57,7 @@ def of_jobs(jobs: Sequence[ElasticJob], now: datetime, with_namespace: bool) -> 
         return [job.metadata.namespace, job.metadata.name, state_of(job.status), nodes, steps, percent][first:]
 
     first = 0 if with_namespace else 1
-    return _table(["NAMESPACE", "NAME", "STATE", "NODES", "STEP", "GOODPUT"][first:], map(row, jobs))
+    return table(["NAMESPACE", "NAME", "STATE", "NODES", "STEP", "GOODPUT"][first:], map(row, jobs))
 
 
 def duration(seconds: float) -> str:
@@ -134,7 +134,7 @@ def diagnosis(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
 def _members(status: Status) -> Iterator[RenderableType]:
     workers = [*status.ranked_workers, *(worker for worker in status.workers if worker.rank is None)]
     rows = ([worker.rank, worker.name, worker.node_name, _worker_state(worker)] for worker in workers[:_MOST_MEMBERS])
-    yield _table(["RANK", "POD", "NODE", "STATE"], rows)
+    yield table(["RANK", "POD", "NODE", "STATE"], rows)
     if len(workers) > _MOST_MEMBERS:
         yield f"and {len(workers) - _MOST_MEMBERS} more; -o yaml has them all"
 
@@ -157,7 +157,7 @@ def _rounds(job: ElasticJob, now: datetime) -> Table:
         ]
         for entry in job.status.history[-_MOST_ROUNDS:]
     )
-    return _table(["ROUND", "STARTED", "LASTED", "NODES", "CAUSE", "STALL", "STEPS LOST"], rows)
+    return table(["ROUND", "STARTED", "LASTED", "NODES", "CAUSE", "STALL", "STEPS LOST"], rows)
 
 
 def _failure(failure: Failure, now: datetime) -> Iterator[RenderableType]:
@@ -177,13 +177,13 @@ def _fields(pairs: Iterable[tuple[str, str]], width: int = 10) -> Table:
     return grid
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    table = Table(box=None, pad_edge=False)
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    made = Table(box=None, pad_edge=False)
     for header in headers:
-        table.add_column(header, overflow="fold")
+        made.add_column(header, overflow="fold")
     for row in rows:
-        table.add_row(*(c if isinstance(c, Text) else Text("-" if c is None else plain(str(c))) for c in row))
-    return table
+        made.add_row(*(c if isinstance(c, Text) else Text("-" if c is None else plain(str(c))) for c in row))
+    return made
 
 
 def state_of(status: Status) -> Text:

@@ -9,8 +9,8 @@ from itertools import groupby
 import click
 
 from elasticjob.api.job import ElasticJob
-from elasticjob.cli.kubectl import Kubectl, error_message
 from elasticjob.cli.printing import plain, warn
+from elasticjob.client.kubectl import Kubectl, error_message
 from elasticjob.protocol import stacks
 from elasticjob.protocol.stacks import Stack
 

@@ -9,3 +9,4 @@ FORK_SERVER_VARIABLE = "ELASTICJOB_FORK_SERVER"  # set for the fork server only:
 # Set for a new worker under `resizePolicy: InPlace`: its round's true world size, or 0 if it starts ahead of a round.
 LOADING_VARIABLE = "ELASTICJOB_LOADING"
 MACHINE_VARIABLE = "ELASTICJOB_MACHINE"  # the Kubernetes node that the pod runs on
+RECORDING_VARIABLE = "ELASTICJOB_RECORDING"  # set in a rehearsal only: the folder in which workers record their steps

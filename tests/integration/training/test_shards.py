@@ -44,7 +44,8 @@ def test_a_fault_at_any_point_costs_at_most_the_lag_and_needs_no_checkpoint(stag
         assert job.train(survivors).lost <= LAG, (point, victim)
         job.drain()
         assert job.train(pods).lost == 0, (point, victim)
-        assert [job.pid(pod) for pod in survivors] == before, (point, victim)
+        logs = "\n".join(stage.log(pod)[-6000:] for pod in survivors)
+        assert [job.pid(pod) for pod in survivors] == before, f"{point}, {victim}\n{logs}"
     job.finish()
     assert not any("Resuming from" in stage.log(pod) for pod in pods)
 

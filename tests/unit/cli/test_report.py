@@ -9,8 +9,8 @@ from rich.console import Console
 from elasticjob.api.status import Failure, Progress
 from elasticjob.api.terms import Reason
 from elasticjob.cli import advice, report
-from elasticjob.cli.logs import Line, RankHistory
 from elasticjob.cli.printing import plain
+from elasticjob.client.logs import LogLine, RankHistory
 from elasticjob.controller.rendezvous.view import Outage
 from elasticjob.controller.rules.job.snapshot import Problem
 from elasticjob.protocol import records
@@ -195,7 +195,9 @@ def test_a_ranks_log_moves_to_its_next_pod_when_the_next_round_starts():
     for _ in range(40):
         ranks.update(scene.wait().status)
     change, tick = scene.status.history[-1].start_time, timedelta(seconds=0.1)
-    heard = [[ranks.includes(Line(time, scene.name(n), "")) for n in (0, 1)] for time in (change - tick, change + tick)]
+    heard = [
+        [ranks.includes(LogLine(time, scene.name(n), "")) for n in (0, 1)] for time in (change - tick, change + tick)
+    ]
     assert heard == [[True, False], [False, True]]
 
 

@@ -9,7 +9,7 @@ import sys
 from importlib import util
 
 from elasticjob.agent.refusal import refuse
-from elasticjob.protocol.environment import FORK_SERVER_VARIABLE, LOADING_VARIABLE, REPORTS_VARIABLE
+from elasticjob.protocol.environment import FORK_SERVER_VARIABLE, LOADING_VARIABLE, RECORDING_VARIABLE, REPORTS_VARIABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,6 +37,10 @@ def run() -> None:
         from elasticjob.agent.in_worker import reports
 
         reports.start(os.environ[REPORTS_VARIABLE], after_import)
+        if RECORDING_VARIABLE in os.environ:
+            from elasticjob.agent.recording import recorder
+
+            recorder.start(os.environ[RECORDING_VARIABLE], after_import)
     if LOADING_VARIABLE in os.environ:
         true_size = int(os.environ.pop(LOADING_VARIABLE))  # so that what the script starts is left alone
         after_import("torch", lambda _: _adapt_frameworks(true_size))

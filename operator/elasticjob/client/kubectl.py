@@ -4,26 +4,21 @@ import json
 import re
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import click
-
-from elasticjob.cli.printing import warn
+from elasticjob.client.errors import ClientError, NotFoundError
 
 _RESOURCE = "elasticjobs.elasticjob.dev"
 _POLL_SECONDS = 1
 
 
-class KubectlError(click.ClickException):
-    """kubectl failed. The message is fit to show to the user."""
-
-
 class Kubectl:
     """Runs kubectl with the connection flags that the user gave."""
 
-    def __init__(self, flags: Mapping[str, str]) -> None:
-        self.namespace = flags.get("namespace")
+    def __init__(self, flags: Mapping[str, str], warn: Callable[[str], None]) -> None:
+        """`warn` is told what goes wrong without ending a call."""
+        self.namespace, self.warn = flags.get("namespace"), warn
         self._command = ["kubectl", *(f"--{name}={value}" for name, value in flags.items())]
 
     def get_jobs(self, *selection: str) -> dict[str, Any]:
@@ -44,12 +39,12 @@ class Kubectl:
                 time.sleep(_POLL_SECONDS)
                 try:
                     body, last_error = self.get_jobs(*selection), None
-                except KubectlError as error:
-                    if "(NotFound)" in error.message:
-                        raise
-                    if error.message != last_error:
-                        warn(f"will retry: {error.message}")
-                    last_error = error.message
+                except NotFoundError:
+                    raise
+                except ClientError as error:
+                    if str(error) != last_error:
+                        self.warn(f"will retry: {error}")
+                    last_error = str(error)
                 yield body
 
         return answers()
@@ -69,7 +64,7 @@ class Kubectl:
             pipe = subprocess.PIPE
             return subprocess.Popen([*self._command, *arguments], stdin=pipe, stdout=pipe, stderr=pipe)
         except FileNotFoundError:
-            raise KubectlError("kubectl is not on the PATH") from None
+            raise ClientError("kubectl is not on the PATH") from None
 
     def _json(self, *arguments: str, stdin: bytes = b"") -> dict[str, Any]:
         answer: dict[str, Any] = json.loads(_output_of(self.start(*arguments, "--output=json"), stdin))
@@ -79,7 +74,8 @@ class Kubectl:
 def _output_of(process: subprocess.Popen[bytes], stdin: bytes = b"") -> bytes:
     output, errors = process.communicate(stdin)
     if process.returncode:
-        raise KubectlError(error_message(errors))
+        message = error_message(errors)
+        raise NotFoundError(message) if "(NotFound)" in message else ClientError(message)
     return output
 
 

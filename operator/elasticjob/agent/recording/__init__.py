@@ -1,0 +1,1 @@
+"""Records a script's steps for a rehearsal, without its help. A job on a cluster never imports this."""

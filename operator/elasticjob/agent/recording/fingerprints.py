@@ -1,0 +1,77 @@
+"""Takes the same few values of an optimizer's tensors on every rank, however they are sharded, with no collective."""
+
+import functools
+import math
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from elasticjob.protocol.recording import Fingerprint
+
+_MOST_TENSORS, _VALUES = 64, 1024
+_STRIDE = 2_654_435_761  # a prime, so that the values are not all in one column
+
+
+def name_of(optimizer: Any) -> str:
+    shapes = [tuple(parameter.shape) for parameter in _parameters(optimizer)]
+    return f"{type(optimizer).__name__}-{zlib.crc32(repr(shapes).encode())}"
+
+
+def of_weights(optimizer: Any) -> Fingerprint:
+    return [value for parameter, count in _chosen(optimizer) for value in _values(parameter, count)]
+
+
+def of_state(optimizer: Any) -> dict[str, Fingerprint]:
+    """By the name of each kind of state, such as `exp_avg`. What a parameter has none of yet counts as zeros."""
+    own = getattr(optimizer, "optim", optimizer)  # ZeRO keeps this rank's part there
+    held, states = set(map(id, _parameters(own))), getattr(own, "state", {})
+
+    def values(name: str, parameter: Any, count: int) -> Fingerprint:
+        if id(parameter) not in held:
+            return [None] * count
+        found = states.get(parameter, {}).get(name)
+        if hasattr(found, "numel") and found.numel() and not found.is_sparse:
+            return _values(found, count)
+        return [float(found) if isinstance(found, int | float) else 0.0] * count
+
+    names = {name for state in states.values() if isinstance(state, dict) for name in state}
+    return {str(name): [v for chosen in _chosen(optimizer) for v in values(name, *chosen)] for name in names}
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _chosen(optimizer: Any) -> Iterator[tuple[Any, int]]:
+    """Some of the parameters that train, each with the number of values to take from it."""
+    trained = [parameter for parameter in _parameters(optimizer) if parameter.requires_grad and parameter.numel()]
+    chosen = trained[:: math.ceil(len(trained) / _MOST_TENSORS) or 1]
+    return ((parameter, min(parameter.numel(), _VALUES // len(chosen))) for parameter in chosen)
+
+
+def _values(tensor: Any, count: int) -> Fingerprint:
+    local, offsets = tensor, (0,) * tensor.dim()
+    if type(tensor).__name__ == "DTensor":
+        from elasticjob.training.model_state import sharding
+
+        local, offsets = sharding.local(tensor), sharding.Offsets().of(tensor)
+    places = _places(tuple(tensor.shape), tuple(local.shape), offsets, count)
+    own = local.detach().reshape(-1)[[place for place in places if place is not None]]
+    found = iter((own.abs() if own.is_complex() else own).float().tolist())
+    return [None if place is None else next(found) for place in places]
+
+
+@functools.cache
+def _places(whole: tuple[int, ...], block: tuple[int, ...], offsets: tuple[int, ...], count: int) -> list[int | None]:
+    """Where the chosen values of the whole tensor are in this rank's block, if they are in it."""
+
+    def in_block(place: int) -> int | None:
+        found, stride = 0, 1
+        for size, own_size, offset in reversed(list(zip(whole, block, offsets, strict=True))):
+            place, at = divmod(place, size)
+            if not 0 <= at - offset < own_size:
+                return None
+            found, stride = found + stride * (at - offset), stride * own_size
+        return found
+
+    return [in_block(number * _STRIDE % math.prod(whole)) for number in range(count)]

@@ -1,0 +1,14 @@
+"""Changes to a job that exists."""
+
+from elasticjob.api.model import Json
+from elasticjob.client.errors import ClientError
+from elasticjob.client.kubectl import Kubectl
+
+
+def change_spec(kubectl: Kubectl, name: str, fields: Json) -> tuple[Json, bool]:
+    """Returns the job as it is then, and whether that is any different."""
+    job = kubectl.get_jobs(name)
+    if job.get("status", {}).get("completionTime"):
+        raise ClientError(f"{name} has {job['status']['state'].lower()}, and a finished job stays finished")
+    changed = kubectl.patch_job(name, {"spec": fields})
+    return changed, changed["spec"] != job["spec"]

@@ -1,0 +1,164 @@
+"""The workers' output as one stream, across rounds and replaced pods."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from elasticjob.api.job import ElasticJob
+from elasticjob.api.status import State, Status, Worker, WorkerState
+from elasticjob.client.errors import ClientError
+from elasticjob.client.kubectl import Kubectl, error_message
+
+_MOST_PODS = 32  # each takes a kubectl process
+_EARLIEST = datetime.min.replace(tzinfo=UTC)
+
+
+class LogLine(NamedTuple):
+    """One line of a pod's log, with the kubelet's time for it."""
+
+    time: datetime
+    pod: str
+    text: str
+
+
+class Reader:
+    """Reads one pod's log into `lines`. It can be started again, and then goes on from where it was."""
+
+    def __init__(self, kubectl: Kubectl, job: ElasticJob, pod: str, tail: int, lines: deque[LogLine]) -> None:
+        self._kubectl, self._pod, self._tail, self._lines = kubectl, pod, tail, lines
+        self._command = ["logs", pod, f"--container={job.spec.trainer['name']}", "--timestamps"]
+        self._latest, self._thread = _EARLIEST, threading.Thread()
+        self.error = self._told_error = ""
+
+    def start(self, following: bool) -> None:
+        if self._thread.is_alive():
+            return
+        where = (
+            f"--since-time={self._latest:%Y-%m-%dT%H:%M:%SZ}" if self._latest > _EARLIEST else f"--tail={self._tail}"
+        )
+        self._process = self._kubectl.start(*self._command, where, "--follow" if following else "--request-timeout=20s")
+        self._thread = threading.Thread(target=self._read, daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        self._thread.join()
+
+    def warn_of_error(self) -> None:
+        if self.error and self.error != self._told_error:
+            self._told_error = self.error
+            self._kubectl.warn(f"{self._pod}: {self.error}")
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._process.kill()
+            self.wait()
+
+    def _read(self) -> None:
+        with self._process as process:
+            assert process.stdout
+            assert process.stderr
+            seen_until = self._latest
+            for data in process.stdout:
+                stamp, _, text = data.decode(errors="replace").rstrip("\r\n").partition(" ")
+                with suppress(ValueError):  # the kubelet's own complaint has no time
+                    if (time := datetime.fromisoformat(stamp)) > seen_until:
+                        self._latest = time
+                        self._lines.append(LogLine(time, self._pod, text.rpartition("\r")[2]))  # a bar's last state
+            self.error = error_message(process.stderr.read())
+
+
+class RankHistory:
+    """Which pod has had a rank since when, so that `--rank` can follow it from round to round."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._periods: list[tuple[datetime, str | None]] = []
+        self._first_look_done = False  # the pod that has it at first is shown from its start
+
+    def update(self, status: Status) -> None:
+        pod = next((worker.name for worker in status.workers if worker.rank == self._rank), None)
+        # A pod that is leaving keeps the rank until the next round, so that its last lines are shown.
+        if (pod or status.open_round) and pod != (self._periods[-1][1] if self._periods else None):
+            self._periods.append((status.history[-1].start_time if self._first_look_done else _EARLIEST, pod))
+        self._first_look_done |= bool(status.round)
+
+    def includes(self, line: LogLine) -> bool:
+        """Whether that line's pod had the rank when it was written."""
+        return line.pod == next((pod for since, pod in reversed(self._periods) if since <= line.time), None)
+
+
+def read(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> list[LogLine]:
+    """The logs as they are now, merged by time."""
+    job, lines = ElasticJob.model_validate(kubectl.get_jobs(name)), deque[LogLine]()
+    readers = {pod: Reader(kubectl, job, pod, tail, lines) for pod in _pods(job.status, rank)}
+    if len(readers) > _MOST_PODS:
+        raise ClientError(f"{len(readers)} workers are more than {_MOST_PODS} to read at once; use --rank")
+    if not readers:
+        missing = "no worker has started" if rank is None else f"no node has rank {rank}"
+        raise ClientError(f"{missing}; {name} is {job.status.state.value}, with {job.status.nodes} training")
+    for reader in readers.values():
+        reader.start(following=False)
+    for reader in readers.values():
+        reader.wait()
+        reader.warn_of_error()
+    if all(reader.error for reader in readers.values()):
+        raise ClientError("no log could be read")
+    return sorted(lines, key=lambda line: line.time)
+
+
+def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1) -> Iterator[LogLine | ElasticJob]:
+    """The lines until the job has ended. Between them comes the job as it is each second, and last as it has ended."""
+    readers: dict[str, Reader] = {}
+    lines, ranks = deque[LogLine](), None if rank is None else RankHistory(rank)
+
+    def take(count: int) -> list[LogLine]:
+        taken = sorted((lines.popleft() for _ in range(count)), key=lambda line: line.time)
+        return [line for line in taken if ranks is None or ranks.includes(line)]
+
+    # Only lines that came before a status was fetched are judged by it: a round is in the status before it begins.
+    judgeable = 0
+    with ExitStack() as stack:
+        for body in kubectl.poll_jobs(name):
+            job = ElasticJob.model_validate(body)
+            if rank is not None and rank >= job.spec.max_nodes:
+                raise ClientError(f"no node can have rank {rank}: maxNodes is {job.spec.max_nodes}")
+            if ranks:
+                ranks.update(job.status)
+            yield from take(judgeable)
+            ended = job.status.completion_time is not None
+            if rank is None and len(_pods(job.status, rank)) > _MOST_PODS:
+                kubectl.warn(f"more than {_MOST_PODS} workers are too many to read at once, so this follows rank 0")
+                yield from take(len(lines))
+                stack.close()
+                yield from follow(kubectl, name, rank=0, tail=0 if readers else tail)
+                return
+            for pod in _pods(job.status, rank):
+                if pod not in readers:
+                    readers[pod] = stack.enter_context(closing(Reader(kubectl, job, pod, tail, lines)))
+                if ended:
+                    readers[pod].close()
+                readers[pod].warn_of_error()
+                readers[pod].start(following=not ended)
+            if not ended:
+                yield job
+            tail, judgeable = -1, len(lines)
+        for pod in _pods(job.status, rank):
+            readers[pod].wait()
+            readers[pod].warn_of_error()
+    yield from take(len(lines))
+    yield job
+
+
+def _pods(status: Status, rank: int | None) -> list[str]:
+    def has_log(worker: Worker) -> bool:
+        return worker.rank == rank if rank is not None else worker.joined or worker.state is WorkerState.STARTING
+
+    pods = [worker.name for worker in status.workers if has_log(worker)]
+    failed = status.last_failure and status.last_failure.pod_name
+    is_news = status.state in (State.PENDING, State.RECOVERING, State.FAILED)
+    if failed and is_news and rank is None and failed not in pods:
+        pods.append(failed)
+    return pods

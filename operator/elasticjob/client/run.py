@@ -1,0 +1,122 @@
+"""A job in the few terms of `elasticjob run`, and the objects that follow from it."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from elasticjob.api.model import Json
+from elasticjob.api.spec import MAX_NODES, ResizePolicy
+from elasticjob.client.errors import ClientError
+from elasticjob.client.shipping.shipment import Shipment
+
+_SCRIPT_FOLDER = "/elasticjob-script"
+_MAX_SCRIPT = 1_000_000  # a ConfigMap holds 1 MiB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Each field is the flag of the same name, and `args` is what follows `--`."""
+
+    image: str
+    nodes: int | tuple[int, int]
+    args: Sequence[str] = ()
+    script: str | Path | None = None
+    dir: str | Path | None = None
+    requirements: str | Path | None = None
+    include: Sequence[str] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    claims: Sequence[tuple[str, str]] = ()  # each claim's name, and the path to mount it at
+    gpus: int = 0
+    spares: int = 0
+    resize_policy: ResizePolicy | Literal["Restart", "InPlace"] | None = None
+    queue: str | None = None
+
+
+def bounds(nodes: int | tuple[int, int], most: int = MAX_NODES) -> tuple[int, int]:
+    """The minimum and the maximum."""
+    low, high = (nodes, nodes) if isinstance(nodes, int) else nodes
+    if not 1 <= low <= high <= most:
+        raise ClientError(f"the nodes {low}:{high} must have 1 <= MIN <= MAX <= {most}")
+    return low, high
+
+
+def translate(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple[Json, dict[str, Json]]:
+    """The job's spec, and the contents of the ConfigMaps that it needs, by their names. The salt goes into those."""
+    fewest, most = bounds(run.nodes)
+    if isinstance(run.args, str) or isinstance(run.include, str):
+        raise ClientError('args and include are lists, as in args=["train.py", "--epochs=3"]')
+    if run.include and not run.dir:
+        raise ClientError("--include needs --dir")
+    try:
+        pod, config_maps = _pod(name, run, salt, warn)
+    except OSError as error:
+        raise ClientError(f"cannot read {error.filename}: {error.strerror}") from error
+    options = {"spares": run.spares, "resizePolicy": run.resize_policy}
+    return {"minNodes": fewest, "maxNodes": most, **_given(options), "template": {"spec": pod}}, config_maps
+
+
+def _pod(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple[Json, dict[str, Json]]:
+    folder, requirements, script = (Path(path) if path else None for path in (run.dir, run.requirements, run.script))
+    shipment = Shipment(folder, requirements, run.include, warn) if folder or requirements else None
+    words, config_maps = list(map(str, run.args)), {}
+    mounts = [
+        (f"claim-{number}", path, {"persistentVolumeClaim": {"claimName": claim}})
+        for number, (claim, path) in enumerate(run.claims)
+    ]
+    if script and shipment and (in_folder := shipment.place_of(script)):
+        shipment.require(in_folder)
+        words = ["torchrun", in_folder, *words]
+    elif script and folder:
+        raise ClientError(f"{script} is not in {folder}. Name a script in there, or give its path within it after --")
+    elif script:
+        file, source = re.sub(r"[^-.\w]", "_", script.name, flags=re.ASCII), _source_of(script)
+        config_maps[own := f"{name}-script-{_digest(salt, source)}"] = _content(file, source)
+        mounts.append(("script", _SCRIPT_FOLDER, {"configMap": {"name": own}}))
+        words = ["torchrun", f"{_SCRIPT_FOLDER}/{file}", *words]
+    elif not words:
+        raise ClientError("give --script FILE, or a command after --, as in: -- train.py --epochs 3")
+    elif words[0].endswith(".py") or words[0].startswith("-"):
+        if shipment and not words[0].startswith("-"):
+            shipment.require(words[0])
+        words.insert(0, "torchrun")
+
+    optional = {
+        "env": [{"name": variable, "value": value} for variable, value in run.env.items()],
+        "resources": run.gpus and {"limits": {"nvidia.com/gpu": run.gpus}},
+        "volumeMounts": [{"name": volume, "mountPath": path} for volume, path, _ in mounts],
+    }
+    trainer = {"name": "trainer", "image": run.image, "command": words} | _given(optional)
+    pod = {"containers": [trainer]} | _given({"volumes": [{"name": volume} | kind for volume, _, kind in mounts]})
+    if shipment:
+        prefix = f"{name}-code-{_digest(salt, shipment.packed)}"
+        parts = {f"{prefix}-{number}": content for number, content in enumerate(shipment.contents())}
+        shipment.add_to(pod, list(parts))
+        config_maps |= parts
+    return pod, config_maps
+
+
+def _source_of(script: Path) -> bytes:
+    with script.open("rb") as file:
+        source = file.read(_MAX_SCRIPT + 1)
+    if len(source) > _MAX_SCRIPT:
+        raise ClientError("--script goes into a ConfigMap, which holds only 1 MB; use --dir")
+    return source
+
+
+def _content(file: str, source: bytes) -> Json:
+    try:
+        return {"data": {file: source.decode()}}
+    except UnicodeDecodeError:
+        return {"binaryData": {file: base64.b64encode(source).decode()}}
+
+
+def _digest(salt: bytes, data: bytes) -> str:
+    return hashlib.sha256(salt + data).hexdigest()[:8]
+
+
+def _given(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}

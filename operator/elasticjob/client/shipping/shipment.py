@@ -1,0 +1,89 @@
+"""A folder as a job gets it: ConfigMaps that never change, and an init container that unpacks them in each pod."""
+
+import base64
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from elasticjob.api.model import Json
+from elasticjob.client.errors import ClientError
+from elasticjob.client.shipping import archive, selection, unpack
+
+HOME = "/elasticjob-code"
+PROJECT = f"{HOME}/project"
+_PARTS = "/elasticjob-parts"
+_PART_BYTES = 1_000_000  # a ConfigMap holds 1 MiB
+_MOST_NAMED = 10
+
+
+class Shipment:
+    """The snapshot of a folder, of a requirements file, or of both."""
+
+    def __init__(
+        self, folder: Path | None, requirements: Path | None, include: Sequence[str], warn: Callable[[str], None]
+    ) -> None:
+        self._root = folder and folder.resolve()
+        self._files = {"project": Path.cwd().resolve()}  # which stands for any folder
+        self._requirements: str | None = None
+        if self._root:
+            selected = selection.select(self._root, include)
+            self._files |= {f"project/{path}": self._root / path for path in selected.paths}
+            if selected.secrets:
+                warn(f"left out as secrets: {_listed(selected.secrets)}. To ship one, name it with --include.")
+            if selected.outside_links:
+                warn(f"left out as links that lead outside the folder: {_listed(selected.outside_links)}.")
+        if requirements:
+            own = self.place_of(requirements)
+            self._requirements = f"project/{own}" if own else "requirements.txt"
+            self._files.setdefault(self._requirements, requirements.resolve(strict=True))
+        self.packed = archive.pack(self._files, self._root or Path.cwd())
+
+    def place_of(self, file: Path) -> str | None:
+        """That local file's path within the folder, if it is in there."""
+        path = file.parent.resolve() / file.name
+        return str(path.relative_to(self._root)) if self._root and path.is_relative_to(self._root) else None
+
+    def require(self, script: str) -> None:
+        """Raises unless the script, as the command names it, is shipped."""
+        if self._root and not script.startswith("/") and f"project/{os.path.normpath(script)}" not in self._files:
+            why = "is left out; name it with --include" if (self._root / script).exists() else "does not exist"
+            raise ClientError(f"{script} in {self._root} {why}")
+
+    def contents(self) -> list[Json]:
+        """What each ConfigMap holds."""
+        parts = (self.packed[start : start + _PART_BYTES] for start in range(0, len(self.packed), _PART_BYTES))
+        first, *others = ({"binaryData": {f"part-{n:03}": base64.b64encode(p).decode()}} for n, p in enumerate(parts))
+        program: Json = {"data": {"unpack.py": Path(unpack.__file__).read_text()}}
+        return [content | {"immutable": True} for content in (first | program, *others)]
+
+    def add_to(self, pod: Json, config_maps: Sequence[str]) -> None:
+        """Changes a pod's spec so that its trainer finds the folder and the packages."""
+        trainer, sources = pod["containers"][0], [{"configMap": {"name": name}} for name in config_maps]
+        volumes = [{"name": "code", "emptyDir": {}}, {"name": "code-parts", "projected": {"sources": sources}}]
+        pod.setdefault("volumes", []).extend(volumes)
+        trainer.setdefault("volumeMounts", []).append({"name": "code", "mountPath": HOME})
+        requirements = [f"{HOME}/{self._requirements}"] if self._requirements else []
+        unpacker = {name: trainer[name] for name in ("image", "env") if name in trainer} | {
+            "name": "unpack",
+            "command": ["python3", f"{_PARTS}/unpack.py", HOME, *requirements],
+            "volumeMounts": [*trainer["volumeMounts"], {"name": "code-parts", "mountPath": _PARTS}],
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        }
+        pod["initContainers"] = [unpacker]
+        if self._root:
+            trainer["workingDir"] = PROJECT
+        if self._requirements:
+            trainer["command"] = _with_packages(trainer["command"])
+
+
+def _with_packages(command: list[str]) -> list[str]:
+    """A variable in the pod's spec would replace the image's PATH, so any other command gets a shell to extend it."""
+    programs = f"{HOME}/packages/bin"
+    if command[0] in ("torchrun", "python", "python3"):
+        return [f"{programs}/{command[0]}", *command[1:]]
+    return ["sh", "-c", f'PATH="$ELASTICJOB_HOME/bin:{programs}:$PATH" exec "$@"', "sh", *command]
+
+
+def _listed(paths: Sequence[Path]) -> str:
+    more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
+    return ", ".join(map(str, paths[:_MOST_NAMED])) + more

@@ -1,0 +1,49 @@
+"""Creates a job, with its code in ConfigMaps that go when the job does."""
+
+import secrets
+from collections.abc import Mapping
+
+from elasticjob.api.job import API_VERSION, KIND, NAME, QUEUE_LABEL
+from elasticjob.api.model import Json
+from elasticjob.api.spec import Spec
+from elasticjob.client.errors import ClientError
+from elasticjob.client.kubectl import Kubectl
+from elasticjob.client.run import Run, translate
+
+
+def preview(kubectl: Kubectl, name: str, run: Run, checked_by: str) -> list[Json]:
+    """The objects that `create` would make. If `checked_by` is "server", the API server checks them."""
+    objects = _objects(kubectl, name, run, {}, salt=b"")
+    for body in objects if checked_by == "server" else ():
+        kubectl.create(body, "--dry-run=server")
+    return objects
+
+
+def create(kubectl: Kubectl, name: str, what: Run | Spec, labels: Mapping[str, str]) -> list[Json]:
+    """Creates the job, and then its ConfigMaps, which need the job's UID to be owned by it."""
+    # Salted, because the ConfigMaps of a job that has just been deleted may still be there.
+    job, *config_maps = _objects(kubectl, name, what, labels, salt=secrets.token_bytes())
+    job = kubectl.create(job)
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": name, "uid": job["metadata"]["uid"]}
+    owned = (body | {"metadata": body["metadata"] | {"ownerReferences": [owner]}} for body in config_maps)
+    try:
+        return [job, *map(kubectl.create, owned)]
+    except (ClientError, KeyboardInterrupt):
+        kubectl.delete_job(name)  # it could never start
+        raise
+
+
+def _objects(kubectl: Kubectl, name: str, what: Run | Spec, labels: Mapping[str, str], salt: bytes) -> list[Json]:
+    if not NAME.fullmatch(name):
+        raise ClientError(f"{name!r} can't name a job: use up to 63 lower-case letters, digits, dashes and dots")
+    if isinstance(what, Run) and what.queue is not None:
+        if not NAME.fullmatch(what.queue):
+            raise ClientError(f"{what.queue!r} is not the name of a LocalQueue")
+        labels = {**labels, QUEUE_LABEL: what.queue}
+    spec, contents = translate(name, what, salt, kubectl.warn) if isinstance(what, Run) else (what.to_json(), {})
+    place: Json = {"namespace": kubectl.namespace} if kubectl.namespace else {}
+    metadata = {"name": name} | place | ({"labels": dict(labels)} if labels else {})
+    return [
+        {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec},
+        *({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": n} | place} | c for n, c in contents.items()),
+    ]

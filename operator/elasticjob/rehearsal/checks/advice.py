@@ -1,0 +1,56 @@
+"""What to change, for each thing that a rehearsal can find."""
+
+from elasticjob.rehearsal.run import Run
+
+CRASH = "Make it run with `torchrun` on this machine first. `--logs FOLDER` keeps each node's whole output."
+SLOW = "If it needs longer for its first step, raise `--timeout`. Only steps of a `torch.optim.Optimizer` are seen."
+TOO_SHORT = "Give the script more steps or more frequent checkpoints, through its arguments, or raise `--steps`."
+DIVERGED = "Lower the learning rate, or mend the loss, so that the weights stay finite."
+FROZEN = "Check that the optimizer has the model's parameters, and that its rate is above zero."
+NOT_DISTRIBUTED = "Call `init_process_group()` and use DistributedDataParallel, or use the library."
+RANKS_DIFFER = (
+    "Call the model through its DistributedDataParallel wrapper. If ranks hold different parts on purpose, as under "
+    "FSDP1 or in a pipeline, a rehearsal can't follow them."
+)
+LEFT_OVER = (
+    "Put `{dir}` in the argument that names the checkpoints' folder. If the script has a fixed relative path, add "
+    "`--chdir {dir}`."
+)
+FAILS_LATER = (
+    "Make it start on any number of nodes, and from its own checkpoint. `--logs FOLDER` keeps each node's output."
+)
+HANGS_LATER = "Make all ranks enter the same collectives, at any size and after resuming. They must agree on the step."
+ENDS_EARLY = (
+    "Count the steps that are left from the checkpoint's, and in a way that the number of ranks does not change."
+)
+SAVE = (
+    "Save a checkpoint now and then, and load it at the start, or put the loop under `@elasticjob.run`. If it saves "
+    "later, rehearse it with more frequent checkpoints or more `--steps`."
+)
+RESUME = "Load the newest checkpoint at the start if there is one, with the weights exactly as they were trained."
+OPTIMIZER = (
+    "Save `optimizer.state_dict()` with the weights and load it too, or pass the optimizer to `elasticjob.State`."
+)
+REPEATED_STEPS = "To repeat fewer, save on SIGTERM and more often, or put the loop under `@elasticjob.run`."
+BATCH = (
+    "Fix the global batch, and give each rank its share, as `elasticjob.Sampler` does. If you divide it yourself, choose "
+    "one that every size divides."
+)
+RATE = (
+    "Save and load the scheduler with the optimizer, and don't work the rate or the schedule out from the world size."
+)
+SAMPLES = (
+    "Make a step's samples follow from its number alone, as `elasticjob.Sampler` does. With a DistributedSampler, call "
+    "`set_epoch`, and skip the batches that the checkpoint has been trained on."
+)
+SEED = "To have those compared too, seed the model and the data, as with `torch.manual_seed`."
+WEIGHTS = (
+    "Weigh each rank's loss so that their average is the mean over the global batch, and save all else that a step "
+    "depends on, such as a GradScaler or a running average."
+)
+_IN_PLACE = "Set `resizePolicy: InPlace`, which needs no change to this script. Try `--resize-policy InPlace`."
+
+
+def for_run(run: Run, otherwise: str) -> str:
+    """A framework's script that is restarted has a better remedy than any change to it."""
+    return _IN_PLACE if run.framework and not run.resizes_in_place else otherwise

@@ -1,0 +1,63 @@
+"""Whether two runs have trained on the same samples, step for step."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from elasticjob.rehearsal.recording import Step
+
+Pairs = Sequence[tuple[Step, Step]]  # each undisturbed step, with the one that took its place
+
+
+class Difference(NamedTuple):
+    """How the second run's samples differ from the first's."""
+
+    skipped: int
+    repeated: int
+    steps: list[int]  # that had other samples, from 1
+    most_in_a_step: int
+
+
+def difference(pairs: Pairs) -> Difference:
+    """By their indices or by their contents, whichever agree better.
+
+    Contents change with a random augmentation, and indices when each rank has a dataset of its own.
+    """
+    ways = [_difference(pairs, lambda step: step.contents)]
+    if have_indices(pairs):
+        ways.append(_difference(pairs, lambda step: step.indices or ()))
+    return min(ways, key=lambda way: (len(way.steps), -way.repeated))
+
+
+def have_indices(pairs: Pairs) -> bool:
+    return all(step.indices is not None for pair in pairs for step in pair)
+
+
+def other_batch(pairs: Pairs) -> tuple[Step, Step] | None:
+    """A pair of steps from a size at which most batches differed. An epoch's last may, because samplers pad it."""
+    by_size: dict[int, list[tuple[Step, Step]]] = {}
+    for pair in pairs:
+        if all(step.is_whole for step in pair):
+            by_size.setdefault(pair[1].first.ranks, []).append(pair)
+    for alike in by_size.values():
+        # A sample that stands in for an empty share is there twice, and weighs nothing.
+        odd = [
+            (a, b) for a, b in alike if len(a.contents) != len(b.contents) and len({*a.contents}) != len({*b.contents})
+        ]
+        if 2 * len(odd) > len(alike):
+            return max(odd, key=lambda pair: len(pair[0].contents))
+    return None
+
+
+def _difference(pairs: Pairs, names: Callable[[Step], Iterable[Hashable]]) -> Difference:
+    wanted, found, steps, most = Counter[Hashable](), Counter[Hashable](), [], 0
+    for number, (undisturbed, disturbed) in enumerate(pairs, start=1):
+        one = set(names(undisturbed))
+        other = set(names(disturbed)) if undisturbed.is_whole and disturbed.is_whole else one
+        wanted.update(one)
+        found.update(other)
+        if one != other:
+            steps.append(number)
+            most = max(most, len(one - other), len(other - one))
+    repeated = sum(max(0, count - max(1, wanted[name])) for name, count in found.items())
+    return Difference((wanted - found).total(), repeated, steps, most)

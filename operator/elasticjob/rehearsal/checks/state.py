@@ -1,0 +1,69 @@
+"""Whether each round went on from the state that the one before had left."""
+
+from collections.abc import Iterator, Sequence
+
+from elasticjob.rehearsal.checks import advice
+from elasticjob.rehearsal.checks.history import History, Resumption
+from elasticjob.rehearsal.result import Change, Check, Finding, Verdict
+from elasticjob.rehearsal.run import Disturbance, Run
+
+
+def changes(run: Run, history: History) -> list[Change]:
+    def change(resumption: Resumption) -> Change:
+        last, first, cause = resumption.last.first, resumption.first.first, cause_of(run, resumption)
+        return Change(
+            cause=cause.name,
+            nodes_before=last.ranks,
+            nodes=first.ranks,
+            step=resumption.reached,
+            resumed_from=resumption.resumed_from,
+            repeated_steps=max(0, resumption.reached - (resumption.resumed_from or 0)),
+            stall_seconds=round(first.time - max(last.time, cause.time), 3),
+        )
+
+    return list(map(change, history.resumptions))
+
+
+def cause_of(run: Run, resumption: Resumption) -> Disturbance:
+    """The latest before the round's first step."""
+    earlier = [each for each in run.disturbances if each.time < resumption.first.first.time]
+    return earlier[-1] if earlier else Disturbance("change", 0)
+
+
+def findings(undisturbed: Run, run: Run, histories: Sequence[History]) -> Iterator[Finding]:
+    """`histories` has one for each of the script's optimizers."""
+    resumptions = [resumption for history in histories for resumption in history.resumptions]
+    if not resumptions:
+        return
+    if lost := next((resumption for resumption in resumptions if not resumption.resumed_from), None):
+        yield _not_resumed(undisturbed, run, lost)
+        return
+    yield Finding(
+        check=Check.WEIGHTS_RESTORED, verdict=Verdict.SAFE, message="Each round went on from an earlier step."
+    )
+    if lost := next((resumption for resumption in resumptions if resumption.lost_state), None):
+        message = (
+            f"After the {cause_of(run, lost).name}, it had the weights of step {lost.resumed_from}, "
+            f"but not the optimizer's {', '.join(lost.lost_state)} of that step."
+        )
+        yield Finding(check=Check.OPTIMIZER_RESTORED, verdict=Verdict.UNSAFE, message=message, advice=advice.OPTIMIZER)
+    else:
+        message = "It had the state of the same step."
+        yield Finding(check=Check.OPTIMIZER_RESTORED, verdict=Verdict.SAFE, message=message)
+    if repeated := sum(change.repeated_steps for change in changes(run, histories[0])):
+        hint = None if run.resizes_in_place else advice.REPEATED_STEPS
+        message = f"{repeated} in all. That costs time, and does not change the training."
+        yield Finding(check=Check.REPEATED_STEPS, verdict=None, message=message, advice=hint)
+    else:
+        yield Finding(check=Check.REPEATED_STEPS, verdict=Verdict.SAFE, message="None.")
+
+
+def _not_resumed(undisturbed: Run, run: Run, lost: Resumption) -> Finding:
+    how = "from its first weights" if lost.resumed_from == 0 else "with weights that no step had left"
+    message = f"After the {cause_of(run, lost).name} at step {lost.reached}, it started again {how}."
+    steps = undisturbed.recording.steps
+    has_saved = any(record.has_saved for step in steps for record in step.records)
+    if not has_saved:
+        message += f" It saved no checkpoint in {len(steps)} undisturbed steps."
+    hint = advice.for_run(run, advice.RESUME if has_saved else advice.SAVE)
+    return Finding(check=Check.WEIGHTS_RESTORED, verdict=Verdict.UNSAFE, message=message, advice=hint)

@@ -1,0 +1,117 @@
+"""Whether the disturbed run was the same training: its batch, its rate, its samples and its weights.
+
+Until its first change the disturbed run is a second undisturbed one. What differs there already is not deterministic,
+and is not held against the script.
+"""
+
+import math
+from collections.abc import Iterator
+
+from elasticjob.rehearsal.checks import advice, distances, samples
+from elasticjob.rehearsal.checks.samples import Pairs
+from elasticjob.rehearsal.result import Check, Finding, Verdict
+from elasticjob.rehearsal.run import Run
+
+_ROUNDING = 0.01  # the drift that another order of the gradients' sums may cause
+_SAME_RUN = 1e-4  # and one that leaves no room for other samples
+
+
+class Comparison:
+    """Compares the steps that both runs have."""
+
+    def __init__(self, run: Run, pairs: Pairs, before_changes: Pairs) -> None:
+        self._run, self._pairs, self._control = run, pairs, before_changes
+        self._drift = _drift(pairs)
+        self._has_fixed_weights = _drift(before_changes) <= _SAME_RUN
+        self._has_fixed_samples = not samples.difference(before_changes).steps
+        self._draws = 2 * sum(wanted.first.has_drawn for wanted, _ in pairs) > len(pairs)
+        self._excuse = ""  # for weights that differ
+
+    def findings(self, has_its_state: bool) -> Iterator[Finding]:
+        """What merely follows from an earlier fault is left out, so that each finding names a cause."""
+        found = [batch := self._batch(), self._rate()]
+        if batch.verdict is Verdict.SAFE:
+            found.append(self._samples())
+        yield from found
+        if not (self._has_fixed_weights and self._has_fixed_samples):
+            what = "weights" if self._has_fixed_samples else "samples and the weights"
+            message = f"The script is not deterministic: the {what} of two runs differed before any change."
+            yield Finding(check=Check.DETERMINISM, verdict=None, message=message, advice=advice.SEED)
+        elif has_its_state and all(finding.verdict is not Verdict.UNSAFE for finding in found):
+            yield self._weights()
+
+    def _batch(self) -> Finding:
+        if not (size := max(len(wanted.contents) for wanted, _ in self._pairs)):
+            message = "No `nn.Module` was called with a batch of tensors, so the batch and the samples were not seen."
+            is_same = self._drift <= _ROUNDING
+            return Finding(check=Check.BATCH, verdict=None if is_same else Verdict.UNKNOWN, message=message)
+        odd = samples.other_batch(self._pairs)
+        if not odd or self._drift <= _SAME_RUN:
+            return Finding(check=Check.BATCH, verdict=Verdict.SAFE, message=f"It stayed at {size} samples.")
+        if samples.other_batch(self._control):
+            return Finding(check=Check.BATCH, verdict=None, message="It differed between two runs before any change.")
+        sizes = (f"{len(step.contents)} on {step.first.ranks}" for step in odd)
+        message = "A step's samples follow the number of nodes: {}, and {}.".format(*sizes)
+        return self._unsafe(Check.BATCH, message, advice.BATCH)
+
+    def _rate(self) -> Finding:
+        if not (odd := _other_rate(self._pairs)):
+            return Finding(check=Check.RATE, verdict=Verdict.SAFE, message="It was the same at each step.")
+        if _other_rate(self._control):
+            return Finding(check=Check.RATE, verdict=None, message="It differed between two runs before any change.")
+        number, wanted, found = odd
+        return self._unsafe(
+            Check.RATE, f"At step {number} it was {found:.6g}, and undisturbed {wanted:.6g}.", advice.RATE
+        )
+
+    def _samples(self) -> Finding:
+        def note(message: str) -> Finding:
+            return Finding(check=Check.SAMPLES, verdict=None, message=message)
+
+        found, pairs = samples.difference(self._pairs), self._pairs
+        if not found.steps or self._drift <= _SAME_RUN:
+            if any(set(a.contents) != set(b.contents) for a, b in pairs if a.is_whole and b.is_whole):
+                self._excuse = "the same samples are augmented or padded in another way"
+            return Finding(check=Check.SAMPLES, verdict=Verdict.SAFE, message="None was skipped or repeated.")
+        if not self._has_fixed_samples:
+            return note("Their order is random, so skipped and repeated ones can't be told.")
+        if found.most_in_a_step < pairs[0][0].first.ranks and 4 * len(found.steps) <= len(pairs):
+            self._excuse = "an epoch's last batch is padded or cut to fit the number of ranks"
+            return note(
+                f"A few differed, first in step {found.steps[0]}, as when a sampler pads an epoch's last batch."
+            )
+        if self._draws and not samples.have_indices(pairs) and not found.repeated:
+            return note("None was repeated. They are drawn or changed at random, so skipped ones can't be told.")
+        message = (
+            f"From step {found.steps[0]} on, steps had other samples than undisturbed. "
+            f"In {len(pairs)} steps, {found.skipped} were skipped and {found.repeated} were repeated."
+        )
+        return self._unsafe(Check.SAMPLES, message, advice.SAMPLES)
+
+    def _weights(self) -> Finding:
+        message = f"After {len(self._pairs)} steps they differ by {100 * self._drift:.2g}% of how far they have moved"
+        if self._drift <= _ROUNDING:
+            return Finding(check=Check.WEIGHTS, verdict=Verdict.SAFE, message=f"{message}, which is rounding.")
+        if self._pairs[-1][0].first.has_batch_norm:
+            self._excuse = "BatchNorm normalizes each rank's share by itself"
+        elif self._draws:
+            self._excuse = "its steps draw random numbers, as dropout does, and each rank has its own"
+        if self._excuse:
+            return Finding(check=Check.WEIGHTS, verdict=None, message=f"{message}. That is expected: {self._excuse}.")
+        return self._unsafe(Check.WEIGHTS, f"{message}, with the same samples and rates.", advice.WEIGHTS)
+
+    def _unsafe(self, check: Check, message: str, hint: str) -> Finding:
+        return Finding(check=check, verdict=Verdict.UNSAFE, message=message, advice=advice.for_run(self._run, hint))
+
+
+def _drift(pairs: Pairs) -> float:
+    return distances.drift(pairs[0][0].weights_before, *(step.weights for step in pairs[-1]))
+
+
+def _other_rate(pairs: Pairs) -> tuple[int, float, float] | None:
+    """The first step at which the rates differ, and both of them."""
+    for number, (one, other) in enumerate(pairs, start=1):
+        for wanted, found in zip(one.first.rates, other.first.rates, strict=True):
+            if not math.isclose(wanted, found, rel_tol=1e-6):
+                return number, wanted, found
+    return None

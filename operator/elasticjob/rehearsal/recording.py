@@ -1,0 +1,122 @@
+"""Reads the workers' records of one run, and puts each step's ranks together."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from elasticjob.protocol.recording import PACE_FILE, STEPS_SUFFIX, Fingerprint, Inputs, Pace, StepRecord
+
+
+@dataclass(eq=False)
+class Step:
+    """One optimizer step of the whole job. Its cached values are for when the run is over."""
+
+    records: list[StepRecord] = field(default_factory=list)
+
+    @property
+    def first(self) -> StepRecord:
+        """For what all ranks have in common."""
+        return min(self.records, key=lambda record: record.rank)
+
+    @property
+    def is_whole(self) -> bool:
+        """False if some rank was stopped before it had recorded the step."""
+        return len(self.records) == self.first.ranks
+
+    @cached_property
+    def contents(self) -> list[str]:
+        return [digest for record in self.records for digest in record.inputs.contents]
+
+    @cached_property
+    def indices(self) -> list[int] | None:
+        if any(record.inputs.indices is None for record in self.records):
+            return None
+        return [index for record in self.records for index in record.inputs.indices or ()]
+
+    @cached_property
+    def weights_before(self) -> Fingerprint:
+        return _merged([record.weights_before for record in self._by_rank])
+
+    @cached_property
+    def weights(self) -> Fingerprint:
+        return _merged([record.weights for record in self._by_rank])
+
+    @cached_property
+    def state_before(self) -> dict[str, Fingerprint]:
+        return _merged_by_name([record.state_before or {} for record in self._by_rank])
+
+    @cached_property
+    def state(self) -> dict[str, Fingerprint]:
+        return _merged_by_name([record.state for record in self._by_rank])
+
+    @property
+    def _by_rank(self) -> list[StepRecord]:
+        return sorted(self.records, key=lambda record: record.rank)
+
+
+Rounds = list[list[Step]]  # each with its steps
+
+
+class Recording:
+    """The steps of one run so far."""
+
+    def __init__(self) -> None:
+        self._steps: dict[str, dict[str, dict[int, Step]]] = {}  # by optimizer, round and number
+
+    def add(self, records: Iterable[StepRecord]) -> None:
+        for record in sorted(records, key=lambda record: record.time):
+            steps = self._steps.setdefault(record.optimizer, {}).setdefault(record.round, {})
+            steps.setdefault(record.number, Step()).records.append(record)
+
+    @property
+    def optimizers(self) -> list[str]:
+        """In the order of their first steps."""
+        return list(self._steps)
+
+    def rounds(self, optimizer: str | None = None) -> Rounds:
+        """With the steps of that optimizer, or else of the first, by which a run's steps are counted."""
+        found = self._steps.get(optimizer or next(iter(self._steps), ""), {})
+        return [[steps[number] for number in sorted(steps)] for steps in found.values()]
+
+    @property
+    def steps(self) -> list[Step]:
+        """All that the first optimizer has taken, also those that were repeated."""
+        return [step for steps in self.rounds() for step in steps]
+
+
+class RecordingFolder:
+    """The rehearsal's end of the folder that it shares with the workers."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._read: dict[Path, int] = {}  # bytes of each file
+        path.mkdir()
+        self.set_pace(Pace())
+
+    def set_pace(self, pace: Pace) -> None:
+        (new := self.path / f"{PACE_FILE}.new").write_text(json.dumps(pace))
+        new.replace(self.path / PACE_FILE)
+
+    def new_records(self) -> list[StepRecord]:
+        records = []
+        for path in self.path.glob(f"*{STEPS_SUFFIX}"):
+            with path.open("rb") as file:
+                file.seek(self._read.get(path, 0))
+                *lines, unfinished = file.read().split(b"\n")
+                self._read[path] = file.tell() - len(unfinished)
+            records += [StepRecord(*json.loads(line)) for line in lines]
+        return [record._replace(inputs=Inputs(*record.inputs)) for record in records]
+
+
+def _merged(parts: Sequence[Fingerprint]) -> Fingerprint:
+    """Each value from the first rank that has it."""
+    if None not in parts[0]:
+        return parts[0]
+    return [next((value for value in values if value is not None), None) for values in zip(*parts, strict=False)]
+
+
+def _merged_by_name(parts: Sequence[dict[str, Fingerprint]]) -> dict[str, Fingerprint]:
+    names = {name for part in parts for name in part}
+    return {name: _merged([part[name] for part in parts if name in part]) for name in names}

@@ -1,0 +1,66 @@
+"""What a rehearsal has found. `-o json` prints it as it stands here."""
+
+from enum import StrEnum
+from typing import Literal
+
+from elasticjob.api.model import Model
+
+
+class Verdict(StrEnum):
+    """Whether the script can be run elastically, or what one finding says about that."""
+
+    SAFE = "Safe"
+    UNSAFE = "Unsafe"
+    UNKNOWN = "Unknown"
+
+
+class Check(StrEnum):
+    """What a finding is about."""
+
+    RUN = "Run"
+    RANKS = "Ranks"
+    WEIGHTS_RESTORED = "WeightsRestored"
+    OPTIMIZER_RESTORED = "OptimizerRestored"
+    REPEATED_STEPS = "RepeatedSteps"
+    BATCH = "GlobalBatch"
+    RATE = "LearningRate"
+    SAMPLES = "Samples"
+    DETERMINISM = "Determinism"
+    WEIGHTS = "WeightsAgree"
+
+
+class Finding(Model):
+    """The outcome of one check. One without a verdict is a note, which counts neither way."""
+
+    check: Check
+    verdict: Verdict | None
+    message: str
+    advice: str | None = None
+
+
+class Change(Model):
+    """One change of round in the disturbed run."""
+
+    cause: str
+    nodes_before: int
+    nodes: int
+    step: int  # the last before it
+    resumed_from: int | None  # None if its weights were those of no step
+    repeated_steps: int
+    stall_seconds: float
+
+
+class Result(Model):
+    """All findings, and the verdict that follows from them."""
+
+    version: Literal[1] = 1
+    verdict: Verdict
+    findings: list[Finding]
+    changes: list[Change]
+
+    @classmethod
+    def of(cls, findings: list[Finding], changes: list[Change] | None = None) -> "Result":
+        """One thing that is known to be wrong outweighs all that could not be told."""
+        found = {finding.verdict for finding in findings}
+        verdict = next((worst for worst in (Verdict.UNSAFE, Verdict.UNKNOWN) if worst in found), Verdict.SAFE)
+        return cls(verdict=verdict, findings=findings, changes=changes or [])

@@ -1,0 +1,194 @@
+"""Steers the two runs: one that is left alone, and one that shrinks, grows and loses a node."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+from elasticjob.api.job import ElasticJob
+from elasticjob.api.spec import ResizePolicy
+from elasticjob.api.status import State
+from elasticjob.api.terms import ConditionType
+from elasticjob.protocol.recording import Pace
+from elasticjob.rehearsal import schedule
+from elasticjob.rehearsal.local import job
+from elasticjob.rehearsal.local.backend import LocalBackend
+from elasticjob.rehearsal.options import Options
+from elasticjob.rehearsal.recording import RecordingFolder
+from elasticjob.rehearsal.run import Disturbance, Ending, Run
+
+_POLL_SECONDS = 0.05
+_SLOW = 0.3  # seconds before each step while a change is under way, which needs the job to keep stepping
+
+
+class Narrator(Protocol):
+    """Shows a person what is going on."""
+
+    def say(self, news: str) -> None: ...
+
+    def count(self, steps: int, nodes: int) -> None:
+        """Is called all the time, with the steps that the present run has taken."""
+
+
+async def undisturbed(options: Options, folder: Path, narrator: Narrator) -> tuple[Run, ElasticJob]:
+    """Runs the script on the most nodes, until the changes would have room in its steps."""
+    narrator.say(f"Running {options.script.name} undisturbed, on {_nodes(options.max_nodes)}.")
+    async with _steering("undisturbed", options, folder, narrator) as steering:
+        run = steering.run
+
+        def has_enough() -> bool:
+            return steering.steps >= (options.steps or options.most_steps) or (
+                not options.steps and schedule.is_enough(steering.steps, _saved_after(run), run.resizes_in_place)
+            )
+
+        await steering.until(has_enough)
+    return run, steering.backend.job
+
+
+async def disturbed(options: Options, folder: Path, narrator: Narrator, before: Run) -> tuple[Run, ElasticJob]:
+    """Runs it again, through each change, for about as many steps as before."""
+    fewest, most, total = options.min_nodes, options.max_nodes, len(before.recording.steps)
+    first, later = schedule.stretches(total, _saved_after(before), before.resizes_in_place)
+    narrator.say(f"It took {total} steps. Running it again, to go through changes.")
+    async with _steering("disturbed", options, folder, narrator) as steering:
+        await steering.train(most, first)
+        steering.backend.edit(min_nodes=fewest)
+        if fewest < most:
+            await steering.shrink(fewest)
+            await steering.train(fewest, later)
+            await steering.grow(most)
+        else:
+            await steering.replace_node()
+        await steering.train(most, later)
+        await steering.kill_node(leaves_room=fewest == most)
+        await steering.train(max(fewest, most - 1), 1)
+        steering.run.is_complete = True
+        await steering.finish(max(later, total - steering.steps))
+    return steering.run, steering.backend.job
+
+
+class _RunOverError(Exception):
+    """The run has ended before what was waited for."""
+
+
+class _Steering:
+    """Makes changes to one job, and waits for its steps."""
+
+    def __init__(self, backend: LocalBackend, folder: RecordingFolder, timeout: float, narrator: Narrator) -> None:
+        self.backend, self.run = backend, Run()
+        self._folder, self._timeout, self._narrator = folder, timeout, narrator
+        self._pace, self._rounds_before = Pace(), 0  # that had stepped, at the latest change
+
+    @property
+    def steps(self) -> int:
+        return sum(map(len, self.run.recording.rounds()))
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        moved_at = time.monotonic()
+        while True:
+            status, moved_at = self.backend.job.status, time.monotonic() if self._look() else moved_at
+            if condition():
+                return
+            if status.completion_time:
+                failed = status.condition(ConditionType.FAILED)
+                self.run.ending = Ending.FINISHED if status.state is State.SUCCEEDED else Ending.FAILED
+                self.run.problem = (
+                    status.last_failure.message if status.last_failure else failed.message if failed else ""
+                )
+                raise _RunOverError
+            if time.monotonic() - moved_at > self._timeout:
+                self.run.ending, self.run.problem = Ending.STUCK, self._why_stuck()
+                raise _RunOverError
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def train(self, nodes: int, steps: int) -> None:
+        """Waits for that many steps of a new round of that size. The job is slow after those."""
+
+        def has_trained() -> bool:
+            rounds = self.run.recording.rounds()[self._rounds_before :]
+            return bool(rounds) and rounds[-1][0].first.ranks == nodes and len(rounds[-1]) >= steps
+
+        self._set_pace(Pace(min(steps, self._pace.free_steps or steps), _SLOW))
+        await self.until(has_trained)
+
+    async def finish(self, steps: int) -> None:
+        self._set_pace(Pace())
+        wanted = self.steps + steps
+        await self.until(lambda: self.steps >= wanted)
+
+    async def shrink(self, nodes: int) -> None:
+        self._note("shrink", f"Shrinking to {_nodes(nodes)}")
+        self.backend.edit(replicas=nodes)
+
+    async def grow(self, nodes: int) -> None:
+        self._note("growth", f"Growing to {_nodes(nodes)}")
+        self.backend.edit(replicas=nodes)
+        await self._hold_until_joined(nodes)
+
+    async def replace_node(self) -> None:
+        self._note("replacement", "Replacing the node of rank 0")
+        self.backend.nodes[self.backend.job.status.ranked_workers[0].name].delete()
+
+    async def kill_node(self, leaves_room: bool) -> None:
+        self._note("killed node", "Killing the node of rank 0")
+        members = self.backend.job.status.ranked_workers
+        self.backend.make_room_for(len(members) if leaves_room else len(members) - 1)
+        self.backend.nodes[members[0].name].delete(grace=0)
+
+    async def _hold_until_joined(self, nodes: int) -> None:
+        """Newcomers take seconds to load, in which a small model would take all its steps."""
+        self._set_pace(self._pace._replace(seconds=math.inf))
+        await self.until(lambda: sum(worker.joined for worker in self.backend.job.status.staying_workers) >= nodes)
+        self._set_pace(self._pace._replace(seconds=_SLOW))
+        self.run.disturbances[-1] = self.run.disturbances[-1]._replace(time=time.time())
+
+    def _note(self, name: str, news: str) -> None:
+        self._narrator.say(f"{news}, after {self.steps} steps.")
+        self.run.disturbances.append(Disturbance(name, time.time()))
+        self._rounds_before = len(self.run.recording.rounds())
+
+    def _set_pace(self, pace: Pace) -> None:
+        self._pace = pace
+        self._folder.set_pace(pace)
+
+    def _look(self) -> bool:
+        """Takes in what is new, and returns whether there were steps."""
+        status, recording = self.backend.job.status, self.run.recording
+        rounds_before = len(recording.rounds())
+        recording.add(records := self._folder.new_records())
+        for steps in recording.rounds()[rounds_before:]:
+            self._narrator.say(f"  Training on {_nodes(steps[0].first.ranks)}.")
+        self.run.resizes_in_place, self.run.framework = status.resized_by == ResizePolicy.IN_PLACE, status.framework
+        self._narrator.count(self.steps, status.nodes)
+        return bool(records)
+
+    def _why_stuck(self) -> str:
+        status = self.backend.job.status
+        conditions = filter(None, map(status.condition, (ConditionType.PROGRESSING, ConditionType.RUNNING)))
+        news = next((condition.message for condition in conditions if condition.status == "False"), "")
+        last_lines = self.backend.nodes[status.workers[0].name].log_tail().splitlines()[-5:] if status.workers else []
+        return "\n".join([f"No optimizer step came for {self._timeout:g} s. {news}".strip(), *last_lines])
+
+
+@asynccontextmanager
+async def _steering(name: str, options: Options, parent: Path, narrator: Narrator) -> AsyncIterator[_Steering]:
+    """A run that ends early leaves the block at once, with its ending noted."""
+    (folder := parent / name).mkdir()
+    recording = RecordingFolder(folder / "recording")
+    async with job.running(name, options.spec(folder, recording.path), folder, options.logs or folder) as backend:
+        steering = _Steering(backend, recording, options.timeout, narrator)
+        with suppress(_RunOverError):
+            yield steering
+    steering.run.recording.add(recording.new_records())
+
+
+def _saved_after(run: Run) -> list[int]:
+    """The steps that a checkpoint has followed."""
+    return [at for at, step in enumerate(run.recording.steps) if any(record.has_saved for record in step.records)]
+
+
+def _nodes(count: int) -> str:
+    return f"{count} node{'s' * (count != 1)}"
