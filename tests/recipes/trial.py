@@ -63,12 +63,15 @@ class Trial:
 
     def _until_steps(self, order, steps):
         pods = self.members
+        before = {pod: len(self.steps(pod)) for pod in pods}  # an earlier round may have had the same port
 
         def have_stepped():
             for pod in pods:
                 outcome = self.stage.read(records.Outcome, records.OUTCOMES + pod)
                 assert not (outcome and outcome.round == order.number), self.stage.log(pod)[-5000:]
-            return all([port for _, port, _ in self.steps(pod)].count(order.port) >= steps for pod in pods)
+            return all(
+                [port for _, port, _ in self.steps(pod)[before[pod] :]].count(order.port) >= steps for pod in pods
+            )
 
         self.stage.until(have_stepped, f"steps on {pods}")
         return self.stage.until(lambda: self.progress.round == order.number and self.progress, "the progress")

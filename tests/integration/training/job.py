@@ -37,8 +37,12 @@ class Job:
         return self.commits(pod)[-1][0]
 
     def begin(self, pods, **fields):
-        self.members = pods
+        self._note_round(pods)
         return self.stage.begin(*pods, grace=60, **{"steps": self.progress.steps if self.progress else 0} | fields)
+
+    def _note_round(self, pods):
+        """Its port does not tell a round's commits from all earlier ones, because the kernel gives ports out again."""
+        self.members, self._commits_before = pods, {pod: len(self.commits(pod)) for pod in pods}
 
     def train(self, pods, commits=2, **fields):
         """Returns the round's progress."""
@@ -49,7 +53,7 @@ class Job:
         self.stage.until_prepared()
 
     def switch(self, grace=60):
-        self.members = [pod for pod, _, _ in self.stage.coming.members]
+        self._note_round([pod for pod, _, _ in self.stage.coming.members])
         return self.stage.switch(grace=grace, steps=self.progress.steps)
 
     def change(self, pods, commits=2):
@@ -59,7 +63,8 @@ class Job:
 
     def until_commits(self, order, commits=2):
         def have_committed():
-            return all([port for _, port in self.commits(pod)].count(order.port) >= commits for pod in self.members)
+            ports = ([port for _, port in self.commits(pod)[before:]] for pod, before in self._commits_before.items())
+            return all(own.count(order.port) >= commits for own in ports)
 
         self.stage.until(have_committed, f"commits on {self.members}")
         return self.stage.until(lambda: self.progress.round == order.number and self.progress, "the progress")
