@@ -16,6 +16,7 @@ CLASSES, SAMPLES = 3, 9600
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--checkpoint-dir", help="a folder on storage that all nodes share")
 parser.add_argument("--epochs", type=int, default=15)
+parser.add_argument("--lr", type=float, default=2e-3)
 parser.add_argument("--pause", type=float, default=0, help="seconds to add to each step, to have time to watch")
 options = parser.parse_args()
 
@@ -25,7 +26,7 @@ angle = 2 * torch.pi * labels / CLASSES + 9 * radius + 0.2 * torch.randn(SAMPLES
 dataset = TensorDataset(torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1), labels)
 
 model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, CLASSES))
-optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+optimizer = torch.optim.Adam(model.parameters(), lr=options.lr)
 state = elasticjob.State(model=model, optimizer=optimizer, checkpoint_dir=options.checkpoint_dir)
 sampler = elasticjob.Sampler(state, len(dataset), global_batch_size=240, epochs=options.epochs)
 

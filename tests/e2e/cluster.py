@@ -62,6 +62,16 @@ class Cluster:
         self.jobs.append(ProbeJob(self.api, namespace, name, command, container, pod, script, **spec))
         return self.jobs[-1]
 
+    def claim(self, name, folder):
+        """A ReadWriteMany claim on that shared folder."""
+        shared = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        volume = shared | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
+        self.api.send("POST", "/api/v1/persistentvolumes", {"metadata": {"name": self.namespace}, "spec": volume})
+        self.undo.callback(self.api.send, "DELETE", f"/api/v1/persistentvolumes/{self.namespace}")
+        claim = shared | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": self.namespace}
+        where = f"/api/v1/namespaces/{self.namespace}/persistentvolumeclaims"
+        self.api.send("POST", where, {"metadata": {"name": name}, "spec": claim})
+
     def delete_pod(self, job, pod, grace=None):
         self.api.send(
             "DELETE", path("pods", job.namespace, pod), {"kind": "DeleteOptions", "gracePeriodSeconds": grace}

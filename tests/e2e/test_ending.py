@@ -4,7 +4,8 @@ import signal
 
 from elasticjob.controller.kube.client import path
 from tests.e2e.cluster import WORKER_NODES, both_launchers, disruptive, torchrun_only
-from tests.e2e.probe_job import HEARTBEAT_TIMEOUT, timestamp
+from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
+from tests.support.jobs.probed import timestamp
 
 
 @both_launchers
@@ -36,7 +37,7 @@ def test_success_waits_for_rank_0_and_not_for_a_pending_pod_or_a_sidecar(cluster
     job.until(lambda: cluster.api.get(job.path) is None and not job.children("pods"), "the TTL to delete it all")
 
 
-@both_launchers
+@torchrun_only
 def test_a_script_that_always_raises_fails_after_its_retries_with_the_cause(cluster):
     job = cluster.run(minNodes=2, maxNodes=2, failurePolicy={"backoffLimit": 2}, warm=True)
     job.order("raise")

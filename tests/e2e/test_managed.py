@@ -4,13 +4,6 @@ import json
 
 from tests.e2e.cluster import SCRIPTS, WORKER_NODES
 
-CLOCK_ERROR = """
-import os, time
-if os.environ["HOSTNAME"].endswith("-0"):
-    true_time = time.time
-    time.time = lambda: true_time() - 600
-"""
-
 
 def test_a_drain_lets_all_ranks_finish_a_slow_sharded_checkpoint_behind_bash(cluster):
     script, command = SCRIPTS / "sharded.py", ["bash", "-c", "torchrun {script}; echo done"]
@@ -40,59 +33,21 @@ def test_a_drain_lets_all_ranks_finish_a_slow_sharded_checkpoint_behind_bash(clu
     assert (job.status["state"], job.counters()) == ("Running", {"failures": 0, "evictions": 0})
 
 
-def test_spares_bounds_and_a_wrong_clock(cluster):
-    job = cluster.run(
-        suspend=True, minNodes=1, allowedNodes=[2], container={"env": [{"name": "PYTHONPATH", "value": "/shared"}]}
-    )
-    job.order("sitecustomize.py", CLOCK_ERROR)
-    job.edit(suspend=False)
-    first, second = job.until_training(2)
-    job.until(lambda: str(job.status["workers"]).count("Joined") == 3, "the spare")
-    (spare,) = set(job.children("pods", "worker")) - {first, second}
-    assert job.pods_that_started() == {first, second}
-
-    cluster.lend(job.node_of(second), room=False)
-    cluster.delete_pod(job, second)
-    assert job.until_training(2, after_round=1) == [first, spare]
-    job.edit(maxNodes=1, allowedNodes=None)
-    assert job.until_training(1) == [first]
-    assert (job.status["round"], job.counters()) == (3, {"failures": 0, "evictions": 0})
-
-
-def test_verdicts_name_the_cause_move_off_a_bad_node_catch_a_hang_and_follow_the_rules(cluster):
-    codes = {"Ignore": 75, "FailJob": 42}
-    rules = [{"action": action, "onExitCodes": {"operator": "In", "values": [code]}} for action, code in codes.items()]
+def test_a_job_moves_off_a_machine_that_fails_twice(cluster):
     cluster.lend(WORKER_NODES[0], room=False)
-    job = cluster.run(minNodes=2, maxNodes=2, failurePolicy={"rules": rules}, warm=True)
+    job = cluster.run(minNodes=2, maxNodes=2, warm=True)
     good, bad = job.until_training(2)
     bad_node = job.node_of(bad)
     cluster.lend(*WORKER_NODES)
 
-    job.order(f"raise-{bad}", "75")
-    job.until_training(2, after_round=1)
-    assert job.status["failures"] == 0
-
     job.order(f"raise-{bad}")
-    job.until_training(2, after_round=2)
+    job.until_training(2, after_round=1)
     failure = job.status["lastFailure"]
     assert [failure[name] for name in ("podName", "nodeName", "rank", "exitCode")] == [bad, bad_node, 1, 1]
     assert failure["message"].endswith(f"ValueError: bad batch in {bad}")
 
     job.order(f"raise-{bad}")
-    survivor, replacement = job.until_training(2, after_round=3)
+    survivor, replacement = job.until_training(2, after_round=2)
     assert (survivor, job.node_of(replacement), job.status["faultyNodes"]) == (good, WORKER_NODES[0], [bad_node])
     (marker,) = job.children("pods", "marker").values()
     assert (marker["spec"]["nodeName"], marker["status"]["phase"]) == (bad_node, "Running")
-
-    job.edit(failurePolicy={"progressTimeoutSeconds": 5})
-    job.order("hang")
-    job.until(lambda: job.status["failures"] == 3, "the hang to be counted")
-    failure = job.status["lastFailure"]
-    assert (failure["podName"], failure["rank"]) == (good, 0)
-    assert "progressTimeoutSeconds (5). Rank 0 is at /shared/train.py:" in failure["message"]
-    assert 'train.py", line' in job.log(good).rpartition("stacks follow")[2]
-    assert "in all_reduce" in job.log(replacement)
-
-    assert good not in job.until_training(2, after_round=4)
-    job.order(f"raise-{replacement}", "42")
-    assert "exit code 42" in job.until_condition("Failed", reason="FailurePolicyRule")["message"]

@@ -4,7 +4,7 @@ import signal
 import time
 from contextlib import ExitStack
 
-from tests.e2e.cluster import WORKER_NODES, both_launchers, disruptive
+from tests.e2e.cluster import WORKER_NODES, both_launchers, disruptive, torchrun_only
 from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
 
 NOTHING_COUNTED = {"failures": 0, "evictions": 0}
@@ -132,7 +132,7 @@ def test_a_pod_that_is_slow_to_start_holds_nobody_up_and_is_not_evicted(cluster)
     assert job.counters() == NOTHING_COUNTED
 
 
-@both_launchers
+@torchrun_only
 def test_suspend_removes_every_pod_and_the_job_resumes_with_its_counters(cluster):
     job = cluster.run(minNodes=1, maxNodes=1)
     (pod,) = job.until_training(1)

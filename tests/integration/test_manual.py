@@ -18,7 +18,8 @@ BLOCKS = {
     for number, block in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL))
 }
 # Not for this API server: a patch of Argo CD's own ConfigMap, and the inputs of `convert`, which test_plugin.py tries.
-EXAMPLES = sorted({folder.name for folder in (ROOT / "examples").iterdir()} - {"argocd", "migration"})
+# The sweep is a program, which test_client.py runs.
+EXAMPLES = sorted({folder.name for folder in (ROOT / "examples").iterdir()} - {"argocd", "migration", "sweep"})
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

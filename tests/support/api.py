@@ -69,7 +69,27 @@ def manifest(name="job", container=None, pod=None, **spec):
     }
 
 
-class Job:
+class Watched:
+    """Waits on a job that has a `status` and can `explain` itself."""
+
+    def condition(self, kind):
+        return next((c for c in self.status.get("conditions", []) if c["type"] == kind), {})
+
+    def until(self, condition, what, timeout=90):
+        return until(condition, what, timeout, self.explain, _POLL_SECONDS)
+
+    def holds(self, condition, what, seconds):
+        holds(condition, what, seconds, self.explain, _POLL_SECONDS)
+
+    def until_condition(self, kind, status="True", reason=None, timeout=90):
+        def matching():
+            found = self.condition(kind)
+            return found.get("status") == status and reason in (None, found["reason"]) and found
+
+        return self.until(matching, f"{kind}={status} {reason or ''}", timeout)
+
+
+class Job(Watched):
     def __init__(self, api, namespace, body):
         self.api, self.namespace, self.name = api, namespace, body["metadata"]["name"]
         self.path = path("elasticjobs", namespace, self.name)
@@ -84,9 +104,6 @@ class Job:
 
     def delete(self):
         self.api.send("DELETE", self.path)
-
-    def condition(self, kind):
-        return next((c for c in self.status.get("conditions", []) if c["type"] == kind), {})
 
     def children(self, plural, role=None):
         selector = f"elasticjob.dev/job-name={self.name}" + (f",elasticjob.dev/role={role}" if role else "")
@@ -105,19 +122,6 @@ class Job:
     def events(self, reason=None):
         found = self.api.get(f"{path('events', self.namespace)}?fieldSelector=involvedObject.uid={self.uid}")
         return [event for event in found["items"] if reason in (None, event["reason"])]
-
-    def until(self, condition, what, timeout=90):
-        return until(condition, what, timeout, self.explain, _POLL_SECONDS)
-
-    def holds(self, condition, what, seconds):
-        holds(condition, what, seconds, self.explain, _POLL_SECONDS)
-
-    def until_condition(self, kind, status="True", reason=None, timeout=90):
-        def matching():
-            found = self.condition(kind)
-            return found.get("status") == status and reason in (None, found["reason"]) and found
-
-        return self.until(matching, f"{kind}={status} {reason or ''}", timeout)
 
     def explain(self):
         events = [f"{e['lastTimestamp']} {e['reason']}: {e['message']}" for e in self.events()]

@@ -33,10 +33,10 @@ def of_rehearsal(result: Result) -> RenderableType:
     findings = Table.grid(padding=(0, 2))
     for wraps in (False, False, True):
         findings.add_column(no_wrap=not wraps, overflow="fold")
-    for finding in result.findings:
+    for number, finding in enumerate(result.findings):
         mark = Text(MARKS[finding.verdict], _COLOURS[finding.verdict])
         findings.add_row(mark, TITLES[finding.check], Text(plain(finding.message)))
-        if finding.advice:
+        if finding.advice and all(finding.advice != later.advice for later in result.findings[number + 1 :]):
             findings.add_row("", Text("  What to do", "bold"), Text(finding.advice))
     rows = (
         [c.cause, f"{c.nodes_before} to {c.nodes}", c.step, c.resumed_from, c.repeated_steps, f"{c.stall_seconds:.2f}s"]

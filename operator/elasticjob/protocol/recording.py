@@ -31,7 +31,7 @@ class StepRecord(NamedTuple):
     """One step of one optimizer on one rank."""
 
     time: float
-    round: str  # the port of its store, which tells it from the others
+    round: str  # the port of its store
     rank: int
     ranks: int
     optimizer: str  # tells a script's optimizers apart, in the same way after a restart

@@ -1,6 +1,7 @@
 """Reads the workers' records of one run, and puts each step's ranks together."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -63,11 +64,15 @@ class Recording:
     """The steps of one run so far."""
 
     def __init__(self) -> None:
-        self._steps: dict[str, dict[str, dict[int, Step]]] = {}  # by optimizer, round and number
+        self._steps: dict[str, dict[object, dict[int, Step]]] = {}  # by optimizer, round and number
+        self._starts = Counter[object]()
 
     def add(self, records: Iterable[StepRecord]) -> None:
         for record in sorted(records, key=lambda record: record.time):
-            steps = self._steps.setdefault(record.optimizer, {}).setdefault(record.round, {})
+            # Two rounds can get the same port, and then a rank's first step with it tells them apart.
+            self._starts[own := (record.optimizer, record.round, record.ranks, record.rank)] += record.number == 1
+            rounds = self._steps.setdefault(record.optimizer, {})
+            steps = rounds.setdefault((record.round, record.ranks, self._starts[own]), {})
             steps.setdefault(record.number, Step()).records.append(record)
 
     @property

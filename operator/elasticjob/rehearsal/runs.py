@@ -93,11 +93,9 @@ class _Steering:
             if condition():
                 return
             if status.completion_time:
-                failed = status.condition(ConditionType.FAILED)
                 self.run.ending = Ending.FINISHED if status.state is State.SUCCEEDED else Ending.FAILED
-                self.run.problem = (
-                    status.last_failure.message if status.last_failure else failed.message if failed else ""
-                )
+                failure = status.last_failure or status.condition(ConditionType.FAILED)
+                self.run.problem = failure.message if failure else ""
                 raise _RunOverError
             if time.monotonic() - moved_at > self._timeout:
                 self.run.ending, self.run.problem = Ending.STUCK, self._why_stuck()
@@ -130,7 +128,9 @@ class _Steering:
 
     async def replace_node(self) -> None:
         self._note("replacement", "Replacing the node of rank 0")
-        self.backend.nodes[self.backend.job.status.ranked_workers[0].name].delete()
+        members = self.backend.job.status.ranked_workers
+        self.backend.nodes[members[0].name].delete()
+        await self._hold_until_joined(len(members), but=members[0].name)
 
     async def kill_node(self, leaves_room: bool) -> None:
         self._note("killed node", "Killing the node of rank 0")
@@ -138,10 +138,10 @@ class _Steering:
         self.backend.make_room_for(len(members) if leaves_room else len(members) - 1)
         self.backend.nodes[members[0].name].delete(grace=0)
 
-    async def _hold_until_joined(self, nodes: int) -> None:
+    async def _hold_until_joined(self, nodes: int, but: str = "") -> None:
         """Newcomers take seconds to load, in which a small model would take all its steps."""
         self._set_pace(self._pace._replace(seconds=math.inf))
-        await self.until(lambda: sum(worker.joined for worker in self.backend.job.status.staying_workers) >= nodes)
+        await self.until(lambda: sum(w.joined and w.name != but for w in self.backend.job.status.workers) >= nodes)
         self._set_pace(self._pace._replace(seconds=_SLOW))
         self.run.disturbances[-1] = self.run.disturbances[-1]._replace(time=time.time())
 

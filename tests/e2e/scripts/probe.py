@@ -21,7 +21,7 @@ gc.disable()  # it slows the import, which is most of what these tests wait for
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
-folder, pod = Path(sys.argv[1]), socket.gethostname()
+folder, pod = Path(sys.argv[1]), os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
 
 
 def log(kind, *words):

@@ -178,6 +178,7 @@ def main():
                 raise ValueError(f"bad batch in {pod}")
             signal.raise_signal(signal.Signals[words[1]])
 
+    (folder / "steps").mkdir(exist_ok=True)
     set_traps(reach)
     saving = {"checkpoint_dir": options.url or folder / "saved", "checkpoint_interval": options.interval}
     state = elasticjob.State(begun=0, **({} if options.interval is None else saving))

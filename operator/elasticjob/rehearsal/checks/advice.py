@@ -33,8 +33,8 @@ OPTIMIZER = (
 )
 REPEATED_STEPS = "To repeat fewer, save on SIGTERM and more often, or put the loop under `@elasticjob.run`."
 BATCH = (
-    "Fix the global batch, and give each rank its share, as `elasticjob.Sampler` does. If you divide it yourself, choose "
-    "one that every size divides."
+    "Fix the global batch, and give each rank its share, as `elasticjob.Sampler` does. If you divide it yourself, "
+    "choose one that every size divides."
 )
 RATE = (
     "Save and load the scheduler with the optimizer, and don't work the rate or the schedule out from the world size."
@@ -48,7 +48,7 @@ WEIGHTS = (
     "Weigh each rank's loss so that their average is the mean over the global batch, and save all else that a step "
     "depends on, such as a GradScaler or a running average."
 )
-_IN_PLACE = "Set `resizePolicy: InPlace`, which needs no change to this script. Try `--resize-policy InPlace`."
+_IN_PLACE = "Use `--resize-policy InPlace`, here and for the job. The script needs no change for that."
 
 
 def for_run(run: Run, otherwise: str) -> str:

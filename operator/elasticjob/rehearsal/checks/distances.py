@@ -1,7 +1,6 @@
 """How far two fingerprints are apart. Values that either of them lacks are left out."""
 
 import math
-from statistics import median
 
 from elasticjob.protocol.recording import Fingerprint
 
@@ -21,9 +20,9 @@ def is_near(one: Fingerprint, other: Fingerprint, share: float) -> bool:
 def drift(start: Fingerprint, wanted: Fingerprint, found: Fingerprint) -> float:
     """How far the weights have ended from the wanted ones, as a share of how far those have moved from the start.
 
-    It is the median over the weights, because Adam blows rounding up in the few whose true gradient is zero.
+    It is the upper quartile over the weights, because Adam blows rounding up in the few whose true gradient is zero.
     """
     triples = zip(start, wanted, found, strict=False)
     known = [(s, w, f) for s, w, f in triples if s is not None and w is not None and f is not None]
     shares = [abs(f - w) / abs(w - s) for s, w, f in known if w != s]
-    return math.inf if any(map(math.isnan, shares)) else median(shares or [0])
+    return math.inf if any(map(math.isnan, shares)) else sorted(shares or [0])[3 * len(shares) // 4]

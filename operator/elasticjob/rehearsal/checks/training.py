@@ -89,9 +89,10 @@ class Comparison:
         return self._unsafe(Check.SAMPLES, message, advice.SAMPLES)
 
     def _weights(self) -> Finding:
-        message = f"After {len(self._pairs)} steps they differ by {100 * self._drift:.2g}% of how far they have moved"
         if self._drift <= _ROUNDING:
-            return Finding(check=Check.WEIGHTS, verdict=Verdict.SAFE, message=f"{message}, which is rounding.")
+            message = f"After {len(self._pairs)} steps they are the undisturbed run's, but for rounding."
+            return Finding(check=Check.WEIGHTS, verdict=Verdict.SAFE, message=message)
+        message = f"After {len(self._pairs)} steps they differ by {self._drift:.0%} of how far they have moved"
         if self._pairs[-1][0].first.has_batch_norm:
             self._excuse = "BatchNorm normalizes each rank's share by itself"
         elif self._draws:

@@ -90,8 +90,10 @@ class Store:
         return response
 
     def _range(self, wanted: Message) -> Message:
-        keys = sorted((key for key in self._keys if _selects(wanted, key)), key=base64.b64decode)
-        return {"kvs": [self._keys[key] for key in keys]}
+        return {"kvs": [item for item in self._in_order() if _selects(wanted, item["key"])]}
+
+    def _in_order(self) -> list[Message]:
+        return [self._keys[key] for key in sorted(self._keys, key=base64.b64decode)]
 
     def _transact(self, body: Message) -> Message:
         for condition in body.get("compare", ()):
@@ -145,7 +147,7 @@ class Store:
         if lease not in self._leases:
             raise _NoLeaseError
         self._leases.pop(lease)[1].cancel()
-        self._publish(self._delete([item for item in self._keys.values() if item["lease"] == lease]))
+        self._publish(self._delete([item for item in self._in_order() if item["lease"] == lease]))
         return {}
 
 

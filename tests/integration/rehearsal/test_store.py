@@ -1,0 +1,78 @@
+"""The rehearsal's store answers as a real etcd does."""
+
+import asyncio
+import random
+from contextlib import aclosing
+
+import pytest
+
+from elasticjob.controller.rendezvous.connection import Connection
+from elasticjob.controller.resources.certificates import client_context
+from elasticjob.protocol import etcd_gateway as gateway
+from elasticjob.rehearsal.local.store import Store
+from tests.support import servers
+
+KEYS = ["/job/round", "/job/round/next", "/job/members/a", "/job/members/b", "/job-imports", "/job/roundabout"]
+
+
+async def transcript(port, tls, seed):
+    """All that the agent and the operator could read from these requests. Leases are numbered by their order."""
+    dice, leases, seen = random.Random(seed), [0], []
+
+    async def call(path, body):
+        try:
+            return gateway.parse(await etcd.fetch("POST", f"/v3/{path}", body))
+        except gateway.EtcdError:
+            return {"refused": True}
+
+    def plain(entries):
+        return [(entry.key, entry.value, entry.revision, leases.index(entry.lease)) for entry in entries]
+
+    async def write(number):
+        first, second = dice.sample(KEYS, 2)
+        writes = [gateway.put(first, b"%d" % number, dice.choice(leases)), gateway.delete(second)]
+        now = gateway.listed(await call("kv/range", gateway.select(first)))
+        condition = gateway.unchanged_since(first, dice.choice([0, *(entry.revision for entry in now)]))
+        answer = await call("kv/txn", {"compare": [condition], "success": writes})
+        return answer.get("succeeded", False), "refused" in answer
+
+    async def read(_):
+        listing = await call("kv/range", gateway.select(dice.choice([*KEYS, "/job/"]), dice.random() < 0.5))
+        found = await call("kv/txn", {"success": [gateway.get(key) for key in dice.sample(KEYS, 2)]})
+        return listing["header"]["revision"], plain(gateway.listed(listing)), plain(gateway.found(found))
+
+    async def use_lease(_):
+        if len(leases) == 1 or dice.random() < 0.3:
+            return leases.append(int((await call("lease/grant", {"TTL": 600}))["ID"]))
+        verb = dice.choice(["keepalive", "timetolive", "revoke"])
+        answer = await call(f"lease/{verb}", {"ID": str(dice.choice(leases[1:]))})
+        return verb, int(answer.get("TTL", 0)) > 500, "TTL" in answer, "refused" in answer
+
+    async with aclosing(Connection(("127.0.0.1", port), "localhost", tls, gateway.MAX_MESSAGE)) as etcd:
+        start = await call("kv/range", gateway.select("/job/"))
+        for number in range(200):
+            seen.append(await dice.choice([write, write, read, use_lease])(number))
+        leases.append(int((await call("lease/grant", {"TTL": 2}))["ID"]))
+        await call("kv/txn", {"success": [gateway.put("/job/last", b"", leases[-1])]})
+        async with etcd.stream("POST", "/v3/watch", gateway.watch_after("/job/", start)) as lines:
+            async for line in lines:
+                seen += plain(gateway.changed(gateway.parse(line)))
+                if seen[-1] and seen[-1][:2] == ("/job/last", None):  # its lease has expired
+                    break
+    return seen
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_random_requests_get_etcds_answers(tmp_path, seed):
+    tls, port = client_context(servers.write_certificates(tmp_path)), servers.free_port()
+
+    async def both():
+        await (store := Store()).serve(tmp_path, 0)
+        try:
+            return await asyncio.gather(transcript(store.port, tls, seed), transcript(port, tls, seed))
+        finally:
+            await store.close()
+
+    with servers.job_etcd(tmp_path, port):
+        own, etcds = asyncio.run(both())
+    assert own == etcds
