@@ -45,7 +45,7 @@ chaos: images venv ## Random faults against several jobs; FAULTS=200 and SEED=1 
 	@$(WITH_FRAMEWORKS) CHAOS_SHARDED=1 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
 		$(WITH_CLUSTER) $(BIN)/pytest --capture=no tests/e2e/test_chaos.py $(ARGS)
 
-recipes: images venv ## Trainer, Lightning, accelerate and FSDP through changes; RELEASES=older takes those of a year ago
+recipes: images venv ## The frameworks through changes, rehearsals and the tutorial; RELEASES=older takes those of a year ago
 	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
 
 upgrade: images venv ## Jobs of the last release, through `helm upgrade` to this tree

@@ -2,7 +2,7 @@ import argparse
 import sys
 from functools import partial
 
-from benchmarks import plugin
+from benchmarks import laptop, plugin
 from benchmarks.controller import idle_jobs, reclaim, rounds, scale, thousands
 from benchmarks.sharded import resharding, streams
 from benchmarks.training import against_torchft, frameworks, goodput, handover, recovery, stalls, steady, truth
@@ -31,6 +31,8 @@ BENCHMARKS = {
     "failover": scale.measure_failover,
     "scale": scale.measure_scale,
     "plugin": plugin.measure,
+    "rehearsal": laptop.measure_rehearsal,
+    "folder": laptop.measure_folder,
     "polling": idle_jobs.measure_polling,
     # The cluster takes minutes to clear up after the first of these, and can't be used after the second.
     "fleet": idle_jobs.measure,
