@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -15,13 +16,14 @@ from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
 
+from elasticjob.api.job import ElasticJob
 from elasticjob.api.spec import ResizePolicy
 from elasticjob.cli import findings, page
 from elasticjob.cli.printing import plain
 from elasticjob.client.run import bounds
 from elasticjob.rehearsal.options import FRESH_FOLDER, Options
 from elasticjob.rehearsal.rehearse import rehearse
-from elasticjob.rehearsal.result import Verdict
+from elasticjob.rehearsal.result import Result, Verdict
 
 _MOST_NODES = 16  # each is three processes with torch
 _EXIT_CODES = {Verdict.SAFE: 0, Verdict.UNSAFE: 1, Verdict.UNKNOWN: 2}
@@ -76,6 +78,8 @@ def run(
     )
     try:
         return _rehearse(options, output, Path(report) if report else None)
+    except click.Abort:
+        raise
     except OSError as error:
         raise click.ClickException(str(error)) from error
     except Exception as error:  # Python's own exit code would read as a verdict
@@ -90,7 +94,7 @@ def _rehearse(options: Options, output: str | None, report_file: Path | None) ->
         report_file.touch()  # so that a wrong path does not cost the whole rehearsal
     narrator = _Narrator()
     with narrator.live:
-        result, job = asyncio.run(rehearse(options, narrator))
+        result, job = asyncio.run(_until_signalled(options, narrator))
     if output:
         click.echo(json.dumps(result.to_json(), indent=4))
     else:
@@ -98,6 +102,17 @@ def _rehearse(options: Options, output: str | None, report_file: Path | None) ->
     if report_file:
         report_file.write_text(page.of_job(job, datetime.now(UTC), result), encoding="utf-8")
     return _EXIT_CODES[result.verdict]
+
+
+async def _until_signalled(options: Options, narrator: _Narrator) -> tuple[Result, ElasticJob]:
+    """A signal ends the rehearsal in order, so that its folder is removed too."""
+    task = asyncio.create_task(rehearse(options, narrator))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        raise click.Abort from None
 
 
 def _python_with_torch(named: str | None) -> Path:
