@@ -8,7 +8,7 @@ from elasticjob.cli import report
 from elasticjob.cli.printing import plain
 from elasticjob.rehearsal.result import Check, Result, Verdict
 
-CONCLUSIONS = {
+_CONCLUSIONS = {
     Verdict.SAFE: "Safe to run elastically",
     Verdict.UNSAFE: "Not safe to run elastically",
     Verdict.UNKNOWN: "Could not tell",
@@ -29,6 +29,13 @@ TITLES = {
 _COLOURS = {Verdict.SAFE: "green", Verdict.UNSAFE: "red", Verdict.UNKNOWN: "yellow", None: "blue"}
 
 
+def conclusion(result: Result) -> str:
+    """A safe verdict that rests on less than the weights says so."""
+    has_weights = any(finding.check is Check.WEIGHTS and finding.verdict for finding in result.findings)
+    limit = ", though its weights could not be compared" if result.verdict is Verdict.SAFE and not has_weights else ""
+    return _CONCLUSIONS[result.verdict] + limit
+
+
 def of_rehearsal(result: Result) -> RenderableType:
     findings = Table.grid(padding=(0, 2))
     for wraps in (False, False, True):
@@ -46,5 +53,5 @@ def of_rehearsal(result: Result) -> RenderableType:
         report.table(["CHANGE", "NODES", "AT STEP", "RESUMED FROM", "REPEATED", "STALL"], rows),
         "",
     ]
-    conclusion = Text(f"{CONCLUSIONS[result.verdict]}.", f"bold {_COLOURS[result.verdict]}")
-    return Group("", *(changes if result.changes else []), findings, "", conclusion)
+    last_line = Text(f"{conclusion(result)}.", f"bold {_COLOURS[result.verdict]}")
+    return Group("", *(changes if result.changes else []), findings, "", last_line)

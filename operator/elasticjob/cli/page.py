@@ -45,7 +45,7 @@ def of_job(job: ElasticJob, now: datetime, rehearsal: Result | None = None) -> s
     return environment.get_template("page.html").render(
         job=job,
         status=status,
-        state=findings.CONCLUSIONS[rehearsal.verdict] if rehearsal else report.state_of(status).plain,
+        state=findings.conclusion(rehearsal) if rehearsal else report.state_of(status).plain,
         rehearsal=rehearsal,
         wording=findings,
         facts=[] if rehearsal else [*report.summary(job, now, ascii_only=False), *report.diagnosis(job, now)],

@@ -66,6 +66,8 @@ class Client:
         It raises `JobFailedError` if the job fails first, `ClientError` if it succeeds first, and `TimeoutError` after
         that many seconds. A state counts only if it answers the latest spec.
         """
+        if not callable(until) and until not in list(State):
+            raise ClientError(f"{until!r} is not a state; those are {', '.join(State)}")
         began_at = time.monotonic()
         for job in map(ElasticJob.model_validate, self._kubectl.poll_jobs(_checked(name))):
             status = job.status

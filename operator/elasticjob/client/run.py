@@ -81,11 +81,12 @@ def _pod(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple
         raise ClientError("give --script FILE, or a command after --, as in: -- train.py --epochs 3")
     elif words[0].endswith(".py") or words[0].startswith("-"):
         if shipment and not words[0].startswith("-"):
+            words[0] = (words[0].startswith("/") and shipment.place_of(Path(words[0]))) or words[0]
             shipment.require(words[0])
         words.insert(0, "torchrun")
 
     optional = {
-        "env": [{"name": variable, "value": value} for variable, value in run.env.items()],
+        "env": [{"name": variable, "value": str(value)} for variable, value in run.env.items()],
         "resources": run.gpus and {"limits": {"nvidia.com/gpu": run.gpus}},
         "volumeMounts": [{"name": volume, "mountPath": path} for volume, path, _ in mounts],
     }

@@ -11,6 +11,7 @@ PACE_FILE = "pace"
 
 # The same few values of a model's tensors in every process. One that is on another rank's shard is None.
 Fingerprint = list[float | None]
+EMPTY = ""  # among an optimizer's kinds of state: what this rank would have of one that it lacks
 
 
 class Pace(NamedTuple):
@@ -24,7 +25,8 @@ class Inputs(NamedTuple):
     """What a model has been given to train on."""
 
     contents: list[str]  # a digest for each sample
-    indices: list[int] | None  # their places in the dataset, if they came straight from a DataLoader
+    indices: list[int] | None  # their places in the dataset, if they came from a DataLoader
+    values: int  # the numbers in them, which count the batch even if its first dimension is another
 
 
 class StepRecord(NamedTuple):
@@ -37,13 +39,14 @@ class StepRecord(NamedTuple):
     optimizer: str  # tells a script's optimizers apart, in the same way after a restart
     number: int  # in this round, from 1
     rates: list[float]
+    schedulers: dict[str, int]  # how far each has counted, by its class
     inputs: Inputs
     weights_before: Fingerprint
     weights: Fingerprint
     state_before: dict[str, Fingerprint] | None  # the optimizer's, only for a round's first step
     state: dict[str, Fingerprint]
+    generators: list[int]  # a digest of each global random generator
     is_distributed: bool
-    # Since the step before, as are the inputs:
-    has_saved: bool
-    has_drawn: bool  # random numbers
+    has_saved: bool  # since the step before
+    has_random_layers: bool
     has_batch_norm: bool

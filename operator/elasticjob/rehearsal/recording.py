@@ -36,6 +36,11 @@ class Step:
             return None
         return [index for record in self.records for index in record.inputs.indices or ()]
 
+    @property
+    def sizes(self) -> tuple[int, int | None]:
+        """Its batch, as the model's inputs have it and as the DataLoaders do."""
+        return len(self.contents), None if self.indices is None else len(self.indices)
+
     @cached_property
     def weights_before(self) -> Fingerprint:
         return _merged([record.weights_before for record in self._by_rank])
@@ -43,10 +48,6 @@ class Step:
     @cached_property
     def weights(self) -> Fingerprint:
         return _merged([record.weights for record in self._by_rank])
-
-    @cached_property
-    def state_before(self) -> dict[str, Fingerprint]:
-        return _merged_by_name([record.state_before or {} for record in self._by_rank])
 
     @cached_property
     def state(self) -> dict[str, Fingerprint]:
@@ -84,6 +85,11 @@ class Recording:
         """With the steps of that optimizer, or else of the first, by which a run's steps are counted."""
         found = self._steps.get(optimizer or next(iter(self._steps), ""), {})
         return [[steps[number] for number in sorted(steps)] for steps in found.values()]
+
+    @property
+    def length(self) -> int:
+        """The most steps that one optimizer has taken."""
+        return max((sum(map(len, rounds.values())) for rounds in self._steps.values()), default=0)
 
     @property
     def steps(self) -> list[Step]:

@@ -84,7 +84,7 @@ class _Steering:
 
     @property
     def steps(self) -> int:
-        return sum(map(len, self.run.recording.rounds()))
+        return self.run.recording.length
 
     async def until(self, condition: Callable[[], object]) -> None:
         moved_at = time.monotonic()

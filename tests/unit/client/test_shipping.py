@@ -49,13 +49,14 @@ def test_secrets_environments_and_outside_links_stay_unless_asked_for(tmp_path):
     key = "-----BEGIN PRIVATE KEY-----"
     secrets = {".env": "", "conf/.env.local": "", "tls.key": "", "tls.pem": key, "account.json": key, "id_rsa": ""}
     others = {".env.example": "", "ca.pem": "a certificate", "keys.py": key, ".gitignore": "data/"}
-    unneeded = {"env/pyvenv.cfg": "", "__pycache__/a.pyc": "", ".git/HEAD": "", "data/a": "", "data/b": ""}
+    unneeded = {"env/pyvenv.cfg": "", "__pycache__/a.pyc": "", ".git/HEAD": "", "data/a": "", "data/.env": ""}
     folder = make(tmp_path / "project", secrets | others | unneeded)
     (folder / "passwords").symlink_to("/etc/passwd")
     os.mkfifo(folder / "pipe")
 
     assert shipped(folder) == others.keys()
-    assert shipped(folder, ".env", "data/a") == others.keys() | {".env", "data/a"}
+    assert shipped(folder, "/.env", "data/a") == others.keys() | {".env", "data/a"}
+    assert shipped(folder, "./data/") == others.keys() | {"data/a"}
     warnings = []
     translate("job", Run(image="i", nodes=1, dir=folder, args=["keys.py"]), b"", warnings.append)
     assert all(name in warnings[0] for name in secrets)
@@ -100,6 +101,8 @@ def test_too_much_is_refused_with_the_largest_files(tmp_path, is_compressible):
         ({"args": ["absent.py"]}, "absent.py in .* does not exist"),
         ({"args": ["ignored.py"]}, "is left out; name it with --include"),
         ({"script": __file__}, "is not in"),
+        ({"args": ["train.py"], "include": ["absent"]}, "--include absent matches no file"),
+        ({"args": ["train.py"], "include": ["[z-a]"]}, "pattern that can't be read"),
         ({"args": "train.py"}, "are lists"),
         ({"args": ["train.py"], "requirements": "absent.txt"}, "cannot read .*absent.txt"),
     ],

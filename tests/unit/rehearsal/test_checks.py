@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from elasticjob.protocol.recording import Inputs, StepRecord
+from elasticjob.protocol.recording import EMPTY, Inputs, StepRecord
 from elasticjob.rehearsal import schedule
 from elasticjob.rehearsal.checks import judge
 from elasticjob.rehearsal.result import Result
@@ -21,7 +21,7 @@ class Script:
     """Gradient descent with momentum, which saves at every few steps."""
 
     saves_every: int = 4
-    forgets: str = ""  # "weights", "momentum", "rate" or "position"
+    forgets: str = ""  # a part of its state
     own_batch: bool = False
     sums_losses: bool = False
     unseeded: str = ""  # "weights" or "order"
@@ -35,9 +35,9 @@ class Script:
         run, dice, saved = Run(ending=ending, is_complete=len(rounds) == len(ROUNDS)), random.Random(seed), None
         for number, (ranks, steps) in enumerate(rounds):
             start = [dice.random() if self.unseeded == "weights" else 1.0] * WEIGHTS
-            state = fresh = {"weights": start, "momentum": [0.0] * WEIGHTS, "rate": 0, "position": 0}
+            state = fresh = {"weights": start, "momentum": [0.0] * WEIGHTS, "rate": 0, "scheduler": 0, "position": 0}
             if saved and self.forgets != "weights":
-                state = saved | ({self.forgets: fresh[self.forgets]} if self.forgets else {})
+                state = saved | ({self.forgets: fresh[self.forgets]} if self.forgets in fresh else {})
             if number:
                 run.disturbances.append(Disturbance(["shrink", "growth", "killed node"][number - 1], 100 * number))
             for step in range(1, steps + 1):
@@ -58,7 +58,7 @@ class Script:
         gradient = [scale * (1 + math.sin(sum(samples) + at)) for at in range(WEIGHTS)]
         momentum = [0.9 * m + g for m, g in zip(state["momentum"], gradient, strict=True)]
         weights = [w - self._rate(state) * m for w, m in zip(state["weights"], momentum, strict=True)]
-        counts = {name: state[name] + 1 for name in ("rate", "position")}
+        counts = {name: state[name] + 1 for name in ("rate", "scheduler", "position")}
         return {"weights": weights, "momentum": momentum} | counts, samples
 
     def _records(self, number, step, ranks, before, after, samples):
@@ -68,12 +68,20 @@ class Script:
                 return [None if self.shards and at % ranks != rank else value for at, value in enumerate(values)]
 
             share = samples[rank::ranks]
+            has_lost = self.forgets == "momentum on one rank" and number and rank == 1
             yield StepRecord(
                 *(100 * number + step, "a port", rank, ranks, "SGD", step, [self._rate(before)]),
-                Inputs(list(map(str, share)), share if self.has_indices else None),
-                *(own(before["weights"]), own(after["weights"])),
-                *({"momentum": own(before["momentum"])}, {"momentum": own(after["momentum"])}),
-                *(True, step > 1 and step % self.saves_every == 1, self.dropout, False),
+                schedulers={"StepLR": before["scheduler"]},
+                inputs=Inputs(list(map(str, share)), share if self.has_indices else None, len(share)),
+                weights_before=own(before["weights"]),
+                weights=own(after["weights"]),
+                state_before={EMPTY: own([0] * WEIGHTS)} | ({} if has_lost else {"momentum": own(before["momentum"])}),
+                state={"momentum": own(after["momentum"])},
+                generators=[after["position"]],  # as when the script seeds each step's samples
+                is_distributed=True,
+                has_saved=step > 1 and step % self.saves_every == 1,
+                has_random_layers=self.dropout,
+                has_batch_norm=False,
             )
 
 
@@ -96,6 +104,8 @@ def checks_with(result, verdict):
         (Script(saves_every=1000), ["WeightsRestored"]),
         (Script(forgets="momentum"), ["OptimizerRestored"]),
         (Script(forgets="momentum", unseeded="order", shards=True), ["OptimizerRestored"]),
+        (Script(forgets="momentum on one rank"), ["OptimizerRestored"]),
+        (Script(forgets="scheduler"), ["LearningRate"]),
         (Script(forgets="rate"), ["LearningRate"]),
         (Script(forgets="rate", dropout=True), ["LearningRate"]),
         (Script(forgets="position"), ["Samples"]),
@@ -185,3 +195,13 @@ def test_the_undisturbed_run_alone_may_settle_it(change, verdict, words):
 def test_changes_wait_for_a_checkpoint(steps, saved_after, in_place, is_enough, stretches):
     assert schedule.is_enough(steps, saved_after, in_place) == is_enough
     assert schedule.stretches(steps, saved_after, in_place) == stretches
+
+
+def test_a_later_phase_with_another_optimizer_is_not_taken_for_tested():
+    run = Script().run([(3, 20)], seed=1)
+    run.recording.add(
+        [record._replace(optimizer="Adam", time=50, number=1) for record in run.recording.steps[0].records]
+    )
+    assert [(finding.verdict, "another optimizer" in finding.message) for finding in judge.obstacles(run)] == [
+        ("Unknown", True)
+    ]

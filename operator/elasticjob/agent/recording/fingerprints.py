@@ -2,11 +2,13 @@
 
 import functools
 import math
+import random
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from elasticjob.protocol.recording import Fingerprint
+from elasticjob.protocol.recording import EMPTY, Fingerprint
 
 _MOST_TENSORS, _VALUES = 64, 1024
 _STRIDE = 2_654_435_761  # a prime, so that the values are not all in one column
@@ -34,8 +36,18 @@ def of_state(optimizer: Any) -> dict[str, Fingerprint]:
             return _values(found, count)
         return [float(found) if isinstance(found, int | float) else 0.0] * count
 
-    names = {name for state in states.values() if isinstance(state, dict) for name in state}
+    names = {name for state in states.values() if isinstance(state, dict) for name in state} | {EMPTY}
     return {str(name): [v for chosen in _chosen(optimizer) for v in values(name, *chosen)] for name in names}
+
+
+def of_generators() -> list[int]:
+    """For torch's on the CPU and on the GPU, Python's and NumPy's: a number that changes with each draw."""
+    torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
+    on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else ()
+    _, words, place, *_ = numpy.get_state() if numpy else (None, (), 0)
+    return [
+        hash(tuple(state)) for state in (torch.get_rng_state().tolist(), on_gpu, random.getstate()[1], (*words, place))
+    ]
 
 
 def _parameters(optimizer: Any) -> list[Any]:

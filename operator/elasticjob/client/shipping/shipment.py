@@ -30,8 +30,8 @@ class Shipment:
             self._files |= {f"project/{path}": self._root / path for path in selected.paths}
             if selected.secrets:
                 warn(f"left out as secrets: {_listed(selected.secrets)}. To ship one, name it with --include.")
-            if selected.outside_links:
-                warn(f"left out as links that lead outside the folder: {_listed(selected.outside_links)}.")
+            if selected.dead_links:
+                warn(f"left out as links to what is not shipped: {_listed(selected.dead_links)}.")
         if requirements:
             own = self.place_of(requirements)
             self._requirements = f"project/{own}" if own else "requirements.txt"

@@ -19,6 +19,9 @@ LEFT_OVER = (
 FAILS_LATER = (
     "Make it start on any number of nodes, and from its own checkpoint. `--logs FOLDER` keeps each node's output."
 )
+FAILS_IN_PLACE = "Make DistributedDataParallel, and all else of a process group's, inside the decorated function."
+RANKS_DRIFT = "Restore the same state on every rank, and have all of them take the same steps."
+PHASES = "Rehearse each phase by itself: the first with `--steps`, and a later one through the script's arguments."
 HANGS_LATER = "Make all ranks enter the same collectives, at any size and after resuming. They must agree on the step."
 ENDS_EARLY = (
     "Count the steps that are left from the checkpoint's, and in a way that the number of ranks does not change."
@@ -28,9 +31,7 @@ SAVE = (
     "later, rehearse it with more frequent checkpoints or more `--steps`."
 )
 RESUME = "Load the newest checkpoint at the start if there is one, with the weights exactly as they were trained."
-OPTIMIZER = (
-    "Save `optimizer.state_dict()` with the weights and load it too, or pass the optimizer to `elasticjob.State`."
-)
+OPTIMIZER = "Save `optimizer.state_dict()` with the weights and load it on every rank, or pass the optimizer to `elasticjob.State`."
 REPEATED_STEPS = "To repeat fewer, save on SIGTERM and more often, or put the loop under `@elasticjob.run`."
 BATCH = (
     "Fix the global batch, and give each rank its share, as `elasticjob.Sampler` does. If you divide it yourself, "

@@ -14,7 +14,7 @@ def between(one: Fingerprint, other: Fingerprint) -> float:
 def is_near(one: Fingerprint, other: Fingerprint, share: float) -> bool:
     """Whether they differ by no more than that share of the second."""
     distance = between(one, other)
-    return math.isinf(distance) or distance <= share * between(other, [0.0] * len(other))
+    return one == other or math.isinf(distance) or distance <= share * between(other, [0.0] * len(other))
 
 
 def drift(start: Fingerprint, wanted: Fingerprint, found: Fingerprint) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-from elasticjob.protocol.recording import Fingerprint
+from elasticjob.protocol.recording import EMPTY
 from elasticjob.rehearsal.checks import distances
 from elasticjob.rehearsal.recording import Rounds, Step
 
@@ -69,10 +69,10 @@ def source_of(step: Step, lines: list[list[Step]]) -> list[Step] | None:
 
 
 def _lost_state(step: Step, source: Step | None) -> list[str]:
-    found, wanted = step.state_before, source.state if source else {}
-
-    def is_kept(name: str) -> bool:
-        zeros: Fingerprint = [0.0] * len(found.get(name) or wanted[name])
-        return distances.is_near(found.get(name, zeros), wanted.get(name, zeros), _SAME_STATE)
-
-    return sorted(name for name in found.keys() | wanted.keys() if not is_kept(name))
+    """On any rank, since a script may load its checkpoint on one alone."""
+    wanted, lost = source.state if source else {}, set()
+    for found in filter(None, (record.state_before for record in step.records)):
+        for name in found.keys() | wanted.keys():
+            if not distances.is_near(found.get(name, found[EMPTY]), wanted.get(name, found[EMPTY]), _SAME_STATE):
+                lost.add(name)
+    return sorted(lost)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from elasticjob.rehearsal.checks import advice, distances, history, samples, state, training
 from elasticjob.rehearsal.checks.history import History
+from elasticjob.rehearsal.recording import Step
 from elasticjob.rehearsal.result import Check, Finding, Result, Verdict
 from elasticjob.rehearsal.run import Ending, Run
 
@@ -22,6 +23,9 @@ def obstacles(run: Run) -> list[Finding]:
     if len(steps) < _FEWEST_STEPS:
         hint = advice.TOO_SHORT if steps else f"{advice.SLOW} If it found a finished checkpoint: {advice.LEFT_OVER}"
         return [_about_the_run(Verdict.UNKNOWN, f"It took {len(steps)} optimizer steps, which are too few.", hint)]
+    if any(run.recording.rounds(name)[0][0].first.time > steps[-1].first.time for name in run.recording.optimizers):
+        message = f"It goes on with another optimizer after {len(steps)} steps, which a rehearsal can't follow."
+        return [_about_the_run(Verdict.UNKNOWN, message, advice.PHASES)]
     last = next((step for step in reversed(steps) if step.is_whole), steps[-1])
     if not all(math.isfinite(value or 0) for value in last.weights):
         return [_about_the_run(Verdict.UNKNOWN, "Its weights became NaN or infinite undisturbed.", advice.DIVERGED)]
@@ -30,8 +34,7 @@ def obstacles(run: Run) -> list[Finding]:
     if last.first.ranks > 1 and not last.first.is_distributed:
         message = "The script forms no process group, so each node trains a model of its own."
         return [Finding(check=Check.RANKS, verdict=Verdict.UNSAFE, message=message, advice=advice.NOT_DISTRIBUTED)]
-    are_alike = all(distances.is_near(record.weights, last.weights, _SAME_ON_ALL_RANKS) for record in last.records)
-    if not (are_alike and last.is_whole):
+    if not (_ranks_agree(last) and last.is_whole):
         message = "The ranks hold different weights, undisturbed."
         return [Finding(check=Check.RANKS, verdict=Verdict.UNKNOWN, message=message, advice=advice.RANKS_DIFFER)]
     return []
@@ -49,6 +52,9 @@ def compare(undisturbed: Run, disturbed: Run) -> Result:
         return Result.of([_about_the_run(Verdict.UNKNOWN, message, advice.LEFT_OVER)])
 
     findings = list(state.findings(undisturbed, disturbed, found))
+    if not all(_ranks_agree(step) for other in found for step in other.steps):
+        message = "After a change, the ranks hold different weights."
+        findings.append(Finding(check=Check.RANKS, verdict=Verdict.UNSAFE, message=message, advice=advice.RANKS_DRIFT))
     if found[0].resumptions:
         findings += _training(disturbed, names, wanted, found, findings)
     findings = [*_ending(undisturbed, disturbed, wanted[0], found[0]), *findings]
@@ -79,7 +85,8 @@ def _ending(undisturbed: Run, run: Run, wanted: History, found: History) -> Iter
     has_resumed = all(resumption.resumed_from for resumption in found.resumptions)
     last_change = (found.resumptions[-1].resumed_from or 0) if found.resumptions else math.inf
     if run.ending is Ending.FAILED:
-        yield _about_the_run(fault, f"It failed {when}.\n{run.problem}", advice.for_run(run, advice.FAILS_LATER))
+        hint = advice.FAILS_IN_PLACE if run.resizes_in_place and not run.framework else advice.FAILS_LATER
+        yield _about_the_run(fault, f"It failed {when}.\n{run.problem}", advice.for_run(run, hint))
     elif run.ending is Ending.STUCK:
         yield _about_the_run(fault, f"It stopped stepping {when}.\n{run.problem}", advice.HANGS_LATER)
     elif run.ending is Ending.FINISHED and has_resumed and len(found.steps) < len(wanted.steps):
@@ -89,6 +96,10 @@ def _ending(undisturbed: Run, run: Run, wanted: History, found: History) -> Iter
     elif not run.is_complete or last_change >= len(wanted.steps):
         message = f"Its {len(wanted.steps)} steps were too few for all the changes."
         yield _about_the_run(Verdict.UNKNOWN, message, advice.TOO_SHORT)
+
+
+def _ranks_agree(step: Step) -> bool:
+    return all(distances.is_near(record.weights, step.weights, _SAME_ON_ALL_RANKS) for record in step.records)
 
 
 def _about_the_run(verdict: Verdict, message: str, hint: str) -> Finding:

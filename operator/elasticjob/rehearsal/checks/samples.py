@@ -40,13 +40,22 @@ def other_batch(pairs: Pairs) -> tuple[Step, Step] | None:
         if all(step.is_whole for step in pair):
             by_size.setdefault(pair[1].first.ranks, []).append(pair)
     for alike in by_size.values():
-        # A sample that stands in for an empty share is there twice, and weighs nothing.
-        odd = [
-            (a, b) for a, b in alike if len(a.contents) != len(b.contents) and len({*a.contents}) != len({*b.contents})
-        ]
+        odd = [pair for pair in alike if _differ_in_size(*pair)]
         if 2 * len(odd) > len(alike):
             return max(odd, key=lambda pair: len(pair[0].contents))
     return None
+
+
+def _differ_in_size(one: Step, other: Step) -> bool:
+    """By every measure, since each misleads for some scripts.
+
+    Rows are not samples if time is the first dimension. A sample that stands in for an empty share is there twice.
+    """
+
+    def measures(step: Step) -> tuple[int | None, ...]:
+        return *step.sizes, len(set(step.contents)), sum(record.inputs.values for record in step.records)
+
+    return all(a is None or a != b for a, b in zip(measures(one), measures(other), strict=True))
 
 
 def _difference(pairs: Pairs, names: Callable[[Step], Iterable[Hashable]]) -> Difference:

@@ -44,7 +44,7 @@ def findings(undisturbed: Run, run: Run, histories: Sequence[History]) -> Iterat
     if lost := next((resumption for resumption in resumptions if resumption.lost_state), None):
         message = (
             f"After the {cause_of(run, lost).name}, it had the weights of step {lost.resumed_from}, "
-            f"but not the optimizer's {', '.join(lost.lost_state)} of that step."
+            f"but not every rank had the optimizer's {', '.join(lost.lost_state)} of that step."
         )
         yield Finding(check=Check.OPTIMIZER_RESTORED, verdict=Verdict.UNSAFE, message=message, advice=advice.OPTIMIZER)
     else:

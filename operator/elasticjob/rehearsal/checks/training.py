@@ -6,6 +6,7 @@ and is not held against the script.
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 from elasticjob.rehearsal.checks import advice, distances, samples
 from elasticjob.rehearsal.checks.samples import Pairs
@@ -14,6 +15,7 @@ from elasticjob.rehearsal.run import Run
 
 _ROUNDING = 0.01  # the drift that another order of the gradients' sums may cause
 _SAME_RUN = 1e-4  # and one that leaves no room for other samples
+_NEED_NO_COUNT = ("ExponentialLR", "LambdaLR")  # the first goes on from the rate, and the second is often a constant
 
 
 class Comparison:
@@ -24,7 +26,7 @@ class Comparison:
         self._drift = _drift(pairs)
         self._has_fixed_weights = _drift(before_changes) <= _SAME_RUN
         self._has_fixed_samples = not samples.difference(before_changes).steps
-        self._draws = 2 * sum(wanted.first.has_drawn for wanted, _ in pairs) > len(pairs)
+        self._draws = _draw_other_numbers(pairs)
         self._excuse = ""  # for weights that differ
 
     def findings(self, has_its_state: bool) -> Iterator[Finding]:
@@ -41,7 +43,10 @@ class Comparison:
             yield self._weights()
 
     def _batch(self) -> Finding:
-        if not (size := max(len(wanted.contents) for wanted, _ in self._pairs)):
+        rows_agree = len(self._pairs[-1][0].contents) == len(self._pairs[-1][1].contents)
+        if not (
+            size := max(rows if rows_agree else loaded or rows for rows, loaded in (a.sizes for a, _ in self._pairs))
+        ):
             message = "No `nn.Module` was called with a batch of tensors, so the batch and the samples were not seen."
             is_same = self._drift <= _ROUNDING
             return Finding(check=Check.BATCH, verdict=None if is_same else Verdict.UNKNOWN, message=message)
@@ -55,8 +60,13 @@ class Comparison:
         return self._unsafe(Check.BATCH, message, advice.BATCH)
 
     def _rate(self) -> Finding:
-        if not (odd := _other_rate(self._pairs)):
-            return Finding(check=Check.RATE, verdict=Verdict.SAFE, message="It was the same at each step.")
+        odd = _other_rate(self._pairs)
+        if not odd and (behind := _other_scheduler(self._pairs)) and not _other_scheduler(self._control):
+            return self._unsafe(Check.RATE, f"{behind} The rate will differ when that next acts.", advice.RATE)
+        if not odd:
+            is_constant = all(wanted.first.rates == self._pairs[0][0].first.rates for wanted, _ in self._pairs)
+            message = "It never changed in these steps." if is_constant else "It was the same at each step."
+            return Finding(check=Check.RATE, verdict=Verdict.SAFE, message=message)
         if _other_rate(self._control):
             return Finding(check=Check.RATE, verdict=None, message="It differed between two runs before any change.")
         number, wanted, found = odd
@@ -81,7 +91,7 @@ class Comparison:
                 f"A few differed, first in step {found.steps[0]}, as when a sampler pads an epoch's last batch."
             )
         if self._draws and not samples.have_indices(pairs) and not found.repeated:
-            return note("None was repeated. They are drawn or changed at random, so skipped ones can't be told.")
+            return note("They are drawn or changed at random with no DataLoader, so they can't be compared.")
         message = (
             f"From step {found.steps[0]} on, steps had other samples than undisturbed. "
             f"In {len(pairs)} steps, {found.skipped} were skipped and {found.repeated} were repeated."
@@ -96,7 +106,7 @@ class Comparison:
         if self._pairs[-1][0].first.has_batch_norm:
             self._excuse = "BatchNorm normalizes each rank's share by itself"
         elif self._draws:
-            self._excuse = "its steps draw random numbers, as dropout does, and each rank has its own"
+            self._excuse = "its steps draw random numbers, as dropout does, which depend on the ranks"
         if self._excuse:
             return Finding(check=Check.WEIGHTS, verdict=None, message=f"{message}. That is expected: {self._excuse}.")
         return self._unsafe(Check.WEIGHTS, f"{message}, with the same samples and rates.", advice.WEIGHTS)
@@ -116,3 +126,22 @@ def _other_rate(pairs: Pairs) -> tuple[int, float, float] | None:
             if not math.isclose(wanted, found, rel_tol=1e-6):
                 return number, wanted, found
     return None
+
+
+def _other_scheduler(pairs: Pairs) -> str | None:
+    """A sentence about the first step at which one has counted otherwise."""
+    for number, (one, other) in enumerate(pairs, start=1):
+        for name, wanted in one.first.schedulers.items():
+            if name not in _NEED_NO_COUNT and (found := other.first.schedulers.get(name, wanted)) != wanted:
+                return f"At step {number} its {name} had counted to {found}, and undisturbed to {wanted}."
+    return None
+
+
+def _draw_other_numbers(pairs: Pairs) -> bool:
+    """Whether the model draws, or most steps draw from a generator that is not in the same state in both runs."""
+    states = [(wanted.first.generators, found.first.generators) for wanted, found in pairs]
+    return pairs[-1][0].first.has_random_layers or any(
+        2 * sum(one[kind] != later[kind] for (one, _), (later, _) in pairwise(states)) > len(states)
+        and any(one[kind] != other[kind] for one, other in states)
+        for kind in range(len(states[0][0]))
+    )
