@@ -7,7 +7,7 @@ import pytest
 
 from tests.e2e.cluster import Cluster, disruptive
 
-pytest.register_assert_rewrite("tests.support.frameworks.same_run")
+pytest.register_assert_rewrite("tests.support.frameworks.same_run", "tests.support.jobs.promises")
 
 # torch looks up the name of each address that it connects to. No test may depend on a name server, or call one.
 os.environ["RES_OPTIONS"] = "attempts:0"

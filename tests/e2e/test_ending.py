@@ -5,7 +5,7 @@ import signal
 from elasticjob.controller.kube.client import path
 from tests.e2e.cluster import WORKER_NODES, both_launchers, disruptive, torchrun_only
 from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
-from tests.support.jobs.probed import timestamp
+from tests.support.jobs import promises
 
 
 @both_launchers
@@ -41,16 +41,7 @@ def test_success_waits_for_rank_0_and_not_for_a_pending_pod_or_a_sidecar(cluster
 def test_a_script_that_always_raises_fails_after_its_retries_with_the_cause(cluster):
     job = cluster.run(minNodes=2, maxNodes=2, failurePolicy={"backoffLimit": 2}, warm=True)
     job.order("raise")
-    job.until_condition("Running", "False", reason="BackingOff")
-    failed = job.until_condition("Failed", reason="BackoffLimitExceeded")
-
-    status = job.status
-    failure, history = status["lastFailure"], status["history"]
-    assert "ValueError: the loss is NaN" in failed["message"]
-    assert (status["failures"], failure["rank"], failure["exitCode"]) == (3, 0, 1)
-    assert [entry["verdict"] for entry in history] == ["WorkerFailed"] * 3
-    assert timestamp(history[2]["startTime"]) - timestamp(history[1]["endTime"]) >= 5
-    assert job.condition("Stalled")["status"] == "True"
+    failure = promises.fails_after_three_rounds(job)
     job.until(lambda: not any(map(cluster.processes, job.children("pods"))), "every process to stop")
     assert "ValueError: the loss is NaN" in job.log(failure["podName"])
 

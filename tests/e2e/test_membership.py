@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from tests.e2e.cluster import WORKER_NODES, both_launchers, disruptive, torchrun_only
 from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
+from tests.support.jobs import promises
 
 NOTHING_COUNTED = {"failures": 0, "evictions": 0}
 
@@ -135,16 +136,4 @@ def test_a_pod_that_is_slow_to_start_holds_nobody_up_and_is_not_evicted(cluster)
 @torchrun_only
 def test_suspend_removes_every_pod_and_the_job_resumes_with_its_counters(cluster):
     job = cluster.run(minNodes=1, maxNodes=1)
-    (pod,) = job.until_training(1)
-    job.order(f"raise-{pod}")
-    job.until_training(1, after_round=1)
-    before = job.status
-
-    job.edit(suspend=True)
-    job.until_condition("Suspended")
-    job.until(lambda: not job.children("pods"), "every pod to go")
-    job.edit(suspend=False)
-    assert job.until_training(1) != [pod]
-    after = job.status
-    assert (after["failures"], after["round"], after["startTime"]) == (1, before["round"] + 1, before["startTime"])
-    job.finish()
+    promises.resumes_with_its_counters(job, lambda: not job.children("pods"))

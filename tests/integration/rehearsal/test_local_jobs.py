@@ -1,8 +1,8 @@
 """What the Managed launcher promises, as far as that needs no kubelet."""
 
 from elasticjob.api.spec import FailurePolicy
+from tests.support.jobs import promises
 from tests.support.jobs.local import local_job
-from tests.support.jobs.probed import timestamp
 
 CLOCK_ERROR = """
 import os, time
@@ -55,32 +55,11 @@ def test_verdicts_catch_a_hang_and_follow_the_rules(tmp_path):
 def test_a_script_that_always_raises_fails_after_its_retries_with_the_cause(tmp_path):
     (tmp_path / "raise").touch()
     with local_job(tmp_path, minNodes=2, maxNodes=2, failurePolicy={"backoffLimit": 2}) as job:
-        job.until_condition("Running", "False", reason="BackingOff")
-        failed = job.until_condition("Failed", reason="BackoffLimitExceeded")
-
-        status = job.status
-        failure, history = status["lastFailure"], status["history"]
-        assert "ValueError: the loss is NaN" in failed["message"]
-        assert (status["failures"], failure["rank"], failure["exitCode"]) == (3, 0, 1)
-        assert [entry["verdict"] for entry in history] == ["WorkerFailed"] * 3
-        assert timestamp(history[2]["startTime"]) - timestamp(history[1]["endTime"]) >= 5
-        assert job.condition("Stalled")["status"] == "True"
+        failure = promises.fails_after_three_rounds(job)
         job.until(lambda: not job.running_pods, "every process to stop")
         assert "ValueError: the loss is NaN" in job.log(failure["podName"])
 
 
 def test_a_suspended_job_has_no_pod_and_resumes_with_its_counters(tmp_path):
     with local_job(tmp_path, minNodes=1, maxNodes=1, warmStart=False) as job:
-        (pod,) = job.until_training(1)
-        job.order(f"raise-{pod}")
-        job.until_training(1, after_round=1)
-        before = job.status
-
-        job.edit(suspend=True)
-        job.until_condition("Suspended")
-        job.until(lambda: not job.running_pods and "rendezvous" not in job.status, "every pod to go")
-        job.edit(suspend=False)
-        assert job.until_training(1) != [pod]
-        after = job.status
-        assert (after["failures"], after["round"], after["startTime"]) == (1, before["round"] + 1, before["startTime"])
-        job.finish()
+        promises.resumes_with_its_counters(job, lambda: not job.running_pods and "rendezvous" not in job.status)

@@ -31,7 +31,7 @@ SAVE = (
     "later, rehearse it with more frequent checkpoints or more `--steps`."
 )
 RESUME = "Load the newest checkpoint at the start if there is one, with the weights exactly as they were trained."
-OPTIMIZER = "Save `optimizer.state_dict()` with the weights and load it on every rank, or pass the optimizer to `elasticjob.State`."
+OPTIMIZER = "Save `optimizer.state_dict()` with the weights, and load it on every rank."
 REPEATED_STEPS = "To repeat fewer, save on SIGTERM and more often, or put the loop under `@elasticjob.run`."
 BATCH = (
     "Fix the global batch, and give each rank its share, as `elasticjob.Sampler` does. If you divide it yourself, "
