@@ -124,9 +124,9 @@ def assert_undisturbed(file):
 
 def set_traps(reach):
     """Calls `reach` at the points inside the library."""
+    from elasticjob.training.connection import Connection
     from elasticjob.training.model_state.pieces import Piece
     from elasticjob.training.shards import copies, filling, leaving
-    from elasticjob.training.shards.connection import Connection
     from elasticjob.training.storage import sharded
 
     def trap(owner, name, point, when=lambda *_, **__: True):

@@ -1,6 +1,5 @@
 """Serves this process's pieces to its peers, and asks them for theirs. Neither needs the other to be in a round."""
 
-import hmac
 import secrets
 import socket
 import threading
@@ -10,9 +9,9 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from elasticjob.training.connection import Connection, listen
 from elasticjob.training.model_state import pieces
 from elasticjob.training.model_state.pieces import Contents, Piece, Read, Version
-from elasticjob.training.shards.connection import Connection
 from elasticjob.training.shards.store import Address, Inventory, Store
 
 # Seconds of silence. A member that is gone ends the round, so that one is waited for.
@@ -60,7 +59,7 @@ class Peer:
     @contextmanager
     def _asking(self, *request: Any) -> Iterator[tuple[Connection, Any]]:
         with closing(Connection(self._connect(), self.patience, self.check)) as connection:
-            connection.send_bytes(self.address.secret.encode())
+            connection.send_secret(self.address.secret)
             connection.send(request)
             yield connection, connection.receive()
 
@@ -77,9 +76,7 @@ class Server:
     """Answers each request in a thread of its own. It refuses one by closing the connection."""
 
     def __init__(self, store: Store, host: str) -> None:
-        self._store = store
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+        self._store, self._listener = store, listen(host)
         self._listener.settimeout(None)
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_hex(16))
         threading.Thread(target=self._accept, name="elasticjob-pieces", daemon=True).start()
@@ -95,8 +92,7 @@ class Server:
 
     def _serve(self, end: socket.socket) -> None:
         with suppress(OSError), end, closing(Connection(end, MEMBER_PATIENCE)) as connection:
-            secret = self.address.secret.encode()
-            if hmac.compare_digest(connection.receive_bytes(len(secret)), secret):
+            if connection.knows_secret(self.address.secret):
                 self._answer(connection, *connection.receive())
 
     def _answer(self, connection: Connection, kind: str, *details: Any) -> None:

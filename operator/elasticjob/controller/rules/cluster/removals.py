@@ -9,16 +9,23 @@ from elasticjob.controller.rules.pods import roster
 
 def leave_tainted_machines(plan: Plan) -> None:
     """Deletes the pods there, which other rules then treat as in a drain. A taint can be lifted, so a holder stays."""
-    etcd, view = plan.etcd_pod, plan.managed_view
+    etcd = plan.etcd_pod
     if roster.is_ending(plan) or plan.spec.template["spec"].get("nodeName"):  # its pods could go nowhere else
         return
     if plan.spec.managed and etcd and etcd.removal_taint and not etcd.deleting:
         plan.actions.append(DeletePod(etcd))  # first, because the workers' planned change needs an etcd
         return
-    is_all_known = not plan.spec.managed or (view and all(w.name in view.joined for w in plan.status.ranked_workers))
+    tainted = [(w, pod) for w, pod in plan.workers_with_pods() if pod.removal_taint and pod.active and not pod.deleting]
+    if not tainted or not _is_all_known(plan):
+        return
     going: list[Worker] = []
-    for worker, pod in plan.workers_with_pods():
-        may_go = is_all_known and pod.removal_taint and pod.active and not pod.deleting
-        if may_go and holders.can_do_without(plan, worker, *going):
+    for worker, pod in tainted:
+        if holders.can_do_without(plan, worker, *going):
             going.append(worker)
             plan.actions.append(DeletePod(pod))
+
+
+def _is_all_known(plan: Plan) -> bool:
+    """Until every member has reported, it can't be told which of them hold the state."""
+    view = plan.managed_view
+    return not plan.spec.managed or bool(view and all(w.name in view.joined for w in plan.status.ranked_workers))

@@ -1,8 +1,8 @@
 """A newcomer's end of the streams from the holders."""
 
-import hmac
 import inspect
 import logging
+import math
 import secrets
 import socket
 import threading
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from elasticjob.training.connection import Connection, listen
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.model_state.slots import Slot
@@ -29,11 +30,9 @@ class Receiver:
     def __init__(self, replica: Replica, address: str) -> None:
         self._replica, self._parameters = replica, matching.candidates(replica)
         self._devices = trees.devices(self._parameters)
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
-        self._token = secrets.token_hex(16)
+        self._listener, self._token = listen(address), secrets.token_hex(16)
         self.invitation = address, self._listener.getsockname()[1], self._token
-        self._ends: list[socket.socket] = []
+        self._ends: list[Connection] = []
         self._threads: list[threading.Thread] = []
         self._whole_stripes = threading.Semaphore(0)
         self._applying, self._is_open = threading.Lock(), True
@@ -56,17 +55,17 @@ class Receiver:
         """Ends the streams at once. The replica is not touched after this has returned."""
         with self._applying:
             self._is_open = False
-        for end in (self._listener, *self._ends):
-            with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        for end in self._ends:
+            end.shut_down()
         self._listener.close()
 
     def _accept(self) -> None:
-        end, _ = self._listener.accept()
-        end.settimeout(_ACCEPT_TIMEOUT)
-        with suppress(OSError, EOFError):
-            if hmac.compare_digest(wire.read(end, len(self._token)), self._token.encode()):
-                end.settimeout(None)
+        end = Connection(self._listener.accept()[0], _ACCEPT_TIMEOUT)
+        with suppress(OSError):
+            if end.knows_secret(self._token):
+                end.patience = math.inf  # a step may take any time
                 self._ends.append(end)
                 self._threads.append(
                     threading.Thread(target=self._follow, args=[end], name="elasticjob-stream", daemon=True)
@@ -75,7 +74,7 @@ class Receiver:
                 return
         end.close()
 
-    def _follow(self, end: socket.socket) -> None:
+    def _follow(self, end: Connection) -> None:
         pool, stripe, is_whole = wire.Pool(), set[Tensor](), False
         try:
             while self._is_open:
@@ -87,7 +86,7 @@ class Receiver:
                 if update.is_whole and not is_whole:
                     is_whole = True
                     self._whole_stripes.release()
-        except (EOFError, OSError):
+        except OSError:
             pass
         except Exception as error:  # the script's optimizer may not take a step for a part of its parameters
             log.warning("The state will travel at the change of round, and not ahead of it: %r", error)

@@ -2,6 +2,7 @@
 
 import heapq
 import logging
+import math
 import queue
 import socket
 import threading
@@ -12,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from elasticjob.training.connection import Connection
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.sync import matching
@@ -54,9 +56,8 @@ class Sender:
         self._updated_at, self._is_open = time.monotonic(), True
         self._ends = []
         for host, port, token in invitations:
-            self._ends.append(end := socket.create_connection((host, port), _CONNECT_TIMEOUT))
-            end.settimeout(None)
-            end.sendall(token.encode())
+            self._ends.append(end := Connection(socket.create_connection((host, port), _CONNECT_TIMEOUT), math.inf))
+            end.send_secret(token)
         threading.Thread(target=self._send_all, name="elasticjob-stream", daemon=True).start()
 
     def before_update(self, optimizer: Any) -> None:
@@ -80,8 +81,7 @@ class Sender:
         """Ends them at once."""
         self.finish()
         for end in self._ends:
-            with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)  # which a close would not do, if a DataLoader's process has it too
+            end.shut_down()
 
     def _update_of(self, optimizer: Any) -> wire.Update:
         own = [p for group in optimizer.param_groups for p in group["params"] if p in self._places]
@@ -120,6 +120,6 @@ class Sender:
                     wire.send(end, packed)
                 self._pool.give_back(packed.buffers)
                 self._unsent.task_done()
-        self.close()
+        self.finish()
         for end in self._ends:
             end.close()

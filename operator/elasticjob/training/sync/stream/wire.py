@@ -1,8 +1,7 @@
-"""An update, and how it travels: the length of its outline, the outline, and then each tensor's bytes."""
+"""An update, and how it travels: its outline, and then each tensor's bytes."""
 
 import mmap
 import pickle
-import socket
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from elasticjob.training.connection import Connection
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.slots import Slot, new_memory
-
-_LENGTH_BYTES = 8
 
 
 @dataclass
@@ -59,42 +57,27 @@ def pack(update: Update, pool: Pool) -> Packed:
         slot.view(buffers[-1]).copy_(tensor.detach())
         return slot
 
-    outline = pickle.dumps(trees.replace(vars(update), Tensor, copy))
-    return Packed(len(outline).to_bytes(_LENGTH_BYTES, "big") + outline, buffers)
+    return Packed(pickle.dumps(trees.replace(vars(update), Tensor, copy)), buffers)
 
 
-def send(end: socket.socket, packed: Packed) -> None:
-    end.sendall(packed.outline)
+def send(end: Connection, packed: Packed) -> None:
+    end.send(packed.outline)
     for buffer in packed.buffers:
-        end.sendall(buffer)
+        end.send_bytes(buffer)
 
 
-def receive(end: socket.socket, pool: Pool, place: Callable[[Slot, Tensor], Tensor]) -> tuple[Update, list[mmap.mmap]]:
-    """The next update, and the memory that is free again once it has been applied. It raises `EOFError` at the end.
+def receive(end: Connection, pool: Pool, place: Callable[[Slot, Tensor], Tensor]) -> tuple[Update, list[mmap.mmap]]:
+    """The next update, and the memory that is free again once it has been applied. It raises `OSError` at the end.
 
     `place` puts a tensor that has arrived on its device.
     """
-    length = int.from_bytes(read(end, _LENGTH_BYTES), "big")
     reusable = []
 
     def fill(path: trees.Path, slot: Slot) -> Tensor:
         buffer = pool.take(slot.nbytes)
-        _read_into(end, buffer)
+        end.fill(buffer)
         if path[0] in ("values", "gradients") or slot.device != "cpu":  # the optimizer keeps the others
             reusable.append(buffer)
         return place(slot, slot.view(buffer))
 
-    return Update(**trees.replace(pickle.loads(read(end, length)), Slot, fill)), reusable
-
-
-def read(end: socket.socket, size: int) -> bytearray:
-    _read_into(end, buffer := bytearray(size))
-    return buffer
-
-
-def _read_into(end: socket.socket, buffer: bytearray | mmap.mmap) -> None:
-    rest = memoryview(buffer)
-    while rest:
-        if not (count := end.recv_into(rest, 0, socket.MSG_WAITALL)):
-            raise EOFError
-        rest = rest[count:]
+    return Update(**trees.replace(pickle.loads(end.receive()), Slot, fill)), reusable
