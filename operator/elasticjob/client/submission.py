@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from elasticjob.api.job import API_VERSION, KIND, NAME, QUEUE_LABEL
 from elasticjob.api.model import Json
@@ -9,6 +10,8 @@ from elasticjob.api.spec import Spec
 from elasticjob.client.errors import ClientError
 from elasticjob.client.kubectl import Kubectl
 from elasticjob.client.run import Run, translate
+
+_UPLOADS_AT_ONCE = 4
 
 
 def preview(kubectl: Kubectl, name: str, run: Run, checked_by: str) -> list[Json]:
@@ -27,7 +30,9 @@ def create(kubectl: Kubectl, name: str, what: Run | Spec, labels: Mapping[str, s
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": name, "uid": job["metadata"]["uid"]}
     owned = (body | {"metadata": body["metadata"] | {"ownerReferences": [owner]}} for body in config_maps)
     try:
-        return [job, *map(kubectl.create, owned)]
+        with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as uploads:
+            # To validate each, kubectl would fetch and parse the API's schema anew.
+            return [job, *uploads.map(lambda body: kubectl.create(body, "--validate=false"), owned)]
     except (ClientError, KeyboardInterrupt):
         kubectl.delete_job(name)  # it could never start
         raise
