@@ -155,7 +155,7 @@ def main():
         dist.broadcast, "handover", lambda data, *_, **__: data.numel() == 200 * 200 * 2
     )  # an oddment
     dist.broadcast = tripping(dist.broadcast, "wide", lambda data, *_, **__: data.nbytes == 800_000 and print("wide"))
-    socket.socket.sendall = tripping(socket.socket.sendall, "sending", lambda _, data: len(data) == 800_000)
+    socket.socket.send = tripping(socket.socket.send, "sending", lambda _, data: len(data) == 800_000)
     socket.socket.recv_into = tripping(socket.socket.recv_into, "receiving", lambda _, data, *__: len(data) == 800_000)
     dist.Store.multi_get = tripping(dist.Store.multi_get, "connecting", lambda *_: True)
     dist.Store.compare_set = tripping(dist.Store.compare_set, "stopping", lambda *_: True)
