@@ -68,13 +68,13 @@ class Client:
         """
         if not callable(until) and until not in list(State):
             raise ClientError(f"{until!r} is not a state; those are {', '.join(State)}")
-        began_at = time.monotonic()
-        for job in map(ElasticJob.model_validate, self._kubectl.poll_jobs(_checked(name))):
+        deadline = None if timeout is None else time.monotonic() + timeout
+        for job in map(ElasticJob.model_validate, self._kubectl.poll_jobs(_checked(name), deadline=deadline)):
             status = job.status
             is_current = status.observed_generation == job.metadata.generation or status.completion_time
             if until(job) if callable(until) else is_current and status.state is State(until):
                 return job
-            if timeout is not None and time.monotonic() - began_at >= timeout and not status.completion_time:
+            if deadline and time.monotonic() >= deadline and not status.completion_time:
                 raise TimeoutError(f"{name} is still {status.state.value} after {timeout:g} s")
         if job.status.state is State.FAILED:
             raise JobFailedError(job)

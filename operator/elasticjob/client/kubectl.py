@@ -11,6 +11,7 @@ from elasticjob.client.errors import ClientError, NotFoundError
 
 _RESOURCE = "elasticjobs.elasticjob.dev"
 _POLL_SECONDS = 1
+_LAST_REQUEST_SECONDS = 5  # so that a short wait still gets one answer
 
 
 class Kubectl:
@@ -25,20 +26,26 @@ class Kubectl:
         """One job by its name, or else a List."""
         return self._json("get", _RESOURCE, *selection)
 
-    def poll_jobs(self, *selection: str) -> Iterator[dict[str, Any]]:
+    def poll_jobs(self, *selection: str, deadline: float | None = None) -> Iterator[dict[str, Any]]:
         """Gets the selection each second, until the job has ended.
 
-        The first request starts at once. If it fails that is an error, and later ones are retried.
+        The first request starts at once. If it fails that is an error, and later ones are retried. One that is
+        unanswered at the deadline, which is by `time.monotonic`, raises `TimeoutError`.
         """
-        first = self.start("get", _RESOURCE, *selection, "--output=json")
+        request = ("get", _RESOURCE, *selection, "--output=json")
+        first = self.start(*request)
+
+        def answer_of(process: subprocess.Popen[bytes]) -> Any:
+            timeout = deadline and max(deadline - time.monotonic(), _LAST_REQUEST_SECONDS)
+            return json.loads(_output_of(process, timeout=timeout))
 
         def answers() -> Iterator[dict[str, Any]]:
-            body, last_error = json.loads(_output_of(first)), None
+            body, last_error = answer_of(first), None
             yield body
             while not body.get("status", {}).get("completionTime"):
                 time.sleep(_POLL_SECONDS)
                 try:
-                    body, last_error = self.get_jobs(*selection), None
+                    body, last_error = answer_of(self.start(*request)), None
                 except NotFoundError:
                     raise
                 except ClientError as error:
@@ -71,8 +78,13 @@ class Kubectl:
         return answer
 
 
-def _output_of(process: subprocess.Popen[bytes], stdin: bytes = b"") -> bytes:
-    output, errors = process.communicate(stdin)
+def _output_of(process: subprocess.Popen[bytes], stdin: bytes = b"", timeout: float | None = None) -> bytes:
+    with process:
+        try:
+            output, errors = process.communicate(stdin, timeout)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            raise TimeoutError("the cluster has not answered in time") from None
     if process.returncode:
         message = error_message(errors)
         raise NotFoundError(message) if "(NotFound)" in message else ClientError(message)

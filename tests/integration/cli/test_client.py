@@ -1,6 +1,8 @@
 """`elasticjob.Client` against a real API server."""
 
+import json
 import random
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -87,6 +89,18 @@ def test_a_folders_parts_belong_to_the_job_and_a_refused_part_takes_the_job_back
     with pytest.raises(elasticjob.ClientError, match="quota"):
         client.create("other", run)
     assert client.list() == [job]
+
+
+def test_a_wait_times_out_though_its_request_is_never_answered(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        config = {
+            "clusters": [{"name": "silent", "cluster": {"server": f"http://127.0.0.1:{silent.getsockname()[1]}"}}],
+            "contexts": [{"name": "silent", "context": {"cluster": "silent"}}],
+        }
+        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+        client = elasticjob.Client(context="silent", kubeconfig=tmp_path / "kubeconfig")
+        with pytest.raises(TimeoutError, match="has not answered"):
+            client.wait("job", timeout=0)
 
 
 def test_it_imports_neither_torch_nor_what_the_operator_needs():
