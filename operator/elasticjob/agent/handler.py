@@ -1,6 +1,5 @@
 """A torchelastic `RendezvousHandler` whose rounds are formed by the operator."""
 
-import socket
 import threading
 import time
 from collections import deque
@@ -17,6 +16,7 @@ from torch.distributed.elastic.rendezvous.api import RendezvousInfo, RendezvousS
 from elasticjob.agent.alarm import Alarm
 from elasticjob.agent.peers.prober import Prober
 from elasticjob.agent.session import Endpoint, Session
+from elasticjob.agent.stores import STORE_TIMEOUT, start_store
 from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.records import (
@@ -33,7 +33,6 @@ from elasticjob.protocol.records import (
 )
 
 BACKEND = "elasticjob"
-_STORE_TIMEOUT = timedelta(seconds=300)  # as under torchrun
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _PROBE_TIMEOUT = 3
 _CAPABILITIES = (PROBES, REPORTS_STATE, REPORTS_ACTIVITY, PREPARES)
@@ -254,7 +253,7 @@ class Handler(RendezvousHandler):
             store = None
             with suppress(DistError, RuntimeError):
                 store = TCPStore(order.host, order.port, is_master=False, timeout=_CONNECT_TIMEOUT)
-                store.set_timeout(_STORE_TIMEOUT)
+                store.set_timeout(STORE_TIMEOUT)
             results.append(store)
             alarm.ring()
 
@@ -268,7 +267,7 @@ class Handler(RendezvousHandler):
 
     def _next_stores(self) -> dict[str, Any]:
         """Moves on by one store. Each listens before its port is published, as an early client backs off."""
-        self._stores.append(_new_store(self._registration.host))
+        self._stores.append(start_store(self._registration.host))
         return dict(zip(("next_port", "port"), (store.port for store in reversed(self._stores)), strict=False))
 
     def _update(self, *also: Outcome, **changes: Any) -> None:
@@ -278,13 +277,3 @@ class Handler(RendezvousHandler):
             self._registration = replace(self._registration, **changes)
             if self._registration.port:  # until it has a store, this member is not ready to be seen
                 self._session.publish(self._registration, *also)
-
-
-def _new_store(host: str) -> TCPStore:
-    """A store that listens on this address alone. Left to itself, it would listen on all of the machine's."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
-    port, descriptor = listener.getsockname()[1], listener.detach()
-    return TCPStore(
-        host, port, is_master=True, timeout=_STORE_TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
-    )
