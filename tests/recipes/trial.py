@@ -1,4 +1,4 @@
-"""A script under real agents with `resizePolicy: InPlace`. The test plays the operator."""
+"""A framework's script under real agents. The test plays the operator."""
 
 import os
 import signal
@@ -15,10 +15,11 @@ class Trial:
     `nodes` is the full size. With 0, the job has the policy Restart.
     """
 
-    def __init__(self, stage, command, nodes, procs=1, launcher=None, name="run", **variables):
+    def __init__(self, stage, command, nodes, procs=1, launcher=None, name="run", mode="SameRun", **variables):
         self.stage, self.members, self.folder = stage, "", stage.folder / name
+        stage.mode = {"mode": mode, "full_nodes": nodes} if nodes else {}
         self._command = [*(launcher or ["torchrun", f"--nproc-per-node={procs}"]), *command]
-        self._variables = observed(self.folder, ELASTICJOB_FULL_NODES=str(nodes), ELASTICJOB_RUN_ID=name, **variables)
+        self._variables = observed(self.folder, ELASTICJOB_RUN_ID=name, **variables)
         self._variables["PATH"] = f"{BIN}:/usr/bin:/bin:{os.environ['FRAMEWORKS']}/bin"
         self.set_pace(0.15)
 

@@ -32,6 +32,7 @@ class Stage:
         self.tls = client_context(servers.write_certificates(folder))
         self.endpoint = Endpoint(["127.0.0.1"], self.port, "localhost", self.tls)
         self.agents, self.patience = {}, 90
+        self.mode = {}  # the fields of every order that say how the script is run
         self._number, self.coming = 0, Round(0)
         self._http = urllib3.PoolManager(ssl_context=self.tls, timeout=10)
         self.start_etcd()
@@ -70,7 +71,7 @@ class Stage:
         reports = self.until(ready, "the members to be ready")
         self._number += 1
         members = tuple((pod, r.procs, r.role) for pod, r in zip(pods, reports, strict=True))
-        order = Round(self._number, members=members, host=reports[0].host, port=reports[0].port, **fields)
+        order = Round(self._number, members=members, host=reports[0].host, port=reports[0].port, **self.mode | fields)
         before()
         self.put(records.ROUND, records.encode(order))
         return order
@@ -82,7 +83,7 @@ class Stage:
             return
         reports = [self.until(lambda pod=pod: self.registration(pod), f"{pod} to register") for pod in pods]
         members = tuple((pod, r.procs, r.role) for pod, r in zip(pods, reports, strict=True))
-        place = {"host": reports[0].host, "port": reports[0].next_port}
+        place = {"host": reports[0].host, "port": reports[0].next_port} | self.mode
         self.coming = Round(self._number + 1, members=members, preparation=self.coming.preparation + 1, **place)
         self.put(records.NEXT_ROUND, records.encode(self.coming))
 
@@ -96,7 +97,7 @@ class Stage:
         return order
 
     def stop(self, how, grace=60, **fields):
-        self.put(records.ROUND, records.encode(Round(self._number, how, grace, **fields)))
+        self.put(records.ROUND, records.encode(Round(self._number, how, grace, **self.mode | fields)))
 
     def outcome(self, pod):
         def current():

@@ -25,6 +25,7 @@ NO_TROUBLE = (
     "Stepping",
     "BetweenSteps",
     "AtWantedSize",
+    "SameRun",
     "Completed",
     "Succeeded",
     "Failed",

@@ -37,8 +37,14 @@ spec:
         required: [spec]
         x-kubernetes-validations:
         - {rule: self.metadata.name.size() <= 63, message: 'metadata.name must be at most 63 characters, because it labels the job''s pods'}
-        - {rule: '!has(self.status) || !has(self.status.fullNodes) || self.spec.maxNodes <= self.status.fullNodes', message: 'with resizePolicy InPlace, maxNodes cannot exceed status.fullNodes, the size
-            that the run is defined by', fieldPath: .spec.maxNodes}
+        - {rule: '!has(self.status) || !has(self.status.fullNodes) || (has(self.status) && has(self.status.resizeMode) && self.status.resizeMode == ''Auto'') || self.spec.maxNodes <= self.status.fullNodes
+            || self.spec.maxNodes <= oldSelf.spec.maxNodes', message: 'maxNodes cannot exceed status.fullNodes, the size that a Trainer or Lightning run is defined by', fieldPath: .spec.maxNodes}
+        - {rule: '!(has(self.status) && has(self.status.resizeMode) && self.status.resizeMode == ''Held'') || !has(self.status.fullNodes) || self.spec.maxNodes >= self.status.fullNodes || self.spec.maxNodes
+            >= oldSelf.spec.maxNodes', message: 'maxNodes cannot be less than status.fullNodes, because the job is held at that size', fieldPath: .spec.maxNodes}
+        - {rule: (has(self.spec.resizePolicy) && self.spec.resizePolicy == 'InPlace') == (has(oldSelf.spec.resizePolicy) && oldSelf.spec.resizePolicy == 'InPlace') && (!has(self.status) || !has(self.status.startTime)
+            || ((has(self.spec.resizePolicy) && self.spec.resizePolicy == 'Restart') == (has(oldSelf.spec.resizePolicy) && oldSelf.spec.resizePolicy == 'Restart') && (has(self.status.resizeMode) || (has(self.spec.resizePolicy)
+            && self.spec.resizePolicy == 'Auto') == (has(oldSelf.spec.resizePolicy) && oldSelf.spec.resizePolicy == 'Auto'))) || (!has(self.status.resizeMode) && !(has(self.spec.resizePolicy) && self.spec.resizePolicy
+            == 'Auto'))), message: resizePolicy cannot be changed, fieldPath: .spec.resizePolicy}
         properties:
           apiVersion: {type: string}
           kind: {type: string}
@@ -1809,8 +1815,13 @@ spec:
                 default: Managed
               resizePolicy:
                 type: string
-                description: 'InPlace resizes a Trainer or Lightning script as the same run, and needs Managed. Unset: Restart.'
-                enum: [Restart, InPlace]
+                description: Auto (unset) resizes Trainer and Lightning as the same run, or holds them. InPlace fails them instead.
+                enum: [Auto, Restart, InPlace]
+              resumeArgs:
+                type: array
+                description: Managed only. Added to the script's arguments in every start after it has saved a checkpoint.
+                maxItems: 64
+                items: {type: string, maxLength: 4096}
               warmStart: {type: boolean, description: 'Managed only. Training processes are forked from one that has imported torch, unless this is false.'}
               checkpointGraceSeconds: {type: integer, description: 'Managed only. Time from SIGTERM to SIGKILL on a planned change, and the pods'' default grace. Unset: 90.', minimum: 0, maximum: 86400}
               scaleUpDelaySeconds: {type: integer, description: 'Managed only. The least time between the start of a round and growing again. Unset: 0.', minimum: 0, maximum: 86400}
@@ -1880,13 +1891,14 @@ spec:
             - {rule: self.launcher == 'Managed' || !has(self.allowedNodes), message: allowedNodes needs the Managed launcher, fieldPath: .allowedNodes}
             - {rule: self.launcher == 'Managed' || !has(self.spares), message: spares needs the Managed launcher, fieldPath: .spares}
             - {rule: self.launcher == 'Managed' || !has(self.warmStart), message: warmStart needs the Managed launcher, fieldPath: .warmStart}
+            - {rule: self.launcher == 'Managed' || !has(self.resumeArgs), message: resumeArgs needs the Managed launcher, fieldPath: .resumeArgs}
             - {rule: self.launcher == 'Managed' || !has(self.checkpointGraceSeconds), message: checkpointGraceSeconds needs the Managed launcher, fieldPath: .checkpointGraceSeconds}
             - {rule: self.launcher == 'Managed' || !has(self.scaleUpDelaySeconds), message: scaleUpDelaySeconds needs the Managed launcher, fieldPath: .scaleUpDelaySeconds}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.rules), message: failurePolicy.rules needs the Managed launcher, fieldPath: .failurePolicy.rules}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.progressTimeoutSeconds), message: failurePolicy.progressTimeoutSeconds needs the Managed launcher, fieldPath: .failurePolicy.progressTimeoutSeconds}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.slowNodes), message: failurePolicy.slowNodes needs the Managed launcher, fieldPath: .failurePolicy.slowNodes}
             - {rule: self.launcher == 'Managed' || !(has(self.resizePolicy) && self.resizePolicy == 'InPlace'), message: resizePolicy InPlace needs the Managed launcher, fieldPath: .resizePolicy}
-            - {rule: (has(self.resizePolicy) && self.resizePolicy == 'InPlace') == (has(oldSelf.resizePolicy) && oldSelf.resizePolicy == 'InPlace'), message: resizePolicy cannot be changed, fieldPath: .resizePolicy}
+            - {rule: self.launcher == 'Managed' || !(has(self.resizePolicy) && self.resizePolicy == 'Auto'), message: resizePolicy Auto needs the Managed launcher, fieldPath: .resizePolicy}
             - {rule: self.launcher == oldSelf.launcher, message: launcher cannot be changed, fieldPath: .launcher}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template : !has(oldSelf.template))', message: template can only be changed
                 while the job is suspended, fieldPath: .template}
@@ -1901,6 +1913,8 @@ spec:
               message: scheduling.podGroup can only be changed while the job is suspended, fieldPath: .scheduling.podGroup}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart))', message: warmStart can only be
                 changed while the job is suspended, fieldPath: .warmStart}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.resumeArgs) ? has(oldSelf.resumeArgs) && self.resumeArgs == oldSelf.resumeArgs : !has(oldSelf.resumeArgs))', message: resumeArgs can only
+                be changed while the job is suspended, fieldPath: .resumeArgs}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.minNodes) ? has(oldSelf.minNodes) && self.minNodes == oldSelf.minNodes : !has(oldSelf.minNodes)) || self.launcher != ''Torchrun''', message: 'minNodes
                 can only be changed while the job is suspended if its launcher is Torchrun, which fixes it at launch', fieldPath: .minNodes}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.maxNodes) ? has(oldSelf.maxNodes) && self.maxNodes == oldSelf.maxNodes : !has(oldSelf.maxNodes)) || self.launcher != ''Torchrun''', message: 'maxNodes
@@ -2127,5 +2141,7 @@ spec:
               agentImage: {type: string, description: 'Managed only. Where the job''s pods get their agent, whatever the operator is upgraded to.'}
               framework: {type: string, description: 'Managed only. What runs the script''s training loop: transformers, lightning or pytorch_lightning.'}
               resizedBy: {type: string, description: 'Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework''s FSDP does.'}
-              fullNodes: {type: integer, description: 'With resizePolicy InPlace: maxNodes when the job first started. Any size gives the run of that size.'}
+              fullNodes: {type: integer, description: maxNodes when the job first started. A Trainer or Lightning job is the run of that size. Unset under Restart.}
+              resizeMode: {type: string, description: 'Auto until the script is seen to use Trainer or Lightning, and then SameRun or Held. Unset under Restart.'}
+              furthestStep: {type: integer, description: Managed only. The highest step that any round has reached.}
 {{- end }}

@@ -25,7 +25,7 @@ from elasticjob.agent.diagnosis.observer import Observer
 from elasticjob.agent.handler import Handler
 from elasticjob.agent.processes.workers import Workers
 from elasticjob.protocol import causes
-from elasticjob.protocol.records import Outcome, Result
+from elasticjob.protocol.records import Outcome, Result, Round
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Agent(LocalElasticAgent):
         self._pod_grace = pod_grace
         self._report_at = 0.0
         self._signalled_at = float("inf")
-        self._may_start_ahead = workers.full_nodes != 1  # or it would have to be rank 0
+        self._may_start_ahead = True
         handler.wait_while_idle = self._wait_while_idle
 
     def on_signal(self, number: int, frame: object) -> None:
@@ -64,8 +64,8 @@ class Agent(LocalElasticAgent):
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         result = None
-        if self._handler.job_resizes_in_place() and self._may_start_ahead:
-            self._start_ahead(wait=True)
+        if order := self._handler.order_to_load_ahead():
+            self._start_ahead(order, wait=True)
         with suppress(RendezvousClosedError):
             while True:
                 self._initialize_workers(self._worker_group)
@@ -107,7 +107,7 @@ class Agent(LocalElasticAgent):
         self._observer = Observer(order, readers, self._workers.folder, self._handler.publish)
         return pids
 
-    def _start_ahead(self, wait: bool) -> None:
+    def _start_ahead(self, order: Round, wait: bool) -> None:
         """Runs the script up to its training outside any round, so that nobody waits while it loads.
 
         It runs as the second of two nodes, since rank 0 often has duties. If it fails, it will again in a round.
@@ -119,7 +119,7 @@ class Agent(LocalElasticAgent):
         group.workers = [Worker(local, procs + local, procs + local, 2 * procs, 2 * procs) for local in range(procs)]
         log.info("The job resizes in place, so the script starts ahead of its round.")
         self._may_start_ahead = False
-        with workers.starting(None):
+        with workers.starting(order, is_ahead=True):
             super()._start_workers(group)
         self._wait(lambda: workers.stopped or self._signal or not wait)
         workers.end_round(all_stay=not wait)
@@ -277,16 +277,16 @@ class Agent(LocalElasticAgent):
 
     def _wait_while_idle(self) -> None:
         """A spare that registered before the job's first step learns only later how to get ready."""
-        coming = self._handler.next_round
-        if self._may_start_ahead and ((coming and coming.preparation) or self._handler.job_resizes_in_place()):
-            self._start_ahead(wait=False)
+        if self._may_start_ahead and (order := self._handler.order_to_load_ahead()):
+            self._start_ahead(order, wait=False)
         self._workers.learn_imports(self._handler.scripts_imports())
         self._wait_once()
 
     def _follow_next_round(self) -> None:
         handler, workers, coming = self._handler, self._workers, self._handler.next_round
         place = handler.place_in(coming) if coming else None
-        coming = None if place is None or self._may_start_ahead else coming  # it has no workers yet, but soon will
+        if place is None or (self._may_start_ahead and handler.order_to_load_ahead()):  # it soon will have workers
+            coming = None
         if workers.preparation != (coming.preparation if coming else 0):
             workers.prepare(coming, place or 0)
         handler.report_preparation(workers.preparation, workers.is_prepared)

@@ -73,10 +73,15 @@ class Handler(RendezvousHandler):
     def use_agent_store(self) -> bool:
         return True
 
-    def job_resizes_in_place(self) -> bool:
-        """Whether the job's script has been seen to keep its state. Asking does not register this member."""
+    def order_to_load_ahead(self) -> Round | None:
+        """The order whose mode to start the script in, if it keeps its state. Asking does not register this member."""
         self._wait_for_etcd()
-        return bool(self._session.in_place)
+        session, coming = self._session, self.next_round
+        order = coming if coming and coming.preparation else session.round if session.in_place else None
+        if order and order.mode == "Auto" and session.framework:  # which was found after that order was written
+            order = replace(order, mode="SameRun")
+        # With one node at the full size, it would have to load as rank 0.
+        return None if not order or order.mode == "Held" or (order.mode, order.full_nodes) == ("SameRun", 1) else order
 
     def scripts_imports(self) -> bytes:
         """What the script has imported on another node, if it has run there."""
@@ -182,6 +187,7 @@ class Handler(RendezvousHandler):
             saved_step=self._registration.saved_step if self._registration.running else state.saved_step,
             storage_problem=state.storage_problem,
             differing_parts=state.differing_parts,
+            same_run=state.same_run,
         )
 
     def note_steps(self, steps: int) -> None:

@@ -61,7 +61,7 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
         agent = Agent(
             _worker_spec(config, entrypoint, args, handler),
             handler,
-            Workers(folder, entrypoint, server, int(os.environ.get("ELASTICJOB_FULL_NODES", 0)) or None),
+            Workers(folder, entrypoint, server),
             pod_grace=float(os.environ.get("ELASTICJOB_POD_GRACE", "inf")),
             logs_specs=config.logs_specs,
             start_method=config.start_method,

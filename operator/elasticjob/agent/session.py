@@ -66,6 +66,7 @@ class Session:
         self.next_round: Round | None = None
         self.members: tuple[str, ...] = ()  # of the latest round that it has seen begin
         self.in_place: bool | None = None  # as the job's progress has it; None until etcd has answered
+        self.framework = ""  # likewise
         self.imports = b""
         self.is_spare = False  # it waits outside a round, so those two are read again until one is known
         self._endpoint, self._pod, self._ttl, self._on_change = endpoint, pod, heartbeat_timeout, on_change
@@ -189,6 +190,7 @@ class Session:
         )
         found = {entry.key: entry.value or b"" for entry in etcd_gateway.found(answer)}
         progress = _decoded(Progress, found.get(records.PROGRESS))
+        self.framework = progress.framework if progress else ""
         self.imports, self.in_place = found.get(records.IMPORTS, b""), progress is not None and progress.in_place
         self._on_change()
 

@@ -26,6 +26,7 @@ class Launcher(StrEnum):
 class ResizePolicy(StrEnum):
     """What a change of nodes does to a script that does not use the library."""
 
+    AUTO = "Auto"
     RESTART = "Restart"
     IN_PLACE = "InPlace"
 
@@ -120,7 +121,10 @@ class Spec(Model):
     """Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too."""
 
     resize_policy: ResizePolicy | None = None
-    """InPlace resizes a Trainer or Lightning script as the same run, and needs Managed. Unset: Restart."""
+    """Auto (unset) resizes Trainer and Lightning as the same run, or holds them. InPlace fails them instead."""
+
+    resume_args: list[Annotated[str, Field(max_length=4096)]] | None = Field(None, max_length=64)
+    """Managed only. Added to the script's arguments in every start after it has saved a checkpoint."""
 
     warm_start: bool | None = None
     """Managed only. Training processes are forked from one that has imported torch, unless this is false."""

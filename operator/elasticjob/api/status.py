@@ -7,7 +7,8 @@ from typing import Literal
 from pydantic import Field
 
 from elasticjob.api.model import Model
-from elasticjob.api.terms import ConditionType
+from elasticjob.api.spec import Spec
+from elasticjob.api.terms import ConditionType, Reason
 
 
 class State(StrEnum):
@@ -20,6 +21,14 @@ class State(StrEnum):
     SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
+
+
+class ResizeMode(StrEnum):
+    """How a job's script is run. A job only moves down this list."""
+
+    AUTO = "Auto"  # it sees each round's true size, and is not known to train with a framework
+    SAME_RUN = "SameRun"  # it sees the full size, and gives the run of that size on any number of nodes
+    HELD = "Held"  # it trains only at the full size, in its framework's stock loop
 
 
 class WorkerState(StrEnum):
@@ -464,7 +473,37 @@ class Status(Model):
     """Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework's FSDP does."""
 
     full_nodes: int | None = None
-    """With resizePolicy InPlace: maxNodes when the job first started. Any size gives the run of that size."""
+    """maxNodes when the job first started. A Trainer or Lightning job is the run of that size. Unset under Restart."""
+
+    resize_mode: str | None = None
+    """Auto until the script is seen to use Trainer or Lightning, and then SameRun or Held. Unset under Restart."""
+
+    furthest_step: int | None = None
+    """Managed only. The highest step that any round has reached."""
+
+    @property
+    def waits_for_full_size(self) -> bool:
+        """Whether the script has to load once on all its nodes before it can be resized."""
+        resizable = self.condition(ConditionType.RESIZABLE)
+        return resizable is not None and resizable.reason == Reason.LOADS_AT_FULL_SIZE
+
+    def narrow(self, spec: Spec) -> Spec:
+        """Returns the spec with only the sizes at which this job's script is exact.
+
+        A held job asks for its full size whatever `replicas` says, since fewer nodes would only stand idle.
+        """
+        full = self.full_nodes
+        if full is None or self.resize_mode not in (ResizeMode.SAME_RUN, ResizeMode.HELD):
+            return spec
+        most = min(spec.max_nodes, full)
+        if self.resize_mode == ResizeMode.HELD or self.waits_for_full_size:
+            sizes = {"min_nodes": full, "replicas": None, "allowed_nodes": None}
+            return spec.model_copy(update=sizes | {"max_nodes": most})
+        if most == spec.max_nodes:
+            return spec
+        allowed = [size for size in spec.allowed_nodes or () if size <= most] or None
+        sizes = {"min_nodes": min(spec.min_nodes, most), "replicas": min(spec.wanted_nodes, most)}
+        return spec.model_copy(update=sizes | {"max_nodes": most, "allowed_nodes": allowed})
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

@@ -14,6 +14,7 @@ BAKED_IN: dict[str, tuple[Launcher, ...]] = {
     "scheduling.surplusPriorityClassName": tuple(Launcher),
     "scheduling.podGroup": tuple(Launcher),
     "warmStart": (Launcher.MANAGED,),
+    "resumeArgs": (Launcher.MANAGED,),
     "minNodes": (Launcher.TORCHRUN,),
     "maxNodes": (Launcher.TORCHRUN,),
 }
@@ -22,6 +23,7 @@ MANAGED_ONLY = (
     "allowedNodes",
     "spares",
     "warmStart",
+    "resumeArgs",
     "checkpointGraceSeconds",
     "scaleUpDelaySeconds",
     "failurePolicy.rules",
@@ -58,8 +60,16 @@ def _managed_only(field: str) -> Json:
     return _rule(field, rule, f"{field} needs the Managed launcher")
 
 
-def _is_in_place(spec: str) -> str:
-    return f"(has({spec}.resizePolicy) && {spec}.resizePolicy == 'InPlace')"
+def _has_policy(spec: str, policy: str) -> str:
+    return f"(has({spec}.resizePolicy) && {spec}.resizePolicy == '{policy}')"
+
+
+def _has_mode(mode: str) -> str:
+    return f"(has(self.status) && has(self.status.resizeMode) && self.status.resizeMode == '{mode}')"
+
+
+def _keeps_policy(policy: str) -> str:
+    return f"{_has_policy('self.spec', policy)} == {_has_policy('oldSelf.spec', policy)}"
 
 
 JOB_RULES = [
@@ -69,8 +79,22 @@ JOB_RULES = [
     },
     _rule(
         "spec.maxNodes",
-        "!has(self.status) || !has(self.status.fullNodes) || self.spec.maxNodes <= self.status.fullNodes",
-        "with resizePolicy InPlace, maxNodes cannot exceed status.fullNodes, the size that the run is defined by",
+        f"!has(self.status) || !has(self.status.fullNodes) || {_has_mode('Auto')} || "
+        "self.spec.maxNodes <= self.status.fullNodes || self.spec.maxNodes <= oldSelf.spec.maxNodes",
+        "maxNodes cannot exceed status.fullNodes, the size that a Trainer or Lightning run is defined by",
+    ),
+    _rule(
+        "spec.maxNodes",
+        f"!{_has_mode('Held')} || !has(self.status.fullNodes) || "
+        "self.spec.maxNodes >= self.status.fullNodes || self.spec.maxNodes >= oldSelf.spec.maxNodes",
+        "maxNodes cannot be less than status.fullNodes, because the job is held at that size",
+    ),
+    _rule(
+        "spec.resizePolicy",
+        f"{_keeps_policy('InPlace')} && (!has(self.status) || !has(self.status.startTime) || "
+        f"({_keeps_policy('Restart')} && (has(self.status.resizeMode) || {_keeps_policy('Auto')})) || "
+        f"(!has(self.status.resizeMode) && !{_has_policy('self.spec', 'Auto')}))",
+        "resizePolicy cannot be changed",
     ),
 ]
 
@@ -100,10 +124,14 @@ SPEC_RULES = [
     *map(_managed_only, MANAGED_ONLY),
     _rule(
         "resizePolicy",
-        f"self.launcher == 'Managed' || !{_is_in_place('self')}",
+        f"self.launcher == 'Managed' || !{_has_policy('self', 'InPlace')}",
         "resizePolicy InPlace needs the Managed launcher",
     ),
-    _rule("resizePolicy", f"{_is_in_place('self')} == {_is_in_place('oldSelf')}", "resizePolicy cannot be changed"),
+    _rule(
+        "resizePolicy",
+        f"self.launcher == 'Managed' || !{_has_policy('self', 'Auto')}",
+        "resizePolicy Auto needs the Managed launcher",
+    ),
     _rule("launcher", "self.launcher == oldSelf.launcher", "launcher cannot be changed"),
     *(_only_while_suspended(field, launchers) for field, launchers in BAKED_IN.items()),
 ]

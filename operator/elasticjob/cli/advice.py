@@ -86,8 +86,16 @@ ADVICE = {
         "The command would train separately in each pod. Change it as the message says, and create the job again."
     ),
     ("UnsupportedScript",): (
-        "The script can't be resized in place as the same run. Change what the message names, or set "
-        "`resizePolicy: Restart`, and create the job again."
+        "`resizePolicy: InPlace` fails a script that can't be resized as the same run. Change what the message names, "
+        "or leave `resizePolicy` unset, and create the job again."
+    ),
+    ("Held",): (
+        "The job trains correctly, but only when it has all its nodes. To let it be resized, change what the message "
+        "names, and create the job again."
+    ),
+    ("LoadsAtFullSize",): (
+        "The job can be resized once it has taken a step on all its nodes. To let it start on fewer, prepare the data "
+        "before the job, or within `main_process_first()` or `prepare_data()`."
     ),
     ("TorchMissing",): "Create the job again, with an image that has torchrun on its PATH.",
     ("UnsupportedTorch", "UnsupportedPython"): (

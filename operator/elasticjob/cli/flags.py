@@ -75,6 +75,13 @@ nodes = functools.partial(
 )
 resize_policy = click.option(
     "--resize-policy",
-    type=click.Choice(["Restart", "InPlace"]),
-    help="InPlace resizes a Trainer or Lightning script as the same run.",
+    type=click.Choice(["Auto", "InPlace", "Restart"]),
+    help="Auto, the default, resizes a Trainer or Lightning script as the same run, or holds it at its full size.",
+)
+resume_args = click.option(
+    "--resume-arg",
+    "resume_args",
+    multiple=True,
+    metavar="ARG",
+    help="Add this to the script's arguments once it has saved, as in --resume-arg=--resume; may be repeated.",
 )

@@ -33,6 +33,7 @@ def cli() -> None:
 @click.option("--spares", type=click.IntRange(min=0), default=0, help="Pods that wait to replace a lost node.")
 @click.option("--gpus", type=click.IntRange(min=0), default=0, help="NVIDIA GPUs for each node.")
 @flags.resize_policy
+@flags.resume_args
 @click.option("--queue", metavar="NAME", help="Wait for quota in this LocalQueue of Kueue's.")
 @click.option("--script", type=click.Path(allow_dash=True), help="A local script to ship, or one in --dir.")
 @click.option("--dir", type=click.Path(file_okay=False), help="A folder to ship, as the working directory.")
@@ -170,6 +171,7 @@ def _set_suspended(kubectl: Kubectl, name: str, suspended: bool, output: str | N
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @flags.nodes(default="1:3", help="The sizes to go between. The default is 1:3.")
 @flags.resize_policy
+@flags.resume_args
 @click.option("--steps", type=click.IntRange(min=1), help="For each run. The default is what the changes need.")
 @click.option(
     "--timeout", type=click.IntRange(1, 36000), default=300, help="Seconds to wait for a step; 300 by default."

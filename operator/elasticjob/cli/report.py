@@ -122,8 +122,9 @@ def diagnosis(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
         return
     signs = [] if status.state is State.SUCCEEDED else _SIGNS_OF_TROUBLE
     troubles = [found for kind, value in signs if (found := status.condition(kind)) and found.status == value]
-    for condition in [*troubles[:1], *filter(None, map(status.condition, _WARNINGS))]:
-        yield "Warning" if condition.type in _WARNINGS else "Why", f"{condition.reason}: {condition.message}"
+    held = [found for found in status.conditions if (found.type, found.status) == (ConditionType.RESIZABLE, "False")]
+    for condition in [*troubles[:1], *held, *filter(None, map(status.condition, _WARNINGS))]:
+        yield "Why" if condition in troubles else "Warning", f"{condition.reason}: {condition.message}"
         yield "What to do", advice.for_reason(condition.reason)
     for suspect in status.suspects or ():
         yield "Suspect", f"{suspect.reason}: pod {suspect.pod_name} on {suspect.node_name}. {suspect.message}"

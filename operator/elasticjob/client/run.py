@@ -32,7 +32,8 @@ class Run:
     claims: Sequence[tuple[str, str]] = ()  # each claim's name, and the path to mount it at
     gpus: int = 0
     spares: int = 0
-    resize_policy: ResizePolicy | Literal["Restart", "InPlace"] | None = None
+    resize_policy: ResizePolicy | Literal["Auto", "InPlace", "Restart"] | None = None
+    resume_args: Sequence[str] = ()
     queue: str | None = None
 
 
@@ -47,15 +48,15 @@ def bounds(nodes: int | tuple[int, int], most: int = MAX_NODES) -> tuple[int, in
 def translate(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple[Json, dict[str, Json]]:
     """The job's spec, and the contents of the ConfigMaps that it needs, by their names. The salt goes into those."""
     fewest, most = bounds(run.nodes)
-    if isinstance(run.args, str) or isinstance(run.include, str):
-        raise ClientError('args and include are lists, as in args=["train.py", "--epochs=3"]')
+    if any(isinstance(words, str) for words in (run.args, run.include, run.resume_args)):
+        raise ClientError('args, include and resume_args are lists, as in args=["train.py", "--epochs=3"]')
     if run.include and not run.dir:
         raise ClientError("--include needs --dir")
     try:
         pod, config_maps = _pod(name, run, salt, warn)
     except OSError as error:
         raise ClientError(f"cannot read {error.filename}: {error.strerror}") from error
-    options = {"spares": run.spares, "resizePolicy": run.resize_policy}
+    options = {"spares": run.spares, "resizePolicy": run.resize_policy, "resumeArgs": list(run.resume_args)}
     return {"minNodes": fewest, "maxNodes": most, **_given(options), "template": {"spec": pod}}, config_maps
 
 

@@ -12,7 +12,23 @@ from collections.abc import Sequence
 OWN = "own"  # the process failed by itself
 PEER = "peer"  # its connection to another rank broke, so the cause is probably there
 STATE_LOST = "state_lost"
-UNSUPPORTED = "unsupported"  # the script can't be resized in place
+STATE_DIFFERS = "state_differs"
+DID_NOT_RESUME = "did_not_resume"
+NO_PROCESS_GROUP = "no_process_group"
+UNSUPPORTED = "unsupported"  # the script can't be resized exactly
+FRAMEWORK_FOUND = "framework_found"  # it has to load again, and be shown the full size
+NEEDS_FULL_SIZE = "needs_full_size"  # it has to load once on all its nodes
+
+# By the names of the exceptions' classes.
+NAMED = {
+    "StateLost": STATE_LOST,
+    "StateDiffers": STATE_DIFFERS,
+    "DidNotResume": DID_NOT_RESUME,
+    "NoProcessGroup": NO_PROCESS_GROUP,
+    "UnsupportedScript": UNSUPPORTED,
+    "FrameworkFound": FRAMEWORK_FOUND,
+    "NeedsFullSize": NEEDS_FULL_SIZE,
+}
 
 BROKEN_CONNECTION = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|DistNetworkError|connectFullMesh failed"
@@ -29,11 +45,8 @@ def is_communication_error(error: BaseException) -> bool:
 
 def cause_of(error: BaseException) -> str:
     """The kind of an exception that has ended a worker. One that a script raised `from` a peer's loss is that too."""
-    names = _class_names(error)
-    if "StateLost" in names:
-        return STATE_LOST
-    if "UnsupportedScript" in names:
-        return UNSUPPORTED
+    for name in _class_names(error) & NAMED.keys():
+        return NAMED[name]
     for candidate in filter(None, (error, error.__cause__)):
         if is_communication_error(candidate) and BROKEN_CONNECTION.search(repr(candidate)):
             return PEER

@@ -32,6 +32,7 @@ class StateReport(NamedTuple):
     saved_step: int | None = None
     storage_problem: str = ""
     differing_parts: tuple[str, ...] = ()
+    same_run: bool = False  # the agent adds this
 
 
 def send(end: socket.socket, kind: str, files: Sequence[int] = (), **fields: Any) -> None:

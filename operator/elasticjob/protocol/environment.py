@@ -6,7 +6,9 @@ Every Python in a worker pod imports this as it starts, so it imports nothing it
 REPORTS_VARIABLE = "ELASTICJOB_REPORTS"  # the prefix of a worker's report files; what the worker starts inherits it
 CHANNEL_VARIABLE = "ELASTICJOB_CHANNEL"  # the path of the socket on which the agent listens for that worker
 FORK_SERVER_VARIABLE = "ELASTICJOB_FORK_SERVER"  # set for the fork server only: its socket to the agent
-# Set for a new worker under `resizePolicy: InPlace`: its round's true world size, or 0 if it starts ahead of a round.
+# Set for a new worker whose round has a mode. It has four words: the mode, the round's true world size or 0 if the
+# worker starts ahead of a round, the full world size, and the steps that the job has taken.
 LOADING_VARIABLE = "ELASTICJOB_LOADING"
+SAME_RUN_FILE = "same-run"  # a worker makes it in the agent's folder, as it begins to train as the full size's run
 MACHINE_VARIABLE = "ELASTICJOB_MACHINE"  # the Kubernetes node that the pod runs on
 RECORDING_VARIABLE = "ELASTICJOB_RECORDING"  # set in a rehearsal only: the folder in which workers record their steps

@@ -41,6 +41,9 @@ PREPARES = "prepares"  # it follows NEXT_ROUND: it prepares that round, and trai
 # frozen: it does not run at all.  stuck: anywhere else.
 Doing = Literal["working", "waiting", "frozen", "stuck"]
 
+# How a round's scripts are run, as `status.resizeMode` has it. Without a mode they run as under stock torchrun.
+Mode = Literal["", "Auto", "SameRun", "Held"]
+
 FRAMEWORKS = ("transformers", "lightning", "pytorch_lightning")
 
 Names = tuple[str, ...]  # at most MAX_NAMES
@@ -75,6 +78,7 @@ class Registration:
     next_port: int = 0  # of another store, for a round that is prepared while this one trains
     prepared: int = 0  # the preparation that its workers have completed
     declined: int = 0  # the one that they can't
+    same_run: bool = False  # a worker has begun a framework's training as the run of the full size
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,8 @@ class Round:
     steps: int = 0  # taken in earlier rounds
     suspended: bool = False  # with `stop`: every member is about to leave
     preparation: int = 0  # numbers the tries at preparing a round. In an order to run one: which try to switch to
+    mode: Mode = ""
+    full_nodes: int = 0
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ class Options:
     min_nodes: int = 1
     max_nodes: int = 3
     resize_policy: ResizePolicy | None = None
+    resume_args: tuple[str, ...] = ()
     steps: int | None = None  # unset, the undisturbed run takes as many as the changes need, up to `most_steps`
     most_steps: int = 300
     timeout: float = 300
@@ -53,6 +54,7 @@ class Options:
             min_nodes=self.max_nodes,
             max_nodes=self.max_nodes,
             resize_policy=self.resize_policy,
+            resume_args=[word.replace(FRESH_FOLDER, str(fresh)) for word in self.resume_args] or None,
             heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT,
             failure_policy=FailurePolicy(backoff_limit=0, join_timeout_seconds=int(self.timeout) + _HEARTBEAT_TIMEOUT),
             template={"spec": {"containers": [trainer]}},

@@ -158,7 +158,12 @@ STORIES = {
     "GracePeriodRaised": ({}, lambda scene: scene.edit(checkpoint_grace_seconds=300)),
     "BackoffLimitExceeded": ({"failurePolicy": {"backoffLimit": 0}}, lambda scene: fail_once(scene.train(0, 1, 2))),
     "FailurePolicyRule": ({"failurePolicy": {"rules": [FAIL_JOB]}}, lambda scene: fail_once(scene.train(0, 1, 2), 42)),
-    "UnsupportedScript": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause="unsupported")),
+    "UnsupportedScript": (
+        {"resizePolicy": "InPlace"},
+        lambda scene: fail_once(scene.train(0, 1, 2), cause="unsupported"),
+    ),
+    "Held": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause="unsupported")),
+    "LoadsAtFullSize": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause="needs_full_size")),
     "StateLost": ({}, lambda scene: fail_once(scene.train(0, 1, 2), 1, "elasticjob.StateLost: as the library says")),
     "DeadlineExceeded": ({"activeDeadlineSeconds": 1}, lambda scene: None),
     "NeverJoined": ({"failurePolicy": {"joinTimeoutSeconds": 1}}, lambda scene: scene.start(0) or scene.wait(1)),

@@ -42,8 +42,9 @@ def run() -> None:
 
             recorder.start(os.environ[RECORDING_VARIABLE], after_import)
     if LOADING_VARIABLE in os.environ:
-        true_size = int(os.environ.pop(LOADING_VARIABLE))  # so that what the script starts is left alone
-        after_import("torch", lambda _: _adapt_frameworks(true_size))
+        mode, *numbers = os.environ.pop(LOADING_VARIABLE).split()  # so that what the script starts is left alone
+        if mode == "SameRun":
+            after_import("torch", lambda _: _adapt_frameworks(int(numbers[0])))
 
 
 def after_import(name: str, callback: "Callable[[ModuleType], None]") -> None:

@@ -23,7 +23,7 @@ from elasticjob.agent.processes.progress import RestartedProgress
 from elasticjob.agent.processes.warm import ForkedProcess, ForkServer
 from elasticjob.agent.processes.worker_channel import WorkerChannel
 from elasticjob.protocol.channel import StateReport
-from elasticjob.protocol.environment import CHANNEL_VARIABLE, LOADING_VARIABLE, REPORTS_VARIABLE
+from elasticjob.protocol.environment import CHANNEL_VARIABLE, LOADING_VARIABLE, REPORTS_VARIABLE, SAME_RUN_FILE
 from elasticjob.protocol.records import MAX_NAMES, Progress, Round
 
 _KILL_TIMEOUT = 10  # a process stuck in a driver ignores even SIGKILL
@@ -35,6 +35,7 @@ class _Worker:
     handler: Any  # torchelastic's, for this round
     reports: reports.Reader
     channel: WorkerChannel
+    is_held: bool  # whether it was started for a job that is held
     exit_code: int | None = None
     signalled: bool = False  # by us, so that its exit is no failure
     stays: bool = False  # for the next round, although it has not paused
@@ -60,20 +61,21 @@ class _Worker:
 class Workers:
     """All of this node's workers, by local rank. Each is running, has paused between rounds, or has exited."""
 
-    def __init__(self, folder: Path, entrypoint: str, server: ForkServer | None, full_nodes: int | None) -> None:
+    def __init__(self, folder: Path, entrypoint: str, server: ForkServer | None) -> None:
         self.folder, self._server = folder, server
         self._restarted = RestartedProgress()
-        self.full_nodes = full_nodes  # set under `resizePolicy: InPlace`
         self._is_python = entrypoint == sys.executable
         self._workers: list[_Worker] = []  # by local rank
         self.first_failure: int | None = None  # a local rank
         self.preparation = 0  # the number of the one that they have been given
 
     @contextmanager
-    def starting(self, order: Round | None) -> Iterator[None]:
+    def starting(self, order: Round, is_ahead: bool = False) -> Iterator[None]:
         """While this is open, torchelastic reuses workers that have paused, and forks the others where it can."""
         execute = SubprocessHandler._popen
         self.poll()
+        is_held = order.mode == "Held"
+        self._kill([w for w in self._workers if w.exit_code is None and w.is_held != is_held])  # they have the adapter
         is_whole = all(worker.exit_code is None for worker in self._workers)  # or those that load would wait for it
         paused = {rank: w for rank, w in enumerate(self._workers) if self._keep(w, w.stays and is_whole)}
         self._workers, self.first_failure = [], None
@@ -84,13 +86,12 @@ class Workers:
                 prefix = self.folder / f"worker{rank}"
                 reader, channel = reports.Reader(str(prefix)), WorkerChannel(prefix)
                 own = env | {REPORTS_VARIABLE: str(prefix), CHANNEL_VARIABLE: str(channel.path)}
-                if self.full_nodes:
-                    own |= _at_full_size(env, self.full_nodes, is_ahead=order is None)
+                own |= _of_the_mode(env, order, is_ahead)
                 forked = self._server and self._server.fork(args, own, files)
-                worker = _Worker(forked or execute(handler, args, own), handler, reader, channel)
+                worker = _Worker(forked or execute(handler, args, own), handler, reader, channel, is_held)
             worker.handler = handler
             self._workers.append(worker)
-            if order:
+            if not is_ahead:
                 worker.channel.offer_round(
                     files=files,
                     env=_of_the_round(env),
@@ -177,6 +178,7 @@ class Workers:
             saved_step=max((state.saved_step for state in states if state.saved_step is not None), default=None),
             storage_problem=max((state.storage_problem for state in states), default=""),
             differing_parts=tuple(sorted({part for state in states for part in state.differing_parts})[:MAX_NAMES]),
+            same_run=(self.folder / SAME_RUN_FILE).exists(),
         )
 
     @property
@@ -301,11 +303,14 @@ def _descriptor(file: Any, default: int) -> int:
     return int(file.fileno()) if file else default
 
 
-def _at_full_size(env: dict[str, str], nodes: int, is_ahead: bool) -> dict[str, str]:
-    """The variables with which a script sets itself up as for that many nodes, whatever the round's size."""
-    size = str(nodes * int(env["LOCAL_WORLD_SIZE"]))
-    sizes = {"WORLD_SIZE": size, "ROLE_WORLD_SIZE": size, "GROUP_WORLD_SIZE": str(nodes)}
-    return sizes | {LOADING_VARIABLE: "0" if is_ahead else env["WORLD_SIZE"]}
+def _of_the_mode(env: dict[str, str], order: Round, is_ahead: bool) -> dict[str, str]:
+    """The variables that tell a new worker how its script is run. For the same run, they show it the full size."""
+    if not order.mode:
+        return {}
+    size = str(order.full_nodes * int(env["LOCAL_WORLD_SIZE"]))
+    sizes = {"WORLD_SIZE": size, "ROLE_WORLD_SIZE": size, "GROUP_WORLD_SIZE": str(order.full_nodes)}
+    loading = {LOADING_VARIABLE: f"{order.mode} {0 if is_ahead else env['WORLD_SIZE']} {size} {order.steps}"}
+    return loading | (sizes if order.mode == "SameRun" else {})
 
 
 def _of_the_round(env: dict[str, str]) -> dict[str, str]:

@@ -60,7 +60,7 @@ def _report_queued(plan: Plan, queue: Queue) -> None:
 
 
 def _report_active(plan: Plan) -> None:
-    status, wanted = plan.status, plan.spec.size_with(plan.spec.wanted_nodes)
+    status, wanted = plan.status, plan.spec.size_with(plan.spec.wanted_nodes) or plan.spec.fewest_nodes
     current = status.open_round if plan.interruption is None else None
     status.nodes = current.nodes if current else 0
     status.replicas = min(len(status.staying_workers), plan.spec.wanted_nodes)
@@ -135,6 +135,8 @@ def _worker_problem(plan: Plan) -> Problem | None:
         return Problem(
             Reason.GANG_TIMEOUT, f"{freed} Retrying at {status.retry_time:%H:%M:%S} UTC.", needs_a_person=False
         )
+    if plan.spec.min_nodes > plan.spec.max_nodes:
+        return Problem(Reason.HELD, f"The job is held at its full size. Raise maxNodes to {plan.spec.min_nodes} again.")
     if isinstance(plan.snapshot.pod_groups, Problem):
         return plan.snapshot.pod_groups
     if plan.snapshot.refusal:

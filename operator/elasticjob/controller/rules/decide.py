@@ -33,6 +33,7 @@ from elasticjob.controller.rules.launchers import (
     outcomes,
     progress,
     quorum,
+    resizing,
     slow_ranks,
     torchrun,
     witnesses,
@@ -50,14 +51,23 @@ _LOSSES = (
 )
 _NOTICES = (notices.report_checkpoints, notices.report_differing_parts, notices.report_short_grace)
 _PROGRESS = (progress.record, progress.begin_stall)
-_WHILE_SUSPENDED = (lifecycle.suspend, *_PROGRESS, *_NOTICES, notices.report_unsaved_steps, store.release_etcd)
+_WHILE_SUSPENDED = (
+    resizing.follow_agents,
+    lifecycle.suspend,
+    *_PROGRESS,
+    *_NOTICES,
+    notices.report_unsaved_steps,
+    store.release_etcd,
+)
 _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
     Launcher.MANAGED: (
         # 1. Facts
+        resizing.choose,
         lifecycle.start,
         lifecycle.refuse_other_launchers,
         roster.follow_pods,
         outcomes.follow_agents,
+        resizing.follow_agents,
         # 2. Success
         outcomes.succeed_when_all_exit,
         # 3. Losses, then failures

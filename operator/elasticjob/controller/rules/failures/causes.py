@@ -13,7 +13,7 @@ from elasticjob.protocol.records import Outcome
 _TAIL_LINES = 12
 _MAX_LINE = 300
 
-_EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt|StateLost|UnsupportedScript)\b.*)")
+_EXCEPTION = re.compile(rf"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt|{'|'.join(reported.NAMED)})\b.*)")
 _RANK = re.compile(r"^\[rank(\d{1,7})\]: ")
 _WORKER_FAILED = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,4})")
 _LAUNCHER_LINE = re.compile(r"^[EWI]\d{4} \d\d:\d\d:\d\d")
@@ -27,7 +27,12 @@ class Kind(Enum):
     OWN = auto()  # a process or a container failed by itself
     PEER = auto()  # a collective failed, so the fault is probably another rank's
     STATE_LOST = auto()
-    UNSUPPORTED = auto()  # the script can't be resized in place
+    STATE_DIFFERS = auto()
+    DID_NOT_RESUME = auto()
+    NO_PROCESS_GROUP = auto()
+    UNSUPPORTED = auto()  # the script can't be resized exactly
+    FRAMEWORK_FOUND = auto()
+    NEEDS_FULL_SIZE = auto()
     HANG = auto()
     NEVER_JOINED = auto()
 
@@ -35,7 +40,12 @@ class Kind(Enum):
 _REPORTED_KINDS = {
     reported.PEER: Kind.PEER,
     reported.STATE_LOST: Kind.STATE_LOST,
+    reported.STATE_DIFFERS: Kind.STATE_DIFFERS,
+    reported.DID_NOT_RESUME: Kind.DID_NOT_RESUME,
+    reported.NO_PROCESS_GROUP: Kind.NO_PROCESS_GROUP,
     reported.UNSUPPORTED: Kind.UNSUPPORTED,
+    reported.FRAMEWORK_FOUND: Kind.FRAMEWORK_FOUND,
+    reported.NEEDS_FULL_SIZE: Kind.NEEDS_FULL_SIZE,
 }
 
 

@@ -12,7 +12,13 @@ from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.snapshot import Phase
 
 _IGNORED_PAUSE = 1  # a script that always ends this way would otherwise spin
-_BEYOND_RETRY = {Kind.STATE_LOST: Reason.STATE_LOST, Kind.UNSUPPORTED: Reason.UNSUPPORTED_SCRIPT}
+_BEYOND_RETRY = {
+    Kind.STATE_LOST: Reason.STATE_LOST,
+    Kind.STATE_DIFFERS: Reason.STATE_DIFFERS,
+    Kind.DID_NOT_RESUME: Reason.DID_NOT_RESUME,
+    Kind.NO_PROCESS_GROUP: Reason.NO_PROCESS_GROUP,
+    Kind.UNSUPPORTED: Reason.UNSUPPORTED_SCRIPT,
+}
 
 
 def action_for(rules: Sequence[FailureRule], exit_code: int | None) -> str:

@@ -15,8 +15,6 @@ def start(plan: Plan) -> None:
         plan.status.start_time = plan.now.replace(microsecond=0)
     if plan.spec.managed and plan.status.agent_image is None:
         plan.status.agent_image = plan.snapshot.agent_image
-    if plan.spec.in_place and plan.status.full_nodes is None:
-        plan.status.full_nodes = plan.spec.max_nodes
     was_suspended = (suspended := plan.status.condition(ConditionType.SUSPENDED)) and suspended.status == "True"
     plan.set_condition(ConditionType.SUSPENDED, False, Reason.ACTIVE, "The job is not suspended.")
     if was_suspended:

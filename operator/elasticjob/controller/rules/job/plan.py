@@ -19,7 +19,7 @@ class Plan:
     def __init__(self, snapshot: Snapshot, now: datetime) -> None:
         self.snapshot = snapshot
         self.now = now
-        self.spec = snapshot.job.spec
+        self.spec = snapshot.job.status.narrow(snapshot.job.spec)
         # Workers are flat, and a deep copy of a thousand would take most of a pass.
         self.status = snapshot.job.status.model_copy(update={"workers": []}).model_copy(deep=True)
         self.status.workers = [worker.model_copy() for worker in snapshot.job.status.workers]

@@ -47,11 +47,11 @@ def report_differing_parts(plan: Plan) -> None:
 def warn_of_resize_by_restart(plan: Plan) -> None:
     """For a round that has just begun: says what a framework's own way of resuming gets wrong at another size."""
     framework, sizes = plan.status.framework, [entry.nodes for entry in plan.status.history[-2:]]
-    if framework and not plan.spec.in_place and sizes[0] != sizes[-1]:
+    if framework and plan.status.resize_mode is None and sizes[0] != sizes[-1]:
         plan.warn(
             Reason.RESIZED_BY_RESTART,
             f"The script restarts on {count(sizes[-1], 'node')} after {sizes[0]}. {framework} then has another global "
-            "batch and total of steps, and may skip or repeat samples. `resizePolicy: InPlace` keeps the run the same.",
+            "batch and total of steps, and may skip or repeat samples. `resizePolicy: Auto` keeps the run the same.",
         )
 
 

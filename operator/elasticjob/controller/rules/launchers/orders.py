@@ -4,6 +4,7 @@ They follow from the status alone, so etcd may lose them at any time.
 """
 
 from dataclasses import replace
+from typing import cast
 
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
@@ -12,7 +13,7 @@ from elasticjob.controller.rules.job.decision import Announce
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.launchers import witnesses
-from elasticjob.protocol.records import Members, Registration, Round, Stop
+from elasticjob.protocol.records import Members, Mode, Registration, Round, Stop
 
 # After these the group is still whole, so it can checkpoint together.
 _PLANNED = {
@@ -38,10 +39,15 @@ def give(plan: Plan) -> None:
     stop = _stop(plan, view)
     # A stop is never taken back, and only a drain is hardened.
     if stop and stop != already and (already in (None, "drain") or stop == "exit"):
-        plan.actions.append(Round(number, stop, plan.spec.grace_seconds, suspended=plan.is_suspended))
+        plan.actions.append(_with_mode(plan, Round(number, stop, plan.spec.grace_seconds, suspended=plan.is_suspended)))
     elif stop is None and written is None and (start := _start(plan, view)):
-        plan.actions.append(start)
+        plan.actions.append(_with_mode(plan, start))
     _announce(plan, view)
+
+
+def _with_mode(plan: Plan, order: Round) -> Round:
+    """Every order says how the script is run, because a new pod starts it by whichever one it finds."""
+    return replace(order, mode=cast(Mode, plan.status.resize_mode or ""), full_nodes=plan.status.full_nodes or 0)
 
 
 def _announce(plan: Plan, view: ManagedView) -> None:
@@ -55,7 +61,7 @@ def _announce(plan: Plan, view: ManagedView) -> None:
         if members := {name: view.registrations[name] for name in coming.members or ()}:
             first = next(iter(members.values()))
             order = replace(order, members=_rows(members), host=first.host, port=first.next_port)
-        plan.actions.append(Announce(order))
+        plan.actions.append(Announce(_with_mode(plan, order)))
 
 
 def _stop(plan: Plan, view: ManagedView) -> Stop | None:

@@ -9,7 +9,7 @@ from elasticjob.controller.rules.failures.causes import Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
-from elasticjob.controller.rules.launchers import hangs, progress, witnesses
+from elasticjob.controller.rules.launchers import hangs, progress, resizing, witnesses
 from elasticjob.controller.rules.pods import departures, roster
 from elasticjob.protocol.records import Outcome
 
@@ -95,8 +95,10 @@ def judge_round(plan: Plan) -> None:
     elif failed and not culprits and witnesses.may_explain_errors(plan, view):
         plan.interruption = "The round is ending, and some nodes can't reach each other."
     elif failed:
-        first = (culprits or failed)[0]
-        policy.judge(plan, causes.of_outcome(at_work[first], outcomes[first]), alone=len(culprits) == 1)
+        found = [causes.of_outcome(at_work[name], outcomes[name]) for name in culprits or failed]
+        first = min(found, key=lambda cause: cause.kind is Kind.OWN)  # a named cause may have brought the others down
+        if not resizing.absorb(plan, first):
+            policy.judge(plan, first, alone=len(culprits) == 1)
     else:
         rounds.end(plan, Verdict.POD_LOST)
 
@@ -112,7 +114,8 @@ def _judge_failure_in_resize(plan: Plan, view: ManagedView) -> None:
         # A death by signal says too little: NCCL aborts a process whose peer was stopped a moment before it.
         if outcome and 0 < (outcome.exit_code or 0) < 128 and causes.kind_of(outcome) is not Kind.PEER:
             rounds.reopen(plan)
-            policy.judge(plan, causes.of_outcome(worker, outcome))
+            if not resizing.absorb(plan, cause := causes.of_outcome(worker, outcome)):
+                policy.judge(plan, cause)
             return
 
 

@@ -61,7 +61,7 @@ def test_a_planned_change_waits_for_the_leavers_checkpoint_and_starts_its_replac
     scene.delete(0)
     scene.actions.clear()
     assert [type(action) for action in scene.wait().actions] == [Round, CreateWorkers]
-    assert (scene.wait(80).order, scene.status.round) == (Round(1, "drain", 90), 1)
+    assert (scene.wait(80).order, scene.status.round) == (Round(1, "drain", 90, mode="Auto", full_nodes=3), 1)
     scene.busy.clear()
     assert (scene.wait().members, scene.counters) == ([1, 2], (0, 0))
 

@@ -49,7 +49,7 @@ def test_a_part_that_differs_by_rank_is_named_once_and_for_good(scene):
 
 @pytest.mark.parametrize(
     ("policy", "framework", "is_warned"),
-    [(None, "lightning", True), ("InPlace", "lightning", False), (None, "", False)],
+    [("Restart", "lightning", True), ("InPlace", "lightning", False), ("Restart", "", False)],
 )
 def test_a_frameworks_script_is_warned_of_when_a_restart_changes_its_size(policy, framework, is_warned):
     scene = ManagedScene(resizePolicy=policy).train(0, 1, 2)
@@ -59,7 +59,7 @@ def test_a_frameworks_script_is_warned_of_when_a_restart_changes_its_size(policy
     assert (scene.status.resized_by, "ResizedByRestart" in warnings(scene)) == ("Restart", False)
     scene.edit(replicas=2)
     found = [event.message for event in scene.wait(20).events if event.reason == "ResizedByRestart"]
-    assert ["2 nodes after 3" in message and "InPlace" in message for message in found] == [True] * is_warned
+    assert ["2 nodes after 3" in message and "Auto" in message for message in found] == [True] * is_warned
 
 
 def test_the_full_size_is_the_first_maximum_and_agents_hear_of_a_suspension():

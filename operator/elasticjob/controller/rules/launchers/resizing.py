@@ -1,0 +1,96 @@
+"""Decides how a job goes through a change of nodes, from what its script turns out to be.
+
+Under `resizePolicy: Auto` a script first runs as under torchrun. One that calls a framework's loop becomes the run of
+its full size, and one that the adapter can't make exact is held at that size. A job never goes back up this list.
+"""
+
+from elasticjob.api.spec import ResizePolicy
+from elasticjob.api.status import Failure, ResizeMode
+from elasticjob.api.terms import ConditionType, Reason, Verdict
+from elasticjob.controller.rules.failures import policy
+from elasticjob.controller.rules.failures.causes import Cause, Kind
+from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job.plan import Plan
+
+_ERRORS = (Kind.OWN, Kind.PEER)
+
+
+def choose(plan: Plan) -> None:
+    """Gives a job that is about to start its mode and its full size. One that began without a mode never gets one."""
+    spec, status = plan.snapshot.job.spec, plan.status
+    if spec.in_place:
+        status.resize_mode = ResizeMode.SAME_RUN
+    elif spec.managed and status.start_time is None and spec.resize_policy is not ResizePolicy.RESTART:
+        status.resize_mode = ResizeMode.AUTO
+    if status.resize_mode and (status.full_nodes is None or (status.round == 0 and not spec.in_place)):
+        status.full_nodes = spec.max_nodes
+
+
+def follow_agents(plan: Plan) -> None:
+    """Records that the script has begun a framework's training at the full size, which it needs no new start for."""
+    view, status = plan.managed_view, plan.status
+    reports = [*view.registrations.values(), *view.expired.values()] if view else []
+    if status.resize_mode == ResizeMode.AUTO and any(report.same_run for report in reports):
+        _make_same_run(plan)
+    if status.waits_for_full_size and status.progress and status.progress.step:
+        _make_same_run(plan)
+
+
+def absorb(plan: Plan, cause: Cause) -> bool:
+    """Changes the job's mode if that answers a process's exit. If it returns true, the exit is no failure."""
+    mode, why = plan.status.resize_mode, _message_of(cause.failure)
+    may_hold = mode in (ResizeMode.AUTO, ResizeMode.SAME_RUN) and not plan.spec.in_place
+    if cause.kind is Kind.FRAMEWORK_FOUND and mode != ResizeMode.HELD:
+        _make_same_run(plan)
+        _end_round(plan, Verdict.FRAMEWORK_FOUND, why)
+    elif cause.kind is Kind.NEEDS_FULL_SIZE and mode != ResizeMode.HELD:
+        _keep_at_full_size(plan, Reason.LOADS_AT_FULL_SIZE, f"{why} The job takes its first step only on")
+        _end_round(plan, Verdict.HELD, why)
+    elif may_hold and cause.kind is Kind.UNSUPPORTED:
+        _hold(plan, why)
+    elif may_hold and mode == ResizeMode.SAME_RUN and _may_be_the_adapters(plan, cause):
+        _hold(plan, f"The script failed while it could be resized, with {why.rstrip('.')}.")
+    else:
+        return False
+    return True
+
+
+def _may_be_the_adapters(plan: Plan, cause: Cause) -> bool:
+    """Whether an exception keeps coming, or would end the job. The framework's stock loop may not raise it."""
+    status, failure, limits = plan.status, cause.failure, plan.spec.failure_policy
+    if cause.kind not in _ERRORS or failure.exit_code != 1 or "\n" not in failure.message:
+        return False
+    if policy.action_for(limits.rules or (), failure.exit_code) != "Count":
+        return False
+    previous = status.last_failure if status.failures else None
+    has_come_before = previous is not None and _message_of(previous) == _message_of(failure)
+    return status.failures >= limits.backoff_limit or (has_come_before and not status.round_has_stepped)
+
+
+def _make_same_run(plan: Plan) -> None:
+    plan.status.resize_mode = ResizeMode.SAME_RUN
+    message = f"At any size, this is the run of {rounds.count(plan.status.full_nodes or 0, 'node')}."
+    plan.set_condition(ConditionType.RESIZABLE, True, Reason.SAME_RUN, message)
+
+
+def _hold(plan: Plan, why: str) -> None:
+    plan.status.resize_mode = ResizeMode.HELD
+    _keep_at_full_size(plan, Reason.HELD, f"{why} The job trains only on")
+    _end_round(plan, Verdict.HELD, why)
+
+
+def _keep_at_full_size(plan: Plan, reason: Reason, words: str) -> None:
+    message = f"{words} its full size of {rounds.count(plan.status.full_nodes or 0, 'node')}."
+    plan.set_condition(ConditionType.RESIZABLE, False, reason, message)
+    plan.warn(reason, message)
+
+
+def _end_round(plan: Plan, verdict: Verdict, why: str) -> None:
+    rounds.end_by_loss(plan, verdict, why)
+    plan.spec = plan.status.narrow(plan.snapshot.job.spec)
+
+
+def _message_of(failure: Failure) -> str:
+    """The exception in a failure's first line. The adapters' own are given without their class."""
+    exception = failure.message.partition("\n")[0].partition(": ")[2]
+    return exception.partition(": ")[2] if exception.startswith("elasticjob.") else exception
