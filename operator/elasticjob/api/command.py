@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
-from pathlib import PurePosixPath
+from itertools import pairwise
 from typing import NamedTuple
 
 from elasticjob.api import shell
 from elasticjob.api.spec import Spec
 
+MAX_LENGTH = 128 * 1024  # characters of a command with its arguments; Linux allows one argument no more
+MAX_NESTED_SHELLS = 4
 SHELLS = {"sh", "bash", "dash", "zsh"}
 _MODULES = {"torch.distributed.run", "torch.distributed.launch"}
 _SWITCHES = ("standalone", "module", "no-python", "run-path", "use-env", "virtual-local-rank")
@@ -23,6 +24,8 @@ OWNED_BY_THE_JOB = (
 )
 _PYTHON = re.compile(r"python[\d.]*")
 _PYTHON_OPTION_WITH_VALUE = re.compile(r"-\w*?(?P<letter>[WXmc])(?P<value>.*)", re.DOTALL)  # as in -uWignore
+_SCRIPT_OPTION = re.compile(r"-(?=.*c)[a-z]+")  # as in bash -lc
+_COUNT = re.compile(r"[0-9]{1,9}")
 ACCELERATE = "accelerate launch"
 PROCS = "nproc-per-node"
 _GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
@@ -66,8 +69,18 @@ def _what_python_runs(arguments: Sequence[str]) -> str:
 
 def ends_with_torchrun(spec: Spec) -> bool:
     """Whether the container ends when torchrun does. A shell's command may have more to do afterwards."""
-    program = PurePosixPath(spec.trainer["command"][0]).name
+    program = program_name(spec.trainer["command"][0])
     return program in ("torchrun", "accelerate") or is_python(program)
+
+
+def exceeded_limit(spec: Spec) -> str | None:
+    """Says which limit the command exceeds, if any. Such a command is not read whole, so its job must not start."""
+    if (length := _length(_words(spec))) > MAX_LENGTH:
+        return f"The command and its arguments have {length:,} characters, and the limit is {MAX_LENGTH:,}."
+    *_, innermost = _levels(_words(spec))
+    if any(True for words in innermost for _ in script_positions(words)):
+        return f"The command nests more than {MAX_NESTED_SHELLS} shells, which is the limit."
+    return None
 
 
 def other_launcher(spec: Spec) -> str | None:
@@ -77,7 +90,7 @@ def other_launcher(spec: Spec) -> str | None:
 
 
 def other_launcher_in(words: Sequence[str]) -> str | None:
-    for before, word in pairwise([";", *(PurePosixPath(word).name for word in words)]):
+    for before, word in pairwise([";", *map(program_name, words)]):
         if (before, word) in (("accelerate", "launch"), ("-m", "accelerate.commands.launch")):
             return ACCELERATE
         if word == "deepspeed" and before in (";", "exec"):  # elsewhere it may be a package to install
@@ -105,7 +118,7 @@ def conflict(spec: Spec) -> str | None:
 def default_procs_per_node(spec: Spec) -> int:
     """The number of processes on a node, unless the command has a flag of its own."""
     limits = (spec.trainer.get("resources") or {}).get("limits") or {}
-    gpus = [int(limits[name]) for name in _GPU_RESOURCES if str(limits.get(name)).isdecimal()]
+    gpus = [int(limits[name]) for name in _GPU_RESOURCES if is_count(str(limits.get(name)))]
     return spec.procs_per_node or sum(gpus) or 1
 
 
@@ -114,47 +127,73 @@ def procs_per_node(spec: Spec) -> int | None:
     own = _flags(spec).get(PROCS)
     if own is None:
         return default_procs_per_node(spec)
-    return int(own) if own.isdecimal() else spec.procs_per_node
+    return int(own) if is_count(own) else spec.procs_per_node
+
+
+def is_count(text: str) -> bool:
+    """Whether the text is a whole number of a sane size. `int` refuses one of thousands of digits."""
+    return bool(_COUNT.fullmatch(text))
+
+
+def program_name(word: str) -> str:
+    return word.rpartition("/")[2]
 
 
 def is_python(word: str) -> bool:
-    return bool(_PYTHON.fullmatch(PurePosixPath(word).name))
+    return bool(_PYTHON.fullmatch(program_name(word)))
 
 
 def is_launcher(word: str) -> bool:
     """Whether that word names torchrun, as a program or as a module."""
-    return PurePosixPath(word).name == "torchrun" or word in _MODULES
+    return program_name(word) == "torchrun" or word in _MODULES
 
 
 def _flags(spec: Spec) -> dict[str, str]:
     return {flag.name: flag.value for words in _commands(spec) for flag in launcher_flags(words)}
 
 
-def _commands(spec: Spec) -> Iterator[Sequence[str]]:
+def _words(spec: Spec) -> list[str]:
     # Without a command, the image's entry point has to be torchrun, or to run the arguments.
-    return _with_scripts([*(spec.trainer.get("command") or ["torchrun"]), *(spec.trainer.get("args") or [])])
+    return [*(spec.trainer.get("command") or ["torchrun"]), *(spec.trainer.get("args") or [])]
 
 
-def _with_scripts(words: Sequence[str]) -> Iterator[Sequence[str]]:
-    """These words, and those of each script that they give to a shell."""
-    yield words
-    for index in script_positions(words):
-        yield from _with_scripts([shell.unquoted(word) for word in shell.words(words[index])])
+def _length(words: Sequence[str]) -> int:
+    return len(" ".join(words))
+
+
+def _commands(spec: Spec) -> list[Sequence[str]]:
+    """The words of the command, and of each script that it gives to a shell, as far as the limits allow."""
+    whole = _words(spec)
+    return [] if _length(whole) > MAX_LENGTH else [words for level in _levels(whole) for words in level]
+
+
+def _levels(whole: Sequence[str]) -> Iterator[list[Sequence[str]]]:
+    """Yields the command, then the scripts that it gives to shells, then those that they give to shells, and so on."""
+    level = [whole]
+    yield level
+    for _ in range(MAX_NESTED_SHELLS):
+        scripts = [words[index] for words in level for index in script_positions(words)]
+        level = [[shell.unquoted(word) for word in shell.words(script)] for script in scripts]
+        yield level
 
 
 def script_positions(words: Sequence[str]) -> Iterator[int]:
     """Which of these words are scripts, as the last of `bash -c SCRIPT` is."""
-    in_shell = False
-    for index, before in enumerate(words[:-1], start=1):
-        in_shell |= PurePosixPath(before).name in SHELLS
-        if in_shell and re.fullmatch(r"-[a-z]*c[a-z]*", before):
-            yield from islice((later for later in range(index, len(words)) if not words[later].startswith("-")), 1)
+    in_shell = expects_script = False
+    for index, word in enumerate(words):
+        if expects_script and not word.startswith("-"):
+            expects_script = False
+            yield index
+        in_shell = in_shell or program_name(word) in SHELLS
+        expects_script = expects_script or (in_shell and bool(_SCRIPT_OPTION.fullmatch(word)))
 
 
 def launcher_flags(words: Sequence[str]) -> Iterator[Flag]:
     """The flags between torchrun and the script's name. Like argparse, it takes any clear prefix of a name."""
     known = (*OWNED_BY_THE_JOB, *_SWITCHES, PROCS)
-    for start in (index + 1 for index, word in enumerate(words) if is_launcher(word)):
+    start = 0
+    for launcher in (index for index, word in enumerate(words) if is_launcher(word)):
+        start = max(start, launcher + 1)  # no flag is read twice
         while start < len(words) and words[start].startswith("-"):
             typed, has_value, value = words[start].lstrip("-").partition("=")
             typed = "module" if words[start] == "-m" else typed.replace("_", "-")

@@ -1,29 +1,43 @@
-"""Enough of a shell's grammar to find the words of a script, and to cut some out and leave the rest as it is."""
+"""Enough of a shell's grammar to find the words of a script, and to cut some out and leave the rest as it is.
+
+The operator reads users' scripts on its only thread, so all of this takes linear time.
+"""
 
 import re
-import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
-_QUOTED = r"""'[^']*'|"(?:\\[\s\S]|[^"\\])*"|`[^`]*`|\$\(+[^)]*\)+"""
+_QUOTED = r"""'[^']*'|"(?:\\[\s\S]|[^"\\])*"|`[^`]*`|\$\([^)]*\)*"""
+_WORD = rf"""(?:{_QUOTED}|\\.|[^\s;&|"'`\\])+"""
 _BLANKS = r"(?:[ \t]|\\\n)*"
-_TOKEN = re.compile(rf"""{_BLANKS}(?:#[^\n]*|(?P<word>(?:{_QUOTED}|\\.|[^\s;&|"'`\\])+)|[;&|\n])""")
+# This matches at every position. A search that failed after a run of blanks would begin again at each of them.
+_TOKEN = re.compile(rf"{_BLANKS}(?:(?P<separator>#[^\n]*|[;&|\n])|(?P<word>{_WORD})|.?)")
+_QUOTING = re.compile(r"""'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)"|\\(?P<escaped>.)""", re.DOTALL)
+_ESCAPE_IN_DOUBLE_QUOTES = re.compile(r"""\\(["\\$`])""")
 
 
 def words(script: str) -> list[str]:
     """The script's words as they are written, with ";" for each separator and comment."""
-    return [match["word"] or ";" for match in _TOKEN.finditer(script)]
+    return [match["word"] or ";" for match in _tokens(script)]
 
 
 def unquoted(word: str) -> str:
-    try:
-        return " ".join(shlex.split(word))
-    except ValueError:  # an unpaired quote inside a substitution
-        return word
+    """Removes a word's quotes and escapes. shlex would take quadratic time over a long word."""
+
+    def content(match: re.Match[str]) -> str:
+        return match["single"] or match["escaped"] or _ESCAPE_IN_DOUBLE_QUOTES.sub(r"\1", match["double"] or "")
+
+    return _QUOTING.sub(content, word)
 
 
 def without(script: str, positions: Collection[int]) -> str:
     """The script without the words at these positions of `words`."""
-    for index, match in reversed(list(enumerate(_TOKEN.finditer(script)))):
+    kept, start = [], 0
+    for index, match in enumerate(_tokens(script)):
         if index in positions:
-            script = script[: match.start()] + script[match.end() :]
-    return script
+            kept.append(script[start : match.start()])
+            start = match.end()
+    return "".join([*kept, script[start:]])
+
+
+def _tokens(script: str) -> Iterator[re.Match[str]]:
+    return (match for match in _TOKEN.finditer(script) if match.lastgroup)

@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 
 from elasticjob.api import command
@@ -103,3 +105,32 @@ def test_only_plain_python_is_put_under_torchrun(words, expected):
 def test_other_launchers_are_recognised(words, launcher):
     assert command.other_launcher(spec(words, launcher="Torchrun")) == launcher
     assert command.other_launcher(spec(words, launcher="Managed")) == (launcher if launcher == "deepspeed" else None)
+
+
+LONG = {
+    "blanks at the end": ["sh", "-c", "torchrun --nnodes=2 t.py" + " " * 100_000],
+    "blanks before an unpaired quote": ["sh", "-c", "\\\n" * 50_000 + "'; torchrun --nnodes=2 t.py"],
+    "unclosed substitutions": ["sh", "-c", "torchrun --nnodes=2 t.py " + "$(" * 60_000],
+    "one option over and over": ["sh", *["-c"] * 20_000, "a " * 20_000 + "; torchrun --nnodes=2 t.py"],
+    "a long option": ["sh", "-" + "c" * 100_000 + "1", "-c", "torchrun --nnodes=2 t.py"],
+    "torchrun as each flag's value": ["torchrun", *["-r", "torchrun"] * 10_000, "--nnodes=2", "t.py"],
+    "a long number": ["torchrun", "--nproc-per-node=" + "9" * 100_000, "--nnodes=2", "t.py"],
+}
+
+
+@pytest.mark.timeout(10)  # each takes milliseconds, unless the cost is quadratic
+@pytest.mark.parametrize("words", LONG.values(), ids=LONG)
+def test_a_long_command_is_read_to_its_end(words):
+    assert command.procs_per_node(spec(words)) in (1, None)
+    assert "Remove --nnodes" in command.conflict(spec(words))
+
+
+def test_a_command_is_read_whole_up_to_the_stated_limits():
+    def nested(depth):
+        return ["sh", "-c", shlex.join(nested(depth - 1))] if depth else ["torchrun", "--nnodes=2", "t.py"]
+
+    assert "Remove --nnodes" in command.conflict(spec(nested(4)))
+    assert command.exceeded_limit(spec(nested(4))) is None
+    assert "more than 4 shells" in command.exceeded_limit(spec(nested(5)))
+    assert command.exceeded_limit(spec(["torchrun"], ["x" * (131_072 - len("torchrun "))])) is None
+    assert "the limit is 131,072" in command.exceeded_limit(spec(["torchrun"], [""] * 131_072))

@@ -1,32 +1,46 @@
 """Sums of Kubernetes' quantities."""
 
-from collections import Counter
+from collections import defaultdict
+from contextlib import suppress
 from decimal import Decimal
-from typing import Any
 
 from kubernetes.utils import parse_quantity
 
 from elasticjob.api.model import Json
+from elasticjob.controller.kube.client import RefusedError
+
+# Kubernetes' own range. Far outside it, writing a number out in full would hold up the operator's only thread.
+_SMALLEST, _LARGEST = Decimal("1e-9"), 2**63 - 1
+_MAX_LENGTH = 64
 
 
 def parse(quantity: object) -> Decimal:
-    return Decimal(parse_quantity(quantity))
+    """Returns the quantity's value, or raises `RefusedError` for one that no pod could ask for."""
+    with suppress(ValueError, ArithmeticError):
+        if len(str(quantity)) <= _MAX_LENGTH:
+            value = Decimal(parse_quantity(quantity))
+            if value == 0 or _SMALLEST <= value <= _LARGEST:
+                return value or Decimal(0)
+    raise RefusedError(
+        f"The template's resources have {quantity!s:.{_MAX_LENGTH}}. A quantity must be 0, or from 1n to 2^63 - 1, "
+        f"in at most {_MAX_LENGTH} characters."
+    )
 
 
 def requests_of(pod_spec: Json, pods: int) -> dict[str, str]:
     """What that many such pods ask of a scheduler. Init containers run one at a time, beside any earlier sidecar."""
-    lasting, peak = Counter[Any](), Counter[Any]()
-    for container in pod_spec.get("initContainers") or []:
-        peak |= lasting + _requests(container)
-        if container.get("restartPolicy") == "Always":
-            lasting += _requests(container)
-    for container in pod_spec["containers"]:
-        lasting += _requests(container)
-    total = {**(lasting | peak), **_requests(pod_spec)}
-    return {name: f"{Decimal(amount * pods).normalize():f}" for name, amount in total.items()}
+    lasting, peak = defaultdict[str, Decimal](Decimal), defaultdict[str, Decimal](Decimal)
+    containers = [(each, each.get("restartPolicy") == "Always") for each in pod_spec.get("initContainers") or []]
+    for container, lasts in (*containers, *((each, True) for each in pod_spec["containers"])):
+        for name, amount in _requests(container).items():
+            peak[name] = max(peak[name], lasting[name] + amount)
+            if lasts:
+                lasting[name] += amount
+    total = {name: amount for name, amount in peak.items() if amount} | _requests(pod_spec)
+    return {name: f"{(amount * pods).normalize():f}" for name, amount in total.items()}
 
 
-def _requests(holder: Json) -> Counter[Any]:
+def _requests(holder: Json) -> dict[str, Decimal]:
     resources = holder.get("resources") or {}
     asked = (resources.get("limits") or {}) | (resources.get("requests") or {})
-    return Counter[Any]({name: parse(amount) for name, amount in asked.items()})
+    return {name: parse(amount) for name, amount in asked.items()}
