@@ -2,7 +2,7 @@
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
-from elasticjob.controller.kube.client import ApiError, Kube, RefusedError
+from elasticjob.controller.kube.client import ApiError, Kube, RefusedError, path_in
 from elasticjob.controller.resources.common import owner_uid
 
 _CREATION_TIMEOUT = 35  # an admission webhook may take 30 s
@@ -13,7 +13,7 @@ async def create(api: Kube, job: ElasticJob, where: str, body: Json) -> Json:
     try:
         return await api.send("POST", where, body, {"fieldValidation": "Strict"}, _CREATION_TIMEOUT)
     except ApiError as error:
-        existing = await api.get(f"{where}/{body['metadata']['name']}") if error.status == 409 else None
+        existing = await api.get(path_in(where, body["metadata"]["name"])) if error.status == 409 else None
         if existing is None:
             raise RefusedError.or_transient(error) from error
         return require(job, existing)

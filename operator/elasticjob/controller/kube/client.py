@@ -10,6 +10,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import quote
 
 import aiohttp
 from kubernetes.aio import client, config
@@ -76,11 +77,26 @@ def api_version(plural: str) -> str:
     return _GROUPS.get(plural, "v1")
 
 
-def path(plural: str, namespace: str, name: str = "", version: str = "") -> str:
-    """The URL path of an object or, without a name, of all objects of that kind in the namespace."""
+def path(plural: str, namespace: str | None, name: str = "", version: str = "") -> str:
+    """The URL path of an object or, without a name, of all objects of that kind in the namespace.
+
+    The namespace is None for a kind that has none. Every name gets into a path here or in `path_in`.
+    """
     version = version or api_version(plural)
     root = "/api/v1" if version == "v1" else f"/apis/{version}"
-    return f"{root}/namespaces/{namespace}/{plural}/{name}".rstrip("/")
+    scope = root if namespace is None else path_in(f"{root}/namespaces", namespace)
+    return path_in(f"{scope}/{plural}", name) if name else f"{scope}/{plural}"
+
+
+def path_in(collection: str, name: str) -> str:
+    """Adds a name to a collection's path. The name may be a user's, and the request has the operator's rights.
+
+    Like client-go, this refuses the names that quoting can't make safe: the API server unquotes a path before it
+    splits that.
+    """
+    if name in (".", "..") or "/" in name or "%" in name:
+        raise RefusedError(f"{name!r:.300} can't be a name in {collection.rpartition('/')[2]}.")
+    return f"{collection}/{quote(name, safe='')}"
 
 
 class Kube:

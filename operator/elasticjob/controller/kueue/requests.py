@@ -67,6 +67,6 @@ async def _priority(api: Kube, job: ElasticJob) -> tuple[int, Json | None]:
 
 async def _get(api: Kube, api_version: str, plural: str, name: str) -> Json:
     try:
-        return await api.send("GET", f"/apis/{api_version}/{plural}/{name}".rstrip("/"))
+        return await api.send("GET", client.path(plural, None, name, api_version))
     except ApiError as error:
         raise RefusedError.or_transient(error) from error
