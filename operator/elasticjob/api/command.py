@@ -75,9 +75,13 @@ def ends_with_torchrun(spec: Spec) -> bool:
 
 def exceeded_limit(spec: Spec) -> str | None:
     """Says which limit the command exceeds, if any. Such a command is not read whole, so its job must not start."""
-    if (length := _length(_words(spec))) > MAX_LENGTH:
+    return exceeded_limit_in(_words(spec))
+
+
+def exceeded_limit_in(whole: Sequence[str]) -> str | None:
+    if (length := _length(whole)) > MAX_LENGTH:
         return f"The command and its arguments have {length:,} characters, and the limit is {MAX_LENGTH:,}."
-    *_, innermost = _levels(_words(spec))
+    *_, innermost = _levels(whole)
     if any(True for words in innermost for _ in script_positions(words)):
         return f"The command nests more than {MAX_NESTED_SHELLS} shells, which is the limit."
     return None

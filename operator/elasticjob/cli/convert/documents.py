@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
@@ -10,28 +10,19 @@ import click
 import yaml
 
 from elasticjob.api.model import Json
+from elasticjob.cli.convert import values
 
 MAX_BYTES = 4 * 2**20
-VARIABLE = re.compile(r"\$(\{[A-Za-z_][^}\s]*\}|[A-Za-z_]\w*)")
+VARIABLE = re.compile(r"\$(\{[A-Za-z_][^{}\s]*\}|[A-Za-z_]\w*)")
 EXPAND_IT = "expand it first, as with envsubst"
 
-
-class _Loader(yaml.SafeLoader):
-    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> Any:
-        """To kubectl, a date is text, and so is `1:4`, which YAML 1.1 takes for 64."""
-        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
-        is_text = tag.endswith((":timestamp", ":value")) or (tag.endswith((":int", ":float")) and ":" in value)
-        return "tag:yaml.org,2002:str" if is_text else tag
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Of two equal keys, one would be lost without a word."""
-        node, seen = super().compose_mapping_node(anchor), set[Hashable]()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is there twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return node
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml, of which kubectl's parser is a port
+_PASTED = {
+    r"^\s*```": "is a Markdown fence; remove it",
+    r"^\s*//": "is a // comment, which neither JSON nor YAML has; remove it",
+    r"^ *\t": "is indented with a tab; use spaces",
+    r"(^|[:-]) *\xa0": "has a no-break space; use a plain one",
+}
 
 
 def read(file: IO[bytes]) -> list[Json]:
@@ -39,28 +30,34 @@ def read(file: IO[bytes]) -> list[Json]:
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise click.ClickException(f"the file is larger than {MAX_BYTES // 2**20} MiB; split it")
+    builder = values.Builder()
     try:
-        return list(_objects(_as_json(_parse(data))))
+        return list(_objects([builder.build(node) for node in _parse(data)]))
     except yaml.MarkedYAMLError as error:
         raise click.ClickException(_explain(error, data)) from error
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+    except RecursionError as error:  # from the JSON parser
+        raise click.ClickException(values.TOO_DEEP) from error
+    except (yaml.YAMLError, UnicodeError) as error:
         raise click.ClickException(f"the file is not YAML or JSON in UTF-8: {str(error).splitlines()[0]}") from error
 
 
 def _parse(data: bytes) -> list[Any]:
-    with suppress(ValueError):
-        return [json.loads(data)]  # it may be indented with tabs, which YAML may not
-    return list(yaml.load_all(data, _Loader))
+    with suppress(json.JSONDecodeError):
+        return [values.nodes_of_json(data)]  # it may be indented with tabs, which YAML may not
+    _check_size(data)
+    return list(yaml.compose_all(data, _LOADER))
 
 
-def _as_json(documents: list[Any]) -> Any:
-    """A copy in which no two places share one object, as anchors make them do. They can also multiply its size."""
-    parts, size = [], 0
-    for part in json.JSONEncoder().iterencode(documents):
-        parts.append(part)
-        if (size := size + len(part)) > 2 * MAX_BYTES:
-            raise click.ClickException(f"the file's anchors expand it to more than {2 * MAX_BYTES // 2**20} MiB")
-    return json.loads("".join(parts))
+def _check_size(data: bytes) -> None:
+    """Stops at a limit before any node is built. libyaml builds them by recursion, and would overflow its stack."""
+    depth = count = 0
+    for event in yaml.parse(data, _LOADER):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        count += isinstance(event, yaml.NodeEvent)
+        if depth > values.MAX_DEPTH:
+            raise click.ClickException(f"{values.TOO_DEEP}, at line {event.start_mark.line + 1}")
+        if count > values.MAX_VALUES:
+            raise click.ClickException(values.TOO_MANY)
 
 
 def _objects(documents: list[Any]) -> Iterator[Json]:
@@ -78,11 +75,16 @@ def _objects(documents: list[Any]) -> Iterator[Json]:
 
 
 def _explain(error: yaml.MarkedYAMLError, data: bytes) -> str:
-    lines = data.decode(errors="replace").splitlines()
+    lines = data.decode(json.detect_encoding(data), errors="replace").splitlines()
     marks = [mark for mark in (error.problem_mark, error.context_mark) if mark and mark.line < len(lines)]
     for mark in marks:
         if variable := VARIABLE.search(lines[mark.line]):
             return f"line {mark.line + 1} has the unexpanded variable {variable[0]}; {EXPAND_IT}"
         if "{{" in lines[mark.line]:
             return f"line {mark.line + 1} is a template; render it first, as with `helm template`"
+    # The parser may notice these only on the next line.
+    for number in (line for mark in marks for line in (mark.line, mark.line - 1) if line >= 0):
+        for pattern, what in _PASTED.items():
+            if re.search(pattern, lines[number]):
+                return f"line {number + 1} {what}"
     return f"line {marks[0].line + 1 if marks else len(lines)} is not valid YAML: {error.problem}"

@@ -5,7 +5,10 @@ from typing import Any, TypeVar
 
 import click
 
+from elasticjob.api.command import is_count
 from elasticjob.api.model import Json
+
+_LONGEST_NAME = 317  # of a label; messages cut off what is longer
 
 _T = TypeVar("_T")
 _KINDS = {int: "a whole number", str: "text", bool: "true or false", list: "a list", dict: "a mapping"}
@@ -16,13 +19,15 @@ class Fields:
 
     def __init__(self, values: Json, job: str, warnings: list[str], path: str = "") -> None:
         self.values = {name: value for name, value in values.items() if value is not None}
-        self._job, self._warnings, self._path = job, warnings, path
+        self._job, self._warnings, self._path = job[:_LONGEST_NAME], warnings, path
         self._sections: list[Fields] = []
 
     def peek(self, name: str, kind: type[_T]) -> _T | None:
         """The field's value, if it is set. A value of another kind is an error."""
         value = self.values.get(name)
-        if kind is int and isinstance(value, str) and value.isdecimal():  # as a template leaves it
+        if kind is int and isinstance(value, str) and is_count(value):  # as a template leaves it
+            value = int(value)
+        if kind is int and isinstance(value, float) and value.is_integer():  # kubectl takes 2.0 too
             value = int(value)
         if value is not None and type(value) is not kind:
             raise self.error(name, f"must be {_KINDS[kind]}, not {value!r:.60}")
@@ -33,6 +38,14 @@ class Fields:
         value = self.peek(name, kind)
         self.values.pop(name, None)
         return value
+
+    def words(self, name: str) -> list[str]:
+        """Like `peek`, for a list of texts."""
+        items: list[Any] = self.peek(name, list) or []
+        for index, item in enumerate(items):
+            if not isinstance(item, str):
+                raise self.error(f"{name}[{index}]", f"must be text, not {item!r:.60}; put it in quotes")
+        return items
 
     def section(self, name: str) -> "Fields":
         """Takes a mapping. What is left in it in the end is reported as dropped."""
@@ -74,7 +87,7 @@ class Fields:
                 yield path.lstrip("."), value
             elif isinstance(value, dict):
                 for name, child in value.items():
-                    yield from walk(f"{path}.{name}", child)
+                    yield from walk(f"{path}.{name:.{_LONGEST_NAME}}", child)
             elif isinstance(value, list):
                 for index, child in enumerate(value):
                     yield from walk(f"{path}[{index}]", child)

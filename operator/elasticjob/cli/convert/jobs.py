@@ -163,7 +163,7 @@ def _processes(old: Fields, elastic: Fields, started: launch.Launch, kubeflow: b
         return {"procsPerNode": 1}
     own = started.flags.get(command.PROCS)
     for part, name, value in settings:
-        if value.isdecimal() and (own is None or "PET_NPROC_PER_NODE" in own):
+        if command.is_count(value) and (own is None or "PET_NPROC_PER_NODE" in own):
             return {"procsPerNode": int(value)}
         if value not in ("auto", "gpu", own):
             part.warn(name, "is dropped: the command's own count wins, or else there is one process for each GPU")
@@ -172,7 +172,11 @@ def _processes(old: Fields, elastic: Fields, started: launch.Launch, kubeflow: b
 
 def _failure_policy(run: Fields, elastic: Fields, replica: Fields, started: launch.Launch) -> Json:
     flag, policy = started.flags.get("max-restarts", ""), replica.take("restartPolicy", str)
-    limits = [run.take("backoffLimit", int), int(flag) if flag.isdecimal() else None, elastic.take("maxRestarts", int)]
+    limits = [
+        run.take("backoffLimit", int),
+        int(flag) if command.is_count(flag) else None,
+        elastic.take("maxRestarts", int),
+    ]
     given = [limit for limit in limits if limit is not None]
     limit = min(max(given), MAX_BACKOFF_LIMIT) if given else 0 if policy == "Never" else None
     if len(set(given)) > 1:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import PurePosixPath
 
 from elasticjob.api import command, shell
 from elasticjob.cli.convert.documents import EXPAND_IT, VARIABLE
@@ -29,6 +28,8 @@ def rewrite(trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: 
     launch = Launch()
     _clean_variables(trainer, launch)
     head, args = _command_and_args(trainer, entrypoint, entrypoint_is_launcher)
+    if problem := command.exceeded_limit_in([*head, *args]):
+        raise trainer.error("command", f"can't be run. {problem}")
     if head:
         head, args = _without_the_old_rendezvous(head, args, trainer, launch)
         trainer.values["command"] = [*_needed_prefix([*head, *args], trainer, launch), *head]
@@ -50,7 +51,7 @@ def _command_and_args(
     trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: bool
 ) -> tuple[list[str], list[str]]:
     """The trainer's command and arguments. The command is empty if nothing shows the image's entry point."""
-    head, args = _texts(trainer, "command") or list(entrypoint), _texts(trainer, "args")
+    head, args = trainer.words("command") or list(entrypoint), trainer.words("args")
     if head or not args:
         return head, args
     if _is_program(args[0]):
@@ -113,7 +114,7 @@ def _warn_of_variables(trainer: Fields, words: Sequence[str], launch: Launch) ->
         still_set = launch.one_process and name in _PER_PROCESS
         if f"$({name})" in text + values or (not still_set and has_shell and re.search(rf"[$({{]{name}\b", text)):
             trainer.warn("command", f"or env uses {name}, which the pod no longer has as it was; read it in Python")
-    if host := re.search(r"[\w-]+-(master|worker)-\d+\b", f"{text} {values}"):
+    if host := re.search(r"(?<![\w-])[\w-]+-(master|worker)-\d+\b", f"{text} {values}"):
         trainer.warn("command", f"or env names {host[0]}, a host that is no more; use the env:// initialisation")
     if not has_shell and (variable := VARIABLE.search(text)):
         trainer.warn("command", f"has the unexpanded variable {variable[0]}, and no shell to expand it; {EXPAND_IT}")
@@ -131,30 +132,24 @@ def _owned(words: Sequence[str], trainer: Fields, launch: Launch) -> set[int]:
 
 
 def _clean_variables(trainer: Fields, launch: Launch) -> None:
+    kept = []
     for variable in trainer.each("env"):
-        name = variable.peek("name", str)
-        if "value" in variable.values:
-            variable.values["value"] = _text(variable.values["value"])
+        name, value = variable.peek("name", str), variable.peek("value", str)
         if name and name.startswith("PET_"):
-            launch.flags[name[4:].lower().replace("_", "-")] = variable.values.get("value", "")
+            launch.flags[name[4:].lower().replace("_", "-")] = value or ""
         if name in _OWNED_VARIABLES:
-            trainer.values["env"].remove(variable.values)
             trainer.warn("env", f"loses {name}: the job sets that")
+        else:
+            kept.append(variable.values)
+    if "env" in trainer.values:
+        trainer.values["env"] = kept
 
 
 def _is_program(word: str) -> bool:
-    return command.is_python(word) or command.is_launcher(word) or PurePosixPath(word).name in command.SHELLS
+    return command.is_python(word) or command.is_launcher(word) or command.program_name(word) in command.SHELLS
 
 
 def _begins_with_torchruns_flags(args: Sequence[str]) -> bool:
     flags = list(command.launcher_flags(words := ["torchrun", *args]))
     has_script = bool(flags) and flags[-1].words.stop < len(words)
     return has_script and any(flag.name in (*_OWNED_FLAGS, command.PROCS) for flag in flags)
-
-
-def _texts(trainer: Fields, name: str) -> list[str]:
-    return [_text(word) for word in trainer.peek(name, list) or []]
-
-
-def _text(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)

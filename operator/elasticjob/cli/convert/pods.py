@@ -16,6 +16,8 @@ def template_of(replica: Fields, trainer_name: str | None) -> tuple[Json, Fields
     spec = old.inside("spec")
     del old.values["spec"]
     spec.drop("restartPolicy", "the job restarts its workers")
+    for name in ("schedulerName", "priorityClassName"):
+        spec.peek(name, str)
     containers = spec.each("containers")
     if not containers:
         raise spec.error("containers", "is missing")
