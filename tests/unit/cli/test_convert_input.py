@@ -50,7 +50,7 @@ def test_arguments_in_json_stay_as_typed():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_in_any_script_comes_out_as_it_went_in(encoding):
-    text = "Zoe\u0308\u2019s 実験 👩\u200d💻\xa0№ 1\n\tДалее "
+    text = "Zoe\u0308\u2019s 実験 👩\u200d💻\xa0№ 1\n\t Жизнь "
     data = yaml.safe_dump(running(["torchrun", "t.py", text]), allow_unicode=True).encode(encoding)
     job = yaml.safe_load(CliRunner().invoke(cli, ["convert", "-f", "-"], input=data).stdout)
     assert job["spec"]["template"]["spec"]["containers"][0]["command"][-1] == text

@@ -55,6 +55,7 @@ def _check_size(data: bytes) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         count += isinstance(event, yaml.NodeEvent)
         if depth > values.MAX_DEPTH:
+            assert event.start_mark
             raise click.ClickException(f"{values.TOO_DEEP}, at line {event.start_mark.line + 1}")
         if count > values.MAX_VALUES:
             raise click.ClickException(values.TOO_MANY)
