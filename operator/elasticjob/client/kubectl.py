@@ -26,6 +26,9 @@ class Kubectl:
         """One job by its name, or else a List."""
         return self._json("get", _RESOURCE, *selection)
 
+    def get_pod(self, name: str, *flags: str) -> dict[str, Any]:
+        return self._json("get", "pod", name, *flags)
+
     def poll_jobs(self, *selection: str, deadline: float | None = None) -> Iterator[dict[str, Any]]:
         """Gets the selection each second, until the job has ended.
 
@@ -60,10 +63,13 @@ class Kubectl:
         return self._json("patch", _RESOURCE, name, "--type=merge", f"--patch={json.dumps(patch)}")
 
     def delete_job(self, name: str) -> None:
-        _output_of(self.start("delete", _RESOURCE, name))
+        self.output("delete", _RESOURCE, name)
 
     def create(self, body: object, *flags: str) -> dict[str, Any]:
         return self._json("create", "--filename=-", *flags, stdin=json.dumps(body).encode())
+
+    def output(self, *arguments: str) -> bytes:
+        return _output_of(self.start(*arguments))
 
     def start(self, *arguments: str) -> subprocess.Popen[bytes]:
         """Starts kubectl with its streams piped, and does not wait for it."""

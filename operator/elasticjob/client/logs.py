@@ -4,16 +4,21 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from elasticjob.api.job import ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.api.spec import Launcher
 from elasticjob.api.status import State, Status, Worker, WorkerState
 from elasticjob.client.errors import ClientError
 from elasticjob.client.kubectl import Kubectl, error_message
 
 _MOST_PODS = 32  # each takes a kubectl process
 _EARLIEST = datetime.min.replace(tzinfo=UTC)
+# How long after a container's start its first line may come. The agent's launcher prints one at once.
+_FIRST_LINE = {Launcher.MANAGED: timedelta(seconds=5), Launcher.TORCHRUN: timedelta(seconds=60)}
+_TIMEOUT = "--request-timeout=20s"
 
 
 class LogLine(NamedTuple):
@@ -32,6 +37,7 @@ class Reader:
         self._command = ["logs", pod, f"--container={job.spec.trainer['name']}", "--timestamps"]
         self._latest, self._thread = _EARLIEST, threading.Thread()
         self.error = self._told_error = ""
+        self._job, self._has_checked_rotation = job, False
 
     def start(self, following: bool) -> None:
         if self._thread.is_alive():
@@ -39,7 +45,7 @@ class Reader:
         where = (
             f"--since-time={self._latest:%Y-%m-%dT%H:%M:%SZ}" if self._latest > _EARLIEST else f"--tail={self._tail}"
         )
-        self._process = self._kubectl.start(*self._command, where, "--follow" if following else "--request-timeout=20s")
+        self._process = self._kubectl.start(*self._command, where, "--follow" if following else _TIMEOUT)
         self._thread = threading.Thread(target=self._read, daemon=True)
         self._thread.start()
 
@@ -60,6 +66,9 @@ class Reader:
         with self._process as process:
             assert process.stdout
             assert process.stderr
+            if not self._has_checked_rotation:
+                self._has_checked_rotation = True
+                self._warn_of_rotation()
             seen_until = self._latest
             for data in process.stdout:
                 stamp, _, text = data.decode(errors="replace").rstrip("\r\n").partition(" ")
@@ -68,6 +77,26 @@ class Reader:
                         self._latest = time
                         self._lines.append(LogLine(time, self._pod, text.rpartition("\r")[2]))  # a bar's last state
             self.error = error_message(process.stderr.read())
+
+    def _warn_of_rotation(self) -> None:
+        """Says so if the start of the log is missing. The kubelet serves only the newest file of a rotated log.
+
+        It does not tell that there were others, so this goes by the time of the first line.
+        """
+        with suppress(ClientError, ValueError):  # the reading itself reports what is wrong
+            started = _start_of(self._kubectl.get_pod(self._pod, _TIMEOUT), self._job.spec.trainer["name"])
+            stamp = self._kubectl.output(*self._command, "--limit-bytes=64", _TIMEOUT).partition(b" ")[0].decode()
+            has_joined = any(worker.name == self._pod and worker.joined for worker in self._job.status.workers)
+            if started and not stamp and (has_joined or self._job.status.completion_time):
+                what = "no line of its log"
+            elif started and datetime.fromisoformat(stamp) - started > _FIRST_LINE[self._job.spec.launcher]:
+                what = f"its log only from {datetime.fromisoformat(stamp):%Y-%m-%d %H:%M:%S %Z} on"
+            else:
+                return
+            self._kubectl.warn(
+                f"{self._pod}: the kubelet has {what}. Unless the pod was silent, the log was rotated, and earlier "
+                "lines are only on its machine or in the cluster's log store."
+            )
 
 
 class RankHistory:
@@ -150,6 +179,12 @@ def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1)
             readers[pod].warn_of_error()
     yield from take(len(lines))
     yield job
+
+
+def _start_of(pod: Json, container: str) -> datetime | None:
+    states = (each["state"] for each in pod["status"].get("containerStatuses", ()) if each["name"] == container)
+    started = next((detail.get("startedAt") for state in states for detail in state.values()), None)
+    return datetime.fromisoformat(started) if started else None
 
 
 def _pods(status: Status, rank: int | None) -> list[str]:
