@@ -1,6 +1,7 @@
 """The base of every API model: snake_case in Python, camelCase on the wire."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
@@ -15,3 +16,15 @@ class Model(BaseModel):
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class StrictModel(Model):
+    """A model that users write. It refuses a field that it does not know, which would else be dropped in silence."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Copies the model. pydantic's own method takes any name in `update`."""
+        if unknown := sorted((update or {}).keys() - type(self).model_fields.keys()):
+            raise ValueError(f"{type(self).__name__} has no field {', '.join(unknown)}")
+        return super().model_copy(update=update, deep=deep)
