@@ -37,7 +37,7 @@ def cli() -> None:
 @click.option("--queue", metavar="NAME", help="Wait for quota in this LocalQueue of Kueue's.")
 @click.option("--script", type=click.Path(allow_dash=True), help="A local script to ship, or one in --dir.")
 @click.option("--dir", type=click.Path(file_okay=False), help="A folder to ship, as the working directory.")
-@click.option("--include", multiple=True, metavar="PATTERN", help="Ship this even if it is ignored or a secret.")
+@click.option("--include", multiple=True, metavar="PATTERN", help="Ship this even if it is untracked or a secret.")
 @click.option("--requirements", type=click.Path(dir_okay=False), help="Install these packages in each pod first.")
 @click.option("--env", multiple=True, type=flags.Parts("NAME=VALUE", "([^=]+)=(.*)"), help="May be repeated.")
 @click.option(

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from elasticjob.api import command
 from elasticjob.api.model import Json
 from elasticjob.api.spec import MAX_NODES, ResizePolicy
 from elasticjob.client.errors import ClientError
-from elasticjob.client.shipping.shipment import Shipment
+from elasticjob.client.shipping.shipment import Shipment, place_in
 
 _SCRIPT_FOLDER = "/elasticjob-script"
-_MAX_SCRIPT = 1_000_000  # a ConfigMap holds 1 MiB
+_MAX_SCRIPT = 1_000_000  # a Secret holds 1 MiB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,74 +47,79 @@ def bounds(nodes: int | tuple[int, int], most: int = MAX_NODES) -> tuple[int, in
 
 
 def translate(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple[Json, dict[str, Json]]:
-    """The job's spec, and the contents of the ConfigMaps that it needs, by their names. The salt goes into those."""
+    """The job's spec, and the contents of the Secrets that it needs, by their names. The salt goes into those."""
     fewest, most = bounds(run.nodes)
     if any(isinstance(words, str) for words in (run.args, run.include, run.resume_args)):
         raise ClientError('args, include and resume_args are lists, as in args=["train.py", "--epochs=3"]')
     if run.include and not run.dir:
         raise ClientError("--include needs --dir")
     try:
-        pod, config_maps = _pod(name, run, salt, warn)
+        pod, secrets = _pod(name, run, salt, warn)
     except OSError as error:
         raise ClientError(f"cannot read {error.filename}: {error.strerror}") from error
     options = {"spares": run.spares, "resizePolicy": run.resize_policy, "resumeArgs": list(run.resume_args)}
-    return {"minNodes": fewest, "maxNodes": most, **_given(options), "template": {"spec": pod}}, config_maps
+    return {"minNodes": fewest, "maxNodes": most, **_given(options), "template": {"spec": pod}}, secrets
 
 
 def _pod(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple[Json, dict[str, Json]]:
     folder, requirements, script = (Path(path) if path else None for path in (run.dir, run.requirements, run.script))
-    shipment = Shipment(folder, requirements, run.include, warn) if folder or requirements else None
-    words, config_maps = list(map(str, run.args)), {}
+    words, secrets, in_folder = list(map(str, run.args)), {}, None
     mounts = [
         (f"claim-{number}", path, {"persistentVolumeClaim": {"claimName": claim}})
         for number, (claim, path) in enumerate(run.claims)
     ]
-    if script and shipment and (in_folder := shipment.place_of(script)):
-        shipment.require(in_folder)
+    if script and folder:
+        if not (in_folder := place_in(folder, script)):
+            raise ClientError(f"{script} is not in {folder}. Name a script in there, or give its path there after --")
         words = ["torchrun", in_folder, *words]
-    elif script and folder:
-        raise ClientError(f"{script} is not in {folder}. Name a script in there, or give its path within it after --")
     elif script:
         file, source = re.sub(r"[^-.\w]", "_", script.name, flags=re.ASCII), _source_of(script)
-        config_maps[own := f"{name}-script-{_digest(salt, source)}"] = _content(file, source)
-        mounts.append(("script", _SCRIPT_FOLDER, {"configMap": {"name": own}}))
+        secrets[own := f"{name}-script-{_digest(salt, source)}"] = _content({file: source})
+        mounts.append(("script", _SCRIPT_FOLDER, {"secret": {"secretName": own}}))
         words = ["torchrun", f"{_SCRIPT_FOLDER}/{file}", *words]
     elif not words:
         raise ClientError("give --script FILE, or a command after --, as in: -- train.py --epochs 3")
-    elif words[0].endswith(".py") or words[0].startswith("-"):
-        if shipment and not words[0].startswith("-"):
-            words[0] = (words[0].startswith("/") and shipment.place_of(Path(words[0]))) or words[0]
-            shipment.require(words[0])
+    elif words[0].startswith("-"):
         words.insert(0, "torchrun")
+    elif words[0].endswith(".py"):
+        in_folder = place_in(folder, Path(words[0])) if words[0].startswith("/") else words[0]
+        words = ["torchrun", in_folder or words[0], *words[1:]]
 
     optional = {
-        "env": [{"name": variable, "value": str(value)} for variable, value in run.env.items()],
+        "env": [{"name": variable, "value": _escaped(str(value))} for variable, value in run.env.items()],
         "resources": run.gpus and {"limits": {"nvidia.com/gpu": run.gpus}},
         "volumeMounts": [{"name": volume, "mountPath": path} for volume, path, _ in mounts],
     }
     trainer = {"name": "trainer", "image": run.image, "command": words} | _given(optional)
     pod = {"containers": [trainer]} | _given({"volumes": [{"name": volume} | kind for volume, _, kind in mounts]})
-    if shipment:
+    if folder or requirements:
+        shipment = Shipment(folder, requirements, run.include, in_folder, warn)
         prefix = f"{name}-code-{_digest(salt, shipment.packed)}"
-        parts = {f"{prefix}-{number}": content for number, content in enumerate(shipment.contents())}
+        parts = {f"{prefix}-{number}": _content(files) for number, files in enumerate(shipment.contents())}
         shipment.add_to(pod, list(parts))
-        config_maps |= parts
-    return pod, config_maps
+        secrets |= parts
+    for container in (*pod.get("initContainers", ()), trainer):
+        container["command"] = list(map(_escaped, container["command"]))
+    if problem := command.exceeded_limit_in(trainer["command"]):
+        raise ClientError(problem)
+    return pod, secrets
+
+
+def _escaped(text: str) -> str:
+    """Escapes what the kubelet would expand in a command or a variable: `$$` and `$(NAME)`."""
+    return re.sub(r"\$(?=[$(])", "$$", text)
 
 
 def _source_of(script: Path) -> bytes:
     with script.open("rb") as file:
         source = file.read(_MAX_SCRIPT + 1)
     if len(source) > _MAX_SCRIPT:
-        raise ClientError("--script goes into a ConfigMap, which holds only 1 MB; use --dir")
+        raise ClientError("--script goes into a Secret, which holds only 1 MB; use --dir")
     return source
 
 
-def _content(file: str, source: bytes) -> Json:
-    try:
-        return {"data": {file: source.decode()}}
-    except UnicodeDecodeError:
-        return {"binaryData": {file: base64.b64encode(source).decode()}}
+def _content(files: Mapping[str, bytes]) -> Json:
+    return {"immutable": True, "data": {name: base64.b64encode(data).decode() for name, data in files.items()}}
 
 
 def _digest(salt: bytes, data: bytes) -> str:

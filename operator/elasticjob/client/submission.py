@@ -1,4 +1,4 @@
-"""Creates a job, with its code in ConfigMaps that go when the job does."""
+"""Creates a job, with its code in Secrets that go when the job does. The `view` role could read a ConfigMap."""
 
 import secrets
 from collections.abc import Mapping
@@ -23,12 +23,12 @@ def preview(kubectl: Kubectl, name: str, run: Run, checked_by: str) -> list[Json
 
 
 def create(kubectl: Kubectl, name: str, what: Run | Spec, labels: Mapping[str, str]) -> list[Json]:
-    """Creates the job, and then its ConfigMaps, which need the job's UID to be owned by it."""
-    # Salted, because the ConfigMaps of a job that has just been deleted may still be there.
-    job, *config_maps = _objects(kubectl, name, what, labels, salt=secrets.token_bytes())
+    """Creates the job, and then its Secrets, which need the job's UID to be owned by it."""
+    # Salted, because the Secrets of a job that has just been deleted may still be there.
+    job, *code = _objects(kubectl, name, what, labels, salt=secrets.token_bytes())
     job = kubectl.create(job)
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": name, "uid": job["metadata"]["uid"]}
-    owned = (body | {"metadata": body["metadata"] | {"ownerReferences": [owner]}} for body in config_maps)
+    owned = (body | {"metadata": body["metadata"] | {"ownerReferences": [owner]}} for body in code)
     try:
         with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as uploads:
             # To validate each, kubectl would fetch and parse the API's schema anew.
@@ -50,5 +50,5 @@ def _objects(kubectl: Kubectl, name: str, what: Run | Spec, labels: Mapping[str,
     metadata = {"name": name} | place | ({"labels": dict(labels)} if labels else {})
     return [
         {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec},
-        *({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": n} | place} | c for n, c in contents.items()),
+        *({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": n} | place} | c for n, c in contents.items()),
     ]

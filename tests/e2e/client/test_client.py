@@ -53,7 +53,7 @@ def make_project(folder):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     (folder / "tools/greet.sh").chmod(0o755)
-    (folder / "table.bin").write_bytes(random.Random(0).randbytes(2_500_000))  # for three ConfigMaps
+    (folder / "table.bin").write_bytes(random.Random(0).randbytes(2_500_000))  # for three Secrets
     with zipfile.ZipFile(folder / "tools/wheeled-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("wheeled.py", "ANSWER = 42")
         about = "Metadata-Version: 2.1\nName: wheeled\nVersion: 1\nRequires-Dist: torch\n"
@@ -81,7 +81,7 @@ def test_a_folder_trains_through_a_resize_and_a_later_pod_gets_the_same_snapshot
     cluster.api.patch(path("elasticjobs", cluster.namespace, "job"), {"spec": {"maxNodes": 2}})
 
     job = client.wait("job", timeout=180)
-    listing = [".gitignore", "conf", "mon script.py", "requirements.txt", "réseau", "table.bin", "tools"]
+    listing = ["conf", "mon script.py", "requirements.txt", "réseau", "table.bin", "tools"]
     found = [line.text for line in client.logs("job") if line.text.startswith("found")]
     assert found == [f"found {{'width': 2}} hello 42 {listing} 2500000 True"] * 2
     assert [entry.nodes for entry in job.status.history] == [1, 2]

@@ -78,13 +78,14 @@ def test_its_errors_are_the_commands(api, namespace, client, words, call):
 def test_a_folders_parts_belong_to_the_job_and_a_refused_part_takes_the_job_back(api, namespace, client, tmp_path):
     (tmp_path / "train.py").write_bytes(random.Random(0).randbytes(2_000_000))
     run = elasticjob.Run(image="trainer", nodes=1, dir=tmp_path, script=tmp_path / "train.py")
-    job, parts = client.create("job", run), api.get(path("configmaps", namespace))["items"]
+    job, parts = client.create("job", run), api.get(path("secrets", namespace))["items"]
+    assert not api.get(path("configmaps", namespace))["items"]
     owners = [(part["immutable"], part["metadata"]["ownerReferences"][0]["uid"]) for part in parts]
     assert owners == [(True, job.metadata.uid)] * 3
 
-    quota = {"metadata": {"name": "few"}, "spec": {"hard": {"configmaps": "1"}}}
+    quota = {"metadata": {"name": "few"}, "spec": {"hard": {"secrets": "1"}}}
     api.send("POST", f"/api/v1/namespaces/{namespace}/resourcequotas", quota)
-    usage = {"status": {"hard": {"configmaps": "1"}, "used": {"configmaps": "0"}}}
+    usage = {"status": {"hard": {"secrets": "1"}, "used": {"secrets": "0"}}}
     api.patch(f"/api/v1/namespaces/{namespace}/resourcequotas/few/status", usage)
     with pytest.raises(elasticjob.ClientError, match="quota"):
         client.create("other", run)

@@ -1,5 +1,6 @@
 """`kubectl elasticjob`, through kubectl, against a real API server."""
 
+import base64
 import json
 import os
 import subprocess
@@ -62,15 +63,15 @@ def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, nam
     labels = api.get(path("elasticjobs", namespace, "job"))["metadata"]["labels"]
     assert labels == {"kueue.x-k8s.io/queue-name": "research"}
     job = json.loads(plugin("status", "job", "-o", "json").stdout)
-    pod, (code,) = job["spec"]["template"]["spec"], api.get(path("configmaps", namespace))["items"]
+    pod, (code,) = job["spec"]["template"]["spec"], api.get(path("secrets", namespace))["items"]
     assert pod["containers"] == next(yaml.safe_load_all(printed))["spec"]["template"]["spec"]["containers"]
     assert pod["containers"][0]["command"] == ["torchrun", "/elasticjob-script/my_train.py", "--lr", "1e-3", "-n", "y"]
     assert (job["spec"]["minNodes"], job["spec"]["maxNodes"], job["spec"]["resizePolicy"]) == (2, 8, "InPlace")
     assert job["spec"]["spares"] == 1
     assert pod["containers"][0]["resources"] == {"limits": {"nvidia.com/gpu": 4}}
     assert (code["data"], code["metadata"]["name"]) == (
-        {"my_train.py": "print('é')\n"},
-        pod["volumes"][1]["configMap"]["name"],
+        {"my_train.py": base64.b64encode(script.read_bytes()).decode()},
+        pod["volumes"][1]["secret"]["secretName"],
     )
     assert code["metadata"]["ownerReferences"][0]["uid"] == job["metadata"]["uid"]
     assert "already exists" in plugin(*words, check=False).stderr

@@ -64,5 +64,5 @@ def _too_large(sizes: Mapping[Path, int], root: Path) -> ClientError:
         f"the folder has {sum(sizes.values()) / 1e6:,.0f} MB to ship, and the limit is {MOST_PACKED / 1e6:.0f} MB when "
         f"compressed and {MOST_UNPACKED / 1e6:.0f} MB before. Its largest files are:\n"
         + "".join(f"{sizes[path] / 1e6:10,.1f} MB  {os.path.relpath(path, root)}\n" for path in largest)
-        + "List what the job does not need in .gitignore, and put data and weights on a volume."
+        + "Untrack what the job does not need and list it in .gitignore. Put data and weights on a volume."
     )

@@ -1,138 +1,173 @@
-"""Which files of a folder are shipped."""
+"""Decides which files of a folder are shipped."""
 
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import NamedTuple
 
 from elasticjob.client.errors import ClientError
+from elasticjob.client.shipping import credentials
+from elasticjob.client.shipping.git import Git, composed
 
-_NEVER_NEEDED = GitIgnoreSpec.from_lines([".git", "__pycache__/"])
-_SECRETS = (
-    *(".env", ".env.*", "*.env", ".envrc", "!.env.example", "!.env.sample", "!.env.template"),
-    *("*.key", "*.p12", "*.pfx", "*.ppk", "*.jks", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"),
-    *(".ssh/", ".aws/", ".kube/", ".gnupg/", "kubeconfig", ".netrc", ".pypirc", ".git-credentials"),
-    *(".npmrc", "token", "!token/", "credentials", "!credentials/", "credentials.json", "client_secret*.json"),
-    *("secrets.json", "secrets.toml", "secrets.yaml", "secrets.yml"),
-)
-_KEY_SUFFIXES = (
-    "",
-    ".pem",
-    ".json",
-    ".yaml",
-    ".yml",
-    ".txt",
-)  # such a file may be a key, as a service account's JSON is
-_LARGEST_KEY = 64 * 1024
-_FILE_END, _FOLDER_END, _ANY_END = "\0f", "\0d", "\0?"
-
-_Rules = tuple[tuple[Path, GitIgnoreSpec], ...]  # each with the folder that it speaks of; the innermost comes last
+MAX_DEPTH = 100
 
 
-@dataclass
-class Selection:
-    """Paths within the folder, in a fixed order."""
+class Selection(NamedTuple):
+    """Paths within the folder, in a fixed order. All but `paths` are left out, and the user is told of them."""
 
-    paths: list[Path] = field(default_factory=list)  # files, links and folders
-    secrets: list[Path] = field(default_factory=list)  # left out, as are these:
-    dead_links: list[Path] = field(default_factory=list)  # which lead to nothing that is shipped
-
-
-def select(folder: Path, include: Sequence[str] = ()) -> Selection:
-    """All that git would not ignore, but for secrets. A pattern adds what it matches, and secrets that it names."""
-    root, selection = folder.resolve(), Selection()
-    include = [re.sub(r"^\./", "/", pattern) for pattern in include]
-    wanted, named, secrets = (
-        _compiled(include, "--include"),
-        _rules(root, include, "--include"),
-        _rules(root, _SECRETS, ""),
-    )
-
-    def visit(parent: Path, rules: _Rules, is_in_ignored: bool) -> None:
-        rules += _rules_in(parent, ".gitignore")
-        for path in sorted(parent.iterdir()):
-            own, is_folder = path.relative_to(root), path.is_dir() and not path.is_symlink()
-            name = f"{own}/" if is_folder else str(own)
-            if _NEVER_NEEDED.match_file(name) or (is_folder and _is_environment(path)):
-                continue
-            is_wanted = wanted.match_file(name)
-            is_ignored = is_in_ignored or _matches(path, is_folder, rules)
-            if not is_wanted and is_ignored:
-                if is_folder and any(pattern.lstrip("/").startswith(name) for pattern in include):
-                    visit(path, rules, is_in_ignored=True)
-            elif (_matches(path, is_folder, secrets) or _holds_a_key(path)) and not _matches(path, is_folder, named):
-                selection.secrets.append(own)
-            elif is_folder or path.is_symlink() or path.is_file():
-                selection.paths.append(own)
-                if is_folder:
-                    visit(path, rules, is_in_ignored=False)
-
-    visit(root, _rules_above(root), is_in_ignored=False)
-    for pattern in include:
-        if not any(_compiled([pattern], "--include").match_files(map(str, selection.paths))):
-            raise ClientError(f"--include {pattern} matches no file in {root}")
-    shipped = {root, *(root / path for path in selection.paths)}
-    dead = {
-        path
-        for path in selection.paths
-        if (root / path).is_symlink() and Path(os.path.realpath(root / path)) not in shipped
-    }
-    return Selection([path for path in selection.paths if path not in dead], selection.secrets, sorted(dead))
+    paths: list[Path]  # files, links and folders
+    secrets: list[Path]
+    untracked: list[Path]  # in a repository; Python's sources come first
+    hidden: list[Path]  # elsewhere
+    dead_links: list[Path]  # which lead to nothing that is shipped
 
 
-def _rules_above(folder: Path) -> _Rules:
-    """Those of the repository that the folder is in."""
-    rules: _Rules = ()
-    for parent in (folder, *folder.parents):
-        rules = (() if parent == folder else _rules_in(parent, ".gitignore")) + rules
-        if (parent / ".git").exists():
-            # A folder that the repository ignores as a whole has been asked for all the same.
-            is_ignored = _matches(folder, True, rules)
-            return () if is_ignored else _rules_in(parent, ".git/info/exclude") + rules
-    return ()
+class _Kind(Enum):
+    SHIPPED = auto()
+    IGNORED = auto()
+    SECRET = auto()
+    UNTRACKED = auto()
+    HIDDEN = auto()
 
 
-def _rules_in(folder: Path, name: str) -> _Rules:
-    if not (folder / name).is_file():
-        return ()
-    lines = (folder / name).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
-    return _rules(folder, lines, folder / name)
+def select(folder: Path, include: Sequence[str] = (), named: Sequence[str] = ()) -> Selection:
+    """Selects what a repository tracks, and elsewhere what is neither hidden nor ignored, but never secrets.
 
-
-def _rules(folder: Path, patterns: Iterable[str], source: object) -> _Rules:
-    return ((folder, _compiled((_for_whole_paths(pattern) for pattern in patterns if pattern.strip()), source)),)
-
-
-def _compiled(patterns: Iterable[str], source: object) -> GitIgnoreSpec:
-    try:
-        return GitIgnoreSpec.from_lines(patterns)
-    except (re.error, ValueError) as error:
-        raise ClientError(f"{source} has a pattern that can't be read: {error}") from error
-
-
-def _for_whole_paths(pattern: str) -> str:
-    """pathspec also applies a pattern to all that is in a folder that it matches, which git's `!` does not.
-
-    So patterns and paths both get an ending that no folder on the way has, and that tells a file from a folder.
+    A pattern adds what it matches, and the secrets that it names. A `named` file is added if it is only untracked.
     """
-    pattern = re.sub(r"(?<!\\) +$", "", pattern)
-    body = re.sub(r"(?<![^/!])\*\*$", "**/*", pattern.removesuffix("/"))
-    return body + (_FOLDER_END if pattern.endswith("/") else _ANY_END)
+    root = folder.resolve(strict=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        patterns = _Patterns(include, Path(scratch))
+        walk = _Walk(root, patterns, named, Path(scratch))
+        walk.visit(root)
+        found = {kind: sorted(paths) for kind, paths in walk.found.items()}
+        if (unused := patterns.without_a_match(found[_Kind.SHIPPED])) is not None:
+            raise ClientError(f"--include {unused} matches no file in {root}")
+    # A folder that is not selected itself may hold something that is.
+    paths = {*found[_Kind.SHIPPED], *map(Path, _folders_of(map(Path.as_posix, found[_Kind.SHIPPED])))}
+    shipped = {root, *(root / path for path in paths)}
+    dead = {path for path in paths if (root / path).is_symlink() and Path(os.path.realpath(root / path)) not in shipped}
+    untracked = sorted(found[_Kind.UNTRACKED], key=lambda path: path.suffix != ".py")
+    return Selection(sorted(paths - dead), found[_Kind.SECRET], untracked, found[_Kind.HIDDEN], sorted(dead))
 
 
-def _matches(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    end = _FOLDER_END if is_folder else _FILE_END
-    answers = (spec.check_file(f"{path.relative_to(base)}{end}").include for base, spec in reversed(rules))
-    return next((answer for answer in answers if answer is not None), False)
+class _Entry(NamedTuple):
+    path: Path
+    name: str  # within the shipped folder, and with a slash at the end of a folder's
+    is_folder: bool
+    is_shut_out: bool  # a folder above it is left out, and was entered only for a pattern
 
 
-def _is_environment(folder: Path) -> bool:
-    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+class _Patterns:
+    """The patterns of --include. git matches each as the only line of an ignore file."""
+
+    def __init__(self, patterns: Sequence[str], scratch: Path) -> None:
+        self._lines = [re.sub(r"^(!?)\./", r"\1/", pattern) for pattern in patterns]
+        self._matchers = []
+        (nothing := scratch / "nothing").mkdir()
+        for number, line in enumerate(self._lines):
+            (file := scratch / str(number)).write_bytes(os.fsencode(line.removeprefix("!")))
+            self._matchers.append(Git.without_repository(nothing, scratch, "-c", f"core.excludesFile={file}"))
+
+    def match(self, names: Sequence[str]) -> tuple[set[str], set[str]]:
+        """Returns the names that are asked for, and those of them that are named themselves, and not by a folder."""
+        wanted, named = set[str](), set[str]()
+        folders = {name: name.rstrip("/").rpartition("/")[0] + "/" for name in names}
+        for line, matcher in zip(self._lines, self._matchers, strict=True):
+            found = matcher.ignored([*names, *{*folders.values()} - {"/"}])
+            if line.startswith("!"):
+                wanted -= found
+            else:
+                wanted |= found
+                named |= {name for name in names if name in found and folders[name] not in found}
+        return wanted, named & wanted
+
+    def lead_into(self, folder: str) -> bool:
+        return any(line.lstrip("/").startswith(folder) for line in self._lines)
+
+    def without_a_match(self, paths: Sequence[Path]) -> str | None:
+        names = [path.as_posix() for path in paths]
+        pairs = zip(self._lines, self._matchers, strict=True)
+        return next((line for line, git in pairs if not line.startswith("!") and not git.ignored(names)), None)
 
 
-def _holds_a_key(path: Path) -> bool:
-    may_be_one = path.suffix in _KEY_SUFFIXES and path.is_file() and path.stat().st_size <= _LARGEST_KEY
-    return may_be_one and b"PRIVATE KEY-----" in path.read_bytes()
+class _Walk:
+    """Goes through the folder level by level, so that git is asked about many paths at once."""
+
+    def __init__(self, root: Path, patterns: _Patterns, files: Sequence[str], scratch: Path) -> None:
+        self.found: dict[_Kind, list[Path]] = {kind: [] for kind in _Kind}
+        self._root, self._patterns, self._files, self._scratch = root, patterns, files, scratch
+
+    def visit(self, top: Path) -> None:
+        """Selects from the root, or from a repository within it, which has its own index and ignore files."""
+        git, tracked = _repository_of(top) or (Git.without_repository(top, self._scratch), None)
+        folders = [(top, False)]
+        while folders:
+            entries = [entry for folder, is_shut_out in folders for entry in self._list(folder, is_shut_out)]
+            places = [entry.path.relative_to(top).as_posix() for entry in entries]
+            ignored, (wanted, named) = git.ignored(places), self._patterns.match([entry.name for entry in entries])
+            folders = []
+            for entry, place in zip(entries, places, strict=True):
+                is_tracked = None if tracked is None else composed(place) in tracked
+                is_ignored = entry.is_shut_out or (place in ignored and not is_tracked)
+                kind = self._kind(entry, is_ignored, is_tracked, entry.name in wanted, entry.name in named)
+                if not (entry.is_folder and kind is _Kind.UNTRACKED):  # its files are listed
+                    self.found[kind].append(Path(entry.name))
+                is_open = kind in (_Kind.SHIPPED, _Kind.UNTRACKED)
+                if entry.is_folder and kind is _Kind.SHIPPED and (entry.path / ".git").exists():
+                    self.visit(entry.path)
+                elif entry.is_folder and (is_open or self._patterns.lead_into(entry.name)):
+                    folders.append((entry.path, not is_open))
+
+    def _kind(self, entry: _Entry, is_ignored: bool, is_tracked: bool | None, is_wanted: bool, is_named: bool) -> _Kind:
+        """Judges one entry. `is_tracked` is None outside a repository."""
+        if is_ignored and not is_wanted:
+            return _Kind.IGNORED
+        if not is_named and credentials.is_secret(entry.path, entry.is_folder):
+            return _Kind.SECRET
+        if is_wanted or is_tracked or entry.name in self._files:
+            return _Kind.SHIPPED
+        if is_tracked is not None:
+            return _Kind.UNTRACKED
+        if entry.path.name.startswith((".git", ".DS_Store")):  # nobody would miss these
+            return _Kind.IGNORED
+        return _Kind.HIDDEN if entry.path.name.startswith(".") else _Kind.SHIPPED
+
+    def _list(self, folder: Path, is_shut_out: bool) -> Iterable[_Entry]:
+        parts = folder.relative_to(self._root).parts
+        if len(parts) > MAX_DEPTH:
+            raise ClientError(f"{self._root / parts[0]} has folders more than {MAX_DEPTH} deep, which is the limit")
+        prefix = "".join(f"{part}/" for part in parts)
+        with os.scandir(folder) as found:
+            for item in found:
+                path, is_folder = Path(item), item.is_dir(follow_symlinks=False)
+                is_needless = item.name == ".git" or (is_folder and _is_generated(path))
+                if not is_needless and (is_folder or item.is_symlink() or item.is_file()):
+                    yield _Entry(path, prefix + item.name + "/" * is_folder, is_folder, is_shut_out)
+
+
+def _repository_of(folder: Path) -> tuple[Git, set[str]] | None:
+    """Returns the folder's git, with the files that it tracks and their folders, if the folder is in a repository."""
+    git = Git(folder)
+    if not git.is_in_repository():
+        return None
+    files = git.tracked()
+    # A folder that its repository ignores as a whole is no part of that, and has been asked for all the same.
+    if not files and not (folder / ".git").exists() and Git(folder.parent).ignored([folder.name]):
+        return None
+    return git, files | _folders_of(files)
+
+
+def _folders_of(paths: Iterable[str]) -> set[str]:
+    folders: set[str] = set()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in folders:
+            folders.add(path)
+    return folders
+
+
+def _is_generated(folder: Path) -> bool:
+    return folder.name == "__pycache__" or (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()

@@ -1,6 +1,5 @@
-"""A folder as a job gets it: ConfigMaps that never change, and an init container that unpacks them in each pod."""
+"""A folder as a job gets it: Secrets that never change, and an init container that unpacks them in each pod."""
 
-import base64
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from elasticjob.client.shipping import archive, selection, unpack
 HOME = "/elasticjob-code"
 PROJECT = f"{HOME}/project"
 _PARTS = "/elasticjob-parts"
-_PART_BYTES = 1_000_000  # a ConfigMap holds 1 MiB
+_PART_BYTES = 1_000_000  # a Secret holds 1 MiB
 _MOST_NAMED = 10
 
 
@@ -20,45 +19,40 @@ class Shipment:
     """The snapshot of a folder, of a requirements file, or of both."""
 
     def __init__(
-        self, folder: Path | None, requirements: Path | None, include: Sequence[str], warn: Callable[[str], None]
+        self,
+        folder: Path | None,
+        requirements: Path | None,
+        include: Sequence[str],
+        script: str | None,
+        warn: Callable[[str], None],
     ) -> None:
+        """`script` is the path within the folder of the file that the command runs, if that is known."""
         self._root = folder and folder.resolve()
         self._files = {"project": Path.cwd().resolve()}  # which stands for any folder
         self._requirements: str | None = None
+        own = requirements and place_in(folder, requirements)
         if self._root:
-            selected = selection.select(self._root, include)
+            script = script and os.path.normpath(script)
+            selected = selection.select(self._root, include, named=[name for name in (script, own) if name])
             self._files |= {f"project/{path}": self._root / path for path in selected.paths}
-            if selected.secrets:
-                warn(f"left out as secrets: {_listed(selected.secrets)}. To ship one, name it with --include.")
-            if selected.dead_links:
-                warn(f"left out as links to what is not shipped: {_listed(selected.dead_links)}.")
+            _tell_what_is_left_out(selected, warn)
+            if script and f"project/{script}" not in self._files:
+                why = "is left out; name it with --include" if (self._root / script).exists() else "does not exist"
+                raise ClientError(f"{script} in {self._root} {why}")
         if requirements:
-            own = self.place_of(requirements)
             self._requirements = f"project/{own}" if own else "requirements.txt"
             self._files.setdefault(self._requirements, requirements.resolve(strict=True))
         self.packed = archive.pack(self._files, self._root or Path.cwd())
 
-    def place_of(self, file: Path) -> str | None:
-        """That local file's path within the folder, if it is in there."""
-        path = file.parent.resolve() / file.name
-        return str(path.relative_to(self._root)) if self._root and path.is_relative_to(self._root) else None
-
-    def require(self, script: str) -> None:
-        """Raises unless the script, as the command names it, is shipped."""
-        if self._root and not script.startswith("/") and f"project/{os.path.normpath(script)}" not in self._files:
-            why = "is left out; name it with --include" if (self._root / script).exists() else "does not exist"
-            raise ClientError(f"{script} in {self._root} {why}")
-
-    def contents(self) -> list[Json]:
-        """What each ConfigMap holds."""
+    def contents(self) -> list[dict[str, bytes]]:
+        """The files of each Secret."""
         parts = (self.packed[start : start + _PART_BYTES] for start in range(0, len(self.packed), _PART_BYTES))
-        first, *others = ({"binaryData": {f"part-{n:03}": base64.b64encode(p).decode()}} for n, p in enumerate(parts))
-        program: Json = {"data": {"unpack.py": Path(unpack.__file__).read_text()}}
-        return [content | {"immutable": True} for content in (first | program, *others)]
+        first, *others = ({f"part-{number:03}": part} for number, part in enumerate(parts))
+        return [first | {"unpack.py": Path(unpack.__file__).read_bytes()}, *others]
 
-    def add_to(self, pod: Json, config_maps: Sequence[str]) -> None:
+    def add_to(self, pod: Json, secrets: Sequence[str]) -> None:
         """Changes a pod's spec so that its trainer finds the folder and the packages."""
-        trainer, sources = pod["containers"][0], [{"configMap": {"name": name}} for name in config_maps]
+        trainer, sources = pod["containers"][0], [{"secret": {"name": name}} for name in secrets]
         volumes = [{"name": "code", "emptyDir": {}}, {"name": "code-parts", "projected": {"sources": sources}}]
         pod.setdefault("volumes", []).extend(volumes)
         trainer.setdefault("volumeMounts", []).append({"name": "code", "mountPath": HOME})
@@ -74,6 +68,23 @@ class Shipment:
             trainer["workingDir"] = PROJECT
         if self._requirements:
             trainer["command"] = _with_packages(trainer["command"])
+
+
+def place_in(folder: Path | None, file: Path) -> str | None:
+    """That local file's path within the folder, if it is in there."""
+    root, path = folder and folder.resolve(), file.parent.resolve() / file.name
+    return str(path.relative_to(root)) if root and path.is_relative_to(root) else None
+
+
+def _tell_what_is_left_out(selected: selection.Selection, warn: Callable[[str], None]) -> None:
+    for paths, why, remedy in (
+        (selected.secrets, "secrets", " To ship one, name it with --include."),
+        (selected.dead_links, "links to what is not shipped", ""),
+        (selected.untracked, "untracked", " To ship one, `git add` it or name it with --include."),
+        (selected.hidden, "hidden", " To ship one, name it with --include."),
+    ):
+        if paths:
+            warn(f"left out as {why}: {_listed(paths)}.{remedy}")
 
 
 def _with_packages(command: list[str]) -> list[str]:
