@@ -123,8 +123,8 @@ class Spec(Model):
     resize_policy: ResizePolicy | None = None
     """Auto (unset) resizes Trainer and Lightning as the same run, or holds them. InPlace fails them instead."""
 
-    resume_args: list[Annotated[str, Field(max_length=4096)]] | None = Field(None, max_length=64)
-    """Managed only. Added to the script's arguments in every start after it has saved a checkpoint."""
+    resume_args: list[Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]] | None = Field(None, max_length=64)
+    """Managed only. Added to the script's arguments, as typed, in every start after it has saved a checkpoint."""
 
     warm_start: bool | None = None
     """Managed only. Training processes are forked from one that has imported torch, unless this is false."""

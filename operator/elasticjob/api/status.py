@@ -175,6 +175,9 @@ class Round(Model):
     last_step_time: datetime | None = None
     """When it took that step."""
 
+    global_batch: int | None = None
+    """Managed only. The samples that all ranks train on in a usual step, if they come from DataLoaders."""
+
     hung_seconds: float | None = None
     """The time in hangs that ended by themselves."""
 
@@ -315,6 +318,19 @@ class Progress(Model):
 
     ranks: list[RankPace] | None = None
     """The paces of up to 64 ranks. Of more, the slowest half and the fastest half are given."""
+
+
+class Saved(Model):
+    """What is known of the checkpoints of a script that is restarted in each round."""
+
+    round: int
+    """The latest round in which the script was seen to save."""
+
+    paths: list[str] | None = None
+    """The first few files or folders that it saved to. It may have renamed or removed them since."""
+
+    first_weights: list[str] | None = None
+    """Digests of its weights before they were trained, by which a start that has not resumed is recognised."""
 
 
 class Rendezvous(Model):
@@ -477,6 +493,9 @@ class Status(Model):
 
     resize_mode: str | None = None
     """Auto until the script is seen to use Trainer or Lightning, and then SameRun or Held. Unset under Restart."""
+
+    saved: Saved | None = None
+    """Managed only. Set once the script has saved its trained weights. From then on it is given spec.resumeArgs."""
 
     furthest_step: int | None = None
     """Managed only. The highest step that any round has reached."""

@@ -130,6 +130,7 @@ class Reason(StrEnum):
     RESUMED = "Resumed"
     RESIZED_BY_RESTART = "ResizedByRestart"
     STARTED_OVER = "StartedOver"
+    GLOBAL_BATCH_CHANGED = "GlobalBatchChanged"
     SLOW_NODE_REPLACED = "SlowNodeReplaced"
     NODE_ANSWERS = "NodeAnswers"
     LINK_BROKEN = "LinkBroken"

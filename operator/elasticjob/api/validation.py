@@ -14,7 +14,6 @@ BAKED_IN: dict[str, tuple[Launcher, ...]] = {
     "scheduling.surplusPriorityClassName": tuple(Launcher),
     "scheduling.podGroup": tuple(Launcher),
     "warmStart": (Launcher.MANAGED,),
-    "resumeArgs": (Launcher.MANAGED,),
     "minNodes": (Launcher.TORCHRUN,),
     "maxNodes": (Launcher.TORCHRUN,),
 }

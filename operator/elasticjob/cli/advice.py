@@ -77,6 +77,19 @@ ADVICE = {
     ("StateLost",): (
         "No rank held the state, and there was no checkpoint. Give `State` a `checkpoint_dir` that all nodes share."
     ),
+    ("StateDiffers",): (
+        "A change of nodes would have lost one rank's value of the part that is named. Give that part of the `State` "
+        "the same value on every rank, or keep it out of the `State`, and create the job again."
+    ),
+    ("DidNotResume",): (
+        "The script was stopped before it could overwrite its checkpoint. Have it load the newest one at each start, "
+        "from storage that all nodes share. If it resumes only with a flag, put that in `resumeArgs`. A new job does "
+        "not know that this one has saved, so to go on from that checkpoint, put the flag in its command."
+    ),
+    ("NoProcessGroup",): (
+        "Each node would have trained a model of its own. Call `torch.distributed.init_process_group()` and wrap the "
+        "model in `DistributedDataParallel`, or set `maxNodes` to 1, and create the job again."
+    ),
     ("DeadlineExceeded",): "Create the job again, with a longer `activeDeadlineSeconds` or none.",
     ("NeverJoined",): (
         "Make the command run torchrun, as in `torchrun train.py`. If it does, check that its pods can reach the job's "

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from elasticjob.api import goodput
 from elasticjob.api.job import ElasticJob
-from elasticjob.api.status import Failure, State, Status, Worker
+from elasticjob.api.status import Failure, ResizeMode, State, Status, Worker
 from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.cli import advice
 from elasticjob.cli.printing import plain
@@ -88,7 +88,10 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
         yield "Next round", f"{coming.round} ({coming.cause}), {stage} since {_ago(coming.since, now)}"
     if status.framework:
         as_one_run = "restarted as the same run, for its FSDP" if status.resized_by == "Restart" else "resized in place"
-        yield "Framework", f"{status.framework}, {as_one_run if spec.in_place else 'restarted at each change'}"
+        is_same_run = status.resize_mode == ResizeMode.SAME_RUN
+        yield "Framework", f"{status.framework}, {as_one_run if is_same_run else 'restarted at each change'}"
+    if status.resize_mode:
+        yield "Resizing", _resize_mode(status)
     if status.progress:
         yield "Progress", _progress(status, ascii_only)
     spent = goodput.time_spent(job, now)
@@ -99,6 +102,19 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
         )
     yield "Failures", f"{status.failures}, with a backoffLimit of {spec.failure_policy.backoff_limit}"
     yield "Evictions", str(status.evictions)
+
+
+def _resize_mode(status: Status) -> str:
+    """The mode, the sizes that it allows, and the condition Resizable if the job has it."""
+    full = f"{status.full_nodes} node{'s' * (status.full_nodes != 1)}"
+    if status.resize_mode == ResizeMode.HELD or status.waits_for_full_size:
+        sizes = f"trains only on {full}"
+    elif status.resize_mode == ResizeMode.SAME_RUN:
+        sizes = f"the run of {full} at any size"
+    else:
+        sizes = "the script sees each round's size"
+    resizable = status.condition(ConditionType.RESIZABLE)
+    return f"{status.resize_mode}, {sizes}" + (f" (Resizable={resizable.status})" if resizable else "")
 
 
 def _progress(status: Status, ascii_only: bool) -> str:
@@ -146,6 +162,10 @@ def _worker_state(worker: Worker) -> str:
 
 
 def _rounds(job: ElasticJob, now: datetime) -> Table:
+    shown = job.status.history[-_MOST_ROUNDS:]
+    headers = ["ROUND", "STARTED", "LASTED", "NODES", "CAUSE", "STALL", "STEPS LOST"]
+    if any(entry.global_batch for entry in shown):
+        headers.append("BATCH")
     rows = (
         [
             entry.round,
@@ -155,10 +175,11 @@ def _rounds(job: ElasticJob, now: datetime) -> Table:
             entry.cause,
             None if entry.cause == "Started" else duration(goodput.stall_before(entry, job.spec)),
             entry.steps_lost,
-        ]
-        for entry in job.status.history[-_MOST_ROUNDS:]
+            entry.global_batch,
+        ][: len(headers)]
+        for entry in shown
     )
-    return table(["ROUND", "STARTED", "LASTED", "NODES", "CAUSE", "STALL", "STEPS LOST"], rows)
+    return table(headers, rows)
 
 
 def _failure(failure: Failure, now: datetime) -> Iterator[RenderableType]:

@@ -5,7 +5,7 @@ version fields are only added, with defaults, and unknown ones are ignored.
 """
 
 import json
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
@@ -13,6 +13,7 @@ VERSION = 1
 MAX_TEXT = 2000
 MAX_MEMBERS = 10_000
 MAX_NAMES = 16
+MAX_ARGUMENTS = 64
 
 PREFIX = "/elasticjob/"
 MEMBERS = f"{PREFIX}members/"  # then the pod's name; held under the member's lease
@@ -21,6 +22,7 @@ ACTIVITY = f"{PREFIX}activity/"  # likewise, and leased
 ROUND = f"{PREFIX}round"
 NEXT_ROUND = f"{ROUND}/next"  # below it, so that one watch sees both, in their order
 PROGRESS = f"{PREFIX}progress"
+SAVED = f"{PREFIX}saved"
 IMPORTS = "/elasticjob-imports"  # from one agent to the others; outside the prefix, which the operator watches
 MAX_IMPORTS_BYTES = 100_000
 
@@ -115,6 +117,19 @@ class Round:
     preparation: int = 0  # numbers the tries at preparing a round. In an order to run one: which try to switch to
     mode: Mode = ""
     full_nodes: int = 0
+    # These are empty until the job has saved. The last two are those of `Saved`.
+    resume_args: tuple[str, ...] = field(default=(), metadata={"most": MAX_ARGUMENTS})
+    saved_paths: Names = ()
+    first_weights: Names = ()
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Says that a script which is restarted in each round has saved its trained weights. Any member may write it."""
+
+    round: int
+    paths: Names = ()  # the first few that it has saved to
+    first_weights: Names = ()  # for each optimizer: a digest of its shapes, then digests of its untrained tensors
 
 
 @dataclass(frozen=True)
@@ -158,12 +173,13 @@ class Activity:
     round: int
     paces: tuple[Pace, ...] = ()
     places: tuple[Place, ...] = ()  # empty while it steps
+    batch: int | None = None  # the samples that all its ranks train on in a usual step, once that is known
 
 
-Record = TypeVar("Record", Registration, Outcome, Round, Progress, Activity)
+Record = TypeVar("Record", Registration, Outcome, Round, Progress, Activity, Saved)
 
 
-def encode(record: Registration | Outcome | Round | Progress | Activity) -> bytes:
+def encode(record: Registration | Outcome | Round | Progress | Activity | Saved) -> bytes:
     """A record as JSON. Fields that have their default are left out, to keep it small."""
     values = {f.name: getattr(record, f.name) for f in fields(record) if getattr(record, f.name) != f.default}
     if "members" in values:
@@ -180,16 +196,16 @@ def decode(kind: type[Record], data: bytes) -> Record:
     if not isinstance(values, dict) or values.get("version") != VERSION:
         raise FormatError(f"is not a record of version {VERSION}")
     checked = {}
-    for field in fields(kind):
-        if field.name in values or field.default is MISSING:
+    for known in fields(kind):
+        if known.name in values or known.default is MISSING:
             try:
-                checked[field.name] = _checked(values.get(field.name), field.type)
+                checked[known.name] = _checked(values.get(known.name), known.type, **known.metadata)
             except TypeError:
-                raise FormatError(f"has a bad field: {field.name}") from None
+                raise FormatError(f"has a bad field: {known.name}") from None
     return kind(**checked)
 
 
-def _checked(value: Any, expected: Any) -> Any:
+def _checked(value: Any, expected: Any, most: int = MAX_NAMES) -> Any:
     if type(value) is expected:
         if (expected is int and not 0 <= value < 2**53) or (expected is str and len(value) > MAX_TEXT):
             raise TypeError
@@ -197,7 +213,7 @@ def _checked(value: Any, expected: Any) -> Any:
     if expected == Members and isinstance(value, list):
         return _unpacked(value)
     origin, options = get_origin(expected), get_args(expected)
-    if origin is tuple and isinstance(value, list) and len(value) <= MAX_NAMES:
+    if origin is tuple and isinstance(value, list) and len(value) <= most:
         return tuple(_checked(item, options[0]) for item in value)
     if expected in (Pace, Place) and isinstance(value, list):
         return expected(*map(_checked, value, expected.__annotations__.values()))

@@ -13,7 +13,7 @@ from elasticjob.cli.printing import plain
 from elasticjob.client.logs import LogLine, RankHistory
 from elasticjob.controller.rendezvous.view import Outage
 from elasticjob.controller.rules.job.snapshot import Problem
-from elasticjob.protocol import records
+from elasticjob.protocol import causes, records
 from elasticjob.protocol.records import Pace
 from tests.support.managed_scene import ManagedScene
 from tests.support.scene import TorchrunScene, make_job
@@ -165,6 +165,10 @@ STORIES = {
     "Held": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause="unsupported")),
     "LoadsAtFullSize": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause="needs_full_size")),
     "StateLost": ({}, lambda scene: fail_once(scene.train(0, 1, 2), 1, "elasticjob.StateLost: as the library says")),
+    **{
+        name: ({}, lambda scene, name=name: fail_once(scene.train(0, 1, 2), cause=causes.NAMED[name]))
+        for name in ("DidNotResume", "NoProcessGroup", "StateDiffers")
+    },
     "DeadlineExceeded": ({"activeDeadlineSeconds": 1}, lambda scene: None),
     "NeverJoined": ({"failurePolicy": {"joinTimeoutSeconds": 1}}, lambda scene: scene.start(0) or scene.wait(1)),
     "ConflictingFlags": (
@@ -213,3 +217,25 @@ def test_under_the_policy_in_place_it_says_what_the_script_really_does(in_place,
     scene = ManagedScene(resizePolicy="InPlace").train(0, 1, 2)
     scene.write(records.PROGRESS, records.Progress(1, 5, in_place, framework="transformers"))
     assert f"Framework transformers, {how}" in rows(shown(scene.wait(1)))
+
+
+@pytest.mark.parametrize(
+    ("cause", "line"),
+    [
+        (None, "Auto, the script sees each round's size"),
+        ("framework_found", "SameRun, the run of 3 nodes at any size (Resizable=True)"),
+        ("unsupported", "Held, trains only on 3 nodes (Resizable=False)"),
+    ],
+)
+def test_it_says_how_the_job_is_resized(cause, line):
+    scene = ManagedScene().train(0, 1, 2)
+    assert f"Resizing {line}" in rows(shown(fail_once(scene, cause=cause) if cause else scene))
+
+
+def test_it_shows_each_rounds_global_batch_if_any_is_known():
+    scene = ManagedScene().train(0, 1, 2)
+    assert "BATCH" not in shown(scene)
+    for worker in range(3):
+        scene.tell(worker, batch=32)
+    header, row = rows(shown(scene.wait(1)))[-2:]
+    assert (header.split()[-1], row.split()[-1]) == ("BATCH", "96")

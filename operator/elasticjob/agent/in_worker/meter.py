@@ -8,7 +8,6 @@ import functools
 import math
 import os
 import sys
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,7 +15,8 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from elasticjob.agent.in_worker import shared
+from elasticjob.agent.in_worker import callers, shared
+from elasticjob.agent.in_worker.batch_counter import BatchCounter
 
 _STEPS_TO_MEET_ALL = 20  # as in a GAN, whose optimizers take turns
 
@@ -31,6 +31,7 @@ class Meter:
         self._began_empty: dict[int, bool] = {}  # by the id of each optimizer, as are these
         self._counted: set[int] = set()
         self._open_step: int | None = None  # a subclass's step may call its base class's, which has the hooks too
+        self._batches = BatchCounter()
 
     def watch_optimizers(self, optimizers: Any) -> None:
         def outside_graphs(hook: Callable[..., None]) -> Any:
@@ -67,6 +68,7 @@ class Meter:
         backward, queue = autograd.backward, autograd.Variable._execution_engine.queue_callback
 
         def timed_backward(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
+            self._batches.note_backward()
             if getattr(tensors, "grad_fn", None) is None or _compiles_backward():
                 return backward(tensors, *arguments, **keywords)
             ends: list[Callable[[], None]] = []
@@ -85,14 +87,20 @@ class Meter:
 
         def timed_next(batches: Any) -> Any:
             began_at = monotonic()
-            batch = next_batch(batches)
+            try:
+                batch = next_batch(batches)
+            except StopIteration:
+                self._batches.note_end(batches)
+                raise
             self._loading += monotonic() - began_at
+            self._batches.note_batch(batches)
             self._numbers[shared.BATCHES] += 1
             return batch
 
         def counted_index(batches: Any) -> Any:
             index = next_index(batches)
             self._samples += len(index) if isinstance(index, list) else 1
+            self._batches.note_index(batches, index)
             return index
 
         iterator.__next__, iterator._next_index = _unless_compiling(timed_next, next_batch), counted_index
@@ -102,6 +110,7 @@ class Meter:
         shares = samplers.Sampler.__iter__
 
         def counted_shares(sampler: Any) -> Iterator[list[int]]:
+            self._batches.note_library(sampler)
             for share in shares(sampler):
                 self._samples += len(share)
                 yield share
@@ -114,6 +123,7 @@ class Meter:
 
         def counted_batches(stream: Any, batches: list[list[Any]], *rest: Any) -> Any:
             self._samples += sum(map(len, batches))
+            self._batches.note_library(stream)
             return micro_batches(stream, batches, *rest)
 
         streams.Stream._micro_batches = counted_batches
@@ -157,7 +167,7 @@ class Meter:
         if not is_innermost:
             return
         if id(optimizer) not in self._counted:
-            if _is_making_room_for_a_checkpoint():
+            if callers.is_making_room_for_a_checkpoint():
                 return
             self._count_earlier_steps(optimizer)
         if not numbers[shared.STEPS]:
@@ -165,7 +175,8 @@ class Meter:
         while waits and _has_passed(waits[0][1]):
             began, ended = waits.popleft()
             self._waiting += began.elapsed_time(ended) / 1000
-        fields = now, now - self._began_at, self._waiting, self._loading, self._samples
+        batch = self._batches.end_step(optimizer)
+        fields = now, now - self._began_at, self._waiting, self._loading, self._samples, batch
         for place, value in enumerate(fields, start=shared.place_of(int(numbers[shared.STEPS]))):
             numbers[place] = value
         self._began_at, self._waiting, self._loading, self._samples = now, 0.0, 0.0, 0
@@ -182,11 +193,6 @@ def earlier_steps(optimizer: Any, began_empty: bool) -> float:
         if began_empty and optimizer.state:  # as SGD with momentum, which has no count
             return 0
     return math.nan
-
-
-def _is_making_room_for_a_checkpoint() -> bool:
-    """`torch.distributed.checkpoint` has an optimizer take an empty step, to get a state that it can load into."""
-    return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in traceback.walk_stack(None))
 
 
 def _has_passed(event: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What a worker tells its agent without the script's help: its steps, its end, its exception, its stacks.
+"""What a worker tells its agent without the script's help: its steps, its saves, its end, its exception, its stacks.
 
 They pass through files named by one prefix, which works whether the worker was forked or executed.
 """
@@ -12,12 +12,13 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from elasticjob.agent.in_worker import shared, stack_server
+from elasticjob.agent.in_worker import callers, shared, stack_server
 from elasticjob.agent.in_worker.meter import Meter
 
 DUMP_SIGNAL = signal.SIGRTMAX - 3  # not one that a script would use
+_UNWIND_SECONDS = 5
 
 # By the module that has the training loop. The first stands for any other.
 _LOOPS = (
@@ -30,6 +31,7 @@ _LOOPS = (
 _shared = memoryview(bytearray(shared.SIZE)).cast("d")
 _prefix = ""
 _first_environment: dict[str, str] = {}
+_stopped_by: BaseException | None = None
 
 
 def start(prefix: str, after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
@@ -51,15 +53,49 @@ def start(prefix: str, after_import: Callable[[str, Callable[[Any], None]], None
     after_import("elasticjob.training.data.sampler", meter.watch_sampler)
     after_import("elasticjob.training.data.stream", meter.watch_stream)
     after_import("torch.distributed.distributed_c10d", _watch_default_group)
+    after_import("torch", lambda _: _guard_own_loop(after_import))
+
+
+def _guard_own_loop(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
+    """A worker that starts ahead of its round has no order, and needs no guard."""
+    with suppress(OSError), open(f"{_prefix}.order", "rb") as file:
+        from elasticjob.agent.in_worker import own_loop
+        from elasticjob.protocol import records
+
+        own_loop.Guard(records.decode(records.Round, file.read()), _prefix, _shared, _stop).watch(after_import)
+
+
+def _stop(error: BaseException) -> NoReturn:
+    """Raises the error, and makes it the cause of this process's end even if the script catches it."""
+    global _stopped_by
+    if _stopped_by is None:
+        _stopped_by = error
+        _write_error(_prefix, error)
+        timer = threading.Timer(_UNWIND_SECONDS, _exit_if_stopped)
+        timer.daemon = True
+        timer.start()
+    raise error
+
+
+def _exit_if_stopped() -> None:
+    if _stopped_by is not None:
+        with suppress(Exception):
+            if getattr(sys, "last_value", None) is not _stopped_by:
+                sys.__excepthook__(type(_stopped_by), _stopped_by, _stopped_by.__traceback__)
+            sys.stdout.flush()
+        os._exit(1)
 
 
 def _watch_default_group(c10d: Any) -> None:
     """Takes `destroy_process_group()` for the end of training, unless the script then forms another group."""
     update = c10d._update_default_pg
 
-    def update_and_note(group: object) -> None:
+    def update_and_note(group: Any) -> None:
         update(group)
         _shared[shared.PAST_TRAINING] = group is None
+        with suppress(Exception):
+            if group is not None and group.size() > int(_first_environment["LOCAL_WORLD_SIZE"]):
+                _shared[shared.HAS_GROUP] = True
 
     c10d._update_default_pg = update_and_note
 
@@ -68,13 +104,11 @@ def _describe_script() -> None:
     """At its first step: says which framework runs its loop, and what it has imported."""
     if _first_environment.get("LOCAL_RANK") != "0":
         return
-    import traceback
-
     from elasticjob.agent.in_worker import imports
 
-    callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
-    _shared[shared.FRAMEWORK] = max(number for number, loop in enumerate(_LOOPS) if not loop or loop in callers)
-    if "elasticjob.training.session" in callers:
+    modules = {frame.f_globals.get("__name__") for frame in callers.frames()}
+    _shared[shared.FRAMEWORK] = max(number for number, loop in enumerate(_LOOPS) if not loop or loop in modules)
+    if "elasticjob.training.session" in modules:
         return  # it is not restarted, and listing its imports would hold up the step of a round that it has joined
     with suppress(OSError), open(f"{_prefix}.imports", "wb") as file:
         file.write(imports.of_this_process(_first_environment).encode())
@@ -87,11 +121,16 @@ def _note_exit() -> None:
 
 def _save_error(prefix: str) -> None:
     """Saves an uncaught exception. The interpreter keeps it in `sys`, whatever the script did to `sys.excepthook`."""
-    if error := getattr(sys, "last_value", None):
-        from elasticjob.protocol import causes
+    if error := _stopped_by or getattr(sys, "last_value", None):
+        _write_error(prefix, error)
+    _exit_if_stopped()
 
-        with suppress(OSError), open(f"{prefix}.error", "w", encoding="utf-8", errors="replace") as file:
-            file.write(f"{causes.cause_of(error)}\n{causes.traceback_of(error)}")
+
+def _write_error(prefix: str, error: BaseException) -> None:
+    from elasticjob.protocol import causes
+
+    with suppress(OSError), open(f"{prefix}.error", "w", encoding="utf-8", errors="replace") as file:
+        file.write(f"{causes.cause_of(error)}\n{causes.traceback_of(error)}")
 
 
 class Step(NamedTuple):
@@ -102,16 +141,20 @@ class Step(NamedTuple):
     waiting: float
     loading: float
     samples: float
+    batch: float = 0  # its share of the global batch
 
 
 class Reader:
-    """The agent's way to read one worker's reports. Making one gives the worker empty files."""
+    """The agent's way to read one worker's reports. Making one gives the worker empty files, and its encoded order."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, order: bytes = b"") -> None:
         self.prefix = prefix
-        for suffix in ("numbers", "error", "imports", "stacks"):  # new files, which no leftover process has open
+        for suffix in ("numbers", "error", "imports", "stacks", "saved", "order"):  # a leftover process has the old
             with suppress(FileNotFoundError):
                 os.unlink(f"{prefix}.{suffix}")
+        if order:
+            with open(f"{prefix}.order", "wb") as file:
+                file.write(order)
         with open(f"{prefix}.numbers", "wb") as file:
             file.write(bytes(shared.SIZE))
         self._shared = shared.mapped(prefix)
@@ -146,6 +189,26 @@ class Reader:
         with suppress(FileNotFoundError), open(f"{self.prefix}.imports", "rb") as file:
             return file.read() if self.steps else b""
         return b""
+
+    def saved(self, exit_code: int | None, signalled: bool) -> bytes:
+        """Its encoded `Saved` record. It is empty until a save can be taken for whole."""
+        counts_from = self._shared[shared.SAVE_COUNTS_FROM]
+        with suppress(FileNotFoundError), open(f"{self.prefix}.saved", "rb") as file:
+            record, _, temporary_path = file.read().partition(b"\n")
+            has_ended = exit_code is not None and math.isfinite(counts_from)
+            if self.steps >= counts_from or (has_ended and self._got_past_save(exit_code, signalled, temporary_path)):
+                return record
+        return b""
+
+    def _got_past_save(self, exit_code: int | None, signalled: bool, temporary_path: bytes) -> bool:
+        """Whether a worker that has ended since its last save did not end in the midst of making that checkpoint."""
+        from elasticjob.protocol import causes
+
+        if self.error[0] == causes.PEER or (signalled and exit_code == -signal.SIGKILL):
+            return False
+        if exit_code == -signal.SIGTERM:  # a handler may save, and then send the signal again
+            return bool(self._shared[shared.HANDLES_SIGTERM])
+        return exit_code == 0 or signalled or not os.path.exists(temporary_path)
 
     @property
     def is_past_training(self) -> bool:

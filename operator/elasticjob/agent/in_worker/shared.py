@@ -8,11 +8,14 @@ FRAMEWORK = 2
 RESUMED_FROM = 3  # the steps that its optimizers had taken before this process, or NaN if they don't say
 BATCHES = 4  # that any DataLoader has given out
 PROCESS, THREAD = 5, 6  # that took the latest step
+HAS_GROUP = 7  # it has formed a process group that reaches beyond its node
+SAVE_COUNTS_FROM = 8  # the count of steps from which its report of a save holds; infinite while a save goes on
+HANDLES_SIGTERM = 9  # as it made that report
 
-# Then come the latest steps, in a ring. Each has its end, its seconds in all, in collectives and in DataLoaders, and
-# its samples.
-KEPT_STEPS, STEP_FIELDS = 512, 5
-_FIRST_STEP = 7
+# Then come the latest steps, in a ring. Each has its end, its seconds in all, in collectives and in DataLoaders, its
+# samples, and its share of the global batch.
+KEPT_STEPS, STEP_FIELDS = 512, 6
+_FIRST_STEP = 10
 SIZE = 8 * (_FIRST_STEP + KEPT_STEPS * STEP_FIELDS)
 
 

@@ -22,9 +22,10 @@ from elasticjob.agent.in_worker import reports
 from elasticjob.agent.processes.progress import RestartedProgress
 from elasticjob.agent.processes.warm import ForkedProcess, ForkServer
 from elasticjob.agent.processes.worker_channel import WorkerChannel
+from elasticjob.protocol import records
 from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.environment import CHANNEL_VARIABLE, LOADING_VARIABLE, REPORTS_VARIABLE, SAME_RUN_FILE
-from elasticjob.protocol.records import MAX_NAMES, Progress, Round
+from elasticjob.protocol.records import MAX_NAMES, Progress, Round, Saved
 
 _KILL_TIMEOUT = 10  # a process stuck in a driver ignores even SIGKILL
 
@@ -84,7 +85,8 @@ class Workers:
             rank, files = len(self._workers), [_descriptor(handler._stdout, 1), _descriptor(handler._stderr, 2)]
             if not (worker := paused.get(rank)):
                 prefix = self.folder / f"worker{rank}"
-                reader, channel = reports.Reader(str(prefix)), WorkerChannel(prefix)
+                reader = reports.Reader(str(prefix), b"" if is_ahead else records.encode(order))
+                channel, args = WorkerChannel(prefix), (*args, *order.resume_args)
                 own = env | {REPORTS_VARIABLE: str(prefix), CHANNEL_VARIABLE: str(channel.path)}
                 own |= _of_the_mode(env, order, is_ahead)
                 forked = self._server and self._server.fork(args, own, files)
@@ -195,6 +197,16 @@ class Workers:
         if first.channel.can_pause or first.channel.done:
             return Progress(order.number, in_place=True, **told) if (told := first.channel.progress) else None
         return self._restarted.follow(order, first.reports)
+
+    @property
+    def saved(self) -> Saved | None:
+        """What the first worker that has saved says of that. Those that resize in place find their state themselves."""
+        restarted = (worker for worker in self._workers if not (worker.channel.can_pause or worker.channel.done))
+        with suppress(records.FormatError):
+            for worker in restarted:
+                if record := worker.reports.saved(worker.exit_code, worker.signalled):
+                    return records.decode(Saved, record)
+        return None
 
     def readers(self, first_rank: int) -> dict[Target, reports.Reader]:
         """Each worker's reports, by what is needed to ask it for its stacks."""

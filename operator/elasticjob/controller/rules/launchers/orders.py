@@ -41,13 +41,23 @@ def give(plan: Plan) -> None:
     if stop and stop != already and (already in (None, "drain") or stop == "exit"):
         plan.actions.append(_with_mode(plan, Round(number, stop, plan.spec.grace_seconds, suspended=plan.is_suspended)))
     elif stop is None and written is None and (start := _start(plan, view)):
-        plan.actions.append(_with_mode(plan, start))
+        plan.actions.append(_with_mode(plan, _with_saves(plan, start)))
     _announce(plan, view)
 
 
 def _with_mode(plan: Plan, order: Round) -> Round:
     """Every order says how the script is run, because a new pod starts it by whichever one it finds."""
     return replace(order, mode=cast(Mode, plan.status.resize_mode or ""), full_nodes=plan.status.full_nodes or 0)
+
+
+def _with_saves(plan: Plan, order: Round) -> Round:
+    """Once the job has saved, the script is told to resume, and its process is told how to see that it has."""
+    if (saved := plan.status.saved) is None:
+        return order
+    paths, first_weights = tuple(saved.paths or ()), tuple(saved.first_weights or ())
+    return replace(
+        order, resume_args=tuple(plan.spec.resume_args or ()), saved_paths=paths, first_weights=first_weights
+    )
 
 
 def _announce(plan: Plan, view: ManagedView) -> None:

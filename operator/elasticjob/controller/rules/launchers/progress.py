@@ -4,7 +4,7 @@ from datetime import datetime
 
 from elasticjob.api import goodput
 from elasticjob.api.spec import ResizePolicy
-from elasticjob.api.status import Progress, RankPace, Round
+from elasticjob.api.status import Progress, RankPace, ResizeMode, Round
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.job.plan import Plan
@@ -121,12 +121,15 @@ def _end_hang(plan: Plan, latest: Round, recorded: Progress, stepped_at: datetim
 
 
 def _warn_of_starting_over(plan: Plan, lost: int) -> None:
-    way_out = "set `resizePolicy: InPlace`" if plan.status.framework else "use the elasticjob library"
+    status = plan.status
+    way_out = "leave `resizePolicy` unset" if status.framework else "use the elasticjob library"
     advice = f"Save checkpoints to shared storage and load the newest, with the optimizer; or {way_out}."
+    if status.resize_mode in (ResizeMode.SAME_RUN, ResizeMode.HELD):
+        advice = "It had no checkpoint yet. Have it save more often."
     plan.warn(
         Reason.STARTED_OVER,
-        f"The script's optimizer started again from step 0 in round {plan.status.round}, so {count(lost, 'step')} must "
-        f"be repeated. {'It had no checkpoint yet. Have it save more often.' if plan.spec.in_place else advice}",
+        f"The script's optimizer started again from step 0 in round {status.round}, so {count(lost, 'step')} must "
+        f"be repeated. {advice}",
     )
 
 

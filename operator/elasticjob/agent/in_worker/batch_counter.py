@@ -1,0 +1,56 @@
+"""Counts the samples that one process trains on in each step. Like the meter, this is loaded before torch."""
+
+import math
+import os
+import sys
+from typing import Any
+
+_SIZES = "_elasticjob_sizes"
+
+
+class BatchCounter:
+    """Counts a DataLoader's batches as the script takes them, and not as its processes read them ahead.
+
+    A short last batch counts as a whole one, and a batch whose size is not fixed counts as infinite.
+    """
+
+    def __init__(self) -> None:
+        self._taken: dict[int, float] = {}  # since the last backward pass, by the id of the loader's iterator
+        self._trained = 0.0
+        self._last_optimizer: int | None = None  # that had a batch
+        self._global_batch: float | None = None
+
+    def note_index(self, batches: Any, index: Any) -> None:
+        """Takes the indices that a loader has asked its sampler for."""
+        sizes, size = vars(batches).setdefault(_SIZES, []), len(index) if isinstance(index, list) else math.inf
+        if len(sizes) < 3 and size not in sizes:
+            sizes.append(size)
+
+    def note_batch(self, batches: Any) -> None:
+        if sys.modules["torch"].is_grad_enabled():
+            sizes = getattr(batches, _SIZES, ())
+            is_fixed = 0 < len(sizes) < 3 and sizes[0] >= sizes[-1]
+            self._taken[id(batches)] = self._taken.get(id(batches), 0) + (sizes[0] if is_fixed else math.inf)
+
+    def note_end(self, batches: Any) -> None:
+        """A loader that has run out with no backward pass on its batches was an evaluation's."""
+        self._taken.pop(id(batches), None)
+
+    def note_backward(self) -> None:
+        if self._taken:
+            taken, self._taken = self._taken, {}
+            self._trained += sum(taken.copy().values())  # another thread may be loading
+
+    def note_library(self, source: Any) -> None:
+        """The library's Sampler and Stream know the global batch, while their shares of it may be padded."""
+        self._global_batch = getattr(source, "_batch_size", math.inf)
+
+    def end_step(self, optimizer: Any) -> float:
+        """This process's share of the step's batch. NaN if the optimizer only follows another, as in a GAN."""
+        self.note_backward()
+        trained, self._trained = self._trained, 0.0
+        if self._global_batch is not None:
+            return self._global_batch if os.environ.get("RANK") == "0" else 0
+        if trained:
+            self._last_optimizer = id(optimizer)
+        return trained if self._last_optimizer in (None, id(optimizer)) else math.nan

@@ -1,0 +1,217 @@
+"""Watches a script that is restarted in each round, and stops one whose own loop would do harm.
+
+Under any policy, its saves are reported. Under `Auto` it is stopped if it would overwrite its checkpoint after starting
+over, or train separately on each node. An error in this watching is ignored, so that only those two can end a job.
+"""
+
+import builtins
+import functools
+import gc
+import io
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from elasticjob.agent.in_worker import callers, checkpoint_calls, saves, shared
+from elasticjob.agent.in_worker.checkpoint_calls import AfterImport, Save
+from elasticjob.agent.in_worker.resuming import Resumption, Start
+from elasticjob.agent.in_worker.weights import Contents, Weights
+from elasticjob.protocol.records import Round
+
+# The classes whose loops are not the script's own, by module.
+_LOOP_OWNERS = {
+    "elasticjob.training.state": "State",
+    "transformers.trainer": "Trainer",
+    "lightning.pytorch.trainer.trainer": "Trainer",
+    "pytorch_lightning.trainer.trainer": "Trainer",
+}
+_OTHER_LOOPS = ("elasticjob.training.session", "elasticjob.training.sync.", *_LOOP_OWNERS)
+_MOST_EMPTY_STEPS = 2
+
+
+class DidNotResume(BaseException):
+    """The script has saved, and has started again from its first weights. `except Exception` does not catch this."""
+
+    __module__ = "elasticjob"
+
+
+class NoProcessGroup(BaseException):
+    """The script trains on several nodes that are not connected. `except Exception` does not catch this."""
+
+    __module__ = "elasticjob"
+
+
+class Guard:
+    """Follows one process's optimizers, saves and loads. `stop` raises its argument, and sees that the process ends."""
+
+    def __init__(
+        self, order: Round, prefix: str, numbers: "memoryview[float]", stop: Callable[[BaseException], NoReturn]
+    ) -> None:
+        self._order, self._numbers, self._stop = order, numbers, stop
+        self._error: BaseException | None = None
+        self._reporter = saves.SaveReporter(order, prefix, numbers)
+        # What a script starts in the midst of its training is no new start.
+        is_judged = order.mode == "Auto" and not numbers[shared.STEPS]
+        self._needs_group = is_judged and len(order.members) > 1
+        self._resumption = Resumption(order) if is_judged and order.first_weights else None  # until it has resumed
+        self._doubted_at: float | None = None  # the step at which a rank but 0 was found to have loaded nothing
+        self._unused: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # with their empty steps
+        self._training: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._open = builtins.open
+
+    def watch(self, after_import: AfterImport) -> None:
+        register_optimizer_step_pre_hook(torch._disable_dynamo(lambda *call: self.before_step(*call)))
+        checkpoint_calls.watch(self, after_import)
+        if self._resumption:
+            self._watch_new_optimizers()
+            self._watch_open()
+
+    def before_step(self, optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if self._error:
+            self._stop(self._error)
+        try:
+            if optimizer not in self._training:
+                self._before_early_step(optimizer, has_closure=any(map(callable, (*arguments[1:], *keywords.values()))))
+        except Exception:
+            self._end_judging()
+            with suppress(TypeError):  # it can't be hashed
+                self._training.add(optimizer)
+
+    @property
+    def wants_loads(self) -> bool:
+        return self._resumption is not None
+
+    def after_load(self, contents: Contents | None) -> None:
+        if self._resumption:
+            self._resumption.note_load(contents)
+
+    def before_save(self, save: Save) -> None:
+        self._reporter.before_save()
+        if self._resumption:
+            self._judge_save(self._resumption, save)
+
+    def after_save(self, save: Save) -> None:
+        self._reporter.after_save(save)
+
+    def _before_early_step(self, optimizer: Any, has_closure: bool) -> None:
+        """Handles an optimizer's steps up to the first that changes its weights."""
+        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if is_captured or callers.is_making_room_for_a_checkpoint():
+            return
+        if callers.called_by(_OTHER_LOOPS):
+            self._needs_group = self._reporter.keeps_first_weights = False
+            self._end_judging()
+        if self._needs_group:
+            self._require_group()
+        empty_steps = self._unused.pop(optimizer, 0)
+        if empty_steps < _MOST_EMPTY_STEPS and not (has_closure or _can_change_weights(optimizer)):
+            self._unused[optimizer] = empty_steps + 1  # it may be making a state that a checkpoint is loaded into
+            return
+        self._training.add(optimizer)
+        self._reporter.note_training(weights := Weights(optimizer))
+        if self._resumption and self._doubted_at is None:
+            start = self._resumption.of_optimizer(optimizer, weights)
+            if start is Start.NOTHING_LOADED and os.environ.get("RANK", "0") != "0":
+                self._doubted_at = self._numbers[shared.STEPS]
+            else:
+                self._act_on(start)
+
+    def _require_group(self) -> None:
+        self._needs_group = False
+        has_rpc = getattr(sys.modules.get("torch.distributed.rpc.api"), "_is_current_rpc_agent_set", bool)()
+        if not (self._numbers[shared.HAS_GROUP] or has_rpc or _has_another_loop()):
+            self._fail(
+                NoProcessGroup(
+                    f"The script takes a step on {len(self._order.members)} nodes without a process group that joins "
+                    "them, so each would train a model of its own. Call torch.distributed.init_process_group() and "
+                    "wrap the model in DistributedDataParallel, or set maxNodes to 1."
+                )
+            )
+
+    def _judge_save(self, resumption: Resumption, save: Save) -> None:
+        if self._error:
+            self._stop(self._error)
+        contents, is_overwriting = save.contents, save.path in self._order.saved_paths
+        if self._doubted_at is not None:
+            # No rank gets through a second step without rank 0, which has then been found to have resumed.
+            if self._numbers[shared.STEPS] > self._doubted_at + 1:
+                self._end_judging()
+            elif is_overwriting or contents.has_optimizer or contents.has_modules:
+                self._act_on(Start.NOTHING_LOADED)
+        # A script may keep its first weights in a file of their own, and only then load its checkpoint.
+        elif is_overwriting or contents.has_optimizer or saves.is_temporary(save.path):
+            unused = {optimizer: Weights(optimizer) for optimizer in list(self._unused)}
+            for optimizer, weights in unused.items():
+                if self._resumption and (is_overwriting or weights.are_in(contents)):
+                    self._act_on(resumption.of_optimizer(optimizer, weights))
+            if is_overwriting and not unused:
+                self._act_on(resumption.of_contents(contents))
+
+    def _act_on(self, start: Start) -> None:
+        if start is Start.RESUMED:
+            self._end_judging()
+        elif start is not Start.UNKNOWN:
+            order = self._order
+            change = "Check resumeArgs" if order.resume_args else "Load it, or put the flags that do so in resumeArgs"
+            self._fail(
+                DidNotResume(
+                    "The script has saved a checkpoint, and has started again from its first weights. "
+                    f"{change}. All nodes must be able to read {next(iter(order.saved_paths), 'it')}"
+                )
+            )
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        """Raises the error now, and at each later step or save, as in a `finally` block."""
+        self._error = error
+        self._stop(error)
+
+    def _end_judging(self) -> None:
+        self._resumption = None
+        for module in (builtins, io):
+            if getattr(module.open, "__wrapped__", None) is self._open:
+                vars(module)["open"] = self._open
+
+    def _watch_new_optimizers(self) -> None:
+        """A script may save before its first step."""
+        make = Optimizer.__init__
+
+        @functools.wraps(make)
+        def make_and_note(optimizer: Any, /, *arguments: Any, **keywords: Any) -> None:
+            make(optimizer, *arguments, **keywords)
+            with suppress(TypeError):
+                self._unused[optimizer] = 0
+
+        Optimizer.__init__ = make_and_note  # type: ignore[method-assign]
+
+    def _watch_open(self) -> None:
+        """A script that opens its checkpoint itself has emptied it by the time that it calls `torch.save`."""
+
+        @functools.wraps(self._open)
+        def guarded_open(file: Any, mode: Any = "r", *arguments: Any, **keywords: Any) -> Any:
+            with suppress(Exception):
+                if self._resumption and "w" in mode and (path := checkpoint_calls.path_of(file)) in paths:
+                    self._judge_save(self._resumption, Save(Contents(), path))
+            return self._open(file, mode, *arguments, **keywords)
+
+        paths = self._order.saved_paths
+        vars(builtins)["open"] = vars(io)["open"] = guarded_open
+
+
+def _can_change_weights(optimizer: Any) -> bool:
+    groups = (group for group in optimizer.param_groups if group.get("lr") is None or float(group["lr"]))
+    gradients = (parameter.grad for group in groups for parameter in group["params"] if parameter.grad is not None)
+    return any(gradient.is_sparse or getattr(gradient, "_local_tensor", gradient).any() for gradient in gradients)
+
+
+def _has_another_loop() -> bool:
+    """Whether a step is only part of the set-up for the library or a framework, which will form the group."""
+    if any(value is sys.modules["elasticjob"] for value in vars(sys.modules["__main__"]).values()):
+        return True
+    owners = tuple(getattr(sys.modules[name], kind) for name, kind in _LOOP_OWNERS.items() if name in sys.modules)
+    return bool(owners) and any(issubclass(type(value), owners) for value in gc.get_objects())
