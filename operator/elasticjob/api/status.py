@@ -103,6 +103,9 @@ class Worker(Model):
     broken_links: int | None = None
     """How often it has been one end of a broken link. Of the two ends, the one with more is replaced."""
 
+    has_trained: bool | None = None
+    """Managed only. Set once it has been a member of a round that took a step."""
+
     @property
     def joined(self) -> bool:
         return self.state in (WorkerState.JOINED, WorkerState.FINISHED)
@@ -251,6 +254,22 @@ class Failure(Model):
 
     time: datetime | None = None
     """When the failure was counted."""
+
+
+class FailedStarts(Model):
+    """New pods that were lost or failed before they could train. They do not count against backoffLimit."""
+
+    count: int
+    """How often that has happened in a row. The wait doubles each time."""
+
+    last: Failure
+    """The latest of them."""
+
+    retry_time: datetime
+    """When the job asks for such a pod again."""
+
+    pods: int
+    """How many pods the job keeps until then, unless it needs more to train."""
 
 
 class Suspect(Model):
@@ -410,6 +429,9 @@ class Status(Model):
     last_failure: Failure | None = None
     """The latest failure that was counted."""
 
+    failed_starts: FailedStarts | None = None
+    """Set from a new pod's failure to start until the job has all the pods that it wants."""
+
     progress: Progress | None = None
     """Managed only. Written at most every 10 seconds, and when a round ends."""
 
@@ -498,7 +520,7 @@ class Status(Model):
     """Managed only. Set once the script has saved its trained weights. From then on it is given spec.resumeArgs."""
 
     furthest_step: int | None = None
-    """Managed only. The highest step that any round has reached."""
+    """Managed only. The highest step of the rounds before the latest. Only later steps count as healthy."""
 
     @property
     def waits_for_full_size(self) -> bool:

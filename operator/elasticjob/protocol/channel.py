@@ -32,6 +32,7 @@ class StateReport(NamedTuple):
     saved_step: int | None = None
     storage_problem: str = ""
     differing_parts: tuple[str, ...] = ()
+    is_sharded: bool = False
     same_run: bool = False  # the agent adds this
 
 

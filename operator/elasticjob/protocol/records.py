@@ -26,7 +26,7 @@ SAVED = f"{PREFIX}saved"
 IMPORTS = "/elasticjob-imports"  # from one agent to the others; outside the prefix, which the operator watches
 MAX_IMPORTS_BYTES = 100_000
 
-# drain: signal the workers, and give them the grace period.  abort: kill them.
+# drain: signal the workers, and give them the grace period.  abort: kill them, but wait for holders to pause.
 # dump: log their stacks, then kill them.  exit: every member has succeeded.
 Stop = Literal["drain", "abort", "dump", "exit"]
 
@@ -75,6 +75,7 @@ class Registration:
     state_round: int = 0
     state_step: int | None = None  # None unless a worker is a holder; while it runs, the step that it began at
     saved_step: int | None = None  # of the newest checkpoint that it knows of; only kept up between rounds
+    state_is_sharded: bool = False  # then no other member's state can stand in for its own
     storage_problem: str = ""  # why checkpoints can't be relied on
     differing_parts: Names = ()  # of the state, between its ranks and others
     next_port: int = 0  # of another store, for a round that is prepared while this one trains
@@ -94,6 +95,7 @@ class Outcome:
     traceback: str = ""
     collateral: bool = False  # only a collective failed, so the cause is probably elsewhere
     cause: str = ""  # one of those in `causes`; the first release's agents give none
+    exited_rank: int | None = None  # the first process to exit with 0 by itself, whatever the result
 
 
 @dataclass(frozen=True)

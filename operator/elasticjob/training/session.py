@@ -218,6 +218,7 @@ class Session:
         with self._report_lock:  # the writer of checkpoints calls this too
             held = self._shards.held if self._replica.is_sharded else self._held
             report = StateReport(held, differing_parts=tuple(sorted(part[:60] for part in self._replica.differing)))
+            report = report._replace(is_sharded=self._replica.is_sharded)
             if saved := self._checkpoints:
                 report = report._replace(saved_step=saved.health.saved_step, storage_problem=saved.health.problem)
             if agent := self._agent:

@@ -52,6 +52,12 @@ class _Worker:
             return self.exit_code == 0
         return self.channel.done or (not self.channel.can_pause and self.reports.is_past_training)
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether a signal such as SIGSTOP has stopped it. It must not have been collected."""
+        found = os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return found is not None and found.si_code == os.CLD_STOPPED
+
     def signal_group(self, number: int) -> None:
         """It and all that it started, even if it has exited itself."""
         self.signalled |= self.exit_code is None
@@ -68,6 +74,7 @@ class Workers:
         self._is_python = entrypoint == sys.executable
         self._workers: list[_Worker] = []  # by local rank
         self.first_failure: int | None = None  # a local rank
+        self.first_clean_exit: int | None = None  # likewise
         self.preparation = 0  # the number of the one that they have been given
 
     @contextmanager
@@ -79,7 +86,7 @@ class Workers:
         self._kill([w for w in self._workers if w.exit_code is None and w.is_held != is_held])  # they have the adapter
         is_whole = all(worker.exit_code is None for worker in self._workers)  # or those that load would wait for it
         paused = {rank: w for rank, w in enumerate(self._workers) if self._keep(w, w.stays and is_whole)}
-        self._workers, self.first_failure = [], None
+        self._workers, self.first_failure, self.first_clean_exit = [], None, None
 
         def start(handler: Any, args: tuple[str, ...], env: dict[str, str]) -> Any:
             rank, files = len(self._workers), [_descriptor(handler._stdout, 1), _descriptor(handler._stderr, 2)]
@@ -124,6 +131,8 @@ class Workers:
                 worker.exit_code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
                 if worker.exit_code and not worker.signalled and self.first_failure is None:
                     self.first_failure = rank
+                elif worker.exit_code == 0 and not worker.signalled and self.first_clean_exit is None:
+                    self.first_clean_exit = rank
 
     @property
     def sockets(self) -> list[socket.socket]:
@@ -141,6 +150,16 @@ class Workers:
     @property
     def any_can_pause(self) -> bool:
         return any(worker.channel.can_pause and not worker.stopped for worker in self._workers)
+
+    @property
+    def any_paused_holder(self) -> bool:
+        return any(worker.channel.paused and worker.channel.state.held for worker in self._workers)
+
+    @property
+    def any_busy_holder(self) -> bool:
+        """Whether a worker that holds the state has yet to pause, and may still do so."""
+        running = (worker for worker in self._workers if worker.channel.can_pause and not worker.stopped)
+        return any(worker.channel.state.held and not worker.is_frozen for worker in running)
 
     @property
     def is_prepared(self) -> bool | None:
@@ -180,6 +199,7 @@ class Workers:
             saved_step=max((state.saved_step for state in states if state.saved_step is not None), default=None),
             storage_problem=max((state.storage_problem for state in states), default=""),
             differing_parts=tuple(sorted({part for state in states for part in state.differing_parts})[:MAX_NAMES]),
+            is_sharded=any(state.is_sharded for state in states),
             same_run=(self.folder / SAME_RUN_FILE).exists(),
         )
 
