@@ -298,7 +298,9 @@ class Agent(LocalElasticAgent):
         self._workers.poll()
 
     def _report_progress(self, now: bool = False) -> None:
-        """Publishes the step about once a second. A worker that uses the library limits its own reports."""
+        """Publishes any save, and the step about once a second. The library limits its own reports."""
+        if saved := self._workers.saved:
+            self._handler.publish(saved)
         progress = self._workers.progress(self._handler.round)
         if progress is None or self._worker_group.group_rank != 0:
             return

@@ -29,6 +29,7 @@ from elasticjob.protocol.records import (
     Progress,
     Registration,
     Round,
+    Saved,
     Stop,
 )
 
@@ -203,7 +204,7 @@ class Handler(RendezvousHandler):
         """Says that the pod has been told to stop, so that the operator ends the round for all."""
         self._update(leaving=True)
 
-    def publish(self, record: Progress | Activity) -> None:
+    def publish(self, record: Progress | Activity | Saved) -> None:
         self._session.publish(record)
 
     def report_imports(self, imports: bytes) -> None:

@@ -17,7 +17,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from elasticjob.protocol import etcd_gateway, records
-from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round
+from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round, Saved
 
 log = logging.getLogger(__name__)
 
@@ -88,12 +88,13 @@ class Session:
         if self._thread.ident is None:
             self._thread.start()
 
-    def publish(self, *written: Registration | Outcome | Progress | Activity) -> None:
+    def publish(self, *written: Registration | Outcome | Progress | Activity | Saved) -> None:
         """Has these records written soon, in one transaction."""
         keys = {
             Registration: records.MEMBERS + self._pod,
             Outcome: records.OUTCOMES + self._pod,
             Progress: records.PROGRESS,
+            Saved: records.SAVED,
             Activity: records.ACTIVITY + self._pod,
         }
         self._put({keys[type(record)]: records.encode(record) for record in written})

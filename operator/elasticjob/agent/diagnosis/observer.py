@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from elasticjob.agent.diagnosis import stacks
+from elasticjob.agent.diagnosis import global_batch, stacks
 from elasticjob.agent.diagnosis.paces import RecentSteps
 from elasticjob.agent.diagnosis.pauses import Observation, Pauses
 from elasticjob.agent.diagnosis.stacks import Target
@@ -37,6 +37,11 @@ class _Rank:
         before, self._read = self._read, self.reader.steps
         self.recent.add(self.reader.steps_between(max(before, self._first + _WARM_UP_STEPS), self._read))
         return self._read > before
+
+    @property
+    def batch(self) -> int | None:
+        start = max(self._first + 1, self._read - global_batch.MOST_STEPS)
+        return global_batch.usual_batch(step.batch for step in self.reader.steps_between(start, self._read))
 
 
 class Observer:
@@ -85,6 +90,8 @@ class Observer:
         for rank in self._ranks.values():
             rank.pauses.end()
         activity = self._activity if now < self._places_until else replace(self._activity, places=())
+        if activity.batch is None and None not in (batches := [rank.batch for rank in self._ranks.values()]):
+            activity = replace(activity, batch=sum(filter(None, batches)))
         if now >= self._pace_at and (paces := [pace for r in self._ranks.values() if (pace := r.recent.pace())]):
             self._pace_at = now + self._pace_interval
             activity = replace(activity, paces=tuple(sorted(paces, key=lambda pace: -pace.busy)[:MAX_NAMES]))

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import Self
 
 from elasticjob.api.terms import Reason
-from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round
+from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round, Saved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,7 @@ class ManagedView(View):
     outcomes: Mapping[str, Outcome]  # in the order of their arrival
     reported_for: float  # since the latest outcome
     progress: Progress | None
+    saved: Saved | None
     activities: Mapping[str, Activity]
     stepped_for: float  # since the latest step
     still_for: float  # since the latest step, or order

@@ -31,6 +31,7 @@ from elasticjob.controller.rules.launchers import (
     notices,
     orders,
     outcomes,
+    own_loop,
     progress,
     quorum,
     resizing,
@@ -53,6 +54,7 @@ _NOTICES = (notices.report_checkpoints, notices.report_differing_parts, notices.
 _PROGRESS = (progress.record, progress.begin_stall)
 _WHILE_SUSPENDED = (
     resizing.follow_agents,
+    own_loop.record_saves,
     lifecycle.suspend,
     *_PROGRESS,
     *_NOTICES,
@@ -68,6 +70,8 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         roster.follow_pods,
         outcomes.follow_agents,
         resizing.follow_agents,
+        own_loop.record_saves,
+        own_loop.record_global_batch,
         # 2. Success
         outcomes.succeed_when_all_exit,
         # 3. Losses, then failures

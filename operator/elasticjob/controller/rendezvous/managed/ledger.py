@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rendezvous.view import ManagedView, Outage, Suspicion
 from elasticjob.protocol import etcd_gateway, records
-from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round
+from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round, Saved
 
 # After an outage, or in a new etcd, members need this long to find it again and register.
 RECONNECT_SECONDS = 5
@@ -50,6 +50,7 @@ class Ledger:
         self._round: Round | None = None
         self._next_round: Round | None = None
         self.progress: Progress | None = None
+        self._saved: Saved | None = None
         self._bad_records: dict[str, str] = {}
         self.round_revision = 0
         self._healthy_since = self._answered_at = self._moved_at = self._reported_at = self.stepped_at = now
@@ -127,6 +128,7 @@ class Ledger:
             outcomes=dict(self._outcomes),
             reported_for=now - self._reported_at,
             progress=self.progress,
+            saved=self._saved,
             activities=dict(self._activities),
             stepped_for=max(0.0, true_now - self.stepped_at),
             still_for=min(healthy_for, now - self._moved_at),
@@ -170,6 +172,8 @@ class Ledger:
         pod = key.rpartition("/")[2]
         if key == records.PROGRESS and value is not None:
             self.progress, self._moved_at, self.stepped_at = records.decode(Progress, value), now, now
+        elif key == records.SAVED and value is not None:
+            self._saved = records.decode(Saved, value)
         elif key.startswith(records.MEMBERS):
             self._apply_member(pod, entry, now)
         elif key.startswith(records.OUTCOMES):
