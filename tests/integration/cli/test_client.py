@@ -92,6 +92,12 @@ def test_a_folders_parts_belong_to_the_job_and_a_refused_part_takes_the_job_back
     assert client.list() == [job]
 
 
+def test_a_misspelt_field_of_the_template_is_named(client):
+    spec = elasticjob.Spec.model_validate(manifest(container={"workDir": "/app"})["spec"])
+    with pytest.raises(elasticjob.ClientError, match=r"unknown field .*containers\[0].workDir"):
+        client.create("job", spec)
+
+
 def test_a_wait_times_out_though_its_request_is_never_answered(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         config = {
