@@ -1,21 +1,27 @@
 """A TCP connection that carries messages and tensors between two processes, outside any process group."""
 
 import ctypes
-import hmac
+import itertools
+import json
 import mmap
 import pickle
+import secrets
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from elasticjob.protocol import authentication
+from elasticjob.protocol.authentication import TAG_BYTES
+
 _POLL_MICROSECONDS = 100_000
 _LENGTH = struct.Struct("!Q")
+_NONCE_BYTES = 16
 
 
 def listen(host: str) -> socket.socket:
@@ -25,13 +31,16 @@ def listen(host: str) -> socket.socket:
 
 
 class Connection:
-    """It raises `OSError` once the other end has been silent for `patience` seconds.
+    """A connection whose ends must first prove to each other that they have the job's key.
 
+    It raises `OSError` once the other end has been silent for `patience` seconds.
     `check` is called while it waits, and may raise. The socket blocks, so that a tensor passes without Python's lock.
     """
 
     def __init__(self, end: socket.socket, patience: float, check: Callable[[], None] = lambda: None) -> None:
         self._end, self.patience, self._check = end, patience, check
+        self._sending: Iterator[bytes]  # a key for each message, once the ends are authenticated
+        self._receiving: Iterator[bytes]
         end.settimeout(None)
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
@@ -46,20 +55,35 @@ class Connection:
         self.shut_down()
         self._end.close()
 
-    def send_secret(self, secret: str) -> None:
-        self.send_bytes(secret.encode())
+    def authenticate_server(self, address: Sequence[Any]) -> None:
+        """Does the client's part of the handshake. It raises `PermissionError` if another server has answered.
 
-    def knows_secret(self, secret: str) -> bool:
-        """Whether the other end begins with it. Nothing may be unpickled before this."""
-        return hmac.compare_digest(self._receive_bytes(len(secret)), secret.encode())
+        Both ends give the address as the server has published it. So a stranger that has inherited a lost peer's
+        port can't pass the handshake on to another of the job's servers.
+        """
+        self.send_bytes(own := secrets.token_bytes(_NONCE_BYTES))
+        self._make_keys(address, own + self._receive_bytes(_NONCE_BYTES), b"client", b"server")
+        self._receive_proof()
+        self._send_proof()
+
+    def authenticate_client(self, address: Sequence[Any]) -> None:
+        """Does the server's part of the handshake. It raises `PermissionError` if the client lacks the job's key."""
+        theirs = bytes(self._receive_bytes(_NONCE_BYTES))
+        self.send_bytes(own := secrets.token_bytes(_NONCE_BYTES))
+        self._make_keys(address, theirs + own, b"server", b"client")
+        self._send_proof()
+        self._receive_proof()
 
     def send(self, message: Any) -> None:
         data = pickle.dumps(message)
-        self.send_bytes(_LENGTH.pack(len(data)) + data)
+        self.send_bytes(_LENGTH.pack(len(data)) + authentication.tag(next(self._sending), data) + data)
 
     def receive(self) -> Any:
-        (length,) = _LENGTH.unpack(self._receive_bytes(_LENGTH.size))
-        return pickle.loads(self._receive_bytes(length))
+        """Returns the next message. Each has a tag, so not even a relay between the two ends can get one unpickled."""
+        key, header = next(self._receiving), self._receive_bytes(_LENGTH.size + TAG_BYTES)
+        data = self._receive_bytes(_LENGTH.unpack_from(header)[0])
+        _require_authentic(header[_LENGTH.size :], key, data)
+        return pickle.loads(data)
 
     def send_bytes(self, data: bytes | mmap.mmap) -> None:
         self._move(self._end.send, memoryview(data))
@@ -77,6 +101,20 @@ class Connection:
         self._move(self._receive_into, _memory_of(dense))
         if not is_direct:
             target.copy_(dense)
+
+    def _make_keys(self, address: Sequence[Any], nonces: bytes, own_role: bytes, other_role: bytes) -> None:
+        session = authentication.tag(authentication.job_key("connections"), json.dumps(address).encode(), nonces)
+
+        def keys(role: bytes) -> Iterator[bytes]:
+            return (authentication.tag(session, role, b"%d" % number) for number in itertools.count())
+
+        self._sending, self._receiving = keys(own_role), keys(other_role)
+
+    def _send_proof(self) -> None:
+        self.send_bytes(authentication.tag(next(self._sending)))
+
+    def _receive_proof(self) -> None:
+        _require_authentic(self._receive_bytes(TAG_BYTES), next(self._receiving))
 
     def _receive_bytes(self, size: int) -> bytearray:
         self.fill(data := bytearray(size))
@@ -96,6 +134,11 @@ class Connection:
                 self._check()
                 if time.monotonic() - moved_at > self.patience:
                     raise TimeoutError("the peer does not answer") from None
+
+
+def _require_authentic(given: bytearray, key: bytes, *parts: bytearray) -> None:
+    if not authentication.is_authentic(given, key, *parts):
+        raise PermissionError("the other end is not the expected process of this job")
 
 
 def _memory_of(dense: Tensor) -> memoryview:

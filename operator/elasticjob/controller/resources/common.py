@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from elasticjob.api.job import API_VERSION, KIND, ElasticJob
 from elasticjob.api.model import Json
+from elasticjob.protocol import authentication
 
-TLS_PATH = "/var/run/elasticjob/tls"
+TLS_PATH = authentication.TLS_PATH
 ISTIO_INJECTION = "sidecar.istio.io/inject"
 SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}  # or the pod would keep its machine alive
 

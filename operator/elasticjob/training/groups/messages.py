@@ -1,4 +1,8 @@
-"""Small values between ranks, over gloo. PyTorch's collectives for objects need NumPy, which an image may lack."""
+"""Small values between ranks, over gloo. PyTorch's collectives for objects need NumPy, which an image may lack.
+
+Bytes are returned only if the job's key has authenticated them, so a caller may unpickle them. That also holds in a
+group that stock torchrun has formed, which anybody could have joined.
+"""
 
 import json
 from collections.abc import Sequence
@@ -6,6 +10,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from elasticjob.protocol import authentication
+from elasticjob.protocol.authentication import TAG_BYTES
 
 _USUAL_BYTES = 256
 _MOST_BYTES = 1 << 16  # each rank holds this for every other
@@ -23,11 +30,12 @@ def gather(value: Any) -> list[Any]:
 
 def gather_bytes(own: bytes, usual: int = _USUAL_BYTES) -> list[bytearray]:
     """Every rank's bytes. It takes one collective if none has more than `usual`, which all must give alike."""
+    own, usual = _signed(own), TAG_BYTES + usual
     rows = _gather_padded(len(own).to_bytes(_LENGTH_BYTES, "big") + own[:usual], _LENGTH_BYTES + usual)
     lengths, rows = [int.from_bytes(row[:_LENGTH_BYTES], "big") for row in rows], [row[_LENGTH_BYTES:] for row in rows]
     if max(lengths) > usual:
         rows = _gather_padded(own, max(lengths))
-    return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+    return _verified([row[:length] for row, length in zip(rows, lengths, strict=True)])
 
 
 def gather_rows(own: torch.Tensor) -> torch.Tensor:
@@ -41,11 +49,12 @@ def gather_rows(own: torch.Tensor) -> torch.Tensor:
 
 def broadcast(data: bytes, source: int) -> bytearray:
     """The source rank's bytes, on every rank."""
+    data = _signed(data)
     size = torch.tensor([len(data)], device="cpu")
     dist.broadcast(size, source)
     buffer = bytearray(data) if dist.get_rank() == source else bytearray(int(size))
     dist.broadcast(_tensor(buffer), source)
-    return buffer
+    return _verified([buffer])[0]
 
 
 def agree_on(numbers: Sequence[int] | None, count: int) -> list[bool]:
@@ -54,6 +63,22 @@ def agree_on(numbers: Sequence[int] | None, count: int) -> list[bool]:
     highest = torch.tensor(own, dtype=torch.int64, device="cpu")
     dist.all_reduce(highest, dist.ReduceOp.MAX)
     return (highest[:count] == -highest[count:]).tolist()
+
+
+def _signed(data: bytes) -> bytes:
+    return authentication.tag(authentication.job_key("messages"), data) + data
+
+
+def _verified(messages: list[bytearray]) -> list[bytearray]:
+    """Returns the messages without their tags."""
+    key, bodies = authentication.job_key("messages"), [message[TAG_BYTES:] for message in messages]
+    for message, body in zip(messages, bodies, strict=True):
+        if not authentication.is_authentic(message[:TAG_BYTES], key, body):
+            raise dist.DistNetworkError(
+                "A message between ranks is not authentic. Either its sender lacks the job's key, or the ranks are "
+                "in different collectives."
+            )
+    return bodies
 
 
 def _gather_padded(own: bytes, width: int) -> list[bytearray]:

@@ -23,7 +23,7 @@ _SIGN_OF_LIFE_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Peer:
-    """Another process's server. Each method raises `OSError` if that is gone, or lacks the piece."""
+    """Another process's server. Each method raises `OSError` if that is gone, is a stranger, or lacks the piece."""
 
     address: Address
     patience: float = OUTSIDER_PATIENCE
@@ -59,7 +59,7 @@ class Peer:
     @contextmanager
     def _asking(self, *request: Any) -> Iterator[tuple[Connection, Any]]:
         with closing(Connection(self._connect(), self.patience, self.check)) as connection:
-            connection.send_secret(self.address.secret)
+            connection.authenticate_server(self.address)
             connection.send(request)
             yield connection, connection.receive()
 
@@ -92,8 +92,8 @@ class Server:
 
     def _serve(self, end: socket.socket) -> None:
         with suppress(OSError), end, closing(Connection(end, MEMBER_PATIENCE)) as connection:
-            if connection.knows_secret(self.address.secret):
-                self._answer(connection, *connection.receive())
+            connection.authenticate_client(self.address)
+            self._answer(connection, *connection.receive())
 
     def _answer(self, connection: Connection, kind: str, *details: Any) -> None:
         if kind == "inventory":

@@ -83,7 +83,7 @@ def ask(peers: Collection[Peer], until_still: bool = False) -> dict[Address, Inv
                 found = peer.inventory()
                 if not (until_still and found.is_training and time.monotonic() < give_up_at):
                     return found
-            except (ConnectionRefusedError, TimeoutError):
+            except (ConnectionRefusedError, PermissionError, TimeoutError):
                 return None
             except OSError:  # as it closes its group, it shuts down its connections to its peers
                 give_up_at = min(give_up_at, time.monotonic() + OUTSIDER_PATIENCE / 3)

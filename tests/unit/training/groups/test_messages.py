@@ -1,6 +1,8 @@
 import pytest
+import torch.distributed as dist
 
 from elasticjob.training.groups import messages
+from tests.support.keys import use_key
 from tests.support.ranks import on_ranks
 
 
@@ -16,3 +18,18 @@ def test_every_rank_gets_every_value_whatever_its_length(values):
 def test_a_value_that_is_too_long_is_refused_before_any_rank_waits_for_it():
     with pytest.raises(ValueError, match="may have 65536"):
         messages.gather("x" * 65536)
+
+
+def hear_from_another_job(group, folder):
+    use_key(folder, f"job-{group.rank}")
+    for own in (b"short", b"long" * 100):
+        with pytest.raises(dist.DistNetworkError, match="not authentic"):
+            messages.gather_bytes(own)
+    try:
+        return messages.broadcast(b"a pickle", 1)
+    except dist.DistNetworkError:
+        return None
+
+
+def test_bytes_from_a_rank_that_lacks_the_jobs_key_are_not_returned(tmp_path):
+    assert on_ranks(2, hear_from_another_job, tmp_path) == [None, b"a pickle"]

@@ -95,7 +95,7 @@ def test_a_holder_gives_up_on_a_newcomer_that_does_not_read(caplog):
     holder = make_replica("SGD", 0)
     holder.parts["model"](torch.randn(1, 64, 9, 9)).sum().backward()
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        stream = sender.Sender(holder, list(sender.trained_sizes(holder)), [(*silent.getsockname(), "token")])
+        stream = sender.Sender(holder, list(sender.trained_sizes(holder)), [silent.getsockname()])
         for _ in range(200):
             stream.before_update(holder.parts["optimizer"])
     assert caplog.text.count("can't keep up") == 1

@@ -3,7 +3,6 @@
 import inspect
 import logging
 import math
-import secrets
 import socket
 import threading
 from contextlib import suppress
@@ -30,8 +29,8 @@ class Receiver:
     def __init__(self, replica: Replica, address: str) -> None:
         self._replica, self._parameters = replica, matching.candidates(replica)
         self._devices = trees.devices(self._parameters)
-        self._listener, self._token = listen(address), secrets.token_hex(16)
-        self.invitation = address, self._listener.getsockname()[1], self._token
+        self._listener = listen(address)
+        self.invitation = address, self._listener.getsockname()[1]
         self._ends: list[Connection] = []
         self._threads: list[threading.Thread] = []
         self._whole_stripes = threading.Semaphore(0)
@@ -63,16 +62,15 @@ class Receiver:
 
     def _accept(self) -> None:
         end = Connection(self._listener.accept()[0], _ACCEPT_TIMEOUT)
-        with suppress(OSError):
-            if end.knows_secret(self._token):
-                end.patience = math.inf  # a step may take any time
-                self._ends.append(end)
-                self._threads.append(
-                    threading.Thread(target=self._follow, args=[end], name="elasticjob-stream", daemon=True)
-                )
-                self._threads[-1].start()
-                return
-        end.close()
+        try:
+            end.authenticate_client(self.invitation)
+        except OSError:
+            end.close()
+            return
+        end.patience = math.inf  # a step may take any time
+        self._ends.append(end)
+        self._threads.append(threading.Thread(target=self._follow, args=[end], name="elasticjob-stream", daemon=True))
+        self._threads[-1].start()
 
     def _follow(self, end: Connection) -> None:
         pool, stripe, is_whole = wire.Pool(), set[Tensor](), False

@@ -54,11 +54,10 @@ class Sender:
         self._sent: set[Tensor] = set()
         self._pool, self._unsent = wire.Pool(), queue.Queue[wire.Packed | None]()
         self._updated_at, self._is_open = time.monotonic(), True
-        self._ends = []
-        for host, port, token in invitations:
-            self._ends.append(end := Connection(socket.create_connection((host, port), _CONNECT_TIMEOUT), math.inf))
-            end.send_secret(token)
-        threading.Thread(target=self._send_all, name="elasticjob-stream", daemon=True).start()
+        self._ends = [
+            Connection(socket.create_connection((host, port), _CONNECT_TIMEOUT), math.inf) for host, port in invitations
+        ]
+        threading.Thread(target=self._send_all, args=[invitations], name="elasticjob-stream", daemon=True).start()
 
     def before_update(self, optimizer: Any) -> None:
         """Called when that optimizer is about to change the parameters, by gradients that are the same on all ranks."""
@@ -113,8 +112,10 @@ class Sender:
                 room -= parameter.nbytes + sum(moment.nbytes for moment in moments)
         return new
 
-    def _send_all(self) -> None:
-        with suppress(OSError):  # a newcomer has gone, or has given up
+    def _send_all(self, invitations: Sequence[Sequence[Any]]) -> None:
+        with suppress(OSError):  # a newcomer has gone or has given up, or a stranger has its port
+            for end, invitation in zip(self._ends, invitations, strict=True):
+                end.authenticate_server(invitation)
             while packed := self._unsent.get():
                 for end in self._ends:
                     wire.send(end, packed)
