@@ -57,7 +57,7 @@ def translate(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> 
         pod, secrets = _pod(name, run, salt, warn)
     except OSError as error:
         raise ClientError(f"cannot read {error.filename}: {error.strerror}") from error
-    options = {"spares": run.spares, "resizePolicy": run.resize_policy, "resumeArgs": list(run.resume_args)}
+    options = {"spares": run.spares, "resizePolicy": run.resize_policy, "resumeArgs": [*map(str, run.resume_args)]}
     return {"minNodes": fewest, "maxNodes": most, **_given(options), "template": {"spec": pod}}, secrets
 
 

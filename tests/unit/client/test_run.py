@@ -44,6 +44,11 @@ def test_dollars_get_past_the_kubelet(tmp_path, typed):
     assert variables["P"] == for_pip["P"] == typed
 
 
+def test_resume_args_are_not_escaped_because_they_travel_in_the_order(tmp_path):
+    run = Run(image="i", nodes=1, args=["train.py"], resume_args=[*TYPED, tmp_path])
+    assert translate("job", run, b"", pytest.fail)[0]["resumeArgs"] == [*TYPED, str(tmp_path)]
+
+
 def test_a_command_that_the_operator_would_refuse_creates_no_job():
     with pytest.raises(ClientError, match="the limit is 131,072"):
         pod_of(Run(image="i", nodes=1, args=["train.py", "x" * 131_072]))
