@@ -1819,9 +1819,9 @@ spec:
                 enum: [Auto, Restart, InPlace]
               resumeArgs:
                 type: array
-                description: Managed only. Added to the script's arguments in every start after it has saved a checkpoint.
+                description: Managed only. Added to the script's arguments, as typed, in every start after it has saved a checkpoint.
                 maxItems: 64
-                items: {type: string, maxLength: 4096}
+                items: {type: string, maxLength: 2000, pattern: '^[^\x00]*$'}
               warmStart: {type: boolean, description: 'Managed only. Training processes are forked from one that has imported torch, unless this is false.'}
               checkpointGraceSeconds: {type: integer, description: 'Managed only. Time from SIGTERM to SIGKILL on a planned change, and the pods'' default grace. Unset: 90.', minimum: 0, maximum: 86400}
               scaleUpDelaySeconds: {type: integer, description: 'Managed only. The least time between the start of a round and growing again. Unset: 0.', minimum: 0, maximum: 86400}
@@ -1913,8 +1913,6 @@ spec:
               message: scheduling.podGroup can only be changed while the job is suspended, fieldPath: .scheduling.podGroup}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart))', message: warmStart can only be
                 changed while the job is suspended, fieldPath: .warmStart}
-            - {rule: 'oldSelf.suspend || self.suspend || (has(self.resumeArgs) ? has(oldSelf.resumeArgs) && self.resumeArgs == oldSelf.resumeArgs : !has(oldSelf.resumeArgs))', message: resumeArgs can only
-                be changed while the job is suspended, fieldPath: .resumeArgs}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.minNodes) ? has(oldSelf.minNodes) && self.minNodes == oldSelf.minNodes : !has(oldSelf.minNodes)) || self.launcher != ''Torchrun''', message: 'minNodes
                 can only be changed while the job is suspended if its launcher is Torchrun, which fixes it at launch', fieldPath: .minNodes}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.maxNodes) ? has(oldSelf.maxNodes) && self.maxNodes == oldSelf.maxNodes : !has(oldSelf.maxNodes)) || self.launcher != ''Torchrun''', message: 'maxNodes
@@ -1977,6 +1975,25 @@ spec:
                   rank: {type: integer, description: The global rank of the process that failed first.}
                   exitCode: {type: integer, description: 'Its exit code; 128 plus the number of the signal, if one ended it.'}
                   time: {type: string, format: date-time, description: When the failure was counted.}
+              failedStarts:
+                type: object
+                description: Set from a new pod's failure to start until the job has all the pods that it wants.
+                required: [count, last, retryTime, pods]
+                properties:
+                  count: {type: integer, description: How often that has happened in a row. The wait doubles each time.}
+                  last:
+                    type: object
+                    description: The latest of them.
+                    required: [message]
+                    properties:
+                      message: {type: string, description: 'What went wrong, with the end of the traceback or log.'}
+                      podName: {type: string, description: 'The pod that failed first. It is kept, so that its log can be read.'}
+                      nodeName: {type: string, description: The machine that the pod ran on.}
+                      rank: {type: integer, description: The global rank of the process that failed first.}
+                      exitCode: {type: integer, description: 'Its exit code; 128 plus the number of the signal, if one ended it.'}
+                      time: {type: string, format: date-time, description: When the failure was counted.}
+                  retryTime: {type: string, format: date-time, description: When the job asks for such a pod again.}
+                  pods: {type: integer, description: 'How many pods the job keeps until then, unless it needs more to train.'}
               progress:
                 type: object
                 description: Managed only. Written at most every 10 seconds, and when a round ends.
@@ -2047,6 +2064,7 @@ spec:
                     firstStepTime: {type: string, format: date-time, description: When it took its first step.}
                     lastStep: {type: integer, description: The step that it had reached when another round or a suspension followed.}
                     lastStepTime: {type: string, format: date-time, description: When it took that step.}
+                    globalBatch: {type: integer, description: 'Managed only. The samples that all ranks train on in a usual step, if they come from DataLoaders.'}
                     hungSeconds: {type: number, description: The time in hangs that ended by themselves.}
                     hangs:
                       type: array
@@ -2101,6 +2119,7 @@ spec:
                         verdict: {type: string, description: 'What its round will end with: PodLost, ScaledDown, QuotaReclaimed or NodeSlow.'}
                         detail: {type: string, description: More about the verdict.}
                     brokenLinks: {type: integer, description: 'How often it has been one end of a broken link. Of the two ends, the one with more is replaced.'}
+                    hasTrained: {type: boolean, description: Managed only. Set once it has been a member of a round that took a step.}
               podsNamed: {type: integer, description: How many worker names have been given out.}
               rendezvous:
                 type: object
@@ -2143,5 +2162,19 @@ spec:
               resizedBy: {type: string, description: 'Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework''s FSDP does.'}
               fullNodes: {type: integer, description: maxNodes when the job first started. A Trainer or Lightning job is the run of that size. Unset under Restart.}
               resizeMode: {type: string, description: 'Auto until the script is seen to use Trainer or Lightning, and then SameRun or Held. Unset under Restart.'}
-              furthestStep: {type: integer, description: Managed only. The highest step that any round has reached.}
+              saved:
+                type: object
+                description: Managed only. Set once the script has saved its trained weights. From then on it is given spec.resumeArgs.
+                required: [round]
+                properties:
+                  round: {type: integer, description: The latest round in which the script was seen to save.}
+                  paths:
+                    type: array
+                    description: The first few files or folders that it saved to. It may have renamed or removed them since.
+                    items: {type: string}
+                  firstWeights:
+                    type: array
+                    description: Digests of its weights before they were trained, by which a start that has not resumed is recognised.
+                    items: {type: string}
+              furthestStep: {type: integer, description: Managed only. The highest step of the rounds before the latest. Only later steps count as healthy.}
 {{- end }}

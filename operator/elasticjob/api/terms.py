@@ -106,6 +106,7 @@ class Reason(StrEnum):
     DEADLINE_EXCEEDED = "DeadlineExceeded"
     NEVER_JOINED = "NeverJoined"
     CONFLICTING_FLAGS = "ConflictingFlags"
+    COMMAND_TOO_LONG = "CommandTooLong"
     UNSUPPORTED_LAUNCHER = "UnsupportedLauncher"
     UNSUPPORTED_SCRIPT = "UnsupportedScript"
     TORCH_MISSING = "TorchMissing"

@@ -95,6 +95,7 @@ ADVICE = {
         "Make the command run torchrun, as in `torchrun train.py`. If it does, check that its pods can reach the job's "
         "etcd on port 2379, or raise `joinTimeoutSeconds` for a long set-up."
     ),
+    ("CommandTooLong",): "Put the script in a file, have the command run that, and create the job again.",
     ("ConflictingFlags", "UnsupportedLauncher"): (
         "The command would train separately in each pod. Change it as the message says, and create the job again."
     ),

@@ -171,6 +171,7 @@ STORIES = {
     },
     "DeadlineExceeded": ({"activeDeadlineSeconds": 1}, lambda scene: None),
     "NeverJoined": ({"failurePolicy": {"joinTimeoutSeconds": 1}}, lambda scene: scene.start(0) or scene.wait(1)),
+    "CommandTooLong": ({"container": {"command": ["torchrun", "x" * 200_000]}}, lambda scene: None),
     "ConflictingFlags": (
         {"launcher": "Torchrun", "container": {"command": ["torchrun", "--standalone"]}},
         lambda scene: None,

@@ -51,8 +51,10 @@ def succeed(plan: Plan) -> None:
 
 
 def refuse_other_launchers(plan: Plan) -> None:
-    """Fails a job whose command runs a launcher that would not join the rendezvous, before it has any pod."""
-    if not plan.status.workers and (launcher := command.other_launcher(plan.spec)):
+    """Fails a job whose command runs a launcher that would not join, or is too long to tell, before it has any pod."""
+    if not plan.status.workers and (excess := command.exceeded_limit(plan.spec)):
+        fail(plan, Reason.COMMAND_TOO_LONG, excess)
+    elif not plan.status.workers and (launcher := command.other_launcher(plan.spec)):
         advice = "Use `torchrun train.py ARGS` as the command; the script needs no change."
         fail(plan, Reason.UNSUPPORTED_LAUNCHER, f"{launcher} would start a separate training in each pod. {advice}")
 
