@@ -117,6 +117,8 @@ def _handler(config: LaunchConfig) -> Handler:
 def _worker_spec(config: LaunchConfig, entrypoint: Any, args: list[Any], handler: Handler) -> WorkerSpec:
     # By name, so that options which only some releases have are passed on where they exist.
     shared = {field.name: getattr(config, field.name) for field in fields(WorkerSpec) if hasattr(config, field.name)}
+    # torch fills in ${local_rank} with string.Template, which would also turn each $$ into $.
+    args = [arg.replace("$$", "$$$$") if isinstance(arg, str) else arg for arg in args]
     return WorkerSpec(
         local_world_size=config.nproc_per_node, entrypoint=entrypoint, args=tuple(args), rdzv_handler=handler, **shared
     )

@@ -12,6 +12,7 @@ from elasticjob.protocol.records import Outcome
 
 _TAIL_LINES = 12
 _MAX_LINE = 300
+_FIRST_LINE = "elasticjob: Starting the command.\n"  # from agent/bin/launch; it is never the cause
 
 _EXCEPTION = re.compile(rf"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrupt|{'|'.join(reported.NAMED)})\b.*)")
 _RANK = re.compile(r"^\[rank(\d{1,7})\]: ")
@@ -176,5 +177,5 @@ def _message(what: str, log: str) -> str:
 
 
 def _lines(log: str) -> list[str]:
-    lines = (line[:_MAX_LINE].rstrip() for line in log.splitlines())
+    lines = (line[:_MAX_LINE].rstrip() for line in log.removeprefix(_FIRST_LINE).splitlines())
     return ["".join(char if char.isprintable() else " " for char in line) for line in lines if line]
