@@ -3,7 +3,7 @@
 import re
 from datetime import datetime
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from elasticjob.api.model import Model
 from elasticjob.api.spec import Spec
@@ -44,6 +44,12 @@ class ElasticJob(Model):
     metadata: Metadata
     spec: Spec
     status: Status = Field(default_factory=Status)
+
+    @field_validator("spec", mode="before")
+    @classmethod
+    def _read_known_fields(cls, spec: object) -> Spec:
+        """A stored job may have the fields of a later release, which a `Spec` by itself would refuse."""
+        return Spec.model_validate(spec, extra="ignore")
 
     def child_name(self, suffix: str) -> str:
         """A name that suits even a Service, and that a later job of the same name won't share."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from elasticjob.api.model import Json, Model
+from elasticjob.api.model import Json, StrictModel
 
 MAX_NODES = 2048  # status lists every worker, and must stay well under etcd's object size limit
 MAX_SPARES = 256
@@ -38,7 +38,7 @@ class GangScheduler(StrEnum):
     SCHEDULER_PLUGINS = "SchedulerPlugins"
 
 
-class ExitCodes(Model):
+class ExitCodes(StrictModel):
     """A set of exit codes."""
 
     operator: Literal["In", "NotIn"]
@@ -48,7 +48,7 @@ class ExitCodes(Model):
     """Exit codes. A process that a signal ended has 128 plus the signal's number."""
 
 
-class FailureRule(Model):
+class FailureRule(StrictModel):
     """What to do about a failure with certain exit codes."""
 
     action: Literal["FailJob", "Count", "Ignore"]
@@ -58,7 +58,7 @@ class FailureRule(Model):
     """Compared with the exit code of the process or container that failed first."""
 
 
-class FailurePolicy(Model):
+class FailurePolicy(StrictModel):
     """Which failures count, and how many the job may have."""
 
     backoff_limit: int = Field(6, ge=0, le=MAX_BACKOFF_LIMIT)
@@ -80,7 +80,7 @@ class FailurePolicy(Model):
     """Managed only. Replace moves a node that stays slow, if the job can train without it. Unset: Report."""
 
 
-class Scheduling(Model):
+class Scheduling(StrictModel):
     """How the job shares the cluster with others."""
 
     surplus_priority_class_name: str | None = Field(None, max_length=253, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
@@ -93,7 +93,7 @@ class Scheduling(Model):
     """The job gets a PodGroup of this scheduler, which then places its minimum all together or not at all."""
 
 
-class Spec(Model):
+class Spec(StrictModel):
     """The job that is wanted."""
 
     min_nodes: NodeCount
