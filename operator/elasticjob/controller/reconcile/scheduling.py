@@ -70,13 +70,15 @@ class Scheduling:
         if not exists:
             return await owned.create(self._api, job, where, body)
         try:
-            return await self._api.send("PATCH", f"{where}/{body['metadata']['name']}", {"spec": body["spec"]})
+            return await self._api.send(
+                "PATCH", client.path_in(where, body["metadata"]["name"]), {"spec": body["spec"]}
+            )
         except ApiError as error:
             raise RefusedError.or_transient(error) from error
 
     async def _delete(self, where: str, cache: Cache, name: str) -> None:
         if body := cache.named(name):
-            await self._api.delete(f"{where}/{name}", body["metadata"]["uid"])
+            await self._api.delete(client.path_in(where, name), body["metadata"]["uid"])
             cache.remove(body["metadata"]["uid"])
 
     def _cache(self, job: ElasticJob, kind: Kind) -> Cache:
