@@ -13,14 +13,20 @@ def start(plan: Plan) -> None:
     """Records the job's start, or that it has been resumed."""
     if plan.status.start_time is None:
         plan.status.start_time = plan.now.replace(microsecond=0)
-    if plan.spec.managed and plan.status.agent_image is None:
-        plan.status.agent_image = plan.snapshot.agent_image
     was_suspended = (suspended := plan.status.condition(ConditionType.SUSPENDED)) and suspended.status == "True"
+    if was_suspended or plan.status.agent_image is None:
+        take_present_agent(plan)
     plan.set_condition(ConditionType.SUSPENDED, False, Reason.ACTIVE, "The job is not suspended.")
     if was_suspended:
         plan.status.stalled_since = plan.now if plan.status.progress else None
     if was_suspended and not plan.status.queue:
         plan.note(Reason.RESUMED, "The job was resumed.")
+
+
+def take_present_agent(plan: Plan) -> None:
+    """Gives the job the operator's own agent. That needs all-new pods, because the agents of a round must be alike."""
+    if plan.spec.managed:
+        plan.status.agent_image = plan.snapshot.agent_image
 
 
 def suspend(plan: Plan) -> None:
@@ -110,4 +116,4 @@ def _record_open_stall(plan: Plan) -> None:
 
 
 def _stop_waiting(status: Status) -> None:
-    status.retry_time = status.retry_reason = status.short_since = status.nodes_freed = None
+    status.retry_time = status.retry_reason = status.short_since = status.nodes_freed = status.failed_starts = None

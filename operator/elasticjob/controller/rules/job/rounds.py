@@ -20,6 +20,8 @@ def begin(plan: Plan, pods: Sequence[str], at_least: int = 0, preparation: int |
         if worker.rank is not None:
             worker.state = WorkerState.JOINED
     status.round = max(status.round + 1, at_least)
+    if status.progress:
+        status.furthest_step = max(status.furthest_step or 0, status.progress.step)
     gap = round(goodput.gap(status, plan.now), 3)
     status.history.append(
         Round(
@@ -57,11 +59,18 @@ def expects_steps(plan: Plan) -> bool:
 
 
 def trained_seconds(plan: Plan, entry: Round) -> float:
-    """How long that round has trained, which is up to its last recorded step. A hang must not count as health."""
-    until, progress = entry.end_time or plan.now, plan.status.progress
+    """How much of the latest round's time has gone to new steps.
+
+    Neither a hang nor the steps that it repeats may count as health, or a job that gets nowhere would retry for ever.
+    """
+    until, progress, share = entry.end_time or plan.now, plan.status.progress, 1.0
     if expects_steps(plan):
-        until = min(until, progress.time if progress else entry.start_time)
-    return max(0.0, (until - entry.start_time).total_seconds())
+        first = entry.first_step or 0
+        furthest = max(first, plan.status.furthest_step or 0)
+        if progress is None or progress.step <= furthest:
+            return 0.0
+        until, share = min(until, progress.time), (progress.step - furthest) / (progress.step - first)
+    return share * max(0.0, (until - entry.start_time).total_seconds())
 
 
 def end_by_loss(plan: Plan, verdict: Verdict, detail: str | None = None) -> None:
