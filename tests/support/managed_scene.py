@@ -14,7 +14,8 @@ BROKEN_CONNECTION = "RuntimeError: Connection closed by peer"
 
 
 class ManagedScene(Scene):
-    """Agents obey at the next tick, unless they are `silent`, or `busy` with a checkpoint.
+    """Agents obey at the next tick, unless they are `silent`, or `busy` with a checkpoint. Those `in_script` have
+    a holder that does not pause, so they obey only the order to dump, which costs them their state.
 
     With `library`, they hold a state and hand it over. With `released`, they are the first release's agents, which
     neither probe their peers nor report what they hold. `broken` has the pairs that can't reach each other, and
@@ -23,7 +24,7 @@ class ManagedScene(Scene):
     """
 
     def __init__(self, library=False, released=False, prepares=False, **spec):
-        self.prepares, self.declining = prepares, set()
+        self.prepares, self.declining, self.in_script = prepares, set(), set()
         self.library, self.released, self.lost_its_state = library, released, False
         self.agents, self.outcomes, self.heard_at = {}, {}, {}
         self.busy, self.broken, self.one_way, self.orders = set(), set(), set(), []
@@ -82,8 +83,9 @@ class ManagedScene(Scene):
                 capabilities = (*self.agents[worker].capabilities, records.PREPARES)
                 self.update(worker, capabilities=capabilities, next_port=next(self._counter))
 
-    def report(self, worker, result, exit_code=None, traceback="", cause=""):
-        self.outcomes[worker] = Outcome(self.agents[worker].round, result, None, exit_code, traceback, cause=cause)
+    def report(self, worker, result, exit_code=None, traceback="", cause="", exited_rank=None):
+        outcome = Outcome(self.agents[worker].round, result, None, exit_code, traceback, cause=cause)
+        self.outcomes[worker] = replace(outcome, exited_rank=exited_rank)
         self.update(worker, running=False, finishing=False, **self._next_ports(worker))
         if worker in self.heard_at and worker not in self.silent:
             self.write(records.OUTCOMES + self.name(worker), self.outcomes[worker])
@@ -165,7 +167,12 @@ class ManagedScene(Scene):
         switches = order.number > agent.round and order.preparation and order.preparation == agent.prepared
         if agent.running and not switches:
             stop = order.stop if order.number == agent.round else "drain" if order.preparation else "abort"
-            if stop and not (stop == "drain" and worker in self.busy):
+            if worker in self.in_script:
+                if stop == "dump":
+                    self.in_script.remove(worker)
+                    self.update(worker, state_round=0, state_step=None)
+                    self.report(worker, "stopped")
+            elif stop and not (stop == "drain" and worker in self.busy):
                 self.report(worker, "hung" if stop == "dump" else "stopped")
         elif order.number > agent.round:
             if order.stop:

@@ -63,7 +63,7 @@ class Scene:
         self.job = make_job(**spec)
         self.clock = 0.0
         self.pods = {}
-        self.has_service = False
+        self.has_service, self.agent_image = False, "agent:1"
         self.outage = self.refusal = self.routed_to = self.pod_groups = None
         self.logs = {}
         self.silent = set()
@@ -155,7 +155,7 @@ class Scene:
             self.job,
             dict(self.pods),
             "10.96.0.9" if self.has_service else None,
-            "agent:1",
+            self.agent_image,
             rendezvous,
             self.refusal,
             self.routed_to,
@@ -175,6 +175,11 @@ class Scene:
         for action in result.actions:
             self.carry_out(action)
         return result
+
+    def reconcile_without_etcd(self):
+        """The first pass of a new leader, which comes before it has read etcd."""
+        self.restart_operator()
+        return self.reconcile(replace(self.snapshot(), rendezvous=None))
 
     def _check_advice(self):
         """In every test of the rules: whatever reason they give for trouble, the plugin knows what to do about it."""

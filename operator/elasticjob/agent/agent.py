@@ -6,12 +6,14 @@ its loop, which restarts by itself and can stop workers in only one way.
 
 import inspect
 import logging
+import math
 import os
 import signal
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch.distributed import HashStore
@@ -60,7 +62,12 @@ class Agent(LocalElasticAgent):
     @property
     def _grace(self) -> float:
         """The time that workers have to stop. A pod keeps the grace period that it was made with, which may be less."""
-        return min(self._handler.grace, self._signalled_at + self._pod_grace - time.monotonic())
+        return min(self._handler.grace, self._pod_time_left)
+
+    @property
+    def _pod_time_left(self) -> float:
+        """The time until the pod is killed, which is infinite until it has been told to stop."""
+        return self._signalled_at + self._pod_grace - time.monotonic()
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         result = None
@@ -160,6 +167,8 @@ class Agent(LocalElasticAgent):
             rank = group.workers[collective_error[0]].global_rank
             outcome = Outcome(outcome.round, "failed", rank, 1, collective_error[1], collateral=True, cause=causes.PEER)
             log.warning("A collective failed on rank %d: %s", rank, collective_error[1].splitlines()[-1])
+        if workers.first_clean_exit is not None:
+            outcome = replace(outcome, exited_rank=group.workers[workers.first_clean_exit].global_rank)
 
         group.state = run.state if run else WorkerState.STOPPED
         put_metric(f"workers.{group.spec.role}.{group.state.name.lower()}", 1)
@@ -193,7 +202,7 @@ class Agent(LocalElasticAgent):
             self._observer.report_places()
             workers.dump_stacks()
             self._wait(lambda: workers.all_exited, _DUMP_SECONDS)
-        self._abort(hung=order == "dump")
+        self._abort()
         return "hung" if order == "dump" else "left" if self._signal else "stopped"
 
     def _train_until_replaced(self) -> None:
@@ -218,16 +227,38 @@ class Agent(LocalElasticAgent):
         self._watch(lambda: workers.all_exited or not may_finish(), self._grace)
         return workers.all_exited and workers.all_finishing
 
-    def _abort(self, hung: bool = False) -> None:
+    def _abort(self) -> None:
         """Breaks off the round: kills ordinary workers, and waits for those that use the library to pause."""
         workers = self._workers
         workers.abort()
-        limit = _LEAST_PAUSE_TIMEOUT if hung else max(_LEAST_PAUSE_TIMEOUT, self._grace)
-        self._watch(lambda: not workers.any_can_pause, limit)
+        began = time.monotonic()
+        self._wait_for_pauses()
         if workers.any_can_pause:
-            log.warning("A worker has not come out of its step in %d s, and will be restarted from here:", limit)
+            waited = time.monotonic() - began
+            log.warning("A worker has not come out of its step in %d s, and will be restarted from here:", waited)
             workers.dump_stacks()
             self._wait(lambda: workers.stopped, _DUMP_SECONDS)
+
+    def _wait_for_pauses(self) -> None:
+        """Gives the workers the grace period to pause. It does not run while they may have the only state.
+
+        Only the operator knows what other nodes hold. It ends the wait by the order `dump`.
+        """
+        handler, workers = self._handler, self._workers
+        grace_ends, cut_short = time.monotonic() + max(_LEAST_PAUSE_TIMEOUT, self._grace), math.inf
+
+        def is_over() -> bool:
+            nonlocal grace_ends, cut_short
+            now, has_copy = time.monotonic(), workers.any_paused_holder and not workers.state.is_sharded
+            if workers.any_busy_holder and not (has_copy or handler.is_left_behind):
+                grace_ends = now + max(_LEAST_PAUSE_TIMEOUT, self._grace)
+            if handler.stop_order() == "dump":
+                cut_short = min(cut_short, now + _LEAST_PAUSE_TIMEOUT)
+            if workers.any_paused_holder:  # which needs some of the pod's time to save
+                cut_short = min(cut_short, now + self._pod_time_left / 2)
+            return not workers.any_can_pause or now >= min(grace_ends, cut_short)
+
+        self._watch(is_over)
 
     def _close_round(self, group: WorkerGroup) -> None:
         """Lets torchelastic clear up. Some releases shut the handler down too, unless told that this is a restart."""
@@ -238,7 +269,9 @@ class Agent(LocalElasticAgent):
         """Ends all workers. Those that have paused may be the last to hold the state, so they get time to save it."""
         self._workers.end_round()  # a spare's may still be loading
         self._workers.tell("leave", seconds=self._grace - _LAST_REPORT_SECONDS, suspended=self._handler.is_suspended)
-        self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_TIMEOUT, self._grace))
+        has_until_the_end = self._workers.any_paused_holder and math.isfinite(self._pod_time_left)
+        limit = self._pod_time_left if has_until_the_end else self._grace
+        self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_TIMEOUT, limit))
         self._workers.kill_remaining()
         self._handler.report_state(self._workers.state)
 

@@ -139,6 +139,11 @@ class Handler(RendezvousHandler):
         return "drain" if order.preparation else "abort"  # the others train on to the commit at which they switch
 
     @property
+    def is_left_behind(self) -> bool:
+        """Whether a later round has been ordered than the one that this member holds."""
+        return (self._session.round or self.round).number > self.round.number
+
+    @property
     def next_round(self) -> Round | None:
         """The round that is being prepared, until it is called off or this member has answered the order to run it."""
         coming, order = self._session.next_round, self._session.round
@@ -186,6 +191,7 @@ class Handler(RendezvousHandler):
             state_round=held_round,
             state_step=held_step,
             saved_step=self._registration.saved_step if self._registration.running else state.saved_step,
+            state_is_sharded=state.is_sharded,
             storage_problem=state.storage_problem,
             differing_parts=state.differing_parts,
             same_run=state.same_run,

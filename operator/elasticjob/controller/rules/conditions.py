@@ -4,7 +4,8 @@ from elasticjob.api.job import WORKER
 from elasticjob.api.status import Queue, State
 from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.controller.rules.cluster import admission
-from elasticjob.controller.rules.failures import budget
+from elasticjob.controller.rules.failures import budget, starts
+from elasticjob.controller.rules.job import holders
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.rounds import count
 from elasticjob.controller.rules.job.snapshot import Phase, Problem
@@ -116,6 +117,8 @@ def _etcd_problem(plan: Plan) -> Problem:
         return plan.snapshot.refusal or Problem(Reason.PROVISIONING, "Starting etcd.", needs_a_person=False)
     if pod.problem:
         return Problem(pod.problem.reason, f"Pod {pod.name}: {pod.problem.message}", pod.problem.needs_a_person)
+    if pod.disruption:
+        return Problem(Reason.ETCD_FAILED, f"Pod {pod.name} could not start on {pod.node}: {pod.disruption}.", False)
     if pod.exit:
         return Problem(
             Reason.ETCD_FAILED, f"Pod {pod.name} exited with code {pod.exit.code}: {pod.exit.message[-500:]}"
@@ -154,7 +157,12 @@ def _worker_problem(plan: Plan) -> Problem | None:
     if reason or status.retry_time:
         when = f"at {status.retry_time:%H:%M:%S} UTC" if status.retry_time else "now"
         return Problem(Reason.BACKING_OFF, f"Retrying {when}" + (f" after {reason}" if reason else "."), False)
-    return quota.problem(plan)
+    if (failed := status.failed_starts) is None:
+        return quota.problem(plan)
+    when = "now" if plan.elapsed_since(failed.retry_time) else f"at {failed.retry_time:%H:%M:%S} UTC"
+    return quota.problem(plan) or Problem(
+        Reason.BACKING_OFF, f"Retrying {when} after {starts.as_reason(failed)}", False
+    )
 
 
 def _why_not_running(plan: Plan, problem: Problem | None) -> Problem:
@@ -169,4 +177,6 @@ def _why_not_running(plan: Plan, problem: Problem | None) -> Problem:
     if joined < needed:
         detail = f" {problem.message}" if problem else ""
         return Problem(Reason.BELOW_MIN_NODES, f"{joined} of the {count(needed, 'node')} needed have joined.{detail}")
+    if (busy := holders.busy_holders(plan)) and not holders.paused_holders(plan):
+        return Problem(Reason.FORMING_ROUND, f"Waiting for the script in pod {busy[0]} to pause, as it has the state.")
     return Problem(Reason.FORMING_ROUND, "The nodes are forming a round.")

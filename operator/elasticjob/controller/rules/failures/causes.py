@@ -34,6 +34,7 @@ class Kind(Enum):
     UNSUPPORTED = auto()  # the script can't be resized exactly
     FRAMEWORK_FOUND = auto()
     NEEDS_FULL_SIZE = auto()
+    EXITED_EARLY = auto()  # with 0, while other ranks still needed it
     HANG = auto()
     NEVER_JOINED = auto()
 
@@ -102,6 +103,15 @@ def of_outcome(worker: Worker, outcome: Outcome) -> Cause:
         exit_code=code,
     )
     return Cause(kind_of(outcome), failure)
+
+
+def of_early_exit(worker: Worker, rank: int | None, peer: Outcome) -> Cause:
+    """The failure of a process that exited with 0 too soon. It has no traceback, so that of a peer is given."""
+    what = "exit code 0 while other ranks still needed it"
+    lines = _lines(peer.traceback)[-_TAIL_LINES:]
+    message = "\n".join([what, "Another rank then failed:", *lines] if lines else [what])
+    failure = Failure(message=message, pod_name=worker.name, node_name=worker.node_name, rank=rank, exit_code=0)
+    return Cause(Kind.EXITED_EARLY, failure)
 
 
 def of_container(worker: Worker, exit_: Exit) -> Cause:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from elasticjob.api.spec import FailureRule
+from elasticjob.api.status import Failure
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.failures.causes import Cause, Kind
@@ -30,7 +31,7 @@ def action_for(rules: Sequence[FailureRule], exit_code: int | None) -> str:
 
 
 def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = True, times: int = 1) -> None:
-    """Fails the job, ignores the failure or counts it. Every failure comes through here.
+    """Fails the job, ignores the failure or counts it. Every failure of the job's own comes through here.
 
     `alone` is false if other nodes failed by themselves too. `times` is for rounds that failed unseen under Torchrun.
     """
@@ -40,19 +41,14 @@ def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = Tr
     if reason := _BEYOND_RETRY.get(cause.kind):
         status.last_failure = failure.model_copy(update={"time": plan.now})
         lifecycle.fail(plan, reason, f"No retry can help {budget.summary(failure)}")
-    elif cause.kind is Kind.NEVER_JOINED and status.open_round:
-        # The same command trains elsewhere, so the machine is to blame, and the job is not.
-        plan.avoid(failure.node_name)
-        plan.warn(Reason.NODE_AVOIDED, f"Replacing, on another machine if possible, {budget.summary(failure)}")
     elif action == "Ignore":
         if ends_round:
             rounds.end_by_loss(plan, Verdict.FAILURE_IGNORED)
         budget.back_off(plan, _IGNORED_PAUSE, f"a failure that a rule ignores, in {budget.summary(failure)}")
         plan.warn(Reason.FAILURE_IGNORED, f"A rule ignores the failure in {budget.summary(failure)}")
     else:
-        previous = status.last_failure if status.failures else None
+        same_machine = _follows_one_on_its_machine(plan, failure)
         budget.charge(plan, failure, ends_round=ends_round, times=times, fatal=action == "FailJob")
-        same_machine = previous is not None and previous.node_name == failure.node_name
         if not plan.finished and plan.spec.managed and cause.kind is Kind.OWN and alone and same_machine:
             _mark_faulty(plan, failure.node_name)
 
@@ -71,6 +67,15 @@ def use_faulty_nodes_if_needed(plan: Plan) -> None:
         )
         budget.release_faulty_nodes(plan)
         retire_all(plan, unschedulable, Why.UNNEEDED)
+
+
+def _follows_one_on_its_machine(plan: Plan, failure: Failure) -> bool:
+    """Whether the last failure was there too. Steps for resetAfterSeconds clear a machine, even repeated ones."""
+    status, previous = plan.status, plan.status.last_failure
+    if not (status.failures and previous and previous.node_name == failure.node_name):
+        return False
+    stepped_for = (status.progress.time - status.history[-1].start_time).total_seconds() if status.progress else 0
+    return stepped_for < plan.spec.failure_policy.reset_after_seconds
 
 
 def _mark_faulty(plan: Plan, node: str | None) -> None:

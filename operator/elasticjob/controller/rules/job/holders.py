@@ -1,5 +1,6 @@
 """Which workers hold the state of a job that resizes in place. The operator never drops the last of them by choice."""
 
+from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import Worker
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.protocol.records import REPORTS_STATE, Registration
@@ -14,11 +15,25 @@ def resizes_in_place(plan: Plan) -> bool:
     return reported or any(report.state_step is not None for report in view.registrations.values())
 
 
+def unheard(plan: Plan) -> set[str]:
+    """The workers that may be the last holders, although etcd does not say so.
+
+    It may be unread, unreachable or new, or their leases may have expired. Unknown is not nobody.
+    """
+    view, reports = plan.managed_view, _registrations(plan)
+    if any(r.state_step is not None and r.state_round >= plan.status.round for r in reports.values()):
+        return set()
+    heard = view.registrations if view else {}
+    return {w.name for w in plan.status.workers if w.name not in heard and _best_version(plan, w) is not None}
+
+
 def holders(plan: Plan) -> set[str] | None:
     """The workers whose state is the latest. It is empty if none has any, and None if that can't be told now."""
     view = plan.managed_view
+    if unheard(plan):
+        return None
     if view is None:
-        return None if plan.spec.managed else set()
+        return set()
     reports = _registrations(plan)
     if any(REPORTS_STATE in report.capabilities for report in reports.values()):
         held = {pod: (r.state_round, r.state_step) for pod, r in reports.items() if r.state_step is not None}
@@ -35,14 +50,38 @@ def holders(plan: Plan) -> set[str] | None:
 def can_do_without(plan: Plan, *workers: Worker) -> bool:
     """Whether dropping these, and those that are leaving anyway, is known to lose no state."""
     found, kept = holders(plan), {w.name for w in plan.status.staying_workers} - {w.name for w in workers}
-    return found is not None and (not found or not found.isdisjoint(kept))
+    if found is None:
+        return not any(worker.joined for worker in plan.status.workers if worker.name not in kept)
+    return not found or not found.isdisjoint(kept)
+
+
+def needs_time_to_save(plan: Plan, dropped: Worker) -> bool:
+    """Whether a worker that has left the roster may have a later state than all that are on it."""
+    version, reports = _best_version(plan, dropped), _registrations(plan).values()
+    return version is not None and all(r.state_step is None or (r.state_round, r.state_step) < version for r in reports)
+
+
+def busy_holders(plan: Plan) -> list[str]:
+    """The pods that hold the state and have not come out of the latest round, whether on the roster or not."""
+    reports = plan.managed_view.registrations if plan.managed_view else {}
+    return [
+        pod for pod, r in reports.items() if r.running and r.round == plan.status.round and r.state_step is not None
+    ]
+
+
+def paused_holders(plan: Plan) -> list[str]:
+    """The pods that have come out of the latest round with all that its busy holders have, to within a step."""
+    reports = plan.managed_view.registrations if plan.managed_view else {}
+    latest = max((reports[pod].state_round for pod in busy_holders(plan)), default=0)
+    whole = ((pod, r) for pod, r in reports.items() if r.state_step is not None and not r.state_is_sharded)
+    return [pod for pod, report in whole if not report.running and report.state_round >= latest]
 
 
 def holder_of_unsaved_state(plan: Plan) -> Worker | None:
-    """One worker that says it has steps which no checkpoint has."""
+    """One worker that has steps which no checkpoint has. One that is still running may, whatever it has reported."""
     reports, found, saved = _registrations(plan), holders(plan) or set(), saved_step(plan) or 0
-    candidates = (worker for worker in plan.status.workers if worker.name in found and worker.name in reports)
-    return next((worker for worker in candidates if (reports[worker.name].state_step or 0) > saved), None)
+    held = ((w, reports[w.name]) for w in plan.status.workers if w.name in found and w.name in reports)
+    return next((worker for worker, report in held if report.running or (report.state_step or 0) > saved), None)
 
 
 def saved_step(plan: Plan) -> int | None:
@@ -50,6 +89,16 @@ def saved_step(plan: Plan) -> int | None:
     view = plan.managed_view
     reports = [*view.registrations.values(), *view.expired.values()] if view else []
     return max((report.saved_step for report in reports if report.saved_step is not None), default=None)
+
+
+def _best_version(plan: Plan, worker: Worker) -> tuple[int, int] | None:
+    """The round and the step of the state that a worker has reported, or may have. None if it has none."""
+    view, status = plan.managed_view, plan.status
+    report = (view.registrations.get(worker.name) or view.expired.get(worker.name)) if view else None
+    if report:
+        return None if report.state_step is None else (report.state_round, report.state_step)
+    may_keep_state = plan.spec.managed and status.round > 0 and status.resized_by != ResizePolicy.RESTART
+    return (status.round, 0) if may_keep_state and worker.joined else None
 
 
 def _registrations(plan: Plan) -> dict[str, Registration]:

@@ -3,7 +3,7 @@
 from elasticjob.api.status import Failure, Hang, Round
 from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.controller.rendezvous.view import ManagedView
-from elasticjob.controller.rules.failures import causes, policy
+from elasticjob.controller.rules.failures import causes, policy, starts
 from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import holders
 from elasticjob.controller.rules.job.plan import Plan
@@ -63,7 +63,10 @@ def fail_round(plan: Plan, view: ManagedView) -> None:
     culprit = next((w for w in plan.status.workers if findings and w.name == findings[0].pod), None)
     if culprit:
         failure.pod_name, failure.node_name, failure.rank = culprit.name, culprit.node_name, findings[0].rank
-    policy.judge(plan, Cause(Kind.HANG, failure))
+    cause = Cause(Kind.HANG, failure)
+    if culprit and starts.absorb(plan, [culprit], cause):
+        return
+    policy.judge(plan, cause)
     if culprit and not plan.finished and holders.can_do_without(plan, culprit):
         plan.avoid(culprit.node_name)
         retire(plan, culprit, Why.FAILED)
@@ -79,8 +82,8 @@ def _limit(plan: Plan, view: ManagedView, current: Round) -> float:
         recent = 1 / recorded.steps_per_second if recorded.steps_per_second else None
         if (usual := current.seconds_per_step(recorded.step, recorded.time) or recent) is not None:
             return max(least, _LEAST_SECONDS, _STEPS * usual)
-    starts = [(e.first_step_time - e.start_time).total_seconds() for e in status.history if e.first_step_time]
-    return max(least, _LEAST_START_SECONDS, _STARTS * max(starts)) if starts else float("inf")
+    waits = [(e.first_step_time - e.start_time).total_seconds() for e in status.history if e.first_step_time]
+    return max(least, _LEAST_START_SECONDS, _STARTS * max(waits)) if waits else float("inf")
 
 
 def _places(plan: Plan, view: ManagedView) -> list[tuple[str, Place]]:

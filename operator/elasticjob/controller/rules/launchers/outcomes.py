@@ -1,11 +1,11 @@
 """What Managed agents report, and the verdict that follows from it."""
 
 from elasticjob.api import command
-from elasticjob.api.status import WorkerState
+from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
-from elasticjob.controller.rules.failures import causes, policy
-from elasticjob.controller.rules.failures.causes import Kind
+from elasticjob.controller.rules.failures import causes, policy, starts
+from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
@@ -19,11 +19,13 @@ _RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED, Verdict.Q
 
 
 def follow_agents(plan: Plan) -> None:
-    """Marks the workers that have finished, and drops those whose agents say that they are leaving."""
+    """Marks the workers that have trained or finished, and drops those whose agents say that they are leaving."""
     if plan.managed_view is None:
         return
     view, status = plan.managed_view, plan.status
     outcomes = _of_latest_round(plan, view)
+    for worker in status.ranked_workers if status.round_has_stepped else ():
+        worker.has_trained = True
     for worker in status.workers:
         registration = view.registrations.get(worker.name) or view.expired.get(worker.name)
         outcome, pod = view.outcomes.get(worker.name), plan.pod(worker)
@@ -94,13 +96,29 @@ def judge_round(plan: Plan) -> None:
         hangs.fail_round(plan, view)
     elif failed and not culprits and witnesses.may_explain_errors(plan, view):
         plan.interruption = "The round is ending, and some nodes can't reach each other."
-    elif failed:
-        found = [causes.of_outcome(at_work[name], outcomes[name]) for name in culprits or failed]
+    elif culprits:
+        found = [causes.of_outcome(at_work[name], outcomes[name]) for name in culprits]
         first = min(found, key=lambda cause: cause.kind is Kind.OWN)  # a named cause may have brought the others down
-        if not resizing.absorb(plan, first):
-            policy.judge(plan, first, alone=len(culprits) == 1)
+        _judge(plan, [at_work[name] for name in culprits], first)
+    elif failed:
+        _judge_broken_connections(plan, outcomes, outcomes[failed[0]], at_work[failed[0]])
     else:
         rounds.end(plan, Verdict.POD_LOST)
+
+
+def _judge_broken_connections(plan: Plan, outcomes: dict[str, Outcome], first: Outcome, reporter: Worker) -> None:
+    """Judges a round whose only errors are those of collectives. A process that has exited with 0 is their cause."""
+    members = {worker.name: worker for worker in plan.status.ranked_workers}
+    for name, outcome in outcomes.items():
+        if outcome.result == "succeeded" or outcome.exited_rank is not None:
+            _judge(plan, [members[name]], causes.of_early_exit(members[name], outcome.exited_rank, first))
+            return
+    _judge(plan, [reporter], causes.of_outcome(reporter, first))
+
+
+def _judge(plan: Plan, culprits: list[Worker], cause: Cause) -> None:
+    if not (starts.absorb(plan, culprits, cause) or resizing.absorb(plan, cause)):
+        policy.judge(plan, cause, alone=len(culprits) == 1)
 
 
 def _judge_failure_in_resize(plan: Plan, view: ManagedView) -> None:
@@ -114,8 +132,7 @@ def _judge_failure_in_resize(plan: Plan, view: ManagedView) -> None:
         # A death by signal says too little: NCCL aborts a process whose peer was stopped a moment before it.
         if outcome and 0 < (outcome.exit_code or 0) < 128 and causes.kind_of(outcome) is not Kind.PEER:
             rounds.reopen(plan)
-            if not resizing.absorb(plan, cause := causes.of_outcome(worker, outcome)):
-                policy.judge(plan, cause)
+            _judge(plan, [worker], causes.of_outcome(worker, outcome))
             return
 
 

@@ -31,14 +31,24 @@ def form_round(plan: Plan) -> None:
 
 
 def _begin_with_a_holder(plan: Plan, view: ManagedView, candidates: list[str], size: int) -> None:
-    """Begins a round of the first candidates. If the only holder has been set aside, it waits for that one's fate."""
+    """Begins a round of the first candidates. If the only holder is silent or is saving, it waits for that one."""
     members, held = candidates[:size], holders.holders(plan)
+    if holders.unheard(plan) or (not held and _is_a_leaver_saving(plan, view)):
+        return
     if held and held.isdisjoint(members):
         if held.isdisjoint(candidates):
             return
         members[-1] = next(name for name in candidates if name in held)
     rounds.begin(plan, members, at_least=max(view.registrations[name].round for name in members) + 1)
     notices.warn_of_resize_by_restart(plan)
+
+
+def _is_a_leaver_saving(plan: Plan, view: ManagedView) -> bool:
+    """Whether a pod that was dropped still has a whole state, which it writes to a checkpoint before it ends."""
+    leavers = view.registrations.keys() - {worker.name for worker in plan.status.workers}
+    running = {pod.name for pod in plan.running_pods() if pod.phase is Phase.RUNNING}
+    reports = (view.registrations[name] for name in (leavers & running) - witnesses.not_waited_for(plan, view))
+    return any(report.state_step is not None and not report.state_is_sharded for report in reports)
 
 
 def _all_are_idle(plan: Plan, view: ManagedView) -> bool:

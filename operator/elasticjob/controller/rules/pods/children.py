@@ -1,7 +1,9 @@
 """Brings the job's pods and other children into line with its status."""
 
 from elasticjob.api.job import WORKER
-from elasticjob.api.status import WorkerState
+from elasticjob.api.status import Worker, WorkerState
+from elasticjob.api.terms import ConditionType
+from elasticjob.controller.rules.job import holders
 from elasticjob.controller.rules.job.decision import (
     Action,
     CreateMarker,
@@ -45,24 +47,42 @@ def _removals(plan: Plan) -> list[Action]:
     wanted |= markers.wanted(plan).keys()
     if status.last_failure and status.last_failure.pod_name and (plan.finished or not plan.is_suspended):
         kept_for_logs.add(status.last_failure.pod_name)
-    had_trained = {worker.name for worker in plan.snapshot.job.status.ranked_workers}
-    if plan.is_suspended and plan.managed_view:  # one that was set aside has no rank, and may be the last holder
-        had_trained |= {pod for pod, r in plan.managed_view.registrations.items() if r.state_step is not None}
-    just_dropped = {worker.name for worker in plan.snapshot.job.status.workers}
+    if status.failed_starts and status.failed_starts.last.pod_name:
+        kept_for_logs.add(status.failed_starts.last.pod_name)
+    wanted.update(_awaited_holders(plan))
+    earlier_roster = {worker.name: worker for worker in plan.snapshot.job.status.workers}
 
     actions: list[Action] = []
     for pod in plan.snapshot.pods.values():
         if pod.name in wanted or pod.deleting:
             continue
         if pod.name not in kept_for_logs:
-            idle = pod.role != WORKER or pod.name in just_dropped - had_trained
-            actions.append(DeletePod(pod, at_once=idle or pod.name in plan.unresponsive))
+            worker = earlier_roster.get(pod.name)
+            actions.append(DeletePod(pod, at_once=_can_go_at_once(plan, worker) if worker else pod.role != WORKER))
         elif _needs_halting(plan, pod):
             actions.append(HaltPod(pod))
     # A suspended job keeps them, so that no kubelet's cache can give a new pod the certificates of an old one.
     if plan.finished and plan.snapshot.service_address:
         actions.append(RemoveRendezvous())
     return actions
+
+
+def _can_go_at_once(plan: Plan, dropped: Worker) -> bool:
+    """Whether it would not use a grace period. One that is silent or set aside may still be the last holder."""
+    return (dropped.rank is None or dropped.name in plan.unresponsive) and not holders.needs_time_to_save(plan, dropped)
+
+
+def _awaited_holders(plan: Plan) -> list[str]:
+    """The holders that have yet to pause after all were dropped, as by a suspension. Their time to save starts then.
+
+    A queue that wants its quota back waits for them only for the grace period.
+    """
+    busy, suspended = holders.busy_holders(plan), plan.status.condition(ConditionType.SUSPENDED)
+    if not (busy and suspended) or plan.finished or holders.paused_holders(plan):
+        return []
+    is_reclaimed = plan.status.is_queued and plan.elapsed_since(suspended.last_transition_time, plan.spec.grace_seconds)
+    all_are_dropped = not any(worker.rank is not None or worker.set_aside for worker in plan.status.workers)
+    return busy if all_are_dropped and not is_reclaimed else []
 
 
 def _needs_halting(plan: Plan, pod: Pod) -> bool:

@@ -2,7 +2,7 @@
 
 from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
-from elasticjob.controller.rules.failures import budget, causes, policy
+from elasticjob.controller.rules.failures import budget, causes, policy, starts
 from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import holders, lifecycle
 from elasticjob.controller.rules.job.plan import Plan
@@ -28,10 +28,11 @@ def drop_lost(plan: Plan) -> None:
             if worker.state is not WorkerState.REQUESTED:
                 lose(plan, worker, "it was deleted")
         elif pod.disruption:
-            if not worker.joined and not pod.deleting:
-                # A kubelet that rejects one pod will reject the next.
-                budget.back_off(plan, _FAILED_START_PAUSE, f"pod {pod.name} could not start: {pod.disruption}")
             dismiss(plan, worker, pod.disruption)
+            if not worker.joined and not pod.deleting:
+                starts.note_lost(plan, worker, pod.disruption)
+                if not pod.active:  # a kubelet that rejects one pod will reject the next
+                    plan.avoid(pod.node)
         elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
             plan.avoid(pod.node)
             lose(plan, worker, f"{pod.node} did not start it")
@@ -51,13 +52,15 @@ def drop_exited(plan: Plan) -> None:
     """Drops workers whose containers ended without finishing a round, and counts it unless a loss excuses them."""
     exited = [(w, pod, pod.exit) for w in _unfinished(plan) if (pod := plan.pod(w)) and pod.exit]
     for worker, _, exit_ in exited:
-        if refusal := causes.refusal(exit_.message):
+        refusal = causes.refusal(exit_.message)
+        if refusal and not starts.absorb(plan, [worker], causes.of_container(worker, exit_)):
             lifecycle.fail(plan, *refusal)
         if worker.rank is not None:
             plan.interruption = f"Pod {worker.name} exited with code {exit_.code}."
     if plan.view is None:
         return  # torchrun dies with its etcd, so nothing is judged until etcd answers or is replaced
-    for worker, pod, exit_ in sorted(exited, key=lambda item: -item[1].phase_age):
+    remaining = {worker.name for worker in plan.status.workers}
+    for worker, pod, exit_ in sorted((e for e in exited if e[0].name in remaining), key=lambda e: -e[1].phase_age):
         if plan.finished:
             return
         if worker.excused or (worker.rank is None and plan.is_closed and worker.joined):
@@ -162,16 +165,18 @@ def _may_train_on(plan: Plan, worker: Worker) -> bool:
 
 
 def _blame(plan: Plan, worker: Worker, cause: Cause) -> None:
-    retire(plan, worker, Why.FAILED)
-    policy.judge(plan, cause, ends_round=worker.rank is not None)
+    if not starts.absorb(plan, [worker], cause):
+        retire(plan, worker, Why.FAILED)
+        policy.judge(plan, cause, ends_round=worker.rank is not None)
 
 
 def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
     if plan.status.round or any(other.joined for other in plan.status.workers):
         # The command works elsewhere, so another pod may do better.
-        retire(plan, worker, Why.FAILED)
-        if not worker.excused:
-            policy.judge(plan, causes.of_worker(worker, Kind.NEVER_JOINED, f"It {what}."), ends_round=False)
+        if worker.excused:
+            retire(plan, worker, Why.FAILED)
+        else:
+            _blame(plan, worker, causes.of_worker(worker, Kind.NEVER_JOINED, f"It {what}."))
     else:
         hint = "The command must run torchrun, as in `torchrun train.py`."
         if not plan.spec.managed:

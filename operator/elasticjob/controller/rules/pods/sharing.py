@@ -38,7 +38,7 @@ def enforce_gang_timeout(plan: Plan) -> None:
         status.short_since = None
         return
     status.short_since = status.short_since or plan.now
-    if not plan.elapsed_since(status.short_since, limit):
+    if not plan.elapsed_since(status.short_since, limit) or holders.unheard(plan):
         return
     pause = _pause(plan, limit)
     status.short_since, status.nodes_freed, status.retry_time = None, True, plan.after(pause)

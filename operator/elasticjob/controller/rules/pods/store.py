@@ -4,10 +4,11 @@ from elasticjob.api import validation
 from elasticjob.api.spec import Launcher
 from elasticjob.api.status import Rendezvous
 from elasticjob.api.terms import ConditionType, Reason, Verdict
-from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.snapshot import Phase
+from elasticjob.controller.rules.pods import quota
 from elasticjob.controller.rules.pods.departures import KUBELET_TIMEOUT
 
 # Replacing etcd costs Managed workers nothing, and restarts Torchrun's.
@@ -22,6 +23,7 @@ def keep_etcd(plan: Plan) -> None:
         start_afresh(plan)
     elif record.revision != validation.revision(plan.spec):
         rounds.end(plan, Verdict.SPEC_CHANGED)  # it was suspended, edited and resumed, all unseen
+        lifecycle.take_present_agent(plan)
         start_afresh(plan)
     elif pod and pod.problem and pod.problem.reason == Reason.RUNS_AS_ROOT:
         _new_etcd(plan)  # the cluster assigns no user, so from now on the operator names one
@@ -34,8 +36,11 @@ def keep_etcd(plan: Plan) -> None:
 
 def release_etcd(plan: Plan) -> None:
     """Lets a suspended job's etcd go. A Managed job keeps it until its agents have left, for their last reports."""
-    agents_remain = plan.managed_view is not None and plan.managed_view.registrations
-    if not agents_remain and not (plan.spec.managed and plan.awaits_first_view):
+    if plan.managed_view:
+        agents_may_remain = bool(plan.managed_view.registrations)
+    else:
+        agents_may_remain = plan.awaits_first_view or bool(plan.outage and quota.running_workers(plan))
+    if not (plan.spec.managed and agents_may_remain):
         plan.status.rendezvous = None
 
 
@@ -70,6 +75,10 @@ def _loss(plan: Plan, record: Rendezvous) -> str | None:
     if pod is None:
         return "etcd's pod was deleted" if record.created else None
     if pod.disruption:
+        if not (record.reached or pod.active or pod.deleting):  # a kubelet that rejects one pod will reject the next
+            if pod.node in plan.status.avoided_nodes and not plan.elapsed(pod.phase_age, _FAILED_START_PAUSE):
+                return None
+            plan.avoid(pod.node)
         return f"etcd's pod was lost ({pod.disruption})"
     if pod.exit and (record.reached or plan.elapsed(pod.phase_age, _FAILED_START_PAUSE)):
         return f"etcd exited with code {pod.exit.code}"

@@ -54,7 +54,7 @@ def test_a_container_that_turns_out_to_have_been_killed_is_still_counted_and_hol
         scene.exit(victim, 137)
         assert (scene.wait(1).counters, scene.members, scene.status.round) == ((failures, 0), [0, 1], number)
         scene.wait(11).join(victim + 1)
-        scene.wait(2)
+        scene.wait(2).take_steps(1, in_place=True)
 
 
 @pytest.mark.parametrize("library", [True, False])
