@@ -1,7 +1,9 @@
 """The rehearsal's store answers as a real etcd does."""
 
 import asyncio
+import json
 import random
+import time
 from contextlib import aclosing
 
 import pytest
@@ -76,3 +78,27 @@ def test_random_requests_get_etcds_answers(tmp_path, seed):
     with servers.job_etcd(tmp_path, port):
         own, etcds = asyncio.run(both())
     assert own == etcds
+
+
+def test_it_closes_quietly_whenever_a_watch_breaks_off_on_a_busy_machine(tmp_path, caplog):
+    tls = client_context(servers.write_certificates(tmp_path))
+    body = json.dumps({"create_request": {"key": "YQ==", "start_revision": "1"}}).encode()
+
+    async def close_and_break_off(turns):
+        await (store := Store()).serve(tmp_path, 0)
+        reader, writer = await asyncio.open_connection("127.0.0.1", store.port, ssl=tls, server_hostname="localhost")
+        writer.write(b"POST /v3/watch HTTP/1.1\r\nHost: store\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        await reader.readuntil(b"created")
+        closing = asyncio.create_task(store.close())
+        for turn in range(12):
+            if turn == turns[0]:
+                writer.transport.abort()
+            if turn == turns[1]:
+                time.sleep(0.02)  # noqa: ASYNC251  (the process does not get a core)
+            await asyncio.sleep(0)
+        await closing
+
+    for first in range(4):
+        for later in range(first, 8):
+            asyncio.run(close_and_break_off((first, later)))
+    assert not caplog.text

@@ -46,7 +46,8 @@ class Store:
         context.verify_mode = ssl.CERT_REQUIRED
         application = web.Application()
         application.add_routes([web.post("/v3/watch", self._watch), web.post("/v3/{call:.+}", self._call)])
-        self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
+        application.on_shutdown.append(self._drop_connections)
+        self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=5)
         await self._runner.setup()
         await web.TCPSite(self._runner, ADDRESS, port, ssl_context=context).start()
         self.port = self._runner.addresses[0][1]
@@ -54,6 +55,17 @@ class Store:
     async def close(self) -> None:
         if self._runner:
             await self._runner.cleanup()
+
+    def expire_leases(self) -> None:
+        for lease in list(self._leases):
+            self._revoke(lease)
+
+    async def _drop_connections(self, _: web.Application) -> None:
+        """Ends the watches. aiohttp would wait for them, and logs a traceback if one ends just as it gives up."""
+        assert self._runner
+        for connection in self._runner.server.connections if self._runner.server else ():
+            if connection.transport:
+                connection.transport.abort()
 
     async def _call(self, request: web.Request) -> web.Response:
         calls: dict[str, Callable[[Message], Message]] = {
