@@ -46,9 +46,9 @@ def test_a_plain_trainer_script_goes_from_a_rehearsal_to_the_saved_model(cluster
         assert done.returncode == ("exits with 1" in block), f"{block}\n{done.stdout}\n{done.stderr}"
         outputs.append(done.stdout)
 
-    restarted, in_place, *on_the_cluster = outputs
+    by_default, restarted, *on_the_cluster = outputs
     assert re.findall(r"^FAIL +(\w+)", restarted, re.MULTILINE) == ["Resuming", "Global"]
-    assert "--resize-policy InPlace" in restarted
-    assert "the undisturbed run's, but for rounding" in in_place
+    assert "--resize-policy Auto" in restarted
+    assert "the undisturbed run's, but for rounding" in by_default
     assert re.search(r"ScaledDown +\S+ +0\b", "".join(on_the_cluster)), "no step is lost"
     assert torch.load(tmp_path / "final.pt")["step"] == 300

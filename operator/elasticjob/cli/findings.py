@@ -4,6 +4,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from elasticjob.api.status import ResizeMode
 from elasticjob.cli import report
 from elasticjob.cli.printing import plain
 from elasticjob.rehearsal.result import Check, Result, Verdict
@@ -16,6 +17,7 @@ _CONCLUSIONS = {
 MARKS = {Verdict.SAFE: "ok", Verdict.UNSAFE: "FAIL", Verdict.UNKNOWN: "?", None: "note"}
 TITLES = {
     Check.RUN: "Run",
+    Check.RESIZABLE: "Resizing",
     Check.RANKS: "Ranks",
     Check.WEIGHTS_RESTORED: "Resuming",
     Check.OPTIMIZER_RESTORED: "Optimizer",
@@ -24,16 +26,18 @@ TITLES = {
     Check.RATE: "Learning rate",
     Check.SAMPLES: "Samples",
     Check.DETERMINISM: "Determinism",
+    Check.DROPOUT: "Dropout",
     Check.WEIGHTS: "Weights",
+    Check.CHECKPOINTS: "Checkpoints",
 }
 _COLOURS = {Verdict.SAFE: "green", Verdict.UNSAFE: "red", Verdict.UNKNOWN: "yellow", None: "blue"}
 
 
 def conclusion(result: Result) -> str:
-    """A safe verdict that rests on less than the weights says so."""
-    has_weights = any(finding.check is Check.WEIGHTS and finding.verdict for finding in result.findings)
-    limit = ", though its weights could not be compared" if result.verdict is Verdict.SAFE and not has_weights else ""
-    return _CONCLUSIONS[result.verdict] + limit
+    """A held job is safe, but not elastic."""
+    if result.verdict is Verdict.SAFE and result.resize_mode == ResizeMode.HELD:
+        return "Safe to run, but it would be held at its full size"
+    return _CONCLUSIONS[result.verdict]
 
 
 def of_rehearsal(result: Result) -> RenderableType:

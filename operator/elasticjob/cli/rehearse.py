@@ -16,14 +16,13 @@ from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
 
-from elasticjob.api.job import ElasticJob
 from elasticjob.api.spec import ResizePolicy
-from elasticjob.cli import findings, page
+from elasticjob.cli import findings, page, stacks
 from elasticjob.cli.printing import plain
 from elasticjob.client.run import bounds
 from elasticjob.rehearsal.options import FRESH_FOLDER, Options
-from elasticjob.rehearsal.rehearse import rehearse
-from elasticjob.rehearsal.result import Result, Verdict
+from elasticjob.rehearsal.rehearse import Rehearsal, rehearse
+from elasticjob.rehearsal.result import Verdict
 
 _MOST_NODES = 16  # each is three processes with torch
 _EXIT_CODES = {Verdict.SAFE: 0, Verdict.UNSAFE: 1, Verdict.UNKNOWN: 2}
@@ -96,17 +95,20 @@ def _rehearse(options: Options, output: str | None, report_file: Path | None) ->
         report_file.touch()  # so that a wrong path does not cost the whole rehearsal
     narrator = _Narrator()
     with narrator.live:
-        result, job = asyncio.run(_until_signalled(options, narrator))
+        result, job, found = asyncio.run(_until_signalled(options, narrator))
+    result.stacks = "\n".join(stacks.lines(found)) or None
     if output:
         click.echo(json.dumps(result.to_json(), indent=4))
     else:
+        if result.stacks:
+            click.echo(f"\n{plain(result.stacks)}")  # unwrapped, so that a terminal can link its paths
         Console(markup=False, emoji=False, highlight=False).print(findings.of_rehearsal(result))
     if report_file:
         report_file.write_text(page.of_job(job, datetime.now(UTC), result), encoding="utf-8")
     return _EXIT_CODES[result.verdict]
 
 
-async def _until_signalled(options: Options, narrator: _Narrator) -> tuple[Result, ElasticJob]:
+async def _until_signalled(options: Options, narrator: _Narrator) -> Rehearsal:
     """A signal ends the rehearsal in order, so that its folder is removed too."""
     task = asyncio.create_task(rehearse(options, narrator))
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,17 +1,28 @@
 """What a rehearsal and its workers say to each other, through files in one folder.
 
-Each worker appends a line of JSON to a file of its own for each optimizer step. Both ends are of one release, and
-nothing is kept, so these formats have no version.
+Each worker appends a line of JSON to a file of its own for each optimizer step, and rank 0 one for each save. Both
+ends are of one release, and nothing is kept, so these formats have no version.
 """
 
 from typing import NamedTuple
 
-STEPS_SUFFIX = ".steps"
-PACE_FILE = "pace"
+STEPS_SUFFIX, SAVES_SUFFIX = ".steps", ".saves"
+PACE_FILE, SETUP_FILE = "pace", "setup"
+
+# The share by which a control run changes each gradient, unless the script computes with less precision. It is 800
+# times float32's rounding, so that a ReLU which rounding happens to switch in another run also switches in this one.
+LEAST_NOISE = 1e-4
 
 # The same few values of a model's tensors in every process. One that is on another rank's shard is None.
 Fingerprint = list[float | None]
 EMPTY = ""  # among an optimizer's kinds of state: what this rank would have of one that it lacks
+
+
+class Setup(NamedTuple):
+    """How the workers of one run differ from a job's."""
+
+    adds_noise: bool = False  # to the gradients
+    sets_num_nodes: bool = False  # Lightning's, as the adapter does for a job
 
 
 class Pace(NamedTuple):
@@ -50,3 +61,13 @@ class StepRecord(NamedTuple):
     has_saved: bool  # since the step before
     has_random_layers: bool
     has_batch_norm: bool
+    has_dropout: bool  # which has been turned off
+    epsilon: float  # of the coarsest dtype among the weights
+    noise: float  # what a control run of this script changes each gradient by, as a share of it
+
+
+class SaveRecord(NamedTuple):
+    """One thing that rank 0 has saved."""
+
+    after: float  # the time of its record of the first optimizer's last step
+    tensors: dict[str, Fingerprint]  # by their keys and shapes

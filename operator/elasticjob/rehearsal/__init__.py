@@ -1,4 +1,4 @@
 """`rehearse`: runs a script on this machine, undisturbed and then through changes, and compares the two runs.
 
-`local` runs a job with the operator's rules and the real agent, `runs` steers two such jobs, and `checks` judges them.
+`local` runs a job with the operator's rules and the real agent, `runs` steers such jobs, and `checks` judges them.
 """

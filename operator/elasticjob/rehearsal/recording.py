@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from elasticjob.protocol.recording import PACE_FILE, STEPS_SUFFIX, Fingerprint, Inputs, Pace, StepRecord
+from elasticjob.protocol import recording
+from elasticjob.protocol.recording import Fingerprint, Inputs, Pace, SaveRecord, Setup, StepRecord
 
 
 @dataclass(eq=False)
@@ -15,6 +17,7 @@ class Step:
     """One optimizer step of the whole job. Its cached values are for when the run is over."""
 
     records: list[StepRecord] = field(default_factory=list)
+    saved: dict[str, list[Fingerprint]] = field(default_factory=dict)  # after it; two files may use the same name
 
     @property
     def first(self) -> StepRecord:
@@ -76,6 +79,14 @@ class Recording:
             steps = rounds.setdefault((record.round, record.ranks, self._starts[own]), {})
             steps.setdefault(record.number, Step()).records.append(record)
 
+    def add_saves(self, saves: Iterable[SaveRecord], has_finished: bool) -> None:
+        """Gives each step what was saved after it. A round's last step may have been undone, or its saves cut off."""
+        steps = [step for steps in self.rounds() for step in steps[:-1]] + (self.steps[-1:] if has_finished else [])
+        by_time = {step.first.time: step for step in steps}
+        for save in saves:
+            for name, values in save.tensors.items() if save.after in by_time else ():
+                by_time[save.after].saved.setdefault(name, []).append(values)
+
     @property
     def optimizers(self) -> list[str]:
         """In the order of their first steps."""
@@ -100,25 +111,33 @@ class Recording:
 class RecordingFolder:
     """The rehearsal's end of the folder that it shares with the workers."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, setup: Setup) -> None:
         self.path = path
         self._read: dict[Path, int] = {}  # bytes of each file
         path.mkdir()
+        (path / recording.SETUP_FILE).write_text(json.dumps(setup))
         self.set_pace(Pace())
 
     def set_pace(self, pace: Pace) -> None:
-        (new := self.path / f"{PACE_FILE}.new").write_text(json.dumps(pace))
-        new.replace(self.path / PACE_FILE)
+        (new := self.path / f"{recording.PACE_FILE}.new").write_text(json.dumps(pace))
+        new.replace(self.path / recording.PACE_FILE)
 
     def new_records(self) -> list[StepRecord]:
-        records = []
-        for path in self.path.glob(f"*{STEPS_SUFFIX}"):
+        records = [StepRecord(*fields) for fields in self._new_lines(recording.STEPS_SUFFIX)]
+        return [record._replace(inputs=Inputs(*record.inputs)) for record in records]
+
+    def new_saves(self) -> list[SaveRecord]:
+        return [SaveRecord(*fields) for fields in self._new_lines(recording.SAVES_SUFFIX)]
+
+    def _new_lines(self, suffix: str) -> list[Any]:
+        found = list[Any]()
+        for path in self.path.glob(f"*{suffix}"):
             with path.open("rb") as file:
                 file.seek(self._read.get(path, 0))
                 *lines, unfinished = file.read().split(b"\n")
                 self._read[path] = file.tell() - len(unfinished)
-            records += [StepRecord(*json.loads(line)) for line in lines]
-        return [record._replace(inputs=Inputs(*record.inputs)) for record in records]
+            found += map(json.loads, lines)
+        return found
 
 
 def _merged(parts: Sequence[Fingerprint]) -> Fingerprint:

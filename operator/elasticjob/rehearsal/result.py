@@ -18,6 +18,7 @@ class Check(StrEnum):
     """What a finding is about."""
 
     RUN = "Run"
+    RESIZABLE = "Resizable"
     RANKS = "Ranks"
     WEIGHTS_RESTORED = "WeightsRestored"
     OPTIMIZER_RESTORED = "OptimizerRestored"
@@ -26,7 +27,9 @@ class Check(StrEnum):
     RATE = "LearningRate"
     SAMPLES = "Samples"
     DETERMINISM = "Determinism"
+    DROPOUT = "Dropout"
     WEIGHTS = "WeightsAgree"
+    CHECKPOINTS = "CheckpointsAgree"
 
 
 class Finding(Model):
@@ -57,10 +60,14 @@ class Result(Model):
     verdict: Verdict
     findings: list[Finding]
     changes: list[Change]
+    resize_mode: str | None = None  # as a job's status would have it
+    stacks: str | None = None  # of all ranks, if a run was stuck
 
     @classmethod
     def of(cls, findings: list[Finding], changes: list[Change] | None = None) -> "Result":
-        """One thing that is known to be wrong outweighs all that could not be told."""
+        """One thing that is known to be wrong outweighs all that could not be told. Only equal weights are safe."""
         found = {finding.verdict for finding in findings}
+        if not any(finding.check is Check.WEIGHTS and finding.verdict is Verdict.SAFE for finding in findings):
+            found.add(Verdict.UNKNOWN)
         verdict = next((worst for worst in (Verdict.UNSAFE, Verdict.UNKNOWN) if worst in found), Verdict.SAFE)
         return cls(verdict=verdict, findings=findings, changes=changes or [])

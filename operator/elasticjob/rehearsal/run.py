@@ -4,7 +4,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from elasticjob.protocol.stacks import Stack
 from elasticjob.rehearsal.recording import Recording
+
+LOSS_OF_ALL = "loss of all nodes"
 
 
 class Ending(Enum):
@@ -23,6 +26,13 @@ class Disturbance(NamedTuple):
     time: float  # from when the workers were no longer held back for it
 
 
+class Hold(NamedTuple):
+    """The operator's decision to train the script only at its full size."""
+
+    message: str  # of the condition Resizable
+    time: float
+
+
 @dataclass
 class Run:
     """Its steps, what was done to it, and how it ended."""
@@ -32,5 +42,15 @@ class Run:
     is_complete: bool = False  # it has trained after each of the disturbances that were planned
     ending: Ending = Ending.STOPPED
     problem: str = ""  # if it failed or was stuck
+    reason: str = ""  # of the condition Failed
+    stacks: list[tuple[str, Stack]] = field(default_factory=list)  # if it was stuck, each with its node
     resizes_in_place: bool = False
     framework: str | None = None
+    resize_mode: str | None = None  # as in the status, so None under `resizePolicy: Restart`
+    hold: Hold | None = None
+    has_one_size: bool = False
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether an adapter runs the script, and so answers for its checkpoints, its batches and its schedule."""
+        return bool(self.framework and self.resize_mode)

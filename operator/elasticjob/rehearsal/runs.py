@@ -1,24 +1,26 @@
-"""Steers the two runs: one that is left alone, and one that shrinks, grows and loses a node."""
+"""Steers the runs: the script's stock code left alone, and a job that shrinks, grows and loses its nodes."""
 
 import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.spec import ResizePolicy
-from elasticjob.api.status import State
+from elasticjob.api.status import ResizeMode, State
 from elasticjob.api.terms import ConditionType
-from elasticjob.protocol.recording import Pace
+from elasticjob.protocol.recording import Pace, Setup
 from elasticjob.rehearsal import schedule
+from elasticjob.rehearsal.checks import history
 from elasticjob.rehearsal.local import job
 from elasticjob.rehearsal.local.backend import LocalBackend
 from elasticjob.rehearsal.options import Options
 from elasticjob.rehearsal.recording import RecordingFolder
-from elasticjob.rehearsal.run import Disturbance, Ending, Run
+from elasticjob.rehearsal.run import LOSS_OF_ALL, Disturbance, Ending, Hold, Run
 
 _POLL_SECONDS = 0.05
 _SLOW = 0.3  # seconds before each step while a change is under way, which needs the job to keep stepping
@@ -34,14 +36,15 @@ class Narrator(Protocol):
 
 
 async def undisturbed(options: Options, folder: Path, narrator: Narrator) -> tuple[Run, ElasticJob]:
-    """Runs the script on the most nodes, until the changes would have room in its steps."""
+    """Runs the script's stock code on the most nodes, until the changes would have room in its steps."""
     narrator.say(f"Running {options.script.name} undisturbed, on {_nodes(options.max_nodes)}.")
-    async with _steering("undisturbed", options, folder, narrator) as steering:
+    async with _stock("undisturbed", options, folder, narrator, adds_noise=False) as steering:
         run = steering.run
 
         def has_enough() -> bool:
+            saving = _saved_after(run), _is_saved_for(run, options)
             return steering.steps >= (options.steps or options.most_steps) or (
-                not options.steps and schedule.is_enough(steering.steps, _saved_after(run), run.resizes_in_place)
+                not options.steps and schedule.is_enough(steering.steps, *saving)
             )
 
         await steering.until(has_enough)
@@ -49,29 +52,53 @@ async def undisturbed(options: Options, folder: Path, narrator: Narrator) -> tup
 
 
 async def disturbed(options: Options, folder: Path, narrator: Narrator, before: Run) -> tuple[Run, ElasticJob]:
-    """Runs it again, through each change, for about as many steps as before."""
+    """Runs it as a job would be run, through each change, and up to the step that it had reached before."""
     fewest, most, total = options.min_nodes, options.max_nodes, len(before.recording.steps)
-    first, later = schedule.stretches(total, _saved_after(before), before.resizes_in_place)
+    first, later = schedule.stretches(total, _saved_after(before), _is_saved_for(before, options))
     narrator.say(f"It took {total} steps. Running it again, to go through changes.")
-    async with _steering("disturbed", options, folder, narrator) as steering:
-        await steering.train(most, first)
-        steering.backend.edit(min_nodes=fewest)
-        if fewest < most:
-            await steering.shrink(fewest)
-            await steering.train(fewest, later)
-            await steering.grow(most)
-        else:
-            await steering.replace_node()
-        await steering.train(most, later)
-        await steering.kill_node(leaves_room=fewest == most)
-        await steering.train(max(fewest, most - 1), 1)
-        steering.run.is_complete = True
-        await steering.finish(max(later, total - steering.steps))
+    async with _steering("disturbed", options, folder, narrator, Setup()) as steering:
+        steering.run.framework = before.framework
+
+        async def go_through_changes(fewest: int) -> None:
+            steering.run.has_one_size, steering.run.is_complete = fewest == most, False
+            await steering.train(most, first)
+            steering.backend.edit(min_nodes=fewest)
+            if fewest < most:
+                await steering.shrink(fewest)
+                await steering.train(fewest, later)
+                await steering.grow(most)
+            else:
+                await steering.replace_node()
+            await steering.train(most, later)
+            await steering.kill_node(leaves_room=fewest == most)
+            await steering.train(max(fewest, most - 1), min(later, schedule.BEFORE_THE_LOSS))
+            await steering.kill_all_nodes(replicas=fewest)
+            await steering.train(fewest, 1)
+            steering.run.is_complete = True
+            await steering.finish(total)
+
+        try:
+            await go_through_changes(fewest)
+        except _HeldError:
+            steering.backend.make_room_for(math.inf)
+            await go_through_changes(most)
     return steering.run, steering.backend.job
+
+
+async def control(options: Options, folder: Path, narrator: Narrator, before: Run) -> Run:
+    """Repeats the undisturbed run with noise in its gradients. That shows what rounding and chance can explain."""
+    narrator.say("The runs differ. Running it undisturbed again, to see how much of that is rounding.")
+    async with _stock("control", options, folder, narrator, adds_noise=True) as steering:
+        await steering.until(lambda: steering.steps > before.recording.length)
+    return steering.run
 
 
 class _RunOverError(Exception):
     """The run has ended before what was waited for."""
+
+
+class _HeldError(Exception):
+    """The job has just been held at its full size, so no other size will come."""
 
 
 class _Steering:
@@ -90,15 +117,19 @@ class _Steering:
         moved_at = time.monotonic()
         while True:
             status, moved_at = self.backend.job.status, time.monotonic() if self._look() else moved_at
+            if status.resize_mode == ResizeMode.HELD and not self.run.hold:
+                self._note_hold()
+                raise _HeldError
             if condition():
                 return
             if status.completion_time:
                 self.run.ending = Ending.FINISHED if status.state is State.SUCCEEDED else Ending.FAILED
-                failure = status.last_failure or status.condition(ConditionType.FAILED)
-                self.run.problem = failure.message if failure else ""
+                if failed := status.condition(ConditionType.FAILED):
+                    self.run.reason, self.run.problem = failed.reason, (status.last_failure or failed).message
                 raise _RunOverError
             if time.monotonic() - moved_at > self._timeout:
                 self.run.ending, self.run.problem = Ending.STUCK, self._why_stuck()
+                self.run.stacks = await self.backend.stacks()
                 raise _RunOverError
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -112,10 +143,12 @@ class _Steering:
         self._set_pace(Pace(min(steps, self._pace.free_steps or steps), _SLOW))
         await self.until(has_trained)
 
-    async def finish(self, steps: int) -> None:
+    async def finish(self, last_step: int) -> None:
+        """Waits until the training is past that step, so that what it saves there is whole, or until it ends."""
         self._set_pace(Pace())
-        wanted = self.steps + steps
-        await self.until(lambda: self.steps >= wanted)
+        recording = self.run.recording
+        wanted = len(recording.steps) + last_step - len(history.of(recording.rounds()).steps)
+        await self.until(lambda: len(recording.steps) > wanted)
 
     async def shrink(self, nodes: int) -> None:
         self._note("shrink", f"Shrinking to {_nodes(nodes)}")
@@ -138,6 +171,13 @@ class _Steering:
         self.backend.make_room_for(len(members) if leaves_room else len(members) - 1)
         self.backend.nodes[members[0].name].delete(grace=0)
 
+    async def kill_all_nodes(self, replicas: int) -> None:
+        """The job then asks for no more nodes than get room, or its next round would wait for the rest."""
+        self._note(LOSS_OF_ALL, "Killing all nodes")
+        await self.backend.lose_all_nodes()
+        self.backend.make_room_for(replicas)
+        self.backend.edit(replicas=replicas)
+
     async def _hold_until_joined(self, nodes: int, but: str = "") -> None:
         """Newcomers take seconds to load, in which a small model would take all its steps."""
         self._set_pace(self._pace._replace(seconds=math.inf))
@@ -150,6 +190,14 @@ class _Steering:
         self.run.disturbances.append(Disturbance(name, time.time()))
         self._rounds_before = len(self.run.recording.rounds())
 
+    def _note_hold(self) -> None:
+        resizable = self.backend.job.status.condition(ConditionType.RESIZABLE)
+        self.run.hold = Hold(resizable.message if resizable else "", time.time())
+        if self.steps:
+            self._note("hold", "The job is held at its full size")
+        else:
+            self._narrator.say("The job is held at its full size.")
+
     def _set_pace(self, pace: Pace) -> None:
         self._pace = pace
         self._folder.set_pace(pace)
@@ -161,7 +209,8 @@ class _Steering:
         recording.add(records := self._folder.new_records())
         for steps in recording.rounds()[rounds_before:]:
             self._narrator.say(f"  Training on {_nodes(steps[0].first.ranks)}.")
-        self.run.resizes_in_place, self.run.framework = status.resized_by == ResizePolicy.IN_PLACE, status.framework
+        self.run.resizes_in_place, self.run.resize_mode = status.resized_by == ResizePolicy.IN_PLACE, status.resize_mode
+        self.run.framework = self.run.framework or status.framework
         self._narrator.count(self.steps, status.nodes)
         return bool(records)
 
@@ -173,16 +222,34 @@ class _Steering:
         return "\n".join([f"No optimizer step came for {self._timeout:g} s. {news}".strip(), *last_lines])
 
 
+def _stock(
+    name: str, options: Options, parent: Path, narrator: Narrator, adds_noise: bool
+) -> AbstractAsyncContextManager[_Steering]:
+    """No adapter is loaded under `Restart`, so an adapter's faults can't be in both runs and cancel out."""
+    setup = Setup(adds_noise, sets_num_nodes=options.resize_policy is not ResizePolicy.RESTART)
+    return _steering(
+        name, replace(options, resize_policy=ResizePolicy.RESTART, resume_args=()), parent, narrator, setup
+    )
+
+
 @asynccontextmanager
-async def _steering(name: str, options: Options, parent: Path, narrator: Narrator) -> AsyncIterator[_Steering]:
+async def _steering(
+    name: str, options: Options, parent: Path, narrator: Narrator, setup: Setup
+) -> AsyncIterator[_Steering]:
     """A run that ends early leaves the block at once, with its ending noted."""
     (folder := parent / name).mkdir()
-    recording = RecordingFolder(folder / "recording")
+    recording = RecordingFolder(folder / "recording", setup)
     async with job.running(name, options.spec(folder, recording.path), folder, options.logs or folder) as backend:
         steering = _Steering(backend, recording, options.timeout, narrator)
         with suppress(_RunOverError):
             yield steering
     steering.run.recording.add(recording.new_records())
+    steering.run.recording.add_saves(recording.new_saves(), steering.run.ending is Ending.FINISHED)
+
+
+def _is_saved_for(run: Run, options: Options) -> bool:
+    """Whether the library or an adapter would keep the state of that undisturbed run's script at a change."""
+    return run.resizes_in_place or bool(run.framework and options.resize_policy is not ResizePolicy.RESTART)
 
 
 def _saved_after(run: Run) -> list[int]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import uuid
@@ -31,6 +32,7 @@ def rehearse(*words, **variables):
     with started("-o", "json", *words, **variables) as (process, processes):
         output, progress = process.communicate()
         assert output, progress
+        assert all(re.match(r" *\d+ s  ", line) for line in progress.splitlines()), progress
         assert not processes()
     return process.returncode, json.loads(output)
 

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import threading
 from pathlib import Path
 
 import torch
@@ -12,11 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 MISTAKES = ["no-resume", "no-optimizer", "own-batch", "no-scheduler", "no-skip", "summed-loss", "crash", "crash-later"]
+MISTAKES += ["no-plateau", "no-average", "slightly-off", "resumes-by-flag", "hang-later"]
 BATCH, STEPS_AN_EPOCH = 12, 25
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
-parser.add_argument("habits", nargs="*", choices=[*MISTAKES, "unseeded", "dropout", "sound"])
+parser.add_argument("habits", nargs="*", choices=[*MISTAKES, "unseeded", "dropout", "bfloat16", "sound"])
+parser.add_argument("--resume", action="store_true")
 options = parser.parse_args()
 checkpoint, has = options.folder / "checkpoint.pt", options.habits.__contains__
 
@@ -30,14 +33,19 @@ if has("unseeded"):
 model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Dropout(0.2 * has("dropout")), nn.Linear(16, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7, 0.9)
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1000)
+average = torch.optim.swa_utils.AveragedModel(model)
+parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "plateau": plateau, "average": average}
 
 step = 0
 if has("crash") or (has("crash-later") and checkpoint.exists()):
     raise ValueError("the vocabulary is missing")
-if checkpoint.exists() and not has("no-resume"):
+if has("hang-later") and checkpoint.exists():
+    threading.Event().wait()
+if checkpoint.exists() and not has("no-resume") and (options.resume or not has("resumes-by-flag")):
     saved = torch.load(checkpoint)
     step = saved["step"]
-    for name, part in {"model": model, "optimizer": optimizer, "scheduler": scheduler}.items():
+    for name, part in parts.items():
         if not has(f"no-{name}"):
             part.load_state_dict(saved[name])
 
@@ -47,11 +55,14 @@ for epoch in range(step // STEPS_AN_EPOCH, 100):
     sampler.set_epoch(epoch)
     for inputs, targets in itertools.islice(loader, 0 if has("no-skip") else step % STEPS_AN_EPOCH, None):
         optimizer.zero_grad()
-        nn.functional.mse_loss(ddp(inputs), targets, reduction="sum" if has("summed-loss") else "mean").backward()
+        with torch.autocast("cpu", enabled=has("bfloat16")):
+            loss = nn.functional.mse_loss(ddp(inputs), targets, reduction="sum" if has("summed-loss") else "mean")
+        (loss * (1 + 0.003 * has("slightly-off") * (world == 1))).backward()
         optimizer.step()
         scheduler.step()
+        plateau.step(1.0)
+        average.update_parameters(model)
         step += 1
         if step % 5 == 0 and dist.get_rank() == 0:
-            parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
             torch.save({"step": step} | {name: part.state_dict() for name, part in parts.items()}, f"{checkpoint}.new")
             os.replace(f"{checkpoint}.new", checkpoint)  # noqa: PTH105

@@ -28,8 +28,10 @@ def test_the_example_is_safe_and_listens_only_on_loopback(tmp_path):
         assert (process.wait(), result["verdict"], processes()) == (0, "Safe", []), result
     assert addresses == {"127.0.0.1"}
     changes = [(c["cause"], c["nodesBefore"], c["nodes"], c["repeatedSteps"]) for c in result["changes"]]
-    assert changes == [("shrink", 3, 1, 0), ("growth", 1, 3, 0), ("killed node", 3, 2, 0)]
-    assert verdicts(result, "Safe").keys() >= {"OptimizerRestored", "GlobalBatch", "Samples", "WeightsAgree"}
+    assert changes[:3] == [("shrink", 3, 1, 0), ("growth", 1, 3, 0), ("killed node", 3, 2, 0)]
+    assert [change[:3] for change in changes[3:]] == [("loss of all nodes", 2, 1)]
+    checks = {"OptimizerRestored", "GlobalBatch", "Samples", "WeightsAgree", "CheckpointsAgree"}
+    assert verdicts(result, "Safe").keys() >= checks
     assert all(text in page.read_text() for text in ("Safe to run elastically", "It stayed at 240", "ScaledDown"))
 
 

@@ -1,98 +1,15 @@
-"""The verdicts, on recordings of a small training that is worked out here with no torch."""
+"""The verdicts, on simulated recordings."""
 
 import math
 import random
-from dataclasses import dataclass
 
 import pytest
 
-from elasticjob.protocol.recording import EMPTY, Inputs, StepRecord
 from elasticjob.rehearsal import schedule
 from elasticjob.rehearsal.checks import judge
 from elasticjob.rehearsal.result import Result
-from elasticjob.rehearsal.run import Disturbance, Ending, Run
-
-ROUNDS = [(3, 9), (1, 9), (3, 9), (2, 30)]  # the ranks and the steps of each
-BATCH, WEIGHTS = 12, 8
-
-
-@dataclass
-class Script:
-    """Gradient descent with momentum, which saves at every few steps."""
-
-    saves_every: int = 4
-    forgets: str = ""  # a part of its state
-    own_batch: bool = False
-    sums_losses: bool = False
-    unseeded: str = ""  # "weights" or "order"
-    dropout: bool = False
-    pads: bool = False
-    warm_up: int = 0
-    shards: bool = False
-    has_indices: bool = True
-
-    def run(self, rounds, seed, ending=Ending.STOPPED):
-        run, dice, saved = Run(ending=ending, is_complete=len(rounds) == len(ROUNDS)), random.Random(seed), None
-        for number, (ranks, steps) in enumerate(rounds):
-            start = [dice.random() if self.unseeded == "weights" else 1.0] * WEIGHTS
-            state = fresh = {"weights": start, "momentum": [0.0] * WEIGHTS, "rate": 0, "scheduler": 0, "position": 0}
-            if saved and self.forgets != "weights":
-                state = saved | ({self.forgets: fresh[self.forgets]} if self.forgets in fresh else {})
-            if number:
-                run.disturbances.append(Disturbance(["shrink", "growth", "killed node"][number - 1], 100 * number))
-            for step in range(1, steps + 1):
-                before, (state, samples) = state, self._step(state, ranks, dice)
-                run.recording.add(self._records(number, step, ranks, before, state, samples))
-                saved = state if step % self.saves_every == 0 else saved
-        return run
-
-    def _rate(self, state):
-        return 0.0 if state["rate"] < self.warm_up else 0.01 * 0.99 ** state["rate"]
-
-    def _step(self, state, ranks, dice):
-        size = 4 * ranks if self.own_batch else BATCH
-        samples = [*range(state["position"] * size, (state["position"] + 1) * size)]
-        samples = dice.sample(range(10**6), size) if self.unseeded == "order" else samples
-        samples += [1] * (self.pads and ranks == 2 and state["position"] % 10 == 9)
-        scale = (1 / ranks if self.sums_losses else 1) * (dice.random() if self.dropout and ranks != 3 else 1)
-        gradient = [scale * (1 + math.sin(sum(samples) + at)) for at in range(WEIGHTS)]
-        momentum = [0.9 * m + g for m, g in zip(state["momentum"], gradient, strict=True)]
-        weights = [w - self._rate(state) * m for w, m in zip(state["weights"], momentum, strict=True)]
-        counts = {name: state[name] + 1 for name in ("rate", "scheduler", "position")}
-        return {"weights": weights, "momentum": momentum} | counts, samples
-
-    def _records(self, number, step, ranks, before, after, samples):
-        for rank in range(ranks):
-
-            def own(values, rank=rank):
-                return [None if self.shards and at % ranks != rank else value for at, value in enumerate(values)]
-
-            share = samples[rank::ranks]
-            has_lost = self.forgets == "momentum on one rank" and number and rank == 1
-            yield StepRecord(
-                *(100 * number + step, "a port", rank, ranks, "SGD", step, [self._rate(before)]),
-                schedulers={"StepLR": before["scheduler"]},
-                inputs=Inputs(list(map(str, share)), share if self.has_indices else None, len(share)),
-                weights_before=own(before["weights"]),
-                weights=own(after["weights"]),
-                state_before={EMPTY: own([0] * WEIGHTS)} | ({} if has_lost else {"momentum": own(before["momentum"])}),
-                state={"momentum": own(after["momentum"])},
-                generators=[after["position"]],  # as when the script seeds each step's samples
-                is_distributed=True,
-                has_saved=step > 1 and step % self.saves_every == 1,
-                has_random_layers=self.dropout,
-                has_batch_norm=False,
-            )
-
-
-def rehearse(script, rounds=ROUNDS, ending=Ending.STOPPED):
-    undisturbed = script.run([(3, 60)], seed=1)
-    assert not judge.obstacles(undisturbed)
-    return judge.compare(undisturbed, script.run(rounds, seed=2, ending=ending))
-
-
-def checks_with(result, verdict):
-    return [finding.check for finding in result.findings if finding.verdict == verdict]
+from elasticjob.rehearsal.run import Ending, Hold
+from tests.unit.rehearsal.simulation import ADAPTED, ROUNDS, WEIGHTS, Script, checks_with, rehearse
 
 
 @pytest.mark.parametrize(
@@ -107,13 +24,16 @@ def checks_with(result, verdict):
         (Script(forgets="momentum on one rank"), ["OptimizerRestored"]),
         (Script(forgets="scheduler"), ["LearningRate"]),
         (Script(forgets="rate"), ["LearningRate"]),
-        (Script(forgets="rate", dropout=True), ["LearningRate"]),
+        (Script(forgets="rate", draws=True), ["LearningRate"]),
         (Script(forgets="position"), ["Samples"]),
-        (Script(forgets="position", dropout=True, has_indices=False), ["Samples"]),
+        (Script(forgets="position", draws=True, has_indices=False), ["Samples"]),
         (Script(forgets="position", unseeded="weights"), ["Samples"]),
         (Script(own_batch=True), ["GlobalBatch"]),
         (Script(own_batch=True, unseeded="order"), ["GlobalBatch"]),
         (Script(sums_losses=True), ["WeightsAgree"]),
+        (Script(sums_losses=True, rounding=2**-7), ["WeightsAgree"]),
+        (Script(off_by=0.002), ["WeightsAgree"]),
+        (Script(forgets="average"), ["CheckpointsAgree"]),
     ],
 )
 def test_each_mistake_is_named_alone_with_what_to_change(script, faults):
@@ -129,15 +49,81 @@ def test_each_mistake_is_named_alone_with_what_to_change(script, faults):
         (Script(saves_every=1, shards=True), []),
         (Script(saves_every=1, warm_up=12), []),
         (Script(), ["RepeatedSteps"]),
-        (Script(saves_every=1, unseeded="weights"), ["Determinism"]),
-        (Script(saves_every=1, unseeded="order"), ["Samples", "Determinism"]),
-        (Script(saves_every=1, dropout=True), ["WeightsAgree"]),
-        (Script(saves_every=1, pads=True), ["Samples", "WeightsAgree"]),
+        (Script(saves_every=1, rounding=2**-7), []),
+        (Script(saves_every=1, forgets="scheduler", scheduler="ExponentialLR"), []),
     ],
 )
 def test_what_is_not_the_scripts_fault_is_only_noted(script, notes):
     result = rehearse(script)
     assert (result.verdict, checks_with(result, None)) == ("Safe", notes)
+    assert {"WeightsAgree", "CheckpointsAgree"} <= set(checks_with(result, "Safe"))
+
+
+@pytest.mark.parametrize(
+    ("script", "check"),
+    [
+        (Script(unseeded="weights"), "Determinism"),
+        (Script(unseeded="order"), "Determinism"),
+        (Script(draws=True), "WeightsAgree"),
+        (Script(draws=True, sums_losses=True), "WeightsAgree"),
+        (Script(batch_norm=True), "WeightsAgree"),
+        (Script(pads=True, saves_every=1), "WeightsAgree"),
+        (Script(rounding=0.5), "WeightsAgree"),
+        (Script(forgets="scheduler", scheduler="LambdaLR"), "LearningRate"),
+    ],
+)
+def test_a_script_is_not_called_safe_unless_it_is_known_to_be_the_same_run(script, check):
+    result = rehearse(script)
+    assert (result.verdict, checks_with(result, "Unknown")) == ("Unknown", [check])
+    assert all(finding.advice for finding in result.findings if finding.check == check)
+
+
+def test_a_wrong_round_counts_even_if_a_later_loss_has_undone_its_steps():
+    result = rehearse(Script(off_by=0.01, saves_every=10), [(3, 12), (1, 8), (3, 8), (2, 4), (2, 50)])
+    assert [change.resumed_from for change in result.changes] == [10] * 4
+    assert checks_with(result, "Unsafe") == ["WeightsAgree"]
+
+
+def test_an_adapters_difference_from_stock_is_not_taken_for_chance():
+    result = rehearse(Script(warm_up=3), stock=Script(), **ADAPTED)
+    assert (result.verdict, checks_with(result, "Unsafe")) == ("Unsafe", ["LearningRate"])
+    assert checks_with(rehearse(Script(unseeded="order"), **ADAPTED), "Unsafe") == []
+
+
+def test_a_held_job_may_go_back_to_step_0_and_the_steps_that_it_drops_do_not_count():
+    script, rounds = Script(off_by=0.1, saves_every=1000), [(3, 9), (1, 2), (3, 9), (3, 9), (3, 61)]
+    result = rehearse(script, rounds, framework="lightning", resize_mode="Held", hold=Hold("It gathers.", 150))
+    assert (result.verdict, result.findings[0].message) == ("Safe", "It would be held. It gathers.")
+    assert checks_with(rehearse(script, rounds, **ADAPTED), "Unsafe") == ["WeightsAgree"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "rounds", "check", "words"),
+    [
+        ("DidNotResume", ROUNDS[:1], "WeightsRestored", "--resume-arg"),
+        ("NoProcessGroup", [], "Ranks", "init_process_group"),
+        ("StateDiffers", ROUNDS[:2], "Ranks", "every rank"),
+        ("UnsupportedScript", [], "Resizable", "--resize-policy Auto"),
+    ],
+)
+def test_a_job_that_fails_by_name_is_not_safe_for_that_reason(reason, rounds, check, words):
+    result = rehearse(Script(), rounds, Ending.FAILED, reason=reason, problem="The cause.\nTraceback")
+    (fault,) = [finding for finding in result.findings if finding.verdict == "Unsafe"]
+    assert (fault.check, fault.message.endswith("The cause."), words in fault.advice) == (check, True, True)
+
+
+@pytest.mark.parametrize(
+    ("problem", "verdict"), [("Give State a checkpoint_dir.", "Safe"), ("Its checkpoint_dir is empty.", "Unsafe")]
+)
+def test_the_loss_of_all_may_end_only_a_job_that_keeps_no_checkpoints(problem, verdict):
+    rounds, facts = [*ROUNDS[:-1], (1, 0)], {"reason": "StateLost", "problem": problem, "resizes_in_place": True}
+    result = rehearse(Script(saves_every=1), rounds, Ending.FAILED, **facts)
+    assert (result.verdict, "loss of all nodes" in result.findings[0].message) == (verdict, True)
+
+
+def test_a_script_that_trains_for_longer_after_a_change_is_not_safe():
+    result = judge.compare(Script().run([(3, 50)], seed=1, ending=Ending.FINISHED), Script().run(ROUNDS, seed=2))
+    assert (result.verdict, "went on after step 50" in result.findings[0].message) == ("Unsafe", True)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -154,7 +140,7 @@ def test_the_weights_tell_where_each_round_has_resumed(seed):
     [
         (ROUNDS[:2], Ending.FAILED, "Unsafe", "failed after the shrink"),
         (ROUNDS[:3], Ending.STUCK, "Unsafe", "stopped stepping after the growth"),
-        (ROUNDS, Ending.FINISHED, "Unsafe", "ended at step 54"),
+        (ROUNDS, Ending.FINISHED, "Unsafe", "ended at step 53"),
         (ROUNDS[:1], Ending.FAILED, "Unknown", "before any change"),
         ([], Ending.FINISHED, "Unknown", "the first one's checkpoint"),
         ([(3, 32), (1, 28)], Ending.FINISHED, "Unknown", "too few for all the changes"),

@@ -20,7 +20,7 @@ def name_of(optimizer: Any) -> str:
 
 
 def of_weights(optimizer: Any) -> Fingerprint:
-    return [value for parameter, count in _chosen(optimizer) for value in _values(parameter, count)]
+    return [value for parameter, count in _chosen(optimizer) for value in of_tensor(parameter, count)]
 
 
 def of_state(optimizer: Any) -> dict[str, Fingerprint]:
@@ -33,11 +33,24 @@ def of_state(optimizer: Any) -> dict[str, Fingerprint]:
             return [None] * count
         found = states.get(parameter, {}).get(name)
         if hasattr(found, "numel") and found.numel() and not found.is_sparse:
-            return _values(found, count)
+            return of_tensor(found, count)
         return [float(found) if isinstance(found, int | float) else 0.0] * count
 
     names = {name for state in states.values() if isinstance(state, dict) for name in state} | {EMPTY}
     return {str(name): [v for chosen in _chosen(optimizer) for v in values(name, *chosen)] for name in names}
+
+
+def of_tensor(tensor: Any, count: int) -> Fingerprint:
+    """That many of its values."""
+    local, offsets = tensor, (0,) * tensor.dim()
+    if type(tensor).__name__ == "DTensor":
+        from elasticjob.training.model_state import sharding
+
+        local, offsets = sharding.local(tensor), sharding.Offsets().of(tensor)
+    places = _places(tuple(tensor.shape), tuple(local.shape), offsets, count)
+    own = local.detach().reshape(-1)[[place for place in places if place is not None]]
+    found = iter((own.abs() if own.is_complex() else own).float().tolist())
+    return [None if place is None else next(found) for place in places]
 
 
 def of_generators() -> list[int]:
@@ -50,6 +63,12 @@ def of_generators() -> list[int]:
     ]
 
 
+def epsilon_of(optimizer: Any) -> float:
+    """The rounding of its coarsest weights. A fingerprint is never finer than float32."""
+    torch = sys.modules["torch"]
+    return max(float(torch.finfo(dtype).eps) for dtype in {torch.float32, *(p.dtype for p, _ in _chosen(optimizer))})
+
+
 def _parameters(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -59,18 +78,6 @@ def _chosen(optimizer: Any) -> Iterator[tuple[Any, int]]:
     trained = [parameter for parameter in _parameters(optimizer) if parameter.requires_grad and parameter.numel()]
     chosen = trained[:: math.ceil(len(trained) / _MOST_TENSORS) or 1]
     return ((parameter, min(parameter.numel(), _VALUES // len(chosen))) for parameter in chosen)
-
-
-def _values(tensor: Any, count: int) -> Fingerprint:
-    local, offsets = tensor, (0,) * tensor.dim()
-    if type(tensor).__name__ == "DTensor":
-        from elasticjob.training.model_state import sharding
-
-        local, offsets = sharding.local(tensor), sharding.Offsets().of(tensor)
-    places = _places(tuple(tensor.shape), tuple(local.shape), offsets, count)
-    own = local.detach().reshape(-1)[[place for place in places if place is not None]]
-    found = iter((own.abs() if own.is_complex() else own).float().tolist())
-    return [None if place is None else next(found) for place in places]
 
 
 @functools.cache

@@ -20,6 +20,7 @@ class InputWatcher:
     def __init__(self, on_inputs: Callable[[Inputs, bool], None]) -> None:
         self.batches = LoadedBatches()
         self.has_seen_batch_norm = self.has_seen_random_layers = False
+        self.epsilon = 0.0  # of the coarsest dtype that a module has computed in
         self._on_inputs = on_inputs
         self._calls = threading.local()
 
@@ -29,17 +30,25 @@ class InputWatcher:
         def watched_call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
             if "BatchNorm" in type(module).__name__ and module.training:
                 self.has_seen_batch_norm = True
-            if getattr(calls, "is_inside", False) or not sys.modules["torch"].is_grad_enabled():
+            if not sys.modules["torch"].is_grad_enabled() or _is_probing():
                 return call(module, *arguments, **keywords)
+            if getattr(calls, "is_inside", False):
+                return self._note_output(call(module, *arguments, **keywords))
             self._note_call(module, arguments, keywords)
             calls.is_inside, generators = True, fingerprints.of_generators()
             try:
-                return call(module, *arguments, **keywords)
+                return self._note_output(call(module, *arguments, **keywords))
             finally:
                 calls.is_inside = False
                 self.has_seen_random_layers |= generators != fingerprints.of_generators()
 
         modules.Module.__call__ = watched_call
+
+    def _note_output(self, output: Any) -> Any:
+        torch = sys.modules["torch"]
+        if isinstance(output, torch.Tensor) and output.dtype in (torch.float16, torch.bfloat16):
+            self.epsilon = max(self.epsilon, torch.finfo(output.dtype).eps)
+        return output
 
     def _note_call(self, module: Any, *arguments: Any) -> None:
         is_recomputing = sys.modules["torch"]._C._current_graph_task_id() != -1
@@ -56,3 +65,9 @@ class InputWatcher:
             # Without its padding, a sample is the same in any batch.
             rows = (data[start : start + size].strip(b"\0") for start in range(0, len(data), size))
             self._on_inputs(Inputs(list(map(digest, rows)), self.batches.take(batch), batch.numel()), module.training)
+
+
+def _is_probing() -> bool:
+    """Whether an adapter is checking the script with passes whose gradients it throws away."""
+    probe = sys.modules.get("elasticjob.training.frameworks.probe")
+    return bool(probe and probe.is_probing)

@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import sys
+import threading
 import time
 import traceback
 import weakref
@@ -16,9 +17,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from elasticjob.agent.recording import fingerprints
+from elasticjob.agent.recording import fingerprints, noise
+from elasticjob.agent.recording.dropout import Dropout
 from elasticjob.agent.recording.inputs import InputWatcher
-from elasticjob.protocol.recording import PACE_FILE, STEPS_SUFFIX, Fingerprint, Inputs, Pace, StepRecord
+from elasticjob.agent.recording.saves import SaveWatcher
+from elasticjob.protocol import recording
+from elasticjob.protocol.recording import Fingerprint, Inputs, Pace, SaveRecord, Setup, StepRecord
 
 _POLL_SECONDS = 0.02
 
@@ -30,8 +34,13 @@ def start(folder: str, after_import: Callable[[str, Callable[[Any], None]], None
     after_import("torch.nn.modules.module", recorder.inputs.watch_modules)
     after_import("torch.utils.data.dataloader", recorder.inputs.batches.watch_loaders)
     after_import("torch.optim.lr_scheduler", recorder.watch_schedulers)
-    after_import("torch", functools.partial(recorder.watch_saving, "save"))
-    after_import("safetensors.torch", functools.partial(recorder.watch_saving, "save_file"))
+    after_import("torch", recorder.dropout.turn_off)
+    after_import("torch", recorder.saves.watch_torch)
+    after_import("torch.distributed.checkpoint", recorder.saves.watch_distributed_checkpoints)
+    after_import("safetensors.torch", recorder.saves.watch_safetensors)
+    after_import("elasticjob.training.state", recorder.saves.watch_library)
+    for package in ("lightning.pytorch", "pytorch_lightning") if recorder.setup.sets_num_nodes else ():
+        after_import(f"{package}.trainer.trainer", recorder.set_num_nodes)
 
 
 @dataclass
@@ -40,6 +49,7 @@ class _Optimizer:
 
     name: str
     steps: int = 0
+    stepped_at: float = 0
     inputs_seen: int = 0
     saves: int = 0
     weights_before: Fingerprint = field(default_factory=list)
@@ -50,10 +60,12 @@ class Recorder:
     """Follows one process through all its rounds."""
 
     def __init__(self, folder: Path) -> None:
-        self.inputs = InputWatcher(self._note_inputs)
-        self._folder, self._round, self._saves = folder, "", 0
+        self.inputs, self.saves, self.dropout = InputWatcher(self._note_inputs), SaveWatcher(self._note_save), Dropout()
+        self.setup = Setup(*json.loads((folder / recording.SETUP_FILE).read_text()))
+        self._folder, self._round = folder, ""
+        self._thread: threading.Thread | None = None  # that takes the steps
         self._inputs: list[tuple[Inputs, bool]] = []  # of this round, each with whether its module was training
-        self._schedulers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._schedulers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # the oldest first
         self._names = Counter[str]()  # of this round's optimizers
         self._optimizers: weakref.WeakKeyDictionary[Any, _Optimizer] = weakref.WeakKeyDictionary()
         self._steps_to_pace: int | None = None  # set between the end of a step and the start of the next
@@ -63,24 +75,26 @@ class Recorder:
         optimizers.register_optimizer_step_post_hook(self._after_step)
 
     def watch_schedulers(self, schedulers: Any) -> None:
-        make = schedulers.LRScheduler.__init__
+        """It hooks `__new__`, because some, such as ReduceLROnPlateau, never call their base class's `__init__`."""
+
+        def make_and_note(kind: type, /, *_: Any, **__: Any) -> Any:
+            scheduler: Any = object.__new__(kind)
+            self._schedulers[scheduler] = None
+            return scheduler
+
+        schedulers.LRScheduler.__new__ = staticmethod(make_and_note)
+
+    def set_num_nodes(self, lightning: Any) -> None:
+        """A job sets Lightning's `num_nodes` to its full size, and stock Lightning runs on no other."""
+        make = lightning.Trainer.__init__
 
         @functools.wraps(make)
-        def make_and_note(scheduler: Any, /, *arguments: Any, **keywords: Any) -> None:
-            make(scheduler, *arguments, **keywords)
-            self._schedulers.add(scheduler)
+        def make_for_all_nodes(trainer: Any, **options: Any) -> None:
+            if self._thread is None or options.get("num_nodes", 1) > 1:  # after training, one may be meant
+                options["num_nodes"] = int(os.environ["GROUP_WORLD_SIZE"])
+            make(trainer, **options)
 
-        schedulers.LRScheduler.__init__ = make_and_note
-
-    def watch_saving(self, name: str, module: Any) -> None:
-        save = getattr(module, name)
-
-        @functools.wraps(save)
-        def counted_save(*arguments: Any, **keywords: Any) -> Any:
-            self._saves += keywords.get("_use_new_zipfile_serialization", True)  # else a tensor is being pickled
-            return save(*arguments, **keywords)
-
-        setattr(module, name, counted_save)
+        lightning.Trainer.__init__ = make_for_all_nodes
 
     def _note_inputs(self, inputs: Inputs, is_training: bool) -> None:
         self._begin_step()
@@ -94,21 +108,25 @@ class Recorder:
             self._names.clear()
         steps, self._steps_to_pace, began_at = self._steps_to_pace, None, time.monotonic()
         while steps is not None:
-            pace = Pace(*json.loads((self._folder / PACE_FILE).read_text()))
+            pace = Pace(*json.loads((self._folder / recording.PACE_FILE).read_text()))
             if steps < pace.free_steps or time.monotonic() - began_at >= pace.seconds:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
+    def _before_step(self, optimizer: Any, arguments: Any, keywords: Any) -> noise.Arguments | None:
         if not _is_the_scripts_step():
-            return
+            return None
         self._begin_step()
         if optimizer not in self._optimizers:
             self._names[name := fingerprints.name_of(optimizer)] += 1
-            self._optimizers[optimizer] = _Optimizer(f"{name}-{self._names[name]}", saves=self._saves)
+            self._optimizers[optimizer] = _Optimizer(f"{name}-{self._names[name]}", saves=self.saves.count)
         own = self._optimizers[optimizer]
         own.weights_before = fingerprints.of_weights(optimizer)
         own.state_before = None if own.steps else fingerprints.of_state(optimizer)
+        return noise.add_to_step(own.steps, self._noise, arguments, keywords) if self.setup.adds_noise else None
+
+    def _noise(self) -> float:
+        return max(recording.LEAST_NOISE, self.inputs.epsilon)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if not _is_the_scripts_step():
@@ -122,7 +140,11 @@ class Recorder:
             optimizer=own.name,
             number=own.steps + 1,
             rates=[float(group.get("lr") or 0) for group in optimizer.param_groups],
-            schedulers={type(s).__name__: s.last_epoch for s in self._schedulers if s.optimizer is optimizer},
+            schedulers={
+                type(scheduler).__name__: getattr(scheduler, "last_epoch", 0)
+                for scheduler in self._schedulers
+                if getattr(scheduler, "optimizer", None) is optimizer
+            },
             inputs=_together(self._inputs[own.inputs_seen :]),
             weights_before=own.weights_before,
             weights=fingerprints.of_weights(optimizer),
@@ -130,17 +152,31 @@ class Recorder:
             state=fingerprints.of_state(optimizer),
             generators=fingerprints.of_generators(),
             is_distributed=sys.modules["torch.distributed"].is_initialized(),
-            has_saved=self._saves > own.saves,
+            has_saved=self.saves.count > own.saves,
             has_random_layers=self.inputs.has_seen_random_layers,
             has_batch_norm=self.inputs.has_seen_batch_norm,
+            has_dropout=self.dropout.was_asked_for,
+            epsilon=fingerprints.epsilon_of(optimizer),
+            noise=self._noise(),
         )
-        with (self._folder / f"{os.getpid()}{STEPS_SUFFIX}").open("a") as file:
-            file.write(f"{json.dumps(record)}\n")
-        own.steps, own.inputs_seen, own.saves = own.steps + 1, len(self._inputs), self._saves
+        self._write(recording.STEPS_SUFFIX, record)
+        own.stepped_at, self._thread = record.time, threading.current_thread()
+        own.steps, own.inputs_seen, own.saves = own.steps + 1, len(self._inputs), self.saves.count
         first, *others = self._optimizers.values()
         if own is (others[-1] if others else first):
             self._steps_to_pace = first.steps
             self.inputs.batches.end_step()
+
+    def _note_save(self, tensors: dict[str, Fingerprint]) -> None:
+        """A save in the background is left out, since it may be of any earlier step."""
+        first = next(iter(self._optimizers.values()), None)
+        is_in_step = threading.current_thread() in (self._thread, threading.main_thread())
+        if tensors and first and is_in_step and os.environ["RANK"] == "0":
+            self._write(recording.SAVES_SUFFIX, SaveRecord(first.stepped_at, tensors))
+
+    def _write(self, suffix: str, record: StepRecord | SaveRecord) -> None:
+        with (self._folder / f"{os.getpid()}{suffix}").open("a") as file:
+            file.write(f"{json.dumps(record)}\n")
 
 
 def _is_the_scripts_step() -> bool:

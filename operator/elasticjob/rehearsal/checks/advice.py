@@ -1,4 +1,8 @@
-"""What to change, for each thing that a rehearsal can find."""
+"""What to change, for each thing that a rehearsal can find.
+
+No advice undoes another. A flag is only ever moved one way: the policy towards `Auto`, the sizes towards one, and the
+steps and the timeout up.
+"""
 
 from elasticjob.rehearsal.run import Run
 
@@ -21,16 +25,21 @@ FAILS_LATER = (
 )
 FAILS_IN_PLACE = "Make DistributedDataParallel, and all else of a process group's, inside the decorated function."
 RANKS_DRIFT = "Restore the same state on every rank, and have all of them take the same steps."
-PHASES = "Rehearse each phase by itself: the first with `--steps`, and a later one through the script's arguments."
+PHASES = "Rehearse each phase by itself, by leaving the others out through the script's arguments."
 HANGS_LATER = "Make all ranks enter the same collectives, at any size and after resuming. They must agree on the step."
-ENDS_EARLY = (
+OTHER_LENGTH = (
     "Count the steps that are left from the checkpoint's, and in a way that the number of ranks does not change."
 )
 SAVE = (
     "Save a checkpoint now and then, and load it at the start, or put the loop under `@elasticjob.run`. If it saves "
     "later, rehearse it with more frequent checkpoints or more `--steps`."
 )
-RESUME = "Load the newest checkpoint at the start if there is one, with the weights exactly as they were trained."
+RESUME = (
+    "Load the newest checkpoint at the start if there is one, with the weights exactly as they were trained. If the "
+    "script does so only with a flag, give that as `--resume-arg`, here and for the job."
+)
+CHECKPOINT_DIR = "Give `State` a `checkpoint_dir` that all nodes share, and rehearse with `{dir}` as that."
+SAVE_OFTEN = "To repeat fewer, save more often."
 OPTIMIZER = "Save `optimizer.state_dict()` with the weights, and load it on every rank."
 REPEATED_STEPS = "To repeat fewer, save on SIGTERM and more often, or put the loop under `@elasticjob.run`."
 BATCH = (
@@ -44,14 +53,26 @@ SAMPLES = (
     "Make a step's samples follow from its number alone, as `elasticjob.Sampler` does. With a DistributedSampler, call "
     "`set_epoch`, and skip the batches that the checkpoint has been trained on."
 )
-SEED = "To have those compared too, seed the model and the data, as with `torch.manual_seed`."
+SEED = "Seed the model and the data, as with `torch.manual_seed`."
+DRAWS = "Make those random numbers follow from the step and the sample alone, or turn them off for the rehearsal."
+BATCH_NORM = "Use SyncBatchNorm, or a normalization that does not depend on the batch, such as GroupNorm."
+PADDING = "Leave an epoch's last, short batch out, or share it out unpadded, as `elasticjob.Sampler` does."
+PRECISION = "Rehearse it in float32 or with a lower learning rate, through the script's arguments."
+SAVED_STATE = "Load all that the script saves, and update it in a way that the number of ranks does not change."
+AUTO = "Use `--resize-policy Auto`, which is the default, here and for the job. The script needs no change for that."
 WEIGHTS = (
     "Weigh each rank's loss so that their average is the mean over the global batch, and save all else that a step "
     "depends on, such as a GradScaler or a running average."
 )
-_IN_PLACE = "Use `--resize-policy InPlace`, here and for the job. The script needs no change for that."
+_ADAPTER = "elasticjob should have run this script exactly, so please report it."
+_ONE_SIZE = f"{_ADAPTER} Until then, rehearse it and run it at one size, as with `--nodes N`."
+_CHECKPOINTS = f"Put all that a step depends on into the framework's checkpoint. If it is there, {_ADAPTER}"
 
 
 def for_run(run: Run, otherwise: str) -> str:
-    """A framework's script that is restarted has a better remedy than any change to it."""
-    return _IN_PLACE if run.framework and not run.resizes_in_place else otherwise
+    """A framework runs its own loop, so advice about the loop is only for a script that has one."""
+    if not run.framework:
+        return otherwise
+    if not run.is_adapted:
+        return AUTO
+    return _CHECKPOINTS if run.has_one_size else _ONE_SIZE

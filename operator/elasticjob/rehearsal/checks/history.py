@@ -30,13 +30,18 @@ class Resumption:
 class History:
     """One optimizer's way through a run."""
 
-    steps: list[Step]  # those that led to the final weights, without the ones that were lost and repeated
+    lines: list[list[Step]]  # for each round, the steps that led to its last, without those that were lost
     resumptions: list[Resumption]
+
+    @property
+    def steps(self) -> list[Step]:
+        """Those that led to the final weights."""
+        return self.lines[-1]
 
 
 def of(rounds: Rounds) -> History:
     """It needs at least one round."""
-    lines, resumptions = [rounds[0]], []  # for each round, all the steps that led to its last
+    lines, resumptions = [rounds[0]], []
     for before, steps in pairwise(rounds):
         earlier = source_of(steps[0], lines)
         lost = _lost_state(steps[0], earlier[-1]) if earlier else []
@@ -44,7 +49,7 @@ def of(rounds: Rounds) -> History:
             Resumption(before[-1], steps[0], len(lines[-1]), None if earlier is None else len(earlier), lost)
         )
         lines.append([*(earlier or ()), *steps])
-    return History(lines[-1], resumptions)
+    return History(lines, resumptions)
 
 
 def source_of(step: Step, lines: list[list[Step]]) -> list[Step] | None:

@@ -1,21 +1,39 @@
-"""Puts the checks together. A script is safe only if it has been seen to train after every change."""
+"""Puts the checks together. A script is safe only if it has trained after every change, to the same weights."""
 
 import math
 from collections.abc import Iterator
 
-from elasticjob.rehearsal.checks import advice, distances, history, samples, state, training
+from elasticjob.api.status import ResizeMode
+from elasticjob.api.terms import Reason
+from elasticjob.rehearsal.checks import advice, distances, history, state, training
 from elasticjob.rehearsal.checks.history import History
+from elasticjob.rehearsal.checks.rounding import Tolerance
+from elasticjob.rehearsal.checks.samples import Pairs
 from elasticjob.rehearsal.recording import Step
 from elasticjob.rehearsal.result import Check, Finding, Result, Verdict
-from elasticjob.rehearsal.run import Ending, Run
+from elasticjob.rehearsal.run import LOSS_OF_ALL, Ending, Run
 
 _FEWEST_STEPS = 8
 _SAME_ON_ALL_RANKS = 1e-6
+_BY_WEIGHT = (Verdict.SAFE, None, Verdict.UNKNOWN, Verdict.UNSAFE)
+_INPUTS = (Check.BATCH, Check.RATE, Check.SAMPLES)
+_OUTPUTS = (Check.WEIGHTS, Check.CHECKPOINTS)
+_NO_CHECKPOINT_DIR = "Give State a checkpoint_dir"  # in the library's StateLost
+
+# The faults for which a job fails by name.
+_REFUSALS: dict[str, tuple[Check, str]] = {
+    Reason.DID_NOT_RESUME: (Check.WEIGHTS_RESTORED, advice.RESUME),
+    Reason.NO_PROCESS_GROUP: (Check.RANKS, advice.NOT_DISTRIBUTED),
+    Reason.STATE_DIFFERS: (Check.RANKS, advice.RANKS_DRIFT),
+    Reason.UNSUPPORTED_SCRIPT: (Check.RESIZABLE, advice.AUTO),
+}
 
 
 def obstacles(run: Run) -> list[Finding]:
     """What an undisturbed run shows that makes a second one pointless."""
     steps = run.recording.steps
+    if run.reason in _REFUSALS:
+        return [_refusal(run)]
     if run.ending is Ending.FAILED:
         return [_about_the_run(Verdict.UNKNOWN, f"It failed undisturbed.\n{run.problem}", advice.CRASH)]
     if run.ending is Ending.STUCK:
@@ -40,61 +58,142 @@ def obstacles(run: Run) -> list[Finding]:
     return []
 
 
-def compare(undisturbed: Run, disturbed: Run) -> Result:
-    """The undisturbed run must have no obstacles."""
+def compare(undisturbed: Run, disturbed: Run, control: Run | None = None) -> Result:
+    """The undisturbed run must have no obstacles. The result is not final if it `needs_control` and has had none."""
     names = [name for name in undisturbed.recording.optimizers if disturbed.recording.rounds(name)]
-    if not names and disturbed.ending is not Ending.FINISHED:
-        message = f"The second run took no step, before any change.\n{disturbed.problem}"
-        return Result.of([_about_the_run(Verdict.UNKNOWN, message, advice.LEFT_OVER)])
+    if not names and (disturbed.ending is not Ending.FINISHED or disturbed.recording.steps):
+        return Result.of([_nothing_to_compare(disturbed), *_resizing(disturbed)])
     wanted, found = ([history.of(run.recording.rounds(n)) for n in names] for run in (undisturbed, disturbed))
     if not names or history.source_of(disturbed.recording.rounds(names[0])[0][0], [wanted[0].steps]):
         message = "The second run went on from the first one's checkpoint."
         return Result.of([_about_the_run(Verdict.UNKNOWN, message, advice.LEFT_OVER)])
+    if control and (problem := _problem_of_control(control, wanted[0])):
+        return Result.of([problem])
 
     findings = list(state.findings(undisturbed, disturbed, found))
     if not all(_ranks_agree(step) for other in found for step in other.steps):
-        message = "After a change, the ranks hold different weights."
-        findings.append(Finding(check=Check.RANKS, verdict=Verdict.UNSAFE, message=message, advice=advice.RANKS_DRIFT))
+        message, hint = (
+            "After a change, the ranks hold different weights.",
+            advice.for_run(disturbed, advice.RANKS_DRIFT),
+        )
+        findings.append(Finding(check=Check.RANKS, verdict=Verdict.UNSAFE, message=message, advice=hint))
     if found[0].resumptions:
-        findings += _training(disturbed, names, wanted, found, findings)
-    findings = [*_ending(undisturbed, disturbed, wanted[0], found[0]), *findings]
+        faults = {finding.check for finding in findings if finding.verdict is Verdict.UNSAFE}
+        each = zip(names, wanted, found, strict=True)
+        findings += _causes([f for one in each for f in _training(disturbed, control, *one, faults)], faults)
+    if undisturbed.recording.steps[-1].first.has_dropout:
+        message = "It was turned off in all runs, so that their weights can be compared."
+        findings.append(Finding(check=Check.DROPOUT, verdict=None, message=message))
+    findings = [*_ending(undisturbed, disturbed, wanted[0], found[0]), *_resizing(disturbed), *findings]
     return Result.of(findings, state.changes(disturbed, found[0]))
 
 
+def needs_control(disturbed: Run, result: Result) -> bool:
+    """Whether the runs differ in a way that rounding or chance might explain."""
+    doubtful = (*_INPUTS, *_OUTPUTS) if disturbed.is_adapted else _OUTPUTS
+    return any(f.check in doubtful and f.verdict in (Verdict.UNSAFE, Verdict.UNKNOWN) for f in result.findings)
+
+
 def _training(
-    run: Run, names: list[str], wanted: list[History], found: list[History], earlier: list[Finding]
-) -> list[Finding]:
-    """For each check, the first optimizer's finding, unless another's is worse."""
-    faults = {finding.check for finding in earlier if finding.verdict is Verdict.UNSAFE}
-    by_check: dict[Check, Finding] = {}
-    for name, one, other in zip(names, wanted, found, strict=True):
-        rounds = run.recording.rounds(name)
-        pairs: samples.Pairs = list(zip(one.steps, other.steps, strict=False))
+    run: Run, control: Run | None, name: str, wanted: History, found: History, faults: set[Check]
+) -> Iterator[Finding]:
+    """Compares each round of one optimizer, also one whose steps a later loss has undone."""
+    rounds = run.recording.rounds(name)
+    again: Pairs = (
+        list(zip(wanted.steps, next(iter(control.recording.rounds(name)), ()), strict=False)) if control else []
+    )
+    tolerance = Tolerance(again)
+    if not control and not run.is_adapted:  # then its first round is a second undisturbed run
+        again = list(zip(wanted.steps, rounds[0], strict=False))
+    for steps, line in zip(rounds, found.lines, strict=True):
+        if run.hold and steps[-1].first.time < run.hold.time:
+            continue  # the hold has thrown away those of its steps that no later round goes on from
         if Check.WEIGHTS_RESTORED in faults:  # then only its batch can be compared, with that of any step
-            pairs = list(zip(one.steps, rounds[1 % len(rounds)], strict=False))
-        comparison = training.Comparison(run, pairs, list(zip(one.steps, rounds[0], strict=False)))
-        for finding in comparison.findings(has_its_state=not faults):
-            if finding.check not in by_check or finding.verdict is Verdict.UNSAFE:
-                by_check[finding.check] = finding
-    return [f for f in by_check.values() if Check.WEIGHTS_RESTORED not in faults or f.check is Check.BATCH]
+            line = steps
+        pairs = list(zip(wanted.steps, line, strict=False))
+        yield from training.Comparison(run, pairs, len(line) - len(steps), again, tolerance).findings()
+
+
+def _causes(findings: list[Finding], faults: set[Check]) -> list[Finding]:
+    """For each check, its first fault or else its last finding. What merely follows from another fault is left out."""
+    worst: dict[Check, Finding] = {}
+    for finding in findings:
+        before = _BY_WEIGHT.index(worst[finding.check].verdict) if finding.check in worst else 0
+        if not before or _BY_WEIGHT.index(finding.verdict) > before:
+            worst[finding.check] = finding
+    faults = faults | {check for check in _INPUTS if check in worst and worst[check].verdict is Verdict.UNSAFE}
+    left_out = {*(_OUTPUTS if faults else ()), *([Check.SAMPLES] if Check.BATCH in faults else ())}
+    if Check.WEIGHTS_RESTORED in faults:
+        left_out = set(Check) - {Check.BATCH}
+    elif Check.WEIGHTS in worst and worst[Check.WEIGHTS].verdict is Verdict.SAFE:
+        message = "None was compared, because the runs saved no tensors at the same step."
+        worst.setdefault(Check.CHECKPOINTS, Finding(check=Check.CHECKPOINTS, verdict=None, message=message))
+    else:
+        left_out.add(Check.CHECKPOINTS)
+    return [finding for check, finding in worst.items() if check not in left_out]
+
+
+def _resizing(run: Run) -> Iterator[Finding]:
+    if run.hold:
+        yield Finding(check=Check.RESIZABLE, verdict=None, message=f"It would be held. {run.hold.message}")
+    elif run.resize_mode == ResizeMode.SAME_RUN and run.is_complete and not run.has_one_size:
+        yield Finding(check=Check.RESIZABLE, verdict=Verdict.SAFE, message="It was resized, and not held.")
+
+
+def _nothing_to_compare(run: Run) -> Finding:
+    if run.reason in _REFUSALS:
+        return _refusal(run)
+    what = "stepped with another optimizer than the first" if run.recording.steps else "took no step, before any change"
+    message = f"The second run {what}.\n{run.problem}".strip()
+    if run.is_adapted and not run.hold:  # a held one runs the stock loop, and so may have met the first one's files
+        return _about_the_run(Verdict.UNSAFE, message, advice.for_run(run, advice.LEFT_OVER))
+    return _about_the_run(Verdict.UNKNOWN, message, advice.LEFT_OVER)
+
+
+def _problem_of_control(control: Run, wanted: History) -> Finding | None:
+    steps = control.recording.steps
+    has_trained = len(steps) >= _FEWEST_STEPS and control.ending in (Ending.STOPPED, Ending.FINISHED)
+    if has_trained and not history.source_of(steps[0], [wanted.steps]):
+        return None
+    message = f"The runs differ, and a third one to tell why did not repeat the first.\n{control.problem}".strip()
+    return _about_the_run(Verdict.UNKNOWN, message, advice.LEFT_OVER)
+
+
+def _refusal(run: Run) -> Finding:
+    check, hint = _REFUSALS[run.reason]
+    message = (
+        f"The job failed with {run.reason}{f' after the {run.disturbances[-1].name}' if run.disturbances else ''}."
+    )
+    cause = run.problem.partition("\n")[0]  # without the traceback
+    return Finding(check=check, verdict=Verdict.UNSAFE, message=f"{message}\n{cause}", advice=hint)
 
 
 def _ending(undisturbed: Run, run: Run, wanted: History, found: History) -> Iterator[Finding]:
-    when = f"after the {run.disturbances[-1].name}" if run.disturbances else "before any change"
-    fault = Verdict.UNSAFE if run.disturbances else Verdict.UNKNOWN
-    has_resumed = all(resumption.resumed_from for resumption in found.resumptions)
-    last_change = (found.resumptions[-1].resumed_from or 0) if found.resumptions else math.inf
-    if run.ending is Ending.FAILED:
-        hint = advice.FAILS_IN_PLACE if run.resizes_in_place and not run.framework else advice.FAILS_LATER
+    latest = run.disturbances[-1].name if run.disturbances else None
+    when = f"after the {latest}" if latest else "before any change"
+    fault = Verdict.UNSAFE if latest or run.is_adapted else Verdict.UNKNOWN
+    starts = [resumption.resumed_from or 0 for resumption in found.resumptions]
+    has_resumed = all(starts) or run.is_adapted or run.resizes_in_place
+    has_no_folder = (run.reason, latest) == (Reason.STATE_LOST, LOSS_OF_ALL) and _NO_CHECKPOINT_DIR in run.problem
+    took, takes, is_whole = len(found.steps), len(wanted.steps), undisturbed.ending is Ending.FINISHED
+    if has_no_folder:
+        message = f"It has no checkpoints, so it failed with StateLost {when}."
+        yield Finding(check=Check.RUN, verdict=None, message=message, advice=advice.CHECKPOINT_DIR)
+    if run.reason in _REFUSALS:
+        yield _refusal(run)
+    elif run.ending is Ending.FAILED and not has_no_folder:
+        hint = advice.FAILS_IN_PLACE if run.resizes_in_place else advice.FAILS_LATER
         yield _about_the_run(fault, f"It failed {when}.\n{run.problem}", advice.for_run(run, hint))
     elif run.ending is Ending.STUCK:
         yield _about_the_run(fault, f"It stopped stepping {when}.\n{run.problem}", advice.HANGS_LATER)
-    elif run.ending is Ending.FINISHED and has_resumed and len(found.steps) < len(wanted.steps):
-        length = f"{'' if undisturbed.ending is Ending.FINISHED else 'at least '}{len(wanted.steps)}"
-        message = f"It ended at step {len(found.steps)}, {when}. Undisturbed, it takes {length}."
-        yield _about_the_run(fault, message, advice.for_run(run, advice.ENDS_EARLY))
-    elif not run.is_complete or last_change >= len(wanted.steps):
-        message = f"Its {len(wanted.steps)} steps were too few for all the changes."
+    elif has_resumed and run.ending is Ending.FINISHED and took < takes:
+        message = f"It ended at step {took}, {when}. Undisturbed, it takes {'' if is_whole else 'at least '}{takes}."
+        yield _about_the_run(fault, message, advice.for_run(run, advice.OTHER_LENGTH))
+    elif has_resumed and is_whole and took > takes:
+        message = f"It went on after step {takes}, {when}. Undisturbed, it ends there."
+        yield _about_the_run(fault, message, advice.for_run(run, advice.OTHER_LENGTH))
+    elif not (run.is_complete or has_no_folder) or max(starts, default=math.inf) >= takes:
+        message = f"Its {takes} steps were too few for all the changes."
         yield _about_the_run(Verdict.UNKNOWN, message, advice.TOO_SHORT)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from elasticjob.rehearsal.checks import advice
 from elasticjob.rehearsal.checks.history import History, Resumption
 from elasticjob.rehearsal.result import Change, Check, Finding, Verdict
-from elasticjob.rehearsal.run import Disturbance, Run
+from elasticjob.rehearsal.run import LOSS_OF_ALL, Disturbance, Run
 
 
 def changes(run: Run, history: History) -> list[Change]:
@@ -35,27 +35,40 @@ def findings(undisturbed: Run, run: Run, histories: Sequence[History]) -> Iterat
     resumptions = [resumption for history in histories for resumption in history.resumptions]
     if not resumptions:
         return
-    if lost := next((resumption for resumption in resumptions if not resumption.resumed_from), None):
+    anew = [resumption for resumption in resumptions if not resumption.resumed_from]
+    if lost := next((resumption for resumption in anew if not _may_start_over(undisturbed, run, resumption)), None):
         yield _not_resumed(undisturbed, run, lost)
         return
-    yield Finding(
-        check=Check.WEIGHTS_RESTORED, verdict=Verdict.SAFE, message="Each round went on from an earlier step."
-    )
+    if anew:
+        message = f"After the {cause_of(run, anew[-1]).name}, it had no later checkpoint and went back to step 0."
+        yield Finding(check=Check.WEIGHTS_RESTORED, verdict=None, message=message)
+    else:
+        message = "Each round went on from an earlier step."
+        yield Finding(check=Check.WEIGHTS_RESTORED, verdict=Verdict.SAFE, message=message)
     if lost := next((resumption for resumption in resumptions if resumption.lost_state), None):
         message = (
             f"After the {cause_of(run, lost).name}, it had the weights of step {lost.resumed_from}, "
             f"but not every rank had the optimizer's {', '.join(lost.lost_state)} of that step."
         )
-        yield Finding(check=Check.OPTIMIZER_RESTORED, verdict=Verdict.UNSAFE, message=message, advice=advice.OPTIMIZER)
+        hint = advice.for_run(run, advice.OPTIMIZER)
+        yield Finding(check=Check.OPTIMIZER_RESTORED, verdict=Verdict.UNSAFE, message=message, advice=hint)
     else:
         message = "It had the state of the same step."
         yield Finding(check=Check.OPTIMIZER_RESTORED, verdict=Verdict.SAFE, message=message)
     if repeated := sum(change.repeated_steps for change in changes(run, histories[0])):
-        hint = None if run.resizes_in_place else advice.REPEATED_STEPS
+        saving = None if run.resizes_in_place else advice.SAVE_OFTEN if run.framework else advice.REPEATED_STEPS
         message = f"{repeated} in all. That costs time, and does not change the training."
-        yield Finding(check=Check.REPEATED_STEPS, verdict=None, message=message, advice=hint)
+        yield Finding(check=Check.REPEATED_STEPS, verdict=None, message=message, advice=saving)
     else:
         yield Finding(check=Check.REPEATED_STEPS, verdict=Verdict.SAFE, message="None.")
+
+
+def _may_start_over(undisturbed: Run, run: Run, resumption: Resumption) -> bool:
+    """The library and the adapters resume by themselves, so they start over only while nothing has been saved."""
+    is_seeded = undisturbed.recording.steps[0].weights_before == run.recording.steps[0].weights_before
+    if resumption.resumed_from is None and is_seeded:
+        return False
+    return run.is_adapted or (run.resizes_in_place and cause_of(run, resumption).name == LOSS_OF_ALL)
 
 
 def _not_resumed(undisturbed: Run, run: Run, lost: Resumption) -> Finding:

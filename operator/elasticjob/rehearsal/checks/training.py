@@ -1,46 +1,45 @@
-"""Whether the disturbed run was the same training: its batch, its rate, its samples and its weights.
+"""Whether the disturbed run was the same training: its batch, its rate, its samples, its weights and its checkpoints.
 
-Until its first change the disturbed run is a second undisturbed one. What differs there already is not deterministic,
-and is not held against the script.
+What also differs between two undisturbed runs is not held against the script, but keeps it from being called safe.
 """
 
 import math
 from collections.abc import Iterator
 from itertools import pairwise
 
-from elasticjob.rehearsal.checks import advice, distances, samples
+from elasticjob.rehearsal.checks import advice, rounding, samples
+from elasticjob.rehearsal.checks.rounding import NEGLIGIBLE, Tolerance
 from elasticjob.rehearsal.checks.samples import Pairs
 from elasticjob.rehearsal.result import Check, Finding, Verdict
 from elasticjob.rehearsal.run import Run
 
-_ROUNDING = 0.01  # the drift that another order of the gradients' sums may cause
-_SAME_RUN = 1e-4  # and one that leaves no room for other samples
-_NEED_NO_COUNT = ("ExponentialLR", "LambdaLR")  # the first goes on from the rate, and the second is often a constant
+_NEEDS_NO_COUNT = "ExponentialLR"  # it goes on from the rate
+_MAY_NEED_NO_COUNT = "LambdaLR"  # its function may be a constant
+_NAMED_TENSORS = 3
 
 
 class Comparison:
-    """Compares the steps that both runs have."""
+    """Compares the steps that led to the end of one round with the undisturbed run's."""
 
-    def __init__(self, run: Run, pairs: Pairs, before_changes: Pairs) -> None:
-        self._run, self._pairs, self._control = run, pairs, before_changes
-        self._drift = _drift(pairs)
-        self._has_fixed_weights = _drift(before_changes) <= _SAME_RUN
-        self._has_fixed_samples = not samples.difference(before_changes).steps
+    def __init__(self, run: Run, pairs: Pairs, resumed_from: int, control: Pairs, tolerance: Tolerance) -> None:
+        """`control` has the steps of two undisturbed runs, as far as there are any."""
+        self._run, self._pairs, self._resumed_from = run, pairs, resumed_from
+        self._control, self._tolerance = control, tolerance
+        self._drift = rounding.drift(pairs)
+        self._has_fixed_samples = not samples.difference(control).steps
         self._draws = _draw_other_numbers(pairs)
-        self._excuse = ""  # for weights that differ
+        self._excuse: tuple[str, str] | None = None  # for weights that differ, with its advice
 
-    def findings(self, has_its_state: bool) -> Iterator[Finding]:
-        """What merely follows from an earlier fault is left out, so that each finding names a cause."""
-        found = [batch := self._batch(), self._rate()]
-        if batch.verdict is Verdict.SAFE:
-            found.append(self._samples())
-        yield from found
-        if not (self._has_fixed_weights and self._has_fixed_samples):
+    def findings(self) -> Iterator[Finding]:
+        """The findings of all checks, also those that merely follow from an earlier one."""
+        yield from (self._batch(), self._rate(), self._samples())
+        if not (self._has_fixed_samples and rounding.is_deterministic(self._control)):
             what = "weights" if self._has_fixed_samples else "samples and the weights"
-            message = f"The script is not deterministic: the {what} of two runs differed before any change."
-            yield Finding(check=Check.DETERMINISM, verdict=None, message=message, advice=advice.SEED)
-        elif has_its_state and all(finding.verdict is not Verdict.UNSAFE for finding in found):
-            yield self._weights()
+            message = f"The script is not deterministic: the {what} of two undisturbed runs differ."
+            yield Finding(check=Check.DETERMINISM, verdict=Verdict.UNKNOWN, message=message, advice=advice.SEED)
+            return
+        yield self._weights()
+        yield from self._checkpoints()
 
     def _batch(self) -> Finding:
         rows_agree = len(self._pairs[-1][0].contents) == len(self._pairs[-1][1].contents)
@@ -48,13 +47,12 @@ class Comparison:
             size := max(rows if rows_agree else loaded or rows for rows, loaded in (a.sizes for a, _ in self._pairs))
         ):
             message = "No `nn.Module` was called with a batch of tensors, so the batch and the samples were not seen."
-            is_same = self._drift <= _ROUNDING
-            return Finding(check=Check.BATCH, verdict=None if is_same else Verdict.UNKNOWN, message=message)
+            return Finding(check=Check.BATCH, verdict=None, message=message)
         odd = samples.other_batch(self._pairs)
-        if not odd or self._drift <= _SAME_RUN:
+        if not odd or self._drift <= NEGLIGIBLE:
             return Finding(check=Check.BATCH, verdict=Verdict.SAFE, message=f"It stayed at {size} samples.")
         if samples.other_batch(self._control):
-            return Finding(check=Check.BATCH, verdict=None, message="It differed between two runs before any change.")
+            return Finding(check=Check.BATCH, verdict=None, message="It differs between two undisturbed runs.")
         sizes = (f"{len(step.contents)} on {step.first.ranks}" for step in odd)
         message = "A step's samples follow the number of nodes: {}, and {}.".format(*sizes)
         return self._unsafe(Check.BATCH, message, advice.BATCH)
@@ -62,13 +60,18 @@ class Comparison:
     def _rate(self) -> Finding:
         odd = _other_rate(self._pairs)
         if not odd and (behind := _other_scheduler(self._pairs)) and not _other_scheduler(self._control):
-            return self._unsafe(Check.RATE, f"{behind} The rate will differ when that next acts.", advice.RATE)
+            name, message = behind
+            if name == _MAY_NEED_NO_COUNT:
+                message += " The rate will differ if that ever acts."
+                hint = advice.for_run(self._run, advice.RATE)
+                return Finding(check=Check.RATE, verdict=Verdict.UNKNOWN, message=message, advice=hint)
+            return self._unsafe(Check.RATE, f"{message} The rate will differ when that next acts.", advice.RATE)
         if not odd:
             is_constant = all(wanted.first.rates == self._pairs[0][0].first.rates for wanted, _ in self._pairs)
             message = "It never changed in these steps." if is_constant else "It was the same at each step."
             return Finding(check=Check.RATE, verdict=Verdict.SAFE, message=message)
         if _other_rate(self._control):
-            return Finding(check=Check.RATE, verdict=None, message="It differed between two runs before any change.")
+            return Finding(check=Check.RATE, verdict=None, message="It differs between two undisturbed runs.")
         number, wanted, found = odd
         return self._unsafe(
             Check.RATE, f"At step {number} it was {found:.6g}, and undisturbed {wanted:.6g}.", advice.RATE
@@ -79,14 +82,15 @@ class Comparison:
             return Finding(check=Check.SAMPLES, verdict=None, message=message)
 
         found, pairs = samples.difference(self._pairs), self._pairs
-        if not found.steps or self._drift <= _SAME_RUN:
+        if not found.steps or self._drift <= NEGLIGIBLE:
             if any(set(a.contents) != set(b.contents) for a, b in pairs if a.is_whole and b.is_whole):
-                self._excuse = "the same samples are augmented or padded in another way"
+                self._excuse = "the same samples are augmented or padded in another way", advice.DRAWS
             return Finding(check=Check.SAMPLES, verdict=Verdict.SAFE, message="None was skipped or repeated.")
         if not self._has_fixed_samples:
             return note("Their order is random, so skipped and repeated ones can't be told.")
-        if found.most_in_a_step < pairs[0][0].first.ranks and 4 * len(found.steps) <= len(pairs):
-            self._excuse = "an epoch's last batch is padded or cut to fit the number of ranks"
+        is_few = found.most_in_a_step < pairs[0][0].first.ranks and 4 * len(found.steps) <= len(pairs)
+        if is_few and self._splits_batches_anew:
+            self._excuse = "an epoch's last batch is padded or cut to fit the number of ranks", advice.PADDING
             return note(
                 f"A few differed, first in step {found.steps[0]}, as when a sampler pads an epoch's last batch."
             )
@@ -99,41 +103,77 @@ class Comparison:
         return self._unsafe(Check.SAMPLES, message, advice.SAMPLES)
 
     def _weights(self) -> Finding:
-        if self._drift <= _ROUNDING:
-            message = f"After {len(self._pairs)} steps they are the undisturbed run's, but for rounding."
-            return Finding(check=Check.WEIGHTS, verdict=Verdict.SAFE, message=message)
-        message = f"After {len(self._pairs)} steps they differ by {self._drift:.0%} of how far they have moved"
-        if self._pairs[-1][0].first.has_batch_norm:
-            self._excuse = "BatchNorm normalizes each rank's share by itself"
+        """Each step is checked, because a fault stands out from rounding most just after it has begun."""
+        for number in range(self._resumed_from + 1, len(self._pairs) + 1):
+            drift = rounding.drift(pairs := self._pairs[:number])
+            if drift > NEGLIGIBLE and drift > (explained := self._tolerance.of_weights(pairs)):
+                later = f" After step {len(self._pairs)} it is {_percent(self._drift)}." * (number < len(self._pairs))
+                return self._other_weights(
+                    f"After step {number} they differ by {_percent(drift)} of how far they have moved, "
+                    f"and rounding explains {_percent(explained)}.{later}"
+                )
+        steps, share = f"After {len(self._pairs)} steps they", f"{_percent(self._drift)} of how far they have moved"
+        if self._drift > rounding.MOST:
+            message = f"{steps} differ by {share}. Rounding alone does as much here, and could hide a fault."
+            return Finding(check=Check.WEIGHTS, verdict=Verdict.UNKNOWN, message=message, advice=advice.PRECISION)
+        detail = f", which comes to {share}" if self._drift > NEGLIGIBLE else ""
+        message = f"{steps} are the undisturbed run's, but for rounding{detail}."
+        return Finding(check=Check.WEIGHTS, verdict=Verdict.SAFE, message=message)
+
+    def _other_weights(self, message: str) -> Finding:
+        if self._pairs[-1][0].first.has_batch_norm and self._splits_batches_anew:
+            self._excuse = "BatchNorm normalizes each rank's share by itself", advice.BATCH_NORM
         elif self._draws:
-            self._excuse = "its steps draw random numbers, as dropout does, which depend on the ranks"
-        if self._excuse:
-            return Finding(check=Check.WEIGHTS, verdict=None, message=f"{message}. That is expected: {self._excuse}.")
-        return self._unsafe(Check.WEIGHTS, f"{message}, with the same samples and rates.", advice.WEIGHTS)
+            self._excuse = "its steps draw random numbers, which are others after a change", advice.DRAWS
+        if not self._excuse:
+            return self._unsafe(Check.WEIGHTS, f"{message} The samples and the rates were the same.", advice.WEIGHTS)
+        cause, hint = self._excuse
+        message += f" One cause is that {cause}, and that would hide any other."
+        hint = hint if self._run.is_adapted else advice.for_run(self._run, hint)
+        return Finding(check=Check.WEIGHTS, verdict=Verdict.UNKNOWN, message=message, advice=hint)
+
+    def _checkpoints(self) -> Iterator[Finding]:
+        """Compares the last that both runs have, if this round has saved it."""
+        for number in range(len(self._pairs), self._resumed_from, -1):
+            if found := rounding.deviations(*self._pairs[number - 1]):
+                explained = self._tolerance.of_saved_tensors(self._pairs[number - 1][0])
+                if odd := [name for name, deviation in found.items() if deviation > explained[name]]:
+                    named = ", ".join(f"{name} by {_percent(found[name])}" for name in odd[:_NAMED_TENSORS])
+                    message = f"Of the {len(found)} tensors saved after step {number}, {len(odd)} differ: {named}."
+                    yield self._unsafe(Check.CHECKPOINTS, message, advice.SAVED_STATE)
+                else:
+                    message = f"The {len(found)} tensors of step {number} are the undisturbed run's."
+                    yield Finding(check=Check.CHECKPOINTS, verdict=Verdict.SAFE, message=message)
+                return
+
+    @property
+    def _splits_batches_anew(self) -> bool:
+        """An adapter keeps each rank's batch as it is at the full size."""
+        return not self._run.is_adapted and any(one.first.ranks != other.first.ranks for one, other in self._pairs)
 
     def _unsafe(self, check: Check, message: str, hint: str) -> Finding:
         return Finding(check=check, verdict=Verdict.UNSAFE, message=message, advice=advice.for_run(self._run, hint))
 
 
-def _drift(pairs: Pairs) -> float:
-    return distances.drift(pairs[0][0].weights_before, *(step.weights for step in pairs[-1]))
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
 def _other_rate(pairs: Pairs) -> tuple[int, float, float] | None:
     """The first step at which the rates differ, and both of them."""
     for number, (one, other) in enumerate(pairs, start=1):
-        for wanted, found in zip(one.first.rates, other.first.rates, strict=True):
+        for wanted, found in zip(one.first.rates, other.first.rates, strict=False):
             if not math.isclose(wanted, found, rel_tol=1e-6):
                 return number, wanted, found
     return None
 
 
-def _other_scheduler(pairs: Pairs) -> str | None:
-    """A sentence about the first step at which one has counted otherwise."""
+def _other_scheduler(pairs: Pairs) -> tuple[str, str] | None:
+    """The class of the first that has counted otherwise, and a sentence about that."""
     for number, (one, other) in enumerate(pairs, start=1):
         for name, wanted in one.first.schedulers.items():
-            if name not in _NEED_NO_COUNT and (found := other.first.schedulers.get(name, wanted)) != wanted:
-                return f"At step {number} its {name} had counted to {found}, and undisturbed to {wanted}."
+            if name != _NEEDS_NO_COUNT and (found := other.first.schedulers.get(name, wanted)) != wanted:
+                return name, f"At step {number} its {name} had counted to {found}, and undisturbed to {wanted}."
     return None
 
 

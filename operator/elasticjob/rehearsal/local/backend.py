@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from elasticjob.agent.install import install
@@ -21,6 +22,7 @@ from elasticjob.controller.rules.job.decision import Action, Decision, Event
 from elasticjob.controller.rules.job.snapshot import Phase, Pod, Snapshot
 from elasticjob.protocol.environment import MACHINE_VARIABLE
 from elasticjob.protocol.records import Round
+from elasticjob.protocol.stacks import Stack, from_json
 from elasticjob.rehearsal.local.node import Node
 from elasticjob.rehearsal.local.store import ADDRESS, Store
 
@@ -41,6 +43,7 @@ class LocalBackend:
         self._other_pods: dict[str, Pod] = {}  # etcd's and the markers, which have no process here
         self._store, self._has_service = Store(), False
         self._feed: Feed | None = None
+        self._starting: asyncio.Task[None] | None = None
         files = certificates.issue(_HOST, datetime.now(UTC))
         for name, text in files.items():
             (folder / name).write_text(text)
@@ -57,8 +60,22 @@ class LocalBackend:
         self._room = nodes
         self._wake("the room changed")
 
+    async def lose_all_nodes(self) -> None:
+        """Kills them all. No peer is left to report that, so their heartbeats time out, here without the wait."""
+        room, self._room = self._room, 0
+        if self._starting:
+            await asyncio.wait([self._starting])
+        lost = [node for node in self.nodes.values() if node.phase is Phase.RUNNING]
+        for node in lost:
+            node.delete(grace=0)
+        await asyncio.gather(*(node.wait() for node in lost))
+        self._store.expire_leases()
+        self.make_room_for(room)
+
     async def observe(self) -> Snapshot:
-        await self._start_waiting_nodes()
+        # asyncio kills a process whose start is cancelled, which would leave the supervisor's children behind.
+        self._starting = asyncio.create_task(self._start_waiting_nodes())
+        await asyncio.shield(self._starting)
         self._observed = self.job
         return Snapshot(
             self.job,
@@ -85,8 +102,21 @@ class LocalBackend:
             with suppress(UnreachableError):  # the feed sees that too, and wakes the job
                 await self._carry_out(job, action)
 
+    async def stacks(self) -> list[tuple[str, Stack]]:
+        """The stack of each worker in the latest round, with its node's name. They are asked as the plugin asks."""
+        members, found = {worker.name for worker in self.job.status.ranked_workers}, list[tuple[str, Stack]]()
+        for number, name in enumerate(self.nodes):
+            if name in members:
+                words = "sh", self._folder / str(number) / "run/stacks"
+                asking = await asyncio.create_subprocess_exec(*words, stdout=PIPE, stderr=DEVNULL)
+                answer, _ = await asking.communicate()
+                found += [] if asking.returncode else [(name, stack) for stack in from_json(answer)]
+        return found
+
     async def close(self) -> None:
         """Kills all nodes, and returns when nothing is left of them."""
+        if self._starting:
+            await asyncio.wait([self._starting])
         for node in self.nodes.values():
             node.kill()
         await asyncio.gather(*(node.wait() for node in self.nodes.values()))
