@@ -87,7 +87,7 @@ def _follow_minimum(plan: Plan, queue: Queue, workloads: Mapping[str, Workload])
         plan.warn(Reason.QUEUED, f"Queueing the job again, for its new minimum of {plan.spec.fewest_nodes} nodes.")
     else:  # a Workload can give pods up, but never take more
         using = sum(pod.workload == queue.workload for pod in quota.running_workers(plan))
-        queue.nodes = min(queue.nodes, max(using, plan.spec.wanted_pods))
+        queue.nodes = min(queue.nodes, max(using, plan.spec.wanted_pods, plan.spec.fewest_nodes))
 
 
 def _lacks_raised_minimum(plan: Plan, queue: Queue) -> bool:
