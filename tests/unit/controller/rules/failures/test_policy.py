@@ -102,3 +102,39 @@ def test_a_scripts_own_broken_connection_is_charged_to_its_rank():
     scene.report(0, "failed", 1, BROKEN_CONNECTION, cause="peer")
     scene.report(2, "failed", 1, "ConnectionResetError: [Errno 104] Connection reset by peer", cause="own")
     assert scene.wait(2).status.last_failure.pod_name == scene.name(2)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(
+    ("spans", "failures"),
+    [([(0, 40), (0, 40), (0, 40)], 3), ([(0, 40), (10, 50), (20, 55)], 3), ([(0, 40), (40, 80), (70, 130)], 1)],
+    ids=["starts over", "gets a little further", "resumes"],
+)
+def test_only_new_steps_reset_the_failures(spans, failures, in_place):
+    scene = ManagedScene(failurePolicy={"resetAfterSeconds": 30}).train(0, 1, 2)
+    for first, last in spans:
+        scene.take_steps(last - first, each=1, resumed_from=first, in_place=in_place)
+        scene.report(0, "failed", 1, "PermissionError: final.pt")
+        scene.wait(7)
+    assert (scene.status.failures, scene.status.faulty_nodes) == (failures, [])
+
+
+@pytest.mark.parametrize(("result", "rank"), [("succeeded", 2), ("succeeded", None), ("stopped", 5), ("failed", 5)])
+def test_a_rank_that_exits_early_with_0_is_blamed_for_its_peers_errors_and_its_machine_is_not(result, rank):
+    scene = ManagedScene().train(0, 1, 2)
+    for failures in (1, 2):
+        scene.report(0, "failed", 1, BROKEN_CONNECTION, cause="peer")
+        scene.report(1, "failed", 1, BROKEN_CONNECTION, cause="peer")
+        scene.report(2, result, cause="peer" * (result == "failed"), exited_rank=rank)
+        failure = scene.wait(7).status.last_failure
+        assert (scene.status.failures, failure.pod_name, failure.rank) == (failures, scene.name(2), rank)
+    assert (failure.exit_code, scene.members) == (0, [0, 1, 2])
+    assert failure.message.startswith("exit code 0 while other ranks still needed it\n")
+
+
+def test_a_rank_that_has_finished_is_not_blamed_for_anothers_own_error():
+    scene = ManagedScene().train(0, 1, 2)
+    scene.report(2, "succeeded", exited_rank=2)
+    scene.report(1, "failed", 1, BROKEN_CONNECTION, cause="peer")
+    scene.report(0, "failed", 1, "OSError: disk full", cause="own")
+    assert scene.wait(2).status.last_failure.pod_name == scene.name(0)
