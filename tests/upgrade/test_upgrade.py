@@ -99,14 +99,15 @@ def test_running_and_suspended_jobs_go_on_under_the_new_operator(cluster, releas
     assert not any(entry.get("stepsLost") for entry in library.status["history"])
     assert_undisturbed(library.folder / "result-0.pt")
 
-    # The suspended job keeps its old agent. A new job on its checkpoint shows that this tree's library opens that too.
+    # The suspended job resumes with this tree's agent, and so does a new job on a copy of its checkpoint.
     step = saved_step(suspended)
     assert step >= suspended.total_steps() > 0
     successor = cluster.run("successor", LIBRARY, script=script, suspend=True, replicas=1, **SIZE)
     shutil.copytree(suspended.folder / "saved", successor.folder / "saved")
-    for job, image in ((suspended, old_image), (successor, new_image)):
+    for job in (suspended, successor):
         finish_from_checkpoint(job, step)
-        assert agent_images(job) == {image}
+        assert agent_images(job) == {new_image}
+    assert "resizeMode" not in suspended.status
 
     old_plugin = [sys.executable, "-c", "from elasticjob.cli.main import main; main()", "status", "--all-namespaces"]
     listing = subprocess.check_output(old_plugin, env=os.environ | {"PYTHONPATH": str(release / "operator")}, text=True)

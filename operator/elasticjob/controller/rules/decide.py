@@ -20,7 +20,7 @@ from datetime import datetime
 from elasticjob.api.spec import Launcher
 from elasticjob.controller.rules import conditions
 from elasticjob.controller.rules.cluster import admission, removals, workloads
-from elasticjob.controller.rules.failures import budget, policy
+from elasticjob.controller.rules.failures import budget, policy, starts
 from elasticjob.controller.rules.job import lifecycle, trace
 from elasticjob.controller.rules.job.decision import Decision
 from elasticjob.controller.rules.job.plan import Plan
@@ -31,6 +31,7 @@ from elasticjob.controller.rules.launchers import (
     notices,
     orders,
     outcomes,
+    overdue,
     own_loop,
     progress,
     quorum,
@@ -83,6 +84,7 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         markers.forget_lost,
         policy.use_faulty_nodes_if_needed,
         budget.reset_when_healthy,
+        starts.forget_when_complete,
         # 4. Planned changes
         admission.give_quota_back,
         roster.shrink,
@@ -114,6 +116,7 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         *_LOSSES,
         torchrun.restart_when_stuck,
         budget.reset_when_healthy,
+        starts.forget_when_complete,
         admission.give_quota_back,
         roster.shrink,
         removals.leave_tainted_machines,
@@ -145,5 +148,5 @@ def _rules(plan: Plan) -> Iterator[Rule]:
         if not plan.finished:
             yield rule
     if plan.spec.managed:
-        yield orders.give
+        yield from (orders.give, overdue.give_up)
     yield from (lifecycle.expire, workloads.converge, gang.converge, children.converge, conditions.report)

@@ -31,7 +31,7 @@ def carry_out(plan: Plan) -> None:
     if view and _is_split(plan, view):
         rounds.end(plan, Verdict(status.history[-1].cause))
     if view is None or status.open_round is None:
-        _let_go(plan, _unless_needed(plan, leavers) if view else leavers)
+        _let_go(plan, _unless_needed(plan, leavers))
         return
     if plan.interruption or plan.stop:  # its verdict comes first, since that may be a failure
         return

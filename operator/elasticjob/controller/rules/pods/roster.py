@@ -2,7 +2,7 @@
 
 from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
-from elasticjob.controller.rules.failures import budget
+from elasticjob.controller.rules.failures import budget, starts
 from elasticjob.controller.rules.job import holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, give_notice
@@ -33,7 +33,7 @@ def shrink(plan: Plan) -> None:
     """Drops the workers that are beyond the wanted number."""
     staying = plan.status.staying_workers
     excess = len(staying) - plan.spec.wanted_pods
-    if excess > 0 and not is_ending(plan):
+    if excess > 0 and not is_ending(plan) and not holders.unheard(plan):
         remove(plan, staying, excess)
         plan.note(Reason.SCALED_DOWN, f"Removing {rounds.count(excess, 'worker')}, to leave {plan.spec.wanted_pods}.")
 
@@ -62,7 +62,7 @@ def grow(plan: Plan) -> None:
         return
     has_class, missing = plan.spec.scheduling.surplus_priority_class_name, missing_from_minimum(plan)
     free = quota.free_workloads(plan)
-    for number in range(plan.spec.wanted_pods - len(status.staying_workers)):
+    for number in range(starts.pods_to_keep(plan) - len(status.staying_workers)):
         if number < missing or not status.queue:
             add(plan, surplus=bool(has_class) and number >= missing)
         elif free:
