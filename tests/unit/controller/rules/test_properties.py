@@ -5,9 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from elasticjob.controller.rules.job.decision import DeletePod
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.protocol.records import Round
 from tests.support.managed_scene import BROKEN_CONNECTION, ManagedScene
+
+FAULTS = ["cut", "mend", "delete", "crash", "scale", "operator", "etcd", "slow", "link", "script", "suspend", "start"]
+MODES = ["Auto", "SameRun", "Held"]
 
 
 class Storm(ManagedScene):
@@ -24,7 +28,11 @@ class Storm(ManagedScene):
             allowedNodes=allowed,
             heartbeatTimeoutSeconds=3,
             failurePolicy=policy,
+            resizePolicy="Restart" if seed % 5 == 0 else None,
         )
+        # What the script turns out to be, in the order in which it says so.
+        findings = [[], ["same_run", "unsupported"], ["framework_found", "needs_full_size"], ["unsupported"]]
+        self.findings, self.modes = findings[seed // 2 % 4] if seed % 5 else [], []
         self.stormy = True
         self.failed_rounds, self.started = set(), {}
         self._stale = None
@@ -46,6 +54,8 @@ class Storm(ManagedScene):
             return
         if isinstance(action, Round):
             self.check_order(action)
+        if isinstance(action, DeletePod) and action.at_once:
+            self.check_deletion(action.pod.name)
         super().carry_out(action)
 
     def check_order(self, order):
@@ -53,10 +63,19 @@ class Storm(ManagedScene):
         if order.stop is None:
             assert len(order.members) >= self.job.spec.min_nodes, "never a round below the minimum"
             assert len(order.members) in (self.job.spec.allowed_nodes or range(6))
+            if order.number not in self.started and (order.mode == "Held" or self.status.waits_for_full_size):
+                assert len(order.members) == self.status.full_nodes, "a held job trains only at its full size"
+            assert order.mode != "SameRun" or len(order.members) <= order.full_nodes
             assert self.started.setdefault(order.number, order).members == order.members
             assert [n for n, other in self.started.items() if other.port == order.port] == [order.number]
 
+    def check_deletion(self, pod):
+        holders = {self.name(worker) for worker, agent in self.agents.items() if agent.state_step is not None}
+        assert self.released or holders & self.pods.keys() != {pod}, "the last holder gets its time to save"
+
     def check(self):
+        self.modes.append(MODES.index(self.status.resize_mode or "Auto"))
+        assert self.modes[-1] >= self.modes[-2:][0], "a job only moves down the table"
         held = {self.name(worker): agent.round for worker, agent in self.agents.items() if agent.running}
         live = [n for n, order in self.started.items() if all(held.get(pod) == n for pod, _, _ in order.members)]
         assert len(live) <= 1, "never two live rounds"
@@ -79,7 +98,7 @@ class Storm(ManagedScene):
     def fault(self):
         present = [worker for worker in self.agents if self.name(worker) in self.pods]
         running = [worker for worker in present if self.agents[worker].running and worker not in self.silent]
-        match self.chance.choice(["cut", "mend", "delete", "crash", "scale", "operator", "etcd", "slow", "link"]):
+        match self.chance.choice(FAULTS):
             case "cut" if present:
                 self.silent.add(self.chance.choice(present))
             case "mend":
@@ -99,8 +118,17 @@ class Storm(ManagedScene):
             case "scale":
                 self.edit(replicas=self.chance.randint(2, 5))
             case "operator":
-                self.restart_operator()
                 self._stale = None
+                self.reconcile_without_etcd()
+            case "script" if running and self.findings and self.findings[0] == "same_run":
+                self.update(running[0], same_run=bool(self.findings.pop(0)))
+            case "script" if running and self.findings:
+                self.report(running[0], "failed", 1, "Traceback\nelasticjob.Error: Why.", self.findings.pop(0))
+            case "suspend":
+                self.edit(suspend=True)
+                self.wait(self.chance.choice([0.5, 4])).edit(suspend=False)
+            case "start" if new := [w for w in self.workers if w not in self.agents and self.name(w) in self.pods]:
+                self.change(new[0], phase=Phase.ENDED, active=False, disruption="its node rejected it")
             case "etcd":
                 self.pods.pop(self.etcd, None)
             case "slow":
@@ -122,10 +150,11 @@ def test_the_invariants_hold_through_faults_and_the_job_finishes_once_they_stop(
         storm.tick()
 
     storm.stormy, storm.busy = False, set()
-    size = storm.job.spec.size_with(storm.job.spec.wanted_nodes)
     steady = 0
     for _ in range(2000):
         storm.tick()
+        is_held = storm.status.resize_mode == "Held" or storm.status.waits_for_full_size
+        size = storm.status.full_nodes if is_held else storm.job.spec.size_with(storm.job.spec.wanted_nodes)
         training = [w for w in storm.members if storm.agents[w].running and w not in storm.silent]
         steady = steady + 1 if storm.status.nodes == len(training) == size else 0
         if steady == 40:

@@ -23,7 +23,7 @@ def choose(plan: Plan) -> None:
     elif spec.managed and status.start_time is None and spec.resize_policy is not ResizePolicy.RESTART:
         status.resize_mode = ResizeMode.AUTO
     if status.resize_mode and (status.full_nodes is None or (status.round == 0 and not spec.in_place)):
-        status.full_nodes = spec.max_nodes
+        status.full_nodes = spec.max_nodes if spec.in_place else max(spec.allowed_nodes or [spec.max_nodes])
 
 
 def follow_agents(plan: Plan) -> None:
@@ -32,7 +32,7 @@ def follow_agents(plan: Plan) -> None:
     reports = [*view.registrations.values(), *view.expired.values()] if view else []
     if status.resize_mode == ResizeMode.AUTO and any(report.same_run for report in reports):
         _make_same_run(plan)
-    if status.waits_for_full_size and status.progress and status.progress.step:
+    if status.waits_for_full_size and status.round_has_stepped and status.history[-1].verdict != Verdict.HELD:
         _make_same_run(plan)
 
 
@@ -40,10 +40,11 @@ def absorb(plan: Plan, cause: Cause) -> bool:
     """Changes the job's mode if that answers a process's exit. If it returns true, the exit is no failure."""
     mode, why = plan.status.resize_mode, _message_of(cause.failure)
     may_hold = mode in (ResizeMode.AUTO, ResizeMode.SAME_RUN) and not plan.spec.in_place
-    if cause.kind is Kind.FRAMEWORK_FOUND and mode != ResizeMode.HELD:
+    if cause.kind is Kind.FRAMEWORK_FOUND and _may_load_again(plan, Verdict.FRAMEWORK_FOUND):
         _make_same_run(plan)
         _end_round(plan, Verdict.FRAMEWORK_FOUND, why)
-    elif cause.kind is Kind.NEEDS_FULL_SIZE and mode != ResizeMode.HELD:
+    elif cause.kind is Kind.NEEDS_FULL_SIZE and _may_load_again(plan, Verdict.HELD):
+        plan.status.resize_mode = ResizeMode.SAME_RUN
         _keep_at_full_size(plan, Reason.LOADS_AT_FULL_SIZE, f"{why} The job takes its first step only on")
         _end_round(plan, Verdict.HELD, why)
     elif may_hold and cause.kind is Kind.UNSUPPORTED:
@@ -53,6 +54,12 @@ def absorb(plan: Plan, cause: Cause) -> bool:
     else:
         return False
     return True
+
+
+def _may_load_again(plan: Plan, verdict: Verdict) -> bool:
+    """Whether the script gets a new start for free. If this round was that start, another would begin a loop."""
+    status = plan.status
+    return status.resize_mode in (ResizeMode.AUTO, ResizeMode.SAME_RUN) and status.history[-1].cause != verdict
 
 
 def _may_be_the_adapters(plan: Plan, cause: Cause) -> bool:
@@ -71,6 +78,7 @@ def _make_same_run(plan: Plan) -> None:
     plan.status.resize_mode = ResizeMode.SAME_RUN
     message = f"At any size, this is the run of {rounds.count(plan.status.full_nodes or 0, 'node')}."
     plan.set_condition(ConditionType.RESIZABLE, True, Reason.SAME_RUN, message)
+    plan.spec = plan.status.narrow(plan.snapshot.job.spec)  # for the rest of this pass
 
 
 def _hold(plan: Plan, why: str) -> None:
