@@ -82,7 +82,10 @@ def test_running_and_suspended_jobs_go_on_under_the_new_operator(cluster, releas
         job.until_training(2)
     for job, (workers, status) in zip((*running, suspended), before, strict=True):
         assert processes(job) == workers, "no worker restarts"
-        assert {name: job.status[name] for name in status} == status
+        upgraded = job.status
+        for worker in upgraded["workers"]:
+            worker.pop("hasTrained", None)  # which the release did not record
+        assert {name: upgraded[name] for name in status} == status
 
     for job in running:
         job.edit(replicas=3)
