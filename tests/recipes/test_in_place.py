@@ -194,7 +194,7 @@ def test_frozen_weights_that_differ_are_handed_over(stage):
 
 REFUSED = {
     "an order by chance": ([TRAINER, 'accelerator_config={"use_seedable_sampler":false}'], "the sampler RandomSampler"),
-    "a value sent while loading": ([TRAINER, "broadcasts"], "calls broadcast_object_list outside Trainer.train()"),
+    "a value sent while loading": ([TRAINER, "broadcasts"], "calls broadcast_object_list while it loads"),
     "a batch size by trial": ([TRAINER, "auto_find_batch_size=true"], "auto_find_batch_size would let each node"),
     "a release without a name": ([TRAINER, "lacks_a_name"], "has no _load_scaler. Use a release that"),
     "an unknown sampler": ([LIGHTNING, "weighted"], "the sampler DistributedSamplerWrapper"),
@@ -210,4 +210,3 @@ def test_what_cannot_be_made_exact_fails_before_the_first_step(stage, command, c
     outcome = stage.outcome("a")
     assert (outcome.result, outcome.cause, trial.steps("a")) == ("failed", "unsupported", []), outcome.traceback
     assert cause in outcome.traceback
-    assert "resizePolicy: Restart" in outcome.traceback

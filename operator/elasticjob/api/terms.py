@@ -42,6 +42,7 @@ class Verdict(StrEnum):
     RENDEZVOUS_LOST = "RendezvousLost"
     FRAMEWORK_FOUND = "FrameworkFound"
     HELD = "Held"
+    RANK_ZERO_MOVED = "RankZeroMoved"
     SPEC_CHANGED = "SpecChanged"
     SUSPENDED = "Suspended"
     SUCCEEDED = "Succeeded"

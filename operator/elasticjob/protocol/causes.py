@@ -18,6 +18,7 @@ NO_PROCESS_GROUP = "no_process_group"
 UNSUPPORTED = "unsupported"  # the script can't be resized exactly
 FRAMEWORK_FOUND = "framework_found"  # it has to load again, and be shown the full size
 NEEDS_FULL_SIZE = "needs_full_size"  # it has to load once on all its nodes
+RANK_ZERO_MOVED = "rank_zero_moved"  # its end has to run on a process that loaded as rank 0
 
 # By the names of the exceptions' classes.
 NAMED = {
@@ -28,6 +29,7 @@ NAMED = {
     "UnsupportedScript": UNSUPPORTED,
     "FrameworkFound": FRAMEWORK_FOUND,
     "NeedsFullSize": NEEDS_FULL_SIZE,
+    "RankZeroMoved": RANK_ZERO_MOVED,
 }
 
 BROKEN_CONNECTION = re.compile(

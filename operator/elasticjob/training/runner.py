@@ -46,7 +46,7 @@ def run(function: Any = None, /, *, timeout: timedelta | None = None) -> Any:
         if dist.is_initialized() and not _has_run:
             raise RuntimeError("@elasticjob.run forms the process group itself. Remove init_process_group().")
         _has_run = True
-        loading.end()
+        loading.leave_to_the_library()
 
         def train_in_round() -> Any:
             accelerate.begin_round(state._replica.objects.values())

@@ -41,6 +41,9 @@ class LocalJob(Probed):
     def delete_pod(self, pod):
         self._call(self._backend.nodes[pod].delete)
 
+    def kill_pod(self, pod):
+        self._call(lambda: self._backend.nodes[pod].delete(0))
+
     def log(self, pod):
         return self._backend.nodes[pod].log.read_text()
 
@@ -57,9 +60,9 @@ class LocalJob(Probed):
 
 
 @contextmanager
-def local_job(folder, env=(), **spec):
-    """Runs the probe, with these fields in its spec."""
-    command = [sys.executable, str(PROBE), str(folder)]
+def local_job(folder, env=(), command=None, **spec):
+    """Runs the probe or that command, with these fields in its spec."""
+    command = command or [sys.executable, str(PROBE), str(folder)]
     container = {"command": command, "env": [{"name": name, "value": value} for name, value in dict(env).items()]}
     spec = Spec.model_validate(manifest(container=container, **spec)["spec"])
     jobs, has_begun, may_end = [], threading.Event(), threading.Event()

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 OLDEST_PYTHON = (3, 10)
 OLDEST_TORCH = (2, 4)
 _ACCELERATE = "accelerate.commands.launch"
+_TRAINERS = ("transformers.trainer", "lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
 def run() -> None:
@@ -42,9 +43,10 @@ def run() -> None:
 
             recorder.start(os.environ[RECORDING_VARIABLE], after_import)
     if LOADING_VARIABLE in os.environ:
-        mode, *numbers = os.environ.pop(LOADING_VARIABLE).split()  # so that what the script starts is left alone
-        if mode == "SameRun":
-            after_import("torch", lambda _: _adapt_frameworks(int(numbers[0])))
+        words = os.environ.pop(LOADING_VARIABLE).split()  # so that what the script starts is left alone
+        # A script that may have a loop of its own is left alone too, until it imports a framework.
+        for name in ("torch", *_TRAINERS) if words[0] == "SameRun" else _TRAINERS:
+            after_import(name, lambda module: _adapt_frameworks(words, module))
 
 
 def after_import(name: str, callback: "Callable[[ModuleType], None]") -> None:
@@ -83,10 +85,10 @@ class _ImportHook:
         return spec
 
 
-def _adapt_frameworks(true_size: int) -> None:
+def _adapt_frameworks(words: "list[str]", module: "ModuleType") -> None:
     from elasticjob.training import frameworks
 
-    frameworks.install(true_size, after_import)
+    frameworks.install(words, module)
 
 
 def _replace_launch_agent(launcher: "Any") -> None:

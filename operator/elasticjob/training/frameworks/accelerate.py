@@ -8,6 +8,18 @@ from typing import Any
 import torch.distributed as dist
 
 from elasticjob.training.data.sampler import Sampler
+from elasticjob.training.frameworks.patches import require
+
+
+def require_names() -> None:
+    """Refuses a release of accelerate that lacks a name which the adapter reads or writes."""
+    import accelerate
+    from accelerate.state import GradientState, PartialState
+
+    release = f"accelerate {accelerate.__version__}"
+    require(accelerate.state, ["PartialState._shared_state", "AcceleratorState._shared_state"], release)
+    require(PartialState(), ["num_processes", "process_index", "local_process_index", "distributed_type"], release)
+    require(GradientState(), ["sync_gradients", "_dataloader_references_ref"], release)
 
 
 def adopt_world() -> None:

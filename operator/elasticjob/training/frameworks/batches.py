@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.patches import is_a
+from elasticjob.training.frameworks.patches import is_a, package_of, require
 from elasticjob.training.model_state import generators
 
 
@@ -33,7 +33,8 @@ class FullSizeLoader:
 
     def __init__(self, loader: Any, full_size: int, position: Callable[[], tuple[int, int]]) -> None:
         self._original, self._full_size, self._position = loader, full_size, position
-        plain = loader.base_dataloader if type(loader).__name__ == "DataLoaderShard" else loader
+        is_accelerates = type(loader).__name__ == "DataLoaderShard" and package_of(type(loader)) == "accelerate"
+        plain = loader.base_dataloader if is_accelerates else loader
         self._shard, self._batches = _batch_samplers(plain, full_size)
         sampler: Any = self._batches.sampler
         self.seed: int = getattr(sampler, "initial_seed", getattr(sampler, "seed", 0))  # it is part of the state
@@ -50,11 +51,14 @@ class FullSizeLoader:
         return getattr(self._original, name)
 
     def __iter__(self) -> Iterator[Any]:
-        # A DataLoader draws a seed as it starts, which an undisturbed run does only as an epoch begins.
-        with generators.kept() if self._position()[1] else nullcontext():
+        with nullcontext() if self._draws_a_seed() else generators.kept():
             batches, count = iter(self._loader), len(ranks_stood_for(self._full_size))
         while items := list(itertools.islice(batches, count)):
             yield items
+
+    def _draws_a_seed(self) -> bool:
+        """A DataLoader draws a seed as it starts, which an undisturbed run does only as an epoch begins."""
+        return self._position()[1] == 0
 
     def _indices(self) -> Iterator[list[int]]:
         epoch, start = self._position()
@@ -106,6 +110,10 @@ def _batch_samplers(loader: Any, full_size: int) -> tuple[Any, BatchSampler]:
         return None, batches
     is_repeatable = type(sampler) is SequentialSampler or type(sampler).__name__ == "SeedableRandomSampler"
     if is_repeatable and (shard or full_size == 1):
+        require(
+            sampler, [] if type(sampler) is SequentialSampler else ["epoch", "initial_seed"], "accelerate's sampler"
+        )
+        require(shard, ["process_index", "batch_sampler"] if shard else [], "accelerate's BatchSamplerShard")
         return shard, batches
     raise UnsupportedScript(
         f"The batches of the sampler {type(sampler).__name__} can't be worked out for {full_size} ranks",

@@ -2,24 +2,25 @@
 
 import os
 import re
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from elasticjob.training.errors import Torn, UnsupportedScript
+from elasticjob.training.frameworks.patches import do_nothing
+from elasticjob.training.frameworks.script_state import attributes
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state.replica import POSITIONS, Replica, Tree
-from elasticjob.training.storage.backends import Mounted, is_url
+from elasticjob.training.storage.backends import Backend, Mounted, Remote, is_url
 from elasticjob.training.storage.checkpoints import VERSION, Checkpoints
 from elasticjob.training.storage.folder import Folder, file_name
 
 _OWN_FOLDER = re.compile(r"step-(\d+)\.\w+\.d")
 
 
-class FrameworkCheckpoints(Checkpoints, ABC):
+class Pointers(Checkpoints):
     """The framework writes the checkpoints, and when one is whole, this writes a small file that points to it.
 
     Those files are in a hidden folder that has the job's identity in its name. So a new job in the same place does
@@ -27,28 +28,71 @@ class FrameworkCheckpoints(Checkpoints, ABC):
     """
 
     is_periodic = False
-    is_sharded = False  # then all ranks take part in each save and each load
 
-    def __init__(self, output: str, settings: dict[str, int]) -> None:
-        if is_url(output):
-            raise UnsupportedScript(f"The checkpoints go to the URL {output}", "Use a folder that all nodes share")
-        super().__init__(Mounted(Path(output)), interval=0, keep=3)
-        self._settings = settings
-        self.positions: Callable[[], Tree] = dict  # the replica's, as of its last commit
+    def __init__(self, output: str, training: int = 0) -> None:
+        """A held job's script may train several times, and each training has pointers of its own."""
+        super().__init__(Mounted(Path()), interval=0, keep=3)
+        self._training = training
         self.move_to(output)
 
     def move_to(self, output: str) -> None:
         """Takes on the folder that the ranks have agreed on. A script may have put the time into its name."""
         self.output, self.shared_folder = output, Path(output).absolute()
-        self._hidden = self.shared_folder / ".elasticjob" / os.environ["ELASTICJOB_RUN_ID"]
-        self.shared = self.health.backend = Mounted(self.shared_folder)
-        self.folder = Folder(Mounted(self._hidden))
+        self.shared = self.health.backend = _backend(output)
+        self.folder = Folder(self._hidden(self._training))
+
+    def point(self, step: int, path: str, fields: Tree) -> None:
+        """Records that the framework has written that checkpoint, and that it is whole."""
+        with self.health.noting_failure():
+            self._write(self._pointer(step, path) | fields)
+        self.health.note_saved(step)
+
+    def whole(self) -> Iterator[Tree]:
+        """Yields the pointers whose checkpoints are still there, newest first."""
+        is_followed = bool(self._hidden(self._training + 1).listing())  # by a training that may have overwritten them
+        for step, name in self.folder.checkpoints():
+            with suppress(Torn), self._putting_aside_if_torn(step, name):
+                path = (pointer := self._read(name))["path"]
+                if is_url(path) or (Path(path).exists() and not (is_followed and pointer.get("sign") != _sign(path))):
+                    yield pointer
+
+    def own_location(self, step: int, purpose: str, name: str) -> str:
+        """Returns a path for a file of that step. It is deleted once a later step is saved."""
+        return f"{self._hidden_location(self._training)}/{file_name(step, f'{purpose}.d')}/{name}"
+
+    def _hidden_location(self, training: int) -> str:
+        output = self.output.rstrip("/") if is_url(self.output) else self.shared_folder
+        return f"{output}/.elasticjob/{os.environ['ELASTICJOB_RUN_ID']}{f'/training-{training}' if training else ''}"
+
+    def _hidden(self, training: int) -> Backend:
+        return _backend(self._hidden_location(training))
+
+    def _pointer(self, step: int, path: str) -> Tree:
+        return {"step": step, "path": path, "sign": _sign(path)}
+
+    def _write(self, tree: Tree) -> None:
+        super()._write(tree)
+        for name in self.folder.backend.listing():
+            if (match := _OWN_FOLDER.fullmatch(name)) and int(match[1]) < tree["step"]:
+                self.folder.backend.remove(name)
+
+
+class FrameworkCheckpoints(Pointers, ABC):
+    """Saves and loads the state of a job that can be resized, through its framework's own methods."""
+
+    is_sharded = False  # then all ranks take part in each save and each load
+
+    def __init__(self, output: str, settings: dict[str, int]) -> None:
+        if is_url(output):
+            raise UnsupportedScript(f"The checkpoints go to the URL {output}", "Use a folder that all nodes share")
+        super().__init__(output)
+        self._settings = settings
+        self.positions: Callable[[], Tree] = dict  # the replica's, as of its last commit
+        self.check_state: Callable[[], None] = do_nothing  # it raises if a checkpoint would lack some of the state
 
     def note(self, step: int, path: Path) -> None:
         """Records that the framework has written that checkpoint, and that it is whole."""
-        with self.health.noting_failure():
-            self._write(self._pointer(step, path))
-        self.health.note_saved(step)
+        self.point(step, str(path.absolute()), self.positions())
 
     def location_of(self, name: str) -> str:
         """`restore` gives the path of the framework's checkpoint for a name."""
@@ -68,12 +112,14 @@ class FrameworkCheckpoints(Checkpoints, ABC):
 
     def own_folder(self, step: int, purpose: str) -> Path:
         """A place for files of that step. It is deleted once a later step is saved."""
-        path = self._hidden / file_name(step, f"{purpose}.d")
+        path = Path(self.own_location(step, purpose, ""))
         path.mkdir(parents=True, exist_ok=True)
         return path
 
     def wrap(self, loop: dict[str, Any]) -> dict[str, Any]:
         """What is added to a framework's checkpoint: where its loop is, and the settings that give that a meaning."""
+        self.check_state()
+        loop = loop | {"numbers": attributes.encode(loop["numbers"])}
         return {"version": VERSION, "settings": self._settings, "loop": loop}
 
     def unwrap(self, added: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -85,7 +131,7 @@ class FrameworkCheckpoints(Checkpoints, ABC):
                 "Samples would be repeated or skipped",
                 "Restore those settings",
             )
-        return dict(added["loop"])
+        return loop_of(added)
 
     @abstractmethod
     def save_before_restart(self, step: int) -> None:
@@ -100,13 +146,21 @@ class FrameworkCheckpoints(Checkpoints, ABC):
         """Loads a checkpoint and returns its step. Unless the model is sharded, it uses no collective."""
 
     def _contents(self, replica: Replica, is_suspended: bool) -> Tree:
-        return self._pointer(replica.step, self._save_alone(replica.step, is_suspended))
+        path = self._save_alone(replica.step, is_suspended)
+        return self._pointer(replica.step, str(path.absolute())) | self.positions()
 
-    def _pointer(self, step: int, path: Path) -> Tree:
-        return {"step": step, "path": str(path.absolute()), **self.positions()}
 
-    def _write(self, tree: Tree) -> None:
-        super()._write(tree)
-        for path in self._hidden.iterdir():
-            if (match := _OWN_FOLDER.fullmatch(path.name)) and int(match[1]) < tree["step"]:
-                shutil.rmtree(path, ignore_errors=True)
+def loop_of(added: dict[str, Any]) -> dict[str, Any]:
+    """Returns the state of the loop from what `wrap` has added to a checkpoint."""
+    return dict(added["loop"]) | {"numbers": attributes.decode(added["loop"]["numbers"])}
+
+
+def _backend(location: str) -> Backend:
+    return Remote(location) if is_url(location) else Mounted(Path(location).absolute())
+
+
+def _sign(path: str) -> int:
+    """Returns a number that changes when that checkpoint is written anew."""
+    with suppress(OSError):
+        return max(file.stat().st_mtime_ns for file in (Path(path), *Path(path).glob("*.json")))
+    return 0

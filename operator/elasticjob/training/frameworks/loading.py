@@ -1,6 +1,7 @@
 """The world that a script sees while it loads, which is until it begins to train.
 
-It sees the full size, so that whatever it works out from that is the same in every process, whenever that one starts.
+Until a job is known to train with a framework, its script sees the truth, and nothing here is in its way. From then on
+it sees the full size, so that whatever it works out from that is the same in every process, whenever that one starts.
 Its process group holds only the ranks that load along with it, because the others may be training. So a barrier works,
 but no value can be exchanged: a node that joins later would have nobody to get it from.
 """
@@ -13,11 +14,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from elasticjob.protocol.environment import CHANNEL_VARIABLE
-from elasticjob.training.errors import UnsupportedScript
+from elasticjob.protocol.environment import CHANNEL_VARIABLE, SAME_RUN_FILE
+from elasticjob.training.errors import FrameworkFound, UnsupportedScript
+from elasticjob.training.frameworks import callers, passes, preparing
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.groups import group, nccl
 
@@ -28,26 +31,92 @@ _COLLECTIVES = (
     *("all_gather_single", "reduce_scatter_single"),
 )
 EXCHANGES = [name for name in _COLLECTIVES if hasattr(dist, name)]  # by this release of torch
+_OF_THE_FRAMEWORK = ("log_dir", "estimated_stepping_batches", "save_checkpoint")  # what a script may call in a hook
 
 _patches = ExitStack()
-_is_loading = _shows_full_size = _refuses_exchanges = False
-full_size = 0
+_is_loading = _shows_full_size = _refuses_exchanges = _refuses_the_scripts = _has_stepped = _has_trained = False
+_true_size = 0
+mode = ""
+full_size = steps_taken = 0
+loaded_as_first_node = False
 timeout: timedelta | None = None  # the process group's, as the script has asked for it
 
 
-def begin(true_size: int) -> None:
-    """Puts the full size into `torch.distributed`. The agent has put it into the environment."""
-    global full_size, _is_loading, _shows_full_size, _refuses_exchanges
-    full_size, _is_loading, _shows_full_size = int(os.environ["WORLD_SIZE"]), True, True
+def configure(new_mode: str, true_size: int, full: int, steps: int) -> None:
+    """Takes in how the script is run, once. `true_size` is its round's, or 0 if it starts ahead of one."""
+    global mode, _true_size, full_size, steps_taken, loaded_as_first_node
+    if mode:
+        return
+    mode, _true_size, full_size, steps_taken = new_mode, true_size, full, steps
+    loaded_as_first_node = os.environ["GROUP_RANK"] == "0"
+    if mode == "SameRun":
+        _begin()
+    elif mode == "Auto":
+        register_optimizer_step_pre_hook(torch._disable_dynamo(_note_step))
+
+
+def begin_training(must_load_again: bool = False) -> int:
+    """Returns the number of ranks that the run is defined by, or has the script start again to be shown that.
+
+    A script that has seen the truth can go on if that was the full size, and it has yet to use its process group.
+    """
+    global _has_trained, timeout
+    if _has_trained:
+        raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
+    if not _is_loading:
+        if must_load_again or _has_stepped or _true_size != full_size or _has_used_a_group():
+            raise FrameworkFound("The script trains with a framework, so it starts again as the run of the full size.")
+        _begin()
+        if dist.is_initialized():
+            world: Any = dist.group.WORLD
+            timeout = world._get_backend(world._device_types[0]).options._timeout
+    _has_trained = True
+    (private_folder() / SAME_RUN_FILE).touch()
+    return full_size
+
+
+def leave_to_the_library() -> None:
+    """Ends the loading of a script that uses the library. Any framework that it then calls is left alone."""
+    global mode
+    end()
+    mode = "library"
+
+
+def is_adapted() -> bool:
+    """Whether a framework's training is this adapter's to run."""
+    return mode in ("Auto", "SameRun")
+
+
+def is_before_training() -> bool:
+    return mode in ("Auto", "SameRun", "Held") and not _has_trained
+
+
+def note_training() -> None:
+    """Records that a held job has begun to train."""
+    global _has_trained
+    _has_trained = True
+
+
+def has_begun() -> bool:
+    """Whether the script has been shown the full size."""
+    return mode == "SameRun" or (mode == "Auto" and _has_trained)
+
+
+def _begin() -> None:
+    """Puts the full size into `torch.distributed`. It is in the environment already."""
+    global _is_loading, _shows_full_size, _refuses_exchanges
+    _is_loading = _shows_full_size = True
     _refuses_exchanges = os.environ["GROUP_WORLD_SIZE"] != "1"
     functions = {
-        "init_process_group": functools.partial(_form_group, true_size),
+        "init_process_group": functools.partial(_form_group, _true_size),
         "get_rank": _answering(dist.get_rank, int(os.environ["RANK"])),
         "get_world_size": _answering(dist.get_world_size, full_size),
         **{name: _refusing(getattr(dist, name)) for name in EXCHANGES},
     }
     _patches.enter_context(replaced(dist, **functions))
     _patches.enter_context(register_optimizer_step_pre_hook(_refuse_step))
+    if 0 < _true_size < full_size and not steps_taken:
+        _patches.enter_context(preparing.refusing_shared_work(int(os.environ["RANK"])))
 
 
 def end(keeps_group: bool = False) -> None:
@@ -76,14 +145,15 @@ def is_loading() -> bool:
 
 
 @contextmanager
-def exchanging() -> Iterator[None]:
-    """Allows every collective, for a framework's own set-up. Its adapter makes the results agree later."""
-    global _refuses_exchanges
-    before, _refuses_exchanges = _refuses_exchanges, False
+def exchanging(with_the_script: bool = False) -> Iterator[None]:
+    """Allows a framework's own collectives, for its set-up. Its adapter makes the results agree later."""
+    global _refuses_exchanges, _refuses_the_scripts
+    before = _refuses_exchanges, _refuses_the_scripts
+    _refuses_exchanges, _refuses_the_scripts = False, any(before) and not with_the_script
     try:
         yield
     finally:
-        _refuses_exchanges = before and _is_loading
+        _refuses_exchanges, _refuses_the_scripts = (refuses and _is_loading for refuses in before)
 
 
 @contextmanager
@@ -97,7 +167,7 @@ def at_true_size(adopt: Callable[[], None]) -> Iterator[None]:
     os.environ.update(true := _true_variables())
     try:
         adopt()
-        with exchanging():
+        with exchanging(with_the_script=True):
             yield
     finally:
         _shows_full_size = True
@@ -144,10 +214,10 @@ def _answering(function: Callable[..., int], answer: int) -> Callable[..., int]:
 def _refusing(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def refuse_while_loading(*arguments: Any, **keywords: Any) -> Any:
-        if _refuses_exchanges:
+        call = callers.script_call() if _refuses_the_scripts else None
+        if _refuses_exchanges or (call and call.entry not in _OF_THE_FRAMEWORK):
             raise UnsupportedScript(
-                f"The script calls {function.__name__} outside Trainer.train() and Trainer.fit(), "
-                "which a node that joins later could not repeat",
+                f"The script calls {function.__name__} while it loads, which a node that joins later could not repeat",
                 "Let each rank work that value out by itself",
             )
         return function(*arguments, **keywords)
@@ -155,8 +225,21 @@ def _refusing(function: Callable[..., Any]) -> Callable[..., Any]:
     return refuse_while_loading
 
 
+def _has_used_a_group() -> bool:
+    """Whether it has run a collective, or has a group that is hard to take over. NCCL reads its settings only once."""
+    if not dist.is_initialized():
+        return False
+    is_eager = getattr(dist.group.WORLD, "bound_device_id", None) is not None
+    return is_eager or len(dist.distributed_c10d._world.pg_map) > 1 or passes.collectives_started() > 0
+
+
+def _note_step(*_: Any) -> None:
+    global _has_stepped
+    _has_stepped = True
+
+
 def _refuse_step(*_: Any) -> None:
     raise UnsupportedScript(
-        "The script trains with neither Hugging Face's Trainer, nor Lightning's, nor the elasticjob library",
+        "The script takes an optimizer's step outside Trainer.train(), Trainer.fit() and the elasticjob library",
         "Put its loop under @elasticjob.run",
     )

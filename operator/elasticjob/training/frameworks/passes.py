@@ -4,7 +4,6 @@ A *pass* is one forward and backward computation of one batch. Each process make
 for, exactly as that rank would, and the sum of all gradients is divided by the full size.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -14,12 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.attributes import Numbers
 from elasticjob.training.frameworks.batches import ranks_stood_for
 from elasticjob.training.frameworks.patches import do_nothing, replaced
+from elasticjob.training.frameworks.script_state.attributes import Attributes
 from elasticjob.training.groups import nccl
 from elasticjob.training.model_state import trees
-from elasticjob.training.model_state.samples import Sample
 
 Result = TypeVar("Result")
 
@@ -29,13 +27,10 @@ _BUCKET_BYTES = 32 << 20
 class Passes:
     """Makes one process's passes, in a round below the full size. At that size, the framework's own DDP does it all."""
 
-    def __init__(self, ddp: Any, full_size: int, numbers: Numbers, optimizers: Iterable[Any] = ()) -> None:
-        self._ddp, self._full_size, self._numbers = ddp, full_size, numbers
+    def __init__(self, ddp: Any, full_size: int, attributes: Attributes, optimizers: Iterable[Any] = ()) -> None:
+        self._ddp, self._full_size, self._attributes = ddp, full_size, attributes
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-
-    @functools.cached_property
-    def _parameters(self) -> Sample:
-        return Sample(list(self._ddp.parameters()))
+        self.is_padding = False  # during a pass whose gradients are thrown away
 
     def make(self, one_pass: Callable[[int], Result], prepare: Callable[[int], None] = do_nothing) -> list[Result]:
         """Calls `one_pass` with each place in this process's list of batches. It adds to the local gradients.
@@ -46,11 +41,10 @@ class Passes:
         if ddp.will_sync_module_buffers():
             ddp._sync_buffers()  # as its forward would, where that would be taken for a collective of the script's
         ddp.require_forward_param_sync = False
-        self._parameters.take()
         with ddp.no_sync():
-            go_back, started = self._remember(), _collectives_started()
+            go_back, started = self._remember(), collectives_started()
             results = [one_pass(0)]
-            has_collectives = _collectives_started() != started
+            has_collectives = collectives_started() != started
             keep_the_first = self._remember()
             for place in range(1, count):
                 prepare(place)
@@ -60,8 +54,6 @@ class Passes:
                 prepare(0)
                 self._pass_for_nothing(one_pass)
             keep_the_first()
-        if not self._parameters.is_unchanged():
-            raise UnsupportedScript("The script changes weights for each batch", "Do that after the optimizer's step")
         return results
 
     def reduce(self) -> None:
@@ -86,19 +78,23 @@ class Passes:
         """Takes part in the collectives of a pass that only other ranks have, such as those that gather a metric."""
         gradients = {parameter: parameter.grad for parameter in self._ddp.parameters()}
         self._ddp.zero_grad()
-        one_pass(0)
+        self.is_padding = True
+        try:
+            one_pass(0)
+        finally:
+            self.is_padding = False
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
 
     def _remember(self) -> Callable[[], None]:
-        """A way back to the present buffers, numbers and rates. Each rank of the full size would have had its own."""
-        numbers = self._numbers.changes()
+        """Returns a way back to the present buffers, attributes and rates. Each rank would have had its own."""
+        attributes_back = self._attributes.remember()
         settings = list(map(dict, self._groups))
         owners = (module._buffers for module in self._ddp.modules())
         buffers = [(owner, name, b.detach().clone()) for owner in owners for name, b in owner.items() if b is not None]
 
         def go_back() -> None:
-            self._numbers.restore(numbers)
+            attributes_back()
             for group, saved in zip(self._groups, settings, strict=True):
                 group.update(saved)
             for owner, name, buffer in buffers:
@@ -144,6 +140,14 @@ def _weighing_losses(weight: float) -> Iterator[None]:
         yield
 
 
+def refuse_own_reduction(ddp: Any) -> None:
+    """Refuses a DistributedDataParallel that does anything but average all gradients, as `Passes.reduce` does."""
+    if ddp._comm_hooks or ddp._delay_all_reduce_params:
+        raise UnsupportedScript("DistributedDataParallel has a communication hook", "Use its plain all-reduce")
+    if any(p.requires_grad for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore):
+        raise UnsupportedScript("DistributedDataParallel leaves some parameters to each rank", "Let it reduce all")
+
+
 def refuse_inexact_layers(model: nn.Module) -> None:
     """Refuses a model whose passes can't be made one after another."""
     for module in model.modules():
@@ -153,6 +157,7 @@ def refuse_inexact_layers(model: nn.Module) -> None:
             raise UnsupportedScript(f"The model has a sparse {type(module).__name__}", "Make it dense")
 
 
-def _collectives_started() -> int:
+def collectives_started() -> int:
+    """Returns a count that grows with each collective of any group."""
     backends = {id(backend): backend for backend in (*nccl.backends_for("cpu"), *nccl.backends())}
     return sum(backend._get_sequence_number_for_group() for backend in backends.values())

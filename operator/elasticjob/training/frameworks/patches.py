@@ -2,17 +2,25 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from elasticjob.training.errors import UnsupportedScript
 
+_USE_A_TESTED_RELEASE = "Use a release that the manual lists"
+
 
 @contextmanager
 def replaced(target: Any, **attributes: Any) -> Iterator[None]:
-    """Gives an object or a module these attributes for a while. On an object they hide its class's."""
+    """Gives an object or a module these attributes for a while. On an object they hide its class's.
+
+    It refuses a name that the target lacks, because nothing would ever read that.
+    """
     own = vars(target)
+    for name in attributes:
+        if name not in own and not hasattr(target, name):
+            raise _lacks(getattr(target, "__name__", type(target).__name__), name)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
     try:
@@ -23,6 +31,41 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
+@contextmanager
+def replaced_in_class(kind: type, **attributes: Any) -> Iterator[None]:
+    """Gives a class these attributes for a while."""
+    before = {name: vars(kind)[name] for name in attributes if name in vars(kind)}
+    for name, value in attributes.items():
+        setattr(kind, name, value)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            setattr(kind, name, before[name]) if name in before else delattr(kind, name)
+
+
+class Calls:
+    """Checks that a framework really calls the methods that have been replaced. A later release may not."""
+
+    def __init__(self) -> None:
+        self._awaited: set[str] = set()
+
+    def expect(self, **methods: Callable[..., Any]) -> dict[str, Any]:
+        """Returns those methods, for `replaced`. Each notes that it has been called."""
+
+        def note_and_call(name: str, *arguments: Any, **keywords: Any) -> Any:
+            self._awaited.discard(name)
+            return methods[name](*arguments, **keywords)
+
+        self._awaited.update(methods)
+        return {name: functools.partial(note_and_call, name) for name in methods}
+
+    def check(self) -> None:
+        """Refuses the framework's release unless all have been called by now."""
+        if self._awaited:
+            raise UnsupportedScript(f"The training loop has not called {min(self._awaited)}", _USE_A_TESTED_RELEASE)
+
+
 def require(target: Any, paths: Iterable[str], release: str) -> None:
     """Refuses a release of a framework that lacks any of these dotted names."""
     for path in paths:
@@ -30,7 +73,11 @@ def require(target: Any, paths: Iterable[str], release: str) -> None:
             *owners, name = path.split(".")
             inspect.getattr_static(functools.reduce(getattr, owners, target), name)  # a property may not work yet
         except AttributeError:
-            raise UnsupportedScript(f"{release} has no {path}", "Use a release that the manual lists") from None
+            raise _lacks(release, path) from None
+
+
+def _lacks(owner: str, name: str) -> UnsupportedScript:
+    return UnsupportedScript(f"{owner} has no {name}", _USE_A_TESTED_RELEASE)
 
 
 def is_a(value: Any, *classes: str) -> bool:

@@ -15,8 +15,9 @@ from torch import nn
 
 from elasticjob.training import exits
 from elasticjob.training.frameworks import loading, passes, rounds
-from elasticjob.training.frameworks.attributes import Numbers
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.frameworks.checks.checks import Checks
+from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
 from elasticjob.training.model_state.replica import Replica
@@ -33,6 +34,7 @@ class Restarts:
         loop: Any,
         checkpoints: FrameworkCheckpoints,
         settings: dict[str, int],
+        script: ScriptState,
     ) -> None:
         passes.refuse_inexact_layers(model)
         self.replica = Replica()
@@ -42,8 +44,11 @@ class Restarts:
         self._model, self._optimizers, self._checkpoints, self._settings = model, optimizers, checkpoints, settings
         checkpoints.is_sharded, checkpoints.positions = True, lambda: self.replica.positions
         self._signalled, self._is_stopping = threading.Event(), False
+        self._script = script
+        self.checks = Checks(model, None, script, self.replica, settings["ranks"], is_sharded=True)
+        checkpoints.check_state = self.checks.check_state
 
-    def run(self, adopt_world: Callable[[], None], numbers: Numbers, train: Callable[[], None]) -> None:
+    def run(self, adopt_world: Callable[[], None], train: Callable[[], None]) -> None:
         """Ends the loading, loads the job's last whole checkpoint if it has one, and calls `train`."""
         loading.end(keeps_group=True)
         rounds.agree_on_settings(self._settings, self._checkpoints, has_trained=False)
@@ -53,22 +58,29 @@ class Restarts:
         self._randomness = Randomness(self.replica)
         self._randomness.begin()
         if dist.get_world_size() != self._settings["ranks"]:
-            self.passes = passes.ShardedPasses(self._model, self._settings["ranks"], numbers, self._optimizers)
+            self.passes = passes.ShardedPasses(
+                self._model, self._settings["ranks"], self._script.attributes, self._optimizers
+            )
         before = signal.signal(signal.SIGTERM, lambda *_: self._signalled.set())
+        self.checks.begin_round(dist.get_world_size())
         try:
-            train()
+            with self.checks.installed():
+                train()
         finally:
             signal.signal(signal.SIGTERM, before)
 
     def commit(self, may_stop: bool = True) -> None:
         """The signal may reach the ranks in different steps, and they must all save the same one."""
+        self.checks.before_commit()
         self.replica.commit()
         self._randomness.after_commit()
+        self.checks.after_step()
         self._is_stopping = any(messages.gather(self._signalled.is_set()))
         if may_stop:
             self.stop_if_due()
 
     def commit_stage(self) -> None:
+        self.checks.before_commit()
         self.replica.commit(is_step=False)
         self._randomness.after_commit()
 

@@ -1,5 +1,6 @@
 """What both adapters do to take a framework's loop through the rounds."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -7,22 +8,16 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.errors import RankZeroMoved, UnsupportedScript
 from elasticjob.training.frameworks import loading, passes
-from elasticjob.training.frameworks.attributes import Numbers
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.patches import do_nothing, replaced
+from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.groups import messages, wrappers
 from elasticjob.training.model_state import generators, sharding
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.session import Session
-
-
-def begin_training() -> int:
-    """Returns the number of ranks that the run is defined by, unless the job has had its one training."""
-    if not loading.is_loading():
-        raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
-    return loading.full_size
 
 
 class _NeedsOtherRanks(BaseException):
@@ -43,11 +38,14 @@ class Rounds:
         ddp: wrappers.Renewable,
         checkpoints: FrameworkCheckpoints,
         settings: dict[str, int],
+        script: ScriptState,
     ) -> None:
         model: nn.Module = parts["model"]
         passes.refuse_inexact_layers(model)
         if ddp.wrapper is None and settings["ranks"] > 1:
             raise UnsupportedScript(f"{framework} has not put the model into a DistributedDataParallel of its own")
+        if ddp.wrapper is not None:
+            passes.refuse_own_reduction(ddp.wrapper)
         self.replica = Replica()
         for name, part in parts.items():
             if kinds := sharding.kinds_of(part):
@@ -57,17 +55,22 @@ class Rounds:
         checkpoints.positions = lambda: self.replica.positions
         self._ddp, self._checkpoints, self._settings = ddp, checkpoints, settings
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
-        self.commit, self.commit_stage = self._session.commit, self._session.commit_stage
+        self._script = script
+        self.checks = Checks(model, ddp.wrapper, script, self.replica, settings["ranks"], is_sharded=False)
+        checkpoints.check_state = self.checks.check_state
         self.stop_if_due = self._session.stop_if_due
         self.passes: passes.Passes | None = None  # the round's, if it is below the full size
 
-    def run(self, adopt_world: Callable[[], None], numbers: Numbers, train: Callable[[], None]) -> None:
+    def run(self, adopt_world: Callable[[], None], train: Callable[[], None]) -> None:
         """Ends the loading, and calls `train` in each round until it returns."""
         if self._ddp.wrapper:
             wrappers.release(self._ddp.wrapper)
         loading.end()
 
         def before_handover() -> None:
+            self.checks.begin_round(dist.get_world_size())
+            if self.replica.holds:
+                self.checks.check_state()
             agree_on_settings(self._settings, self._checkpoints, self.replica.round is not None)
             adopt_world()
 
@@ -77,12 +80,29 @@ class Rounds:
             self.passes = (
                 None
                 if is_full
-                else passes.Passes(self._ddp.wrapper, self._settings["ranks"], numbers, self.replica.optimizers())
+                else passes.Passes(
+                    self._ddp.wrapper, self._settings["ranks"], self._script.attributes, self.replica.optimizers()
+                )
             )
             train()
+            if loading.loaded_as_first_node != (os.environ["GROUP_RANK"] == "0"):
+                # The script may have kept its rank in a variable, and saves its model only if that is 0.
+                raise RankZeroMoved("Training is over. The script starts again to run its end, since rank 0 has moved.")
 
         self._session.before_handover = before_handover
-        self._session.run(train_in_round)
+        with self.checks.installed():
+            self._session.run(train_in_round)
+
+    def commit(self, may_stop: bool = True) -> None:
+        """Ends a step. If the round is over, this does not return, unless stopping is left to `stop_if_due`."""
+        self.checks.before_commit()
+        self._session.commit(may_stop)
+        self.checks.after_step()
+
+    def commit_stage(self) -> None:
+        """Ends a piece of work between two steps, such as an evaluation."""
+        self.checks.before_commit()
+        self._session.commit_stage()
 
     def repeat_alone(self, hook: Callable[[], Any]) -> None:
         """Calls a hook that the job has been through before this process joined, and undoes what it does to the state.

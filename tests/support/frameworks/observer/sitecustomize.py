@@ -32,7 +32,7 @@ def after_step(optimizer, *_):
         return
     parameters[:] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if os.environ["LOCAL_RANK"] == "0":
-        place = (os.environ[name] for name in ("RANK", "WORLD_SIZE"))
+        place = (int(os.environb[name]) for name in (b"RANK", b"WORLD_SIZE"))  # as text, a hook gets the full size
         number = int(next(iter(optimizer.state.values()))["step"])  # Adam's
         with (FOLDER / "steps" / POD).open("a") as log:
             print(time.time(), *place, os.getpid(), os.environ["MASTER_PORT"], number, file=log)

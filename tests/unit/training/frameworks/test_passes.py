@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.attributes import Numbers
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.passes import Passes, refuse_inexact_layers
+from elasticjob.training.frameworks.script_state.state import ScriptState
 from tests.support.ranks import on_ranks
 
 FULL = 3
@@ -42,7 +42,7 @@ def train(group, gathers):
         torch.optim.AdamW(model.parameters(), eps=1e-3),
     )
     loader = DataLoader(ROWS, 3, sampler=DistributedSampler(ROWS, FULL, rank, seed=5))
-    passes = Passes(ddp, FULL, Numbers([model]))
+    passes = Passes(ddp, FULL, ScriptState([model], [model]).attributes)
     for epoch, start in ((0, 1), (1, 0)):
         loader.sampler.set_epoch(epoch)
         shared = FullSizeLoader(loader, FULL, functools.partial(tuple, (epoch, start)))
@@ -82,18 +82,6 @@ def test_any_size_ends_with_the_weights_buffers_and_numbers_of_the_full_size(gat
 def test_a_loader_whose_order_cannot_be_worked_out_is_refused(loader, cause):
     with pytest.raises(UnsupportedScript, match=cause):
         FullSizeLoader(loader, FULL, tuple)
-
-
-def average_in_a_pass(group):
-    model = Model(gathers=False)
-    passes = Passes(DistributedDataParallel(model), FULL, Numbers([]))
-    with pytest.raises(UnsupportedScript) as refusal:
-        passes.make(lambda place: model.never.data.mul_(0.99))
-    return str(refusal.value)
-
-
-def test_a_pass_that_changes_weights_is_refused_because_it_would_do_so_for_each_rank():
-    assert "changes weights for each batch" in on_ranks(1, average_in_a_pass)[0]
 
 
 @pytest.mark.parametrize("layer", [nn.SyncBatchNorm(1), nn.Embedding(1, 1, sparse=True)], ids=repr)

@@ -35,6 +35,7 @@ class Kind(Enum):
     FRAMEWORK_FOUND = auto()
     NEEDS_FULL_SIZE = auto()
     EXITED_EARLY = auto()  # with 0, while other ranks still needed it
+    RANK_ZERO_MOVED = auto()
     HANG = auto()
     NEVER_JOINED = auto()
 
@@ -48,6 +49,7 @@ _REPORTED_KINDS = {
     reported.UNSUPPORTED: Kind.UNSUPPORTED,
     reported.FRAMEWORK_FOUND: Kind.FRAMEWORK_FOUND,
     reported.NEEDS_FULL_SIZE: Kind.NEEDS_FULL_SIZE,
+    reported.RANK_ZERO_MOVED: Kind.RANK_ZERO_MOVED,
 }
 
 

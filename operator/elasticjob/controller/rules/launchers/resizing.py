@@ -47,6 +47,8 @@ def absorb(plan: Plan, cause: Cause) -> bool:
         plan.status.resize_mode = ResizeMode.SAME_RUN
         _keep_at_full_size(plan, Reason.LOADS_AT_FULL_SIZE, f"{why} The job takes its first step only on")
         _end_round(plan, Verdict.HELD, why)
+    elif cause.kind is Kind.RANK_ZERO_MOVED and mode == ResizeMode.SAME_RUN:
+        _end_round(plan, Verdict.RANK_ZERO_MOVED, why)
     elif may_hold and cause.kind is Kind.UNSUPPORTED:
         _hold(plan, why)
     elif may_hold and mode == ResizeMode.SAME_RUN and _may_be_the_adapters(plan, cause):

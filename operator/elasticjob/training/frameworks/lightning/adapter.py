@@ -1,7 +1,6 @@
 """Lets Lightning set a training up and tear it down, and in between takes it through the rounds."""
 
 import functools
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -14,43 +13,34 @@ from torch.utils.data import DistributedSampler
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import batches, loading, rounds
-from elasticjob.training.frameworks.lightning import limits, results
-from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints
+from elasticjob.training.frameworks.lightning import limits, nodes, results
+from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints, output_of
 from elasticjob.training.frameworks.lightning.epochs import Epochs
-from elasticjob.training.frameworks.lightning.loop import Loop
+from elasticjob.training.frameworks.lightning.loop import Loop, averages, script_state
 from elasticjob.training.frameworks.lightning.steps import FirstBatches, Steps
-from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
+from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.groups import messages, wrappers
-
-log = logging.getLogger(__name__)
 
 
 def adapt(module: Any) -> None:
     """Wraps the methods of that module's `Trainer`."""
     kind, package = module.Trainer, module.__name__.partition(".")[0]
-    make, fit = kind.__init__, kind.fit
-
-    @functools.wraps(make)
-    def make_for_the_job(trainer: Any, **options: Any) -> None:
-        """The job decides how many nodes there are. After training, a script may want one process alone."""
-        written, nodes = options.get("num_nodes", 1), int(os.environ["GROUP_WORLD_SIZE"])
-        if loading.is_loading() and written not in (1, nodes):
-            log.warning("The script has num_nodes=%d, but the run is that of the job's %d nodes.", written, nodes)
-        if loading.is_loading() or written > 1:
-            options["num_nodes"] = nodes
-            if nodes == 1 and options.get("strategy", "auto") == "auto":
-                options["strategy"] = "ddp"  # as it would be for more
-        make(trainer, **options)
+    fit = kind.fit
 
     @functools.wraps(fit)
     def fit_in_place(trainer: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
-        full_size = rounds.begin_training()
+        if not loading.is_adapted():
+            fit(trainer, model, *arguments, **keywords)
+            return
+        is_set_up = is_a(trainer.strategy, "DDPStrategy") and trainer.num_nodes == int(os.environ["GROUP_WORLD_SIZE"])
+        full_size = loading.begin_training(must_load_again=not is_set_up)
         limits.check(trainer, model, package)
         with _Training(trainer, full_size, package).installed():
             fit(trainer, model, *arguments, **keywords)
 
-    kind.__init__, kind.fit = make_for_the_job, fit_in_place
+    nodes.give_the_jobs_nodes(kind)
+    kind.fit = fit_in_place
     for name in ("validate", "test", "predict"):
         setattr(kind, name, _at_true_size(getattr(kind, name)))
 
@@ -58,6 +48,8 @@ def adapt(module: Any) -> None:
 def _at_true_size(method: Any) -> Any:
     @functools.wraps(method)
     def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not loading.has_begun():
+            return method(trainer, *arguments, **keywords)
         if loading.is_loading() and not dist.is_initialized():
             dist.init_process_group(timeout=getattr(trainer.strategy, "_timeout", None))
         with loading.at_true_size(lambda: _adopt_ranks(trainer.strategy)), _sharing_evaluation_out(trainer):
@@ -91,10 +83,7 @@ class _Training:
     def __init__(self, trainer: Any, full_size: int, package: str) -> None:
         self._trainer, self._full_size, self._package = trainer, full_size, package
         self._fit, self._epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        # Before the set-up, which gives a callback that has no folder one with a new number at each start.
-        chosen = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
-        chosen += [logger.save_dir for logger in trainer.loggers[:1]]
-        self._output = str(next(filter(None, chosen), trainer.default_root_dir))
+        self._output = output_of(trainer)
         self._ddp = wrappers.Renewable()
         self._resumed: dict[str, Any] = {}  # the checkpoint that the script has asked for
         self._setting_up = ExitStack()
@@ -122,14 +111,15 @@ class _Training:
         trainer, fit = self._trainer, self._fit
         self._set_up()
         steps = Steps(trainer, self._loader, self._rounds, self._package)
-        epochs = Epochs(trainer, self._loop, self._rounds, self._checkpoints)
+        calls = Calls()
+        epochs = Epochs(trainer, self._loop, self._rounds, self._checkpoints, calls)
         try:
             with (
                 _sharing_evaluation_out(trainer),
-                replaced(self._epochs.automatic_optimization, _make_closure=steps.make_closure),
+                replaced(self._epochs.automatic_optimization, **calls.expect(_make_closure=steps.make_closure)),
                 replaced(trainer.strategy, save_checkpoint=self._checkpoints.save_together),
             ):
-                self._rounds.run(self._adopt_world, self._loop.numbers, epochs.train)
+                self._rounds.run(self._adopt_world, epochs.train)
         except BaseException:
             trainer.strategy.model = trainer.lightning_module  # the teardown would ask a DDP that has no group
             raise
@@ -151,7 +141,7 @@ class _Training:
         self._setting_up.close()
 
         self._forward = vars(trainer.lightning_module).get("forward")
-        self._loop = Loop(trainer, loader)
+        self._loop = Loop(trainer, loader, script_state(trainer))
         self._checkpoints = LightningCheckpoints(trainer, self._loop, self._output, loader.settings)
         if self._resumed:
             self._checkpoints.resume_as_the_script_asks(self._resumed, Path(trainer.ckpt_path))
@@ -163,10 +153,10 @@ class _Training:
         self._checkpoints.committed_loop = lambda: replica.committed("loop")
 
     def _rounds_for(self, settings: dict[str, int]) -> rounds.Rounds | Restarts:
-        trainer = self._trainer
+        trainer, script = self._trainer, self._loop.script
         if is_a(trainer.strategy, "FSDPStrategy"):
-            return Restarts(trainer.strategy.model, trainer.optimizers, self._loop, self._checkpoints, settings)
-        return rounds.Rounds(self._package, self._parts(), self._ddp, self._checkpoints, settings)
+            return Restarts(trainer.strategy.model, trainer.optimizers, self._loop, self._checkpoints, settings, script)
+        return rounds.Rounds(self._package, self._parts(), self._ddp, self._checkpoints, settings, script)
 
     def _parts(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -175,7 +165,7 @@ class _Training:
             "optimizers": list(trainer.optimizers),
             "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
             "precision": trainer.precision_plugin,
-            "averages": [v for c in trainer.callbacks for v in vars(c).values() if is_a(v, "AveragedModel")],
+            "averages": averages(trainer),
             "loop": self._loop,
         }
 

@@ -113,11 +113,19 @@ class LightningCheckpoints(FrameworkCheckpoints):
 
     def _load_shards(self, path: Path) -> dict[str, Any]:
         """The strategy loads the model and the optimizers, and returns the rest."""
-        with replaced(torch, load=functools.partial(_load_any_class, torch.load)):
+        with replaced(torch, load=functools.partial(load_any_class, torch.load)):
             return dict(self._trainer.strategy.load_checkpoint(path))
 
 
-def _load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def output_of(trainer: Any) -> str:
+    """Returns the script's folder. Call it before the set-up, which gives a callback a new one at each start."""
+    chosen = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
+    chosen += [logger.save_dir for logger in trainer.loggers[:1]]
+    return str(next(filter(None, chosen), trainer.default_root_dir))
+
+
+def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Calls `torch.load` for one of the job's own checkpoints, whose hyperparameters may be of any class."""
     return load(*arguments, **keywords | {"weights_only": False})
 
 

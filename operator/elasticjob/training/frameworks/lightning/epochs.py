@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from elasticjob.protocol import causes
+from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints
 from elasticjob.training.frameworks.lightning.loop import Loop
-from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
+from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
 
@@ -18,7 +19,10 @@ log = logging.getLogger(__name__)
 class Epochs:
     """Calls the pieces of Lightning's own loops. Its way of resuming repeats data, and leaves out what was due."""
 
-    def __init__(self, trainer: Any, loop: Loop, rounds: Rounds | Restarts, checkpoints: LightningCheckpoints) -> None:
+    def __init__(
+        self, trainer: Any, loop: Loop, rounds: Rounds | Restarts, checkpoints: LightningCheckpoints, calls: Calls
+    ) -> None:
+        self._calls = calls
         self._trainer, self._loop, self._rounds, self._checkpoints = trainer, loop, rounds, checkpoints
         self._fit, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._epoch_seen: int | None = None  # the latest whose beginning this process's hooks have seen
@@ -64,6 +68,7 @@ class Epochs:
                     return
             self._loop.batch_is_ending, self._epoch_trained = True, trainer.current_epoch
             if trainer.global_step > self._rounds.replica.step:
+                self._calls.check()
                 self._rounds.commit(may_stop=not batches.done)  # the epoch's end is for those who have trained in it
             self._end_batch(*arguments)
 
@@ -76,7 +81,8 @@ class Epochs:
                 as_in_their_hook.enter_context(replaced(count, completed=count.completed - 1))
             for callback in trainer.checkpoint_callbacks:
                 callback.on_train_batch_end(trainer, trainer.lightning_module, *arguments)
-        batches.on_advance_end(self._fit._data_fetcher)
+        with world.evaluating():
+            batches.on_advance_end(self._fit._data_fetcher)
         self._loop.batch_is_ending = False
         has_worked = before != (self._checkpoints.saves, batches.val_loop.batch_progress.total.ready)
         if has_worked and not batches._should_accumulate():  # gradients are no part of the state
@@ -95,6 +101,8 @@ class Epochs:
                     raise
                 log.warning("Going on after %r in on_train_epoch_end: this process had no batch of the epoch.", error)
             if owner is module:
+                # A progress bar has had rank 0 reduce the epoch's metrics. The others must, before we commit.
+                _ = trainer.callback_metrics
                 loop.epoch_is_ending = True
                 self._rounds.commit_stage()
 

@@ -5,19 +5,34 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from elasticjob.training.frameworks.attributes import Numbers, Switches
-from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.patches import is_a
+from elasticjob.training.frameworks.script_state.state import ScriptState
 
-_OF_THIS_PROCESS = ("_last_time_checked", "training")  # a reading of its clock, and what Switches has
+_OF_THIS_PROCESS = ("_last_time_checked",)  # a reading of its clock
 _PATHS = ("dirpath", "_last_checkpoint_saved")
+
+
+def averages(trainer: Any) -> list[Any]:
+    """Returns the averaged models of its callbacks, which are part of the state."""
+    return [
+        value for callback in trainer.callbacks for value in vars(callback).values() if is_a(value, "AveragedModel")
+    ]
+
+
+def script_state(trainer: Any) -> ScriptState:
+    """Begins to follow what the script keeps in its module, its callbacks and its data."""
+    callbacks = [callback for callback in trainer.callbacks if not is_a(callback, "ProgressBar")]
+    roots = [trainer.lightning_module, *callbacks, *filter(None, [trainer.datamodule])]
+    loaders = trainer.fit_loop._combined_loader.flattened
+    data = [getattr(loader, name, None) for loader in loaders for name in ("dataset", "collate_fn")]
+    return ScriptState(roots, [trainer.lightning_module, *averages(trainer)], data, _OF_THIS_PROCESS)
 
 
 class Loop:
     """The part of the state that says what Lightning has done, and what it is to do next."""
 
-    def __init__(self, trainer: Any, loader: FullSizeLoader) -> None:
-        self._trainer, self._loader = trainer, loader
+    def __init__(self, trainer: Any, loader: Any, script: ScriptState) -> None:
+        self._trainer, self._loader, self.script = trainer, loader, script
         self.epoch_has_begun = False
         self.batch_is_ending = False  # its checkpoints and its validation are still to come
         self.epoch_is_ending = False  # the script's hooks have seen its end, and checkpoints are still to come
@@ -25,10 +40,7 @@ class Loop:
         progresses = (epochs.batch_progress, epochs.scheduler_progress, epochs.automatic_optimization.optim_progress)
         every = (trainer.fit_loop.epoch_progress, *progresses, epochs.val_loop.batch_progress)
         self._counters = [counter for progress in every for counter in _counters(progress)]
-        callbacks = [callback for callback in trainer.callbacks if not is_a(callback, "ProgressBar")]
-        owners = [trainer.lightning_module, *callbacks, *filter(None, [trainer.datamodule])]
-        self.numbers, self._switches = Numbers(owners, _OF_THIS_PROCESS), Switches(trainer.lightning_module)
-        self._stateful = dict(list(self.numbers.owners.items())[1:])
+        self._stateful = dict(list(script.roots.items())[1:])
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -40,8 +52,8 @@ class Loop:
             "accumulation": trainer.accumulate_grad_batches,
             "seed": self._loader.seed,
             "metrics": dict(trainer._logger_connector._callback_metrics),
-            "numbers": self.numbers.changes(),
-            "switches": self._switches.read(),
+            "numbers": self.script.attributes.changes(),
+            "switches": self.script.switches.read(),
             "paths": {
                 key: {name: getattr(callback, name) for name in _PATHS}
                 for key, callback in self._stateful.items()
@@ -58,8 +70,8 @@ class Loop:
         self._epochs._batches_that_stepped = saved["batches_that_stepped"]
         trainer.accumulate_grad_batches, self._loader.seed = saved["accumulation"], saved["seed"]
         trainer._logger_connector._callback_metrics = dict(saved["metrics"])
-        self._switches.restore(saved["switches"])
-        self.numbers.restore(saved["numbers"])
+        self.script.switches.restore(saved["switches"])
+        self.script.attributes.restore(saved["numbers"])
         for key, owner in self._stateful.items():
             vars(owner).update(saved["paths"].get(key, {}))
             if key in saved["callbacks"]:

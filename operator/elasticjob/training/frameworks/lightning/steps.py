@@ -1,5 +1,6 @@
 """Lightning's steps, as the ranks of the full size would take them."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,10 @@ class FirstBatches(FullSizeLoader):
         for self.latest in super().__iter__():
             yield self.latest[0]
 
+    def _draws_a_seed(self) -> bool:
+        """Lightning's set-up has started the first epoch's loader already."""
+        return super()._draws_a_seed() and self._position()[0] > 0
+
 
 class Steps:
     """Takes the place of Lightning's `_make_closure`. A closure is its forward and backward pass for one batch."""
@@ -31,29 +36,40 @@ class Steps:
         self._make_closure = trainer.fit_loop.epoch_loop.automatic_optimization._make_closure
 
     def make_closure(self, arguments: OrderedDict[str, Any], optimizer: Any, batch_index: int) -> Any:
-        closure = self._make_closure(arguments, optimizer, batch_index)
-        if not (passes := self._rounds.passes):
-            return closure
+        closure, passes, checks = (
+            self._make_closure(arguments, optimizer, batch_index),
+            self._rounds.passes,
+            self._rounds.checks,
+        )
         trainer, first_pass = self._trainer, closure.closure
+        first_batch = copy.copy(arguments["batch"])  # the script may take keys out
 
-        def one_pass(place: int) -> None:
-            if not results:
-                results.append(first_pass())
-                return
-            further = self._make_closure(OrderedDict(arguments, batch=ready.pop()), optimizer, batch_index)
+        def further_pass(batch: Any) -> None:
+            further = self._make_closure(OrderedDict(arguments, batch=batch), optimizer, batch_index)
             further._zero_grad_fn = None
             further.closure()
+
+        def one_pass(place: int) -> None:
+            with checks.one_pass(is_padding=bool(passes and passes.is_padding)):
+                further_pass(ready.pop()) if results else results.append(first_pass())
 
         def prepare(place: int) -> None:
             ready.append(self._ready(self._loader.latest[place], batch_index))
 
+        def repeat() -> None:
+            with replaced(trainer.lightning_module, log=do_nothing):
+                further_pass(copy.copy(first_batch))
+
         def all_passes() -> Any:
             results.clear()
+            ends_step = not trainer.fit_loop.epoch_loop._should_accumulate()
             with replaced(trainer.precision_plugin, post_backward=do_nothing):  # its hooks expect reduced gradients
-                passes.make(one_pass, prepare)
-            if not trainer.fit_loop.epoch_loop._should_accumulate():
+                passes.make(one_pass, prepare) if passes else one_pass(0)
+                checks.after_passes(repeat, ends_step)
+            if passes and ends_step:
                 passes.reduce()
-            trainer.precision_plugin.post_backward(results[0].loss, trainer.lightning_module)
+            if results[0].loss is not None:
+                trainer.precision_plugin.post_backward(results[0].loss, trainer.lightning_module)
             return results[0]
 
         results: list[Any] = []

@@ -13,7 +13,8 @@ from torch.utils.data import IterableDataset
 
 from elasticjob.training.frameworks import accelerate, loading, rounds
 from elasticjob.training.frameworks.batches import FullSizeLoader
-from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
+from elasticjob.training.frameworks.checks import world
+from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.trainer import limits, losses
 from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints
@@ -31,7 +32,9 @@ def adapt(module: Any) -> None:
     def train_in_place(
         trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **more: Any
     ) -> Any:
-        full_size = rounds.begin_training()
+        if not loading.is_adapted():
+            return train(trainer, resume_from_checkpoint, trial, *rest, **more)
+        full_size = loading.begin_training(must_load_again=getattr(trainer, "is_fsdp_enabled", False))
         limits.check(trainer, trial, full_size)
         if resume_from_checkpoint is True:
             folder = trainer.args.output_dir
@@ -48,7 +51,10 @@ def adapt(module: Any) -> None:
 def _at_true_size(method: Any) -> Any:
     @functools.wraps(method)
     def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not loading.has_begun():
+            return method(trainer, *arguments, **keywords)
         with (
+            world.evaluating(),
             loading.at_true_size(accelerate.adopt_world),
             losses.evaluating_as_at_full_size(trainer, loading.full_size),
         ):
@@ -82,7 +88,7 @@ class _Training:
         self._on_epoch_begin, self._on_epoch_end = handler.on_epoch_begin, handler.on_epoch_end
         self._position = Position(evaluates_first=trainer.args.eval_on_start)
         self._epoch_seen: int | None = None  # the latest whose beginning this process's callbacks have seen
-        self._started_at = time.time()
+        self._started_at, self._calls = time.time(), Calls()
 
     def run(self, batch_size: int | None = None, **options: Any) -> Any:
         """Takes the place of `_inner_training_loop`."""
@@ -96,13 +102,14 @@ class _Training:
             self._rounds = self._rounds_for(ddp)
             self._rounds.replica.total = loop.state.max_steps
             steps = self._steps = Steps(trainer, loop, self._rounds, self._full_size)
+            stepping = self._calls.expect(get_batch_samples=steps.get_batch_samples, training_step=steps.training_step)
             with (
-                replaced(trainer, get_batch_samples=steps.get_batch_samples, training_step=steps.training_step),
+                replaced(trainer, **stepping),
                 replaced(trainer, _maybe_log_save_evaluate=self._after_step_or_epoch, _save_checkpoint=self._save),
                 replaced(self._handler, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch),
-                replaced(self._handler, on_pre_optimizer_step=steps.before_optimizer_step),
+                replaced(self._handler, **self._calls.expect(on_pre_optimizer_step=steps.before_optimizer_step)),
             ):
-                self._rounds.run(self._adopt_world, loop.numbers, self._train)
+                self._rounds.run(self._adopt_world, self._train)
             trainer._total_loss_scalar += float(loop.loss)
             # Past the last epoch, the loop only ends the training. It would time that alone.
             with replaced(transformers.trainer, speed_metrics=self._speed_metrics):
@@ -139,10 +146,10 @@ class _Training:
     def _rounds_for(self, ddp: wrappers.Renewable) -> rounds.Rounds | Restarts:
         trainer, optimizer, settings = self._trainer, self._trainer.optimizer.optimizer, self._loader.settings
         if trainer.is_fsdp_enabled:
-            return Restarts(trainer.model, [optimizer], self._loop, self._checkpoints, settings)
+            return Restarts(trainer.model, [optimizer], self._loop, self._checkpoints, settings, self._loop.script)
         parts = {"model": trainer.model, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
         parts |= {"scaler": trainer.accelerator.scaler, "loop": self._loop}
-        return rounds.Rounds("transformers", parts, ddp, self._checkpoints, settings)
+        return rounds.Rounds("transformers", parts, ddp, self._checkpoints, settings, self._loop.script)
 
     def _adopt_world(self) -> None:
         trainer = self._trainer
@@ -157,7 +164,8 @@ class _Training:
         self._steps.begin_round()
         self._begin_as_first_rank()
         if position.evaluates_first:
-            trainer._evaluate(None, self._options["ignore_keys_for_eval"], skip_scheduler=True)
+            with world.evaluating():
+                trainer._evaluate(None, self._options["ignore_keys_for_eval"], skip_scheduler=True)
             position.evaluates_first = False
             self._commit_stage()
         with suppress(_LeaveLoop):
@@ -172,12 +180,15 @@ class _Training:
         """Has Trainer resume at that place, from a checkpoint that has nothing else, and then gives its state back."""
         trainer, loop, accumulation = self._trainer, self._loop, self._trainer.args.gradient_accumulation_steps
         step = epoch * -(-loop.epoch_batches // accumulation) - (-batch // accumulation)
-        numbers, until_it_begins = loop.numbers.changes(), ExitStack()
+        attributes, until_it_begins = loop.script.attributes.changes(), ExitStack()
+        made = {"create_optimizer": trainer.optimizer, "create_scheduler": trainer.lr_scheduler}
+        made["create_optimizer_and_scheduler"] = None  # a subclass may make new ones whenever these are called
+        skipping = {"skip_first_batches": lambda loader, _: loader}
 
         def give_state_back(*_: Any) -> Any:
             until_it_begins.close()
             trainer.state = loop.state
-            loop.numbers.restore(numbers)
+            loop.script.attributes.restore(attributes)
             return trainer.control
 
         with (
@@ -186,7 +197,8 @@ class _Training:
             replaced(trainer.args, eval_on_start=False, ignore_data_skip=False),
             replaced(trainer.accelerator, free_memory=do_nothing),
             until_it_begins,
-            replaced(transformers.trainer, skip_first_batches=lambda loader, _: loader),
+            replaced(transformers.trainer, **(self._calls.expect(**skipping) if batch else skipping)),
+            replaced(trainer, **{name: lambda *_, found=found, **__: found for name, found in made.items()}),
         ):
             if trainer.is_fsdp_enabled:  # it would shard the model a second time, and look for weights in that folder
                 until_it_begins.enter_context(replaced(trainer.accelerator, prepare=_as_they_are))
@@ -241,13 +253,15 @@ class _Training:
         trainer, loop, position, control = self._trainer, self._loop, self._position, self._trainer.control
         if loop.state.global_step > self._rounds.replica.step:
             loop.grad_norm, position.learning_rate = grad_norm, learning_rate
+            self._calls.check()
             self._rounds.commit()
         if control.should_log or control.should_evaluate or control.should_save:
-            self._maybe_log_save_evaluate(
-                *(loop.loss, loop.grad_norm, trainer.model_wrapped, None, position.epoch),
-                *(self._options["ignore_keys_for_eval"], self._started_at),
-                learning_rate=position.learning_rate,
-            )
+            with world.evaluating():
+                self._maybe_log_save_evaluate(
+                    *(loop.loss, loop.grad_norm, trainer.model_wrapped, None, position.epoch),
+                    *(self._options["ignore_keys_for_eval"], self._started_at),
+                    learning_rate=position.learning_rate,
+                )
             self._commit_stage()
         is_over = trainer.control.should_training_stop or loop.state.global_step >= loop.state.max_steps
         if not position.epoch_has_begun and (is_over or position.epoch >= loop.state.num_train_epochs):

@@ -17,7 +17,7 @@ from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.frameworks.trainer.loop import Loop
 from elasticjob.training.model_state.replica import Replica
 
-_TRAINER_STATE, _ADDED = "trainer_state.json", "elasticjob.json"
+TRAINER_STATE, ADDED = "trainer_state.json", "elasticjob.json"
 _ALONE = {"num_processes": 1, "process_index": 0, "local_process_index": 0, "distributed_type": DistributedType.NO}
 
 
@@ -48,7 +48,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
                 self.note(step, path)
             if trainer.args.push_to_hub:
                 trainer._push_from_checkpoint(str(path))
-            self._rotate()
+            rotate(trainer)
         dist.barrier()  # callbacks may look for it
 
     def save_before_restart(self, step: int) -> None:
@@ -89,17 +89,17 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         if state.best_model_checkpoint == str(path):
             state.best_model_checkpoint = best_if_now
         if trainer.args.should_save:
-            state.save_to_json(path / _TRAINER_STATE)
+            state.save_to_json(path / TRAINER_STATE)
             own = self._loop.own()
             own["control"]["should_save"] &= purpose == "alone"
-            (path / _ADDED).write_text(json.dumps(self.wrap(own), default=float))
+            (path / ADDED).write_text(json.dumps(self.wrap(own), default=float))
             if (path / "training_args.bin").exists():
                 torch.save(trainer.args, path / "training_args.bin")  # with the true output_dir
         return path
 
     def _load_into_framework(self, path: Path, is_own: bool = True) -> int:
         trainer, loop = self._trainer, self._loop
-        added = self.unwrap(json.loads((path / _ADDED).read_text()), path) if (path / _ADDED).exists() else None
+        added = self.unwrap(json.loads((path / ADDED).read_text()), path) if (path / ADDED).exists() else None
         if self.is_sharded:
             self._load_shards(path)
         else:
@@ -107,11 +107,13 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             with replaced(PartialState(), **_ALONE):  # among several ranks, 4.57 asks for a device that torch lacks
                 trainer._load_optimizer_and_scheduler(str(path))
         trainer._load_scaler(str(path))
-        loop.adopt(transformers.TrainerState.load_from_json(path / _TRAINER_STATE))
+        loop.adopt(transformers.TrainerState.load_from_json(path / TRAINER_STATE))
         step: int = loop.state.global_step
         if added and is_own:
             loop.load_own(added)
             return step
+        if trainer.args.restore_callback_states_from_checkpoint:
+            loop.restore_callbacks()
         # From another job's checkpoint it takes only the place. That job may have had fewer steps, or other settings.
         trainer._globalstep_last_logged = trainer._initial_global_step = step
         if added:
@@ -144,13 +146,19 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             saved = type(model).from_pretrained(path, config=model.config, dtype=model.dtype)
             model.load_state_dict(saved.state_dict())
 
-    def _rotate(self) -> None:
-        trainer = self._trainer
-        if rotate := getattr(transformers.trainer, "rotate_checkpoints", None):
-            best, limit = trainer.state.best_model_checkpoint, trainer.args.save_total_limit
-            rotate(output_dir=self.output, save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
-        else:
-            trainer._rotate_checkpoints(use_mtime=True, output_dir=self.output)
+
+def can_rotate(trainer: Any) -> bool:
+    """Whether this release of transformers has a function that `rotate` knows."""
+    return hasattr(transformers.trainer, "rotate_checkpoints") or hasattr(trainer, "_rotate_checkpoints")
+
+
+def rotate(trainer: Any) -> None:
+    """Deletes the checkpoints beyond the script's `save_total_limit`."""
+    output, best, limit = trainer.args.output_dir, trainer.state.best_model_checkpoint, trainer.args.save_total_limit
+    if function := getattr(transformers.trainer, "rotate_checkpoints", None):
+        function(output_dir=output, save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
+    else:
+        trainer._rotate_checkpoints(use_mtime=True, output_dir=output)
 
 
 def _publish(written: Path, path: Path) -> Path:

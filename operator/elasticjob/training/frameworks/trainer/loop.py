@@ -1,5 +1,6 @@
 """All that a Trainer keeps besides its model, optimizer and scheduler."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
-from elasticjob.training.frameworks.attributes import Numbers, Switches
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.patches import package_of
+from elasticjob.training.frameworks.script_state.state import ScriptState
 
 _BY_RANK = ("is_world_process_zero", "is_local_process_zero")
 
@@ -38,6 +39,13 @@ class _History:
         return self
 
 
+def script_state(trainer: Any, ignored: Collection[str] = ()) -> ScriptState:
+    """Begins to follow what the script keeps in its Trainer, its callbacks, its model and its data."""
+    callbacks = trainer.callback_handler.callbacks
+    with_state = [c for c in callbacks if isinstance(c, ExportableState) or package_of(c) != "transformers"]
+    return ScriptState([trainer, *with_state], [trainer.model], [trainer.train_dataset, trainer.data_collator], ignored)
+
+
 class Loop:
     """The part of the state that says what Trainer has done, and what it is to do next."""
 
@@ -48,9 +56,7 @@ class Loop:
         self.grad_norm: Any = None
         without_end = self.state.max_steps * trainer.args.gradient_accumulation_steps
         self.epoch_batches: int = len(loader) if has_length(loader) else without_end  # as Trainer counts them
-        callbacks = trainer.callback_handler.callbacks
-        with_state = [c for c in callbacks if isinstance(c, ExportableState) or package_of(c) != "transformers"]
-        self.numbers, self._switches = Numbers([trainer, *with_state]), Switches(trainer.model)
+        self.script = script_state(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self.state).items() if name not in _BY_RANK}
@@ -65,11 +71,11 @@ class Loop:
         vars(self._trainer.control).update(saved["control"])
         self.loss.copy_(torch.as_tensor(saved["loss"]))
         self.grad_norm, self._loader.seed = saved["grad_norm"], saved["seed"]
-        self.numbers.restore(saved["numbers"])
-        self._switches.restore(saved["switches"])
+        self.script.attributes.restore(saved["numbers"])
+        self.script.switches.restore(saved["switches"])
         for key, attributes in saved["callbacks"].items():
-            if key in self.numbers.owners:
-                vars(self.numbers.owners[key]).update(attributes)
+            if key in self.script.roots:
+                vars(self.script.roots[key]).update(attributes)
 
     def adopt(self, state: Any) -> None:
         """Takes on a TrainerState from a checkpoint, with the total of steps that the script has now."""
@@ -77,16 +83,24 @@ class Loop:
         exported = self.state.stateful_callbacks | state.stateful_callbacks
         vars(self.state).update({n: v for n, v in vars(state).items() if n not in kept}, stateful_callbacks=exported)
 
+    def restore_callbacks(self) -> None:
+        """Gives the callbacks the attributes that the adopted TrainerState has for them."""
+        for key, callback in self.script.roots.items():
+            kind, _, number = key.partition(" ")
+            saved = self.state.stateful_callbacks.get(kind, [])
+            for fields in (saved if isinstance(saved, list) else [saved])[int(number) - 1 : int(number)]:
+                vars(callback).update(fields.get("attributes", {}))
+
     def own(self) -> dict[str, Any]:
         """What `trainer_state.json` lacks."""
-        exportable = {key: c for key, c in self.numbers.owners.items() if isinstance(c, ExportableState)}
+        exportable = {key: c for key, c in self.script.roots.items() if isinstance(c, ExportableState)}
         return {
             "position": dict(vars(self.position)),
             "control": dict(vars(self._trainer.control)),
             "loss": self.loss,
             "grad_norm": self.grad_norm,
             "seed": self._loader.seed,
-            "numbers": self.numbers.changes(),
-            "switches": self._switches.read(),
+            "numbers": self.script.attributes.changes(),
+            "switches": self.script.switches.read(),
             "callbacks": {key: callback.state().get("attributes", {}) for key, callback in exportable.items()},
         }

@@ -15,23 +15,21 @@ from elasticjob.training.frameworks.patches import replaced
 
 @contextmanager
 def showing_full_size(trainer: Any, full_size: int) -> Iterator[None]:
-    """Shows `compute_loss` that number of ranks. accelerate's collectives read theirs from elsewhere."""
-    compute_loss = trainer.compute_loss
-
-    def compute_at_full_size(*arguments: Any, **keywords: Any) -> Any:
-        shown = object.__new__(PartialState)
-        shown.__dict__ = PartialState._shared_state | {"num_processes": full_size}
-        with replaced(trainer.args, distributed_state=shown), replaced(AcceleratorState(), num_processes=full_size):
-            return compute_loss(*arguments, **keywords)
-
-    with replaced(trainer, compute_loss=compute_at_full_size):
+    """Shows that number of ranks in the Trainer. accelerate's collectives read theirs from elsewhere."""
+    shown = object.__new__(PartialState)
+    shown.__dict__ = PartialState._shared_state | {"num_processes": full_size}
+    with replaced(trainer.args, distributed_state=shown), replaced(AcceleratorState(), num_processes=full_size):
         yield
 
 
 @contextmanager
 def evaluating_as_at_full_size(trainer: Any, full_size: int) -> Iterator[None]:
     """Or `eval_loss` would jump when the size changes, and with it the best model and early stopping."""
-    evaluation_loop = trainer.evaluation_loop
+    evaluation_loop, compute_loss = trainer.evaluation_loop, trainer.compute_loss
+
+    def compute_at_full_size(*arguments: Any, **keywords: Any) -> Any:
+        with showing_full_size(trainer, full_size):
+            return compute_loss(*arguments, **keywords)
 
     def loop_with_full_size_tokens(loader: Any, *arguments: Any, **keywords: Any) -> Any:
         is_affected = trainer.args.world_size != full_size and trainer.args.average_tokens_across_devices
@@ -42,7 +40,7 @@ def evaluating_as_at_full_size(trainer: Any, full_size: int) -> Iterator[None]:
         def next_total(_: Any, device: torch.device) -> torch.Tensor:
             return torch.tensor(next(totals), device=device)
 
-        with showing_full_size(trainer, full_size), replaced(trainer, _get_num_items_in_batch=next_total):
+        with replaced(trainer, compute_loss=compute_at_full_size, _get_num_items_in_batch=next_total):
             return evaluation_loop(loader, *arguments, **keywords)
 
     with replaced(trainer, evaluation_loop=loop_with_full_size_tokens):

@@ -1,5 +1,6 @@
 """Trainer's steps, as the ranks of the full size would take them."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -62,15 +63,26 @@ class Steps:
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Trains on one batch. It adds the loss up by itself, because a lost rank's sum would be lost with it."""
-        if passes := self._rounds.passes:
+        passes, checks, ends_step = self._rounds.passes, self._rounds.checks, self._trainer.accelerator.sync_gradients
+        batches, counts = (inputs.batches, inputs.counts) if passes else ([inputs], [num_items_in_batch])
+
+        def one_pass(at: int) -> Tensor:
+            with checks.one_pass(is_padding=bool(passes and passes.is_padding)):
+                loss: Tensor = self._training_step(model, copy.copy(batches[at]), counts[at])  # it may take keys out
+            return loss
+
+        def repeat() -> None:
             with losses.showing_full_size(self._trainer, self._full_size):
-                self._losses += passes.make(
-                    lambda at: self._training_step(model, inputs.batches[at], inputs.counts[at])
-                )
+                self._training_step(model, copy.copy(batches[0]), counts[0])
+
+        if passes:
+            with losses.showing_full_size(self._trainer, self._full_size):
+                self._losses += passes.make(one_pass)
         else:
-            self._losses.append(self._training_step(model, inputs, num_items_in_batch))
+            self._losses.append(one_pass(0))
+        checks.after_passes(repeat, ends_step)
         self._loop.position.batch += 1
-        if self._trainer.accelerator.sync_gradients:
+        if ends_step:
             if passes:
                 passes.reduce()
             self._begin_adding_up_losses()

@@ -1,0 +1,75 @@
+"""Tells the script's code from the frameworks', and finds out which of them has made a call."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+FRAMEWORKS = frozenset(
+    {"torch", "accelerate", "transformers", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"}
+    | {"lightning_utilities", "elasticjob"}
+)
+# What is asked from inside these is the framework's own business, whoever has called them.
+_INTERNAL = (
+    *("torch.nn.", "torch.autograd", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._"),
+    *("torch.distributed.device_mesh", "transformers.trainer", "torchmetrics", "elasticjob.training.frameworks.passes"),
+)
+_LOGGING = ("log", "log_dict")
+
+
+class Call(NamedTuple):
+    """A call from the script into a framework."""
+
+    frame: FrameType
+    entry: str  # the name of the function that the script has called
+
+    @property
+    def place(self) -> str:
+        return f"{Path(self.frame.f_code.co_filename).name}:{self.frame.f_lineno}"
+
+
+@functools.cache
+def is_framework(module: str) -> bool:
+    """Whether that module is a framework's or the standard library's. Any other counts as the script's."""
+    package = module.partition(".")[0]
+    return package in FRAMEWORKS or package in sys.stdlib_module_names
+
+
+@functools.cache
+def is_installed(module: str) -> bool:
+    """Whether that module comes from a package that pip has installed, or from Python itself."""
+    package = module.partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if package == "__main__":
+        return False
+    if is_framework(package) or file is None:
+        return True
+    folder = Path(file).parents[1 if Path(file).stem == "__init__" else 0]
+    return any(folder.glob("*.dist-info"))
+
+
+def script_call() -> Call | None:
+    """Returns the script's call that has led to the caller's caller, or None if a framework acts for itself."""
+    entry = sys._getframe(1).f_code.co_name
+    for frame in frames(sys._getframe(2)):
+        module = frame.f_globals.get("__name__") or ""
+        if not is_framework(module):
+            return Call(frame, entry)
+        entry = frame.f_code.co_name
+        if module.startswith(_INTERNAL) or entry in _LOGGING or _is_ours(module):
+            break
+    return None
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields that frame and its callers."""
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_ours(module: str) -> bool:
+    """The agent's and the loading's wrappers only pass calls on."""
+    return module.startswith("elasticjob.training.") and not module.endswith(".loading")

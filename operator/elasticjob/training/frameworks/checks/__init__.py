@@ -1,0 +1,5 @@
+"""Checks, while a script trains, that its run does not depend on the number of nodes.
+
+`world` notices when the script asks about other ranks, and `probe` finds out whether its loss depends on the answer.
+`gradients` watches what each pass does. `checks` calls them at the right points of a step.
+"""

@@ -1,0 +1,170 @@
+"""Runs the checks at the right points of each step, so that a step which is not exact is never committed."""
+
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from elasticjob.protocol import causes
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.callers import Call
+from elasticjob.training.frameworks.checks import values
+from elasticjob.training.frameworks.checks.gradients import Gradients
+from elasticjob.training.frameworks.checks.probe import Probe
+from elasticjob.training.frameworks.checks.values import Name, Summary, Values
+from elasticjob.training.frameworks.checks.world import Phase, World
+from elasticjob.training.frameworks.passes import collectives_started
+from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.groups import messages
+from elasticjob.training.model_state.replica import Replica
+
+_STEPS_BETWEEN_COMPARISONS = 100
+_SHARE_OF_TIME = 0.002  # for thorough looks at the script's tensors
+_MOST_COMPARED = 2000
+_MOST_GRAPH_SIZES = 64  # a mixture of experts has many
+
+
+class Checks:
+    """The checks of one training. Each raises `UnsupportedScript`.
+
+    At the full size a pass is stock DDP's, so there the costly checks run only at steps 1, 2, 4, 8 and so on, to tell
+    the user early. Below it they run at every step.
+    """
+
+    def __init__(
+        self, model: nn.Module, ddp: Any, state: ScriptState, replica: Replica, full_size: int, is_sharded: bool
+    ) -> None:
+        """`ddp` is None if the model is sharded, or trains on one rank."""
+        self._state, self._replica, self._full_size, self._is_sharded = state, replica, full_size, is_sharded
+        self._graph_sizes: set[int] = set()  # of the passes so far, in autograd's nodes
+        self._values, self._gradients = Values(model, state.attributes), Gradients(model, self._is_sharded)
+        self._world = World(full_size, self._note_hook_collective)
+        self._probe = Probe(self._world, self._values, ddp, self._is_sharded)
+        self._by_rank: set[Name] = set()  # the values that have been seen to differ by rank
+        self._probed: tuple[Any, ...] = ()  # what the last probe has covered
+        self._look_at = 0.0
+        self.installed = self._world.installed
+        self.begin_round(full_size)
+
+    def begin_round(self, size: int) -> None:
+        self._is_full, self._world.thread, self._world.phase = (
+            size == self._full_size,
+            threading.get_ident(),
+            Phase.HOOKS,
+        )
+        self._summaries: list[Summary] = []  # after each of a batch's passes
+        self._before_hook: tuple[str, Summary] | None = None  # the place of a hook's collective, and the values before
+        self._gradients.forget()
+
+    @contextmanager
+    def one_pass(self, is_padding: bool = False) -> Iterator[None]:
+        """Watches the forward and the backward pass of one rank's batch."""
+        self._check_hook()
+        if is_padding:  # whose gradients are kept apart
+            self._gradients.forget()
+        nodes = torch.autograd._get_sequence_nr()
+        world, is_full = self._world, self._is_full
+        is_counted = not (is_full or self._is_sharded)  # else DDP or FSDP has collectives of its own
+        before = (collectives_started(), world.collectives) if is_counted else None
+        with world.during(Phase.PASS), self._gradients.one_pass(is_thorough=not is_full or self._is_inspected):
+            yield
+        if is_padding:
+            self._gradients.forget()
+        if len(self._graph_sizes) < _MOST_GRAPH_SIZES:
+            self._graph_sizes.add(torch.autograd._get_sequence_nr() - nodes)
+        if before and before[0] != collectives_started() and before[1] == world.collectives:
+            raise UnsupportedScript(
+                "A training step has a collective in compiled code", "Use only the rank's own batch"
+            )
+        if not is_full and len(range(dist.get_rank(), self._full_size, dist.get_world_size())) > 1:
+            self._summaries.append(self._values.summary())
+
+    def after_passes(self, repeat: Callable[[], Any], ends_step: bool) -> None:
+        """Probes the loss if there is cause to. `repeat` makes this process's first pass again."""
+        summaries, self._summaries = self._summaries, []
+        for summary in summaries[1:]:
+            self._by_rank |= values.differences(summaries[0], summary)
+        if ends_step:
+            self._gradients.forget()
+        if self._full_size == 1 or (self._is_sharded and not ends_step):
+            return
+        is_due = bool(self._world.asked or self._by_rank) and self._probed != self._to_probe()
+        if self._probe.any_rank(is_due):
+            self._run_probe(repeat)
+            self._probed = self._to_probe()
+
+    def before_commit(self) -> None:
+        self._check_hook()
+        started = time.monotonic()
+        is_thorough = started >= self._look_at or self._is_inspected
+        self.check_state(is_thorough)
+        if is_thorough:
+            self._look_at = started + (time.monotonic() - started) / _SHARE_OF_TIME
+
+    def after_step(self) -> None:
+        """Compares the ranks' values now and then. It is a collective."""
+        step = self._replica.step
+        if dist.get_world_size() == 1 or not (step.bit_count() == 1 or step % _STEPS_BETWEEN_COMPARISONS == 0):
+            return
+        summary = dict(list(self._values.summary().items())[:_MOST_COMPARED])
+        rows = messages.gather({_short(name): _short(text) for name, text in summary.items()})
+        self._by_rank |= {n for n, text in summary.items() if any(row.get(_short(n)) != _short(text) for row in rows)}
+
+    def check_state(self, is_thorough: bool = True) -> None:
+        """Checks that a checkpoint or a hand-over would have all that training has changed."""
+        if label := self._state.find_unportable(is_thorough):
+            self._refuse(
+                f"Training changes {label}, which is in neither the model nor the optimizer",
+                "Make it a buffer or a submodule of the model",
+            )
+
+    @property
+    def _is_inspected(self) -> bool:
+        """Whether the number of the step in progress is a power of two."""
+        return (self._replica.step + 1).bit_count() == 1
+
+    def _to_probe(self) -> tuple[Any, ...]:
+        """A loss may gain a term as training goes on. So it is probed again when its graph or the step has grown."""
+        return len(self._world.asked), len(self._by_rank), len(self._graph_sizes), (self._replica.step + 1).bit_length()
+
+    def _run_probe(self, repeat: Callable[[], Any]) -> None:
+        asked = sorted(self._world.asked.items(), key=lambda item: "collective" not in item[1])
+        where = f"A training step {asked[0][1]}, at {asked[0][0]}. " if asked else ""
+        try:
+            dependence = self._probe.find_dependence(repeat, self._by_rank)
+        except Exception as error:
+            if causes.is_communication_error(error):
+                raise
+            dependence = f"It fails with {type(error).__name__} when its pass is repeated as on other ranks"
+        if dependence and not (self._by_rank or self._probed):  # the first step that has it is the one in progress
+            raise UnsupportedScript(where + dependence, "Use only the rank's own batch")
+        if dependence:
+            self._refuse(where + dependence, "Use only the rank's own batch")
+
+    def _note_hook_collective(self, call: Call) -> None:
+        self._before_hook = self._before_hook or (call.place, self._values.summary())
+
+    def _check_hook(self) -> None:
+        """Takes all that has changed since a hook's collective for its result."""
+        if self._before_hook and self._full_size > 1:
+            (place, before), self._before_hook = self._before_hook, None
+            changed = values.differences(before, self._values.summary())
+            for name in sorted(name for name in changed if name[0] == values.BUFFER):
+                label = self._values.label(name)
+                self._refuse(f"A hook updates {label} from a collective, at {place}", "Use only the rank's own values")
+            self._by_rank |= changed
+
+    def _refuse(self, cause: str, way_out: str) -> NoReturn:
+        """The last commit may lack what has been found, so it must not be saved. The job goes back to a checkpoint."""
+        self._replica.begin_change()
+        raise UnsupportedScript(cause, way_out)
+
+
+def _short(value: Any) -> str:
+    return f"{zlib.crc32(repr(value).encode()):x}"

@@ -1,0 +1,71 @@
+"""Checks that each pass only adds to the gradients. Below the full size, they hold other ranks' passes too."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.model_state.samples import Sample
+
+
+class Gradients:
+    """Watches the weights and the gradients of one model, from a step's first pass until its gradients are reduced."""
+
+    def __init__(self, model: nn.Module, is_sharded: bool) -> None:
+        self._parameters, self._is_sharded = list(model.parameters()), is_sharded
+        self._weights = Sample([] if is_sharded else self._parameters)  # FSDP swaps its weights in and out
+        self._marked: tuple[list[Tensor | None], list[int], Sample] | None = None
+
+    def forget(self) -> None:
+        """Lets the script do as it likes with the gradients, because they have been reduced or dropped."""
+        self._marked = None
+
+    @contextmanager
+    def one_pass(self, is_thorough: bool) -> Iterator[None]:
+        """Watches a pass. Without `is_thorough` it only counts its backward passes, and so waits for no GPU."""
+        backward, has_run = torch.autograd.backward, False
+
+        def backward_once(*arguments: Any, **keywords: Any) -> None:
+            nonlocal has_run
+            if has_run:
+                raise UnsupportedScript("A training step has two backward passes", "Add their losses up, and use one")
+            has_run = True
+            self._check()
+            with replaced(torch.autograd, backward=backward):  # activation checkpointing may call it again
+                backward(*arguments, **keywords)
+            if is_thorough:
+                self._mark()
+
+        if is_thorough:
+            self._weights.take()
+        with replaced(torch.autograd, backward=backward_once):
+            yield
+        self._check()
+        if is_thorough and not self._weights.is_unchanged():
+            raise UnsupportedScript("The script changes weights for each batch", "Do that after the optimizer's step")
+        if self._is_sharded:  # FSDP moves its gradients as a pass begins
+            self.forget()
+
+    def _mark(self) -> None:
+        gradients = [parameter.grad for parameter in self._parameters]
+        sample = Sample([gradient for gradient in gradients if gradient is not None])
+        sample.take()
+        self._marked = gradients, _versions(gradients), sample
+
+    def _check(self) -> None:
+        if self._marked is None:
+            return
+        gradients, versions, sample = self._marked
+        are_in_place = all(p.grad is gradient for p, gradient in zip(self._parameters, gradients, strict=True))
+        if not (are_in_place and versions == _versions(gradients) and sample.is_unchanged()):
+            raise UnsupportedScript(
+                "The script changes gradients between a step's passes", "Do that just before the optimizer's step"
+            )
+
+
+def _versions(gradients: list[Tensor | None]) -> list[int]:
+    return [gradient._version for gradient in gradients if gradient is not None]

@@ -1,0 +1,134 @@
+"""Finds out whether a script's loss depends on the other ranks, by computing it again in two simulated worlds.
+
+A collective that only reports a metric leaves the loss and the buffers alone. One that gathers negatives does not.
+"""
+
+import builtins
+import io
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from elasticjob.training.frameworks.checks import values
+from elasticjob.training.frameworks.checks.values import Name, Summary, Values
+from elasticjob.training.frameworks.checks.world import Phase, Simulated, World
+from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.groups import messages
+from elasticjob.training.model_state import generators
+
+_MOST_NOISE = 1e-3  # of a loss, between two computations that are alike
+
+is_probing = False  # for what records the samples that a script trains on
+
+
+class _Result(NamedTuple):
+    loss: float
+    summary: Summary
+
+
+class Probe:
+    """Repeats a pass a few times without its gradients, and then undoes all that it has changed."""
+
+    def __init__(self, world: World, state: Values, ddp: Any, is_sharded: bool) -> None:
+        self._world, self._values, self._ddp, self._is_sharded = world, state, ddp, is_sharded
+
+    def find_dependence(self, one_pass: Callable[[], Any], by_rank: set[Name]) -> str | None:
+        """Says what of the run depends on the other ranks, if anything does.
+
+        `by_rank` names the values that differ by rank. Those that depend on the other ranks are added to it.
+        """
+        rank, size = dist.get_rank(), dist.get_world_size()
+        here, elsewhere = Simulated(rank, size, "same"), Simulated(size, size + 1, "different")
+        usual = self._run(one_pass, here, set())
+        if self.any_rank(bool(self._world.asked)):
+            other = self._run(one_pass, elsewhere, set())
+            is_dependent = self._differ(usual, other, lambda: self._run(one_pass, here, set()))
+            if is_dependent or (math.isfinite(usual.loss) and self._takes_in_nan(one_pass, here)):
+                return "Its loss depends on the other ranks"
+            changed = values.differences(usual.summary, other.summary)
+            for name in sorted(name for name in changed if name[0] == values.BUFFER):
+                return f"It updates {self._values.label(name)} from the other ranks"
+            by_rank |= changed
+        if self.any_rank(bool(by_rank)):
+            disturbed = self._run(one_pass, here, by_rank)
+            if self._differ(usual, disturbed, lambda: self._run(one_pass, here, set())):
+                labels = ", ".join(sorted(map(self._values.label, by_rank))[:3])
+                return f"Its loss depends on a value that each rank keeps for itself ({labels})"
+        return None
+
+    def any_rank(self, is_true: bool) -> bool:
+        """Under FSDP every pass has collectives, so all ranks must probe alike."""
+        return any(messages.gather(is_true)) if self._is_sharded else is_true
+
+    def _takes_in_nan(self, one_pass: Callable[[], Any], here: Simulated) -> bool:
+        """Finds a term whose weight is still zero, as in a warm-up. Under FSDP the NaN would reach the gradients."""
+        with suppress(Exception):  # a metric may be turned into an integer
+            world = here._replace(size=here.size + 1, others="nan")
+            return not self._is_sharded and math.isnan(self._run(one_pass, world, set()).loss)
+        return False
+
+    def _differ(self, usual: _Result, other: _Result, repeat: Callable[[], _Result]) -> bool:
+        """A GPU's sums may come in any order, so a difference is measured against that of a plain repetition."""
+        difference = abs(usual.loss - other.loss) if math.isfinite(usual.loss) else 0
+        if not self.any_rank(difference != 0):
+            return False
+        noise = min(10 * abs(usual.loss - repeat().loss), _MOST_NOISE * abs(usual.loss))
+        return not (difference == 0 or difference <= noise)
+
+    def _run(self, one_pass: Callable[[], Any], world: Simulated, disturbed: set[Name]) -> _Result:
+        global is_probing
+        backward, losses = torch.autograd.backward, list[float]()
+
+        def note_loss(loss: Tensor, *arguments: Any, **keywords: Any) -> None:
+            losses.append(float(loss.detach().double().sum()))
+            if self._is_sharded:  # FSDP's forward pass must have its backward pass
+                with replaced(torch.autograd, backward=backward):
+                    backward(loss * 0, *arguments, **keywords)
+
+        with ExitStack() as stack:
+            stack.callback(self._values.remember())
+            for context in (generators.kept(), _quietly(), self._world.during(Phase.PASS)):
+                stack.enter_context(context)
+            stack.enter_context(replaced(torch.autograd, backward=note_loss))
+            if self._ddp is not None:  # its forward pass has collectives of its own
+                stack.enter_context(replaced(self._ddp, forward=_unwrapped(self._ddp)))
+            if hasattr(torch.compiler, "set_stance"):  # since torch 2.6
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._values.disturb(disturbed)
+            self._world.simulated, is_probing = world, True
+            try:
+                one_pass()
+            finally:
+                self._world.simulated, is_probing = None, False
+            return _Result(sum(losses), self._values.summary())
+
+
+def _unwrapped(ddp: nn.Module) -> Callable[..., Any]:
+    return lambda *arguments, **keywords: ddp.get_submodule("module")(*arguments, **keywords)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Keeps a repeated pass from printing, logging and appending to files a second time."""
+    open_file, level = io.open, logging.root.manager.disable
+
+    def open_unless_appending(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+        return open_file(os.devnull if "a" in mode else file, mode, *arguments, **keywords)
+
+    logging.disable(logging.WARNING)
+    try:
+        with (
+            redirect_stdout(io.StringIO()),
+            replaced(io, open=open_unless_appending),
+            replaced(builtins, open=open_unless_appending),
+        ):
+            yield
+    finally:
+        logging.disable(level)

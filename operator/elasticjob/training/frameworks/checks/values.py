@@ -1,0 +1,105 @@
+"""Sums up and disturbs the values that a pass may leave for later ones: the script's attributes, and the buffers."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from elasticjob.training.frameworks.patches import package_of
+from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.frameworks.script_state.attributes import Attributes
+from elasticjob.training.model_state.sharding import local
+
+Name = tuple[str, str]  # an owner's key and an attribute, or BUFFER and a buffer's path
+Summary = dict[Name, str]
+
+BUFFER = "buffer"
+
+
+class Values:
+    """The attributes and the buffers of one training."""
+
+    def __init__(self, model: nn.Module, attributes: Attributes) -> None:
+        self._attributes, self._modules = attributes, dict(model.named_modules())
+        # Batch statistics differ by rank, but training does not read them.
+        modules = {path: m for path, m in self._modules.items() if not isinstance(m, nn.modules.batchnorm._NormBase)}
+        self._buffers = {
+            (BUFFER, f"{path}.{name}".lstrip(".")): (module._buffers, name)
+            for path, module in modules.items()
+            for name in module._buffers
+        }
+
+    def summary(self) -> Summary:
+        """Returns a text for each value, which is the same on any rank that has the same value."""
+        owners, found = self._attributes.owners, dict[Name, str]()
+        for key, values in self._attributes.changes().items():
+            names = [name for name in values if name not in owners[key].framework_names]
+            found |= {(key, name): _summary_of(owners[key].space[name]) for name in names}
+        return found | {name: _summary_of(holder[at]) for name, (holder, at) in self._buffers.items()}
+
+    def label(self, name: Name) -> str:
+        return f"the buffer {name[1]}" if name[0] == BUFFER else self._attributes.label(*name)
+
+    def disturb(self, names: Collection[Name]) -> None:
+        """Gives these the values that another rank might have."""
+        for key, name in names:
+            holder, at = self._buffers.get((key, name)) or (self._attributes.owners[key].space, name)
+            if at in holder:
+                holder[at] = _disturbed(holder[at])
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a way back to the present values. It covers batch statistics and torchmetrics' states too."""
+        go_back, modules = self._attributes.remember(), self._modules.values()
+        metrics = [m for m in modules if any(package_of(kind) == "torchmetrics" for kind in type(m).__mro__)]
+        holders: list[Any] = [*(module._buffers for module in modules), *map(vars, metrics)]
+        kept = [(holder, name, value, _copy_of(value)) for holder in holders for name, value in holder.items()]
+
+        def go_back_in_all() -> None:
+            go_back()
+            for holder, name, value, contents in kept:
+                holder[name] = value
+                if isinstance(value, Tensor):
+                    value.detach().copy_(contents)
+                elif isinstance(value, list):
+                    value[:] = contents
+
+        return go_back_in_all
+
+
+def differences(one: Summary, other: Summary) -> set[Name]:
+    """Returns the names of the values that differ between two summaries."""
+    return {name for name, _ in one.items() ^ other.items()}
+
+
+def _copy_of(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
+
+
+def _summary_of(value: Any) -> str:
+    if isinstance(value, Tensor):
+        elements = local(value).detach().to_dense().reshape(-1).double()
+        return repr((len(elements), float(elements.sum()), float(elements[::2].sum())))
+    if isinstance(value, containers.KINDS):
+        items = list(map(_summary_of, containers.ends(value)))
+        return repr((len(value), sorted(items) if isinstance(value, set) else items))
+    return repr(value)
+
+
+def _disturbed(value: Any) -> Any:
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        result.update({key: _disturbed(item) for key, item in value.items()})
+        return result
+    if isinstance(value, list | deque):
+        items = copy.copy(value)
+        items.clear()
+        items.extend(map(_disturbed, value))
+        return items
+    if isinstance(value, Tensor):
+        return ~value if value.dtype == torch.bool else value * 1.5 + 1 if value.is_floating_point() else value + 1
+    if isinstance(value, bool):
+        return not value
+    return value + 1 if isinstance(value, int) else value * 1.5 + 1 if containers.is_number(value) else value

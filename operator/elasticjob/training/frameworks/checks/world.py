@@ -1,0 +1,209 @@
+"""Notices when a script asks for its rank or its world size, or runs a collective, and can answer in their place.
+
+The traps sit below the functions that scripts call, so it does not matter how a script has imported those.
+"""
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import callers
+from elasticjob.training.frameworks.callers import Call
+from elasticjob.training.frameworks.patches import replaced_in_class
+
+_SUMS = ("allreduce", "allreduce_coalesced", "reduce")
+_GATHERS = ("allgather", "_allgather_base", "all_gather_single", "gather")
+_OTHERS = (
+    *("broadcast", "scatter", "send", "recv", "recv_anysource", "alltoall", "alltoall_base", "all_to_all_single"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "allgather_coalesced"),
+)
+_VARIABLES = {"RANK": "rank", "WORLD_SIZE": "size"}
+_COLLECTIVE_WORDS = ("gather", "reduce", "broadcast", "scatter", "Sampler")
+_SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._")
+
+
+class Phase(Enum):
+    """What the training loop is doing."""
+
+    PASS = auto()  # a forward and a backward pass
+    EVALUATION = auto()  # also logging and saving, all of which work at the round's true size
+    HOOKS = auto()  # all else
+
+
+class Simulated(NamedTuple):
+    """A world in which a pass can run with no other rank's help."""
+
+    rank: int
+    size: int
+    others: Literal["same", "different", "nan"]  # the other ranks' values, beside this one's
+
+
+_installed: "list[World]" = []
+
+
+def evaluating() -> AbstractContextManager[None]:
+    """Shows the script the round's true size meanwhile, and lets it have any collective."""
+    return _installed[-1].during(Phase.EVALUATION) if _installed else nullcontext()
+
+
+class World:
+    """The traps of one training."""
+
+    def __init__(self, full_size: int, on_hook_collective: Callable[[Call], None]) -> None:
+        self._full_size, self._on_hook_collective = full_size, on_hook_collective
+        self.phase, self.thread = Phase.HOOKS, threading.get_ident()
+        self.simulated: Simulated | None = None
+        self.asked: dict[str, str] = {}  # what the script has asked for in its passes, by the place in its code
+        self.collectives = 0  # how many have gone through the traps
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        group, variables = dist.ProcessGroup, type(os.environ)
+        methods = {name: self._trap_question(getattr(group, name), name) for name in ("rank", "size")}
+        for name in filter(lambda name: hasattr(group, name), (*_SUMS, *_GATHERS, *_OTHERS, "barrier")):
+            methods[name] = self._trap_collective(getattr(group, name), name)
+        with ExitStack() as traps:
+            _installed.append(self)
+            traps.callback(_installed.pop)
+            traps.enter_context(replaced_in_class(group, **methods))
+            traps.enter_context(replaced_in_class(variables, __getitem__=self._trap_variable(variables.__getitem__)))
+            for name in ("PartialState", "AcceleratorState") if "accelerate" in sys.modules else ():
+                kind = getattr(sys.modules["accelerate.state"], name)
+                fields = {"num_processes": "size", "process_index": "rank"}
+                traps.enter_context(replaced_in_class(kind, **{f: self._trap_field(f, q) for f, q in fields.items()}))
+            yield
+
+    @contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        before, self.phase, self.thread = self.phase, phase, threading.get_ident()
+        try:
+            yield
+        finally:
+            self.phase = before
+
+    @property
+    def _is_watching(self) -> bool:
+        is_compiling = torch.compiler.is_compiling()
+        return not is_compiling and self.phase is not Phase.EVALUATION and threading.get_ident() == self.thread
+
+    def _answer(self, call: Call | None, question: str, truth: int) -> int:
+        """In a pass it notes the question. A hook gets the full size, as a count of tokens or a schedule needs."""
+        if call is None:
+            return truth
+        if self.phase is Phase.HOOKS:
+            return self._full_size if question == "size" and not _is_for_a_collective(call) else truth
+        if self.simulated:
+            return int(getattr(self.simulated, question))
+        self.asked.setdefault(call.place, "asks for its rank" if question == "rank" else "asks for the world size")
+        return truth
+
+    def _trap_question(self, method: Any, question: str) -> Any:
+        def ask(group: Any) -> int:
+            truth: int = method(group)
+            if not self._is_watching:
+                return truth
+            call = callers.script_call()
+            is_direct = call and (self.phase is Phase.PASS or call.entry == "get_world_size")
+            return self._answer(call, question, truth) if is_direct else truth
+
+        return ask
+
+    def _trap_variable(self, method: Any) -> Any:
+        def look_up(variables: Any, name: str) -> Any:
+            value = method(variables, name)
+            if name not in _VARIABLES or not self._is_watching:
+                return value
+            return str(self._answer(callers.script_call(), _VARIABLES[name], int(value)))
+
+        return look_up
+
+    def _trap_field(self, name: str, question: str) -> property:
+        def read(state: Any) -> Any:
+            if name not in vars(state):
+                raise AttributeError(name)
+            is_partial = vars(state) is sys.modules["accelerate.state"].PartialState._shared_state
+            is_shown = question == "size" and self.phase is Phase.PASS and not is_partial  # it is the full size
+            truth = vars(state)[name]
+            return self._answer(callers.script_call(), question, truth) if self._is_watching and not is_shown else truth
+
+        return property(read, lambda state, value: vars(state).update({name: value}))
+
+    def _trap_collective(self, method: Any, name: str) -> Any:
+        def run(group: Any, *arguments: Any, **keywords: Any) -> Any:
+            if self._is_watching:
+                self.collectives += 1
+                call = callers.script_call()
+                if self.simulated and (call or not _is_for_sharding()):
+                    return _imitate(self.simulated, name, *arguments[:2])
+                if call and name != "barrier":
+                    self._note_collective(call, name)
+            return method(group, *arguments, **keywords)
+
+        return run
+
+    def _note_collective(self, call: Call, name: str) -> None:
+        if self.phase is Phase.HOOKS:
+            self._on_hook_collective(call)
+        elif name in _OTHERS or torch._C._current_graph_task_id() >= 0:
+            raise UnsupportedScript(
+                f"A training step exchanges values with other ranks, at {call.place}", "Use only the rank's own batch"
+            )
+        else:
+            self.asked[call.place] = "has a collective"
+
+
+class _Done:
+    """Stands in for a collective's `Work`."""
+
+    def wait(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    is_completed = wait
+
+
+def _imitate(world: Simulated, name: str, first: Any = None, second: Any = None) -> _Done:
+    """Gives a collective the result that it might have in that world."""
+    with torch.no_grad():
+        if name in _SUMS:
+            for tensor in filter(lambda tensor: tensor.dtype != torch.bool, first):
+                tensor.add_(_of_another_rank(world, tensor), alpha=world.size - 1)
+        elif name in _GATHERS and (isinstance(first, Tensor) or first):
+            own = second if isinstance(second, Tensor) else second[0]
+            slots = first.view(-1, own.numel()) if isinstance(first, Tensor) else first[0]
+            for rank, slot in enumerate(slots):
+                slot.copy_((own if rank == world.rank else _of_another_rank(world, own)).view_as(slot))
+    return _Done()
+
+
+def _of_another_rank(world: Simulated, tensor: Tensor) -> Tensor:
+    """Bytes stay as they are, because they are a pickled object's."""
+    if world.others == "same" or tensor.dtype in (torch.uint8, torch.bool):
+        return tensor.clone()
+    if not tensor.is_floating_point():
+        return tensor + 1
+    return tensor * 1.5 + (math.nan if world.others == "nan" else 1)
+
+
+def _is_for_a_collective(call: Call) -> bool:
+    """Whether the script's innermost functions name a collective or a sampler, for which only the true size will do."""
+    for frame in callers.frames(call.frame):
+        if callers.is_framework(frame.f_globals.get("__name__") or ""):
+            break
+        if any(word in name for name in frame.f_code.co_names for word in _COLLECTIVE_WORDS):
+            return True
+    return any(word in call.entry for word in _COLLECTIVE_WORDS)
+
+
+def _is_for_sharding() -> bool:
+    """FSDP's own collectives stay real in a simulated world, since all ranks are in one together."""
+    return any(frame.f_globals.get("__name__", "").startswith(_SHARDING) for frame in callers.frames(sys._getframe()))

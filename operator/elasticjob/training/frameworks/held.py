@@ -1,0 +1,202 @@
+"""Keeps a held job's place from one start to the next. Its framework trains in its stock loop, at the full size.
+
+A framework's checkpoint lacks each rank's random generators, the state of its sampler and the script's own attributes.
+So each rank writes those beside it, and a checkpoint counts as whole only when all have.
+"""
+
+import io
+import itertools
+import logging
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterableDataset
+
+from elasticjob.training import exits
+from elasticjob.training.frameworks.checkpoints import Pointers
+from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.model_state import digests, generators, trees
+from elasticjob.training.model_state.replica import Tree
+from elasticjob.training.storage import archives
+from elasticjob.training.storage.checkpoints import VERSION
+from elasticjob.training.storage.folder import file_name
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_VOTES = 1
+_INNER = ("base_dataloader", "batch_sampler", "sampler", "_sampler", "dataset", "generator", "synchronized_generator")
+
+_trainings = itertools.count()
+
+
+class Resumption(NamedTuple):
+    """A checkpoint to go on from."""
+
+    path: str
+    record: Tree | None  # this rank's, unless the job could still be resized when it saved
+    generators: Tree  # this rank's, as far as they are known
+
+
+class Held:
+    """One call of a framework's training. All ranks must call each method at the same points."""
+
+    def __init__(self, output: str, device: Callable[[], torch.device]) -> None:
+        """`device` gives the one whose tensors the script's process group can reduce."""
+        self._pointers, self._device = Pointers(output, training=next(_trainings)), device
+        self._signalled, self._steps_to_vote, self._last_vote = threading.Event(), 1, (time.monotonic(), 1)
+        self.is_stopping = False
+
+    def find(self) -> Resumption | None:
+        """Returns the job's newest whole checkpoint, if all ranks see the same one."""
+        pointer = next(self._pointers.whole(), None)
+        step = pointer["step"] if pointer else -1
+        if self._highest(step, -step) != [step, -step] or pointer is None or step == 0:
+            return None
+        if "ranks" not in pointer:
+            table = pointer.get("generators", {})
+            return Resumption(
+                pointer["path"], None, {k: rows[_rank()] for k, rows in table.items() if _rank() < len(rows)}
+            )
+        record = self._read(step, f"rank-{_rank()}")
+        record["script"] |= self._read(step, record["tensors"])
+        log.warning("Resuming from %s.", pointer["path"])
+        return Resumption(pointer["path"], record, record["generators"])
+
+    def location(self, step: int, name: str) -> str:
+        """Returns a path among that step's hidden files, which are deleted once a later step is saved."""
+        return self._pointers.own_location(step, "held", name)
+
+    def note(self, step: int, path: str, script: Tree, **fields: Any) -> None:
+        """Adds this rank's record to a checkpoint that the framework has written, and marks it whole."""
+        large = {"tensors": script.pop("tensors")}
+        own = digests.checksum(large["tensors"].values())
+        is_shared = self._highest(own if _rank() == 0 else 0) == [own]  # as a reference model is
+        record: Tree = {
+            "script": script,
+            "generators": read_generators(),
+            "tensors": f"tensors-{0 if is_shared else _rank()}",
+        }
+        has_failed = False
+        try:
+            self._write(step, f"rank-{_rank()}", record | fields)
+            if _rank() == 0 or not is_shared:
+                self._write(step, record["tensors"], large)
+        except OSError as error:
+            log.warning("The job will not resume from %s: %s", path, error)
+            has_failed = True
+        if self._highest(has_failed) == [0] and _rank() == 0:
+            self._pointers.point(step, path, {"ranks": dist.get_world_size() if dist.is_initialized() else 1})
+
+    @contextmanager
+    def deferring_termination(self) -> Iterator[None]:
+        """Has SIGTERM wait for the end of a step. A handler of the script's own is still called."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def note_and_pass_on(*arguments: Any) -> None:
+            self._signalled.set()
+            if callable(before):
+                before(*arguments)
+
+        before = signal.signal(signal.SIGTERM, note_and_pass_on)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def vote(self) -> bool:
+        """Says, after a step, whether any rank has been told to stop. They ask each other about once a second."""
+        self._steps_to_vote -= 1
+        if self._steps_to_vote == 0 and not self.is_stopping:
+            now, (then, steps) = time.monotonic(), self._last_vote
+            wanted = min(2 * steps, math.ceil(steps * _SECONDS_BETWEEN_VOTES / max(now - then, 1e-6)))
+            is_signalled, fewest = self._highest(self._signalled.is_set(), -wanted)
+            self.is_stopping, self._steps_to_vote, self._last_vote = bool(is_signalled), -fewest, (now, -fewest)
+        return self.is_stopping
+
+    def stop(self) -> None:
+        """Ends the process, once rank 0 has marked the checkpoint whole."""
+        self._highest(0)
+        sys.exit(exits.TERMINATED)
+
+    def _highest(self, *numbers: int) -> list[int]:
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return list(map(int, numbers))
+        highest = torch.tensor(numbers, dtype=torch.int64, device=self._device())
+        dist.all_reduce(highest, dist.ReduceOp.MAX)
+        return highest.tolist()
+
+    def _write(self, step: int, name: str, tree: Tree) -> None:
+        with self._pointers.folder.backend.writing(f"{file_name(step, 'held.d')}/{name}.pt") as file:
+            archives.save({"version": VERSION, **trees.copy_to_host(tree)}, file)
+
+    def _read(self, step: int, name: str) -> Tree:
+        with self._pointers.folder.backend.reading(f"{file_name(step, 'held.d')}/{name}.pt") as file:
+            tree: Tree = torch.load(io.BytesIO(file.read()), map_location="cpu", weights_only=True)
+        archives.check_version(tree, VERSION, self.location(step, name))
+        return tree
+
+
+def read_generators() -> Tree:
+    """Returns the states of this process's global random generators."""
+    return {kind: generators.read(kind) for kind in generators.KINDS}
+
+
+def read_order(loaders: Any) -> Tree:
+    """Returns all that decides the order in which loaders will give their batches, if they are started now."""
+    own = {
+        path: generators.Own(value).state_dict() if generators.Own.suits(value) else value
+        for path, (holder, name) in _order_of(loaders).items()
+        for value in [holder[name]]
+    }
+    return {"generators": read_generators(), "own": own}
+
+
+def restore_order(loaders: Any, saved: Tree) -> None:
+    """Undoes all that has changed since `read_order`."""
+    generators.write(saved["generators"])
+    for path, (holder, name) in _order_of(loaders).items():
+        if path in saved["own"] and generators.Own.suits(holder[name]):
+            generators.Own(holder[name]).load_state_dict(saved["own"][path])
+        elif path in saved["own"]:
+            holder[name] = saved["own"][path]
+
+
+def settings_of(optimizers: list[Any]) -> Callable[[], None]:
+    """Returns a way back to the optimizers' present rates, for a hook that has changed them once already."""
+    groups = [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
+
+    def go_back() -> None:
+        for group, saved in groups:
+            group.update(saved)
+
+    return go_back
+
+
+def _order_of(loaders: Any) -> dict[str, tuple[dict[str, Any], str]]:
+    """Finds the generators and the counters of loaders and of their samplers."""
+    found, seen, to_search = {}, set[int](), list(containers.leaves(loaders))
+    for path, owner in to_search:
+        if id(owner) in seen or not hasattr(owner, "__dict__"):
+            continue
+        seen.add(id(owner))
+        counts = not path.endswith(".dataset") or isinstance(owner, IterableDataset) or hasattr(owner, "_sampler")
+        for name, value in vars(owner).items():
+            if generators.Own.suits(value) or (counts and type(value) is int):
+                found[f"{path}.{name}"] = vars(owner), name
+            elif name in _INNER:
+                to_search.append((f"{path}.{name}", value))
+    return found
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0

@@ -1,0 +1,231 @@
+"""Lets a held job's Lightning Trainer resume from its newest whole checkpoint, and save when it is told to stop.
+
+Lightning's callbacks save from the middle of its loop, and it repeats or leaves out work when it resumes from there. So
+whenever the script has saved, this saves once more at the next point between two batches.
+"""
+
+import functools
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import held, loading
+from elasticjob.training.frameworks.checkpoints import loop_of
+from elasticjob.training.frameworks.lightning import checkpoints, loop, nodes
+from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_in_class, require
+from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.model_state import generators
+
+log = logging.getLogger(__name__)
+
+_NEEDED = (
+    *(f"fit_loop.{name}" for name in ("on_run_start", "on_advance_start", "on_advance_end", "on_iteration_done")),
+    *(f"fit_loop.epoch_loop.{name}" for name in ("reset", "on_run_start", "on_advance_end", "update_lr_schedulers")),
+    *("fit_loop._combined_loader", "fit_loop._data_fetcher", "_checkpoint_connector.resume_start"),
+    *("_logger_connector._callback_metrics", "_signal_connector.register_signal_handlers"),
+)
+
+
+def adapt(module: Any) -> None:
+    """Wraps the methods of that module's `Trainer`."""
+    kind, package = module.Trainer, module.__name__.partition(".")[0]
+    fit = kind.fit
+
+    @functools.wraps(fit)
+    def fit_held(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        loading.note_training()
+        try:
+            require(trainer, _NEEDED, f"{package} {sys.modules[package].__version__}")
+        except UnsupportedScript as lack:
+            log.warning("The job resumes only if its script does. %s", lack)
+            return fit(trainer, *arguments, **keywords)
+        is_nested = "run" in vars(trainer.fit_loop)  # a callback may search for a rate by training
+        if is_nested or getattr(trainer.strategy, "_start_method", "popen") != "popen":
+            return fit(trainer, *arguments, **keywords)
+        with _Training(trainer, package).installed():
+            return fit(trainer, *arguments, **keywords)
+
+    nodes.give_the_jobs_nodes(kind)
+    kind.fit = fit_held
+
+
+class _Training:
+    """One call of `Trainer.fit()`."""
+
+    def __init__(self, trainer: Any, package: str) -> None:
+        self._trainer, self._fit, self._batches = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._loaders_class = sys.modules[type(self._fit).__module__].CombinedLoader
+        self._held = held.Held(checkpoints.output_of(trainer), lambda: trainer.strategy.root_device)
+        self._resumed: held.Resumption | None = None
+        self._added: dict[str, Any] = {}  # of a checkpoint from the time when the job could be resized
+        self._replayed: dict[str, Any] | None = None  # the order of an epoch that is being resumed
+        self._order: dict[str, Any] = {}
+        self._is_save_due, self._step = False, 0
+        self._patches = ExitStack()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        trainer, fit, batches = self._trainer, self._fit, self._batches
+        with self._patches:
+            self._patches.enter_context(self._held.deferring_termination())
+            self._patches.enter_context(replaced(trainer._signal_connector, register_signal_handlers=do_nothing))
+            self._wrap(trainer._checkpoint_connector, resume_start=self._load)
+            self._wrap(fit, run=self._run)
+            self._loop_patches = (
+                (trainer, {"save_checkpoint": self._note_save}),
+                (fit, {"on_run_start": self._begin, "on_advance_start": self._begin_epoch}),
+                (fit, {"on_advance_end": self._end_epoch}),
+                (batches, {"reset": self._reset, "on_run_start": self._begin_batches}),
+                (batches, {"on_advance_end": self._end_batch}),
+            )
+            yield
+
+    def _wrap(self, owner: Any, **wrappers: Any) -> None:
+        """Each wrapper gets the stock method as its first argument."""
+        methods = {name: functools.partial(wrapper, getattr(owner, name)) for name, wrapper in wrappers.items()}
+        self._patches.enter_context(replaced(owner, **methods))
+
+    def _load(self, resume_start: Any, path: Any = None, *arguments: Any, **keywords: Any) -> None:
+        """The job's own checkpoint comes before the one that the script asks for."""
+        if hasattr(self, "_script") or not (resumed := self._held.find()):
+            return resume_start(path, *arguments, **keywords)  # type: ignore[no-any-return]
+        with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):
+            resume_start(resumed.path, *arguments, **keywords)
+        self._resumed = resumed
+        if resumed.record is None:
+            self._added = loop_of(self._trainer._checkpoint_connector._loaded_checkpoint[checkpoints.ADDED])
+        return None
+
+    def _run(self, run: Any) -> None:
+        """Runs the stock loop. It is not told that it resumes, since its counters stand between two batches."""
+        fit, start = self._fit, self._loaders_class.__iter__
+
+        def note_and_start(loaders: Any) -> Any:
+            if loaders is fit._combined_loader:
+                self._order["at iter"] = held.read_order(loaders.flattened)
+            return start(loaders)
+
+        for owner, wrappers in self._loop_patches:
+            self._wrap(owner, **wrappers)
+        self._patches.enter_context(replaced_in_class(self._loaders_class, __iter__=note_and_start))
+        if not self._resumed:
+            run()
+            return
+        for inner in (fit, self._batches, self._batches.val_loop):
+            inner.on_iteration_done()
+        # An epoch that has begun is finished, even if its last step was the run's, and the hooks see training end.
+        is_done = type(fit).done.fget
+        with replaced_in_class(type(fit), skip=False, done=property(lambda _: not self._replayed and is_done(fit))):
+            run()
+
+    def _begin(self, on_run_start: Any) -> None:
+        """Gives a resumed training what its checkpoint lacks."""
+        trainer, resumed = self._trainer, self._resumed
+        on_run_start()
+        self._script = loop.script_state(trainer)
+        if resumed and (record := resumed.record):
+            self._script.restore(record["script"])
+            trainer.should_stop, trainer.accumulate_grad_batches = record["should_stop"], record["accumulation"]
+            trainer._logger_connector._callback_metrics = containers.decode(record["metrics"])
+            held.restore_order(self._loaders, record["order"]["now"])
+            self._replayed = record["order"] if record["epoch_has_begun"] else None
+        elif resumed:
+            self._take_over(resumed)
+        self._step = trainer.global_step
+
+    def _take_over(self, resumed: held.Resumption) -> None:
+        """Goes on from a checkpoint of the adapter's, whose order of samples follows from the epoch alone."""
+        place = loop.Loop(self._trainer, SimpleNamespace(seed=0), self._script)
+        place.load_state_dict(self._added)
+        generators.write(resumed.generators)
+        if place.epoch_is_ending:  # the script's hooks have seen its end
+            self._batches.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            self._fit.epoch_progress.increment_completed()
+        elif place.epoch_has_begun:
+            self._replayed = {"batch is ending": place.batch_is_ending}
+
+    def _begin_epoch(self, on_advance_start: Any) -> None:
+        """A resumed epoch's hooks see it begin again. What they change then has counted already."""
+        if self._replayed is None:
+            on_advance_start()
+            return
+        progress, attributes = self._fit.epoch_progress, self._script.attributes
+        counts, changes, switches = progress.state_dict(), attributes.changes(True), self._script.switches.read()
+        go_back = held.settings_of(self._trainer.optimizers)
+        with generators.kept():
+            on_advance_start()
+        go_back()
+        progress.load_state_dict(counts)
+        attributes.restore(changes)
+        self._script.switches.restore(switches)
+
+    def _reset(self, reset: Any) -> None:
+        if self._replayed is None:
+            reset()
+
+    def _begin_batches(self, on_run_start: Any, fetcher: Any) -> None:
+        """A resumed epoch reads its first batches again, so that any sampler and any worker draw as they did."""
+        replayed, self._replayed, progress = self._replayed, None, self._batches.batch_progress
+        if replayed is None:
+            on_run_start(fetcher)
+            self._order["at first batch"] = held.read_order(self._loaders)
+            return
+        with replaced(progress.current, ready=0), generators.kept():
+            on_run_start(fetcher)
+        with generators.kept():
+            if "at iter" in replayed:
+                held.restore_order(self._loaders, replayed["at iter"])
+            iter(fetcher)
+            if "at first batch" in replayed:
+                held.restore_order(self._loaders, replayed["at first batch"])
+            self._order["at first batch"] = held.read_order(self._loaders)
+            for _ in range(progress.current.ready):
+                next(fetcher)
+        self._trainer._logger_connector._first_loop_iter = False if progress.current.ready else None
+        if replayed.get("batch is ending"):
+            self._batches.on_advance_end(fetcher)
+
+    def _note_save(self, save_checkpoint: Any, *arguments: Any, **keywords: Any) -> None:
+        self._is_save_due = True
+        save_checkpoint(*arguments, **keywords)
+
+    def _end_batch(self, on_advance_end: Any, *arguments: Any) -> None:
+        on_advance_end(*arguments)
+        has_stepped, self._step = self._trainer.global_step > self._step, self._trainer.global_step
+        if has_stepped:  # else it has gradients, which no checkpoint holds
+            self._held.vote()
+            if not self._batches.done:
+                self._save_if_due(epoch_has_begun=True)
+
+    def _end_epoch(self, on_advance_end: Any) -> None:
+        on_advance_end()
+        self._save_if_due(epoch_has_begun=False)
+
+    def _save_if_due(self, epoch_has_begun: bool) -> None:
+        trainer, step = self._trainer, self._trainer.global_step
+        is_stopping = self._held.is_stopping and (epoch_has_begun or not self._fit.done)
+        if self._is_save_due or is_stopping:
+            path, plugin = self._held.location(step, "held.ckpt"), trainer.strategy.checkpoint_io
+            with replaced(trainer.strategy, _checkpoint_io=getattr(plugin, "checkpoint_io", plugin)):  # not its thread
+                trainer.save_checkpoint(path, weights_only=False)
+            fields = {
+                "epoch_has_begun": epoch_has_begun,
+                "should_stop": bool(trainer.should_stop),
+                "accumulation": trainer.accumulate_grad_batches,
+                "metrics": containers.encode(dict(trainer._logger_connector._callback_metrics)),
+                "order": self._order | {"now": held.read_order(self._loaders)},
+            }
+            self._held.note(step, path, self._script.export(), **fields)
+            self._is_save_due = False
+        if is_stopping:
+            self._held.stop()
+
+    @property
+    def _loaders(self) -> Any:
+        return self._fit._combined_loader.flattened

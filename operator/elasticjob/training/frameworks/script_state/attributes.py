@@ -1,0 +1,161 @@
+"""Follows the numbers, texts and containers that a script keeps in attributes, where no `state_dict` has them."""
+
+import operator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.frameworks.script_state.containers import Copy, is_number
+from elasticjob.training.frameworks.script_state.owners import Owner
+
+Changes = dict[str, dict[str, Any]]  # by the owner's key, and then by the attribute's name
+
+_MISSING = object()
+
+
+class Attributes:
+    """The attributes that have changed since training began, such as a callback's count of evaluations.
+
+    The others may rightly differ by rank.
+    """
+
+    def __init__(self, owners: dict[str, Owner], ignored: Collection[str] = ()) -> None:
+        self.owners = owners
+        self._followed = {key: _Followed(owner, {"training", *ignored}) for key, owner in owners.items()}
+
+    def changes(self, with_tensors: bool = False) -> Changes:
+        """Returns copies of those that have only numbers and text, or of all."""
+        found: Changes = {}
+        for key, name, value in self._changed():
+            if with_tensors or containers.is_plain(value):
+                found.setdefault(key, {})[name] = _copy_of(value)
+        return found
+
+    def restore(self, changes: Changes) -> None:
+        """Gives each attribute its value in `changes`, or else the one that it had when training began."""
+        for key, followed in self._followed.items():
+            followed.restore(changes.get(key, {}))
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a way back to the present values, which also removes the attributes that are added meanwhile."""
+        changes = self.changes(with_tensors=True)
+
+        def go_back() -> None:
+            for key, name, _ in list(self._changed()):
+                if name not in changes.get(key, ()) and name not in self._followed[key].first:
+                    del self.owners[key].space[name]
+            self.restore(changes)
+
+        return go_back
+
+    def find_unportable(self, is_thorough: bool) -> str | None:
+        """Names an attribute that has changed in a way that can't be handed over, if there is one."""
+        for key, name, value in self._changed():
+            if not (self.owners[key].saves_itself or containers.is_plain(value)):
+                return self.label(key, name)
+        for key, followed in self._followed.items() if is_thorough else ():
+            for name in followed.changed_in_the_middle():
+                return self.label(key, name)
+        return None
+
+    def label(self, key: str, name: str) -> str:
+        """Names an attribute as its author would."""
+        return f"{self.owners[key].label}.{name}".removeprefix("__main__.")
+
+    def _changed(self) -> Iterator[tuple[str, str, Any]]:
+        for key, followed in self._followed.items():
+            for name in followed.changed():
+                yield key, name, followed.owner.space[name]
+
+
+def encode(changes: Changes) -> Changes:
+    """Returns the changes as a checkpoint holds them."""
+
+    def encoded(value: Any) -> Any:
+        return containers.encode(value.value if isinstance(value, Copy) else value)
+
+    return {key: {name: encoded(value) for name, value in values.items()} for key, values in changes.items()}
+
+
+def decode(data: Changes) -> Changes:
+    """Undoes `encode`. A number stands for itself, as in the checkpoints of every release."""
+    return {key: {name: containers.decode(value) for name, value in values.items()} for key, values in data.items()}
+
+
+class _Followed:
+    """One owner's attributes as they were when training began."""
+
+    def __init__(self, owner: Owner, ignored: Collection[str]) -> None:
+        self.owner, self._ignored, self.first = owner, ignored, dict(owner.space)
+        names = [name for name in self.first if name not in ignored]
+        self._containers = {
+            name: containers.duplicate(self.first[name])
+            for name in names
+            if isinstance(self.first[name], containers.KINDS) and owner.is_the_scripts(name)
+        }
+        scalars = {name: self.first[name] for name in names if isinstance(self.first[name], Tensor)}
+        self._scalars = {
+            n: (t.clone(), t._version) for n, t in scalars.items() if is_number(t) and not t.is_inference()
+        }
+
+    def changed(self) -> list[str]:
+        """This runs for every module at every commit, so it is quick when nothing has changed."""
+        space, first, names = self.owner.space, self.first, []
+        if len(space) != len(first) or not all(map(operator.is_, space.values(), first.values())):
+            rebound = [(name, value) for name, value in space.items() if value is not first.get(name, _MISSING)]
+            names = [name for name, value in rebound if name not in self._ignored and self._counts(name, value)]
+        for name, kept in self._containers.items():
+            if space.get(name) is first[name] and not containers.are_same(first[name], kept):
+                names.append(name)
+        for name, (_, version) in self._scalars.items():
+            if space.get(name) is first[name] and first[name]._version != version:
+                names.append(name)
+        return names
+
+    def changed_in_the_middle(self) -> Iterator[str]:
+        """Yields the long containers whose changes `changed` has missed."""
+        for name, kept in self._containers.items():
+            live = self.owner.space.get(name)
+            if containers.are_same(live, kept) and not containers.are_same(live, kept, is_thorough=True):
+                yield name
+
+    def restore(self, values: dict[str, Any]) -> None:
+        space = self.owner.space
+        for name in self.changed():
+            if name in self.first and name not in values:
+                if self.owner.saves_itself and not containers.is_plain(space[name]):
+                    continue
+                space[name] = self.first[name]
+                if name in self._containers:
+                    containers.restored(space[name], self._containers[name])
+                elif name in self._scalars:
+                    space[name] = self._scalars[name][0].clone()
+        for name, value in values.items():
+            if isinstance(value, Tensor) and is_number(value):
+                space[name] = value.clone()
+            else:
+                space[name] = containers.restored(space.get(name), value.value if isinstance(value, Copy) else value)
+
+    def _counts(self, name: str, value: Any) -> bool:
+        """Whether an attribute that has been assigned to has a new value, of a kind that is state."""
+        first = self.first.get(name, _MISSING)
+        if is_number(value):  # 0 and 0.0 are equal, but a collective of one does not match the other's
+            return isinstance(value, Tensor) or type(value) is not type(first) or bool(value != first)
+        if not self.owner.is_the_scripts(name):
+            return False
+        if isinstance(value, containers.KINDS):
+            return not containers.are_same(value, self._containers.get(name, _MISSING))
+        if value is None or type(value) is str:
+            return not containers.are_same(value, first)
+        is_swapped = callable(first) and callable(value) and value != first and name != "forward"
+        return is_swapped or containers.is_array(value) or isinstance(value, nn.Module)
+
+
+def _copy_of(value: Any) -> Any:
+    if isinstance(value, containers.KINDS):
+        return Copy(value)
+    if not is_number(value) or type(value) in (bool, int, float):
+        return value
+    return value.detach().clone() if isinstance(value, Tensor) else value.item()

@@ -1,0 +1,195 @@
+"""Copies, compares and stores the lists and dictionaries that a script keeps, at a cost that suits every step."""
+
+import builtins
+import copy
+import itertools
+import operator
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from elasticjob.training.model_state.parts import is_like, refill
+
+KINDS = (list, tuple, set, deque, dict)
+_SCALARS = (bool, int, float, str, type(None))
+_MOST_NESTED = 64  # the items of a longer container are taken not to change inside
+_MOST_COMPARED = 1024  # of a longer one, a quick comparison looks only at the length and the ends
+_DEEPEST = 6
+
+
+def is_number(value: Any) -> bool:
+    """Whether it is a number of Python's, NumPy's or torch's. A tensor that is being learnt is none."""
+    kind = type(value)
+    if kind is Tensor:
+        return value.shape == () and not (value.requires_grad and value.is_leaf)
+    return kind in (bool, int, float) or (kind.__module__ == "numpy" and getattr(value, "shape", None) == ())
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is a tensor or one of NumPy's arrays, and not just a number."""
+    return (isinstance(value, Tensor) or type(value).__name__ == "ndarray") and not is_number(value)
+
+
+def is_plain(value: Any, depth: int = _DEEPEST) -> bool:
+    """Whether it has only numbers and text. Of a long container, the ends have to tell."""
+    if isinstance(value, KINDS):
+        return depth > 0 and all(is_plain(item, depth - 1) for item in ends(value))
+    return type(value) in _SCALARS or is_number(value)
+
+
+def ends(container: Any) -> list[Any]:
+    """Returns all the values of a short container, and the first and the last few of a long one."""
+    values = container.values() if isinstance(container, dict) else container
+    if len(values) <= _MOST_NESTED:
+        return list(values)
+    last = () if isinstance(values, set) else itertools.islice(reversed(values), 8)
+    return [*itertools.islice(values, 8), *last]
+
+
+def leaves(value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
+    """Yields what is inside short containers, each with its path."""
+    if not isinstance(value, KINDS):
+        yield "", value
+    elif depth and not isinstance(value, set) and (len(value) <= _MOST_NESTED or _has_parameters(value)):
+        for key, item in _items(value):
+            yield from ((f"[{key!r}]{path}", leaf) for path, leaf in leaves(item, depth - 1))
+
+
+class Copy:
+    """A container as it was at one moment. It never changes, so a copy of the state need not go into it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = duplicate(value)
+
+    def __deepcopy__(self, memo: Any) -> "Copy":
+        return self
+
+    def __reduce__(self) -> Any:
+        return _decoded_copy, (encode(self.value),)
+
+
+def duplicate(value: Any, depth: int = _DEEPEST) -> Any:
+    """Copies containers, and shares what is in them."""
+    if not isinstance(value, list | set | deque | dict) or not depth:
+        return value
+    result: Any = copy.copy(value)
+    if len(value) <= _MOST_NESTED and not isinstance(value, set):
+        for key, item in _items(value):
+            if isinstance(item, KINDS):
+                result[key] = duplicate(item, depth - 1)
+    return result
+
+
+def are_same(live: Any, kept: Any, is_thorough: bool = False, depth: int = _DEEPEST) -> bool:
+    """Whether a value is still like its duplicate. Tensors are not compared, since that would wait for a GPU."""
+    if live is kept:
+        return True
+    if type(live) is not type(kept) or not depth:
+        return False
+    if not isinstance(live, KINDS):
+        return type(live) in _SCALARS and bool(live == kept)
+    if len(live) != len(kept) or isinstance(live, set):
+        return len(live) == len(kept) and (len(live) > _MOST_COMPARED or bool(live == kept))
+    if len(live) > _MOST_COMPARED and not is_thorough:
+        ours, theirs = ends(live), ends(kept)
+    elif isinstance(live, dict):
+        ours, theirs = [*live, *live.values()], [*kept, *kept.values()]
+    else:
+        ours, theirs = list(live), list(kept)
+    return all(map(operator.is_, ours, theirs)) or all(
+        are_same(one, other, is_thorough, depth - 1) for one, other in zip(ours, theirs, strict=True)
+    )
+
+
+def restored(live: Any, saved: Any) -> Any:
+    """Returns what an attribute is to hold again. It refills the live object if it can, as others may share it."""
+    if saved is _NOT_STORED:
+        return live
+    if isinstance(saved, _Weights):
+        if isinstance(live, nn.Module):
+            live.load_state_dict(saved.state_dict)
+        return live
+    if (
+        is_array(live)
+        and is_array(saved)
+        and live is not saved
+        and is_like(torch.as_tensor(live), torch.as_tensor(saved))
+    ):
+        torch.as_tensor(live).detach().copy_(torch.as_tensor(saved))
+        return live
+    if isinstance(saved, dict) and isinstance(live, dict):
+        refill(live, {key: restored(live.get(key), item) for key, item in saved.items()})
+    elif isinstance(saved, list | set | deque) and type(live) is type(saved):
+        refill(live, duplicate(saved))
+    else:
+        return duplicate(saved)
+    return live
+
+
+def encode(value: Any, depth: int = _DEEPEST) -> Any:
+    """Returns a value in types that `torch.load` trusts. JSON can hold the result too, if the value is plain."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Tensor):
+        data = value.item() if is_number(value) else value.detach().cpu()
+        return ["tensor", data, str(value.dtype).partition(".")[2], value.device.type]
+    if is_number(value):
+        return value.item()
+    if is_array(value) and value.dtype.kind in "biuf":
+        return ["ndarray", torch.tensor(value)]
+    if isinstance(value, nn.Module):
+        return ["module", dict(value.state_dict())]
+    if not isinstance(value, KINDS) or not depth:
+        return ["other"]
+    if isinstance(value, dict):
+        factory = getattr(getattr(value, "default_factory", None), "__name__", "")
+        kind = "counter" if isinstance(value, Counter) else "dict"
+        return [kind, [[encode(key), encode(item, depth - 1)] for key, item in value.items()], factory]
+    kind = next(kind.__name__ for kind in KINDS if isinstance(value, kind))
+    return [kind, [encode(item, depth - 1) for item in value], getattr(value, "maxlen", None)]
+
+
+def decode(data: Any) -> Any:
+    """Undoes `encode`."""
+    if not isinstance(data, list):
+        return data
+    kind, *fields = data
+    if kind == "tensor":
+        return torch.as_tensor(fields[0], dtype=getattr(torch, fields[1]), device=fields[2])
+    if kind == "ndarray":
+        return fields[0].numpy()
+    if kind == "module":
+        return _Weights(fields[0])
+    if kind == "other":
+        return _NOT_STORED
+    if kind in ("dict", "counter"):
+        items = {decode(key): decode(item) for key, item in fields[0]}
+        if fields[1] in ("list", "dict", "set", "int", "float"):
+            return defaultdict(getattr(builtins, fields[1]), items)
+        return Counter(items) if kind == "counter" else items
+    values = map(decode, fields[0])
+    return deque(values, fields[1]) if kind == "deque" else {"list": list, "tuple": tuple, "set": set}[kind](values)
+
+
+class _Weights:
+    def __init__(self, state_dict: dict[str, Tensor]) -> None:
+        self.state_dict = state_dict
+
+
+_NOT_STORED = object()
+
+
+def _decoded_copy(data: Any) -> Copy:
+    return Copy(decode(data))
+
+
+def _items(container: Any) -> Iterable[tuple[Any, Any]]:
+    return list(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+def _has_parameters(container: Any) -> bool:
+    """Whether it may be a copy of a model's weights, as an average keeps. A longer one is a dataset."""
+    return len(container) <= 4 * _MOST_COMPARED and isinstance(ends(container)[0], Tensor)

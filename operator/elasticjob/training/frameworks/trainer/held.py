@@ -1,0 +1,206 @@
+"""Lets a held job's Trainer resume from its newest whole checkpoint, and save when the job is told to stop."""
+
+import functools
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_utils import has_length
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import held, loading
+from elasticjob.training.frameworks.patches import is_a, replaced, require
+from elasticjob.training.frameworks.trainer import checkpoints, loop
+from elasticjob.training.model_state import generators
+
+log = logging.getLogger(__name__)
+
+_NEEDED = ("_save_checkpoint", "_maybe_log_save_evaluate", "get_batch_samples", "callback_handler.on_epoch_begin")
+_OF_THIS_START = ("_globalstep_last_logged", "_total_loss_scalar", "_initial_global_step", "_train_batch_size")
+
+
+def adapt(module: Any) -> None:
+    """Wraps `train` of `transformers.trainer.Trainer`."""
+    train = module.Trainer.train
+
+    @functools.wraps(train)
+    def train_held(trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **more: Any) -> Any:
+        try:
+            require(trainer, _NEEDED, f"transformers {transformers.__version__}")
+        except UnsupportedScript as lack:
+            log.warning("The job resumes only if its script does. %s", lack)
+            return train(trainer, resume_from_checkpoint, trial, *rest, **more)
+        if trial is not None:  # a search chooses other trials when it starts again
+            return train(trainer, resume_from_checkpoint, trial, *rest, **more)
+        training = _Training(trainer, more.get("ignore_keys_for_eval", rest[0] if rest else None))
+        with training.installed():
+            return train(trainer, training.checkpoint_for(resume_from_checkpoint), trial, *rest, **more)
+
+    module.Trainer.train = train_held
+
+
+class _Training:
+    """One call of `Trainer.train()`."""
+
+    def __init__(self, trainer: Any, ignored_keys: Any) -> None:
+        self._trainer, self._handler, self._ignored_keys = trainer, trainer.callback_handler, ignored_keys
+        self._held = held.Held(str(Path(trainer.args.output_dir).absolute()), lambda: trainer.args.device)
+        self._resumed = self._held.find()
+        self._saved = self._record_of(self._resumed) if self._resumed else None  # until training has gone on
+        self._stock = {
+            name: getattr(self._handler, name) for name in ("on_train_begin", "on_epoch_begin", "on_epoch_end")
+        }
+        self._stock |= {name: getattr(trainer, name) for name in _NEEDED[:3]}
+        self._epoch, self._batch, self._epoch_has_begun, self._is_over = 0, 0, False, False
+        self._order_at_start: dict[str, Any] | None = None
+        self._saved_step: int | None = None
+        self._patches = ExitStack()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        trainer, handler = self._trainer, self._handler
+        handler.callbacks = [c for c in handler.callbacks if not is_a(c, "JITCheckpointCallback")]  # this saves instead
+        with (
+            self._patches,
+            self._held.deferring_termination(),
+            replaced(
+                handler, on_train_begin=self._begin, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch
+            ),
+            replaced(trainer, _save_checkpoint=self._save, _maybe_log_save_evaluate=self._after_step_or_epoch),
+            replaced(trainer, get_batch_samples=self._get_batch_samples),
+            replaced(trainer.args, **({"ignore_data_skip": False, "eval_on_start": False} if self._resumed else {})),
+        ):
+            yield
+
+    def checkpoint_for(self, asked: Any) -> Any:
+        """The job's own comes first. The script may have found one that the job was writing when it lost a node."""
+        if self._resumed:
+            return self._resumed.path
+        if asked is True:
+            folder = self._trainer.args.output_dir
+            asked = Path(folder).is_dir() and transformers.trainer_utils.get_last_checkpoint(folder)
+        is_torn = asked and loading.steps_taken and not Path(asked, checkpoints.TRAINER_STATE).exists()
+        return None if is_torn else asked
+
+    def _record_of(self, resumed: held.Resumption) -> dict[str, Any]:
+        if resumed.record:
+            return resumed.record
+        own = json.loads(Path(resumed.path, checkpoints.ADDED).read_text())["loop"]
+        script = {"attributes": own["numbers"], "switches": own["switches"], "tensors": {}}
+        return dict(own["position"]) | {"script": script, "control": own["control"], "order": None}
+
+    def _begin(self, *arguments: Any) -> Any:
+        """Gives a resumed training what its checkpoint lacks, and does what was still due there."""
+        trainer = self._trainer
+        trainer.control = self._stock["on_train_begin"](*arguments)
+        self._script = loop.script_state(trainer, _OF_THIS_START)
+        if not (self._resumed and (saved := self._saved)):
+            return trainer.control
+        self._script.restore(saved["script"])
+        generators.write(self._resumed.generators)
+        self._epoch, self._batch, self._epoch_has_begun = saved["epoch"], saved["batch"], saved["epoch_has_begun"]
+        self._order_at_start, self._saved_step = (
+            saved["order"] and saved["order"]["at start"],
+            trainer.state.global_step,
+        )
+        vars(trainer.control).update(saved["control"])
+        self._do_what_is_due()
+        self._is_over = trainer.control.should_training_stop or trainer.state.global_step >= trainer.state.max_steps
+        if not has_length(self._loader):
+            self._go_to_epoch_of_stream()
+        elif self._epoch_has_begun and self._batch >= len(self._loader):  # Trainer would go straight to the next
+            self._end_epoch(trainer.args, trainer.state, trainer.control)
+            self._do_what_is_due()
+            self._is_over |= trainer.control.should_training_stop
+        trainer.control.should_training_stop |= self._is_over
+        return trainer.control
+
+    def _do_what_is_due(self) -> None:
+        trainer, control = self._trainer, self._trainer.control
+        control.should_log = False  # the sum of the losses is gone
+        if control.should_evaluate or control.should_save:
+            loss = torch.zeros((), device=trainer.args.device)
+            arguments = loss, None, trainer.model_wrapped, None, self._epoch, self._ignored_keys, time.time()
+            self._stock["_maybe_log_save_evaluate"](*arguments)
+
+    def _go_to_epoch_of_stream(self) -> None:
+        """Trainer takes a dataset without a length to be in its first epoch, however many it has had."""
+        epoch, batch, skip = self._epoch, self._batch, transformers.trainer.skip_first_batches
+
+        def counting_on(loader: Any) -> Any:
+            if set_epoch := getattr(loader, "set_epoch", None):
+                self._patches.enter_context(replaced(loader, set_epoch=lambda number: set_epoch(epoch + number)))
+            return loader
+
+        counting_on(self._loader)
+        skipping = replaced(transformers.trainer, skip_first_batches=lambda loader, _: counting_on(skip(loader, batch)))
+        self._patches.enter_context(skipping)
+
+    def _begin_epoch(self, *arguments: Any) -> Any:
+        """A resumed epoch's callbacks see it begin again. What they change then has counted already."""
+        trainer, saved, self._saved = self._trainer, self._saved, None
+        if self._is_over:
+            return trainer.control
+        if saved and saved["order"] and not self._epoch_has_begun:
+            held.restore_order(self._loader, saved["order"]["now"])
+        if saved and self._epoch_has_begun:
+            go_back, script = held.settings_of([trainer.optimizer]), self._script.attributes.changes(with_tensors=True)
+            trainer.control = self._stock["on_epoch_begin"](*arguments)
+            go_back()
+            self._script.attributes.restore(script)
+            self._script.restore(saved["script"])
+            if self._order_at_start:  # Trainer restores the generators once its sampler has drawn the order
+                held.restore_order(self._loader, self._order_at_start)
+            return trainer.control
+        trainer.control = self._stock["on_epoch_begin"](*arguments)
+        self._epoch_has_begun, self._order_at_start = True, held.read_order(self._loader)
+        return trainer.control
+
+    def _end_epoch(self, *arguments: Any) -> Any:
+        if self._epoch_has_begun:
+            self._trainer.control = self._stock["on_epoch_end"](*arguments)
+            self._epoch, self._batch, self._epoch_has_begun = self._epoch + 1, 0, False
+        return self._trainer.control
+
+    def _get_batch_samples(self, *arguments: Any, **keywords: Any) -> Any:
+        """Trainer would take one more step after a checkpoint of its last."""
+        batches, count = ([], None) if self._is_over else self._stock["get_batch_samples"](*arguments, **keywords)
+        self._batch += len(batches)
+        return batches, count
+
+    def _after_step_or_epoch(self, *arguments: Any, **keywords: Any) -> None:
+        trainer = self._trainer
+        self._stock["_maybe_log_save_evaluate"](*arguments, **keywords)
+        if self._epoch_has_begun and self._held.vote() and not trainer.control.should_training_stop:
+            if self._saved_step != trainer.state.global_step:
+                self._save_before_stopping()
+            self._held.stop()
+
+    def _save_before_stopping(self) -> None:
+        with replaced(self._trainer.args, save_only_model=False, push_to_hub=False):
+            self._save(self._trainer.model_wrapped, None, rotates=False)
+
+    def _save(self, *arguments: Any, rotates: bool = True, **keywords: Any) -> None:
+        """Deletes older checkpoints only once the new one is whole."""
+        trainer, step = self._trainer, self._trainer.state.global_step
+        with replaced(trainer.args, **({"save_total_limit": None} if checkpoints.can_rotate(trainer) else {})):
+            self._stock["_save_checkpoint"](*arguments, **keywords)
+        if not trainer.args.save_only_model:
+            path = Path(trainer.args.output_dir, f"checkpoint-{step}").absolute()
+            place = {"epoch": self._epoch, "batch": self._batch, "epoch_has_begun": self._epoch_has_begun}
+            order = {"at start": self._order_at_start, "now": held.read_order(self._loader)}
+            control = {name: bool(value) for name, value in vars(trainer.control).items()} | {"should_save": False}
+            self._held.note(step, str(path), self._script.export(), order=order, control=control, **place)
+            self._saved_step = step
+        if rotates and trainer.args.should_save and checkpoints.can_rotate(trainer):
+            checkpoints.rotate(trainer)
+
+    @property
+    def _loader(self) -> Any:
+        return self._handler.train_dataloader

@@ -1,0 +1,124 @@
+"""With no `resizePolicy` and the real rules, a Trainer or Lightning script ends with stock torchrun's weights."""
+
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.frameworks.same_run import SCRIPTS, assert_same_weights, observed, run_stock
+from tests.support.jobs.local import local_job
+
+TRAINER, LIGHTNING = str(SCRIPTS / "odd_trainer.py"), str(SCRIPTS / "odd_lightning.py")
+PATIENCE = 400
+pytestmark = pytest.mark.timeout(900)
+
+
+@contextmanager
+def job_beside_stock(folder, command, pace=0.3, **spec):
+    """Yields a job of two nodes. Afterwards it must succeed with no failure, and with stock torchrun's weights."""
+    variables, stock = observed(ours := folder / "ours"), folder / "stock"
+    (ours / "pace").write_text(str(pace))
+    words = [sys.executable, "-m", "torch.distributed.run", *command]
+    with local_job(
+        ours, variables, words, **{"minNodes": 1, "maxNodes": 2, "heartbeatTimeoutSeconds": 60} | spec
+    ) as job:
+        yield job
+        job.order("pace", "0")
+        job.until(lambda: job.status.get("completionTime"), "the job's end", PATIENCE)
+        assert (job.status["state"], job.status["failures"]) == ("Succeeded", 0), job.explain()
+    run_stock(stock, command, nodes=2)
+    assert_same_weights(ours, stock)
+
+
+def until_step(job, number, nodes, mode):
+    """Returns the members, once the latest round has that size and has taken a step that late."""
+
+    def has_come():
+        status = job.status
+        assert not status.get("completionTime"), job.explain()
+        members, is_there = job.members(status), (status["nodes"], status.get("resizeMode")) == (nodes, mode)
+        steps = job.steps(members[0]) if is_there and status["history"][-1].get("firstStepTime") else []
+        return steps and steps[-1].number >= number and members
+
+    return job.until(has_come, f"step {number} on {nodes} nodes", PATIENCE)
+
+
+def verdicts(job):
+    return [entry.get("verdict") for entry in job.status["history"]]
+
+
+@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])
+def test_a_job_that_starts_small_grows_and_loses_rank_0_is_the_run_of_the_full_size(tmp_path, script):
+    """Each script keeps its rank in a constant. Trainer's has its own optimizer, and logs at every step."""
+    with job_beside_stock(tmp_path, [script], pace=1, replicas=1) as job:
+        until_step(job, 2, nodes=1, mode="SameRun")
+        job.edit(replicas=2)
+        first, _ = until_step(job, 3, nodes=2, mode="SameRun")
+        job.make_room_for(1)
+        job.kill_pod(first)
+        job.until(lambda: job.status["nodes"] == 1, "the survivor's round", PATIENCE)
+        assert job.condition("Resizable")["status"] == "True"
+        job.order("pace", "0")
+        job.until(lambda: "RankZeroMoved" in verdicts(job), "the end of training", PATIENCE)
+        assert verdicts(job)[0] == "FrameworkFound"
+        assert not any(entry.get("stepsLost") for entry in job.status["history"])
+
+
+def test_lightnings_progress_bar_with_dropout_and_a_synced_metric_needs_no_second_start(tmp_path):
+    with job_beside_stock(tmp_path, [LIGHTNING, "dropout"], pace=0, minNodes=2) as job:
+        job.until_condition("Succeeded", timeout=PATIENCE)
+        assert (verdicts(job), job.status["resizeMode"], job.status["resizedBy"]) == (
+            ["Succeeded"],
+            "SameRun",
+            "InPlace",
+        )
+
+
+HELD = {
+    "a sampler with a generator of its own": ([TRAINER, "weighted", "dropout"], "the sampler WeightedRandomSampler"),
+    "a loss that gathers": ([TRAINER, "negatives"], "has a collective, at odd_trainer.py"),
+    "a reference model": ([TRAINER, "reference"], "Training changes Linear.weight"),
+    "a sampler that draws globally": ([LIGHTNING, "weighted", "dropout"], "the sampler DistributedSamplerWrapper"),
+    "an average, saved by epoch": ([LIGHTNING, "average", "by_epoch"], "Training changes Module.average"),
+    "an average, saved by step": ([LIGHTNING, "average"], "Training changes Module.average"),
+    "manual optimization": ([LIGHTNING, "manual"], "With manual optimization"),
+}
+
+
+@pytest.mark.parametrize(("command", "cause"), HELD.values(), ids=HELD)
+def test_a_held_job_goes_through_a_loss_and_a_suspension_to_stock_torchruns_weights(tmp_path, command, cause):
+    with job_beside_stock(tmp_path, command, minNodes=2) as job:
+        first, _ = until_step(job, 14, nodes=2, mode="Held")
+        assert (job.condition("Resizable")["status"], cause in job.condition("Resizable")["message"]) == ("False", True)
+        job.edit(min_nodes=1, replicas=1)
+        job.kill_pod(first)
+        job.until(lambda: first not in job.members() and job.status["nodes"], "the next round", PATIENCE)
+        until_step(job, 22, nodes=2, mode="Held")
+        assert job.status["history"][-1]["stepsLost"] < 10
+        job.edit(suspend=True)
+        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
+        job.edit(suspend=False)
+        job.order("pace", "0")
+        job.until_condition("Succeeded", timeout=PATIENCE)
+        assert not job.status["history"][-1].get("stepsLost")
+        assert {entry["nodes"] for entry in job.status["history"]} == {2}
+
+
+UNDISTURBED = {
+    "two backward passes": ("sharpness", "two backward passes"),
+    "a second training": ("twice", "trains a second time"),
+    "an error that only the adapter brings about": ("needs_stock", "TypeError: this is not the loader"),
+}
+
+
+@pytest.mark.parametrize(("feature", "cause"), UNDISTURBED.values(), ids=UNDISTURBED)
+def test_a_script_that_stock_torchrun_runs_is_held_and_never_failed(tmp_path, feature, cause):
+    with job_beside_stock(tmp_path, [TRAINER, feature], pace=0, replicas=1, failurePolicy={"backoffLimit": 0}) as job:
+        assert cause in job.until_condition("Resizable", status="False", timeout=PATIENCE)["message"]
+
+
+def test_ranks_that_each_prepare_a_part_of_the_data_all_load_once_before_the_job_shrinks(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "parts"], replicas=1) as job:
+        job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)
+        until_step(job, 2, nodes=1, mode="SameRun")
+        assert [entry["nodes"] for entry in job.status["history"]] == [1, 1, 2, 1]

@@ -1,0 +1,73 @@
+"""Small Lightning scripts that do something unusual. Each argument switches one such thing on."""
+
+import os
+import sys
+from pathlib import Path
+
+import lightning
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+
+RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
+lightning.seed_everything(0)
+inputs = torch.randn(60, 3)
+rows = TensorDataset(inputs, inputs.prod(1, keepdim=True))
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2 * ("dropout" in features)), nn.Linear(8, 1))
+        self.automatic_optimization = "manual" not in features
+        self.average, self.errors, self.validated = {"weight": torch.zeros(8, 3), "count": 0}, [], []
+
+    def on_train_epoch_start(self):
+        self.weight = 0.9**self.current_epoch
+        self.trainer.optimizers[0].param_groups[0]["weight_decay"] += 0.01
+
+    def training_step(self, batch):
+        loss = (self.layers(batch[0]) - batch[1]).square().mean() * self.weight
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        if "manual" in features:
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
+        return loss
+
+    def on_train_batch_end(self, *_):
+        if "average" in features and self.global_step > 5:
+            self.average["count"] += 1
+            self.average["weight"].lerp_(self.layers[0].weight.detach(), 1 / self.average["count"])
+
+    def validation_step(self, batch):
+        self.errors.append((self.layers(batch[0]) - batch[1]).abs())
+
+    def on_validation_epoch_end(self):
+        errors = self.all_gather(torch.cat(self.errors))
+        self.errors.clear()
+        self.validated.append(errors.numel())
+        self.log("error", errors.mean())
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.02, eps=1e-3)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5, threshold=0.9)
+        return optimizer if "manual" in features else ([optimizer], [{"scheduler": plateau, "monitor": "error"}])
+
+
+sampler = WeightedRandomSampler([1, 5] * 30, 60) if "weighted" in features else None
+saving = lightning.pytorch.callbacks.ModelCheckpoint(FOLDER / "out", every_n_train_steps=4)
+trainer = lightning.Trainer(
+    accelerator="cpu",
+    devices=1,
+    num_nodes=2,
+    max_epochs=4,
+    num_sanity_val_steps=0,
+    default_root_dir=FOLDER / "out",
+    callbacks=[] if "by_epoch" in features else [saving],
+)
+module = Module()
+trainer.fit(module, DataLoader(rows, 3, shuffle=sampler is None, sampler=sampler), DataLoader(rows, 10))
+if RANK == 0:
+    results = [*module.state_dict().values(), module.average["weight"], torch.tensor(module.validated)]
+    torch.save(results, FOLDER / "whole-weights.pt")

@@ -1,0 +1,89 @@
+"""Small Trainer scripts that do something unusual. Each argument switches one such thing on."""
+
+import copy
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
+transformers.set_seed(0)
+rows = [{"x": x, "labels": x.prod(0, keepdim=True)} for x in torch.randn(60, 3)]
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2 * ("dropout" in features)), nn.Linear(8, 1))
+
+    def forward(self, x, labels):
+        output = self.layers(x)
+        loss = (output - labels).square().mean()
+        if "negatives" in features and dist.is_initialized():
+            others = [torch.empty_like(output) for _ in range(dist.get_world_size())]
+            dist.all_gather(others, output.detach())
+            loss = loss + (output @ torch.cat(others).T).logsumexp(1).mean()
+        if "reference" in features:
+            loss = loss + (output - reference(x)).square().mean()
+        return {"loss": loss}
+
+
+model = Model()
+reference = copy.deepcopy(model.layers).requires_grad_(False).eval()
+
+
+class Trainer(transformers.Trainer):
+    def _get_train_sampler(self, *arguments):
+        if "weighted" in features:
+            return torch.utils.data.WeightedRandomSampler([1, 5] * 30, 60, generator=torch.Generator().manual_seed(1))
+        return super()._get_train_sampler(*arguments)
+
+    def create_optimizer(self, *_):
+        self.optimizer = torch.optim.Adam(self.model.parameters(), self.args.learning_rate, eps=1e-3)
+        return self.optimizer
+
+    def training_step(self, model, inputs, *rest):
+        if "sharpness" in features:
+            super().training_step(model, inputs, *rest)
+            model.zero_grad()
+        if "needs_stock" in features and "get_train_dataloader" in vars(self):
+            raise TypeError("this is not the loader that was expected")
+        return super().training_step(model, inputs, *rest)
+
+
+class Callback(transformers.TrainerCallback):
+    tokens = 0
+
+    def on_step_end(self, args, state, control, optimizer, **_):
+        self.tokens += args.world_size
+        optimizer.param_groups[0]["weight_decay"] = self.tokens / 1000
+        if "reference" in features and state.global_step % 7 == 0:
+            for behind, ahead in zip(reference.parameters(), model.parameters(), strict=True):
+                behind.data.lerp_(ahead.data, 0.5)
+
+
+args = transformers.TrainingArguments(
+    FOLDER / "out",
+    use_cpu=True,
+    num_train_epochs=4,
+    per_device_train_batch_size=3,
+    learning_rate=0.02,
+    warmup_steps=3,
+    logging_steps=1,
+    save_steps=4,
+    save_total_limit=1,
+    report_to=[],
+)
+if "parts" in features:
+    torch.save(rows[RANK :: args.world_size], FOLDER / f"part-{RANK}.pt")
+    if dist.is_initialized():
+        dist.barrier()
+    rows = [row for part in sorted(FOLDER.glob("part-*.pt")) for row in torch.load(part)]
+for _ in range(2 if "twice" in features else 1):
+    Trainer(model, args, train_dataset=rows, callbacks=[Callback()]).train()
+if RANK == 0:
+    torch.save(list(model.state_dict().values()), FOLDER / "whole-weights.pt")

@@ -1,0 +1,221 @@
+"""A step that depends on the number of nodes is refused before it is committed, and one that only reports is not."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import all_reduce, get_world_size
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.checks.checks import Checks
+from elasticjob.training.frameworks.passes import Passes, refuse_own_reduction
+from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.model_state.replica import Replica
+from tests.support.ranks import on_ranks
+
+FULL, STEPS = 2, 7
+ROWS = torch.arange(2.0 * STEPS * FULL * 3).cos().view(STEPS, FULL, 3, 2)
+
+
+def gathered(tensor):
+    rows = [torch.empty_like(tensor) for _ in range(get_world_size())]
+    dist.all_gather(rows, tensor.detach())
+    return torch.cat(rows)
+
+
+def summed(tensor):
+    all_reduce(total := tensor.detach().clone())
+    return total
+
+
+class Model(nn.Module):
+    """Each method from `plain` on is the loss of one script."""
+
+    def __init__(self, kind):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(0.1), nn.Linear(4, 1))
+        self.register_buffer("seen", torch.zeros(()))
+        self.kind, self.step, self.calls, self.scale, self.logged = kind, 0, 0, 1.0, []
+
+    def forward(self, batch):
+        output = self.layers(batch)
+        return getattr(self, self.kind)(output, output.square().mean())
+
+    def plain(self, output, loss):
+        self.calls += 1
+        return loss / self.calls
+
+    def reports(self, output, loss):
+        self.logged.append([int(summed(loss)), gathered(output).mean().item() / get_world_size()])
+        self.scale += len(gathered(output))
+        if os.environ["RANK"] == "0":
+            print(loss)
+        return loss
+
+    def gathers_negatives(self, output, loss):
+        return loss + (output @ gathered(output).T).logsumexp(1).mean()
+
+    def gathers_only_among_several(self, output, loss):
+        return self.gathers_negatives(output, loss) if get_world_size() > 1 else loss
+
+    def gathers_later(self, output, loss):
+        others = gathered(output)
+        return loss + (output * others.mean()).mean() if self.step == 5 else loss
+
+    def warms_up(self, output, loss):
+        return loss + (self.step > 99) * (output * gathered(output).mean()).mean()
+
+    def divides_by_a_number(self, output, loss):
+        return loss / summed(loss).item()
+
+    def counts_samples(self, output, loss):
+        self.seen += summed(torch.tensor(len(output)))
+        return loss
+
+    def keeps_a_total(self, output, loss):
+        loss, self.scale = loss / self.scale, summed(loss).item()
+        return loss
+
+    def keeps_its_own_mean(self, output, loss):
+        loss, self.scale = loss / self.scale, 0.9 * self.scale + 0.1 * loss.item()
+        return loss
+
+    def multiplies_by_the_size(self, output, loss):
+        return loss * int(os.environ["WORLD_SIZE"])
+
+    def weighs_by_rank(self, output, loss):
+        return loss * (1 + dist.get_rank())
+
+    def broadcasts(self, output, loss):
+        dist.broadcast(torch.zeros(1), 0)
+        return loss
+
+    def changes_weights(self, output, loss):
+        self.layers[0].bias.data.mul_(0.99)
+        return loss
+
+    twice = clips = counts_in_a_hook = asks_in_a_hook = plain
+
+
+def one_pass(model, ddp, batch):
+    ddp(batch).backward()
+    if model.kind == "twice":
+        ddp(batch).backward()
+    if model.kind == "clips":
+        model.layers[0].weight.grad.data.mul_(0.5)
+
+
+def train(group, kind, is_checked=True):
+    """Returns how many steps were committed, and the refusal or else the weights."""
+    os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size))
+    model, replica = Model(kind), Replica()
+    ddp, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    state = ScriptState([model], [model])
+    checks, passes = Checks(model, ddp, state, replica, FULL, is_sharded=False), Passes(ddp, FULL, state.attributes)
+    checks.begin_round(group.size)
+    if kind == "asks_in_a_hook":
+        optimizer.register_step_post_hook(lambda *_: model.logged.append(size_in_a_hook()))
+
+    def checked_pass(rank):
+        with checks.one_pass():
+            one_pass(model, ddp, ROWS[model.step, rank])
+
+    try:
+        with checks.installed():
+            for model.step in range(STEPS):
+                if not is_checked:
+                    one_pass(model, ddp, ROWS[model.step, group.rank])
+                else:
+                    checked_pass(group.rank) if group.size == FULL else passes.make(checked_pass)
+                    checks.after_passes(lambda: one_pass(model, ddp, ROWS[model.step, group.rank]), ends_step=True)
+                if group.size < FULL:
+                    passes.reduce()
+                optimizer.step()
+                optimizer.zero_grad()
+                if kind == "counts_in_a_hook":
+                    model.seen += summed(torch.ones(()))
+                checks.before_commit()
+                replica.step += 1
+                checks.after_step()
+    except UnsupportedScript as refusal:
+        return replica.step, str(refusal)
+    return replica.step, ([tensor.tolist() for tensor in model.state_dict().values()], model.logged, model.calls)
+
+
+def size_in_a_hook():
+    return dist.get_world_size(), int(os.environ["WORLD_SIZE"])
+
+
+def train_each(group, kinds):
+    return {kind: train(group, kind) for kind in kinds}
+
+
+DEPENDS = "Its loss depends on the other ranks"
+# The words of the refusal, and the steps that are exact before it.
+REFUSED = {
+    "gathers_negatives": ("has a collective, at test_checks.py", 0),
+    "gathers_only_among_several": (DEPENDS, 0),
+    "gathers_later": (DEPENDS, 5),
+    "warms_up": (DEPENDS, 0),
+    "divides_by_a_number": (DEPENDS, 0),
+    "counts_samples": ("updates the buffer seen from the other ranks", 0),
+    "keeps_a_total": ("a value that each rank keeps for itself (Model.scale)", 0),
+    "keeps_its_own_mean": ("a value that each rank keeps for itself (Model.scale)", 0),
+    "multiplies_by_the_size": ("asks for the world size", 0),
+    "weighs_by_rank": ("asks for its rank", 0),
+    "broadcasts": ("exchanges values with other ranks", 0),
+    "changes_weights": ("changes weights for each batch", 0),
+    "twice": ("two backward passes", 0),
+    "clips": ("changes gradients between a step's passes", 0),
+    "counts_in_a_hook": ("A hook updates the buffer seen from a collective", 0),
+}
+
+
+@pytest.fixture(scope="module")
+def on_one_node():
+    return on_ranks(1, train_each, [*REFUSED, "plain", "reports", "asks_in_a_hook"])[0]
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_below_the_full_size_the_first_wrong_step_is_refused(on_one_node, kind):
+    (steps, refusal), (words, exact_steps) = on_one_node[kind], REFUSED[kind]
+    assert words in refusal
+    assert steps == exact_steps
+
+
+def test_counting_and_reporting_hold_nothing_and_a_hook_sees_the_full_size(on_one_node):
+    assert [on_one_node[kind][0] for kind in ("plain", "reports", "asks_in_a_hook")] == [STEPS] * 3
+    assert on_one_node["asks_in_a_hook"][1][1] == [(FULL, FULL)] * STEPS
+
+
+def train_at_the_full_size(group):
+    early = {kind: train(group, kind) for kind in ("gathers_negatives", "keeps_its_own_mean", "clips")}
+    return early, train(group, "reports"), train(group, "reports", is_checked=False)
+
+
+def test_at_the_full_size_the_user_is_told_early_and_the_probes_leave_no_trace():
+    for early, checked, stock in on_ranks(FULL, train_at_the_full_size):
+        assert {kind: steps for kind, (steps, _) in early.items()} == {
+            "gathers_negatives": 0,
+            "keeps_its_own_mean": 1,
+            "clips": 0,
+        }
+        assert checked == stock
+
+
+def refuse_a_hook(group):
+    ddp = DistributedDataParallel(nn.Linear(1, 1))
+    refuse_own_reduction(ddp)
+    ddp.register_comm_hook(None, fp16_compress_hook)
+    with pytest.raises(UnsupportedScript) as refusal:
+        refuse_own_reduction(ddp)
+    return str(refusal.value)
+
+
+def test_a_communication_hook_is_refused_because_fewer_ranks_would_bypass_it():
+    assert "communication hook" in on_ranks(1, refuse_a_hook)[0]

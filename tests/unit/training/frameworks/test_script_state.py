@@ -1,0 +1,131 @@
+"""What a script keeps outside its model is handed over if it is plain, and is named if it is not."""
+
+import copy
+import json
+import pickle
+from collections import Counter, defaultdict, deque
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+from elasticjob.training.frameworks.script_state import attributes
+from elasticjob.training.frameworks.script_state.state import ScriptState
+
+
+class Callback:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def followed(model=None, **fields):
+    callback = Callback(**fields)
+    return callback, ScriptState([callback], [model or nn.Linear(1, 1)])
+
+
+def through_a_checkpoint(changes):
+    return attributes.decode(json.loads(json.dumps(attributes.encode(changes))))
+
+
+@pytest.mark.parametrize("send", [lambda changes: pickle.loads(pickle.dumps(changes)), through_a_checkpoint])
+def test_only_what_training_has_changed_goes_to_another_rank(send):
+    (donor, given), (newcomer, taken) = (
+        followed(rank=rank, patience=0, best=None, flops=0, log={"train": defaultdict(list)}, count=torch.tensor(0))
+        for rank in (0, 1)
+    )
+    donor.log["train"]["loss"].append(0.5)
+    donor.count += 3
+    new = {"phase": "late", "recent": deque([1, (2, "3")], 2), "seen": Counter({7: 2}), "losses": [torch.tensor(0.25)]}
+    vars(donor).update(patience=2, best=numpy.float32(0.5), flops=0.0, **new)
+    log = newcomer.log
+    taken.attributes.restore(send(given.attributes.changes()))
+    assert vars(newcomer) == vars(donor) | {"rank": 1}
+    assert (type(newcomer.flops), newcomer.recent.maxlen, newcomer.log is log) == (float, 2, True)
+    assert (newcomer.log["train"]["other"], given.find_unportable(is_thorough=True)) == ([], None)
+
+
+def test_what_a_broken_step_or_evaluation_has_left_is_taken_back():
+    callback, state = followed(steps=0, best=None, outputs=[], history=[])
+    callback.steps = 1
+    callback.history.append(1)
+    committed = copy.deepcopy(state.attributes.changes())
+    callback.steps, callback.best = 2, 0.5
+    callback.history.append(2)
+    callback.outputs.append(torch.ones(3))
+    state.attributes.restore(committed)
+    assert vars(callback) == {"steps": 1, "best": None, "outputs": [], "history": [1]}
+
+
+def test_the_counts_of_submodules_helpers_and_closures_are_followed():
+    calls = 0
+
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def forward(self):
+            nonlocal calls
+            calls, self.calls = calls + 1, self.calls + 1
+
+    model = nn.Sequential(Counting(), nn.Dropout(0.1))
+    callback, state = followed(model, helper=Callback(level=1))
+    go_back = state.attributes.remember()
+    model[0]()
+    model[1].p, callback.helper.level, callback.new = 0.5, 2, 1
+    go_back()
+    assert (calls, model[0].calls, model[1].p, callback.helper.level, hasattr(callback, "new")) == (0, 0, 0.1, 1, False)
+
+
+def replace_item(table):
+    table[2000] = 1
+
+
+CHANGES = {
+    "a reference model": (lambda: nn.Linear(2, 2), lambda it: it.load_state_dict(nn.Linear(2, 2).state_dict())),
+    "an average, through .data": (lambda: nn.Linear(2, 2), lambda it: it.weight.data.mul_(0.9)),
+    "a tensor in a dictionary": (lambda: {"mean": torch.zeros(3)}, lambda it: it["mean"].add_(1)),
+    "a copy of many weights": (lambda: [torch.zeros(2) for _ in range(300)], lambda it: it[150].data.add_(1)),
+    "a queue of tensors": (list, lambda it: it.append(torch.ones(2))),
+    "an array": (lambda: numpy.zeros(5), lambda it: it.fill(1)),
+    "a helper's tensor": (lambda: Callback(mean=torch.zeros(2)), lambda it: setattr(it, "mean", torch.ones(2))),
+    "a loss that is swapped": (lambda: Callback(loss=abs), lambda it: setattr(it, "loss", round)),
+    "a teacher that is made later": (Callback, lambda it: setattr(it, "teacher", nn.Linear(1, 1))),
+    "the middle of a long list": (lambda: [0] * 4000, replace_item),
+}
+
+
+@pytest.mark.parametrize(("make", "change"), CHANGES.values(), ids=CHANGES)
+def test_a_change_that_cannot_be_handed_over_is_named(make, change):
+    callback, state = followed(kept=make())
+    assert state.find_unportable(is_thorough=True) is None
+    change(callback.kept)
+    assert state.find_unportable(is_thorough=True)
+
+
+def test_the_models_own_tensors_and_a_file_that_is_opened_later_are_no_outside_state(tmp_path):
+    model = nn.Linear(2, 2)
+    callback, state = followed(model, weights=list(model.parameters()), view=model.weight.detach(), file=None)
+    with torch.no_grad(), (tmp_path / "log").open("w") as callback.file:
+        model.weight.add_(1)
+        assert state.find_unportable(is_thorough=True) is None
+
+
+def test_a_held_rank_gets_all_its_own_state_back(tmp_path):
+    def start():
+        torch.manual_seed(0)
+        return followed(reference=nn.Linear(2, 2), average={"mean": torch.zeros(2), "count": 0}, queue=[])
+
+    before, state = start()
+    before.reference.weight.data.mul_(2)
+    before.average["mean"].add_(1)
+    before.average["count"], before.queue = 1, [torch.ones(2)]
+    torch.save(state.export(), tmp_path / "rank.pt")
+    after, state = start()
+    state.restore(torch.load(tmp_path / "rank.pt", weights_only=True))
+    torch.save(state.export(), tmp_path / "rank.pt")  # a second restart must not lose it
+    after, state = start()
+    state.restore(torch.load(tmp_path / "rank.pt", weights_only=True))
+    values = ([found.reference.weight, found.average, found.queue] for found in (after, before))
+    torch.testing.assert_close(*values, rtol=0, atol=0)
