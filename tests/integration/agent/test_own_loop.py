@@ -23,6 +23,16 @@ SCRIPT = ROOT / "tests/support/own_loop.py"
 COMMAND = [str(BIN / "python"), "-u", str(SCRIPT)]
 DCP = "import torch.distributed.checkpoint as dcp; "
 SAFETENSORS = "from safetensors.torch import load_model, save_model; "
+ALONE = (
+    "os.environ['GLOO_SOCKET_IFNAME'] = 'lo'; import torch.distributed as dist\n"
+    "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+)
+SHARD = (
+    "from torch.distributed._tensor import DeviceMesh, Shard, distribute_tensor; mesh = DeviceMesh('cpu', [0])\n"
+    "shards = [nn.Parameter(distribute_tensor(p.detach(), mesh, [Shard(0)])) for p in model.parameters()]\n"
+    "for shard in shards: shard.grad = torch.ones_like(shard)\n"
+    "torch.optim.SGD(shards).step(); dcp.save({'shards': shards}, checkpoint_id='last')"
+)
 SGD = "kind=torch.optim.SGD"
 
 
@@ -124,6 +134,9 @@ STARTING_OVER = {
     ],
     "safetensors": [SAFETENSORS + "build(None); train(); save_model(model, 'last.safetensors')"],
     "distributed checkpoint": [DCP + "build(None); train(); dcp.save(state(), checkpoint_id='last')"],
+    "sharded, from pretrained weights": [
+        DCP + ALONE + "build()\nif not Path('base.pt').exists(): save('base.pt')\nload('base.pt')\n" + SHARD
+    ],
     "asynchronously": [DCP + "build(None); train(); dcp.async_save(state(), checkpoint_id='last').result()"],
     "with only its second optimizer saved": ["build(width=4); train(1); build(None); train(); save()"],
     "catching Exception": ["build()\nfor _ in range(3):\n  try: train()\n  except Exception: pass\n  save()"],
@@ -261,9 +274,8 @@ def test_a_step_of_a_framework_or_the_library_is_not_judged(job, loop):
 
 
 def test_a_script_on_several_nodes_without_a_group_that_joins_them_fails_at_its_first_step(job):
-    alone = "torch.distributed.init_process_group('gloo', store=torch.distributed.HashStore(), rank=0, world_size=1)"
-    for code in ("pass", f"os.environ['GLOO_SOCKET_IFNAME'] = 'lo'; {alone}"):
-        assert (job.run(f"{code}; build(); train()", nodes=2), job.reader.steps) == (causes.NO_PROCESS_GROUP, 0)
+    for code in ("", ALONE):
+        assert (job.run(f"{code}build(); train()", nodes=2), job.reader.steps) == (causes.NO_PROCESS_GROUP, 0)
     assert job.run("import elasticjob; build(); train()", nodes=2) == ""
 
 

@@ -240,3 +240,7 @@ def test_it_shows_each_rounds_global_batch_if_any_is_known():
         scene.tell(worker, batch=32)
     header, row = rows(shown(scene.wait(1)))[-2:]
     assert (header.split()[-1], row.split()[-1]) == ("BATCH", "96")
+
+
+def test_no_advice_is_to_restart_a_frameworks_script_at_another_size():
+    assert not [text for text in advice.ADVICE.values() if "resizePolicy: Restart" in text]

@@ -28,7 +28,7 @@ class BatchCounter:
 
     def note_batch(self, batches: Any) -> None:
         if sys.modules["torch"].is_grad_enabled():
-            sizes = getattr(batches, _SIZES, ())
+            sizes: list[float] = getattr(batches, _SIZES, [])
             is_fixed = 0 < len(sizes) < 3 and sizes[0] >= sizes[-1]
             self._taken[id(batches)] = self._taken.get(id(batches), 0) + (sizes[0] if is_fixed else math.inf)
 

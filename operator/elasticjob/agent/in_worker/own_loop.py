@@ -187,7 +187,7 @@ class Guard:
             with suppress(TypeError):
                 self._unused[optimizer] = 0
 
-        Optimizer.__init__ = make_and_note  # type: ignore[method-assign]
+        Optimizer.__init__ = make_and_note  # type: ignore[method-assign, assignment]
 
     def _watch_open(self) -> None:
         """A script that opens its checkpoint itself has emptied it by the time that it calls `torch.save`."""

@@ -72,8 +72,8 @@ class SaveReporter:
 
     def _add(self, save: Save) -> bool:
         """Adds a save to the record if it is a checkpoint. True if the agent has yet to hear of the result."""
-        if not (save.path or save.contents.has_optimizer):  # weights alone in a buffer are a copy
-            return False
+        if not (save.path or save.is_collective or save.contents.has_optimizer):
+            return False  # weights alone in a buffer are a copy
         if save.is_collective and os.environ.get("RANK", "0") != "0":  # only rank 0's shards begin alike at any size
             return False
         held = [trained for trained in list(self._trained.values()) if trained.are_in(save.contents)]
