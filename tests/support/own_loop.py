@@ -57,3 +57,4 @@ class Fatal:
 
 
 exec(sys.argv[1])
+os._exit(0)  # unloading torch would take longer than the rest
