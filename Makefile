@@ -55,7 +55,7 @@ release-check: images venv ## The release's script on HEAD, against a registry o
 	@tools=$$(hack/setup release) && RELEASE_TOOLS=$$tools $(WITH_TOOLS) $(BIN)/pytest tests/release $(ARGS)
 
 compat: tools venv ## The agent's and the library's tests on the oldest and the newest supported Python and torch
-	@hack/compat $(ARGS)
+	@$(WITH_FRAMEWORKS) hack/compat $(ARGS)
 
 gpu: ## The library on CUDA and NCCL; it needs one GPU, python3 and torch, and installs nothing
 	PYTHONPATH=operator RES_OPTIONS=attempts:0 timeout 600 python3 -m unittest --verbose tests.gpu.test_gpu

@@ -23,6 +23,9 @@ steps call for more frequent checkpoints. A job that [resizes in place](framewor
 **The script starts from step 0 in each round,** and there is an Event `StartedOver`. It has to resume from a checkpoint
 on shared storage, as the [recipes](recipes.md) do.
 
+**There is an Event `GlobalBatchChanged`.** The script's [batch](progress.md#the-global-batch) depends on its number of
+nodes. Divide a fixed global batch by the world size, or set `minNodes` to `maxNodes`.
+
 **Healthy nodes are evicted.** Their agents are starved of processor time, or the network drops out. Suspend the job,
 raise `heartbeatTimeoutSeconds`, and resume it.
 
@@ -49,6 +52,7 @@ not make a job `Stalled`.
 | `Running` | A round is training |
 | `Progressing` | The round steps, or works between two steps. It is False in a hang, and absent before a first step |
 | `Degraded` | Fewer nodes train than are wanted. Its message says why |
+| `Resizable` | A Trainer or Lightning job gives the same run at any size. It is False while the job is held |
 | `Suspended` | `spec.suspend` is set |
 | `Succeeded`, `Failed` | The job has ended, for good. They are absent until then |
 | `CheckpointsFailing` | The library's checkpoints can't be relied on. This and the next two are absent unless true |
