@@ -11,12 +11,13 @@ from elasticjob.rehearsal.checks import distances
 from elasticjob.rehearsal.recording import Recording, RecordingFolder
 
 SCRIPT = """
-import io, sys, types
+import io, sys
 from elasticjob.agent.boot.startup import after_import
 from elasticjob.agent.recording import recorder
 recorder.start(sys.argv[1], after_import)
 import torch
 from torch import nn
+from elasticjob.training.frameworks.checks import probe
 
 class Model(nn.Module):
     def __init__(self):
@@ -38,7 +39,6 @@ torch.manual_seed(0)
 model, batch = Model(), torch.randn(6, 3, 4)
 optimizer = torch.optim.SGD(model.parameters(), lr=100)
 plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
-probe = sys.modules["elasticjob.training.frameworks.probe"] = types.SimpleNamespace(is_probing=False)
 
 def closure():
     optimizer.zero_grad()

@@ -69,5 +69,5 @@ class InputWatcher:
 
 def _is_probing() -> bool:
     """Whether an adapter is checking the script with passes whose gradients it throws away."""
-    probe = sys.modules.get("elasticjob.training.frameworks.probe")
+    probe = sys.modules.get("elasticjob.training.frameworks.checks.probe")
     return bool(probe and probe.is_probing)

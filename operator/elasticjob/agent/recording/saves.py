@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 from elasticjob.agent.recording import fingerprints
@@ -35,9 +36,9 @@ class SaveWatcher:
         """A worker that is forked already has modules that have imported the function under names of their own."""
         save = safetensors.save_file
         watched = self._watched(save, "tensors", OrderedDict)
-        for module in list(sys.modules.values()):
-            for name in [name for name, value in list(getattr(module, "__dict__", {}).items()) if value is save]:
-                setattr(module, name, watched)
+        for module in [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]:
+            names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module
+            names.update({name: watched for name, value in list(names.items()) if value is save})
 
     def watch_library(self, states: Any) -> None:
         """The library saves by the clock, so no two runs do at the same step. This records what it would save."""
