@@ -11,10 +11,11 @@ import os
 import socket
 import sys
 import time
+from contextlib import closing
 from importlib import import_module
 from typing import Any
 
-from elasticjob.agent.in_worker import imports
+from elasticjob.agent.in_worker import generators, imports
 from elasticjob.protocol.environment import FORK_SERVER_VARIABLE
 
 MAX_MESSAGE = 1 << 20
@@ -40,11 +41,15 @@ def _warm_up(agent: socket.socket) -> None:
     environment, ahead = dict(os.environ), imports.Imports.decode(agent.recv(MAX_MESSAGE))
     os.environ[_NVML_CHECK] = "1"  # so that a module which asks whether there is a GPU does not start CUDA
     gc.disable()  # collections find nothing here, and take a fifth of the time
-    for name in _PRELOADED:
-        import_module(name)
-    os.environ.update(environment | {_NVML_CHECK: "1"})
-    obstacle = _obstacle()
-    unsafe = {} if obstacle else imports.import_ahead(ahead)
+    with generators.noting_unseeded():
+        for name in _PRELOADED:
+            import_module(name)
+        os.environ.update(environment | {_NVML_CHECK: "1"})
+        obstacle, unsafe = _obstacle(), dict[str, str]()
+        if ahead.modules and not obstacle:
+            with closing(generators.SecondImport(lambda: imports.import_ahead(ahead))) as second:
+                if not ((unsafe := imports.import_ahead(ahead)) or second.find_varying()):
+                    obstacle = "it is not known which of the packages' random generators have fixed seeds"
     if _NVML_CHECK not in ahead.variables:  # Lightning sets it as it is imported
         os.environ.pop(_NVML_CHECK)
         os.environ.update({name: value for name, value in environment.items() if name == _NVML_CHECK})
@@ -96,10 +101,6 @@ def _become_worker(request: dict[str, Any], files: list[int]) -> None:
     os.environ.update(request["env"])
     sys.argv[1:] = request["arguments"]  # they may hold the local rank
     imports.correct_ranks()
-
-    # Each was seeded once, at import. Python's own `random` takes care of itself.
-    sys.modules["torch"].default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
+    generators.reseed()
     if processes := sys.modules.get("multiprocessing.process"):
         processes.current_process().authkey = os.urandom(32)

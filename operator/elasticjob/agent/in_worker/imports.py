@@ -16,6 +16,8 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from elasticjob.agent.in_worker import generators
+
 _OF_A_ROUND = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")  # the ends of their names
 _SURVIVE_A_FORK = ("jemalloc_bg_thd",)  # pyarrow's, which datasets and pandas import
 # These modules keep the rank in `rank_zero_only.rank`, where it is put right after the fork.
@@ -61,16 +63,17 @@ def of_this_process(first_environment: Mapping[str, str]) -> Imports:
 
 def import_ahead(imports: Imports) -> dict[str, str]:
     """Imports those modules. Returns the packages after which this process must not be forked, each with the reason."""
-    unsafe, seed = {}, sys.modules["torch"].initial_seed()
-    for name in imports.modules:
+    unsafe = {}
+    # NumPy's global generator comes first, so that a package which seeds it is seen to.
+    for name in sorted(imports.modules, key=lambda name: name != "numpy.random"):
         if name in sys.modules:
             continue
         package = name.partition(".")[0]
-        with _noting_variables() as read, suppress(Exception):  # the script will meet that error itself
-            import_module(name)
+        with _noting_variables() as read, generators.noting_global_seeds() as seeds, suppress(Exception):
+            import_module(name)  # if it raises, the script will meet that error itself
         if started := started_by_imports():
             return {package: f"starts {started}"}
-        if sys.modules["torch"].initial_seed() != seed:
+        if seeds:
             return {package: "sets a seed"}
         for variable in read:
             if variable.endswith(_OF_A_ROUND):
