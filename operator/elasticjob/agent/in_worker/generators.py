@@ -147,7 +147,7 @@ def _undecided() -> list[Any]:
 
 def _instances(kinds: tuple[type, ...]) -> dict[int, Any]:
     """Finds all objects of these classes, by their ids. The collector does not list torch's, but lists their owners."""
-    found, objects = {}, gc.get_objects()
+    found, objects = dict[int, Any](), gc.get_objects()
     for _ in range(_DEEPEST):
         wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
         found |= {id(each): each for each in compress(objects, map(wanted.__contains__, map(type, objects)))}
