@@ -1,6 +1,5 @@
 # Chart values for the local cluster: the operator on node1 and node2, and each job's etcd on node2 if it can be.
 nodeSelector: {pool: system}
-networkPolicy: {enabled: true}
 tolerations: &system [{key: pool, value: system, effect: NoSchedule}]
 etcd:
   nodeSelector: {pool: system}

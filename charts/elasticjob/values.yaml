@@ -64,8 +64,10 @@ userRoles:
 networkPolicy:
   # Each job's pods take connections only from each other and from the operator. The operator takes them
   # only from metricsFrom, a list of NetworkPolicy peers. Connections that go out are not limited.
-  enabled: false
-  metricsFrom: [{namespaceSelector: {}}]
+  enabled: true
+  # The metrics name every namespace's jobs, so list only where your Prometheus runs.
+  metricsFrom:
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
 
 monitoring:
   # These two need the Prometheus Operator. Give them the labels that your Prometheus selects by.

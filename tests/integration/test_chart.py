@@ -25,13 +25,28 @@ def operator_and_settings(api, *values):
 
 def test_the_charts_defaults_are_the_operators_own(api):
     _, settings = operator_and_settings(api)
-    assert (settings.agent, settings.api_limit, settings.operator_peer) == (
-        Settings().agent,
-        Settings().api_limit,
-        None,
-    )
+    assert (settings.agent, settings.api_limit) == (Settings().agent, Settings().api_limit)
     assert (settings.removal_taints, settings.machine_start_seconds) == (Settings().removal_taints, 0)
     assert (settings.etcd.image, settings.etcd.resources) == (Settings().etcd.image, Settings().etcd.resources)
+
+
+def test_by_default_jobs_get_policies_and_only_one_namespace_may_read_the_metrics(api):
+    found, (pod, settings) = render(api), operator_and_settings(api)
+    monitoring = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+    (port,) = pod["containers"][0]["ports"]
+    assert found["NetworkPolicy"]["spec"] == {
+        "podSelector": found["Deployment"]["spec"]["selector"],
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [monitoring], "ports": [{"port": port["name"]}]}],
+    }
+    assert settings.operator_peer["podSelector"] == found["Deployment"]["spec"]["selector"]
+    assert "networkPolicy" not in yaml.safe_load((ROOT / "hack/values.yaml").read_text())
+
+
+def test_without_policies_the_operator_has_no_rights_to_them(api):
+    off = "networkPolicy.enabled=false"
+    assert "networkpolic" not in json.dumps(render(api, off)["ClusterRole"])
+    assert ("NetworkPolicy" in render(api, off), operator_and_settings(api, off)[1].operator_peer) == (False, None)
 
 
 def test_images_and_placement_follow_the_values(api):
@@ -83,7 +98,7 @@ def test_the_operator_can_neither_list_secrets_nor_use_wildcards(api):
 
 
 def test_the_optional_parts_select_the_operators_pods_and_hold_valid_content(api, tmp_path):
-    options = ["networkPolicy", *(f"monitoring.{part}" for part in ("podMonitor", "alerts", "dashboard"))]
+    options = [f"monitoring.{part}" for part in ("podMonitor", "alerts", "dashboard")]
     values = [*(f"{option}.enabled=true" for option in options), "monitoring.podMonitor.labels.release=ours"]
     found, (pod, settings) = render(api, *values), operator_and_settings(api, *values)
     selector, monitor = found["Deployment"]["spec"]["selector"], found["PodMonitor"]

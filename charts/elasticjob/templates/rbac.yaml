@@ -25,7 +25,7 @@ rules:
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads/status], verbs: [patch]}
   - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [get, list, watch, create, patch, delete]}
   {{- if $.Values.networkPolicy.enabled }}
-  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, patch]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
