@@ -16,6 +16,7 @@ _INTERNAL = (
     *("torch.nn.", "torch.autograd", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._"),
     *("torch.distributed.device_mesh", "transformers.trainer", "torchmetrics", "elasticjob.training.frameworks.passes"),
 )
+_APPLIES_FUNCTIONS = "torch.autograd.function"  # which `torch.distributed.nn` and Lightning's `all_gather` go through
 _LOGGING = ("log", "log_dict")
 
 
@@ -58,7 +59,8 @@ def script_call() -> Call | None:
         if not is_framework(module):
             return Call(frame, entry)
         entry = frame.f_code.co_name
-        if module.startswith(_INTERNAL) or entry in _LOGGING or _is_ours(module):
+        is_internal = module.startswith(_INTERNAL) and module != _APPLIES_FUNCTIONS
+        if is_internal or entry in _LOGGING or _is_ours(module):
             break
     return None
 
