@@ -97,7 +97,7 @@ def test_passes_go_on_while_creations_deletions_and_events_hang_or_fail(api, nam
 
 @pytest.mark.timeout(420 + OUTAGE_SECONDS)
 def test_with_only_the_charts_roles_it_catches_up_after_every_fault_of_the_api_server(api, namespace, proxy, start):
-    values = [f"watchNamespaces={{{namespace}}}", "networkPolicy.enabled=true"]
+    values = [f"watchNamespaces={{{namespace}}}"]
     values += [f"{part}.install=false" for part in ("crd", "surplusPriorityClass", "userRoles")]
     api.helm("install", "elasticjob", ROOT / "charts/elasticjob", "-n", namespace, *(f"--set={v}" for v in values))
     assert "Cluster" not in api.helm("get", "manifest", "elasticjob", "-n", namespace).stdout

@@ -98,8 +98,13 @@ class Actor:
         self._log.debug("did %s", decision.describe(action))
 
     async def _ensure_network_policy(self, job: ElasticJob) -> None:
-        if self._settings.operator_peer and not self._caches["networkpolicies"]:
-            await self._create(job, "networkpolicies", network.policy(job, self._settings.operator_peer))
+        peer = self._settings.operator_peer
+        if not peer or network.is_current(job, peer, self._caches["networkpolicies"]):
+            return
+        found = await self._create(job, "networkpolicies", wanted := network.policy(job, peer))
+        if not network.is_current(job, peer, [found]):
+            where = client.path("networkpolicies", job.metadata.namespace, wanted["metadata"]["name"])
+            self._caches["networkpolicies"].put(await self._api.send("PATCH", where, wanted))
 
     async def _ensure_secret(self, job: ElasticJob) -> None:
         found = await self._api.get(client.path("secrets", job.metadata.namespace, etcd.name(job)))

@@ -21,6 +21,7 @@ from elasticjob.controller.reconcile.events import EventQueue
 from elasticjob.controller.reconcile.job_cache import JobCache
 from elasticjob.controller.reconcile.observe import PodObserver
 from elasticjob.controller.reconcile.scheduling import Scheduling
+from elasticjob.controller.resources import network
 from elasticjob.controller.rules.job.decision import Decision
 from elasticjob.controller.rules.job.snapshot import Snapshot
 from elasticjob.controller.rules.launchers.progress import PROGRESS_SECONDS
@@ -106,6 +107,7 @@ class KubernetesBackend:
         self._facts.etcd_needs_a_user |= any(
             p.problem and p.problem.reason == Reason.RUNS_AS_ROOT for p in pods.values()
         )
+        peer = self._settings.operator_peer
         return Snapshot(
             job,
             pods,
@@ -115,7 +117,7 @@ class KubernetesBackend:
             refusal=self._dispatcher.refusal,
             routed_to=next(_routes(self.cache.caches["endpointslices"]), None),
             lacks_secret=self.cache.lacks_secret,
-            lacks_network_policy="networkpolicies" in self.cache.caches and not self.cache.caches["networkpolicies"],
+            lacks_network_policy=bool(peer and not network.is_current(job, peer, self.cache.caches["networkpolicies"])),
             workloads=self._scheduling.workloads(job),
             pod_groups=self._scheduling.pod_groups(job),
             machine_start_seconds=self._settings.machine_start_seconds,

@@ -77,7 +77,8 @@ def trim_pod(body: Json) -> Json:
 
 def trim_child(body: Json) -> Json:
     """A Service, an EndpointSlice or a NetworkPolicy, with only what is read of it."""
-    metadata, spec = _only(body["metadata"], "name", "uid", "resourceVersion"), _only(body.get("spec", {}), "clusterIP")
+    metadata = _only(body["metadata"], "name", "uid", "resourceVersion", "annotations")
+    spec = _only(body.get("spec", {}), "clusterIP")
     return {"metadata": metadata, "spec": spec, "endpoints": body.get("endpoints")}
 
 

@@ -25,7 +25,7 @@ class CreateSecret:
 
 @dataclass(frozen=True)
 class CreateNetworkPolicy:
-    """Create the job's NetworkPolicy."""
+    """Create the job's NetworkPolicy, or bring it up to date."""
 
 
 @dataclass(frozen=True)
