@@ -10,5 +10,6 @@ FORK_SERVER_VARIABLE = "ELASTICJOB_FORK_SERVER"  # set for the fork server only:
 # worker starts ahead of a round, the full world size, and the steps that the job has taken.
 LOADING_VARIABLE = "ELASTICJOB_LOADING"
 SAME_RUN_FILE = "same-run"  # a worker makes it in the agent's folder, as it begins to train as the full size's run
+ROUND_VARIABLE = "ELASTICJOB_ROUND"  # the number of the worker's round, to which what it authenticates is bound
 MACHINE_VARIABLE = "ELASTICJOB_MACHINE"  # the Kubernetes node that the pod runs on
 RECORDING_VARIABLE = "ELASTICJOB_RECORDING"  # set in a rehearsal only: the folder in which workers record their steps

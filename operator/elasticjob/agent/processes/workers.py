@@ -24,7 +24,13 @@ from elasticjob.agent.processes.warm import ForkedProcess, ForkServer
 from elasticjob.agent.processes.worker_channel import WorkerChannel
 from elasticjob.protocol import records
 from elasticjob.protocol.channel import StateReport
-from elasticjob.protocol.environment import CHANNEL_VARIABLE, LOADING_VARIABLE, REPORTS_VARIABLE, SAME_RUN_FILE
+from elasticjob.protocol.environment import (
+    CHANNEL_VARIABLE,
+    LOADING_VARIABLE,
+    REPORTS_VARIABLE,
+    ROUND_VARIABLE,
+    SAME_RUN_FILE,
+)
 from elasticjob.protocol.records import MAX_NAMES, Progress, Round, Saved
 
 _KILL_TIMEOUT = 10  # a process stuck in a driver ignores even SIGKILL
@@ -90,6 +96,7 @@ class Workers:
 
         def start(handler: Any, args: tuple[str, ...], env: dict[str, str]) -> Any:
             rank, files = len(self._workers), [_descriptor(handler._stdout, 1), _descriptor(handler._stderr, 2)]
+            env = env if is_ahead else env | {ROUND_VARIABLE: str(order.number)}
             if not (worker := paused.get(rank)):
                 prefix = self.folder / f"worker{rank}"
                 reader = reports.Reader(str(prefix), b"" if is_ahead else records.encode(order))

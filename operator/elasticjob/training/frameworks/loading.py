@@ -22,7 +22,7 @@ from elasticjob.protocol.environment import CHANNEL_VARIABLE, SAME_RUN_FILE
 from elasticjob.training.errors import FrameworkFound, UnsupportedScript
 from elasticjob.training.frameworks import callers, passes, preparing
 from elasticjob.training.frameworks.patches import replaced
-from elasticjob.training.groups import group, nccl
+from elasticjob.training.groups import group, handshake, nccl, stores
 
 _COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_gather_object", "gather", "gather_object"),
@@ -188,8 +188,7 @@ def _form_group(true_size: int, *_: Any, **options: Any) -> None:
     nccl.configure()  # NCCL reads some of its settings only once
     store: dist.Store
     if true_size:
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        store = dist.PrefixStore("group", dist.TCPStore(*address, timeout=timeout or dist.default_pg_timeout))
+        stores.keep(store := stores.connect(os.environ, "group", timeout or dist.default_pg_timeout))
         own = int(os.environ["RANK"])
         store.set(f"{group.IS_LOADING}{own}", "yes")
         answers = store.multi_get([f"{group.IS_LOADING}{rank}" for rank in range(true_size)])
@@ -199,6 +198,7 @@ def _form_group(true_size: int, *_: Any, **options: Any) -> None:
         store = dist.FileStore(str(private_folder() / "loading"), size)
     store = dist.PrefixStore("loading", store)
     dist.distributed_c10d.init_process_group(group.backend(), store=store, rank=rank, world_size=size, timeout=timeout)
+    handshake.authenticate(f"{stores.scope(os.environ)}/loading")
 
 
 def _answering(function: Callable[..., int], answer: int) -> Callable[..., int]:

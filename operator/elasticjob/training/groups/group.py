@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.groups import meshes, messages, nccl, threads
+from elasticjob.training.groups import handshake, meshes, messages, nccl, stores, threads
 from elasticjob.training.groups.sockets import NewSockets
 
 Result = TypeVar("Result")
@@ -54,25 +54,24 @@ class Group:
         self.closed = threading.Event()  # and it shuts down no more sockets
         self.uses_nccl = False
         self._connections: set[int] = set()
-        self._host, self._port = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+        self._env, self._preparation = env, preparation  # a store may have seen earlier preparations
         self.rank, self.size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        self._sockets, self._peers = NewSockets(), {self._host}
+        self._sockets, self._peers = NewSockets(), {env["MASTER_ADDR"]}
         self._lock = threading.Lock()
         self._is_kept = False
         self._excepthook = sys.excepthook
-        self._name = f"group-{preparation}" if preparation else "group"  # a store may have seen earlier preparations
         self._prepared: tuple[dist.Store, dist.ProcessGroupGloo] | None = None
 
     def store(self, purpose: str) -> dist.Store:
         """A new connection to the round's store."""
-        return dist.PrefixStore(purpose, dist.TCPStore(self._host, self._port, timeout=_CONNECT_TIMEOUT))
+        return stores.connect(self._env, purpose, _CONNECT_TIMEOUT, self._preparation)
 
     def prepare(self, timeout: timedelta | None) -> None:
         """Connects gloo to the other ranks while another group is the default.
 
         It raises `Interrupted` once `aborted` is set. So it enters gloo, which would not, only when all are there.
         """
-        store, timeout = self.store(self._name), timeout or dist.default_pg_timeout
+        store, timeout = self.store("group"), timeout or dist.default_pg_timeout
         store.add("arrived", 1)
         while store.add("arrived", 0) < self.size:
             if self.aborted.wait(min(_POLL_SECONDS_A_RANK * self.size, 1)):
@@ -80,6 +79,7 @@ class Group:
         gloo = dist.ProcessGroupGloo(dist.PrefixStore("ahead", store), self.rank, self.size, timeout=timeout)
         self._prepared = store, gloo
         self._peers = self._peers.union(*self.exchange("addresses", self.own_addresses()))
+        handshake.authenticate(stores.scope(self._env, self._preparation), gloo)
 
     def exchange(self, name: str, own: Any) -> list[Any]:
         """Every rank's JSON value, for a group that is prepared and not yet formed."""
@@ -172,10 +172,11 @@ class Group:
             if gpu:
                 messages.gather(None)  # by then the streams have closed, and won't be taken for the group's connections
         else:
-            store = self.store(self._name)
+            store = self.store("group")
             store.set(f"{IS_LOADING}{self.rank}", "")  # a rank that is still loading must not wait for this one
             self._become_default(store, timeout)
             self._peers = self._peers.union(*messages.gather(self.own_addresses()))
+            handshake.authenticate(stores.scope(self._env, self._preparation))
         if gpu:
             self._connections = self._sockets.connections(self._peers)
             nccl.start(gpu)
@@ -183,6 +184,7 @@ class Group:
     def _become_default(self, store: dist.Store, timeout: timedelta | None) -> None:
         store.set_timeout(timeout or dist.default_pg_timeout)
         dist.init_process_group(backend(), store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        stores.keep(store)
         sys.excepthook = self._excepthook  # torch wraps it anew each time, with that time's rank
 
 

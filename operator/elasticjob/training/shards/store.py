@@ -9,11 +9,11 @@ from elasticjob.training.model_state.pieces import Piece, Version
 
 
 class Address(NamedTuple):
-    """Where a process serves its pieces. Only ranks that have trained with it learn its secret."""
+    """Where a process serves its pieces. Its random `name` tells it from a later process with the same port."""
 
     host: str
     port: int
-    secret: str
+    name: str
 
 
 @dataclass
