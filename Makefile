@@ -12,7 +12,7 @@ WITH_CLUSTER := hack/with-cluster
 # Installs Hugging Face's packages, Lightning and s3fs, and names their folder to the command that follows.
 WITH_FRAMEWORKS := frameworks=$$(hack/setup recipes $(RELEASES)) && FRAMEWORKS=$$frameworks
 # The commit of the last release, which `make upgrade` starts from and `make bench` compares with.
-RELEASE := 1eb1d0e5818e16687c21b41a69e4f927b2b3982a
+RELEASE := 4d542fde82657aab83df6ab613b828c8f9e65a7d
 IN_PARALLEL := --numprocesses 3 --dist loadgroup
 
 help:

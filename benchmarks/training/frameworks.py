@@ -1,8 +1,8 @@
-"""What a change costs a plain Trainer or Lightning script, and what `resizePolicy: InPlace` costs it in between."""
+"""What a change costs a plain Trainer or Lightning script, and what being resized or held costs it in between."""
 
 import time
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import median
 
 from benchmarks.table import Table, progress
@@ -25,14 +25,22 @@ COMMANDS = {
     ),
 }
 WIDTHS = {"Trainer": 512, "Lightning": 2048}
-FRACTIONS = {"Restart": 10, "InPlace": 20}  # of the baseline's stall
+FRACTIONS = {"Restart": 10, "Auto": 20}  # of the baseline's stall
 STEADY_STEPS = 150
+HOLDING = {"Trainer": 'accelerator_config={"use_seedable_sampler":false}', "Lightning": "weighted"}
+# What is compared with what, each as its contender and its variables, and the most that it may add to a step.
+STEADY = {
+    "resized in place, against stock": ((BASELINE, {}), ("Auto", {}), 0.02),
+    "held, against stock": ((BASELINE, {"HELD": 1}), ("Auto", {"HELD": 1}), 0.01),
+    "with its checks, against without": (("Auto", {"WITHOUT_CHECKS": 1}), ("Auto", {}), 0.01),
+}
 
 
 @contextmanager
 def running(framework, contender, pace, variables, **spec):
     cluster = Cluster(BASELINE if contender == BASELINE else "Managed")
     script, *arguments = COMMANDS[framework]
+    arguments += [HOLDING[framework]] if "HELD" in variables else []
     variables = {"PET_MONITOR_INTERVAL": 0.1, "SAMPLES": 1006} | variables
     spec |= {} if contender == BASELINE else {"resizePolicy": contender}
     with cluster.undo:
@@ -75,28 +83,29 @@ def measure_stalls(repeats):
             cells = (f"{seconds:.2f} s (1/{baseline / seconds:.0f})" for seconds in ours.values())
             met = all(ours[contender] <= baseline / fraction for contender, fraction in FRACTIONS.items())
             table.add(f"{framework}: {event.lower()}", f"{baseline:.1f} s", *cells, "1/10, 1/20", met=met)
-        repeated = found["InPlace"][1]
+        repeated = found["Auto"][1]
         table.add(f"{framework}: steps repeated", "", "", repeated, "0", met=repeated == 0)
     yield table
 
 
 def measure_steady(repeats):
-    table = Table("Step", BASELINE, "InPlace", "Target")
-    for framework in COMMANDS:
-        runs = [_steps_side_by_side(framework) for _ in range(repeats)]
+    table = Table("Step", "Baseline", "Ours", "Target")
+    for framework, (name, (*pair, most)) in product(COMMANDS, STEADY.items()):
+        progress(f"{framework}, {name}")
+        runs = [_steps_side_by_side(framework, pair) for _ in range(repeats)]
         excesses = [ours / stock - 1 for stock, ours in runs]
         stock, ours = (f"{median(times) * 1000:.1f} ms" for times in zip(*runs, strict=True))
         comparison = f"{median(excesses):+.1%}; from {min(excesses):+.1%} to {max(excesses):+.1%}"
-        table.add(framework, stock, f"{ours} ({comparison})", "+2%", met=median(excesses) <= 0.02)
+        table.add(f"{framework}, {name}", stock, f"{ours} ({comparison})", f"{most:+.0%}", met=median(excesses) <= most)
     yield table
 
 
-def _steps_side_by_side(framework):
+def _steps_side_by_side(framework, pair):
     """The two jobs take turns, as in the benchmark `steady`."""
     with ExitStack() as stack:
         jobs = []
-        for turn, contender in enumerate((BASELINE, "InPlace")):
-            variables = {"TURN": f"{turn}/2", "WIDTH": WIDTHS[framework]} | steady.KEEP_MEMORY
+        for turn, (contender, own) in enumerate(pair):
+            variables = {"TURN": f"{turn}/2", "WIDTH": WIDTHS[framework]} | steady.KEEP_MEMORY | own
             spec = {"maxNodes": 2, "heartbeatTimeoutSeconds": 30, "pod": {"affinity": None}}
             jobs.append(stack.enter_context(running(framework, contender, 0, variables, **spec))[1])
         pods = {job: job.until_training(2, timeout=300)[0] for job in jobs}

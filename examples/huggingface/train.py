@@ -1,6 +1,6 @@
 """A plain script for Hugging Face's Trainer: a tiny GPT-2 learns to count.
 
-Nothing here is elastic. `resizePolicy: InPlace` in job.yaml makes it the same run on any number of nodes.
+Nothing here is elastic. As an ElasticJob, it is the same run on any number of nodes.
 """
 
 import argparse

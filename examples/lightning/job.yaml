@@ -5,7 +5,6 @@ metadata:
 spec:
   minNodes: 1
   maxNodes: 3
-  resizePolicy: InPlace
   template:
     spec:
       containers:

@@ -1,6 +1,6 @@
 """A plain Lightning script for three nodes: a small network learns a product.
 
-Nothing here is elastic. `resizePolicy: InPlace` in job.yaml makes it the same run on any number of nodes.
+Nothing here is elastic. As an ElasticJob, it is the same run on any number of nodes.
 """
 
 import argparse

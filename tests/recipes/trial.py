@@ -102,6 +102,9 @@ class Trial:
 
     def finish(self):
         self.set_pace(0)
+        if self.stage.outcome(self.members[0]).cause == "rank_zero_moved":
+            self.stage.stop("abort")
+            self.begin(self.members)
         results = {self.stage.outcome(pod).result for pod in self.members}
         assert results == {"succeeded"}, self.stage.log(self.members[0])[-5000:]
 

@@ -185,8 +185,8 @@ def _set_suspended(kubectl: Kubectl, name: str, suspended: bool, output: str | N
 def rehearse(**options: Any) -> None:
     """Tell whether a script is safe to run elastically. It needs no cluster.
 
-    The script runs on this machine, undisturbed and then through a shrink, a growth and a killed node. What follows
-    `--` goes to it, and {dir} in there becomes a fresh folder for each run.
+    The script runs on this machine, undisturbed and then through a shrink, a growth, a killed node and the loss of all
+    nodes. What follows `--` goes to it, and {dir} in there becomes a fresh folder for each run.
 
     It exits with 0 if the script is safe, 1 if it is not, and 2 if it could not tell.
     """

@@ -1,4 +1,4 @@
-"""A Trainer or Lightning script that knows nothing of elasticjob is the same run through any change."""
+"""A Trainer or Lightning script that knows nothing of elasticjob is the same run through any change, by default."""
 
 import signal
 
@@ -18,14 +18,14 @@ RUNS = {
 @pytest.mark.parametrize("framework", RUNS)
 def test_a_shrink_a_growth_a_lost_rank_0_and_a_suspension_give_stock_torchruns_run(cluster, framework, tmp_path):
     (script, *arguments), total = RUNS[framework]
-    policy = {"resizePolicy": "InPlace", "minNodes": 1, "heartbeatTimeoutSeconds": 20}
-    job = on_cluster.run(cluster, SCRIPTS / script, *arguments, pace=1.5, variables=SAMPLES, **policy)
+    spec = {"minNodes": 1, "heartbeatTimeoutSeconds": 20}
+    job = on_cluster.run(cluster, SCRIPTS / script, *arguments, pace=1.5, variables=SAMPLES, **spec)
     job.until_training(3, timeout=300)
     job.edit(replicas=2)
     first, survivor = job.until_training(2)
     job.edit(replicas=3)
     job.until_training(3, timeout=300)
-    assert (job.status["framework"], job.status["fullNodes"]) == (framework, 3)
+    assert [job.status[name] for name in ("framework", "fullNodes", "resizeMode")] == [framework, 3, "SameRun"]
 
     cluster.lend(job.node_of(first), room=False)  # a replacement would only spend the test's time on its imports
     cluster.delete_pod(job, first, grace=0)
@@ -47,9 +47,8 @@ def test_a_shrink_a_growth_a_lost_rank_0_and_a_suspension_give_stock_torchruns_r
     assert_same_run(job.folder, tmp_path)
 
 
-def test_a_script_with_a_loop_of_its_own_fails_before_its_first_step_and_is_not_retried(cluster):
+def test_under_in_place_a_script_with_a_loop_of_its_own_fails_before_its_first_step_and_is_not_retried(cluster):
     job = cluster.run(minNodes=1, maxNodes=2, replicas=1, resizePolicy="InPlace")
     failed = job.until_condition("Failed", reason="UnsupportedScript")
-    assert "outside Trainer.train() and Trainer.fit()" in failed["message"]
-    assert "resizePolicy: Restart" in failed["message"]
+    assert "while it loads" in failed["message"]
     assert (job.status["round"], job.total_steps()) == (1, 0)

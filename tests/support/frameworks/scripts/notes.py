@@ -38,5 +38,20 @@ def save_shards(model):
         torch.save(weights, FOLDER / "whole-weights.pt")
 
 
+def leave_the_checks_out():
+    """Gives the benchmarks a baseline, in which the adapter follows only the objects that the framework calls."""
+    from contextlib import nullcontext
+
+    from elasticjob.training.frameworks.checks.checks import Checks
+    from elasticjob.training.frameworks.checks.world import World
+    from elasticjob.training.frameworks.script_state import owners
+
+    World.installed = Checks.one_pass = lambda *_, **__: nullcontext()
+    Checks.after_passes = Checks.before_commit = Checks.after_step = Checks.check_state = lambda *_: None
+    owners.find = lambda roots, *_: {k: owners.Owner(k, vars(root), has_only_numbers=True) for k, root in roots.items()}
+
+
+if "WITHOUT_CHECKS" in os.environ:
+    leave_the_checks_out()
 # Neither script has imported these by now, unless the fork server did.
 note("imported", 0, not {"transformers.trainer", "lightning"}.isdisjoint(sys.modules))
