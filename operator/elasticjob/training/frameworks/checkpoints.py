@@ -1,15 +1,16 @@
 """Keeps track of a framework's own checkpoints, so that a job finds its last whole one."""
 
+import functools
 import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from elasticjob.training.errors import Torn, UnsupportedScript
-from elasticjob.training.frameworks.patches import do_nothing
+from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state import attributes
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state.replica import POSITIONS, Replica, Tree
@@ -17,6 +18,7 @@ from elasticjob.training.storage.backends import Backend, Mounted, Remote, is_ur
 from elasticjob.training.storage.checkpoints import VERSION, Checkpoints
 from elasticjob.training.storage.folder import Folder, file_name
 
+_OWN_FILE = re.compile(r"\.elasticjob|\.shared-[0-9a-f]{16}.*")
 _OWN_FOLDER = re.compile(r"step-(\d+)\.\w+\.d")
 
 
@@ -148,6 +150,17 @@ class FrameworkCheckpoints(Pointers, ABC):
     def _contents(self, replica: Replica, is_suspended: bool) -> Tree:
         path = self._save_alone(replica.step, is_suspended)
         return self._pointer(replica.step, str(path.absolute())) | self.positions()
+
+
+def hiding_own_files() -> AbstractContextManager[None]:
+    """Keeps our files out of `os.listdir`, because many scripts refuse an output folder that is not empty."""
+    listdir = os.listdir
+
+    @functools.wraps(listdir)
+    def list_without_ours(*arguments: Any, **keywords: Any) -> list[Any]:
+        return [name for name in listdir(*arguments, **keywords) if not _OWN_FILE.fullmatch(str(name))]
+
+    return replaced(os, listdir=list_without_ours)
 
 
 def loop_of(added: dict[str, Any]) -> dict[str, Any]:

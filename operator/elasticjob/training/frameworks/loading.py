@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elasticjob.protocol.environment import CHANNEL_VARIABLE, SAME_RUN_FILE
 from elasticjob.training.errors import FrameworkFound, UnsupportedScript
-from elasticjob.training.frameworks import callers, passes, preparing
+from elasticjob.training.frameworks import callers, checkpoints, passes, preparing
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.groups import group, handshake, nccl, stores
 
@@ -49,6 +49,8 @@ def configure(new_mode: str, true_size: int, full: int, steps: int) -> None:
         return
     mode, _true_size, full_size, steps_taken = new_mode, true_size, full, steps
     loaded_as_first_node = os.environ["GROUP_RANK"] == "0"
+    if mode != "Auto":
+        _patches.enter_context(checkpoints.hiding_own_files())
     if mode == "SameRun":
         _begin()
     elif mode == "Auto":
@@ -95,6 +97,7 @@ def note_training() -> None:
     """Records that a held job has begun to train."""
     global _has_trained
     _has_trained = True
+    _patches.close()
 
 
 def has_begun() -> bool:

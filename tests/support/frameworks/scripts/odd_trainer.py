@@ -78,6 +78,8 @@ args = transformers.TrainingArguments(
     save_total_limit=1,
     report_to=[],
 )
+if (FOLDER / "out").is_dir() and not list(FOLDER.glob("out/checkpoint-*")):  # as transformers' own examples do
+    assert not list((FOLDER / "out").iterdir()), "the output folder is not empty"
 if "parts" in features:
     torch.save(rows[RANK :: args.world_size], FOLDER / f"part-{RANK}.pt")
     if dist.is_initialized():

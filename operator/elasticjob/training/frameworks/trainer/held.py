@@ -31,6 +31,7 @@ def adapt(module: Any) -> None:
 
     @functools.wraps(train)
     def train_held(trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **more: Any) -> Any:
+        loading.note_training()
         try:
             require(trainer, _NEEDED, f"transformers {transformers.__version__}")
         except UnsupportedScript as lack:
