@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+import torch.distributed.nn.functional as differentiable
 from torch import nn
 from torch.distributed import all_reduce, get_world_size
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -59,6 +61,13 @@ class Model(nn.Module):
 
     def gathers_negatives(self, output, loss):
         return loss + (output @ gathered(output).T).logsumexp(1).mean()
+
+    def gathers_with_gradients(self, output, loss):
+        return loss + torch.cat(differentiable.all_gather(output.detach())).mean() * loss
+
+    def gathers_in_a_graph(self, output, loss):
+        summed(loss)
+        return loss * functional.all_reduce(loss.detach(), "sum", dist.group.WORLD).wait()
 
     def gathers_only_among_several(self, output, loss):
         return self.gathers_negatives(output, loss) if get_world_size() > 1 else loss
@@ -159,6 +168,8 @@ DEPENDS = "Its loss depends on the other ranks"
 # The words of the refusal, and the steps that are exact before it.
 REFUSED = {
     "gathers_negatives": ("has a collective, at test_checks.py", 0),
+    "gathers_with_gradients": (DEPENDS, 0),
+    "gathers_in_a_graph": ("a collective in compiled code", 0),
     "gathers_only_among_several": (DEPENDS, 0),
     "gathers_later": (DEPENDS, 5),
     "warms_up": (DEPENDS, 0),

@@ -78,7 +78,7 @@ class Checks:
             self._gradients.forget()
         if len(self._graph_sizes) < _MOST_GRAPH_SIZES:
             self._graph_sizes.add(torch.autograd._get_sequence_nr() - nodes)
-        if before and before[0] != collectives_started() and before[1] == world.collectives:
+        if before and collectives_started() - before[0] > world.collectives - before[1]:
             raise UnsupportedScript(
                 "A training step has a collective in compiled code", "Use only the rank's own batch"
             )

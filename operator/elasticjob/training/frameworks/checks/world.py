@@ -142,9 +142,11 @@ class World:
         def run(group: Any, *arguments: Any, **keywords: Any) -> Any:
             if self._is_watching:
                 self.collectives += 1
-                call = callers.script_call()
-                if self.simulated and (call or not _is_for_sharding()):
+                call, purpose = callers.script_call(), _purpose()
+                if self.simulated and purpose != "sharding":  # which stays real, since all ranks probe together
                     return _imitate(self.simulated, name, *arguments[:2])
+                if call is None and self.phase is Phase.PASS and isinstance(purpose, Call):
+                    call = purpose  # as from one of transformers' own models
                 if call and name != "barrier":
                     self._note_collective(call, name)
             return method(group, *arguments, **keywords)
@@ -204,6 +206,15 @@ def _is_for_a_collective(call: Call) -> bool:
     return any(word in call.entry for word in _COLLECTIVE_WORDS)
 
 
-def _is_for_sharding() -> bool:
-    """FSDP's own collectives stay real in a simulated world, since all ranks are in one together."""
-    return any(frame.f_globals.get("__name__", "").startswith(_SHARDING) for frame in callers.frames(sys._getframe()))
+def _purpose() -> Literal["sharding", "own"] | Call:
+    """Says what a collective is for, if it is DDP's, FSDP's or a logger's. Else it returns the code that has asked."""
+    for frame in callers.frames(sys._getframe(2)):
+        module = frame.f_globals.get("__name__") or ""
+        if module.startswith(_SHARDING):
+            return "sharding"
+        if module.startswith("torch.nn.parallel") or "logger_connector" in module:
+            return "own"
+        is_model = frame.f_code.co_name in ("forward", "compute_loss") and not module.startswith("torch.distributed")
+        if is_model or not callers.is_framework(module):
+            break
+    return Call(frame, "")
