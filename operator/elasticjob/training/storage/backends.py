@@ -15,6 +15,7 @@ from elasticjob.training.errors import Torn
 _URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib leaves only one of its slashes
 _PASSWORD = re.compile(r"(?<=://)[^/]*@")
 _RACE_SECONDS = 0.1
+_COPY_BYTES = 16 << 20
 
 
 def is_url(folder: str | os.PathLike[str]) -> bool:
@@ -182,13 +183,23 @@ class Remote(Backend):
             return bool(self._files.info(path))  # fsspec's own `exists` takes any error for a no
         return False
 
+    # fsspec's `mv` and `rm` take *, ? and [] in a path for a pattern, which can match another run's files.
+
     def move(self, name: str, new_name: str) -> None:
-        with self._at(name) as path:
-            self._files.mv(path, f"{self._root}/{new_name}")
+        with self.reading(name) as old, self.writing(new_name) as new:
+            shutil.copyfileobj(old, new, _COPY_BYTES)
+        self.remove(name)
 
     def remove(self, name: str) -> None:
         with self._at(name) as path, suppress(FileNotFoundError):
-            self._files.rm(path, recursive=True)
+            if self._files.info(path)["type"] != "directory":
+                self._files.rm_file(path)
+                return
+            for inner in self.listing(name):
+                self.remove(f"{name}/{inner}")
+            if self.exists(name):  # in a bucket, a folder has gone with its last file
+                with suppress(OSError):  # a writer has added to it meanwhile
+                    self._files.rmdir(path)
 
     @contextmanager
     def _at(self, name: str) -> Iterator[str]:

@@ -1,0 +1,29 @@
+"""A `checkpoint_dir` whose name looks like a pattern."""
+
+import fsspec
+import pytest
+
+from elasticjob.training.storage.backends import Remote
+from elasticjob.training.storage.folder import Folder
+
+FILES = [
+    "step-000000001.sharded/.metadata",
+    "step-000000001.sharded/0.distcp",
+    *(f"step-00000000{n}.pt" for n in "234"),
+]
+
+
+@pytest.mark.parametrize("protocol", ["memory", "file"])
+@pytest.mark.parametrize("name", ["width=[64]", "width=?", "width=*"])
+def test_pruning_and_putting_aside_touch_this_runs_files_and_no_others(tmp_path, protocol, name):
+    files = fsspec.filesystem(protocol)
+    own, other = (Remote(f"{protocol}://{tmp_path}/{run}") for run in (name, "width=6"))
+    for backend in (own, other):
+        for file_name in FILES:
+            with backend.writing(file_name) as file:
+                file.write(file_name.encode())
+    Folder(own).put_aside(4, FILES[-1])
+    Folder(own).prune(saved=3, keep=1)
+    assert sorted(own.listing()) == ["step-000000003.pt", "step-000000004.torn"]
+    assert files.cat_file(f"{tmp_path}/{name}/step-000000004.torn") == FILES[-1].encode()
+    assert files.find(f"{tmp_path}/width=6") == sorted(f"{tmp_path}/width=6/{file_name}" for file_name in FILES)
