@@ -59,6 +59,8 @@ class Session:
         self._held: tuple[int, int] | None = None
         self._report_lock = threading.Lock()
         self._replica.find_objects()
+        if not framework:  # an adapter keeps them with its loop, so that they are in the framework's checkpoints
+            self._replica.follow_flags()
 
     def run(self, function: Callable[[], Result]) -> Result:
         """Calls the function once in each round, until it returns. It must commit each step."""

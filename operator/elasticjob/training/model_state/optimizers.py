@@ -1,13 +1,61 @@
-"""An attached optimizer's state, by the names of its parameters, as `torch.distributed.checkpoint` has it."""
+"""Loads optimizers' states bit for bit, and exports an attached optimizer's by the names of its parameters.
 
-from collections.abc import Mapping
+Those names are as `torch.distributed.checkpoint` has them.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from elasticjob.training.model_state import sharding, trees
 
 Names = Mapping[int, str]  # by a parameter's id
+
+
+@contextmanager
+def exact_loading() -> Iterator[None]:
+    """Makes every optimizer load its state as it was saved, also one that lies inside another object.
+
+    `Optimizer.load_state_dict` casts each tensor to its parameter's type, and garbles strings. That would round the
+    float32 state of bfloat16 weights, and only on the ranks that load it.
+    """
+    stock = Optimizer.load_state_dict
+
+    def load_state_dict(optimizer: Optimizer, state_dict: Any) -> None:
+        saved: dict[str, Any] = {}  # as the script's own hooks have left it
+
+        def put_back(_: Optimizer) -> None:
+            for key, parameter in zip(_parameters_of(saved["param_groups"]), _parameters(optimizer), strict=True):
+                if key in saved["state"]:
+                    optimizer.state[parameter] = _as_saved(optimizer.state[parameter], saved["state"][key])
+
+        with (
+            optimizer.register_load_state_dict_pre_hook(lambda _, given: saved.update(given)),
+            optimizer.register_load_state_dict_post_hook(put_back, prepend=True),
+        ):
+            stock(optimizer, state_dict)
+
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Optimizer.load_state_dict = stock  # type: ignore[method-assign]
+
+
+def _as_saved(loaded: Any, saved: Any) -> Any:
+    """Returns the loaded value with the saved one's types. Tensors stay on the devices that torch has chosen."""
+    if isinstance(saved, Tensor) and isinstance(loaded, Tensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(saved, dict) and isinstance(loaded, dict):
+        return {key: _as_saved(item, saved[key]) if key in saved else item for key, item in loaded.items()}
+    if type(saved) in (list, tuple, deque) and type(loaded) is type(saved):
+        items = map(_as_saved, loaded, saved)
+        return deque(items, saved.maxlen) if isinstance(saved, deque) else type(saved)(items)
+    return saved if isinstance(saved, str) else loaded
 
 
 def parameter_names(modules: Mapping[str, nn.Module]) -> Names:
@@ -58,7 +106,8 @@ def load(optimizer: Any, parameters: Mapping[Any, Tensor], saved: Mapping[str, A
         own | {"params": [keys[id(parameter)] for parameter in group["params"]]}
         for own, group in zip(settings, stepping.param_groups, strict=True)
     ]
-    stepping.load_state_dict(dict(saved, param_groups=groups))
+    with exact_loading():
+        stepping.load_state_dict(dict(saved, param_groups=groups))
     if stepping is not optimizer:
         for group, own in zip(optimizer.param_groups, settings, strict=True):
             group.update(own)

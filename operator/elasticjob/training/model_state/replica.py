@@ -6,11 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from elasticjob.training.model_state import optimizers, parts, sharding
+from elasticjob.training.model_state.flags import Flags
 from elasticjob.training.model_state.snapshot import Snapshot
 
 Tree = dict[str, Any]
 
-POSITIONS = ("generators", "cursors")  # the keys of a tree that say where random generators and a Stream's lanes are
+# The keys of a tree for what the library itself records at a commit: the random generators, the place of a Stream,
+# and the `Flags` that training has changed.
+POSITIONS = ("generators", "cursors", "flags")
 
 
 class Replica:
@@ -40,6 +43,7 @@ class Replica:
         self.interrupt_if_due: Callable[[], None] = lambda: None
         self.end_set_up: Callable[[], None] = lambda: None  # called when the round's first samples are asked for
         self._snapshot: Snapshot | None = None
+        self._flags: list[Flags] = []  # of the lasting parts, and then of the attached ones
 
     @property
     def dirty(self) -> bool:
@@ -68,6 +72,11 @@ class Replica:
         self.objects = dict(found for name, part in self.parts.items() for found in parts.find_objects(name, part))
         self.refuse_sharding()
 
+    def follow_flags(self) -> None:
+        """Makes `requires_grad` and the training modes a part of the state, starting from what they are now."""
+        self._flags = [Flags(self.parts)]
+        self.positions = {key: value for key, value in self.positions.items() if key != "flags"}
+
     def refuse_sharding(self) -> None:
         for name, part in (self.parts | self.objects).items():
             if not self.is_attached(name):
@@ -82,6 +91,7 @@ class Replica:
         self.begin_change()
         self.parts |= new
         self.attached, self.is_sharded = set(new), True
+        self._flags.append(Flags(new))
         self.find_objects()
 
     def detach(self) -> None:
@@ -91,6 +101,7 @@ class Replica:
             for name in self.attached:
                 del self.parts[name]
             self.attached, self._snapshot = set(), None
+            self._flags.pop()
 
     def parameter_names(self) -> optimizers.Names:
         return optimizers.parameter_names({n: o for n, o in sorted(self.objects.items()) if isinstance(o, nn.Module)})
@@ -156,7 +167,8 @@ class Replica:
         for name, state_dict in tree["objects"].items():
             # A quantized model of Hugging Face's lists its scales, but does not take them back.
             leniency = {"strict": False} if getattr(self.objects[name], "is_quantized", False) is True else {}
-            self.objects[name].load_state_dict(state_dict, **leniency)
+            with optimizers.exact_loading():
+                self.objects[name].load_state_dict(state_dict, **leniency)
         restorer = parts.Restorer(self.objects, tree["objects"])
         for name, value in tree["values"].items():
             self.parts[name] = restorer.restore(self.parts.get(name), value)
@@ -164,6 +176,8 @@ class Replica:
 
     def begin(self, number: int) -> None:
         """Makes this the job's state, in the round with that number."""
+        if self._flags:  # the lasting parts have had theirs by the time that others are attached
+            self._flags[-1].restore(self.positions.get("flags", {}))
         self._snapshot = Snapshot(self.parts, self.objects.values())
         self.round, self.stage, self._dirty = number, 0, False
         self.streamed, self.coming = {}, {}
@@ -185,6 +199,8 @@ class Replica:
         """Ends a step or a stage. The replica is whole, and this is what later work may have to go back to."""
         assert self._snapshot
         self._snapshot.take()
+        if self._flags:
+            self.coming["flags"] = {name: flag for flags in self._flags for name, flag in flags.changes().items()}
         self.step, self.stage = (self.step + 1, 0) if is_step else (self.step, self.stage + 1)
         self.positions, self.coming, self._dirty = self.positions | self.coming, {}, False
 
@@ -194,6 +210,8 @@ class Replica:
             parameter.grad = None
         if self.holds and self._snapshot:
             self._dirty = not self._snapshot.undo()
+            for flags in self._flags:
+                flags.restore(self.positions.get("flags", {}))
 
 
 def _describe(sampling: dict[str, int] | None) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elasticjob.training.model_state import trees
+from elasticjob.training.model_state import optimizers, trees
 from elasticjob.training.model_state.parts import as_given, is_like, refill
 from elasticjob.training.model_state.samples import Sample
 
@@ -60,7 +60,7 @@ class Snapshot:
         """Puts everything back. False if something has changed that was too large to copy."""
         is_whole = all(tensor._version == version for tensor, version in self._watched)
         is_whole &= all(sample.is_unchanged() for sample in self._samples)
-        with torch.no_grad():
+        with torch.no_grad(), optimizers.exact_loading():
             for undoing in self._undoings:
                 undoing()
             # Besides batch statistics, this mends what an aborted NCCL broadcast has written into them.

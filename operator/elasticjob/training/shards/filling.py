@@ -49,7 +49,8 @@ def fill_attached_parts(replica: Replica, source: Source, offsets: sharding.Offs
         else:
             state_dict = filler.targets(saved, path, found.state_dict())
             filler.read()
-            found.load_state_dict(state_dict)
+            with optimizers.exact_loading():
+                found.load_state_dict(state_dict)
 
 
 def has_more_than(replica: Replica, source: Source) -> bool:

@@ -1,0 +1,145 @@
+"""What `load_state_dict` would change or leave out: the types of an optimizer's state, and modules' flags."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import elasticjob
+from elasticjob.training.model_state import sharding
+from elasticjob.training.session import Session
+from elasticjob.training.sync import handover
+from tests.support.ranks import on_ranks
+from tests.unit.training.sync.test_stream import stream
+
+
+class WithMasterWeights(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 1e-4})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                own = self.state[parameter]
+                master = own.setdefault("master", parameter.detach().double())
+                parameter.copy_(master.sub_(self.param_groups[0]["lr"] * parameter.grad.sign().double()))
+                own |= {"counts": [own.get("counts", [torch.tensor(1000)])[0] + 1], "kind": "sign"}
+
+
+class Wrapper:
+    """It has an optimizer inside, and does not look like one."""
+
+    def __init__(self, inner):
+        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+
+def exactly(optimizer):
+    def described(tensor):
+        return tensor.dtype, getattr(tensor, "full_tensor", tensor.clone)().tolist()
+
+    states = [own for _, own in sorted(optimizer.state_dict()["state"].items())]
+    return [(described(own["master"]), described(own["counts"][0]), own["kind"]) for own in states]
+
+
+def train(group, folder, steps, is_sharded):
+    """The body is unfrozen at step 1, and the head is frozen and set to evaluate at step 2."""
+
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 2)).bfloat16()
+        if is_sharded:
+            fully_shard(model, mesh=init_device_mesh("cpu", (group.size,)))
+        return {"model": model, "optimizer": WithMasterWeights(model.parameters())}
+
+    state = elasticjob.State(checkpoint_dir=folder, **({} if is_sharded else build()))
+
+    def loop():
+        if is_sharded:
+            state.attach(**build())
+        while state.step < steps:
+            if state.step == 1:
+                state.model[0].requires_grad_(True)
+            if state.step == 2:
+                state.model[1].requires_grad_(False).eval()
+            state.model(torch.ones(1, 4).bfloat16()).sum().backward()
+            state.optimizer.step()
+            state.optimizer.zero_grad()
+            state.commit()
+
+    Session(state._replica, state._checkpoints, None).alone(loop)
+    return exactly(state.optimizer), [(layer.weight.requires_grad, layer.training) for layer in state.model]
+
+
+def stop_and_resume(group, folder):
+    results = {}
+    for kinds in [(False, False), (True, True), (False, True), (True, False)]:
+        train(group, folder / str(kinds), 3, kinds[0])
+        results[kinds] = train(group, folder / str(kinds), 5, kinds[1])
+    return results, train(group, None, 5, is_sharded=False)
+
+
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    return on_ranks(2, stop_and_resume, tmp_path_factory.mktemp("saved"))
+
+
+def test_an_optimizers_state_comes_bit_for_bit_from_both_kinds_of_checkpoint_and_from_a_donor(resumed):
+    for results, (undisturbed, _) in resumed:
+        assert {kinds: state for kinds, (state, _) in results.items()} == dict.fromkeys(results, undisturbed)
+
+
+def test_frozen_parameters_and_training_modes_come_from_both_kinds_of_checkpoint_and_from_a_donor(resumed):
+    for results, _ in resumed:
+        assert [flags for _, flags in results.values()] == [[(True, True), (False, False)]] * 4
+
+
+def follow_a_stream(group):
+    def replica_of(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(*(nn.Conv2d(64, 64, 3) for _ in range(2)))
+        return elasticjob.State(model=model, optimizer=WithMasterWeights(model.parameters()))._replica
+
+    holder, newcomer = replica_of(0), replica_of(1)
+    stream(holder, newcomer, 3)
+    handover.synchronize(replica := (holder, newcomer)[group.rank], None, 0, None)
+    return bool(newcomer.streamed), exactly(replica.parts["optimizer"]) == exactly(holder.parts["optimizer"])
+
+
+def test_an_optimizers_state_that_was_streamed_ahead_is_not_cast_at_the_switch():
+    assert on_ranks(2, follow_a_stream) == [(True, True)] * 2
+
+
+def test_a_broken_step_leaves_the_flags_and_a_wrapped_optimizers_state_as_they_were():
+    model = nn.Linear(1, 1).bfloat16()
+    optimizer = WithMasterWeights(model.parameters())
+    model(torch.ones(1).bfloat16()).backward()
+    optimizer.step()
+    replica, before = elasticjob.State(model=model, inner=Wrapper(optimizer))._replica, exactly(optimizer)
+    replica.follow_flags()
+    replica.begin(1)
+    model.bias.requires_grad_(False)
+    replica.commit()
+    model.weight.requires_grad_(False), model.bias.requires_grad_(True)
+    replica.roll_back()
+    assert (exactly(optimizer), model.weight.requires_grad, model.bias.requires_grad) == (before, True, False)
+
+
+def freeze_by_the_step(group, folder):
+    for steps in (2, 3):
+        state = elasticjob.State(checkpoint_dir=folder)
+
+        def loop(state=state, steps=steps):
+            model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+            state.attach(model=model.requires_grad_(state.step >= 2))
+            while state.step < steps:
+                state.commit()
+
+        Session(state._replica, state._checkpoints, None).alone(loop)
+    return sharding.is_dtensor(state.model.weight) and state.model.weight.requires_grad
+
+
+def test_a_script_that_sets_a_flag_by_the_step_as_it_builds_the_model_keeps_it(tmp_path):
+    assert on_ranks(1, freeze_by_the_step, tmp_path) == [True]
