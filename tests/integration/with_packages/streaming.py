@@ -1,6 +1,7 @@
 """Reads Hugging Face's streaming datasets through a Stream, whole and then with a stop after every few steps.
 
-It prints, for each way of making the dataset, the samples of both runs and how many the second has read.
+It prints, for each way of making the dataset, the samples of both runs and how many the second has read. Then
+it prints what is said of going on with other datasets.
 """
 
 import json
@@ -19,8 +20,8 @@ for number, (start, end) in enumerate([(0, 50), (50, 90), (90, 150), (150, 200)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{number}.parquet", row_group_size=16)
 
 
-def load(kind):
-    files = sorted(map(str, folder.glob(f"*.{kind}*")))
+def load(kind, reverse=False):
+    files = sorted(map(str, folder.glob(f"*.{kind}*")), reverse=reverse)
     return datasets.load_dataset(kind, data_files=files, split="train", streaming=True, cache_dir=folder / "cache")
 
 
@@ -58,6 +59,21 @@ def steps(dataset, stop_every, **options):
             return found
 
 
+def refusal_of(other):
+    positions = {}
+    for dataset in (load("json"), other):
+        state = elasticjob.State()
+        state._replica.positions = positions
+        state._replica.begin(0)
+        try:
+            next(iter(elasticjob.Stream(state, dataset, global_batch_size=8)))
+        except ValueError as error:
+            return str(error)
+        state._replica.commit()
+        positions = state._replica.positions
+    return ""
+
+
 results = {}
 for name, make in DATASETS.items():
     whole = steps(make(), 10**6)
@@ -69,4 +85,5 @@ for name, make in DATASETS.items():
         "reads": len(reads),
         "with workers": steps(make(), 25, num_workers=2),
     }
-print(json.dumps(results))
+others = [load("json", reverse=True), load("json").filter(lambda row: row["id"] % 3), load("json")]
+print(json.dumps([results, list(map(refusal_of, others))]))

@@ -13,9 +13,12 @@ def test_a_streaming_dataset_gives_each_sample_once_an_epoch_wherever_it_is_stop
     command = [sys.executable, Path(__file__).with_name("streaming.py"), tmp_path]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    results = json.loads(result.stdout)
+    results, refusals = json.loads(result.stdout)
     for name, found in results.items():
         assert sorted(index for step in found["whole"] for index in step) == sorted(2 * found["expected"]), name
         assert found["stopped"] == found["with workers"] == found["whole"], name
-    assert results["json"]["reads"] == results["parquet"]["reads"] == 400, "no sample is prepared a second time"
+    stops = len(results["json"]["whole"]) // 3
+    assert results["json"]["reads"] == results["parquet"]["reads"] <= 400 + 8 * stops, "only a row is read again"
+    assert ["on other files" in refusal for refusal in refusals] == [True, False, False]
+    assert ("read other samples" in refusals[1], refusals[2]) == (True, "")
     assert "leaves its shuffle buffer out" in result.stderr

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from elasticjob.training.model_state import digests, trees
 from elasticjob.training.model_state.parts import is_object
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ class Reader:
         if self._stateful is not None and place is not None:
             items.load_state_dict(copy.deepcopy(place))
             self._rest = iter(items)
-        elif isinstance(items, Sequence) or (hasattr(items, "shape") and hasattr(items, "__getitem__")):
+        elif _has_index(items):
             self._rest = map(items.__getitem__, range(taken, len(items)))
         else:
             self._rest = itertools.islice(items, taken, None)
@@ -47,7 +48,10 @@ class Files:
     def __init__(self, data: Any, read: Callable[[Any], Iterable[Any]] | None) -> None:
         self._data, self._read, self._may_seek = data, read, True
         self._start = None  # of an iterable that keeps its own place
-        self.count, self.fingerprint = 1, 0
+        self.count = 1
+        self.fingerprint = 0  # of the files' bare names, as checkpoints of release 0.1 have it
+        self.identity = 0  # of all that tells this data from other data without reading it
+        self.varies_by_epoch = False
         if isinstance(data, str | os.PathLike) or not isinstance(data, Iterable):
             raise TypeError(f"A Stream takes a list of files or an iterable, not a {type(data).__name__}.")
         if read:
@@ -58,6 +62,8 @@ class Files:
             raise TypeError("An iterator can be read only once. Give the Stream a function that makes one, as `read`.")
         elif is_object(data):
             self._start = copy.deepcopy(self._data.state_dict())
+        elif _has_index(data):
+            self.identity = len(self._data)
 
     def open(self, number: int, epoch: int, taken: int = 0, place: Any = None) -> Reader:
         items = self._data
@@ -80,17 +86,22 @@ class Files:
         return found
 
     def _list_files(self, files: list[Any]) -> None:
-        """Nodes may mount the files in different places, so only their own names count."""
         if not files:
             raise ValueError("The Stream's list of files is empty.")
         names = [os.path.basename(file) for file in files if isinstance(file, str | os.PathLike)]  # noqa: PTH119
         self._data, self.count = files, len(files)
         self.fingerprint = int(hashlib.sha256(repr(names).encode()).hexdigest()[:8], 16)
+        self.identity = _checksum_of_paths(files)
 
     def _inspect_hugging_faces(self) -> None:
         if self._data._distributed:
             raise ValueError("The Stream shares the dataset out by itself. Remove split_dataset_by_node().")
-        stages = set(_stages(self._data._ex_iterable))
+        found = list(_stages(self._data._ex_iterable))
+        stages = {type(stage).__name__ for stage in found}
+        # Each list among a builder's arguments has one entry for each shard.
+        lists = [own for stage in found for own in getattr(stage, "kwargs", {}).values() if isinstance(own, list)]
+        names = dict.fromkeys(map(str, trees.leaves(lists, str).values()))
+        self.identity, self.varies_by_epoch = _checksum_of_paths(list(names)), True
         # In a shard, skip() and take() would choose other samples than in the whole.
         self.count = 1 if stages & {"SkipExamplesIterable", "TakeExamplesIterable"} else self._data.num_shards
         if "BufferShuffledExamplesIterable" in stages:
@@ -101,8 +112,26 @@ class Files:
             )
 
 
-def _stages(stage: Any) -> Iterator[str]:
-    yield type(stage).__name__
+def _has_index(items: Any) -> bool:
+    return isinstance(items, Sequence) or (hasattr(items, "shape") and hasattr(items, "__getitem__"))
+
+
+def _checksum_of_paths(files: list[Any]) -> int:
+    """Returns a checksum of the files without the folder that they all are in, which nodes may mount anywhere."""
+    kinds: Any = (str, os.PathLike)
+    paths = [str(os.fspath(path)).split("/") for path in trees.leaves(files, kinds).values()]
+    levels = zip(*(parts[:-1] for parts in paths if len(parts) > 1), strict=False)
+    depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+
+    def relative(_: trees.Path, path: Any) -> list[str]:
+        *folders, name = str(os.fspath(path)).split("/")
+        return [*folders[depth:], name]
+
+    return digests.of_data(trees.replace(files, kinds, relative))
+
+
+def _stages(stage: Any) -> Iterator[Any]:
+    yield stage
     for inner in [*getattr(stage, "ex_iterables", ()), getattr(stage, "ex_iterable", None)]:
         if inner is not None:
             yield from _stages(inner)

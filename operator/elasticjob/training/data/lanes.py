@@ -1,6 +1,7 @@
-"""Splits a Stream's files into a fixed number of *lanes*. Each step takes the next items of every lane.
+"""Splits a Stream's files into a fixed number of *lanes*, which are read side by side.
 
-A step's samples then do not depend on the world size, and the place in the data is one small *cursor* for each lane.
+The order of the samples then does not depend on the world size, and the place in the data is one small *cursor* for
+each lane.
 """
 
 import itertools
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from elasticjob.training.data.files import Files, Reader
+from elasticjob.training.model_state import digests
 
 # The epoch, the file's place among the lane's, the items taken from that file, and its reader's place. With shuffling,
 # those are as of the start of a block, and the last is how many of the block's items have been used.
@@ -18,7 +20,7 @@ START: Cursor = 0, 0, 0, None, 0
 
 _MOST_LANES_BY_DEFAULT = 64
 _FILES_THAT_EVEN_OUT = 8
-_MOST_EMPTY_EPOCHS = 100
+_FILES_CHECKED, _ITEMS_CHECKED = 64, 4  # for being the same in each epoch
 
 
 def default_count(files: int, batch_size: int) -> int:
@@ -50,19 +52,25 @@ class Order:
 
 
 class Lane:
-    """One lane's items, from a cursor on. It goes on into its next epoch without waiting for the others."""
+    """Gives one lane's items in one epoch, from a cursor on. It has none if the cursor is in a later epoch."""
 
-    def __init__(self, order: Order, number: int, cursor: Cursor) -> None:
+    def __init__(self, order: Order, number: int, epoch: int, cursor: Cursor) -> None:
         self._order, self._number = order, number
         self._epoch, self._file, taken, place, used = cursor
         self._unopened = taken, place
         self._reader: Reader | None = None
         self._block_cursor = cursor
-        self._items = self._all_items(used)
+        self._items = self._all_items(used) if self._epoch == epoch else iter(())
+        self._first_items: dict[tuple[int, int], int] = {}
 
     def take(self, count: int) -> list[Any]:
         """The next items. There are fewer only at the end."""
         return list(itertools.islice(self._items, count))
+
+    def pop_first_items(self) -> dict[tuple[int, int], int]:
+        """Returns the checksums of the files' first items that were read since the last call, by file and index."""
+        found, self._first_items = self._first_items, {}
+        return found
 
     @property
     def cursor(self) -> Cursor:
@@ -73,19 +81,19 @@ class Lane:
         return self._epoch, self._file, taken, place, 0
 
     def _all_items(self, used: int) -> Iterator[Any]:
-        last_with_items, epochs = self._epoch, self._order.epochs
-        while self._epoch < (epochs or last_with_items + _MOST_EMPTY_EPOCHS):
-            items = self._items_of_epoch()
-            for item in self._shuffled(items, used) if self._order.shuffle else items:
-                last_with_items = self._epoch
-                yield item
-            self._epoch, self._file, used = self._epoch + 1, 0, 0
-            self._block_cursor = self._reading_cursor()
+        items = self._items_of_epoch()
+        yield from self._shuffled(items, used) if self._order.shuffle else items
+        self._epoch, self._file = self._epoch + 1, 0
+        self._block_cursor = self._reading_cursor()
 
     def _items_of_epoch(self) -> Iterator[Any]:
         for number in self._order.files_of(self._number, self._epoch)[self._file :]:
             self._reader = self._order.files.open(number, self._epoch, *self._unopened)
-            yield from self._reader
+            is_checked = number < _FILES_CHECKED and not self._order.files.varies_by_epoch
+            for item in self._reader:
+                if is_checked and self._reader.taken <= _ITEMS_CHECKED:
+                    self._first_items[number, self._reader.taken] = digests.of_data(item)
+                yield item
             self._reader, self._unopened, self._file = None, (0, None), self._file + 1
 
     def _shuffled(self, items: Iterator[Any], used: int) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Reads one rank's share of each step from a Stream's lanes, in DataLoader workers if it has any."""
+"""Reads one rank's share of each row from a Stream's lanes, in DataLoader workers if it has any."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,23 +10,32 @@ from torch.utils.data._utils import worker
 
 from elasticjob.training.data import lanes
 from elasticjob.training.data.lanes import Cursor, Lane, Order
+from elasticjob.training.model_state import digests
+
+
+class Summary(NamedTuple):
+    """What every rank has to know of the items that one lane gives to one row."""
+
+    number: int  # of items, for all ranks together
+    checksum: int
+    cursor: Cursor  # after them
+    first_items: dict[tuple[int, int], int]  # as `Lane.pop_first_items` returns them
 
 
 class Taken(NamedTuple):
-    """What one lane gives to one step."""
+    """What one lane gives to one row."""
 
-    number: int  # of items, for all ranks together
-    cursor: Cursor  # after them
-    own: list[Any]  # those that are this rank's
+    summary: Summary
+    own: dict[int, Any]  # the items that are this rank's, by their places in the row
 
 
 def read(
-    order: Order, batch_size: int, share: range, cursors: Sequence[Cursor], workers: int, seed: int
+    order: Order, epoch: int, batch_size: int, share: range, cursors: Sequence[Cursor], workers: int, seed: int
 ) -> Iterator[dict[int, Taken]]:
-    """For each step and without end, what the lanes give that have some of these places in a batch."""
+    """Yields, for each row of an epoch and then without end, what the lanes give that have some of these places."""
     places = (lanes.part(batch_size, lane, order.lanes) for lane in range(order.lanes))
     own = {lane: at for lane, at in enumerate(places) if at.start < share.stop and share.start < at.stop}
-    dataset, workers = _Lanes(order, own, share, cursors), min(workers, len(own))
+    dataset, workers = _Lanes(order, epoch, own, share, cursors), min(workers, len(own))
     # With a generator of its own, it leaves the script's random numbers alone.
     options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator().manual_seed(seed)}
     results = iter(DataLoader(dataset, batch_size=None, num_workers=workers, **options))
@@ -37,23 +46,24 @@ def read(
 class _Lanes(IterableDataset[dict[int, Taken]]):
     """Each worker reads some of the lanes, so no item is read twice in one rank."""
 
-    def __init__(self, order: Order, places: dict[int, range], share: range, cursors: Sequence[Cursor]) -> None:
-        self._order, self._places, self._share, self._cursors = order, places, share, cursors
+    def __init__(
+        self, order: Order, epoch: int, places: dict[int, range], share: range, cursors: Sequence[Cursor]
+    ) -> None:
+        self._order, self._epoch, self._places, self._share, self._cursors = order, epoch, places, share, cursors
 
     def __iter__(self) -> Iterator[dict[int, Taken]]:
         numbers = list(self._places)
         if info := get_worker_info():
             numbers = numbers[info.id :: info.num_workers]
             worker._worker_info = None  # or a dataset would split each file among the workers once more
-        open_lanes = {number: Lane(self._order, number, self._cursors[number]) for number in numbers}
+        open_lanes = {number: Lane(self._order, number, self._epoch, self._cursors[number]) for number in numbers}
         while True:
             yield {number: self._take(lane, self._places[number]) for number, lane in open_lanes.items()}
 
     def _take(self, lane: Lane, places: range) -> Taken:
         items = lane.take(len(places))
-        return Taken(
-            len(items), lane.cursor, [item for at, item in zip(places, items, strict=False) if at in self._share]
-        )
+        summary = Summary(len(items), digests.of_data(items), lane.cursor, lane.pop_first_items())
+        return Taken(summary, {at: item for at, item in zip(places, items, strict=False) if at in self._share})
 
 
 def _unchanged(result: Any) -> Any:

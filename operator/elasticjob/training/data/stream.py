@@ -1,31 +1,27 @@
 """Batches from data that has no index. A step's samples follow from the committed cursors alone."""
 
 import itertools
-import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
+from elasticjob.training.data import exchanges, sharing
 from elasticjob.training.data import lanes as lane_rules
-from elasticjob.training.data import reading, sharing
 from elasticjob.training.data.files import Files
-from elasticjob.training.data.lanes import START, Cursor, Order
-from elasticjob.training.groups import messages
+from elasticjob.training.data.lanes import Order
+from elasticjob.training.data.rows import Rows
 from elasticjob.training.state import State
-
-_USUAL_BYTES = 256
 
 
 class Stream(IterableDataset[Any]):
     """Takes the place of both the Sampler and the DataLoader. It goes from the committed step to the end of the data.
 
     `data` is a list of files, of which `read` gives the samples of one. Or it is a streaming dataset of Hugging Face's,
-    or any other iterable. Each step takes the same `global_batch_size` samples whatever the world size, or fewer once
-    some lanes have ended. Training ends after `epochs` or `max_steps`, whichever comes first. With neither, it has one
+    or any other iterable. Each step takes the same `global_batch_size` samples whatever the world size, and only the
+    last may have fewer. Training ends after `epochs` or `max_steps`, whichever comes first. With neither, it has one
     epoch. With `micro_batch_size`, iterate through `steps()`.
     """
 
@@ -61,15 +57,18 @@ class Stream(IterableDataset[Any]):
         self._workers, self._collate = num_workers, collate_fn
         self._weight: float | None = None
         self._filler: list[Any] = []
-        self._message_bytes = _USUAL_BYTES
+        self._first_items: dict[tuple[int, int], int] = {}
         settings = {"files": files.count, "file_names": files.fingerprint, "global_batch_size": global_batch_size}
         self._settings = settings | {"lanes": self.lanes, "shuffle": shuffle, "seed": seed}
         sharing.register(self._replica, self._settings, max_steps, tensor_parallel_size)
 
     @property
     def epoch(self) -> int:
-        """The earliest epoch that some lane was in at the last commit, from 0."""
-        return min(cursor[0] for cursor in self._cursors)
+        """The epoch that the data was in at the last commit, from 0."""
+        positions = self._replica.positions
+        return int(
+            positions["row"]["epoch"] if "row" in positions else min(c[0] for c in positions.get("cursors", [[0]]))
+        )
 
     @property
     def loss_weight(self) -> float:
@@ -91,28 +90,21 @@ class Stream(IterableDataset[Any]):
     def steps(self, ddp: DistributedDataParallel | None = None) -> Iterator[Iterator[Any]]:
         """For each step, its micro-batches. Given `ddp`, gradients are reduced only after the last of them."""
         replica, (rank, world) = self._replica, sharing.place(self._replica)
-        self._message_bytes = _USUAL_BYTES  # as on a newcomer
-        self._require_the_same_settings()
+        self._require_the_same_data()
         shares = [lane_rules.part(self._batch_size, other, world) for other in range(world)]
         seed = hash((self._order.seed, replica.step, rank)) % 2**63
-        taken = reading.read(self._order, self._batch_size, shares[rank], self._cursors, self._workers, seed)
+        rows = Rows(self._order, self._batch_size, shares[rank], self._workers, seed, self._first_items)
+        batches = rows.batches(replica.positions)
         replica.end_set_up()
         for step in itertools.takewhile(lambda step: step < (replica.total or step + 1), itertools.count(replica.step)):
-            own = next(taken)
-            is_filled, cursors = self._agree(own)
-            if not (total := sum(is_filled)):
+            if not (batch := next(batches, None)):
                 return
-            largest = max(sum(is_filled[share.start : share.stop]) for share in shares)
-            items = [item for lane in sorted(own) for item in own[lane].own]
-            count = -(-largest // (self._micro or largest))
-            replica.coming["cursors"] = cursors
-            yield (batches := self._micro_batches([items[at::count] for at in range(count)], world / total, ddp))
-            if replica.step != step + 1 or list(batches):
+            items, largest = exchanges.even_out(batch.own, batch.places, shares, rank, replica.ranks_a_sample)
+            count, weight = -(-largest // (self._micro or largest)), world / len(batch.places)
+            replica.coming |= batch.positions
+            yield (micro_batches := self._micro_batches([items[at::count] for at in range(count)], weight, ddp))
+            if replica.step != step + 1 or list(micro_batches):
                 raise RuntimeError("Each step must use all its batches, and then call state.commit() once.")
-
-    @property
-    def _cursors(self) -> list[Cursor]:
-        return self._replica.positions.get("cursors") or [START] * self.lanes
 
     def _micro_batches(self, batches: list[list[Any]], weight: float, ddp: Any) -> Iterator[Any]:
         for number, items in enumerate(batches, start=1):
@@ -124,24 +116,15 @@ class Stream(IterableDataset[Any]):
                 # An empty share still has to take part in the reduction. Its sample weighs nothing.
                 yield self._collate(items or self._filler)
 
-    def _agree(self, own: dict[int, reading.Taken]) -> tuple[list[bool], list[Cursor]]:
-        """For each place in the batch, whether its lane has filled it. And each lane's cursor after this step."""
-        rows = self._gather({lane: taken[:2] for lane, taken in own.items()})
-        agreed = {lane: told for row in rows for lane, told in row.items()}
-        if odd := [lane for row in rows for lane, (number, _) in row.items() if number != agreed[lane][0]]:
-            raise RuntimeError(f"Two ranks have read different samples in lane {odd[0]}. All must have the same data.")
-        sizes = [len(lane_rules.part(self._batch_size, lane, self.lanes)) for lane in range(self.lanes)]
-        is_filled = [at < agreed[lane][0] for lane, size in enumerate(sizes) for at in range(size)]
-        return is_filled, [agreed[lane][1] for lane in range(self.lanes)]
-
-    def _require_the_same_settings(self) -> None:
-        if any(settings != self._settings for settings in self._gather(self._settings)):
+    def _require_the_same_data(self) -> None:
+        """Raises unless all ranks have the same settings and files, and those are the files of the steps so far."""
+        identity = self._order.files.identity
+        if any(
+            other != (self._settings, identity) for other in exchanges.Gatherer().gather((self._settings, identity))
+        ):
             raise ValueError("The ranks have different Streams. Give all the same files, in one order, as by sorted().")
-
-    def _gather(self, own: Any) -> list[Any]:
-        """It leaves room for what the longest message so far has needed, so that one collective will do."""
-        if not dist.is_initialized() or dist.get_world_size() == 1:
-            return [own]
-        rows = messages.gather_bytes(pickle.dumps(own), self._message_bytes)
-        self._message_bytes = max(self._message_bytes, 64 + max(map(len, rows)))
-        return list(map(pickle.loads, rows))
+        if self._replica.positions.get("row", {}).get("files", identity) != identity:
+            raise ValueError(
+                f"The job took its {self._replica.step} steps on other files, or on these in another order. Samples "
+                "would be repeated or skipped. Restore those files, or start afresh in another checkpoint_dir."
+            )

@@ -13,7 +13,7 @@ Tree = dict[str, Any]
 
 # The keys of a tree for what the library itself records at a commit: the random generators, the place of a Stream,
 # and the `Flags` that training has changed.
-POSITIONS = ("generators", "cursors", "flags")
+POSITIONS = ("generators", "cursors", "row", "flags")
 
 
 class Replica:

@@ -104,8 +104,8 @@ def test_ranks_share_each_step_out_and_all_end_together(world):
                 assert weight in (0, pytest.approx(len(batch) * world / len(samples(alone))))
 
 
-@pytest.mark.parametrize(("shuffle", "most"), [(0, 4), (10, 40)])
-def test_going_on_reads_no_more_than_a_block_of_each_lane_again(shuffle, most):
+@pytest.mark.parametrize(("shuffle", "most"), [(0, 8), (10, 40)])
+def test_going_on_reads_no_more_than_a_row_or_a_block_of_each_lane_again(shuffle, most):
     options = {"global_batch_size": 4, "shuffle": shuffle}
     _, place = read_steps(files := files_of([2000] * 2), Seekable, 500, **options)
     Seekable.reads = 0

@@ -33,7 +33,13 @@ class Wrapper:
     """It has an optimizer inside, and does not look like one."""
 
     def __init__(self, inner):
-        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+        self._inner = inner
+
+    def state_dict(self):
+        return self._inner.state_dict()
+
+    def load_state_dict(self, saved):
+        self._inner.load_state_dict(saved)
 
 
 def exactly(optimizer):
