@@ -119,9 +119,8 @@ class Stream(IterableDataset[Any]):
     def _require_the_same_data(self) -> None:
         """Raises unless all ranks have the same settings and files, and those are the files of the steps so far."""
         identity = self._order.files.identity
-        if any(
-            other != (self._settings, identity) for other in exchanges.Gatherer().gather((self._settings, identity))
-        ):
+        own = self._settings, identity
+        if any(other != own for other in exchanges.Gatherer().gather(own)):
             raise ValueError("The ranks have different Streams. Give all the same files, in one order, as by sorted().")
         if self._replica.positions.get("row", {}).get("files", identity) != identity:
             raise ValueError(
