@@ -88,6 +88,8 @@ class Keeper:
         replica.attach(parts)
         attaching.check_tensors(replica, uses_nccl=self._group is None or self._group.uses_nccl)
         copies, self._max_lag = self._agree_on_layout(offsets), max_lag
+        if not replica.step:  # later, what the script has built is about to be overwritten
+            attaching.refuse_splitting_by_hand(replica)
 
         def fill() -> None:
             if self._source:
