@@ -11,7 +11,7 @@ from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards.keeper import Keeper
 from elasticjob.training.steps import StepTracker
 from elasticjob.training.storage.checkpoints import Checkpoints
-from elasticjob.training.sync.comparison import PeriodicComparison
+from elasticjob.training.sync.comparison import Comparison
 from elasticjob.training.sync.randomness import Randomness
 
 Result = TypeVar("Result")
@@ -27,21 +27,25 @@ class Commits:
         shards: Keeper,
         checkpoints: Checkpoints | None,
         on_news: Callable[[], None],
+        compares_each_commit: bool,
     ) -> None:
         """`on_news` is called when there may be something new to report about the state."""
         self._replica, self._steps, self._shards, self._on_news = replica, steps, shards, on_news
         self._checkpoints = checkpoints if dist.get_rank() == 0 else None  # for a state that is not sharded
-        self._comparison, self._randomness = PeriodicComparison(replica), Randomness(replica)
+        self._comparison = Comparison(replica, compares_each_commit, self._stray_scales)
+        self._randomness = Randomness(replica)
 
-    def train(self, function: Callable[[], Result], after_commit: Callable[[], None]) -> Result:
-        """Calls the function. `after_commit` may raise, to leave the round."""
+    def train(
+        self, function: Callable[[], Result], after_commit: Callable[[], None], is_stopping: Callable[[], bool]
+    ) -> Result:
+        """Calls the function. `after_commit` may raise, to leave the round, and `is_stopping` says it soon will."""
         replica, steps = self._replica, self._steps
         self._randomness.begin()
         if self._checkpoints and not replica.is_sharded:
             self._save_first(self._checkpoints)
 
         def commit() -> None:
-            self._end_step()
+            self._end_step(is_stopping())
             after_commit()
             self._shards.after_commit()
 
@@ -86,14 +90,19 @@ class Commits:
         self._shards.before_change()
         self._randomness.before_change()
 
-    def _end_step(self) -> None:
+    def _stray_scales(self) -> dict[str, list[float]]:
+        strays = scalers.outside(self._replica.objects.values())
+        return {"a GradScaler that is not in the State": [scaler.get_scale() for scaler in strays]}
+
+    def _end_step(self, is_stopping: bool) -> None:
         replica = self._replica
         self._steps.commit()
         self._randomness.after_commit()
-        if self._comparison.is_due:
-            strays = [scaler.get_scale() for scaler in scalers.outside(replica.objects.values())]
-            self._comparison.compare({"a GradScaler that is not in the State": strays})
-            self._randomness.review()
+        to_save = self._checkpoints if self._checkpoints and self._checkpoints.due else None
+        is_periodic = self._comparison.is_due
+        if self._comparison.after_commit(is_urgent=is_stopping or to_save is not None):
             self._on_news()
-        if self._checkpoints and self._checkpoints.due and not replica.attached:
-            self._checkpoints.save_in_background(replica)
+        if is_periodic:
+            self._randomness.review()
+        if to_save and not replica.attached:
+            to_save.save_in_background(replica)

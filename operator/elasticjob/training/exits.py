@@ -25,20 +25,23 @@ class Leave(NamedTuple):
     is_suspended: bool  # all the others leave too
 
 
-def save(replica: Replica, shards: Keeper, checkpoints: Checkpoints | None, leave: Leave | None) -> None:
-    """Without an order to leave, the script has raised."""
+def save(
+    replica: Replica, shards: Keeper, checkpoints: Checkpoints | None, leave: Leave | None, is_together: bool
+) -> None:
+    """Saves what this rank holds. Without an order to leave, it has raised, and `is_together` says that all have."""
     deadline, is_suspended = leave or (0, False)
     if checkpoints and not leave and replica.round is not None:
         checkpoints.health.require_answer()  # the error must not wait for an outage to end
     if not replica.is_sharded:
         if checkpoints and replica.holds:
             _keep_trying(lambda: checkpoints.save(replica, is_suspended), deadline)
+            checkpoints.save_differing_parts(replica)
     else:
         shards.end_round(have_all_stopped=True)
         is_needed = not (leave and shards.hand_on(deadline, is_suspended))
         if checkpoints and is_needed:
             checkpoints.wait()  # for this rank's part of an earlier one
-            _keep_trying(shards.save_between_rounds if leave else shards.save_after_error, deadline)
+            _keep_trying(shards.save_between_rounds if leave or is_together else shards.save_after_error, deadline)
     if checkpoints:
         checkpoints.wait()
 

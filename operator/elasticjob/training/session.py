@@ -30,6 +30,7 @@ from elasticjob.training.shards.keeper import Keeper
 from elasticjob.training.steps import StepTracker
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync import handover
+from elasticjob.training.sync.comparison import StateDiffers
 
 log = logging.getLogger(__name__)
 
@@ -102,9 +103,9 @@ class Session:
                     sys.exit(exits.TERMINATED)
 
             def attempt() -> Result:
-                handover.synchronize(self._replica, self._checkpoints, 0, None, self._shards)
+                self._synchronize(0, None)
                 self._replica.begin(0)
-                return self._train(function, after_commit)
+                return self._train(function, after_commit, terminated.is_set)
 
             return self._until_all_have_the_state(attempt)
 
@@ -135,10 +136,11 @@ class Session:
             self._leave_round(current)
         sys.exit(exits.TERMINATED)
 
-    def _save_before_exit(self) -> None:
+    def _save_before_exit(self, is_together: bool = False) -> None:
         try:
             self._steps.undo()
-            exits.save(self._replica, self._shards, self._checkpoints, self._agent.leave if self._agent else None)
+            leave = self._agent.leave if self._agent else None
+            exits.save(self._replica, self._shards, self._checkpoints, leave, is_together)
         except Exception as error:  # it must not hide why the process is leaving
             log.warning("Could not save step %d before leaving: %s", self._replica.step, error)
 
@@ -174,7 +176,7 @@ class Session:
         idle_for = None if self._committed_at is None else started - self._committed_at
         self.before_handover()
         reached = max(current.reported_step, current.resumed_from + current.steps_lost)
-        resumed = handover.synchronize(replica, self._checkpoints, reached, idle_for, self._shards)
+        resumed = self._synchronize(reached, idle_for)
         self._steps.verifier.verify()
         replica.begin(current.number)
         self._note_what_is_held()
@@ -195,7 +197,18 @@ class Session:
                 self.stop_if_due()
 
         self._report(current, agent)
-        return self._train(function, after_commit)
+        return self._train(function, after_commit, lambda: current.draining is not None)
+
+    def _synchronize(self, reached: int, idle_for: float | None) -> handover.Resumption:
+        """Makes the hand-over. If that is refused, no rank raises until all have saved, since the job fails at once."""
+        try:
+            return handover.synchronize(self._replica, self._checkpoints, reached, idle_for, self._shards)
+        except StateDiffers:
+            self._report_state()
+            self._save_before_exit(is_together=True)
+            with suppress(Exception, Interrupted):
+                messages.gather(None)
+            raise
 
     def _report(self, current: Round, agent: AgentChannel) -> None:
         if current.training:
@@ -226,9 +239,19 @@ class Session:
             if agent := self._agent:
                 agent.tell("state", **report._asdict())
 
-    def _train(self, function: Callable[[], Result], after_commit: Callable[[], None]) -> Result:
-        self._commits = Commits(self._replica, self._steps, self._shards, self._periodic, self._report_state)
-        result = self._commits.train(function, after_commit)
+    def _train(
+        self, function: Callable[[], Result], after_commit: Callable[[], None], is_stopping: Callable[[], bool]
+    ) -> Result:
+        # Under a framework, all that the script itself keeps is in a part that may differ, so less often will do.
+        self._commits = Commits(
+            self._replica,
+            self._steps,
+            self._shards,
+            self._periodic,
+            self._report_state,
+            compares_each_commit=not self._framework,
+        )
+        result = self._commits.train(function, after_commit, is_stopping)
         self._finish_together()
         self._shards.close()
         return result

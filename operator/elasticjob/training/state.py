@@ -16,6 +16,7 @@ class State:
     value, or a list or a dictionary of those. A plain value takes effect at the next `commit()`.
 
     `checkpoint_dir` is a folder that all nodes share, or an fsspec URL. `checkpoint_interval` is in seconds.
+    `overwrite_differences_at` is the step of a checkpoint to go on from although parts differed between ranks then.
     """
 
     _replica: Replica
@@ -27,6 +28,7 @@ class State:
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_interval: float = 300,
         keep_checkpoints: int = 2,
+        overwrite_differences_at: int | None = None,
         **parts: Any,
     ) -> None:
         if checkpoint_interval < 0 or keep_checkpoints < 1:
@@ -37,6 +39,7 @@ class State:
             backend = Remote(place) if is_url(place) else Mounted(Path(place).absolute())
             checkpoints = Checkpoints(backend, checkpoint_interval, keep_checkpoints)
         vars(self).update(_replica=Replica(), _checkpoints=checkpoints)
+        self._replica.overwrite_differences_at = overwrite_differences_at
         for name, part in parts.items():
             setattr(self, name, part)
 

@@ -1,5 +1,6 @@
 """This process's copy of the state."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -9,11 +10,13 @@ from elasticjob.training.model_state import optimizers, parts, sharding
 from elasticjob.training.model_state.flags import Flags
 from elasticjob.training.model_state.snapshot import Snapshot
 
+log = logging.getLogger(__name__)
+
 Tree = dict[str, Any]
 
 # The keys of a tree for what the library itself records at a commit: the random generators, the place of a Stream,
-# and the `Flags` that training has changed.
-POSITIONS = ("generators", "cursors", "row", "flags")
+# the `Flags` that training has changed, and the parts that differ between ranks.
+POSITIONS = ("generators", "cursors", "row", "flags", "differing")
 
 
 class Replica:
@@ -35,7 +38,9 @@ class Replica:
         )
         self.ranks_a_sample = 1  # more under tensor parallelism
         self.total: int | None = None
-        self.differing: set[str] = set()  # the parts that have been seen to differ between ranks
+        self.place: tuple[int, int] | None = None  # its rank and the world size at its last hand-over
+        self.overwrite_differences_at: int | None = None  # the step of a checkpoint to load although parts differed
+        self._warned_of: set[str] = set()
         self.may_differ: set[str] = set()  # the parts that are not compared
         self.streamed: dict[Tensor, int] = {}  # for a newcomer: the step to which a stream has brought each parameter
         self.on_commit: Callable[[], None] | None = None  # set while the script's function runs
@@ -54,6 +59,19 @@ class Replica:
     def holds(self) -> bool:
         """Whether this rank is a holder: it has the job's state, whole, as of some commit."""
         return self.round is not None and not self.dirty
+
+    @property
+    def differing(self) -> set[str]:
+        """The parts that differed between ranks when they were last compared."""
+        return set[str]().union(*self.positions.get("differing", {}).values())
+
+    def note_differing(self, check: str, names: Collection[str]) -> None:
+        """Records all that one kind of check now finds to differ. It goes wherever the state goes."""
+        found = self.positions.get("differing", {}) | {check: sorted(names)}
+        self.positions = self.positions | {"differing": {kind: own for kind, own in found.items() if own}}
+        for name in sorted(set(names) - self._warned_of):
+            self._warned_of.add(name)
+            log.warning("%s differs between ranks. The job can't go on through a change of nodes while it does.", name)
 
     def put(self, name: str, part: Any) -> None:
         """Adds or replaces a part."""

@@ -1,16 +1,21 @@
-"""Tells cheaply whether tensors that are too large to copy have been changed.
+"""Tells cheaply whether tensors that are too large to copy have been changed, or differ from another rank's.
 
 PyTorch's own count of changes misses writes through `.data`, and counts a broadcast that changes no value.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from elasticjob.training.model_state import digests, parts, trees
 from elasticjob.training.model_state.sharding import local
 
 _TENSORS, _ELEMENTS = 16, 8
+_COMPARED_ELEMENTS, _STRIDE = 128, 1_000_003  # a prime, so that they are in no one row or column
+_COMPARED_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
+_LEAST_TOLERANCE, _ROUNDINGS = 1e-3, 8
 
 
 class Sample:
@@ -34,9 +39,47 @@ class Sample:
         return all(map(_are_equal, map(_elements, self._chosen), self._copies))
 
 
+class Elements:
+    """Holds some elements of each tensor that a part's digest leaves out, to be compared with another rank's.
+
+    Modules' buffers are not among them, because batch statistics differ by rank. Nor is an optimizer's state, since
+    a difference there shows in the parameters.
+    """
+
+    def __init__(self, part: Any) -> None:
+        tensors = _large(part)
+        for _, found in parts.find_objects("", part):
+            if isinstance(found, nn.Module):
+                tensors += found.parameters()
+            elif not hasattr(found, "param_groups"):
+                tensors += _large(found.state_dict())
+        tensors = [t.detach() for t in tensors if _is_dense(t) and t.dtype in _COMPARED_TYPES and t.numel()]
+        places = torch.arange(_COMPARED_ELEMENTS, device="cpu") * _STRIDE
+        rows = [tensor.take((places % tensor.numel()).to(tensor.device)).float().cpu() for tensor in tensors]
+        self._rows = torch.stack(rows).nan_to_num(0, 0, 0) if rows else None
+        self._roundings = [torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0 for tensor in tensors]
+
+    def are_close_to(self, other: "Elements") -> bool:
+        """Whether each tensor is the same as the other's, but for what rounding explains."""
+        if self._roundings != other._roundings or self._rows is None or other._rows is None:
+            return self._roundings == other._roundings
+        tolerances = (_ROUNDINGS * self._rows.new_tensor(self._roundings)).clamp(min=_LEAST_TOLERANCE)
+        return bool(((self._rows - other._rows).abs().amax(1) <= tolerances * other._rows.abs().amax(1)).all())
+
+
+def _large(tree: Any) -> list[Tensor]:
+    """In an order that does not depend on that of a dictionary's keys."""
+    found = {path: t for path, t in trees.tensors(tree).items() if _is_dense(t) and t.numel() > digests.MOST_ELEMENTS}
+    return [found[path] for path in sorted(found, key=repr)]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    is_strided = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_strided and not (tensor.is_meta or tensor.is_quantized)
+
+
 def _is_plain(tensor: Tensor) -> bool:
-    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_dense and not (tensor.is_meta or tensor.is_quantized) and tensor.is_contiguous()
+    return _is_dense(tensor) and tensor.is_contiguous()
 
 
 def _elements(tensor: Tensor) -> Tensor:

@@ -76,8 +76,9 @@ class Copies:
         self._store.put([common, own])
         checksum = own.checksum() if self._addresses else 0
         sums, wants, writes = zip(*messages.gather([checksum, wants_checkpoint, is_writing]), strict=True)
-        if any(sums[rank] != sums[number] for rank, number in enumerate(self._numbers)):
-            self._note_that_replicas_differ()
+        are_alike = all(sums[rank] == sums[number] for rank, number in enumerate(self._numbers))
+        self._replica.note_differing("shards", [] if are_alike else ["the replicas of a shard"])
+        common.contents.outline["differing"] = self._replica.positions["differing"]
         refresh.checksums = {number: sums[number] for number in self._to_copy}
         refresh.is_to_be_saved = any(wants) and not any(writes)
         refresh.copier = threading.Thread(target=self._copy, args=[refresh], name="elasticjob-copy", daemon=True)
@@ -132,8 +133,3 @@ class Copies:
             raise dist.DistNetworkError("Some rank can't copy its neighbour's shards. Are all ports open between pods?")
         log.warning("The script changes weights before its optimizer does, so training will wait for each copy.")
         self._refresh, self._settles_at_once, self.refreshed_at = None, True, -math.inf
-
-    def _note_that_replicas_differ(self) -> None:
-        if (name := "the replicas of a shard") not in self._replica.differing:
-            self._replica.differing.add(name)
-            log.warning("Ranks that have the same shards differ. Do all of them build the model with the same seed?")

@@ -67,6 +67,19 @@ class Checkpoints:
                     self._write(self._contents(replica, is_suspended))
         self.health.note_saved(replica.step)
 
+    def save_differing_parts(self, replica: Replica) -> None:
+        """Writes this rank's copy of the parts that differ between ranks, of which a checkpoint has only one rank's."""
+        if not (self.is_periodic and replica.place and replica.differing):
+            return
+        tree, parts = replica.export(), replica.differing
+        own = {
+            name: part
+            for name, part in (tree["values"] | tree["objects"]).items()
+            if f"state.{name.partition('[')[0]}" in parts
+        }
+        with self.folder.backend.writing(f"{file_name(replica.step, 'by-rank')}/{replica.place[0]}.pt") as file:
+            archives.save(own, file)
+
     def save_in_background(self, replica: Replica) -> None:
         """Starts a checkpoint, unless another rank has. Training waits only for a copy to host memory."""
         self._saved_at, step, is_remote = time.monotonic(), replica.step, self.folder.backend.is_remote

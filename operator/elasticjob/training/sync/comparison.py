@@ -1,12 +1,15 @@
 """Finds parts of the state that differ between ranks.
 
-A hand-over gives every rank the donor's copy. A part that was meant to differ, such as a reader's shard, or that only
-rank 0 kept up, is then wrong, and nothing else would say so.
+A hand-over or a checkpoint gives every rank one rank's copy. A part that was meant to differ, such as a reader's shard,
+or that only rank 0 kept up, would then be wrong. A lost rank can't be asked any more, so the ranks compare as they go.
+
+Values and small tensors are compared by their digests. Parameters and large tensors cost more. They are compared less
+often, by a sample, and to a tolerance, because nodes with other hardware may round an optimizer's step otherwise.
 """
 
-import logging
+import pickle
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -14,45 +17,95 @@ import torch.distributed as dist
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests
 from elasticjob.training.model_state.replica import Replica
-
-log = logging.getLogger(__name__)
+from elasticjob.training.model_state.samples import Elements
 
 _LEAST_SECONDS_BETWEEN = 2
 _MOST_SHARE_OF_TIME = 0.001
 
 
+class StateDiffers(Exception):
+    """A part of the state differs between ranks, and going on would replace it with one rank's copy."""
+
+    def __init__(self, parts: Collection[str], circumstance: str) -> None:
+        super().__init__(
+            f"These parts of the state differ between ranks: {', '.join(sorted(parts))}. {circumstance} "
+            "Give them the same value on every rank, or keep them out of the State."
+        )
+
+
 def own_digests(replica: Replica) -> dict[str, str]:
     """By part. A new process's tensors are left out, because they may rightly be random."""
-    parts = {name: part for name, part in replica.parts.items() if name not in replica.may_differ}
-    return {f"state.{name}": digests.of(part, replica.round is not None) for name, part in parts.items()}
+    return {name: digests.of(part, replica.round is not None) for name, part in _compared_parts(replica).items()}
 
 
-def note_differences(replica: Replica, rows: Collection[Mapping[str, str]]) -> None:
-    """Takes the digests of ranks that should have the same state."""
-    for name in sorted({name for row in rows for name in row} - replica.differing):
-        if len({row.get(name) for row in rows}) > 1:
-            replica.differing.add(name)
-            log.warning("%s differs between ranks. A change of nodes may replace it with another rank's.", name)
+def differences(rows: Collection[Mapping[str, str]]) -> set[str]:
+    """Returns the names whose digests are not the same in all rows."""
+    return {name for name in set[str]().union(*rows) if len({row.get(name) for row in rows}) > 1}
 
 
-class PeriodicComparison:
-    """Compares the ranks at some commits of one round. Each comparison also settles the step of the next."""
+def differing_tensors(replica: Replica, ranks: Collection[int]) -> set[str]:
+    """Returns the parts whose parameters or large tensors differ among those ranks. All ranks call it."""
+    first, is_compared = min(ranks), dist.get_rank() in ranks
+    own = {name: Elements(part) for name, part in _compared_parts(replica).items()} if is_compared else {}
+    theirs = pickle.loads(messages.broadcast(pickle.dumps(own) if dist.get_rank() == first else b"", first))
+    odd = [name for name, elements in own.items() if name in theirs and not elements.are_close_to(theirs[name])]
+    return set[str]().union(*messages.gather(odd))
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica, self._due = replica, replica.step + 1
+
+def _compared_parts(replica: Replica) -> dict[str, Any]:
+    return {f"state.{name}": part for name, part in replica.parts.items() if name not in replica.may_differ}
+
+
+class Comparison:
+    """Compares the ranks through one round, and notes on the replica what differs. All ranks call it at each commit."""
+
+    def __init__(self, replica: Replica, at_each_commit: bool, others: Callable[[], Mapping[str, Any]]) -> None:
+        """`others` gives things outside the state that must be the same too, by name."""
+        self._replica, self._at_each_commit, self._others = replica, at_each_commit, others
+        self._due, self._reported = replica.step + 1, replica.differing
         self._last_step, self._last_at, self._last_cost = replica.step, time.monotonic(), 0.0
 
     @property
     def is_due(self) -> bool:
+        """Whether this commit has a periodic comparison. Each of those settles the step of the next."""
         return self._replica.step >= self._due and dist.get_world_size() > 1
 
-    def compare(self, others: Mapping[str, Any]) -> None:
-        """`others` are things outside the state that must be the same too, by name."""
+    def after_commit(self, is_urgent: bool) -> bool:
+        """Compares, and returns whether to report the result. `is_urgent` on any rank has the tensors compared too."""
+        if is_due := self.is_due:
+            self._compare_periodically()
+        elif self._at_each_commit and dist.get_world_size() > 1 and self._compare_digests(is_urgent):
+            self._compare_tensors()
+        # A part that differs only now and then must not cost a report in each step.
+        if is_news := is_due or not self._replica.differing <= self._reported:
+            self._reported = self._replica.differing
+        return is_news
+
+    def _compare_digests(self, is_urgent: bool) -> bool:
+        """Returns whether it is urgent on any rank. While the ranks agree, this takes one small collective."""
+        own = own_digests(self._replica)
+        wholes, urgencies = zip(*messages.gather([digests.of(own), is_urgent]), strict=True)
+        if len(set(wholes)) == 1:
+            self._replica.note_differing("digests", ())
+        else:
+            try:
+                self._replica.note_differing("digests", differences(messages.gather(own)))
+            except BaseException:  # a rank is lost, and with it the names
+                self._replica.note_differing("digests", self._replica.differing or ["a part of the State"])
+                raise
+        return any(urgencies)
+
+    def _compare_tensors(self) -> None:
+        self._replica.note_differing("tensors", differing_tensors(self._replica, range(dist.get_world_size())))
+
+    def _compare_periodically(self) -> None:
         step, started = self._replica.step, time.monotonic()
-        own = own_digests(self._replica) | {name: digests.of(value) for name, value in others.items()}
+        self._compare_digests(is_urgent=False)
+        self._compare_tensors()
+        others = {name: digests.of(value) for name, value in self._others().items()}
         seconds_a_step = max((started - self._last_at) / (step - self._last_step), 1e-6)
-        rows, paces, costs = zip(*messages.gather([own, seconds_a_step, self._last_cost]), strict=True)
-        note_differences(self._replica, rows)
+        rows, paces, costs = zip(*messages.gather([others, seconds_a_step, self._last_cost]), strict=True)
+        self._replica.note_differing("others", differences(rows))
         # The lowest cost is that of the last rank to arrive, which has waited for nobody.
         pause = max(_LEAST_SECONDS_BETWEEN, min(costs) / _MOST_SHARE_OF_TIME)
         self._due = step + max(1, round(pause / max(paces)))

@@ -20,6 +20,8 @@ class RankReport:
     candidates: int = 0  # how many parameters `matching` would compare
     streamed_step: int | None = None  # to which a stream has brought some of them
     is_sharded: bool = False
+    differing: Sequence[str] = ()  # the parts that it knows to differ between ranks
+    has_moved: bool = False  # it has another rank than at its last hand-over, or the world another size
 
     @property
     def version(self) -> tuple[int, int, int] | None:

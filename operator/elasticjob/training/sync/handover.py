@@ -13,6 +13,7 @@ from elasticjob.training.shards.keeper import Keeper
 from elasticjob.training.storage.backends import Remote
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync import comparison, folder_check, matching, transfer
+from elasticjob.training.sync.comparison import StateDiffers
 from elasticjob.training.sync.donor import Choice, RankReport, choose_donor
 
 log = logging.getLogger(__name__)
@@ -36,17 +37,20 @@ def synchronize(
     """Gives every rank the latest state: a donor's, the one that the ranks have in pieces, or else a checkpoint's.
 
     A rank that receives is left dirty: on a GPU, the caller has yet to learn whether all of it arrived.
+    All ranks raise `StateDiffers` if one rank's copy would take the place of another that differs.
     """
     shards, own_digests = shards or Keeper(replica, checkpoints), comparison.own_digests(replica)
     own = _report(replica, checkpoints, idle_for, digests.of(own_digests))
     reports = [RankReport(*fields) for fields in messages.gather(astuple(own))]
     choice = choose_donor(reports, reported_step, bool(checkpoints and not checkpoints.is_periodic))
-    _compare(replica, reports, choice, own_digests)
+    version = None if choice.donor is None else reports[choice.donor].version
+    keeps_every_copy = version is not None and all(r.version == version and not r.has_moved for r in reports)
+    if version and not keeps_every_copy:
+        _require_alike_holders(replica, reports, version, own_digests)
     if checkpoints:
         _check_folder(checkpoints, reports, choice)
 
     in_pieces = shards.find() if any(report.is_sharded for report in reports) else None
-    version = None if choice.donor is None else reports[choice.donor].version
     held = in_pieces.version.step if in_pieces else version[1] if version else None
     found = None
     if choice.try_checkpoint if held is None else held < max(choice.reached, reports[0].checkpoint or 0):
@@ -57,8 +61,13 @@ def synchronize(
     elif in_pieces and not name:
         shards.resume_from_memory(in_pieces)
     else:
+        if not (is_loaded or version):
+            _require_alike_start(reports, own_digests)
         shards.forget()
         _copy(replica, reports, 0 if is_loaded else choice.donor, None if is_loaded else version)
+    if name or not keeps_every_copy:
+        _require_alike_source(replica)
+    replica.place = dist.get_rank(), dist.get_world_size()
     if checkpoints and name and dist.get_rank() == 0:
         checkpoints.health.saved_step, lost = replica.step, max(0, choice.reached - replica.step)
         log.warning("Resuming from %s; %d steps were lost.", checkpoints.location_of(name), lost)
@@ -82,6 +91,8 @@ def _report(replica: Replica, checkpoints: Checkpoints | None, idle_for: float |
         len(matching.candidates(replica)),
         max(replica.streamed.values(), default=None),
         replica.is_sharded,
+        sorted(replica.differing),
+        replica.place != (dist.get_rank(), dist.get_world_size()),
     )
 
 
@@ -112,13 +123,42 @@ def _copy(replica: Replica, reports: list[RankReport], donor: int | None, versio
         transfer.relay(replica, donor)
 
 
-def _compare(replica: Replica, reports: list[RankReport], choice: Choice, own_digests: dict[str, str]) -> None:
-    """Names the parts that differ among the ranks which have the donor's version, or else among the new ones."""
-    version = None if choice.donor is None else reports[choice.donor].version
-    alike = [rank for rank, report in enumerate(reports) if report.version == version and not report.dirty]
-    if len({reports[rank].digest for rank in alike}) > 1:
-        rows = messages.gather(own_digests)
-        comparison.note_differences(replica, [rows[rank] for rank in alike])
+def _require_alike_holders(
+    replica: Replica, reports: list[RankReport], version: tuple[int, int, int], own_digests: dict[str, str]
+) -> None:
+    """Raises if the holders of that version differ, or have last seen that they differ from a rank that has gone."""
+    holders = [rank for rank, report in enumerate(reports) if report.version == version]
+    parts = _differences(reports, holders, own_digests).union(*(reports[rank].differing for rank in holders))
+    if len(holders) > 1:
+        parts |= comparison.differing_tensors(replica, holders)
+    if parts:
+        replica.note_differing("digests", parts)
+        raise StateDiffers(parts, f"The change of nodes at step {version[1]} would lose some ranks' copies.")
+
+
+def _require_alike_start(reports: list[RankReport], own_digests: dict[str, str]) -> None:
+    """Raises if ranks that start together have been given different values."""
+    if parts := _differences(reports, [rank for rank, r in enumerate(reports) if not r.dirty], own_digests):
+        raise StateDiffers(parts, "All ranks would start from the first one's copy.")
+
+
+def _require_alike_source(replica: Replica) -> None:
+    """Raises if the state that the ranks have just taken on is one rank's copy of parts that differed."""
+    if replica.differing and replica.step != replica.overwrite_differences_at:
+        raise StateDiffers(
+            replica.differing,
+            f"The state of step {replica.step} has one rank's copy of them, and overwrite_differences_at="
+            f"{replica.step} lets a State go on from that.",
+        )
+    replica.positions = replica.positions | {"differing": {}}
+
+
+def _differences(reports: list[RankReport], ranks: list[int], own_digests: dict[str, str]) -> set[str]:
+    """Returns the parts whose digests differ among those ranks."""
+    if len({reports[rank].digest for rank in ranks}) < 2:
+        return set()
+    rows = messages.gather(own_digests)
+    return comparison.differences([rows[rank] for rank in ranks])
 
 
 def _load(

@@ -1,5 +1,7 @@
 """Parts of the state that differ by rank, and a checkpoint folder that does."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from torch import nn
@@ -15,10 +17,11 @@ def train(group, mistake):
     optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0), torch.amp.GradScaler("cpu", 2.0 + group.rank)
     alike = {"names": {"a", "b", "c"}, "noise": torch.rand(3) + group.rank, "loss": float("nan")}
     reader = {"shard": group.rank if mistake == "a reader" else 0}
-    state = elasticjob.State(model=model, optimizer=optimizer, reader=reader, best=9.0, **alike)
+    state = elasticjob.State(model=model, optimizer=optimizer, reader={}, best=9.0, **alike)
     comparison._LEAST_SECONDS_BETWEEN, comparison._MOST_SHARE_OF_TIME = 0, 1e9
 
     def loop():
+        state.reader = reader
         for _ in range(6):
             loss = model(torch.rand(2, 1) + group.rank).sum()
             (scaler.scale(loss) if mistake == "a scaler" else loss).backward()
@@ -50,7 +53,8 @@ def hand_over(group, best):
     replica = elasticjob.State(best=best[group.rank])._replica
     if group.rank < 2:
         replica.begin(1)
-    handover.synchronize(replica, None, 0, None)
+    with suppress(comparison.StateDiffers):
+        handover.synchronize(replica, None, 0, None)
     return replica.differing
 
 

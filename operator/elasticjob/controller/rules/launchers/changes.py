@@ -3,13 +3,15 @@
 Training goes on for as long as it can. First the job waits for a leaver's replacement. Then, if it resizes in place,
 the next round's members prepare it, and the operator switches to it when all have. Whatever gets in the way, the
 round is stopped instead, and `quorum` forms the next.
+
+While the state differs between ranks, only forced changes are made.
 """
 
 from elasticjob.api.status import NextRound, Worker
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import budget
-from elasticjob.controller.rules.job import holders, rounds
+from elasticjob.controller.rules.job import differences, holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.launchers import quorum, witnesses
@@ -27,6 +29,8 @@ def carry_out(plan: Plan) -> None:
     if plan.awaits_first_view:
         return
     before, status.next_round = status.next_round, None
+    if differences.state_differs(plan):
+        _take_back_optional_notices(plan)
     leavers = [worker for worker in status.workers if worker.leaving]
     if view and _is_split(plan, view):
         rounds.end(plan, Verdict(status.history[-1].cause))
@@ -62,7 +66,7 @@ def _cause(plan: Plan, view: ManagedView, leavers: list[Worker], arrived: list[W
     current = plan.status.history[-1]
     if notices := [worker.leaving for worker in leavers if worker.leaving]:
         return Verdict(notices[0].verdict)
-    if roster.is_ending(plan):
+    if roster.is_ending(plan) or differences.state_differs(plan):
         return None
     if plan.spec.size_with(current.nodes) != current.nodes:
         return Verdict.RESIZED
@@ -78,6 +82,13 @@ def _is_split(plan: Plan, view: ManagedView) -> bool:
     reports = [view.registrations[worker.name] for worker in status.ranked_workers if worker.name in view.joined]
     behind = [report for report in reports if report.round < status.round]
     return len(behind) < len(reports) and any(report.prepared != current.preparation for report in behind)
+
+
+def _take_back_optional_notices(plan: Plan) -> None:
+    """Keeps the members that the job itself has asked to leave. One whose pod has been deleted since still goes."""
+    for worker, pod in plan.workers_with_pods():
+        if worker.leaving and worker.leaving.verdict in (Verdict.SCALED_DOWN, Verdict.NODE_SLOW) and not pod.deleting:
+            worker.leaving = None
 
 
 def _is_deleted(worker: Worker) -> bool:
@@ -101,7 +112,7 @@ def _may_run_out_of_time(view: ManagedView, leavers: list[Worker]) -> bool:
 def _awaits_replacement(plan: Plan, leavers: list[Worker], size: int) -> bool:
     """Whether the job can keep its size by waiting. The last holders don't wait: they need their time to save."""
     spec, status = plan.spec, plan.status
-    if not leavers or not all(map(_is_deleted, leavers)):
+    if not leavers or not all(map(_is_deleted, leavers)) or differences.state_differs(plan):
         return False
     is_yet_to_be_named = len(status.staying_workers) < spec.wanted_pods and not budget.backing_off(plan)
     return (

@@ -3,7 +3,7 @@
 from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.failures import budget, starts
-from elasticjob.controller.rules.job import holders, rounds
+from elasticjob.controller.rules.job import differences, holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, give_notice
 from elasticjob.controller.rules.job.snapshot import Phase
@@ -30,9 +30,12 @@ def follow_pods(plan: Plan) -> None:
 
 
 def shrink(plan: Plan) -> None:
-    """Drops the workers that are beyond the wanted number."""
+    """Drops the workers that are beyond the wanted number. While the state differs between ranks, all members stay."""
     staying = plan.status.staying_workers
     excess = len(staying) - plan.spec.wanted_pods
+    if differences.state_differs(plan):
+        staying = [worker for worker in staying if worker.rank is None]
+        excess = min(excess, len(staying))
     if excess > 0 and not is_ending(plan) and not holders.unheard(plan):
         remove(plan, staying, excess)
         plan.note(Reason.SCALED_DOWN, f"Removing {rounds.count(excess, 'worker')}, to leave {plan.spec.wanted_pods}.")
@@ -56,6 +59,8 @@ def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
 def grow(plan: Plan) -> None:
     """Adds workers up to the wanted number, as far as there is quota, unless the job is backing off or ending."""
     status = plan.status
+    if status.open_round and differences.state_differs(plan):  # no new worker could join
+        return
     # The agent waits for etcd and for its round. Stock torchrun would fail, or start too soon.
     may_start = plan.spec.managed or (plan.view is not None and not _is_new_run_early(plan))
     if budget.backing_off(plan) or is_ending(plan) or not may_start:
