@@ -39,7 +39,7 @@ def exact_loading() -> Iterator[None]:
         ):
             stock(optimizer, state_dict)
 
-    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign, assignment]
     try:
         yield
     finally:

@@ -55,16 +55,21 @@ class Elements:
                 tensors += _large(found.state_dict())
         tensors = [t.detach() for t in tensors if _is_dense(t) and t.dtype in _COMPARED_TYPES and t.numel()]
         places = torch.arange(_COMPARED_ELEMENTS, device="cpu") * _STRIDE
-        rows = [tensor.take((places % tensor.numel()).to(tensor.device)).float().cpu() for tensor in tensors]
-        self._rows = torch.stack(rows).nan_to_num(0, 0, 0) if rows else None
+        rows = (tensor.take((places % tensor.numel()).to(tensor.device)) for tensor in tensors)
+        self._rows = [row.tolist() for row in rows]  # pickling a tensor would call torch.save, which scripts wrap
         self._roundings = [torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0 for tensor in tensors]
 
     def are_close_to(self, other: "Elements") -> bool:
         """Whether each tensor is the same as the other's, but for what rounding explains."""
-        if self._roundings != other._roundings or self._rows is None or other._rows is None:
-            return self._roundings == other._roundings
-        tolerances = (_ROUNDINGS * self._rows.new_tensor(self._roundings)).clamp(min=_LEAST_TOLERANCE)
-        return bool(((self._rows - other._rows).abs().amax(1) <= tolerances * other._rows.abs().amax(1)).all())
+        if self._roundings != other._roundings:
+            return False
+        if self._rows == other._rows:
+            return True
+        ours, theirs = (
+            torch.tensor(e._rows, dtype=torch.float64, device="cpu").nan_to_num(0, 0, 0) for e in (self, other)
+        )
+        tolerances = (_ROUNDINGS * ours.new_tensor(self._roundings)).clamp(min=_LEAST_TOLERANCE)
+        return bool(((ours - theirs).abs().amax(1) <= tolerances * theirs.abs().amax(1)).all())
 
 
 def _large(tree: Any) -> list[Tensor]:
