@@ -47,9 +47,9 @@ class AuthenticatedStore(dist.Store):
 
     timeout: timedelta  # the base class's
 
-    def __init__(self, store: dist.Store, namespace: str) -> None:
+    def __init__(self, store: Any, namespace: str) -> None:
         super().__init__()
-        self._store: Any = store  # torch's stubs lack some of its methods
+        self._store = store  # a TCPStore, some of whose methods torch's stubs lack
         self._name_key, self._cipher_key, self._tag_key = (
             authentication.tag(authentication.job_key(f"store {use}"), namespace.encode())
             for use in ("names", "encryption", "tags")

@@ -108,10 +108,10 @@ def test_a_stranger_cannot_raise_a_count_by_repeating_what_a_rank_has_added(serv
         store.add("arrived", 1)
 
 
-def test_gloo_does_not_connect_to_an_address_that_a_stranger_has_published(server, tmp_path, monkeypatch):
+def test_gloo_does_not_connect_to_an_address_that_a_stranger_has_published(server):
     ours = member(server).store("group")
     name = write(server, ours, "set", "0/1", "")  # where gloo looks for rank 1
-    dist.ProcessGroupGloo(dist.PrefixStore("stranger", server), 0, 1)
+    _listening = dist.ProcessGroupGloo(dist.PrefixStore("stranger", server), 0, 1)
     overwrite(server, name, server.get("stranger/0/0"))
     with pytest.raises(dist.DistError, match="lacks the job's key"):
         dist.ProcessGroupGloo(ours, 0, 2, timeout=timedelta(seconds=5))
