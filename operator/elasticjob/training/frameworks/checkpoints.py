@@ -13,6 +13,7 @@ from elasticjob.training.errors import Torn, UnsupportedScript
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state import attributes
 from elasticjob.training.groups import messages
+from elasticjob.training.model_state import optimizers
 from elasticjob.training.model_state.replica import POSITIONS, Replica, Tree
 from elasticjob.training.storage.backends import Backend, Mounted, Remote, is_url
 from elasticjob.training.storage.checkpoints import VERSION, Checkpoints
@@ -107,7 +108,8 @@ class FrameworkCheckpoints(Pointers, ABC):
                 pointer = self._read(name) if step > after else None
                 if pointer and (path := Path(pointer["path"])).exists():
                     replica.begin_change()
-                    replica.step = self._load_into_framework(path)
+                    with optimizers.exact_loading():
+                        replica.step = self._load_into_framework(path)
                     replica.positions = {key: pointer[key] for key in POSITIONS if key in pointer}
                     return str(path), True
         return None
