@@ -2,6 +2,7 @@
 
 from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import Worker
+from elasticjob.controller.rules.job.differences import state_differs
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.protocol.records import REPORTS_STATE, Registration
 
@@ -49,6 +50,8 @@ def holders(plan: Plan) -> set[str] | None:
 
 def can_do_without(plan: Plan, *workers: Worker) -> bool:
     """Whether dropping these, and those that are leaving anyway, is known to lose no state."""
+    if any(worker.rank is not None for worker in workers) and state_differs(plan):
+        return False
     found, kept = holders(plan), {w.name for w in plan.status.staying_workers} - {w.name for w in workers}
     if found is None:
         return not any(worker.joined for worker in plan.status.workers if worker.name not in kept)

@@ -4,7 +4,7 @@ from elasticjob.api.status import Worker
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import budget
-from elasticjob.controller.rules.job import holders, rounds
+from elasticjob.controller.rules.job import differences, holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.launchers import notices, witnesses
@@ -23,7 +23,8 @@ def form_round(plan: Plan) -> None:
     if failed and rounds.is_whole(plan) and budget.backing_off(plan):
         return
     survivors = status.ranked_workers
-    newcomers = witnesses.newcomers(plan, view)
+    may_grow = not (differences.state_differs(plan) and plan.spec.size_with(len(survivors)))
+    newcomers = witnesses.newcomers(plan, view) if may_grow else []
     size = plan.spec.size_with(len(survivors) + len(newcomers))
     # Survivors are losing time, so they wait for nobody.
     if size and (survivors or (batch_is_complete(plan, view, newcomers) and not roster.former_workers_still_run(plan))):
