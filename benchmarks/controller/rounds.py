@@ -145,7 +145,8 @@ def _released(repeats):
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", os.environ["RELEASE"]], cwd=ROOT)
         subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
-        program = f"import asyncio; from benchmarks.controller import rounds; print(asyncio.run(rounds._ours(1000, {repeats}))[0])"
+        program = "import asyncio; from benchmarks.controller import rounds; "
+        program += f"print(asyncio.run(rounds._ours(1000, {repeats}))[0])"
         env = os.environ | {"PYTHONPATH": f"{folder}/operator"}
         return float(subprocess.check_output([sys.executable, "-c", program], cwd=folder, env=env))
 
