@@ -56,7 +56,7 @@ not make a job `Stalled`.
 | `Suspended` | `spec.suspend` is set |
 | `Succeeded`, `Failed` | The job has ended, for good. They are absent until then |
 | `CheckpointsFailing` | The library's checkpoints can't be relied on. This and the next two are absent unless true |
-| `StateDiffers` | A part of the library's `State` has differed between ranks |
+| `StateDiffers` | A part of the library's `State` differs between ranks. A forced change of nodes then fails the job |
 | `PodsOutdated` | Some pods have less time to leave than `checkpointGraceSeconds` now gives |
 | `Reconciling` | It is not training, and may get there by itself |
 | `Stalled` | It is not training and needs a person, or it has failed |

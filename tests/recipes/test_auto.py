@@ -77,7 +77,7 @@ def test_lightnings_progress_bar_with_dropout_and_a_synced_metric_needs_no_secon
 HELD = {
     "a sampler with a generator of its own": ([TRAINER, "weighted", "dropout"], "the sampler WeightedRandomSampler"),
     "a loss that gathers": ([TRAINER, "negatives"], "has a collective, at odd_trainer.py"),
-    "a reference model": ([TRAINER, "reference"], "Training changes Linear.weight"),
+    "a reference model": ([TRAINER, "reference"], "Training changes reference.0.weight"),
     "a sampler that draws globally": ([LIGHTNING, "weighted", "dropout"], "the sampler DistributedSamplerWrapper"),
     "an average, saved by epoch": ([LIGHTNING, "average", "by_epoch"], "Training changes Module.average"),
     "an average, saved by step": ([LIGHTNING, "average"], "Training changes Module.average"),

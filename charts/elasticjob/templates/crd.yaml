@@ -2157,10 +2157,10 @@ spec:
                 type: array
                 description: Machines with two failures in a row. No pod goes there until failures are reset or the job needs them.
                 items: {type: string}
-              agentImage: {type: string, description: 'Managed only. Where the job''s pods get their agent, whatever the operator is upgraded to.'}
+              agentImage: {type: string, description: Managed only. Where the job's pods get their agent. An upgrade changes it only when the job is resumed.}
               framework: {type: string, description: 'Managed only. What runs the script''s training loop: transformers, lightning or pytorch_lightning.'}
               resizedBy: {type: string, description: 'Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework''s FSDP does.'}
-              fullNodes: {type: integer, description: maxNodes when the job first started. A Trainer or Lightning job is the run of that size. Unset under Restart.}
+              fullNodes: {type: integer, description: The job's largest size when it first trained. A Trainer or Lightning job is the run of that size.}
               resizeMode: {type: string, description: 'Auto until the script is seen to use Trainer or Lightning, and then SameRun or Held. Unset under Restart.'}
               saved:
                 type: object

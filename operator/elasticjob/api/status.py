@@ -502,7 +502,7 @@ class Status(Model):
     """Machines with two failures in a row. No pod goes there until failures are reset or the job needs them."""
 
     agent_image: str | None = None
-    """Managed only. Where the job's pods get their agent, whatever the operator is upgraded to."""
+    """Managed only. Where the job's pods get their agent. An upgrade changes it only when the job is resumed."""
 
     framework: str | None = None
     """Managed only. What runs the script's training loop: transformers, lightning or pytorch_lightning."""
@@ -511,7 +511,7 @@ class Status(Model):
     """Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework's FSDP does."""
 
     full_nodes: int | None = None
-    """maxNodes when the job first started. A Trainer or Lightning job is the run of that size. Unset under Restart."""
+    """The job's largest size when it first trained. A Trainer or Lightning job is the run of that size."""
 
     resize_mode: str | None = None
     """Auto until the script is seen to use Trainer or Lightning, and then SameRun or Held. Unset under Restart."""

@@ -27,7 +27,7 @@ ADVICE = {
     ("GangTimeout",): (
         "Another job may hold the rest of the room. This one retries by itself; lower `minNodes` if it recurs."
     ),
-    ("BackingOff",): "It retries by itself. `status.lastFailure` and the Events have the cause.",
+    ("BackingOff",): "It retries by itself. `status.lastFailure` or `status.failedStarts` has the cause.",
     ("Suspended",): "Run `kubectl elasticjob resume` on it.",
     ("ImagePullFailed",): f"Push the image, or provide its pull secret. To correct its name, {_EDIT}.",
     ("CreateContainerConfigError", "FailedMount"): (
@@ -66,8 +66,8 @@ ADVICE = {
         "since the last checkpoint."
     ),
     ("PartsDifferByRank",): (
-        "Set that part of the `State` to the same value on every rank, or keep it out of the `State`. Each change of "
-        "nodes may replace it with another rank's."
+        "Set that part of the `State` to the same value on every rank, or keep it out of the `State`. Until then, the "
+        "job can't go on through a change of nodes."
     ),
     ("GracePeriodRaised",): "To give every pod the longer time now, suspend the job and resume it.",
     ("BackoffLimitExceeded", "FailurePolicyRule"): (

@@ -24,7 +24,7 @@ class Agent(Model):
 
     model_config = ConfigDict(extra="forbid")
 
-    image: str = "localhost/elasticjob:0.1.0"
+    image: str = "localhost/elasticjob:0.2.0"
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: list[Json] = Field(default_factory=list)
 

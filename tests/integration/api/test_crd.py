@@ -92,6 +92,26 @@ def test_a_job_that_resizes_in_place_keeps_its_policy_and_its_full_size(api, nam
     Job(api, namespace, manifest("other")).edit(resizePolicy="Restart")
 
 
+def test_under_auto_the_full_size_binds_only_a_frameworks_job(api, namespace):
+    job = Job(api, namespace, manifest())
+    status = {"fullNodes": 3, "resizeMode": "Auto", "startTime": "2030-01-01T00:00:00Z"}
+    api.patch(f"{job.path}/status", {"status": status})
+    job.edit(maxNodes=5, resizePolicy="Auto")
+    api.patch(f"{job.path}/status", {"status": {"resizeMode": "SameRun"}})
+    assert "cannot exceed status.fullNodes" in refusal(api, namespace, manifest(maxNodes=6))
+    assert "resizePolicy cannot be changed" in refusal(api, namespace, manifest(resizePolicy="Restart"))
+    job.edit(maxNodes=3)
+    api.patch(f"{job.path}/status", {"status": {"resizeMode": "Held"}})
+    assert "the job is held at that size" in refusal(api, namespace, manifest(maxNodes=2))
+
+
+def test_a_job_that_began_without_a_mode_cannot_be_given_auto(api, namespace):
+    job = Job(api, namespace, manifest())
+    api.patch(f"{job.path}/status", {"status": {"startTime": "2030-01-01T00:00:00Z"}})
+    assert "resizePolicy cannot be changed" in refusal(api, namespace, manifest(resizePolicy="Auto"))
+    job.edit(resizePolicy="Restart", maxNodes=5)
+
+
 def test_kubectl_scale_works_within_the_bounds(api, namespace):
     job = Job(api, namespace, manifest())
     api.kubectl("scale", "-n", namespace, "ej/job", "--replicas=2")

@@ -41,6 +41,7 @@ def report_differing_parts(plan: Plan) -> None:
     reports = plan.managed_view.registrations.values() if plan.managed_view else ()
     if parts := sorted({causes.headline(part) for report in reports for part in report.differing_parts}):
         message = f"These parts of the state have differed between ranks: {', '.join(parts[:MAX_NAMES])}."
+        message += " While they do, the job does not grow or scale down."
         plan.set_warning(ConditionType.STATE_DIFFERS, Reason.PARTS_DIFFER, message)
 
 

@@ -51,6 +51,8 @@ def absorb(plan: Plan, cause: Cause) -> bool:
         _end_round(plan, Verdict.RANK_ZERO_MOVED, why)
     elif may_hold and cause.kind is Kind.UNSUPPORTED:
         _hold(plan, why)
+    elif may_hold and mode == ResizeMode.SAME_RUN and cause.kind is Kind.STATE_DIFFERS:
+        _hold(plan, "The ranks' models, optimizers or schedulers differ. Keep them the same on every rank.")
     elif may_hold and mode == ResizeMode.SAME_RUN and _may_be_the_adapters(plan, cause):
         _hold(plan, f"The script failed while it could be resized, with {why.rstrip('.')}.")
     else:

@@ -20,7 +20,7 @@ from elasticjob.training.frameworks.checkpoints import loop_of
 from elasticjob.training.frameworks.lightning import checkpoints, loop, nodes
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_in_class, require
 from elasticjob.training.frameworks.script_state import containers
-from elasticjob.training.model_state import generators
+from elasticjob.training.model_state import generators, optimizers
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +67,12 @@ class _Training:
         self._replayed: dict[str, Any] | None = None  # the order of an epoch that is being resumed
         self._order: dict[str, Any] = {}
         self._is_save_due, self._step = False, 0
-        self._patches = ExitStack()
+        self._patches, self._loading = ExitStack(), ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         trainer, fit, batches = self._trainer, self._fit, self._batches
-        with self._patches:
+        with self._patches, self._loading:
             self._patches.enter_context(self._held.deferring_termination())
             self._patches.enter_context(replaced(trainer._signal_connector, register_signal_handlers=do_nothing))
             self._wrap(trainer._checkpoint_connector, resume_start=self._load)
@@ -98,6 +98,7 @@ class _Training:
         with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):
             resume_start(resumed.path, *arguments, **keywords)
         self._resumed = resumed
+        self._loading.enter_context(optimizers.exact_loading())
         if resumed.record is None:
             self._added = loop_of(self._trainer._checkpoint_connector._loaded_checkpoint[checkpoints.ADDED])
         return None
@@ -127,6 +128,7 @@ class _Training:
     def _begin(self, on_run_start: Any) -> None:
         """Gives a resumed training what its checkpoint lacks."""
         trainer, resumed = self._trainer, self._resumed
+        self._loading.close()
         on_run_start()
         self._script = loop.script_state(trainer)
         if resumed and (record := resumed.record):

@@ -79,7 +79,7 @@ class _Search:
         is_trainers = package_of(type(found)) in self._own_packages and not callers.is_framework(module)
         return is_trainers or not callers.is_installed(module)
 
-    def add(self, key: str, found: Any, has_only_numbers: bool = False, is_root: bool = False) -> None:
+    def add(self, key: str, found: Any, label: str = "", has_only_numbers: bool = False, is_root: bool = False) -> None:
         kind: type = type(found)
         is_module = isinstance(found, nn.Module)
         if id(found) in self._seen or len(self._owners) > _MOST_OWNERS or _is_bookkeeping(kind):
@@ -91,10 +91,12 @@ class _Search:
         has_only_numbers |= isinstance(found, Dataset | Sampler)
         saves_itself = is_root and not is_module and bool(getattr(found, "state_dict", dict)())
         outside = found if is_module and not is_inside else None
-        owner = Owner(kind.__name__, vars(found), _framework_names(kind), has_only_numbers, saves_itself, outside)
+        owner = Owner(
+            label or kind.__name__, vars(found), _framework_names(kind), has_only_numbers, saves_itself, outside
+        )
         self._put(key, owner)
         for name, child in outside.named_children() if outside is not None else ():
-            self.add(f"{key}.{name}", child)
+            self.add(f"{key}.{name}", child, f"{owner.label}.{name}")
         for base in kind.__mro__:
             if not callers.is_installed(base.__module__):
                 self._add_globals(base.__module__)
@@ -106,7 +108,7 @@ class _Search:
             for name, value in list(owner.space.items()):
                 for path, found in containers.leaves(value) if owner.is_the_scripts(name) else ():
                     if self._may_have_state(found):
-                        self.add(f"{key}.{name}{path}", found)
+                        self.add(f"{key}.{name}{path}", found, f"{owner.label}.{name}{path}")
         return self._owners
 
     def _may_have_state(self, found: Any) -> bool:

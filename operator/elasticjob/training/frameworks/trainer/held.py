@@ -17,7 +17,7 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import held, loading
 from elasticjob.training.frameworks.patches import is_a, replaced, require
 from elasticjob.training.frameworks.trainer import checkpoints, loop
-from elasticjob.training.model_state import generators
+from elasticjob.training.model_state import generators, optimizers
 
 log = logging.getLogger(__name__)
 
@@ -61,14 +61,17 @@ class _Training:
         self._epoch, self._batch, self._epoch_has_begun, self._is_over = 0, 0, False, False
         self._order_at_start: dict[str, Any] | None = None
         self._saved_step: int | None = None
-        self._patches = ExitStack()
+        self._patches, self._loading = ExitStack(), ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         trainer, handler = self._trainer, self._handler
         handler.callbacks = [c for c in handler.callbacks if not is_a(c, "JITCheckpointCallback")]  # this saves instead
+        if self._resumed:
+            self._loading.enter_context(optimizers.exact_loading())
         with (
             self._patches,
+            self._loading,
             self._held.deferring_termination(),
             replaced(
                 handler, on_train_begin=self._begin, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch
@@ -99,6 +102,7 @@ class _Training:
     def _begin(self, *arguments: Any) -> Any:
         """Gives a resumed training what its checkpoint lacks, and does what was still due there."""
         trainer = self._trainer
+        self._loading.close()
         trainer.control = self._stock["on_train_begin"](*arguments)
         self._script = loop.script_state(trainer, _OF_THIS_START)
         if not (self._resumed and (saved := self._saved)):
