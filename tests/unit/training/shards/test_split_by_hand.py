@@ -26,8 +26,9 @@ def complaints(group, folder):
         return parallelize_module(nn.Linear(4, 4), mesh, ColwiseParallel())
 
     found = []
-    for build in (lambda: split(False), lambda: split(True), lambda: split(True), parallel):
-        state = elasticjob.State(checkpoint_dir=folder)
+    builds = {"whole": lambda: split(False), "mixed": lambda: split(True), "parallel": parallel}
+    for name in ("whole", "mixed", "mixed", "parallel"):
+        state, build = elasticjob.State(checkpoint_dir=folder / name), builds[name]
         elasticjob.Sampler(state, 8, global_batch_size=4)
         try:
             Session(state._replica, state._checkpoints, None).run(lambda s=state, b=build: s.attach(model=b()))
