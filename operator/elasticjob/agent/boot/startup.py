@@ -86,9 +86,10 @@ class _ImportHook:
 
 
 def _adapt_frameworks(words: "list[str]", module: "ModuleType") -> None:
+    from elasticjob.agent.in_worker import reports
     from elasticjob.training import frameworks
 
-    frameworks.install(words, module)
+    frameworks.install(words, module, reports.exit_with)
 
 
 def _replace_launch_agent(launcher: "Any") -> None:

@@ -77,6 +77,15 @@ def _stop(error: BaseException) -> NoReturn:
     raise error
 
 
+def exit_with(error: BaseException) -> NoReturn:
+    """Ends this process at once, with the error as its cause. None of the script's handlers runs."""
+    _write_error(_prefix, error)
+    with suppress(Exception):
+        sys.stdout.flush()
+        print(f"elasticjob: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
 def _exit_if_stopped() -> None:
     if _stopped_by is not None:
         with suppress(Exception):

@@ -31,7 +31,11 @@ class FullSizeLoader:
     as an epoch and a count of batches, and reads nothing before that.
     """
 
-    def __init__(self, loader: Any, full_size: int, position: Callable[[], tuple[int, int]]) -> None:
+    def __init__(
+        self, loader: Any, full_size: int, position: Callable[[], tuple[int, int]], sets_epoch: bool = True
+    ) -> None:
+        """`sets_epoch` says whether the framework tells a plain DistributedSampler the epoch."""
+        self._sets_epoch = sets_epoch
         self._original, self._full_size, self._position = loader, full_size, position
         is_accelerates = type(loader).__name__ == "DataLoaderShard" and package_of(type(loader)) == "accelerate"
         plain = loader.base_dataloader if is_accelerates else loader
@@ -69,6 +73,8 @@ class FullSizeLoader:
         """One rank's batches, from copies of the script's own samplers."""
         batches = copy.copy(self._batches)
         sampler = batches.sampler = copy.copy(batches.sampler)
+        if self._shard is None and not self._sets_epoch:
+            epoch = getattr(sampler, "epoch", epoch)
         vars(sampler).update(epoch=epoch, seed=self.seed, initial_seed=self.seed, generator=None)
         if self._shard is None:
             if isinstance(sampler, DistributedSampler):

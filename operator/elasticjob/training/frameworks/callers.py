@@ -60,7 +60,7 @@ def script_call() -> Call | None:
             return Call(frame, entry)
         entry = frame.f_code.co_name
         is_internal = module.startswith(_INTERNAL) and module != _APPLIES_FUNCTIONS
-        if is_internal or entry in _LOGGING or _is_ours(module):
+        if is_internal or entry in _LOGGING or "logger_connector" in module or _is_ours(module):
             break
     return None
 

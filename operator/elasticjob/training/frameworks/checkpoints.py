@@ -50,6 +50,12 @@ class Pointers(Checkpoints):
             self._write(self._pointer(step, path) | fields)
         self.health.note_saved(step)
 
+    def forget_after(self, step: int) -> None:
+        """Stops pointing to the checkpoints of later steps, because those steps may not have been exact."""
+        for saved, name in self.folder.checkpoints():
+            if saved > step:
+                self.folder.backend.remove(name)
+
     def whole(self) -> Iterator[Tree]:
         """Yields the pointers whose checkpoints are still there, newest first."""
         is_followed = bool(self._hidden(self._training + 1).listing())  # by a training that may have overwritten them

@@ -4,10 +4,12 @@ A framework's checkpoint lacks each rank's random generators, the state of its s
 So each rank writes those beside it, and a checkpoint counts as whole only when all have.
 """
 
+import functools
 import io
 import itertools
 import logging
 import math
+import pickle
 import signal
 import sys
 import threading
@@ -23,6 +25,7 @@ from torch.utils.data import IterableDataset
 from elasticjob.training import exits
 from elasticjob.training.frameworks.checkpoints import Pointers
 from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.storage import archives
@@ -74,25 +77,28 @@ class Held:
         """Returns a path among that step's hidden files, which are deleted once a later step is saved."""
         return self._pointers.own_location(step, "held", name)
 
-    def note(self, step: int, path: str, script: Tree, **fields: Any) -> None:
+    def note(self, step: int, path: str, state: ScriptState, **fields: Any) -> None:
         """Adds this rank's record to a checkpoint that the framework has written, and marks it whole."""
+        problem: Exception | None = None
+        try:
+            script = state.export()
+        except pickle.PicklingError as error:
+            script, problem = {"tensors": {}}, error
         large = {"tensors": script.pop("tensors")}
         own = digests.checksum(large["tensors"].values())
         is_shared = self._highest(own if _rank() == 0 else 0) == [own]  # as a reference model is
-        record: Tree = {
-            "script": script,
-            "generators": read_generators(),
-            "tensors": f"tensors-{0 if is_shared else _rank()}",
-        }
-        has_failed = False
+        name = f"tensors-{0 if is_shared else _rank()}"
         try:
-            self._write(step, f"rank-{_rank()}", record | fields)
+            self._write(
+                step, f"rank-{_rank()}", {"script": script, "generators": read_generators(), "tensors": name, **fields}
+            )
             if _rank() == 0 or not is_shared:
-                self._write(step, record["tensors"], large)
+                self._write(step, name, large)
         except OSError as error:
-            log.warning("The job will not resume from %s: %s", path, error)
-            has_failed = True
-        if self._highest(has_failed) == [0] and _rank() == 0:
+            problem = error
+        if problem:
+            log.warning("The job will not resume from %s by itself: %s", path, problem)
+        if self._highest(problem is not None) == [0] and _rank() == 0:
             self._pointers.point(step, path, {"ranks": dist.get_world_size() if dist.is_initialized() else 1})
 
     @contextmanager
@@ -169,6 +175,33 @@ def restore_order(loaders: Any, saved: Tree) -> None:
             generators.Own(holder[name]).load_state_dict(saved["own"][path])
         elif path in saved["own"]:
             holder[name] = saved["own"][path]
+
+
+class DeferredLoad:
+    """Takes the place of the method that loads the weights, so that they are loaded after the script's hooks.
+
+    Those may change the weights or keep a copy of them as training begins, and must then see the first ones.
+    """
+
+    def __init__(self, load: Callable[..., Any]) -> None:
+        self._load = load
+        self._call: Callable[[], Any] | None = None
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        self._call = functools.partial(self._load, *arguments, **keywords)
+
+    def load(self) -> None:
+        if self._call:
+            self._call()
+
+    @contextmanager
+    def undoing_changes(self, model: torch.nn.Module) -> Iterator[None]:
+        """Loads the weights again if they have changed meanwhile. After that, it lets go of them."""
+        call, self._call = self._call, None
+        before = call and digests.checksum(model.parameters())
+        yield
+        if call and before != digests.checksum(model.parameters()):
+            call()
 
 
 def settings_of(optimizers: list[Any]) -> Callable[[], None]:

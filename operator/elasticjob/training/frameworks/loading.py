@@ -19,9 +19,9 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elasticjob.protocol.environment import CHANNEL_VARIABLE, SAME_RUN_FILE
-from elasticjob.training.errors import FrameworkFound, UnsupportedScript
+from elasticjob.training.errors import FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript
 from elasticjob.training.frameworks import callers, checkpoints, passes, preparing
-from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.groups import group, handshake, nccl, stores
 
 _COLLECTIVES = (
@@ -30,24 +30,36 @@ _COLLECTIVES = (
     *("broadcast", "broadcast_object_list", "scatter", "scatter_object_list", "send", "recv", "isend", "irecv"),
     *("all_gather_single", "reduce_scatter_single"),
 )
-EXCHANGES = [name for name in _COLLECTIVES if hasattr(dist, name)]  # by this release of torch
+_EXCHANGES = [name for name in _COLLECTIVES if hasattr(dist, name)]  # by this release of torch
 _OF_THE_FRAMEWORK = ("log_dir", "estimated_stepping_batches", "save_checkpoint")  # what a script may call in a hook
 
 _patches = ExitStack()
 _is_loading = _shows_full_size = _refuses_exchanges = _refuses_the_scripts = _has_stepped = _has_trained = False
 _true_size = 0
+_exit_with: Callable[[BaseException], None] = do_nothing
 mode = ""
 full_size = steps_taken = 0
 loaded_as_first_node = False
 timeout: timedelta | None = None  # the process group's, as the script has asked for it
 
 
-def configure(new_mode: str, true_size: int, full: int, steps: int) -> None:
+@contextmanager
+def exiting_at_verdict() -> Iterator[None]:
+    """Ends the process at one of the adapters' exceptions. A script's `finally` might save an untrained model."""
+    try:
+        yield
+    except (FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript) as verdict:
+        _exit_with(verdict)
+        raise
+
+
+def configure(new_mode: str, true_size: int, full: int, steps: int, exit_with: Callable[[BaseException], None]) -> None:
     """Takes in how the script is run, once. `true_size` is its round's, or 0 if it starts ahead of one."""
-    global mode, _true_size, full_size, steps_taken, loaded_as_first_node
+    global mode, _true_size, full_size, steps_taken, loaded_as_first_node, _exit_with
     if mode:
         return
     mode, _true_size, full_size, steps_taken = new_mode, true_size, full, steps
+    _exit_with = exit_with
     loaded_as_first_node = os.environ["GROUP_RANK"] == "0"
     if mode != "Auto":
         _patches.enter_context(checkpoints.hiding_own_files())
@@ -114,12 +126,12 @@ def _begin() -> None:
         "init_process_group": functools.partial(_form_group, _true_size),
         "get_rank": _answering(dist.get_rank, int(os.environ["RANK"])),
         "get_world_size": _answering(dist.get_world_size, full_size),
-        **{name: _refusing(getattr(dist, name)) for name in EXCHANGES},
+        **{name: _refusing(getattr(dist, name)) for name in _EXCHANGES},
     }
     _patches.enter_context(replaced(dist, **functions))
     _patches.enter_context(register_optimizer_step_pre_hook(_refuse_step))
     if 0 < _true_size < full_size and not steps_taken:
-        _patches.enter_context(preparing.refusing_shared_work(int(os.environ["RANK"])))
+        _patches.enter_context(preparing.refusing_shared_work(int(os.environ["RANK"]), _exit_with))
 
 
 def end(keeps_group: bool = False) -> None:
@@ -219,10 +231,11 @@ def _refusing(function: Callable[..., Any]) -> Callable[..., Any]:
     def refuse_while_loading(*arguments: Any, **keywords: Any) -> Any:
         call = callers.script_call() if _refuses_the_scripts else None
         if _refuses_exchanges or (call and call.entry not in _OF_THE_FRAMEWORK):
-            raise UnsupportedScript(
-                f"The script calls {function.__name__} while it loads, which a node that joins later could not repeat",
-                "Let each rank work that value out by itself",
-            )
+            with exiting_at_verdict():
+                raise UnsupportedScript(
+                    f"The script calls {function.__name__} while it loads, which a later node could not repeat",
+                    "Let each rank work that value out by itself",
+                )
         return function(*arguments, **keywords)
 
     return refuse_while_loading
@@ -241,6 +254,7 @@ def _note_step(*_: Any) -> None:
     _has_stepped = True
 
 
+@exiting_at_verdict()
 def _refuse_step(*_: Any) -> None:
     raise UnsupportedScript(
         "The script takes an optimizer's step outside Trainer.train(), Trainer.fit() and the elasticjob library",

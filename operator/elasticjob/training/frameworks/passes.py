@@ -140,6 +140,12 @@ def _weighing_losses(weight: float) -> Iterator[None]:
         yield
 
 
+def rates_of(optimizers: Iterable[Any]) -> list[Any]:
+    """Returns the optimizers' rates and their other settings that are numbers."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return [value for group in groups for value in group.values() if isinstance(value, float | tuple)]
+
+
 def refuse_own_reduction(ddp: Any) -> None:
     """Refuses a DistributedDataParallel that does anything but average all gradients, as `Passes.reduce` does."""
     if ddp._comm_hooks or ddp._delay_all_reduce_params:

@@ -12,29 +12,33 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from elasticjob.training.errors import NeedsFullSize
 from elasticjob.training.frameworks import callers
-from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.frameworks.patches import do_nothing, replaced
 
 _WAITS = ("barrier", "monitored_barrier", "wait_for_everyone", "wait_and_check")
 _LOGS = (".log", ".out", ".err")
 
 
 @contextmanager
-def refusing_shared_work(rank: int) -> Iterator[None]:
+def refusing_shared_work(rank: int, exit_with: Callable[[BaseException], None] = do_nothing) -> Iterator[None]:
     """Raises `NeedsFullSize` at either sign."""
     own_number = re.compile(rf"(?<![0-9.])0*{rank}(?!\.?[0-9])")
+
+    def refuse(message: str) -> NoReturn:
+        exit_with(error := NeedsFullSize(message))
+        raise error
 
     def checking_barrier(barrier: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(barrier)
         def wait_and_check(*arguments: Any, **keywords: Any) -> Any:
             if (call := callers.script_call()) and call.entry in _WAITS:
-                raise NeedsFullSize(f"The script's ranks wait for each other's work while they load, at {call.place}.")
+                refuse(f"The script's ranks wait for each other's work while they load, at {call.place}.")
             return barrier(*arguments, **keywords)
 
         return wait_and_check
@@ -45,9 +49,7 @@ def refusing_shared_work(rank: int) -> Iterator[None]:
         is_own = not callers.is_installed(call.frame.f_globals.get("__name__") or "")
         is_own = is_own or call.frame.f_globals.get("__name__", "").startswith(("numpy", "pandas"))
         if is_own and any(own_number.search(part) for part in (path.stem, path.suffix[1:], path.parent.name)):
-            raise NeedsFullSize(
-                f"The script's ranks each write a file of their own while they load ({path.name[:80]})."
-            )
+            refuse(f"The script's ranks each write a file of their own while they load ({path.name[:80]}).")
 
     open_file, save = io.open, torch.save
 

@@ -46,7 +46,10 @@ class Restarts:
         self._signalled, self._is_stopping = threading.Event(), False
         self._script = script
         self.checks = Checks(model, None, script, self.replica, settings["ranks"], is_sharded=True)
-        checkpoints.check_state = self.checks.check_state
+        checkpoints.check_state, self.checks.forget_checkpoints_after = (
+            self.checks.check_state,
+            checkpoints.forget_after,
+        )
 
     def run(self, adopt_world: Callable[[], None], train: Callable[[], None]) -> None:
         """Ends the loading, loads the job's last whole checkpoint if it has one, and calls `train`."""
@@ -66,6 +69,7 @@ class Restarts:
         try:
             with self.checks.installed():
                 train()
+            self.checks.check_state()
         finally:
             signal.signal(signal.SIGTERM, before)
 
@@ -80,7 +84,7 @@ class Restarts:
             self.stop_if_due()
 
     def commit_stage(self) -> None:
-        self.checks.before_commit()
+        self.checks.before_commit(is_step=False)
         self.replica.commit(is_step=False)
         self._randomness.after_commit()
 

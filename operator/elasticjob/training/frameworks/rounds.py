@@ -11,8 +11,8 @@ from torch import nn
 from elasticjob.training.errors import RankZeroMoved, UnsupportedScript
 from elasticjob.training.frameworks import loading, passes
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.checks.checks import Checks
-from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.groups import messages, wrappers
 from elasticjob.training.model_state import generators, sharding
@@ -24,7 +24,7 @@ class _NeedsOtherRanks(BaseException):
     pass
 
 
-def _stop(*_: Any, **__: Any) -> None:
+def _stop() -> None:
     raise _NeedsOtherRanks
 
 
@@ -57,7 +57,10 @@ class Rounds:
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
         self._script = script
         self.checks = Checks(model, ddp.wrapper, script, self.replica, settings["ranks"], is_sharded=False)
-        checkpoints.check_state = self.checks.check_state
+        checkpoints.check_state, self.checks.forget_checkpoints_after = (
+            self.checks.check_state,
+            checkpoints.forget_after,
+        )
         self.stop_if_due = self._session.stop_if_due
         self.passes: passes.Passes | None = None  # the round's, if it is below the full size
 
@@ -72,6 +75,7 @@ class Rounds:
             if self.replica.holds:
                 self.checks.check_state()
             agree_on_settings(self._settings, self._checkpoints, self.replica.round is not None)
+            require_same_beginning(self._script)
             adopt_world()
 
         def train_in_round() -> None:
@@ -85,6 +89,7 @@ class Rounds:
                 )
             )
             train()
+            self.checks.check_state()
             if loading.loaded_as_first_node != (os.environ["GROUP_RANK"] == "0"):
                 # The script may have kept its rank in a variable, and saves its model only if that is 0.
                 raise RankZeroMoved("Training is over. The script starts again to run its end, since rank 0 has moved.")
@@ -101,7 +106,7 @@ class Rounds:
 
     def commit_stage(self) -> None:
         """Ends a piece of work between two steps, such as an evaluation."""
-        self.checks.before_commit()
+        self.checks.before_commit(is_step=False)
         self._session.commit_stage()
 
     def repeat_alone(self, hook: Callable[[], Any]) -> None:
@@ -109,12 +114,19 @@ class Rounds:
 
         A script may set its own attributes up there. The other ranks take no part, so it ends at its first collective.
         """
-        alone = replaced(dist, barrier=do_nothing, **dict.fromkeys(loading.EXCHANGES, _stop))
-        with generators.kept(), suppress(_NeedsOtherRanks), alone:
+        with generators.kept(), suppress(_NeedsOtherRanks), world.without_collectives(instead=_stop):
             hook()
         self.replica.roll_back()
         if self.replica.dirty:
             raise UnsupportedScript("The script changes weights as an epoch begins", "Do that as the one before ends")
+
+
+def require_same_beginning(script: ScriptState) -> None:
+    """Checks that the sampler's seed and the modules outside the state begin the same in every process."""
+    rows = messages.gather(script.fingerprints)
+    for label in sorted({label for row in rows for label in row}):
+        if len({row[label] for row in rows if label in row}) > 1:
+            raise UnsupportedScript(f"The ranks begin with different values of {label}", "Seed them alike")
 
 
 def agree_on_settings(settings: dict[str, int], checkpoints: FrameworkCheckpoints, has_trained: bool) -> None:

@@ -43,12 +43,16 @@ def leave_the_checks_out():
     from contextlib import nullcontext
 
     from elasticjob.training.frameworks.checks.checks import Checks
-    from elasticjob.training.frameworks.checks.world import World
     from elasticjob.training.frameworks.script_state import owners
 
-    World.installed = Checks.one_pass = lambda *_, **__: nullcontext()
-    Checks.after_passes = Checks.before_commit = Checks.after_step = Checks.check_state = lambda *_: None
-    owners.find = lambda roots, *_: {k: owners.Owner(k, vars(root), has_only_numbers=True) for k, root in roots.items()}
+    Checks.installed = Checks.one_pass = lambda *_, **__: nullcontext()
+    Checks.after_passes = Checks.before_commit = Checks.after_step = Checks.check_state = lambda *_, **__: None
+
+    def find_only(roots, *_):
+        found = {key: owners.Owner(key, vars(root), has_only_numbers=True) for key, root in roots.items()}
+        return owners.Found(found, {}, set(), set())
+
+    owners.find = find_only
 
 
 if "WITHOUT_CHECKS" in os.environ:

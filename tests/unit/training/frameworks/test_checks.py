@@ -1,6 +1,7 @@
 """A step that depends on the number of nodes is refused before it is committed, and one that only reports is not."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -14,12 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.checks.checks import Checks
-from elasticjob.training.frameworks.passes import Passes, refuse_own_reduction
+from elasticjob.training.frameworks.passes import Passes, rates_of, refuse_own_reduction
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state.replica import Replica
 from tests.support.ranks import on_ranks
 
-FULL, STEPS = 2, 7
+FULL, STEPS, RANK = 2, 7, 0
 ROWS = torch.arange(2.0 * STEPS * FULL * 3).cos().view(STEPS, FULL, 3, 2)
 
 
@@ -42,11 +43,16 @@ class Model(nn.Module):
         torch.manual_seed(0)
         self.layers = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(0.1), nn.Linear(4, 1))
         self.register_buffer("seen", torch.zeros(()))
+        self.world_size = FULL
         self.kind, self.step, self.calls, self.scale, self.logged = kind, 0, 0, 1.0, []
 
     def forward(self, batch):
         output = self.layers(batch)
         return getattr(self, self.kind)(output, output.square().mean())
+
+    def validate(self):
+        all_reduce(total := torch.ones(()))
+        return total / self.world_size
 
     def plain(self, output, loss):
         self.calls += 1
@@ -100,6 +106,13 @@ class Model(nn.Module):
     def weighs_by_rank(self, output, loss):
         return loss * (1 + dist.get_rank())
 
+    def weighs_by_a_kept_rank(self, output, loss):
+        return loss * (1 + RANK)
+
+    def divides_later(self, output, loss):
+        total = summed(loss).item()
+        return loss / (total if self.step >= 5 else 1.0)
+
     def broadcasts(self, output, loss):
         dist.broadcast(torch.zeros(1), 0)
         return loss
@@ -108,7 +121,7 @@ class Model(nn.Module):
         self.layers[0].bias.data.mul_(0.99)
         return loss
 
-    twice = clips = counts_in_a_hook = asks_in_a_hook = plain
+    twice = clips = counts_in_a_hook = sets_a_rate = keeps_the_size = asks_in_a_hook = plain
 
 
 def one_pass(model, ddp, batch):
@@ -122,11 +135,13 @@ def one_pass(model, ddp, batch):
 def train(group, kind, is_checked=True):
     """Returns how many steps were committed, and the refusal or else the weights."""
     os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size))
-    model, replica = Model(kind), Replica()
+    model, replica, forgotten = Model(kind), Replica(), []
     ddp, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
     state = ScriptState([model], [model])
     checks, passes = Checks(model, ddp, state, replica, FULL, is_sharded=False), Passes(ddp, FULL, state.attributes)
     checks.begin_round(group.size)
+    checks.decisions, replica.total = lambda: rates_of([optimizer]), STEPS
+    checks.forget_checkpoints_after = forgotten.append
     if kind == "asks_in_a_hook":
         optimizer.register_step_post_hook(lambda *_: model.logged.append(size_in_a_hook()))
 
@@ -148,11 +163,15 @@ def train(group, kind, is_checked=True):
                 optimizer.zero_grad()
                 if kind == "counts_in_a_hook":
                     model.seen += summed(torch.ones(()))
+                if kind == "sets_a_rate":
+                    optimizer.param_groups[0]["lr"] = 0.2 / summed(torch.ones(())).item()
+                if kind == "keeps_the_size":
+                    model.validate()
                 checks.before_commit()
                 replica.step += 1
                 checks.after_step()
     except UnsupportedScript as refusal:
-        return replica.step, str(refusal)
+        return replica.step, f"{refusal} Checkpoints up to {forgotten} are kept."
     return replica.step, ([tensor.tolist() for tensor in model.state_dict().values()], model.logged, model.calls)
 
 
@@ -175,10 +194,13 @@ REFUSED = {
     "warms_up": (DEPENDS, 0),
     "divides_by_a_number": (DEPENDS, 0),
     "counts_samples": ("updates the buffer seen from the other ranks", 0),
-    "keeps_a_total": ("a value that each rank keeps for itself (Model.scale)", 0),
-    "keeps_its_own_mean": ("a value that each rank keeps for itself (Model.scale)", 0),
+    "keeps_a_total": ("a value that each rank keeps for itself (Model.scale", 0),
+    "keeps_its_own_mean": ("a value that each rank keeps for itself (Model.scale", 0),
     "multiplies_by_the_size": ("asks for the world size", 0),
     "weighs_by_rank": ("asks for its rank", 0),
+    "weighs_by_a_kept_rank": ("test_checks.RANK", 0),
+    "sets_a_rate": ("A hook sets a rate or stops training from a collective", 0),
+    "keeps_the_size": ("keeps their number in world_size", 0),
     "broadcasts": ("exchanges values with other ranks", 0),
     "changes_weights": ("changes weights for each batch", 0),
     "twice": ("two backward passes", 0),
@@ -189,7 +211,7 @@ REFUSED = {
 
 @pytest.fixture(scope="module")
 def on_one_node():
-    return on_ranks(1, train_each, [*REFUSED, "plain", "reports", "asks_in_a_hook"])[0]
+    return on_ranks(1, train_each, [*REFUSED, "divides_later", "plain", "reports", "asks_in_a_hook"])[0]
 
 
 @pytest.mark.parametrize("kind", REFUSED)
@@ -197,6 +219,12 @@ def test_below_the_full_size_the_first_wrong_step_is_refused(on_one_node, kind):
     (steps, refusal), (words, exact_steps) = on_one_node[kind], REFUSED[kind]
     assert words in refusal
     assert steps == exact_steps
+
+
+def test_a_factor_that_begins_between_two_probes_is_found_by_the_last_step_and_its_checkpoints_are_dropped(on_one_node):
+    steps, refusal = on_one_node["divides_later"]
+    assert (steps < STEPS, DEPENDS in refusal) == (True, True)
+    assert int(re.search(r"up to \[(\d+)\]", refusal)[1]) <= 5
 
 
 def test_counting_and_reporting_hold_nothing_and_a_hook_sees_the_full_size(on_one_node):

@@ -1,9 +1,13 @@
 """What a script keeps outside its model is handed over if it is plain, and is named if it is not."""
 
 import copy
+import enum
+import itertools
 import json
 import pickle
+import random
 from collections import Counter, defaultdict, deque
+from pathlib import Path
 
 import numpy
 import pytest
@@ -78,6 +82,14 @@ def test_the_counts_of_submodules_helpers_and_closures_are_followed():
     assert (calls, model[0].calls, model[1].p, callback.helper.level, hasattr(callback, "new")) == (0, 0, 0.1, 1, False)
 
 
+class Stage(enum.Enum):
+    ONE, TWO = 1, 2
+
+
+def a_scheduler():
+    return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(nn.Linear(1, 1).parameters(), 1), 1)
+
+
 def replace_item(table):
     table[2000] = 1
 
@@ -92,6 +104,11 @@ CHANGES = {
     "a helper's tensor": (lambda: Callback(mean=torch.zeros(2)), lambda it: setattr(it, "mean", torch.ones(2))),
     "a loss that is swapped": (lambda: Callback(loss=abs), lambda it: setattr(it, "loss", round)),
     "a teacher that is made later": (Callback, lambda it: setattr(it, "teacher", nn.Linear(1, 1))),
+    "a generator of NumPy's": (lambda: numpy.random.default_rng(0), lambda it: it.uniform()),
+    "a generator of torch's": (torch.Generator, lambda it: torch.rand(1, generator=it)),
+    "a scheduler that it steps itself": (a_scheduler, lambda it: it.optimizer.step() or it.step()),
+    "a stage": (lambda: Callback(stage=Stage.ONE), lambda it: setattr(it, "stage", Stage.TWO)),
+    "a new helper": (Callback, lambda it: setattr(it, "meter", Callback())),
     "the middle of a long list": (lambda: [0] * 4000, replace_item),
 }
 
@@ -107,6 +124,7 @@ def test_a_change_that_cannot_be_handed_over_is_named(make, change):
 def test_the_models_own_tensors_and_a_file_that_is_opened_later_are_no_outside_state(tmp_path):
     model = nn.Linear(2, 2)
     callback, state = followed(model, weights=list(model.parameters()), view=model.weight.detach(), file=None)
+    callback.model = model
     with torch.no_grad(), (tmp_path / "log").open("w") as callback.file:
         model.weight.add_(1)
         assert state.find_unportable(is_thorough=True) is None
@@ -115,9 +133,17 @@ def test_the_models_own_tensors_and_a_file_that_is_opened_later_are_no_outside_s
 def test_a_held_rank_gets_all_its_own_state_back(tmp_path):
     def start():
         torch.manual_seed(0)
-        return followed(reference=nn.Linear(2, 2), average={"mean": torch.zeros(2), "count": 0}, queue=[])
+        return followed(
+            reference=nn.Linear(2, 2),
+            average={"mean": torch.zeros(2), "count": 0},
+            queue=[],
+            rng=random.Random(0),
+            loss=abs,
+        )
 
     before, state = start()
+    before.rng.random()
+    before.loss, before.late, before.paths = round, nn.Linear(1, 1), [Path("a")]
     before.reference.weight.data.mul_(2)
     before.average["mean"].add_(1)
     before.average["count"], before.queue = 1, [torch.ones(2)]
@@ -127,5 +153,42 @@ def test_a_held_rank_gets_all_its_own_state_back(tmp_path):
     torch.save(state.export(), tmp_path / "rank.pt")  # a second restart must not lose it
     after, state = start()
     state.restore(torch.load(tmp_path / "rank.pt", weights_only=True))
-    values = ([found.reference.weight, found.average, found.queue] for found in (after, before))
+    assert (after.loss, after.paths, after.rng.random()) == (round, before.paths, before.rng.random())
+    values = ([found.reference.weight, found.average, found.queue, found.late.weight] for found in (after, before))
     torch.testing.assert_close(*values, rtol=0, atol=0)
+
+
+def test_an_iterator_that_the_scripts_methods_use_is_named_and_a_held_rank_goes_on_with_it():
+    class Mixing(Callback):
+        def extra(self):
+            return next(self.items)
+
+    def start(items):
+        return (callback := Mixing(items=items)), ScriptState([callback], [nn.Linear(1, 1)])
+
+    (before, saved), (after, state) = start(iter([1, 2, 3])), start(iter([1, 2, 3]))
+    assert (saved.find_unportable(is_thorough=False), before.extra()) == ("Mixing.items", 1)
+    state.restore(saved.export())
+    assert after.extra() == 2
+    with pytest.raises(pickle.PicklingError):
+        start(item for item in itertools.count())[1].export()
+
+
+def test_a_configuration_a_classs_counter_and_a_datasets_list_go_to_another_rank_but_its_cache_does_not():
+    class Counting(Callback):
+        steps = 0
+
+    class Pairs(torch.utils.data.Dataset):
+        def __init__(self):
+            self.partners, self.cache = [0, 1], {}
+
+    def start():
+        loader, config = torch.utils.data.DataLoader(torch.utils.data.Subset(data := Pairs(), [0])), {"weight": 1.0}
+        return data, config, ScriptState([Counting()], [nn.Linear(1, 1)], data=[loader], settings=[config])
+
+    (data, config, given), (other_data, other_config, taken) = start(), start()
+    data.partners, data.cache[0], config["weight"], Counting.steps = [1, 0], torch.ones(2), 0.5, 3
+    changes, Counting.steps = given.attributes.changes(), 0
+    taken.attributes.restore(changes)
+    assert (other_data.partners, other_data.cache, other_config, Counting.steps) == ([1, 0], {}, config, 3)
+    assert given.find_unportable(is_thorough=True) is None

@@ -67,11 +67,9 @@ def _may_load_again(plan: Plan, verdict: Verdict) -> bool:
 
 
 def _may_be_the_adapters(plan: Plan, cause: Cause) -> bool:
-    """Whether an exception keeps coming, or would end the job. The framework's stock loop may not raise it."""
+    """Whether an error keeps coming, or would end the job. The framework's stock loop may not have it."""
     status, failure, limits = plan.status, cause.failure, plan.spec.failure_policy
-    if cause.kind not in _ERRORS or failure.exit_code != 1 or "\n" not in failure.message:
-        return False
-    if policy.action_for(limits.rules or (), failure.exit_code) != "Count":
+    if cause.kind not in _ERRORS or policy.action_for(limits.rules or (), failure.exit_code) != "Count":
         return False
     previous = status.last_failure if status.failures else None
     has_come_before = previous is not None and _message_of(previous) == _message_of(failure)
@@ -104,5 +102,5 @@ def _end_round(plan: Plan, verdict: Verdict, why: str) -> None:
 
 def _message_of(failure: Failure) -> str:
     """The exception in a failure's first line. The adapters' own are given without their class."""
-    exception = failure.message.partition("\n")[0].partition(": ")[2]
+    exception = failure.message.partition("\n")[0].split(": ", 1)[-1]
     return exception.partition(": ")[2] if exception.startswith("elasticjob.") else exception

@@ -1,15 +1,17 @@
 """Runs the checks at the right points of each step, so that a step which is not exact is never committed."""
 
+import math
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from elasticjob.protocol import causes
 from elasticjob.training.errors import UnsupportedScript
@@ -20,12 +22,13 @@ from elasticjob.training.frameworks.checks.probe import Probe
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
 from elasticjob.training.frameworks.checks.world import Phase, World
 from elasticjob.training.frameworks.passes import collectives_started
+from elasticjob.training.frameworks.patches import do_nothing
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state.replica import Replica
 
 _STEPS_BETWEEN_COMPARISONS = 100
-_SHARE_OF_TIME = 0.002  # for thorough looks at the script's tensors
+_SHARE_OF_TIME = 0.002  # for thorough looks at the script's state, and again for probes that nothing else calls for
 _MOST_COMPARED = 2000
 _MOST_GRAPH_SIZES = 64  # a mixture of experts has many
 
@@ -46,11 +49,21 @@ class Checks:
         self._values, self._gradients = Values(model, state.attributes), Gradients(model, self._is_sharded)
         self._world = World(full_size, self._note_hook_collective)
         self._probe = Probe(self._world, self._values, ddp, self._is_sharded)
-        self._by_rank: set[Name] = set()  # the values that have been seen to differ by rank
+        self._by_rank: set[Name] = set(state.kept_ranks)  # the values that differ by rank
         self._probed: tuple[Any, ...] = ()  # what the last probe has covered
         self._look_at = 0.0
-        self.installed = self._world.installed
+        self._probe_at = math.inf
+        self._exact_until: int | None = None  # the last step that is known to be exact, once this process has taken one
+        self.decisions: Callable[[], Any] = tuple  # what a hook can decide: the rates, and whether to stop
+        self.forget_checkpoints_after: Callable[[int], None] = do_nothing
         self.begin_round(full_size)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Watches the script meanwhile."""
+        after_update = torch._disable_dynamo(lambda *_: self._check_hook())  # before a scheduler changes the rates
+        with self._world.installed(), register_optimizer_step_post_hook(after_update):
+            yield
 
     def begin_round(self, size: int) -> None:
         self._is_full, self._world.thread, self._world.phase = (
@@ -59,7 +72,10 @@ class Checks:
             Phase.HOOKS,
         )
         self._summaries: list[Summary] = []  # after each of a batch's passes
-        self._before_hook: tuple[str, Summary] | None = None  # the place of a hook's collective, and the values before
+        self._before_hook: tuple[str, Summary, Any] | None = (
+            None  # the place of a hook's collective, and how things were
+        )
+        self._data: dict[str, Any] | None = None  # as of the last commit
         self._gradients.forget()
 
     @contextmanager
@@ -85,6 +101,14 @@ class Checks:
         if not is_full and len(range(dist.get_rank(), self._full_size, dist.get_world_size())) > 1:
             self._summaries.append(self._values.summary())
 
+    def before_another_pass(self) -> AbstractContextManager[None]:
+        """Watches the hooks that run once more for another rank's batch."""
+        return self._gradients.keeping_weights()
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a way back to the script's present values, with those of its metrics."""
+        return self._values.remember()
+
     def after_passes(self, repeat: Callable[[], Any], ends_step: bool) -> None:
         """Probes the loss if there is cause to. `repeat` makes this process's first pass again."""
         summaries, self._summaries = self._summaries, []
@@ -94,13 +118,21 @@ class Checks:
             self._gradients.forget()
         if self._full_size == 1 or (self._is_sharded and not ends_step):
             return
-        is_due = bool(self._world.asked or self._by_rank) and self._probed != self._to_probe()
-        if self._probe.any_rank(is_due):
+        started, is_last = time.monotonic(), self._replica.step + 1 == self._replica.total
+        is_due = self._probed != self._to_probe() or (not self._is_full and (is_last or started >= self._probe_at))
+        if self._probe.any_rank(bool(self._world.asked or self._by_rank) and is_due):
             self._run_probe(repeat)
-            self._probed = self._to_probe()
+            self._probed, self._probe_at = self._to_probe(), started + (time.monotonic() - started) / _SHARE_OF_TIME
+            self._exact_until = self._replica.step
+        elif self._is_full or not (self._world.asked or self._by_rank):
+            self._exact_until = self._replica.step
 
-    def before_commit(self) -> None:
+    def before_commit(self, is_step: bool = True) -> None:
         self._check_hook()
+        before, self._data = self._data, self._state.attributes.of_the_data()
+        for label, _ in before.items() ^ self._data.items() if is_step and before is not None else ():
+            # Each rank would have its own, and a loader may have made its next batches already.
+            self._refuse(f"Training changes {label} within an epoch", "Change the data only between epochs")
         started = time.monotonic()
         is_thorough = started >= self._look_at or self._is_inspected
         self.check_state(is_thorough)
@@ -142,22 +174,27 @@ class Checks:
             if causes.is_communication_error(error):
                 raise
             dependence = f"It fails with {type(error).__name__} when its pass is repeated as on other ranks"
-        if dependence and not (self._by_rank or self._probed):  # the first step that has it is the one in progress
-            raise UnsupportedScript(where + dependence, "Use only the rank's own batch")
+        if dependence and (self._exact_until or -1) >= self._replica.step - 1 and not self._by_rank:
+            raise UnsupportedScript(where + dependence, "Use only the rank's own batch")  # the last commit can be saved
         if dependence:
+            # A process that has just joined knows only that the others have probed as the step's number doubled.
+            known = (1 << self._replica.step.bit_length()) // 2 - 1 if self._exact_until is None else self._exact_until
+            self.forget_checkpoints_after(known + 1)
             self._refuse(where + dependence, "Use only the rank's own batch")
 
     def _note_hook_collective(self, call: Call) -> None:
-        self._before_hook = self._before_hook or (call.place, self._values.summary())
+        self._before_hook = self._before_hook or (call.place, self._values.summary(), self.decisions())
 
     def _check_hook(self) -> None:
         """Takes all that has changed since a hook's collective for its result."""
         if self._before_hook and self._full_size > 1:
-            (place, before), self._before_hook = self._before_hook, None
+            (place, before, decisions), self._before_hook = self._before_hook, None
             changed = values.differences(before, self._values.summary())
             for name in sorted(name for name in changed if name[0] == values.BUFFER):
                 label = self._values.label(name)
                 self._refuse(f"A hook updates {label} from a collective, at {place}", "Use only the rank's own values")
+            if decisions != self.decisions():
+                self._refuse(f"A hook sets a rate or stops training from a collective, at {place}", "Count in steps")
             self._by_rank |= changed
 
     def _refuse(self, cause: str, way_out: str) -> NoReturn:

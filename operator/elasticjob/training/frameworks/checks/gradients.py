@@ -1,7 +1,7 @@
 """Checks that each pass only adds to the gradients. Below the full size, they hold other ranks' passes too."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -40,15 +40,19 @@ class Gradients:
             if is_thorough:
                 self._mark()
 
-        if is_thorough:
-            self._weights.take()
-        with replaced(torch.autograd, backward=backward_once):
+        with self.keeping_weights() if is_thorough else nullcontext(), replaced(torch.autograd, backward=backward_once):
             yield
         self._check()
-        if is_thorough and not self._weights.is_unchanged():
-            raise UnsupportedScript("The script changes weights for each batch", "Do that after the optimizer's step")
         if self._is_sharded:  # FSDP moves its gradients as a pass begins
             self.forget()
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        """Refuses a change of weights meanwhile, because it would be made once for each rank."""
+        self._weights.take()
+        yield
+        if not self._weights.is_unchanged():
+            raise UnsupportedScript("The script changes weights for each batch", "Do that after the optimizer's step")
 
     def _mark(self) -> None:
         gradients = [parameter.grad for parameter in self._parameters]

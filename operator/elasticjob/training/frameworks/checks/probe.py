@@ -59,7 +59,7 @@ class Probe:
         if self.any_rank(bool(by_rank)):
             disturbed = self._run(one_pass, here, by_rank)
             if self._differ(usual, disturbed, lambda: self._run(one_pass, here, set())):
-                labels = ", ".join(sorted(map(self._values.label, by_rank))[:3])
+                labels = ", ".join(sorted(map(self._values.label, by_rank))[:2])
                 return f"Its loss depends on a value that each rank keeps for itself ({labels})"
         return None
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.callers import Call
-from elasticjob.training.frameworks.patches import replaced_in_class
+from elasticjob.training.frameworks.patches import do_nothing, replaced_in_class
 
 _SUMS = ("allreduce", "allreduce_coalesced", "reduce")
 _GATHERS = ("allgather", "_allgather_base", "all_gather_single", "gather")
@@ -27,6 +27,7 @@ _OTHERS = (
     *("broadcast", "scatter", "send", "recv", "recv_anysource", "alltoall", "alltoall_base", "all_to_all_single"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "allgather_coalesced"),
 )
+_COLLECTIVES = [name for name in (*_SUMS, *_GATHERS, *_OTHERS, "barrier") if hasattr(dist.ProcessGroup, name)]
 _VARIABLES = {"RANK": "rank", "WORLD_SIZE": "size"}
 _COLLECTIVE_WORDS = ("gather", "reduce", "broadcast", "scatter", "Sampler")
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._")
@@ -56,6 +57,25 @@ def evaluating() -> AbstractContextManager[None]:
     return _installed[-1].during(Phase.EVALUATION) if _installed else nullcontext()
 
 
+def without_collectives(instead: Callable[[], None] = do_nothing) -> AbstractContextManager[None]:
+    """Keeps this thread's collectives from running meanwhile. All but a barrier call that function instead."""
+    thread = threading.get_ident()
+
+    def left_out(name: str) -> Any:
+        method = getattr(dist.ProcessGroup, name)
+
+        def leave_out(*arguments: Any, **keywords: Any) -> Any:
+            if threading.get_ident() != thread:
+                return method(*arguments, **keywords)
+            if name != "barrier":
+                instead()
+            return _imitate(Simulated(dist.get_rank(), dist.get_world_size(), "same"), name, *arguments[1:3])
+
+        return leave_out
+
+    return replaced_in_class(dist.ProcessGroup, **{name: left_out(name) for name in _COLLECTIVES})
+
+
 class World:
     """The traps of one training."""
 
@@ -70,7 +90,7 @@ class World:
     def installed(self) -> Iterator[None]:
         group, variables = dist.ProcessGroup, type(os.environ)
         methods = {name: self._trap_question(getattr(group, name), name) for name in ("rank", "size")}
-        for name in filter(lambda name: hasattr(group, name), (*_SUMS, *_GATHERS, *_OTHERS, "barrier")):
+        for name in _COLLECTIVES:
             methods[name] = self._trap_collective(getattr(group, name), name)
         with ExitStack() as traps:
             _installed.append(self)
@@ -94,7 +114,8 @@ class World:
     @property
     def _is_watching(self) -> bool:
         is_compiling = torch.compiler.is_compiling()
-        return not is_compiling and self.phase is not Phase.EVALUATION and threading.get_ident() == self.thread
+        is_ours = threading.get_ident() == self.thread or _is_in_backward()  # which has threads of its own on a GPU
+        return is_ours and not is_compiling and self.phase is not Phase.EVALUATION
 
     def _answer(self, call: Call | None, question: str, truth: int) -> int:
         """In a pass it notes the question. A hook gets the full size, as a count of tokens or a schedule needs."""
@@ -140,6 +161,8 @@ class World:
 
     def _trap_collective(self, method: Any, name: str) -> Any:
         def run(group: Any, *arguments: Any, **keywords: Any) -> Any:
+            if name in _SUMS and self.phase is not Phase.PASS and threading.get_ident() == self.thread:
+                self._refuse_kept_size(callers.script_call())
             if self._is_watching:
                 self.collectives += 1
                 call, purpose = callers.script_call(), _purpose()
@@ -153,10 +176,22 @@ class World:
 
         return run
 
+    def _refuse_kept_size(self, call: Call | None) -> None:
+        """A script may divide a sum over the ranks by the size that it was shown while it loaded."""
+        if call is None or dist.get_world_size() == self._full_size:
+            return
+        frame = call.frame
+        known = frame.f_globals | getattr(frame.f_locals.get("self"), "__dict__", {}) | dict(frame.f_locals)
+        for name in (*frame.f_code.co_names, *frame.f_code.co_freevars):
+            if "world" in name.lower() and type(known.get(name)) is int and known[name] == self._full_size:
+                cause = f"The script sums over the ranks at {call.place}, and keeps their number in {name}"
+                raise UnsupportedScript(cause, "Ask for the world size where it is used")
+
     def _note_collective(self, call: Call, name: str) -> None:
         if self.phase is Phase.HOOKS:
-            self._on_hook_collective(call)
-        elif name in _OTHERS or torch._C._current_graph_task_id() >= 0:
+            if name != "broadcast":  # whose result is the same at any size
+                self._on_hook_collective(call)
+        elif name in _OTHERS or _is_in_backward():
             raise UnsupportedScript(
                 f"A training step exchanges values with other ranks, at {call.place}", "Use only the rank's own batch"
             )
@@ -194,6 +229,10 @@ def _of_another_rank(world: Simulated, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return tensor + 1
     return tensor * 1.5 + (math.nan if world.others == "nan" else 1)
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
 
 
 def _is_for_a_collective(call: Call) -> bool:

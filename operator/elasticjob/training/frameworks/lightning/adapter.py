@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import batches, loading, rounds
+from elasticjob.training.frameworks import batches, loading, passes, rounds
 from elasticjob.training.frameworks.lightning import limits, nodes, results
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints, output_of
 from elasticjob.training.frameworks.lightning.epochs import Epochs
@@ -29,6 +29,7 @@ def adapt(module: Any) -> None:
     fit = kind.fit
 
     @functools.wraps(fit)
+    @loading.exiting_at_verdict()
     def fit_in_place(trainer: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
         if not loading.is_adapted():
             fit(trainer, model, *arguments, **keywords)
@@ -106,6 +107,7 @@ class _Training:
             self._setting_up.enter_context(self._ddp.recording())
             yield
 
+    @loading.exiting_at_verdict()
     def _run(self) -> None:
         """Takes the place of `fit_loop.run`."""
         trainer, fit = self._trainer, self._fit
@@ -113,8 +115,19 @@ class _Training:
         steps = Steps(trainer, self._loader, self._rounds, self._package)
         calls = Calls()
         epochs = Epochs(trainer, self._loop, self._rounds, self._checkpoints, calls)
+        validate = self._epochs.val_loop.run
+
+        def validate_or_leave_nothing() -> Any:
+            go_back = self._rounds.checks.remember()  # a roll-back does not cover torchmetrics' states
+            try:
+                return validate()
+            except BaseException:
+                go_back()
+                raise
+
         try:
             with (
+                replaced(self._epochs.val_loop, run=validate_or_leave_nothing),
                 _sharing_evaluation_out(trainer),
                 replaced(self._epochs.automatic_optimization, **calls.expect(_make_closure=steps.make_closure)),
                 replaced(trainer.strategy, save_checkpoint=self._checkpoints.save_together),
@@ -142,11 +155,13 @@ class _Training:
 
         self._forward = vars(trainer.lightning_module).get("forward")
         self._loop = Loop(trainer, loader, script_state(trainer))
+        self._loop.script.fingerprints["the sampler's seed"] = loader.seed
         self._checkpoints = LightningCheckpoints(trainer, self._loop, self._output, loader.settings)
         if self._resumed:
             self._checkpoints.resume_as_the_script_asks(self._resumed, Path(trainer.ckpt_path))
             self._resumed = {}
         self._rounds = self._rounds_for(loader.settings)
+        self._rounds.checks.decisions = lambda: (passes.rates_of(trainer.optimizers), trainer.should_stop)
         replica = self._rounds.replica
         replica.step, total = trainer.global_step, trainer.estimated_stepping_batches
         replica.total = int(total) if 0 <= total < sys.maxsize else None

@@ -1,19 +1,17 @@
 """Runs Lightning's epochs as its `fit_loop.run` does, but from any commit, and with commits in between."""
 
 import functools
-import logging
 from contextlib import ExitStack
 from typing import Any
 
-from elasticjob.protocol import causes
+from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.checks import world
+from elasticjob.training.frameworks.lightning import limits
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
-
-log = logging.getLogger(__name__)
 
 
 class Epochs:
@@ -26,7 +24,6 @@ class Epochs:
         self._trainer, self._loop, self._rounds, self._checkpoints = trainer, loop, rounds, checkpoints
         self._fit, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._epoch_seen: int | None = None  # the latest whose beginning this process's hooks have seen
-        self._epoch_trained: int | None = None  # the latest of which it has trained on a batch
 
     def train(self) -> None:
         """Trains in one round."""
@@ -66,7 +63,7 @@ class Epochs:
                     batches.advance(fetcher)
                 except StopIteration:  # a hook has ended the epoch
                     return
-            self._loop.batch_is_ending, self._epoch_trained = True, trainer.current_epoch
+            self._loop.batch_is_ending = True
             if trainer.global_step > self._rounds.replica.step:
                 self._calls.check()
                 self._rounds.commit(may_stop=not batches.done)  # the epoch's end is for those who have trained in it
@@ -83,10 +80,15 @@ class Epochs:
                 callback.on_train_batch_end(trainer, trainer.lightning_module, *arguments)
         with world.evaluating():
             batches.on_advance_end(self._fit._data_fetcher)
+        self._check_monitors()
         self._loop.batch_is_ending = False
         has_worked = before != (self._checkpoints.saves, batches.val_loop.batch_progress.total.ready)
         if has_worked and not batches._should_accumulate():  # gradients are no part of the state
             self._rounds.commit_stage()
+
+    def _check_monitors(self) -> None:
+        if loading.full_size > 1:
+            limits.check_monitors(self._trainer)
 
     def _end_epoch(self) -> None:
         """Lightning calls the script's hooks, the module's last, and then those that save or stop early."""
@@ -94,13 +96,9 @@ class Epochs:
         hooked = [*(c for c in trainer.callbacks if not is_a(c, "Checkpoint", "EarlyStopping")), module]
 
         def call(hook: Any, owner: Any, *arguments: Any) -> None:
-            try:
-                hook(*arguments)
-            except Exception as error:
-                if self._epoch_trained == trainer.current_epoch or causes.is_communication_error(error):
-                    raise
-                log.warning("Going on after %r in on_train_epoch_end: this process had no batch of the epoch.", error)
+            hook(*arguments)
             if owner is module:
+                self._check_monitors()
                 # A progress bar has had rank 0 reduce the epoch's metrics. The others must, before we commit.
                 _ = trainer.callback_metrics
                 loop.epoch_is_ending = True

@@ -18,7 +18,7 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import held, loading
 from elasticjob.training.frameworks.checkpoints import loop_of
 from elasticjob.training.frameworks.lightning import checkpoints, loop, nodes
-from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_in_class, require
+from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class, require
 from elasticjob.training.frameworks.script_state import containers
 from elasticjob.training.model_state import generators, optimizers
 
@@ -27,7 +27,12 @@ log = logging.getLogger(__name__)
 _NEEDED = (
     *(f"fit_loop.{name}" for name in ("on_run_start", "on_advance_start", "on_advance_end", "on_iteration_done")),
     *(f"fit_loop.epoch_loop.{name}" for name in ("reset", "on_run_start", "on_advance_end", "update_lr_schedulers")),
-    *("fit_loop._combined_loader", "fit_loop._data_fetcher", "_checkpoint_connector.resume_start"),
+    *(
+        "fit_loop._combined_loader",
+        "fit_loop._data_fetcher",
+        "fit_loop._last_train_dl_reload_epoch",
+        "_checkpoint_connector.resume_start",
+    ),
     *("_logger_connector._callback_metrics", "_signal_connector.register_signal_handlers"),
 )
 
@@ -67,6 +72,7 @@ class _Training:
         self._replayed: dict[str, Any] | None = None  # the order of an epoch that is being resumed
         self._order: dict[str, Any] = {}
         self._is_save_due, self._step = False, 0
+        self._weights = held.DeferredLoad(trainer.strategy.load_model_state_dict)
         self._patches, self._loading = ExitStack(), ExitStack()
 
     @contextmanager
@@ -99,6 +105,11 @@ class _Training:
             resume_start(resumed.path, *arguments, **keywords)
         self._resumed = resumed
         self._loading.enter_context(optimizers.exact_loading())
+        if (
+            is_a(strategy := self._trainer.strategy, "DDPStrategy", "SingleDeviceStrategy")
+            and not strategy.handles_gradient_accumulation
+        ):
+            self._loading.enter_context(replaced(strategy, load_model_state_dict=self._weights))
         if resumed.record is None:
             self._added = loop_of(self._trainer._checkpoint_connector._loaded_checkpoint[checkpoints.ADDED])
         return None
@@ -129,21 +140,34 @@ class _Training:
         """Gives a resumed training what its checkpoint lacks."""
         trainer, resumed = self._trainer, self._resumed
         self._loading.close()
+        go_back = held.settings_of(trainer.optimizers)
         on_run_start()
-        self._script = loop.script_state(trainer)
+        self._script = loop.script_state(trainer, with_lightnings_callbacks=False)  # which resume by themselves
+        if resumed:
+            go_back()
+            self._weights.load()
         if resumed and (record := resumed.record):
             self._script.restore(record["script"])
             trainer.should_stop, trainer.accumulate_grad_batches = record["should_stop"], record["accumulation"]
             trainer._logger_connector._callback_metrics = containers.decode(record["metrics"])
+            self._reload_data_as_of(record["reloaded_at"])
             held.restore_order(self._loaders, record["order"]["now"])
             self._replayed = record["order"] if record["epoch_has_begun"] else None
         elif resumed:
             self._take_over(resumed)
         self._step = trainer.global_step
 
+    def _reload_data_as_of(self, epoch: int) -> None:
+        """Asks the script for the loaders that it gave in that epoch, if it gives new ones now and then."""
+        fit = self._fit
+        if self._trainer.reload_dataloaders_every_n_epochs:
+            fit._combined_loader = None
+            with replaced(fit.epoch_progress.current, completed=epoch, processed=epoch):
+                fit.setup_data()
+
     def _take_over(self, resumed: held.Resumption) -> None:
         """Goes on from a checkpoint of the adapter's, whose order of samples follows from the epoch alone."""
-        place = loop.Loop(self._trainer, SimpleNamespace(seed=0), self._script)
+        place = loop.Loop(self._trainer, SimpleNamespace(seed=0), loop.script_state(self._trainer))
         place.load_state_dict(self._added)
         generators.write(resumed.generators)
         if place.epoch_is_ending:  # the script's hooks have seen its end
@@ -155,12 +179,13 @@ class _Training:
     def _begin_epoch(self, on_advance_start: Any) -> None:
         """A resumed epoch's hooks see it begin again. What they change then has counted already."""
         if self._replayed is None:
+            self._weights = held.DeferredLoad(do_nothing)  # which frees the checkpoint
             on_advance_start()
             return
         progress, attributes = self._fit.epoch_progress, self._script.attributes
         counts, changes, switches = progress.state_dict(), attributes.changes(True), self._script.switches.read()
         go_back = held.settings_of(self._trainer.optimizers)
-        with generators.kept():
+        with generators.kept(), self._weights.undoing_changes(self._trainer.lightning_module):
             on_advance_start()
         go_back()
         progress.load_state_dict(counts)
@@ -218,12 +243,13 @@ class _Training:
                 trainer.save_checkpoint(path, weights_only=False)
             fields = {
                 "epoch_has_begun": epoch_has_begun,
+                "reloaded_at": self._fit._last_train_dl_reload_epoch,
                 "should_stop": bool(trainer.should_stop),
                 "accumulation": trainer.accumulate_grad_batches,
                 "metrics": containers.encode(dict(trainer._logger_connector._callback_metrics)),
                 "order": self._order | {"now": held.read_order(self._loaders)},
             }
-            self._held.note(step, path, self._script.export(), **fields)
+            self._held.note(step, path, self._script, **fields)
             self._is_save_due = False
         if is_stopping:
             self._held.stop()

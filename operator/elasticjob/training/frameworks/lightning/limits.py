@@ -56,6 +56,23 @@ def check(trainer: Any, module: Any, package: str) -> None:
         raise UnsupportedScript(cause)
 
 
+def check_monitors(trainer: Any) -> None:
+    """Refuses a scheduler or an early stop that goes by a value which is another one on fewer nodes."""
+    monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
+    monitors |= {callback.monitor for callback in trainer.early_stopping_callbacks}
+    batches = trainer.fit_loop.epoch_loop
+    for results in (batches._results, batches.val_loop._results) if monitors else ():
+        for result in results.values():
+            meta = result.meta
+            for name in monitors & {meta.name, f"{meta.name}_step", f"{meta.name}_epoch"}:
+                if results.training:
+                    cause = f"A scheduler or an early stop goes by {name}, which is logged in training"
+                    raise UnsupportedScript(cause, "Monitor a value of the validation")
+                if result.is_tensor and not meta.sync.should and meta.fx == "validation_step":
+                    cause = f"A scheduler or an early stop goes by {name}, which covers only one rank's samples"
+                    raise UnsupportedScript(cause, "Log it with sync_dist=True")
+
+
 def check_callbacks(trainer: Any, package: str) -> None:
     """For after the set-up, in which the module may have added its own."""
     for callback in trainer.callbacks:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.patches import is_a
 from elasticjob.training.frameworks.script_state.state import ScriptState
 
@@ -19,13 +20,18 @@ def averages(trainer: Any) -> list[Any]:
     ]
 
 
-def script_state(trainer: Any) -> ScriptState:
+def script_state(trainer: Any, with_lightnings_callbacks: bool = True) -> ScriptState:
     """Begins to follow what the script keeps in its module, its callbacks and its data."""
     callbacks = [callback for callback in trainer.callbacks if not is_a(callback, "ProgressBar")]
+    if not with_lightnings_callbacks:
+        callbacks = [callback for callback in callbacks if not callers.is_framework(type(callback).__module__)]
     roots = [trainer.lightning_module, *callbacks, *filter(None, [trainer.datamodule])]
     loaders = trainer.fit_loop._combined_loader.flattened
-    data = [getattr(loader, name, None) for loader in loaders for name in ("dataset", "collate_fn")]
-    return ScriptState(roots, [trainer.lightning_module, *averages(trainer)], data, _OF_THIS_PROCESS)
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    in_the_state = [*trainer.optimizers, *schedulers, getattr(trainer.precision_plugin, "scaler", None)]
+    settings = [getattr(owner, "hparams", None) for owner in (trainer.lightning_module, trainer.datamodule)]
+    models = [trainer.lightning_module, *averages(trainer)]
+    return ScriptState(roots, models, in_the_state, loaders, settings, _OF_THIS_PROCESS)
 
 
 class Loop:

@@ -5,10 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
-
-from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.batches import FullSizeLoader
+from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.patches import do_nothing, package_of, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
@@ -82,8 +80,12 @@ class Steps:
         trainer, module = self._trainer, self._trainer.lightning_module
         batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), dataloader_idx=0)
         batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
-        locally = dict.fromkeys(("barrier", *loading.EXCHANGES), do_nothing)  # other ranks may have fewer passes
-        with replaced(module, _current_fx_name="on_train_batch_start"), replaced(dist, **locally):
+        locally = world.without_collectives()  # other ranks may have fewer passes
+        with (
+            replaced(module, _current_fx_name="on_train_batch_start"),
+            locally,
+            self._rounds.checks.before_another_pass(),
+        ):
             for callback in trainer.callbacks:
                 if package_of(callback.on_train_batch_start) != self._package:
                     callback.on_train_batch_start(trainer, module, batch, index)

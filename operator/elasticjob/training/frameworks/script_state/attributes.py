@@ -1,14 +1,20 @@
 """Follows the numbers, texts and containers that a script keeps in attributes, where no `state_dict` has them."""
 
+import functools
 import operator
+from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator
+from enum import Enum
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.frameworks import callers
+from elasticjob.training.frameworks.patches import package_of
+from elasticjob.training.frameworks.script_state import containers, objects
 from elasticjob.training.frameworks.script_state.containers import Copy, is_number
-from elasticjob.training.frameworks.script_state.owners import Owner
+from elasticjob.training.frameworks.script_state.owners import Found, Owner
 
 Changes = dict[str, dict[str, Any]]  # by the owner's key, and then by the attribute's name
 
@@ -21,9 +27,9 @@ class Attributes:
     The others may rightly differ by rank.
     """
 
-    def __init__(self, owners: dict[str, Owner], ignored: Collection[str] = ()) -> None:
-        self.owners = owners
-        self._followed = {key: _Followed(owner, {"training", *ignored}) for key, owner in owners.items()}
+    def __init__(self, found: Found, ignored: Collection[str] = ()) -> None:
+        self.owners = owners = found.owners
+        self._followed = {key: _Followed(owner, {"training", *ignored}, found.objects) for key, owner in owners.items()}
 
     def changes(self, with_tensors: bool = False) -> Changes:
         """Returns copies of those that have only numbers and text, or of all."""
@@ -32,6 +38,22 @@ class Attributes:
             if with_tensors or containers.is_plain(value):
                 found.setdefault(key, {})[name] = _copy_of(value)
         return found
+
+    def unportable(self, also: Collection[tuple[str, str]]) -> Changes:
+        """Returns the live values of those that `changes` leaves out, and of these."""
+        found: Changes = {}
+        changed = [(key, name) for key, name, value in self._changed() if not containers.is_plain(value)]
+        changed += [(key, name) for key, own in self._followed.items() for name in own.changed_in_the_middle()]
+        for key, name in (*changed, *also):
+            if not self.owners[key].saves_itself:
+                found.setdefault(key, {})[name] = self.owners[key].space[name]
+        return found
+
+    def of_the_data(self) -> dict[str, Any]:
+        """Returns a summary of each changed attribute of a dataset, a sampler or a collator, by its label."""
+        changed = ((own.owner, name) for own in self._followed.values() if own.owner.is_data for name in own.changed())
+        values = {owner.label_of(name): owner.space[name] for owner, name in changed if "epoch" not in name}
+        return {label: repr(value) if is_number(value) else id(value) for label, value in values.items()}
 
     def restore(self, changes: Changes) -> None:
         """Gives each attribute its value in `changes`, or else the one that it had when training began."""
@@ -62,7 +84,7 @@ class Attributes:
 
     def label(self, key: str, name: str) -> str:
         """Names an attribute as its author would."""
-        return f"{self.owners[key].label}.{name}".removeprefix("__main__.")
+        return self.owners[key].label_of(name)
 
     def _changed(self) -> Iterator[tuple[str, str, Any]]:
         for key, followed in self._followed.items():
@@ -87,7 +109,8 @@ def decode(data: Changes) -> Changes:
 class _Followed:
     """One owner's attributes as they were when training began."""
 
-    def __init__(self, owner: Owner, ignored: Collection[str]) -> None:
+    def __init__(self, owner: Owner, ignored: Collection[str], known: Collection[int]) -> None:
+        self._known = known  # the objects that every process has, and that are followed by themselves
         self.owner, self._ignored, self.first = owner, ignored, dict(owner.space)
         names = [name for name in self.first if name not in ignored]
         self._containers = {
@@ -149,8 +172,25 @@ class _Followed:
             return not containers.are_same(value, self._containers.get(name, _MISSING))
         if value is None or type(value) is str:
             return not containers.are_same(value, first)
-        is_swapped = callable(first) and callable(value) and value != first and name != "forward"
-        return is_swapped or containers.is_array(value) or isinstance(value, nn.Module)
+        if id(value) in self._known and (first is _MISSING or first is None):  # as when a callback keeps the model
+            return False
+        if isinstance(value, FunctionType | MethodType | functools.partial):  # the frameworks and we put some there
+            return name != "forward" and first is not _MISSING and value != first
+        return (callable(first) and callable(value) and value != first) or _may_be_state(value)
+
+
+def _may_be_state(value: Any) -> bool:
+    """Whether an object may bear on training. A file, a tracker or a progress bar that is opened later does not."""
+    kind = type(value)
+    if (
+        isinstance(value, Enum | Namespace | SimpleNamespace)
+        or objects.is_iterator(value)
+        or objects.is_generator(value)
+    ):
+        return True
+    is_numerical = package_of(kind) in ("torch", "numpy") and "tensorboard" not in kind.__module__
+    is_numerical &= not kind.__module__.startswith(("torch.cuda", "torch.profiler"))
+    return is_numerical or hasattr(kind, "load_state_dict") or not callers.is_installed(kind.__module__)
 
 
 def _copy_of(value: Any) -> Any:

@@ -4,7 +4,7 @@ import builtins
 import copy
 import itertools
 import operator
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from elasticjob.training.model_state.parts import is_like, refill
 
 KINDS = (list, tuple, set, deque, dict)
+_PLAIN_KINDS = (*KINDS, defaultdict, Counter, OrderedDict)
 _SCALARS = (bool, int, float, str, type(None))
 _MOST_NESTED = 64  # the items of a longer container are taken not to change inside
 _MOST_COMPARED = 1024  # of a longer one, a quick comparison looks only at the length and the ends
@@ -36,7 +37,7 @@ def is_array(value: Any) -> bool:
 def is_plain(value: Any, depth: int = _DEEPEST) -> bool:
     """Whether it has only numbers and text. Of a long container, the ends have to tell."""
     if isinstance(value, KINDS):
-        return depth > 0 and all(is_plain(item, depth - 1) for item in ends(value))
+        return depth > 0 and type(value) in _PLAIN_KINDS and all(is_plain(item, depth - 1) for item in ends(value))
     return type(value) in _SCALARS or is_number(value)
 
 
@@ -106,11 +107,8 @@ def are_same(live: Any, kept: Any, is_thorough: bool = False, depth: int = _DEEP
 
 def restored(live: Any, saved: Any) -> Any:
     """Returns what an attribute is to hold again. It refills the live object if it can, as others may share it."""
-    if saved is _NOT_STORED:
-        return live
-    if isinstance(saved, _Weights):
-        if isinstance(live, nn.Module):
-            live.load_state_dict(saved.state_dict)
+    if isinstance(saved, nn.Module) and type(live) is type(saved) and live is not saved:
+        live.load_state_dict(saved.state_dict())
         return live
     if (
         is_array(live)
@@ -129,27 +127,20 @@ def restored(live: Any, saved: Any) -> Any:
     return live
 
 
-def encode(value: Any, depth: int = _DEEPEST) -> Any:
-    """Returns a value in types that `torch.load` trusts. JSON can hold the result too, if the value is plain."""
+def encode(value: Any) -> Any:
+    """Returns a plain value in JSON's types."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, Tensor):
-        data = value.item() if is_number(value) else value.detach().cpu()
-        return ["tensor", data, str(value.dtype).partition(".")[2], value.device.type]
-    if is_number(value):
-        return value.item()
-    if is_array(value) and value.dtype.kind in "biuf":
-        return ["ndarray", torch.tensor(value)]
-    if isinstance(value, nn.Module):
-        return ["module", dict(value.state_dict())]
-    if not isinstance(value, KINDS) or not depth:
-        return ["other"]
+        return ["tensor", value.tolist(), str(value.dtype).partition(".")[2], value.device.type]
+    if not isinstance(value, KINDS):
+        return value.tolist() if hasattr(value, "tolist") else repr(value)  # from the middle of a long container
     if isinstance(value, dict):
         factory = getattr(getattr(value, "default_factory", None), "__name__", "")
         kind = "counter" if isinstance(value, Counter) else "dict"
-        return [kind, [[encode(key), encode(item, depth - 1)] for key, item in value.items()], factory]
+        return [kind, [[encode(key), encode(item)] for key, item in value.items()], factory]
     kind = next(kind.__name__ for kind in KINDS if isinstance(value, kind))
-    return [kind, [encode(item, depth - 1) for item in value], getattr(value, "maxlen", None)]
+    return [kind, [encode(item) for item in value], getattr(value, "maxlen", None)]
 
 
 def decode(data: Any) -> Any:
@@ -159,12 +150,6 @@ def decode(data: Any) -> Any:
     kind, *fields = data
     if kind == "tensor":
         return torch.as_tensor(fields[0], dtype=getattr(torch, fields[1]), device=fields[2])
-    if kind == "ndarray":
-        return fields[0].numpy()
-    if kind == "module":
-        return _Weights(fields[0])
-    if kind == "other":
-        return _NOT_STORED
     if kind in ("dict", "counter"):
         items = {decode(key): decode(item) for key, item in fields[0]}
         if fields[1] in ("list", "dict", "set", "int", "float"):
@@ -172,14 +157,6 @@ def decode(data: Any) -> Any:
         return Counter(items) if kind == "counter" else items
     values = map(decode, fields[0])
     return deque(values, fields[1]) if kind == "deque" else {"list": list, "tuple": tuple, "set": set}[kind](values)
-
-
-class _Weights:
-    def __init__(self, state_dict: dict[str, Tensor]) -> None:
-        self.state_dict = state_dict
-
-
-_NOT_STORED = object()
 
 
 def _decoded_copy(data: Any) -> Copy:

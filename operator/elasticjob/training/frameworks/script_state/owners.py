@@ -5,19 +5,22 @@ import functools
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, MutableMapping
+from collections.abc import Collection, Iterable, MutableMapping
 from dataclasses import dataclass
-from types import CellType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import Dataset, Sampler
 
 from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.patches import package_of
-from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.frameworks.script_state import containers, spaces
 
 _MOST_OWNERS = 100_000
+_PARTS = ("dataset", "datasets", "collate_fn", "data_collator", "sampler")
 _MODULE_NAMES = frozenset(vars(nn.Module()))
 
 
@@ -32,9 +35,26 @@ class Owner:
     saves_itself: bool = False  # it has a `state_dict`, which is trusted to have its tensors
     outside_module: nn.Module | None = None  # the object, if it is a module whose weights are not in the state
 
+    is_data: bool = False  # it is a dataset, a sampler or a collator
+    data_names: Collection[str] = ()  # of such an owner, those that held data from the start, and so are no caches
+
     def is_the_scripts(self, name: str) -> bool:
         """Whether that attribute is followed whatever its type."""
-        return not (self.has_only_numbers or name in self.framework_names or name.startswith("__"))
+        is_followed = name in self.data_names if self.is_data else not self.has_only_numbers
+        return is_followed and not (name in self.framework_names or name.startswith("__"))
+
+    def label_of(self, name: str) -> str:
+        """Names an attribute as its author would."""
+        return f"{self.label}.{name}".removeprefix("__main__.")
+
+
+class Found(NamedTuple):
+    """What a search has found."""
+
+    owners: dict[str, Owner]  # by names that are the same in every process
+    objects: dict[int, tuple[str, Any]]  # their objects and classes, and those in the state, by id and with such names
+    in_the_state: set[int]  # the ids of the optimizers and the like, and of all that they refer to
+    names_in_use: set[str]  # that the methods of the script's classes mention
 
 
 def by_class(objects: Iterable[Any]) -> dict[str, Any]:
@@ -46,16 +66,40 @@ def by_class(objects: Iterable[Any]) -> dict[str, Any]:
     return named
 
 
-def find(roots: dict[str, Any], models: Collection[nn.Module], data: Iterable[Any] = ()) -> dict[str, Owner]:
-    """Returns the roots, the models' modules and all of the script's objects that those lead to, by lasting names.
-
-    The weights of `models` are in the state. Of the objects in `data`, only numbers are followed.
-    """
-    search = _Search(roots, models)
-    for key, found in by_class(data).items():
-        if hasattr(found, "__dict__") and search.is_own(found):
-            search.add(f"data {key}", found, has_only_numbers=True)
+def find(
+    roots: dict[str, Any],
+    models: Collection[nn.Module],
+    in_the_state: Iterable[Any],
+    loaders: Iterable[Any],
+    settings: Iterable[Any],
+) -> Found:
+    """Finds the roots, the models' modules, the loaders' parts and all of the script's objects that those lead to."""
+    search, loaders = _Search(roots, models), list(loaders)
+    search.leave_out([*in_the_state, *loaders])
+    for key, root in roots.items():
+        search.add(key, root, is_root=True)
+    for number, model in enumerate(models):
+        for name, module in model.named_modules():
+            search.add(f"model {number} {name}", module)
+    for key, part in by_class(_parts_of(loaders)).items():
+        if search.is_own(part) or not hasattr(type(part), "__getitem__"):
+            search.add(f"data {key}", part, is_data=True)
+    for key, found in by_class(filter(None, settings)).items():
+        space = found if isinstance(found, dict) else vars(found)
+        search.put(f"settings {key}", Owner(key.partition(" ")[0], space, has_only_numbers=True))
+    search.add_globals("__main__")
     return search.finish()
+
+
+def _parts_of(loaders: list[Any]) -> list[Any]:
+    """Returns their datasets, collators and samplers, also those inside others."""
+    parts, seen = list(loaders), set(map(id, loaders))
+    for part in parts:  # which grows meanwhile
+        inner = [found for name in _PARTS for _, found in containers.leaves(getattr(part, name, None))]
+        new = [found for found in inner if id(found) not in seen and hasattr(found, "__dict__")]
+        parts += [found for found in new if not isinstance(found, FunctionType | MethodType)]
+        seen.update(map(id, new))
+    return parts[len(loaders) :]
 
 
 class _Search:
@@ -63,15 +107,21 @@ class _Search:
         self._own_packages = {package_of(kind) for root in roots.values() for kind in type(root).__mro__}
         self._inside = {id(module) for model in models for module in model.modules()}
         self._is_sharded = any(hasattr(module, "_flat_param") for model in models for module in model.modules())
-        self._owners: dict[str, Owner] = {}
+        self._found = Found({}, {}, set(), set())
         self._seen: set[int] = set()
         self._to_search: list[str] = []
-        for key, root in roots.items():
-            self.add(key, root, is_root=True)
-        for number, model in enumerate(models):
-            for name, module in model.named_modules():
-                self.add(f"model {number} {name}", module)
-        self._add_globals("__main__")
+
+    def leave_out(self, in_the_state: list[Any], name: str = "state", depth: int = 2) -> None:
+        """A wrapper's optimizer, a chain's schedulers and a loader's generator are in the state with it."""
+        for key, found in by_class(filter(lambda found: hasattr(found, "__dict__"), in_the_state)).items():
+            self._found.in_the_state.add(id(found))
+            if not isinstance(found, nn.Module | Dataset):
+                self._found.objects.setdefault(id(found), (f"{name} {key}", found))
+                inner = [leaf for value in vars(found).values() for _, leaf in containers.leaves(value, depth=1)]
+                kinds = ("param_groups", "optimizer", "manual_seed", "batch_sampler")
+                kept = [leaf for leaf in inner if depth and any(hasattr(leaf, kind) for kind in kinds)]
+                self._found.in_the_state.update(map(id, kept))
+                self.leave_out(kept, f"{name} {key}", depth - 1)
 
     def is_own(self, found: Any) -> bool:
         """Whether its class is the script's. A trainer's package counts as the script, even if it is installed."""
@@ -79,51 +129,61 @@ class _Search:
         is_trainers = package_of(type(found)) in self._own_packages and not callers.is_framework(module)
         return is_trainers or not callers.is_installed(module)
 
-    def add(self, key: str, found: Any, label: str = "", has_only_numbers: bool = False, is_root: bool = False) -> None:
+    def add(self, key: str, found: Any, label: str = "", is_data: bool = False, is_root: bool = False) -> None:
         kind: type = type(found)
-        is_module = isinstance(found, nn.Module)
-        if id(found) in self._seen or len(self._owners) > _MOST_OWNERS or _is_bookkeeping(kind):
+        if id(found) in self._seen or len(self._found.owners) > _MOST_OWNERS or _is_bookkeeping(kind):
             return
         self._seen.add(id(found))
-        is_inside = id(found) in self._inside
-        if is_module:  # FSDP1 keeps views of its weights in attributes
-            has_only_numbers |= (is_inside and self._is_sharded) or not self.is_own(found)
-        has_only_numbers |= isinstance(found, Dataset | Sampler)
-        saves_itself = is_root and not is_module and bool(getattr(found, "state_dict", dict)())
-        outside = found if is_module and not is_inside else None
-        owner = Owner(
-            label or kind.__name__, vars(found), _framework_names(kind), has_only_numbers, saves_itself, outside
-        )
-        self._put(key, owner)
-        for name, child in outside.named_children() if outside is not None else ():
+        self._found.objects.setdefault(id(found), (key, found))
+        self._found.objects.setdefault(id(kind), (f"class {kind.__module__}.{kind.__qualname__}", kind))
+        owner = Owner(label or kind.__name__, vars(found), _framework_names(kind))
+        if isinstance(found, nn.Module):
+            is_inside = id(found) in self._inside
+            # FSDP1 keeps views of its weights in attributes.
+            owner.has_only_numbers = (is_inside and self._is_sharded) or not self.is_own(found)
+            owner.outside_module = None if is_inside else found
+        elif is_data or isinstance(found, Dataset | Sampler):
+            owner.is_data = True
+            owner.data_names = {name for name, value in vars(found).items() if self.is_own(found) and _is_data(value)}
+        else:
+            owner.saves_itself = is_root and bool(getattr(found, "state_dict", dict)())
+        self.put(key, owner)
+        for name, child in found.named_children() if owner.outside_module is not None else ():
             self.add(f"{key}.{name}", child, f"{owner.label}.{name}")
         for base in kind.__mro__:
-            if not callers.is_installed(base.__module__):
-                self._add_globals(base.__module__)
+            if id(base) not in self._seen and not callers.is_installed(base.__module__):
+                self._seen.add(id(base))
+                self.add_globals(base.__module__)
                 self._add_closures(base)
+                self.put(f"class {base.__qualname__}", Owner(base.__name__, spaces.ClassAttributes(base)))
+            if package_of(base) in self._own_packages and not callers.is_framework(base.__module__):
+                codes = [member.__code__ for member in vars(base).values() if isinstance(member, FunctionType)]
+                self._found.names_in_use.update(name for code in codes for name in (*code.co_names, *code.co_freevars))
 
-    def finish(self) -> dict[str, Owner]:
+    def add_globals(self, name: str) -> None:
+        if (module := sys.modules.get(name)) and f"module {name}" not in self._found.owners:
+            self.put(f"module {name}", Owner(name, vars(module)))
+
+    def put(self, key: str, owner: Owner) -> None:
+        self._found.owners[key] = owner
+        self._to_search.append(key)
+
+    def finish(self) -> Found:
         for key in self._to_search:  # which grows meanwhile
-            owner = self._owners[key]
+            owner = self._found.owners[key]
             for name, value in list(owner.space.items()):
                 for path, found in containers.leaves(value) if owner.is_the_scripts(name) else ():
                     if self._may_have_state(found):
-                        self.add(f"{key}.{name}{path}", found, f"{owner.label}.{name}{path}")
-        return self._owners
+                        self.add(f"{key}.{name}{path}", found, owner.label_of(name + path))
+        return self._found
 
     def _may_have_state(self, found: Any) -> bool:
+        """Whether it keeps state in its attributes. Others' objects that have a `state_dict` are asked for that."""
         if isinstance(found, nn.Module | Namespace | SimpleNamespace):
             return True
-        if isinstance(found, type | ModuleType) or not isinstance(getattr(found, "__dict__", None), dict):
+        if isinstance(found, type | ModuleType | Enum | Optimizer) or id(found) in self._found.in_the_state:
             return False
-        if "param_groups" in vars(found) or "optimizer" in vars(found):  # optimizers and schedulers are in the state
-            return False
-        is_stateful = hasattr(type(found), "load_state_dict") and not callers.is_framework(type(found).__module__)
-        return is_stateful or self.is_own(found)
-
-    def _add_globals(self, name: str) -> None:
-        if (module := sys.modules.get(name)) and f"module {name}" not in self._owners:
-            self._put(f"module {name}", Owner(name, vars(module)))
+        return isinstance(getattr(found, "__dict__", None), dict) and self.is_own(found)
 
     def _add_closures(self, kind: type) -> None:
         cells = {
@@ -135,36 +195,14 @@ class _Search:
         }
         self._seen.update(map(id, cells.values()))
         if cells:
-            self._put(f"closure {kind.__qualname__}", Owner(kind.__qualname__.partition(".")[0], _Cells(cells)))
-
-    def _put(self, key: str, owner: Owner) -> None:
-        self._owners[key] = owner
-        self._to_search.append(key)
+            self.put(f"closure {kind.__qualname__}", Owner(kind.__qualname__.partition(".")[0], spaces.Cells(cells)))
 
 
-class _Cells(MutableMapping[str, Any]):
-    """The variables that a class's methods share with the function that has defined the class."""
-
-    def __init__(self, cells: dict[str, CellType]) -> None:
-        self._cells = cells
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return self._cells[name].cell_contents
-        except ValueError:  # it is yet to be assigned
-            raise KeyError(name) from None
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._cells[name].cell_contents = value
-
-    def __delitem__(self, name: str) -> None:
-        del self._cells[name].cell_contents
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for name in self._cells if name in self)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+def _is_data(value: Any) -> bool:
+    """A cache begins empty, or with None in its places."""
+    if isinstance(value, containers.KINDS):
+        return bool(value) and all(item is not None for item in containers.ends(value))
+    return containers.is_array(value)
 
 
 @functools.cache

@@ -1,47 +1,112 @@
 """Puts together all that a script keeps besides its model and its optimizer."""
 
+import io
+import pickle
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from elasticjob.training.frameworks.script_state import attributes, owners
-from elasticjob.training.frameworks.script_state.attributes import Attributes
+from elasticjob.training.frameworks.script_state.attributes import Attributes, Changes
+from elasticjob.training.frameworks.script_state.objects import OutsideObjects
 from elasticjob.training.frameworks.script_state.switches import Switches
 from elasticjob.training.frameworks.script_state.tensors import OutsideTensors
+
+_RANK = re.compile(r"(global_|world_|ddp_)?rank", re.IGNORECASE)
+_PICKLED = "pickled"  # among the tensors of an export
 
 
 class ScriptState:
     """The script's own state, from the moment at which this is made. That must be just after training has begun."""
 
     def __init__(
-        self, roots: Iterable[Any], models: list[nn.Module], data: Iterable[Any] = (), ignored: Collection[str] = ()
+        self,
+        roots: Iterable[Any],
+        models: list[nn.Module],
+        in_the_state: Iterable[Any] = (),
+        data: Iterable[Any] = (),
+        settings: Iterable[Any] = (),
+        ignored: Collection[str] = (),
     ) -> None:
-        """`roots` are the objects whose methods the framework calls. The first of `models` is the one that trains."""
+        """`roots` are the objects whose methods the framework calls. The first of `models` is the one that trains.
+
+        `in_the_state` has the optimizers and the like, `data` the loaders, and `settings` the framework's own objects
+        whose numbers a script may change.
+        """
         self.roots, self._model = owners.by_class(roots), models[0]
-        found = owners.find(self.roots, models, data)
+        found = owners.find(self.roots, models, in_the_state, data, settings)
         self.attributes, self.switches = Attributes(found, ignored), Switches(self._model)
-        self._tensors, self._layout = OutsideTensors(found, models), self._read_layout()
+        self._tensors, self._objects = OutsideTensors(found.owners, models), OutsideObjects(found)
+        self._layout = self._read_layout()
+        self.kept_ranks = _kept_ranks(found)
+        self.fingerprints = self._tensors.fingerprints()
+        self._known = found.objects | {id(p): (f"parameter {n}", p) for n, p in self._model.named_parameters()}
 
     def find_unportable(self, is_thorough: bool) -> str | None:
         """Names something that training has changed, and that a node which joins later would lack."""
         if is_thorough and self._read_layout() != self._layout:
             return "the model's set of layers"
-        return self.attributes.find_unportable(is_thorough) or self._tensors.find_changed(is_thorough)
+        parts = self._objects.find_changed, self.attributes.find_unportable, self._tensors.find_changed
+        return next(filter(None, (find(is_thorough) for find in parts)), None)
 
     def export(self) -> dict[str, Any]:
-        """Returns all that has changed on this rank, for a checkpoint that only the same rank will load."""
-        return {
-            "attributes": attributes.encode(self.attributes.changes(with_tensors=True)),
-            "switches": self.switches.read(),
-            "tensors": self._tensors.changes(),
-        }
+        """Returns all that has changed on this rank, for a checkpoint that only the same rank will load.
+
+        It raises `pickle.PicklingError` if something can't be stored.
+        """
+        if self._read_layout() != self._layout:  # as by pruning
+            raise pickle.PicklingError("the model has other layers or parameters than it began with")
+        tensors, others = self._tensors.changes(), self.attributes.unportable(self._objects.iterators)
+        if (states := self._objects.changes()) or others:
+            tensors[_PICKLED] = self._pickled((others, states))
+        plain = attributes.encode(self.attributes.changes())
+        return {"attributes": plain, "switches": self.switches.read(), "tensors": tensors}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self.attributes.restore(attributes.decode(saved["attributes"]))
+        changes = attributes.decode(saved["attributes"])
+        pickled = saved["tensors"].get(_PICKLED)
+        others, states = (Changes(), Changes()) if pickled is None else self._unpickled(pickled)
+        self.attributes.restore({key: changes.get(key, {}) | others.get(key, {}) for key in {*changes, *others}})
         self._tensors.restore(saved["tensors"])
+        self._objects.restore(states)
         if len(saved["switches"]) == len(self.switches.read()):
             self.switches.restore(saved["switches"])
 
-    def _read_layout(self) -> list[nn.Module]:
-        return list(self._model.modules())
+    def _read_layout(self) -> list[Any]:
+        """FSDP1 takes its parameters out and puts them back."""
+        modules = list(self._model.modules())
+        is_flattened = any(hasattr(module, "_flat_param") for module in modules)
+        return [(type(module), () if is_flattened else sorted(module._parameters)) for module in modules]
+
+    def _pickled(self, value: Any) -> Tensor:
+        """Refers by name to the objects and the classes that every process has."""
+        known, file = self._known, io.BytesIO()
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, found: Any) -> str | None:
+                return known[id(found)][0] if id(found) in known else None
+
+        try:
+            Pickler(file).dump(value)
+        except Exception as error:  # an object's own __getstate__ may raise anything
+            raise pickle.PicklingError(f"the script's state can't be stored: {error}") from error
+        return torch.frombuffer(file.getbuffer(), dtype=torch.uint8).clone()
+
+    def _unpickled(self, data: Tensor) -> Any:
+        known = dict(self._known.values())
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, name: str) -> Any:
+                return known[name]
+
+        return Unpickler(io.BytesIO(data.numpy().tobytes())).load()  # both frameworks need NumPy
+
+
+def _kept_ranks(found: owners.Found) -> set[tuple[str, str]]:
+    """Returns the variables in which the script seems to keep its rank, and which its classes use."""
+    variables = {key: owner for key, owner in found.owners.items() if key.startswith(("module ", "closure "))}
+    names = [name for name in found.names_in_use if _RANK.fullmatch(name)]
+    return {(key, name) for key, owner in variables.items() for name in names if type(owner.space.get(name)) is int}

@@ -1,5 +1,6 @@
 """Follows the tensors that a script keeps outside its model and its optimizer, such as a reference model's."""
 
+import zlib
 from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from elasticjob.training.frameworks.script_state.owners import Owner
 from elasticjob.training.model_state.sharding import local
 
 _ELEMENTS = 4096  # of each tensor
+_MOST_COMPARED = 50
 
 
 @dataclass
@@ -54,12 +56,20 @@ class OutsideTensors:
                 if {id(value), _address(value)} & seen or (sample := _sample(value)) is None:
                     continue
                 seen.add(id(value))
-                label = f"{owner.label}.{name}".removeprefix("__main__.")
+                label = owner.label_of(name)
                 self._watched[f"{key}.{name}"] = _Watched(label, value, holder, name, _version(value), sample.cpu())
 
     def find_changed(self, is_thorough: bool) -> str | None:
         """Names one that has changed, if any has."""
         return next((found.label for found in self._watched.values() if found.has_changed(is_thorough)), None)
+
+    def fingerprints(self) -> dict[str, int]:
+        """Returns a number for each of the first weights of the modules outside the state, by its label."""
+        weights = [found for found in self._watched.values() if found.holder is not None]
+        return {
+            found.label: zlib.crc32(bytes(found.sample.tolist()))
+            for found in weights[:: len(weights) // _MOST_COMPARED + 1]
+        }
 
     def changes(self) -> dict[str, Tensor]:
         """Returns those that have changed, as this rank has them."""

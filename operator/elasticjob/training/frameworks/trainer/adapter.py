@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 from torch.utils.data import IterableDataset
 
-from elasticjob.training.frameworks import accelerate, loading, rounds
+from elasticjob.training.frameworks import accelerate, loading, passes, rounds
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
@@ -29,6 +29,7 @@ def adapt(module: Any) -> None:
     train = module.Trainer.train
 
     @functools.wraps(train)
+    @loading.exiting_at_verdict()
     def train_in_place(
         trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **more: Any
     ) -> Any:
@@ -101,6 +102,7 @@ class _Training:
             self._checkpoints = TrainerCheckpoints(trainer, loop, self._loader, self._resume_from)
             self._rounds = self._rounds_for(ddp)
             self._rounds.replica.total = loop.state.max_steps
+            self._rounds.checks.decisions = lambda: (passes.rates_of([trainer.optimizer]), self._stops_epoch)
             steps = self._steps = Steps(trainer, loop, self._rounds, self._full_size)
             stepping = self._calls.expect(get_batch_samples=steps.get_batch_samples, training_step=steps.training_step)
             with (
@@ -119,7 +121,7 @@ class _Training:
         loader, position = self._trainer.get_train_dataloader(), self._position
         if isinstance(getattr(loader, "dataset", None), IterableDataset):
             return StreamedLoader(self._trainer, loader, self._full_size, position)
-        return FullSizeLoader(loader, self._full_size, lambda: (position.epoch, position.batch))
+        return FullSizeLoader(loader, self._full_size, lambda: (position.epoch, position.batch), sets_epoch=False)
 
     def _set_up(self) -> wrappers.Renewable:
         """Lets Trainer make its optimizer, its scheduler and its DDP, and tell the callbacks that training begins."""

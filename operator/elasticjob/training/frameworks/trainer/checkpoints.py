@@ -103,7 +103,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         if self.is_sharded:
             self._load_shards(path)
         else:
-            self._load_weights(path)
+            load_weights(trainer, path)
             with replaced(PartialState(), **_ALONE):  # among several ranks, 4.57 asks for a device that torch lacks
                 trainer._load_optimizer_and_scheduler(str(path))
         trainer._load_scaler(str(path))
@@ -135,16 +135,17 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         trainer._load_from_checkpoint(str(path), trainer.model_wrapped)
         trainer._load_optimizer_and_scheduler(str(path))
 
-    def _load_weights(self, path: Path) -> None:
-        """Some models are saved under other names than they have. Trainer would leave those weights out, and go on."""
-        model, results = getattr(self._trainer.model, "_orig_mod", self._trainer.model), list[Any]()
-        with replaced(self._trainer, _issue_warnings_after_load=results.append):
-            self._trainer._load_from_checkpoint(str(path), model)
-        if unknown := [name for result in results for name in result.unexpected_keys]:
-            if not isinstance(model, transformers.PreTrainedModel):
-                raise ValueError(f"{path} has weights that the model lacks, such as {unknown[0]}.")
-            saved = type(model).from_pretrained(path, config=model.config, dtype=model.dtype)
-            model.load_state_dict(saved.state_dict())
+
+def load_weights(trainer: Any, path: Path) -> None:
+    """Loads a checkpoint's weights. Trainer would leave out those that a model saves under other names, and go on."""
+    model, results = getattr(trainer.model, "_orig_mod", trainer.model), list[Any]()
+    with replaced(trainer, _issue_warnings_after_load=results.append):
+        trainer._load_from_checkpoint(str(path), model)
+    if unknown := [name for result in results for name in result.unexpected_keys]:
+        if not isinstance(model, transformers.PreTrainedModel):
+            raise ValueError(f"{path} has weights that the model lacks, such as {unknown[0]}.")
+        saved = type(model).from_pretrained(path, config=model.config, dtype=model.dtype)
+        model.load_state_dict(saved.state_dict())
 
 
 def can_rotate(trainer: Any) -> bool:

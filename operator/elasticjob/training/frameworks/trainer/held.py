@@ -21,7 +21,14 @@ from elasticjob.training.model_state import generators, optimizers
 
 log = logging.getLogger(__name__)
 
-_NEEDED = ("_save_checkpoint", "_maybe_log_save_evaluate", "get_batch_samples", "callback_handler.on_epoch_begin")
+_NEEDED = (
+    "_save_checkpoint",
+    "_maybe_log_save_evaluate",
+    "get_batch_samples",
+    "_load_from_checkpoint",
+    "_issue_warnings_after_load",
+    "callback_handler.on_epoch_begin",
+)
 _OF_THIS_START = ("_globalstep_last_logged", "_total_loss_scalar", "_initial_global_step", "_train_batch_size")
 
 
@@ -61,6 +68,7 @@ class _Training:
         self._epoch, self._batch, self._epoch_has_begun, self._is_over = 0, 0, False, False
         self._order_at_start: dict[str, Any] | None = None
         self._saved_step: int | None = None
+        self._weights = held.DeferredLoad(lambda path, *_: checkpoints.load_weights(trainer, Path(path)))
         self._patches, self._loading = ExitStack(), ExitStack()
 
     @contextmanager
@@ -69,6 +77,8 @@ class _Training:
         handler.callbacks = [c for c in handler.callbacks if not is_a(c, "JITCheckpointCallback")]  # this saves instead
         if self._resumed:
             self._loading.enter_context(optimizers.exact_loading())
+            if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+                self._loading.enter_context(replaced(trainer, _load_from_checkpoint=self._weights))
         with (
             self._patches,
             self._loading,
@@ -103,10 +113,13 @@ class _Training:
         """Gives a resumed training what its checkpoint lacks, and does what was still due there."""
         trainer = self._trainer
         self._loading.close()
+        go_back = held.settings_of([trainer.optimizer])
         trainer.control = self._stock["on_train_begin"](*arguments)
-        self._script = loop.script_state(trainer, _OF_THIS_START)
+        self._script = loop.script_state(trainer, self._loader, _OF_THIS_START)
         if not (self._resumed and (saved := self._saved)):
             return trainer.control
+        go_back()
+        self._weights.load()
         self._script.restore(saved["script"])
         generators.write(self._resumed.generators)
         self._epoch, self._batch, self._epoch_has_begun = saved["epoch"], saved["batch"], saved["epoch_has_begun"]
@@ -156,7 +169,8 @@ class _Training:
             held.restore_order(self._loader, saved["order"]["now"])
         if saved and self._epoch_has_begun:
             go_back, script = held.settings_of([trainer.optimizer]), self._script.attributes.changes(with_tensors=True)
-            trainer.control = self._stock["on_epoch_begin"](*arguments)
+            with self._weights.undoing_changes(trainer.model):
+                trainer.control = self._stock["on_epoch_begin"](*arguments)
             go_back()
             self._script.attributes.restore(script)
             self._script.restore(saved["script"])
@@ -201,7 +215,7 @@ class _Training:
             place = {"epoch": self._epoch, "batch": self._batch, "epoch_has_begun": self._epoch_has_begun}
             order = {"at start": self._order_at_start, "now": held.read_order(self._loader)}
             control = {name: bool(value) for name, value in vars(trainer.control).items()} | {"should_save": False}
-            self._held.note(step, str(path), self._script.export(), order=order, control=control, **place)
+            self._held.note(step, str(path), self._script, order=order, control=control, **place)
             self._saved_step = step
         if rotates and trainer.args.should_save and checkpoints.can_rotate(trainer):
             checkpoints.rotate(trainer)

@@ -12,6 +12,16 @@ from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state.state import ScriptState
 
+# Of TrainingArguments, for a while.
+_REPLACED = (
+    "eval_on_start",
+    "ignore_data_skip",
+    "save_only_model",
+    "save_on_each_node",
+    "save_total_limit",
+    "push_to_hub",
+    "average_tokens_across_devices",
+)
 _BY_RANK = ("is_world_process_zero", "is_local_process_zero")
 
 
@@ -39,11 +49,15 @@ class _History:
         return self
 
 
-def script_state(trainer: Any, ignored: Collection[str] = ()) -> ScriptState:
+def script_state(trainer: Any, loader: Any, ignored: Collection[str] = ()) -> ScriptState:
     """Begins to follow what the script keeps in its Trainer, its callbacks, its model and its data."""
     callbacks = trainer.callback_handler.callbacks
     with_state = [c for c in callbacks if isinstance(c, ExportableState) or package_of(c) != "transformers"]
-    return ScriptState([trainer, *with_state], [trainer.model], [trainer.train_dataset, trainer.data_collator], ignored)
+    in_the_state = [trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler]
+    settings = [trainer.args, getattr(trainer.model, "config", None)]
+    return ScriptState(
+        [trainer, *with_state], [trainer.model], in_the_state, [loader], settings, {*ignored, *_REPLACED}
+    )
 
 
 class Loop:
@@ -56,7 +70,8 @@ class Loop:
         self.grad_norm: Any = None
         without_end = self.state.max_steps * trainer.args.gradient_accumulation_steps
         self.epoch_batches: int = len(loader) if has_length(loader) else without_end  # as Trainer counts them
-        self.script = script_state(trainer)
+        self.script = script_state(trainer, loader)
+        self.script.fingerprints["the sampler's seed"] = loader.seed
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self.state).items() if name not in _BY_RANK}

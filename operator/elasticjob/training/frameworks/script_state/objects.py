@@ -1,0 +1,90 @@
+"""Follows a script's own random generators, iterators, optimizers and schedulers, whose state is in no attribute."""
+
+import io
+import pickle
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.frameworks.script_state.owners import Found
+from elasticjob.training.model_state import digests, trees
+
+
+class OutsideObjects:
+    """Tells which of those objects have changed since training began."""
+
+    def __init__(self, found: Found) -> None:
+        self._owners = found.owners
+        self._objects: dict[str, Any] = {}
+        self._labels: dict[str, str] = {}
+        self._of_data: set[str] = set()
+        self.iterators: list[tuple[str, str]] = []  # nothing tells whether one of these has moved on
+        for key, owner in found.owners.items():
+            for name, value in owner.space.items():
+                if not (owner.is_the_scripts(name) or owner.is_data) or owner.saves_itself:
+                    continue
+                for path, leaf in containers.leaves(value):
+                    if id(leaf) in found.in_the_state:
+                        continue
+                    if is_generator(leaf) or (_has_state_dict(leaf) and id(leaf) not in found.objects):
+                        self._objects[place := f"{key}.{name}{path}"] = leaf
+                        self._labels[place] = owner.label_of(name + path)
+                        self._of_data |= {place} if owner.is_data else set()
+                    elif is_iterator(leaf) and not owner.is_data and name in found.names_in_use:
+                        self.iterators.append((key, name))
+        self._first = {place: _digest(value) for place, value in self._objects.items()}
+
+    def find_changed(self, is_thorough: bool) -> str | None:
+        """Names one that has changed, if any has. A dataset's generators are left out, as its workers' are."""
+        for key, name in self.iterators:
+            return self._owners[key].label_of(name)
+        changed = (place for place in self._changed() if place not in self._of_data) if is_thorough else ()
+        return next((self._labels[place] for place in changed), None)
+
+    def changes(self) -> dict[str, Any]:
+        """Returns the states of those that have changed."""
+        return {place: _state_of(self._objects[place]) for place in self._changed()}
+
+    def restore(self, changes: dict[str, Any]) -> None:
+        for place in changes.keys() & self._objects.keys():
+            found, state = self._objects[place], changes[place]
+            if hasattr(found, "bit_generator"):
+                found.bit_generator.state = state
+            else:
+                setters = (name for name in ("load_state_dict", "set_state", "setstate") if hasattr(found, name))
+                getattr(found, next(setters))(state)
+
+    def _changed(self) -> Iterator[str]:
+        return (place for place, value in self._objects.items() if _digest(value) != self._first[place])
+
+
+def is_generator(value: Any) -> bool:
+    """Whether it is a random generator of Python's, NumPy's or torch's."""
+    is_numpys = type(value).__module__.startswith("numpy.random") and hasattr(value, "standard_normal")
+    return is_numpys or isinstance(value, torch.Generator) or type(value) is random.Random
+
+
+def is_iterator(value: Any) -> bool:
+    """Whether it gives another item each time that it is asked. An open file is one too, but is for writing."""
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+def _has_state_dict(value: Any) -> bool:
+    """A stream has one too, which is the adapter's to keep."""
+    kind = type(value)
+    return hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__") and not isinstance(value, nn.Module)
+
+
+def _state_of(value: Any) -> Any:
+    if hasattr(value, "bit_generator"):
+        return value.bit_generator.state
+    return next(getattr(value, name) for name in ("state_dict", "get_state", "getstate") if hasattr(value, name))()
+
+
+def _digest(value: Any) -> Any:
+    state = trees.replace(_state_of(value), Tensor, lambda _, tensor: digests.checksum([tensor]))
+    return pickle.dumps(state) if is_generator(value) else digests.of(state)
