@@ -75,10 +75,16 @@ def test_lightnings_progress_bar_with_dropout_and_a_synced_metric_needs_no_secon
 
 
 HELD = {
-    "a sampler with a generator of its own": ([TRAINER, "weighted", "dropout"], "the sampler WeightedRandomSampler"),
+    "a sampler with a generator of its own": (
+        [TRAINER, "weighted", "dropout", "hooks"],
+        "the sampler WeightedRandomSampler",
+    ),
     "a loss that gathers": ([TRAINER, "negatives"], "has a collective, at odd_trainer.py"),
     "a reference model": ([TRAINER, "reference"], "Training changes reference.0.weight"),
-    "a sampler that draws globally": ([LIGHTNING, "weighted", "dropout"], "the sampler DistributedSamplerWrapper"),
+    "a sampler that draws globally": (
+        [LIGHTNING, "weighted", "dropout", "hooks"],
+        "the sampler DistributedSamplerWrapper",
+    ),
     "an average, saved by epoch": ([LIGHTNING, "average", "by_epoch"], "Training changes Module.average"),
     "an average, saved by step": ([LIGHTNING, "average"], "Training changes Module.average"),
     "manual optimization": ([LIGHTNING, "manual"], "With manual optimization"),
@@ -105,15 +111,19 @@ def test_a_held_job_goes_through_a_loss_and_a_suspension_to_stock_torchruns_weig
 
 
 UNDISTURBED = {
-    "two backward passes": ("sharpness", "two backward passes"),
-    "a second training": ("twice", "trains a second time"),
-    "an error that only the adapter brings about": ("needs_stock", "TypeError: this is not the loader"),
+    "two backward passes": ([TRAINER, "sharpness"], "two backward passes"),
+    "a second training": ([TRAINER, "twice"], "trains a second time"),
+    "an error that only the adapter brings about": ([TRAINER, "needs_stock"], "TypeError: this is not the loader"),
+    "a plateau of the training loss, and a bare except": (
+        [LIGHTNING, "monitors_training", "catches_all"],
+        "logged in training",
+    ),
 }
 
 
-@pytest.mark.parametrize(("feature", "cause"), UNDISTURBED.values(), ids=UNDISTURBED)
-def test_a_script_that_stock_torchrun_runs_is_held_and_never_failed(tmp_path, feature, cause):
-    with job_beside_stock(tmp_path, [TRAINER, feature], pace=0, replicas=1, failurePolicy={"backoffLimit": 0}) as job:
+@pytest.mark.parametrize(("command", "cause"), UNDISTURBED.values(), ids=UNDISTURBED)
+def test_a_script_that_stock_torchrun_runs_is_held_and_never_failed(tmp_path, command, cause):
+    with job_beside_stock(tmp_path, command, pace=0, replicas=1, failurePolicy={"backoffLimit": 0}) as job:
         assert cause in job.until_condition("Resizable", status="False", timeout=PATIENCE)["message"]
 
 

@@ -1,5 +1,6 @@
 """What both adapters do to take a framework's loop through the rounds."""
 
+import atexit
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -97,6 +98,8 @@ class Rounds:
         self._session.before_handover = before_handover
         with self.checks.installed():
             self._session.run(train_in_round)
+        if self._ddp.wrapper:  # it would keep gloo's threads alive, and Python aborts if one of them runs as it ends
+            atexit.register(wrappers.release, self._ddp.wrapper)
 
     def commit(self, may_stop: bool = True) -> None:
         """Ends a step. If the round is over, this does not return, unless stopping is left to `stop_if_due`."""

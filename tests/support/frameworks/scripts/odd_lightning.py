@@ -1,5 +1,6 @@
 """Small Lightning scripts that do something unusual. Each argument switches one such thing on."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -22,7 +23,13 @@ class Module(lightning.LightningModule):
         self.automatic_optimization = "manual" not in features
         self.average, self.errors, self.validated = {"weight": torch.zeros(8, 3), "count": 0}, [], []
 
+    def on_train_start(self):
+        if "hooks" in features:
+            nn.init.zeros_(self.layers[2].weight)
+
     def on_train_epoch_start(self):
+        if "hooks" in features:
+            self.layers[0].bias.data.mul_(0.5)
         self.weight = 0.9**self.current_epoch
         self.trainer.optimizers[0].param_groups[0]["weight_decay"] += 0.01
 
@@ -52,7 +59,8 @@ class Module(lightning.LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.02, eps=1e-3)
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5, threshold=0.9)
-        return optimizer if "manual" in features else ([optimizer], [{"scheduler": plateau, "monitor": "error"}])
+        monitor = "loss" if "monitors_training" in features else "error"
+        return optimizer if "manual" in features else ([optimizer], [{"scheduler": plateau, "monitor": monitor}])
 
 
 sampler = WeightedRandomSampler([1, 5] * 30, 60) if "weighted" in features else None
@@ -67,7 +75,8 @@ trainer = lightning.Trainer(
     callbacks=[] if "by_epoch" in features else [saving],
 )
 module = Module()
-trainer.fit(module, DataLoader(rows, 3, shuffle=sampler is None, sampler=sampler), DataLoader(rows, 10))
+with contextlib.suppress(BaseException if "catches_all" in features else ()):
+    trainer.fit(module, DataLoader(rows, 3, shuffle=sampler is None, sampler=sampler), DataLoader(rows, 10))
 if RANK == 0:
     results = [*module.state_dict().values(), module.average["weight"], torch.tensor(module.validated)]
     torch.save(results, FOLDER / "whole-weights.pt")

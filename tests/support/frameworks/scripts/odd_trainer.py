@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.distributed import all_reduce
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
 transformers.set_seed(0)
@@ -57,6 +58,15 @@ class Trainer(transformers.Trainer):
 
 class Callback(transformers.TrainerCallback):
     tokens = 0
+
+    def on_train_begin(self, *_, **__):
+        if "hooks" in features:
+            nn.init.zeros_(model.layers[2].weight)
+
+    def on_epoch_begin(self, *_, **__):
+        dist.is_initialized() and all_reduce(torch.zeros(1))  # a node that joins within the epoch must leave this out
+        if "hooks" in features:
+            model.layers[0].bias.data.mul_(0.5)
 
     def on_step_end(self, args, state, control, optimizer, **_):
         self.tokens += args.world_size

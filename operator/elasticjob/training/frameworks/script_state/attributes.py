@@ -111,6 +111,7 @@ class _Followed:
 
     def __init__(self, owner: Owner, ignored: Collection[str], known: Collection[int]) -> None:
         self._known = known  # the objects that every process has, and that are followed by themselves
+        ignored = {*ignored, *owner.framework_names} if owner.is_plumbing else ignored
         self.owner, self._ignored, self.first = owner, ignored, dict(owner.space)
         names = [name for name in self.first if name not in ignored]
         self._containers = {

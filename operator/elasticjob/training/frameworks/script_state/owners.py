@@ -35,6 +35,7 @@ class Owner:
     saves_itself: bool = False  # it has a `state_dict`, which is trusted to have its tensors
     outside_module: nn.Module | None = None  # the object, if it is a module whose weights are not in the state
 
+    is_plumbing: bool = False  # as a subclass of a strategy is, whose framework's numbers belong to this process
     is_data: bool = False  # it is a dataset, a sampler or a collator
     data_names: Collection[str] = ()  # of such an owner, those that held data from the start, and so are no caches
 
@@ -146,6 +147,7 @@ class _Search:
             owner.is_data = True
             owner.data_names = {name for name, value in vars(found).items() if self.is_own(found) and _is_data(value)}
         else:
+            owner.is_plumbing = not is_root
             owner.saves_itself = is_root and bool(getattr(found, "state_dict", dict)())
         self.put(key, owner)
         for name, child in found.named_children() if owner.outside_module is not None else ():
