@@ -90,7 +90,8 @@ def assert_same_run(folder, stock, tolerance=1e-5, has_spare_passes=False):
         )
     for notes in ours.by_process:
         counts = Counter(note[0] for note in notes)
-        assert (counts["begin"], counts["end"]) == (1, counts["after"])
+        if counts.keys() != {"imported"}:  # a first start below the full size ends before it trains
+            assert (counts["begin"], counts["end"]) == (1, counts["after"])
     assert sorted((rank, is_first) for _, rank, _, is_first in ours.named("after"))[:2] in (
         [(0, True)],
         [(0, True), (1, False)],

@@ -9,6 +9,7 @@ import functools
 import io
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,7 +55,7 @@ def refusing_shared_work(rank: int, exit_with: Callable[[BaseException], None] =
     open_file, save = io.open, torch.save
 
     def check_and_open(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-        if "w" in mode or "x" in mode:
+        if ("w" in mode or "x" in mode) and not _is_our_write():
             check_name(file, callers.script_call())
         return open_file(file, mode, *arguments, **keywords)
 
@@ -69,3 +70,9 @@ def refusing_shared_work(rank: int, exit_with: Callable[[BaseException], None] =
         replaced(torch, save=check_and_save),
     ):
         yield
+
+
+def _is_our_write() -> bool:
+    """Whether elasticjob itself opens the file, as when it reports an error to the agent."""
+    packages = ((frame.f_globals.get("__name__") or "").partition(".")[0] for frame in callers.frames(sys._getframe(2)))
+    return next((package for package in packages if package not in sys.stdlib_module_names), "") == "elasticjob"

@@ -120,6 +120,8 @@ class Storm(ManagedScene):
             case "operator":
                 self._stale = None
                 self.reconcile_without_etcd()
+            case "script" if self.status.resize_mode == "Held":
+                pass  # no adapter runs that could find something
             case "script" if running and self.findings and self.findings[0] == "same_run":
                 self.update(running[0], same_run=bool(self.findings.pop(0)))
             case "script" if running and self.findings:

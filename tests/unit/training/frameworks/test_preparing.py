@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from elasticjob.agent.in_worker import reports
 from elasticjob.training.errors import NeedsFullSize
 from elasticjob.training.frameworks.preparing import refusing_shared_work
 
@@ -30,3 +31,9 @@ def test_other_files_and_a_ranks_log_are_written(tmp_path):
         for name in names:
             (folder / name).write_text("")
     assert sorted(path.name for path in folder.iterdir()) == names
+
+
+def test_the_report_to_the_agent_is_not_the_scripts_file(tmp_path):
+    with refusing_shared_work(rank=0):
+        reports._write_error(str(tmp_path / "worker0"), ValueError("Why."))
+    assert "Why." in (tmp_path / "worker0.error").read_text()
