@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.groups.threads import undoing
 
 _USE_A_TESTED_RELEASE = "Use a release that the manual lists"
 
@@ -22,26 +23,30 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
         if name not in own and not hasattr(target, name):
             raise _lacks(getattr(target, "__name__", type(target).__name__), name)
     before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         for name in attributes:
             own.pop(name, None)
         own.update(before)
+
+    own.update(attributes)
+    with undoing(put_back):
+        yield
 
 
 @contextmanager
 def replaced_in_class(kind: type, **attributes: Any) -> Iterator[None]:
     """Gives a class these attributes for a while."""
     before = {name: vars(kind)[name] for name in attributes if name in vars(kind)}
-    for name, value in attributes.items():
-        setattr(kind, name, value)
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         for name in attributes:
             setattr(kind, name, before[name]) if name in before else delattr(kind, name)
+
+    for name, value in attributes.items():
+        setattr(kind, name, value)
+    with undoing(put_back):
+        yield
 
 
 class Calls:

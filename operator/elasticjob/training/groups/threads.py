@@ -12,8 +12,8 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -64,6 +64,22 @@ class _Runner:
 
 
 _idle: list[_Runner] = []
+_undos: dict[object, tuple[threading.Thread, Callable[[], None]]] = {}  # of the open blocks, the innermost last
+
+
+@contextmanager
+def undoing(undo: Callable[[], None]) -> Iterator[None]:
+    """Calls `undo` once: as the block ends, or as its thread is abandoned. The next round must not find it open."""
+    _undos[block := object()] = threading.current_thread(), undo
+    try:
+        yield
+    finally:
+        _undo(block)
+
+
+def _undo(block: object) -> None:
+    if found := _undos.pop(block, None):
+        found[1]()
 
 
 def call(
@@ -94,6 +110,9 @@ def call(
                 identity = ctypes.c_ulong(thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(Interrupted))
                 runner.calls.put(None)
+                for block, (owner, _) in reversed(_undos.copy().items()):
+                    if owner is thread:
+                        _undo(block)
                 log.warning("Leaving a thread behind that gloo holds until its timeout.")
                 raise Interrupted
 

@@ -12,6 +12,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from functools import partialmethod
 from pathlib import Path
 
 FOLDER = Path(os.environ["OBSERVED"])
@@ -27,10 +28,20 @@ def before_step(optimizer, *_):
         time.sleep(0.01)
 
 
+def note_parameters(optimizer):
+    parameters[:] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def note_and_load(optimizer, *arguments, load, **keywords):
+    """A process that resumes at the very end takes no step."""
+    note_parameters(optimizer)
+    return load(optimizer, *arguments, **keywords)
+
+
 def after_step(optimizer, *_):
     if any(sys._getframe(depth).f_code.co_name == "_init_optim_state" for depth in range(5)):  # only to load into
         return
-    parameters[:] = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    note_parameters(optimizer)
     if os.environ["LOCAL_RANK"] == "0":
         place = (int(os.environb[name]) for name in (b"RANK", b"WORLD_SIZE"))  # as text, a hook gets the full size
         number = int(next(iter(optimizer.state.values()))["step"])  # Adam's
@@ -61,6 +72,7 @@ class WatchImports:
             self.is_done = True
             module.register_optimizer_step_pre_hook(before_step)
             module.register_optimizer_step_post_hook(after_step)
+            module.Optimizer.load_state_dict = partialmethod(note_and_load, load=module.Optimizer.load_state_dict)
 
 
 sys.meta_path.insert(0, WatchImports())

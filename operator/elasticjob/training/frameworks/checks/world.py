@@ -20,6 +20,7 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.callers import Call
 from elasticjob.training.frameworks.patches import do_nothing, replaced_in_class
+from elasticjob.training.groups.threads import undoing
 
 _SUMS = ("allreduce", "allreduce_coalesced", "reduce")
 _GATHERS = ("allgather", "_allgather_base", "all_gather_single", "gather")
@@ -106,10 +107,8 @@ class World:
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
         before, self.phase, self.thread = self.phase, phase, threading.get_ident()
-        try:
+        with undoing(lambda: setattr(self, "phase", before)):
             yield
-        finally:
-            self.phase = before
 
     @property
     def _is_watching(self) -> bool:
