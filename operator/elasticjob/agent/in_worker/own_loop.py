@@ -7,7 +7,6 @@ over, or train separately on each node. An error in this watching is ignored, so
 import builtins
 import functools
 import gc
-import io
 import os
 import sys
 import weakref
@@ -22,6 +21,7 @@ from elasticjob.agent.in_worker import callers, checkpoint_calls, saves, shared
 from elasticjob.agent.in_worker.checkpoint_calls import AfterImport, Save
 from elasticjob.agent.in_worker.resuming import Resumption, Start
 from elasticjob.agent.in_worker.weights import Contents, Weights
+from elasticjob.protocol.opening import OWNERS_OF_OPEN
 from elasticjob.protocol.records import Round
 
 # The classes whose loops are not the script's own, by module.
@@ -173,9 +173,9 @@ class Guard:
 
     def _end_judging(self) -> None:
         self._resumption = None
-        for module in (builtins, io):
-            if getattr(module.open, "__wrapped__", None) is self._open:
-                vars(module)["open"] = self._open
+        for owner in OWNERS_OF_OPEN:
+            if getattr(owner.open, "__wrapped__", None) is self._open:
+                owner.open = self._open
 
     def _watch_new_optimizers(self) -> None:
         """A script may save before its first step."""
@@ -200,7 +200,8 @@ class Guard:
             return self._open(file, mode, *arguments, **keywords)
 
         paths = self._order.saved_paths
-        vars(builtins)["open"] = vars(io)["open"] = guarded_open
+        for owner in OWNERS_OF_OPEN:
+            owner.open = guarded_open
 
 
 def _can_change_weights(optimizer: Any) -> bool:

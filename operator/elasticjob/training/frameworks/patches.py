@@ -3,9 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from elasticjob.protocol.opening import OWNERS_OF_OPEN
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.groups.threads import undoing
 
@@ -46,6 +47,15 @@ def replaced_in_class(kind: type, **attributes: Any) -> Iterator[None]:
     for name, value in attributes.items():
         setattr(kind, name, value)
     with undoing(put_back):
+        yield
+
+
+@contextmanager
+def replaced_open(function: Callable[..., Any]) -> Iterator[None]:
+    """Has that function open all files for a while."""
+    with ExitStack() as stack:
+        for owner in OWNERS_OF_OPEN:
+            stack.enter_context(replaced(owner, open=function))
         yield
 
 

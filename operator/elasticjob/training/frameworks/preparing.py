@@ -4,7 +4,6 @@ Below the full size, the missing ranks' parts would never be done. Two things gi
 other ranks by itself, or it writes a file that has its rank in the name.
 """
 
-import builtins
 import functools
 import io
 import os
@@ -20,7 +19,7 @@ import torch.distributed as dist
 
 from elasticjob.training.errors import NeedsFullSize
 from elasticjob.training.frameworks import callers
-from elasticjob.training.frameworks.patches import do_nothing, replaced
+from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_open
 
 _WAITS = ("barrier", "monitored_barrier", "wait_for_everyone", "wait_and_check")
 _LOGS = (".log", ".out", ".err")
@@ -65,8 +64,7 @@ def refusing_shared_work(rank: int, exit_with: Callable[[BaseException], None] =
 
     with (
         replaced(dist, **{name: checking_barrier(getattr(dist, name)) for name in _WAITS[:2]}),
-        replaced(io, open=check_and_open),
-        replaced(builtins, open=check_and_open),
+        replaced_open(check_and_open),
         replaced(torch, save=check_and_save),
     ):
         yield

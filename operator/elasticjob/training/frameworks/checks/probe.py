@@ -3,7 +3,6 @@
 A collective that only reports a metric leaves the loss and the buffers alone. One that gathers negatives does not.
 """
 
-import builtins
 import io
 import logging
 import math
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from elasticjob.training.frameworks.checks import values
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
 from elasticjob.training.frameworks.checks.world import Phase, Simulated, World
-from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.frameworks.patches import replaced, replaced_open
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
 
@@ -126,8 +125,7 @@ def _quietly() -> Iterator[None]:
     try:
         with (
             redirect_stdout(io.StringIO()),
-            replaced(io, open=open_unless_appending),
-            replaced(builtins, open=open_unless_appending),
+            replaced_open(open_unless_appending),
         ):
             yield
     finally:
