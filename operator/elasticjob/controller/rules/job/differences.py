@@ -9,5 +9,5 @@ from elasticjob.controller.rules.job.plan import Plan
 
 def state_differs(plan: Plan) -> bool:
     """Whether some member of the latest round reports such a part."""
-    reports = plan.managed_view.registrations if plan.managed_view else {}
+    reports = plan.registrations
     return any(reports[w.name].differing_parts for w in plan.status.ranked_workers if w.name in reports)

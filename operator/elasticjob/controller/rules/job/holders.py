@@ -21,10 +21,10 @@ def unheard(plan: Plan) -> set[str]:
 
     It may be unread, unreachable or new, or their leases may have expired. Unknown is not nobody.
     """
-    view, reports = plan.managed_view, _registrations(plan)
+    reports = _registrations(plan)
     if any(r.state_step is not None and r.state_round >= plan.status.round for r in reports.values()):
         return set()
-    heard = view.registrations if view else {}
+    heard = plan.registrations
     return {w.name for w in plan.status.workers if w.name not in heard and _best_version(plan, w) is not None}
 
 
@@ -66,7 +66,7 @@ def needs_time_to_save(plan: Plan, dropped: Worker) -> bool:
 
 def busy_holders(plan: Plan) -> list[str]:
     """The pods that hold the state and have not come out of the latest round, whether on the roster or not."""
-    reports = plan.managed_view.registrations if plan.managed_view else {}
+    reports = plan.registrations
     return [
         pod for pod, r in reports.items() if r.running and r.round == plan.status.round and r.state_step is not None
     ]
@@ -74,7 +74,7 @@ def busy_holders(plan: Plan) -> list[str]:
 
 def paused_holders(plan: Plan) -> list[str]:
     """The pods that have come out of the latest round with all that its busy holders have, to within a step."""
-    reports = plan.managed_view.registrations if plan.managed_view else {}
+    reports = plan.registrations
     latest = max((reports[pod].state_round for pod in busy_holders(plan)), default=0)
     whole = ((pod, r) for pod, r in reports.items() if r.state_step is not None and not r.state_is_sharded)
     return [pod for pod, report in whole if not report.running and report.state_round >= latest]
@@ -105,5 +105,5 @@ def _best_version(plan: Plan, worker: Worker) -> tuple[int, int] | None:
 
 
 def _registrations(plan: Plan) -> dict[str, Registration]:
-    known = plan.managed_view.registrations if plan.managed_view else {}
+    known = plan.registrations
     return {worker.name: known[worker.name] for worker in plan.status.workers if worker.name in known}

@@ -1,5 +1,6 @@
 """A decision in the making."""
 
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 
 from elasticjob.api.status import Condition, Worker
@@ -7,7 +8,7 @@ from elasticjob.api.terms import ConditionType
 from elasticjob.controller.rendezvous.view import ManagedView, Outage, TorchrunView, View
 from elasticjob.controller.rules.job.decision import Action, Decision, Event
 from elasticjob.controller.rules.job.snapshot import Phase, Pod, Snapshot
-from elasticjob.protocol.records import Stop
+from elasticjob.protocol.records import Registration, Stop
 
 MAX_AVOIDED_NODES = 16
 _MAX_MESSAGE = 1000
@@ -53,6 +54,11 @@ class Plan:
     @property
     def managed_view(self) -> ManagedView | None:
         return self.view if isinstance(self.view, ManagedView) else None
+
+    @property
+    def registrations(self) -> Mapping[str, Registration]:
+        """Returns what the agents report, by pod. It is empty while etcd is unread."""
+        return self.managed_view.registrations if self.managed_view else {}
 
     @property
     def torchrun_view(self) -> TorchrunView | None:
