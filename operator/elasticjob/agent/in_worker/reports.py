@@ -12,9 +12,10 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from traceback import walk_stack
 from typing import Any, NamedTuple, NoReturn
 
-from elasticjob.agent.in_worker import callers, shared, stack_server
+from elasticjob.agent.in_worker import shared, stack_server
 from elasticjob.agent.in_worker.meter import Meter
 
 DUMP_SIGNAL = signal.SIGRTMAX - 3  # not one that a script would use
@@ -115,7 +116,7 @@ def _describe_script() -> None:
         return
     from elasticjob.agent.in_worker import imports
 
-    modules = {frame.f_globals.get("__name__") for frame in callers.frames()}
+    modules = {frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe())}
     _shared[shared.FRAMEWORK] = max(number for number, loop in enumerate(_LOOPS) if not loop or loop in modules)
     if "elasticjob.training.session" in modules:
         return  # it is not restarted, and listing its imports would hold up the step of a round that it has joined

@@ -11,9 +11,9 @@ import signal
 import sys
 import threading
 import time
+from traceback import walk_stack
 
 from elasticjob.agent.in_worker import shared, weights
-from elasticjob.agent.in_worker.callers import frames
 from elasticjob.agent.in_worker.checkpoint_calls import Save
 from elasticjob.agent.in_worker.weights import Weights
 from elasticjob.protocol import records
@@ -109,4 +109,4 @@ class SaveReporter:
 def _is_in_a_barrier(thread: int) -> bool:
     """Whether that thread waits for other ranks, which may still be writing their shards."""
     top = sys._current_frames().get(thread)
-    return top is not None and any(frame.f_code.co_name.endswith("barrier") for frame in frames(top))
+    return top is not None and any(frame.f_code.co_name.endswith("barrier") for frame, _ in walk_stack(top))

@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+from traceback import walk_stack
 from types import FrameType
 from typing import NamedTuple
 
@@ -54,7 +54,7 @@ def is_installed(module: str) -> bool:
 def script_call() -> Call | None:
     """Returns the script's call that has led to the caller's caller, or None if a framework acts for itself."""
     entry = sys._getframe(1).f_code.co_name
-    for frame in frames(sys._getframe(2)):
+    for frame, _ in walk_stack(sys._getframe(2)):
         module = frame.f_globals.get("__name__") or ""
         if not is_framework(module):
             return Call(frame, entry)
@@ -63,13 +63,6 @@ def script_call() -> Call | None:
         if is_internal or entry in _LOGGING or "logger_connector" in module or _is_ours(module):
             break
     return None
-
-
-def frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """Yields that frame and its callers."""
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def _is_ours(module: str) -> bool:

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any, NoReturn
 
 import torch
@@ -72,5 +73,5 @@ def refusing_shared_work(rank: int, exit_with: Callable[[BaseException], None] =
 
 def _is_our_write() -> bool:
     """Whether elasticjob itself opens the file, as when it reports an error to the agent."""
-    packages = ((frame.f_globals.get("__name__") or "").partition(".")[0] for frame in callers.frames(sys._getframe(2)))
+    packages = ((frame.f_globals.get("__name__") or "").partition(".")[0] for frame, _ in walk_stack(sys._getframe(2)))
     return next((package for package in packages if package not in sys.stdlib_module_names), "") == "elasticjob"

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
+from traceback import walk_stack
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -236,7 +237,7 @@ def _is_in_backward() -> bool:
 
 def _is_for_a_collective(call: Call) -> bool:
     """Whether the script's innermost functions name a collective or a sampler, for which only the true size will do."""
-    for frame in callers.frames(call.frame):
+    for frame, _ in walk_stack(call.frame):
         if callers.is_framework(frame.f_globals.get("__name__") or ""):
             break
         if any(word in name for name in frame.f_code.co_names for word in _COLLECTIVE_WORDS):
@@ -246,7 +247,7 @@ def _is_for_a_collective(call: Call) -> bool:
 
 def _purpose() -> Literal["sharding", "own"] | Call:
     """Says what a collective is for, if it is DDP's, FSDP's or a logger's. Else it returns the code that has asked."""
-    for frame in callers.frames(sys._getframe(2)):
+    for frame, _ in walk_stack(sys._getframe(2)):
         module = frame.f_globals.get("__name__") or ""
         if module.startswith(_SHARDING):
             return "sharding"
