@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from traceback import walk_stack
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FRAMEWORKS = frozenset(
     {"torch", "accelerate", "transformers", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"}
@@ -49,6 +49,11 @@ def is_installed(module: str) -> bool:
         return True
     folder = Path(file).parents[1 if Path(file).stem == "__init__" else 0]
     return any(folder.glob("*.dist-info"))
+
+
+def is_the_scripts(function: Any) -> bool:
+    """Whether no installed package has defined that function, class or callable object."""
+    return not is_installed(getattr(getattr(function, "func", function), "__module__", None) or "")
 
 
 def script_call() -> Call | None:

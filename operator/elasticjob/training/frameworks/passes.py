@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.batches import ranks_stood_for
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state.attributes import Attributes
@@ -161,6 +162,9 @@ def refuse_inexact_layers(model: nn.Module) -> None:
             raise UnsupportedScript("SyncBatchNorm needs all ranks' batches at once", "Use plain BatchNorm")
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             raise UnsupportedScript(f"The model has a sparse {type(module).__name__}", "Make it dense")
+    for name, parameter in model.named_parameters():
+        if any(map(callers.is_the_scripts, (parameter._post_accumulate_grad_hooks or {}).values())):
+            raise UnsupportedScript(f"A hook works on the accumulated gradient of {name}", "Use register_hook")
 
 
 def collectives_started() -> int:

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.checks.checks import Checks
-from elasticjob.training.frameworks.passes import Passes, rates_of, refuse_own_reduction
+from elasticjob.training.frameworks.passes import Passes, rates_of, refuse_inexact_layers, refuse_own_reduction
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state.replica import Replica
 from tests.support.ranks import on_ranks
@@ -48,6 +48,7 @@ class Model(nn.Module):
 
     def forward(self, batch):
         output = self.layers(batch)
+        output.batch = batch
         return getattr(self, self.kind)(output, output.square().mean())
 
     def validate(self):
@@ -111,7 +112,31 @@ class Model(nn.Module):
 
     def divides_later(self, output, loss):
         total = summed(loss).item()
-        return loss / (total if self.step >= 5 else 1.0)
+        return loss / (total if self.step == 5 else 1.0)
+
+    def divides_by_its_own_count(self, output, loss):
+        self.calls += 1
+        return loss / (1 + get_world_size() * (self.calls == 6))
+
+    def divides_one_batch(self, output, loss):
+        return loss / (1 + get_world_size() * torch.equal(output.batch, ROWS[5, 1]))
+
+    def divides_by_its_own_mean_later(self, output, loss):
+        loss, self.scale = loss / (self.scale if self.step >= 5 else 1.0), loss.item()
+        return loss
+
+    def divides_a_gradient(self, output, loss):
+        size = get_world_size()
+        output.register_hook(lambda gradient: gradient / (size if self.step == 5 else 1))
+        return loss
+
+    def reverses_a_gradient(self, output, loss):
+        output.register_hook(lambda gradient: -gradient)
+        return self.reports(output, loss)
+
+    def only_reports(self, output, loss):
+        summed(loss)
+        return loss.mean() / 2
 
     def broadcasts(self, output, loss):
         dist.broadcast(torch.zeros(1), 0)
@@ -122,6 +147,18 @@ class Model(nn.Module):
         return loss
 
     twice = clips = counts_in_a_hook = sets_a_rate = keeps_the_size = asks_in_a_hook = plain
+    stops_at_a_total = schedules_by_a_total = reports
+
+
+class Budget:
+    def __init__(self, model):
+        self.model = model
+
+    def is_spent(self):
+        return self.model.scale > 1000
+
+    def on_step_end(self, control):
+        control.should_training_stop = self.is_spent()
 
 
 def one_pass(model, ddp, batch):
@@ -135,9 +172,11 @@ def one_pass(model, ddp, batch):
 def train(group, kind, is_checked=True):
     """Returns how many steps were committed, and the refusal or else the weights."""
     os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size))
-    model, replica, forgotten = Model(kind), Replica(), []
+    model, replica, forgotten, probed = Model(kind), Replica(), [], set()
     ddp, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
-    state = ScriptState([model], [model])
+    hooks = [Budget(model)] if kind == "stops_at_a_total" else []
+    schedule = (lambda _: 1 / model.scale) if kind == "schedules_by_a_total" else (lambda _: 1 / (1 + model.calls))
+    state = ScriptState([model, *hooks], [model], [torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)])
     checks, passes = Checks(model, ddp, state, replica, FULL, is_sharded=False), Passes(ddp, FULL, state.attributes)
     checks.begin_round(group.size)
     checks.decisions, replica.total = lambda: rates_of([optimizer]), STEPS
@@ -149,6 +188,10 @@ def train(group, kind, is_checked=True):
         with checks.one_pass():
             one_pass(model, ddp, ROWS[model.step, rank])
 
+    def repeat(place):
+        probed.add(model.step)
+        one_pass(model, ddp, ROWS[model.step, group.rank + place])
+
     try:
         with checks.installed():
             for model.step in range(STEPS):
@@ -156,7 +199,7 @@ def train(group, kind, is_checked=True):
                     one_pass(model, ddp, ROWS[model.step, group.rank])
                 else:
                     checked_pass(group.rank) if group.size == FULL else passes.make(checked_pass)
-                    checks.after_passes(lambda: one_pass(model, ddp, ROWS[model.step, group.rank]), ends_step=True)
+                    checks.after_passes(repeat, ends_step=True)
                 if group.size < FULL:
                     passes.reduce()
                 optimizer.step()
@@ -172,7 +215,11 @@ def train(group, kind, is_checked=True):
                 checks.after_step()
     except UnsupportedScript as refusal:
         return replica.step, f"{refusal} Checkpoints up to {forgotten} are kept."
-    return replica.step, ([tensor.tolist() for tensor in model.state_dict().values()], model.logged, model.calls)
+    return (
+        replica.step,
+        ([tensor.tolist() for tensor in model.state_dict().values()], model.logged, model.calls),
+        probed,
+    )
 
 
 def size_in_a_hook():
@@ -191,6 +238,12 @@ REFUSED = {
     "gathers_in_a_graph": ("a collective in compiled code", 0),
     "gathers_only_among_several": (DEPENDS, 0),
     "gathers_later": (DEPENDS, 5),
+    "divides_later": (DEPENDS, 5),
+    "divides_by_its_own_count": (DEPENDS, 5),
+    "divides_one_batch": (DEPENDS, 5),
+    "divides_a_gradient": (DEPENDS, 5),
+    "stops_at_a_total": ("goes by Model.scale, which depends on the ranks", 0),
+    "schedules_by_a_total": ("goes by Model.scale, which depends on the ranks", 0),
     "warms_up": (DEPENDS, 0),
     "divides_by_a_number": (DEPENDS, 0),
     "counts_samples": ("updates the buffer seen from the other ranks", 0),
@@ -207,11 +260,12 @@ REFUSED = {
     "clips": ("changes gradients between a step's passes", 0),
     "counts_in_a_hook": ("A hook updates the buffer seen from a collective", 0),
 }
+LET_THROUGH = ["plain", "reports", "only_reports", "reverses_a_gradient", "asks_in_a_hook"]
 
 
 @pytest.fixture(scope="module")
 def on_one_node():
-    return on_ranks(1, train_each, [*REFUSED, "divides_later", "plain", "reports", "asks_in_a_hook"])[0]
+    return on_ranks(1, train_each, [*REFUSED, *LET_THROUGH, "divides_by_its_own_mean_later"])[0]
 
 
 @pytest.mark.parametrize("kind", REFUSED)
@@ -222,14 +276,18 @@ def test_below_the_full_size_the_first_wrong_step_is_refused(on_one_node, kind):
 
 
 def test_a_factor_that_begins_between_two_probes_is_found_by_the_last_step_and_its_checkpoints_are_dropped(on_one_node):
-    steps, refusal = on_one_node["divides_later"]
-    assert (steps < STEPS, DEPENDS in refusal) == (True, True)
+    steps, refusal = on_one_node["divides_by_its_own_mean_later"]
+    assert (steps < STEPS, "each rank keeps for itself" in refusal) == (True, True)
     assert int(re.search(r"up to \[(\d+)\]", refusal)[1]) <= 5
 
 
 def test_counting_and_reporting_hold_nothing_and_a_hook_sees_the_full_size(on_one_node):
-    assert [on_one_node[kind][0] for kind in ("plain", "reports", "asks_in_a_hook")] == [STEPS] * 3
+    assert [on_one_node[kind][0] for kind in LET_THROUGH] == [STEPS] * len(LET_THROUGH)
     assert on_one_node["asks_in_a_hook"][1][1] == [(FULL, FULL)] * STEPS
+
+
+def test_a_pass_that_reports_after_its_loss_is_not_repeated_in_every_step(on_one_node):
+    assert len(on_one_node["only_reports"][2]) < STEPS
 
 
 def train_at_the_full_size(group):
@@ -244,7 +302,14 @@ def test_at_the_full_size_the_user_is_told_early_and_the_probes_leave_no_trace()
             "keeps_its_own_mean": 1,
             "clips": 0,
         }
-        assert checked == stock
+        assert checked[:2] == stock[:2]
+
+
+def test_a_hook_on_an_accumulated_gradient_is_refused_because_that_holds_several_ranks_passes():
+    model = nn.Linear(1, 1)
+    model.bias.register_post_accumulate_grad_hook(lambda bias: bias.grad.clamp_(-1, 1))
+    with pytest.raises(UnsupportedScript, match="accumulated gradient of bias"):
+        refuse_inexact_layers(model)
 
 
 def refuse_a_hook(group):

@@ -1,11 +1,11 @@
 """Runs the checks at the right points of each step, so that a step which is not exact is never committed."""
 
-import math
+import functools
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from elasticjob.protocol import causes
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.callers import Call
-from elasticjob.training.frameworks.checks import values
+from elasticjob.training.frameworks.checks import decisions, values
 from elasticjob.training.frameworks.checks.gradients import Gradients
 from elasticjob.training.frameworks.checks.probe import Probe
+from elasticjob.training.frameworks.checks.probing import SHARE_OF_TIME, Probing
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
 from elasticjob.training.frameworks.checks.world import Phase, World
 from elasticjob.training.frameworks.passes import collectives_started
@@ -28,9 +28,7 @@ from elasticjob.training.groups import messages
 from elasticjob.training.model_state.replica import Replica
 
 _STEPS_BETWEEN_COMPARISONS = 100
-_SHARE_OF_TIME = 0.002  # for thorough looks at the script's state, and again for probes that nothing else calls for
 _MOST_COMPARED = 2000
-_MOST_GRAPH_SIZES = 64  # a mixture of experts has many
 
 
 class Checks:
@@ -45,15 +43,12 @@ class Checks:
     ) -> None:
         """`ddp` is None if the model is sharded, or trains on one rank."""
         self._state, self._replica, self._full_size, self._is_sharded = state, replica, full_size, is_sharded
-        self._graph_sizes: set[int] = set()  # of the passes so far, in autograd's nodes
         self._values, self._gradients = Values(model, state.attributes), Gradients(model, self._is_sharded)
         self._world = World(full_size, self._note_hook_collective)
-        self._probe = Probe(self._world, self._values, ddp, self._is_sharded)
+        self._probe = Probe(model, self._world, self._values, ddp, self._is_sharded)
         self._by_rank: set[Name] = set(state.kept_ranks)  # the values that differ by rank
-        self._probed: tuple[Any, ...] = ()  # what the last probe has covered
+        self._probing = Probing(self._probe, self._world, self._values, replica, self._by_rank)
         self._look_at = 0.0
-        self._probe_at = math.inf
-        self._exact_until: int | None = None  # the last step that is known to be exact, once this process has taken one
         self.decisions: Callable[[], Any] = tuple  # what a hook can decide: the rates, and whether to stop
         self.forget_checkpoints_after: Callable[[int], None] = do_nothing
         self.begin_round(full_size)
@@ -62,19 +57,19 @@ class Checks:
     def installed(self) -> Iterator[None]:
         """Watches the script meanwhile."""
         after_update = torch._disable_dynamo(lambda *_: self._check_hook())  # before a scheduler changes the rates
-        with self._world.installed(), register_optimizer_step_post_hook(after_update):
+        with (
+            self._world.installed(),
+            self._probe.backward_code.watching(),
+            register_optimizer_step_post_hook(after_update),
+        ):
             yield
 
     def begin_round(self, size: int) -> None:
-        self._is_full, self._world.thread, self._world.phase = (
-            size == self._full_size,
-            threading.get_ident(),
-            Phase.HOOKS,
-        )
+        self._is_full = size == self._full_size
+        self._world.thread, self._world.phase = threading.get_ident(), Phase.HOOKS
+        self._probing.begin_round(self._is_full)
         self._summaries: list[Summary] = []  # after each of a batch's passes
-        self._before_hook: tuple[str, Summary, Any] | None = (
-            None  # the place of a hook's collective, and how things were
-        )
+        self._before_hook: tuple[str, Summary, Any] | None = None  # a hook's collective's place, and how things were
         self._data: dict[str, Any] | None = None  # as of the last commit
         self._gradients.forget()
 
@@ -84,16 +79,17 @@ class Checks:
         self._check_hook()
         if is_padding:  # whose gradients are kept apart
             self._gradients.forget()
-        nodes = torch.autograd._get_sequence_nr()
         world, is_full = self._world, self._is_full
         is_counted = not (is_full or self._is_sharded)  # else DDP or FSDP has collectives of its own
         before = (collectives_started(), world.collectives) if is_counted else None
-        with world.during(Phase.PASS), self._gradients.one_pass(is_thorough=not is_full or self._is_inspected):
+        with (
+            world.during(Phase.PASS),
+            nullcontext() if is_padding else self._probing.one_pass(),
+            self._gradients.one_pass(is_thorough=not is_full or self._is_inspected),
+        ):
             yield
         if is_padding:
             self._gradients.forget()
-        if len(self._graph_sizes) < _MOST_GRAPH_SIZES:
-            self._graph_sizes.add(torch.autograd._get_sequence_nr() - nodes)
         if before and collectives_started() - before[0] > world.collectives - before[1]:
             raise UnsupportedScript(
                 "A training step has a collective in compiled code", "Use only the rank's own batch"
@@ -109,8 +105,8 @@ class Checks:
         """Returns a way back to the script's present values, with those of its metrics."""
         return self._values.remember()
 
-    def after_passes(self, repeat: Callable[[], Any], ends_step: bool) -> None:
-        """Probes the loss if there is cause to. `repeat` makes this process's first pass again."""
+    def after_passes(self, repeat: Callable[[int], Any], ends_step: bool) -> None:
+        """Probes the loss if there is cause to. `repeat` makes the pass at that place in this process's list again."""
         summaries, self._summaries = self._summaries, []
         for summary in summaries[1:]:
             self._by_rank |= values.differences(summaries[0], summary)
@@ -118,17 +114,16 @@ class Checks:
             self._gradients.forget()
         if self._full_size == 1 or (self._is_sharded and not ends_step):
             return
-        started, is_last = time.monotonic(), self._replica.step + 1 == self._replica.total
-        is_due = self._probed != self._to_probe() or (not self._is_full and (is_last or started >= self._probe_at))
-        if self._probe.any_rank(bool(self._world.asked or self._by_rank) and is_due):
-            self._run_probe(repeat)
-            self._probed, self._probe_at = self._to_probe(), started + (time.monotonic() - started) / _SHARE_OF_TIME
-            self._exact_until = self._replica.step
-        elif self._is_full or not (self._world.asked or self._by_rank):
-            self._exact_until = self._replica.step
+        # Under FSDP a pass has collectives, and other ranks may not have a further one.
+        if found := self._probing.after_passes((lambda _: repeat(0)) if self._is_sharded else repeat):
+            if found.exact_until is not None:
+                self.forget_checkpoints_after(found.exact_until)
+                self._refuse(found.cause, "Use only the rank's own batch")
+            raise UnsupportedScript(found.cause, "Use only the rank's own batch")  # the last commit can be saved
 
     def before_commit(self, is_step: bool = True) -> None:
         self._check_hook()
+        self._check_decisions()
         before, self._data = self._data, self._state.attributes.of_the_data()
         for label, _ in before.items() ^ self._data.items() if is_step and before is not None else ():
             # Each rank would have its own, and a loader may have made its next batches already.
@@ -137,7 +132,7 @@ class Checks:
         is_thorough = started >= self._look_at or self._is_inspected
         self.check_state(is_thorough)
         if is_thorough:
-            self._look_at = started + (time.monotonic() - started) / _SHARE_OF_TIME
+            self._look_at = started + (time.monotonic() - started) / SHARE_OF_TIME
 
     def after_step(self) -> None:
         """Compares the ranks' values now and then. It is a collective."""
@@ -161,26 +156,16 @@ class Checks:
         """Whether the number of the step in progress is a power of two."""
         return (self._replica.step + 1).bit_count() == 1
 
-    def _to_probe(self) -> tuple[Any, ...]:
-        """A loss may gain a term as training goes on. So it is probed again when its graph or the step has grown."""
-        return len(self._world.asked), len(self._by_rank), len(self._graph_sizes), (self._replica.step + 1).bit_length()
+    def _check_decisions(self) -> None:
+        """A process that stands for several ranks keeps only the first one's counts, so nothing may go by those."""
+        for name in sorted(self._by_rank - self._state.kept_ranks) if self._full_size > 1 else ():
+            if name[1].rpartition(".")[2] in self._names_that_decide:
+                cause = f"A rate or the end of training goes by {self._values.label(name)}, which depends on the ranks"
+                self._refuse(cause, "Count in steps")
 
-    def _run_probe(self, repeat: Callable[[], Any]) -> None:
-        asked = sorted(self._world.asked.items(), key=lambda item: "collective" not in item[1])
-        where = f"A training step {asked[0][1]}, at {asked[0][0]}. " if asked else ""
-        try:
-            dependence = self._probe.find_dependence(repeat, self._by_rank)
-        except Exception as error:
-            if causes.is_communication_error(error):
-                raise
-            dependence = f"It fails with {type(error).__name__} when its pass is repeated as on other ranks"
-        if dependence and (self._exact_until or -1) >= self._replica.step - 1 and not self._by_rank:
-            raise UnsupportedScript(where + dependence, "Use only the rank's own batch")  # the last commit can be saved
-        if dependence:
-            # A process that has just joined knows only that the others have probed as the step's number doubled.
-            known = (1 << self._replica.step.bit_length()) // 2 - 1 if self._exact_until is None else self._exact_until
-            self.forget_checkpoints_after(known + 1)
-            self._refuse(where + dependence, "Use only the rank's own batch")
+    @functools.cached_property
+    def _names_that_decide(self) -> set[str]:
+        return decisions.names_that_decide(self._state.found)
 
     def _note_hook_collective(self, call: Call) -> None:
         self._before_hook = self._before_hook or (call.place, self._values.summary(), self.decisions())

@@ -7,6 +7,7 @@ import io
 import logging
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from elasticjob.training.frameworks.checks import values
+from elasticjob.training.frameworks.checks.graphs import BackwardCode
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
 from elasticjob.training.frameworks.checks.world import Phase, Simulated, World
 from elasticjob.training.frameworks.patches import replaced, replaced_open
@@ -28,21 +30,24 @@ is_probing = False  # for what records the samples that a script trains on
 
 
 class _Result(NamedTuple):
-    loss: float
+    loss: float  # plus the norms of its gradients, if the script has a hand in those
     summary: Summary
 
 
 class Probe:
-    """Repeats a pass a few times without its gradients, and then undoes all that it has changed."""
+    """Repeats a pass a few times, mostly without its gradients, and then undoes all that it has changed."""
 
-    def __init__(self, world: World, state: Values, ddp: Any, is_sharded: bool) -> None:
+    def __init__(self, model: nn.Module, world: World, state: Values, ddp: Any, is_sharded: bool) -> None:
         self._world, self._values, self._ddp, self._is_sharded = world, state, ddp, is_sharded
+        self.backward_code = BackwardCode(model)
 
     def find_dependence(self, one_pass: Callable[[], Any], by_rank: set[Name]) -> str | None:
         """Says what of the run depends on the other ranks, if anything does.
 
         `by_rank` names the values that differ by rank. Those that depend on the other ranks are added to it.
         """
+        if self._is_sharded and self.any_rank(self.backward_code.is_found and bool(self._world.asked)):
+            return "It has code of its own in its backward pass, which can't be repeated under FSDP"
         rank, size = dist.get_rank(), dist.get_world_size()
         here, elsewhere = Simulated(rank, size, "same"), Simulated(size, size + 1, "different")
         usual = self._run(one_pass, here, set())
@@ -82,7 +87,6 @@ class Probe:
         return not (difference == 0 or difference <= noise)
 
     def _run(self, one_pass: Callable[[], Any], world: Simulated, disturbed: set[Name]) -> _Result:
-        global is_probing
         backward, losses = torch.autograd.backward, list[float]()
 
         def note_loss(loss: Tensor, *arguments: Any, **keywords: Any) -> None:
@@ -90,6 +94,10 @@ class Probe:
             if self._is_sharded:  # FSDP's forward pass must have its backward pass
                 with replaced(torch.autograd, backward=backward):
                     backward(loss * 0, *arguments, **keywords)
+            elif self.backward_code.is_found:  # this leaves the gradients alone, and DDP's hooks with them
+                weights = [weight for weight in self._ddp.parameters() if weight.requires_grad]
+                gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+                losses.extend(float(gradient.norm()) for gradient in gradients if gradient is not None)
 
         with ExitStack() as stack:
             stack.callback(self._values.remember())
@@ -101,11 +109,9 @@ class Probe:
             if hasattr(torch.compiler, "set_stance"):  # since torch 2.6
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             self._values.disturb(disturbed)
-            self._world.simulated, is_probing = world, True
-            try:
-                one_pass()
-            finally:
-                self._world.simulated, is_probing = None, False
+            stack.enter_context(replaced(self._world, simulated=world))
+            stack.enter_context(replaced(sys.modules[__name__], is_probing=True))
+            one_pass()
             return _Result(sum(losses), self._values.summary())
 
 

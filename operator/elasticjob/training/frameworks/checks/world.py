@@ -86,6 +86,7 @@ class World:
         self.phase, self.thread = Phase.HOOKS, threading.get_ident()
         self.simulated: Simulated | None = None
         self.asked: dict[str, str] = {}  # what the script has asked for in its passes, by the place in its code
+        self.first_asked: int | None = None  # autograd's sequence number at the pass's first question
         self.collectives = 0  # how many have gone through the traps
 
     @contextmanager
@@ -126,7 +127,12 @@ class World:
         if self.simulated:
             return int(getattr(self.simulated, question))
         self.asked.setdefault(call.place, "asks for its rank" if question == "rank" else "asks for the world size")
+        self._note_question()
         return truth
+
+    def _note_question(self) -> None:
+        if self.first_asked is None:
+            self.first_asked = torch.autograd._get_sequence_nr()
 
     def _trap_question(self, method: Any, question: str) -> Any:
         def ask(group: Any) -> int:
@@ -161,14 +167,15 @@ class World:
 
     def _trap_collective(self, method: Any, name: str) -> Any:
         def run(group: Any, *arguments: Any, **keywords: Any) -> Any:
+            call = callers.script_call()
             if name in _SUMS and self.phase is not Phase.PASS and threading.get_ident() == self.thread:
-                self._refuse_kept_size(callers.script_call())
+                self._refuse_kept_size(call)
             if self._is_watching:
                 self.collectives += 1
-                call, purpose = callers.script_call(), _purpose()
+                purpose = _purpose() if self.phase is Phase.PASS else "own"
                 if self.simulated and purpose != "sharding":  # which stays real, since all ranks probe together
                     return _imitate(self.simulated, name, *arguments[:2])
-                if call is None and self.phase is Phase.PASS and isinstance(purpose, Call):
+                if call is None and isinstance(purpose, Call):
                     call = purpose  # as from one of transformers' own models
                 if call and name != "barrier":
                     self._note_collective(call, name)
@@ -197,6 +204,7 @@ class World:
             )
         else:
             self.asked[call.place] = "has a collective"
+            self._note_question()
 
 
 class _Done:

@@ -40,7 +40,7 @@ class Steps:
             self._rounds.checks,
         )
         trainer, first_pass = self._trainer, closure.closure
-        first_batch = copy.copy(arguments["batch"])  # the script may take keys out
+        batches = [copy.copy(arguments["batch"])]  # the script may take keys out
 
         def further_pass(batch: Any) -> None:
             further = self._make_closure(OrderedDict(arguments, batch=batch), optimizer, batch_index)
@@ -49,17 +49,18 @@ class Steps:
 
         def one_pass(place: int) -> None:
             with checks.one_pass(is_padding=bool(passes and passes.is_padding)):
-                further_pass(ready.pop()) if results else results.append(first_pass())
+                further_pass(copy.copy(batches[-1])) if results else results.append(first_pass())
 
         def prepare(place: int) -> None:
-            ready.append(self._ready(self._loader.latest[place], batch_index))
+            batches.append(self._ready(self._loader.latest[place], batch_index))
 
-        def repeat() -> None:
+        def repeat(place: int) -> None:
             with replaced(trainer.lightning_module, log=do_nothing):
-                further_pass(copy.copy(first_batch))
+                further_pass(copy.copy(batches[place]))
 
         def all_passes() -> Any:
             results.clear()
+            del batches[1:]
             ends_step = not trainer.fit_loop.epoch_loop._should_accumulate()
             with replaced(trainer.precision_plugin, post_backward=do_nothing):  # its hooks expect reduced gradients
                 passes.make(one_pass, prepare) if passes else one_pass(0)
@@ -71,7 +72,6 @@ class Steps:
             return results[0]
 
         results: list[Any] = []
-        ready: list[Any] = []
         closure.closure = all_passes
         return closure
 

@@ -1,9 +1,10 @@
 """Puts together all that a script keeps besides its model and its optimizer."""
 
+import copy
 import io
 import pickle
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class ScriptState:
         whose numbers a script may change.
         """
         self.roots, self._model = owners.by_class(roots), models[0]
-        found = owners.find(self.roots, models, in_the_state, data, settings)
+        found = self.found = owners.find(self.roots, models, in_the_state, data, settings)
         self.attributes, self.switches = Attributes(found, ignored), Switches(self._model)
         self._tensors, self._objects = OutsideTensors(found.owners, models), OutsideObjects(found)
         self._layout = self._read_layout()
@@ -61,19 +62,32 @@ class ScriptState:
             raise pickle.PicklingError("the model has other layers or parameters than it began with")
         tensors, others = self._tensors.changes(), self.attributes.unportable(self._objects.iterators)
         if (states := self._objects.changes()) or others:
-            tensors[_PICKLED] = self._pickled((others, states))
+            tensors[_PICKLED] = self.pickled((others, states))
         plain = attributes.encode(self.attributes.changes())
         return {"attributes": plain, "switches": self.switches.read(), "tensors": tensors}
 
     def restore(self, saved: dict[str, Any]) -> None:
         changes = attributes.decode(saved["attributes"])
         pickled = saved["tensors"].get(_PICKLED)
-        others, states = (Changes(), Changes()) if pickled is None else self._unpickled(pickled)
+        others, states = (Changes(), Changes()) if pickled is None else self.unpickled(pickled)
         self.attributes.restore({key: changes.get(key, {}) | others.get(key, {}) for key in {*changes, *others}})
         self._tensors.restore(saved["tensors"])
         self._objects.restore(states)
         if len(saved["switches"]) == len(self.switches.read()):
             self.switches.restore(saved["switches"])
+
+    def remember(self) -> Callable[[], None]:
+        """Returns a way back to the present state, for work that a resumed job does a second time."""
+        attributes_back, switches = self.attributes.remember(), self.switches.read()
+        tensors, states = copy.deepcopy((self._tensors.changes(), self._objects.changes()))
+
+        def go_back() -> None:
+            attributes_back()
+            self._tensors.restore(tensors)
+            self._objects.restore(states)
+            self.switches.restore(switches)
+
+        return go_back
 
     def _read_layout(self) -> list[Any]:
         """FSDP1 takes its parameters out and puts them back."""
@@ -81,8 +95,8 @@ class ScriptState:
         is_flattened = any(hasattr(module, "_flat_param") for module in modules)
         return [(type(module), () if is_flattened else sorted(module._parameters)) for module in modules]
 
-    def _pickled(self, value: Any) -> Tensor:
-        """Refers by name to the objects and the classes that every process has."""
+    def pickled(self, value: Any) -> Tensor:
+        """Returns a value as bytes. Those refer by name to the objects and the classes that every process has."""
         known, file = self._known, io.BytesIO()
 
         class Pickler(pickle.Pickler):
@@ -95,7 +109,8 @@ class ScriptState:
             raise pickle.PicklingError(f"the script's state can't be stored: {error}") from error
         return torch.frombuffer(file.getbuffer(), dtype=torch.uint8).clone()
 
-    def _unpickled(self, data: Tensor) -> Any:
+    def unpickled(self, data: Tensor) -> Any:
+        """Undoes `pickled`."""
         known = dict(self._known.values())
 
         class Unpickler(pickle.Unpickler):

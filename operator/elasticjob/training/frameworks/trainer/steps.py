@@ -71,9 +71,9 @@ class Steps:
                 loss: Tensor = self._training_step(model, copy.copy(batches[at]), counts[at])  # it may take keys out
             return loss
 
-        def repeat() -> None:
+        def repeat(at: int) -> None:
             with losses.showing_full_size(self._trainer, self._full_size):
-                self._training_step(model, copy.copy(batches[0]), counts[0])
+                self._training_step(model, copy.copy(batches[at]), counts[at])
 
         if passes:
             with losses.showing_full_size(self._trainer, self._full_size):

@@ -1,0 +1,63 @@
+"""Finds the variables by which a script may set its rates or stop training.
+
+It reads the script's bytecode, because a decision that comes too late or never can't be watched.
+"""
+
+import dis
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from elasticjob.training.frameworks.callers import is_the_scripts
+from elasticjob.training.frameworks.script_state.owners import Found
+
+_STOPS = ("should_stop", "should_training_stop", "should_epoch_stop")
+
+
+def names_that_decide(found: Found) -> set[str]:
+    """Returns the names in the script's own schedules, in its hooks that decide, and in all that those call."""
+    objects = [value for _, value in found.objects.values()]
+    schedulers = [value for value in objects if hasattr(value, "get_last_lr") and not isinstance(value, type)]
+    schedules = [schedule for scheduler in schedulers for schedule in getattr(scheduler, "lr_lambdas", ())]
+    methods = [*_methods(value for value in objects if isinstance(value, type))]
+    modules = (owner.space for key, owner in found.owners.items() if key.startswith("module "))
+    functions = [*methods, *_own_functions(value for space in modules for value in space.values())]
+    deciding = [*_own_functions(schedules), *_methods(map(type, (*schedulers, *schedules)))]
+    deciding += [method for method in methods if any(map(_decides, _reached_from(method, functions)))]
+    return {name for code in deciding for reached in _reached_from(code, functions) for name in _names(reached)}
+
+
+def _methods(kinds: Iterable[type]) -> Iterator[CodeType]:
+    bases = {base for kind in kinds for base in kind.__mro__}
+    members = (member for base in bases for name, member in vars(base).items() if name != "__init__")
+    return _own_functions(member.fget if isinstance(member, property) else member for member in members)
+
+
+def _own_functions(values: Iterable[Any]) -> Iterator[CodeType]:
+    for value in values:
+        function = value.func if type(value).__name__ == "partial" else value
+        while isinstance(function, FunctionType):
+            if is_the_scripts(function):
+                yield function.__code__
+            function = getattr(function, "__wrapped__", None)
+
+
+def _reached_from(code: CodeType, functions: list[CodeType]) -> list[CodeType]:
+    """Returns it with the code inside it, and with all the functions whose names those have."""
+    reached = [code]
+    for own in reached:  # which grows meanwhile
+        inner = [constant for constant in own.co_consts if isinstance(constant, CodeType)]
+        named = [function for function in functions if function.co_name in _names(own)]
+        reached += [found for found in {*inner, *named} if found not in reached]
+    return reached
+
+
+def _decides(code: CodeType) -> bool:
+    """Whether it sets a flag that stops training, or has an optimizer's `param_groups` and assigns to a key."""
+    steps = list(dis.get_instructions(code)) if {"param_groups", *_STOPS} & _names(code) else []
+    stops = any(step.opname == "STORE_ATTR" and step.argval in _STOPS for step in steps)
+    return stops or ("param_groups" in code.co_names and any(step.opname == "STORE_SUBSCR" for step in steps))
+
+
+def _names(code: CodeType) -> set[str]:
+    return {*code.co_names, *code.co_freevars}

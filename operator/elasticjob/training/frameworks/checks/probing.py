@@ -1,0 +1,129 @@
+"""Decides when a pass is probed, and up to which step a run is known to be exact."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from elasticjob.protocol import causes
+from elasticjob.training.frameworks.checks import graphs
+from elasticjob.training.frameworks.checks.probe import Probe
+from elasticjob.training.frameworks.checks.values import Name, Values
+from elasticjob.training.frameworks.checks.world import World
+from elasticjob.training.frameworks.patches import do_nothing, replaced
+from elasticjob.training.model_state import generators
+from elasticjob.training.model_state.replica import Replica
+
+SHARE_OF_TIME = 0.002  # for checks that nothing else calls for
+_MOST_GRAPH_SIZES = 64  # a mixture of experts has many
+
+
+class Dependence(NamedTuple):
+    """What a probe has found."""
+
+    cause: str
+    exact_until: int | None  # the last step whose checkpoint can be kept, or None if all so far are exact
+
+
+class Probing:
+    """Probes one training's passes if they ask about other ranks, or if some values differ by rank."""
+
+    def __init__(self, probe: Probe, world: World, values: Values, replica: Replica, by_rank: set[Name]) -> None:
+        """`by_rank` names the values that differ by rank. The caller and the probes both add to it."""
+        self._probe, self._world, self._values, self._replica, self._by_rank = probe, world, values, replica, by_rank
+        self._graph_sizes: set[int] = set()  # of the passes so far, in autograd's nodes
+        self._cleared: set[Hashable] = {()}  # the signatures in which a probe has found nothing
+        self._probed: tuple[Any, ...] = ()  # what the last probe has covered
+        self._probe_at = math.inf
+        self._exact_until: int | None = None  # it is None until this process has taken a step
+        self.begin_round(is_full=True)
+
+    def begin_round(self, is_full: bool) -> None:
+        self._is_full = is_full
+        self._signatures: list[Hashable | None] = []  # of each pass since `after_passes`
+        self._go_back: Callable[[], None] = do_nothing  # to where those passes began
+
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Notes what a pass's graph is like. Anything new in it calls for a probe."""
+        first_node = torch.autograd._get_sequence_nr()
+        if self._is_full:
+            yield
+        else:
+            with self._noting_signature():
+                yield
+        if len(self._graph_sizes) < _MOST_GRAPH_SIZES:
+            self._graph_sizes.add(torch.autograd._get_sequence_nr() - first_node)
+
+    def after_passes(self, repeat: Callable[[int], Any]) -> Dependence | None:
+        """Probes if there is cause to. `repeat` makes the pass at that place in this process's list again."""
+        signatures, self._signatures, step, started = self._signatures, [], self._replica.step, time.monotonic()
+        new = [place for place, signature in enumerate(signatures) if signature not in self._cleared][:1]
+        is_time = not self._is_full and (step + 1 == self._replica.total or started >= self._probe_at)
+        has_cause = bool(self._world.asked or self._by_rank)
+        if self._probe.any_rank(has_cause and (bool(new) or is_time or self._probed != self._to_probe())):
+            if cause := self._find_dependence(functools.partial(repeat, sum(new))):
+                return Dependence(cause, self._last_exact_step())
+            self._cleared |= {signatures[place] for place in new} - {None}
+            self._probed, self._probe_at = self._to_probe(), started + (time.monotonic() - started) / SHARE_OF_TIME
+            self._exact_until = step
+        elif self._is_full or not has_cause:
+            self._exact_until = step
+        return None
+
+    @contextmanager
+    def _noting_signature(self) -> Iterator[None]:
+        world, backward, found = self._world, torch.autograd.backward, list[Hashable | None]()
+
+        def note_and_pass_on(loss: Any, *arguments: Any, **keywords: Any) -> None:
+            if world.first_asked is not None:
+                found.append(graphs.signature(loss, world.first_asked) if isinstance(loss, torch.Tensor) else None)
+            with replaced(torch.autograd, backward=backward):  # activation checkpointing may call it again
+                backward(loss, *arguments, **keywords)
+
+        if world.asked and not self._signatures:
+            self._go_back = self._remember()
+        world.first_asked = None
+        with replaced(torch.autograd, backward=note_and_pass_on):
+            yield
+        is_hidden = world.first_asked is not None and self._probe.backward_code.is_found
+        self._signatures.append(None if is_hidden else next(iter(found), ()))
+
+    def _to_probe(self) -> tuple[Any, ...]:
+        """A loss may gain a term as training goes on. So it is probed again when its graph or the step has grown."""
+        counts = len(self._world.asked), len(self._by_rank), len(self._graph_sizes)
+        return *counts, self._probe.backward_code.is_found, (self._replica.step + 1).bit_length()
+
+    def _find_dependence(self, repeat: Callable[[], Any]) -> str | None:
+        """Probes from the state that the passes began with, since a term may come and go by a count or by chance."""
+        go_forward, go_back, self._go_back = self._remember(), self._go_back, do_nothing
+        go_back()
+        try:
+            dependence = self._probe.find_dependence(repeat, self._by_rank)
+        except Exception as error:
+            if causes.is_communication_error(error):
+                raise
+            dependence = f"It fails with {type(error).__name__} when its pass is repeated as on other ranks"
+        go_forward()
+        asked = sorted(self._world.asked.items(), key=lambda item: "collective" not in item[1])
+        return f"A training step {asked[0][1]}, at {asked[0][0]}. {dependence}" if dependence and asked else dependence
+
+    def _last_exact_step(self) -> int | None:
+        step, known = self._replica.step, self._exact_until
+        if (known or -1) >= step - 1 and not self._by_rank:
+            return None
+        # A process that has just joined knows only that the others have probed as the step's number doubled.
+        return (1 << step.bit_length()) // 2 if known is None else known + 1
+
+    def _remember(self) -> Callable[[], None]:
+        values_back, rows = self._values.remember(), {kind: generators.read(kind) for kind in generators.KINDS}
+
+        def go_back() -> None:
+            values_back()
+            generators.write(rows)
+
+        return go_back
