@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import counters
 from elasticjob.training.frameworks.patches import is_a, package_of, require
 from elasticjob.training.model_state import generators
 
@@ -45,6 +46,8 @@ class FullSizeLoader:
         self.settings = {"samples": len(plain.dataset), "batch size": self._batches.batch_size, "ranks": full_size}
         self._loader = copy.copy(plain)
         vars(self._loader).update(batch_sampler=_Calling(self._indices), _iterator=None, in_order=True)
+        if plain.num_workers:
+            self._loader.collate_fn = counters.CollatorInWorker(plain.collate_fn)
 
     def __len__(self) -> int:
         return len(self._original)
@@ -56,7 +59,8 @@ class FullSizeLoader:
 
     def __iter__(self) -> Iterator[Any]:
         with nullcontext() if self._draws_a_seed() else generators.kept():
-            batches, count = iter(self._loader), len(ranks_stood_for(self._full_size))
+            batches = counters.refusing_counts(self._loader, iter(self._loader))
+        count = len(ranks_stood_for(self._full_size))
         while items := list(itertools.islice(batches, count)):
             yield items
 
