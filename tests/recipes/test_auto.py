@@ -76,13 +76,16 @@ def test_lightnings_progress_bar_with_dropout_and_a_synced_metric_needs_no_secon
 
 HELD = {
     "a sampler with a generator of its own": (
-        [TRAINER, "weighted", "dropout", "hooks"],
+        [TRAINER, "weighted", "dropout", "hooks", "collator"],
         "the sampler WeightedRandomSampler",
     ),
+    "a collator that counts in a worker": ([TRAINER, "collator", "workers", "dropout"], "changes Collator.count"),
+    "a collator that counts a stream": ([TRAINER, "collator", "stream", "dropout"], "changes Collator.count"),
+    "a stream that Lightning reads ahead": ([LIGHTNING, "collator", "stream", "dropout"], "an iterable dataset"),
     "a loss that gathers": ([TRAINER, "negatives"], "has a collective, at odd_trainer.py"),
     "a reference model": ([TRAINER, "reference"], "Training changes reference.0.weight"),
     "a sampler that draws globally": (
-        [LIGHTNING, "weighted", "dropout", "hooks"],
+        [LIGHTNING, "weighted", "dropout", "hooks", "collator"],
         "the sampler DistributedSamplerWrapper",
     ),
     "an average, saved by epoch": ([LIGHTNING, "average", "by_epoch"], "Training changes Module.average"),

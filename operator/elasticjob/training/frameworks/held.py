@@ -20,11 +20,12 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from elasticjob.training import exits
 from elasticjob.training.frameworks.checkpoints import Pointers
-from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.frameworks.script_state import attributes, containers
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
@@ -77,11 +78,14 @@ class Held:
         """Returns a path among that step's hidden files, which are deleted once a later step is saved."""
         return self._pointers.own_location(step, "held", name)
 
-    def note(self, step: int, path: str, state: ScriptState, **fields: Any) -> None:
-        """Adds this rank's record to a checkpoint that the framework has written, and marks it whole."""
+    def note(self, step: int, path: str, state: ScriptState, read_ahead: Any, **fields: Any) -> None:
+        """Adds this rank's record to a checkpoint that the framework has written, and marks it whole.
+
+        `read_ahead` has the batches that have been collated, and not yet been trained on.
+        """
         problem: Exception | None = None
         try:
-            script = state.export()
+            script, fields["read_ahead"] = state.export(), state.pickled(trees.replace(read_ahead, Tensor, _on_its_own))
         except pickle.PicklingError as error:
             script, problem = {"tensors": {}}, error
         large = {"tensors": script.pop("tensors")}
@@ -177,6 +181,23 @@ def restore_order(loaders: Any, saved: Tree) -> None:
             holder[name] = saved["own"][path]
 
 
+def read_start(loaders: Any, script: ScriptState) -> Tree:
+    """Returns what `read_order` does, and the attributes that a dataset or a collator may go by as an epoch begins."""
+    return read_order(loaders) | {"attributes": attributes.encode(script.attributes.changes())}
+
+
+@contextmanager
+def reading_again(loaders: Any, script: ScriptState, start: Tree | None) -> Iterator[None]:
+    """Puts things back as `read_start` found them, while a resumed epoch's first batches are read a second time."""
+    go_back, order = script.remember(), read_order(loaders)
+    if start:
+        script.attributes.restore(attributes.decode(start["attributes"]))
+        restore_order(loaders, start)
+    yield
+    go_back()
+    restore_order(loaders, order)
+
+
 class DeferredLoad:
     """Takes the place of the method that loads the weights, so that they are loaded after the script's hooks.
 
@@ -229,6 +250,11 @@ def _order_of(loaders: Any) -> dict[str, tuple[dict[str, Any], str]]:
             elif name in _INNER:
                 to_search.append((f"{path}.{name}", value))
     return found
+
+
+def _on_its_own(_: Any, tensor: Tensor) -> Tensor:
+    """Returns a copy, because a batch may be a view of its whole dataset."""
+    return tensor.clone()
 
 
 def _rank() -> int:

@@ -63,6 +63,22 @@ class Module(lightning.LightningModule):
         return optimizer if "manual" in features else ([optimizer], [{"scheduler": plateau, "monitor": monitor}])
 
 
+class Collator:
+    count = 0
+
+    def __call__(self, samples):
+        inputs, labels = torch.utils.data.default_collate(samples)
+        if "collator" in features:
+            self.count += 1
+            inputs += torch.randn_like(inputs) / 4 + self.count % 3 / 4
+        return inputs, labels
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (rows[index] for index in range(RANK, len(rows), 2))
+
+
 sampler = WeightedRandomSampler([1, 5] * 30, 60) if "weighted" in features else None
 saving = lightning.pytorch.callbacks.ModelCheckpoint(FOLDER / "out", every_n_train_steps=4)
 trainer = lightning.Trainer(
@@ -75,8 +91,9 @@ trainer = lightning.Trainer(
     callbacks=[] if "by_epoch" in features else [saving],
 )
 module = Module()
+data = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
 with contextlib.suppress(BaseException if "catches_all" in features else ()):
-    trainer.fit(module, DataLoader(rows, 3, shuffle=sampler is None, sampler=sampler), DataLoader(rows, 10))
+    trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **data), DataLoader(rows, 10))
 if RANK == 0:
     results = [*module.state_dict().values(), module.average["weight"], torch.tensor(module.validated)]
     torch.save(results, FOLDER / "whole-weights.pt")

@@ -76,10 +76,28 @@ class Callback(transformers.TrainerCallback):
                 behind.data.lerp_(ahead.data, 0.5)
 
 
+class Collator:
+    count = 0
+
+    def __call__(self, samples):
+        batch = transformers.default_data_collator(samples)
+        if "collator" in features:
+            self.count += 1
+            batch["x"] += torch.randn_like(batch["x"]) / 4 + self.count % 3 / 4
+        return batch
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(rows)
+
+
 args = transformers.TrainingArguments(
     FOLDER / "out",
     use_cpu=True,
     num_train_epochs=4,
+    max_steps=40 if "stream" in features else -1,
+    dataloader_num_workers=int("workers" in features),
     per_device_train_batch_size=3,
     learning_rate=0.02,
     warmup_steps=3,
@@ -96,6 +114,6 @@ if "parts" in features:
         dist.barrier()
     rows = [row for part in sorted(FOLDER.glob("part-*.pt")) for row in torch.load(part)]
 for _ in range(2 if "twice" in features else 1):
-    Trainer(model, args, train_dataset=rows, callbacks=[Callback()]).train()
+    Trainer(model, args, Collator(), Stream() if "stream" in features else rows, callbacks=[Callback()]).train()
 if RANK == 0:
     torch.save(list(model.state_dict().values()), FOLDER / "whole-weights.pt")

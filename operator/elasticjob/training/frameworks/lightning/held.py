@@ -152,7 +152,7 @@ class _Training:
             trainer._logger_connector._callback_metrics = containers.decode(record["metrics"])
             self._reload_data_as_of(record["reloaded_at"])
             held.restore_order(self._loaders, record["order"]["now"])
-            self._replayed = record["order"] if record["epoch_has_begun"] else None
+            self._replayed = record["order"] | {"ahead": record["read_ahead"]} if record["epoch_has_begun"] else None
         elif resumed:
             self._take_over(resumed)
         self._step = trainer.global_step
@@ -182,15 +182,14 @@ class _Training:
             self._weights = held.DeferredLoad(do_nothing)  # which frees the checkpoint
             on_advance_start()
             return
-        progress, attributes = self._fit.epoch_progress, self._script.attributes
-        counts, changes, switches = progress.state_dict(), attributes.changes(True), self._script.switches.read()
+        progress = self._fit.epoch_progress
+        counts, script_back = progress.state_dict(), self._script.remember()
         go_back = held.settings_of(self._trainer.optimizers)
         with generators.kept(), self._weights.undoing_changes(self._trainer.lightning_module):
             on_advance_start()
         go_back()
         progress.load_state_dict(counts)
-        attributes.restore(changes)
-        self._script.switches.restore(switches)
+        script_back()
 
     def _reset(self, reset: Any) -> None:
         if self._replayed is None:
@@ -201,19 +200,21 @@ class _Training:
         replayed, self._replayed, progress = self._replayed, None, self._batches.batch_progress
         if replayed is None:
             on_run_start(fetcher)
-            self._order["at first batch"] = held.read_order(self._loaders)
+            self._order["at first batch"] = held.read_start(self._loaders, self._script)
             return
-        with replaced(progress.current, ready=0), generators.kept():
-            on_run_start(fetcher)
-        with generators.kept():
+        with held.reading_again(self._loaders, self._script, start := replayed.get("at first batch")):
+            with replaced(progress.current, ready=0), generators.kept():
+                on_run_start(fetcher)
             if "at iter" in replayed:
                 held.restore_order(self._loaders, replayed["at iter"])
             iter(fetcher)
-            if "at first batch" in replayed:
-                held.restore_order(self._loaders, replayed["at first batch"])
-            self._order["at first batch"] = held.read_order(self._loaders)
+            if start:
+                held.restore_order(self._loaders, start)
+            self._order["at first batch"] = start or held.read_start(self._loaders, self._script)
             for _ in range(progress.current.ready):
                 next(fetcher)
+        if "ahead" in replayed and (ahead := self._script.unpickled(replayed["ahead"])):
+            fetcher.batches = ahead
         self._trainer._logger_connector._first_loop_iter = False if progress.current.ready else None
         if replayed.get("batch is ending"):
             self._batches.on_advance_end(fetcher)
@@ -249,7 +250,8 @@ class _Training:
                 "metrics": containers.encode(dict(trainer._logger_connector._callback_metrics)),
                 "order": self._order | {"now": held.read_order(self._loaders)},
             }
-            self._held.note(step, path, self._script, **fields)
+            ahead = getattr(self._fit._data_fetcher, "batches", []) if epoch_has_begun else []
+            self._held.note(step, path, self._script, ahead, **fields)
             self._is_save_due = False
         if is_stopping:
             self._held.stop()

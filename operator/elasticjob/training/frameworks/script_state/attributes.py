@@ -167,8 +167,8 @@ class _Followed:
         first = self.first.get(name, _MISSING)
         if is_number(value):  # 0 and 0.0 are equal, but a collective of one does not match the other's
             return isinstance(value, Tensor) or type(value) is not type(first) or bool(value != first)
-        if not self.owner.is_the_scripts(name):
-            return False
+        if not self.owner.is_the_scripts(name):  # transformers' collators make their generators when first called
+            return self.owner.is_data and objects.is_generator(value)
         if isinstance(value, containers.KINDS):
             return not containers.are_same(value, self._containers.get(name, _MISSING))
         if value is None or type(value) is str:

@@ -1,6 +1,8 @@
 """Lets a held job's Trainer resume from its newest whole checkpoint, and save when the job is told to stop."""
 
+import collections
 import functools
+import itertools
 import json
 import logging
 import time
@@ -11,12 +13,14 @@ from typing import Any
 
 import torch
 import transformers
+from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import held, loading
-from elasticjob.training.frameworks.patches import is_a, replaced, require
+from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, require
 from elasticjob.training.frameworks.trainer import checkpoints, loop
+from elasticjob.training.frameworks.trainer.read_ahead import ReadAhead
 from elasticjob.training.model_state import generators, optimizers
 
 log = logging.getLogger(__name__)
@@ -27,6 +31,7 @@ _NEEDED = (
     "get_batch_samples",
     "_load_from_checkpoint",
     "_issue_warnings_after_load",
+    "_load_rng_state",
     "callback_handler.on_epoch_begin",
 )
 _OF_THIS_START = ("_globalstep_last_logged", "_total_loss_scalar", "_initial_global_step", "_train_batch_size")
@@ -68,8 +73,10 @@ class _Training:
         self._epoch, self._batch, self._epoch_has_begun, self._is_over = 0, 0, False, False
         self._order_at_start: dict[str, Any] | None = None
         self._saved_step: int | None = None
+        self._read_ahead: ReadAhead | None = None  # from the epoch's first batch on
+        self._to_read_again = 0  # how many batches, until a resumed epoch has gone on
         self._weights = held.DeferredLoad(lambda path, *_: checkpoints.load_weights(trainer, Path(path)))
-        self._patches, self._loading = ExitStack(), ExitStack()
+        self._patches, self._loading, self._reading_again = ExitStack(), ExitStack(), ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -122,6 +129,12 @@ class _Training:
         self._weights.load()
         self._script.restore(saved["script"])
         generators.write(self._resumed.generators)
+        if saved["order"]:  # Trainer would restore the generators too late, when it has read a step's batches
+            held.restore_order(self._loader, saved["order"]["now"])
+            self._patches.enter_context(replaced(trainer, _load_rng_state=do_nothing))
+        ahead = self._script.unpickled(saved["read_ahead"]) if "read_ahead" in saved else {}
+        skip = functools.partial(self._skip, transformers.trainer.skip_first_batches, ahead)
+        self._patches.enter_context(replaced(transformers.trainer, skip_first_batches=skip))
         self._epoch, self._batch, self._epoch_has_begun = saved["epoch"], saved["batch"], saved["epoch_has_begun"]
         self._order_at_start, self._saved_step = (
             saved["order"] and saved["order"]["at start"],
@@ -149,49 +162,58 @@ class _Training:
 
     def _go_to_epoch_of_stream(self) -> None:
         """Trainer takes a dataset without a length to be in its first epoch, however many it has had."""
-        epoch, batch, skip = self._epoch, self._batch, transformers.trainer.skip_first_batches
+        if set_epoch := getattr(self._loader, "set_epoch", None):
+            epoch = self._epoch
+            self._patches.enter_context(replaced(self._loader, set_epoch=lambda number: set_epoch(epoch + number)))
 
-        def counting_on(loader: Any) -> Any:
-            if set_epoch := getattr(loader, "set_epoch", None):
-                self._patches.enter_context(replaced(loader, set_epoch=lambda number: set_epoch(epoch + number)))
+    def _skip(self, skip_first_batches: Any, ahead: dict[int, Any], loader: Any, _: int) -> Any:
+        """Returns a resumed epoch's loader. Workers and iterable datasets get to their place only by reading."""
+        if not self._batch:
             return loader
-
-        counting_on(self._loader)
-        skipping = replaced(transformers.trainer, skip_first_batches=lambda loader, _: counting_on(skip(loader, batch)))
-        self._patches.enter_context(skipping)
+        skipped = 0 if loader.num_workers or isinstance(loader.dataset, IterableDataset) else self._batch - 1
+        loader = skip_first_batches(loader, skipped) if skipped else loader
+        self._read_ahead, self._to_read_again = ReadAhead(loader, skipped, ahead), self._batch - skipped
+        return loader
 
     def _begin_epoch(self, *arguments: Any) -> Any:
         """A resumed epoch's callbacks see it begin again. What they change then has counted already."""
         trainer, saved, self._saved = self._trainer, self._saved, None
         if self._is_over:
             return trainer.control
-        if saved and saved["order"] and not self._epoch_has_begun:
-            held.restore_order(self._loader, saved["order"]["now"])
         if saved and self._epoch_has_begun:
-            go_back, script = held.settings_of([trainer.optimizer]), self._script.attributes.changes(with_tensors=True)
-            with self._weights.undoing_changes(trainer.model):
+            go_back = held.settings_of([trainer.optimizer])
+            with self._weights.undoing_changes(trainer.model), held.reading_again(self._loader, self._script, None):
                 trainer.control = self._stock["on_epoch_begin"](*arguments)
             go_back()
-            self._script.attributes.restore(script)
-            self._script.restore(saved["script"])
-            if self._order_at_start:  # Trainer restores the generators once its sampler has drawn the order
-                held.restore_order(self._loader, self._order_at_start)
+            if self._batch:
+                self._reading_again.enter_context(held.reading_again(self._loader, self._script, self._order_at_start))
             return trainer.control
         trainer.control = self._stock["on_epoch_begin"](*arguments)
-        self._epoch_has_begun, self._order_at_start = True, held.read_order(self._loader)
+        self._epoch_has_begun, self._order_at_start = True, held.read_start(self._loader, self._script)
         return trainer.control
 
     def _end_epoch(self, *arguments: Any) -> Any:
         if self._epoch_has_begun:
             self._trainer.control = self._stock["on_epoch_end"](*arguments)
             self._epoch, self._batch, self._epoch_has_begun = self._epoch + 1, 0, False
+            self._read_ahead = None
         return self._trainer.control
 
-    def _get_batch_samples(self, *arguments: Any, **keywords: Any) -> Any:
-        """Trainer would take one more step after a checkpoint of its last."""
-        batches, count = ([], None) if self._is_over else self._stock["get_batch_samples"](*arguments, **keywords)
+    def _get_batch_samples(self, items: Iterator[Any], *arguments: Any, **keywords: Any) -> Any:
+        """Returns a step's batches, and counts them."""
+        if self._is_over:  # Trainer would take one more step after a checkpoint of its last
+            return [], None
+        if self._read_ahead is None:
+            self._read_ahead = ReadAhead(self._loader)
+            with self._reading_again, self._read_ahead.following():  # a subclass may resume its loader by itself
+                return self._get_batch_samples(items, *arguments, **keywords)
+        if count := self._to_read_again:
+            with self._reading_again, self._read_ahead.following():
+                collections.deque(itertools.islice(items, count), maxlen=0)
+            self._to_read_again = 0
+        batches, tokens = self._stock["get_batch_samples"](items, *arguments, **keywords)
         self._batch += len(batches)
-        return batches, count
+        return batches, tokens
 
     def _after_step_or_epoch(self, *arguments: Any, **keywords: Any) -> None:
         trainer = self._trainer
@@ -215,7 +237,8 @@ class _Training:
             place = {"epoch": self._epoch, "batch": self._batch, "epoch_has_begun": self._epoch_has_begun}
             order = {"at start": self._order_at_start, "now": held.read_order(self._loader)}
             control = {name: bool(value) for name, value in vars(trainer.control).items()} | {"should_save": False}
-            self._held.note(step, str(path), self._script, order=order, control=control, **place)
+            ahead = self._read_ahead.batches if self._read_ahead else {}
+            self._held.note(step, str(path), self._script, ahead, order=order, control=control, **place)
             self._saved_step = step
         if rotates and trainer.args.should_save and checkpoints.can_rotate(trainer):
             checkpoints.rotate(trainer)
