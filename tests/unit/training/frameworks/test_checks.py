@@ -43,7 +43,7 @@ class Model(nn.Module):
         torch.manual_seed(0)
         self.layers = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(0.1), nn.Linear(4, 1))
         self.register_buffer("seen", torch.zeros(()))
-        self.world_size = FULL
+        self.world_size, self.losses = FULL, []
         self.kind, self.step, self.calls, self.scale, self.logged = kind, 0, 0, 1.0, []
 
     def forward(self, batch):
@@ -133,6 +133,14 @@ class Model(nn.Module):
     def reverses_a_gradient(self, output, loss):
         output.register_hook(lambda gradient: -gradient)
         return self.reports(output, loss)
+
+    def keeps_its_losses(self, output, loss):
+        self.losses.append(loss.item())
+        return loss
+
+    def decay(self, optimizer):
+        self.losses.clear()
+        optimizer.param_groups[0]["lr"] *= 0.9
 
     def only_reports(self, output, loss):
         summed(loss)
@@ -260,7 +268,7 @@ REFUSED = {
     "clips": ("changes gradients between a step's passes", 0),
     "counts_in_a_hook": ("A hook updates the buffer seen from a collective", 0),
 }
-LET_THROUGH = ["plain", "reports", "only_reports", "reverses_a_gradient", "asks_in_a_hook"]
+LET_THROUGH = ["plain", "keeps_its_losses", "reports", "only_reports", "reverses_a_gradient", "asks_in_a_hook"]
 
 
 @pytest.fixture(scope="module")

@@ -159,7 +159,8 @@ class Checks:
     def _check_decisions(self) -> None:
         """A process that stands for several ranks keeps only the first one's counts, so nothing may go by those."""
         for name in sorted(self._by_rank - self._state.kept_ranks) if self._full_size > 1 else ():
-            if name[1].rpartition(".")[2] in self._names_that_decide:
+            is_count = name in self._probe.from_others or self._values.is_number(name)
+            if is_count and name[1].rpartition(".")[2] in self._names_that_decide:
                 cause = f"A rate or the end of training goes by {self._values.label(name)}, which depends on the ranks"
                 self._refuse(cause, "Count in steps")
 
@@ -181,6 +182,7 @@ class Checks:
             if decisions != self.decisions():
                 self._refuse(f"A hook sets a rate or stops training from a collective, at {place}", "Count in steps")
             self._by_rank |= changed
+            self._probe.from_others |= changed
 
     def _refuse(self, cause: str, way_out: str) -> NoReturn:
         """The last commit may lack what has been found, so it must not be saved. The job goes back to a checkpoint."""

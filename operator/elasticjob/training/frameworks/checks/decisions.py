@@ -11,11 +11,12 @@ from typing import Any
 from elasticjob.training.frameworks.callers import is_the_scripts
 from elasticjob.training.frameworks.script_state.owners import Found
 
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 _STOPS = ("should_stop", "should_training_stop", "should_epoch_stop")
 
 
 def names_that_decide(found: Found) -> set[str]:
-    """Returns the names in the script's own schedules, in its hooks that decide, and in all that those call."""
+    """Returns the names that are read by the script's schedules, by its hooks that decide, and by all they call."""
     objects = [value for _, value in found.objects.values()]
     schedulers = [value for value in objects if hasattr(value, "get_last_lr") and not isinstance(value, type)]
     schedules = [schedule for scheduler in schedulers for schedule in getattr(scheduler, "lr_lambdas", ())]
@@ -24,7 +25,9 @@ def names_that_decide(found: Found) -> set[str]:
     functions = [*methods, *_own_functions(value for space in modules for value in space.values())]
     deciding = [*_own_functions(schedules), *_methods(map(type, (*schedulers, *schedules)))]
     deciding += [method for method in methods if any(map(_decides, _reached_from(method, functions)))]
-    return {name for code in deciding for reached in _reached_from(code, functions) for name in _names(reached)}
+    reached = {found for code in deciding for found in _reached_from(code, functions)}
+    steps = (step for code in reached for step in dis.get_instructions(code))
+    return {step.argval for step in steps if step.opname in _LOADS}
 
 
 def _methods(kinds: Iterable[type]) -> Iterator[CodeType]:

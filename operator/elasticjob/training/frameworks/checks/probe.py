@@ -40,6 +40,7 @@ class Probe:
     def __init__(self, model: nn.Module, world: World, state: Values, ddp: Any, is_sharded: bool) -> None:
         self._world, self._values, self._ddp, self._is_sharded = world, state, ddp, is_sharded
         self.backward_code = BackwardCode(model)
+        self.from_others: set[Name] = set()  # the values that have been found to depend on the other ranks
 
     def find_dependence(self, one_pass: Callable[[], Any], by_rank: set[Name]) -> str | None:
         """Says what of the run depends on the other ranks, if anything does.
@@ -60,6 +61,7 @@ class Probe:
             for name in sorted(name for name in changed if name[0] == values.BUFFER):
                 return f"It updates {self._values.label(name)} from the other ranks"
             by_rank |= changed
+            self.from_others |= changed
         if self.any_rank(bool(by_rank)):
             disturbed = self._run(one_pass, here, by_rank)
             if self._differ(usual, disturbed, lambda: self._run(one_pass, here, set())):

@@ -43,6 +43,10 @@ class Values:
     def label(self, name: Name) -> str:
         return f"the buffer {name[1]}" if name[0] == BUFFER else self._attributes.label(*name)
 
+    def is_number(self, name: Name) -> bool:
+        """Whether that attribute is one number, as a count is. A list of a rank's own losses is only for its log."""
+        return name[0] != BUFFER and containers.is_number(self._attributes.owners[name[0]].space.get(name[1]))
+
     def disturb(self, names: Collection[Name]) -> None:
         """Gives these the values that another rank might have."""
         for key, name in names:
