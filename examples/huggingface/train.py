@@ -22,7 +22,7 @@ options = parser.parse_args()
 
 class PrintSteps(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        print(f"step {state.global_step} ranks {args.world_size}", flush=True)
+        print(f"step {state.global_step}", flush=True)
         time.sleep(options.pause)
 
 

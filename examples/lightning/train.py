@@ -31,7 +31,7 @@ class Product(LightningModule):
         return nn.functional.mse_loss(self.layers(points), points.prod(1, keepdim=True))
 
     def on_train_batch_end(self, *_: Any) -> None:
-        print(f"step {self.global_step} ranks {self.trainer.world_size}", flush=True)
+        print(f"step {self.global_step}", flush=True)
         time.sleep(options.pause)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -49,9 +49,10 @@ def test_it_ends_at_the_right_step_with_the_weights_of_an_undisturbed_run(cluste
     cluster.undo.callback(following.kill)
 
     def steps():
-        return [
-            (int(step), int(ranks)) for step, ranks in re.findall(r"^step (\d+) ranks (\d+)", log.read_text(), re.M)
-        ]
+        """Each with the size of its round, which a framework's script is not shown."""
+        _, *parts = re.split(r"elasticjob: Round \d+ \(\w+\): node \d+ of (\d+)", log.read_text())
+        rounds = zip(parts[::2], parts[1::2], strict=True)
+        return [(int(step), int(size)) for size, text in rounds for step in re.findall(r"^step (\d+)", text, re.M)]
 
     def until_some_steps_on(nodes):
         def done():
