@@ -17,8 +17,8 @@ def test_a_streaming_dataset_gives_each_sample_once_an_epoch_wherever_it_is_stop
     for name, found in results.items():
         assert sorted(index for step in found["whole"] for index in step) == sorted(2 * found["expected"]), name
         assert found["stopped"] == found["with workers"] == found["whole"], name
-    stops = len(results["json"]["whole"]) // 3
-    assert results["json"]["reads"] == results["parquet"]["reads"] <= 400 + 8 * stops, "only a row is read again"
+    rows = [8] * 13 + [6, 2, 6]  # the last before each stop, which is shorter once lanes have ended
+    assert results["json"]["reads"] == results["parquet"]["reads"] == 400 + sum(rows), "only a row is read again"
     assert ["on other files" in refusal for refusal in refusals] == [True, False, False]
     assert ("read other samples" in refusals[1], refusals[2]) == (True, "")
     assert "leaves its shuffle buffer out" in result.stderr

@@ -104,13 +104,14 @@ def test_ranks_share_each_step_out_and_all_end_together(world):
                 assert weight in (0, pytest.approx(len(batch) * world / len(samples(alone))))
 
 
-@pytest.mark.parametrize(("shuffle", "most"), [(0, 8), (10, 40)])
-def test_going_on_reads_no_more_than_a_row_or_a_block_of_each_lane_again(shuffle, most):
+@pytest.mark.parametrize(("shuffle", "again", "new"), [(0, 4, 4), (10, 20, 20)])
+def test_going_on_reads_a_row_or_a_block_of_each_lane_again_and_gives_none_of_that_out(shuffle, again, new):
     options = {"global_batch_size": 4, "shuffle": shuffle}
     _, place = read_steps(files := files_of([2000] * 2), Seekable, 500, **options)
     Seekable.reads = 0
-    read_steps(files, Seekable, 1, place, **options)
-    assert Seekable.reads <= most
+    steps, _ = read_steps(files, Seekable, 1, place, **options)
+    assert Seekable.reads == again + new
+    assert steps == read_steps(files, Seekable, 501, **options)[0][500:]
 
 
 @pytest.mark.parametrize("data", [range(10), Seekable(range(10)), torch.arange(10)])
