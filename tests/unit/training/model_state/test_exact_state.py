@@ -1,5 +1,7 @@
 """What `load_state_dict` would change or leave out: the types of an optimizer's state, and modules' flags."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import elasticjob
+from elasticjob.protocol.environment import ROUND_VARIABLE
+from elasticjob.training.groups.group import Group
 from elasticjob.training.model_state import sharding
 from elasticjob.training.session import Session
 from elasticjob.training.sync import handover
@@ -50,41 +54,49 @@ def exactly(optimizer):
     return [(described(own["master"]), described(own["counts"][0]), own["kind"]) for own in states]
 
 
-def train(group, folder, steps, is_sharded):
+def build(is_sharded):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 2)).bfloat16()
+    if is_sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    return {"model": model, "optimizer": WithMasterWeights(model.parameters())}
+
+
+def take_a_step(state):
     """The body is unfrozen at step 1, and the head is frozen and set to evaluate at step 2."""
+    if state.step == 1:
+        state.model[0].requires_grad_(True)
+    if state.step == 2:
+        state.model[1].requires_grad_(False).eval()
+    state.model(torch.ones(1, 4).bfloat16()).sum().backward()
+    state.optimizer.step()
+    state.optimizer.zero_grad()
 
-    def build():
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 2)).bfloat16()
-        if is_sharded:
-            fully_shard(model, mesh=init_device_mesh("cpu", (group.size,)))
-        return {"model": model, "optimizer": WithMasterWeights(model.parameters())}
 
-    state = elasticjob.State(checkpoint_dir=folder, **({} if is_sharded else build()))
-
-    def loop():
-        if is_sharded:
-            state.attach(**build())
-        while state.step < steps:
-            if state.step == 1:
-                state.model[0].requires_grad_(True)
-            if state.step == 2:
-                state.model[1].requires_grad_(False).eval()
-            state.model(torch.ones(1, 4).bfloat16()).sum().backward()
-            state.optimizer.step()
-            state.optimizer.zero_grad()
-            state.commit()
-
-    Session(state._replica, state._checkpoints, None).alone(loop)
+def state_and_flags(state):
     return exactly(state.optimizer), [(layer.weight.requires_grad, layer.training) for layer in state.model]
 
 
-def stop_and_resume(group, folder):
+def train(folder, steps, is_sharded):
+    state = elasticjob.State(checkpoint_dir=folder, **({} if is_sharded else build(is_sharded)))
+
+    def loop():
+        if is_sharded:
+            state.attach(**build(is_sharded))
+        while state.step < steps:
+            take_a_step(state)
+            state.commit()
+
+    Session(state._replica, state._checkpoints, None).alone(loop)
+    return state_and_flags(state)
+
+
+def stop_and_resume(_, folder):
     results = {}
     for kinds in [(False, False), (True, True), (False, True), (True, False)]:
-        train(group, folder / str(kinds), 3, kinds[0])
-        results[kinds] = train(group, folder / str(kinds), 5, kinds[1])
-    return results, train(group, None, 5, is_sharded=False)
+        train(folder / str(kinds), 3, kinds[0])
+        results[kinds] = train(folder / str(kinds), 5, kinds[1])
+    return results, train(None, 5, is_sharded=False)
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +112,45 @@ def test_an_optimizers_state_comes_bit_for_bit_from_both_kinds_of_checkpoint_and
 def test_frozen_parameters_and_training_modes_come_from_both_kinds_of_checkpoint_and_from_a_donor(resumed):
     for results, _ in resumed:
         assert [flags for _, flags in results.values()] == [[(True, True), (False, False)]] * 4
+
+
+def shrink_and_grow(first):
+    """Returns what this rank has after each of its rounds, of two ranks, one and two. There is no checkpoint."""
+    state, group, found = elasticjob.State(), first, []
+    replica = state._replica
+    shards = Session(replica, None, None)._shards
+    for number, (size, steps) in enumerate([(2, 3), (1, 4), (2, 5)], start=1):
+        if first.rank >= size:
+            continue
+        if number > 1:
+            group.close()
+            group = Group(first._env | {"WORLD_SIZE": size, ROUND_VARIABLE: str(number)})
+            group.form(timedelta(seconds=60), gpu=None)
+        shards.begin_round(group)
+        handover.synchronize(replica, None, 0, None, shards)
+        replica.begin(number)
+        shards.attach(build(is_sharded=True), max_lag=100)
+        while state.step < steps:
+            take_a_step(state)
+            replica.commit()
+        found.append(state_and_flags(state))
+        shards.end_round(is_planned=True, have_all_stopped=True)
+        dist.barrier()
+    return found
+
+
+@pytest.fixture(scope="module")
+def resized():
+    return on_ranks(2, shrink_and_grow)
+
+
+def test_an_optimizers_state_comes_bit_for_bit_from_the_shards_in_memory(resized, resumed):
+    _, (undisturbed, _) = resumed[0]
+    assert [rounds[-1][0] for rounds in resized] == [undisturbed] * 2
+
+
+def test_frozen_parameters_and_training_modes_come_through_a_shrink_and_a_growth_of_shards(resized):
+    assert [flags for rounds in resized for _, flags in rounds] == [[(True, True), (False, False)]] * 5
 
 
 def follow_a_stream(group):
