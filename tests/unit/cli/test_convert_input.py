@@ -65,6 +65,11 @@ REFUSED = {
     "a list for text": (with_field("schedulerName: [volcano]"), "schedulerName must be text, not ['volcano']"),
     "a mapping for a word": (SAMPLE.replace("- -c", "- --note: it"), "command[1] must be text"),
     "400 deep": (with_field(f"x: {'{a: ' * 400}{'}' * 400}"), "more than 100 deep, at line 23"),
+    "a list 400 deep": (with_field(f"x: {'[' * 400}{']' * 400}"), "more than 100 deep, at line 23"),
+    "a field 400 deep in JSON": (
+        json.dumps(running(["torchrun", "t.py"], x="X")).replace('"X"', '{"a": ' * 400 + "1" + "}" * 400),
+        "more than 100 deep",
+    ),
     "a million deep": ("- " * 10**6, "more than 100 deep"),
     "400 deep in JSON": ("[" * 400 + "]" * 400, "more than 100 deep"),
     "a million deep in JSON": ("[" * 10**6, "more than 100 deep"),
