@@ -26,6 +26,7 @@ def job_beside_stock(folder, command, pace=0.3, **spec):
         job.order("pace", "0")
         job.until(lambda: job.status.get("completionTime"), "the job's end", PATIENCE)
         assert (job.status["state"], job.status["failures"]) == ("Succeeded", 0), job.explain()
+    assert (ours / "whole-weights.pt").exists(), "the script's rank 0 has saved its model"
     run_stock(stock, command, nodes=2)
     assert_same_weights(ours, stock)
 
