@@ -11,19 +11,19 @@ Start with `kubectl elasticjob status NAME`, which says what is wrong and what t
 ## What you see
 
 **The job is `Running`, but its step stands still.** Within a minute, the condition `Progressing` says whether it is
-evaluating or [hangs](progress.md#hangs), and `status.suspects` names the rank and its line. `kubectl elasticjob stacks
+evaluating or [hangs](failures.md#hangs), and `status.suspects` names the rank and its line. `kubectl elasticjob stacks
 NAME` shows every rank at once.
 
-**The job is slower than it should be.** Look for a suspect that is [slow](progress.md#slow-ranks). If there is none,
+**The job is slower than it should be.** Look for a suspect that is [slow](failures.md#slow-ranks). If there is none,
 `kubectl elasticjob report NAME -o run.html` shows whether the ranks compute, load data or wait.
 
 **Its goodput is low.** The same report gives each fault's cost. Long stalls are the script's own start-up, and repeated
 steps call for more frequent checkpoints. A job that [resizes in place](frameworks.md) has neither.
 
 **The script starts from step 0 in each round,** and there is an Event `StartedOver`. It has to resume from a checkpoint
-on shared storage, as the [recipes](recipes.md) do.
+on shared storage, as the [recipes](restarts.md) do.
 
-**There is an Event `GlobalBatchChanged`.** The script's [batch](progress.md#the-global-batch) depends on its number of
+**There is an Event `GlobalBatchChanged`.** The script's [batch](restarts.md#the-global-batch) depends on its number of
 nodes. Divide a fixed global batch by the world size, or set `minNodes` to `maxNodes`.
 
 **Healthy nodes are evicted.** Their agents are starved of processor time, or the network drops out. Suspend the job,

@@ -57,7 +57,7 @@ def test_the_librarys_page_has_scripts_that_train(tmp_path):
     page = (ROOT / "docs/library.md").read_text()
     diff, evaluating = (re.search(rf"```{kind}\n(.*?)```", page, re.DOTALL)[1] for kind in ("diff", "python"))
     plain, converted = ("\n".join(line[1:] for line in diff.split("\n") if line[:1] != other) for other in "+-")
-    sharded = re.search(r"```python\n(.*?)```", (ROOT / "docs/sharded.md").read_text(), re.DOTALL)[1]
+    sharded = re.search(r"```python\n(.*?)```", page.partition("\n## Sharded models\n")[2], re.DOTALL)[1]
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
     for number, script in enumerate(
         [plain, converted, converted.partition("@elasticjob.run")[0] + evaluating, sharded]
