@@ -3,24 +3,28 @@
 One process that reads for several ranks would count too fast, and a DataLoader's workers lose their counts at a change.
 """
 
-import sys
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import callers
-from elasticjob.training.frameworks.script_state import containers, owners, spaces
+from elasticjob.training.frameworks.script_state import containers, spaces
+from elasticjob.training.model_state import generators
 
-Numbers = dict[str, float]  # by their labels
+Numbers = dict[tuple[int, str], str]  # as text, by the id of what holds each and by its label
 
+_MOST_OBJECTS = 1000
 _END = object()
 
 
-class _Changed(NamedTuple):
-    """What a worker sends in place of a batch, since its DataLoader would not pass `UnsupportedScript` on."""
+class _Count(NamedTuple):
+    """A count that has been found. A worker sends it in place of a batch, as no BaseException would get through."""
 
     label: str
 
@@ -29,56 +33,82 @@ class CollatorInWorker:
     """Wraps the collator of a DataLoader with workers. They change their own copies, where no other process sees it."""
 
     def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
-        self.collate_fn, self._calls, self._first = collate_fn, 0, Numbers()
+        self._collate_fn, self._calls, self._first = collate_fn, 0, Numbers()
 
     def __call__(self, samples: Any) -> Any:
-        batch, self._calls = self.collate_fn(samples), self._calls + 1
+        batch, self._calls = self._collate_fn(samples), self._calls + 1
         if self._calls.bit_count() > 1:
             return batch
-        numbers = _numbers([get_worker_info(), self])
+        dataset = getattr(get_worker_info(), "dataset", None)
+        numbers = _numbers(dataset, self._collate_fn)
         self._first = self._first or numbers
-        return _difference(self._first, numbers) or batch
+        return (_first_change(self._first, numbers) and self._confirmed(dataset)) or batch
+
+    def _confirmed(self, dataset: Any) -> _Count | None:
+        """Makes one batch twice. A count changes again, and the number of a cached shard does not."""
+        with generators.kept():
+            self._collate_fn([dataset[0]])
+            before = _numbers(dataset, self._collate_fn)
+            self._collate_fn([dataset[0]])
+        return _first_change(before, _numbers(dataset, self._collate_fn))
 
 
 def refusing_counts(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     """Yields that loader's batches. A count changes with each, so it looks only at batches 1, 2, 4, 8 and so on."""
-    number = 1
-    while True:
-        before = _numbers([loader]) if number.bit_count() == 1 and not loader.num_workers else None
-        batch, number = next(batches, _END), number + 1
-        changed = batch if isinstance(batch, _Changed) else before and _difference(before, _numbers([loader]))
-        if changed:
-            raise UnsupportedScript(f"Making a batch changes {changed.label}", "Let a batch depend only on its samples")
+    for number in itertools.count(1):
+        is_watched = number.bit_count() == 1 and not loader.num_workers
+        before = _numbers(loader.dataset, loader.collate_fn) if is_watched else {}
+        batch = next(batches, _END)
+        found = _first_change(before, _numbers(loader.dataset, loader.collate_fn)) if is_watched else batch
+        if isinstance(found, _Count):
+            raise UnsupportedScript(f"Making a batch changes {found.label}", "Let a batch depend only on its samples")
         if batch is _END:
             return
         yield batch
 
 
-def _difference(before: Numbers, after: Numbers) -> _Changed | None:
-    """A number that is new belongs to a cache."""
-    changed = (label for label, value in before.items() if repr(after.get(label, value)) != repr(value))
-    return next(map(_Changed, changed), None)
+def _first_change(before: Numbers, after: Numbers) -> _Count | None:
+    """Returns a number that has another value now. One that is new belongs to a cache."""
+    return next((_Count(key[1]) for key, value in before.items() if after.get(key, value) != value), None)
 
 
-def _numbers(holders: list[Any]) -> Numbers:
-    """Returns the numbers that their datasets and collators can reach. A forked worker must not touch a tensor."""
-    return {
-        f"{label}.{name}{path}".removeprefix("__main__."): leaf
-        for part in owners.parts_of(holders)
-        for label, space in _spaces(part)
-        for name, value in list(space.items())
-        for path, leaf in containers.leaves(value, depth=1)
-        if type(leaf) in (int, float)
-    }
+def _numbers(*roots: Any) -> Numbers:
+    """Returns the numbers that the script's code can reach from these. A forked worker must not touch a tensor."""
+    numbers, reached, seen = Numbers(), list(roots), set(map(id, roots))
+    for found in reached:  # which grows meanwhile
+        for holder, prefix, space in _spaces(found):
+            for name, value in list(space.items()):
+                for path, leaf in containers.leaves(value, depth=2):
+                    if prefix is not None and _may_count(leaf):
+                        numbers[id(holder), f"{prefix}.{name}{path}".removeprefix("__main__.")] = repr(leaf)
+                    elif _may_lead_on(leaf) and id(leaf) not in seen and len(reached) < _MOST_OBJECTS:
+                        seen.add(id(leaf))
+                        reached.append(leaf)
+    return numbers
 
 
-def _spaces(part: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """Yields its attributes and, if its code is the script's, those of its class, its closure and its module."""
-    code = part if isinstance(part, FunctionType) else type(part)
-    yield code.__name__, vars(part)
-    if not callers.is_installed(code.__module__):
-        yield code.__module__, vars(sys.modules[code.__module__])
-        if isinstance(code, FunctionType):
-            yield code.__name__, spaces.Cells(dict(zip(code.__code__.co_freevars, code.__closure__ or (), strict=True)))
-        else:
-            yield f"class {code.__name__}", spaces.ClassAttributes(code)
+def _may_count(value: Any) -> bool:
+    is_number = not isinstance(value, bool | Tensor) and containers.is_number(value)
+    return is_number or isinstance(value, itertools.count)
+
+
+def _may_lead_on(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, Tensor | nn.Module | ModuleType | type)
+
+
+def _spaces(found: Any) -> Iterator[tuple[Any, str | None, Mapping[str, Any]]]:
+    """Yields the variables that it leads to, each set with its holder and a prefix. A library's own have no prefix."""
+    if isinstance(found, functools.partial):
+        yield found, "partial", {"func": found.func, "args": found.args, **found.keywords}
+    elif isinstance(found, MethodType):
+        yield found, None, {"self": found.__self__}
+    elif isinstance(found, FunctionType):
+        if callers.is_the_scripts(found):
+            code, module = found.__code__, found.__globals__
+            yield found, found.__name__, spaces.Cells(dict(zip(code.co_freevars, found.__closure__ or (), strict=True)))
+            yield module, found.__module__, {name: module[name] for name in code.co_names if name in module}
+        yield found, found.__name__, vars(found)
+    else:
+        own = [kind for kind in type(found).__mro__ if callers.is_the_scripts(kind)]
+        yield found, type(found).__name__ if own else None, getattr(found, "__dict__", {})
+        yield from ((kind, kind.__name__, vars(kind)) for kind in own)

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -85,9 +85,11 @@ class Held:
         """
         problem: Exception | None = None
         try:
-            script, fields["read_ahead"] = state.export(), state.pickled(trees.replace(read_ahead, Tensor, _on_its_own))
+            script = state.export()
         except pickle.PicklingError as error:
             script, problem = {"tensors": {}}, error
+        with suppress(pickle.PicklingError):  # they are then collated again
+            fields["read_ahead"] = state.pickled(trees.replace(read_ahead, Tensor, _on_its_own))
         large = {"tensors": script.pop("tensors")}
         own = digests.checksum(large["tensors"].values())
         is_shared = self._highest(own if _rank() == 0 else 0) == [own]  # as a reference model is
@@ -182,16 +184,19 @@ def restore_order(loaders: Any, saved: Tree) -> None:
 
 
 def read_start(loaders: Any, script: ScriptState) -> Tree:
-    """Returns what `read_order` does, and the attributes that a dataset or a collator may go by as an epoch begins."""
+    """Returns what `read_order` does, and the attributes that a dataset or a collator may go by."""
     return read_order(loaders) | {"attributes": attributes.encode(script.attributes.changes())}
 
 
 @contextmanager
-def reading_again(loaders: Any, script: ScriptState, start: Tree | None) -> Iterator[None]:
-    """Puts things back as `read_start` found them, while a resumed epoch's first batches are read a second time."""
+def repeating(loaders: Any, script: ScriptState, start: Tree | None) -> Iterator[None]:
+    """Undoes all that a resumed job does meanwhile, for hooks and batches that it has been through already.
+
+    It first goes back to what `read_start` has found before those, if that is known.
+    """
     go_back, order = script.remember(), read_order(loaders)
     if start:
-        script.attributes.restore(attributes.decode(start["attributes"]))
+        script.attributes.restore_plain(attributes.decode(start["attributes"]))
         restore_order(loaders, start)
     yield
     go_back()

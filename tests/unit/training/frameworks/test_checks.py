@@ -116,7 +116,7 @@ class Model(nn.Module):
 
     def divides_by_its_own_count(self, output, loss):
         self.calls += 1
-        return loss / (1 + get_world_size() * (self.calls == 6))
+        return loss / (get_world_size() ** (self.calls == 6))
 
     def divides_one_batch(self, output, loss):
         return loss / (1 + get_world_size() * torch.equal(output.batch, ROWS[5, 1]))
@@ -154,7 +154,7 @@ class Model(nn.Module):
         self.layers[0].bias.data.mul_(0.99)
         return loss
 
-    twice = clips = counts_in_a_hook = sets_a_rate = keeps_the_size = asks_in_a_hook = plain
+    scales_gradients = twice = clips = counts_in_a_hook = sets_a_rate = keeps_the_size = asks_in_a_hook = plain
     stops_at_a_total = schedules_by_a_total = reports
 
 
@@ -210,6 +210,8 @@ def train(group, kind, is_checked=True):
                     checks.after_passes(repeat, ends_step=True)
                 if group.size < FULL:
                     passes.reduce()
+                if kind == "scales_gradients":
+                    model.layers[0].weight.grad.div_(summed(torch.ones(())) + 1)
                 optimizer.step()
                 optimizer.zero_grad()
                 if kind == "counts_in_a_hook":
@@ -261,6 +263,7 @@ REFUSED = {
     "weighs_by_rank": ("asks for its rank", 0),
     "weighs_by_a_kept_rank": ("test_checks.RANK", 0),
     "sets_a_rate": ("A hook sets a rate or stops training from a collective", 0),
+    "scales_gradients": ("A hook changes gradients after a collective", 0),
     "keeps_the_size": ("keeps their number in world_size", 0),
     "broadcasts": ("exchanges values with other ranks", 0),
     "changes_weights": ("changes weights for each batch", 0),

@@ -1,7 +1,9 @@
 """A count that is kept while batches are made is found, wherever the script keeps it and in whichever process."""
 
+import functools
 import itertools
 
+import numpy
 import pytest
 from torch.utils.data import DataLoader, Subset
 
@@ -12,14 +14,14 @@ total, tally, lengths = 0, {"rows": 0}, {}
 
 
 class Rows:
-    def __init__(self, on_read=lambda _: None):
+    def __init__(self, on_read=lambda *_: None):
         self.on_read, self.read = on_read, 0
 
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        self.on_read(self)
+        self.on_read(self, index)
         return index
 
     def collate(self, rows):
@@ -49,6 +51,14 @@ def in_a_closure():
     return collate
 
 
+class Wrapper:
+    def __init__(self, inner):
+        self.inner, self.numbers, self.calls = inner, itertools.count(), numpy.int64(0)
+
+    def __call__(self, rows):
+        return self.inner(self, rows)
+
+
 def with_a_cache(rows):
     lengths[rows[0]] = len(rows)
     return rows
@@ -65,7 +75,10 @@ COUNTS = {
     "test_counters.tally['rows']": (range(8), in_a_dictionary),
     "collate.calls": (range(8), in_a_closure()),
     "Rows.read": (range(8), Rows().collate),
-    "changes Rows.read": (Subset(Rows(lambda rows: rows.collate([])), range(8)), list),
+    "changes collate.calls": (range(8), functools.partial(lambda inner, rows: inner(rows), in_a_closure())),
+    "Wrapper.numbers": (range(8), Wrapper(lambda wrapper, _: next(wrapper.numbers))),
+    "Wrapper.calls": (range(8), Wrapper(lambda wrapper, _: setattr(wrapper, "calls", wrapper.calls + 1))),
+    "changes Rows.read": (Subset(Rows(lambda rows, _: rows.collate([])), range(8)), list),
 }
 
 
@@ -81,3 +94,8 @@ def test_a_count_is_refused_before_the_first_batch_that_it_could_change(label, w
 def test_a_cache_and_a_count_that_training_keeps_are_let_through(workers):
     batches = [in_a_global(batch) for batch in read(Rows(), with_a_cache, workers)]
     assert batches == [[index] for index in range(8)]
+
+
+def test_a_worker_may_remember_which_shard_it_has_loaded():
+    dataset = Rows(lambda rows, index: setattr(rows, "shard", index // 2))
+    assert list(read(dataset, list, workers=1)) == [[index] for index in range(8)]

@@ -56,7 +56,7 @@ class Checks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Watches the script meanwhile."""
-        after_update = torch._disable_dynamo(lambda *_: self._check_hook())  # before a scheduler changes the rates
+        after_update = torch._disable_dynamo(lambda *_: self._after_update())  # before a scheduler changes the rates
         with (
             self._world.installed(),
             self._probe.backward_code.watching(),
@@ -161,7 +161,7 @@ class Checks:
         for name in sorted(self._by_rank - self._state.kept_ranks) if self._full_size > 1 else ():
             is_count = name in self._probe.from_others or self._values.is_number(name)
             if is_count and name[1].rpartition(".")[2] in self._names_that_decide:
-                cause = f"A rate or the end of training goes by {self._values.label(name)}, which depends on the ranks"
+                cause = f"A rate, a gradient or the stop goes by {self._values.label(name)}, which depends on the ranks"
                 self._refuse(cause, "Count in steps")
 
     @functools.cached_property
@@ -169,7 +169,14 @@ class Checks:
         return decisions.names_that_decide(self._state.found)
 
     def _note_hook_collective(self, call: Call) -> None:
-        self._before_hook = self._before_hook or (call.place, self._values.summary(), self.decisions())
+        if not self._before_hook:
+            self._before_hook = call.place, self._values.summary(), self.decisions()
+            self._gradients_at_hook = self._gradients.sample()
+
+    def _after_update(self) -> None:
+        if self._before_hook and self._full_size > 1 and not self._gradients_at_hook.is_unchanged():
+            self._refuse(f"A hook changes gradients after a collective, at {self._before_hook[0]}", "Scale the loss")
+        self._check_hook()
 
     def _check_hook(self) -> None:
         """Takes all that has changed since a hook's collective for its result."""

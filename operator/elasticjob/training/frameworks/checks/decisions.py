@@ -1,9 +1,12 @@
-"""Finds the variables by which a script may set its rates or stop training.
+"""Finds the variables by which a script may set its rates, scale its gradients or stop training.
 
-It reads the script's bytecode, because a decision that comes too late or never can't be watched.
+It reads the script's code, because a decision that comes too late or never can't be watched.
 """
 
+import ast
 import dis
+import inspect
+import textwrap
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -12,6 +15,7 @@ from elasticjob.training.frameworks.callers import is_the_scripts
 from elasticjob.training.frameworks.script_state.owners import Found
 
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
+_WRITTEN = ("param_groups", "grad")
 _STOPS = ("should_stop", "should_training_stop", "should_epoch_stop")
 
 
@@ -56,10 +60,38 @@ def _reached_from(code: CodeType, functions: list[CodeType]) -> list[CodeType]:
 
 
 def _decides(code: CodeType) -> bool:
-    """Whether it sets a flag that stops training, or has an optimizer's `param_groups` and assigns to a key."""
-    steps = list(dis.get_instructions(code)) if {"param_groups", *_STOPS} & _names(code) else []
-    stops = any(step.opname == "STORE_ATTR" and step.argval in _STOPS for step in steps)
-    return stops or ("param_groups" in code.co_names and any(step.opname == "STORE_SUBSCR" for step in steps))
+    """Whether it stops training, steps a scheduler by a value, or writes to an optimizer's groups or to gradients."""
+    if not _names(code) & {*_STOPS, *_WRITTEN, "step"}:
+        return False
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+    except (OSError, SyntaxError):  # it has no source file, or is a part of a line
+        return True
+    written = set(_WRITTEN)
+    for node in nodes:
+        if isinstance(node, ast.For) and _words(node.iter) & written:
+            written |= _words(node.target)
+        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name) and _words(node.value) & written:
+            written.add(node.targets[0].id)
+    return any(_is_decision(node, written) for node in nodes)
+
+
+def _is_decision(node: ast.AST, written: set[str]) -> bool:
+    """`written` has the names that stand for an optimizer's groups or for gradients."""
+    match node:
+        case ast.Attribute(attr=name, ctx=ast.Store()):
+            return name in (*_STOPS, "grad")
+        case ast.Subscript(value=holder, ctx=ast.Store()):
+            return bool(_words(holder) & written)
+        case ast.Call(func=ast.Attribute(value=holder, attr="step")):
+            return bool(node.args or node.keywords) and any("sched" in word.lower() for word in _words(holder))
+        case ast.Call(func=ast.Attribute(value=holder, attr=name)):
+            return (name == "update" or name.endswith("_")) and bool(_words(holder) & written)
+    return False
+
+
+def _words(tree: ast.AST) -> set[str]:
+    return {getattr(node, "id", "") or getattr(node, "attr", "") for node in ast.walk(tree)} - {""}
 
 
 def _names(code: CodeType) -> set[str]:

@@ -54,11 +54,15 @@ class Gradients:
         if not self._weights.is_unchanged():
             raise UnsupportedScript("The script changes weights for each batch", "Do that after the optimizer's step")
 
+    def sample(self) -> Sample:
+        """Returns a few of the gradients' present elements."""
+        sample = Sample([parameter.grad for parameter in self._parameters if parameter.grad is not None])
+        sample.take()
+        return sample
+
     def _mark(self) -> None:
         gradients = [parameter.grad for parameter in self._parameters]
-        sample = Sample([gradient for gradient in gradients if gradient is not None])
-        sample.take()
-        self._marked = gradients, _versions(gradients), sample
+        self._marked = gradients, _versions(gradients), self.sample()
 
     def _check(self) -> None:
         if self._marked is None:

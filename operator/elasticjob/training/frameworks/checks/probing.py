@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from elasticjob.protocol import causes
 from elasticjob.training.frameworks.checks import graphs
@@ -45,6 +46,7 @@ class Probing:
     def begin_round(self, is_full: bool) -> None:
         self._is_full = is_full
         self._signatures: list[Hashable | None] = []  # of each pass since `after_passes`
+        self._is_in_doubt = False  # one of those may hide something, even if it is cleared
         self._go_back: Callable[[], None] = do_nothing  # to where those passes began
 
     @contextmanager
@@ -62,11 +64,14 @@ class Probing:
     def after_passes(self, repeat: Callable[[int], Any]) -> Dependence | None:
         """Probes if there is cause to. `repeat` makes the pass at that place in this process's list again."""
         signatures, self._signatures, step, started = self._signatures, [], self._replica.step, time.monotonic()
+        is_in_doubt, self._is_in_doubt = self._is_in_doubt, False
         new = [place for place, signature in enumerate(signatures) if signature not in self._cleared][:1]
         is_time = not self._is_full and (step + 1 == self._replica.total or started >= self._probe_at)
         has_cause = bool(self._world.asked or self._by_rank)
-        if self._probe.any_rank(has_cause and (bool(new) or is_time or self._probed != self._to_probe())):
-            if cause := self._find_dependence(functools.partial(repeat, sum(new))):
+        if self._probe.any_rank(
+            has_cause and (bool(new) or is_in_doubt or is_time or self._probed != self._to_probe())
+        ):
+            if cause := self._find_dependence(functools.partial(repeat, new[0] if new else 0)):
                 return Dependence(cause, self._last_exact_step())
             self._cleared |= {signatures[place] for place in new} - {None}
             self._probed, self._probe_at = self._to_probe(), started + (time.monotonic() - started) / SHARE_OF_TIME
@@ -87,11 +92,12 @@ class Probing:
 
         if world.asked and not self._signatures:
             self._go_back = self._remember()
-        world.first_asked = None
+        world.first_asked, world.has_asked_directly = None, False
         with replaced(torch.autograd, backward=note_and_pass_on):
             yield
-        is_hidden = world.first_asked is not None and self._probe.backward_code.is_found
-        self._signatures.append(None if is_hidden else next(iter(found), ()))
+        self._signatures.append(next(iter(found), ()))
+        self._is_in_doubt |= world.first_asked is not None and self._probe.backward_code.is_found
+        self._is_in_doubt |= bool(found) and world.has_asked_directly and dist.get_world_size() == 1  # a factor of 1
 
     def _to_probe(self) -> tuple[Any, ...]:
         """A loss may gain a term as training goes on. So it is probed again when its graph or the step has grown."""
@@ -114,7 +120,7 @@ class Probing:
 
     def _last_exact_step(self) -> int | None:
         step, known = self._replica.step, self._exact_until
-        if (known or -1) >= step - 1 and not self._by_rank:
+        if (-1 if known is None else known) >= step - 1 and not self._by_rank:
             return None
         # A process that has just joined knows only that the others have probed as the step's number doubled.
         return (1 << step.bit_length()) // 2 if known is None else known + 1

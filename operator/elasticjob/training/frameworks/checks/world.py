@@ -87,6 +87,7 @@ class World:
         self.simulated: Simulated | None = None
         self.asked: dict[str, str] = {}  # what the script has asked for in its passes, by the place in its code
         self.first_asked: int | None = None  # autograd's sequence number at the pass's first question
+        self.has_asked_directly = False  # in this pass, for a rank or a size that no collective needs
         self.collectives = 0  # how many have gone through the traps
 
     @contextmanager
@@ -127,6 +128,7 @@ class World:
         if self.simulated:
             return int(getattr(self.simulated, question))
         self.asked.setdefault(call.place, "asks for its rank" if question == "rank" else "asks for the world size")
+        self.has_asked_directly = self.has_asked_directly or not _is_for_a_collective(call)
         self._note_question()
         return truth
 

@@ -70,6 +70,7 @@ class _Training:
         self._resumed: held.Resumption | None = None
         self._added: dict[str, Any] = {}  # of a checkpoint from the time when the job could be resized
         self._replayed: dict[str, Any] | None = None  # the order of an epoch that is being resumed
+        # How things were before the epoch's "hooks", when its loaders were started ("at iter"), and "at first batch".
         self._order: dict[str, Any] = {}
         self._is_save_due, self._step = False, 0
         self._weights = held.DeferredLoad(trainer.strategy.load_model_state_dict)
@@ -152,7 +153,9 @@ class _Training:
             trainer._logger_connector._callback_metrics = containers.decode(record["metrics"])
             self._reload_data_as_of(record["reloaded_at"])
             held.restore_order(self._loaders, record["order"]["now"])
-            self._replayed = record["order"] | {"ahead": record["read_ahead"]} if record["epoch_has_begun"] else None
+            self._replayed = (
+                record["order"] | {"ahead": record.get("read_ahead")} if record["epoch_has_begun"] else None
+            )
         elif resumed:
             self._take_over(resumed)
         self._step = trainer.global_step
@@ -180,16 +183,19 @@ class _Training:
         """A resumed epoch's hooks see it begin again. What they change then has counted already."""
         if self._replayed is None:
             self._weights = held.DeferredLoad(do_nothing)  # which frees the checkpoint
+            self._order["hooks"] = held.read_start(self._loaders, self._script)
             on_advance_start()
             return
         progress = self._fit.epoch_progress
-        counts, script_back = progress.state_dict(), self._script.remember()
-        go_back = held.settings_of(self._trainer.optimizers)
-        with generators.kept(), self._weights.undoing_changes(self._trainer.lightning_module):
+        counts, go_back = progress.state_dict(), held.settings_of(self._trainer.optimizers)
+        start = self._order["hooks"] = self._replayed.get("hooks")
+        with (
+            held.repeating(self._loaders, self._script, start),
+            self._weights.undoing_changes(self._trainer.lightning_module),
+        ):
             on_advance_start()
         go_back()
         progress.load_state_dict(counts)
-        script_back()
 
     def _reset(self, reset: Any) -> None:
         if self._replayed is None:
@@ -202,18 +208,22 @@ class _Training:
             on_run_start(fetcher)
             self._order["at first batch"] = held.read_start(self._loaders, self._script)
             return
-        with held.reading_again(self._loaders, self._script, start := replayed.get("at first batch")):
+        with held.repeating(self._loaders, self._script, start := replayed.get("at first batch")):
             with replaced(progress.current, ready=0), generators.kept():
                 on_run_start(fetcher)
+            go_back = self._script.attributes.remember()
+            if self._trainer.current_epoch == 0:  # whose loaders start before any hook has run
+                self._script.attributes.restore({})
             if "at iter" in replayed:
                 held.restore_order(self._loaders, replayed["at iter"])
             iter(fetcher)
+            go_back()
             if start:
                 held.restore_order(self._loaders, start)
             self._order["at first batch"] = start or held.read_start(self._loaders, self._script)
             for _ in range(progress.current.ready):
                 next(fetcher)
-        if "ahead" in replayed and (ahead := self._script.unpickled(replayed["ahead"])):
+        if replayed.get("ahead") is not None and (ahead := self._script.unpickled(replayed["ahead"])):
             fetcher.batches = ahead
         self._trainer._logger_connector._first_loop_iter = False if progress.current.ready else None
         if replayed.get("batch is ending"):

@@ -60,6 +60,11 @@ class Attributes:
         for key, followed in self._followed.items():
             followed.restore(changes.get(key, {}))
 
+    def restore_plain(self, changes: Changes) -> None:
+        """Does what `restore` does, but only to the attributes that have nothing but numbers and text."""
+        others = self.unportable(also=())
+        self.restore({key: others.get(key, {}) | changes.get(key, {}) for key in {*others, *changes}})
+
     def remember(self) -> Callable[[], None]:
         """Returns a way back to the present values, which also removes the attributes that are added meanwhile."""
         changes = self.changes(with_tensors=True)

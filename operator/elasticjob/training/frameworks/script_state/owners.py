@@ -82,7 +82,7 @@ def find(
     for number, model in enumerate(models):
         for name, module in model.named_modules():
             search.add(f"model {number} {name}", module)
-    for key, part in by_class(part for part in parts_of(loaders) if not isinstance(part, FunctionType)).items():
+    for key, part in by_class(_parts_of(loaders)).items():
         if search.is_own(part) or not hasattr(type(part), "__getitem__"):
             search.add(f"data {key}", part, is_data=True)
     for key, found in by_class(filter(None, settings)).items():
@@ -92,14 +92,13 @@ def find(
     return search.finish()
 
 
-def parts_of(loaders: list[Any]) -> list[Any]:
-    """Returns their datasets, collators and samplers, also those inside others. A method stands for its object."""
+def _parts_of(loaders: list[Any]) -> list[Any]:
+    """Returns their datasets, collators and samplers, also those inside others."""
     parts, seen = list(loaders), set(map(id, loaders))
     for part in parts:  # which grows meanwhile
         inner = [found for name in _PARTS for _, found in containers.leaves(getattr(part, name, None))]
-        inner = [found.__self__ if isinstance(found, MethodType) else found for found in inner]
         new = [found for found in inner if id(found) not in seen and hasattr(found, "__dict__")]
-        parts += new
+        parts += [found for found in new if not isinstance(found, FunctionType | MethodType)]
         seen.update(map(id, new))
     return parts[len(loaders) :]
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -64,10 +65,12 @@ class ScriptState:
         if (states := self._objects.changes()) or others:
             tensors[_PICKLED] = self.pickled((others, states))
         plain = attributes.encode(self.attributes.changes())
-        return {"attributes": plain, "switches": self.switches.read(), "tensors": tensors}
+        return {"attributes": plain, "switches": self.switches.read(), "tensors": tensors, "pid": os.getpid()}
 
     def restore(self, saved: dict[str, Any]) -> None:
         changes = attributes.decode(saved["attributes"])
+        for values in changes.values():  # transformers' collators seed their generators anew in another process
+            values |= {name: os.getpid() for name in values if "pid" in name and values[name] == saved.get("pid")}
         pickled = saved["tensors"].get(_PICKLED)
         others, states = (Changes(), Changes()) if pickled is None else self.unpickled(pickled)
         self.attributes.restore({key: changes.get(key, {}) | others.get(key, {}) for key in {*changes, *others}})

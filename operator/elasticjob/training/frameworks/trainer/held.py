@@ -71,12 +71,13 @@ class _Training:
         }
         self._stock |= {name: getattr(trainer, name) for name in _NEEDED[:3]}
         self._epoch, self._batch, self._epoch_has_begun, self._is_over = 0, 0, False, False
-        self._order_at_start: dict[str, Any] | None = None
+        self._starts: dict[str, Any] = {}  # how things were before the epoch's "hooks", and before its "batches"
         self._saved_step: int | None = None
         self._read_ahead: ReadAhead | None = None  # from the epoch's first batch on
         self._to_read_again = 0  # how many batches, until a resumed epoch has gone on
         self._weights = held.DeferredLoad(lambda path, *_: checkpoints.load_weights(trainer, Path(path)))
-        self._patches, self._loading, self._reading_again = ExitStack(), ExitStack(), ExitStack()
+        self._patches, self._loading = ExitStack(), ExitStack()
+        self._rewound = ExitStack()  # open from a resumed epoch's beginning until its loader is back at its place
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -130,16 +131,13 @@ class _Training:
         self._script.restore(saved["script"])
         generators.write(self._resumed.generators)
         if saved["order"]:  # Trainer would restore the generators too late, when it has read a step's batches
-            held.restore_order(self._loader, saved["order"]["now"])
+            held.restore_order(self._loader, saved["order"])
             self._patches.enter_context(replaced(trainer, _load_rng_state=do_nothing))
         ahead = self._script.unpickled(saved["read_ahead"]) if "read_ahead" in saved else {}
         skip = functools.partial(self._skip, transformers.trainer.skip_first_batches, ahead)
         self._patches.enter_context(replaced(transformers.trainer, skip_first_batches=skip))
         self._epoch, self._batch, self._epoch_has_begun = saved["epoch"], saved["batch"], saved["epoch_has_begun"]
-        self._order_at_start, self._saved_step = (
-            saved["order"] and saved["order"]["at start"],
-            trainer.state.global_step,
-        )
+        self._starts, self._saved_step = saved.get("starts", {}), trainer.state.global_step
         vars(trainer.control).update(saved["control"])
         self._do_what_is_due()
         self._is_over = trainer.control.should_training_stop or trainer.state.global_step >= trainer.state.max_steps
@@ -170,7 +168,10 @@ class _Training:
         """Returns a resumed epoch's loader. Workers and iterable datasets get to their place only by reading."""
         if not self._batch:
             return loader
-        skipped = 0 if loader.num_workers or isinstance(loader.dataset, IterableDataset) else self._batch - 1
+        can_skip = not (
+            loader.num_workers or isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
+        )
+        skipped = self._batch - 1 if can_skip else 0  # reading the last one again has accelerate read ahead
         loader = skip_first_batches(loader, skipped) if skipped else loader
         self._read_ahead, self._to_read_again = ReadAhead(loader, skipped, ahead), self._batch - skipped
         return loader
@@ -182,14 +183,16 @@ class _Training:
             return trainer.control
         if saved and self._epoch_has_begun:
             go_back = held.settings_of([trainer.optimizer])
-            with self._weights.undoing_changes(trainer.model), held.reading_again(self._loader, self._script, None):
+            repeating = held.repeating(self._loader, self._script, self._starts.get("hooks"))
+            with self._weights.undoing_changes(trainer.model), repeating:
                 trainer.control = self._stock["on_epoch_begin"](*arguments)
             go_back()
             if self._batch:
-                self._reading_again.enter_context(held.reading_again(self._loader, self._script, self._order_at_start))
+                self._rewound.enter_context(held.repeating(self._loader, self._script, self._starts.get("batches")))
             return trainer.control
+        self._starts = {"hooks": held.read_start(self._loader, self._script)}
         trainer.control = self._stock["on_epoch_begin"](*arguments)
-        self._epoch_has_begun, self._order_at_start = True, held.read_start(self._loader, self._script)
+        self._epoch_has_begun, self._starts["batches"] = True, held.read_start(self._loader, self._script)
         return trainer.control
 
     def _end_epoch(self, *arguments: Any) -> Any:
@@ -203,15 +206,20 @@ class _Training:
         """Returns a step's batches, and counts them."""
         if self._is_over:  # Trainer would take one more step after a checkpoint of its last
             return [], None
-        if self._read_ahead is None:
-            self._read_ahead = ReadAhead(self._loader)
-            with self._reading_again, self._read_ahead.following():  # a subclass may resume its loader by itself
-                return self._get_batch_samples(items, *arguments, **keywords)
-        if count := self._to_read_again:
-            with self._reading_again, self._read_ahead.following():
-                collections.deque(itertools.islice(items, count), maxlen=0)
-            self._to_read_again = 0
-        batches, tokens = self._stock["get_batch_samples"](items, *arguments, **keywords)
+        with ExitStack() as first_step:
+            if self._to_read_again and self._read_ahead:
+                with self._rewound, self._read_ahead.following():
+                    collections.deque(itertools.islice(items, self._to_read_again), maxlen=0)
+                self._to_read_again = 0
+            elif self._read_ahead is None:
+                if not self._batch and hasattr(
+                    self._loader, "base_dataloader"
+                ):  # it starts only now, with its epoch set
+                    self._starts["batches"] = held.read_start(self._loader, self._script)
+                self._read_ahead = ReadAhead(self._loader)
+                first_step.enter_context(self._read_ahead.following())
+                first_step.enter_context(self._rewound)  # still open if a subclass has resumed the loader by itself
+            batches, tokens = self._stock["get_batch_samples"](items, *arguments, **keywords)
         self._batch += len(batches)
         return batches, tokens
 
@@ -234,11 +242,15 @@ class _Training:
             self._stock["_save_checkpoint"](*arguments, **keywords)
         if not trainer.args.save_only_model:
             path = Path(trainer.args.output_dir, f"checkpoint-{step}").absolute()
-            place = {"epoch": self._epoch, "batch": self._batch, "epoch_has_begun": self._epoch_has_begun}
-            order = {"at start": self._order_at_start, "now": held.read_order(self._loader)}
+            place: dict[str, Any] = {
+                "epoch": self._epoch,
+                "batch": self._batch,
+                "epoch_has_begun": self._epoch_has_begun,
+            }
+            place |= {"starts": self._starts, "order": held.read_order(self._loader)}
             control = {name: bool(value) for name, value in vars(trainer.control).items()} | {"should_save": False}
             ahead = self._read_ahead.batches if self._read_ahead else {}
-            self._held.note(step, str(path), self._script, ahead, order=order, control=control, **place)
+            self._held.note(step, str(path), self._script, ahead, control=control, **place)
             self._saved_step = step
         if rotates and trainer.args.should_save and checkpoints.can_rotate(trainer):
             checkpoints.rotate(trainer)

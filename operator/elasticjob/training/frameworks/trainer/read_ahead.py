@@ -24,7 +24,7 @@ class ReadAhead:
         self.batches: dict[int, Any] = {}  # the latest, by their places in the epoch
 
     def following(self) -> AbstractContextManager[None]:
-        """Follows the loader if it is started meanwhile. Workers are left alone, since they read an epoch again."""
+        """Follows the loader to its end, if it is started meanwhile. One with workers reads its epoch again instead."""
         inner = self._inner
         if inner is None or inner.num_workers:
             return nullcontext()

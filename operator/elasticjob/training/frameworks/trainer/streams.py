@@ -10,6 +10,7 @@ from accelerate.utils import concatenate, find_batch_size, recursively_apply
 from transformers.trainer_utils import has_length
 
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import counters
 from elasticjob.training.frameworks.batches import ranks_stood_for
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
 from elasticjob.training.frameworks.trainer.loop import Position
@@ -109,7 +110,7 @@ class StreamedLoader:
         for number in itertools.count(start):
             with generators.kept():
                 generators.seed(self.seed, epoch, number)
-                batches = iter(loader) if batches is None else batches
+                batches = counters.refusing_counts(loader, iter(loader)) if batches is None else batches
                 group = list(itertools.islice(batches, count))
             if not group:
                 return

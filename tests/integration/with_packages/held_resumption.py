@@ -1,0 +1,150 @@
+"""Trains each case with the stock framework, and again as a held job that is killed several times.
+
+It takes a folder, a framework and the cases. Each start is a fork, so that the framework is imported only once.
+"""
+
+import gc
+import importlib
+import json
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+FOLDER, FRAMEWORK, *CASES = sys.argv[1:]
+STEPS, KILLED_AFTER = 14, (3, 6, 8)  # an epoch has six steps
+
+
+class Rows(Dataset):
+    def __init__(self, features):
+        self.features, self.pool = features, numpy.arange(24)
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        tokens = torch.tensor([self.pool[index % len(self.pool)], random.randrange(24), *range(5, 11)]) + 3
+        return {"input_ids": tokens[None] if "unbatched" in self.features else tokens}
+
+    def begin_epoch(self):
+        self.pool = numpy.random.permutation(24)[: len(self.pool) - 3]
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return (self.rows[index] for index in range(len(self.rows)))
+
+
+class Collator:
+    count = 0
+
+    def __call__(self, rows):
+        self.count += 1
+        tokens = torch.stack([row["input_ids"] for row in rows])
+        tokens[:, 2], tokens[:, 3] = self.count % 24, torch.randint(24, ())
+        return {"input_ids": tokens}
+
+
+class Model(nn.Module):
+    def __init__(self, on_batch):
+        super().__init__()
+        self.layers, self.on_batch = nn.Sequential(nn.Embedding(30, 4), nn.Dropout(0.3)), on_batch
+
+    def forward(self, input_ids, labels=None, attention_mask=None):
+        loss = self.layers(input_ids).square().mean()
+        if self.training:
+            self.on_batch([input_ids.tolist(), loss.item()])
+        return {"loss": loss}
+
+
+def masking_collator():
+    from tokenizers import Tokenizer, models
+    from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(30)}, unk_token="0"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="1", mask_token="2")
+    return DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.4, seed=3)
+
+
+def with_transformers(folder, features, rows, data, on_batch):
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class Curriculum(TrainerCallback):
+        def on_epoch_begin(self, *_, **__):
+            rows.begin_epoch()
+
+    options = {"max_steps": STEPS, "save_steps": 1, "per_device_train_batch_size": 4, "report_to": []}
+    options |= {"dataloader_num_workers": int("workers" in features)}
+    options |= {"eval_strategy": "epoch"} if "evaluating" in features else {}
+    model = Model(lambda details: on_batch(trainer.state.global_step, details))
+    collator = masking_collator() if "masking" in features else Collator()
+    arguments = TrainingArguments(folder, use_cpu=True, **options)
+    trainer = Trainer(model, arguments, collator, data, Rows(features), callbacks=[Curriculum()])
+    if "unbatched" in features:
+        trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(DataLoader(data, batch_size=None))
+    trainer.train()
+
+
+def with_lightning(folder, features, rows, data, on_batch):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Model(lambda details: on_batch(trainer.global_step, details))
+
+        def on_train_epoch_start(self):
+            rows.begin_epoch()
+
+        def training_step(self, batch):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.05)
+
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=1)
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=STEPS, callbacks=[saving], logger=False)
+    order = {"shuffle": data is rows, "num_workers": int("workers" in features)}
+    trainer.fit(Module(), DataLoader(data, 4, collate_fn=Collator(), **order))
+
+
+def start(folder, features, is_held, killed_after):
+    def on_batch(step, details):
+        if step == killed_after:
+            os.killpg(0, 9)
+        with (folder / "batches").open("a") as file:
+            print(json.dumps([step, details]), file=file)
+
+    os.setpgid(0, 0)  # so that its workers die with it
+    if is_held:
+        held.adapt(framework)
+    for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        seed(0)
+    rows = Rows(features)
+    train(folder, features, rows, Stream(rows) if "stream" in features else rows, on_batch)
+
+
+module, adapter, train = {
+    "transformers": ("transformers.trainer", "trainer", with_transformers),
+    "lightning": ("lightning.pytorch.trainer.trainer", "lightning", with_lightning),
+}[FRAMEWORK]
+importlib.import_module("torch._dynamo")  # which each optimizer would import
+gc.disable()  # or each fork would copy all that has been imported
+framework = importlib.import_module(module)
+held = importlib.import_module(f"elasticjob.training.frameworks.{adapter}.held")
+for case in CASES:
+    for name, starts in {"stock": [None], "held": [*KILLED_AFTER, None]}.items():
+        (folder := Path(FOLDER, case, name)).mkdir(parents=True)
+        for killed_after in starts:
+            if not (child := os.fork()):
+                start(folder, case.split(), name == "held", killed_after)
+                os._exit(0)
+            os.waitpid(child, 0)

@@ -1,0 +1,30 @@
+"""A held job that is killed and resumed has the batches and the losses of the stock framework's undisturbed run.
+
+Every case has dropout, a dataset that draws random numbers and changes with each epoch, and a collator with a state.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.api import ROOT
+
+CASES = {
+    "transformers": ["evaluating", "workers", "stream", "masking", "unbatched"],
+    "lightning": ["plain", "workers", "stream"],
+}
+
+
+@pytest.mark.parametrize("framework", CASES)
+def test_each_step_is_taken_once_as_in_the_undisturbed_run(tmp_path, framework):
+    paths = f"{ROOT / 'operator'}:{os.environ['FRAMEWORKS']}"
+    variables = {"PYTHONPATH": paths, "ELASTICJOB_RUN_ID": "run", "GROUP_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, Path(__file__).with_name("held_resumption.py"), tmp_path, framework, *CASES[framework]]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr[-5000:]
+    for case in CASES[framework]:
+        held, stock = ((tmp_path / case / name / "batches").read_text().splitlines() for name in ("held", "stock"))
+        assert (len(stock), held) == (14, stock), case
