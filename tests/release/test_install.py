@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.api import ROOT
 
 
-def test_it_has_only_what_the_command_uses_and_the_operator_still_runs_from_it(tmp_path):
-    env = os.environ | {"RES_OPTIONS": "", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+def test_it_has_only_what_the_command_uses_and_the_operator_names_its_extra(tmp_path):
+    env = os.environ | {"RES_OPTIONS": ""}
 
     def run(program, *words):
         return subprocess.run([tmp_path / "bin" / program, *words], env=env, capture_output=True, text=True, check=True)
@@ -23,6 +25,7 @@ def test_it_has_only_what_the_command_uses_and_the_operator_still_runs_from_it(t
     assert "rehearse" in (own := next(commands))
     assert own == next(commands)
 
-    first, second = run("elasticjob-operator", "--help"), run("elasticjob-operator", "--help")
-    assert "Installing the operator's dependencies" in first.stderr
-    assert ("--kubeconfig" in first.stdout, second.stdout, second.stderr) == (True, first.stdout, "")
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        run("elasticjob-operator", "--help")
+    (line,) = failure.value.stderr.splitlines()
+    assert "pip install 'elasticjob[operator]'" in line

@@ -1,5 +1,17 @@
-"""`python -m elasticjob.controller`, which is the image's entry point."""
+"""Starts the operator, as `elasticjob-operator` and as `python -m elasticjob.controller`."""
 
-from elasticjob.controller.main import main
+import sys
+from importlib import util
 
-main()
+
+def start() -> None:
+    """Runs the operator. A plain install has this command too, but not the packages that it needs."""
+    if util.find_spec("kopf") is None:
+        sys.exit("error: the operator needs this package's extra `operator`; run: pip install 'elasticjob[operator]'")
+    from elasticjob.controller.main import main
+
+    main()
+
+
+if __name__ == "__main__":
+    start()
