@@ -19,7 +19,7 @@ address, (host, port) = os.environ["ELASTICJOB_ETCD_ADDRESS"], os.environ["ELAST
 tls = ssl.create_default_context(cafile=f"{certificates}/ca.crt")
 tls.load_cert_chain(f"{certificates}/client.crt", f"{certificates}/client.key")
 tls.check_hostname = False
-registration = records.Registration(os.environ["ELASTICJOB_POD_IP"], 1, procs=1)
+registration = records.Registration(os.environ["ELASTICJOB_POD_IP"], 1, procs=1, protocol=records.PROTOCOL)
 
 
 def note(what):

@@ -7,14 +7,14 @@ import time
 from dataclasses import replace
 
 from elasticjob.agent.session import Endpoint, Session
-from elasticjob.protocol.records import Outcome, Registration
+from elasticjob.protocol.records import PROTOCOL, Outcome, Registration
 
 
 class Member:
     """Obeys each order at once."""
 
     def __init__(self, endpoint, pod, heartbeat_timeout):
-        self._pod, self._registration = pod, Registration("10.244.100.100", 40000, procs=8)
+        self._pod, self._registration = pod, Registration("10.244.100.100", 40000, procs=8, protocol=PROTOCOL)
         self._session = Session(endpoint, pod, heartbeat_timeout, self._obey)
         self._session.publish(self._registration)
         self._session.start()

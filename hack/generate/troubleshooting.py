@@ -55,9 +55,10 @@ not make a job `Stalled`.
 | `Resizable` | A Trainer or Lightning job gives the same run at any size. It is False while the job is held |
 | `Suspended` | `spec.suspend` is set |
 | `Succeeded`, `Failed` | The job has ended, for good. They are absent until then |
-| `CheckpointsFailing` | The library's checkpoints can't be relied on. This and the next two are absent unless true |
+| `CheckpointsFailing` | The library's checkpoints can't be relied on. This and the next three are absent unless true |
 | `StateDiffers` | A part of the library's `State` differs between ranks. A forced change of nodes then fails the job |
 | `PodsOutdated` | Some pods have less time to leave than `checkpointGraceSeconds` now gives |
+| `AgentOutdated` | The job's agents are from a release with another protocol. It trains on, but is not resized |
 | `Reconciling` | It is not training, and may get there by itself |
 | `Stalled` | It is not training and needs a person, or it has failed |
 """

@@ -5,7 +5,7 @@ from dataclasses import is_dataclass, replace
 
 from elasticjob.controller.rendezvous.managed.ledger import Ledger
 from elasticjob.controller.rules.job.decision import Announce
-from elasticjob.protocol import records
+from elasticjob.protocol import causes, records
 from elasticjob.protocol.etcd_gateway import Entry
 from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round
 from tests.support.scene import Scene
@@ -17,15 +17,14 @@ class ManagedScene(Scene):
     """Agents obey at the next tick, unless they are `silent`, or `busy` with a checkpoint. Those `in_script` have
     a holder that does not pause, so they obey only the order to dump, which costs them their state.
 
-    With `library`, they hold a state and hand it over. With `released`, they are the first release's agents, which
-    neither probe their peers nor report what they hold. `broken` has the pairs that can't reach each other, and
-    `one_way` those of which the first can't reach the second. With `prepares`, they prepare the next round at the next
-    tick, unless they are `busy` or `declining`. Without it they can't, like those of an earlier release.
+    With `library`, they hold a state and hand it over. `broken` has the pairs that can't reach each other, and
+    `one_way` those of which the first can't reach the second. They prepare the next round at the next tick, unless
+    they are `busy` or `declining`.
     """
 
-    def __init__(self, library=False, released=False, prepares=False, **spec):
-        self.prepares, self.declining, self.in_script = prepares, set(), set()
-        self.library, self.released, self.lost_its_state = library, released, False
+    def __init__(self, library=False, protocol=records.PROTOCOL, **spec):
+        self.protocol, self.declining, self.in_script = protocol, set(), set()
+        self.library, self.lost_its_state = library, False
         self.agents, self.outcomes, self.heard_at = {}, {}, {}
         self.busy, self.broken, self.one_way, self.orders = set(), set(), set(), []
         self._probed, self._unanswered_since = {}, {}
@@ -76,14 +75,11 @@ class ManagedScene(Scene):
     def join(self, *workers):
         self.start(*workers)
         for worker in workers:
-            self.agents[worker] = Registration(f"10.0.0.{worker}", next(self._counter), 1)
-            if not self.released:
-                self.update(worker, capabilities=(records.PROBES, records.REPORTS_STATE, records.REPORTS_ACTIVITY))
-            if self.prepares:
-                capabilities = (*self.agents[worker].capabilities, records.PREPARES)
-                self.update(worker, capabilities=capabilities, next_port=next(self._counter))
+            ports = {"port": next(self._counter), "next_port": next(self._counter)}
+            self.agents[worker] = Registration(f"10.0.0.{worker}", procs=1, protocol=self.protocol, **ports)
 
     def report(self, worker, result, exit_code=None, traceback="", cause="", exited_rank=None):
+        cause = cause or (causes.PEER if BROKEN_CONNECTION in traceback else causes.OWN if result == "failed" else "")
         outcome = Outcome(self.agents[worker].round, result, None, exit_code, traceback, cause=cause)
         self.outcomes[worker] = replace(outcome, exited_rank=exited_rank)
         self.update(worker, running=False, finishing=False, **self._next_ports(worker))
@@ -141,8 +137,7 @@ class ManagedScene(Scene):
         super().carry_out(action)
 
     def _next_ports(self, worker):
-        following = self.agents[worker].next_port
-        return {"port": following, "next_port": next(self._counter)} if following else {"port": next(self._counter)}
+        return {"port": self.agents[worker].next_port, "next_port": next(self._counter)}
 
     def _prepare(self, worker):
         coming, agent = self.next_order, self.agents[worker]
@@ -181,7 +176,7 @@ class ManagedScene(Scene):
                 ports = self._next_ports(worker) if order.port == agent.next_port else {}
                 self.update(worker, round=order.number, running=True, **ports)
                 self._take_the_state(worker)
-            elif not self.released:
+            else:
                 self.update(worker, round=order.number)
 
     def _take_the_state(self, worker):
@@ -189,15 +184,12 @@ class ManagedScene(Scene):
             return
         if self.order.members[0][0] == self.name(worker):
             self.step(7)
-        if not self.released:
-            has_holder = any(self.agents[member].state_step for member in self.members)
-            self.lost_its_state |= self.order.number > 1 and not has_holder
-            self.update(worker, state_round=self.order.number, state_step=7)
+        has_holder = any(self.agents[member].state_step for member in self.members)
+        self.lost_its_state |= self.order.number > 1 and not has_holder
+        self.update(worker, state_round=self.order.number, state_step=7)
 
     def _probe(self, worker):
         """A peer is lost when it has not answered for a tick."""
-        if self.released:
-            return
         if self.order and self.order.members:
             self._probed[worker] = [int(pod.rpartition("-")[2]) for pod, _, _ in self.order.members]
         lost = []

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from tests.e2e.cluster import WORKER_NODES
 from tests.support.api import ROOT
 
 SIZE = {"minNodes": 1, "maxNodes": 3, "heartbeatTimeoutSeconds": 10}
@@ -85,20 +84,32 @@ def test_running_and_suspended_jobs_go_on_under_the_new_operator(cluster, releas
         upgraded = job.status
         for worker in upgraded["workers"]:
             worker.pop("hasTrained", None)  # which the release did not record
+        if job is suspended:
+            del status["agentImage"]  # so that it gets this tree's
         assert {name: upgraded[name] for name in status} == status
 
+    # Old agents are not given new pods, and go on with their survivors.
     for job in running:
         job.edit(replicas=3)
-        job.until_training(3)
-    assert agent_images(managed) == agent_images(library) == {old_image}
-    with cluster.cut(WORKER_NODES[0]):
-        for job in running:
-            job.until_training(2, after_round=2)
-    for job in running:
+    torchrun.until_training(3)
+    for job in (managed, library):
+        assert "Suspend it" in job.until_condition("AgentOutdated")["message"]
+        assert (len(job.status["workers"]), agent_images(job)) == (2, {old_image})
+    with cluster.cut(library.status["workers"][0]["nodeName"]):
+        library.until_training(1)
+        library.finish()
+    assert library.counters()["failures"] == 0
+
+    managed.edit(suspend=True)
+    managed.until(lambda: not managed.children("pods"), "its pods to go")
+    managed.edit(suspend=False)
+    managed.until_training(3)
+    assert (managed.condition("AgentOutdated"), agent_images(managed)) == (None, {new_image})
+    for job in (torchrun, managed):
         job.edit(replicas=1)
         job.until_training(1)
         job.finish()
-        assert job.counters() == {"failures": 0, "evictions": 1}
+        assert job.counters()["failures"] == 0
     assert not any(entry.get("stepsLost") for entry in library.status["history"])
     assert_undisturbed(library.folder / "result-0.pt")
 

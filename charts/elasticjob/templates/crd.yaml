@@ -2157,7 +2157,7 @@ spec:
                 type: array
                 description: Machines with two failures in a row. No pod goes there until failures are reset or the job needs them.
                 items: {type: string}
-              agentImage: {type: string, description: Managed only. Where the job's pods get their agent. An upgrade changes it only when the job is resumed.}
+              agentImage: {type: string, description: Managed only. The image from which the job's pods get their agent. A suspension clears it.}
               framework: {type: string, description: 'Managed only. What runs the script''s training loop: transformers, lightning or pytorch_lightning.'}
               resizedBy: {type: string, description: 'Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework''s FSDP does.'}
               fullNodes: {type: integer, description: The job's largest size when it first trained. A Trainer or Lightning job is the run of that size.}

@@ -165,7 +165,7 @@ class Agent(LocalElasticAgent):
             outcome = Outcome(outcome.round, "failed", rank, workers.exit_code(failed), text, cause=cause or causes.OWN)
         elif result == "stopped" and (collective_error := workers.collective_error):
             rank = group.workers[collective_error[0]].global_rank
-            outcome = Outcome(outcome.round, "failed", rank, 1, collective_error[1], collateral=True, cause=causes.PEER)
+            outcome = Outcome(outcome.round, "failed", rank, 1, collective_error[1], cause=causes.PEER)
             log.warning("A collective failed on rank %d: %s", rank, collective_error[1].splitlines()[-1])
         if workers.first_clean_exit is not None:
             outcome = replace(outcome, exited_rank=group.workers[workers.first_clean_exit].global_rank)

@@ -20,10 +20,7 @@ from elasticjob.agent.stores import STORE_TIMEOUT, start_store
 from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.records import (
-    PREPARES,
-    PROBES,
-    REPORTS_ACTIVITY,
-    REPORTS_STATE,
+    PROTOCOL,
     Activity,
     Outcome,
     Progress,
@@ -36,7 +33,6 @@ from elasticjob.protocol.records import (
 BACKEND = "elasticjob"
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _PROBE_TIMEOUT = 3
-_CAPABILITIES = (PROBES, REPORTS_STATE, REPORTS_ACTIVITY, PREPARES)
 
 
 class Handler(RendezvousHandler):
@@ -55,7 +51,7 @@ class Handler(RendezvousHandler):
         self._lock = threading.Lock()  # the prober's thread also changes the registration
         self._prober = Prober(pod, host, heartbeat_timeout, self._session, lambda lost: self._update(unreachable=lost))
         self._registration = Registration(
-            host, port=0, procs=procs, role=role, capabilities=_CAPABILITIES, probe_port=self._prober.port
+            host, port=0, procs=procs, role=role, protocol=PROTOCOL, probe_port=self._prober.port
         )
         self._steps = 0
         self.wait_while_idle: Callable[[], None] = self.alarm.wait  # the agent has its workers to listen to as well

@@ -217,8 +217,7 @@ class Session:
         for entry in etcd_gateway.found(answer):
             with suppress(records.FormatError):
                 peer = records.decode(Registration, entry.value or b"")
-                if records.PROBES in peer.capabilities:
-                    addresses[entry.key.removeprefix(records.MEMBERS)] = peer.host, peer.probe_port
+                addresses[entry.key.removeprefix(records.MEMBERS)] = peer.host, peer.probe_port
         self._addresses = self._addresses | addresses
         self._on_change()
 

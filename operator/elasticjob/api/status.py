@@ -502,7 +502,7 @@ class Status(Model):
     """Machines with two failures in a row. No pod goes there until failures are reset or the job needs them."""
 
     agent_image: str | None = None
-    """Managed only. Where the job's pods get their agent. An upgrade changes it only when the job is resumed."""
+    """Managed only. The image from which the job's pods get their agent. A suspension clears it."""
 
     framework: str | None = None
     """Managed only. What runs the script's training loop: transformers, lightning or pytorch_lightning."""

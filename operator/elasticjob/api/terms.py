@@ -23,6 +23,7 @@ class ConditionType(StrEnum):
     CHECKPOINTS_FAILING = "CheckpointsFailing"
     STATE_DIFFERS = "StateDiffers"
     PODS_OUTDATED = "PodsOutdated"
+    AGENT_OUTDATED = "AgentOutdated"
 
 
 class Verdict(StrEnum):
@@ -96,6 +97,7 @@ class Reason(StrEnum):
     STEPS_NOT_SAVED = "StepsNotSaved"
     PARTS_DIFFER = "PartsDifferByRank"
     GRACE_PERIOD_RAISED = "GracePeriodRaised"
+    OTHER_PROTOCOL = "OtherProtocol"
 
     # Why it failed.
     BACKOFF_LIMIT_EXCEEDED = "BackoffLimitExceeded"

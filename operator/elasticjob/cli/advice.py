@@ -70,6 +70,10 @@ ADVICE = {
         "job can't go on through a change of nodes."
     ),
     ("GracePeriodRaised",): "To give every pod the longer time now, suspend the job and resume it.",
+    ("OtherProtocol",): (
+        "Suspend the job and resume it, which gives it this operator's agent. If it can't save a checkpoint, let it "
+        "train to its end instead."
+    ),
     ("BackoffLimitExceeded", "FailurePolicyRule"): (
         "Read `status.lastFailure`, and the log of the pod that it names. Fix the cause, then delete the job and "
         "create it again."

@@ -28,7 +28,12 @@ _SIGNS_OF_TROUBLE = (
     (ConditionType.RENDEZVOUS_READY, "False"),
     (ConditionType.DEGRADED, "True"),
 )
-_WARNINGS = (ConditionType.CHECKPOINTS_FAILING, ConditionType.STATE_DIFFERS, ConditionType.PODS_OUTDATED)
+_WARNINGS = (
+    ConditionType.CHECKPOINTS_FAILING,
+    ConditionType.STATE_DIFFERS,
+    ConditionType.PODS_OUTDATED,
+    ConditionType.AGENT_OUTDATED,
+)
 
 
 def of_job(job: ElasticJob, now: datetime, ascii_only: bool = False) -> RenderableType:

@@ -1,7 +1,7 @@
 """The records that the operator and the agents share, and their keys.
 
-A job keeps one version of the agent for life, while the operator may be upgraded under it. So within a
-version fields are only added, with defaults, and unknown ones are ignored.
+A running job keeps its agent while the operator is upgraded. So unknown fields are ignored, and each agent names the
+protocol that it speaks. Raise `PROTOCOL` with any change after which the operator must not resize an older agent's job.
 """
 
 import json
@@ -9,7 +9,8 @@ from dataclasses import MISSING, dataclass, field, fields
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
-VERSION = 1
+VERSION = 1  # of the records' encoding
+PROTOCOL = 2
 MAX_TEXT = 2000
 MAX_MEMBERS = 10_000
 MAX_NAMES = 16
@@ -32,12 +33,6 @@ Stop = Literal["drain", "abort", "dump", "exit"]
 
 # stopped, hung: by the operator's order.  left: by a signal to the agent.
 Result = Literal["succeeded", "failed", "stopped", "hung", "left"]
-
-# What an agent may say that it can do. The first release's agents say nothing, and the operator expects nothing more.
-PROBES = "probes"  # it answers its peers' probes, and reports those that it has lost
-REPORTS_STATE = "state"  # it reports what its workers hold, and how their checkpoints fare
-REPORTS_ACTIVITY = "activity"  # it reports its workers' paces and, when steps stop, their places
-PREPARES = "prepares"  # it follows NEXT_ROUND: it prepares that round, and trains on after a SIGTERM while there is one
 
 # working: it evaluates, saves or does other work between steps.  waiting: in a collective.
 # frozen: it does not run at all.  stuck: anywhere else.
@@ -68,7 +63,7 @@ class Registration:
     running: bool = False
     finishing: bool = False  # one of its processes has exited cleanly
     leaving: bool = False
-    capabilities: Names = ()
+    protocol: int = 1
     probe_port: int = 0
     unreachable: Names = ()  # the pods that have stopped answering its probes
     # The rest is for scripts that use the library.
@@ -93,8 +88,7 @@ class Outcome:
     rank: int | None = None  # these three describe the first process to fail
     exit_code: int | None = None
     traceback: str = ""
-    collateral: bool = False  # only a collective failed, so the cause is probably elsewhere
-    cause: str = ""  # one of those in `causes`; the first release's agents give none
+    cause: str = ""  # one of those in `causes`
     exited_rank: int | None = None  # the first process to exit with 0 by itself, whatever the result
 
 

@@ -95,9 +95,9 @@ def test_newcomers_load_ahead_errors_are_reported_and_a_lost_state_is_named(stag
     first = job.pid("a")
     job.arm("b", "backward", "raise")
     cause, peer = stage.outcome("b"), stage.outcome("a")
-    assert (cause.result, cause.rank, cause.exit_code, cause.collateral) == ("failed", 1, 1, False)
+    assert (cause.result, cause.rank, cause.exit_code, cause.cause) == ("failed", 1, 1, "own")
     assert cause.traceback.endswith("ValueError: bad batch in b\n")
-    assert (peer.result, peer.collateral) == ("failed", True)
+    assert (peer.result, peer.cause) == ("failed", "peer")
 
     # A worker that does not come out of its step is restarted, and rejoins.
     job.train("ab")

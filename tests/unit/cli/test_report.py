@@ -156,6 +156,7 @@ STORIES = {
     "StepsNotSaved": ({}, suspended_without_a_checkpoint),
     "PartsDifferByRank": ({}, lambda scene: with_library(scene).update(0, differing_parts=("state.best",))),
     "GracePeriodRaised": ({}, lambda scene: scene.edit(checkpoint_grace_seconds=300)),
+    "OtherProtocol": ({}, lambda scene: scene.train(0, 1, 2).update(0, protocol=1)),
     "BackoffLimitExceeded": ({"failurePolicy": {"backoffLimit": 0}}, lambda scene: fail_once(scene.train(0, 1, 2))),
     "FailurePolicyRule": ({"failurePolicy": {"rules": [FAIL_JOB]}}, lambda scene: fail_once(scene.train(0, 1, 2), 42)),
     "UnsupportedScript": (
@@ -164,7 +165,7 @@ STORIES = {
     ),
     "Held": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause="unsupported")),
     "LoadsAtFullSize": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause="needs_full_size")),
-    "StateLost": ({}, lambda scene: fail_once(scene.train(0, 1, 2), 1, "elasticjob.StateLost: as the library says")),
+    "StateLost": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause=causes.STATE_LOST)),
     **{
         name: ({}, lambda scene, name=name: fail_once(scene.train(0, 1, 2), cause=causes.NAMED[name]))
         for name in ("DidNotResume", "NoProcessGroup", "StateDiffers")

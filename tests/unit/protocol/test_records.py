@@ -25,7 +25,7 @@ VERSION_1 = {
     b'{"version":1,"round":2,"steps":9,"in_place":true,"total":20,"lost":1,"stall_ms":80}': Progress(
         2, 9, True, 20, 1, 80
     ),
-    b'{"version":1,"round":2,"result":"failed","collateral":true}': Outcome(2, "failed", collateral=True),
+    b'{"version":1,"round":2,"result":"failed","cause":"peer"}': Outcome(2, "failed", cause="peer"),
 }
 
 

@@ -57,8 +57,6 @@ def agent_variables(job: ElasticJob, endpoint: str, address: str, tls: str, pod_
         "ELASTICJOB_POD_GRACE": pod_grace,
         "ELASTICJOB_PROCS_PER_NODE": spec.procs_per_node,
         "ELASTICJOB_WARM_START": "false" if spec.warm_start is False else None,
-        # A running job keeps its agent through an upgrade, and that of 0.1 would train wrongly without this.
-        "ELASTICJOB_FULL_NODES": job.status.full_nodes if spec.in_place else None,
         # A torchrun that slips past the agent then fails, and does not train by itself.
         "PET_RDZV_BACKEND": "elasticjob",
         "PET_RDZV_ENDPOINT": endpoint,

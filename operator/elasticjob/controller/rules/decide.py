@@ -31,6 +31,7 @@ from elasticjob.controller.rules.launchers import (
     notices,
     orders,
     outcomes,
+    outdated,
     overdue,
     own_loop,
     progress,
@@ -53,6 +54,15 @@ _LOSSES = (
 )
 _NOTICES = (notices.report_checkpoints, notices.report_differing_parts, notices.report_short_grace)
 _PROGRESS = (progress.record, progress.begin_stall)
+_NOT_FOR_OUTDATED_AGENTS = (
+    roster.shrink,
+    removals.leave_tainted_machines,
+    sharing.protect_minimum,
+    sharing.enforce_gang_timeout,
+    hangs.report,
+    slow_ranks.replace_node,
+    roster.grow,
+)
 _WHILE_SUSPENDED = (
     resizing.follow_agents,
     own_loop.record_saves,
@@ -69,6 +79,7 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         lifecycle.start,
         lifecycle.refuse_other_launchers,
         roster.follow_pods,
+        outdated.follow_agents,
         outcomes.follow_agents,
         resizing.follow_agents,
         own_loop.record_saves,
@@ -101,6 +112,7 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         changes.switch,
         quorum.form_round,
         # 6. New workers
+        outdated.choose_agent,
         roster.grow,
         *_NOTICES,
     ),
@@ -145,7 +157,7 @@ def _rules(plan: Plan) -> Iterator[Rule]:
     if plan.status.is_queued and not plan.finished:  # so that a mistake in the command does not wait for its turn
         yield lifecycle.refuse_other_launchers if plan.spec.managed else torchrun.refuse_conflicting_flags
     for rule in _WHILE_SUSPENDED if plan.is_suspended else _WHILE_ACTIVE[plan.spec.launcher]:
-        if not plan.finished:
+        if not (plan.finished or (plan.has_outdated_agents and rule in _NOT_FOR_OUTDATED_AGENTS)):
             yield rule
     if plan.spec.managed:
         yield from (orders.give, overdue.give_up)

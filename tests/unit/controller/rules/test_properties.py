@@ -21,8 +21,6 @@ class Storm(ManagedScene):
         policy = {"backoffLimit": 1000, "resetAfterSeconds": 100_000}
         super().__init__(
             library=seed % 2,
-            released=seed % 5 == 0,
-            prepares=seed % 5 > 1,
             spares=self.chance.choice([None, 1]),
             maxNodes=5,
             allowedNodes=allowed,
@@ -71,7 +69,7 @@ class Storm(ManagedScene):
 
     def check_deletion(self, pod):
         holders = {self.name(worker) for worker, agent in self.agents.items() if agent.state_step is not None}
-        assert self.released or holders & self.pods.keys() != {pod}, "the last holder gets its time to save"
+        assert holders & self.pods.keys() != {pod}, "the last holder gets its time to save"
 
     def check(self):
         self.modes.append(MODES.index(self.status.resize_mode or "Auto"))

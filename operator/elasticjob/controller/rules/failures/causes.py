@@ -80,12 +80,8 @@ def refusal(log: str) -> tuple[str, str] | None:
 
 
 def kind_of(outcome: Outcome) -> Kind:
-    """As the agent gives it. The first release's agents give none, so for them the traceback has to tell."""
-    if outcome.cause:
-        return _REPORTED_KINDS.get(outcome.cause, Kind.OWN)
-    if headline(outcome.traceback).startswith("elasticjob.StateLost: "):
-        return Kind.STATE_LOST
-    return Kind.PEER if outcome.collateral or _lost_a_peer(outcome.traceback) else Kind.OWN
+    """Returns the kind of failure that an agent has reported."""
+    return _REPORTED_KINDS.get(outcome.cause, Kind.OWN)
 
 
 def of_worker(worker: Worker, kind: Kind, message: str) -> Cause:

@@ -4,7 +4,7 @@ from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import Worker
 from elasticjob.controller.rules.job.differences import state_differs
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.protocol.records import REPORTS_STATE, Registration
+from elasticjob.protocol.records import Registration
 
 
 def resizes_in_place(plan: Plan) -> bool:
@@ -30,22 +30,13 @@ def unheard(plan: Plan) -> set[str]:
 
 def holders(plan: Plan) -> set[str] | None:
     """The workers whose state is the latest. It is empty if none has any, and None if that can't be told now."""
-    view = plan.managed_view
     if unheard(plan):
         return None
-    if view is None:
-        return set()
-    reports = _registrations(plan)
-    if any(REPORTS_STATE in report.capabilities for report in reports.values()):
-        held = {pod: (r.state_round, r.state_step) for pod, r in reports.items() if r.state_step is not None}
-        if plan.status.round_has_stepped:  # members report only the step that they began at, which a spare may have too
-            held = {pod: version for pod, version in held.items() if version[0] >= plan.status.round} or held
-        _, latest_step = max(held.values(), default=(0, 0))
-        return {pod for pod, (_, step) in held.items() if step >= latest_step}
-    if view.progress is None or not view.progress.in_place:
-        return set()
-    # The first release's agents don't say. Their first member reports progress once the hand-over is done.
-    return {worker.name for worker in plan.status.ranked_workers} if view.progress.round == plan.status.round else None
+    held = {pod: (r.state_round, r.state_step) for pod, r in _registrations(plan).items() if r.state_step is not None}
+    if plan.status.round_has_stepped:  # members report only the step that they began at, which a spare may have too
+        held = {pod: version for pod, version in held.items() if version[0] >= plan.status.round} or held
+    _, latest_step = max(held.values(), default=(0, 0))
+    return {pod for pod, (_, step) in held.items() if step >= latest_step}
 
 
 def can_do_without(plan: Plan, *workers: Worker) -> bool:

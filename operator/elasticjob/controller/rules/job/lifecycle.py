@@ -14,8 +14,6 @@ def start(plan: Plan) -> None:
     if plan.status.start_time is None:
         plan.status.start_time = plan.now.replace(microsecond=0)
     was_suspended = (suspended := plan.status.condition(ConditionType.SUSPENDED)) and suspended.status == "True"
-    if was_suspended or plan.status.agent_image is None:
-        take_present_agent(plan)
     plan.set_condition(ConditionType.SUSPENDED, False, Reason.ACTIVE, "The job is not suspended.")
     if was_suspended:
         plan.status.stalled_since = plan.now if plan.status.progress else None
@@ -23,10 +21,10 @@ def start(plan: Plan) -> None:
         plan.note(Reason.RESUMED, "The job was resumed.")
 
 
-def take_present_agent(plan: Plan) -> None:
-    """Gives the job the operator's own agent. That needs all-new pods, because the agents of a round must be alike."""
-    if plan.spec.managed:
-        plan.status.agent_image = plan.snapshot.agent_image
+def forget_agent(plan: Plan) -> None:
+    """Lets the job take the operator's own agent. That needs all-new pods, as the agents of a round must be alike."""
+    plan.status.agent_image = None
+    plan.clear_warning(ConditionType.AGENT_OUTDATED)
 
 
 def suspend(plan: Plan) -> None:
@@ -35,6 +33,7 @@ def suspend(plan: Plan) -> None:
     _record_open_stall(plan)
     retire_all(plan, plan.status.workers, Why.UNNEEDED)
     _stop_waiting(plan.status)
+    forget_agent(plan)
     if not plan.spec.suspend:
         plan.set_condition(ConditionType.SUSPENDED, True, Reason.QUEUED, "The job waits for its queue.")
     elif plan.set_condition(

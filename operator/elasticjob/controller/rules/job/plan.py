@@ -52,6 +52,11 @@ class Plan:
         return self.spec.suspend or self.status.is_queued
 
     @property
+    def has_outdated_agents(self) -> bool:
+        """Whether the job's agents are known to speak another protocol than this operator."""
+        return self.status.condition(ConditionType.AGENT_OUTDATED) is not None
+
+    @property
     def managed_view(self) -> ManagedView | None:
         return self.view if isinstance(self.view, ManagedView) else None
 

@@ -16,7 +16,6 @@ from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.launchers import quorum, witnesses
 from elasticjob.controller.rules.pods import departures, roster
-from elasticjob.protocol.records import PREPARES
 
 _SHARE_AFTER_WAITING = 0.5  # of a leaver's grace period
 # Seconds for a preparation. A newcomer has to fetch the state, and a shrink only has to connect.
@@ -66,7 +65,7 @@ def _cause(plan: Plan, view: ManagedView, leavers: list[Worker], arrived: list[W
     current = plan.status.history[-1]
     if notices := [worker.leaving for worker in leavers if worker.leaving]:
         return Verdict(notices[0].verdict)
-    if roster.is_ending(plan) or differences.state_differs(plan):
+    if roster.is_ending(plan) or differences.state_differs(plan) or plan.has_outdated_agents:
         return None
     if plan.spec.size_with(current.nodes) != current.nodes:
         return Verdict.RESIZED
@@ -125,12 +124,9 @@ def _awaits_replacement(plan: Plan, leavers: list[Worker], size: int) -> bool:
 
 def _can_prepare(plan: Plan, view: ManagedView, members: list[Worker]) -> bool:
     is_training = view.progress is not None and view.progress.in_place and plan.status.round_has_stepped
-    reports = [view.registrations.get(worker.name) for worker in (*plan.status.ranked_workers, *members)]
-    return (
-        is_training
-        and any(worker.rank is not None for worker in members)
-        and all(report and PREPARES in report.capabilities for report in reports)
-    )
+    all_are_there = all(worker.name in view.joined for worker in (*plan.status.ranked_workers, *members))
+    has_survivor = any(worker.rank is not None for worker in members)
+    return is_training and all_are_there and has_survivor and not plan.has_outdated_agents
 
 
 def _announce(plan: Plan, before: NextRound | None, cause: Verdict, members: list[Worker] | None) -> NextRound:

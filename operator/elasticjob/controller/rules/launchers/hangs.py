@@ -11,13 +11,12 @@ from elasticjob.controller.rules.job.retirement import Why, retire
 from elasticjob.controller.rules.launchers import progress, suspects
 from elasticjob.controller.rules.launchers.suspects import Finding
 from elasticjob.controller.rules.pods import roster
-from elasticjob.protocol.records import REPORTS_ACTIVITY, Place
+from elasticjob.protocol.records import Place
 from elasticjob.protocol.stacks import odd_ones
 
 # A job is hung after the larger of these seconds and this many of its usual steps, or of its earlier starts.
 _LEAST_SECONDS, _STEPS = 30, 10
 _LEAST_START_SECONDS, _STARTS = 120, 5
-_SECONDS_WITHOUT_PLACES = 600  # the first release's agents can't tell an evaluation from a hang
 _KEPT_HANGS = 3
 
 
@@ -27,7 +26,7 @@ def report(plan: Plan) -> None:
     if view is None or current is None or status.progress is None or plan.interruption or plan.stop:
         return
     was_hung = current.is_hung
-    if not was_hung and not plan.elapsed(view.still_for, _limit(plan, view, current)):
+    if not was_hung and not plan.elapsed(view.still_for, _limit(plan, current)):
         suspects.replace(plan, Reason.HUNG, [])
         plan.set_condition(ConditionType.PROGRESSING, True, Reason.STEPPING, "The job is taking steps.")
         return
@@ -72,18 +71,16 @@ def fail_round(plan: Plan, view: ManagedView) -> None:
         retire(plan, culprit, Why.FAILED)
 
 
-def _limit(plan: Plan, view: ManagedView, current: Round) -> float:
+def _limit(plan: Plan, current: Round) -> float:
     """The longest time without a step that the job's own history explains."""
     status, recorded = plan.status, plan.status.progress
     assert recorded
-    members = (view.registrations.get(worker.name) for worker in status.ranked_workers[:1])
-    least = 0 if all(m and REPORTS_ACTIVITY in m.capabilities for m in members) else _SECONDS_WITHOUT_PLACES
     if status.round_has_stepped:
         recent = 1 / recorded.steps_per_second if recorded.steps_per_second else None
         if (usual := current.seconds_per_step(recorded.step, recorded.time) or recent) is not None:
-            return max(least, _LEAST_SECONDS, _STEPS * usual)
+            return max(_LEAST_SECONDS, _STEPS * usual)
     waits = [(e.first_step_time - e.start_time).total_seconds() for e in status.history if e.first_step_time]
-    return max(least, _LEAST_START_SECONDS, _STARTS * max(waits)) if waits else float("inf")
+    return max(_LEAST_START_SECONDS, _STARTS * max(waits)) if waits else float("inf")
 
 
 def _places(plan: Plan, view: ManagedView) -> list[tuple[str, Place]]:

@@ -5,7 +5,7 @@ from elasticjob.controller.rules.failures import causes
 from elasticjob.controller.rules.job import holders
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.rounds import count
-from elasticjob.protocol.records import MAX_NAMES, REPORTS_STATE
+from elasticjob.protocol.records import MAX_NAMES
 
 
 def report_checkpoints(plan: Plan) -> None:
@@ -29,7 +29,7 @@ def report_unsaved_steps(plan: Plan) -> None:
     if view is None or view.registrations or progress is None or not holders.resizes_in_place(plan):
         return
     saved = holders.saved_step(plan)
-    if any(REPORTS_STATE in report.capabilities for report in view.expired.values()) and (saved or 0) < progress.step:
+    if view.expired and (saved or 0) < progress.step:
         newest = "no checkpoint is known" if saved is None else f"its newest checkpoint is of step {saved}"
         problem = next((report.storage_problem for report in view.expired.values() if report.storage_problem), "")
         message = f"The job was suspended at step {progress.step}, and {newest}. {causes.headline(problem)}"

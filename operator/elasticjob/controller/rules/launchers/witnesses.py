@@ -60,6 +60,8 @@ def readmit(plan: Plan) -> None:
 
 def newcomers(plan: Plan, view: ManagedView) -> list[Worker]:
     """The workers outside the latest round that could join the next. One that can't reach a member would stall it."""
+    if plan.has_outdated_agents:  # a new one may lack what its pod should have told it
+        return []
     members = {worker.name for worker in plan.status.ranked_workers}
     cut_off = {found.witness for found in view.suspicions if found.peer in members}
     outside = (worker for worker in plan.status.workers if worker.rank is None and not worker.set_aside)

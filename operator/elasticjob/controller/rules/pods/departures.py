@@ -9,7 +9,6 @@ from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, give_notice, retire
 from elasticjob.controller.rules.job.snapshot import Phase, Pod
 from elasticjob.controller.rules.pods import eviction
-from elasticjob.protocol.records import PREPARES
 
 # Kubernetes goes on binding pods to a dead node for nearly a minute, and leaves them there for five.
 KUBELET_TIMEOUT = 30
@@ -156,7 +155,7 @@ def has_time(plan: Plan, worker: Worker, kept_share: float) -> bool:
 def _may_train_on(plan: Plan, worker: Worker) -> bool:
     pod, view = plan.pod(worker), plan.managed_view
     report = view.registrations.get(worker.name) if view else None
-    if not (pod and report and report.running and PREPARES in report.capabilities and pod.phase is Phase.RUNNING):
+    if not (pod and report and report.running and pod.phase is Phase.RUNNING) or plan.has_outdated_agents:
         return False
     # Only a deletion says how long the pod has. Without one, a signal may be followed by a kill at any moment.
     is_foreseen = pod.deleting or (holders.resizes_in_place(plan) and not report.leaving)

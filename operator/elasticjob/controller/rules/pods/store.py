@@ -23,7 +23,7 @@ def keep_etcd(plan: Plan) -> None:
         start_afresh(plan)
     elif record.revision != validation.revision(plan.spec):
         rounds.end(plan, Verdict.SPEC_CHANGED)  # it was suspended, edited and resumed, all unseen
-        lifecycle.take_present_agent(plan)
+        lifecycle.forget_agent(plan)
         start_afresh(plan)
     elif pod and pod.problem and pod.problem.reason == Reason.RUNS_AS_ROOT:
         _new_etcd(plan)  # the cluster assigns no user, so from now on the operator names one

@@ -13,7 +13,7 @@ class QueueScene(ManagedScene):
 
     def __init__(self, quota, **spec):
         self.quota, self.workloads, self.unavailable = quota, {}, None
-        super().__init__(**{"library": True, "prepares": True, "maxNodes": 4} | spec)
+        super().__init__(**{"library": True, "maxNodes": 4} | spec)
         self.label("research")
 
     @property

@@ -11,7 +11,7 @@ TAINTED = {"removal_taint": "karpenter.sh/disrupted"}
 
 
 def training():
-    return ManagedScene(library=True, prepares=True).train(0, 1, 2).take_steps(2, in_place=True)
+    return ManagedScene(library=True).train(0, 1, 2).take_steps(2, in_place=True)
 
 
 def test_a_member_on_a_tainted_machine_trains_on_until_it_is_swapped():

@@ -85,7 +85,7 @@ def test_a_scale_down_waits_until_it_knows_which_pod_to_keep(pass_without_news):
 
 
 def test_a_notice_is_not_carried_out_while_etcd_is_away():
-    scene = ManagedScene(library=True, prepares=True).train(0, 1, 2)
+    scene = ManagedScene(library=True).train(0, 1, 2)
     scene.busy.add(0)
     scene.edit(replicas=2)
     assert scene.wait().status.workers[2].leaving
@@ -129,6 +129,7 @@ def test_a_node_that_is_evicted_gets_time_to_save_if_no_other_has_the_state(sile
 def test_no_round_begins_while_the_last_holder_saves_on_its_way_out():
     scene = ManagedScene(minNodes=1, maxNodes=2, library=True).train(0, 1)
     scene.update(0, state_step=None)
+    scene.declining.add(0)
     scene.delete(1)
     assert scene.wait(20).status.round == 1
     scene.exit(1, 143)

@@ -9,7 +9,7 @@ NO_ROOM = Problem("Unschedulable", "0/3 nodes are available", needs_a_person=Fal
 
 
 def training(*workers, **options):
-    return ManagedScene(**{"library": True, "prepares": True} | options).train(*workers).take_steps(2, in_place=True)
+    return ManagedScene(**{"library": True} | options).train(*workers).take_steps(2, in_place=True)
 
 
 def stops(scene):
@@ -61,9 +61,8 @@ def test_a_preparation_that_fails_or_takes_too_long_gives_way_to_a_stop(trouble,
     assert scene.status.history[-1].preparation is None
 
 
-@pytest.mark.parametrize("options", [{"prepares": False}, {"library": False}])
-def test_earlier_agents_and_scripts_that_restart_are_stopped_as_before(options):
-    scene = ManagedScene(**{"library": True, "prepares": True} | options).train(0, 1)
+def test_a_script_that_restarts_is_stopped_with_no_preparation():
+    scene = ManagedScene().train(0, 1)
     scene.join(2)
     assert (scene.wait(2).members, stops(scene), scene.status.preparations) == ([0, 1, 2], ["drain"], None)
 
@@ -136,7 +135,7 @@ def test_a_short_grace_period_and_the_last_holder_stop_at_once():
 
 @pytest.mark.parametrize(("grace", "nodes"), [(90, [3, 2, 3]), (200, [3, 3])])
 def test_a_script_that_restarts_waits_only_with_time_beyond_what_its_checkpoint_may_take(grace, nodes):
-    scene = ManagedScene(prepares=True).train(0, 1, 2).take_steps(2)
+    scene = ManagedScene().train(0, 1, 2).take_steps(2)
     scene.delete(0, grace)
     scene.wait(20).join(3)
     assert [entry.nodes for entry in scene.wait(3).status.history] == nodes
@@ -152,7 +151,7 @@ def test_a_spare_takes_a_lost_nodes_place_in_the_very_next_round_and_is_replaced
 
 
 def test_a_job_does_not_wait_for_its_spares_and_loses_them_first():
-    scene = ManagedScene(library=True, prepares=True, spares=2, scheduling={"surplusPriorityClassName": "low"}).wait(1)
+    scene = ManagedScene(library=True, spares=2, scheduling={"surplusPriorityClassName": "low"}).wait(1)
     scene.join(0, 1, 2)
     assert scene.wait(1).members == [0, 1, 2]
     assert [bool(worker.surplus) for worker in scene.status.workers] == [False, False, True, True, True]

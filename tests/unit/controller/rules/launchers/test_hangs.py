@@ -77,10 +77,9 @@ def test_a_start_that_takes_far_longer_than_the_first_is_a_hang(scene):
     assert goodput.time_spent(scene.job, scene.now).stall_seconds == pytest.approx(130, abs=1)
 
 
-def test_the_first_releases_agents_get_ten_minutes_because_they_give_no_places():
-    scene = ManagedScene(released=True).train(0, 1, 2).take_steps(60)
-    assert scene.wait(590).condition("Progressing") == ("True", "Stepping")
-    assert "No rank has said where it is." in scene.wait(20).message("Progressing")
+def test_a_hang_is_reported_even_if_no_rank_gives_its_place():
+    scene = ManagedScene().train(0, 1, 2).take_steps(60)
+    assert "No rank has said where it is." in scene.wait(40).message("Progressing")
 
 
 def test_a_progress_timeout_names_its_suspect_and_replaces_that_pod():

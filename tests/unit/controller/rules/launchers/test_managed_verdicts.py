@@ -175,7 +175,9 @@ def test_the_librarys_progress_has_a_total_a_stall_and_steps_lost_and_may_go_bac
 
 
 def test_a_lost_state_fails_the_job_at_once(scene):
-    scene.report(0, "failed", 1, "Traceback (most recent call last):\nelasticjob.StateLost: Give State a folder.")
+    scene.report(
+        0, "failed", 1, "Traceback (most recent call last):\nelasticjob.StateLost: Give State a folder.", "state_lost"
+    )
     assert scene.wait(2).condition("Failed") == ("True", "StateLost")
     assert scene.message("Failed").endswith("Give State a folder.")
 

@@ -64,6 +64,7 @@ def test_a_frameworks_script_is_warned_of_when_a_restart_changes_its_size(policy
 
 def test_the_full_size_is_the_first_maximum_and_agents_hear_of_a_suspension():
     scene = ManagedScene(library=True, resizePolicy="InPlace").train(0, 1, 2)
+    scene.declining.add(0)
     scene.edit(max_nodes=2)
     assert scene.wait(20).status.full_nodes == 3
     scene.edit(suspend=True)

@@ -32,9 +32,8 @@ def test_it_rejoins_if_it_answers_again():
     assert scene.verdicts == ["NodeSetAside", "NodeJoined", None]
 
 
-@pytest.mark.parametrize("options", [{"library": False}, {"released": True}], ids=["restarts", "released agents"])
-def test_other_jobs_wait_for_the_heartbeat(options):
-    scene = training(3, **options)
+def test_a_job_that_restarts_waits_for_the_heartbeat():
+    scene = training(3, library=False)
     scene.silent.add(0)
     assert scene.wait(9.5).verdicts == [None]
     assert scene.wait(1).verdicts == ["NodeEvicted", None]
