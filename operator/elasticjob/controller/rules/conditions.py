@@ -97,13 +97,10 @@ def _report_active(plan: Plan) -> None:
 
 def _report_rendezvous(plan: Plan) -> Problem | None:
     """Sets RendezvousReady, and returns what is wrong with etcd, if anything."""
-    record = plan.status.rendezvous
     if plan.view:
         if plan.set_condition(ConditionType.RENDEZVOUS_READY, True, Reason.READY, "etcd is answering."):
             plan.note(Reason.RENDEZVOUS_READY, "etcd is answering.")
         return None
-    if record and record.reached and plan.outage is None:
-        return None  # the operator has only just started, and has no news yet
     problem = _etcd_problem(plan)
     changed = plan.set_condition(ConditionType.RENDEZVOUS_READY, False, problem.reason, problem.message)
     if changed and problem.reason != Reason.PROVISIONING:

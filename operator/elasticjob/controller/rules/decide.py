@@ -14,7 +14,7 @@ The order matters, because each rule sees what the earlier ones have done, and a
 The closing rules then turn the finished status into orders, pods and conditions. They change no verdict.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 
 from elasticjob.api.spec import Launcher
@@ -23,7 +23,7 @@ from elasticjob.controller.rules.cluster import admission, removals, workloads
 from elasticjob.controller.rules.failures import budget, policy, starts
 from elasticjob.controller.rules.job import lifecycle, trace
 from elasticjob.controller.rules.job.decision import Decision
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, Rule
 from elasticjob.controller.rules.job.snapshot import Snapshot
 from elasticjob.controller.rules.launchers import (
     changes,
@@ -43,8 +43,6 @@ from elasticjob.controller.rules.launchers import (
 )
 from elasticjob.controller.rules.pods import children, departures, gang, markers, roster, sharing, store
 
-Rule = Callable[[Plan], None]
-
 _LOSSES = (
     lifecycle.enforce_deadline,
     store.keep_etcd,
@@ -54,15 +52,6 @@ _LOSSES = (
 )
 _NOTICES = (notices.report_checkpoints, notices.report_differing_parts, notices.report_short_grace)
 _PROGRESS = (progress.record, progress.begin_stall)
-_NOT_FOR_OUTDATED_AGENTS = (
-    roster.shrink,
-    removals.leave_tainted_machines,
-    sharing.protect_minimum,
-    sharing.enforce_gang_timeout,
-    hangs.report,
-    slow_ranks.replace_node,
-    roster.grow,
-)
 _WHILE_SUSPENDED = (
     resizing.follow_agents,
     own_loop.record_saves,
@@ -111,6 +100,7 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         *_PROGRESS,
         changes.switch,
         quorum.form_round,
+        notices.warn_of_resize_by_restart,
         # 6. New workers
         outdated.choose_agent,
         roster.grow,
@@ -142,6 +132,8 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
 def decide(snapshot: Snapshot, now: datetime, traced: bool = False) -> Decision:
     """The job's next status, and what to do about it. Tracing copies the status after each rule, so it is optional."""
     plan = Plan(snapshot, now)
+    if plan.awaits_first_view:  # etcd may show that a pod which is gone had finished, or that one holds the only state
+        return plan.decision()
     for rule in _rules(plan):
         before = trace.outline(plan) if traced else None
         rule(plan)
@@ -157,7 +149,7 @@ def _rules(plan: Plan) -> Iterator[Rule]:
     if plan.status.is_queued and not plan.finished:  # so that a mistake in the command does not wait for its turn
         yield lifecycle.refuse_other_launchers if plan.spec.managed else torchrun.refuse_conflicting_flags
     for rule in _WHILE_SUSPENDED if plan.is_suspended else _WHILE_ACTIVE[plan.spec.launcher]:
-        if not (plan.finished or (plan.has_outdated_agents and rule in _NOT_FOR_OUTDATED_AGENTS)):
+        if not plan.finished:
             yield rule
     if plan.spec.managed:
         yield from (orders.give, overdue.give_up)

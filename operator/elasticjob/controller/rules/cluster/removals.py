@@ -3,10 +3,11 @@
 from elasticjob.api.status import Worker
 from elasticjob.controller.rules.job import holders
 from elasticjob.controller.rules.job.decision import DeletePod
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, by_choice
 from elasticjob.controller.rules.pods import roster
 
 
+@by_choice
 def leave_tainted_machines(plan: Plan) -> None:
     """Deletes the pods there, which other rules then treat as in a drain. A taint can be lifted, so a holder stays."""
     etcd = plan.etcd_pod
@@ -27,5 +28,4 @@ def leave_tainted_machines(plan: Plan) -> None:
 
 def _is_all_known(plan: Plan) -> bool:
     """Until every member has reported, it can't be told which of them hold the state."""
-    view = plan.managed_view
-    return not plan.spec.managed or bool(view and all(w.name in view.joined for w in plan.status.ranked_workers))
+    return not plan.spec.managed or all(worker.name in plan.registrations for worker in plan.status.ranked_workers)

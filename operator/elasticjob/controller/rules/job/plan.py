@@ -1,7 +1,9 @@
 """A decision in the making."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
+from typing import TypeVar, cast
 
 from elasticjob.api.status import Condition, Worker
 from elasticjob.api.terms import ConditionType
@@ -12,6 +14,9 @@ from elasticjob.protocol.records import Registration, Stop
 
 MAX_AVOIDED_NODES = 16
 _MAX_MESSAGE = 1000
+
+Rule = Callable[["Plan"], None]
+_View = TypeVar("_View", bound=View)
 
 
 class Plan:
@@ -78,8 +83,14 @@ class Plan:
     def awaits_first_view(self) -> bool:
         """Whether the operator has only just started, and has yet to read an etcd that it knows to work."""
         record, pod = self.status.rendezvous, self.etcd_pod
-        is_running = record is not None and record.reached and pod is not None and pod.phase is Phase.RUNNING
-        return is_running and self.snapshot.rendezvous is None
+        is_running = record and record.reached and pod and pod.phase is Phase.RUNNING and pod.address
+        return bool(is_running) and self.snapshot.rendezvous is None
+
+    @property
+    def may_choose(self) -> bool:
+        """Whether the job can be resized by choice. In an outage of etcd, nobody knows what a worker holds."""
+        is_blind = self.view is None and any(worker.joined for worker in self.status.workers)
+        return not (is_blind or self.has_outdated_agents)
 
     @property
     def etcd_pod(self) -> Pod | None:
@@ -150,6 +161,28 @@ class Plan:
             new.last_transition_time = old.last_transition_time
         self.status.conditions[self.status.conditions.index(old)] = new
         return (old.status, old.reason) != (new.status, new.reason)
+
+
+def with_view(rule: Callable[[Plan, _View], None]) -> Rule:
+    """Gives a rule the view of the job's etcd, and leaves it out while there is none."""
+
+    @functools.wraps(rule)
+    def run(plan: Plan) -> None:
+        if plan.view:
+            rule(plan, cast(_View, plan.view))
+
+    return run
+
+
+def by_choice(rule: Rule) -> Rule:
+    """Leaves a rule out unless `Plan.may_choose`, because all that it does can be put off."""
+
+    @functools.wraps(rule)
+    def run(plan: Plan) -> None:
+        if plan.may_choose:
+            rule(plan)
+
+    return run
 
 
 def _clip(message: str) -> str:

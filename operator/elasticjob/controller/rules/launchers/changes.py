@@ -25,8 +25,6 @@ _TIME_WITH_NEWCOMERS, _TIME_WITHOUT = 300, 15
 def carry_out(plan: Plan) -> None:
     """Takes the change that is due one stage further. It works that change out anew, so a later one overtakes it."""
     status, view = plan.status, plan.managed_view
-    if plan.awaits_first_view:
-        return
     before, status.next_round = status.next_round, None
     if differences.state_differs(plan):
         _take_back_optional_notices(plan)

@@ -6,7 +6,7 @@ from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import causes, policy, starts
 from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import holders
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.retirement import Why, retire
 from elasticjob.controller.rules.launchers import progress, suspects
 from elasticjob.controller.rules.launchers.suspects import Finding
@@ -20,10 +20,11 @@ _LEAST_START_SECONDS, _STARTS = 120, 5
 _KEPT_HANGS = 3
 
 
-def report(plan: Plan) -> None:
+@with_view
+def report(plan: Plan, view: ManagedView) -> None:
     """Sets Progressing, and the suspects of a hang. It only reports: progressTimeoutSeconds decides when to act."""
-    view, status, current = plan.managed_view, plan.status, plan.status.open_round
-    if view is None or current is None or status.progress is None or plan.interruption or plan.stop:
+    status, current = plan.status, plan.status.open_round
+    if not (current and status.progress) or plan.interruption or plan.stop or plan.has_outdated_agents:
         return
     was_hung = current.is_hung
     if not was_hung and not plan.elapsed(view.still_for, _limit(plan, current)):

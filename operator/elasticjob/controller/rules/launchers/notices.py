@@ -1,18 +1,17 @@
 """Warnings about a Managed job that trains, but could lose work or train wrongly."""
 
 from elasticjob.api.terms import ConditionType, Reason
+from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import causes
 from elasticjob.controller.rules.job import holders
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.rounds import count
 from elasticjob.protocol.records import MAX_NAMES
 
 
-def report_checkpoints(plan: Plan) -> None:
+@with_view
+def report_checkpoints(plan: Plan, view: ManagedView) -> None:
     """Says why checkpoints can't be relied on, until the members of a round find nothing wrong."""
-    view = plan.managed_view
-    if view is None:
-        return
     # A suspended job's workers are off the roster, and are saving right now.
     pods = view.registrations if plan.is_suspended else [worker.name for worker in plan.status.ranked_workers]
     reports = {pod: view.registrations[pod] for pod in pods if pod in view.registrations}
@@ -23,10 +22,11 @@ def report_checkpoints(plan: Plan) -> None:
         plan.clear_warning(ConditionType.CHECKPOINTS_FAILING)
 
 
-def report_unsaved_steps(plan: Plan) -> None:
+@with_view
+def report_unsaved_steps(plan: Plan, view: ManagedView) -> None:
     """Says which steps a suspension has lost, once the last agent has left."""
-    view, progress = plan.managed_view, plan.status.progress
-    if view is None or view.registrations or progress is None or not holders.resizes_in_place(plan):
+    progress = plan.status.progress
+    if view.registrations or progress is None or not holders.resizes_in_place(plan):
         return
     saved = holders.saved_step(plan)
     if view.expired and (saved or 0) < progress.step:
@@ -38,7 +38,7 @@ def report_unsaved_steps(plan: Plan) -> None:
 
 def report_differing_parts(plan: Plan) -> None:
     """Names the parts of the state that have differed between ranks. It stays, because the harm may be done."""
-    reports = plan.managed_view.registrations.values() if plan.managed_view else ()
+    reports = plan.registrations.values()
     if parts := sorted({causes.headline(part) for report in reports for part in report.differing_parts}):
         message = f"These parts of the state have differed between ranks: {', '.join(parts[:MAX_NAMES])}."
         message += " While they do, the job does not grow or scale down."
@@ -46,9 +46,10 @@ def report_differing_parts(plan: Plan) -> None:
 
 
 def warn_of_resize_by_restart(plan: Plan) -> None:
-    """For a round that has just begun: says what a framework's own way of resuming gets wrong at another size."""
+    """Says, as a round begins at another size, what a framework's own way of resuming then gets wrong."""
     framework, sizes = plan.status.framework, [entry.nodes for entry in plan.status.history[-2:]]
-    if framework and plan.status.resize_mode is None and sizes[0] != sizes[-1]:
+    has_begun = plan.status.round != plan.snapshot.job.status.round
+    if has_begun and framework and plan.status.resize_mode is None and sizes[0] != sizes[-1]:
         plan.warn(
             Reason.RESIZED_BY_RESTART,
             f"The script restarts on {count(sizes[-1], 'node')} after {sizes[0]}. {framework} then has another global "

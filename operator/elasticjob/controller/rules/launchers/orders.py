@@ -10,7 +10,7 @@ from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.job import rounds
 from elasticjob.controller.rules.job.decision import Announce
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.launchers import witnesses
 from elasticjob.protocol.records import Members, Mode, Registration, Round, Stop
@@ -29,10 +29,11 @@ _PLANNED = {
 }
 
 
-def give(plan: Plan) -> None:
+@with_view
+def give(plan: Plan, view: ManagedView) -> None:
     """Orders the agents to start or stop the latest round, unless etcd has that order already."""
-    view, number = plan.managed_view, plan.status.round
-    if view is None or number == 0:
+    number = plan.status.round
+    if number == 0:
         return
     written = view.order if view.order and view.order.number == number else None
     already = written.stop if written else None

@@ -7,7 +7,7 @@ from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import causes, policy, starts
 from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.launchers import hangs, progress, resizing, witnesses
 from elasticjob.controller.rules.pods import departures, roster
@@ -18,11 +18,10 @@ _EXIT_TIMEOUT = 10
 _RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED, Verdict.QUOTA_RECLAIMED, Verdict.NODE_SLOW)
 
 
-def follow_agents(plan: Plan) -> None:
+@with_view
+def follow_agents(plan: Plan, view: ManagedView) -> None:
     """Marks the workers that have trained or finished, and drops those whose agents say that they are leaving."""
-    if plan.managed_view is None:
-        return
-    view, status = plan.managed_view, plan.status
+    status = plan.status
     outcomes = _of_latest_round(plan, view)
     for worker in status.ranked_workers if status.round_has_stepped else ():
         worker.has_trained = True
@@ -44,8 +43,8 @@ def succeed_when_all_exit(plan: Plan) -> None:
     if not rounds.all_finished(plan):
         return
     nothing_follows = command.ends_with_torchrun(plan.spec)
-    order = plan.managed_view.order if plan.managed_view else None
-    told_for = plan.managed_view.still_for if plan.managed_view and order and order.stop == "exit" else 0
+    view = plan.managed_view
+    told_for = view.still_for if view and view.order and view.order.stop == "exit" else 0
     waiting = False
     for worker in plan.status.ranked_workers:
         pod = plan.pod(worker)
@@ -62,19 +61,19 @@ def succeed_when_all_exit(plan: Plan) -> None:
                 retire_all(plan, plan.status.workers, Why.UNNEEDED)  # their agents have exited
             return
     if not waiting:
-        progress.record(plan, at_once=True)
+        progress.record_now(plan)
         lifecycle.succeed(plan)
 
 
-def judge_round(plan: Plan) -> None:
+@with_view
+def judge_round(plan: Plan, view: ManagedView) -> None:
     """Stops a round that some member has left, and gives it its verdict when all have reported.
 
     Losses are dealt with before this: a member that was lost has ended the round, and excused the rest.
     """
     status = plan.status
-    if plan.managed_view is None or rounds.all_finished(plan):
+    if rounds.all_finished(plan):
         return
-    view = plan.managed_view
     if status.open_round is None:
         _judge_failure_in_resize(plan, view)
         return

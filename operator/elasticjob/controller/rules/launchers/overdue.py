@@ -9,18 +9,18 @@ from dataclasses import replace
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.job import holders
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.protocol.records import Round
 
 _LEAST_GRACE = 5  # as in the agent
 _STUCK_SECONDS = 600
 
 
-def give_up(plan: Plan) -> None:
+@with_view
+def give_up(plan: Plan, view: ManagedView) -> None:
     """Has the busy holders killed once another has had the state for the grace period, or once they count as stuck."""
-    view, busy = plan.managed_view, holders.busy_holders(plan)
-    order = view.order if view else None
-    if not (view and busy and order and order.number == plan.status.round and order.stop in ("drain", "abort")):
+    order, busy = view.order, holders.busy_holders(plan)
+    if not (busy and order and order.number == plan.status.round and order.stop in ("drain", "abort")):
         return
     grace = max(_LEAST_GRACE, plan.spec.grace_seconds)
     if any(isinstance(action, Round) for action in plan.actions) or not plan.elapsed(view.still_for, grace):

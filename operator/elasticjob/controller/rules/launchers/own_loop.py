@@ -2,14 +2,16 @@
 
 from elasticjob.api.status import ResizeMode, Saved
 from elasticjob.api.terms import Reason
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rendezvous.view import ManagedView
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.rounds import count
 from elasticjob.controller.rules.launchers import progress
 
 
-def record_saves(plan: Plan) -> None:
+@with_view
+def record_saves(plan: Plan, view: ManagedView) -> None:
     """Copies the report of a save to the status, where it outlasts the nodes and etcd. Later orders pass it on."""
-    reported, recorded = plan.managed_view and plan.managed_view.saved, plan.status.saved
+    reported, recorded = view.saved, plan.status.saved
     if not reported or (recorded and reported.round < recorded.round):  # as from a node that was evicted
         return
     plan.status.saved = Saved(
@@ -17,10 +19,11 @@ def record_saves(plan: Plan) -> None:
     )
 
 
-def record_global_batch(plan: Plan) -> None:
+@with_view
+def record_global_batch(plan: Plan, view: ManagedView) -> None:
     """Adds up the members' batches once all have reported, and warns if the sum differs from the last one known."""
-    view, status = plan.managed_view, plan.status
-    if view is None or not status.history or status.history[-1].global_batch:
+    status = plan.status
+    if not status.history or status.history[-1].global_batch:
         return
     if status.resize_mode == ResizeMode.SAME_RUN:  # its batch can't change, and its loaders also give padding
         return

@@ -7,7 +7,7 @@ from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import Progress, RankPace, ResizeMode, Round
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.rounds import count
 from elasticjob.protocol import records
 
@@ -15,10 +15,21 @@ PROGRESS_SECONDS = 10
 _MOST_PACES = 64
 
 
-def record(plan: Plan, at_once: bool = False) -> None:
+@with_view
+def record(plan: Plan, view: ManagedView) -> None:
     """Copies the reported step to the status, at a bounded rate, and the round's figures to the history."""
-    view, status = plan.managed_view, plan.status
-    if view is None or view.progress is None:
+    _record(plan, view, at_once=False)
+
+
+@with_view
+def record_now(plan: Plan, view: ManagedView) -> None:
+    """Does what `record` does, however lately the step was written."""
+    _record(plan, view, at_once=True)
+
+
+def _record(plan: Plan, view: ManagedView, at_once: bool) -> None:
+    status = plan.status
+    if view.progress is None:
         return
     reported, recorded = view.progress, status.progress
     if reported.framework in records.FRAMEWORKS:

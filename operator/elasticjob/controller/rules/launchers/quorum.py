@@ -5,18 +5,19 @@ from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job import differences, holders, rounds
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.snapshot import Phase
-from elasticjob.controller.rules.launchers import notices, witnesses
+from elasticjob.controller.rules.launchers import witnesses
 from elasticjob.controller.rules.pods import roster
 
 BATCH_SECONDS = 10  # the longest that a warm newcomer waits for others that are on their way
 
 
-def form_round(plan: Plan) -> None:
+@with_view
+def form_round(plan: Plan, view: ManagedView) -> None:
     """Begins a round once the last has wound down and enough workers are ready. Survivors keep their order."""
-    view, status = plan.managed_view, plan.status
-    if view is None or status.open_round or rounds.all_finished(plan) or not _all_are_idle(plan, view):
+    status = plan.status
+    if status.open_round or rounds.all_finished(plan) or not _all_are_idle(plan, view):
         return
     failed = status.history and status.history[-1].verdict in (Verdict.WORKER_FAILED, Verdict.FAILURE_IGNORED)
     # If the pod that failed has gone, the back-off holds only its replacement.
@@ -41,7 +42,6 @@ def _begin_with_a_holder(plan: Plan, view: ManagedView, candidates: list[str], s
             return
         members[-1] = next(name for name in candidates if name in held)
     rounds.begin(plan, members, at_least=max(view.registrations[name].round for name in members) + 1)
-    notices.warn_of_resize_by_restart(plan)
 
 
 def _is_a_leaver_saving(plan: Plan, view: ManagedView) -> bool:

@@ -7,10 +7,11 @@ its full size, and one that the adapter can't make exact is held at that size. A
 from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import Failure, ResizeMode
 from elasticjob.api.terms import ConditionType, Reason, Verdict
+from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import policy
 from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import rounds
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 
 _ERRORS = (Kind.OWN, Kind.PEER)
 
@@ -26,10 +27,11 @@ def choose(plan: Plan) -> None:
         status.full_nodes = spec.max_nodes if spec.in_place else max(spec.allowed_nodes or [spec.max_nodes])
 
 
-def follow_agents(plan: Plan) -> None:
+@with_view
+def follow_agents(plan: Plan, view: ManagedView) -> None:
     """Records that the script has begun a framework's training at the full size, which it needs no new start for."""
-    view, status = plan.managed_view, plan.status
-    reports = [*view.registrations.values(), *view.expired.values()] if view else []
+    status = plan.status
+    reports = [*view.registrations.values(), *view.expired.values()]
     if status.resize_mode == ResizeMode.AUTO and any(report.same_run for report in reports):
         _make_same_run(plan)
     if status.waits_for_full_size and status.round_has_stepped and status.history[-1].verdict != Verdict.HELD:

@@ -5,8 +5,9 @@ from datetime import timedelta
 
 from elasticjob.api.status import SlowReplacement, Suspect, Worker
 from elasticjob.api.terms import Reason
+from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.job import holders
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, by_choice, with_view
 from elasticjob.controller.rules.job.retirement import Why, give_notice
 from elasticjob.controller.rules.launchers import progress, suspects
 from elasticjob.controller.rules.launchers.suspects import Finding
@@ -20,10 +21,11 @@ _SAME_CAUSE_WITHIN = timedelta(hours=1)
 _KEPT_REPLACEMENTS = 8
 
 
-def report(plan: Plan) -> None:
+@with_view
+def report(plan: Plan, view: ManagedView) -> None:
     """Compares the time that each rank spends outside collectives with that of a usual rank."""
-    view, status = plan.managed_view, plan.status
-    if view is None or not (status.open_round and status.round_has_stepped):
+    status = plan.status
+    if not (status.open_round and status.round_has_stepped):
         return
     if not (paces := progress.paces(plan, view)):
         return
@@ -38,6 +40,7 @@ def report(plan: Plan) -> None:
         plan.warn(Reason.SLOW, f"Pod {suspect.pod_name} on {suspect.node_name}: {suspect.message}")
 
 
+@by_choice
 def replace_node(plan: Plan) -> None:
     """Moves one node that has stayed slow, as a planned change. It waits until the last replacement has joined."""
     status = plan.status

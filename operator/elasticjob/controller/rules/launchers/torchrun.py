@@ -12,7 +12,7 @@ from elasticjob.controller.rendezvous.view import Member, MemberState, TorchrunV
 from elasticjob.controller.rules.failures import budget, causes, policy
 from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.pods import store
 
@@ -40,10 +40,11 @@ def warn_of_skipped_entry_point(plan: Plan) -> None:
         )
 
 
-def follow_rounds(plan: Plan) -> None:
+@with_view
+def follow_rounds(plan: Plan, view: TorchrunView) -> None:
     """Records each round that torchrun has formed, and infers the verdict on the one before."""
-    view, record, status = plan.torchrun_view, plan.status.rendezvous, plan.status
-    if view is None or record is None:
+    record, status = plan.status.rendezvous, plan.status
+    if record is None:
         return
     ranked = {worker.name for worker in status.ranked_workers}
     if any(member.pod not in ranked and member.state is not MemberState.SPARE for member in view.members):
@@ -60,7 +61,7 @@ def follow_rounds(plan: Plan) -> None:
         else:
             # torchrun reports nothing. But nobody came and nobody left, so a process failed.
             _charge_round(plan, times=view.round - record.round)
-            if plan.finished or plan.torchrun_view is None:
+            if plan.finished or plan.view is None:
                 return
     record.round = view.round
     rounds.begin(plan, pods)
@@ -76,11 +77,9 @@ def succeed_when_all_exit(plan: Plan) -> None:
         lifecycle.succeed(plan)
 
 
-def restart_when_stuck(plan: Plan) -> None:
+@with_view
+def restart_when_stuck(plan: Plan, view: TorchrunView) -> None:
     """Starts again with new pods where stock torchrun would wait for ever."""
-    view = plan.torchrun_view
-    if view is None:
-        return
     ranked = {worker.name for worker in plan.status.ranked_workers}
     if view.closed_for is not None:
         if not rounds.is_whole(plan):
@@ -94,14 +93,15 @@ def restart_when_stuck(plan: Plan) -> None:
         # Agents look for a new round neither while they set one up nor after their workers have finished.
         if plan.status.open_round and any(member.pod in ranked for member in stuck):
             _charge_round(plan)
-        if plan.torchrun_view and not plan.finished:
+        if plan.view and not plan.finished:
             store.replace(plan, f"some nodes did not join the next round within {_RESTART_TIMEOUT} s")
 
 
-def edit_rendezvous(plan: Plan) -> None:
+@with_view
+def edit_rendezvous(plan: Plan, view: TorchrunView) -> None:
     """Removes dropped workers from torchrun's state, and makes it form the next round without waiting."""
-    view, record = plan.torchrun_view, plan.status.rendezvous
-    if view is None or record is None or view.closed_for is not None:
+    record = plan.status.rendezvous
+    if record is None or view.closed_for is not None:
         return
     dismiss = frozenset(member.id for member in _unwanted(plan, view))
     if dismiss and view.formed:

@@ -12,7 +12,7 @@ from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.view import ManagedView, Suspicion
 from elasticjob.controller.rules.job import holders, rounds
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.retirement import Why, retire
 from elasticjob.controller.rules.pods import roster
 
@@ -21,10 +21,10 @@ _MOST_BROKEN_LINKS = 3  # a link that is broken in one direction looks mended as
 _TIME_TO_BE_HEARD = 2.5  # a suspected member's heartbeat takes this long to show, or a quarter of its timeout
 
 
-def judge_suspicions(plan: Plan) -> None:
+@with_view
+def judge_suspicions(plan: Plan, view: ManagedView) -> None:
     """Deals with broken links first, because a member that has lost all its peers reports them all as silent."""
-    view = plan.managed_view
-    if view is None or not view.suspicions or roster.is_ending(plan):
+    if not view.suspicions or roster.is_ending(plan):
         return
     in_place = holders.resizes_in_place(plan)
     while links := [link for link in _among_members(plan, view) if link.link_broken_for is not None]:
@@ -44,11 +44,9 @@ def judge_suspicions(plan: Plan) -> None:
     _replace_the_cut_off(plan, view)
 
 
-def readmit(plan: Plan) -> None:
+@with_view
+def readmit(plan: Plan, view: ManagedView) -> None:
     """Ends the setting aside of workers that have answered the latest order, and that nobody has trouble with."""
-    view = plan.managed_view
-    if view is None:
-        return
     for worker in [worker for worker in plan.status.workers if worker.set_aside]:
         report = view.registrations.get(worker.name)
         # A new etcd has no order to answer, if all members had it already.

@@ -2,10 +2,11 @@
 
 from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
+from elasticjob.controller.rendezvous.view import ManagedView, View
 from elasticjob.controller.rules.failures import budget, causes, policy, starts
 from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import holders, lifecycle
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.retirement import Why, give_notice, retire
 from elasticjob.controller.rules.job.snapshot import Phase, Pod
 from elasticjob.controller.rules.pods import eviction
@@ -19,8 +20,6 @@ _VIEW_LAG = 2  # a quick script can end before its joining has been read
 
 def drop_lost(plan: Plan) -> None:
     """Drops workers that were deleted, disrupted or silent for too long. That is never counted as a failure."""
-    if plan.spec.managed and plan.awaits_first_view:
-        return  # etcd may show that a pod which is gone had finished its work
     for worker in _unfinished(plan):
         pod = plan.pod(worker)
         if pod is None:
@@ -74,27 +73,26 @@ def drop_exited(plan: Plan) -> None:
             _blame(plan, worker, causes.of_container(worker, exit_))
 
 
-def drop_unreadable(plan: Plan) -> None:
+@with_view
+def drop_unreadable(plan: Plan, view: ManagedView) -> None:
     """Drops workers whose records can't be read, and counts that. Their agents would write the same to a new etcd."""
-    bad_records = plan.managed_view.bad_records if plan.managed_view else {}
     for worker in _unfinished(plan):
-        if plan.finished or worker.name not in bad_records:
+        if plan.finished or worker.name not in view.bad_records:
             continue
-        why = f"Its agent's record {bad_records[worker.name]}. See the pod's log."
+        why = f"Its agent's record {view.bad_records[worker.name]}. See the pod's log."
         if worker.excused:
             lose(plan, worker, why)
         else:
             _blame(plan, worker, causes.of_worker(worker, Kind.OWN, why))
 
 
-def drop_never_joined(plan: Plan) -> None:
+@with_view
+def drop_never_joined(plan: Plan, view: View) -> None:
     """Drops workers whose containers have run for joinTimeoutSeconds without joining."""
-    if plan.view is None:
-        return
     limit = plan.spec.failure_policy.join_timeout_seconds
     for worker, pod in plan.workers_with_pods():
         started = not plan.finished and not worker.joined and pod.phase is Phase.RUNNING
-        if started and plan.elapsed(min(pod.phase_age, plan.view.healthy_for), limit):
+        if started and plan.elapsed(min(pod.phase_age, view.healthy_for), limit):
             _never_joined(plan, worker, f"did not join the rendezvous within joinTimeoutSeconds ({limit})")
 
 
@@ -153,8 +151,7 @@ def has_time(plan: Plan, worker: Worker, kept_share: float) -> bool:
 
 
 def _may_train_on(plan: Plan, worker: Worker) -> bool:
-    pod, view = plan.pod(worker), plan.managed_view
-    report = view.registrations.get(worker.name) if view else None
+    pod, report = plan.pod(worker), plan.registrations.get(worker.name)
     if not (pod and report and report.running and pod.phase is Phase.RUNNING) or plan.has_outdated_agents:
         return False
     # Only a deletion says how long the pod has. Without one, a signal may be followed by a kill at any moment.

@@ -4,7 +4,7 @@ from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.failures import budget, starts
 from elasticjob.controller.rules.job import differences, holders, rounds
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, by_choice
 from elasticjob.controller.rules.job.retirement import Why, give_notice
 from elasticjob.controller.rules.job.snapshot import Phase
 from elasticjob.controller.rules.pods import quota
@@ -29,6 +29,7 @@ def follow_pods(plan: Plan) -> None:
                 plan.status.avoided_nodes.remove(pod.node)
 
 
+@by_choice
 def shrink(plan: Plan) -> None:
     """Drops the workers that are beyond the wanted number. While the state differs between ranks, all members stay."""
     staying = plan.status.staying_workers
@@ -59,7 +60,7 @@ def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
 def grow(plan: Plan) -> None:
     """Adds workers up to the wanted number, as far as there is quota, unless the job is backing off or ending."""
     status = plan.status
-    if status.open_round and differences.state_differs(plan):  # no new worker could join
+    if plan.has_outdated_agents or (status.open_round and differences.state_differs(plan)):  # no new worker could join
         return
     # The agent waits for etcd and for its round. Stock torchrun would fail, or start too soon.
     may_start = plan.spec.managed or (plan.view is not None and not _is_new_run_early(plan))

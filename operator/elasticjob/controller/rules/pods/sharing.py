@@ -4,7 +4,7 @@ import hashlib
 
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.job import holders
-from elasticjob.controller.rules.job.plan import Plan
+from elasticjob.controller.rules.job.plan import Plan, by_choice
 from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.rounds import count
 from elasticjob.controller.rules.job.snapshot import Phase
@@ -14,6 +14,7 @@ _SHORTEST_PAUSE = 5  # the others need this long to take the room
 _LONGEST_PAUSE = 120
 
 
+@by_choice
 def protect_minimum(plan: Plan) -> None:
     """Replaces surplus pods that the minimum now needs, one at a time, because a pod's priority can't change."""
     workers = plan.status.staying_workers
@@ -27,6 +28,7 @@ def protect_minimum(plan: Plan) -> None:
         plan.note(Reason.SURPLUS_REPLACED, "Replacing a surplus pod with one that other jobs can't preempt.")
 
 
+@by_choice
 def enforce_gang_timeout(plan: Plan) -> None:
     """Frees the job's nodes once it has held only part of its minimum for gangTimeoutSeconds."""
     status, limit = plan.status, plan.spec.scheduling.gang_timeout_seconds

@@ -39,7 +39,7 @@ def release_etcd(plan: Plan) -> None:
     if plan.managed_view:
         agents_may_remain = bool(plan.managed_view.registrations)
     else:
-        agents_may_remain = plan.awaits_first_view or bool(plan.outage and quota.running_workers(plan))
+        agents_may_remain = bool(plan.outage and quota.running_workers(plan))
     if not (plan.spec.managed and agents_may_remain):
         plan.status.rendezvous = None
 
