@@ -2148,7 +2148,7 @@ spec:
               retryReason: {type: string, description: What that back-off follows.}
               shortSince: {type: string, format: date-time, description: 'With gangTimeoutSeconds: since when the job has held only part of its minimum.'}
               nodesFreed: {type: boolean, description: Set during the pause that follows a gang timeout.}
-              healthySeconds: {type: integer, description: 'Training time since the last failure, not counting the current round''s length.'}
+              healthySeconds: {type: integer, description: 'Training time since the last failure, without that of the latest round.'}
               avoidedNodes:
                 type: array
                 description: Machines that went silent. New pods go elsewhere if they can.

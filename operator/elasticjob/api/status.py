@@ -493,7 +493,7 @@ class Status(Model):
     """Set during the pause that follows a gang timeout."""
 
     healthy_seconds: int = 0
-    """Training time since the last failure, not counting the current round's length."""
+    """Training time since the last failure, without that of the latest round."""
 
     avoided_nodes: list[str] = Field(default_factory=list)
     """Machines that went silent. New pods go elsewhere if they can."""

@@ -21,7 +21,7 @@ from elasticjob.api.spec import Launcher
 from elasticjob.controller.rules import conditions
 from elasticjob.controller.rules.cluster import admission, removals, workloads
 from elasticjob.controller.rules.failures import budget, policy, starts
-from elasticjob.controller.rules.job import lifecycle, trace
+from elasticjob.controller.rules.job import lifecycle, timeline, trace
 from elasticjob.controller.rules.job.decision import Decision
 from elasticjob.controller.rules.job.plan import Plan, Rule
 from elasticjob.controller.rules.job.snapshot import Snapshot
@@ -51,7 +51,7 @@ _LOSSES = (
     departures.drop_never_joined,
 )
 _NOTICES = (notices.report_checkpoints, notices.report_differing_parts, notices.report_short_grace)
-_PROGRESS = (progress.record, progress.begin_stall)
+_PROGRESS = (progress.record, timeline.begin_stall)
 _WHILE_SUSPENDED = (
     resizing.follow_agents,
     own_loop.record_saves,

@@ -2,7 +2,7 @@
 
 from elasticjob.api.status import Failure
 from elasticjob.api.terms import Reason, Verdict
-from elasticjob.controller.rules.job import lifecycle, rounds
+from elasticjob.controller.rules.job import lifecycle, rounds, timeline
 from elasticjob.controller.rules.job.plan import Plan
 
 _MAX_DETAIL = 500
@@ -22,9 +22,7 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
         if ends_round or worker.rank is None:
             worker.excused = True  # one cause tends to bring down several pods
     status.failures += max(1, min(times, limit + 1 - status.failures))
-    # `reset_when_healthy` adds the whole of the open round, of which only the rest will count.
-    current = status.open_round
-    status.healthy_seconds = -round(rounds.trained_seconds(plan, current)) if current else 0
+    timeline.fail(plan)
     status.last_failure = failure.model_copy(update={"time": plan.now})
     plan.warn(Reason.WORKER_FAILED, f"Failure {status.failures} (backoffLimit is {limit}): {summary(failure)}")
     if fatal:
@@ -41,9 +39,9 @@ def reset_when_healthy(plan: Plan) -> None:
     status, needed = plan.status, plan.spec.failure_policy.reset_after_seconds
     if not status.failures or status.open_round is None:
         return
-    trained = status.healthy_seconds + rounds.trained_seconds(plan, status.open_round)
+    trained = timeline.healthy_seconds(plan)
     # Steps wake the job as they are recorded, so only a job without any needs a deadline.
-    if trained >= needed if rounds.expects_steps(plan) else plan.elapsed(trained, needed):
+    if trained >= needed if timeline.expects_steps(plan) else plan.elapsed(trained, needed):
         status.failures = 0
         release_faulty_nodes(plan)
         plan.note(Reason.FAILURES_RESET, f"The job trained for {needed} s without a failure.")

@@ -1,9 +1,9 @@
 """How a job starts, pauses, ends and is cleared away."""
 
-from elasticjob.api import command, goodput
-from elasticjob.api.status import Status, TimeSpent, WorkerState
+from elasticjob.api import command
+from elasticjob.api.status import Status, WorkerState
 from elasticjob.api.terms import ConditionType, Reason, Verdict
-from elasticjob.controller.rules.job import rounds
+from elasticjob.controller.rules.job import rounds, timeline
 from elasticjob.controller.rules.job.decision import DeleteJob
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
@@ -16,7 +16,7 @@ def start(plan: Plan) -> None:
     was_suspended = (suspended := plan.status.condition(ConditionType.SUSPENDED)) and suspended.status == "True"
     plan.set_condition(ConditionType.SUSPENDED, False, Reason.ACTIVE, "The job is not suspended.")
     if was_suspended:
-        plan.status.stalled_since = plan.now if plan.status.progress else None
+        timeline.resume(plan)
     if was_suspended and not plan.status.queue:
         plan.note(Reason.RESUMED, "The job was resumed.")
 
@@ -30,7 +30,7 @@ def forget_agent(plan: Plan) -> None:
 def suspend(plan: Plan) -> None:
     """Ends the round, and takes every worker off the roster, so that their pods are deleted."""
     rounds.end(plan, Verdict.SUSPENDED)
-    _record_open_stall(plan)
+    timeline.suspend(plan)
     retire_all(plan, plan.status.workers, Why.UNNEEDED)
     _stop_waiting(plan.status)
     forget_agent(plan)
@@ -51,7 +51,7 @@ def is_active(plan: Plan) -> bool:
 def succeed(plan: Plan) -> None:
     message = f"Every node of round {plan.status.round} finished."
     _finish(plan, Verdict.SUCCEEDED, Reason.COMPLETED, message)
-    plan.status.stalled_since = None  # what looked like a hang was the script's end
+    timeline.succeed(plan)
     plan.note(Reason.SUCCEEDED, message)
 
 
@@ -98,20 +98,6 @@ def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
     else:
         idle = [worker for worker in status.workers if not worker.joined and worker.state is not WorkerState.STARTING]
     retire_all(plan, idle, Why.UNNEEDED)
-
-
-def _record_open_stall(plan: Plan) -> None:
-    """Adds the wait that is going on to the job's totals, because no round will follow that could record it."""
-    status = plan.status
-    waited = stalled = goodput.gap(status, plan.now)
-    if status.stalled_since:
-        stalled, status.stalled_since = (plan.now - status.stalled_since).total_seconds(), None
-        if goodput.awaits_its_stall(status):
-            status.history[-1].stall_seconds, stalled = round(stalled, 3), 0
-    if waited or stalled:
-        spent = status.earlier_rounds = status.earlier_rounds or TimeSpent()
-        spent.active_seconds += waited
-        spent.stall_seconds += stalled
 
 
 def _stop_waiting(status: Status) -> None:

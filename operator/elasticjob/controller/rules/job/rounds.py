@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-from elasticjob.api import goodput
 from elasticjob.api.status import Round, WorkerState
 from elasticjob.api.terms import Reason, Verdict
+from elasticjob.controller.rules.job import timeline
 from elasticjob.controller.rules.job.plan import Plan
-
-HISTORY_LENGTH = 20
 
 
 def begin(plan: Plan, pods: Sequence[str], at_least: int = 0, preparation: int | None = None) -> None:
@@ -20,21 +18,8 @@ def begin(plan: Plan, pods: Sequence[str], at_least: int = 0, preparation: int |
         if worker.rank is not None:
             worker.state = WorkerState.JOINED
     status.round = max(status.round + 1, at_least)
-    if status.progress:
-        status.furthest_step = max(status.furthest_step or 0, status.progress.step)
-    gap = round(goodput.gap(status, plan.now), 3)
-    status.history.append(
-        Round(
-            round=status.round,
-            nodes=len(pods),
-            cause=cause,
-            start_time=plan.now,
-            gap_seconds=gap,
-            preparation=preparation,
-        )
-    )
-    if len(status.history) > HISTORY_LENGTH:
-        status.earlier_rounds = goodput.add_up(status.earlier_rounds, [status.history.pop(0)], plan.spec, plan.now)
+    entry = Round(round=status.round, nodes=len(pods), cause=cause, start_time=plan.now, preparation=preparation)
+    timeline.add_round(plan, entry)
     plan.note(Reason.ROUND_STARTED, f"Round {status.round} started with {count(len(pods), 'node')} ({cause}).")
 
 
@@ -43,34 +28,12 @@ def end(plan: Plan, verdict: Verdict, detail: str | None = None) -> None:
     plan.status.next_round = None
     if current := plan.status.open_round:
         current.verdict, current.detail, current.end_time = verdict.value, detail, plan.now
-        plan.status.healthy_seconds += round(trained_seconds(plan, current))
 
 
 def reopen(plan: Plan) -> None:
     """Takes back the latest verdict, so that a graver one can be given at once."""
     latest = plan.status.history[-1]
-    plan.status.healthy_seconds -= round(trained_seconds(plan, latest))
     latest.verdict = latest.end_time = None
-
-
-def expects_steps(plan: Plan) -> bool:
-    """Whether time without steps is time without training. A script may use no optimizer that the agent can see."""
-    return plan.status.progress is not None or plan.spec.failure_policy.progress_timeout_seconds is not None
-
-
-def trained_seconds(plan: Plan, entry: Round) -> float:
-    """How much of the latest round's time has gone to new steps.
-
-    Neither a hang nor the steps that it repeats may count as health, or a job that gets nowhere would retry for ever.
-    """
-    until, progress, share = entry.end_time or plan.now, plan.status.progress, 1.0
-    if expects_steps(plan):
-        first = entry.first_step or 0
-        furthest = max(first, plan.status.furthest_step or 0)
-        if progress is None or progress.step <= furthest:
-            return 0.0
-        until, share = min(until, progress.time), (progress.step - furthest) / (progress.step - first)
-    return share * max(0.0, (until - entry.start_time).total_seconds())
 
 
 def end_by_loss(plan: Plan, verdict: Verdict, detail: str | None = None) -> None:

@@ -1,11 +1,11 @@
 """Notices that a Managed job has stopped stepping, and names the rank that holds it up."""
 
-from elasticjob.api.status import Failure, Hang, Round
+from elasticjob.api.status import Failure, Round
 from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.controller.rendezvous.view import ManagedView
 from elasticjob.controller.rules.failures import causes, policy, starts
 from elasticjob.controller.rules.failures.causes import Cause, Kind
-from elasticjob.controller.rules.job import holders
+from elasticjob.controller.rules.job import holders, timeline
 from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.retirement import Why, retire
 from elasticjob.controller.rules.launchers import progress, suspects
@@ -17,7 +17,6 @@ from elasticjob.protocol.stacks import odd_ones
 # A job is hung after the larger of these seconds and this many of its usual steps, or of its earlier starts.
 _LEAST_SECONDS, _STEPS = 30, 10
 _LEAST_START_SECONDS, _STARTS = 120, 5
-_KEPT_HANGS = 3
 
 
 @with_view
@@ -49,9 +48,7 @@ def report(plan: Plan, view: ManagedView) -> None:
     plan.set_condition(ConditionType.PROGRESSING, False, Reason.HUNG, f"{silent}. {summary}")
     if not was_hung:
         plan.warn(Reason.HUNG, f"{silent}. {summary}")
-        status.stalled_since = status.stalled_since or status.progress.time
-        hang = Hang(time=status.stalled_since, step=status.progress.step, message=summary)
-        current.hangs = [*(current.hangs or ()), hang][-_KEPT_HANGS:]
+        timeline.begin_hang(plan, summary)
 
 
 def fail_round(plan: Plan, view: ManagedView) -> None:

@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from elasticjob.api import goodput
 from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import Progress, RankPace, ResizeMode, Round
-from elasticjob.api.terms import Reason, Verdict
+from elasticjob.api.terms import Reason
 from elasticjob.controller.rendezvous.view import ManagedView
+from elasticjob.controller.rules.job import timeline
 from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.rounds import count
 from elasticjob.protocol import records
@@ -44,7 +44,7 @@ def _record(plan: Plan, view: ManagedView, at_once: bool) -> None:
             recorded.time = stepped_at
         return
     if recorded and status.round_has_stepped and latest.is_hung:
-        _end_hang(plan, latest, recorded, stepped_at)
+        timeline.end_hang(plan, stepped_at)
         at_once = True
     if recorded is None or at_once or _is_due(plan, recorded, stepped_at):
         status.progress = Progress(
@@ -54,22 +54,6 @@ def _record(plan: Plan, view: ManagedView, at_once: bool) -> None:
             steps_per_second=recorded and _pace(plan, recorded, reported.steps, stepped_at),
             ranks=_paces_of_ranks(plan, view) or (recorded and recorded.ranks),
         )
-
-
-def begin_stall(plan: Plan) -> None:
-    """Once a round has ended, the time since its last step is lost, until another round takes one."""
-    status, progress = plan.status, plan.status.progress
-    if progress is None or not status.history or (ended := (latest := status.history[-1]).end_time) is None:
-        return
-    if latest.first_step is None and latest.verdict == Verdict.SUSPENDED:
-        return  # it took no step, or was an earlier release's
-    if status.round_has_stepped:
-        if latest.last_step_time != progress.time:  # it may still take steps as it stops
-            latest.last_step, latest.last_step_time = progress.step, progress.time
-            if not plan.is_suspended:
-                status.stalled_since = progress.time
-    elif status.stalled_since and goodput.awaits_its_stall(status):
-        latest.stall_seconds, status.stalled_since = _between(status.stalled_since, ended), ended
 
 
 def paces(plan: Plan, view: ManagedView) -> list[tuple[str, records.Pace]]:
@@ -84,8 +68,8 @@ def activities(plan: Plan, view: ManagedView) -> dict[str, records.Activity]:
 
 
 def _is_due(plan: Plan, recorded: Progress, stepped_at: datetime) -> bool:
-    """The second test is for when steps have stopped. It allows for a report that was recorded a second late."""
-    is_later = _between(recorded.time, stepped_at) >= PROGRESS_SECONDS
+    """Whether to write the progress now: 10 s of new steps have passed, or the last write is 11 s old."""
+    is_later = timeline.between(recorded.time, stepped_at) >= PROGRESS_SECONDS
     return is_later or plan.elapsed_since(recorded.time, PROGRESS_SECONDS + 1)
 
 
@@ -104,31 +88,8 @@ def _note_start(plan: Plan, latest: Round, reported: records.Progress, stepped_a
     elif latest.first_step is None:
         latest.first_step = max(0, (status.progress.step if status.progress else 0) - reported.lost)
     if latest.first_step_time is None and (reported.steps > latest.first_step or reported.stall_ms is not None):
-        latest.first_step_time = stepped_at
-        is_the_jobs_first = status.before_first_step is None and status.stalled_since is None
-        _end_stall(plan, latest, reported.stall_ms, stepped_at)
-        if is_the_jobs_first:
-            status.before_first_step = goodput.add_up(status.earlier_rounds, status.history, plan.spec, stepped_at)
+        timeline.note_first_step(plan, stepped_at, reported.stall_ms)
     return before != (latest.first_step, latest.first_step_time)
-
-
-def _end_stall(plan: Plan, latest: Round, measured_ms: int | None, stepped_at: datetime) -> None:
-    """The first member's own measurement is exact. It is no use if a round without steps has had a part of it."""
-    since, plan.status.stalled_since = plan.status.stalled_since, None
-    before = plan.status.history[-2:][0]
-    if latest.hangs:  # its start was taken for one, whose time is a part of this stall
-        latest.hangs[-1].seconds = 0
-    if measured_ms is not None and (since is None or before.last_step_time == since):
-        latest.stall_seconds = measured_ms / 1000
-    elif since:
-        latest.stall_seconds = (latest.stall_seconds or 0) + _between(since, stepped_at)
-
-
-def _end_hang(plan: Plan, latest: Round, recorded: Progress, stepped_at: datetime) -> None:
-    seconds = _between(recorded.time, stepped_at)
-    latest.hung_seconds, plan.status.stalled_since = round((latest.hung_seconds or 0) + seconds, 3), None
-    assert latest.hangs
-    latest.hangs[-1].seconds = seconds
 
 
 def _warn_of_starting_over(plan: Plan, lost: int) -> None:
@@ -175,7 +136,3 @@ def _paces_of_ranks(plan: Plan, view: ManagedView) -> list[RankPace]:
         )
         for pace in sorted(found)
     ]
-
-
-def _between(start: datetime, end: datetime) -> float:
-    return round(max(0.0, (end - start).total_seconds()), 3)
