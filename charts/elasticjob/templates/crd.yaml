@@ -2107,7 +2107,7 @@ spec:
                       enum: [Requested, Pending, Starting, Joined, Finished]
                     nodeName: {type: string, description: The machine that it runs on.}
                     rank: {type: integer, description: 'Its node rank in the latest round, if it took part.'}
-                    excused: {type: boolean, description: 'Set once the latest round has been judged, so that this pod''s crash is not charged as well.'}
+                    excused: {type: boolean, description: 'True if a crash of this pod will not count as a failure, because its round has already ended.'}
                     surplus: {type: boolean, description: 'Whether other jobs can take its place: its pod has the surplus priority class, or a Workload of its own.'}
                     workload: {type: string, description: 'Under Kueue, the Workload whose quota it uses.'}
                     setAside: {type: string, description: 'Why rounds go on without it, while they do. It rejoins if its peers reach it again.'}

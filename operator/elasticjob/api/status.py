@@ -1,8 +1,8 @@
 """What the operator reports. It is also all that the operator remembers across its own restarts."""
 
 from datetime import datetime
-from enum import StrEnum
-from typing import Literal
+from enum import Enum, StrEnum, auto
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -39,6 +39,23 @@ class WorkerState(StrEnum):
     STARTING = "Starting"
     JOINED = "Joined"
     FINISHED = "Finished"
+
+
+class Standing(Enum):
+    """Where a worker stands in relation to the latest round. It follows from the worker's stored fields."""
+
+    OUTSIDE = auto()  # it is starting, or is ready for a later round
+    MEMBER = auto()  # it has a rank in that round
+    LEAVING = auto()  # it is a member that trains on only until the next round is ready
+    SET_ASIDE = auto()  # it was a member, and rejoins if its peers reach it again
+
+
+class Wait(NamedTuple):
+    """A time in which a job neither retries nor asks for a new pod. It follows from the status's stored fields."""
+
+    reason: Reason  # BACKING_OFF or GANG_TIMEOUT
+    until: datetime
+    after: str | None = None  # what a back-off follows
 
 
 class Condition(Model):
@@ -86,7 +103,7 @@ class Worker(Model):
     """Its node rank in the latest round, if it took part."""
 
     excused: bool | None = None
-    """Set once the latest round has been judged, so that this pod's crash is not charged as well."""
+    """True if a crash of this pod will not count as a failure, because its round has already ended."""
 
     surplus: bool | None = None
     """Whether other jobs can take its place: its pod has the surplus priority class, or a Workload of its own."""
@@ -108,7 +125,21 @@ class Worker(Model):
 
     @property
     def joined(self) -> bool:
+        """Whether its agent has registered."""
         return self.state in (WorkerState.JOINED, WorkerState.FINISHED)
+
+    @property
+    def is_member(self) -> bool:
+        """Whether it has a rank in the latest round, also if it is leaving."""
+        return self.rank is not None
+
+    @property
+    def standing(self) -> Standing:
+        if self.set_aside:
+            return Standing.SET_ASIDE
+        if not self.is_member:
+            return Standing.OUTSIDE
+        return Standing.LEAVING if self.leaving else Standing.MEMBER
 
 
 class Hang(Model):
@@ -573,6 +604,17 @@ class Status(Model):
             return False
         latest = self.history[-1]
         return bool(latest.first_step_time) or (latest.first_step is None and self.progress.time > latest.start_time)
+
+    @property
+    def wait(self) -> Wait | None:
+        """The wait that the job is in, if any."""
+        reason = Reason.GANG_TIMEOUT if self.nodes_freed else Reason.BACKING_OFF
+        return self.retry_time and Wait(reason, self.retry_time, self.retry_reason)
+
+    def set_wait(self, wait: Wait | None) -> None:
+        """Stores that wait, or that there is none."""
+        self.retry_time, self.retry_reason = (wait.until, wait.after) if wait else (None, None)
+        self.nodes_freed = True if wait and wait.reason is Reason.GANG_TIMEOUT else None
 
     @property
     def is_queued(self) -> bool:

@@ -4,8 +4,8 @@ from elasticjob.api.job import WORKER
 from elasticjob.api.status import Queue, State
 from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.controller.rules.cluster import admission
-from elasticjob.controller.rules.failures import budget, starts
-from elasticjob.controller.rules.job import holders
+from elasticjob.controller.rules.failures import budget
+from elasticjob.controller.rules.job import holders, waits
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.rounds import count
 from elasticjob.controller.rules.job.snapshot import Phase, Problem
@@ -129,12 +129,10 @@ def _etcd_problem(plan: Plan) -> Problem:
 
 def _worker_problem(plan: Plan) -> Problem | None:
     """The gravest reason why the job lacks some of its workers."""
-    status = plan.status
-    if status.nodes_freed and status.retry_time:
+    status, wait = plan.status, plan.status.wait
+    if wait and wait.reason is Reason.GANG_TIMEOUT:
         freed = "There was no room for the minimum, so the job freed its nodes."
-        return Problem(
-            Reason.GANG_TIMEOUT, f"{freed} Retrying at {status.retry_time:%H:%M:%S} UTC.", needs_a_person=False
-        )
+        return Problem(wait.reason, f"{freed} Retrying at {wait.until:%H:%M:%S} UTC.", needs_a_person=False)
     if plan.spec.min_nodes > plan.spec.max_nodes:
         return Problem(Reason.HELD, f"The job is held at its full size. Raise maxNodes to {plan.spec.min_nodes} again.")
     if isinstance(plan.snapshot.pod_groups, Problem):
@@ -147,19 +145,17 @@ def _worker_problem(plan: Plan) -> Problem | None:
         return Problem(problem.reason, f"Pod {name}: {problem.message}", problem.needs_a_person)
     if why := next((worker.set_aside for worker in status.workers if worker.set_aside), None):
         return Problem(Reason.NODE_SET_ASIDE, why, needs_a_person=False)
-    failure, reason = status.last_failure, status.retry_reason
+    failure, reason = status.last_failure, wait.after if wait else None
     last_start = status.history[-1].start_time if status.history else None
     if reason is None and failure and failure.time and (last_start is None or failure.time > last_start):
         reason = budget.as_reason(failure)
-    if reason or status.retry_time:
-        when = f"at {status.retry_time:%H:%M:%S} UTC" if status.retry_time else "now"
+    if reason or wait:
+        when = f"at {wait.until:%H:%M:%S} UTC" if wait else "now"
         return Problem(Reason.BACKING_OFF, f"Retrying {when}" + (f" after {reason}" if reason else "."), False)
     if (failed := status.failed_starts) is None:
         return quota.problem(plan)
     when = "now" if plan.elapsed_since(failed.retry_time) else f"at {failed.retry_time:%H:%M:%S} UTC"
-    return quota.problem(plan) or Problem(
-        Reason.BACKING_OFF, f"Retrying {when} after {starts.as_reason(failed)}", False
-    )
+    return quota.problem(plan) or Problem(Reason.BACKING_OFF, f"Retrying {when} after {waits.describe(failed)}", False)
 
 
 def _why_not_running(plan: Plan, problem: Problem | None) -> Problem:

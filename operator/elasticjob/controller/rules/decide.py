@@ -21,7 +21,7 @@ from elasticjob.api.spec import Launcher
 from elasticjob.controller.rules import conditions
 from elasticjob.controller.rules.cluster import admission, removals, workloads
 from elasticjob.controller.rules.failures import budget, policy, starts
-from elasticjob.controller.rules.job import lifecycle, timeline, trace
+from elasticjob.controller.rules.job import lifecycle, timeline, trace, waits
 from elasticjob.controller.rules.job.decision import Decision
 from elasticjob.controller.rules.job.plan import Plan, Rule
 from elasticjob.controller.rules.job.snapshot import Snapshot
@@ -66,6 +66,7 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         # 1. Facts
         resizing.choose,
         lifecycle.start,
+        waits.end_when_over,
         lifecycle.refuse_other_launchers,
         roster.follow_pods,
         outdated.follow_agents,
@@ -109,6 +110,7 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
     # torchrun forms its own rounds, so they are among the facts, and its state is edited to match the final roster.
     Launcher.TORCHRUN: (
         lifecycle.start,
+        waits.end_when_over,
         lifecycle.refuse_other_launchers,
         torchrun.refuse_conflicting_flags,
         torchrun.warn_of_skipped_entry_point,

@@ -2,7 +2,7 @@
 
 from elasticjob.api.status import Failure
 from elasticjob.api.terms import Reason, Verdict
-from elasticjob.controller.rules.job import lifecycle, rounds, timeline
+from elasticjob.controller.rules.job import lifecycle, rounds, timeline, waits
 from elasticjob.controller.rules.job.plan import Plan
 
 _MAX_DETAIL = 500
@@ -19,7 +19,7 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
     if ends_round:
         rounds.end(plan, Verdict.WORKER_FAILED, summary(failure)[:_MAX_DETAIL])
     for worker in status.workers:
-        if ends_round or worker.rank is None:
+        if ends_round or not worker.is_member:
             worker.excused = True  # one cause tends to bring down several pods
     status.failures += max(1, min(times, limit + 1 - status.failures))
     timeline.fail(plan)
@@ -31,7 +31,7 @@ def charge(plan: Plan, failure: Failure, *, ends_round: bool = True, times: int 
         spent = f"{rounds.count(status.failures, 'failure')} exceeded backoffLimit ({limit})"
         lifecycle.fail(plan, Reason.BACKOFF_LIMIT_EXCEEDED, f"{spent}. The last: {summary(failure)}")
     elif delay := backoff_seconds(status.failures):
-        back_off(plan, delay, as_reason(failure))
+        waits.back_off(plan, delay, as_reason(failure))
 
 
 def reset_when_healthy(plan: Plan) -> None:
@@ -52,20 +52,6 @@ def release_faulty_nodes(plan: Plan) -> None:
     for node in plan.status.faulty_nodes:
         plan.avoid(node)
     plan.status.faulty_nodes = []
-
-
-def back_off(plan: Plan, seconds: float, reason: str) -> None:
-    """Delays the retry and any new pod, unless they wait longer already. The reason follows the word "after"."""
-    status = plan.status
-    if status.retry_time is None or status.retry_time < plan.after(seconds):
-        status.retry_time, status.retry_reason = plan.after(seconds), reason
-
-
-def backing_off(plan: Plan) -> bool:
-    """Whether a back-off is still running. One that has ended is cleared."""
-    if plan.status.retry_time and plan.elapsed_since(plan.status.retry_time):
-        plan.status.retry_time = plan.status.retry_reason = None
-    return plan.status.retry_time is not None
 
 
 def as_reason(failure: Failure) -> str:

@@ -145,7 +145,7 @@ def of_round(workers: Sequence[Worker], logs: Mapping[str, str], procs_per_node:
     first = min(reports, key=lambda report: (_lost_a_peer(report.log), report.time))
     code = first.exit_code if first.exit_code >= 0 else 128 - first.exit_code
     printed_ranks = [int(match[1]) for line in _lines(first.log) if (match := _RANK.match(line))]
-    if procs_per_node and first.worker.rank is not None:
+    if procs_per_node and first.worker.is_member:
         rank: int | None = first.worker.rank * procs_per_node + first.local_rank
     else:
         rank = printed_ranks[-1] if printed_ranks else None

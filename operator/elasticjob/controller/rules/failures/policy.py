@@ -7,7 +7,7 @@ from elasticjob.api.status import Failure
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.failures.causes import Cause, Kind
-from elasticjob.controller.rules.job import holders, lifecycle, rounds
+from elasticjob.controller.rules.job import holders, lifecycle, rounds, waits
 from elasticjob.controller.rules.job.plan import MAX_AVOIDED_NODES, Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.snapshot import Phase
@@ -44,7 +44,7 @@ def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = Tr
     elif action == "Ignore":
         if ends_round:
             rounds.end_by_loss(plan, Verdict.FAILURE_IGNORED)
-        budget.back_off(plan, _IGNORED_PAUSE, f"a failure that a rule ignores, in {budget.summary(failure)}")
+        waits.back_off(plan, _IGNORED_PAUSE, f"a failure that a rule ignores, in {budget.summary(failure)}")
         plan.warn(Reason.FAILURE_IGNORED, f"A rule ignores the failure in {budget.summary(failure)}")
     else:
         same_machine = _follows_one_on_its_machine(plan, failure)

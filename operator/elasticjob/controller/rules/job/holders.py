@@ -41,7 +41,7 @@ def holders(plan: Plan) -> set[str] | None:
 
 def can_do_without(plan: Plan, *workers: Worker) -> bool:
     """Whether dropping these, and those that are leaving anyway, is known to lose no state."""
-    if any(worker.rank is not None for worker in workers) and state_differs(plan):
+    if any(worker.is_member for worker in workers) and state_differs(plan):
         return False
     found, kept = holders(plan), {w.name for w in plan.status.staying_workers} - {w.name for w in workers}
     if found is None:

@@ -1,9 +1,9 @@
 """How a job starts, pauses, ends and is cleared away."""
 
 from elasticjob.api import command
-from elasticjob.api.status import Status, WorkerState
+from elasticjob.api.status import WorkerState
 from elasticjob.api.terms import ConditionType, Reason, Verdict
-from elasticjob.controller.rules.job import rounds, timeline
+from elasticjob.controller.rules.job import rounds, timeline, waits
 from elasticjob.controller.rules.job.decision import DeleteJob
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
@@ -32,7 +32,7 @@ def suspend(plan: Plan) -> None:
     rounds.end(plan, Verdict.SUSPENDED)
     timeline.suspend(plan)
     retire_all(plan, plan.status.workers, Why.UNNEEDED)
-    _stop_waiting(plan.status)
+    waits.end_all(plan)
     forget_agent(plan)
     if not plan.spec.suspend:
         plan.set_condition(ConditionType.SUSPENDED, True, Reason.QUEUED, "The job waits for its queue.")
@@ -91,14 +91,10 @@ def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
     status = plan.status
     status.completion_time = plan.now.replace(microsecond=0)
     status.rendezvous = None
-    _stop_waiting(status)
+    waits.end_all(plan)
     # The pods that stay on the roster are kept for their logs.
     if verdict is Verdict.SUCCEEDED:
-        idle = [worker for worker in status.workers if worker.rank is None]
+        idle = [worker for worker in status.workers if not worker.is_member]
     else:
         idle = [worker for worker in status.workers if not worker.joined and worker.state is not WorkerState.STARTING]
     retire_all(plan, idle, Why.UNNEEDED)
-
-
-def _stop_waiting(status: Status) -> None:
-    status.retry_time = status.retry_reason = status.short_since = status.nodes_freed = status.failed_starts = None

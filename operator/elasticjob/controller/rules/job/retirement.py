@@ -36,7 +36,7 @@ def give_notice(plan: Plan, workers: Iterable[Worker], why: Why, detail: str | N
     """Marks members as leaving, for `changes.carry_out` to retire. Workers that are not training go at once."""
     idle = []
     for worker in workers:
-        if plan.spec.managed and plan.status.open_round and worker.rank is not None:
+        if plan.spec.managed and plan.status.open_round and worker.is_member:
             worker.leaving = worker.leaving or Departure(verdict=_VERDICTS[why].value, detail=detail)
         else:
             idle.append(worker)
@@ -51,7 +51,7 @@ def retire(plan: Plan, worker: Worker, why: Why, detail: str | None = None) -> N
 def retire_all(plan: Plan, workers: Iterable[Worker], why: Why, detail: str | None = None) -> None:
     """Like `retire`, in one pass over the roster."""
     leaving = {worker.name: worker for worker in workers}
-    if why in _VERDICTS and any(worker.rank is not None for worker in leaving.values()):
+    if why in _VERDICTS and any(worker.is_member for worker in leaving.values()):
         rounds.end_by_loss(plan, _VERDICTS[why], detail)
     if why is Why.EVICTED:
         plan.unresponsive.update(leaving)

@@ -15,7 +15,7 @@ def begin(plan: Plan, pods: Sequence[str], at_least: int = 0, preparation: int |
     ranks = {pod: rank for rank, pod in enumerate(pods)}
     for worker in status.workers:
         worker.rank, worker.excused = ranks.get(worker.name), None
-        if worker.rank is not None:
+        if worker.is_member:
             worker.state = WorkerState.JOINED
     status.round = max(status.round + 1, at_least)
     entry = Round(round=status.round, nodes=len(pods), cause=cause, start_time=plan.now, preparation=preparation)

@@ -70,7 +70,8 @@ def begin_hang(plan: Plan, message: str) -> None:
 def end_hang(plan: Plan, stepped_at: datetime) -> None:
     """Records the length of a hang that has ended by itself."""
     status, latest = plan.status, plan.status.history[-1]
-    assert status.progress and latest.hangs
+    assert status.progress
+    assert latest.hangs
     seconds = latest.hangs[-1].seconds = between(status.progress.time, stepped_at)
     latest.hung_seconds, status.stalled_since = round((latest.hung_seconds or 0) + seconds, 3), None
 

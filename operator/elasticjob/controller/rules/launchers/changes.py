@@ -10,7 +10,6 @@ While the state differs between ranks, only forced changes are made.
 from elasticjob.api.status import NextRound, Worker
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
-from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job import differences, holders, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
@@ -111,7 +110,7 @@ def _awaits_replacement(plan: Plan, leavers: list[Worker], size: int) -> bool:
     spec, status = plan.spec, plan.status
     if not leavers or not all(map(_is_deleted, leavers)) or differences.state_differs(plan):
         return False
-    is_yet_to_be_named = len(status.staying_workers) < spec.wanted_pods and not budget.backing_off(plan)
+    is_yet_to_be_named = len(status.staying_workers) < spec.wanted_pods and not plan.status.wait
     return (
         size < spec.size_with(status.history[-1].nodes)
         and (is_yet_to_be_named or roster.any_is_on_its_way(plan))
@@ -123,7 +122,7 @@ def _awaits_replacement(plan: Plan, leavers: list[Worker], size: int) -> bool:
 def _can_prepare(plan: Plan, view: ManagedView, members: list[Worker]) -> bool:
     is_training = view.progress is not None and view.progress.in_place and plan.status.round_has_stepped
     all_are_there = all(worker.name in view.joined for worker in (*plan.status.ranked_workers, *members))
-    has_survivor = any(worker.rank is not None for worker in members)
+    has_survivor = any(worker.is_member for worker in members)
     return is_training and all_are_there and has_survivor and not plan.has_outdated_agents
 
 

@@ -4,6 +4,7 @@ Only the orders to start and to stop a round are the same in every protocol. So 
 its survivors after a loss. But it gets no new pod and no change by choice until it has been suspended and resumed.
 """
 
+from elasticjob.api.status import Standing
 from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.controller.rules.job import lifecycle
 from elasticjob.controller.rules.job.plan import Plan
@@ -21,7 +22,7 @@ def follow_agents(plan: Plan) -> None:
             f"The job's agents speak protocol {min(others)}, and the operator {PROTOCOL}. The job trains on, but is "
             "not resized and gets no new pods. Suspend it and resume it.",
         )
-    may_hold_state = any(worker.has_trained or worker.rank is not None or worker.set_aside for worker in status.workers)
+    may_hold_state = any(worker.has_trained or worker.standing is not Standing.OUTSIDE for worker in status.workers)
     if plan.has_outdated_agents and not may_hold_state and status.agent_image != plan.snapshot.agent_image:
         retire_all(plan, status.workers, Why.UNNEEDED)
         lifecycle.forget_agent(plan)

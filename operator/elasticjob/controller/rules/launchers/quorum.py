@@ -3,7 +3,6 @@
 from elasticjob.api.status import Worker
 from elasticjob.api.terms import Verdict
 from elasticjob.controller.rendezvous.view import ManagedView
-from elasticjob.controller.rules.failures import budget
 from elasticjob.controller.rules.job import differences, holders, rounds
 from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.snapshot import Phase
@@ -21,7 +20,7 @@ def form_round(plan: Plan, view: ManagedView) -> None:
         return
     failed = status.history and status.history[-1].verdict in (Verdict.WORKER_FAILED, Verdict.FAILURE_IGNORED)
     # If the pod that failed has gone, the back-off holds only its replacement.
-    if failed and rounds.is_whole(plan) and budget.backing_off(plan):
+    if failed and rounds.is_whole(plan) and plan.status.wait:
         return
     survivors = status.ranked_workers
     may_grow = not (differences.state_differs(plan) and plan.spec.size_with(len(survivors)))

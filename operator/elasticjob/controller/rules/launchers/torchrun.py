@@ -9,7 +9,7 @@ from elasticjob.api.status import WorkerState
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.torchrun.state import Edit
 from elasticjob.controller.rendezvous.view import Member, MemberState, TorchrunView
-from elasticjob.controller.rules.failures import budget, causes, policy
+from elasticjob.controller.rules.failures import causes, policy
 from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan, with_view
@@ -71,7 +71,7 @@ def succeed_when_all_exit(plan: Plan) -> None:
     """Ends the job when every member's container has exited with 0."""
     for worker, pod in plan.workers_with_pods():
         # An exit that someone asked for is no success, whatever its code.
-        if worker.rank is not None and pod.exit and pod.exit.code == 0 and not pod.disruption:
+        if worker.is_member and pod.exit and pod.exit.code == 0 and not pod.disruption:
             worker.state = WorkerState.FINISHED
     if rounds.all_finished(plan):
         lifecycle.succeed(plan)
@@ -141,7 +141,7 @@ def _charge_round(plan: Plan, times: int = 1) -> None:
         plan.logs_wanted = tuple(worker.name for worker in members[:_MAX_LOGS])
     failure = causes.of_round(members, plan.snapshot.logs or {}, command.procs_per_node(plan.spec))
     policy.judge(plan, Cause(Kind.OWN, failure), times=times)
-    if not plan.finished and budget.backing_off(plan):
+    if not plan.finished and plan.status.wait:
         store.start_afresh(plan)  # torchrun can't be told to wait, only stopped
 
 

@@ -8,7 +8,7 @@ member is first only set aside. It keeps its pod, and rejoins if it answers agai
 import math
 from collections import Counter, defaultdict
 
-from elasticjob.api.status import Worker, WorkerState
+from elasticjob.api.status import Standing, Worker, WorkerState
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.view import ManagedView, Suspicion
 from elasticjob.controller.rules.job import holders, rounds
@@ -62,7 +62,7 @@ def newcomers(plan: Plan, view: ManagedView) -> list[Worker]:
         return []
     members = {worker.name for worker in plan.status.ranked_workers}
     cut_off = {found.witness for found in view.suspicions if found.peer in members}
-    outside = (worker for worker in plan.status.workers if worker.rank is None and not worker.set_aside)
+    outside = (worker for worker in plan.status.workers if worker.standing is Standing.OUTSIDE)
     return [worker for worker in outside if worker.name in view.joined and worker.name not in cut_off]
 
 
@@ -140,7 +140,7 @@ def _replace_the_cut_off(plan: Plan, view: ManagedView) -> None:
 
 
 def _broken_to_outsiders(plan: Plan, view: ManagedView) -> list[Suspicion]:
-    is_member = {worker.name: worker.rank is not None for worker in plan.status.workers}
+    is_member = {worker.name: worker.is_member for worker in plan.status.workers}
     broken = (found for found in view.suspicions if found.link_broken_for is not None)
     return [link for link in broken if {is_member.get(link.witness), is_member.get(link.peer)} == {True, False}]
 

@@ -1,7 +1,7 @@
 """Brings the job's pods and other children into line with its status."""
 
 from elasticjob.api.job import WORKER
-from elasticjob.api.status import Worker, WorkerState
+from elasticjob.api.status import Standing, Worker, WorkerState
 from elasticjob.api.terms import ConditionType
 from elasticjob.controller.rules.job import holders
 from elasticjob.controller.rules.job.decision import (
@@ -69,7 +69,9 @@ def _removals(plan: Plan) -> list[Action]:
 
 def _can_go_at_once(plan: Plan, dropped: Worker) -> bool:
     """Whether it would not use a grace period. One that is silent or set aside may still be the last holder."""
-    return (dropped.rank is None or dropped.name in plan.unresponsive) and not holders.needs_time_to_save(plan, dropped)
+    return (not dropped.is_member or dropped.name in plan.unresponsive) and not holders.needs_time_to_save(
+        plan, dropped
+    )
 
 
 def _awaited_holders(plan: Plan) -> list[str]:
@@ -81,7 +83,7 @@ def _awaited_holders(plan: Plan) -> list[str]:
     if not (busy and suspended) or plan.finished or holders.paused_holders(plan):
         return []
     is_reclaimed = plan.status.is_queued and plan.elapsed_since(suspended.last_transition_time, plan.spec.grace_seconds)
-    all_are_dropped = not any(worker.rank is not None or worker.set_aside for worker in plan.status.workers)
+    all_are_dropped = all(worker.standing is Standing.OUTSIDE for worker in plan.status.workers)
     return busy if all_are_dropped and not is_reclaimed else []
 
 

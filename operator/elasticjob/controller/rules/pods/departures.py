@@ -3,9 +3,9 @@
 from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rendezvous.view import ManagedView, View
-from elasticjob.controller.rules.failures import budget, causes, policy, starts
+from elasticjob.controller.rules.failures import causes, policy, starts
 from elasticjob.controller.rules.failures.causes import Cause, Kind
-from elasticjob.controller.rules.job import holders, lifecycle
+from elasticjob.controller.rules.job import holders, lifecycle, waits
 from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.retirement import Why, give_notice, retire
 from elasticjob.controller.rules.job.snapshot import Phase, Pod
@@ -28,7 +28,7 @@ def drop_lost(plan: Plan) -> None:
         elif pod.disruption:
             dismiss(plan, worker, pod.disruption)
             if not worker.joined and not pod.deleting:
-                starts.note_lost(plan, worker, pod.disruption)
+                waits.note_lost_start(plan, worker, pod.disruption)
                 if not pod.active:  # a kubelet that rejects one pod will reject the next
                     plan.avoid(pod.node)
         elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
@@ -53,7 +53,7 @@ def drop_exited(plan: Plan) -> None:
         refusal = causes.refusal(exit_.message)
         if refusal and not starts.absorb(plan, [worker], causes.of_container(worker, exit_)):
             lifecycle.fail(plan, *refusal)
-        if worker.rank is not None:
+        if worker.is_member:
             plan.interruption = f"Pod {worker.name} exited with code {exit_.code}."
     if plan.view is None:
         return  # torchrun dies with its etcd, so nothing is judged until etcd answers or is replaced
@@ -61,12 +61,12 @@ def drop_exited(plan: Plan) -> None:
     for worker, pod, exit_ in sorted((e for e in exited if e[0].name in remaining), key=lambda e: -e[1].phase_age):
         if plan.finished:
             return
-        if worker.excused or (worker.rank is None and plan.is_closed and worker.joined):
+        if worker.excused or (not worker.is_member and plan.is_closed and worker.joined):
             retire(plan, worker, Why.LOST)
         elif not plan.spec.managed and causes.is_rendezvous_error(exit_.message):
-            budget.back_off(plan, _FAILED_START_PAUSE, f"pod {pod.name} could not use the rendezvous")
+            waits.back_off(plan, _FAILED_START_PAUSE, f"pod {pod.name} could not use the rendezvous")
             lose(plan, worker, f"it could not use the rendezvous: {causes.headline(exit_.message)}")
-        elif exit_.code == 0 and worker.rank is None:
+        elif exit_.code == 0 and not worker.is_member:
             if plan.elapsed(min(pod.phase_age, plan.view.healthy_for), _VIEW_LAG):
                 _never_joined(plan, worker, "exited with code 0 without joining the rendezvous")
         elif _peers_have_reported(plan, pod):
@@ -156,14 +156,14 @@ def _may_train_on(plan: Plan, worker: Worker) -> bool:
         return False
     # Only a deletion says how long the pod has. Without one, a signal may be followed by a kill at any moment.
     is_foreseen = pod.deleting or (holders.resizes_in_place(plan) and not report.leaving)
-    is_member = plan.status.open_round is not None and worker.rank is not None
+    is_member = plan.status.open_round is not None and worker.is_member
     return is_member and is_foreseen and has_time(plan, worker, _SHARE_TO_STOP)
 
 
 def _blame(plan: Plan, worker: Worker, cause: Cause) -> None:
     if not starts.absorb(plan, [worker], cause):
         retire(plan, worker, Why.FAILED)
-        policy.judge(plan, cause, ends_round=worker.rank is not None)
+        policy.judge(plan, cause, ends_round=worker.is_member)
 
 
 def _never_joined(plan: Plan, worker: Worker, what: str) -> None:

@@ -2,8 +2,7 @@
 
 from elasticjob.api.status import Worker, WorkerState
 from elasticjob.api.terms import Reason
-from elasticjob.controller.rules.failures import budget, starts
-from elasticjob.controller.rules.job import differences, holders, rounds
+from elasticjob.controller.rules.job import differences, holders, rounds, waits
 from elasticjob.controller.rules.job.plan import Plan, by_choice
 from elasticjob.controller.rules.job.retirement import Why, give_notice
 from elasticjob.controller.rules.job.snapshot import Phase
@@ -35,7 +34,7 @@ def shrink(plan: Plan) -> None:
     staying = plan.status.staying_workers
     excess = len(staying) - plan.spec.wanted_pods
     if differences.state_differs(plan):
-        staying = [worker for worker in staying if worker.rank is None]
+        staying = [worker for worker in staying if not worker.is_member]
         excess = min(excess, len(staying))
     if excess > 0 and not is_ending(plan) and not holders.unheard(plan):
         remove(plan, staying, excess)
@@ -52,7 +51,7 @@ def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
     newest_first = candidates[::-1]
     leaving = sorted(
         newest_first,
-        key=lambda w: (w.name in held, w.rank is not None, not w.surplus, _PROGRESS[w.state], -(w.rank or 0)),
+        key=lambda w: (w.name in held, w.is_member, not w.surplus, _PROGRESS[w.state], -(w.rank or 0)),
     )
     give_notice(plan, leaving[:count], Why.SCALED_DOWN)
 
@@ -64,16 +63,15 @@ def grow(plan: Plan) -> None:
         return
     # The agent waits for etcd and for its round. Stock torchrun would fail, or start too soon.
     may_start = plan.spec.managed or (plan.view is not None and not _is_new_run_early(plan))
-    if budget.backing_off(plan) or is_ending(plan) or not may_start:
+    if plan.status.wait or is_ending(plan) or not may_start:
         return
     has_class, missing = plan.spec.scheduling.surplus_priority_class_name, missing_from_minimum(plan)
     free = quota.free_workloads(plan)
-    for number in range(starts.pods_to_keep(plan) - len(status.staying_workers)):
+    for number in range(waits.pods_to_keep(plan) - len(status.staying_workers)):
         if number < missing or not status.queue:
             add(plan, surplus=bool(has_class) and number >= missing)
         elif free:
             add(plan, surplus=True, workload=free.pop(0))
-    status.nodes_freed = None
 
 
 def add(plan: Plan, surplus: bool, workload: str | None = None) -> None:
@@ -87,7 +85,7 @@ def add(plan: Plan, surplus: bool, workload: str | None = None) -> None:
 def missing_from_minimum(plan: Plan) -> int:
     """How many more workers should now get the template's own priority, for the job to keep its minimum."""
     needed, workers = plan.spec.fewest_nodes, plan.status.staying_workers
-    members = [worker for worker in workers if worker.rank is not None]
+    members = [worker for worker in workers if worker.is_member]
     if plan.status.queue:
         needed = plan.status.queue.nodes
     elif len(members) >= needed and all(member.surplus for member in members):

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from elasticjob.api.status import Wait
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.job import holders
 from elasticjob.controller.rules.job.plan import Plan, by_choice
@@ -43,7 +44,8 @@ def enforce_gang_timeout(plan: Plan) -> None:
     if not plan.elapsed_since(status.short_since, limit) or holders.unheard(plan):
         return
     pause = _pause(plan, limit)
-    status.short_since, status.nodes_freed, status.retry_time = None, True, plan.after(pause)
+    status.short_since = None
+    status.set_wait(Wait(Reason.GANG_TIMEOUT, plan.after(pause)))
     if plan.spec.managed:
         retire_all(plan, [worker for worker in status.workers if worker is not kept], Why.UNNEEDED)
     else:
