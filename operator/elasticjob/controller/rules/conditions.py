@@ -24,9 +24,7 @@ def report(plan: Plan) -> None:
     job, status = plan.snapshot.job, plan.status
     status.observed_generation = job.metadata.generation
     status.selector = ",".join(f"{key}={value}" for key, value in job.labels(WORKER).items())
-    if status.open_round is None or (
-        plan.spec.managed and not status.round_has_stepped and not status.open_round.hangs
-    ):
+    if status.open_round is None or not (status.round_has_stepped or status.open_round.hangs):
         status.suspects = None
         plan.clear_warning(ConditionType.PROGRESSING)
     if plan.finished or plan.spec.suspend:

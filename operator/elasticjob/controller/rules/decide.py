@@ -17,13 +17,13 @@ The closing rules then turn the finished status into orders, pods and conditions
 from collections.abc import Iterator
 from datetime import datetime
 
-from elasticjob.api.spec import Launcher
+from elasticjob.api import spec
 from elasticjob.controller.rules import conditions
 from elasticjob.controller.rules.cluster import admission, removals, workloads
 from elasticjob.controller.rules.failures import budget, policy, starts
 from elasticjob.controller.rules.job import lifecycle, timeline, trace, waits
 from elasticjob.controller.rules.job.decision import Decision
-from elasticjob.controller.rules.job.plan import Plan, Rule
+from elasticjob.controller.rules.job.plan import Launcher, Plan, Rule
 from elasticjob.controller.rules.job.snapshot import Snapshot
 from elasticjob.controller.rules.launchers import (
     changes,
@@ -41,8 +41,11 @@ from elasticjob.controller.rules.launchers import (
     torchrun,
     witnesses,
 )
+from elasticjob.controller.rules.launchers.managed import Managed
+from elasticjob.controller.rules.launchers.torchrun import Torchrun
 from elasticjob.controller.rules.pods import children, departures, gang, markers, roster, sharing, store
 
+_LAUNCHERS: dict[spec.Launcher, Launcher] = {spec.Launcher.MANAGED: Managed(), spec.Launcher.TORCHRUN: Torchrun()}
 _LOSSES = (
     lifecycle.enforce_deadline,
     store.keep_etcd,
@@ -52,22 +55,25 @@ _LOSSES = (
 )
 _NOTICES = (notices.report_checkpoints, notices.report_differing_parts, notices.report_short_grace)
 _PROGRESS = (progress.record, timeline.begin_stall)
-_WHILE_SUSPENDED = (
-    resizing.follow_agents,
-    own_loop.record_saves,
-    lifecycle.suspend,
-    *_PROGRESS,
-    *_NOTICES,
-    notices.report_unsaved_steps,
-    store.release_etcd,
-)
-_WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
-    Launcher.MANAGED: (
+_WHILE_SUSPENDED: dict[spec.Launcher, tuple[Rule, ...]] = {
+    spec.Launcher.MANAGED: (
+        resizing.follow_agents,
+        own_loop.record_saves,
+        lifecycle.suspend,
+        *_PROGRESS,
+        *_NOTICES,
+        notices.report_unsaved_steps,
+        store.release_etcd,
+    ),
+    spec.Launcher.TORCHRUN: (lifecycle.suspend, store.release_etcd),
+}
+_WHILE_ACTIVE: dict[spec.Launcher, tuple[Rule, ...]] = {
+    spec.Launcher.MANAGED: (
         # 1. Facts
         resizing.choose,
         lifecycle.start,
         waits.end_when_over,
-        lifecycle.refuse_other_launchers,
+        lifecycle.refuse_command,
         roster.follow_pods,
         outdated.follow_agents,
         outcomes.follow_agents,
@@ -108,11 +114,10 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
         *_NOTICES,
     ),
     # torchrun forms its own rounds, so they are among the facts, and its state is edited to match the final roster.
-    Launcher.TORCHRUN: (
+    spec.Launcher.TORCHRUN: (
         lifecycle.start,
         waits.end_when_over,
-        lifecycle.refuse_other_launchers,
-        torchrun.refuse_conflicting_flags,
+        lifecycle.refuse_command,
         torchrun.warn_of_skipped_entry_point,
         roster.follow_pods,
         torchrun.follow_rounds,
@@ -133,7 +138,7 @@ _WHILE_ACTIVE: dict[Launcher, tuple[Rule, ...]] = {
 
 def decide(snapshot: Snapshot, now: datetime, traced: bool = False) -> Decision:
     """The job's next status, and what to do about it. Tracing copies the status after each rule, so it is optional."""
-    plan = Plan(snapshot, now)
+    plan = Plan(snapshot, now, _LAUNCHERS[snapshot.job.spec.launcher])
     if plan.awaits_first_view:  # etcd may show that a pod which is gone had finished, or that one holds the only state
         return plan.decision()
     for rule in _rules(plan):
@@ -149,10 +154,11 @@ def _rules(plan: Plan) -> Iterator[Rule]:
     if not plan.finished:
         yield admission.follow
     if plan.status.is_queued and not plan.finished:  # so that a mistake in the command does not wait for its turn
-        yield lifecycle.refuse_other_launchers if plan.spec.managed else torchrun.refuse_conflicting_flags
-    for rule in _WHILE_SUSPENDED if plan.is_suspended else _WHILE_ACTIVE[plan.spec.launcher]:
+        yield lifecycle.refuse_command
+    launcher = plan.spec.launcher
+    for rule in _WHILE_SUSPENDED[launcher] if plan.is_suspended else _WHILE_ACTIVE[launcher]:
         if not plan.finished:
             yield rule
-    if plan.spec.managed:
+    if plan.launcher.takes_orders:
         yield from (orders.give, overdue.give_up)
     yield from (lifecycle.expire, workloads.converge, gang.converge, children.converge, conditions.report)

@@ -86,7 +86,7 @@ def _follow_minimum(plan: Plan, queue: Queue, workloads: Mapping[str, Workload])
         queue.admitted = False
         plan.warn(Reason.QUEUED, f"Queueing the job again, for its new minimum of {plan.spec.fewest_nodes} nodes.")
     else:  # a Workload can give pods up, but never take more
-        using = sum(pod.workload == queue.workload for pod in quota.running_workers(plan))
+        using = sum(pod.workload == queue.workload for pod in plan.running_workers())
         queue.nodes = min(queue.nodes, max(using, plan.spec.wanted_pods, plan.spec.fewest_nodes))
 
 

@@ -13,7 +13,7 @@ def leave_tainted_machines(plan: Plan) -> None:
     etcd = plan.etcd_pod
     if roster.is_ending(plan) or plan.spec.template["spec"].get("nodeName"):  # its pods could go nowhere else
         return
-    if plan.spec.managed and etcd and etcd.removal_taint and not etcd.deleting:
+    if plan.launcher.outlives_etcd and etcd and etcd.removal_taint and not etcd.deleting:
         plan.actions.append(DeletePod(etcd))  # first, because the workers' planned change needs an etcd
         return
     tainted = [(w, pod) for w, pod in plan.workers_with_pods() if pod.removal_taint and pod.active and not pod.deleting]
@@ -28,4 +28,4 @@ def leave_tainted_machines(plan: Plan) -> None:
 
 def _is_all_known(plan: Plan) -> bool:
     """Until every member has reported, it can't be told which of them hold the state."""
-    return not plan.spec.managed or all(worker.name in plan.registrations for worker in plan.status.ranked_workers)
+    return not plan.launcher.takes_orders or all(w.name in plan.registrations for w in plan.status.ranked_workers)

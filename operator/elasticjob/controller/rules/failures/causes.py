@@ -18,7 +18,6 @@ _EXCEPTION = re.compile(rf"^(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception|Interrup
 _RANK = re.compile(r"^\[rank(\d{1,7})\]: ")
 _WORKER_FAILED = re.compile(r"failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,4})")
 _LAUNCHER_LINE = re.compile(r"^[EWI]\d{4} \d\d:\d\d:\d\d")
-_RENDEZVOUS_ERROR = re.compile(r"Rendezvous(Connection|Closed|State)Error|etcd\.Etcd\w*(Exception|Failed)")
 _REFUSAL = re.compile(r"^elasticjob: (Unsupported(?:Python|Torch|Launcher)|TorchMissing): (.+)", re.MULTILINE)
 
 
@@ -66,11 +65,6 @@ def headline(log: str) -> str:
     lines = _lines(log)
     exceptions = [match[1] for line in lines if (match := _EXCEPTION.match(line))]
     return (exceptions or lines or [""])[-1]
-
-
-def is_rendezvous_error(log: str) -> bool:
-    """Whether torchrun died because it could not use etcd."""
-    return bool(_RENDEZVOUS_ERROR.search(headline(log)))
 
 
 def refusal(log: str) -> tuple[str, str] | None:

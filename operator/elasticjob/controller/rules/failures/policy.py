@@ -49,7 +49,7 @@ def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = Tr
     else:
         same_machine = _follows_one_on_its_machine(plan, failure)
         budget.charge(plan, failure, ends_round=ends_round, times=times, fatal=action == "FailJob")
-        if not plan.finished and plan.spec.managed and cause.kind is Kind.OWN and alone and same_machine:
+        if not plan.finished and plan.launcher.takes_orders and cause.kind is Kind.OWN and alone and same_machine:
             _mark_faulty(plan, failure.node_name)
 
 

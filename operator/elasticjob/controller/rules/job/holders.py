@@ -91,7 +91,7 @@ def _best_version(plan: Plan, worker: Worker) -> tuple[int, int] | None:
     report = (view.registrations.get(worker.name) or view.expired.get(worker.name)) if view else None
     if report:
         return None if report.state_step is None else (report.state_round, report.state_step)
-    may_keep_state = plan.spec.managed and status.round > 0 and status.resized_by != ResizePolicy.RESTART
+    may_keep_state = plan.launcher.takes_orders and status.round > 0 and status.resized_by != ResizePolicy.RESTART
     return (status.round, 0) if may_keep_state and worker.joined else None
 
 

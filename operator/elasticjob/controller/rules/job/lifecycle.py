@@ -55,13 +55,17 @@ def succeed(plan: Plan) -> None:
     plan.note(Reason.SUCCEEDED, message)
 
 
-def refuse_other_launchers(plan: Plan) -> None:
-    """Fails a job whose command runs a launcher that would not join, or is too long to tell, before it has any pod."""
-    if not plan.status.workers and (excess := command.exceeded_limit(plan.spec)):
+def refuse_command(plan: Plan) -> None:
+    """Fails a job whose command would not join its rendezvous, or is too long to tell, before it has any pod."""
+    if plan.status.workers:
+        return
+    if excess := command.exceeded_limit(plan.spec):
         fail(plan, Reason.COMMAND_TOO_LONG, excess)
-    elif not plan.status.workers and (launcher := command.other_launcher(plan.spec)):
+    elif launcher := command.other_launcher(plan.spec):
         advice = "Use `torchrun train.py ARGS` as the command; the script needs no change."
         fail(plan, Reason.UNSUPPORTED_LAUNCHER, f"{launcher} would start a separate training in each pod. {advice}")
+    elif conflict := plan.launcher.conflict(plan.spec):
+        fail(plan, Reason.CONFLICTING_FLAGS, conflict)
 
 
 def enforce_deadline(plan: Plan) -> None:

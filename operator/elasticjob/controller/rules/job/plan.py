@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
-from typing import TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
+from elasticjob.api.job import WORKER
+from elasticjob.api.spec import Spec
 from elasticjob.api.status import Condition, Worker
 from elasticjob.api.terms import ConditionType
 from elasticjob.controller.rendezvous.view import ManagedView, Outage, TorchrunView, View
@@ -19,11 +21,32 @@ Rule = Callable[["Plan"], None]
 _View = TypeVar("_View", bound=View)
 
 
+class Launcher(Protocol):
+    """What the rules that both launchers share have to know of the one that runs in a job's pods."""
+
+    takes_orders: bool  # the operator forms its rounds, so it can plan a change and move a job off a machine
+    outlives_etcd: bool  # its workers go on with a new etcd
+    etcd_outage_seconds: int  # after which an etcd that does not answer is replaced
+    command_advice: str  # for a job whose first pod never joins
+
+    def conflict(self, spec: Spec) -> str | None:
+        """Says which of the command's own flags would override the job's rendezvous, if any would."""
+
+    def may_add_workers(self, plan: "Plan") -> bool:
+        """Whether a new pod could join now."""
+
+    def etcd_address(self, plan: "Plan") -> str | None:
+        """Returns the address at which a new pod finds etcd, once there is one."""
+
+    def is_etcds_fault(self, log: str) -> bool:
+        """Whether a container that has ended with that log has died because it could not use etcd."""
+
+
 class Plan:
     """What the rules read and amend: a snapshot, a copy of its status, and the actions and events so far."""
 
-    def __init__(self, snapshot: Snapshot, now: datetime) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, now: datetime, launcher: Launcher) -> None:
+        self.snapshot, self.launcher = snapshot, launcher
         self.now = now
         self.spec = snapshot.job.status.narrow(snapshot.job.spec)
         # Workers are flat, and a deep copy of a thousand would take most of a pass.
@@ -106,6 +129,10 @@ class Plan:
         """Those that may still use a machine. One that has outlived its deletion is presumed gone with its machine."""
         pods = (pod for pod in self.snapshot.pods.values() if pod.active)
         return [pod for pod in pods if pod.overdue_in is None or not self.elapsed(0, pod.overdue_in)]
+
+    def running_workers(self) -> list[Pod]:
+        """Returns the worker pods among `running_pods`, whether on the roster or not."""
+        return [pod for pod in self.running_pods() if pod.role == WORKER]
 
     def avoid(self, node: str | None) -> None:
         """Has new pods prefer other machines to this one."""

@@ -36,7 +36,7 @@ def give_notice(plan: Plan, workers: Iterable[Worker], why: Why, detail: str | N
     """Marks members as leaving, for `changes.carry_out` to retire. Workers that are not training go at once."""
     idle = []
     for worker in workers:
-        if plan.spec.managed and plan.status.open_round and worker.is_member:
+        if plan.launcher.takes_orders and plan.status.open_round and worker.is_member:
             worker.leaving = worker.leaving or Departure(verdict=_VERDICTS[why].value, detail=detail)
         else:
             idle.append(worker)

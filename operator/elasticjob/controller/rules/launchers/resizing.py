@@ -21,7 +21,7 @@ def choose(plan: Plan) -> None:
     spec, status = plan.snapshot.job.spec, plan.status
     if spec.in_place:
         status.resize_mode = ResizeMode.SAME_RUN
-    elif spec.managed and status.start_time is None and spec.resize_policy is not ResizePolicy.RESTART:
+    elif status.start_time is None and spec.resize_policy is not ResizePolicy.RESTART:
         status.resize_mode = ResizeMode.AUTO
     if status.resize_mode and (status.full_nodes is None or (status.round == 0 and not spec.in_place)):
         status.full_nodes = spec.max_nodes if spec.in_place else max(spec.allowed_nodes or [spec.max_nodes])

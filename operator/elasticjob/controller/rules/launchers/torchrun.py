@@ -4,7 +4,10 @@ The operator records those rounds, infers why each one ended, and edits the shar
 torchrun would hang or wait.
 """
 
+import re
+
 from elasticjob.api import command
+from elasticjob.api.spec import Spec
 from elasticjob.api.status import WorkerState
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.rendezvous.torchrun.state import Edit
@@ -14,19 +17,39 @@ from elasticjob.controller.rules.failures.causes import Cause, Kind
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan, with_view
 from elasticjob.controller.rules.job.snapshot import Phase
-from elasticjob.controller.rules.pods import store
+from elasticjob.controller.rules.pods import roster, store
 
 _RESTART_TIMEOUT = 45  # an agent gives its workers a fixed 30 s to stop
 _NEWCOMER_TIMEOUT = 15  # one round that includes a starting pod costs less than two
 _CLOSE_TIMEOUT = 10
 _MAX_LOGS = 64
 _NGC_ENTRY_POINT = "/opt/nvidia/nvidia_entrypoint.sh"
+_RENDEZVOUS_ERROR = re.compile(r"Rendezvous(Connection|Closed|State)Error|etcd\.Etcd\w*(Exception|Failed)")
 
 
-def refuse_conflicting_flags(plan: Plan) -> None:
-    """Fails a job whose own torchrun flags would override the rendezvous, before it has any pod."""
-    if not plan.status.workers and (conflict := command.conflict(plan.spec)):
-        lifecycle.fail(plan, Reason.CONFLICTING_FLAGS, conflict)
+class Torchrun:
+    """The `Launcher` that runs stock torchrun."""
+
+    takes_orders = outlives_etcd = False
+    etcd_outage_seconds = 20  # a new etcd restarts its workers
+    command_advice = (
+        "The command must run torchrun, as in `torchrun train.py`. "
+        "It must leave --nnodes, --standalone and --rdzv-* to the job."
+    )
+
+    def conflict(self, spec: Spec) -> str | None:
+        return command.conflict(spec)
+
+    def may_add_workers(self, plan: Plan) -> bool:
+        """It fails without etcd, and would start a new run while the last one still writes its checkpoint."""
+        has_begun = plan.status.workers or (plan.status.rendezvous and plan.status.rendezvous.round is not None)
+        return plan.view is not None and bool(has_begun or not roster.former_workers_still_run(plan))
+
+    def etcd_address(self, plan: Plan) -> str | None:
+        return plan.etcd_pod.address if plan.etcd_pod else None
+
+    def is_etcds_fault(self, log: str) -> bool:
+        return bool(_RENDEZVOUS_ERROR.search(causes.headline(log)))
 
 
 def warn_of_skipped_entry_point(plan: Plan) -> None:

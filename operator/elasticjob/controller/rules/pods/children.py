@@ -110,7 +110,7 @@ def _creations(plan: Plan) -> list[Action]:
     # The minimum comes first, so that a surplus pod that is refused does not hold it up.
     in_order = sorted(plan.status.workers, key=lambda worker: bool(worker.surplus))
     requested = [worker for worker in in_order if worker.state is WorkerState.REQUESTED]
-    address = plan.snapshot.service_address if plan.spec.managed else etcd.address
+    address = plan.launcher.etcd_address(plan)
     if requested and address and gang.lets_pods_in(plan):
         actions.append(CreateWorkers(tuple(worker.name for worker in requested[:_CREATE_BATCH]), address))
     return actions

@@ -63,7 +63,7 @@ def drop_exited(plan: Plan) -> None:
             return
         if worker.excused or (not worker.is_member and plan.is_closed and worker.joined):
             retire(plan, worker, Why.LOST)
-        elif not plan.spec.managed and causes.is_rendezvous_error(exit_.message):
+        elif plan.launcher.is_etcds_fault(exit_.message):
             waits.back_off(plan, _FAILED_START_PAUSE, f"pod {pod.name} could not use the rendezvous")
             lose(plan, worker, f"it could not use the rendezvous: {causes.headline(exit_.message)}")
         elif exit_.code == 0 and not worker.is_member:
@@ -174,7 +174,4 @@ def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
         else:
             _blame(plan, worker, causes.of_worker(worker, Kind.NEVER_JOINED, f"It {what}."))
     else:
-        hint = "The command must run torchrun, as in `torchrun train.py`."
-        if not plan.spec.managed:
-            hint += " It must leave --nnodes, --standalone and --rdzv-* to the job."
-        lifecycle.fail(plan, Reason.NEVER_JOINED, f"Pod {worker.name} {what}. {hint}")
+        lifecycle.fail(plan, Reason.NEVER_JOINED, f"Pod {worker.name} {what}. {plan.launcher.command_advice}")

@@ -8,7 +8,6 @@ from elasticjob.api.status import Worker
 from elasticjob.controller.rules.job.decision import ApplyPodGroup, DeletePodGroup
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.snapshot import PodGroup, Problem
-from elasticjob.controller.rules.pods import quota
 
 
 def converge(plan: Plan) -> None:
@@ -20,7 +19,7 @@ def converge(plan: Plan) -> None:
     elif groups is None:
         return
     elif (group := _group(plan)) and not (wanted and _suits_the_spec(plan, group)):
-        if not quota.running_workers(plan):
+        if not plan.running_workers():
             plan.actions.append(DeletePodGroup())
     elif group is None or group.size != _size(plan):
         plan.actions.append(ApplyPodGroup(_size(plan)))

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 
-from elasticjob.api.job import WORKER
 from elasticjob.api.terms import Reason
 from elasticjob.controller.rules.job.plan import Plan
-from elasticjob.controller.rules.job.snapshot import Pod, Problem, Workload
+from elasticjob.controller.rules.job.snapshot import Problem, Workload
 
 
 def surplus_workloads(plan: Plan) -> list[Workload]:
@@ -21,10 +20,6 @@ def free_workloads(plan: Plan) -> list[str]:
     """The surplus ones that are admitted, and that no staying worker uses."""
     used = {worker.workload for worker in plan.status.staying_workers}
     return [w.name for w in surplus_workloads(plan) if w.is_admitted and w.name not in used]
-
-
-def running_workers(plan: Plan) -> list[Pod]:
-    return [pod for pod in plan.running_pods() if pod.role == WORKER]
 
 
 def problem(plan: Plan) -> Problem | None:

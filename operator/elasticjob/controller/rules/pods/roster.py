@@ -59,11 +59,9 @@ def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
 def grow(plan: Plan) -> None:
     """Adds workers up to the wanted number, as far as there is quota, unless the job is backing off or ending."""
     status = plan.status
-    if plan.has_outdated_agents or (status.open_round and differences.state_differs(plan)):  # no new worker could join
+    if status.open_round and differences.state_differs(plan):  # no new worker could join
         return
-    # The agent waits for etcd and for its round. Stock torchrun would fail, or start too soon.
-    may_start = plan.spec.managed or (plan.view is not None and not _is_new_run_early(plan))
-    if plan.status.wait or is_ending(plan) or not may_start:
+    if plan.status.wait or is_ending(plan) or not plan.launcher.may_add_workers(plan):
         return
     has_class, missing = plan.spec.scheduling.surplus_priority_class_name, missing_from_minimum(plan)
     free = quota.free_workloads(plan)
@@ -113,15 +111,10 @@ def is_ending(plan: Plan) -> bool:
     return any(view.registrations[worker.name].finishing for worker in workers if worker.name in view.joined)
 
 
-def _is_new_run_early(plan: Plan) -> bool:
-    has_begun = plan.status.workers or (plan.status.rendezvous and plan.status.rendezvous.round is not None)
-    return not has_begun and former_workers_still_run(plan)
-
-
 def former_workers_still_run(plan: Plan) -> bool:
     """Whether a dropped worker may still train or write a checkpoint, so that an all-new group has to wait."""
     current = {worker.name for worker in plan.status.workers}
     return any(
         pod.phase is Phase.RUNNING and pod.name not in current and pod.node not in plan.status.avoided_nodes
-        for pod in quota.running_workers(plan)
+        for pod in plan.running_workers()
     )

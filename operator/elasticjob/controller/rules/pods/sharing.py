@@ -46,7 +46,7 @@ def enforce_gang_timeout(plan: Plan) -> None:
     pause = _pause(plan, limit)
     status.short_since = None
     status.set_wait(Wait(Reason.GANG_TIMEOUT, plan.after(pause)))
-    if plan.spec.managed:
+    if plan.launcher.outlives_etcd:
         retire_all(plan, [worker for worker in status.workers if worker is not kept], Why.UNNEEDED)
     else:
         store.start_afresh(plan)

@@ -1,18 +1,14 @@
 """Keeps one etcd for the job, and replaces it when it is lost."""
 
 from elasticjob.api import validation
-from elasticjob.api.spec import Launcher
 from elasticjob.api.status import Rendezvous
 from elasticjob.api.terms import ConditionType, Reason, Verdict
 from elasticjob.controller.rules.job import lifecycle, rounds
 from elasticjob.controller.rules.job.plan import Plan
 from elasticjob.controller.rules.job.retirement import Why, retire_all
 from elasticjob.controller.rules.job.snapshot import Phase
-from elasticjob.controller.rules.pods import quota
 from elasticjob.controller.rules.pods.departures import KUBELET_TIMEOUT
 
-# Replacing etcd costs Managed workers nothing, and restarts Torchrun's.
-_OUTAGE_TIMEOUT = {Launcher.MANAGED: 10, Launcher.TORCHRUN: 20}
 _FAILED_START_PAUSE = 30  # so that an etcd that can't start is no hot loop, and its log can be read
 
 
@@ -39,14 +35,14 @@ def release_etcd(plan: Plan) -> None:
     if plan.managed_view:
         agents_may_remain = bool(plan.managed_view.registrations)
     else:
-        agents_may_remain = bool(plan.outage and quota.running_workers(plan))
-    if not (plan.spec.managed and agents_may_remain):
+        agents_may_remain = bool(plan.outage and plan.running_workers())
+    if not (plan.launcher.outlives_etcd and agents_may_remain):
         plan.status.rendezvous = None
 
 
 def replace(plan: Plan, why: str) -> None:
     """Gives the job a new etcd. Under Torchrun that takes new workers too."""
-    if plan.spec.managed:
+    if plan.launcher.outlives_etcd:
         plan.warn(Reason.RENDEZVOUS_REPLACED, f"Starting a new etcd: {why}.")
         _new_etcd(plan)
     else:  # torchrun can't move to another
@@ -91,7 +87,7 @@ def _loss(plan: Plan, record: Rendezvous) -> str | None:
     # Timed by the condition: an operator that is itself cut off can't write that, and so blames nobody.
     ready = plan.status.condition(ConditionType.RENDEZVOUS_READY)
     if plan.outage and record.reached and ready and ready.status == "False":
-        limit = max(_OUTAGE_TIMEOUT[plan.spec.launcher], 2 * plan.spec.heartbeat_timeout_seconds)
+        limit = max(plan.launcher.etcd_outage_seconds, 2 * plan.spec.heartbeat_timeout_seconds)
         if plan.elapsed_since(ready.last_transition_time, limit):
             if plan.outage.reason == Reason.UNREACHABLE:
                 plan.avoid(pod.node)
