@@ -20,12 +20,12 @@ import urllib3
 from benchmarks.controller import members
 from benchmarks.table import Table, progress
 from elasticjob.api.job import RENDEZVOUS, ElasticJob
+from elasticjob.controller.decide import decide
+from elasticjob.controller.etcd.certificates import client_context
+from elasticjob.controller.launchers.managed.feed import Feed
 from elasticjob.controller.loop.wakeups import Wakeups
-from elasticjob.controller.rendezvous.managed.feed import Feed
-from elasticjob.controller.rendezvous.view import ManagedView, UnreachableError
-from elasticjob.controller.resources.certificates import client_context
-from elasticjob.controller.rules.decide import decide
-from elasticjob.controller.rules.job.snapshot import Pod, Snapshot
+from elasticjob.controller.planning.snapshot import Pod, Snapshot
+from elasticjob.controller.planning.view import ManagedView, UnreachableError
 from elasticjob.protocol import records
 from tests.support import servers
 from tests.support.api import ROOT, manifest

@@ -14,7 +14,7 @@ import urllib3
 
 from elasticjob.agent.install import install
 from elasticjob.agent.session import Endpoint
-from elasticjob.controller.resources.certificates import client_context
+from elasticjob.controller.etcd.certificates import client_context
 from elasticjob.protocol import etcd_gateway, records
 from elasticjob.protocol.records import Outcome, Registration, Round
 from tests.support import servers

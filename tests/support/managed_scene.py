@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import is_dataclass, replace
 
-from elasticjob.controller.rendezvous.managed.ledger import Ledger
-from elasticjob.controller.rules.job.decision import Announce
+from elasticjob.controller.launchers.managed.ledger import Ledger
+from elasticjob.controller.planning.decision import Announce
 from elasticjob.protocol import causes, records
 from elasticjob.protocol.etcd_gateway import Entry
 from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round

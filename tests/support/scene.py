@@ -6,13 +6,14 @@ from datetime import UTC, datetime, timedelta
 
 from elasticjob.api.job import MARKER, RENDEZVOUS, ElasticJob
 from elasticjob.cli import advice
-from elasticjob.controller.reconcile import observe
-from elasticjob.controller.rendezvous.torchrun import state as v2
-from elasticjob.controller.rendezvous.torchrun.ledger import Ledger
-from elasticjob.controller.rendezvous.torchrun.schedule import Schedule
-from elasticjob.controller.rules.decide import decide
-from elasticjob.controller.rules.job import decision
-from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod, Snapshot
+from elasticjob.controller.decide import decide
+from elasticjob.controller.launchers import etcd_link
+from elasticjob.controller.launchers.torchrun import state as v2
+from elasticjob.controller.launchers.torchrun.ledger import Ledger
+from elasticjob.controller.launchers.torchrun.schedule import Schedule
+from elasticjob.controller.planning import decision
+from elasticjob.controller.planning.decision import Edit
+from elasticjob.controller.planning.snapshot import Exit, Phase, Pod, Snapshot
 from tests.support.api import manifest
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -233,10 +234,10 @@ class TorchrunScene(Scene):
             if worker not in self.silent and node in self.state.last_heartbeats:
                 self.state.last_heartbeats[node] = self.now
         self.ledger.record(self.state, self.clock)
-        return self.ledger.view(observe.by_address(self.pods))
+        return self.ledger.view(etcd_link.by_address(self.pods))
 
     def carry_out(self, action):
-        if isinstance(action, v2.Edit) and v2.apply(action, self.state):
+        if isinstance(action, Edit) and v2.apply(action, self.state):
             self.ledger.record_dismissal(action.dismiss)
         super().carry_out(action)
 

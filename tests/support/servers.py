@@ -12,7 +12,8 @@ import urllib3
 import yaml
 
 from elasticjob.api.job import API_VERSION
-from elasticjob.controller.resources import certificates, etcd
+from elasticjob.controller.etcd import certificates
+from elasticjob.controller.etcd import manifests as etcd
 from tests.support.api import ROOT, Api
 from tests.support.waiting import until
 

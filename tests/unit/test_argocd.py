@@ -4,7 +4,7 @@ import pytest
 import yaml
 from lupa.lua51 import LuaRuntime
 
-from elasticjob.controller.rules.job.snapshot import Problem
+from elasticjob.controller.planning.snapshot import Problem
 from tests.support.api import ROOT
 from tests.support.managed_scene import ManagedScene
 

@@ -609,7 +609,7 @@ class Status(Model):
     def wait(self) -> Wait | None:
         """The wait that the job is in, if any."""
         reason = Reason.GANG_TIMEOUT if self.nodes_freed else Reason.BACKING_OFF
-        return self.retry_time and Wait(reason, self.retry_time, self.retry_reason)
+        return Wait(reason, self.retry_time, self.retry_reason) if self.retry_time else None
 
     def set_wait(self, wait: Wait | None) -> None:
         """Stores that wait, or that there is none."""

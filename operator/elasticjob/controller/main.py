@@ -13,12 +13,12 @@ from pythonjsonlogger.json import JsonFormatter
 
 from elasticjob.api.job import API_VERSION
 from elasticjob.controller import monitoring, watches
-from elasticjob.controller.cluster.facts import ClusterFacts
+from elasticjob.controller.children.facts import ClusterFacts
 from elasticjob.controller.kube.client import ApiError, Kube, NoCredentialsError
 from elasticjob.controller.kube.leader_election import LeaderElection, NoElection
 from elasticjob.controller.kube.throttle import JobThrottle, SharedThrottle
-from elasticjob.controller.reconcile.reconciler import Reconciler
-from elasticjob.controller.reconcile.registry import JobRegistry
+from elasticjob.controller.loop.reconciler import Reconciler
+from elasticjob.controller.loop.registry import JobRegistry
 from elasticjob.controller.settings import Settings
 
 _NAME = "[a-z0-9][a-z0-9.-]*"

@@ -12,8 +12,8 @@ from prometheus_client.registry import Collector
 
 from elasticjob.api import goodput
 from elasticjob.api.terms import Reason
-from elasticjob.controller.reconcile import reconciler
-from elasticjob.controller.reconcile.registry import JobRegistry
+from elasticjob.controller.loop import reconciler
+from elasticjob.controller.loop.registry import JobRegistry
 
 _LABELS = ("namespace", "elasticjob")  # Prometheus keeps `job` for itself
 _GAUGES = {

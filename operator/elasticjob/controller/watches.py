@@ -13,9 +13,9 @@ from typing import Any, cast
 import kopf
 
 from elasticjob.api.job import GROUP, PLURAL, ROLE_LABEL, VERSION
+from elasticjob.controller.children.job_cache import watched_children
 from elasticjob.controller.kube.client import Kube, api_version
-from elasticjob.controller.reconcile.job_cache import watched_children
-from elasticjob.controller.reconcile.registry import JobRegistry
+from elasticjob.controller.loop.registry import JobRegistry
 from elasticjob.controller.settings import Settings
 
 _LOGIN_LIFETIME = timedelta(minutes=10)  # well within that of a service account's token

@@ -1,4 +1,4 @@
-from elasticjob.controller.rules.failures import causes
+from elasticjob.controller.failures import causes
 from tests.integration.agent.test_agent import NOTES_ITS_ENVIRONMENT
 
 

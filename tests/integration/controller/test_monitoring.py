@@ -12,12 +12,12 @@ import urllib3
 import yaml
 
 from elasticjob.controller import monitoring
-from elasticjob.controller.cluster.facts import ClusterFacts
+from elasticjob.controller.children.facts import ClusterFacts
 from elasticjob.controller.kube.client import Kube, path
 from elasticjob.controller.kube.throttle import JobThrottle, SharedThrottle
-from elasticjob.controller.reconcile import reconciler
-from elasticjob.controller.reconcile.etcd_link import EtcdLink
-from elasticjob.controller.reconcile.registry import JobRegistry
+from elasticjob.controller.launchers.etcd_link import EtcdLink
+from elasticjob.controller.loop import reconciler
+from elasticjob.controller.loop.registry import JobRegistry
 from elasticjob.controller.settings import Settings
 from tests.support import operators, servers
 from tests.support.api import ROOT, Job, manifest

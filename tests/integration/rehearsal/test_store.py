@@ -8,8 +8,8 @@ from contextlib import aclosing
 
 import pytest
 
-from elasticjob.controller.rendezvous.connection import Connection
-from elasticjob.controller.resources.certificates import client_context
+from elasticjob.controller.etcd.certificates import client_context
+from elasticjob.controller.etcd.connection import Connection
 from elasticjob.protocol import etcd_gateway as gateway
 from elasticjob.rehearsal.local.store import Store
 from tests.support import servers

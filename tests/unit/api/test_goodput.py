@@ -1,7 +1,7 @@
 import pytest
 
 from elasticjob.api import goodput
-from elasticjob.controller.rules.job.rounds import HISTORY_LENGTH
+from elasticjob.controller.progress.timeline import HISTORY_LENGTH
 from elasticjob.protocol import records
 from tests.support.managed_scene import ManagedScene
 

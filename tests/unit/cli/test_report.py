@@ -11,13 +11,13 @@ from elasticjob.api.terms import Reason
 from elasticjob.cli import advice, report
 from elasticjob.cli.printing import plain
 from elasticjob.client.logs import LogLine, RankHistory
-from elasticjob.controller.rendezvous.view import Outage
-from elasticjob.controller.rules.job.snapshot import Problem
+from elasticjob.controller.planning.snapshot import Problem
+from elasticjob.controller.planning.view import Outage
 from elasticjob.protocol import causes, records
 from elasticjob.protocol.records import Pace
 from tests.support.managed_scene import ManagedScene
 from tests.support.scene import TorchrunScene, make_job
-from tests.unit.controller.rules.cluster.queue_scene import QueueScene
+from tests.unit.controller.queueing.queue_scene import QueueScene
 
 HOSTILE = "[bold]:smile:[/oops] \x1b]0;title\x07\x1b[2J\x9b1m\u202e\x1b[31mred"
 

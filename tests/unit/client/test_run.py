@@ -7,7 +7,7 @@ import pytest
 from elasticjob.api.status import Worker
 from elasticjob.client.errors import ClientError
 from elasticjob.client.run import Run, translate
-from elasticjob.controller.resources import worker
+from elasticjob.controller.children import worker
 from elasticjob.controller.settings import Agent
 from tests.support.scene import make_job
 

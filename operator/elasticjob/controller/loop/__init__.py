@@ -1,1 +1,1 @@
-"""What a job's loop is made of wherever it runs: in the operator, or in a rehearsal."""
+"""Runs one loop of passes for each job. A rehearsal uses `passes` and `wakeups` too."""

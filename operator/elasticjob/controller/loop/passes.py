@@ -10,10 +10,10 @@ from typing import Protocol
 
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.status import Status
-from elasticjob.controller.loop.job_log import JobLog
-from elasticjob.controller.rules.decide import decide
-from elasticjob.controller.rules.job.decision import Decision
-from elasticjob.controller.rules.job.snapshot import Snapshot
+from elasticjob.controller.decide import decide
+from elasticjob.controller.job_log import JobLog
+from elasticjob.controller.planning.decision import Decision
+from elasticjob.controller.planning.snapshot import Snapshot
 
 
 class Backend(Protocol):

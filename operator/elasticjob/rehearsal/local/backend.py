@@ -14,12 +14,13 @@ from elasticjob.agent.install import install
 from elasticjob.api import command
 from elasticjob.api.job import MARKER, RENDEZVOUS, ElasticJob
 from elasticjob.api.status import Status
-from elasticjob.controller.rendezvous.managed.feed import Feed
-from elasticjob.controller.rendezvous.view import UnreachableError
-from elasticjob.controller.resources import certificates, managed
-from elasticjob.controller.rules.job import decision
-from elasticjob.controller.rules.job.decision import Action, Decision, Event
-from elasticjob.controller.rules.job.snapshot import Phase, Pod, Snapshot
+from elasticjob.controller.etcd import certificates
+from elasticjob.controller.launchers.managed import pod as managed
+from elasticjob.controller.launchers.managed.feed import Feed
+from elasticjob.controller.planning import decision
+from elasticjob.controller.planning.decision import Action, Decision, Event
+from elasticjob.controller.planning.snapshot import Phase, Pod, Snapshot
+from elasticjob.controller.planning.view import UnreachableError
 from elasticjob.protocol.environment import MACHINE_VARIABLE
 from elasticjob.protocol.records import Round
 from elasticjob.protocol.stacks import Stack, from_json

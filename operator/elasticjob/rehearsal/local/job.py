@@ -9,7 +9,7 @@ from pathlib import Path
 
 from elasticjob.api.job import ElasticJob, Metadata
 from elasticjob.api.spec import Spec
-from elasticjob.controller.loop.job_log import JobLog
+from elasticjob.controller.job_log import JobLog
 from elasticjob.controller.loop.passes import make_pass
 from elasticjob.controller.loop.wakeups import Wakeups
 from elasticjob.rehearsal.local.backend import LocalBackend

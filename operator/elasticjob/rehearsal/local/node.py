@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from elasticjob.controller.rules.job.snapshot import Exit, Phase, Pod
+from elasticjob.controller.planning.snapshot import Exit, Phase, Pod
 from elasticjob.rehearsal.local import store, supervisor
 
 _LOG_TAIL_BYTES = 4096

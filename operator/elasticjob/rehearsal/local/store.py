@@ -15,7 +15,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from elasticjob.controller.resources import certificates
+from elasticjob.controller.etcd import certificates
 from elasticjob.protocol.etcd_gateway import Message
 
 ADDRESS = "127.0.0.1"

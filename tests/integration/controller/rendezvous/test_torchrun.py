@@ -14,12 +14,12 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handl
 from torch.distributed.elastic.rendezvous.etcd_rendezvous_backend import create_backend
 
 from elasticjob.api.terms import Reason
-from elasticjob.controller.rendezvous.torchrun import codec
-from elasticjob.controller.rendezvous.torchrun.client import Client
-from elasticjob.controller.rendezvous.torchrun.feed import Feed
-from elasticjob.controller.rendezvous.torchrun.state import Edit
-from elasticjob.controller.rendezvous.view import UnreachableError, UnreadableError, View
-from elasticjob.controller.resources.certificates import client_context
+from elasticjob.controller.etcd.certificates import client_context
+from elasticjob.controller.launchers.torchrun import codec
+from elasticjob.controller.launchers.torchrun.client import Client
+from elasticjob.controller.launchers.torchrun.feed import Feed
+from elasticjob.controller.planning.decision import Edit
+from elasticjob.controller.planning.view import UnreachableError, UnreadableError, View
 from tests.support import servers
 from tests.support.scene import make_node, make_state
 from tests.support.waiting import until

@@ -8,7 +8,7 @@ from aiohttp.test_utils import RawTestServer
 from kubernetes.aio.client import Configuration
 
 from elasticjob.controller.kube.client import Kube, RefusedError, path
-from elasticjob.controller.kueue import requests
+from elasticjob.controller.queueing.kueue import requests
 from elasticjob.controller.settings import Settings
 from tests.support.scene import make_job
 

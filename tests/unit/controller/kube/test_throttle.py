@@ -4,7 +4,7 @@ import pytest
 
 from elasticjob.controller.kube.client import ApiError
 from elasticjob.controller.kube.throttle import JobThrottle, SharedThrottle
-from elasticjob.controller.reconcile.etcd_link import EtcdLink
+from elasticjob.controller.launchers.etcd_link import EtcdLink
 from elasticjob.controller.settings import ApiLimit
 from elasticjob.protocol.records import Round
 

@@ -1,0 +1,151 @@
+"""Carries a decision out at two speeds.
+
+A write to the job's etcd stops or starts training, so the pass makes it at once. Creations, deletions and Events can
+take any time, behind a webhook or a quota, so they go on in the background while further passes are made.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Sequence
+
+from elasticjob.api.job import ElasticJob
+from elasticjob.api.terms import Reason
+from elasticjob.controller.children.act import Actor
+from elasticjob.controller.children.events import EventQueue
+from elasticjob.controller.kube.client import RefusedError
+from elasticjob.controller.planning.decision import (
+    Action,
+    Decision,
+    DeleteJob,
+    DeletePod,
+    DeletePodGroup,
+    DeleteWorkload,
+    Edit,
+    HaltPod,
+    Order,
+    RouteService,
+    UpdateWorkload,
+    describe,
+)
+from elasticjob.controller.planning.snapshot import Problem
+
+_DELETION_HEAD_START = 1
+_LONGEST_RETRY = 10
+_LONGEST_REFUSAL_RETRY = 30
+_CHILDREN, _EVENTS = "children", "events"
+
+
+class Dispatcher:
+    """Runs one job's actions. Nothing is queued: a later pass asks again for whatever is still needed."""
+
+    def __init__(
+        self, actor: Actor, events: EventQueue, wake: Callable[[str], None], on_error: Callable[[Exception], None]
+    ) -> None:
+        self.refusal: Problem | None = None  # the API server's answer to the last child that it would not create
+        self.create_again_at = 0.0
+        self._actor, self._events, self._wake, self._on_error = actor, events, wake, on_error
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._creation_pause = self._retry_pause = 0.0
+        self._last_tried: object = None
+        self._last_batch: Sequence[Action] = ()
+        self._was_put_off = False
+
+    async def dispatch(self, job: ElasticJob, decision: Decision) -> None:
+        """Returns once etcd has been written to, and all else has been started."""
+        orders, edits, removals, children = _by_speed(decision.actions)
+        self._events.add(job, decision.events)
+        await self._actor.act(job, orders)
+        removing = [self._start_alone(job, action) for action in removals]
+        if edits and removing:  # a torchrun that is dismissed while it still runs would join again
+            await asyncio.wait(removing, timeout=_DELETION_HEAD_START)
+        await self._actor.act(job, edits)
+        self._change_children_if_due(job, children)
+        if decision.events:
+            self._start(_EVENTS, self._events.post)
+
+    def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    def _start(self, name: str, work: Callable[..., Coroutine[None, None, None]], *more: object) -> asyncio.Task[None]:
+        """Starts the work, unless that of the same name is still under way."""
+
+        async def run() -> None:
+            try:
+                await work(*more)
+            finally:
+                del self._tasks[name]
+
+        if name not in self._tasks:
+            self._tasks[name] = asyncio.create_task(run())
+        return self._tasks[name]
+
+    def _start_alone(self, job: ElasticJob, action: Action) -> asyncio.Task[None]:
+        return self._start(describe(action), self._act_alone, job, action)
+
+    async def _act_alone(self, job: ElasticJob, action: Action) -> None:
+        try:
+            await self._actor.act(job, [action])
+            self._retry_pause = 0.0
+        except Exception as error:
+            self._on_error(error)
+            self._retry_pause = _doubled(self._retry_pause, 0.25, _LONGEST_RETRY)
+            await asyncio.sleep(self._retry_pause)
+            self._wake(f"{describe(action)} failed")
+
+    def _change_children_if_due(self, job: ElasticJob, actions: Sequence[Action]) -> None:
+        """One batch at a time, so that the removal of a finished job's Secret can't cross its creation."""
+        # After a refusal, a pod that has been named since may well be let in.
+        attempt = job.status.pods_named, job.status.rendezvous_count, job.status.completion_time
+        if _CHILDREN in self._tasks:
+            self._was_put_off = True
+        elif not actions:
+            self._creation_pause = self.create_again_at = 0.0
+            self._set_refusal(None)
+        elif time.monotonic() >= self.create_again_at or attempt != self._last_tried:
+            self._last_tried, self._was_put_off, self.create_again_at = attempt, False, 0.0
+            self._last_batch = actions
+            self._start(_CHILDREN, self._change_children, job, actions)
+        for action in actions:
+            # Agents that can't find a new etcd would be evicted, so its route waits for no slow or refused pod.
+            # Nor does quota that another job is waiting for.
+            if isinstance(action, RouteService | UpdateWorkload) and action not in self._last_batch:
+                self._start_alone(job, action)
+
+    async def _change_children(self, job: ElasticJob, actions: Sequence[Action]) -> None:
+        try:
+            await self._actor.act(job, actions)
+        except RefusedError as error:
+            self._set_refusal(Problem(Reason.CREATE_REFUSED, str(error)))
+            self._pause_creations(1, _LONGEST_REFUSAL_RETRY)
+        except Exception as error:
+            self._on_error(error)
+            self._pause_creations(0.25, _LONGEST_RETRY)
+        else:
+            self._creation_pause = 0.0
+            self._set_refusal(None)
+            if self._was_put_off:
+                self._wake("its children have been created")
+
+    def _pause_creations(self, shortest: float, longest: float) -> None:
+        self._creation_pause = _doubled(self._creation_pause, shortest, longest)
+        self.create_again_at = time.monotonic() + self._creation_pause
+        self._wake("a creation failed")
+
+    def _set_refusal(self, refusal: Problem | None) -> None:
+        if refusal != self.refusal:
+            self.refusal = refusal
+            self._wake("a creation was refused, or is no longer")
+
+
+def _doubled(pause: float, shortest: float, longest: float) -> float:
+    return min(max(2 * pause, shortest), longest)
+
+
+def _by_speed(actions: Sequence[Action]) -> tuple[list[Action], list[Action], list[Action], list[Action]]:
+    """The orders, the edits, the removals that wait for nothing, and the changes to other children."""
+    kinds = (Order, Edit, DeletePod | HaltPod | DeleteJob | DeleteWorkload | DeletePodGroup, object)
+    groups: tuple[list[Action], list[Action], list[Action], list[Action]] = [], [], [], []
+    for action in actions:
+        next(group for group, kind in zip(groups, kinds, strict=True) if isinstance(action, kind)).append(action)
+    return groups

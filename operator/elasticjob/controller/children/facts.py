@@ -1,0 +1,22 @@
+"""The one object by which all jobs' loops share what is known about the cluster."""
+
+from elasticjob.controller.kube.client import Kube
+from elasticjob.controller.membership.machines import Machines
+from elasticjob.controller.objects.optional_children import Kind, OptionalChildren
+from elasticjob.controller.settings import Settings
+
+
+class ClusterFacts:
+    """None of it needs to outlive the process."""
+
+    def __init__(self, api: Kube, settings: Settings) -> None:
+        self.machines = Machines(api, settings.removal_taints)
+        self.etcd_needs_a_user = False  # a kubelet has refused to run its image as root
+        self.jobs = 0  # how many this replica runs
+        self._api = api
+        self._children: dict[tuple[Kind, str], OptionalChildren] = {}
+
+    def children(self, kind: Kind, namespace: str) -> OptionalChildren:
+        if (kind, namespace) not in self._children:
+            self._children[kind, namespace] = OptionalChildren(self._api, kind, namespace)
+        return self._children[kind, namespace]

@@ -1,0 +1,126 @@
+"""The operator's copy of one job and its children."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+
+from elasticjob.api.job import JOB_NAME_LABEL, PLURAL, ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.api.status import Status
+from elasticjob.controller.children.facts import ClusterFacts
+from elasticjob.controller.children.observe import trim_child, trim_pod
+from elasticjob.controller.etcd import manifests as etcd
+from elasticjob.controller.kube import client
+from elasticjob.controller.kube.cache import Cache, version
+from elasticjob.controller.kube.client import ApiError, Kube
+from elasticjob.controller.objects.common import owner_uid
+from elasticjob.controller.settings import Settings
+
+_RELIST_SECONDS = 300  # kopf reports no deletion that happened while its watch was broken
+_RELISTS_A_SECOND = 2  # of all jobs together, as each costs the API server a pass over the job's whole namespace
+
+
+def watched_children(settings: Settings) -> tuple[str, ...]:
+    """The kinds of child that are watched. Secrets are not, because that takes the right to read them all."""
+    return ("pods", "services", "endpointslices", *(["networkpolicies"] if settings.operator_peer else []))
+
+
+def trim_job(body: Json) -> Json:
+    """A job without its largest parts that nothing reads. A write of the status leaves its metadata as it is."""
+    metadata = {name: value for name, value in body["metadata"].items() if name not in ("managedFields", "annotations")}
+    return body | {"metadata": metadata}
+
+
+class JobCache:
+    """One job and its children as the API server has them.
+
+    The watches feed it. A broken watch can miss a deletion, so it is also listed anew now and then.
+    """
+
+    def __init__(
+        self, body: Json, api: Kube, settings: Settings, facts: ClusterFacts, on_change: Callable[[str], None]
+    ) -> None:
+        self.body = body
+        self.caches = {
+            plural: Cache(trim_pod if plural == "pods" else trim_child) for plural in watched_children(settings)
+        }
+        self.lacks_secret = False  # as of the latest listing
+        self._listed_at = -math.inf  # so that no pod is missed while the watches are still starting
+        self._jitter = random.uniform(0.8, 1.2)
+        self._api, self._facts, self._on_change = api, facts, on_change
+        self._uid, self._name, self._namespace = (body["metadata"][key] for key in ("uid", "name", "namespace"))
+        self._path = client.path(PLURAL, self._namespace, self._name)
+        self._parsed: ElasticJob | None = None
+        self._deleted = self._listing_required = False
+
+    @property
+    def job(self) -> ElasticJob:
+        self._parsed = self._parsed or ElasticJob.model_validate(self.body)
+        return self._parsed
+
+    @property
+    def relist_at(self) -> float:
+        """It moves on as jobs are added, so that the earlier ones don't add to a burst."""
+        period = max(_RELIST_SECONDS, self._facts.jobs / _RELISTS_A_SECOND)
+        return max(0.0, self._listed_at + period * self._jitter)
+
+    @property
+    def gone(self) -> bool:
+        return self._deleted or "deletionTimestamp" in self.body["metadata"]
+
+    def job_changed(self, body: Json) -> None:
+        if version(body) > version(self.body):
+            self.body, self._parsed = trim_job(body), None
+            self._on_change("the job changed")
+
+    def child_changed(self, plural: str, body: Json, deleted: bool) -> None:
+        if deleted:
+            self.caches[plural].remove(body["metadata"]["uid"])
+        else:
+            self.caches[plural].put(body)
+        self._on_change(f"{plural}/{body['metadata']['name']} {'is gone' if deleted else 'changed'}")
+
+    def require_listing(self) -> None:
+        """Has the next pass list everything. A watch has missed events, and only a listing shows what was deleted."""
+        self._listed_at, self._listing_required = -math.inf, True
+        self._on_change("a watch has missed events")
+
+    async def refresh(self) -> None:
+        """Lists the job and its children, if that is due."""
+        # A job has no children before its first status, and each listing costs the API server the whole namespace.
+        if time.monotonic() < self.relist_at or "status" not in self.body:
+            return
+        self._listing_required = False
+        await self._reread_job()
+        selector = {"labelSelector": f"{JOB_NAME_LABEL}={self._name}"}
+        for plural, cache in self.caches.items():
+            found = await self._api.send("GET", client.path(plural, self._namespace), query=selector)
+            cache.replace((item for item in found["items"] if owner_uid(item) == self._uid), version(found))
+        if self.job.status.rendezvous:
+            self.lacks_secret = not await self._api.get(client.path("secrets", self._namespace, etcd.name(self.job)))
+        self._note_listing()
+
+    async def write_status(self, body: Json, status: Status) -> bool:
+        """Writes the status. False if the job has changed since that body, which voids what was decided from it."""
+        try:
+            self.job_changed(await self._api.send("PUT", f"{self._path}/status", body | {"status": status.to_json()}))
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            await self._reread_job()
+            return False
+        if "status" not in body:
+            self._note_listing()
+        return True
+
+    async def _reread_job(self) -> None:
+        body = await self._api.get(self._path)
+        if body and body["metadata"]["uid"] == self._uid:
+            self.job_changed(body)
+        else:
+            self._deleted = True
+
+    def _note_listing(self) -> None:
+        if not self._listing_required:  # anew, while the request was under way
+            self._listed_at = time.monotonic()

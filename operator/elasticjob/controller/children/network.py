@@ -1,0 +1,37 @@
+"""A job's NetworkPolicy. It lasts as long as the job, because pods that are on their way out still checkpoint."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+from elasticjob.api.job import GROUP, JOB_NAME_LABEL, RENDEZVOUS, ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.controller.etcd import manifests as etcd
+from elasticjob.controller.objects import common
+
+_DIGEST = f"{GROUP}/spec-digest"
+
+
+def policy(job: ElasticJob, operator_peer: Json) -> Json:
+    """Admits only the job's pods, and the operator to etcd. What goes out is free: its data may be anywhere."""
+    own_pods = {"podSelector": {"matchLabels": {JOB_NAME_LABEL: job.metadata.name}}}
+    # On the host's network, workers have their machines' addresses, which no selector matches. etcd still has its TLS.
+    callers = {} if job.spec.on_host_network else {"from": [operator_peer]}
+    ingress = [{"from": [own_pods]}, callers | {"ports": [{"port": etcd.PORT, "protocol": "TCP"}]}]
+    spec = own_pods | {"policyTypes": ["Ingress"], "ingress": ingress}
+    annotations = {_DIGEST: hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()[:16]}
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": common.metadata(job, job.child_name("pods"), RENDEZVOUS) | {"annotations": annotations},
+        "spec": spec,
+    }
+
+
+def is_current(job: ElasticJob, operator_peer: Json, policies: Iterable[Json]) -> bool:
+    """Whether the job has the policy that it needs. An older one would shut out an operator that has moved.
+
+    It compares digests, so that the operator does not fight a webhook or an administrator who edits the policy.
+    """
+    wanted = policy(job, operator_peer)["metadata"]["annotations"][_DIGEST]
+    return any(found["metadata"].get("annotations", {}).get(_DIGEST) == wanted for found in policies)

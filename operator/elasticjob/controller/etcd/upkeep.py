@@ -1,0 +1,96 @@
+"""Keeps one etcd for the job, and replaces it when it is lost."""
+
+from elasticjob.api import validation
+from elasticjob.api.status import Rendezvous
+from elasticjob.api.terms import ConditionType, Reason, Verdict
+from elasticjob.controller import lifecycle
+from elasticjob.controller.membership import rounds
+from elasticjob.controller.membership.eviction import KUBELET_TIMEOUT
+from elasticjob.controller.membership.roster import Why, retire_all
+from elasticjob.controller.planning.plan import Plan
+from elasticjob.controller.planning.snapshot import Phase
+
+_FAILED_START_PAUSE = 30  # so that an etcd that can't start is no hot loop, and its log can be read
+
+
+def keep_etcd(plan: Plan) -> None:
+    """Names an etcd for a job that has none, and a new one if the old is lost or the spec has changed."""
+    record, pod = plan.status.rendezvous, plan.etcd_pod
+    if record is None:
+        start_afresh(plan)
+    elif record.revision != validation.revision(plan.spec):
+        rounds.end(plan, Verdict.SPEC_CHANGED)  # it was suspended, edited and resumed, all unseen
+        lifecycle.forget_agent(plan)
+        start_afresh(plan)
+    elif pod and pod.problem and pod.problem.reason == Reason.RUNS_AS_ROOT:
+        _new_etcd(plan)  # the cluster assigns no user, so from now on the operator names one
+    elif loss := _loss(plan, record):
+        replace(plan, loss)
+    else:
+        record.created |= pod is not None
+        record.reached |= plan.view is not None
+
+
+def release_etcd(plan: Plan) -> None:
+    """Lets a suspended job's etcd go. A Managed job keeps it until its agents have left, for their last reports."""
+    if plan.managed_view:
+        agents_may_remain = bool(plan.managed_view.registrations)
+    else:
+        agents_may_remain = bool(plan.outage and plan.running_workers())
+    if not (plan.launcher.outlives_etcd and agents_may_remain):
+        plan.status.rendezvous = None
+
+
+def replace(plan: Plan, why: str) -> None:
+    """Gives the job a new etcd. Under Torchrun that takes new workers too."""
+    if plan.launcher.outlives_etcd:
+        plan.warn(Reason.RENDEZVOUS_REPLACED, f"Starting a new etcd: {why}.")
+        _new_etcd(plan)
+    else:  # torchrun can't move to another
+        rounds.end(plan, Verdict.RENDEZVOUS_LOST)
+        plan.warn(Reason.RENDEZVOUS_REPLACED, f"Starting a new rendezvous with new pods: {why}.")
+        start_afresh(plan)
+
+
+def start_afresh(plan: Plan) -> None:
+    """Drops every worker, and names a new etcd."""
+    retire_all(plan, plan.status.workers, Why.UNNEEDED)
+    _new_etcd(plan)
+
+
+def _new_etcd(plan: Plan) -> None:
+    status = plan.status
+    name = plan.snapshot.job.child_name(f"etcd-{status.rendezvous_count}")
+    status.rendezvous = Rendezvous(pod_name=name, revision=validation.revision(plan.spec))
+    status.rendezvous_count += 1
+    plan.view = plan.outage = plan.interruption = None
+
+
+def _loss(plan: Plan, record: Rendezvous) -> str | None:
+    """Why the job's etcd counts as lost, if it does."""
+    pod = plan.etcd_pod
+    if pod is None:
+        return "etcd's pod was deleted" if record.created else None
+    if pod.disruption:
+        if not (record.reached or pod.active or pod.deleting):  # a kubelet that rejects one pod will reject the next
+            if pod.node in plan.status.avoided_nodes and not plan.elapsed(pod.phase_age, _FAILED_START_PAUSE):
+                return None
+            plan.avoid(pod.node)
+        return f"etcd's pod was lost ({pod.disruption})"
+    if pod.exit and (record.reached or plan.elapsed(pod.phase_age, _FAILED_START_PAUSE)):
+        return f"etcd exited with code {pod.exit.code}"
+    if pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
+        plan.avoid(pod.node)
+        return f"{pod.node} did not start etcd"
+    if plan.torchrun_view and record.round is not None and plan.torchrun_view.round < record.round:
+        return "etcd lost its state"
+
+    # Timed by the condition: an operator that is itself cut off can't write that, and so blames nobody.
+    ready = plan.status.condition(ConditionType.RENDEZVOUS_READY)
+    if plan.outage and record.reached and ready and ready.status == "False":
+        limit = max(plan.launcher.etcd_outage_seconds, 2 * plan.spec.heartbeat_timeout_seconds)
+        if plan.elapsed_since(ready.last_transition_time, limit):
+            if plan.outage.reason == Reason.UNREACHABLE:
+                plan.avoid(pod.node)
+            return f"etcd was unusable for {limit} s: {plan.outage.message}"
+    return None

@@ -1,0 +1,57 @@
+"""Keeps a marker pod on each faulty machine, which the job's workers have an anti-affinity to.
+
+A node affinity could name the machine itself. But Karpenter provisions nothing for a pod that has one.
+"""
+
+import hashlib
+
+from elasticjob.api.job import MARKER, ElasticJob
+from elasticjob.api.model import Json
+from elasticjob.controller.objects import common
+from elasticjob.controller.planning.plan import Plan
+from elasticjob.controller.settings import Agent
+
+_RESOURCES = {"cpu": "10m", "memory": "16Mi"}
+
+
+def wanted(plan: Plan) -> dict[str, str]:
+    """The machines, by their markers' names."""
+    nodes = [] if plan.finished or plan.is_suspended else plan.status.faulty_nodes
+    child_name = plan.snapshot.job.child_name
+    return {child_name(f"avoid-{hashlib.sha256(node.encode()).hexdigest()[:8]}"): node for node in nodes}
+
+
+def forget_lost(plan: Plan) -> None:
+    """Only avoids a machine whose marker was evicted or refused. Putting it back would hold up that one's removal."""
+    for name, node in wanted(plan).items():
+        if (pod := plan.snapshot.pods.get(name)) and (pod.disruption or not pod.active):
+            plan.status.faulty_nodes.remove(node)
+            plan.avoid(node)
+
+
+def pod(job: ElasticJob, name: str, node: str, agent: Agent) -> Json:
+    """Returns a marker's pod, which only sleeps. It runs the agent's image, which that machine has already."""
+    template, metadata = job.spec.template["spec"], common.metadata(job, name, MARKER)
+    metadata["labels"][common.ISTIO_INJECTION] = "false"
+    container = {
+        "name": MARKER,
+        "image": job.status.agent_image,
+        "imagePullPolicy": agent.image_pull_policy,
+        "command": ["sleep", "infinity"],
+        "resources": {"requests": _RESOURCES, "limits": _RESOURCES},
+        "securityContext": common.RESTRICTED_CONTAINER,
+    }
+    spec = {
+        "nodeName": node,
+        "tolerations": template.get("tolerations") or [],
+        "imagePullSecrets": [*(template.get("imagePullSecrets") or []), *agent.image_pull_secrets],
+        "automountServiceAccountToken": False,
+        "terminationGracePeriodSeconds": 1,
+        "containers": [container],
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": metadata | {"annotations": common.SAFE_TO_EVICT},
+        "spec": spec,
+    }

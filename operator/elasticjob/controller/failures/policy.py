@@ -1,0 +1,91 @@
+"""What a failure leads to: the user's rules on exit codes, and keeping off a machine that causes one after another."""
+
+from collections.abc import Sequence
+
+from elasticjob.api.spec import FailureRule
+from elasticjob.api.status import Failure
+from elasticjob.api.terms import Reason, Verdict
+from elasticjob.controller import lifecycle
+from elasticjob.controller.failures import budget
+from elasticjob.controller.failures.causes import Cause, Kind
+from elasticjob.controller.membership import holders, rounds
+from elasticjob.controller.membership.roster import Why, retire_all
+from elasticjob.controller.planning import waits
+from elasticjob.controller.planning.plan import MAX_AVOIDED_NODES, Plan
+from elasticjob.controller.planning.snapshot import Phase
+
+_IGNORED_PAUSE = 1  # a script that always ends this way would otherwise spin
+_BEYOND_RETRY = {
+    Kind.STATE_LOST: Reason.STATE_LOST,
+    Kind.STATE_DIFFERS: Reason.STATE_DIFFERS,
+    Kind.DID_NOT_RESUME: Reason.DID_NOT_RESUME,
+    Kind.NO_PROCESS_GROUP: Reason.NO_PROCESS_GROUP,
+    Kind.UNSUPPORTED: Reason.UNSUPPORTED_SCRIPT,
+}
+
+
+def action_for(rules: Sequence[FailureRule], exit_code: int | None) -> str:
+    """The action of the first rule that matches the exit code, or else Count."""
+    for rule in rules if exit_code else ():
+        if (exit_code in rule.on_exit_codes.values) == (rule.on_exit_codes.operator == "In"):
+            return rule.action
+    return "Count"
+
+
+def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = True, times: int = 1) -> None:
+    """Fails the job, ignores the failure or counts it. Every failure of the job's own comes through here.
+
+    `alone` is false if other nodes failed by themselves too. `times` is for rounds that failed unseen under Torchrun.
+    """
+    status, failure = plan.status, cause.failure
+    budget.reset_when_healthy(plan)
+    action = action_for(plan.spec.failure_policy.rules or (), failure.exit_code)
+    if reason := _BEYOND_RETRY.get(cause.kind):
+        status.last_failure = failure.model_copy(update={"time": plan.now})
+        lifecycle.fail(plan, reason, f"No retry can help {budget.summary(failure)}")
+    elif action == "Ignore":
+        if ends_round:
+            rounds.end_by_loss(plan, Verdict.FAILURE_IGNORED)
+        waits.back_off(plan, _IGNORED_PAUSE, f"a failure that a rule ignores, in {budget.summary(failure)}")
+        plan.warn(Reason.FAILURE_IGNORED, f"A rule ignores the failure in {budget.summary(failure)}")
+    else:
+        same_machine = _follows_one_on_its_machine(plan, failure)
+        budget.charge(plan, failure, ends_round=ends_round, times=times, fatal=action == "FailJob")
+        if not plan.finished and plan.launcher.takes_orders and cause.kind is Kind.OWN and alone and same_machine:
+            _mark_faulty(plan, failure.node_name)
+
+
+def use_faulty_nodes_if_needed(plan: Plan) -> None:
+    """Lets the job use its faulty machines again when it can't train without them."""
+    status = plan.status
+    if not status.faulty_nodes or status.open_round:
+        return
+    patience = plan.snapshot.machine_start_seconds  # an autoscaler may be adding a machine
+    waiting = ((w, pod) for w, pod in plan.workers_with_pods() if pod.phase is Phase.UNSCHEDULED and pod.problem)
+    unschedulable = [worker for worker, pod in waiting if plan.elapsed(pod.age, patience)]
+    if unschedulable and plan.spec.size_with(plan.spec.wanted_pods - len(unschedulable)) == 0:
+        plan.warn(
+            Reason.NODES_FORGIVEN, f"The job can't train without {', '.join(status.faulty_nodes)}, so it may use them."
+        )
+        budget.release_faulty_nodes(plan)
+        retire_all(plan, unschedulable, Why.UNNEEDED)
+
+
+def _follows_one_on_its_machine(plan: Plan, failure: Failure) -> bool:
+    """Whether the last failure was there too. Steps for resetAfterSeconds clear a machine, even repeated ones."""
+    status, previous = plan.status, plan.status.last_failure
+    if not (status.failures and previous and previous.node_name == failure.node_name):
+        return False
+    stepped_for = (status.progress.time - status.history[-1].start_time).total_seconds() if status.progress else 0
+    return stepped_for < plan.spec.failure_policy.reset_after_seconds
+
+
+def _mark_faulty(plan: Plan, node: str | None) -> None:
+    """Moves the job off that machine, unless it has no other to compare it with, or its state is only there."""
+    status = plan.status
+    others_were_fine = any(worker.node_name != node for worker in status.ranked_workers)
+    there = [worker for worker in status.workers if worker.node_name == node]
+    if node and others_were_fine and node not in status.faulty_nodes and holders.can_do_without(plan, *there):
+        status.faulty_nodes = [*status.faulty_nodes, node][-MAX_AVOIDED_NODES:]
+        retire_all(plan, there, Why.FAILED)
+        plan.warn(Reason.NODE_AVOIDED, f"{node} caused two failures in a row, so its workers are moved elsewhere.")

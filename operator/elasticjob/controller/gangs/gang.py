@@ -1,0 +1,55 @@
+"""Keeps the PodGroup by which a gang scheduler places the job's minimum all together."""
+
+from collections.abc import Mapping
+
+from elasticjob.api import validation
+from elasticjob.api.spec import GangScheduler, Spec
+from elasticjob.api.status import Worker
+from elasticjob.controller.planning.decision import ApplyPodGroup, DeletePodGroup
+from elasticjob.controller.planning.plan import Plan
+from elasticjob.controller.planning.snapshot import PodGroup, Problem
+
+
+def converge(plan: Plan) -> None:
+    """Creates, resizes or deletes the group. It goes only after its pods, and holds no place for a suspended job."""
+    status, groups = plan.status, plan.snapshot.pod_groups
+    wanted = None if plan.finished or plan.is_suspended else plan.spec.scheduling.pod_group
+    if status.pod_group is None or isinstance(groups, Problem) or (groups == {} and status.pod_group != wanted):
+        status.pod_group = wanted and wanted.value
+    elif groups is None:
+        return
+    elif (group := _group(plan)) and not (wanted and _suits_the_spec(plan, group)):
+        if not plan.running_workers():
+            plan.actions.append(DeletePodGroup())
+    elif group is None or group.size != _size(plan):
+        plan.actions.append(ApplyPodGroup(_size(plan)))
+
+
+def lets_pods_in(plan: Plan) -> bool:
+    """Whether workers can be created. Without their group they would wait with no word, or be placed one by one."""
+    if plan.spec.scheduling.pod_group is None:
+        return plan.status.pod_group is None
+    group = _group(plan)
+    return group is not None and _suits_the_spec(plan, group)
+
+
+def is_member(spec: Spec, worker: Worker) -> bool:
+    """The scheduler plugins need one priority in a group, so pods of the surplus class stay outside."""
+    has_other_priority = worker.surplus and spec.scheduling.surplus_priority_class_name
+    return spec.scheduling.pod_group is GangScheduler.VOLCANO or not has_other_priority
+
+
+def _group(plan: Plan) -> PodGroup | None:
+    groups = plan.snapshot.pod_groups
+    return next(iter(groups.values()), None) if isinstance(groups, Mapping) else None
+
+
+def _suits_the_spec(plan: Plan, group: PodGroup) -> bool:
+    return group.revision == validation.revision(plan.spec)
+
+
+def _size(plan: Plan) -> int:
+    """The minimum. While surplus pods outside the group stand in for a part of it, the rest must not wait for more."""
+    workers = plan.status.staying_workers
+    members = sum(is_member(plan.spec, worker) for worker in workers)
+    return plan.spec.fewest_nodes if members == len(workers) else max(1, min(plan.spec.fewest_nodes, members))

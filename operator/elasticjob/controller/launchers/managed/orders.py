@@ -1,0 +1,119 @@
+"""Works out the records of the round, and of the next, that a Managed job's status calls for.
+
+They follow from the status alone, so etcd may lose them at any time.
+"""
+
+from dataclasses import replace
+from typing import cast
+
+from elasticjob.api.terms import Verdict
+from elasticjob.controller.membership import rounds, witnesses
+from elasticjob.controller.planning.decision import Announce
+from elasticjob.controller.planning.plan import Plan, with_view
+from elasticjob.controller.planning.snapshot import Phase
+from elasticjob.controller.planning.view import ManagedView
+from elasticjob.protocol.records import Members, Mode, Registration, Round, Stop
+
+# After these the group is still whole, so it can checkpoint together.
+_PLANNED = {
+    Verdict.NODE_JOINED,
+    Verdict.SCALED_DOWN,
+    Verdict.RESIZED,
+    Verdict.QUOTA_RECLAIMED,
+    Verdict.NODE_SLOW,
+    Verdict.POD_LOST,
+    Verdict.SPEC_CHANGED,
+    Verdict.SUSPENDED,
+    Verdict.FAILED,
+}
+
+
+@with_view
+def give(plan: Plan, view: ManagedView) -> None:
+    """Orders the agents to start or stop the latest round, unless etcd has that order already."""
+    number = plan.status.round
+    if number == 0:
+        return
+    written = view.order if view.order and view.order.number == number else None
+    already = written.stop if written else None
+    stop = _stop(plan, view)
+    # A stop is never taken back, and only a drain is hardened.
+    if stop and stop != already and (already in (None, "drain") or stop == "exit"):
+        plan.actions.append(_with_mode(plan, Round(number, stop, plan.spec.grace_seconds, suspended=plan.is_suspended)))
+    elif stop is None and written is None and (start := _start(plan, view)):
+        plan.actions.append(_with_mode(plan, _with_saves(plan, start)))
+    _announce(plan, view)
+
+
+def _with_mode(plan: Plan, order: Round) -> Round:
+    """Every order says how the script is run, because a new pod starts it by whichever one it finds."""
+    return replace(order, mode=cast(Mode, plan.status.resize_mode or ""), full_nodes=plan.status.full_nodes or 0)
+
+
+def _with_saves(plan: Plan, order: Round) -> Round:
+    """Once the job has saved, the script is told to resume, and its process is told how to see that it has."""
+    if (saved := plan.status.saved) is None:
+        return order
+    paths, first_weights = tuple(saved.paths or ()), tuple(saved.first_weights or ())
+    return replace(
+        order, resume_args=tuple(plan.spec.resume_args or ()), saved_paths=paths, first_weights=first_weights
+    )
+
+
+def _announce(plan: Plan, view: ManagedView) -> None:
+    """Writes or withdraws the next round's record. That of a round which has begun stays: agents may still need it."""
+    coming, written = plan.status.next_round, view.next_order
+    if coming is None:
+        if written and written.number > plan.status.round:
+            plan.actions.append(Announce(None))
+    elif written is None or (written.number, written.preparation) != (coming.round, coming.preparation or 0):
+        order = Round(coming.round, preparation=coming.preparation or 0)
+        if members := {name: view.registrations[name] for name in coming.members or ()}:
+            first = next(iter(members.values()))
+            order = replace(order, members=_rows(members), host=first.host, port=first.next_port)
+        plan.actions.append(Announce(_with_mode(plan, order)))
+
+
+def _stop(plan: Plan, view: ManagedView) -> Stop | None:
+    """How the latest round is to be stopped, if it is."""
+    if rounds.all_finished(plan):
+        return "exit"
+    verdict = plan.status.history[-1].verdict
+    if verdict is None:
+        return plan.stop
+    return "drain" if verdict in _PLANNED and not _has_lost_a_member(plan, view) else "abort"
+
+
+def _has_lost_a_member(plan: Plan, view: ManagedView) -> bool:
+    """Whether a member died in this round. A collective checkpoint would then hang for the whole grace period."""
+    pods = plan.snapshot.pods
+    dead = {pod: r for pod, r in view.registrations.items() if pod in pods and pods[pod].phase is Phase.ENDED}
+    dead |= {pod: r for pod, r in view.expired.items() if view.silence(pod) >= plan.spec.heartbeat_timeout_seconds}
+    dead |= {pod: view.registrations[pod] for pod in witnesses.not_waited_for(plan, view) & view.joined}
+    return any(report.running and report.round == plan.status.round for report in dead.values())
+
+
+def _start(plan: Plan, view: ManagedView) -> Round | None:
+    """The order to start the round. None if a member has yet to register in this etcd, or if all have it already."""
+    status, registrations = plan.status, view.registrations
+    members = {w.name: registrations[w.name] for w in status.ranked_workers if w.name in registrations}
+    if len(members) < status.history[-1].nodes or all(report.round >= status.round for report in members.values()):
+        return None
+    first, preparation = next(iter(members.values())), status.history[-1].preparation or 0
+    is_prepared = all(report.prepared == preparation or report.round >= status.round for report in members.values())
+    return Round(
+        number=status.round,
+        grace=plan.spec.grace_seconds,
+        members=_rows(members),
+        host=first.host,
+        port=first.next_port if preparation and first.round < status.round else first.port,
+        cause=status.history[-1].cause,
+        restarts=status.failures,
+        max_restarts=plan.spec.failure_policy.backoff_limit,
+        steps=status.progress.step if status.progress else 0,
+        preparation=preparation if is_prepared else 0,
+    )
+
+
+def _rows(members: dict[str, Registration]) -> Members:
+    return tuple((pod, report.procs, report.role) for pod, report in members.items())

@@ -1,0 +1,87 @@
+"""One job's loop in the operator: it paces the passes, times them, and retries those that fail."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aiolimiter import AsyncLimiter
+from prometheus_client import Counter, Histogram
+
+from elasticjob.api.model import Json
+from elasticjob.controller.children.facts import ClusterFacts
+from elasticjob.controller.job_log import JobLog
+from elasticjob.controller.kube.client import ApiError, Kube
+from elasticjob.controller.kube.throttle import JobThrottle
+from elasticjob.controller.loop.backend import KubernetesBackend
+from elasticjob.controller.loop.passes import make_pass
+from elasticjob.controller.loop.wakeups import Wakeups
+from elasticjob.controller.settings import Settings
+
+DURATIONS = Histogram(
+    "elasticjob_reconcile_seconds", "One pass over a job, without the work that it leaves running.", registry=None
+)
+ERRORS = Counter("elasticjob_reconcile_errors", "Passes and actions that failed, and are retried.", registry=None)
+
+STUCK_SECONDS = 60  # far more than any request's timeout
+# Workers can wake their job at will. So it has ten passes a second, or two that write, and can save up for 20 s.
+_PASSES = (200, 20)
+_WRITE_COST = 5
+_LONGEST_RETRY = 10
+
+
+class Reconciler:
+    """Makes passes over one job, each when something wakes it. Each job has its own, so none can hold up another."""
+
+    def __init__(
+        self, body: Json, api: Kube, throttle: JobThrottle, settings: Settings, facts: ClusterFacts, tunnelled: bool
+    ) -> None:
+        self.name = f"{body['metadata']['namespace']}/{body['metadata']['name']}"
+        self._log, self._wakeups, self._throttle = JobLog(self.name), Wakeups(), throttle
+        self.wake = self._wakeups.wake
+        self.wake("its loop has started")
+        self.backend = KubernetesBackend(
+            body, api, throttle, settings, facts, tunnelled, self._log, self.wake, self._note_error
+        )
+        self.cache = self.backend.cache
+        self._pace = AsyncLimiter(*_PASSES)
+        self._began_at: float | None = None  # of the pass that is under way
+
+    @property
+    def stuck(self) -> bool:
+        """Whether a pass has gone on for too long without a request, which fails the liveness probe."""
+        began_at = self._began_at
+        return began_at is not None and time.monotonic() - max(began_at, self._throttle.last_used) > STUCK_SECONDS
+
+    async def run(self) -> None:
+        """Makes passes until the job is gone. Owner references clear up after it."""
+        retry = 0.0
+        try:
+            while not self.cache.gone:
+                await self._pace.acquire(_WRITE_COST if self.backend.has_written else 1)
+                self._log.debug("woken: %s", "; ".join(self._wakeups.take()) or "a deadline, or a retry")
+                try:
+                    with self._timed():
+                        pause = min(await make_pass(self.backend, self._log), self.backend.due_in)
+                except Exception as error:
+                    retry = min(max(2 * retry, 0.25), _LONGEST_RETRY)
+                    self._note_error(error)
+                    await asyncio.sleep(retry)
+                    continue
+                retry = 0.0
+                await self._wakeups.wait(pause)
+        finally:
+            self.backend.close()
+
+    def _note_error(self, error: Exception) -> None:
+        ERRORS.inc()
+        self._log.warning("will retry: %s", error, exc_info=not isinstance(error, ApiError))
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        self._began_at = time.monotonic()
+        try:
+            with DURATIONS.time():
+                yield
+        finally:
+            self._began_at = None

@@ -1,0 +1,155 @@
+"""A Managed job's planned changes: a growth, a shrink, and the swap of a member that has been told to leave.
+
+Training goes on for as long as it can. First the job waits for a leaver's replacement. Then, if it resizes in place,
+the next round's members prepare it, and the operator switches to it when all have. Whatever gets in the way, the
+round is stopped instead, and `quorum` forms the next.
+
+While the state differs between ranks, only forced changes are made.
+"""
+
+from elasticjob.api.status import NextRound, Worker
+from elasticjob.api.terms import Verdict
+from elasticjob.controller.membership import eviction, holders, quorum, roster, rounds, witnesses
+from elasticjob.controller.membership.roster import Why, retire_all
+from elasticjob.controller.planning.plan import Plan
+from elasticjob.controller.planning.view import ManagedView
+
+_SHARE_AFTER_WAITING = 0.5  # of a leaver's grace period
+# Seconds for a preparation. A newcomer has to fetch the state, and a shrink only has to connect.
+_TIME_WITH_NEWCOMERS, _TIME_WITHOUT = 300, 15
+
+
+def carry_out(plan: Plan) -> None:
+    """Takes the change that is due one stage further. It works that change out anew, so a later one overtakes it."""
+    status, view = plan.status, plan.managed_view
+    before, status.next_round = status.next_round, None
+    if holders.state_differs(plan):
+        _take_back_optional_notices(plan)
+    leavers = [worker for worker in status.workers if worker.leaving]
+    if view and _is_split(plan, view):
+        rounds.end(plan, Verdict(status.history[-1].cause))
+    if view is None or status.open_round is None:
+        _let_go(plan, _unless_needed(plan, leavers))
+        return
+    if plan.interruption or plan.stop:  # its verdict comes first, since that may be a failure
+        return
+    arrived = witnesses.newcomers(plan, view)
+    candidates = [worker for worker in (*status.ranked_workers, *arrived) if not worker.leaving]
+    members = candidates[: plan.spec.size_with(len(candidates))]
+    if (cause := _cause(plan, view, leavers, arrived, len(members))) is None:
+        return
+    if status.open_round.is_hung or (plan.is_ending and _may_run_out_of_time(view, leavers)):
+        _end_round(plan, cause, leavers)
+    elif plan.is_ending or _awaits_replacement(plan, leavers, len(members)):
+        _announce(plan, before, cause, None)
+    elif not _can_prepare(plan, view, members) or _has_failed(plan, view, _announce(plan, before, cause, members)):
+        _end_round(plan, cause, leavers)
+    elif all(view.registrations[worker.name].prepared == status.preparations for worker in members):
+        _end_round(plan, cause, leavers)
+        plan.prepared_members = [worker.name for worker in members]
+
+
+def switch(plan: Plan) -> None:
+    """Begins the round that is prepared, once the rules between have recorded the end of the last."""
+    if plan.prepared_members:
+        rounds.begin(plan, plan.prepared_members, preparation=plan.status.preparations)
+
+
+def _cause(plan: Plan, view: ManagedView, leavers: list[Worker], arrived: list[Worker], size: int) -> Verdict | None:
+    """Why the open round has to make way for one of that size, if it has."""
+    current = plan.status.history[-1]
+    if notices := [worker.leaving for worker in leavers if worker.leaving]:
+        return Verdict(notices[0].verdict)
+    if plan.is_ending or holders.state_differs(plan) or plan.has_outdated_agents:
+        return None
+    if plan.spec.size_with(current.nodes) != current.nodes:
+        return Verdict.RESIZED
+    may_grow = size > current.nodes and plan.elapsed_since(current.start_time, plan.spec.scale_up_delay_seconds or 0)
+    return Verdict.NODE_JOINED if may_grow and quorum.batch_is_complete(plan, view, arrived) else None
+
+
+def _is_split(plan: Plan, view: ManagedView) -> bool:
+    """Whether etcd has lost the order to switch when only some had obeyed it, and others have given theirs up."""
+    status, current = plan.status, plan.status.open_round
+    if not (current and current.preparation) or (view.order and view.order.number >= status.round):
+        return False
+    reports = [view.registrations[worker.name] for worker in status.ranked_workers if worker.name in view.joined]
+    behind = [report for report in reports if report.round < status.round]
+    return len(behind) < len(reports) and any(report.prepared != current.preparation for report in behind)
+
+
+def _take_back_optional_notices(plan: Plan) -> None:
+    """Keeps the members that the job itself has asked to leave. One whose pod has been deleted since still goes."""
+    for worker, pod in plan.workers_with_pods():
+        if worker.leaving and worker.leaving.verdict in (Verdict.SCALED_DOWN, Verdict.NODE_SLOW) and not pod.deleting:
+            worker.leaving = None
+
+
+def _is_deleted(worker: Worker) -> bool:
+    return worker.leaving is not None and worker.leaving.verdict == Verdict.POD_LOST
+
+
+def _unless_needed(plan: Plan, leavers: list[Worker]) -> list[Worker]:
+    """Takes notices back if a loss has left the state with the leavers alone. Returns those that still stand."""
+    if leavers and not holders.can_do_without(plan):
+        for worker in leavers:
+            worker.leaving = worker.leaving if _is_deleted(worker) else None
+    return [worker for worker in leavers if worker.leaving]
+
+
+def _may_run_out_of_time(view: ManagedView, leavers: list[Worker]) -> bool:
+    """Whether a deleted pod has yet to begin on the script's end, which the others could not do again without it."""
+    finishing = {name for name, report in view.registrations.items() if report.finishing}
+    return any(_is_deleted(worker) and worker.name not in finishing for worker in leavers)
+
+
+def _awaits_replacement(plan: Plan, leavers: list[Worker], size: int) -> bool:
+    """Whether the job can keep its size by waiting. The last holders don't wait: they need their time to save."""
+    spec, status = plan.spec, plan.status
+    if not leavers or not all(map(_is_deleted, leavers)) or holders.state_differs(plan):
+        return False
+    is_yet_to_be_named = len(status.staying_workers) < spec.wanted_pods and not plan.status.wait
+    return (
+        size < spec.size_with(status.history[-1].nodes)
+        and (is_yet_to_be_named or roster.any_is_on_its_way(plan))
+        and holders.can_do_without(plan)
+        and all(eviction.has_time(plan, worker, _SHARE_AFTER_WAITING) for worker in leavers)
+    )
+
+
+def _can_prepare(plan: Plan, view: ManagedView, members: list[Worker]) -> bool:
+    is_training = view.progress is not None and view.progress.in_place and plan.status.round_has_stepped
+    all_are_there = all(worker.name in view.joined for worker in (*plan.status.ranked_workers, *members))
+    has_survivor = any(worker.is_member for worker in members)
+    return is_training and all_are_there and has_survivor and not plan.has_outdated_agents
+
+
+def _announce(plan: Plan, before: NextRound | None, cause: Verdict, members: list[Worker] | None) -> NextRound:
+    """Records the next round. With other members than before, it is a new preparation."""
+    status, names = plan.status, [worker.name for worker in members] if members else None
+    if before is None or before.members != names:
+        before = NextRound(round=status.round + 1, cause=cause.value, since=plan.now, members=names)
+        if names:
+            before.preparation = status.preparations = (status.preparations or 0) + 1
+    before.cause, status.next_round = cause.value, before
+    return before
+
+
+def _has_failed(plan: Plan, view: ManagedView, coming: NextRound) -> bool:
+    members, present = set(coming.members or ()), {worker.name for worker in plan.status.ranked_workers}
+    is_declined = any(view.registrations[name].declined == coming.preparation for name in members)
+    return is_declined or plan.elapsed_since(
+        coming.since, _TIME_WITHOUT if members <= present else _TIME_WITH_NEWCOMERS
+    )
+
+
+def _end_round(plan: Plan, cause: Verdict, leavers: list[Worker]) -> None:
+    _let_go(plan, leavers)
+    rounds.end(plan, cause)
+
+
+def _let_go(plan: Plan, leavers: list[Worker]) -> None:
+    """Retires them. The first one's notice is the round's verdict, unless it has one."""
+    if leavers and (notice := leavers[0].leaving):
+        rounds.end_by_loss(plan, Verdict(notice.verdict), notice.detail)
+        retire_all(plan, leavers, Why.UNNEEDED)

@@ -1,0 +1,64 @@
+"""Moves a job off a machine that is slow or is tainted for removal, as a planned change."""
+
+from elasticjob.api.status import SlowReplacement, Suspect, Worker
+from elasticjob.api.terms import Reason
+from elasticjob.controller.membership import holders
+from elasticjob.controller.membership.roster import Why, give_notice
+from elasticjob.controller.planning.decision import DeletePod
+from elasticjob.controller.planning.plan import Plan, by_choice
+from elasticjob.controller.progress import slow_ranks, suspects
+
+_REPLACE_AFTER = 60
+_KEPT_REPLACEMENTS = 8
+
+
+@by_choice
+def leave_tainted_machines(plan: Plan) -> None:
+    """Deletes the pods there, which other rules then treat as in a drain. A taint can be lifted, so a holder stays."""
+    etcd = plan.etcd_pod
+    if plan.is_ending or plan.spec.template["spec"].get("nodeName"):  # its pods could go nowhere else
+        return
+    if plan.launcher.outlives_etcd and etcd and etcd.removal_taint and not etcd.deleting:
+        plan.actions.append(DeletePod(etcd))  # first, because the workers' planned change needs an etcd
+        return
+    tainted = [(w, pod) for w, pod in plan.workers_with_pods() if pod.removal_taint and pod.active and not pod.deleting]
+    if not tainted or not _is_all_known(plan):
+        return
+    going: list[Worker] = []
+    for worker, pod in tainted:
+        if holders.can_do_without(plan, worker, *going):
+            going.append(worker)
+            plan.actions.append(DeletePod(pod))
+
+
+def _is_all_known(plan: Plan) -> bool:
+    """Until every member has reported, it can't be told which of them hold the state."""
+    return not plan.launcher.takes_orders or all(w.name in plan.registrations for w in plan.status.ranked_workers)
+
+
+@by_choice
+def replace_slow_node(plan: Plan) -> None:
+    """Moves one node that has stayed slow, as a planned change. It waits until the last replacement has joined."""
+    status = plan.status
+    if plan.spec.failure_policy.slow_nodes != "Replace" or status.open_round is None or status.stalled_since:
+        return
+    is_changing = status.next_round or sum(w.joined for w in status.staying_workers) < plan.spec.wanted_nodes
+    if plan.interruption or plan.stop or plan.is_ending or is_changing:
+        return
+    for suspect in suspects.of_reason(plan, Reason.SLOW).values():
+        worker = next(worker for worker in status.workers if worker.name == suspect.pod_name)
+        if _may_replace(plan, suspect, worker) and plan.elapsed_since(suspect.since, _REPLACE_AFTER):
+            replaced = SlowReplacement(rank=suspect.rank, time=plan.now)
+            status.slow_replacements = [*(status.slow_replacements or ()), replaced][-_KEPT_REPLACEMENTS:]
+            plan.avoid(worker.node_name)
+            give_notice(plan, [worker], Why.SLOW, suspect.message)
+            plan.warn(
+                Reason.SLOW_NODE_REPLACED, f"Replacing pod {worker.name} on {worker.node_name}: {suspect.message}"
+            )
+            return
+
+
+def _may_replace(plan: Plan, suspect: Suspect, worker: Worker) -> bool:
+    others = sum(other is not worker and other.joined and not other.set_aside for other in plan.status.staying_workers)
+    is_dispensable = plan.spec.size_with(others) > 0 and holders.can_do_without(plan, worker)
+    return is_dispensable and not slow_ranks.follows_the_rank(plan, suspect.rank)

@@ -1,0 +1,1 @@
+"""Has what all the Kubernetes objects that a job owns have in common."""

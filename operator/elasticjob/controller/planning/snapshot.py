@@ -1,0 +1,120 @@
+"""Everything that one decision may depend on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import Enum, StrEnum, auto
+
+from elasticjob.api.job import WORKER, ElasticJob
+from elasticjob.controller.planning.view import Outage, View
+
+_KILL_SECONDS = 5
+
+
+class Phase(Enum):
+    """How far a pod's trainer, or its etcd, has come."""
+
+    UNSCHEDULED = auto()
+    BOUND = auto()  # to a node whose kubelet has not answered yet
+    CREATING = auto()
+    RUNNING = auto()
+    ENDED = auto()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why something has not started, as a condition's reason and message."""
+
+    reason: str
+    message: str
+    needs_a_person: bool = True  # false if waiting may cure it
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a container ended."""
+
+    code: int
+    reason: str = ""
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Pod:
+    """The facts about one of the job's pods that the rules use."""
+
+    name: str
+    uid: str = ""
+    role: str = WORKER
+    phase: Phase = Phase.RUNNING
+    node: str | None = None
+    address: str | None = None
+    age: float = 0.0  # seconds since this operator first saw it
+    phase_age: float = 0.0  # and since it first saw it in this phase
+    exit: Exit | None = None
+    problem: Problem | None = None  # why it has not started
+    disruption: str | None = None  # why the cluster, not the job, is ending it
+    active: bool = True  # some container may still run, if only a sidecar
+    deleting: bool = False
+    grace_left: float | None = None  # once it is deleted: the seconds until it is killed
+    deletion_grace: int = 0  # and those that the deletion gave it
+    grace_seconds: int | None = None
+    halted: bool = False
+    workload: str | None = None  # whose quota it uses
+    removal_taint: str | None = None  # that of its machine, if the pod does not tolerate it
+
+    @property
+    def overdue_in(self) -> float | None:
+        """Once it is deleted: the seconds until its machine must be presumed gone."""
+        return None if self.grace_left is None else self.grace_left + _KILL_SECONDS
+
+
+class Readiness(StrEnum):
+    """What Kueue is told about a Workload's pods, in its own words."""
+
+    WAITING = "WaitForStart"
+    STARTED = "Started"
+    RECOVERING = "WaitForRecovery"
+    RECOVERED = "Recovered"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The facts about one of the job's Workloads, which are Kueue's requests for quota."""
+
+    name: str
+    holds_quota: bool = False
+    is_admitted: bool = False  # its pods may run: it has passed all checks, and has not been evicted since
+    is_finished: bool = False
+    evicted_at: datetime | None = None
+    why: str = ""  # it is not admitted, if Kueue says
+    readiness: Readiness = Readiness.WAITING
+    workers: int = 1  # that it is for, less those that it has given up
+
+
+@dataclass(frozen=True)
+class PodGroup:
+    """The facts about the job's PodGroup."""
+
+    size: int
+    revision: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The job, its children and its etcd at one moment."""
+
+    job: ElasticJob
+    pods: Mapping[str, Pod] = field(default_factory=dict)
+    service_address: str | None = None  # of etcd's Service, if that exists
+    agent_image: str = ""  # the operator's current one
+    rendezvous: View | Outage | None = None  # None until etcd has been tried
+    refusal: Problem | None = None  # the API server's answer to the last child that it would not create
+    routed_to: str | None = None  # where the EndpointSlice of etcd's Service leads
+    lacks_secret: bool = False
+    lacks_network_policy: bool = False
+    # Each of these two is None until it has been listed, and a problem if it can't be.
+    workloads: Mapping[str, Workload] | Problem | None = None
+    pod_groups: Mapping[str, PodGroup] | Problem | None = None  # of the scheduler that the status names
+    machine_start_seconds: int = 0
+    logs: Mapping[str, str] | None = None  # by pod; only fetched when a decision asks for them

@@ -1,0 +1,1 @@
+"""Lets Kueue decide whether a job runs, and on how many nodes."""

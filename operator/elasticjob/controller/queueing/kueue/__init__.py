@@ -1,0 +1,1 @@
+"""Speaks to Kueue. No other package knows its objects' formats."""

@@ -1,0 +1,73 @@
+"""Brings a job's Workloads into line with its status. Quota is given back only when no pod uses it any more."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+
+from elasticjob.api.status import Queue
+from elasticjob.controller.planning.decision import CreateWorkload, DeleteWorkload, UpdateWorkload
+from elasticjob.controller.planning.plan import Plan
+from elasticjob.controller.planning.snapshot import Phase, Readiness, Workload
+from elasticjob.controller.queueing import quota
+
+_MOST_WAITING = 32  # a job of 2,000 nodes must not fill the queue with requests that can't be met
+
+
+def converge(plan: Plan) -> None:
+    """Adds the creations, updates and deletions that the status calls for."""
+    queue, workloads = plan.status.queue, plan.snapshot.workloads
+    if not isinstance(workloads, Mapping):
+        return
+    wanted = dict.fromkeys([queue.workload, *_wanted_surplus(plan, queue, workloads)] if queue else [])
+    in_use = {pod.workload for pod in plan.running_pods()}
+    if not plan.finished:
+        in_use |= {worker.workload for worker in plan.status.workers}
+        plan.actions += [CreateWorkload(name) for name in wanted if name not in workloads]
+    running = Counter(worker.workload for worker, pod in plan.workers_with_pods() if pod.phase is Phase.RUNNING)
+    for name, workload in workloads.items():
+        # Kueue never admits a finished one again.
+        if name not in in_use and (name not in wanted or (workload.is_finished and not plan.finished)):
+            plan.actions.append(DeleteWorkload(name))
+        elif not workload.is_finished:
+            _update(plan, workload, running[name], is_idle=name not in in_use)
+
+
+def _wanted_surplus(plan: Plan, queue: Queue, workloads: Mapping[str, Workload]) -> list[str]:
+    """Those that workers use, then the others that exist, and then new ones, up to the job's size."""
+    if plan.finished or not queue.admitted or plan.is_ending:
+        return []
+    used = dict.fromkeys(w.workload for w in plan.status.staying_workers if w.surplus and w.workload in workloads)
+    others = [workload for workload in quota.surplus_workloads(plan) if workload.name not in used]
+    names = (f"{queue.workload}-{number}" for number in itertools.count(1))
+    room = _MOST_WAITING - sum(not workload.is_admitted for workload in others)
+    new = itertools.islice((name for name in names if name not in workloads), max(0, room))
+    in_order = [*filter(None, used), *(workload.name for workload in others), *new]
+    return in_order[: max(len(used), plan.spec.wanted_pods - queue.nodes)]
+
+
+def _update(plan: Plan, workload: Workload, running: int, is_idle: bool) -> None:
+    queue = plan.status.queue
+    is_minimum = queue is not None and queue.admitted and queue.workload == workload.name
+    workers = min(queue.nodes, workload.workers) if queue and is_minimum else workload.workers
+    # While surplus pods stand in for a lost one, Kueue must not time the whole job out.
+    is_ready = running >= workers or (is_minimum and plan.status.open_round is not None)
+    update = UpdateWorkload(
+        workload.name,
+        workload.readiness if plan.finished else _next_readiness(workload, is_ready),
+        workers,
+        release=is_idle and workload.holds_quota and workload.evicted_at is not None,
+        finish=is_idle and plan.finished,
+    )
+    if update != UpdateWorkload(workload.name, workload.readiness, workload.workers):
+        plan.actions.append(update)
+
+
+def _next_readiness(workload: Workload, is_ready: bool) -> Readiness:
+    """Kueue has one timeout for pods that have yet to start, and another for those that have to recover."""
+    if not workload.is_admitted:
+        return workload.readiness if workload.holds_quota and workload.evicted_at else Readiness.WAITING
+    if workload.readiness is Readiness.WAITING:
+        return Readiness.STARTED if is_ready else Readiness.WAITING
+    if not is_ready:
+        return Readiness.RECOVERING
+    return Readiness.RECOVERED if workload.readiness is Readiness.RECOVERING else workload.readiness

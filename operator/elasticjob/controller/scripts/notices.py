@@ -1,0 +1,68 @@
+"""Warnings about a Managed job that trains, but could lose work or train wrongly."""
+
+from elasticjob.api.terms import ConditionType, Reason
+from elasticjob.controller.membership import holders
+from elasticjob.controller.planning.plan import Plan, with_view
+from elasticjob.controller.planning.text import count, headline
+from elasticjob.controller.planning.view import ManagedView
+from elasticjob.protocol.records import MAX_NAMES
+
+
+@with_view
+def report_checkpoints(plan: Plan, view: ManagedView) -> None:
+    """Says why checkpoints can't be relied on, until the members of a round find nothing wrong."""
+    # A suspended job's workers are off the roster, and are saving right now.
+    pods = view.registrations if plan.is_suspended else [worker.name for worker in plan.status.ranked_workers]
+    reports = {pod: view.registrations[pod] for pod in pods if pod in view.registrations}
+    if troubled := next((pod for pod, report in reports.items() if report.storage_problem), None):
+        message = f"Pod {troubled}: {headline(reports[troubled].storage_problem)}"
+        plan.set_warning(ConditionType.CHECKPOINTS_FAILING, Reason.FOLDER_UNUSABLE, message)
+    elif any(report.state_round == plan.status.round for report in reports.values()):
+        plan.clear_warning(ConditionType.CHECKPOINTS_FAILING)
+
+
+@with_view
+def report_unsaved_steps(plan: Plan, view: ManagedView) -> None:
+    """Says which steps a suspension has lost, once the last agent has left."""
+    progress = plan.status.progress
+    if view.registrations or progress is None or not holders.resizes_in_place(plan):
+        return
+    saved = holders.saved_step(plan)
+    if view.expired and (saved or 0) < progress.step:
+        newest = "no checkpoint is known" if saved is None else f"its newest checkpoint is of step {saved}"
+        problem = next((report.storage_problem for report in view.expired.values() if report.storage_problem), "")
+        message = f"The job was suspended at step {progress.step}, and {newest}. {headline(problem)}"
+        plan.set_warning(ConditionType.CHECKPOINTS_FAILING, Reason.STEPS_NOT_SAVED, message.strip())
+
+
+def report_differing_parts(plan: Plan) -> None:
+    """Names the parts of the state that have differed between ranks. It stays, because the harm may be done."""
+    reports = plan.registrations.values()
+    if parts := sorted({headline(part) for report in reports for part in report.differing_parts}):
+        message = f"These parts of the state have differed between ranks: {', '.join(parts[:MAX_NAMES])}."
+        message += " While they do, the job does not grow or scale down."
+        plan.set_warning(ConditionType.STATE_DIFFERS, Reason.PARTS_DIFFER, message)
+
+
+def warn_of_resize_by_restart(plan: Plan) -> None:
+    """Says, as a round begins at another size, what a framework's own way of resuming then gets wrong."""
+    framework, sizes = plan.status.framework, [entry.nodes for entry in plan.status.history[-2:]]
+    has_begun = plan.status.round != plan.snapshot.job.status.round
+    if has_begun and framework and plan.status.resize_mode is None and sizes[0] != sizes[-1]:
+        plan.warn(
+            Reason.RESIZED_BY_RESTART,
+            f"The script restarts on {count(sizes[-1], 'node')} after {sizes[0]}. {framework} then has another global "
+            "batch and total of steps, and may skip or repeat samples. `resizePolicy: Auto` keeps the run the same.",
+        )
+
+
+def report_short_grace(plan: Plan) -> None:
+    """Says when pods have less time to leave than checkpointGraceSeconds now gives. A pod's own can't be changed."""
+    wanted = plan.spec.grace_seconds
+    pods = [pod for _, pod in plan.workers_with_pods()]
+    short = [pod.grace_seconds for pod in pods if pod.grace_seconds is not None and pod.grace_seconds < wanted]
+    if short and "terminationGracePeriodSeconds" not in plan.spec.template["spec"]:
+        message = f"Only new pods have {wanted} s to leave. The job has {count(len(short), 'pod')} with {min(short)} s."
+        plan.set_warning(ConditionType.PODS_OUTDATED, Reason.GRACE_PERIOD_RAISED, message)
+    else:
+        plan.clear_warning(ConditionType.PODS_OUTDATED)

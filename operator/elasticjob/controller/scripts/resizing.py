@@ -1,0 +1,109 @@
+"""Decides how a job goes through a change of nodes, from what its script turns out to be.
+
+Under `resizePolicy: Auto` a script first runs as under torchrun. One that calls a framework's loop becomes the run of
+its full size, and one that the adapter can't make exact is held at that size. A job never goes back up this list.
+"""
+
+from elasticjob.api.spec import ResizePolicy
+from elasticjob.api.status import Failure, ResizeMode
+from elasticjob.api.terms import ConditionType, Reason, Verdict
+from elasticjob.controller.failures import policy
+from elasticjob.controller.failures.causes import Cause, Kind
+from elasticjob.controller.membership import rounds
+from elasticjob.controller.planning.plan import Plan, with_view
+from elasticjob.controller.planning.text import count
+from elasticjob.controller.planning.view import ManagedView
+
+_ERRORS = (Kind.OWN, Kind.PEER)
+
+
+def choose(plan: Plan) -> None:
+    """Gives a job that is about to start its mode and its full size. One that began without a mode never gets one."""
+    spec, status = plan.snapshot.job.spec, plan.status
+    if spec.in_place:
+        status.resize_mode = ResizeMode.SAME_RUN
+    elif status.start_time is None and spec.resize_policy is not ResizePolicy.RESTART:
+        status.resize_mode = ResizeMode.AUTO
+    if status.resize_mode and (status.full_nodes is None or (status.round == 0 and not spec.in_place)):
+        status.full_nodes = spec.max_nodes if spec.in_place else max(spec.allowed_nodes or [spec.max_nodes])
+
+
+@with_view
+def follow_agents(plan: Plan, view: ManagedView) -> None:
+    """Records that the script has begun a framework's training at the full size, which it needs no new start for."""
+    status = plan.status
+    reports = [*view.registrations.values(), *view.expired.values()]
+    if status.resize_mode == ResizeMode.AUTO and any(report.same_run for report in reports):
+        _make_same_run(plan)
+    if status.waits_for_full_size and status.round_has_stepped and status.history[-1].verdict != Verdict.HELD:
+        _make_same_run(plan)
+
+
+def absorb(plan: Plan, cause: Cause) -> bool:
+    """Changes the job's mode if that answers a process's exit. If it returns true, the exit is no failure."""
+    mode, why = plan.status.resize_mode, _message_of(cause.failure)
+    may_hold = mode in (ResizeMode.AUTO, ResizeMode.SAME_RUN) and not plan.spec.in_place
+    if cause.kind is Kind.FRAMEWORK_FOUND and _may_load_again(plan, Verdict.FRAMEWORK_FOUND):
+        _make_same_run(plan)
+        _end_round(plan, Verdict.FRAMEWORK_FOUND, why)
+    elif cause.kind is Kind.NEEDS_FULL_SIZE and _may_load_again(plan, Verdict.HELD):
+        plan.status.resize_mode = ResizeMode.SAME_RUN
+        _keep_at_full_size(plan, Reason.LOADS_AT_FULL_SIZE, f"{why} The job takes its first step only on")
+        _end_round(plan, Verdict.HELD, why)
+    elif cause.kind is Kind.RANK_ZERO_MOVED and mode == ResizeMode.SAME_RUN:
+        _end_round(plan, Verdict.RANK_ZERO_MOVED, why)
+    elif may_hold and cause.kind is Kind.UNSUPPORTED:
+        _hold(plan, why)
+    elif may_hold and mode == ResizeMode.SAME_RUN and cause.kind is Kind.STATE_DIFFERS:
+        _hold(plan, "The ranks' models, optimizers or schedulers differ. Keep them the same on every rank.")
+    elif may_hold and mode == ResizeMode.SAME_RUN and _may_be_the_adapters(plan, cause):
+        _hold(plan, f"The script failed while it could be resized, with {why.rstrip('.')}.")
+    else:
+        return False
+    return True
+
+
+def _may_load_again(plan: Plan, verdict: Verdict) -> bool:
+    """Whether the script gets a new start for free. If this round was that start, another would begin a loop."""
+    status = plan.status
+    return status.resize_mode in (ResizeMode.AUTO, ResizeMode.SAME_RUN) and status.history[-1].cause != verdict
+
+
+def _may_be_the_adapters(plan: Plan, cause: Cause) -> bool:
+    """Whether an error keeps coming, or would end the job. The framework's stock loop may not have it."""
+    status, failure, limits = plan.status, cause.failure, plan.spec.failure_policy
+    if cause.kind not in _ERRORS or policy.action_for(limits.rules or (), failure.exit_code) != "Count":
+        return False
+    previous = status.last_failure if status.failures else None
+    has_come_before = previous is not None and _message_of(previous) == _message_of(failure)
+    return status.failures >= limits.backoff_limit or (has_come_before and not status.round_has_stepped)
+
+
+def _make_same_run(plan: Plan) -> None:
+    plan.status.resize_mode = ResizeMode.SAME_RUN
+    message = f"At any size, this is the run of {count(plan.status.full_nodes or 0, 'node')}."
+    plan.set_condition(ConditionType.RESIZABLE, True, Reason.SAME_RUN, message)
+    plan.spec = plan.status.narrow(plan.snapshot.job.spec)  # for the rest of this pass
+
+
+def _hold(plan: Plan, why: str) -> None:
+    plan.status.resize_mode = ResizeMode.HELD
+    _keep_at_full_size(plan, Reason.HELD, f"{why} The job trains only on")
+    _end_round(plan, Verdict.HELD, why)
+
+
+def _keep_at_full_size(plan: Plan, reason: Reason, words: str) -> None:
+    message = f"{words} its full size of {count(plan.status.full_nodes or 0, 'node')}."
+    plan.set_condition(ConditionType.RESIZABLE, False, reason, message)
+    plan.warn(reason, message)
+
+
+def _end_round(plan: Plan, verdict: Verdict, why: str) -> None:
+    rounds.end_by_loss(plan, verdict, why)
+    plan.spec = plan.status.narrow(plan.snapshot.job.spec)
+
+
+def _message_of(failure: Failure) -> str:
+    """The exception in a failure's first line. The adapters' own are given without their class."""
+    exception = failure.message.partition("\n")[0].split(": ", 1)[-1]
+    return exception.partition(": ")[2] if exception.startswith("elasticjob.") else exception

@@ -1,0 +1,82 @@
+"""Machines that are about to be removed, and faulty ones under an autoscaler."""
+
+from dataclasses import replace
+
+from elasticjob.api.job import MARKER
+from elasticjob.controller.planning.snapshot import Phase, Problem
+from tests.support.managed_scene import ManagedScene
+from tests.support.scene import TorchrunScene
+
+TAINTED = {"removal_taint": "karpenter.sh/disrupted"}
+
+
+def training():
+    return ManagedScene(library=True).train(0, 1, 2).take_steps(2, in_place=True)
+
+
+def test_a_member_on_a_tainted_machine_trains_on_until_it_is_swapped():
+    scene = training()
+    scene.change(1, **TAINTED)
+    assert (scene.wait(5).members, scene.workers) == ([0, 1, 2], [0, 1, 2, 3])
+    scene.join(3)
+    assert (scene.wait(3).members, scene.order.preparation, scene.counters) == ([0, 2, 3], 1, (0, 0))
+
+
+def test_etcd_moves_first_and_the_last_holder_only_once_another_has_the_state():
+    scene = training()
+    for pod in (0, 1, 2, first := scene.etcd):
+        scene.change(pod, **TAINTED)
+    assert [name for name, pod in scene.wait().pods.items() if pod.deleting] == [first]
+    assert [scene.wait(5).pods[scene.name(worker)].deleting for worker in range(3)] == [True, True, False]
+    scene.join(3, 4)
+    scene.wait(3).take_steps(2, in_place=True).wait(2).join(5)
+    assert (scene.wait(3).members, scene.lost_its_state) == ([3, 4, 5], False)
+
+
+def test_torchrun_loses_the_worker_and_keeps_its_etcd():
+    scene = TorchrunScene().train(0, 1, 2)
+    for pod in (2, etcd := scene.etcd):
+        scene.change(pod, **TAINTED)
+    assert (scene.wait(2).workers, scene.etcd, scene.counters) == ([0, 1, 3], etcd, (0, 0))
+
+
+def with_a_faulty_machine(scene):
+    for _ in range(2):
+        scene.report(1, "failed", 1, "RuntimeError: uncorrectable ECC error")
+        scene.wait(7)
+    (marker,) = (pod for pod in scene.pods.values() if pod.role == MARKER)
+    assert marker.node == "node1"
+    return marker.name
+
+
+def test_a_marker_that_is_evicted_is_not_put_back():
+    scene = training()
+    scene.delete(marker := with_a_faulty_machine(scene))
+    scene.wait().vanish(marker)
+    assert (marker in scene.wait(5).pods, scene.status.faulty_nodes) == (False, [])
+    assert scene.status.avoided_nodes == ["node1"]
+
+
+def test_a_job_waits_for_the_autoscaler_before_it_goes_back_to_a_faulty_machine():
+    class Autoscaled(ManagedScene):
+        def snapshot(self):
+            return replace(super().snapshot(), machine_start_seconds=120)
+
+    scene = Autoscaled(minNodes=3).train(0, 1, 2)
+    marker = with_a_faulty_machine(scene)
+    scene.change(3, problem=Problem("Unschedulable", "no room", False))
+    assert scene.wait(100).status.faulty_nodes == ["node1"]
+    assert (scene.wait(30).status.faulty_nodes, scene.pods[marker].deleting) == ([], True)
+
+
+def test_an_etcd_that_may_not_run_as_root_is_replaced_without_a_warning():
+    scene = ManagedScene().wait(1)
+    scene.change(first := scene.etcd, phase=Phase.CREATING, problem=Problem("RunsAsRoot", "it would", False))
+    assert scene.train(0, 1, 2).etcd != first
+    assert [event for event in scene.events if event.warning] == []
+
+
+def test_torchrun_warns_once_of_a_command_that_skips_nvidias_entry_point():
+    for container, warnings in (({}, 1), ({"command": None, "args": ["torchrun", "train.py"]}, 0)):
+        scene = TorchrunScene(container={"image": "nvcr.io/nvidia/pytorch:25.10-py3"} | container).train(0, 1, 2)
+        assert [event.reason for event in scene.events].count("EntryPointSkipped") == warnings
