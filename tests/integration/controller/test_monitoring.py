@@ -107,8 +107,8 @@ def test_the_debug_log_shows_what_woke_a_job_which_rule_acted_and_what_was_done(
         replacement = f"job-{job.uid[:6]}-worker-3"
         story = [
             f"woken: [^\\n]*pods/{victim} (changed|is gone)",
-            f"rule departures.drop_lost: [^\\n]*{victim}: removed",
-            f"rule roster.grow: [^\\n]*{replacement}",
+            f"rule eviction.drop_lost: [^\\n]*{victim}: removed",
+            f"rule sizing.grow: [^\\n]*{replacement}",
             "wrote the status",
             rf"did CreateWorkers\({replacement}\)",
         ]

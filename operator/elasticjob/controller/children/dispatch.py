@@ -12,6 +12,7 @@ from elasticjob.api.job import ElasticJob
 from elasticjob.api.terms import Reason
 from elasticjob.controller.children.act import Actor
 from elasticjob.controller.children.events import EventQueue
+from elasticjob.controller.kube.backoff import Backoff
 from elasticjob.controller.kube.client import RefusedError
 from elasticjob.controller.planning.decision import (
     Action,
@@ -30,8 +31,6 @@ from elasticjob.controller.planning.decision import (
 from elasticjob.controller.planning.snapshot import Problem
 
 _DELETION_HEAD_START = 1
-_LONGEST_RETRY = 10
-_LONGEST_REFUSAL_RETRY = 30
 _CHILDREN, _EVENTS = "children", "events"
 
 
@@ -45,7 +44,7 @@ class Dispatcher:
         self.create_again_at = 0.0
         self._actor, self._events, self._wake, self._on_error = actor, events, wake, on_error
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._creation_pause = self._retry_pause = 0.0
+        self._of_creations, self._of_others = Backoff(), Backoff()
         self._last_tried: object = None
         self._last_batch: Sequence[Action] = ()
         self._was_put_off = False
@@ -86,11 +85,10 @@ class Dispatcher:
     async def _act_alone(self, job: ElasticJob, action: Action) -> None:
         try:
             await self._actor.act(job, [action])
-            self._retry_pause = 0.0
+            self._of_others.reset()
         except Exception as error:
             self._on_error(error)
-            self._retry_pause = _doubled(self._retry_pause, 0.25, _LONGEST_RETRY)
-            await asyncio.sleep(self._retry_pause)
+            await asyncio.sleep(self._of_others.after(error))
             self._wake(f"{describe(action)} failed")
 
     def _change_children_if_due(self, job: ElasticJob, actions: Sequence[Action]) -> None:
@@ -100,7 +98,8 @@ class Dispatcher:
         if _CHILDREN in self._tasks:
             self._was_put_off = True
         elif not actions:
-            self._creation_pause = self.create_again_at = 0.0
+            self._of_creations.reset()
+            self.create_again_at = 0.0
             self._set_refusal(None)
         elif time.monotonic() >= self.create_again_at or attempt != self._last_tried:
             self._last_tried, self._was_put_off, self.create_again_at = attempt, False, 0.0
@@ -115,31 +114,23 @@ class Dispatcher:
     async def _change_children(self, job: ElasticJob, actions: Sequence[Action]) -> None:
         try:
             await self._actor.act(job, actions)
-        except RefusedError as error:
-            self._set_refusal(Problem(Reason.CREATE_REFUSED, str(error)))
-            self._pause_creations(1, _LONGEST_REFUSAL_RETRY)
         except Exception as error:
-            self._on_error(error)
-            self._pause_creations(0.25, _LONGEST_RETRY)
+            if isinstance(error, RefusedError):
+                self._set_refusal(Problem(Reason.CREATE_REFUSED, str(error)))
+            else:
+                self._on_error(error)
+            self.create_again_at = time.monotonic() + self._of_creations.after(error)
+            self._wake("a creation failed")
         else:
-            self._creation_pause = 0.0
+            self._of_creations.reset()
             self._set_refusal(None)
             if self._was_put_off:
                 self._wake("its children have been created")
-
-    def _pause_creations(self, shortest: float, longest: float) -> None:
-        self._creation_pause = _doubled(self._creation_pause, shortest, longest)
-        self.create_again_at = time.monotonic() + self._creation_pause
-        self._wake("a creation failed")
 
     def _set_refusal(self, refusal: Problem | None) -> None:
         if refusal != self.refusal:
             self.refusal = refusal
             self._wake("a creation was refused, or is no longer")
-
-
-def _doubled(pause: float, shortest: float, longest: float) -> float:
-    return min(max(2 * pause, shortest), longest)
 
 
 def _by_speed(actions: Sequence[Action]) -> tuple[list[Action], list[Action], list[Action], list[Action]]:

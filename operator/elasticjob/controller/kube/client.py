@@ -33,9 +33,9 @@ Permit = Callable[[str], AbstractAsyncContextManager[object]]
 class ApiError(Exception):
     """A request failed. `status` is the HTTP status, or 0 if there was no answer."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.headers = status, headers
 
     @property
     def transient(self) -> bool:
@@ -50,7 +50,7 @@ class RefusedError(Exception):
     def or_transient(cls, error: ApiError) -> Exception:
         """An admission webhook that is down gives a 500, and the user should hear of that too."""
         is_transient = error.transient and "webhook" not in str(error)
-        return ApiError(error.status, str(error)) if is_transient else cls(str(error))
+        return ApiError(error.status, str(error), error.headers) if is_transient else cls(str(error))
 
 
 class NoCredentialsError(Exception):
@@ -204,7 +204,7 @@ class Kube:
         if response.status == 401:
             await self.reread_credentials()
         if response.status >= 400:
-            raise _error(response.status, data)
+            raise _error(response.status, response.headers, data)
         return data
 
     @asynccontextmanager
@@ -223,7 +223,7 @@ class Kube:
                 ) as response,
             ):
                 if response.status >= 400:
-                    raise _error(response.status, await response.read())
+                    raise _error(response.status, response.headers, await response.read())
                 yield (json.loads(line) async for line in response.content)
         except (aiohttp.ClientError, TimeoutError, OSError) as error:
             raise ApiError(0, f"watching {where}: {error!r}") from error
@@ -245,11 +245,11 @@ class Kube:
             yield socket
 
 
-def _error(status: int, answer: bytes) -> ApiError:
+def _error(status: int, headers: Mapping[str, str], answer: bytes) -> ApiError:
     message = answer[:1000].decode(errors="replace")
     with suppress(ValueError, KeyError, TypeError):
         message = json.loads(answer)["message"]
-    return ApiError(status, message)
+    return ApiError(status, message, headers)
 
 
 async def _load(configuration: Any, kubeconfig: Path | None) -> None:

@@ -11,6 +11,7 @@ from prometheus_client import Counter, Histogram
 from elasticjob.api.model import Json
 from elasticjob.controller.children.facts import ClusterFacts
 from elasticjob.controller.job_log import JobLog
+from elasticjob.controller.kube.backoff import Backoff
 from elasticjob.controller.kube.client import ApiError, Kube
 from elasticjob.controller.kube.throttle import JobThrottle
 from elasticjob.controller.loop.backend import KubernetesBackend
@@ -27,7 +28,6 @@ STUCK_SECONDS = 60  # far more than any request's timeout
 # Workers can wake their job at will. So it has ten passes a second, or two that write, and can save up for 20 s.
 _PASSES = (200, 20)
 _WRITE_COST = 5
-_LONGEST_RETRY = 10
 
 
 class Reconciler:
@@ -55,7 +55,7 @@ class Reconciler:
 
     async def run(self) -> None:
         """Makes passes until the job is gone. Owner references clear up after it."""
-        retry = 0.0
+        backoff = Backoff()
         try:
             while not self.cache.gone:
                 await self._pace.acquire(_WRITE_COST if self.backend.has_written else 1)
@@ -64,11 +64,10 @@ class Reconciler:
                     with self._timed():
                         pause = min(await make_pass(self.backend, self._log), self.backend.due_in)
                 except Exception as error:
-                    retry = min(max(2 * retry, 0.25), _LONGEST_RETRY)
                     self._note_error(error)
-                    await asyncio.sleep(retry)
+                    await asyncio.sleep(backoff.after(error))
                     continue
-                retry = 0.0
+                backoff.reset()
                 await self._wakeups.wait(pause)
         finally:
             self.backend.close()
