@@ -1,13 +1,14 @@
 """`/healthz` and `/metrics`. A job's series are computed from its status at each scrape, so they go when it does."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
-from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from elasticjob.api import goodput
@@ -85,8 +86,15 @@ async def serving(port: int, jobs: JobRegistry, is_leading: Callable[[], bool]) 
             return web.Response(status=500, text=f"reconciling is stuck: {', '.join(stuck[:10])}\n")
         return web.Response(text="ok\n")
 
+    async def metrics(request: web.Request) -> web.Response:
+        """Works in a thread, because thousands of jobs take a second, for which no eviction should wait."""
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        response = web.Response(body=await asyncio.to_thread(encode, registry), headers={"Content-Type": content_type})
+        response.enable_compression()
+        return response
+
     application = web.Application()
-    application.add_routes([web.get("/healthz", health), web.get("/metrics", make_aiohttp_handler(registry))])
+    application.add_routes([web.get("/healthz", health), web.get("/metrics", metrics)])
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     try:

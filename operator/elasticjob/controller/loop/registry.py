@@ -24,8 +24,8 @@ class JobRegistry:
         self._leading = False
 
     def led_jobs(self) -> list[ElasticJob]:
-        """The jobs that this replica runs, which is none unless it leads."""
-        return [job for reconciler, _ in self._running.values() if (job := reconciler.backend.job)]
+        """Returns the jobs that this replica runs, which is none unless it leads. Any thread may ask."""
+        return [job for reconciler, _ in list(self._running.values()) if (job := reconciler.backend.job)]
 
     def stuck_jobs(self) -> list[str]:
         return [reconciler.name for reconciler, _ in self._running.values() if reconciler.stuck]
