@@ -10,7 +10,7 @@ import hmac
 import os
 from pathlib import Path
 
-TLS_PATH = "/var/run/elasticjob/tls"  # where a worker pod has the Secret
+TLS_PATH = "/var/run/elasticjob/tls"  # where a worker pod mounts the Secret
 TAG_BYTES = hashlib.sha256().digest_size
 
 
@@ -35,6 +35,9 @@ def is_authentic(given: bytes | bytearray, key: bytes, *parts: bytes | bytearray
 
 @functools.cache
 def _derive(folder: str | None, purpose: str) -> bytes:
-    """An agent names the folder. Under the Torchrun launcher nothing does, but the pod has the Secret all the same."""
+    """Derives a key from client.key in `folder`, which the agent sets.
+
+    Under Torchrun it uses the default mount path.
+    """
     file = Path(folder or TLS_PATH, "client.key")
     return tag(file.read_bytes() if folder or file.exists() else b"", purpose.encode())

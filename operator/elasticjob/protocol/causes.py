@@ -1,4 +1,4 @@
-"""What kind of error ended a worker, and its traceback at a size that a record can hold.
+"""Classifies the error that ended a worker, and shortens its traceback to fit in a record.
 
 The kind is decided where the exception is still an object. In its text, a script's own "Connection reset by peer"
 can't be told from a collective's.
@@ -15,12 +15,12 @@ STATE_LOST = "state_lost"
 STATE_DIFFERS = "state_differs"
 DID_NOT_RESUME = "did_not_resume"
 NO_PROCESS_GROUP = "no_process_group"
-UNSUPPORTED = "unsupported"  # the script can't be resized exactly
-FRAMEWORK_FOUND = "framework_found"  # it has to load again, and be shown the full size
-NEEDS_FULL_SIZE = "needs_full_size"  # it has to load once on all its nodes
-RANK_ZERO_MOVED = "rank_zero_moved"  # its end has to run on a process that loaded as rank 0
+UNSUPPORTED = "unsupported"  # the script would not give the same run at another size
+FRAMEWORK_FOUND = "framework_found"  # the script has to restart, and be shown the full world size
+NEEDS_FULL_SIZE = "needs_full_size"  # the script has to load once on all of the job's nodes
+RANK_ZERO_MOVED = "rank_zero_moved"  # the script's final part has to run in a process that started as rank 0
 
-# By the names of the exceptions' classes.
+# The causes, by the name of the exception's class.
 NAMED = {
     "StateLost": STATE_LOST,
     "StateDiffers": STATE_DIFFERS,
@@ -41,12 +41,12 @@ _MAX_PIECE_BYTES = 800
 
 
 def is_communication_error(error: BaseException) -> bool:
-    """Whether a collective raised this. gloo has no class for a broken connection, so its text has to tell."""
+    """Whether a collective raised this error. gloo has no class for a broken connection, so the text is checked too."""
     return "DistError" in _class_names(error) or (type(error) is RuntimeError and bool(_BACKEND.search(str(error))))
 
 
 def cause_of(error: BaseException) -> str:
-    """The kind of an exception that has ended a worker. One that a script raised `from` a peer's loss is that too."""
+    """Classifies an exception that ended a worker. One that was raised `from` a broken connection is also `PEER`."""
     for name in _class_names(error) & NAMED.keys():
         return NAMED[name]
     for candidate in filter(None, (error, error.__cause__)):
@@ -56,12 +56,12 @@ def cause_of(error: BaseException) -> str:
 
 
 def traceback_of(error: BaseException) -> str:
-    """The end of its traceback. However long its message is, its type and its last frames stay."""
+    """Returns the end of the error's traceback. Its type and last frames are kept, however long its message is."""
     return shorten(traceback.format_exception(error))
 
 
 def shorten(pieces: Sequence[str]) -> str:
-    """As many of the last pieces as a record can hold. A long piece loses its middle."""
+    """Joins as many of the last pieces as fit in a record. A long piece loses its middle."""
     text = ""
     for piece in reversed(pieces):
         longer = _without_middle(piece) + text
@@ -84,5 +84,5 @@ def _size(text: str) -> int:
 
 
 def _class_names(error: BaseException) -> set[str]:
-    """By name, because this package imports neither torch nor the library."""
+    """Returns the names of the error's class and its bases, as this package can't import torch or the library."""
     return {kind.__name__ for kind in type(error).__mro__}

@@ -26,7 +26,7 @@ class Message(NamedTuple):
 
 
 class StateReport(NamedTuple):
-    """What one worker, or all of a node's, can say about the training state."""
+    """What one worker, or all workers of a node, report about the training state."""
 
     held: tuple[int, int] | None = None  # the round and the step of the state, if it is a holder
     saved_step: int | None = None
@@ -43,7 +43,7 @@ def send(end: socket.socket, kind: str, files: Sequence[int] = (), **fields: Any
 
 
 def receive(end: socket.socket) -> Message | None:
-    """The next message, or None once the other end is gone."""
+    """Returns the next message, or None once the other end is gone."""
     try:
         data, files, _, _ = socket.recv_fds(end, _MAX_MESSAGE, 2)
     except ConnectionError:

@@ -1,4 +1,4 @@
-"""The variables by which an agent tells the processes that it starts what they are.
+"""Names the environment variables that an agent sets for the processes that it starts.
 
 Every Python in a worker pod imports this as it starts, so it imports nothing itself.
 """
@@ -9,7 +9,7 @@ FORK_SERVER_VARIABLE = "ELASTICJOB_FORK_SERVER"  # set for the fork server only:
 # Set for a new worker whose round has a mode. It has four words: the mode, the round's true world size or 0 if the
 # worker starts ahead of a round, the full world size, and the steps that the job has taken.
 LOADING_VARIABLE = "ELASTICJOB_LOADING"
-SAME_RUN_FILE = "same-run"  # a worker makes it in the agent's folder, as it begins to train as the full size's run
-ROUND_VARIABLE = "ELASTICJOB_ROUND"  # the number of the worker's round, to which what it authenticates is bound
+SAME_RUN_FILE = "same-run"  # a worker creates it in the agent's folder when it begins to train in SameRun mode
+ROUND_VARIABLE = "ELASTICJOB_ROUND"  # the number of the worker's round; its authentication is bound to it
 MACHINE_VARIABLE = "ELASTICJOB_MACHINE"  # the Kubernetes node that the pod runs on
 RECORDING_VARIABLE = "ELASTICJOB_RECORDING"  # set in a rehearsal only: the folder in which workers record their steps

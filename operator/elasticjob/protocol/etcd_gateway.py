@@ -29,33 +29,39 @@ class Entry:
 
 
 def select(key: str, and_below: bool = False) -> Message:
-    """The part of a request that names a key, perhaps with those below it. A closing slash names only those below."""
+    """Builds the key range of a request: the key, and with `and_below` also the keys under it.
+
+    A key that ends in a slash selects only those under it.
+    """
     end = {"range_end": _text(f"{key.removesuffix('/')}0")} if and_below or key.endswith("/") else {}
     return {"key": _text(key), **end}
 
 
 def put(key: str, value: bytes, lease: int = 0) -> Message:
-    """A write, for a transaction. With a lease, the key goes when the lease does."""
+    """Builds a write for a transaction. With a lease, the key is deleted when the lease ends."""
     return {"request_put": {"key": _text(key), "value": _text(value), "lease": str(lease)}}
 
 
 def get(key: str) -> Message:
-    """A read, for a transaction."""
+    """Builds a read for a transaction."""
     return {"request_range": select(key)}
 
 
 def delete(key: str) -> Message:
-    """A deletion, for a transaction."""
+    """Builds a deletion for a transaction."""
     return {"request_delete_range": select(key)}
 
 
 def unchanged_since(key: str, revision: int) -> Message:
-    """A transaction's condition that the key was last written at that revision. With 0, it must not exist."""
+    """Builds a transaction's condition that the key was last written at that revision. With 0, it must not exist."""
     return {"key": _text(key), "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
 
 
 def watch_after(key: str, listing: Message, and_below: bool = False) -> Message:
-    """A request to watch from just after that listing. Even an empty listing has a revision, so no write is missed."""
+    """Builds a request to watch from just after that listing.
+
+    Even an empty one has a revision, so no write is missed.
+    """
     start = {"start_revision": str(int(listing["header"]["revision"]) + 1)}
     return {"create_request": select(key, and_below) | start}
 
@@ -74,17 +80,17 @@ def parse(data: bytes) -> Message:
 
 
 def listed(listing: Message) -> list[Entry]:
-    """The entries of a listing."""
+    """Returns the entries of a listing."""
     return [_entry(item, deleted=False) for item in listing.get("kvs", [])]
 
 
 def found(answer: Message) -> list[Entry]:
-    """The entries that a transaction's reads have found."""
+    """Returns the entries that a transaction's reads have found."""
     return [entry for response in answer.get("responses", []) for entry in listed(response["response_range"])]
 
 
 def changed(message: Message) -> list[Entry]:
-    """The entries in one message of a watch."""
+    """Returns the entries in one message of a watch."""
     return [_entry(event["kv"], event.get("type") == "DELETE") for event in message.get("events", [])]
 
 

@@ -8,4 +8,4 @@ from typing import Any
 
 OWNERS_OF_OPEN: list[Any] = [builtins, io]
 if sys.version_info < (3, 11):
-    OWNERS_OF_OPEN.append(pathlib._normal_accessor)  # it has kept its own reference
+    OWNERS_OF_OPEN.append(pathlib._normal_accessor)  # before Python 3.11, pathlib keeps its own reference

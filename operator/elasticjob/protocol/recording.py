@@ -1,4 +1,4 @@
-"""What a rehearsal and its workers say to each other, through files in one folder.
+"""Defines the files, all in one folder, through which a rehearsal and its workers communicate.
 
 Each worker appends a line of JSON to a file of its own for each optimizer step, and rank 0 one for each save. Both
 ends are of one release, and nothing is kept, so these formats have no version.
@@ -13,23 +13,23 @@ PACE_FILE, SETUP_FILE = "pace", "setup"
 # times float32's rounding, so that a ReLU which rounding happens to switch in another run also switches in this one.
 LEAST_NOISE = 1e-4
 
-# The same few values of a model's tensors in every process. One that is on another rank's shard is None.
+# A sample of a model's tensor values, at the same positions in every process. A value on another rank's shard is None.
 Fingerprint = list[float | None]
-EMPTY = ""  # among an optimizer's kinds of state: what this rank would have of one that it lacks
+EMPTY = ""  # the name of no real optimizer state, whose fingerprint shows what a missing one looks like
 
 
 class Setup(NamedTuple):
-    """How the workers of one run differ from a job's."""
+    """How the workers of one rehearsal run differ from those of a real job."""
 
     adds_noise: bool = False  # to the gradients
-    sets_num_nodes: bool = False  # Lightning's, as the adapter does for a job
+    sets_num_nodes: bool = False  # whether to set Lightning's num_nodes, as the adapter does in a job
 
 
 class Pace(NamedTuple):
-    """Holds the workers back, so that a quick script does not end before a change has come about."""
+    """Slows the workers down, so that a quick script does not end before the change of nodes happens."""
 
-    free_steps: int = 0  # at the start of each round
-    seconds: float = 0  # before each later step
+    free_steps: int = 0  # steps without a delay at the start of each round
+    seconds: float = 0  # the delay before each later step
 
 
 class Inputs(NamedTuple):
@@ -37,37 +37,37 @@ class Inputs(NamedTuple):
 
     contents: list[str]  # a digest for each sample
     indices: list[int] | None  # their places in the dataset, if they came from a DataLoader
-    values: int  # the numbers in them, which count the batch even if its first dimension is another
+    values: int  # the number of elements, which measures the batch even if that is not the first dimension
 
 
 class StepRecord(NamedTuple):
     """One step of one optimizer on one rank."""
 
     time: float
-    round: str  # the port of its store
+    round: str  # identifies the round by the port of its TCPStore
     rank: int
     ranks: int
     optimizer: str  # tells a script's optimizers apart, in the same way after a restart
     number: int  # in this round, from 1
     rates: list[float]
-    schedulers: dict[str, int]  # how far each has counted, by its class
+    schedulers: dict[str, int]  # each scheduler's step count, by its class
     inputs: Inputs
     weights_before: Fingerprint
     weights: Fingerprint
     state_before: dict[str, Fingerprint] | None  # the optimizer's, only for a round's first step
     state: dict[str, Fingerprint]
-    generators: list[int]  # a digest of each global random generator
+    generators: list[int]  # a digest of each global RNG's state
     is_distributed: bool
     has_saved: bool  # since the step before
     has_random_layers: bool
     has_batch_norm: bool
-    has_dropout: bool  # which has been turned off
+    has_dropout: bool  # the script has dropout, which the rehearsal has turned off
     epsilon: float  # of the coarsest dtype among the weights
-    noise: float  # what a control run of this script changes each gradient by, as a share of it
+    noise: float  # the relative change that a control run of this script makes to each gradient
 
 
 class SaveRecord(NamedTuple):
     """One thing that rank 0 has saved."""
 
-    after: float  # the time of its record of the first optimizer's last step
+    after: float  # the `time` in its latest StepRecord of the first optimizer
     tensors: dict[str, Fingerprint]  # by their keys and shapes

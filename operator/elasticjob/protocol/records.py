@@ -1,4 +1,4 @@
-"""The records that the operator and the agents share, and their keys.
+"""Defines the records that the operator and the agents share in etcd, and their keys.
 
 A running job keeps its agent while the operator is upgraded. So unknown fields are ignored, and each agent names the
 protocol that it speaks. Raise `PROTOCOL` with any change after which the operator must not resize an older agent's job.
@@ -17,9 +17,9 @@ MAX_NAMES = 16
 MAX_ARGUMENTS = 64
 
 PREFIX = "/elasticjob/"
-MEMBERS = f"{PREFIX}members/"  # then the pod's name; held under the member's lease
-OUTCOMES = f"{PREFIX}outcomes/"  # likewise, but not leased: an outcome outlives its agent
-ACTIVITY = f"{PREFIX}activity/"  # likewise, and leased
+MEMBERS = f"{PREFIX}members/"  # followed by the pod's name; held under the member's lease
+OUTCOMES = f"{PREFIX}outcomes/"  # followed by the pod's name; not leased, so an outcome outlives its agent
+ACTIVITY = f"{PREFIX}activity/"  # followed by the pod's name; leased
 ROUND = f"{PREFIX}round"
 NEXT_ROUND = f"{ROUND}/next"  # below it, so that one watch sees both, in their order
 PROGRESS = f"{PREFIX}progress"
@@ -70,13 +70,13 @@ class Registration:
     state_round: int = 0
     state_step: int | None = None  # None unless a worker is a holder; while it runs, the step that it began at
     saved_step: int | None = None  # of the newest checkpoint that it knows of; only kept up between rounds
-    state_is_sharded: bool = False  # then no other member's state can stand in for its own
+    state_is_sharded: bool = False  # if so, no other member's state can replace its own
     storage_problem: str = ""  # why checkpoints can't be relied on
-    differing_parts: Names = ()  # of the state, between its ranks and others
-    next_port: int = 0  # of another store, for a round that is prepared while this one trains
-    prepared: int = 0  # the preparation that its workers have completed
-    declined: int = 0  # the one that they can't
-    same_run: bool = False  # a worker has begun a framework's training as the run of the full size
+    differing_parts: Names = ()  # the parts of the state that differ between its ranks and others
+    next_port: int = 0  # of a second TCPStore, for a round that is prepared while this one trains
+    prepared: int = 0  # the number of the preparation that its workers have completed
+    declined: int = 0  # the number of the preparation that they can't complete
+    same_run: bool = False  # a worker has begun a framework's training in SameRun mode
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,14 @@ class Round:
     stop: Stop | None = None
     grace: int = 0
     members: Members = ()
-    host: str = ""  # the first member's store
+    host: str = ""  # with `port`, the address of the first member's TCPStore
     port: int = 0
     cause: str = ""
     restarts: int = 0
     max_restarts: int = 0
     steps: int = 0  # taken in earlier rounds
     suspended: bool = False  # with `stop`: every member is about to leave
-    preparation: int = 0  # numbers the tries at preparing a round. In an order to run one: which try to switch to
+    preparation: int = 0  # numbers the attempts to prepare a round; in an order to run, the attempt to switch to
     mode: Mode = ""
     full_nodes: int = 0
     # These are empty until the job has saved. The last two are those of `Saved`.
@@ -143,7 +143,7 @@ class Progress:
 
 
 class Pace(NamedTuple):
-    """How one rank's usual step is spent. Times are medians, in microseconds."""
+    """Where one rank spends the time of a typical step. Times are medians, in microseconds."""
 
     rank: int
     busy: int  # outside collectives
@@ -164,7 +164,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Activity:
-    """What one member's workers spend their time on. Each list has at most MAX_NAMES ranks, the oddest first."""
+    """What one member's workers spend their time on. Each list has at most MAX_NAMES ranks, outliers first."""
 
     round: int
     paces: tuple[Pace, ...] = ()
@@ -176,7 +176,7 @@ Record = TypeVar("Record", Registration, Outcome, Round, Progress, Activity, Sav
 
 
 def encode(record: Registration | Outcome | Round | Progress | Activity | Saved) -> bytes:
-    """A record as JSON. Fields that have their default are left out, to keep it small."""
+    """Encodes a record as JSON. Fields that have their default are left out, to keep it small."""
     values = {f.name: getattr(record, f.name) for f in fields(record) if getattr(record, f.name) != f.default}
     if "members" in values:
         values["members"] = _packed(values["members"])
@@ -184,7 +184,7 @@ def encode(record: Registration | Outcome | Round | Progress | Activity | Saved)
 
 
 def decode(kind: type[Record], data: bytes) -> Record:
-    """A record from JSON. Any process in the job can write these, so every field is checked."""
+    """Decodes a record from JSON. Any process in the job can write these, so every field is checked."""
     try:
         values = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -223,7 +223,7 @@ def _checked(value: Any, expected: Any, most: int = MAX_NAMES) -> Any:
 
 
 def _packed(members: Members) -> list[tuple[str, str, int, str]]:
-    """The members as runs of names that differ only in their last part, because every member reads every row."""
+    """Compresses the members by grouping names that differ only in their last part, as every member reads the list."""
     runs = groupby(members, key=lambda member: (member[0][: member[0].rfind("-") + 1], *member[1:]))
     return [(stem, " ".join(pod[len(stem) :] for pod, _, _ in run), procs, role) for (stem, procs, role), run in runs]
 

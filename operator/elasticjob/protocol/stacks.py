@@ -1,4 +1,4 @@
-"""A rank's stack, and what can be read from it. The agent, the operator and the plugin all judge it the same way."""
+"""Finds from the ranks' stack traces where a job hangs. The agent, the operator and the kubectl plugin share it."""
 
 import json
 import re
@@ -30,7 +30,7 @@ class Frame(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Where one process is. Of its threads, it has the one that trains."""
+    """The stack trace of one process's training thread."""
 
     rank: int
     pid: int
@@ -41,7 +41,7 @@ class Stack(NamedTuple):
 
     @property
     def shown_frames(self) -> tuple[Frame, ...]:
-        """Without the agent's own."""
+        """The frames without those of the agent's and torch.compile's wrappers."""
         return tuple(frame for frame in self.frames if not _OURS.search(frame.file))
 
 
@@ -58,7 +58,7 @@ def from_json(text: bytes) -> list[Stack]:
 
 
 def place_of(stack: Stack) -> Place:
-    """What that rank is doing, if it is not at work between two steps. One stack can't show that it is."""
+    """Classifies a rank as frozen, waiting or stuck, and says where. One stack can't show that it is working."""
     frames = stack.shown_frames
     if stack.is_frozen or not frames:
         return Place(stack.rank, "frozen")
@@ -76,7 +76,7 @@ def place_of(stack: Stack) -> Place:
 
 
 def odd_ones(places: Sequence[Place]) -> list[Place]:
-    """The ranks that hold the others up. It is empty if all are alike.
+    """Returns the ranks that hold the others up, or an empty list if none stands out.
 
     A rank that waits in a collective is a victim, unless it is behind the others in its count of them. On a GPU a
     victim can wait anywhere, because the CPU runs ahead, so there it is the count that tells.
@@ -96,7 +96,7 @@ def odd_ones(places: Sequence[Place]) -> list[Place]:
 
 
 def _where(frames: Sequence[Frame]) -> str:
-    """The innermost line of the user's code, and what that has called into."""
+    """Describes the innermost line of the user's code, and the function that this line has called into."""
     own = next((frame for frame in frames if frame.is_the_users), frames[0])
     inner = frames[0]
     return str(own) if own is inner else f"{own} (inside {inner.function}, {'/'.join(inner.file.split('/')[-2:])})"
