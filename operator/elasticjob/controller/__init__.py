@@ -1,4 +1,4 @@
-"""The operator's process. For each job it observes a snapshot, decides on it by pure rules, and acts.
+"""The operator. For each job it takes a snapshot, runs pure rules on it, and carries out their decision.
 
-`main` starts it, `watches` feeds it Kubernetes' changes, and `monitoring` serves its health and metrics.
+`main` starts it, `watches` feeds it Kubernetes' watch events, and `monitoring` serves its health and metrics.
 """

@@ -5,7 +5,7 @@ from importlib import util
 
 
 def start() -> None:
-    """Runs the operator. A plain install has this command too, but not the packages that it needs."""
+    """Runs the operator, or exits with advice if the package was installed without its `operator` extra."""
     if util.find_spec("kopf") is None:
         sys.exit("error: the operator needs this package's extra `operator`; run: pip install 'elasticjob[operator]'")
     from elasticjob.controller.main import main

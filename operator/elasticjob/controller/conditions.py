@@ -1,4 +1,4 @@
-"""Sums the plan up in conditions. A message holds nothing that ticks, so a quiet job is never written."""
+"""Sets the job's conditions. No message has a running count or timer, so an unchanged job causes no status write."""
 
 from elasticjob.api.job import WORKER
 from elasticjob.api.status import Queue, State
@@ -87,8 +87,8 @@ def _report_active(plan: Plan) -> None:
         plan.set_condition(ConditionType.DEGRADED, True, why.reason, message)
         and problem
         and problem is not etcd_problem
-        and why.reason not in (Reason.GANG_TIMEOUT, Reason.NODE_SET_ASIDE)  # their rules post their own
-        and why.reason != Reason.WAITING_FOR_QUOTA  # which is how a queue is meant to work
+        and why.reason not in (Reason.GANG_TIMEOUT, Reason.NODE_SET_ASIDE)  # their rules post an Event
+        and why.reason != Reason.WAITING_FOR_QUOTA  # normal in a queue, so no warning
     ):
         plan.warn(why.reason, why.message)
 
@@ -126,7 +126,7 @@ def _etcd_problem(plan: Plan) -> Problem:
 
 
 def _worker_problem(plan: Plan) -> Problem | None:
-    """The gravest reason why the job lacks some of its workers."""
+    """Returns the most serious reason why the job lacks some of its workers, or None."""
     status, wait = plan.status, plan.status.wait
     if wait and wait.reason is Reason.GANG_TIMEOUT:
         freed = "There was no room for the minimum, so the job freed its nodes."

@@ -1,4 +1,4 @@
-"""Runs the rules on a snapshot, in their order.
+"""Runs the rules on a snapshot, in order. Each rule is a function that amends the `Plan`.
 
 The order matters, because each rule sees what the earlier ones have done, and a round keeps its first verdict:
 
@@ -106,7 +106,7 @@ _WHILE_ACTIVE: dict[spec.Launcher, tuple[Rule, ...]] = {
         admission.add_surplus,
         *_NOTICES,
     ),
-    # torchrun forms its own rounds, so they are among the facts, and its state is edited to match the final roster.
+    # torchrun forms its own rounds, so they are read with the facts. Its state is edited last, to match the workers.
     spec.Launcher.TORCHRUN: (
         lifecycle.start,
         waits.end_when_over,
@@ -131,7 +131,7 @@ _WHILE_ACTIVE: dict[spec.Launcher, tuple[Rule, ...]] = {
 
 
 def decide(snapshot: Snapshot, now: datetime, traced: bool = False) -> Decision:
-    """The job's next status, and what to do about it. Tracing copies the status after each rule, so it is optional."""
+    """Returns the job's next status and the actions to take. Tracing is optional, as it copies the status per rule."""
     plan = Plan(snapshot, now, _LAUNCHERS[snapshot.job.spec.launcher])
     if plan.awaits_first_view:  # etcd may show that a pod which is gone had finished, or that one holds the only state
         return plan.decision()
@@ -144,10 +144,10 @@ def decide(snapshot: Snapshot, now: datetime, traced: bool = False) -> Decision:
 
 
 def _rules(plan: Plan) -> Iterator[Rule]:
-    """The rules that apply, one at a time, because any of them may end the job."""
+    """Yields the rules that apply, one at a time, because any of them may end the job."""
     if not plan.finished:
         yield admission.follow
-    if plan.status.is_queued and not plan.finished:  # so that a mistake in the command does not wait for its turn
+    if plan.status.is_queued and not plan.finished:  # report a bad command without waiting for quota
         yield lifecycle.refuse_command
     launcher = plan.spec.launcher
     for rule in _WHILE_SUSPENDED[launcher] if plan.is_suspended else _WHILE_ACTIVE[launcher]:

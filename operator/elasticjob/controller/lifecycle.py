@@ -1,4 +1,4 @@
-"""How a job starts, pauses, ends and is cleared away."""
+"""Starts, suspends, finishes and deletes a job."""
 
 from elasticjob.api import command
 from elasticjob.api.status import WorkerState
@@ -24,13 +24,16 @@ def start(plan: Plan) -> None:
 
 
 def forget_agent(plan: Plan) -> None:
-    """Lets the job take the operator's own agent. That needs all-new pods, as the agents of a round must be alike."""
+    """Clears the job's agent image, so that it gets the operator's current one.
+
+    All pods must then be new, because a round's agents must be of one version.
+    """
     plan.status.agent_image = None
     plan.clear_warning(ConditionType.AGENT_OUTDATED)
 
 
 def suspend(plan: Plan) -> None:
-    """Ends the round, and takes every worker off the roster, so that their pods are deleted."""
+    """Ends the round, and removes every worker from the status, so that their pods are deleted."""
     rounds.end(plan, Verdict.SUSPENDED)
     timeline.suspend(plan)
     retire_all(plan, plan.status.workers, Why.UNNEEDED)
@@ -58,7 +61,7 @@ def succeed(plan: Plan) -> None:
 
 
 def refuse_command(plan: Plan) -> None:
-    """Fails a job whose command would not join its rendezvous, or is too long to tell, before it has any pod."""
+    """Fails a job before it has any pod, if its command would not join the rendezvous or is too long to check."""
     if plan.status.workers:
         return
     if excess := command.exceeded_limit(plan.spec):
@@ -98,7 +101,7 @@ def _finish(plan: Plan, verdict: Verdict, reason: str, message: str) -> None:
     status.completion_time = plan.now.replace(microsecond=0)
     status.rendezvous = None
     waits.end_all(plan)
-    # The pods that stay on the roster are kept for their logs.
+    # The pods that stay in `status.workers` are kept for their logs.
     if verdict is Verdict.SUCCEEDED:
         idle = [worker for worker in status.workers if not worker.is_member]
     else:

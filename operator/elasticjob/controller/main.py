@@ -45,7 +45,7 @@ async def _run(options: argparse.Namespace) -> None:
             sys.exit("error: the ElasticJob CRD is not installed; install the chart, or apply crds/")
 
         election: LeaderElection | NoElection = NoElection()
-        if options.lease:  # on connections of its own, so that a renewal never waits behind the jobs
+        if options.lease:  # it has its own connections, so that a renewal never waits behind the jobs
             election = LeaderElection(own := await Kube.connect(options.kubeconfig), *options.lease)
             stack.push_async_callback(own.close)
         shared, tunnelled = (

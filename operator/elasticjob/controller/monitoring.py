@@ -1,4 +1,4 @@
-"""`/healthz` and `/metrics`. A job's series are computed from its status at each scrape, so they go when it does."""
+"""Serves `/healthz` and `/metrics`. A job's series are computed from its status at each scrape, and vanish with it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -73,7 +73,7 @@ class JobCollector(Collector):
 
 @asynccontextmanager
 async def serving(port: int, jobs: JobRegistry, is_leading: Callable[[], bool]) -> AsyncIterator[None]:
-    """Serves both paths on that port while this is open."""
+    """Serves `/healthz` and `/metrics` on that port while the context is open."""
     registry = CollectorRegistry()
     for collector in (JobCollector(jobs), reconciler.DURATIONS, reconciler.ERRORS):
         registry.register(collector)
@@ -81,13 +81,13 @@ async def serving(port: int, jobs: JobRegistry, is_leading: Callable[[], bool]) 
     Gauge("elasticjob_leader", "1 on the replica that leads.", registry=registry).set_function(is_leading)
 
     async def health(_: web.Request) -> web.Response:
-        """It shares the reconcilers' event loop, so if that is blocked there is no answer at all."""
+        """Fails if a reconciler is stuck. It shares their event loop, so if that is blocked there is no answer."""
         if stuck := jobs.stuck_jobs():
             return web.Response(status=500, text=f"reconciling is stuck: {', '.join(stuck[:10])}\n")
         return web.Response(text="ok\n")
 
     async def metrics(request: web.Request) -> web.Response:
-        """Works in a thread, because thousands of jobs take a second, for which no eviction should wait."""
+        """Renders the metrics in a thread: thousands of jobs take a second, and no eviction should wait for that."""
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         response = web.Response(body=await asyncio.to_thread(encode, registry), headers={"Content-Type": content_type})
         response.enable_compression()

@@ -1,4 +1,4 @@
-"""What the chart's values tell the operator."""
+"""Defines the operator's settings, which come from the Helm chart's values."""
 
 from pydantic import ConfigDict, Field
 
@@ -55,4 +55,4 @@ class Settings(Model):
         "aws-node-termination-handler/scheduled-maintenance",
     )
     machine_start_seconds: int = Field(0, ge=0)
-    operator_peer: Json | None = None  # the operator's pods, as a NetworkPolicy names them; if set, each job gets one
+    operator_peer: Json | None = None  # a NetworkPolicy peer for the operator's pods; if set, each job gets a policy

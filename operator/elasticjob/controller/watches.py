@@ -22,7 +22,7 @@ _LOGIN_LIFETIME = timedelta(minutes=10)  # well within that of a service account
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
-    """Stops kopf from copying each object at each event, to find changes for kinds of handler that are not used."""
+    """Stops kopf from copying each object at each event to compute diffs, which only unused kinds of handler need."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
@@ -61,7 +61,7 @@ async def watch(
         clusterwide=not namespaces,
         namespaces=namespaces,
         standalone=True,
-        identity=cast(Any, "elasticjob"),  # its own guess fails for a user without a name
+        identity=cast(Any, "elasticjob"),  # kopf's default fails for a user without a name
     )
 
 
@@ -74,7 +74,7 @@ def _kopf_settings(children: Sequence[tuple[str, ...]]) -> kopf.OperatorSettings
     settings.networking.connect_timeout = 10
     settings.networking.request_timeout = 60
     settings.networking.error_backoffs = [1, 1, 2, 3, *[5] * 720]  # outlast an hour without an API server
-    settings.watching.chunk_size = 200  # a whole listing would set the peak of memory
+    settings.watching.chunk_size = 200  # listing everything at once would raise peak memory
     settings.queueing.idle_timeout = 0.1  # kopf keeps a task for each object, and waits for them all at exit
     for group, version, plural in children:
         settings.watching.label_selectors[group, version, plural] = ROLE_LABEL

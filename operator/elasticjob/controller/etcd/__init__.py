@@ -1,1 +1,1 @@
-"""Gives each job an etcd of its own, and replaces that when it is lost."""
+"""Gives each job its own etcd server, and replaces it when it is lost."""

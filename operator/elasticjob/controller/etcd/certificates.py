@@ -1,6 +1,6 @@
-"""One job's certificates: an authority, etcd's, and the one that its workers and the operator present.
+"""Issues one job's TLS certificates: a CA, etcd's, and a client certificate for the workers and the operator.
 
-The authority's key is thrown away, so nothing else can ever be issued under it.
+The CA's key is thrown away, so nothing else can ever be issued under it.
 """
 
 import ssl
@@ -18,7 +18,7 @@ SERVER_FILES = ("ca.crt", "server.crt", "server.key")
 CLIENT_FILES = ("ca.crt", "client.crt", "client.key")
 
 _CLOCK_SKEW = timedelta(days=1)
-_LIFETIME = timedelta(days=3650)  # they are deleted with the job, and must not expire under it
+_LIFETIME = timedelta(days=3650)  # they are deleted with the job, and must not expire while it runs
 
 _SIGNS_CERTIFICATES = x509.KeyUsage(
     key_cert_sign=True,
@@ -34,7 +34,7 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 def issue(server_name: str, now: datetime) -> dict[str, str]:
-    """New certificates and keys, as PEM text by file name."""
+    """Returns new certificates and keys, as PEM text by file name."""
     authority = ec.generate_private_key(ec.SECP256R1())
 
     def certify(name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> str:
@@ -72,7 +72,7 @@ def issue(server_name: str, now: datetime) -> dict[str, str]:
 
 
 def client_context(files: Mapping[str, str]) -> ssl.SSLContext:
-    """TLS settings for a job's etcd, from the files of its Secret."""
+    """Returns the TLS context for connecting to a job's etcd, given the files of its Secret."""
     authority, certificate, key = (files[name] for name in CLIENT_FILES)
     context = ssl.create_default_context(cadata=authority)
     with tempfile.TemporaryDirectory() as directory:  # ssl loads a key only from a file

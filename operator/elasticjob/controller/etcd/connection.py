@@ -16,7 +16,7 @@ class Connection:
     """Makes requests to one etcd, with a limit on each answer's time and size, because the job controls its content."""
 
     def __init__(self, address: tuple[str, int], server_name: str, tls: ssl.SSLContext, limit: int) -> None:
-        """The limit is in bytes, for an answer or one line of a stream."""
+        """Sets up the HTTP session. `limit` is the most bytes in a response, or in one line of a stream."""
         host, port = address
         self._origin = f"https://{f'[{host}]' if ':' in host else host}:{port}"
         self._server_name, self._limit = server_name, limit
@@ -25,7 +25,7 @@ class Connection:
         )
 
     async def fetch(self, method: str, path: str, body: object = None) -> bytes:
-        """The body of the answer, whatever its status, because etcd explains a refusal there."""
+        """Returns the response's body, whatever its HTTP status, because etcd explains its errors there."""
         async with self.stream(method, path, body, TIMEOUT) as content:
             data = bytearray()
             async for chunk in content.iter_any():
@@ -38,7 +38,7 @@ class Connection:
     async def stream(
         self, method: str, path: str, body: object, seconds: float | None = None
     ) -> AsyncIterator[aiohttp.StreamReader]:
-        """The body of the answer as it arrives, for a watch."""
+        """Yields the response's body as a stream, as a watch needs."""
         try:
             async with self._http.request(
                 method,

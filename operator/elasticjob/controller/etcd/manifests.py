@@ -1,4 +1,4 @@
-"""A job's etcd: one small pod with soft state only, its Service and its certificates."""
+"""Builds the manifests of a job's etcd: one small pod with no persistent data, its Service and its Secret."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -16,17 +16,20 @@ _SERVICE_PORT = {"name": "tls-etcd", "port": PORT}
 
 
 def name(job: ElasticJob) -> str:
-    """The name of the Service, its EndpointSlice and the Secret."""
+    """Returns the name that the Service, its EndpointSlice and the Secret share."""
     return job.child_name("etcd")
 
 
 def host(job: ElasticJob) -> str:
-    """The DNS name that etcd's certificate is for."""
+    """Returns the Service's DNS name, which etcd's certificate is issued for."""
     return f"{name(job)}.{job.metadata.namespace}.svc"
 
 
 def secret(job: ElasticJob, files: Mapping[str, str]) -> Json:
-    """The Secret. It is not immutable, or kubelets would stop watching it and go on mounting one that was replaced."""
+    """Builds the Secret with the certificates.
+
+    It is not immutable, or kubelets would stop watching it and go on mounting one that was replaced.
+    """
     return {
         "apiVersion": "v1",
         "kind": "Secret",
@@ -52,7 +55,10 @@ def service(job: ElasticJob) -> Json:
 
 
 def endpoint_slice(job: ElasticJob, address: str) -> Json:
-    """Points the Service at etcd. With a selector, Kubernetes' controller can stick after an API server restart."""
+    """Builds the EndpointSlice that points the Service at etcd.
+
+    The Service has no selector, because Kubernetes' own controller can get stuck after an API server restart.
+    """
     metadata = common.metadata(job, name(job), RENDEZVOUS)
     metadata["labels"] |= {"kubernetes.io/service-name": name(job), "endpointslice.kubernetes.io/managed-by": GROUP}
     return {
@@ -66,7 +72,7 @@ def endpoint_slice(job: ElasticJob, address: str) -> Json:
 
 
 def command(url: str, listen: str, tls: str, data: str, with_v2: bool) -> list[str]:
-    """etcd's command line. The tests start etcd with it too."""
+    """Returns etcd's command line. The tests start etcd with it too."""
     return [
         "etcd",
         *["--enable-v2"] * with_v2,  # for stock torchrun; etcd 3.6 refuses the flag
@@ -89,13 +95,16 @@ def command(url: str, listen: str, tls: str, data: str, with_v2: bool) -> list[s
 
 
 def pod(job: ElasticJob, pod_name: str, settings: Etcd, names_a_user: bool = False) -> Json:
-    """The pod. It names a user only where a kubelet has shown that it would otherwise run as root."""
+    """Builds the etcd pod.
+
+    `names_a_user` sets runAsUser, for a cluster whose kubelet found that it would run as root.
+    """
     is_managed, metadata = job.spec.managed, common.metadata(job, pod_name, RENDEZVOUS)
     metadata["labels"][common.ISTIO_INJECTION] = "false"
     metadata["annotations"] = dict(common.SAFE_TO_EVICT) if is_managed else {}  # Torchrun's workers would restart
     urls = f"https://{host(job)}:{PORT}", f"https://0.0.0.0:{PORT}"
     spec = copy.deepcopy(settings.pod_spec) | {
-        "restartPolicy": "Never",  # an etcd that came back empty must be seen as another one
+        "restartPolicy": "Never",  # an etcd that restarted empty must be noticed as a new one
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named etcd would set ETCD_* variables
         "terminationGracePeriodSeconds": 1,

@@ -10,20 +10,20 @@ from elasticjob.controller.membership.roster import Why, retire_all
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.snapshot import Phase
 
-_FAILED_START_PAUSE = 30  # so that an etcd that can't start is no hot loop, and its log can be read
+_FAILED_START_PAUSE = 30  # avoids a hot loop if etcd can't start, and leaves time to read its log
 
 
 def keep_etcd(plan: Plan) -> None:
-    """Names an etcd for a job that has none, and a new one if the old is lost or the spec has changed."""
+    """Requests a new etcd if the job has none, if its etcd is lost, or if the spec's revision has changed."""
     record, pod = plan.status.rendezvous, plan.etcd_pod
     if record is None:
         start_afresh(plan)
     elif record.revision != validation.revision(plan.spec):
-        rounds.end(plan, Verdict.SPEC_CHANGED)  # it was suspended, edited and resumed, all unseen
+        rounds.end(plan, Verdict.SPEC_CHANGED)  # suspended, edited and resumed between two passes
         lifecycle.forget_agent(plan)
         start_afresh(plan)
     elif pod and pod.problem and pod.problem.reason == Reason.RUNS_AS_ROOT:
-        _new_etcd(plan)  # the cluster assigns no user, so from now on the operator names one
+        _new_etcd(plan)  # the cluster assigns no user, so from now on the operator sets runAsUser
     elif loss := _loss(plan, record):
         replace(plan, loss)
     else:
@@ -32,7 +32,7 @@ def keep_etcd(plan: Plan) -> None:
 
 
 def release_etcd(plan: Plan) -> None:
-    """Lets a suspended job's etcd go. A Managed job keeps it until its agents have left, for their last reports."""
+    """Removes a suspended job's etcd. A Managed job keeps it until its agents have left, for their last reports."""
     if plan.managed_view:
         agents_may_remain = bool(plan.managed_view.registrations)
     else:
@@ -53,7 +53,7 @@ def replace(plan: Plan, why: str) -> None:
 
 
 def start_afresh(plan: Plan) -> None:
-    """Drops every worker, and names a new etcd."""
+    """Drops every worker, and requests a new etcd."""
     retire_all(plan, plan.status.workers, Why.UNNEEDED)
     _new_etcd(plan)
 
@@ -67,7 +67,7 @@ def _new_etcd(plan: Plan) -> None:
 
 
 def _loss(plan: Plan, record: Rendezvous) -> str | None:
-    """Why the job's etcd counts as lost, if it does."""
+    """Returns why the job's etcd counts as lost, or None if it does not."""
     pod = plan.etcd_pod
     if pod is None:
         return "etcd's pod was deleted" if record.created else None
@@ -85,7 +85,7 @@ def _loss(plan: Plan, record: Rendezvous) -> str | None:
     if plan.torchrun_view and record.round is not None and plan.torchrun_view.round < record.round:
         return "etcd lost its state"
 
-    # Timed by the condition: an operator that is itself cut off can't write that, and so blames nobody.
+    # The outage is timed from the condition. An operator that is itself cut off can't write it, so replaces nothing.
     ready = plan.status.condition(ConditionType.RENDEZVOUS_READY)
     if plan.outage and record.reached and ready and ready.status == "False":
         limit = max(plan.launcher.etcd_outage_seconds, 2 * plan.spec.heartbeat_timeout_seconds)

@@ -1,4 +1,4 @@
-"""One failure budget for the whole job, with back-off."""
+"""Counts the whole job's failures against backoffLimit, and backs off between retries."""
 
 from elasticjob.api.status import Failure
 from elasticjob.api.terms import Reason, Verdict
@@ -13,7 +13,7 @@ _MAX_DETAIL = 500
 
 
 def backoff_seconds(failures: int) -> int:
-    """The wait after that many failures: none after the first, then 5, 10, 20 s and so on, up to five minutes."""
+    """Returns the back-off after that many failures: 0 after the first, then 5, 10, 20 s and so on, up to 5 minutes."""
     return 0 if failures <= 1 else min(5 << (failures - 2), 300)
 
 
@@ -44,7 +44,7 @@ def reset_when_healthy(plan: Plan) -> None:
     if not status.failures or status.open_round is None:
         return
     trained = timeline.healthy_seconds(plan)
-    # Steps wake the job as they are recorded, so only a job without any needs a deadline.
+    # Each recorded step triggers a pass, so only a job that reports no steps needs a timer.
     if trained >= needed if timeline.expects_steps(plan) else plan.elapsed(trained, needed):
         status.failures = 0
         release_faulty_nodes(plan)
@@ -59,12 +59,12 @@ def release_faulty_nodes(plan: Plan) -> None:
 
 
 def as_reason(failure: Failure) -> str:
-    """The words that follow "Retrying after"."""
+    """Describes the failure in the words that follow "Retrying after" in a message."""
     return f"a failure{' in' if failure.pod_name else ':'} {summary(failure)}"
 
 
 def summary(failure: Failure) -> str:
-    """One line: who failed, and the first line of why."""
+    """Returns one line with the pod that failed and the first line of its error."""
     why = failure.message.partition("\n")[0]
     if not failure.pod_name:
         return why

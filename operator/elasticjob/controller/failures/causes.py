@@ -1,4 +1,4 @@
-"""The cause of a failure, from an agent's outcome or a pod's log. That text is untrusted, and only quoted."""
+"""Finds the cause of a failure in an agent's outcome or a pod's log. That text is untrusted, so it is only quoted."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Kind(Enum):
     STATE_DIFFERS = auto()
     DID_NOT_RESUME = auto()
     NO_PROCESS_GROUP = auto()
-    UNSUPPORTED = auto()  # the script can't be resized exactly
+    UNSUPPORTED = auto()  # the script would not give the same run at another size
     FRAMEWORK_FOUND = auto()
     NEEDS_FULL_SIZE = auto()
     EXITED_EARLY = auto()  # with 0, while other ranks still needed it
@@ -59,7 +59,7 @@ class Cause:
 
 
 def refusal(log: str) -> tuple[str, str] | None:
-    """The reason and the message, if the agent said that it can't run in this pod."""
+    """Returns the reason and the message if the agent logged that it can't run in this pod, or else None."""
     match = _REFUSAL.search("\n".join(lines_of(log)))
     return (match[1], match[2]) if match else None
 
@@ -70,12 +70,12 @@ def kind_of(outcome: Outcome) -> Kind:
 
 
 def of_worker(worker: Worker, kind: Kind, message: str) -> Cause:
-    """A failure that the operator has found by itself."""
+    """Builds the cause of a failure that the operator itself has detected."""
     return Cause(kind, Failure(message=message, pod_name=worker.name, node_name=worker.node_name))
 
 
 def of_outcome(worker: Worker, outcome: Outcome) -> Cause:
-    """The failure that an agent has reported."""
+    """Builds the cause of a failure that an agent has reported."""
     code = outcome.exit_code
     signalled = f" (signal {code - 128})" if code and code > 128 and not outcome.traceback else ""
     failure = Failure(
@@ -89,7 +89,7 @@ def of_outcome(worker: Worker, outcome: Outcome) -> Cause:
 
 
 def of_early_exit(worker: Worker, rank: int | None, peer: Outcome) -> Cause:
-    """The failure of a process that exited with 0 too soon. It has no traceback, so that of a peer is given."""
+    """Builds the cause for a process that exited with 0 too soon. It has no traceback, so a peer's is quoted."""
     what = "exit code 0 while other ranks still needed it"
     lines = lines_of(peer.traceback)[-_TAIL_LINES:]
     message = "\n".join([what, "Another rank then failed:", *lines] if lines else [what])
@@ -98,7 +98,7 @@ def of_early_exit(worker: Worker, rank: int | None, peer: Outcome) -> Cause:
 
 
 def of_container(worker: Worker, exit_: Exit) -> Cause:
-    """The failure of a container that ended by itself."""
+    """Builds the cause for a container that exited by itself."""
     killed = exit_.code == 137  # then its last lines say nothing about why
     reason = exit_.reason if exit_.reason not in ("", "Error") else "killed" if killed else ""
     what = f"exit code {exit_.code} ({reason})" if reason else f"exit code {exit_.code}"
@@ -123,7 +123,7 @@ class _Report:
 
 
 def of_round(workers: Sequence[Worker], logs: Mapping[str, str], procs_per_node: int | None) -> Failure:
-    """Under Torchrun, the first process to fail by itself. The logs' lines begin with the kubelet's timestamps."""
+    """Finds the first process to fail by itself in a Torchrun job's logs, whose lines begin with kubelet timestamps."""
     reports = [report for worker in workers if (report := _last_report(worker, logs.get(worker.name, "")))]
     if not reports:
         return Failure(message="A training process failed, and torchrun restarted them all. See the pods' logs.")
@@ -162,7 +162,7 @@ def _lost_a_peer(log: str) -> bool:
 
 
 def _message(what: str, log: str) -> str:
-    """A line that can stand alone, then the end of the log."""
+    """Builds a failure message: a one-line summary, followed by the end of the log."""
     lines = lines_of(log)
     if not lines:
         return what

@@ -1,4 +1,7 @@
-"""Deals with workers that have exited, never joined or written nonsense. Unless a loss excuses it, that is counted."""
+"""Drops workers that have exited, never joined or written unreadable records.
+
+Each counts as a failure, unless a lost node explains it or the job can train without the pod.
+"""
 
 from elasticjob.api.status import Worker
 from elasticjob.api.terms import Reason
@@ -13,12 +16,12 @@ from elasticjob.controller.planning.snapshot import Phase, Pod
 from elasticjob.controller.planning.text import headline
 from elasticjob.controller.planning.view import ManagedView, View
 
-_FAILED_START_PAUSE = 10  # before replacing a pod that ended unjoined through no fault of the job's
-_VIEW_LAG = 2  # a quick script can end before its joining has been read
+_FAILED_START_PAUSE = 10  # seconds before replacing a pod that exited because it could not use etcd
+_VIEW_LAG = 2  # a quick script can exit before the operator has read that it joined
 
 
 def drop_exited(plan: Plan) -> None:
-    """Drops workers whose containers ended without finishing a round, and counts it unless a loss excuses them."""
+    """Drops workers whose containers exited before finishing. That counts as a failure unless a loss explains it."""
     exited = [(w, pod, pod.exit) for w in eviction.unfinished(plan) if (pod := plan.pod(w)) and pod.exit]
     for worker, _, exit_ in exited:
         refusal = causes.refusal(exit_.message)
@@ -27,7 +30,7 @@ def drop_exited(plan: Plan) -> None:
         if worker.is_member:
             plan.interruption = f"Pod {worker.name} exited with code {exit_.code}."
     if plan.view is None:
-        return  # torchrun dies with its etcd, so nothing is judged until etcd answers or is replaced
+        return  # torchrun dies with its etcd, so blame nobody until etcd answers or is replaced
     remaining = {worker.name for worker in plan.status.workers}
     for worker, pod, exit_ in sorted((e for e in exited if e[0].name in remaining), key=lambda e: -e[1].phase_age):
         if plan.finished:
@@ -46,7 +49,7 @@ def drop_exited(plan: Plan) -> None:
 
 @with_view
 def drop_unreadable(plan: Plan, view: ManagedView) -> None:
-    """Drops workers whose records can't be read, and counts that. Their agents would write the same to a new etcd."""
+    """Drops workers with unreadable etcd records, as a failure. Their agents would write the same to a new etcd."""
     for worker in eviction.unfinished(plan):
         if plan.finished or worker.name not in view.bad_records:
             continue
@@ -68,7 +71,7 @@ def drop_never_joined(plan: Plan, view: View) -> None:
 
 
 def _peers_have_reported(plan: Plan, crashed: Pod) -> bool:
-    """Whether all peers have been heard since the crash. A silent one may be its cause, which would excuse it."""
+    """Whether all peers have sent a heartbeat since the crash. If a silent peer caused it, it must not count."""
     return plan.elapsed(crashed.phase_age, max(eviction.silences(plan).values(), default=0))
 
 

@@ -1,4 +1,4 @@
-"""What a failure leads to: the user's rules on exit codes, and keeping off a machine that causes one after another."""
+"""Applies the user's exit-code rules to a failure, and moves the job off a machine that causes repeated failures."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ _BEYOND_RETRY = {
 
 
 def action_for(rules: Sequence[FailureRule], exit_code: int | None) -> str:
-    """The action of the first rule that matches the exit code, or else Count."""
+    """Returns the action of the first rule that matches the exit code, or Count if none does."""
     for rule in rules if exit_code else ():
         if (exit_code in rule.on_exit_codes.values) == (rule.on_exit_codes.operator == "In"):
             return rule.action
@@ -72,7 +72,10 @@ def use_faulty_nodes_if_needed(plan: Plan) -> None:
 
 
 def _follows_one_on_its_machine(plan: Plan, failure: Failure) -> bool:
-    """Whether the last failure was there too. Steps for resetAfterSeconds clear a machine, even repeated ones."""
+    """Whether the previous failure was on the same machine.
+
+    It no longer matters after resetAfterSeconds of steps, even if those steps were repeated ones.
+    """
     status, previous = plan.status, plan.status.last_failure
     if not (status.failures and previous and previous.node_name == failure.node_name):
         return False
@@ -81,7 +84,7 @@ def _follows_one_on_its_machine(plan: Plan, failure: Failure) -> bool:
 
 
 def _mark_faulty(plan: Plan, node: str | None) -> None:
-    """Moves the job off that machine, unless it has no other to compare it with, or its state is only there."""
+    """Moves the job off that machine, unless it has no other to compare with, or the training state is only there."""
     status = plan.status
     others_were_fine = any(worker.node_name != node for worker in status.ranked_workers)
     there = [worker for worker in status.workers if worker.node_name == node]

@@ -1,7 +1,7 @@
-"""Deals with new pods that fail before they have trained.
+"""Handles new pods that fail before they have trained.
 
-A job that can train without such a pod is never charged for it. It drops the pod, and waits longer and longer before
-it asks for another.
+If the job can train without such a pod, the failure does not count against backoffLimit. The job drops the pod, and
+backs off exponentially before it creates another.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,10 @@ _OF_ONE_POD = (Kind.OWN, Kind.EXITED_EARLY, Kind.HANG, Kind.NEVER_JOINED)
 
 
 def absorb(plan: Plan, workers: Sequence[Worker], cause: Cause) -> bool:
-    """Drops the workers that have failed, if the job can train without them. If it returns true, nothing is counted."""
+    """Drops the failed workers if the job can train without them.
+
+    Returns True if it did, and then nothing is counted.
+    """
     if cause.kind not in _OF_ONE_POD or not _are_optional(plan, workers):
         return False
     summary = budget.summary(cause.failure)
@@ -32,7 +35,7 @@ def absorb(plan: Plan, workers: Sequence[Worker], cause: Cause) -> bool:
         plan.avoid(worker.node_name)
     plan.warn(Reason.NODE_AVOIDED, f"Replacing, on another machine if possible, {summary}")
     has_timed_out = cause.kind is Kind.NEVER_JOINED and not any((pod := plan.pod(w)) and pod.exit for w in workers)
-    if not has_timed_out:  # that was wait enough
+    if not has_timed_out:  # the join timeout was already a long enough wait
         longest = _LONGEST_WAIT_AFTER_JOINING if workers[0].joined else waits.LONGEST_START_WAIT
         waits.note_failed_start(plan, cause.failure, longest)
     return True
@@ -52,7 +55,7 @@ def _has_its_size(plan: Plan) -> bool:
 
 
 def _are_optional(plan: Plan, workers: Sequence[Worker]) -> bool:
-    """Whether none of these has a part in the training so far, and enough others are known to work."""
+    """Whether none of these workers has trained yet, and enough others are known to work."""
     status, names = plan.status, {worker.name for worker in workers}
     others = [w for w in status.staying_workers if w.name not in names and (pod := plan.pod(w)) and not pod.exit]
     if all(worker.standing is Standing.OUTSIDE for worker in workers):

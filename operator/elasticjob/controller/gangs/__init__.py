@@ -1,1 +1,1 @@
-"""Has a job's minimum placed all together, by a gang scheduler or else by a timeout."""
+"""Gets a job's minimum number of pods scheduled all together, by a gang scheduler or else by a timeout."""

@@ -11,7 +11,7 @@ from elasticjob.controller.planning.snapshot import PodGroup, Problem
 
 
 def converge(plan: Plan) -> None:
-    """Creates, resizes or deletes the group. It goes only after its pods, and holds no place for a suspended job."""
+    """Creates, resizes or deletes the PodGroup. It is deleted only after its pods, and a suspended job has none."""
     status, groups = plan.status, plan.snapshot.pod_groups
     wanted = None if plan.finished or plan.is_suspended else plan.spec.scheduling.pod_group
     if status.pod_group is None or isinstance(groups, Problem) or (groups == {} and status.pod_group != wanted):
@@ -26,7 +26,7 @@ def converge(plan: Plan) -> None:
 
 
 def lets_pods_in(plan: Plan) -> bool:
-    """Whether workers can be created. Without their group they would wait with no word, or be placed one by one."""
+    """Whether workers can be created. Without their PodGroup they would stay pending silently, or be placed singly."""
     if plan.spec.scheduling.pod_group is None:
         return plan.status.pod_group is None
     group = _group(plan)
@@ -34,7 +34,11 @@ def lets_pods_in(plan: Plan) -> bool:
 
 
 def is_member(spec: Spec, worker: Worker) -> bool:
-    """The scheduler plugins need one priority in a group, so pods of the surplus class stay outside."""
+    """Whether the worker belongs in the PodGroup.
+
+    The scheduler plugins need one priority in a group, so with them the pods of the surplus priority class stay
+    outside.
+    """
     has_other_priority = worker.surplus and spec.scheduling.surplus_priority_class_name
     return spec.scheduling.pod_group is GangScheduler.VOLCANO or not has_other_priority
 
@@ -49,7 +53,10 @@ def _suits_the_spec(plan: Plan, group: PodGroup) -> bool:
 
 
 def _size(plan: Plan) -> int:
-    """The minimum. While surplus pods outside the group stand in for a part of it, the rest must not wait for more."""
+    """Returns the PodGroup's minMember, which is normally the job's minimum.
+
+    It is lower while surplus pods outside the group make up part of the minimum, so that the rest don't wait for more.
+    """
     workers = plan.status.staying_workers
     members = sum(is_member(plan.spec, worker) for worker in workers)
     return plan.spec.fewest_nodes if members == len(workers) else max(1, min(plan.spec.fewest_nodes, members))

@@ -1,4 +1,4 @@
-"""A job's PodGroup, for Volcano or for the scheduler plugins, and what makes a pod a member of it."""
+"""Builds a job's PodGroup, for Volcano or for the scheduler plugins, and adds pods to it."""
 
 from elasticjob.api import validation
 from elasticjob.api.job import GROUP, SCHEDULING, ElasticJob
@@ -12,7 +12,7 @@ API_VERSIONS = {
 }
 REVISION = f"{GROUP}/revision"
 
-# As their own charts install them.
+# The names under which their own Helm charts install them.
 _SCHEDULERS = {GangScheduler.VOLCANO: "volcano", GangScheduler.SCHEDULER_PLUGINS: "scheduler-plugins-scheduler"}
 _VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 
@@ -37,7 +37,7 @@ def group(job: ElasticJob, scheduler: GangScheduler, size: int) -> Json:
 
 
 def join(job: ElasticJob, scheduler: GangScheduler, pod: Json, is_member: bool) -> None:
-    """Gives the pod to that scheduler, unless the template names one, and puts a member in the group."""
+    """Sets the pod's schedulerName, unless the template has one, and puts the pod in the group if it is a member."""
     pod["spec"].setdefault("schedulerName", _SCHEDULERS[scheduler])
     if scheduler is GangScheduler.VOLCANO:
         pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] = name(job)

@@ -42,6 +42,9 @@ def enforce_gang_timeout(plan: Plan) -> None:
 
 
 def _pause(plan: Plan, limit: int) -> float:
-    """How long to wait before trying again. It differs by job and by try, or the same jobs would collide again."""
+    """Returns the seconds to wait before retrying.
+
+    They vary by job and attempt, or the same jobs would collide again.
+    """
     share = hashlib.sha256(f"{plan.snapshot.job.metadata.uid}/{plan.status.pods_named}".encode()).digest()[0] / 255
     return _SHORTEST_PAUSE + share * min(max(limit, 2 * _SHORTEST_PAUSE), _LONGEST_PAUSE)

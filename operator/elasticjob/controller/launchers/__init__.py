@@ -1,1 +1,1 @@
-"""Has all that differs between the two programs that can start a pod's training processes."""
+"""Holds all that differs between the Managed and Torchrun launchers, which start a pod's training processes."""

@@ -21,7 +21,7 @@ from elasticjob.protocol.records import Round
 
 
 class EtcdLink:
-    """Keeps a feed open on whichever etcd pod the job's status names."""
+    """Keeps a `Feed`, which follows etcd's contents, connected to the etcd pod that the job's status names."""
 
     def __init__(self, api: Kube, throttle: JobThrottle, tunnelled: bool, on_change: Callable[[str], None]) -> None:
         self._api, self._throttle, self._tunnelled, self._on_change = api, throttle, tunnelled, on_change
@@ -31,7 +31,7 @@ class EtcdLink:
         self._tunnel: Tunnel | None = None
 
     async def view(self, job: ElasticJob, pods: Mapping[str, Pod]) -> View | Outage | None:
-        """What etcd holds, or why that is unknown. It connects, or moves to another etcd, as the status requires."""
+        """Returns a view of etcd's contents, or the outage. It first connects if the status names another etcd pod."""
         pod = pods.get(job.status.rendezvous.pod_name) if job.status.rendezvous else None
         if pod is None or pod.phase is not Phase.RUNNING or pod.address is None:
             self.close()
@@ -81,6 +81,6 @@ class EtcdLink:
 
 
 def by_address(pods: Mapping[str, Pod]) -> dict[str, str]:
-    """Pods' names by their addresses. A running pod wins over an ended one that still shows the same address."""
+    """Returns pod names by IP address. A running pod wins over an ended one that still shows the same address."""
     ordered = sorted(pods.values(), key=lambda pod: (pod.phase is not Phase.ENDED, not pod.deleting, -pod.age))
     return {pod.address: pod.name for pod in ordered if pod.address}

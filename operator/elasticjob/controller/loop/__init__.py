@@ -1,1 +1,1 @@
-"""Runs one loop of passes for each job. A rehearsal uses `passes` and `wakeups` too."""
+"""Runs one reconcile loop for each job. A rehearsal uses `passes` and `wakeups` too."""

@@ -45,9 +45,9 @@ class KubernetesBackend:
         api = api.throttled_by(throttle.permit)
         self.cache = JobCache(body, api, settings, facts, wake)
         self.job: ElasticJob | None = None  # as of the latest pass
-        self.has_written = False  # in that pass
+        self.has_written = False  # whether that pass wrote the status
         self._body = body
-        self._write_at = math.inf  # of a status that has been held back
+        self._write_at = math.inf  # when to write a status update that was deferred
         self._api, self._throttle, self._settings, self._facts, self._log = api, throttle, settings, facts, log
         self._observer = PodObserver(facts.machines.removal_taint)
         self._warnings = diagnostics.CreationWarnings(api, body["metadata"]["namespace"])
@@ -58,14 +58,14 @@ class KubernetesBackend:
 
     @property
     def due_in(self) -> float:
-        """The seconds until it has work of its own, whatever the rules wait for."""
+        """The seconds until the backend itself needs a pass, apart from the rules' timers."""
         deadlines = [self._write_at, self.cache.relist_at, self._dispatcher.create_again_at or math.inf]
         if self._warnings.waiting:
             deadlines.append(time.monotonic() + diagnostics.STUCK_SECONDS)
         return min(deadlines) - time.monotonic()
 
     def retry_creations(self) -> None:
-        """Ends the pause that follows a refused creation."""
+        """Ends the back-off that follows a create request that the API server rejected."""
         self._dispatcher.create_again_at = 0.0
 
     async def observe(self) -> Snapshot | None:

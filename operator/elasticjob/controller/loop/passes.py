@@ -1,4 +1,4 @@
-"""One pass over a job: observe, decide, write the status, act."""
+"""Makes one reconcile pass over a job: it observes, decides, writes the status, and acts."""
 
 import logging
 import math
@@ -20,20 +20,20 @@ class Backend(Protocol):
     """Where one job is stored and its pods run. There are two: Kubernetes, and local processes."""
 
     async def observe(self) -> Snapshot | None:
-        """The job and its children as they are now. None if the job is gone."""
+        """Returns a snapshot of the job and its children, or None if the job is gone."""
 
     async def logs(self, job: ElasticJob, pods: Sequence[str]) -> Mapping[str, str]:
-        """The ends of these pods' logs."""
+        """Returns the end of each pod's log, by pod name."""
 
     async def write_status(self, status: Status) -> bool:
-        """Stores the status. False if the job has changed since it was observed."""
+        """Stores the status. Returns False if the job has changed since it was observed."""
 
     async def act(self, job: ElasticJob, decision: Decision) -> None:
-        """Carries the decision's actions out, and announces its events."""
+        """Carries out the decision's actions, and posts its Events."""
 
 
 async def make_pass(backend: Backend, log: JobLog) -> float:
-    """Returns the longest that the rules let the next pass wait."""
+    """Reconciles the job once, and returns the most seconds that the next pass may wait."""
     if (snapshot := await backend.observe()) is None:
         return 0
     decision = await _decide(backend, snapshot, log)

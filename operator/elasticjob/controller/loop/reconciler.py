@@ -1,4 +1,4 @@
-"""One job's loop in the operator: it paces the passes, times them, and retries those that fail."""
+"""Runs one job's reconcile loop: it rate-limits the passes, times them, and retries those that fail."""
 
 import asyncio
 import time
@@ -25,7 +25,7 @@ DURATIONS = Histogram(
 ERRORS = Counter("elasticjob_reconcile_errors", "Passes and actions that failed, and are retried.", registry=None)
 
 STUCK_SECONDS = 60  # far more than any request's timeout
-# Workers can wake their job at will. So it has ten passes a second, or two that write, and can save up for 20 s.
+# Workers can trigger passes at will, so each job gets ten a second, or two that write, with a burst of 20 s' worth.
 _PASSES = (200, 20)
 _WRITE_COST = 5
 
@@ -54,7 +54,7 @@ class Reconciler:
         return began_at is not None and time.monotonic() - max(began_at, self._throttle.last_used) > STUCK_SECONDS
 
     async def run(self) -> None:
-        """Makes passes until the job is gone. Owner references clear up after it."""
+        """Makes passes until the job is gone. Kubernetes then deletes its children by their owner references."""
         backoff = Backoff()
         try:
             while not self.cache.gone:

@@ -1,4 +1,4 @@
-"""The list of all jobs, and their reconcilers."""
+"""Keeps track of all jobs and their reconcilers."""
 
 import asyncio
 from collections.abc import Callable
@@ -31,7 +31,10 @@ class JobRegistry:
         return [reconciler.name for reconciler, _ in self._running.values() if reconciler.stuck]
 
     def job_event(self, body: Json, kind: str | None) -> None:
-        """Takes a job's event. A kind of None is from a listing, which kopf makes at first and after missed events."""
+        """Handles a job's watch event.
+
+        `kind` is None for a listing, which kopf makes at first and after missed events.
+        """
         uid = body["metadata"]["uid"]
         reconciler, task = self._running.get(uid, (None, None))
         if kind == "DELETED":
@@ -57,7 +60,10 @@ class JobRegistry:
                 reconciler.backend.retry_creations()  # it may have freed some quota
 
     async def lead(self) -> None:
-        """Runs a reconciler for each job until cancelled. Each term has new ones, as another leader may have acted."""
+        """Runs a reconciler for each job until cancelled.
+
+        Each call makes new ones, as another leader may have acted.
+        """
         self._leading = True
         try:
             for uid in self._bodies:

@@ -1,4 +1,4 @@
-"""What wakes a job's loop, with the reasons kept for the debug log."""
+"""Wakes a job's reconcile loop, and keeps the reasons for the debug log."""
 
 import asyncio
 from contextlib import suppress
@@ -19,13 +19,13 @@ class Wakeups:
         self._woken.set()
 
     async def wait(self, seconds: float) -> None:
-        """Returns at the next wake-up, or after that long. One that has come since `take` counts."""
+        """Waits for a wake-up, or for `seconds`. It returns at once if one has come since the last `take`."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._woken.wait()
 
     def take(self) -> list[str]:
-        """The first few reasons since the last call."""
+        """Clears the pending wake-ups, and returns the first few of their reasons."""
         reasons, self._reasons = self._reasons, []
         self._woken.clear()
         return reasons

@@ -1,8 +1,8 @@
-"""A Managed job's planned changes: a growth, a shrink, and the swap of a member that has been told to leave.
+"""Carries out a Managed job's planned changes: growing, shrinking, and replacing a member that has to leave.
 
-Training goes on for as long as it can. First the job waits for a leaver's replacement. Then, if it resizes in place,
-the next round's members prepare it, and the operator switches to it when all have. Whatever gets in the way, the
-round is stopped instead, and `quorum` forms the next.
+Training goes on for as long as it can. First the job waits for the leaving member's replacement. Then, if it resizes in
+place, the next round's members prepare that round, and the operator switches to it when all are ready. If anything gets
+in the way, the round is stopped instead, and `quorum` forms the next.
 
 While the state differs between ranks, only forced changes are made.
 """
@@ -14,13 +14,13 @@ from elasticjob.controller.membership.roster import Why, retire_all
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.view import ManagedView
 
-_SHARE_AFTER_WAITING = 0.5  # of a leaver's grace period
-# Seconds for a preparation. A newcomer has to fetch the state, and a shrink only has to connect.
+_SHARE_AFTER_WAITING = 0.5  # of a leaving pod's grace period, still left after waiting for its replacement
+# Timeouts for preparing a round, in seconds. A newcomer has to fetch the state; a shrink only has to connect.
 _TIME_WITH_NEWCOMERS, _TIME_WITHOUT = 300, 15
 
 
 def carry_out(plan: Plan) -> None:
-    """Takes the change that is due one stage further. It works that change out anew, so a later one overtakes it."""
+    """Advances the pending change by one stage. It is recomputed in each pass, so a later change supersedes it."""
     status, view = plan.status, plan.managed_view
     before, status.next_round = status.next_round, None
     if holders.state_differs(plan):
@@ -31,7 +31,7 @@ def carry_out(plan: Plan) -> None:
     if view is None or status.open_round is None:
         _let_go(plan, _unless_needed(plan, leavers))
         return
-    if plan.interruption or plan.stop:  # its verdict comes first, since that may be a failure
+    if plan.interruption or plan.stop:  # the round is already ending, perhaps by a failure, which comes first
         return
     arrived = witnesses.newcomers(plan, view)
     candidates = [worker for worker in (*status.ranked_workers, *arrived) if not worker.leaving]
@@ -50,13 +50,13 @@ def carry_out(plan: Plan) -> None:
 
 
 def switch(plan: Plan) -> None:
-    """Begins the round that is prepared, once the rules between have recorded the end of the last."""
+    """Begins the prepared round. It runs after the rules that record the end of the previous round."""
     if plan.prepared_members:
         rounds.begin(plan, plan.prepared_members, preparation=plan.status.preparations)
 
 
 def _cause(plan: Plan, view: ManagedView, leavers: list[Worker], arrived: list[Worker], size: int) -> Verdict | None:
-    """Why the open round has to make way for one of that size, if it has."""
+    """Returns why the current round must end in favour of one with `size` nodes, or None if it need not."""
     current = plan.status.history[-1]
     if notices := [worker.leaving for worker in leavers if worker.leaving]:
         return Verdict(notices[0].verdict)
@@ -69,7 +69,7 @@ def _cause(plan: Plan, view: ManagedView, leavers: list[Worker], arrived: list[W
 
 
 def _is_split(plan: Plan, view: ManagedView) -> bool:
-    """Whether etcd has lost the order to switch when only some had obeyed it, and others have given theirs up."""
+    """Whether etcd lost the order to switch rounds after only some members obeyed, and others are not prepared."""
     status, current = plan.status, plan.status.open_round
     if not (current and current.preparation) or (view.order and view.order.number >= status.round):
         return False
@@ -79,7 +79,7 @@ def _is_split(plan: Plan, view: ManagedView) -> bool:
 
 
 def _take_back_optional_notices(plan: Plan) -> None:
-    """Keeps the members that the job itself has asked to leave. One whose pod has been deleted since still goes."""
+    """Cancels the departures for a scale-down or a slow node, unless the pod has been deleted since."""
     for worker, pod in plan.workers_with_pods():
         if worker.leaving and worker.leaving.verdict in (Verdict.SCALED_DOWN, Verdict.NODE_SLOW) and not pod.deleting:
             worker.leaving = None
@@ -90,7 +90,7 @@ def _is_deleted(worker: Worker) -> bool:
 
 
 def _unless_needed(plan: Plan, leavers: list[Worker]) -> list[Worker]:
-    """Takes notices back if a loss has left the state with the leavers alone. Returns those that still stand."""
+    """Returns the workers that are still to leave. If only they have the state, all but deleted pods now stay."""
     if leavers and not holders.can_do_without(plan):
         for worker in leavers:
             worker.leaving = worker.leaving if _is_deleted(worker) else None
@@ -98,13 +98,16 @@ def _unless_needed(plan: Plan, leavers: list[Worker]) -> list[Worker]:
 
 
 def _may_run_out_of_time(view: ManagedView, leavers: list[Worker]) -> bool:
-    """Whether a deleted pod has yet to begin on the script's end, which the others could not do again without it."""
+    """Whether a deleted pod has yet to begin the script's final part, which the others could not redo without it."""
     finishing = {name for name, report in view.registrations.items() if report.finishing}
     return any(_is_deleted(worker) and worker.name not in finishing for worker in leavers)
 
 
 def _awaits_replacement(plan: Plan, leavers: list[Worker], size: int) -> bool:
-    """Whether the job can keep its size by waiting. The last holders don't wait: they need their time to save."""
+    """Whether to wait for a replacement, to keep the job's size.
+
+    The last holders don't wait: they need time to save.
+    """
     spec, status = plan.spec, plan.status
     if not leavers or not all(map(_is_deleted, leavers)) or holders.state_differs(plan):
         return False
@@ -125,7 +128,7 @@ def _can_prepare(plan: Plan, view: ManagedView, members: list[Worker]) -> bool:
 
 
 def _announce(plan: Plan, before: NextRound | None, cause: Verdict, members: list[Worker] | None) -> NextRound:
-    """Records the next round. With other members than before, it is a new preparation."""
+    """Records the next round in the status. If its members have changed, that starts a new attempt to prepare it."""
     status, names = plan.status, [worker.name for worker in members] if members else None
     if before is None or before.members != names:
         before = NextRound(round=status.round + 1, cause=cause.value, since=plan.now, members=names)
@@ -149,7 +152,7 @@ def _end_round(plan: Plan, cause: Verdict, leavers: list[Worker]) -> None:
 
 
 def _let_go(plan: Plan, leavers: list[Worker]) -> None:
-    """Retires them. The first one's notice is the round's verdict, unless it has one."""
+    """Drops the leaving workers. The first one's reason becomes the round's verdict, unless it already has one."""
     if leavers and (notice := leavers[0].leaving):
         rounds.end_by_loss(plan, Verdict(notice.verdict), notice.detail)
         retire_all(plan, leavers, Why.UNNEEDED)

@@ -13,7 +13,7 @@ from elasticjob.controller.planning.snapshot import Phase
 # Kubernetes goes on binding pods to a dead node for nearly a minute, and leaves them there for five.
 KUBELET_TIMEOUT = 30
 _LEAST_GRACE = 10
-_SHARE_TO_STOP, _LEAST_TIME_TO_STOP = 0.25, 5  # of a grace period, and in seconds
+_SHARE_TO_STOP, _LEAST_TIME_TO_STOP = 0.25, 5  # kept for stopping: a share of the grace period, and seconds
 
 
 def drop_lost(plan: Plan) -> None:
@@ -39,7 +39,7 @@ def evict_silent(plan: Plan) -> None:
     by_pod, timeout = silences(plan), plan.spec.heartbeat_timeout_seconds
     for silence in by_pod.values():
         if silence >= timeout / 2:
-            plan.elapsed(silence, timeout)  # nothing in etcd need change as it expires
+            plan.elapsed(silence, timeout)  # sets a timer, because etcd may send no event at the expiry
     due = expired(by_pod, timeout)
     for worker in [worker for worker in unfinished(plan) if worker.name in due]:
         plan.status.evictions += 1
@@ -88,7 +88,7 @@ def lose(plan: Plan, worker: Worker, why: str) -> None:
 
 
 def dismiss(plan: Plan, worker: Worker, why: str) -> None:
-    """Deals with a worker that has been told to stop. A member trains on for now, if its grace period allows."""
+    """Handles a worker whose pod is being stopped. A member keeps training for now, if its grace period allows."""
     if not _may_train_on(plan, worker):
         lose(plan, worker, why)
     elif not worker.leaving:
@@ -97,7 +97,10 @@ def dismiss(plan: Plan, worker: Worker, why: str) -> None:
 
 
 def has_time(plan: Plan, worker: Worker, kept_share: float) -> bool:
-    """Whether more is left of its grace period than that share. A script that restarts needs all its time to save."""
+    """Whether more than `kept_share` of the pod's grace period is left.
+
+    A script that does not resize in place needs all of checkpointGraceSeconds to save.
+    """
     pod = plan.pod(worker)
     if pod is None or pod.grace_left is None:
         return pod is not None

@@ -1,4 +1,4 @@
-"""Which workers hold the state of a job that resizes in place. The operator never drops the last of them by choice."""
+"""Finds which workers hold the state of a job that resizes in place, so that no optional change drops the last one."""
 
 from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import Worker
@@ -16,9 +16,9 @@ def resizes_in_place(plan: Plan) -> bool:
 
 
 def unheard(plan: Plan) -> set[str]:
-    """The workers that may be the last holders, although etcd does not say so.
+    """Returns the workers that may be the last holders, but have no current report in etcd.
 
-    It may be unread, unreachable or new, or their leases may have expired. Unknown is not nobody.
+    etcd may be unread, unreachable or new, or their leases may have expired. A missing report does not mean no state.
     """
     reports = _registrations(plan)
     if any(r.state_step is not None and r.state_round >= plan.status.round for r in reports.values()):
@@ -28,7 +28,7 @@ def unheard(plan: Plan) -> set[str]:
 
 
 def holders(plan: Plan) -> set[str] | None:
-    """The workers whose state is the latest. It is empty if none has any, and None if that can't be told now."""
+    """Returns the workers that have the latest state: an empty set if none has any, and None if that is unknown now."""
     if unheard(plan):
         return None
     held = {pod: (r.state_round, r.state_step) for pod, r in _registrations(plan).items() if r.state_step is not None}
@@ -49,13 +49,13 @@ def can_do_without(plan: Plan, *workers: Worker) -> bool:
 
 
 def needs_time_to_save(plan: Plan, dropped: Worker) -> bool:
-    """Whether a worker that has left the roster may have a later state than all that are on it."""
+    """Whether a dropped worker may have a later state than all of the remaining workers."""
     version, reports = _best_version(plan, dropped), _registrations(plan).values()
     return version is not None and all(r.state_step is None or (r.state_round, r.state_step) < version for r in reports)
 
 
 def busy_holders(plan: Plan) -> list[str]:
-    """The pods that hold the state and have not come out of the latest round, whether on the roster or not."""
+    """Returns the pods that hold the state and are still running the latest round, including dropped workers."""
     reports = plan.registrations
     return [
         pod for pod, r in reports.items() if r.running and r.round == plan.status.round and r.state_step is not None
@@ -63,7 +63,7 @@ def busy_holders(plan: Plan) -> list[str]:
 
 
 def paused_holders(plan: Plan) -> list[str]:
-    """The pods that have come out of the latest round with all that its busy holders have, to within a step."""
+    """Returns the paused pods whose state is unsharded and as recent as that of `busy_holders`, to within a step."""
     reports = plan.registrations
     latest = max((reports[pod].state_round for pod in busy_holders(plan)), default=0)
     whole = ((pod, r) for pod, r in reports.items() if r.state_step is not None and not r.state_is_sharded)
@@ -71,21 +71,21 @@ def paused_holders(plan: Plan) -> list[str]:
 
 
 def holder_of_unsaved_state(plan: Plan) -> Worker | None:
-    """One worker that has steps which no checkpoint has. One that is still running may, whatever it has reported."""
+    """Returns a worker that has steps which no checkpoint has, or None. A running holder always counts as one."""
     reports, found, saved = _registrations(plan), holders(plan) or set(), saved_step(plan) or 0
     held = ((w, reports[w.name]) for w in plan.status.workers if w.name in found and w.name in reports)
     return next((worker for worker, report in held if report.running or (report.state_step or 0) > saved), None)
 
 
 def saved_step(plan: Plan) -> int | None:
-    """The step of the newest checkpoint that any agent has reported, even one that has left since."""
+    """Returns the step of the newest checkpoint that any agent has reported, even one that has left since."""
     view = plan.managed_view
     reports = [*view.registrations.values(), *view.expired.values()] if view else []
     return max((report.saved_step for report in reports if report.saved_step is not None), default=None)
 
 
 def _best_version(plan: Plan, worker: Worker) -> tuple[int, int] | None:
-    """The round and the step of the state that a worker has reported, or may have. None if it has none."""
+    """Returns the round and step of the state that a worker has reported or may have, or None if it has none."""
     view, status = plan.managed_view, plan.status
     report = (view.registrations.get(worker.name) or view.expired.get(worker.name)) if view else None
     if report:

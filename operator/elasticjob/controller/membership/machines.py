@@ -1,4 +1,4 @@
-"""Which machines are tainted for removal."""
+"""Tracks which machines are tainted for removal."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -13,7 +13,7 @@ _RETRY_SECONDS = 300
 
 
 class Machines:
-    """Watches the nodes, and keeps only the taints that announce a machine's end."""
+    """Watches the cluster's Nodes, and keeps only the taints that announce a machine's removal."""
 
     def __init__(self, api: Kube, removal_taints: Collection[str]) -> None:
         self._api, self._keys = api, removal_taints
@@ -22,12 +22,15 @@ class Machines:
         self._has_warned = False
 
     def removal_taint(self, node: str | None, tolerated: Collection[str]) -> str | None:
-        """One that a pod with tolerations for those keys does not tolerate. An empty key tolerates all."""
+        """Returns a removal taint on the machine whose key is not in `tolerated`, or None.
+
+        An empty key tolerates all.
+        """
         taints = () if "" in tolerated else self._taints.get(node or "", ())
         return next((key for key in taints if key not in tolerated), None)
 
     async def watch(self, on_taint: Callable[[str], None]) -> None:
-        """Runs until it is cancelled, and calls back with the name of each machine that gets such a taint."""
+        """Watches until cancelled, and calls `on_taint` with the name of each machine that gets a removal taint."""
         self._taints, self._on_taint = {}, on_taint
         if self._keys:
             await optional_watch.follow(self._api, "/api/v1/nodes", {}, self._trim, self, _RETRY_SECONDS)
@@ -50,6 +53,9 @@ class Machines:
         self._taints, self._has_warned = {}, True
 
     def _trim(self, node: Json) -> Json:
-        """A taint that only prefers would let the replacement come to the same machine."""
+        """Reduces a Node to its name and removal taints.
+
+        PreferNoSchedule is ignored, because the replacement pod could land on the same machine.
+        """
         firm = (taint for taint in node["spec"].get("taints", []) if taint["effect"] != "PreferNoSchedule")
         return {"name": node["metadata"]["name"], "taints": [t["key"] for t in firm if t["key"] in self._keys]}

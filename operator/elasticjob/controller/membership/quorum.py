@@ -1,4 +1,4 @@
-"""When a Managed round begins after the one before has stopped, and who is in it."""
+"""Decides when a Managed job's next round begins after the previous one has stopped, and who is in it."""
 
 from elasticjob.api.status import Worker
 from elasticjob.api.terms import Verdict
@@ -7,7 +7,7 @@ from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.snapshot import Phase
 from elasticjob.controller.planning.view import ManagedView
 
-BATCH_SECONDS = 10  # the longest that a warm newcomer waits for others that are on their way
+BATCH_SECONDS = 10  # the longest that a ready newcomer waits for others that are still starting
 
 
 @with_view
@@ -17,7 +17,7 @@ def form_round(plan: Plan, view: ManagedView) -> None:
     if status.open_round or rounds.all_finished(plan) or not _all_are_idle(plan, view):
         return
     failed = status.history and status.history[-1].verdict in (Verdict.WORKER_FAILED, Verdict.FAILURE_IGNORED)
-    # If the pod that failed has gone, the back-off holds only its replacement.
+    # If the pod that failed has gone, the back-off delays only its replacement.
     if failed and rounds.is_whole(plan) and plan.status.wait:
         return
     survivors = status.ranked_workers
@@ -30,7 +30,10 @@ def form_round(plan: Plan, view: ManagedView) -> None:
 
 
 def _begin_with_a_holder(plan: Plan, view: ManagedView, candidates: list[str], size: int) -> None:
-    """Begins a round of the first candidates. If the only holder is silent or is saving, it waits for that one."""
+    """Begins a round of the first `size` candidates, including a holder.
+
+    It waits if the only one is silent or saving.
+    """
     members, held = candidates[:size], holders.holders(plan)
     if holders.unheard(plan) or (not held and _is_a_leaver_saving(plan, view)):
         return
@@ -42,7 +45,7 @@ def _begin_with_a_holder(plan: Plan, view: ManagedView, candidates: list[str], s
 
 
 def _is_a_leaver_saving(plan: Plan, view: ManagedView) -> bool:
-    """Whether a pod that was dropped still has a whole state, which it writes to a checkpoint before it ends."""
+    """Whether a dropped pod still has the full state, which it writes to a checkpoint before it exits."""
     leavers = view.registrations.keys() - {worker.name for worker in plan.status.workers}
     running = {pod.name for pod in plan.running_pods() if pod.phase is Phase.RUNNING}
     reports = (view.registrations[name] for name in (leavers & running) - witnesses.not_waited_for(plan, view))
@@ -50,7 +53,7 @@ def _is_a_leaver_saving(plan: Plan, view: ManagedView) -> bool:
 
 
 def _all_are_idle(plan: Plan, view: ManagedView) -> bool:
-    """Whether no process of the last round is left, and each store on offer is one that nobody has used."""
+    """Whether no process of the last round is left, and each agent offers a TCPStore that no round has used."""
     registrations, number = view.registrations, plan.status.round
     absent = witnesses.not_waited_for(plan, view)
     for worker in [worker for worker in plan.status.workers if worker.name not in absent]:

@@ -14,7 +14,10 @@ _KEPT_REPLACEMENTS = 8
 
 @by_choice
 def leave_tainted_machines(plan: Plan) -> None:
-    """Deletes the pods there, which other rules then treat as in a drain. A taint can be lifted, so a holder stays."""
+    """Deletes the job's pods on machines that are tainted for removal.
+
+    Other rules then handle that like a drain. The last holder stays, because a taint can be lifted.
+    """
     etcd = plan.etcd_pod
     if plan.is_ending or plan.spec.template["spec"].get("nodeName"):  # its pods could go nowhere else
         return
@@ -32,7 +35,7 @@ def leave_tainted_machines(plan: Plan) -> None:
 
 
 def _is_all_known(plan: Plan) -> bool:
-    """Until every member has reported, it can't be told which of them hold the state."""
+    """Whether every member has reported. Until then it is unknown which of them hold the state."""
     return not plan.launcher.takes_orders or all(w.name in plan.registrations for w in plan.status.ranked_workers)
 
 

@@ -1,4 +1,4 @@
-"""Adds workers to the roster, which is `status.workers`, and takes them off. The pods are then made to match.
+"""Adds workers to `status.workers` (the roster), and removes them. The pods are then created or deleted to match.
 
 Every worker leaves through `retire_all`, with a `Why`. In a planned change, `give_notice` comes first.
 """
@@ -22,7 +22,7 @@ class Why(Enum):
     SCALED_DOWN = auto()
     RECLAIMED = auto()  # Kueue wants its quota back
     SLOW = auto()
-    FAILED = auto()  # it or its machine is to blame for a failure, whose judgement gives the round its verdict
+    FAILED = auto()  # it or its machine caused a failure; the failure rules give the round its verdict
     UNNEEDED = auto()  # it was in no round, or the round is over for all
 
 
@@ -40,7 +40,7 @@ PROGRESS = {state: order for order, state in enumerate(WorkerState)}
 
 
 def follow_pods(plan: Plan) -> None:
-    """Moves each worker's state forward. It never moves back."""
+    """Advances each worker's state to match its pod and its agent. A state never moves back."""
     members = plan.view.joined if plan.view else frozenset()
     for worker, pod in plan.workers_with_pods():
         worker.node_name = pod.node
@@ -68,7 +68,7 @@ def add(plan: Plan, surplus: bool, workload: str | None = None) -> None:
 
 
 def any_is_on_its_way(plan: Plan) -> bool:
-    """Whether some worker has yet to join, and nothing is known to keep it from that."""
+    """Whether some worker has yet to join, and no known problem keeps it from joining."""
 
     def is_on_its_way(worker: Worker) -> bool:
         pod = plan.pod(worker)
@@ -98,12 +98,12 @@ def give_notice(plan: Plan, workers: Iterable[Worker], why: Why, detail: str | N
 
 
 def retire(plan: Plan, worker: Worker, why: Why, detail: str | None = None) -> None:
-    """Takes a worker off the roster, and ends its round if it is a member. `children.converge` deletes its pod."""
+    """Takes a worker off the roster, and ends its round if it is a member. `wanted.converge` deletes its pod."""
     retire_all(plan, [worker], why, detail)
 
 
 def retire_all(plan: Plan, workers: Iterable[Worker], why: Why, detail: str | None = None) -> None:
-    """Like `retire`, in one pass over the roster."""
+    """Does what `retire` does for several workers, in one pass over the roster."""
     leaving = {worker.name: worker for worker in workers}
     if why in _VERDICTS and any(worker.is_member for worker in leaving.values()):
         rounds.end_by_loss(plan, _VERDICTS[why], detail)

@@ -1,4 +1,4 @@
-"""The record of rounds. Each round begins once and gets one verdict, so nothing is counted twice."""
+"""Records the start and end of rounds. Each round begins once and gets one verdict, so nothing is counted twice."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from elasticjob.controller.progress import timeline
 
 
 def begin(plan: Plan, pods: Sequence[str], at_least: int = 0, preparation: int | None = None) -> None:
-    """Record a new round of these pods, given in rank order."""
+    """Records a new round of these pods, given in rank order."""
     status = plan.status
     cause = (status.history[-1].verdict if status.history else None) or "Started"
     ranks = {pod: rank for rank, pod in enumerate(pods)}
@@ -25,20 +25,20 @@ def begin(plan: Plan, pods: Sequence[str], at_least: int = 0, preparation: int |
 
 
 def end(plan: Plan, verdict: Verdict, detail: str | None = None) -> None:
-    """Gives the open round its verdict, which calls off any change that was being prepared. The first one stands."""
+    """Ends the current round with this verdict, and cancels any change being prepared. An earlier verdict is kept."""
     plan.status.next_round = None
     if current := plan.status.open_round:
         current.verdict, current.detail, current.end_time = verdict.value, detail, plan.now
 
 
 def reopen(plan: Plan) -> None:
-    """Takes back the latest verdict, so that a graver one can be given at once."""
+    """Withdraws the latest round's verdict, so that a more serious one can be given at once."""
     latest = plan.status.history[-1]
     latest.verdict = latest.end_time = None
 
 
 def end_by_loss(plan: Plan, verdict: Verdict, detail: str | None = None) -> None:
-    """Ends the round because a member is gone, which excuses whatever its peers then die of."""
+    """Ends the round because a member is gone. Its peers' crashes then don't count as failures."""
     end(plan, verdict, detail)
     for worker in plan.status.ranked_workers:
         worker.excused = True

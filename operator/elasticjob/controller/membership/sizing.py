@@ -1,4 +1,4 @@
-"""Keeps a job at the size that it wants, with its minimum safe from other jobs."""
+"""Keeps a job at the size that it wants, and keeps other jobs from preempting its minimum."""
 
 from elasticjob.api.status import Worker
 from elasticjob.api.terms import Reason
@@ -23,10 +23,10 @@ def shrink(plan: Plan) -> None:
 
 
 def remove(plan: Plan, candidates: list[Worker], count: int) -> None:
-    """Drops that many of the candidates.
+    """Drops `count` of the candidates.
 
-    The first to go are those without the state, and those who don't train. Then come the surplus, those who have come
-    least far, and the highest ranks.
+    Workers without the state go first, and then those that are not training. Ties go to surplus pods, then to pods at
+    an earlier stage of starting, and then to the highest ranks.
     """
     held = holders.holders(plan) or set()
     newest_first = candidates[::-1]
@@ -67,7 +67,7 @@ def protect_minimum(plan: Plan) -> None:
 
 
 def missing_from_minimum(plan: Plan) -> int:
-    """How many more workers should now get the template's own priority, for the job to keep its minimum."""
+    """Returns how many more workers now need the template's own priority, for the job to keep its minimum."""
     needed, workers = plan.spec.fewest_nodes, plan.status.staying_workers
     members = [worker for worker in workers if worker.is_member]
     if plan.status.queue:

@@ -1,8 +1,8 @@
-"""What follows when a Managed job's agents report that they can't reach their peers.
+"""Handles reports from a Managed job's agents that they can't reach their peers. The reporter is the witness.
 
-They know within a second, long before a heartbeat expires, and they see what no heartbeat shows: a broken link
-between two members. But they can be wrong. So in a job that resizes in place, where a new round costs no work, a
-member is first only set aside. It keeps its pod, and rejoins if it answers again.
+Agents know within a second, long before a heartbeat expires, and they see what no heartbeat shows: a broken link
+between two members. But they can be wrong. So in a job that resizes in place, where a new round loses no work, a member
+is first only set aside: it is left out of rounds but keeps its pod, and rejoins if it answers again.
 """
 
 import math
@@ -22,7 +22,10 @@ _TIME_TO_BE_HEARD = 2.5  # a suspected member's heartbeat takes this long to sho
 
 @with_view
 def judge_suspicions(plan: Plan, view: ManagedView) -> None:
-    """Deals with broken links first, because a member that has lost all its peers reports them all as silent."""
+    """Sets aside or replaces the members that their peers can't reach.
+
+    Broken links come first, because a member that is cut off from all its peers reports them all as silent.
+    """
     if not view.suspicions or plan.is_ending:
         return
     in_place = holders.resizes_in_place(plan)
@@ -45,7 +48,7 @@ def judge_suspicions(plan: Plan, view: ManagedView) -> None:
 
 @with_view
 def readmit(plan: Plan, view: ManagedView) -> None:
-    """Ends the setting aside of workers that have answered the latest order, and that nobody has trouble with."""
+    """Lets set-aside workers rejoin once they have answered the latest order, and no probe to or from them fails."""
     for worker in [worker for worker in plan.status.workers if worker.set_aside]:
         report = view.registrations.get(worker.name)
         # A new etcd has no order to answer, if all members had it already.
@@ -56,8 +59,8 @@ def readmit(plan: Plan, view: ManagedView) -> None:
 
 
 def newcomers(plan: Plan, view: ManagedView) -> list[Worker]:
-    """The workers outside the latest round that could join the next. One that can't reach a member would stall it."""
-    if plan.has_outdated_agents:  # a new one may lack what its pod should have told it
+    """Returns the non-members that could join the next round. One that can't reach a member would stall it."""
+    if plan.has_outdated_agents:  # a new agent may lack settings that its pod should have given it
         return []
     members = {worker.name for worker in plan.status.ranked_workers}
     cut_off = {found.witness for found in view.suspicions if found.peer in members}
@@ -66,12 +69,12 @@ def newcomers(plan: Plan, view: ManagedView) -> list[Worker]:
 
 
 def may_explain_errors(plan: Plan, view: ManagedView) -> bool:
-    """Whether members have lost each other. A link that resets connections makes them crash before it is judged."""
+    """Whether some members can't reach each other. A link that resets connections crashes them before it is blamed."""
     return bool(_among_members(plan, view)) and not plan.is_ending
 
 
 def not_waited_for(plan: Plan, view: ManagedView) -> set[str]:
-    """The pods whose answer to an order is not to be expected: those set aside, and leavers that have gone silent.
+    """Returns the pods that are not expected to answer an order: set-aside workers, and silent dropped ones.
 
     If a pod has been deleted with no grace, one witness is enough in any job. No kubelet will report its end.
     """
@@ -87,13 +90,13 @@ def _among_members(plan: Plan, view: ManagedView) -> list[Suspicion]:
 
 
 def _current(plan: Plan, view: ManagedView, worker: Worker) -> list[Suspicion]:
-    """The suspicions among the members and that worker. Others are about pods that it will not train with."""
+    """Returns the reports of unreachable peers among the members and this worker, ignoring pods it won't train with."""
     pods = {worker.name, *(member.name for member in plan.status.ranked_workers)}
     return [found for found in view.suspicions if found.witness in pods and found.peer in pods]
 
 
 def _silent(plan: Plan, view: ManagedView) -> dict[str, set[str]]:
-    """The pods that members have lost and that etcd has not heard from since, each with its witnesses."""
+    """Returns the pods that members can't reach and that have sent no heartbeat since, each with its witnesses."""
     members = {worker.name for worker in plan.status.ranked_workers}
     reports: dict[str, list[Suspicion]] = defaultdict(list)
     for found in view.suspicions:
@@ -109,9 +112,10 @@ def _silent(plan: Plan, view: ManagedView) -> dict[str, set[str]]:
 
 
 def _blame_one_end(plan: Plan, links: list[Suspicion]) -> tuple[Worker, str]:
-    """The worker that has to go, and why. It has the most broken links now, or else so far, or else joined last.
+    """Chooses which end of a broken link has to go, and returns it with the reason.
 
-    The link counts against both of its ends, so that the other one goes next if the choice was wrong.
+    It prefers a worker that the job can do without, then the one with the most broken links now, then the most so far,
+    and then the last to join. The link counts against both ends, so that the other goes next if the choice was wrong.
     """
     pairs = {frozenset((link.witness, link.peer)) for link in links}
     counts = Counter(pod for pair in pairs for pod in pair)
@@ -145,7 +149,7 @@ def _broken_to_outsiders(plan: Plan, view: ManagedView) -> list[Suspicion]:
 
 
 def _set_aside(plan: Plan, worker: Worker, why: str, verdict: Verdict) -> None:
-    # Its rank goes first, so that it is not excused with the others: its container may turn out to have failed.
+    # Clear its rank first, so that it is not excused with the others: its container may turn out to have failed.
     worker.rank, worker.set_aside = None, why
     rounds.end_by_loss(plan, verdict, why)
     plan.warn(Reason(verdict), f"{why} Going on without {worker.name}.")

@@ -1,1 +1,1 @@
-"""Has what all the Kubernetes objects that a job owns have in common."""
+"""Holds helpers for building and creating the Kubernetes objects that a job owns, which are its children."""

@@ -1,4 +1,4 @@
-"""What all of a job's children have in common."""
+"""Builds the parts that a job's child objects share: metadata, security context, affinity and variables."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ TLS_PATH = authentication.TLS_PATH
 ISTIO_INJECTION = "sidecar.istio.io/inject"
 SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}  # or the pod would keep its machine alive
 
-# It names no user, because OpenShift assigns one and refuses any other.
+# It sets no runAsUser, because OpenShift assigns a user and refuses any other.
 RESTRICTED_CONTAINER: Json = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
@@ -21,7 +21,7 @@ RESTRICTED_CONTAINER: Json = {
 
 
 def metadata(job: ElasticJob, name: str, role: str) -> Json:
-    """A child's metadata, with the owner reference by which Kubernetes deletes it along with the job."""
+    """Builds a child's metadata, with the owner reference by which Kubernetes deletes it along with the job."""
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.metadata.name, "uid": job.metadata.uid}
     return {
         "name": name,
@@ -32,13 +32,13 @@ def metadata(job: ElasticJob, name: str, role: str) -> Json:
 
 
 def owner_uid(child: Json) -> str | None:
-    """The UID of the job that owns this object, if one does."""
+    """Returns the UID of the job that owns this object, or None."""
     owners = child["metadata"].get("ownerReferences", [])
     return next((owner["uid"] for owner in owners if owner.get("controller") and owner["kind"] == KIND), None)
 
 
 def variables(values: Mapping[str, object]) -> list[Json]:
-    """A container's `env` entries for these values, without those that are None."""
+    """Builds a container's `env` entries from these values, and skips those that are None."""
     return [{"name": name, "value": str(value)} for name, value in values.items() if value is not None]
 
 
@@ -47,14 +47,14 @@ def variable_from_pod(name: str, field: str) -> Json:
 
 
 def keep_apart_from(job: ElasticJob, role: str, pod_spec: Json) -> None:
-    """Forbids the pod any machine that has one of the job's pods with that role."""
+    """Adds a required anti-affinity, which keeps the pod off any machine that has a pod of this job with that role."""
     rules = pod_spec.setdefault("affinity", {}).setdefault("podAntiAffinity", {})
     term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": job.labels(role)}}
     rules.setdefault("requiredDuringSchedulingIgnoredDuringExecution", []).append(term)
 
 
 def steer_away_from(nodes: Sequence[str], pod_spec: Json) -> None:
-    """Has the pod prefer other machines. It is no ban, because one that went silent may be all there is."""
+    """Adds a preference for other machines. It is not required, because an avoided machine may be the only one."""
     if nodes:
         rules = pod_spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
         others = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
@@ -63,7 +63,10 @@ def steer_away_from(nodes: Sequence[str], pod_spec: Json) -> None:
 
 
 def set_env(container: Json, required: list[Json], defaults: list[Json]) -> None:
-    """Adds variables to a container. The user's override only the defaults, and come last so they can refer to ours."""
+    """Adds environment variables to a container.
+
+    The user's own variables override `defaults` but not `required`, and come last so that they can refer to ours.
+    """
     reserved = {variable["name"] for variable in required}
     own = [variable for variable in container.get("env", []) if variable.get("name") not in reserved]
     overridden = reserved | {variable.get("name") for variable in own}
@@ -71,7 +74,7 @@ def set_env(container: Json, required: list[Json], defaults: list[Json]) -> None
 
 
 def mount(pod_spec: Json, volume: Json, path: str) -> None:
-    """Mount a volume in the trainer, unless the user has put something there."""
+    """Mounts a volume in the training container, unless the user has mounted something at that path."""
     mounts = pod_spec["containers"][0].setdefault("volumeMounts", [])
     if all(existing.get("mountPath", "").rstrip("/") != path for existing in mounts):
         mounts.append({"name": volume["name"], "mountPath": path})

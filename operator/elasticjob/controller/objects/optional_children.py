@@ -1,4 +1,4 @@
-"""Jobs' children of the kinds that a cluster may lack: Workloads and PodGroups."""
+"""Watches the child objects whose CRDs a cluster may lack: Workloads and PodGroups."""
 
 import asyncio
 from collections import defaultdict
@@ -16,7 +16,7 @@ _RETRY_SECONDS = 5
 
 
 class Kind(NamedTuple):
-    """A kind of child, with what is kept of each object."""
+    """A kind of child object. `trim` reduces each object to what is cached."""
 
     api_version: str
     plural: str
@@ -24,7 +24,7 @@ class Kind(NamedTuple):
 
 
 class OptionalChildren:
-    """One kind's objects in one namespace, by job. It watches them only while some job there needs them."""
+    """Caches one kind's objects in one namespace, by job. It watches them only while some job there needs them."""
 
     def __init__(self, api: Kube, kind: Kind, namespace: str) -> None:
         self.is_listed = False
@@ -36,7 +36,7 @@ class OptionalChildren:
         self._task: asyncio.Task[None] | None = None
 
     def subscribe(self, uid: str, wake: Callable[[str], None]) -> Cache:
-        """The objects of the job with that UID, which is woken when they change."""
+        """Returns the cache of the objects of the job with that UID, and calls `wake` whenever they change."""
         self._wakers[uid] = wake
         self._task = self._task or asyncio.create_task(
             optional_watch.follow(

@@ -9,7 +9,7 @@ _CREATION_TIMEOUT = 35  # an admission webhook may take 30 s
 
 
 async def create(api: Kube, job: ElasticJob, where: str, body: Json) -> Json:
-    """Creates a child and returns it as it is, also if the job had it already."""
+    """Creates a child object and returns it. If the job already has it, returns the existing one."""
     try:
         return await api.send("POST", where, body, {"fieldValidation": "Strict"}, _CREATION_TIMEOUT)
     except ApiError as error:

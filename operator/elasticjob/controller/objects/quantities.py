@@ -1,4 +1,4 @@
-"""Sums of Kubernetes' quantities."""
+"""Parses and adds up Kubernetes resource quantities."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -28,7 +28,10 @@ def parse(quantity: object) -> Decimal:
 
 
 def requests_of(pod_spec: Json, pods: int) -> dict[str, str]:
-    """What that many such pods ask of a scheduler. Init containers run one at a time, beside any earlier sidecar."""
+    """Returns the total resource requests of that many such pods, as a scheduler counts them.
+
+    Init containers run one at a time, alongside any sidecar that started before them.
+    """
     lasting, peak = defaultdict[str, Decimal](Decimal), defaultdict[str, Decimal](Decimal)
     containers = [(each, each.get("restartPolicy") == "Always") for each in pod_spec.get("initContainers") or []]
     for container, lasts in (*containers, *((each, True) for each in pod_spec["containers"])):

@@ -1,4 +1,4 @@
-"""A decision in the making."""
+"""Defines the `Plan`, on which the rules build up one pass's decision."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -22,15 +22,15 @@ _View = TypeVar("_View", bound=View)
 
 
 class Launcher(Protocol):
-    """What the rules that both launchers share have to know of the one that runs in a job's pods."""
+    """The interface through which the shared rules ask about the job's launcher, Managed or Torchrun."""
 
     takes_orders: bool  # the operator forms its rounds, so it can plan a change and move a job off a machine
     outlives_etcd: bool  # its workers go on with a new etcd
     etcd_outage_seconds: int  # after which an etcd that does not answer is replaced
-    command_advice: str  # for a job whose first pod never joins
+    command_advice: str  # added to the error message when no pod of the job ever joins
 
     def conflict(self, spec: Spec) -> str | None:
-        """Says which of the command's own flags would override the job's rendezvous, if any would."""
+        """Returns a message if some of the command's own flags would override the job's rendezvous, or else None."""
 
     def may_add_workers(self, plan: "Plan") -> bool:
         """Whether a new pod could join now."""
@@ -49,7 +49,7 @@ class Plan:
         self.snapshot, self.launcher = snapshot, launcher
         self.now = now
         self.spec = snapshot.job.status.narrow(snapshot.job.spec)
-        # Workers are flat, and a deep copy of a thousand would take most of a pass.
+        # Workers are copied shallowly, because a deep copy of a thousand would take most of a pass.
         self.status = snapshot.job.status.model_copy(update={"workers": []}).model_copy(deep=True)
         self.status.workers = [worker.model_copy() for worker in snapshot.job.status.workers]
         self.view = snapshot.rendezvous if isinstance(snapshot.rendezvous, View) else None
@@ -58,10 +58,10 @@ class Plan:
         self.actions: list[Action] = []
         self.events: list[Event] = []
         self.logs_wanted: tuple[str, ...] = ()
-        self.unresponsive: set[str] = set()  # pods that would not use a grace period
-        self.interruption: str | None = None  # why the open round has stopped, ahead of its verdict
-        self.stop: Stop | None = None  # Managed: how to stop the open round, ahead of its verdict
-        self.prepared_members: list[str] = []  # Managed: of the round to switch to in this pass
+        self.unresponsive: set[str] = set()  # pods evicted in this pass, which would not use a grace period
+        self.interruption: str | None = None  # why the current round has stopped, while it has no verdict yet
+        self.stop: Stop | None = None  # Managed: how to stop the current round, while it has no verdict yet
+        self.prepared_members: list[str] = []  # Managed: the members of the round to switch to in this pass
         self.trace: list[str] = []
         self._wake_in: float | None = None
 
@@ -90,7 +90,7 @@ class Plan:
 
     @property
     def registrations(self) -> Mapping[str, Registration]:
-        """Returns what the agents report, by pod. It is empty while etcd is unread."""
+        """The agents' reports, by pod. It is empty while there is no view of etcd."""
         return self.managed_view.registrations if self.managed_view else {}
 
     @property
@@ -104,7 +104,7 @@ class Plan:
 
     @property
     def is_ending(self) -> bool:
-        """Whether some process has finished training. From then on, nothing that can be put off interrupts the rest."""
+        """Whether some process has finished training. From then on, no optional change interrupts the others."""
         workers, reports = self.status.workers, self.registrations if self.status.open_round else {}
         has_finished = self.is_closed or any(worker.state is WorkerState.FINISHED for worker in workers)
         return has_finished or any(reports[worker.name].finishing for worker in workers if worker.name in reports)
@@ -118,7 +118,7 @@ class Plan:
 
     @property
     def may_choose(self) -> bool:
-        """Whether the job can be resized by choice. In an outage of etcd, nobody knows what a worker holds."""
+        """Whether optional changes are allowed: not with outdated agents, nor while etcd can't say who has state."""
         is_blind = self.view is None and any(worker.joined for worker in self.status.workers)
         return not (is_blind or self.has_outdated_agents)
 
@@ -133,7 +133,7 @@ class Plan:
         return [(worker, pod) for worker in self.status.workers if (pod := self.pod(worker))]
 
     def running_pods(self) -> list[Pod]:
-        """Those that may still use a machine. One that has outlived its deletion is presumed gone with its machine."""
+        """Returns the pods that may still be running. One that is past its deletion grace period is presumed gone."""
         pods = (pod for pod in self.snapshot.pods.values() if pod.active)
         return [pod for pod in pods if pod.overdue_in is None or not self.elapsed(0, pod.overdue_in)]
 
@@ -142,22 +142,22 @@ class Plan:
         return [pod for pod in self.running_pods() if pod.role == WORKER]
 
     def avoid(self, node: str | None) -> None:
-        """Has new pods prefer other machines to this one."""
+        """Makes new pods prefer other machines to this one."""
         if node and node not in self.status.avoided_nodes:
             self.status.avoided_nodes = [*self.status.avoided_nodes, node][-MAX_AVOIDED_NODES:]
 
     def elapsed(self, age: float, limit: float) -> bool:
-        """Whether `age` has reached `limit`. If not, the job is looked at again when it will have."""
+        """Whether `age` has reached `limit`. If not, it schedules another pass for when it will have."""
         if age < limit:
             self._wake_in = min(limit - age, self._wake_in or float("inf"))
         return age >= limit
 
     def elapsed_since(self, start: datetime, limit: float = 0) -> bool:
-        """Like `elapsed`, for the time since `start`."""
+        """Whether `limit` seconds have passed since `start`. If not, it schedules another pass, as `elapsed` does."""
         return self.elapsed((self.now - start).total_seconds(), limit)
 
     def after(self, seconds: float) -> datetime:
-        """The time that many seconds from now."""
+        """Returns the time that many seconds from now."""
         return self.now + timedelta(seconds=seconds)
 
     def note(self, reason: str, message: str) -> None:
@@ -179,7 +179,7 @@ class Plan:
         self.status.conditions = [condition for condition in self.status.conditions if condition.type != kind]
 
     def set_condition(self, kind: ConditionType, holds: bool, reason: str, message: str) -> bool:
-        """Set a condition, and say whether its status or its reason changed."""
+        """Sets a condition, and returns whether its status or its reason changed."""
         new = Condition(
             type=kind,
             status="True" if holds else "False",
@@ -198,7 +198,7 @@ class Plan:
 
 
 def with_view(rule: Callable[[Plan, _View], None]) -> Rule:
-    """Gives a rule the view of the job's etcd, and leaves it out while there is none."""
+    """Decorates a rule so that it gets the view of the job's etcd, and is skipped while there is none."""
 
     @functools.wraps(rule)
     def run(plan: Plan) -> None:
@@ -209,7 +209,7 @@ def with_view(rule: Callable[[Plan, _View], None]) -> Rule:
 
 
 def by_choice(rule: Rule) -> Rule:
-    """Leaves a rule out unless `Plan.may_choose`, because all that it does can be put off."""
+    """Decorates a rule whose changes are all optional, so that it is skipped unless `Plan.may_choose`."""
 
     @functools.wraps(rule)
     def run(plan: Plan) -> None:

@@ -1,4 +1,4 @@
-"""Everything that one decision may depend on."""
+"""Defines the `Snapshot`, which holds everything that one decision may depend on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ _KILL_SECONDS = 5
 
 
 class Phase(Enum):
-    """How far a pod's trainer, or its etcd, has come."""
+    """The stage that a pod's training container, or its etcd container, has reached."""
 
     UNSCHEDULED = auto()
     BOUND = auto()  # to a node whose kubelet has not answered yet
@@ -50,27 +50,27 @@ class Pod:
     node: str | None = None
     address: str | None = None
     age: float = 0.0  # seconds since this operator first saw it
-    phase_age: float = 0.0  # and since it first saw it in this phase
+    phase_age: float = 0.0  # seconds since this operator first saw it in this phase
     exit: Exit | None = None
     problem: Problem | None = None  # why it has not started
     disruption: str | None = None  # why the cluster, not the job, is ending it
     active: bool = True  # some container may still run, if only a sidecar
     deleting: bool = False
     grace_left: float | None = None  # once it is deleted: the seconds until it is killed
-    deletion_grace: int = 0  # and those that the deletion gave it
+    deletion_grace: int = 0  # the grace period that the deletion gave it, in seconds
     grace_seconds: int | None = None
     halted: bool = False
-    workload: str | None = None  # whose quota it uses
-    removal_taint: str | None = None  # that of its machine, if the pod does not tolerate it
+    workload: str | None = None  # the Kueue Workload whose quota it uses
+    removal_taint: str | None = None  # a removal taint on its machine that the pod does not tolerate
 
     @property
     def overdue_in(self) -> float | None:
-        """Once it is deleted: the seconds until its machine must be presumed gone."""
+        """The seconds until a deleted pod's machine is presumed gone, or None if the pod is not deleted."""
         return None if self.grace_left is None else self.grace_left + _KILL_SECONDS
 
 
 class Readiness(StrEnum):
-    """What Kueue is told about a Workload's pods, in its own words."""
+    """The reasons of a Workload's PodsReady condition, as Kueue names them."""
 
     WAITING = "WaitForStart"
     STARTED = "Started"
@@ -87,9 +87,9 @@ class Workload:
     is_admitted: bool = False  # its pods may run: it has passed all checks, and has not been evicted since
     is_finished: bool = False
     evicted_at: datetime | None = None
-    why: str = ""  # it is not admitted, if Kueue says
+    why: str = ""  # Kueue's explanation, if it is not admitted
     readiness: Readiness = Readiness.WAITING
-    workers: int = 1  # that it is for, less those that it has given up
+    workers: int = 1  # the worker pods that it is for, less those whose quota it has given back
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,10 @@ class Snapshot:
     job: ElasticJob
     pods: Mapping[str, Pod] = field(default_factory=dict)
     service_address: str | None = None  # of etcd's Service, if that exists
-    agent_image: str = ""  # the operator's current one
+    agent_image: str = ""  # the operator's current agent image
     rendezvous: View | Outage | None = None  # None until etcd has been tried
-    refusal: Problem | None = None  # the API server's answer to the last child that it would not create
-    routed_to: str | None = None  # where the EndpointSlice of etcd's Service leads
+    refusal: Problem | None = None  # the API server's error for the last child that it would not create
+    routed_to: str | None = None  # the address in the EndpointSlice of etcd's Service
     lacks_secret: bool = False
     lacks_network_policy: bool = False
     # Each of these two is None until it has been listed, and a problem if it can't be.

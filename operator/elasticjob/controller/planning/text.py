@@ -1,4 +1,4 @@
-"""Words the operator's messages. What a job has logged is untrusted, so it is cut short and made printable."""
+"""Formats text for the operator's messages. A job's log is untrusted, so it is truncated and made printable."""
 
 import re
 

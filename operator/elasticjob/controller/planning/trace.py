@@ -12,7 +12,7 @@ _KEYS = {"workers": "name", "conditions": "type", "history": "round"}
 
 
 def outline(plan: Plan) -> Json:
-    """All that a rule can change, as nested dictionaries. Lists are keyed, so that a removal is one difference."""
+    """Returns what a rule can change, as nested dictionaries. Lists are keyed, so that a removal is one difference."""
     status = plan.status.to_json()
     for name, key in _KEYS.items():
         status[name] = {item.pop(key): item for item in status[name]}
@@ -26,7 +26,7 @@ def outline(plan: Plan) -> Json:
 
 
 def changes(before: Json, after: Json) -> str:
-    """The differences between two outlines in one line, which is empty if there are none."""
+    """Describes the differences between two outlines in one line, which is empty if there are none."""
     found = list(_differences("", before, after))
     more = [f"and {len(found) - _MOST_CHANGES} more"] if len(found) > _MOST_CHANGES else []
     return "; ".join(found[:_MOST_CHANGES] + more)

@@ -1,4 +1,4 @@
-"""What the controller may know about a rendezvous: a view for each launcher, and what the two share.
+"""Defines the views of a job's etcd that the rules read: one for each launcher, and their common base.
 
 A view holds durations, never times. Each was measured on the operator's own monotonic clock, and only
 while etcd was answering, so neither a worker's clock nor an outage can make a member look silent.
@@ -19,11 +19,11 @@ class View:
 
     healthy_for: float  # how long etcd has answered without a gap
     joined: frozenset[str]  # the pods that are in the rendezvous
-    silences: Mapping[str, float]  # by pod, also for members that vanished
-    unknown_silence: float  # of a pod that has not been heard at all
+    silences: Mapping[str, float]  # seconds without a heartbeat, by pod, also for members that vanished
+    unknown_silence: float  # the silence to assume for a pod that has never been heard
 
     def silence(self, pod: str) -> float:
-        """How long that pod has sent no heartbeat."""
+        """Returns the seconds for which that pod has sent no heartbeat."""
         return self.silences.get(pod, self.unknown_silence)
 
 
@@ -34,7 +34,7 @@ class Suspicion:
     witness: str
     peer: str
     age: float
-    # Set once etcd has heard from the peer since. It is then alive, and the fault is in the link between the two.
+    # Set once the peer has sent a heartbeat since the report. It is then alive, so the link between the two is broken.
     link_broken_for: float | None
 
 
@@ -45,15 +45,15 @@ class ManagedView(View):
     order: Round | None
     next_order: Round | None
     registrations: Mapping[str, Registration]
-    unchanged_for: Mapping[str, float]  # since each began or stopped running, or else registered
+    unchanged_for: Mapping[str, float]  # seconds since each pod started or stopped running, or else registered
     expired: Mapping[str, Registration]  # as they were when their leases ended
     outcomes: Mapping[str, Outcome]  # in the order of their arrival
-    reported_for: float  # since the latest outcome
+    reported_for: float  # seconds since the latest outcome
     progress: Progress | None
     saved: Saved | None
     activities: Mapping[str, Activity]
-    stepped_for: float  # since the latest step
-    still_for: float  # since the latest step, or order
+    stepped_for: float  # seconds since the latest step
+    still_for: float  # seconds since the latest step or order
     suspicions: tuple[Suspicion, ...]
     bad_records: Mapping[str, str]  # what is wrong with a pod's registration or outcome
 
@@ -75,7 +75,7 @@ class Member:
     state: MemberState
     in_state_for: float = 0.0
     silent_for: float = 0.0
-    returned: bool = False  # it was dismissed once, and has joined again
+    returned: bool = False  # the operator removed it from the state, and it has rejoined
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ class TorchrunView(View):
     round: int
     formed: bool  # false while members gather
     ranks: tuple[str, ...]  # the formed round's member ids in rank order; empty if it has gaps
-    closed_for: float | None  # an agent closes the rendezvous when it ends
+    closed_for: float | None  # seconds since an agent closed the rendezvous, as it does when it ends
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class UnreachableError(Exception):
 
     @classmethod
     def from_cause(cls, cause: object) -> Self:
-        # The cause's own text holds object addresses, which would change the status at every try.
+        # The cause's own text has memory addresses, which would change the status at every try.
         return cls(f"no answer ({type(cause).__name__})")
 
 

@@ -1,4 +1,4 @@
-"""Begins and ends the times in which a job waits before it retries, or before it asks for more pods."""
+"""Manages a job's back-offs: the waits before it retries, or before it creates more pods."""
 
 from elasticjob.api.status import FailedStarts, Failure, Wait, Worker
 from elasticjob.api.terms import Reason
@@ -14,7 +14,7 @@ def end_when_over(plan: Plan) -> None:
 
 
 def end_all(plan: Plan) -> None:
-    """Forgets all that a job waits for, because it is suspended or has ended."""
+    """Clears all of the job's waits, because it is suspended or has ended."""
     plan.status.set_wait(None)
     plan.status.short_since = plan.status.failed_starts = None
 
@@ -39,7 +39,7 @@ def note_failed_start(plan: Plan, failure: Failure, longest: int) -> FailedStart
 
 
 def note_lost_start(plan: Plan, worker: Worker, why: str) -> None:
-    """Delays the replacement of a worker that the cluster has ended before it joined, and that has been dropped."""
+    """Delays the replacement of a dropped worker whose pod the cluster ended before it joined."""
     failed = note_failed_start(
         plan, Failure(message=why, pod_name=worker.name, node_name=worker.node_name), LONGEST_START_WAIT
     )
@@ -56,7 +56,7 @@ def pods_to_keep(plan: Plan) -> int:
 
 
 def describe(failed: FailedStarts) -> str:
-    """Returns the words that follow "Retrying after"."""
+    """Describes the failed start in the words that follow "Retrying after" in a message."""
     failure = failed.last
     where = f" on {failure.node_name}" if failure.node_name else ""
     why = failure.message.partition("\n")[0]

@@ -10,7 +10,7 @@ from elasticjob.controller.progress.suspects import Finding
 from elasticjob.protocol.records import Place
 from elasticjob.protocol.stacks import odd_ones
 
-# A job is hung after the larger of these seconds and this many of its usual steps, or of its earlier starts.
+# A job is hung after the longer of: these seconds, and this many times its usual step time or longest start-up.
 _LEAST_SECONDS, _STEPS = 30, 10
 _LEAST_START_SECONDS, _STARTS = 120, 5
 
@@ -48,7 +48,7 @@ def report(plan: Plan, view: ManagedView) -> None:
 
 
 def _limit(plan: Plan, current: Round) -> float:
-    """The longest time without a step that the job's own history explains."""
+    """Returns how many seconds without a step count as a hang, based on the job's own step and start-up times."""
     status, recorded = plan.status, plan.status.progress
     assert recorded
     if status.round_has_stepped:
@@ -60,7 +60,7 @@ def _limit(plan: Plan, current: Round) -> float:
 
 
 def places_of(plan: Plan, view: ManagedView) -> list[tuple[str, Place]]:
-    """Returns where each rank has said that it is, with its pod."""
+    """Returns where in the code each rank has reported to be, with its pod's name."""
     return [(pod, place) for pod, activity in steps.activities(plan, view).items() for place in activity.places]
 
 

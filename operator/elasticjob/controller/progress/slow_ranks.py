@@ -1,4 +1,4 @@
-"""Names the ranks that the others wait for in every step."""
+"""Finds the slow ranks, which the others wait for in every step."""
 
 import math
 from datetime import timedelta
@@ -10,14 +10,14 @@ from elasticjob.controller.progress import steps, suspects
 from elasticjob.controller.progress.suspects import Finding
 from elasticjob.protocol.records import Pace
 
-# To be slow, a rank's excess must pass all three: a share of a usual rank's time, microseconds, and standard errors.
+# A rank is slow if its extra time exceeds all three: a share of the median time, microseconds, and standard errors.
 _LEAST_SHARE, _LEAST_EXCESS, _LEAST_ERRORS = 0.3, 5000, 4
 _SAME_CAUSE_WITHIN = timedelta(hours=1)
 
 
 @with_view
 def report(plan: Plan, view: ManagedView) -> None:
-    """Compares the time that each rank spends outside collectives with that of a usual rank."""
+    """Reports the ranks that spend much more time outside collectives than the median rank."""
     status = plan.status
     if not (status.open_round and status.round_has_stepped):
         return
@@ -35,14 +35,20 @@ def report(plan: Plan, view: ManagedView) -> None:
 
 
 def is_slow(pace: Pace, usual: Pace, was_slow: bool = False) -> bool:
-    """A rank stays slow until its excess is half of what it took, so that one at the limit does not come and go."""
+    """Whether the rank is slower than `usual` by more than the threshold.
+
+    For a rank that was already slow the threshold is halved, so that the result does not flap.
+    """
     expected = _expected(pace, usual)
     least = max(_LEAST_SHARE * expected, _LEAST_EXCESS, _LEAST_ERRORS * math.hypot(pace.error, usual.error))
     return pace.busy - expected > (least / 2 if was_slow else least)
 
 
 def _expected(pace: Pace, usual: Pace) -> float:
-    """A larger share of the batch excuses a rank. A smaller one does not accuse it, as a step has fixed costs."""
+    """Returns the busy time to expect of this rank.
+
+    A larger share of the batch raises it. A smaller share does not lower it, because a step has fixed costs.
+    """
     return usual.busy * (max(1, pace.samples / usual.samples) if usual.samples else 1)
 
 

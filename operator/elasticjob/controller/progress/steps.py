@@ -23,7 +23,7 @@ def record(plan: Plan, view: ManagedView) -> None:
 
 @with_view
 def record_now(plan: Plan, view: ManagedView) -> None:
-    """Does what `record` does, however lately the step was written."""
+    """Does what `record` does, without the rate limit."""
     _record(plan, view, at_once=True)
 
 
@@ -35,7 +35,7 @@ def _record(plan: Plan, view: ManagedView, at_once: bool) -> None:
     if reported.framework in records.FRAMEWORKS:
         status.framework = reported.framework
     status.resized_by = (ResizePolicy.IN_PLACE if reported.in_place else ResizePolicy.RESTART).value
-    if reported.round != status.round or not status.history:  # as from a node that was evicted
+    if reported.round != status.round or not status.history:  # a stale report, as from a node that was evicted
         return
     latest, stepped_at = status.history[-1], plan.after(-view.stepped_for)
     at_once |= _note_start(plan, latest, reported, stepped_at) or status.open_round is None
@@ -57,12 +57,12 @@ def _record(plan: Plan, view: ManagedView, at_once: bool) -> None:
 
 
 def paces(plan: Plan, view: ManagedView) -> list[tuple[str, records.Pace]]:
-    """What the latest round's members have reported, each with its pod."""
+    """Returns the step timings that the latest round's ranks have reported, each with its pod's name."""
     return [(pod, pace) for pod, activity in activities(plan, view).items() for pace in activity.paces]
 
 
 def activities(plan: Plan, view: ManagedView) -> dict[str, records.Activity]:
-    """Of the latest round's members, by pod."""
+    """Returns the activity records of the latest round's members, by pod."""
     found = ((worker.name, view.activities.get(worker.name)) for worker in plan.status.ranked_workers)
     return {pod: activity for pod, activity in found if activity and activity.round == plan.status.round}
 
@@ -74,10 +74,13 @@ def _is_due(plan: Plan, recorded: Progress, stepped_at: datetime) -> bool:
 
 
 def _note_start(plan: Plan, latest: Round, reported: records.Progress, stepped_at: datetime) -> bool:
-    """Records where the round began, what that lost, and its first step. True if any of it is news."""
+    """Records the round's starting step, the steps that it lost, and the time of its first step.
+
+    Returns True if the starting step or that time has changed.
+    """
     status, before = plan.status, (latest.first_step, latest.first_step_time)
     if status.round_has_stepped and latest.first_step is None:
-        return False  # it began under an earlier release
+        return False  # the round began under an earlier release of the operator
     if reported.in_place or reported.resumed_from is not None:
         if reported.resumed_from == 0 < reported.lost and not (latest.steps_lost or reported.in_place):
             _warn_of_starting_over(plan, reported.lost)
@@ -106,7 +109,7 @@ def _warn_of_starting_over(plan: Plan, lost: int) -> None:
 
 
 def _earlier_seconds_per_step(plan: Plan) -> float:
-    """In the latest round before this one that has taken enough steps to tell."""
+    """Returns the step time of the latest earlier round that took enough steps to measure it, or 0."""
     for entry in reversed(plan.status.history[:-1]):
         if entry.last_step_time and (seconds := entry.seconds_per_step(entry.last_step or 0, entry.last_step_time)):
             return seconds
@@ -114,7 +117,10 @@ def _earlier_seconds_per_step(plan: Plan) -> float:
 
 
 def _pace(plan: Plan, recorded: Progress, step: int, stepped_at: datetime) -> float | None:
-    """Steps a second. It is measured only within a round, and smoothed, because a report may be a second old."""
+    """Returns the steps per second.
+
+    It is measured only within a round, and smoothed, as a report may be a second old.
+    """
     current, seconds = plan.status.open_round, (stepped_at - recorded.time).total_seconds()
     if recorded.steps_per_second == 0:
         return None

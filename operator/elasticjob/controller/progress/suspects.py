@@ -19,12 +19,12 @@ class Finding(NamedTuple):
 
 
 def of_reason(plan: Plan, reason: Reason) -> dict[int, Suspect]:
-    """By rank."""
+    """Returns the suspects that have this reason, by rank."""
     return {suspect.rank: suspect for suspect in plan.status.suspects or () if suspect.reason == reason}
 
 
 def replace(plan: Plan, reason: Reason, findings: Sequence[Finding]) -> list[Suspect]:
-    """Makes the first few of these the only suspects with that reason. Returns those that are new."""
+    """Replaces the suspects that have this reason with the first few findings. Returns those that are new."""
     before, found = of_reason(plan, reason), []
     for pod, rank, message in findings[:MOST_OF_A_REASON]:
         node = next(worker.node_name for worker in plan.status.workers if worker.name == pod)

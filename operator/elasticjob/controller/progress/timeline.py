@@ -1,7 +1,7 @@
-"""Keeps a job's timeline: when it trained, stalled, hung or was suspended. No other module writes those times.
+"""Records when a job trained, stalled, hung or was suspended. No other module writes the times of stalls and hangs.
 
-The timeline is `status.history`, with a sum for all that came before it, and with `stalledSince` as its open end.
-`api/goodput.py` sums it into goodput, for the operator's metrics and for the plugin.
+The timeline is `status.history`, with `earlierRounds` as the sum of all before it, and `stalledSince` as the start of a
+stall that is still going on. `api/goodput.py` computes goodput from it, for the metrics and the kubectl plugin.
 """
 
 from datetime import datetime
@@ -16,7 +16,7 @@ _KEPT_HANGS = 3
 
 
 def add_round(plan: Plan, entry: Round) -> None:
-    """Closes the books on the latest round, and adds the next."""
+    """Adds the latest round to the job's totals, and appends the new round to the history."""
     status = plan.status
     status.healthy_seconds = round(healthy_seconds(plan))
     if status.progress:
@@ -28,12 +28,15 @@ def add_round(plan: Plan, entry: Round) -> None:
 
 
 def note_first_step(plan: Plan, stepped_at: datetime, measured_ms: int | None) -> None:
-    """Ends the stall before the latest round, whose first member may have measured it."""
+    """Records the latest round's first step, which ends the stall.
+
+    `measured_ms` is the first member's measure of it.
+    """
     status, latest, before = plan.status, plan.status.history[-1], plan.status.history[-2:][0]
     since, status.stalled_since, latest.first_step_time = status.stalled_since, None, stepped_at
-    if latest.hangs:  # its start was taken for one, whose time is a part of this stall
+    if latest.hangs:  # its slow start was reported as a hang, but that time is part of this stall
         latest.hangs[-1].seconds = 0
-    # That measurement is exact, but is no use if a round without steps has had a part of the stall.
+    # The member's measurement is exact, but is unusable if part of the stall was booked to a round without steps.
     if measured_ms is not None and (since is None or before.last_step_time == since):
         latest.stall_seconds = measured_ms / 1000
     elif since:
@@ -48,7 +51,7 @@ def begin_stall(plan: Plan) -> None:
     if progress is None or not status.history or (ended := (latest := status.history[-1]).end_time) is None:
         return
     if latest.first_step is None and latest.verdict == Verdict.SUSPENDED:
-        return  # it took no step, or was an earlier release's
+        return  # it took no step, or an earlier release of the operator recorded it
     if status.round_has_stepped:
         if latest.last_step_time != progress.time:  # it may still take steps as it stops
             latest.last_step, latest.last_step_time = progress.step, progress.time
@@ -101,14 +104,14 @@ def succeed(plan: Plan) -> None:
 
 
 def fail(plan: Plan) -> None:
-    """Has the healthy time start again, from the failure that is being counted."""
+    """Resets the time of healthy training, because a failure is being counted."""
     plan.status.healthy_seconds = 0
 
 
 def healthy_seconds(plan: Plan) -> float:
-    """Returns the time that has gone to new steps since the last failure.
+    """Returns the seconds spent on new steps since the last failure.
 
-    Neither a hang nor the steps that it repeats may count as health, or a job that gets nowhere would retry for ever.
+    Neither a hang nor repeated steps count, or a job that makes no progress would retry for ever.
     """
     status, progress = plan.status, plan.status.progress
     if not status.history:
@@ -125,10 +128,10 @@ def healthy_seconds(plan: Plan) -> float:
 
 
 def expects_steps(plan: Plan) -> bool:
-    """Whether time without steps is time without training. A script may use no optimizer that the agent can see."""
+    """Whether the job is expected to report steps. Some scripts use no optimizer that the agent can see."""
     return plan.status.progress is not None or plan.spec.failure_policy.progress_timeout_seconds is not None
 
 
 def between(start: datetime, end: datetime) -> float:
-    """Returns the seconds from one time to a later one, as the status stores them."""
+    """Returns the seconds from `start` to `end`, rounded to milliseconds and never negative."""
     return round(max(0.0, (end - start).total_seconds()), 3)

@@ -25,7 +25,7 @@ def follow(plan: Plan) -> None:
     status = plan.status
     if plan.spec.suspend:
         status.queue = None
-    elif not lifecycle.is_active(plan):  # a job that runs keeps its queue or its lack of one, whatever its labels say
+    elif not lifecycle.is_active(plan):  # a running job ignores changes to its queue label
         _choose_queue(plan)
     if status.queue is None:
         plan.clear_warning(ConditionType.ADMITTED)
@@ -42,7 +42,10 @@ def add_surplus(plan: Plan) -> None:
 
 
 def give_quota_back(plan: Plan) -> None:
-    """Gives notice to each surplus worker whose Workload was evicted or deleted. The last holder gets some time."""
+    """Removes each surplus worker whose Workload was evicted or deleted, as a planned change.
+
+    After an eviction, the last holder or a worker of a job that is ending gets checkpointGraceSeconds first.
+    """
     if not (plan.status.queue and isinstance(workloads := plan.snapshot.workloads, Mapping)):
         return
     for worker in plan.status.staying_workers:
@@ -58,10 +61,10 @@ def give_quota_back(plan: Plan) -> None:
 
 
 def _choose_queue(plan: Plan) -> None:
-    """Names a Workload for the minimum, and another if the job is edited while it waits."""
+    """Records the job's queue and names a Workload for its minimum. An edit while it waits gives it a new Workload."""
     status, job = plan.status, plan.snapshot.job
     name, is_on_pods = job.metadata.labels.get(QUEUE_LABEL), QUEUE_LABEL in plan.spec.template_metadata("labels")
-    # A job with the label in both places has always run without Workloads of its own, so it still can.
+    # If Workloads are unavailable, a job whose pod template also has the queue label can still run without its own.
     if not name or (is_on_pods and isinstance(plan.snapshot.workloads, Problem)):
         status.queue = None
         return
@@ -88,7 +91,7 @@ def _follow_minimum(plan: Plan, queue: Queue, workloads: Mapping[str, Workload])
         queue.admitted = False
         plan.warn(Reason.QUOTA_RECLAIMED, f"Stopping the job, to queue it again. {_why_lost(minimum)}")
     elif record and record.revision != validation.revision(plan.spec):
-        queue.admitted = False  # it was suspended, edited and resumed, all unseen
+        queue.admitted = False  # suspended, edited and resumed between two passes
     elif _lacks_raised_minimum(plan, queue):
         queue.admitted = False
         plan.warn(Reason.QUEUED, f"Queueing the job again, for its new minimum of {plan.spec.fewest_nodes} nodes.")
@@ -98,7 +101,7 @@ def _follow_minimum(plan: Plan, queue: Queue, workloads: Mapping[str, Workload])
 
 
 def _lacks_raised_minimum(plan: Plan, queue: Queue) -> bool:
-    """Whether minNodes has been raised beyond the quota that the job has. It must not hold that while it waits."""
+    """Whether minNodes was raised beyond the job's quota. The job must not hold that quota while it waits for more."""
     admitted = sum(workload.is_admitted for workload in quota.surplus_workloads(plan))
     return plan.status.open_round is None and queue.nodes + admitted < plan.spec.fewest_nodes
 

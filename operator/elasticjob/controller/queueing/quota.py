@@ -1,4 +1,4 @@
-"""Which of a queued job's Workloads have room for a worker."""
+"""Finds which of a job's Kueue Workloads have room for a worker."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from elasticjob.controller.planning.snapshot import Problem, Workload
 
 
 def surplus_workloads(plan: Plan) -> list[Workload]:
-    """Those that go with the present minimum's, whose name theirs begin with. The admitted ones come first."""
+    """Returns the job's surplus Workloads, admitted ones first. Their names begin with that of its main Workload."""
     queue, workloads = plan.status.queue, plan.snapshot.workloads
     if not (queue and isinstance(workloads, Mapping)):
         return []
@@ -17,13 +17,13 @@ def surplus_workloads(plan: Plan) -> list[Workload]:
 
 
 def free_workloads(plan: Plan) -> list[str]:
-    """The surplus ones that are admitted, and that no staying worker uses."""
+    """Returns the names of the admitted surplus Workloads that are unused, or used only by a leaving worker."""
     used = {worker.workload for worker in plan.status.staying_workers}
     return [w.name for w in surplus_workloads(plan) if w.is_admitted and w.name not in used]
 
 
 def problem(plan: Plan) -> Problem | None:
-    """Why the job has quota for fewer pods than it wants, if it has."""
+    """Returns why the job has quota for fewer pods than it wants, or None if it does not lack quota."""
     queue = plan.status.queue
     if queue is None or len(plan.status.staying_workers) >= plan.spec.wanted_nodes:
         return None

@@ -33,7 +33,7 @@ def converge(plan: Plan) -> None:
 
 
 def _wanted_surplus(plan: Plan, queue: Queue, workloads: Mapping[str, Workload]) -> list[str]:
-    """Those that workers use, then the others that exist, and then new ones, up to the job's size."""
+    """Returns the names of the surplus Workloads to have: those in use, other existing ones, and then new ones."""
     if plan.finished or not queue.admitted or plan.is_ending:
         return []
     used = dict.fromkeys(w.workload for w in plan.status.staying_workers if w.surplus and w.workload in workloads)
@@ -63,7 +63,10 @@ def _update(plan: Plan, workload: Workload, running: int, is_idle: bool) -> None
 
 
 def _next_readiness(workload: Workload, is_ready: bool) -> Readiness:
-    """Kueue has one timeout for pods that have yet to start, and another for those that have to recover."""
+    """Returns the next PodsReady reason.
+
+    Kueue has one timeout for pods that start, and another for those that recover.
+    """
     if not workload.is_admitted:
         return workload.readiness if workload.holds_quota and workload.evicted_at else Readiness.WAITING
     if workload.readiness is Readiness.WAITING:

@@ -1,1 +1,1 @@
-"""Follows what a Managed job's script turns out to be, whether it saves, and where it could go wrong."""
+"""Tracks what kind of script a Managed job runs and whether it saves checkpoints, and warns of risks."""

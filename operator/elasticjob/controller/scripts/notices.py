@@ -1,4 +1,4 @@
-"""Warnings about a Managed job that trains, but could lose work or train wrongly."""
+"""Warns about a Managed job that trains, but could lose work or train wrongly."""
 
 from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.controller.membership import holders
@@ -10,7 +10,7 @@ from elasticjob.protocol.records import MAX_NAMES
 
 @with_view
 def report_checkpoints(plan: Plan, view: ManagedView) -> None:
-    """Says why checkpoints can't be relied on, until the members of a round find nothing wrong."""
+    """Sets CheckpointsFailing if a pod reports a storage problem, and clears it once a round's members report none."""
     # A suspended job's workers are off the roster, and are saving right now.
     pods = view.registrations if plan.is_suspended else [worker.name for worker in plan.status.ranked_workers]
     reports = {pod: view.registrations[pod] for pod in pods if pod in view.registrations}
@@ -23,7 +23,7 @@ def report_checkpoints(plan: Plan, view: ManagedView) -> None:
 
 @with_view
 def report_unsaved_steps(plan: Plan, view: ManagedView) -> None:
-    """Says which steps a suspension has lost, once the last agent has left."""
+    """Warns if a suspension has lost steps, once the last agent has left."""
     progress = plan.status.progress
     if view.registrations or progress is None or not holders.resizes_in_place(plan):
         return
@@ -36,7 +36,7 @@ def report_unsaved_steps(plan: Plan, view: ManagedView) -> None:
 
 
 def report_differing_parts(plan: Plan) -> None:
-    """Names the parts of the state that have differed between ranks. It stays, because the harm may be done."""
+    """Sets StateDiffers, with the parts of the state that differ between ranks. It stays, as the harm may be done."""
     reports = plan.registrations.values()
     if parts := sorted({headline(part) for report in reports for part in report.differing_parts}):
         message = f"These parts of the state have differed between ranks: {', '.join(parts[:MAX_NAMES])}."
@@ -45,7 +45,7 @@ def report_differing_parts(plan: Plan) -> None:
 
 
 def warn_of_resize_by_restart(plan: Plan) -> None:
-    """Says, as a round begins at another size, what a framework's own way of resuming then gets wrong."""
+    """Warns when a Trainer or Lightning script restarts at another size, because the framework then changes the run."""
     framework, sizes = plan.status.framework, [entry.nodes for entry in plan.status.history[-2:]]
     has_begun = plan.status.round != plan.snapshot.job.status.round
     if has_begun and framework and plan.status.resize_mode is None and sizes[0] != sizes[-1]:
@@ -57,7 +57,7 @@ def warn_of_resize_by_restart(plan: Plan) -> None:
 
 
 def report_short_grace(plan: Plan) -> None:
-    """Says when pods have less time to leave than checkpointGraceSeconds now gives. A pod's own can't be changed."""
+    """Warns if some pods' grace period is below checkpointGraceSeconds. It can't be changed on an existing pod."""
     wanted = plan.spec.grace_seconds
     pods = [pod for _, pod in plan.workers_with_pods()]
     short = [pod.grace_seconds for pod in pods if pod.grace_seconds is not None and pod.grace_seconds < wanted]

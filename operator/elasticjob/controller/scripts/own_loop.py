@@ -12,7 +12,7 @@ from elasticjob.controller.progress import steps
 def record_saves(plan: Plan, view: ManagedView) -> None:
     """Copies the report of a save to the status, where it outlasts the nodes and etcd. Later orders pass it on."""
     reported, recorded = view.saved, plan.status.saved
-    if not reported or (recorded and reported.round < recorded.round):  # as from a node that was evicted
+    if not reported or (recorded and reported.round < recorded.round):  # a stale report, as from an evicted node
         return
     plan.status.saved = Saved(
         round=reported.round, paths=list(reported.paths) or None, first_weights=list(reported.first_weights) or None
@@ -25,7 +25,7 @@ def record_global_batch(plan: Plan, view: ManagedView) -> None:
     status = plan.status
     if not status.history or status.history[-1].global_batch:
         return
-    if status.resize_mode == ResizeMode.SAME_RUN:  # its batch can't change, and its loaders also give padding
+    if status.resize_mode == ResizeMode.SAME_RUN:  # its batch can't change, and its loaders also yield padding
         return
     *earlier, latest = status.history
     batches = [found.batch for found in steps.activities(plan, view).values() if found.batch is not None]

@@ -1,7 +1,8 @@
-"""Decides how a job goes through a change of nodes, from what its script turns out to be.
+"""Chooses a job's resize mode, from what its script turns out to be.
 
-Under `resizePolicy: Auto` a script first runs as under torchrun. One that calls a framework's loop becomes the run of
-its full size, and one that the adapter can't make exact is held at that size. A job never goes back up this list.
+Under `resizePolicy: Auto` a script first runs as under torchrun (Auto). If it calls Trainer's or Lightning's loop, it
+gives the run of its full size on any number of nodes (SameRun). If the framework's adapter can't guarantee that, it
+trains only at the full size (Held). A job never returns to an earlier mode.
 """
 
 from elasticjob.api.spec import ResizePolicy
@@ -30,7 +31,7 @@ def choose(plan: Plan) -> None:
 
 @with_view
 def follow_agents(plan: Plan, view: ManagedView) -> None:
-    """Records that the script has begun a framework's training at the full size, which it needs no new start for."""
+    """Switches to SameRun once the script has begun a framework's training at the full size, which needs no restart."""
     status = plan.status
     reports = [*view.registrations.values(), *view.expired.values()]
     if status.resize_mode == ResizeMode.AUTO and any(report.same_run for report in reports):
@@ -40,7 +41,10 @@ def follow_agents(plan: Plan, view: ManagedView) -> None:
 
 
 def absorb(plan: Plan, cause: Cause) -> bool:
-    """Changes the job's mode if that answers a process's exit. If it returns true, the exit is no failure."""
+    """Handles a process's exit by changing the resize mode or restarting, if that is the cure.
+
+    Returns True if it did, and then the exit does not count as a failure.
+    """
     mode, why = plan.status.resize_mode, _message_of(cause.failure)
     may_hold = mode in (ResizeMode.AUTO, ResizeMode.SAME_RUN) and not plan.spec.in_place
     if cause.kind is Kind.FRAMEWORK_FOUND and _may_load_again(plan, Verdict.FRAMEWORK_FOUND):
@@ -64,13 +68,13 @@ def absorb(plan: Plan, cause: Cause) -> bool:
 
 
 def _may_load_again(plan: Plan, verdict: Verdict) -> bool:
-    """Whether the script gets a new start for free. If this round was that start, another would begin a loop."""
+    """Whether the script may restart without a counted failure. Twice in a row for one verdict would be a loop."""
     status = plan.status
     return status.resize_mode in (ResizeMode.AUTO, ResizeMode.SAME_RUN) and status.history[-1].cause != verdict
 
 
 def _may_be_the_adapters(plan: Plan, cause: Cause) -> bool:
-    """Whether an error keeps coming, or would end the job. The framework's stock loop may not have it."""
+    """Whether an error repeats, or would fail the job. The framework's unmodified loop is then worth a try."""
     status, failure, limits = plan.status, cause.failure, plan.spec.failure_policy
     if cause.kind not in _ERRORS or policy.action_for(limits.rules or (), failure.exit_code) != "Count":
         return False
@@ -104,6 +108,6 @@ def _end_round(plan: Plan, verdict: Verdict, why: str) -> None:
 
 
 def _message_of(failure: Failure) -> str:
-    """The exception in a failure's first line. The adapters' own are given without their class."""
+    """Returns the exception in a failure's first line, without the class name if it is one of this project's."""
     exception = failure.message.partition("\n")[0].split(": ", 1)[-1]
     return exception.partition(": ")[2] if exception.startswith("elasticjob.") else exception

@@ -1,1 +1,1 @@
-"""Runs a job through our own agent. The operator and the agents share versioned JSON in etcd v3."""
+"""Runs a job through this project's agent. The operator and the agents share versioned JSON records in etcd v3."""

@@ -21,7 +21,7 @@ from elasticjob.protocol.records import Round
 
 log = logging.getLogger(__name__)
 
-_BYTES_PER_SECOND = 2**20  # a job that writes faster delays its own news, and no other job's
+_BYTES_PER_SECOND = 2**20  # a job that writes faster delays its own updates, and no other job's
 _LEAST_COST = 2048  # in bytes: a message takes time however small it is
 _RETRY_SECONDS = 0.3
 _LEASES_CHECKED = 8
@@ -31,7 +31,7 @@ _T = TypeVar("_T")
 
 
 class Feed:
-    """Keeps the view fresh by a watch, and calls `on_change` when there is something new to decide on."""
+    """Watches etcd to keep the view current, and calls `on_change` when the job needs another pass."""
 
     def __init__(
         self,
@@ -52,12 +52,12 @@ class Feed:
         self._task = asyncio.create_task(self._run())
 
     def view(self, pods_by_address: Mapping[str, str]) -> ManagedView | Outage | None:
-        """The latest view, or None before the first reading. Members give their pods' names themselves."""
+        """Returns the latest view or outage, or None before the first read. Agents report their own pod names."""
         self._viewed_revision = self._ledger.round_revision
         return self._ledger.view(time.monotonic()) if self._following else self._outage
 
     async def apply(self, order: Round) -> None:
-        """Writes an order, unless somebody has written another since the latest view, on which this one was decided."""
+        """Writes an order, unless another was written after the view that this one is based on."""
         writes = [etcd_gateway.put(records.ROUND, records.encode(order))]
         if order.stop is None:
             writes.append(etcd_gateway.delete(records.OUTCOMES))
@@ -109,7 +109,7 @@ class Feed:
         raise UnreachableError("no answer (the watch ended)")
 
     def _take(self, entries: list[etcd_gateway.Entry]) -> None:
-        """Applies what the watch delivered. Steps and paces come all the time, so they are reported together, later."""
+        """Applies watch events. Routine step and timing reports are frequent, so they share one delayed `on_change`."""
         before, paused_for = self._ledger.progress, time.monotonic() - self._ledger.stepped_at
         self._ledger.apply(entries, time.monotonic())
         after, loop = self._ledger.progress, asyncio.get_running_loop()
@@ -122,7 +122,7 @@ class Feed:
             self._steps_due_at = loop.call_later(_STEP_NEWS_SECONDS, self._on_change, "the job has stepped").when()
 
     async def _ping(self) -> None:
-        """Checks again and again that etcd answers. A watch on a frozen etcd is as quiet as one on a healthy job."""
+        """Polls etcd's health, because a watch on a frozen etcd is as quiet as one on a healthy job."""
         while True:
             await asyncio.sleep(1 if self._ledger.silences_are_growing else min(max(1, self._timeout / 3), 3))
             await self._check_health()
@@ -136,7 +136,7 @@ class Feed:
             raise UnreadableError("etcd is full")
 
     async def _throttle(self, size: int) -> None:
-        """Waits until the job's limit allows for that many bytes, whether they came in a listing or by the watch."""
+        """Waits until the job's read rate limit allows that many bytes, whether from a listing or from the watch."""
         await self._read_limit.acquire(min(max(size, _LEAST_COST), etcd_gateway.MAX_MESSAGE))
 
     async def _check_other_leases(self, but: set[str]) -> None:
@@ -149,7 +149,7 @@ class Feed:
         self._ledger.peers_silent_for = min(silences, default=0)
 
     async def _check_suspected_leases(self) -> None:
-        """Asks whether members that their peers have lost still send heartbeats."""
+        """Checks whether the members that their peers can't reach still send heartbeats."""
 
         async def check(pod: str, lease: int) -> None:
             asked_at = time.monotonic()
@@ -158,7 +158,7 @@ class Feed:
         await asyncio.gather(*(check(*item) for item in _some_of(list(self._ledger.suspected_leases().items()))))
 
     async def _least_silence(self, lease: int) -> int:
-        """For how long the lease has not been renewed. It may be a second more, because etcd rounds."""
+        """Returns the seconds since the lease was renewed. The true time may be a second more, because etcd rounds."""
         answer = await self._call("lease/timetolive", {"ID": str(lease)})
         return max(0, self._timeout - int(answer.get("TTL", 0)) - 1)
 
@@ -173,7 +173,7 @@ class Feed:
 
 
 def _summary(entries: list[etcd_gateway.Entry]) -> str:
-    """The first of these changes, for the log. The job chooses its keys, so they are quoted and cut short."""
+    """Describes the first change, for the log. The job chooses its keys, so they are quoted and truncated."""
     if not entries:
         return "the watch on etcd began"
     return f"{entries[0].key!r:.100} {'is gone' if entries[0].value is None else 'changed'} in etcd"

@@ -1,11 +1,11 @@
-"""Answers the shared rules' questions for the Managed launcher, whose agents obey the operator."""
+"""Implements `Launcher` for the Managed launcher, whose agents follow the operator's orders."""
 
 from elasticjob.api.spec import Spec
 from elasticjob.controller.planning.plan import Plan
 
 
 class Managed:
-    """The `Launcher` that puts our agent in torchrun's place."""
+    """The `Launcher` that runs this project's agent in place of torchrun."""
 
     takes_orders = outlives_etcd = True
     etcd_outage_seconds = 10  # a new etcd costs its workers nothing

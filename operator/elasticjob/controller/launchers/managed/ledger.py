@@ -1,4 +1,4 @@
-"""Turns what a watch delivers into a view."""
+"""Builds a `ManagedView` from the events of the watch on etcd."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -27,8 +27,8 @@ class _Loss:
 class _KnownMember:
     registration: Registration
     lease: int
-    since: float  # in this state
-    heard_at: float  # it was alive at this time, at least
+    since: float  # when it last started or stopped running, or else registered
+    heard_at: float  # the latest time at which it is known to have been alive
     losses: dict[str, _Loss]  # by each peer that it can't reach
     expired_at: float | None = None
 
@@ -39,11 +39,11 @@ class Ledger:
     def __init__(self, heartbeat_timeout: float) -> None:
         self._timeout = heartbeat_timeout
         self._healthy_since = self._answered_at = -float("inf")
-        self.peers_silent_for = 0.0  # of the freshest member that still has its lease
+        self.peers_silent_for = 0.0  # seconds since the latest heartbeat of any member that still has its lease
         self.reset([], 0)
 
     def reset(self, entries: Iterable[etcd_gateway.Entry], now: float) -> None:
-        """Start from a full listing."""
+        """Replaces all records with those of a full listing."""
         self._members: dict[str, _KnownMember] = {}
         self._outcomes: dict[str, Outcome] = {}
         self._activities: dict[str, Activity] = {}
@@ -59,13 +59,13 @@ class Ledger:
             member.heard_at = -float("inf")  # a listing does not say when its records were written
 
     def answered(self, now: float) -> None:
-        """Notes that etcd has answered. After a gap its health starts anew, as it may have let good leases expire."""
+        """Notes that etcd has answered. A gap restarts its healthy time, as it may have let live leases expire."""
         if now - self._answered_at > self._longest_gap:
             self._healthy_since = now
         self._answered_at = now
 
     def apply(self, entries: Iterable[etcd_gateway.Entry], now: float) -> None:
-        """Takes in changed keys. One that can't be read is remembered until it changes again."""
+        """Applies changed keys. A key that can't be parsed is remembered as bad until it changes again."""
         for entry in entries:
             key = entry.key[:_MAX_KEY]
             self._bad_records.pop(key, None)
@@ -76,22 +76,22 @@ class Ledger:
                     self._bad_records[key] = f"{key!r} {error}"
 
     def live_leases(self, but: Collection[str]) -> list[int]:
-        """The leases of all members but those with the given keys."""
+        """Returns the unexpired leases of all members, except those whose keys are in `but`."""
         return [member.lease for pod, member in self._live_members().items() if records.MEMBERS + pod not in but]
 
     def suspected_leases(self) -> dict[str, int]:
-        """The leases of the peers that somebody has lost, by pod. Whether they are renewed shows who is alive."""
+        """Returns the leases of the pods that a peer can't reach, by pod. Their renewal shows who is alive."""
         live = self._live_members()
         return {peer: live[peer].lease for member in live.values() for peer in member.losses if peer in live}
 
     def heard(self, pod: str, moment: float) -> None:
-        """Notes that its lease was renewed at that moment, or later."""
+        """Notes that the pod's lease was renewed at that moment, or later."""
         if member := self._members.get(pod):
             member.heard_at = max(member.heard_at, moment)
 
     @property
     def silences_are_growing(self) -> bool:
-        """Whether somebody's silence is growing, so that the view changes with time alone."""
+        """Whether some member's time without a heartbeat is growing, so that the view changes with time alone."""
         now = self._answered_at
         recent = (s for s in self._members.values() if s.expired_at is not None and not self._expired_long_ago(s, now))
         return (
@@ -105,7 +105,7 @@ class Ledger:
             return Outage(Reason.STATE_UNREADABLE, garbage)
         if self._is_overfull:
             return Outage(Reason.STATE_UNREADABLE, "there are more records than a job can need")
-        # Time stands still while etcd is late with its answer.
+        # Stop the clock while etcd is late to answer, so that its delay makes no member look silent.
         true_now, now = now, min(now, self._answered_at + self._longest_gap)
         healthy_for = now - self._healthy_since
         longest_silence = max(0.0, healthy_for - RECONNECT_SECONDS)
@@ -182,7 +182,7 @@ class Ledger:
                 self._outcomes[pod], self._reported_at = records.decode(Outcome, value), now
 
     def _apply_activity(self, pod: str, value: bytes | None) -> None:
-        """It only informs, so a bad one is ignored, and is no reason to drop the member."""
+        """Stores a pod's activity record. It is only informational, so a bad one is ignored and drops no member."""
         self._activities.pop(pod, None)
         if value is not None and len(value) <= _MAX_REPORT and len(self._activities) < records.MAX_MEMBERS:
             with suppress(records.FormatError):

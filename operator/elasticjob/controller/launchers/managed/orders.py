@@ -1,4 +1,4 @@
-"""Works out the records of the round, and of the next, that a Managed job's status calls for.
+"""Works out the orders to write to a Managed job's etcd: start or stop the round, and prepare the next.
 
 They follow from the status alone, so etcd may lose them at any time.
 """
@@ -14,7 +14,7 @@ from elasticjob.controller.planning.snapshot import Phase
 from elasticjob.controller.planning.view import ManagedView
 from elasticjob.protocol.records import Members, Mode, Registration, Round, Stop
 
-# After these the group is still whole, so it can checkpoint together.
+# After these verdicts all members are still alive, so they can write a checkpoint together.
 _PLANNED = {
     Verdict.NODE_JOINED,
     Verdict.SCALED_DOWN,
@@ -37,7 +37,7 @@ def give(plan: Plan, view: ManagedView) -> None:
     written = view.order if view.order and view.order.number == number else None
     already = written.stop if written else None
     stop = _stop(plan, view)
-    # A stop is never taken back, and only a drain is hardened.
+    # A stop is never withdrawn. Only a drain can become a harder stop, though any stop can become an exit.
     if stop and stop != already and (already in (None, "drain") or stop == "exit"):
         plan.actions.append(_with_mode(plan, Round(number, stop, plan.spec.grace_seconds, suspended=plan.is_suspended)))
     elif stop is None and written is None and (start := _start(plan, view)):
@@ -46,12 +46,15 @@ def give(plan: Plan, view: ManagedView) -> None:
 
 
 def _with_mode(plan: Plan, order: Round) -> Round:
-    """Every order says how the script is run, because a new pod starts it by whichever one it finds."""
+    """Adds the resize mode and full size.
+
+    Every order has them, as a new pod starts the script from whichever it finds.
+    """
     return replace(order, mode=cast(Mode, plan.status.resize_mode or ""), full_nodes=plan.status.full_nodes or 0)
 
 
 def _with_saves(plan: Plan, order: Round) -> Round:
-    """Once the job has saved, the script is told to resume, and its process is told how to see that it has."""
+    """Adds resumeArgs once the job has saved, and the paths and digests that show whether the script then resumes."""
     if (saved := plan.status.saved) is None:
         return order
     paths, first_weights = tuple(saved.paths or ()), tuple(saved.first_weights or ())
@@ -61,7 +64,10 @@ def _with_saves(plan: Plan, order: Round) -> Round:
 
 
 def _announce(plan: Plan, view: ManagedView) -> None:
-    """Writes or withdraws the next round's record. That of a round which has begun stays: agents may still need it."""
+    """Writes or withdraws the order to prepare the next round.
+
+    It stays once that round begins, as agents may need it.
+    """
     coming, written = plan.status.next_round, view.next_order
     if coming is None:
         if written and written.number > plan.status.round:
@@ -75,7 +81,7 @@ def _announce(plan: Plan, view: ManagedView) -> None:
 
 
 def _stop(plan: Plan, view: ManagedView) -> Stop | None:
-    """How the latest round is to be stopped, if it is."""
+    """Returns how the latest round is to be stopped, or None if it is to keep running."""
     if rounds.all_finished(plan):
         return "exit"
     verdict = plan.status.history[-1].verdict
@@ -94,7 +100,7 @@ def _has_lost_a_member(plan: Plan, view: ManagedView) -> bool:
 
 
 def _start(plan: Plan, view: ManagedView) -> Round | None:
-    """The order to start the round. None if a member has yet to register in this etcd, or if all have it already."""
+    """Builds the order to start the round. Returns None if a member is not in this etcd yet, or all have the order."""
     status, registrations = plan.status, view.registrations
     members = {w.name: registrations[w.name] for w in status.ranked_workers if w.name in registrations}
     if len(members) < status.history[-1].nodes or all(report.round >= status.round for report in members.values()):

@@ -1,4 +1,4 @@
-"""What Managed agents report, and the verdict that follows from it."""
+"""Reads what the Managed launcher's agents report, and decides why a round has ended."""
 
 from elasticjob.api import command
 from elasticjob.api.status import Failure, Worker, WorkerState
@@ -36,11 +36,11 @@ def follow_agents(plan: Plan, view: ManagedView) -> None:
     if not status.open_round and not rounds.all_finished(plan):
         for worker in status.workers:
             if worker.state is WorkerState.FINISHED:
-                worker.state = WorkerState.JOINED  # the round came to nothing, so it is needed again
+                worker.state = WorkerState.JOINED  # the round ended unfinished, so the worker is needed again
 
 
 def succeed_when_all_exit(plan: Plan) -> None:
-    """Ends the job once all have trained to the end and exited. A shell around an agent may have more to do."""
+    """Ends the job once all members have finished training and exited. A shell around an agent may have more to run."""
     if not rounds.all_finished(plan):
         return
     nothing_follows = command.ends_with_torchrun(plan.spec)
@@ -68,9 +68,10 @@ def succeed_when_all_exit(plan: Plan) -> None:
 
 @with_view
 def judge_round(plan: Plan, view: ManagedView) -> None:
-    """Stops a round that some member has left, and gives it its verdict when all have reported.
+    """Stops a round once some member's processes have ended, and gives it a verdict when all members have reported.
 
-    Losses are dealt with before this: a member that was lost has ended the round, and excused the rest.
+    Lost nodes are handled before this rule. A lost member has already ended the round, and the others' crashes then
+    don't count.
     """
     status = plan.status
     if rounds.all_finished(plan):
@@ -98,7 +99,7 @@ def judge_round(plan: Plan, view: ManagedView) -> None:
         plan.interruption = "The round is ending, and some nodes can't reach each other."
     elif culprits:
         found = [causes.of_outcome(at_work[name], outcomes[name]) for name in culprits]
-        first = min(found, key=lambda cause: cause.kind is Kind.OWN)  # a named cause may have brought the others down
+        first = min(found, key=lambda cause: cause.kind is Kind.OWN)  # a specific cause may explain the others
         _judge(plan, [at_work[name] for name in culprits], first)
     elif failed:
         _judge_broken_connections(plan, outcomes, outcomes[failed[0]], at_work[failed[0]])
@@ -107,7 +108,7 @@ def judge_round(plan: Plan, view: ManagedView) -> None:
 
 
 def _judge_broken_connections(plan: Plan, outcomes: dict[str, Outcome], first: Outcome, reporter: Worker) -> None:
-    """Judges a round whose only errors are those of collectives. A process that has exited with 0 is their cause."""
+    """Handles a round in which only collectives failed. If a process exited with 0, it is taken as the cause."""
     members = {worker.name: worker for worker in plan.status.ranked_workers}
     for name, outcome in outcomes.items():
         if outcome.result == "succeeded" or outcome.exited_rank is not None:
@@ -122,7 +123,7 @@ def _judge(plan: Plan, culprits: list[Worker], cause: Cause) -> None:
 
 
 def _judge_failure_in_resize(plan: Plan, view: ManagedView) -> None:
-    """Counts a failure of the step that a resize was waiting for. It replaces the resize as the verdict."""
+    """Counts a failure in the step that a resize was waiting for. The failure replaces the resize as the verdict."""
     status = plan.status
     if not status.history or status.history[-1].verdict not in _RESIZES:
         return
@@ -137,7 +138,7 @@ def _judge_failure_in_resize(plan: Plan, view: ManagedView) -> None:
 
 
 def _of_latest_round(plan: Plan, view: ManagedView) -> dict[str, Outcome]:
-    """The outcomes of the latest round's members, in the order of their arrival."""
+    """Returns the outcomes of the latest round's members, in the order of their arrival."""
     ranked = {worker.name for worker in plan.status.ranked_workers}
     return {pod: o for pod, o in view.outcomes.items() if pod in ranked and o.round == plan.status.round}
 
@@ -148,14 +149,14 @@ def _is_done(view: ManagedView, pod: str, number: int) -> bool:
 
 
 def _look_for_hang(plan: Plan, view: ManagedView) -> None:
-    """Has the workers' stacks dumped if no step was taken for progressTimeoutSeconds."""
+    """Stops the round and has its stacks logged, if no step was taken for progressTimeoutSeconds."""
     limit = plan.spec.failure_policy.progress_timeout_seconds
     if limit and not plan.is_ending and plan.elapsed(view.still_for, limit):
         plan.stop = "dump"
 
 
 def _judge_hang(plan: Plan, view: ManagedView) -> None:
-    """Counts a progress timeout as its suspect's failure, and replaces that pod unless the state is only there."""
+    """Counts a progress timeout as a failure of the suspected pod, and replaces it unless it alone has the state."""
     limit = plan.spec.failure_policy.progress_timeout_seconds
     findings, summary = hangs.explain(hangs.places_of(plan, view))
     message = f"No optimizer step for progressTimeoutSeconds ({limit}). {summary}\nEach pod's log has its stacks."

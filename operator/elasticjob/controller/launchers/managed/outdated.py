@@ -1,7 +1,7 @@
-"""Looks after a job whose agents speak another protocol than this operator, as they do after some upgrades.
+"""Handles a job whose agents speak another protocol version than this operator, as they do after some upgrades.
 
-Only the orders to start and to stop a round are the same in every protocol. So such a job trains on, and goes on with
-its survivors after a loss. But it gets no new pod and no change by choice until it has been suspended and resumed.
+Only the orders to start and to stop a round are the same in every version. So such a job keeps training, and goes on
+with its survivors after a loss. But it gets no new pod and no optional resize until it is suspended and resumed.
 """
 
 from elasticjob.api.status import Standing
@@ -29,5 +29,5 @@ def follow_agents(plan: Plan) -> None:
 
 
 def choose_agent(plan: Plan) -> None:
-    """Gives a job that has no agent the operator's own. It keeps that until all its pods go, as in a suspension."""
+    """Sets the job's agent image to the operator's, if unset. It stays until all pods go, as in a suspension."""
     plan.status.agent_image = plan.status.agent_image or plan.snapshot.agent_image

@@ -18,7 +18,10 @@ _STUCK_SECONDS = 600
 
 @with_view
 def give_up(plan: Plan, view: ManagedView) -> None:
-    """Has the busy holders killed once another has had the state for the grace period, or once they count as stuck."""
+    """Orders holders that have not paused to be killed.
+
+    That happens once another pod has had the state for the grace period, or once they count as stuck.
+    """
     order, busy = view.order, holders.busy_holders(plan)
     if not (busy and order and order.number == plan.status.round and order.stop in ("drain", "abort")):
         return
@@ -35,7 +38,7 @@ def give_up(plan: Plan, view: ManagedView) -> None:
 
 
 def _is_stuck(plan: Plan, view: ManagedView, busy: list[str]) -> bool:
-    """Whether the job's progress timeout has passed, or without one, a long time that ends with no sign of work."""
+    """Whether progressTimeoutSeconds has passed or, if that is unset, `_STUCK_SECONDS` with no rank now at work."""
     if limit := plan.spec.failure_policy.progress_timeout_seconds:
         return plan.elapsed(view.still_for, limit)
     activities = (view.activities[pod] for pod in busy if pod in view.activities)

@@ -1,4 +1,4 @@
-"""What a worker pod needs to run the agent."""
+"""Sets up a worker pod to run the agent."""
 
 from elasticjob.api import command
 from elasticjob.api.job import ElasticJob
@@ -16,7 +16,7 @@ _RESOURCES = {"cpu": "250m", "memory": "64Mi"}
 
 
 def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agent) -> None:
-    """Adds the init container that copies the agent in, and wraps the trainer's command in it."""
+    """Adds the init container that copies the agent into the pod, and runs the trainer's command through the agent."""
     trainer = pod_spec["containers"][0]
     trainer["command"] = [f"{_HOME}/launch", *command.under_torchrun(job.spec)]
     trainer.pop("args", None)
@@ -32,7 +32,7 @@ def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agen
 
 
 def installer(job: ElasticJob, agent: Agent) -> Json:
-    """The init container. It runs as the pod's user, and else as its image's."""
+    """Builds the init container that installs the agent. It runs as the pod's user if set, or else as its image's."""
     is_root = (job.spec.template["spec"].get("securityContext") or {}).get("runAsUser") == 0
     return {
         "name": "elasticjob-agent",
@@ -47,7 +47,7 @@ def installer(job: ElasticJob, agent: Agent) -> Json:
 
 
 def agent_variables(job: ElasticJob, endpoint: str, address: str, tls: str, pod_grace: int) -> dict[str, object]:
-    """What every agent of the job is told, with None for a variable that stays unset. `tls` is a folder."""
+    """Returns the agent's environment variables, with None for those that stay unset. `tls` is a directory."""
     spec = job.spec
     return {
         "ELASTICJOB_ETCD": endpoint,
@@ -58,14 +58,14 @@ def agent_variables(job: ElasticJob, endpoint: str, address: str, tls: str, pod_
         "ELASTICJOB_POD_GRACE": pod_grace,
         "ELASTICJOB_PROCS_PER_NODE": spec.procs_per_node,
         "ELASTICJOB_WARM_START": "false" if spec.warm_start is False else None,
-        # A torchrun that slips past the agent then fails, and does not train by itself.
+        # If a torchrun bypasses the agent, this unknown backend makes it fail instead of training alone.
         "PET_RDZV_BACKEND": "elasticjob",
         "PET_RDZV_ENDPOINT": endpoint,
     }
 
 
 def default_variables(job: ElasticJob) -> dict[str, object]:
-    """Those that the template may override."""
+    """Returns the environment variables that the pod template may override."""
     spec = job.spec
     # The agent never reads PET_NNODES, but commands that were written for other operators pass it on.
     return {

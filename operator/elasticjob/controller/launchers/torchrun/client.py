@@ -1,4 +1,4 @@
-"""Blocking access to one run's state in etcd's v2 keyspace. The only module that uses python-etcd."""
+"""Reads and edits torchrun's state through etcd's v2 API, with blocking calls. Only this module uses python-etcd."""
 
 import io
 import json
@@ -27,7 +27,7 @@ MAX_RESPONSE = 2 * codec.MAX_BYTES + 4096
 
 
 class _BoundedPool(urllib3.PoolManager):
-    """python-etcd reads a whole response, however large. This cuts it short."""
+    """A connection pool that rejects oversized responses, which python-etcd would read in full."""
 
     def urlopen(self, *args: Any, **kwargs: Any) -> urllib3.HTTPResponse:
         response = super().urlopen(*args, **kwargs)
@@ -42,7 +42,7 @@ class Client:
     """Reads and edits the state of one run, with python-etcd's errors translated."""
 
     def __init__(self, address: tuple[str, int], server_name: str, tls: ssl.SSLContext, run_id: str) -> None:
-        # It logs each failed request as an error; here they end up in the job's status.
+        # python-etcd logs each failed request as an error. The operator reports them in the job's status instead.
         logging.getLogger("etcd.client").setLevel(logging.CRITICAL)
         host, port = address
         self._etcd = etcd.Client(
@@ -56,7 +56,7 @@ class Client:
         self.key = f"/torch/elastic/rendezvous/{run_id}"
 
     def prepare(self) -> None:
-        """Create the directory of PyTorch's `EtcdStore`, before any worker starts.
+        """Creates the directory of PyTorch's `EtcdStore`, before any worker starts.
 
         Its `get` reads the directory, then watches from the index that the read returned. While the
         directory is missing there is no such index, and a write in between is lost or raises an error.
@@ -65,7 +65,7 @@ class Client:
             self._etcd.write(_STORE_DIRECTORY, None, dir=True, prevExist=False)
 
     def edit(self, edit: Edit) -> bool:
-        """Apply the edit by compare-and-swap, and say whether it changed anything."""
+        """Applies the edit by compare-and-swap, and returns whether it changed anything."""
         for _ in range(_EDIT_ATTEMPTS):
             state, index = self.read()
             if state is None or not apply(edit, state):
@@ -79,7 +79,7 @@ class Client:
         self._etcd.http.clear()
 
     def read(self) -> tuple[State | None, int]:
-        """The state, if there is one, and the index of its last change."""
+        """Returns the state, or None if there is none, and the etcd index of its last change."""
         with _translated_errors():
             try:
                 result = self._etcd.read(self.key)
@@ -89,7 +89,7 @@ class Client:
 
 
 def value_in(data: bytes) -> str | None:
-    """The value in etcd's answer to a plain GET of a key, or None if the key is missing."""
+    """Returns the value in etcd's response to a plain GET of a key, or None if the key is missing."""
     try:
         answer = json.loads(data)
     except ValueError:

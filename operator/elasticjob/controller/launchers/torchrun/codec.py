@@ -1,4 +1,4 @@
-"""The state's encoding: base64 of a pickle, which any process in the job can write.
+"""Encodes and decodes torchrun's rendezvous state: a base64 pickle, which any process in the job can write.
 
 Allowing only five classes stops code from running, but a pickle of plain data can still exhaust memory or
 overflow the C stack. So this builds on the pure-Python unpickler, whose opcodes can be restricted too.
@@ -25,7 +25,7 @@ _CLASSES = {(_TORCH, name): cls for cls, name in _STAND_INS.items()} | {
 
 
 def decode(value: str) -> State:
-    """The state in that value. Raises `UnreadableError` for anything else, and never runs code from it."""
+    """Decodes a rendezvous state. Raises `UnreadableError` for anything else, and never runs code from the value."""
     if len(value) > MAX_BYTES:
         raise UnreadableError(f"the state is larger than the limit of {MAX_BYTES} bytes")
     try:
@@ -39,7 +39,7 @@ def decode(value: str) -> State:
 
 
 def encode(state: State) -> str:
-    """The state as torchrun's agents will load it."""
+    """Encodes the state in the form that torchrun's agents load."""
     buffer = io.BytesIO()
     _Pickler(buffer, protocol=4).dump(state)
     return base64.b64encode(buffer.getvalue()).decode()
@@ -116,7 +116,7 @@ class _Unpickler(pickle._Unpickler):
 
 class _Pickler(pickle._Pickler):
     def save_global(self: Any, obj: Any, name: str | None = None) -> None:
-        """Write a stand-in under torch's name, without importing torch to check it."""
+        """Writes a stand-in class under torch's name for it, without importing torch to check the name."""
         if obj not in _STAND_INS:
             super().save_global(obj, name)  # type: ignore[misc]
             return

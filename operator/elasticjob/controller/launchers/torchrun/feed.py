@@ -1,8 +1,8 @@
-"""Keeps one job's view fresh.
+"""Polls a Torchrun job's etcd to keep its view current.
 
-It polls: every heartbeat rewrites the whole state, so a watch would deliver N states of size N each
-second, and a poll that answers also proves that etcd is up. What blocks runs in a thread of the feed's own, so
-an etcd that hangs delays no other job.
+It does not watch, because every heartbeat rewrites the whole state: a watch would deliver N states of size N each
+second. A poll that is answered also proves that etcd is up. Blocking calls run in the feed's own thread, so an etcd
+that hangs delays no other job.
 """
 
 import asyncio
@@ -25,13 +25,13 @@ from elasticjob.controller.planning.view import Outage, TorchrunView, Unreachabl
 
 log = logging.getLogger(__name__)
 
-_QUICK_TO_DECODE = 8 * 1024  # a few milliseconds, whatever it holds
+_QUICK_TO_DECODE = 8 * 1024  # bytes; this much decodes in a few milliseconds, whatever it holds
 
 _T = TypeVar("_T")
 
 
 class Feed:
-    """Keeps the view of a Torchrun job fresh, and calls `on_change` when there is something new to decide on."""
+    """Keeps the view of a Torchrun job current, and calls `on_change` when the job needs another pass."""
 
     def __init__(
         self,
@@ -50,12 +50,12 @@ class Feed:
         self._outage: Outage | None = None
         self._prepared = False
         self._tried = False
-        self._in_order = asyncio.Lock()  # the ledger must get readings and edits as etcd had them
+        self._in_order = asyncio.Lock()  # the ledger must get reads and edits in the order that etcd did
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._task = asyncio.create_task(self._poll())
 
     def view(self, pods_by_address: Mapping[str, str]) -> TorchrunView | Outage | None:
-        """The latest view, or None until the first reading has succeeded or failed."""
+        """Returns the latest view or outage, or None until the first read has succeeded or failed."""
         if not self._tried:
             return None
         return self._outage or self._ledger.view(pods_by_address)
@@ -96,7 +96,7 @@ class Feed:
         self._tried = True
 
     async def _fetch(self) -> State | None:
-        """Reads the state without python-etcd, which with its thread takes three times the processor time."""
+        """Reads the state directly, because python-etcd and its thread take three times the CPU time."""
         value = value_in(await self._etcd.fetch("GET", f"/v2/keys{self._client.key}"))
         if value is None:
             return None

@@ -1,4 +1,4 @@
-"""Rounds under the Torchrun launcher, whose agents form them by themselves.
+"""Follows the rounds of a Torchrun job, whose agents form them without the operator.
 
 The operator records those rounds, infers why each one ended, and edits the shared state where stock
 torchrun would hang or wait.
@@ -43,7 +43,10 @@ class Torchrun:
         return command.conflict(spec)
 
     def may_add_workers(self, plan: Plan) -> bool:
-        """It fails without etcd, and would start a new run while the last one still writes its checkpoint."""
+        """Whether etcd is up and no worker of an earlier run is still running.
+
+        torchrun fails without etcd, and would start a new run while the last one still writes its checkpoint.
+        """
         has_begun = plan.status.workers or (plan.status.rendezvous and plan.status.rendezvous.round is not None)
         return plan.view is not None and bool(has_begun or not roster.former_workers_still_run(plan))
 
@@ -55,7 +58,7 @@ class Torchrun:
 
 
 def warn_of_skipped_entry_point(plan: Plan) -> None:
-    """Says once that a command takes the place of an NGC image's entry point. The Managed agent would run it."""
+    """Warns once if the command replaces an NGC image's entry point, which only the Managed agent would still run."""
     trainer, is_first_start = plan.spec.trainer, plan.snapshot.job.status.start_time is None
     words = trainer.get("command")
     if is_first_start and words and trainer.get("image", "").startswith("nvcr.io/") and _NGC_ENTRY_POINT not in words:
@@ -84,7 +87,7 @@ def follow_rounds(plan: Plan, view: TorchrunView) -> None:
         if set(pods) != ranked:
             rounds.end(plan, Verdict.POD_LOST)
         else:
-            # torchrun reports nothing. But nobody came and nobody left, so a process failed.
+            # torchrun reports no cause. But no node joined or left, so a process must have failed.
             _charge_round(plan, times=view.round - record.round)
             if plan.finished or plan.view is None:
                 return
@@ -130,7 +133,7 @@ def edit_rendezvous(plan: Plan, view: TorchrunView) -> None:
         return
     dismiss = frozenset(member.id for member in _unwanted(plan, view))
     if dismiss and view.formed:
-        rounds.end(plan, Verdict.POD_LOST)  # or the round that this brings about would pass for a failure
+        rounds.end(plan, Verdict.POD_LOST)  # or the restart that this causes would count as a failure
     reopen = view.formed and view.round == record.round and not rounds.is_whole(plan)
     end_last_call = not view.formed and _all_have_joined(plan, view)
     if dismiss or reopen or end_last_call:
@@ -139,13 +142,13 @@ def edit_rendezvous(plan: Plan, view: TorchrunView) -> None:
 
 def _end_for_newcomer(plan: Plan, view: TorchrunView) -> None:
     record = plan.status.rendezvous
-    # A member of the recorded round that has no rank here is a returned one, not a newcomer.
+    # A member of the recorded round that has no rank was removed and has rejoined. It is not a newcomer.
     if record and (view.round != record.round or _waiting(view)):
         rounds.end(plan, Verdict.NODE_JOINED)
 
 
 def _pods_of_new_round(plan: Plan, view: TorchrunView) -> list[str] | None:
-    """The job's workers in a round that is new and that nothing is about to end, in rank order."""
+    """Returns the pods of a newly formed round, in rank order. Returns None if there is none, or it is about to end."""
     recorded = plan.status.rendezvous.round if plan.status.rendezvous else None
     if not view.ranks or (recorded is not None and view.round <= recorded):
         return None
@@ -179,7 +182,7 @@ def _heard_since_close(view: TorchrunView, pod: str, seconds_after_close: float)
 
 
 def _unwanted(plan: Plan, view: TorchrunView) -> list[Member]:
-    """The members that are to be removed from the state, because they are not the job's workers."""
+    """Returns the members to remove from torchrun's state, because they are not the job's workers."""
     roster = {worker.name for worker in plan.status.workers}
 
     def is_unwanted(member: Member) -> bool:
@@ -189,7 +192,7 @@ def _unwanted(plan: Plan, view: TorchrunView) -> list[Member]:
             return member.silent_for >= plan.spec.heartbeat_timeout_seconds
         if not member.returned:
             return True
-        # Nothing can keep it out, and each dismissal restarts the others. So it stays until it stops.
+        # It would only rejoin again, and each removal restarts the others. So it stays until it stops.
         pod = plan.snapshot.pods.get(member.pod)
         stopped = pod is not None and pod.phase is Phase.ENDED
         return stopped or member.silent_for >= plan.spec.heartbeat_timeout_seconds
@@ -198,7 +201,7 @@ def _unwanted(plan: Plan, view: TorchrunView) -> list[Member]:
 
 
 def _all_have_joined(plan: Plan, view: TorchrunView) -> bool:
-    """Whether every expected pod is in the forming round, which then need not sit out torchrun's last call."""
+    """Whether every expected pod is in the forming round, which then need not wait for torchrun's last-call timeout."""
     gathered = {member.pod for member in view.members if member.state is MemberState.IN_ROUND}
     for worker in plan.status.workers:
         pod = plan.pod(worker)

@@ -1,4 +1,4 @@
-"""Turns successive readings of the state into a view.
+"""Builds a `TorchrunView` from successive reads of torchrun's state.
 
 A heartbeat is a timestamp by the worker's clock. Only the fact that it changed is used.
 """
@@ -10,7 +10,7 @@ from datetime import datetime
 from elasticjob.controller.launchers.torchrun.state import Node, State
 from elasticjob.controller.planning.view import Member, MemberState, TorchrunView
 
-# After a longer gap between readings, what went unheard says nothing about the members.
+# After a longer gap between reads, a missing heartbeat says nothing about a member.
 _MAX_GAP = 3.0
 
 
@@ -37,7 +37,7 @@ class Ledger:
         self._closed_since: float | None = None
 
     def record(self, state: State | None, now: float) -> None:
-        """Takes in one reading."""
+        """Records one read of the state."""
         if now - self._read_at > _MAX_GAP:
             self._healthy_since = self._changed_at = now
         self._note_whose_heartbeats()
@@ -61,7 +61,7 @@ class Ledger:
             self._outline, self._changed_at = outline, now
 
     def is_steady(self, since: float, quiet_seconds: float) -> bool:
-        """Whether a round has simply gone on since that moment, with nobody waiting or silent for that long."""
+        """Whether a round has run unchanged since `since`, with no member waiting, or silent for `quiet_seconds`."""
         running = self._state is not None and self._state.complete and not self._state.closed
         unsettled = (
             e.state is MemberState.WAITING or self._since(e.heard_at) >= quiet_seconds for e in self._entries.values()
@@ -69,7 +69,7 @@ class Ledger:
         return running and self._changed_at <= since and not any(unsettled)
 
     def until_silent_for(self, seconds: float) -> float:
-        """How long after the latest reading the next member will have been silent for that long."""
+        """Returns the time from the latest read until the next member will have been silent for `seconds`."""
         remaining = (seconds - self._since(entry.heard_at) for entry in self._entries.values())
         return min((left for left in remaining if left > 0), default=float("inf"))
 
@@ -77,7 +77,7 @@ class Ledger:
         self._read_at, self._changed_at = -float("inf"), float("inf")
 
     def record_dismissal(self, ids: Collection[str]) -> None:
-        """Remembers whom the operator has removed, so as to recognise them if they join again."""
+        """Remembers the pods that the operator has removed from the state, to recognise them if they rejoin."""
         self._dismissed_pods.update(e.pod for id_, e in self._entries.items() if id_ in ids and e.pod)
 
     def view(self, pods_by_address: Mapping[str, str]) -> TorchrunView:

@@ -1,4 +1,4 @@
-"""What a worker pod needs to run stock torchrun."""
+"""Sets up a worker pod to run stock torchrun."""
 
 import math
 
@@ -13,8 +13,8 @@ _FOREVER = 10**8
 
 def configure(job: ElasticJob, pod_spec: Json, etcd_pod_address: str) -> None:
     """Sets the variables by which stock torchrun finds the job's etcd."""
-    # The run lives and dies with this etcd pod. Naming its address spares torchrun, which gives up at
-    # its first failed request, from a DNS record or a proxy rule that is not there yet.
+    # torchrun gives up at its first failed request, and the Service's DNS record or proxy rule may not be there yet. So
+    # it gets the etcd pod's own address, which is safe because the run ends with that pod.
     pod_spec.setdefault("hostAliases", []).append({"ip": etcd_pod_address, "hostnames": [etcd.host(job)]})
     common.set_env(pod_spec["containers"][0], _required_env(job), _default_env(job))
     _count_cpus_by_limit(pod_spec["containers"][0])
@@ -23,7 +23,7 @@ def configure(job: ElasticJob, pod_spec: Json, etcd_pod_address: str) -> None:
 
 
 def _count_cpus_by_limit(trainer: Json) -> None:
-    """Puts the container's CPU limit into an --nproc-per-node for which torchrun would count the machine's CPUs."""
+    """Replaces an --nproc-per-node of cpu or auto with the CPU limit, where torchrun would count the machine's CPUs."""
     resources, first = trainer.get("resources") or {}, trainer.get("command") or []
     limits, words = resources.get("limits") or {}, [*first, *(trainer.get("args") or [])]
     has_devices = resources.get("claims") or any("/" in name for name in limits)
@@ -44,8 +44,8 @@ def _required_env(job: ElasticJob) -> list[Json]:
         "ssl_cert": f"{common.TLS_PATH}/client.crt",
         "ssl_cert_key": f"{common.TLS_PATH}/client.key",
         "keep_alive_interval": interval,
-        # Peers prune by their own clocks, and restart nobody. That is left as a fallback for when the
-        # operator is down.
+        # torchrun's agents drop dead peers by their own clocks, and restart nobody. That is only a fallback for when
+        # the operator is down.
         "keep_alive_max_attempt": max(60, 3 * spec.heartbeat_timeout_seconds) // interval,
         "join_timeout": _FOREVER,  # below minNodes, wait for capacity
         "last_call_timeout": 30,  # the operator ends it sooner
@@ -67,7 +67,7 @@ def _required_env(job: ElasticJob) -> list[Json]:
 def _default_env(job: ElasticJob) -> list[Json]:
     return common.variables(
         {
-            # torchrun counts per node, and charges survivors for each lost peer. The job keeps the budget.
+            # torchrun counts restarts per node, even those for a lost peer. The job's backoffLimit applies instead.
             "PET_MAX_RESTARTS": _FOREVER,
             # No round is then shorter than the operator's poll after a change.
             "PET_MONITOR_INTERVAL": 0.5,

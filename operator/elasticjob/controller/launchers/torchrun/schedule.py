@@ -1,10 +1,10 @@
-"""When to read a Torchrun job's state again, and which readings are worth a pass over the job."""
+"""Decides when to poll a Torchrun job's state again, and which reads should trigger a pass over the job."""
 
 from elasticjob.controller.launchers.torchrun.ledger import Ledger
 
 _TICK = 0.4
 _SLOW_TICK = 2 * _TICK  # a heartbeat is seen up to this late, and so is its expiry
-_SHORTEST_PAUSE = 0.1  # or made-up members, each about to expire, could keep the operator reading
+_SHORTEST_PAUSE = 0.1  # or fake members, each about to expire, could keep the operator polling
 
 
 class Schedule:
@@ -15,7 +15,7 @@ class Schedule:
         self._reported_at = -float("inf")
 
     def should_report(self, now: float) -> bool:
-        """Whether the latest reading is worth a pass. One with only heartbeats is reported just now and then."""
+        """Whether the latest read should trigger a pass. If only heartbeats changed, it does so only now and then."""
         if now - self._reported_at < self._quiet_seconds and self._ledger.is_steady(
             self._reported_at, self._quiet_seconds
         ):
@@ -24,6 +24,6 @@ class Schedule:
         return True
 
     def pause(self, now: float) -> float:
-        """The time until the next reading. Jobs share the ticks, as waking the processor costs more than reading."""
+        """Returns the seconds until the next poll. All jobs poll on the same ticks, as a CPU wake-up costs the most."""
         tick = _SLOW_TICK if self._ledger.is_steady(now - self._quiet_seconds, self._quiet_seconds) else _TICK
         return min(tick - now % tick, max(self._ledger.until_silent_for(self._timeout), _SHORTEST_PAUSE))

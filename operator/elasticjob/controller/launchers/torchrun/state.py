@@ -10,7 +10,10 @@ from elasticjob.controller.planning.decision import Edit
 
 
 class Node:
-    """One agent. It is compared by `id`, and hashed by its identity, so that no untrusted field is ever hashed."""
+    """One torchrun agent.
+
+    Callers compare its `id`. It hashes by identity, so that no untrusted field is ever hashed.
+    """
 
     addr: str
     pid: int
@@ -22,7 +25,7 @@ class Node:
 
 
 class State:
-    """The one value that all of a run's agents share."""
+    """The rendezvous state, which is one etcd value that all of a run's agents share."""
 
     round: int
     complete: bool
@@ -39,7 +42,7 @@ class State:
 
 
 def apply(edit: Edit, state: State) -> bool:
-    """Change the state in place, and say whether it needs writing."""
+    """Applies the edit to the state in place, and returns whether the state needs to be written."""
     if state.round != edit.round or state.closed:
         return False
     changed = _remove(state, edit.dismiss)
@@ -50,7 +53,7 @@ def apply(edit: Edit, state: State) -> bool:
     elif len(state.participants) < edit.min_nodes:
         state.deadline = None
     elif edit.end_last_call and state.deadline and state.deadline.year > 2000:
-        # Past on any worker's clock, and as naive or aware as the datetimes of their torch.
+        # This is in the past on any worker's clock. It keeps the tzinfo, which depends on the workers' torch.
         state.deadline = datetime(2000, 1, 1, tzinfo=state.deadline.tzinfo)
         return True
     return changed

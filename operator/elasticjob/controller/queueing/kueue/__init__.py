@@ -1,1 +1,1 @@
-"""Speaks to Kueue. No other package knows its objects' formats."""
+"""Reads and writes Kueue's objects. No other package knows their formats."""

@@ -1,4 +1,4 @@
-"""The requests that a queued job needs."""
+"""Makes the API requests that a job in a Kueue queue needs."""
 
 from datetime import UTC, datetime
 
@@ -15,7 +15,7 @@ _PRIORITY_CLASSES = "scheduling.k8s.io"
 
 
 async def new_workload(api: Kube, job: ElasticJob, name: str, settings: Settings) -> Json:
-    """The body of the Workload with that name."""
+    """Builds the Workload with that name, after looking up the job's priority."""
     priority, priority_class = await _priority(api, job)
     if job.status.queue and name == job.status.queue.workload:
         return workload.minimum(job, settings, priority, priority_class)
@@ -23,7 +23,10 @@ async def new_workload(api: Kube, job: ElasticJob, name: str, settings: Settings
 
 
 async def update(api: Kube, job: ElasticJob, workloads: Cache, action: UpdateWorkload) -> None:
-    """Writes to a Workload's status, unless that has changed since the decision. The job is then woken anyway."""
+    """Patches a Workload's status, unless it has changed since the decision.
+
+    That change triggers another pass anyway.
+    """
     body = workloads.named(action.name)
     if body is None or (action.release and not status.read(body).evicted_at):
         return
@@ -37,7 +40,10 @@ async def update(api: Kube, job: ElasticJob, workloads: Cache, action: UpdateWor
 
 
 async def placed(api: Kube, job: ElasticJob, workloads: Cache, pods: list[Json]) -> list[Json]:
-    """These pods, each where its Workload's admission puts it. One whose Workload has just lost that is left out."""
+    """Returns the pods with the placement that Kueue assigned.
+
+    It omits those whose Workload has just lost its quota.
+    """
     assert job.status.queue
     names = {worker.name: worker.workload for worker in job.status.workers}
     flavors: dict[str, Json] = {}
@@ -54,7 +60,7 @@ async def placed(api: Kube, job: ElasticJob, workloads: Cache, pods: list[Json])
 
 
 async def _priority(api: Kube, job: ElasticJob) -> tuple[int, Json | None]:
-    """The job's priority, and a reference to the class that gives it. It is found as Kueue finds it for a Job."""
+    """Returns the job's priority and a reference to its priority class, found as Kueue finds them for a Job."""
     if name := job.metadata.labels.get(workload.PRIORITY_LABEL):
         group, found = workload.GROUP, await _get(api, workload.API_VERSION, "workloadpriorityclasses", name)
         return found["value"], {"group": group, "kind": "WorkloadPriorityClass", "name": name}

@@ -12,14 +12,14 @@ _REQUEUED_AT_ONCE = ("Preempted", "NodeFailures")  # after any other eviction, K
 
 
 def trim(body: Json) -> Json:
-    """A Workload without its pod templates."""
+    """Returns the Workload without its pod templates, for caching."""
     metadata = {name: value for name, value in body["metadata"].items() if name != "managedFields"}
     spec = {"queueName": body["spec"].get("queueName"), "count": body["spec"]["podSets"][0]["count"]}
     return {"metadata": metadata, "spec": spec, "status": body.get("status", {})}
 
 
 def read(body: Json) -> Workload:
-    """The facts of a trimmed Workload."""
+    """Extracts what the rules need from a trimmed Workload."""
     conditions, status = _conditions(body), body["status"]
     true = {kind: condition for kind, condition in conditions.items() if condition["status"] == "True"}
     is_over = "Finished" in true or "deletionTimestamp" in body["metadata"]
@@ -38,7 +38,7 @@ def read(body: Json) -> Workload:
 
 
 def patch(body: Json, update: UpdateWorkload, state: State, now: datetime) -> Json:
-    """A merge patch for its status, which applies only to this version of the Workload."""
+    """Builds a merge patch for the Workload's status, which applies only to this resourceVersion."""
     conditions, changes = _conditions(body), Json()
 
     def set_condition(kind: str, holds: bool, reason: str, message: str) -> None:

@@ -15,12 +15,12 @@ PRIORITY_LABEL = f"{GROUP}/priority-class"
 WORKLOAD_ANNOTATION = f"{GROUP}/workload"  # on a pod
 
 _TIME_LIMIT_LABEL = f"{GROUP}/max-exec-time-seconds"
-_SURPLUS_BELOW = 2**30  # more than any PriorityClass has, so all minimums come first, and surplus keeps its order
+_SURPLUS_BELOW = 2**30  # above any PriorityClass, so all minimums come first and surplus pods keep their order
 _LOWEST = -(2**31)
 
 
 def minimum(job: ElasticJob, settings: Settings, priority: int, priority_class: Json | None) -> Json:
-    """The Workload for the job's minimum and its etcd."""
+    """Builds the Workload for the job's minimum and its etcd."""
     assert job.status.queue
     workers = _workers(job, settings, job.status.queue.nodes)
     annotations = job.spec.template_metadata("annotations")
@@ -37,19 +37,19 @@ def minimum(job: ElasticJob, settings: Settings, priority: int, priority_class: 
 
 
 def surplus(job: ElasticJob, settings: Settings, name: str, priority: int) -> Json:
-    """The Workload for one pod above the minimum, of a job with that priority."""
+    """Builds the Workload for one pod above the minimum. `priority` is the job's own."""
     spec = {"podSets": [_workers(job, settings, 1)], "priority": max(priority - _SURPLUS_BELOW, _LOWEST)}
     return _workload(job, name, spec)
 
 
 def assignment(workload: Json, role: str) -> Json | None:
-    """What Kueue has given the pods of that role, while the Workload holds quota."""
+    """Returns Kueue's podSetAssignment for the pods of that role, or None if the Workload holds no quota."""
     assignments = (workload.get("status", {}).get("admission") or {}).get("podSetAssignments", [])
     return next((found for found in assignments if found["name"] == role), None)
 
 
 def place(pod: Json, workload: Json, assigned: Json, flavors: Iterable[Json]) -> None:
-    """Adds to the pod what its flavors and the admission checks ask for."""
+    """Adds to the pod the labels, node selectors and tolerations that its flavors and admission checks ask for."""
     metadata, spec, status = pod["metadata"], pod["spec"], workload["status"]
     metadata["labels"].pop(QUEUE_LABEL, None)  # or Kueue might count the pod a second time
     metadata["labels"] |= {
@@ -73,7 +73,7 @@ def place(pod: Json, workload: Json, assigned: Json, flavors: Iterable[Json]) ->
 
 def _workers(job: ElasticJob, settings: Settings, count: int) -> Json:
     spec = job.spec.template["spec"]
-    if job.spec.managed:  # the installer counts if the trainer asks for less
+    if job.spec.managed:  # the agent's init container counts if the trainer requests less
         spec = spec | {"initContainers": [*(spec.get("initContainers") or []), managed.installer(job, settings.agent)]}
     return {"name": WORKER, "count": count, "template": {"spec": spec}}
 
