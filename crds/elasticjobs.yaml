@@ -51,11 +51,11 @@ spec:
             description: The job that is wanted.
             required: [minNodes, maxNodes, template]
             properties:
-              minNodes: {type: integer, description: 'Training starts once this many nodes have joined, and pauses below it. A node is one worker pod.', minimum: 1, maximum: 2048}
+              minNodes: {type: integer, description: The fewest nodes to train on. Training waits while fewer have joined. A node is one worker pod., minimum: 1, maximum: 2048}
               maxNodes: {type: integer, description: The most nodes that the job may use., minimum: 1, maximum: 2048}
               template:
                 type: object
-                description: An ordinary pod template. Its first container trains. Its restartPolicy is always set to Never.
+                description: The template of the worker pods. Its first container runs the training. restartPolicy is always set to Never.
                 properties:
                   metadata:
                     type: object
@@ -1796,46 +1796,52 @@ spec:
                                 volumePath: {type: string}
                     required: [containers]
                 required: [spec]
-              replicas: {type: integer, description: 'Nodes wanted now. Unset, it follows maxNodes. `kubectl scale` sets it, and an HPA needs it set.', minimum: 1, maximum: 2048}
-              spares: {type: integer, description: 'Managed only. Pods beyond the wanted nodes, which wait with the script loaded to take a lost node''s place.', minimum: 0, maximum: 256}
-              procsPerNode: {type: integer, description: 'Processes on each node. Unset: the command''s own --nproc-per-node, else the GPU limit, else 1.', minimum: 1, maximum: 1024}
+              replicas: {type: integer, description: 'How many nodes the job asks for now. Defaults to maxNodes. `kubectl scale` sets it, and an HPA needs it set.', minimum: 1, maximum: 2048}
+              spares: {type: integer, description: 'Managed only. How many extra pods wait, with the script loaded, to take the place of a lost node.', minimum: 0, maximum: 256}
+              procsPerNode: {type: integer, description: 'The training processes per node. Defaults to the command''s --nproc-per-node, or else the GPU limit, or else 1.', minimum: 1, maximum: 1024}
               allowedNodes:
                 type: array
-                description: Managed only. Train only at these sizes. The other pods wait as spares.
+                description: Managed only. The numbers of nodes that the job may train on. Pods beyond such a number wait as spares.
                 minItems: 1
                 maxItems: 2048
                 items: {type: integer, minimum: 1, maximum: 2048}
               launcher:
                 type: string
-                description: Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too.
+                description: What starts the training processes in each pod. Managed injects this project's agent, and needs only PyTorch in the image. Torchrun uses PyTorch's own torchrun, and needs python-etcd
+                  too.
                 enum: [Managed, Torchrun]
                 default: Managed
               resizePolicy:
                 type: string
-                description: Auto (unset) resizes Trainer and Lightning as the same run, or holds them. InPlace fails them instead.
+                description: What happens to a Hugging Face Trainer or Lightning script when the number of nodes changes. Auto, the default, keeps the script running and gives the same run at any size.
+                  If that is not possible, the job trains only at its full size. InPlace fails the job instead, and also if the script uses neither framework nor the elasticjob library. Restart restarts
+                  the script at each change. Auto and InPlace need the Managed launcher.
                 enum: [Auto, Restart, InPlace]
               resumeArgs:
                 type: array
-                description: Managed only. Added to the script's arguments, as typed, in every start after it has saved a checkpoint.
+                description: Managed only. Arguments that make the script resume from a checkpoint, such as --resume. They are appended as typed to the script's arguments, at every start after it has saved
+                  a checkpoint.
                 maxItems: 64
                 items: {type: string, maxLength: 2000, pattern: '^[^\x00]*$'}
-              warmStart: {type: boolean, description: 'Managed only. Training processes are forked from one that has imported torch, unless this is false.'}
-              checkpointGraceSeconds: {type: integer, description: 'Managed only. Time from SIGTERM to SIGKILL on a planned change, and the pods'' default grace. Unset: 90.', minimum: 0, maximum: 86400}
-              scaleUpDelaySeconds: {type: integer, description: 'Managed only. The least time between the start of a round and growing again. Unset: 0.', minimum: 0, maximum: 86400}
-              heartbeatTimeoutSeconds: {type: integer, description: 'A node that stays silent for this long is evicted, and the others go on without it.', minimum: 3, maximum: 3600, default: 10}
-              suspend: {type: boolean, description: 'Removes all pods. The job keeps its counters, and resumes when this is cleared.', default: false}
-              activeDeadlineSeconds: {type: integer, description: The job fails this long after it started or last resumed., minimum: 1, maximum: 31536000}
-              ttlSecondsAfterFinished: {type: integer, description: 'The job is deleted, with its pods and their logs, this long after it ends.', minimum: 0, maximum: 31536000}
+              warmStart: {type: boolean, description: Managed only. Whether to fork the training processes from one that has imported torch. Defaults to true.}
+              checkpointGraceSeconds: {type: integer, description: Managed only. How many seconds the script has between SIGTERM and SIGKILL in a planned change. Defaults to 90. It is also the default for
+                  the pods' terminationGracePeriodSeconds., minimum: 0, maximum: 86400}
+              scaleUpDelaySeconds: {type: integer, description: Managed only. The least number of seconds from the start of a round until the job grows again. Defaults to 0., minimum: 0, maximum: 86400}
+              heartbeatTimeoutSeconds: {type: integer, description: 'A node that sends no heartbeat for this many seconds is evicted, and the others go on without it.', minimum: 3, maximum: 3600, default: 10}
+              suspend: {type: boolean, description: 'If true, all of the job''s pods are removed. The job keeps its counters, and resumes when this is set to false.', default: false}
+              activeDeadlineSeconds: {type: integer, description: The job fails if it is still active this many seconds after it started or last resumed., minimum: 1, maximum: 31536000}
+              ttlSecondsAfterFinished: {type: integer, description: 'The job is deleted, with its pods and their logs, this many seconds after it succeeds or fails.', minimum: 0, maximum: 31536000}
               failurePolicy:
                 type: object
-                description: What the job's own failures may cost.
+                description: Which failures count, and how many the job may have.
                 properties:
-                  backoffLimit: {type: integer, description: 'Retries for the whole job. Only its own failures count: a lost or preempted node is free.', minimum: 0, maximum: 10000, default: 6}
-                  resetAfterSeconds: {type: integer, description: This much training without a failure sets the count of failures back to zero., minimum: 1, maximum: 31536000, default: 3600}
-                  joinTimeoutSeconds: {type: integer, description: How long a started container may take to join the rendezvous., minimum: 1, maximum: 86400, default: 600}
+                  backoffLimit: {type: integer, description: How many failures the whole job retries before it fails. A lost or preempted node does not count as a failure., minimum: 0, maximum: 10000, default: 6}
+                  resetAfterSeconds: {type: integer, description: The count of failures goes back to zero after this many seconds of training without a failure., minimum: 1, maximum: 31536000, default: 3600}
+                  joinTimeoutSeconds: {type: integer, description: How many seconds a worker's container may run without joining the rendezvous before its pod counts as failed., minimum: 1, maximum: 86400,
+                    default: 600}
                   rules:
                     type: array
-                    description: Managed only. The first rule that matches decides. With none, the failure is counted.
+                    description: Managed only. Rules that handle failures by exit code. The first rule that matches applies. If none matches, the failure is counted.
                     maxItems: 20
                     items:
                       type: object
@@ -1844,38 +1850,41 @@ spec:
                       properties:
                         action:
                           type: string
-                          description: Fail the job at once, count the failure as usual, or retry without counting it.
+                          description: FailJob fails the job at once. Count counts the failure against backoffLimit. Ignore retries without counting.
                           enum: [FailJob, Count, Ignore]
                         onExitCodes:
                           type: object
-                          description: Compared with the exit code of the process or container that failed first.
+                          description: The exit codes that the rule applies to. It checks the process or container that failed first.
                           required: [operator, values]
                           properties:
                             operator:
                               type: string
-                              description: Whether the rule is for these codes, or for all others.
+                              description: In matches the exit codes in values. NotIn matches all other exit codes.
                               enum: [In, NotIn]
                             values:
                               type: array
-                              description: Exit codes. A process that a signal ended has 128 plus the signal's number.
+                              description: The exit codes to compare with. A process that was killed by a signal has 128 plus the signal's number.
                               minItems: 1
                               maxItems: 255
                               items: {type: integer, minimum: 1, maximum: 255}
-                  progressTimeoutSeconds: {type: integer, description: 'Managed only. With no optimizer step for this long, every process logs its stack and the round fails.', minimum: 1, maximum: 31536000}
+                  progressTimeoutSeconds: {type: integer, description: 'Managed only. How many seconds the job may go without an optimizer step. After that, every process logs its stack and the round fails.',
+                    minimum: 1, maximum: 31536000}
                   slowNodes:
                     type: string
-                    description: 'Managed only. Replace moves a node that stays slow, if the job can train without it. Unset: Report.'
+                    description: Managed only. What to do about a node that stays slower than the others. Report, the default, only reports it. Replace also replaces its pod, if the job can train without
+                      it.
                     enum: [Report, Replace]
                 default: {}
               scheduling:
                 type: object
                 description: How the job shares the cluster with others.
                 properties:
-                  surplusPriorityClassName: {type: string, description: 'For the pods above the minimum, so that other jobs can preempt them. The chart has elasticjob-surplus.', maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
-                  gangTimeoutSeconds: {type: integer, description: 'A job that holds only part of its minimum for this long frees those nodes, and tries again after a pause.', minimum: 1, maximum: 86400}
+                  surplusPriorityClassName: {type: string, description: 'The PriorityClass for the pods above the job''s minimum size, so that other jobs can preempt them. The Helm chart provides the class
+                      elasticjob-surplus.', maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$'}
+                  gangTimeoutSeconds: {type: integer, description: 'If only part of the job''s minimum is scheduled for this many seconds, it frees those nodes and retries later.', minimum: 1, maximum: 86400}
                   podGroup:
                     type: string
-                    description: The job gets a PodGroup of this scheduler, which then places its minimum all together or not at all.
+                    description: The gang scheduler to create a PodGroup for. It schedules the job's minimum size all together or not at all.
                     enum: [Volcano, SchedulerPlugins]
                 default: {}
             x-kubernetes-validations:
@@ -1926,41 +1935,41 @@ spec:
                   description: One fact about the job, with the reason for it.
                   required: [type, status, reason, message, lastTransitionTime]
                   properties:
-                    type: {type: string, description: 'Which condition it is, such as Running, Degraded, Succeeded or Failed.'}
+                    type: {type: string, description: 'The condition''s type, such as Running, Degraded, Succeeded or Failed.'}
                     status:
                       type: string
                       description: Whether the condition holds.
                       enum: ['True', 'False']
-                    reason: {type: string, description: 'Why, in one CamelCase word.'}
-                    message: {type: string, description: 'Why, for a person.'}
+                    reason: {type: string, description: 'The reason for the status, as one CamelCase word.'}
+                    message: {type: string, description: A human-readable explanation of the status.}
                     lastTransitionTime: {type: string, format: date-time, description: When status last changed.}
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys: [type]
-              observedGeneration: {type: integer, description: The generation of the spec that this status answers.}
+              observedGeneration: {type: integer, description: The generation of the spec that this status is based on.}
               state:
                 type: string
-                description: The conditions in one word.
+                description: A one-word summary of the conditions.
                 enum: [Queued, Pending, Running, Recovering, Suspended, Succeeded, Failed]
-              replicas: {type: integer, description: 'Worker pods that the job has or has asked for, without its spares and those that are leaving.'}
+              replicas: {type: integer, description: 'How many worker pods the job has or has requested, without spares and pods that are leaving.'}
               selector: {type: string, description: The label selector of the worker pods.}
-              nodes: {type: integer, description: Nodes that are training now.}
-              round: {type: integer, description: The latest round. A round is one set of nodes training together; the first is 1.}
+              nodes: {type: integer, description: How many nodes are training now.}
+              round: {type: integer, description: 'The number of the latest round, counted from 1. A round is a stretch of training by one set of nodes.'}
               nextRound:
                 type: object
                 description: Managed only. The round that is being prepared, if one is.
                 required: [round, cause, since]
                 properties:
                   round: {type: integer, description: The number that the round will have.}
-                  cause: {type: string, description: The verdict that the present round will get.}
+                  cause: {type: string, description: Why the change is made. This will be the current round's verdict.}
                   since: {type: string, format: date-time, description: When this stage of the change began.}
                   members:
                     type: array
-                    description: Its pods in rank order. Unset while the job waits for a pod to replace one that is leaving.
+                    description: The next round's pods, in rank order. Unset while the job waits for a pod to replace one that is leaving.
                     items: {type: string}
-                  preparation: {type: integer, description: 'Set with the members. A change that is overtaken by another is prepared anew, under the next number.'}
-              preparations: {type: integer, description: How many preparations have been begun.}
-              failures: {type: integer, description: Failures counted against backoffLimit.}
-              evictions: {type: integer, description: Nodes evicted because their heartbeats stopped.}
+                  preparation: {type: integer, description: 'The number of this attempt to prepare a round. It is set with members, and goes up if they change.'}
+              preparations: {type: integer, description: How many attempts the job has made to prepare a round while another trained.}
+              failures: {type: integer, description: How many failures count against backoffLimit.}
+              evictions: {type: integer, description: How many nodes were evicted because their heartbeats stopped.}
               lastFailure:
                 type: object
                 description: The latest failure that was counted.
@@ -1970,66 +1979,67 @@ spec:
                   podName: {type: string, description: 'The pod that failed first. It is kept, so that its log can be read.'}
                   nodeName: {type: string, description: The machine that the pod ran on.}
                   rank: {type: integer, description: The global rank of the process that failed first.}
-                  exitCode: {type: integer, description: 'Its exit code; 128 plus the number of the signal, if one ended it.'}
+                  exitCode: {type: integer, description: 'That process''s exit code. If a signal killed it, this is 128 plus the signal''s number.'}
                   time: {type: string, format: date-time, description: When the failure was counted.}
               failedStarts:
                 type: object
-                description: Set from a new pod's failure to start until the job has all the pods that it wants.
+                description: New pods that failed before they could train. It is cleared once the job has all the pods that it wants.
                 required: [count, last, retryTime, pods]
                 properties:
-                  count: {type: integer, description: How often that has happened in a row. The wait doubles each time.}
+                  count: {type: integer, description: How many starts have failed in a row. The wait before the next attempt doubles each time.}
                   last:
                     type: object
-                    description: The latest of them.
+                    description: The latest failed start.
                     required: [message]
                     properties:
                       message: {type: string, description: 'What went wrong, with the end of the traceback or log.'}
                       podName: {type: string, description: 'The pod that failed first. It is kept, so that its log can be read.'}
                       nodeName: {type: string, description: The machine that the pod ran on.}
                       rank: {type: integer, description: The global rank of the process that failed first.}
-                      exitCode: {type: integer, description: 'Its exit code; 128 plus the number of the signal, if one ended it.'}
+                      exitCode: {type: integer, description: 'That process''s exit code. If a signal killed it, this is 128 plus the signal''s number.'}
                       time: {type: string, format: date-time, description: When the failure was counted.}
-                  retryTime: {type: string, format: date-time, description: When the job asks for such a pod again.}
-                  pods: {type: integer, description: 'How many pods the job keeps until then, unless it needs more to train.'}
+                  retryTime: {type: string, format: date-time, description: When the job next tries to replace the pod that failed.}
+                  pods: {type: integer, description: 'How many pods the job keeps until retryTime, unless it needs more to train.'}
               progress:
                 type: object
-                description: Managed only. Written at most every 10 seconds, and when a round ends.
+                description: Managed only. How far training has come. It is updated at most every 10 seconds, and when a round ends.
                 required: [step, time]
                 properties:
-                  step: {type: integer, description: 'In a job that resizes in place, the committed step. Else the count of rank 0''s optimizer, or of its calls.'}
-                  total: {type: integer, description: Only for jobs that resize in place. The number of steps that the training has.}
-                  time: {type: string, format: date-time, description: When that step was reported.}
-                  stepsPerSecond: {type: number, description: 'The recent pace, without the stalls between rounds. It is 0 once steps have stopped.'}
+                  step: {type: integer, description: 'The latest step. In a job that resizes in place, this is the last committed step. Otherwise it is the step count of rank 0''s optimizer, or else the
+                      number of calls to that optimizer.'}
+                  total: {type: integer, description: The total number of steps to train. Set only for jobs that resize in place.}
+                  time: {type: string, format: date-time, description: When the latest step was reported.}
+                  stepsPerSecond: {type: number, description: 'The recent training speed, without the stalls between rounds. It is 0 once steps have stopped.'}
                   ranks:
                     type: array
-                    description: The paces of up to 64 ranks. Of more, the slowest half and the fastest half are given.
+                    description: The step times of up to 64 ranks. A larger job lists its 32 slowest and its 32 fastest ranks.
                     items:
                       type: object
-                      description: How one rank's usual step is spent. Each part is a median over about half a minute.
+                      description: Where one rank spends the time of a typical step. Each figure is a median over about half a minute.
                       required: [rank, computingSeconds, loadingSeconds, waitingSeconds]
                       properties:
                         rank: {type: integer, description: The global rank of the process.}
-                        computingSeconds: {type: number, description: Outside collectives and DataLoaders.}
-                        loadingSeconds: {type: number, description: In DataLoaders.}
-                        waitingSeconds: {type: number, description: In collectives.}
+                        computingSeconds: {type: number, description: The seconds per step spent outside collectives and DataLoaders.}
+                        loadingSeconds: {type: number, description: The seconds per step spent in DataLoaders.}
+                        waitingSeconds: {type: number, description: The seconds per step spent in collectives.}
               suspects:
                 type: array
-                description: Managed only. Up to eight ranks that are hung, and eight that are slow.
+                description: 'Managed only. The ranks that hold the job up: at most eight that are hung, and eight that are slow.'
                 items:
                   type: object
                   description: A rank that holds the job up.
                   required: [rank, podName, reason, message, since]
                   properties:
                     rank: {type: integer, description: The global rank of the process.}
-                    podName: {type: string, description: Its pod.}
+                    podName: {type: string, description: The pod that the rank runs in.}
                     nodeName: {type: string, description: The machine that the pod runs on.}
-                    reason: {type: string, description: Hung or Slow.}
-                    message: {type: string, description: 'Where it hangs, or by how much it is slow and in what.'}
+                    reason: {type: string, description: 'Why the rank is a suspect: Hung or Slow.'}
+                    message: {type: string, description: 'Where the rank hangs, or how much slower it is and in which part of a step.'}
                     since: {type: string, format: date-time, description: When it became a suspect.}
-              stalledSince: {type: string, format: date-time, description: 'Managed only. The last step before a hang or a change of round, until the next step.'}
+              stalledSince: {type: string, format: date-time, description: 'Managed only. When the last step was taken, if a hang or a change of round has stalled the job since.'}
               slowReplacements:
                 type: array
-                description: 'The latest nodes that slowNodes: Replace has moved.'
+                description: The latest nodes that were replaced because failurePolicy.slowNodes is Replace.
                 items:
                   type: object
                   description: A node that was replaced for being slow.
@@ -2047,51 +2057,51 @@ spec:
                   properties:
                     round: {type: integer, description: The round's number.}
                     nodes: {type: integer, description: How many nodes took part.}
-                    cause: {type: string, description: 'Why it was formed: Started, or the verdict on the round before.'}
-                    startTime: {type: string, format: date-time, description: When it was formed.}
-                    endTime: {type: string, format: date-time, description: When it ended.}
-                    verdict: {type: string, description: 'Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit.'}
-                    detail: {type: string, description: 'More about the verdict, such as which pods could not reach which, or what failed.'}
-                    preparation: {type: integer, description: Set if it was prepared while the round before trained. It is the number of that preparation.}
-                    gapSeconds: {type: number, description: 'From the end of the round before, or from resuming, to its start.'}
-                    stallSeconds: {type: number, description: 'Managed only. From the last step before this round to its first, or to its end if it took none.'}
-                    stepsLost: {type: integer, description: Managed only. Steps that this round had to repeat. It is left out if the script's optimizer does not say.}
-                    lostWorkSeconds: {type: number, description: The time that those steps had taken.}
-                    firstStep: {type: integer, description: Managed only. The step that it began at.}
-                    firstStepTime: {type: string, format: date-time, description: When it took its first step.}
-                    lastStep: {type: integer, description: The step that it had reached when another round or a suspension followed.}
-                    lastStepTime: {type: string, format: date-time, description: When it took that step.}
-                    globalBatch: {type: integer, description: 'Managed only. The samples that all ranks train on in a usual step, if they come from DataLoaders.'}
-                    hungSeconds: {type: number, description: The time in hangs that ended by themselves.}
+                    cause: {type: string, description: 'Why the round began: Started for the first, and otherwise the previous round''s verdict.'}
+                    startTime: {type: string, format: date-time, description: When the round began.}
+                    endTime: {type: string, format: date-time, description: When the round ended.}
+                    verdict: {type: string, description: 'Why the round ended, such as NodeJoined or PodLost. Only WorkerFailed counts against backoffLimit.'}
+                    detail: {type: string, description: 'An explanation of the verdict, such as which pods could not reach each other, or what failed.'}
+                    preparation: {type: integer, description: 'The number of the attempt that prepared this round, if it was prepared while the previous round trained.'}
+                    gapSeconds: {type: number, description: 'The seconds from the end of the previous round, or from when the job resumed, to the start of this round.'}
+                    stallSeconds: {type: number, description: 'Managed only. The seconds from the last step before this round to its first step, or its end if it took none.'}
+                    stepsLost: {type: integer, description: Managed only. How many steps this round had to repeat. Unset if the script's optimizer does not show that.}
+                    lostWorkSeconds: {type: number, description: How many seconds the repeated steps had taken the first time.}
+                    firstStep: {type: integer, description: Managed only. The step that the round began at.}
+                    firstStepTime: {type: string, format: date-time, description: When the round took its first step.}
+                    lastStep: {type: integer, description: The last step that the round reached. It is set when another round or a suspension follows.}
+                    lastStepTime: {type: string, format: date-time, description: When the round took its last step.}
+                    globalBatch: {type: integer, description: 'Managed only. The samples per typical step, summed over all ranks. Set only if they come from DataLoaders.'}
+                    hungSeconds: {type: number, description: The total seconds of the round's hangs that ended by themselves.}
                     hangs:
                       type: array
-                      description: Its latest three hangs.
+                      description: The round's latest three hangs.
                       items:
                         type: object
-                        description: A time in which a round took no step, and seemed to do no other work.
+                        description: A period in which a round took no step, and seemed to do no other work.
                         required: [time, step, message]
                         properties:
-                          time: {type: string, format: date-time, description: When the last step before it was taken.}
-                          step: {type: integer, description: That step.}
-                          message: {type: string, description: 'Who held the job up, and where.'}
-                          seconds: {type: number, description: 'How long it lasted, if it ended by itself.'}
+                          time: {type: string, format: date-time, description: When the last step before the hang was taken.}
+                          step: {type: integer, description: The number of the last step before the hang.}
+                          message: {type: string, description: 'Which rank held the job up, and where in the code.'}
+                          seconds: {type: number, description: 'How many seconds the hang lasted, if it ended by itself.'}
               earlierRounds:
                 type: object
-                description: 'The time that history does not hold: older rounds, and gaps that a suspension ended.'
+                description: 'The total time that history does not cover: older rounds, and waits for a round that a suspension ended.'
                 properties:
-                  activeSeconds: {type: number, description: In rounds and in the gaps before them.}
-                  stallSeconds: {type: number, description: The part of that without training.}
+                  activeSeconds: {type: number, description: The seconds spent in rounds and in the gaps before them.}
+                  stallSeconds: {type: number, description: The part of activeSeconds in which the job did not train.}
               beforeFirstStep:
                 type: object
-                description: Managed only. The part of all rounds' time that passed before the job's first step. Goodput leaves it out.
+                description: Managed only. The time spent in and between rounds before the job's first step. Goodput leaves it out.
                 properties:
-                  activeSeconds: {type: number, description: In rounds and in the gaps before them.}
-                  stallSeconds: {type: number, description: The part of that without training.}
+                  activeSeconds: {type: number, description: The seconds spent in rounds and in the gaps before them.}
+                  stallSeconds: {type: number, description: The part of activeSeconds in which the job did not train.}
               startTime: {type: string, format: date-time, description: When the job first started.}
               completionTime: {type: string, format: date-time, description: When the job succeeded or failed.}
               workers:
                 type: array
-                description: The job's workers. Any other worker pod is on its way out, or kept for its log.
+                description: The job's workers. A worker pod that is not listed is being deleted, or is kept for its log.
                 items:
                   type: object
                   description: One worker pod that the job has or has asked for.
@@ -2100,68 +2110,71 @@ spec:
                     name: {type: string, description: The pod's name. No name is used twice.}
                     state:
                       type: string
-                      description: Requested, Pending (its pod exists), Starting (its container runs), Joined or Finished.
+                      description: One of Requested, Pending (its pod exists), Starting (its container runs), Joined or Finished.
                       enum: [Requested, Pending, Starting, Joined, Finished]
                     nodeName: {type: string, description: The machine that it runs on.}
                     rank: {type: integer, description: 'Its node rank in the latest round, if it took part.'}
                     excused: {type: boolean, description: 'True if a crash of this pod will not count as a failure, because its round has already ended.'}
-                    surplus: {type: boolean, description: 'Whether other jobs can take its place: its pod has the surplus priority class, or a Workload of its own.'}
-                    workload: {type: string, description: 'Under Kueue, the Workload whose quota it uses.'}
-                    setAside: {type: string, description: 'Why rounds go on without it, while they do. It rejoins if its peers reach it again.'}
+                    surplus: {type: boolean, description: 'True if other jobs can preempt the pod, because it has the surplus priority class or its own Kueue Workload.'}
+                    workload: {type: string, description: 'The Kueue Workload whose quota the pod uses, if the job is in a queue.'}
+                    setAside: {type: string, description: Why the pod is left out of rounds for now. It rejoins if the other pods can reach it again.}
                     leaving:
                       type: object
-                      description: Set while it trains on until the next round is ready.
+                      description: Why the pod is about to leave. It keeps training until the next round is ready.
                       required: [verdict]
                       properties:
-                        verdict: {type: string, description: 'What its round will end with: PodLost, ScaledDown, QuotaReclaimed or NodeSlow.'}
-                        detail: {type: string, description: More about the verdict.}
-                    brokenLinks: {type: integer, description: 'How often it has been one end of a broken link. Of the two ends, the one with more is replaced.'}
-                    hasTrained: {type: boolean, description: Managed only. Set once it has been a member of a round that took a step.}
-              podsNamed: {type: integer, description: How many worker names have been given out.}
+                        verdict: {type: string, description: 'The verdict that the round will get when the pod leaves: PodLost, ScaledDown, QuotaReclaimed or NodeSlow.'}
+                        detail: {type: string, description: A human-readable explanation of the verdict.}
+                    brokenLinks: {type: integer, description: 'How often this pod and another could not reach each other. Of two such pods, the one with more is replaced.'}
+                    hasTrained: {type: boolean, description: Managed only. True once the pod has been a member of a round that took a step.}
+              podsNamed: {type: integer, description: How many worker pod names have been used. The next pod's name ends in this number.}
               rendezvous:
                 type: object
-                description: The job's etcd.
+                description: The etcd server through which the job's workers find each other.
                 required: [podName, revision]
                 properties:
-                  podName: {type: string, description: The job's etcd pod.}
-                  revision: {type: string, description: A hash of the fields that can't change under running pods.}
-                  created: {type: boolean, description: Whether the pod has been seen.}
-                  reached: {type: boolean, description: Whether the operator has read from it.}
-                  round: {type: integer, description: Torchrun only. The number that etcd has for the latest round.}
+                  podName: {type: string, description: The name of the job's etcd pod.}
+                  revision: {type: string, description: A hash of the spec's fields that can't change while pods are running.}
+                  created: {type: boolean, description: Whether the operator has seen the etcd pod.}
+                  reached: {type: boolean, description: Whether the operator has read from this etcd.}
+                  round: {type: integer, description: 'Torchrun only. torchrun''s own number for the latest round, as stored in etcd.'}
               rendezvousCount: {type: integer, description: How many etcd pods the job has had.}
               queue:
                 type: object
-                description: Set while Kueue decides whether the job runs.
+                description: The job's place in a Kueue queue. Set only while Kueue decides whether the job runs.
                 required: [name, workload, nodes, revision]
                 properties:
-                  name: {type: string, description: The LocalQueue.}
-                  workload: {type: string, description: The Workload for the job's minimum and its etcd. Each further pod has one of its own.}
+                  name: {type: string, description: The name of the LocalQueue.}
+                  workload: {type: string, description: The Workload that requests quota for the job's minimum size and its etcd. Each further pod has its own.}
                   nodes: {type: integer, description: How many worker pods that Workload is for.}
-                  revision: {type: string, description: A hash of what that Workload was made from.}
-                  admitted: {type: boolean, description: Whether the job may run.}
-              timesQueued: {type: integer, description: How many Workloads have been named for the job's minimum.}
-              podGroup: {type: string, description: The scheduler whose PodGroup the job has or has asked for.}
-              retryTime: {type: string, format: date-time, description: The end of the current back-off.}
-              retryReason: {type: string, description: What that back-off follows.}
-              shortSince: {type: string, format: date-time, description: 'With gangTimeoutSeconds: since when the job has held only part of its minimum.'}
-              nodesFreed: {type: boolean, description: Set during the pause that follows a gang timeout.}
-              healthySeconds: {type: integer, description: 'Training time since the last failure, without that of the latest round.'}
+                  revision: {type: string, description: A hash of the spec's fields and the labels that the Workload was built from.}
+                  admitted: {type: boolean, description: 'Whether Kueue has admitted that Workload, so that the job may run.'}
+              timesQueued: {type: integer, description: How many times the job has queued a new Workload for its minimum size.}
+              podGroup: {type: string, description: 'The gang scheduler for which the job has a PodGroup, or has requested one.'}
+              retryTime: {type: string, format: date-time, description: When the current back-off ends.}
+              retryReason: {type: string, description: What caused the current back-off.}
+              shortSince: {type: string, format: date-time, description: Since when only part of the job's minimum size has been scheduled. Set only with gangTimeoutSeconds.}
+              nodesFreed: {type: boolean, description: True while the job pauses after it has freed its nodes because of gangTimeoutSeconds.}
+              healthySeconds: {type: integer, description: 'The seconds of training since the last failure, without the latest round. See resetAfterSeconds.'}
               avoidedNodes:
                 type: array
-                description: Machines that went silent. New pods go elsewhere if they can.
+                description: Machines that new pods avoid if they can, such as those that went silent or could not start a pod.
                 items: {type: string}
               faultyNodes:
                 type: array
-                description: Machines with two failures in a row. No pod goes there until failures are reset or the job needs them.
+                description: Machines that caused two failures in a row. No pod goes there until failures are reset or the job needs them.
                 items: {type: string}
               agentImage: {type: string, description: Managed only. The image from which the job's pods get their agent. A suspension clears it.}
-              framework: {type: string, description: 'Managed only. What runs the script''s training loop: transformers, lightning or pytorch_lightning.'}
-              resizedBy: {type: string, description: 'Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework''s FSDP does.'}
-              fullNodes: {type: integer, description: The job's largest size when it first trained. A Trainer or Lightning job is the run of that size.}
-              resizeMode: {type: string, description: 'Auto until the script is seen to use Trainer or Lightning, and then SameRun or Held. Unset under Restart.'}
+              framework: {type: string, description: 'Managed only. The framework that runs the training loop: transformers, lightning or pytorch_lightning.'}
+              resizedBy: {type: string, description: 'Managed only. How the script is observed to go through a change of nodes. InPlace means that it keeps running. Restart means that it is restarted, as
+                  with a framework''s FSDP.'}
+              fullNodes: {type: integer, description: 'The job''s full size: the most nodes that it was allowed when it first trained. A Trainer or Lightning job gives the run of this size on any number
+                  of nodes.'}
+              resizeMode: {type: string, description: 'How the script is run. Unset if resizePolicy is Restart. It is Auto until the script is seen to use Trainer or Lightning. Then it is SameRun if the
+                  script gives the same run at any size, or Held if it trains only at fullNodes.'}
               saved:
                 type: object
-                description: Managed only. Set once the script has saved its trained weights. From then on it is given spec.resumeArgs.
+                description: Managed only. Set once the script has saved its trained weights. From then on it is started with resumeArgs.
                 required: [round]
                 properties:
                   round: {type: integer, description: The latest round in which the script was seen to save.}
@@ -2171,6 +2184,6 @@ spec:
                     items: {type: string}
                   firstWeights:
                     type: array
-                    description: Digests of its weights before they were trained, by which a start that has not resumed is recognised.
+                    description: Digests of the script's untrained weights. They are used to detect a restart that did not load a checkpoint.
                     items: {type: string}
-              furthestStep: {type: integer, description: Managed only. The highest step of the rounds before the latest. Only later steps count as healthy.}
+              furthestStep: {type: integer, description: Managed only. The highest step reached before the latest round. Only later steps count for resetAfterSeconds.}

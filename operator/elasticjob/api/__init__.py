@@ -1,4 +1,4 @@
-"""The ElasticJob resource as models, and what can be read from it. The operator and the plugin both import it.
+"""Defines the ElasticJob resource as pydantic models, with helpers that read it.
 
-The CRD and the API reference are generated from these models.
+The operator and the kubectl plugin both import it. The CRD and the API reference are generated from these models.
 """

@@ -1,4 +1,4 @@
-"""Reads the trainer's command, as far as a manifest shows it: which launcher it runs, and with what flags."""
+"""Parses the training container's command, to find which launcher it runs and with which flags."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -36,11 +36,11 @@ class Flag(NamedTuple):
 
     name: str  # in full, with dashes
     value: str
-    words: range  # where it stands
+    words: range  # its positions in the command
 
 
 def under_torchrun(spec: Spec) -> list[str]:
-    """The whole command, with a plain `python train.py` made into one that torchrun runs."""
+    """Returns the command with its arguments, rewriting a plain `python train.py` to run under torchrun."""
     words = [*spec.trainer["command"], *(spec.trainer.get("args") or [])]
     if not is_python(words[0]):
         return words
@@ -53,7 +53,7 @@ def under_torchrun(spec: Spec) -> list[str]:
 
 
 def _what_python_runs(arguments: Sequence[str]) -> str:
-    """The script or the module that follows Python's own options. It is empty for `-c`."""
+    """Returns the script or module that follows Python's own options, or an empty string for `-c`."""
     rest = iter(arguments)
     for word in rest:
         if word == "--check-hash-based-pycs":
@@ -74,7 +74,10 @@ def ends_with_torchrun(spec: Spec) -> bool:
 
 
 def exceeded_limit(spec: Spec) -> str | None:
-    """Says which limit the command exceeds, if any. Such a command is not read whole, so its job must not start."""
+    """Returns a message if the command exceeds a limit.
+
+    Such a command is not fully parsed, so its job must not start.
+    """
     return exceeded_limit_in(_words(spec))
 
 
@@ -88,7 +91,7 @@ def exceeded_limit_in(whole: Sequence[str]) -> str | None:
 
 
 def other_launcher(spec: Spec) -> str | None:
-    """The name of an unsupported launcher that the command runs, if it runs one."""
+    """Returns the name of an unsupported launcher that the command runs, or None."""
     found = filter(None, map(other_launcher_in, _commands(spec)))
     return next((name for name in found if not (spec.managed and name == ACCELERATE)), None)
 
@@ -103,7 +106,7 @@ def other_launcher_in(words: Sequence[str]) -> str | None:
 
 
 def conflict(spec: Spec) -> str | None:
-    """What to remove from the command, if its flags would override the job's and so split the job in parts."""
+    """Returns a message naming the flags to remove, if any would override the job's settings and so split the job."""
     flags = _flags(spec)
     # A flag that passes on the job's own variable, as in --nnodes=$PET_NNODES, does no harm.
     clashing = [
@@ -120,14 +123,14 @@ def conflict(spec: Spec) -> str | None:
 
 
 def default_procs_per_node(spec: Spec) -> int:
-    """The number of processes on a node, unless the command has a flag of its own."""
+    """Returns the number of processes per node for a command without --nproc-per-node."""
     limits = (spec.trainer.get("resources") or {}).get("limits") or {}
     gpus = [int(limits[name]) for name in _GPU_RESOURCES if is_count(str(limits.get(name)))]
     return spec.procs_per_node or sum(gpus) or 1
 
 
 def procs_per_node(spec: Spec) -> int | None:
-    """The number of processes on a node. None if only the running pod can tell, as with --nproc-per-node=auto."""
+    """Returns the processes per node, or None if only the running pod can tell, as with --nproc-per-node=auto."""
     own = _flags(spec).get(PROCS)
     if own is None:
         return default_procs_per_node(spec)
@@ -166,7 +169,7 @@ def _length(words: Sequence[str]) -> int:
 
 
 def _commands(spec: Spec) -> list[Sequence[str]]:
-    """The words of the command, and of each script that it gives to a shell, as far as the limits allow."""
+    """Returns the words of the command and of each shell script in it, within the length and nesting limits."""
     whole = _words(spec)
     return [] if _length(whole) > MAX_LENGTH else [words for level in _levels(whole) for words in level]
 
@@ -182,7 +185,7 @@ def _levels(whole: Sequence[str]) -> Iterator[list[Sequence[str]]]:
 
 
 def script_positions(words: Sequence[str]) -> Iterator[int]:
-    """Which of these words are scripts, as the last of `bash -c SCRIPT` is."""
+    """Yields the positions of the words that are shell scripts, such as SCRIPT in `bash -c SCRIPT`."""
     in_shell = expects_script = False
     for index, word in enumerate(words):
         if expects_script and not word.startswith("-"):
@@ -193,7 +196,7 @@ def script_positions(words: Sequence[str]) -> Iterator[int]:
 
 
 def launcher_flags(words: Sequence[str]) -> Iterator[Flag]:
-    """The flags between torchrun and the script's name. Like argparse, it takes any clear prefix of a name."""
+    """Yields the flags between torchrun and the script's name. Like argparse, it accepts abbreviated names."""
     known = (*OWNED_BY_THE_JOB, *_SWITCHES, PROCS)
     start = 0
     for launcher in (index for index, word in enumerate(words) if is_launcher(word)):

@@ -1,7 +1,8 @@
-"""How much of a job's time went to training, as its status tells it.
+"""Computes a job's goodput, the share of its time that went to training, from its status.
 
-Under Managed a stall runs from step to step, and hangs and repeated steps are lost too. Where no steps are seen, as
-under Torchrun, the time that a restarted script takes to load counts as training, so the stall is a lower bound.
+Under the Managed launcher a stall is measured from step to step, and hangs and repeated steps also count as lost. Where
+no steps are reported, as under Torchrun, a restarted script's loading time counts as training, so the stall is a lower
+bound.
 """
 
 from collections.abc import Iterable
@@ -14,15 +15,15 @@ from elasticjob.api.terms import ConditionType, Verdict
 
 
 def stall_before(entry: Round, spec: Spec) -> float:
-    """The stall before that round: as it was measured, or else as the operator can estimate it."""
+    """Returns the length of the stall before the round, in seconds. It is an estimate if none was measured."""
     if entry.stall_seconds is not None:
         return entry.stall_seconds
-    # The round before had stopped when the node went silent, not when that was noticed.
+    # The previous round stopped when the node went silent, not when that was noticed.
     return entry.gap_seconds + (spec.heartbeat_timeout_seconds if entry.cause == Verdict.NODE_EVICTED else 0)
 
 
 def gap(status: Status, now: datetime) -> float:
-    """How long the job has been waiting for its next round."""
+    """Returns how many seconds the job has been waiting for its next round."""
     ended = status.history[-1].end_time if status.history else None
     suspended = status.condition(ConditionType.SUSPENDED)
     if ended is None or suspended is None or suspended.status == "True":
@@ -31,7 +32,7 @@ def gap(status: Status, now: datetime) -> float:
 
 
 def add_up(before: TimeSpent | None, entries: Iterable[Round], spec: Spec, now: datetime) -> TimeSpent:
-    """The time spent `before`, plus that of these rounds."""
+    """Returns the time in `before` plus the time of these rounds."""
     spent = before.model_copy() if before else TimeSpent()
     for entry in entries:
         spent.active_seconds += entry.gap_seconds + ((entry.end_time or now) - entry.start_time).total_seconds()
@@ -40,15 +41,15 @@ def add_up(before: TimeSpent | None, entries: Iterable[Round], spec: Spec, now: 
 
 
 def time_spent(job: ElasticJob, now: datetime) -> TimeSpent:
-    """The job's time from its first step until now, or until it ended, without suspensions."""
+    """Returns the job's time from its first step until now, or until it ended, without suspensions."""
     status = job.status
     spent = add_up(status.earlier_rounds, status.history, job.spec, now)
     waiting = stalled = gap(status, now)
     if status.stalled_since:
         stalled = max(0.0, ((status.completion_time or now) - status.stalled_since).total_seconds())
         if awaits_its_stall(status):
-            stalled -= stall_before(status.history[-1], job.spec)  # the estimate, which that includes
-    before = status.before_first_step or TimeSpent()  # any job has to load once
+            stalled -= stall_before(status.history[-1], job.spec)  # add_up has already counted this estimate
+    before = status.before_first_step or TimeSpent()  # left out, because every job has to load once
     return TimeSpent(
         active_seconds=spent.active_seconds + waiting - before.active_seconds,
         stall_seconds=spent.stall_seconds + stalled - before.stall_seconds,

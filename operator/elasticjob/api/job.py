@@ -48,11 +48,11 @@ class ElasticJob(Model):
     @field_validator("spec", mode="before")
     @classmethod
     def _read_known_fields(cls, spec: object) -> Spec:
-        """A stored job may have the fields of a later release, which a `Spec` by itself would refuse."""
+        """Parses the spec and ignores unknown fields, because a stored job may have those of a later release."""
         return Spec.model_validate(spec, extra="ignore")
 
     def child_name(self, suffix: str) -> str:
-        """A name that suits even a Service, and that a later job of the same name won't share."""
+        """Returns a name for a child object. It is valid even for a Service, and differs for a recreated job."""
         stem = self.metadata.name.replace(".", "-")
         if not stem[0].isalpha():
             stem = f"ej-{stem}"

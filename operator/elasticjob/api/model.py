@@ -19,12 +19,12 @@ class Model(BaseModel):
 
 
 class StrictModel(Model):
-    """A model that users write. It refuses a field that it does not know, which would else be dropped in silence."""
+    """A model that users write. It rejects unknown fields, which would otherwise be dropped silently."""
 
     model_config = ConfigDict(extra="forbid")
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Copies the model. pydantic's own method takes any name in `update`."""
+        """Copies the model, and rejects unknown names in `update`, which pydantic's own method accepts."""
         if unknown := sorted((update or {}).keys() - type(self).model_fields.keys()):
             raise ValueError(f"{type(self).__name__} has no field {', '.join(unknown)}")
         return super().model_copy(update=update, deep=deep)

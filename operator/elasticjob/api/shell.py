@@ -1,4 +1,4 @@
-"""Enough of a shell's grammar to find the words of a script, and to cut some out and leave the rest as it is.
+"""Splits a shell script into words, and removes words from it without changing the rest.
 
 The operator reads users' scripts on its only thread, so all of this takes linear time.
 """
@@ -16,7 +16,7 @@ _ESCAPE_IN_DOUBLE_QUOTES = re.compile(r"""\\(["\\$`])""")
 
 
 def words(script: str) -> list[str]:
-    """The script's words as they are written, with ";" for each separator and comment."""
+    """Returns the script's words as they are written, with ";" for each separator and comment."""
     return [match["word"] or ";" for match in _tokens(script)]
 
 
@@ -30,7 +30,7 @@ def unquoted(word: str) -> str:
 
 
 def without(script: str, positions: Collection[int]) -> str:
-    """The script without the words at these positions of `words`."""
+    """Returns the script without the words at these positions, which are indices into `words(script)`."""
     kept, start = [], 0
     for index, match in enumerate(_tokens(script)):
         if index in positions:

@@ -1,4 +1,4 @@
-"""What the user asks for. Rules that span fields are in `validation`."""
+"""Defines the job's spec. Validation rules that involve several fields are in `validation`."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -42,113 +42,140 @@ class ExitCodes(StrictModel):
     """A set of exit codes."""
 
     operator: Literal["In", "NotIn"]
-    """Whether the rule is for these codes, or for all others."""
+    """In matches the exit codes in values. NotIn matches all other exit codes."""
 
     values: list[Annotated[int, Field(ge=1, le=255)]] = Field(min_length=1, max_length=255)
-    """Exit codes. A process that a signal ended has 128 plus the signal's number."""
+    """The exit codes to compare with. A process that was killed by a signal has 128 plus the signal's number."""
 
 
 class FailureRule(StrictModel):
     """What to do about a failure with certain exit codes."""
 
     action: Literal["FailJob", "Count", "Ignore"]
-    """Fail the job at once, count the failure as usual, or retry without counting it."""
+    """FailJob fails the job at once. Count counts the failure against backoffLimit. Ignore retries without counting."""
 
     on_exit_codes: ExitCodes
-    """Compared with the exit code of the process or container that failed first."""
+    """The exit codes that the rule applies to. It checks the process or container that failed first."""
 
 
 class FailurePolicy(StrictModel):
     """Which failures count, and how many the job may have."""
 
     backoff_limit: int = Field(6, ge=0, le=MAX_BACKOFF_LIMIT)
-    """Retries for the whole job. Only its own failures count: a lost or preempted node is free."""
+    """How many failures the whole job retries before it fails. A lost or preempted node does not count as a failure."""
 
     reset_after_seconds: int = Field(3600, ge=1, le=YEAR)
-    """This much training without a failure sets the count of failures back to zero."""
+    """The count of failures goes back to zero after this many seconds of training without a failure."""
 
     join_timeout_seconds: int = Field(600, ge=1, le=DAY)
-    """How long a started container may take to join the rendezvous."""
+    """How many seconds a worker's container may run without joining the rendezvous before its pod counts as failed."""
 
     rules: list[FailureRule] | None = Field(None, max_length=20)
-    """Managed only. The first rule that matches decides. With none, the failure is counted."""
+    """Managed only. Rules that handle failures by exit code.
+
+    The first rule that matches applies. If none matches, the failure is counted.
+    """
 
     progress_timeout_seconds: int | None = Field(None, ge=1, le=YEAR)
-    """Managed only. With no optimizer step for this long, every process logs its stack and the round fails."""
+    """Managed only. How many seconds the job may go without an optimizer step.
+
+    After that, every process logs its stack and the round fails.
+    """
 
     slow_nodes: Literal["Report", "Replace"] | None = None
-    """Managed only. Replace moves a node that stays slow, if the job can train without it. Unset: Report."""
+    """Managed only. What to do about a node that stays slower than the others.
+
+    Report, the default, only reports it. Replace also replaces its pod, if the job can train without it.
+    """
 
 
 class Scheduling(StrictModel):
     """How the job shares the cluster with others."""
 
     surplus_priority_class_name: str | None = Field(None, max_length=253, pattern="^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
-    """For the pods above the minimum, so that other jobs can preempt them. The chart has elasticjob-surplus."""
+    """The PriorityClass for the pods above the job's minimum size, so that other jobs can preempt them.
+
+    The Helm chart provides the class elasticjob-surplus.
+    """
 
     gang_timeout_seconds: int | None = Field(None, ge=1, le=DAY)
-    """A job that holds only part of its minimum for this long frees those nodes, and tries again after a pause."""
+    """If only part of the job's minimum is scheduled for this many seconds, it frees those nodes and retries later."""
 
     pod_group: GangScheduler | None = None
-    """The job gets a PodGroup of this scheduler, which then places its minimum all together or not at all."""
+    """The gang scheduler to create a PodGroup for. It schedules the job's minimum size all together or not at all."""
 
 
 class Spec(StrictModel):
     """The job that is wanted."""
 
     min_nodes: NodeCount
-    """Training starts once this many nodes have joined, and pauses below it. A node is one worker pod."""
+    """The fewest nodes to train on. Training waits while fewer have joined. A node is one worker pod."""
 
     max_nodes: NodeCount
     """The most nodes that the job may use."""
 
     template: Json
-    """An ordinary pod template. Its first container trains. Its restartPolicy is always set to Never."""
+    """The template of the worker pods. Its first container runs the training. restartPolicy is always set to Never."""
 
     replicas: NodeCount | None = None
-    """Nodes wanted now. Unset, it follows maxNodes. `kubectl scale` sets it, and an HPA needs it set."""
+    """How many nodes the job asks for now. Defaults to maxNodes. `kubectl scale` sets it, and an HPA needs it set."""
 
     spares: int | None = Field(None, ge=0, le=MAX_SPARES)
-    """Managed only. Pods beyond the wanted nodes, which wait with the script loaded to take a lost node's place."""
+    """Managed only. How many extra pods wait, with the script loaded, to take the place of a lost node."""
 
     procs_per_node: int | None = Field(None, ge=1, le=1024)
-    """Processes on each node. Unset: the command's own --nproc-per-node, else the GPU limit, else 1."""
+    """The training processes per node. Defaults to the command's --nproc-per-node, or else the GPU limit, or else 1."""
 
     allowed_nodes: list[NodeCount] | None = Field(None, min_length=1, max_length=MAX_NODES)
-    """Managed only. Train only at these sizes. The other pods wait as spares."""
+    """Managed only. The numbers of nodes that the job may train on. Pods beyond such a number wait as spares."""
 
     launcher: Launcher = Launcher.MANAGED
-    """Managed injects an agent, and needs only PyTorch. Torchrun is PyTorch's own, and needs python-etcd too."""
+    """What starts the training processes in each pod.
+
+    Managed injects this project's agent, and needs only PyTorch in the image. Torchrun uses PyTorch's own torchrun, and
+    needs python-etcd too.
+    """
 
     resize_policy: ResizePolicy | None = None
-    """Auto (unset) resizes Trainer and Lightning as the same run, or holds them. InPlace fails them instead."""
+    """What happens to a Hugging Face Trainer or Lightning script when the number of nodes changes.
+
+    Auto, the default, keeps the script running and gives the same run at any size. If that is not possible, the job
+    trains only at its full size. InPlace fails the job instead, and also if the script uses neither framework nor the
+    elasticjob library. Restart restarts the script at each change. Auto and InPlace need the Managed launcher.
+    """
 
     resume_args: list[Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]] | None = Field(None, max_length=64)
-    """Managed only. Added to the script's arguments, as typed, in every start after it has saved a checkpoint."""
+    """Managed only. Arguments that make the script resume from a checkpoint, such as --resume.
+
+    They are appended as typed to the script's arguments, at every start after it has saved a checkpoint.
+    """
 
     warm_start: bool | None = None
-    """Managed only. Training processes are forked from one that has imported torch, unless this is false."""
+    """Managed only. Whether to fork the training processes from one that has imported torch. Defaults to true."""
 
     checkpoint_grace_seconds: int | None = Field(None, ge=0, le=DAY)
-    """Managed only. Time from SIGTERM to SIGKILL on a planned change, and the pods' default grace. Unset: 90."""
+    """Managed only. How many seconds the script has between SIGTERM and SIGKILL in a planned change. Defaults to 90.
+
+    It is also the default for the pods' terminationGracePeriodSeconds.
+    """
 
     scale_up_delay_seconds: int | None = Field(None, ge=0, le=DAY)
-    """Managed only. The least time between the start of a round and growing again. Unset: 0."""
+    """Managed only. The least number of seconds from the start of a round until the job grows again. Defaults to 0."""
 
     heartbeat_timeout_seconds: int = Field(10, ge=3, le=3600)
-    """A node that stays silent for this long is evicted, and the others go on without it."""
+    """A node that sends no heartbeat for this many seconds is evicted, and the others go on without it."""
 
     suspend: bool = False
-    """Removes all pods. The job keeps its counters, and resumes when this is cleared."""
+    """If true, all of the job's pods are removed. The job keeps its counters, and resumes when this is set to false."""
 
     active_deadline_seconds: int | None = Field(None, ge=1, le=YEAR)
-    """The job fails this long after it started or last resumed."""
+    """The job fails if it is still active this many seconds after it started or last resumed."""
 
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=YEAR)
-    """The job is deleted, with its pods and their logs, this long after it ends."""
+    """The job is deleted, with its pods and their logs, this many seconds after it succeeds or fails."""
 
     failure_policy: FailurePolicy = Field(default_factory=FailurePolicy)
-    """What the job's own failures may cost."""
+    """Which failures count, and how many the job may have."""
 
     scheduling: Scheduling = Field(default_factory=Scheduling)
     """How the job shares the cluster with others."""
@@ -180,7 +207,7 @@ class Spec(StrictModel):
         return min(self.allowed_nodes or [self.min_nodes])
 
     def size_with(self, available: int) -> int:
-        """How many of that many nodes would train. Zero if they are too few."""
+        """Returns how many nodes would train if `available` were ready, or 0 if those are too few."""
         most = min(available, self.wanted_nodes)
         return max((size for size in self.allowed_nodes or [most] if self.min_nodes <= size <= most), default=0)
 

@@ -1,4 +1,4 @@
-"""What the operator reports. It is also all that the operator remembers across its own restarts."""
+"""Defines the job's status, which is also the only state that the operator keeps across its own restarts."""
 
 from datetime import datetime
 from enum import Enum, StrEnum, auto
@@ -26,13 +26,13 @@ class State(StrEnum):
 class ResizeMode(StrEnum):
     """How a job's script is run. A job only moves down this list."""
 
-    AUTO = "Auto"  # it sees each round's true size, and is not known to train with a framework
-    SAME_RUN = "SameRun"  # it sees the full size, and gives the run of that size on any number of nodes
-    HELD = "Held"  # it trains only at the full size, in its framework's stock loop
+    AUTO = "Auto"  # it sees each round's real world size, and is not known to use Trainer or Lightning
+    SAME_RUN = "SameRun"  # it sees the full world size, and gives that size's run on any number of nodes
+    HELD = "Held"  # it trains only at the full size, in its framework's unmodified loop
 
 
 class WorkerState(StrEnum):
-    """How far a worker has come, in the order in which it gets there."""
+    """The stages of a worker's life, in order."""
 
     REQUESTED = "Requested"
     PENDING = "Pending"
@@ -42,36 +42,36 @@ class WorkerState(StrEnum):
 
 
 class Standing(Enum):
-    """Where a worker stands in relation to the latest round. It follows from the worker's stored fields."""
+    """A worker's relation to the latest round. It is derived from the worker's fields, and not stored."""
 
     OUTSIDE = auto()  # it is starting, or is ready for a later round
     MEMBER = auto()  # it has a rank in that round
     LEAVING = auto()  # it is a member that trains on only until the next round is ready
-    SET_ASIDE = auto()  # it was a member, and rejoins if its peers reach it again
+    SET_ASIDE = auto()  # it was a member, and rejoins if its peers can reach it again
 
 
 class Wait(NamedTuple):
-    """A time in which a job neither retries nor asks for a new pod. It follows from the status's stored fields."""
+    """A pause in which a job neither retries nor creates pods. It is derived from fields of the status."""
 
     reason: Reason  # BACKING_OFF or GANG_TIMEOUT
     until: datetime
-    after: str | None = None  # what a back-off follows
+    after: str | None = None  # the cause of a back-off, as the words that follow "Retrying after"
 
 
 class Condition(Model):
     """One fact about the job, with the reason for it."""
 
     type: str
-    """Which condition it is, such as Running, Degraded, Succeeded or Failed."""
+    """The condition's type, such as Running, Degraded, Succeeded or Failed."""
 
     status: Literal["True", "False"]
     """Whether the condition holds."""
 
     reason: str
-    """Why, in one CamelCase word."""
+    """The reason for the status, as one CamelCase word."""
 
     message: str
-    """Why, for a person."""
+    """A human-readable explanation of the status."""
 
     last_transition_time: datetime
     """When status last changed."""
@@ -81,10 +81,10 @@ class Departure(Model):
     """Why a member is about to leave."""
 
     verdict: str
-    """What its round will end with: PodLost, ScaledDown, QuotaReclaimed or NodeSlow."""
+    """The verdict that the round will get when the pod leaves: PodLost, ScaledDown, QuotaReclaimed or NodeSlow."""
 
     detail: str | None = None
-    """More about the verdict."""
+    """A human-readable explanation of the verdict."""
 
 
 class Worker(Model):
@@ -94,7 +94,7 @@ class Worker(Model):
     """The pod's name. No name is used twice."""
 
     state: WorkerState = WorkerState.REQUESTED
-    """Requested, Pending (its pod exists), Starting (its container runs), Joined or Finished."""
+    """One of Requested, Pending (its pod exists), Starting (its container runs), Joined or Finished."""
 
     node_name: str | None = None
     """The machine that it runs on."""
@@ -106,22 +106,22 @@ class Worker(Model):
     """True if a crash of this pod will not count as a failure, because its round has already ended."""
 
     surplus: bool | None = None
-    """Whether other jobs can take its place: its pod has the surplus priority class, or a Workload of its own."""
+    """True if other jobs can preempt the pod, because it has the surplus priority class or its own Kueue Workload."""
 
     workload: str | None = None
-    """Under Kueue, the Workload whose quota it uses."""
+    """The Kueue Workload whose quota the pod uses, if the job is in a queue."""
 
     set_aside: str | None = None
-    """Why rounds go on without it, while they do. It rejoins if its peers reach it again."""
+    """Why the pod is left out of rounds for now. It rejoins if the other pods can reach it again."""
 
     leaving: Departure | None = None
-    """Set while it trains on until the next round is ready."""
+    """Why the pod is about to leave. It keeps training until the next round is ready."""
 
     broken_links: int | None = None
-    """How often it has been one end of a broken link. Of the two ends, the one with more is replaced."""
+    """How often this pod and another could not reach each other. Of two such pods, the one with more is replaced."""
 
     has_trained: bool | None = None
-    """Managed only. Set once it has been a member of a round that took a step."""
+    """Managed only. True once the pod has been a member of a round that took a step."""
 
     @property
     def joined(self) -> bool:
@@ -143,19 +143,19 @@ class Worker(Model):
 
 
 class Hang(Model):
-    """A time in which a round took no step, and seemed to do no other work."""
+    """A period in which a round took no step, and seemed to do no other work."""
 
     time: datetime
-    """When the last step before it was taken."""
+    """When the last step before the hang was taken."""
 
     step: int
-    """That step."""
+    """The number of the last step before the hang."""
 
     message: str
-    """Who held the job up, and where."""
+    """Which rank held the job up, and where in the code."""
 
     seconds: float | None = None
-    """How long it lasted, if it ended by itself."""
+    """How many seconds the hang lasted, if it ended by itself."""
 
 
 class Round(Model):
@@ -168,55 +168,55 @@ class Round(Model):
     """How many nodes took part."""
 
     cause: str
-    """Why it was formed: Started, or the verdict on the round before."""
+    """Why the round began: Started for the first, and otherwise the previous round's verdict."""
 
     start_time: datetime
-    """When it was formed."""
+    """When the round began."""
 
     end_time: datetime | None = None
-    """When it ended."""
+    """When the round ended."""
 
     verdict: str | None = None
-    """Why it ended, such as NodeJoined or PodLost. Of the verdicts, only WorkerFailed counts against backoffLimit."""
+    """Why the round ended, such as NodeJoined or PodLost. Only WorkerFailed counts against backoffLimit."""
 
     detail: str | None = None
-    """More about the verdict, such as which pods could not reach which, or what failed."""
+    """An explanation of the verdict, such as which pods could not reach each other, or what failed."""
 
     preparation: int | None = None
-    """Set if it was prepared while the round before trained. It is the number of that preparation."""
+    """The number of the attempt that prepared this round, if it was prepared while the previous round trained."""
 
     gap_seconds: float = 0
-    """From the end of the round before, or from resuming, to its start."""
+    """The seconds from the end of the previous round, or from when the job resumed, to the start of this round."""
 
     stall_seconds: float | None = None
-    """Managed only. From the last step before this round to its first, or to its end if it took none."""
+    """Managed only. The seconds from the last step before this round to its first step, or its end if it took none."""
 
     steps_lost: int | None = None
-    """Managed only. Steps that this round had to repeat. It is left out if the script's optimizer does not say."""
+    """Managed only. How many steps this round had to repeat. Unset if the script's optimizer does not show that."""
 
     lost_work_seconds: float | None = None
-    """The time that those steps had taken."""
+    """How many seconds the repeated steps had taken the first time."""
 
     first_step: int | None = None
-    """Managed only. The step that it began at."""
+    """Managed only. The step that the round began at."""
 
     first_step_time: datetime | None = None
-    """When it took its first step."""
+    """When the round took its first step."""
 
     last_step: int | None = None
-    """The step that it had reached when another round or a suspension followed."""
+    """The last step that the round reached. It is set when another round or a suspension follows."""
 
     last_step_time: datetime | None = None
-    """When it took that step."""
+    """When the round took its last step."""
 
     global_batch: int | None = None
-    """Managed only. The samples that all ranks train on in a usual step, if they come from DataLoaders."""
+    """Managed only. The samples per typical step, summed over all ranks. Set only if they come from DataLoaders."""
 
     hung_seconds: float | None = None
-    """The time in hangs that ended by themselves."""
+    """The total seconds of the round's hangs that ended by themselves."""
 
     hangs: list[Hang] | None = None
-    """Its latest three hangs."""
+    """The round's latest three hangs."""
 
     @property
     def is_hung(self) -> bool:
@@ -224,7 +224,7 @@ class Round(Model):
         return any(hang.seconds is None for hang in self.hangs or ())
 
     def seconds_per_step(self, step: int, time: datetime) -> float | None:
-        """The mean until it took that step at that time, without hangs. None if it has not taken two."""
+        """Returns the mean step time up to `step`, taken at `time`, without hangs. Returns None before two steps."""
         if self.first_step is None or self.first_step_time is None or step < self.first_step + 2:
             return None
         seconds = (time - self.first_step_time).total_seconds() - (self.hung_seconds or 0)
@@ -232,32 +232,32 @@ class Round(Model):
 
 
 class NextRound(Model):
-    """A planned change that is under way while the present round trains."""
+    """A planned change of nodes that is under way while the current round trains."""
 
     round: int
     """The number that the round will have."""
 
     cause: str
-    """The verdict that the present round will get."""
+    """Why the change is made. This will be the current round's verdict."""
 
     since: datetime
     """When this stage of the change began."""
 
     members: list[str] | None = None
-    """Its pods in rank order. Unset while the job waits for a pod to replace one that is leaving."""
+    """The next round's pods, in rank order. Unset while the job waits for a pod to replace one that is leaving."""
 
     preparation: int | None = None
-    """Set with the members. A change that is overtaken by another is prepared anew, under the next number."""
+    """The number of this attempt to prepare a round. It is set with members, and goes up if they change."""
 
 
 class TimeSpent(Model):
     """A length of time, and the part of it without training."""
 
     active_seconds: float = 0
-    """In rounds and in the gaps before them."""
+    """The seconds spent in rounds and in the gaps before them."""
 
     stall_seconds: float = 0
-    """The part of that without training."""
+    """The part of activeSeconds in which the job did not train."""
 
     @property
     def goodput(self) -> float | None:
@@ -281,7 +281,7 @@ class Failure(Model):
     """The global rank of the process that failed first."""
 
     exit_code: int | None = None
-    """Its exit code; 128 plus the number of the signal, if one ended it."""
+    """That process's exit code. If a signal killed it, this is 128 plus the signal's number."""
 
     time: datetime | None = None
     """When the failure was counted."""
@@ -291,16 +291,16 @@ class FailedStarts(Model):
     """New pods that were lost or failed before they could train. They do not count against backoffLimit."""
 
     count: int
-    """How often that has happened in a row. The wait doubles each time."""
+    """How many starts have failed in a row. The wait before the next attempt doubles each time."""
 
     last: Failure
-    """The latest of them."""
+    """The latest failed start."""
 
     retry_time: datetime
-    """When the job asks for such a pod again."""
+    """When the job next tries to replace the pod that failed."""
 
     pods: int
-    """How many pods the job keeps until then, unless it needs more to train."""
+    """How many pods the job keeps until retryTime, unless it needs more to train."""
 
 
 class Suspect(Model):
@@ -310,16 +310,16 @@ class Suspect(Model):
     """The global rank of the process."""
 
     pod_name: str
-    """Its pod."""
+    """The pod that the rank runs in."""
 
     node_name: str | None = None
     """The machine that the pod runs on."""
 
     reason: str
-    """Hung or Slow."""
+    """Why the rank is a suspect: Hung or Slow."""
 
     message: str
-    """Where it hangs, or by how much it is slow and in what."""
+    """Where the rank hangs, or how much slower it is and in which part of a step."""
 
     since: datetime
     """When it became a suspect."""
@@ -336,38 +336,41 @@ class SlowReplacement(Model):
 
 
 class RankPace(Model):
-    """How one rank's usual step is spent. Each part is a median over about half a minute."""
+    """Where one rank spends the time of a typical step. Each figure is a median over about half a minute."""
 
     rank: int
     """The global rank of the process."""
 
     computing_seconds: float
-    """Outside collectives and DataLoaders."""
+    """The seconds per step spent outside collectives and DataLoaders."""
 
     loading_seconds: float
-    """In DataLoaders."""
+    """The seconds per step spent in DataLoaders."""
 
     waiting_seconds: float
-    """In collectives."""
+    """The seconds per step spent in collectives."""
 
 
 class Progress(Model):
     """How far training has come."""
 
     step: int
-    """In a job that resizes in place, the committed step. Else the count of rank 0's optimizer, or of its calls."""
+    """The latest step. In a job that resizes in place, this is the last committed step.
+
+    Otherwise it is the step count of rank 0's optimizer, or else the number of calls to that optimizer.
+    """
 
     total: int | None = None
-    """Only for jobs that resize in place. The number of steps that the training has."""
+    """The total number of steps to train. Set only for jobs that resize in place."""
 
     time: datetime
-    """When that step was reported."""
+    """When the latest step was reported."""
 
     steps_per_second: float | None = None
-    """The recent pace, without the stalls between rounds. It is 0 once steps have stopped."""
+    """The recent training speed, without the stalls between rounds. It is 0 once steps have stopped."""
 
     ranks: list[RankPace] | None = None
-    """The paces of up to 64 ranks. Of more, the slowest half and the fastest half are given."""
+    """The step times of up to 64 ranks. A larger job lists its 32 slowest and its 32 fastest ranks."""
 
 
 class Saved(Model):
@@ -380,45 +383,45 @@ class Saved(Model):
     """The first few files or folders that it saved to. It may have renamed or removed them since."""
 
     first_weights: list[str] | None = None
-    """Digests of its weights before they were trained, by which a start that has not resumed is recognised."""
+    """Digests of the script's untrained weights. They are used to detect a restart that did not load a checkpoint."""
 
 
 class Rendezvous(Model):
     """The job's current etcd."""
 
     pod_name: str
-    """The job's etcd pod."""
+    """The name of the job's etcd pod."""
 
     revision: str
-    """A hash of the fields that can't change under running pods."""
+    """A hash of the spec's fields that can't change while pods are running."""
 
     created: bool = False
-    """Whether the pod has been seen."""
+    """Whether the operator has seen the etcd pod."""
 
     reached: bool = False
-    """Whether the operator has read from it."""
+    """Whether the operator has read from this etcd."""
 
     round: int | None = None
-    """Torchrun only. The number that etcd has for the latest round."""
+    """Torchrun only. torchrun's own number for the latest round, as stored in etcd."""
 
 
 class Queue(Model):
-    """The job's place in a queue of Kueue's."""
+    """The job's place in a Kueue queue."""
 
     name: str
-    """The LocalQueue."""
+    """The name of the LocalQueue."""
 
     workload: str
-    """The Workload for the job's minimum and its etcd. Each further pod has one of its own."""
+    """The Workload that requests quota for the job's minimum size and its etcd. Each further pod has its own."""
 
     nodes: int
     """How many worker pods that Workload is for."""
 
     revision: str
-    """A hash of what that Workload was made from."""
+    """A hash of the spec's fields and the labels that the Workload was built from."""
 
     admitted: bool = False
-    """Whether the job may run."""
+    """Whether Kueue has admitted that Workload, so that the job may run."""
 
 
 class Status(Model):
@@ -428,61 +431,61 @@ class Status(Model):
     """The job's conditions."""
 
     observed_generation: int | None = None
-    """The generation of the spec that this status answers."""
+    """The generation of the spec that this status is based on."""
 
     state: State = State.PENDING
-    """The conditions in one word."""
+    """A one-word summary of the conditions."""
 
     replicas: int = 0
-    """Worker pods that the job has or has asked for, without its spares and those that are leaving."""
+    """How many worker pods the job has or has requested, without spares and pods that are leaving."""
 
     selector: str | None = None
     """The label selector of the worker pods."""
 
     nodes: int = 0
-    """Nodes that are training now."""
+    """How many nodes are training now."""
 
     round: int = 0
-    """The latest round. A round is one set of nodes training together; the first is 1."""
+    """The number of the latest round, counted from 1. A round is a stretch of training by one set of nodes."""
 
     next_round: NextRound | None = None
     """Managed only. The round that is being prepared, if one is."""
 
     preparations: int | None = None
-    """How many preparations have been begun."""
+    """How many attempts the job has made to prepare a round while another trained."""
 
     failures: int = 0
-    """Failures counted against backoffLimit."""
+    """How many failures count against backoffLimit."""
 
     evictions: int = 0
-    """Nodes evicted because their heartbeats stopped."""
+    """How many nodes were evicted because their heartbeats stopped."""
 
     last_failure: Failure | None = None
     """The latest failure that was counted."""
 
     failed_starts: FailedStarts | None = None
-    """Set from a new pod's failure to start until the job has all the pods that it wants."""
+    """New pods that failed before they could train. It is cleared once the job has all the pods that it wants."""
 
     progress: Progress | None = None
-    """Managed only. Written at most every 10 seconds, and when a round ends."""
+    """Managed only. How far training has come. It is updated at most every 10 seconds, and when a round ends."""
 
     suspects: list[Suspect] | None = None
-    """Managed only. Up to eight ranks that are hung, and eight that are slow."""
+    """Managed only. The ranks that hold the job up: at most eight that are hung, and eight that are slow."""
 
     stalled_since: datetime | None = None
-    """Managed only. The last step before a hang or a change of round, until the next step."""
+    """Managed only. When the last step was taken, if a hang or a change of round has stalled the job since."""
 
     slow_replacements: list[SlowReplacement] | None = None
-    """The latest nodes that slowNodes: Replace has moved."""
+    """The latest nodes that were replaced because failurePolicy.slowNodes is Replace."""
 
     history: list[Round] = Field(default_factory=list)
     """The latest 20 rounds, oldest first."""
 
     earlier_rounds: TimeSpent | None = None
-    """The time that history does not hold: older rounds, and gaps that a suspension ended."""
+    """The total time that history does not cover: older rounds, and waits for a round that a suspension ended."""
 
     before_first_step: TimeSpent | None = None
-    """Managed only. The part of all rounds' time that passed before the job's first step. Goodput leaves it out."""
+    """Managed only. The time spent in and between rounds before the job's first step. Goodput leaves it out."""
 
     start_time: datetime | None = None
     """When the job first started."""
@@ -491,67 +494,77 @@ class Status(Model):
     """When the job succeeded or failed."""
 
     workers: list[Worker] = Field(default_factory=list)
-    """The job's workers. Any other worker pod is on its way out, or kept for its log."""
+    """The job's workers. A worker pod that is not listed is being deleted, or is kept for its log."""
 
     pods_named: int = 0
-    """How many worker names have been given out."""
+    """How many worker pod names have been used. The next pod's name ends in this number."""
 
     rendezvous: Rendezvous | None = None
-    """The job's etcd."""
+    """The etcd server through which the job's workers find each other."""
 
     rendezvous_count: int = 0
     """How many etcd pods the job has had."""
 
     queue: Queue | None = None
-    """Set while Kueue decides whether the job runs."""
+    """The job's place in a Kueue queue. Set only while Kueue decides whether the job runs."""
 
     times_queued: int | None = None
-    """How many Workloads have been named for the job's minimum."""
+    """How many times the job has queued a new Workload for its minimum size."""
 
     pod_group: str | None = None
-    """The scheduler whose PodGroup the job has or has asked for."""
+    """The gang scheduler for which the job has a PodGroup, or has requested one."""
 
     retry_time: datetime | None = None
-    """The end of the current back-off."""
+    """When the current back-off ends."""
 
     retry_reason: str | None = None
-    """What that back-off follows."""
+    """What caused the current back-off."""
 
     short_since: datetime | None = None
-    """With gangTimeoutSeconds: since when the job has held only part of its minimum."""
+    """Since when only part of the job's minimum size has been scheduled. Set only with gangTimeoutSeconds."""
 
     nodes_freed: bool | None = None
-    """Set during the pause that follows a gang timeout."""
+    """True while the job pauses after it has freed its nodes because of gangTimeoutSeconds."""
 
     healthy_seconds: int = 0
-    """Training time since the last failure, without that of the latest round."""
+    """The seconds of training since the last failure, without the latest round. See resetAfterSeconds."""
 
     avoided_nodes: list[str] = Field(default_factory=list)
-    """Machines that went silent. New pods go elsewhere if they can."""
+    """Machines that new pods avoid if they can, such as those that went silent or could not start a pod."""
 
     faulty_nodes: list[str] = Field(default_factory=list)
-    """Machines with two failures in a row. No pod goes there until failures are reset or the job needs them."""
+    """Machines that caused two failures in a row. No pod goes there until failures are reset or the job needs them."""
 
     agent_image: str | None = None
     """Managed only. The image from which the job's pods get their agent. A suspension clears it."""
 
     framework: str | None = None
-    """Managed only. What runs the script's training loop: transformers, lightning or pytorch_lightning."""
+    """Managed only. The framework that runs the training loop: transformers, lightning or pytorch_lightning."""
 
     resized_by: str | None = None
-    """Managed only. How the script is seen to go through a change: InPlace, or Restart, as a framework's FSDP does."""
+    """Managed only. How the script is observed to go through a change of nodes.
+
+    InPlace means that it keeps running. Restart means that it is restarted, as with a framework's FSDP.
+    """
 
     full_nodes: int | None = None
-    """The job's largest size when it first trained. A Trainer or Lightning job is the run of that size."""
+    """The job's full size: the most nodes that it was allowed when it first trained.
+
+    A Trainer or Lightning job gives the run of this size on any number of nodes.
+    """
 
     resize_mode: str | None = None
-    """Auto until the script is seen to use Trainer or Lightning, and then SameRun or Held. Unset under Restart."""
+    """How the script is run. Unset if resizePolicy is Restart.
+
+    It is Auto until the script is seen to use Trainer or Lightning. Then it is SameRun if the script gives the same run
+    at any size, or Held if it trains only at fullNodes.
+    """
 
     saved: Saved | None = None
-    """Managed only. Set once the script has saved its trained weights. From then on it is given spec.resumeArgs."""
+    """Managed only. Set once the script has saved its trained weights. From then on it is started with resumeArgs."""
 
     furthest_step: int | None = None
-    """Managed only. The highest step of the rounds before the latest. Only later steps count as healthy."""
+    """Managed only. The highest step reached before the latest round. Only later steps count for resetAfterSeconds."""
 
     @property
     def waits_for_full_size(self) -> bool:
@@ -560,7 +573,7 @@ class Status(Model):
         return resizable is not None and resizable.reason == Reason.LOADS_AT_FULL_SIZE
 
     def narrow(self, spec: Spec) -> Spec:
-        """Returns the spec with only the sizes at which this job's script is exact.
+        """Returns the spec, limited to the sizes at which this job's script gives the same run.
 
         A held job asks for its full size whatever `replicas` says, since fewer nodes would only stand idle.
         """
@@ -582,7 +595,7 @@ class Status(Model):
 
     @property
     def open_round(self) -> Round | None:
-        """The latest round, unless it has had its verdict."""
+        """The latest round, or None if it has ended."""
         return self.history[-1] if self.history and self.history[-1].verdict is None else None
 
     @property
@@ -592,14 +605,14 @@ class Status(Model):
 
     @property
     def steps_per_second(self) -> float | None:
-        """The pace as it is now. The recorded one is kept through a change of round."""
+        """The current training speed. It is 0 during a stall, although `progress` keeps the earlier figure."""
         if self.progress is None:
             return None
         return self.progress.steps_per_second if self.state is State.RUNNING and not self.stalled_since else 0
 
     @property
     def round_has_stepped(self) -> bool:
-        """Whether the latest round has taken a step. The first release did not record a round's first."""
+        """Whether the latest round has taken a step. A status from the first release has no `first_step_time`."""
         if not (self.history and self.progress):
             return False
         latest = self.history[-1]
@@ -607,12 +620,12 @@ class Status(Model):
 
     @property
     def wait(self) -> Wait | None:
-        """The wait that the job is in, if any."""
+        """The job's current back-off or gang-timeout pause, if any."""
         reason = Reason.GANG_TIMEOUT if self.nodes_freed else Reason.BACKING_OFF
         return Wait(reason, self.retry_time, self.retry_reason) if self.retry_time else None
 
     def set_wait(self, wait: Wait | None) -> None:
-        """Stores that wait, or that there is none."""
+        """Stores the wait in the status's fields, or clears them if it is None."""
         self.retry_time, self.retry_reason = (wait.until, wait.after) if wait else (None, None)
         self.nodes_freed = True if wait and wait.reason is Reason.GANG_TIMEOUT else None
 

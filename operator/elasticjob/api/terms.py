@@ -1,6 +1,6 @@
-"""The fixed words of a job's status and Events. Scripts and alerts match on them, so none is ever renamed.
+"""Defines the condition types, verdicts and reasons. Scripts and alerts match on them, so none is ever renamed.
 
-The status's fields stay plain strings, so that an older plugin can read a word that was added later.
+The status's fields stay plain strings, so that an older kubectl plugin can read a value that was added later.
 """
 
 from enum import StrEnum

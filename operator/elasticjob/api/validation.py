@@ -1,4 +1,4 @@
-"""Rules that the API server enforces at `kubectl apply` and `kubectl scale`, written in CEL."""
+"""Defines the CEL rules that the API server enforces at `kubectl apply` and `kubectl scale`."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import json
 from elasticjob.api.model import Json
 from elasticjob.api.spec import Launcher, Spec
 
-# Fields that running pods have baked in, with the launchers for which that is so.
+# Fields that are fixed in a pod when it is created, each with the launchers for which that is so.
 BAKED_IN: dict[str, tuple[Launcher, ...]] = {
     "template": tuple(Launcher),
     "procsPerNode": tuple(Launcher),
@@ -32,7 +32,7 @@ MANAGED_ONLY = (
 
 
 def revision(spec: Spec) -> str:
-    """A hash of the baked-in fields. Pods of different revisions must not train together."""
+    """Returns a hash of the `BAKED_IN` fields. Pods of different revisions must not train together."""
     fields = spec.to_json()
     fields |= {f"scheduling.{name}": value for name, value in fields["scheduling"].items()}
     # What is unset is left out, so that an operator with a new field does not restart every job.
