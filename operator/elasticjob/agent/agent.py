@@ -1,4 +1,4 @@
-"""PyTorch's `LocalElasticAgent`, with the operator deciding when workers stop and start.
+"""Subclasses PyTorch's `LocalElasticAgent`, so that the operator decides when workers stop and start.
 
 The base class still starts the workers, with its environment, logs, events and metrics. What is replaced is
 its loop, which restarts by itself and can stop workers in only one way.
@@ -31,13 +31,13 @@ from elasticjob.protocol.records import Outcome, Result, Round
 
 log = logging.getLogger(__name__)
 
-_ORDER_TIMEOUT = 2  # a signalled agent waits this long for the operator to stop all ranks together
+_ORDER_TIMEOUT = 2  # how long a signalled agent waits for the operator to stop all ranks together
 _SIBLING_TIMEOUT = 2  # a collective often fails before the process that broke it has exited
 _LEAST_PAUSE_TIMEOUT = 5
 _PROGRESS_SECONDS = 1
 _DUMP_SECONDS = 1
 _LAST_REPORT_SECONDS = 2
-_MOST_GRACE_TO_TRAIN = 0.8  # the operator stops a leaver sooner, unless it has gone itself
+_MOST_GRACE_TO_TRAIN = 0.8  # of the pod's grace period; the operator stops the pod sooner, unless it is down
 
 
 class Agent(LocalElasticAgent):
@@ -61,7 +61,10 @@ class Agent(LocalElasticAgent):
 
     @property
     def _grace(self) -> float:
-        """The time that workers have to stop. A pod keeps the grace period that it was made with, which may be less."""
+        """The seconds that workers have to stop.
+
+        The pod's own grace period is fixed at creation, and may be shorter.
+        """
         return min(self._handler.grace, self._pod_time_left)
 
     @property
@@ -90,7 +93,10 @@ class Agent(LocalElasticAgent):
     def _assign_worker_ranks(
         self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec
     ) -> list[Worker]:
-        """Works out ranks from the round alone. The base class asks the others, and would wait for a frozen one."""
+        """Computes the ranks from the round's member list.
+
+        The base class asks its peers, and would wait for a frozen one.
+        """
         members = self._handler.round.members
         before, everyone = Counter[str](), Counter[str]()
         for rank, (_, procs, role) in enumerate(members):
@@ -103,7 +109,7 @@ class Agent(LocalElasticAgent):
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         order = self._handler.round
-        # The budget is the job's. Scripts read it as TORCHELASTIC_RESTART_COUNT and _MAX_RESTARTS.
+        # Restarts are counted for the whole job. Scripts read TORCHELASTIC_RESTART_COUNT and _MAX_RESTARTS.
         worker_group.spec.max_restarts = order.max_restarts
         self._remaining_restarts = order.max_restarts - order.restarts
         log.info("Round %d (%s): node %s of %d", order.number, order.cause, worker_group.group_rank, len(order.members))
@@ -115,9 +121,10 @@ class Agent(LocalElasticAgent):
         return pids
 
     def _start_ahead(self, order: Round, wait: bool) -> None:
-        """Runs the script up to its training outside any round, so that nobody waits while it loads.
+        """Starts the script before its round and lets it run up to its training, so that nobody waits while it loads.
 
-        It runs as the second of two nodes, since rank 0 often has duties. If it fails, it will again in a round.
+        It runs as the second of two nodes, since rank 0 often has extra work. A failure is ignored, because it will
+        recur in a round.
         """
         group: Any = self._worker_group
         workers, procs = self._workers, group.spec.local_world_size
@@ -133,7 +140,10 @@ class Agent(LocalElasticAgent):
         self._close_round(group)
 
     def _supervise(self) -> RunResult | None:
-        """Sees one round through, and reports on it. Returns a result if a worker ended it by exiting."""
+        """Monitors the workers until the round ends, and reports the outcome.
+
+        Returns a result if the round ended because workers exited.
+        """
         handler, workers, group = self._handler, self._workers, self._worker_group
 
         def is_over() -> object:
@@ -180,7 +190,7 @@ class Agent(LocalElasticAgent):
         return run
 
     def _stop_as_told(self) -> Result:
-        """Stops the workers as the order or the signal asks. What they exit with after that is no outcome."""
+        """Stops the workers as the operator's order or the signal asks. Their exit codes after that are ignored."""
         handler, workers = self._handler, self._workers
         if self._let_finish():
             return "succeeded"
@@ -191,7 +201,7 @@ class Agent(LocalElasticAgent):
                 return "succeeded"
         order = handler.stop_order()
         if order in ("drain", None):
-            # One that can pause needs the rest of the grace period, to come out of its step and to checkpoint.
+            # A worker that can pause needs the rest of the grace period to leave its step and checkpoint.
             grace = self._grace / 3 if workers.any_can_pause else self._grace
             workers.ask_to_stop(self._signal or signal.SIGTERM)
             self._watch(lambda: workers.stopped or handler.stop_order() not in ("drain", None), grace)
@@ -206,7 +216,10 @@ class Agent(LocalElasticAgent):
         return "hung" if order == "dump" else "left" if self._signal else "stopped"
 
     def _train_until_replaced(self) -> None:
-        """After a signal: waits a moment for the order to stop, and longer if the operator says that one will come."""
+        """Keeps training after a signal, until the operator orders a stop.
+
+        It waits briefly, or longer if the operator has announced a next round.
+        """
         handler, workers = self._handler, self._workers
 
         def is_over() -> object:
@@ -218,7 +231,7 @@ class Agent(LocalElasticAgent):
         self._watch(lambda: is_over() or not handler.next_round, self._signalled_at + longest - time.monotonic())
 
     def _let_finish(self) -> bool:
-        """Waits for workers that are past their training, in place of draining them. True if all then exit with 0."""
+        """Lets workers that have finished training exit, instead of draining them. Returns whether all exit with 0."""
         workers = self._workers
 
         def may_finish() -> bool:
@@ -228,7 +241,7 @@ class Agent(LocalElasticAgent):
         return workers.all_exited and workers.all_finishing
 
     def _abort(self) -> None:
-        """Breaks off the round: kills ordinary workers, and waits for those that use the library to pause."""
+        """Aborts the round: kills ordinary workers, and waits for those that use the library to pause."""
         workers = self._workers
         workers.abort()
         began = time.monotonic()
@@ -240,9 +253,10 @@ class Agent(LocalElasticAgent):
             self._wait(lambda: workers.stopped, _DUMP_SECONDS)
 
     def _wait_for_pauses(self) -> None:
-        """Gives the workers the grace period to pause. It does not run while they may have the only state.
+        """Waits up to the grace period for the workers to pause.
 
-        Only the operator knows what other nodes hold. It ends the wait by the order `dump`.
+        The deadline is extended while they may have the only copy of the state. Only the operator knows what other
+        nodes have, so it ends that wait, with the order `dump`.
         """
         handler, workers = self._handler, self._workers
         grace_ends, cut_short = time.monotonic() + max(_LEAST_PAUSE_TIMEOUT, self._grace), math.inf
@@ -254,14 +268,14 @@ class Agent(LocalElasticAgent):
                 grace_ends = now + max(_LEAST_PAUSE_TIMEOUT, self._grace)
             if handler.stop_order() == "dump":
                 cut_short = min(cut_short, now + _LEAST_PAUSE_TIMEOUT)
-            if workers.any_paused_holder:  # which needs some of the pod's time to save
+            if workers.any_paused_holder:  # it needs part of the pod's remaining time to save
                 cut_short = min(cut_short, now + self._pod_time_left / 2)
             return not workers.any_can_pause or now >= min(grace_ends, cut_short)
 
         self._watch(is_over)
 
     def _close_round(self, group: WorkerGroup) -> None:
-        """Lets torchelastic clear up. Some releases shut the handler down too, unless told that this is a restart."""
+        """Lets torchelastic clean up. Some releases also shut the handler down, unless told that this is a restart."""
         stop: Any = self._stop_workers
         stop(group, **({"is_restart": True} if "is_restart" in inspect.signature(stop).parameters else {}))
 
@@ -276,7 +290,7 @@ class Agent(LocalElasticAgent):
         self._handler.report_state(self._workers.state)
 
     def _watch(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
-        """Like `_wait`, but reports on the round meanwhile."""
+        """Waits like `_wait`, and publishes the round's progress and diagnostics meanwhile."""
 
         def report_unless_done() -> object:
             if self._signal:
@@ -309,7 +323,10 @@ class Agent(LocalElasticAgent):
             self._wait_once(min(interval, left))
 
     def _wait_while_idle(self) -> None:
-        """A spare that registered before the job's first step learns only later how to get ready."""
+        """Waits for one event between rounds, after preloading the script or its imports if that is now possible.
+
+        A spare that registered before the job's first step learns only later what to preload.
+        """
         if self._may_start_ahead and (order := self._handler.order_to_load_ahead()):
             self._start_ahead(order, wait=False)
         self._workers.learn_imports(self._handler.scripts_imports())
@@ -318,7 +335,7 @@ class Agent(LocalElasticAgent):
     def _follow_next_round(self) -> None:
         handler, workers, coming = self._handler, self._workers, self._handler.next_round
         place = handler.place_in(coming) if coming else None
-        if place is None or (self._may_start_ahead and handler.order_to_load_ahead()):  # it soon will have workers
+        if place is None or (self._may_start_ahead and handler.order_to_load_ahead()):  # its workers are about to start
             coming = None
         if workers.preparation != (coming.preparation if coming else 0):
             workers.prepare(coming, place or 0)
@@ -343,6 +360,6 @@ class Agent(LocalElasticAgent):
 
 
 def _recorded_error(run: RunResult, rank: int) -> str:
-    """What torchelastic's `@record` wrote, if the script uses it."""
+    """Returns the traceback that torchelastic's `@record` wrote, or "" if the script does not use it."""
     message = run.failures[rank].message if rank in run.failures else None
     return str(message["extraInfo"]["py_callstack"]) if isinstance(message, dict) else ""

@@ -1,4 +1,4 @@
-"""What the agent's main thread sleeps on."""
+"""Lets the agent's main thread sleep until something happens."""
 
 import os
 import select
@@ -8,8 +8,9 @@ from contextlib import suppress
 
 
 class Alarm:
-    """Lets a thread or a signal handler wake the main thread. It is a pipe, because a signal handler must not take a
-    lock.
+    """Wakes the main thread from a thread or a signal handler.
+
+    It is a pipe, as a signal handler must not take a lock.
     """
 
     def __init__(self) -> None:

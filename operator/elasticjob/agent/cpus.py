@@ -8,7 +8,10 @@ import torch
 
 
 def within_limit(procs: int, words: Sequence[str], script_words: Sequence[object]) -> int:
-    """How many processes to start, where torchrun has made `procs` of these words. The script's are at their end."""
+    """Returns `procs`, capped at the container's CPU limit if torchrun got it by counting CPUs.
+
+    `words` are torchrun's arguments, which end with the script's own, `script_words`.
+    """
     limit, own = os.environ.get("ELASTICJOB_CPU_LIMIT"), list(words)
     for word in reversed(script_words):
         if own[-1:] == [word]:

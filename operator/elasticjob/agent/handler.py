@@ -54,8 +54,8 @@ class Handler(RendezvousHandler):
             host, port=0, procs=procs, role=role, protocol=PROTOCOL, probe_port=self._prober.port
         )
         self._steps = 0
-        self.wait_while_idle: Callable[[], None] = self.alarm.wait  # the agent has its workers to listen to as well
-        # The last round's, which slower peers may still be using; the one on offer or in use; and the next.
+        self.wait_while_idle: Callable[[], None] = self.alarm.wait  # the agent replaces it, to hear its workers too
+        # The previous round's store, which slower peers may still use; the current or advertised one; and the next.
         self._stores: deque[TCPStore] = deque(maxlen=3)
         self._has_switched = False
         self._closed = False
@@ -71,17 +71,20 @@ class Handler(RendezvousHandler):
         return True
 
     def order_to_load_ahead(self) -> Round | None:
-        """The order whose mode to start the script in, if it keeps its state. Asking does not register this member."""
+        """Returns the order whose mode the script can be started in before its round, or None if it can't be.
+
+        That needs a script that resizes in place. This call does not register the member.
+        """
         self._wait_for_etcd()
         session, coming = self._session, self.next_round
         order = coming if coming and coming.preparation else session.round if session.in_place else None
-        if order and order.mode == "Auto" and session.framework:  # which was found after that order was written
+        if order and order.mode == "Auto" and session.framework:  # detected after the order was written
             order = replace(order, mode="SameRun")
-        # With one node at the full size, it would have to load as rank 0.
+        # If the full size is one node, the script would have to load as rank 0.
         return None if not order or order.mode == "Held" or (order.mode, order.full_nodes) == ("SameRun", 1) else order
 
     def scripts_imports(self) -> bytes:
-        """What the script has imported on another node, if it has run there."""
+        """Returns the encoded imports that another node has published for the script, or b""."""
         self._wait_for_etcd()
         return self._session.imports
 
@@ -107,7 +110,7 @@ class Handler(RendezvousHandler):
         raise RendezvousClosedError
 
     def num_nodes_waiting(self) -> int:
-        """1 when the round is to end, for any reason, and else 0. Agents don't see each other, so it is no count."""
+        """Returns 1 if the round is to end for any reason, and else 0. Agents don't see each other, so can't count."""
         return int(self.stop_order() is not None)
 
     def is_closed(self) -> bool:
@@ -126,7 +129,7 @@ class Handler(RendezvousHandler):
         return True
 
     def stop_order(self) -> Stop | None:
-        """How the round that this member holds is to end, if it is."""
+        """Returns how the operator wants this member's round to stop, or None if it is to go on."""
         order = self._session.round
         if order is None or order.number < self.round.number:
             return None
@@ -136,7 +139,7 @@ class Handler(RendezvousHandler):
 
     @property
     def is_left_behind(self) -> bool:
-        """Whether a later round has been ordered than the one that this member holds."""
+        """Whether the operator has ordered a later round than this member's."""
         return (self._session.round or self.round).number > self.round.number
 
     @property
@@ -148,11 +151,11 @@ class Handler(RendezvousHandler):
         return coming if order.number < coming.number or order.preparation == coming.preparation else None
 
     def place_in(self, order: Round) -> int | None:
-        """This member's node rank in that round, if it has one."""
+        """Returns this member's node rank in that round, if it has one."""
         return next((rank for rank, (pod, _, _) in enumerate(order.members) if pod == self._pod), None)
 
     def switch(self) -> bool:
-        """Goes straight into the round that this member has prepared, if that has been ordered, and says so."""
+        """Joins the round that this member has prepared, if the operator has ordered it. Returns whether it did."""
         order = self._session.round
         if order and order.preparation and order.preparation == self._registration.prepared and not self._closed:
             self._has_switched = self._take_part()
@@ -168,20 +171,20 @@ class Handler(RendezvousHandler):
         return (self._session.round or self.round).suspended
 
     def report(self, outcome: Outcome) -> None:
-        """End this member's part in the round, and offer it for the next."""
+        """Publishes the round's outcome, and marks this member as idle and available for the next round."""
         self._prober.note_step(in_round=False)
         self._update(outcome, running=False, finishing=False, **self._next_stores())
 
     def report_finishing(self, finishing: bool) -> None:
-        """Says whether a worker has finished training, so that the operator does not interrupt the others."""
+        """Publishes whether a worker has finished training, so that the operator does not interrupt the others."""
         self._update(finishing=finishing)
 
     def report_preparation(self, number: int, is_prepared: bool | None) -> None:
-        """Says how the preparation with that number stands. None means that it is under way."""
+        """Publishes whether the preparation with that number has succeeded. None means that it is under way."""
         self._update(prepared=number if is_prepared else 0, declined=number if is_prepared is False else 0)
 
     def report_state(self, state: StateReport) -> None:
-        """Says what the workers hold. During a round, checkpoints come too often to report each."""
+        """Publishes which state the workers have. The saved step is not updated during a round, as it changes often."""
         held_round, held_step = state.held or (0, None)
         self._update(
             state_round=held_round,
@@ -194,7 +197,7 @@ class Handler(RendezvousHandler):
         )
 
     def note_steps(self, steps: int) -> None:
-        """Takes the workers' count of steps. When it stands still, a link may have broken."""
+        """Tells the prober if the workers' step count has changed. If it stands still, a link may have broken."""
         if steps != self._steps:
             self._steps = steps
             self._prober.note_step()
@@ -203,7 +206,7 @@ class Handler(RendezvousHandler):
         self._prober.probe_now()
 
     def report_leaving(self) -> None:
-        """Says that the pod has been told to stop, so that the operator ends the round for all."""
+        """Publishes that the pod has been told to stop, so that the operator ends the round for all."""
         self._update(leaving=True)
 
     def publish(self, record: Progress | Activity | Saved) -> None:
@@ -222,18 +225,21 @@ class Handler(RendezvousHandler):
         self._prober.probe_now()
 
     def _wait_for_probes(self) -> None:
-        """Lets the first registration say whether this pod can reach the members, before it interrupts them."""
+        """Waits for the first probes, so that the registration says whether this pod can reach the members.
+
+        The operator needs to know that before it interrupts them.
+        """
         deadline = time.monotonic() + _PROBE_TIMEOUT
         while not (self._prober.has_tried_the_members or self._closed) and time.monotonic() < deadline:
             self.alarm.wait(0.005)
 
     def _take_part(self) -> bool:
-        """Answers the latest order if it is new. True if this member is now in a round."""
+        """Acknowledges the latest order if it is new. Returns whether that has put this member in a round."""
         order = self._session.round
         if order is None or order.number <= self._registration.round:
             return False
         if order.stop:
-            # It ended without us. We may have been its first member, and then our store has been used.
+            # The round ended without us. If we were its first member, our store has been used.
             self._update(round=order.number, **self._next_stores())
         elif (place := self.place_in(order)) is not None:
             self.round, self._session.is_spare = order, False
@@ -275,7 +281,10 @@ class Handler(RendezvousHandler):
         return results[0] if results else None
 
     def _next_stores(self) -> dict[str, Any]:
-        """Moves on by one store. Each listens before its port is published, as an early client backs off."""
+        """Starts another store, and returns the registration's new `port` and `next_port`.
+
+        Each store listens before its port is published, because a client that connects too early backs off.
+        """
         self._stores.append(start_store(self._registration.host))
         return dict(zip(("next_port", "port"), (store.port for store in reversed(self._stores)), strict=False))
 
@@ -284,5 +293,5 @@ class Handler(RendezvousHandler):
             if not also and all(getattr(self._registration, name) == value for name, value in changes.items()):
                 return
             self._registration = replace(self._registration, **changes)
-            if self._registration.port:  # until it has a store, this member is not ready to be seen
+            if self._registration.port:  # a member does not register until it has a store
                 self._session.publish(self._registration, *also)

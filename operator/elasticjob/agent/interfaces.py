@@ -12,7 +12,7 @@ _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 def choose_gloos_interface(pod_address: str) -> None:
-    """Names the interface with the pod's address, if gloo would otherwise pick loopback and the user has not chosen.
+    """Sets GLOO_SOCKET_IFNAME to the pod's interface, if it is unset and gloo would otherwise pick loopback.
 
     gloo listens on whatever the host name resolves to. Under `hostNetwork` that is often a loopback address.
     """

@@ -1,4 +1,4 @@
-"""Stands in for torchrun's `launch_agent`. torchrun has parsed its flags; the job's settings win over some."""
+"""Replaces torchrun's `launch_agent`. torchrun has parsed its flags, and the job's settings override some."""
 
 import logging
 import os
@@ -45,7 +45,7 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
     choose_gloos_interface(os.environ["ELASTICJOB_POD_IP"])
     name = next((str(arg) for arg in args if not str(arg).startswith("-")), str(entrypoint))
 
-    # A shell's background commands start with these ignored, or nohup's, and forked workers would inherit that.
+    # A background command or nohup starts with these ignored, and forked workers would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
@@ -53,7 +53,7 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
     with ExitStack() as stack:
         handler = _handler(config)
         stack.callback(handler.shutdown)
-        # Before the handler registers: only a member that is warm should interrupt the others.
+        # The fork server starts before the handler registers, so that only a ready member interrupts the others.
         warm = os.environ.get("ELASTICJOB_WARM_START") != "false"
         server = ForkServer([entrypoint, *map(str, args)], handler.scripts_imports()) if warm else None
         if server:
@@ -101,7 +101,7 @@ def _handler(config: LaunchConfig) -> Handler:
     tls = ssl.create_default_context(cafile=folder / "ca.crt")
     tls.load_cert_chain(folder / "client.crt", folder / "client.key")
     name, _, port = env["ELASTICJOB_ETCD"].rpartition(":")
-    # The address needs no DNS, and the name outlives a Service that was made anew.
+    # The IP address needs no DNS, and the name still works if the Service is recreated.
     endpoint = Endpoint([env["ELASTICJOB_ETCD_ADDRESS"], name], int(port), name, tls)
     return Handler(
         endpoint,
@@ -126,8 +126,8 @@ def _worker_spec(config: LaunchConfig, entrypoint: Any, args: list[Any], handler
 
 @contextmanager
 def _signals(agent: Agent, handler: Handler, names: str, folder: Path) -> Iterator[None]:
-    """Sends the process's signals to the agent while this is open, and lets each of them wake it."""
-    # torchelastic installs this function whenever it starts workers. Its own raises in the midst of anything.
+    """Routes the process's signals to the agent while the context is open, and makes each signal wake it."""
+    # torchelastic installs this handler whenever it starts workers. The original raises at an arbitrary point.
     multiprocessing_api._terminate_process_handler = agent.on_signal  # type: ignore[assignment]
     before = {
         number: signal.signal(number, agent.on_signal)

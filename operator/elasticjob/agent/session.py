@@ -61,14 +61,14 @@ class Session:
     """Keeps one member's lease, records and view of the orders up to date, from threads of its own."""
 
     def __init__(self, endpoint: Endpoint, pod: str, heartbeat_timeout: int, on_change: Callable[[], None]) -> None:
-        """`on_change` is called, from another thread, when an order or an answer has come."""
+        """Sets up the session. Another thread calls `on_change` when an order or a lookup's result arrives."""
         self.round: Round | None = None
         self.next_round: Round | None = None
-        self.members: tuple[str, ...] = ()  # of the latest round that it has seen begin
-        self.in_place: bool | None = None  # as the job's progress has it; None until etcd has answered
+        self.members: tuple[str, ...] = ()  # of the latest round that it has seen start
+        self.in_place: bool | None = None  # from the job's progress record; None until etcd has answered
         self.framework = ""  # likewise
         self.imports = b""
-        self.is_spare = False  # it waits outside a round, so those two are read again until one is known
+        self.is_spare = False  # a spare rereads `in_place` and `imports` until one of them is set
         self._endpoint, self._pod, self._ttl, self._on_change = endpoint, pod, heartbeat_timeout, on_change
         self._interval = max(0.5, heartbeat_timeout / 10)
         self._timeout = max(2.0, heartbeat_timeout / 5)
@@ -89,7 +89,7 @@ class Session:
             self._thread.start()
 
     def publish(self, *written: Registration | Outcome | Progress | Activity | Saved) -> None:
-        """Has these records written soon, in one transaction."""
+        """Queues these records to be written in one transaction."""
         keys = {
             Registration: records.MEMBERS + self._pod,
             Outcome: records.OUTCOMES + self._pod,
@@ -100,14 +100,14 @@ class Session:
         self._put({keys[type(record)]: records.encode(record) for record in written})
 
     def publish_imports(self, imports: bytes) -> None:
-        """Has the script's imports written soon, for nodes that join later."""
+        """Queues the script's imports to be written, for nodes that join later. Too large a list is dropped."""
         if len(imports) <= records.MAX_IMPORTS_BYTES:
             self._put({records.IMPORTS: imports})
 
     def locate(self, pods: Sequence[str]) -> Mapping[str, tuple[str, int] | None]:
-        """Where members answer probes, as far as that is known; None if one has no registration.
+        """Returns the known probe addresses by pod, with None for a pod that has no registration.
 
-        Those of these pods that are missing are looked up soon. A pod's address never changes, so that is rare.
+        Missing ones among `pods` are looked up in the background. A pod's address never changes, so that is rare.
         """
         self._to_locate = [pod for pod in pods if pod not in self._addresses]
         if self._to_locate and time.monotonic() >= self._locate_at:
@@ -115,7 +115,7 @@ class Session:
         return self._addresses
 
     def close(self) -> None:
-        """Sends what is left and gives up the lease, if etcd is there to take them."""
+        """Writes the queued records and revokes the lease, if etcd is reachable."""
         self._closing = True
         self._work.set()
         if self._thread.is_alive():
@@ -146,7 +146,7 @@ class Session:
             time.sleep(_RETRY_SECONDS)
 
     def _serve(self, calls: _Connection, stream: _Connection) -> None:
-        """Works until the session is closed or anything goes wrong. Both connections then start over."""
+        """Sends records and heartbeats until the session closes or anything fails. The caller then reconnects."""
         if not (self._lease and self._renew(calls)):
             self._lease = int(calls.call("lease/grant", {"TTL": self._ttl})["ID"])
         renew_at = time.monotonic() + self._interval
@@ -196,7 +196,7 @@ class Session:
         self._on_change()
 
     def _renew(self, calls: _Connection) -> bool:
-        """Sends a heartbeat. False if the lease has expired, which etcd shows by a missing TTL and not by an error."""
+        """Renews the lease. Returns False if it has expired, which etcd shows by a missing TTL and not by an error."""
         return "TTL" in calls.call("lease/keepalive", {"ID": str(self._lease)})
 
     def _send(self, calls: _Connection) -> None:
@@ -231,7 +231,7 @@ class Session:
             self._work.set()
 
     def _take(self, entries: list[etcd_gateway.Entry]) -> None:
-        """Adopts the latest orders among these."""
+        """Updates `round` and `next_round` from the latest of these etcd entries."""
         latest = {entry.key: entry.value for entry in entries}
         if order := _decoded(Round, latest.get(records.ROUND)):
             self._take_order(order)
@@ -241,7 +241,7 @@ class Session:
             self._on_change()
 
     def _take_order(self, new: Round) -> None:
-        """Adopts it, unless it would take a round back or start it again."""
+        """Accepts an order, unless it is for an earlier round or would start the current one again."""
         old = self.round
         if old is None or new.number > old.number or (new.number == old.number and new.stop):
             if new.members:

@@ -12,9 +12,9 @@ STORE_TIMEOUT = timedelta(seconds=300)  # as under torchrun
 
 
 def start_store(host: str) -> TCPStore:
-    """A store on a free port. It listens on all addresses, as torchrun's does, unless `host` is on loopback.
+    """Starts a store on a free port. It listens on all addresses, as torchrun's does, unless `host` is on loopback.
 
-    There the job is a rehearsal, which must not be reachable from other machines.
+    A job on loopback is a rehearsal, which must not be reachable from other machines.
     """
     start = partial(TCPStore, "localhost", is_master=True, timeout=STORE_TIMEOUT, wait_for_workers=False)
     if not ip_address(host).is_loopback:

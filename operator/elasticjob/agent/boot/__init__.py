@@ -1,1 +1,1 @@
-"""What runs in every Python of the trainer's container as it starts: torchrun, the workers, and any other."""
+"""Startup hooks for every Python process in the trainer's container: torchrun, the workers, and any other."""

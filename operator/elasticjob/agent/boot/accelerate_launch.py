@@ -37,13 +37,13 @@ def adapt(launch: Any) -> None:
 
 
 def run_as_import() -> None:
-    """Runs `python -m accelerate.commands.launch` anew as an import, because `__main__` can't be adapted."""
+    """Re-executes `python -m accelerate.commands.launch` as an import, because `__main__` can't be patched."""
     program = "from accelerate.commands.launch import main; main()"
     os.execv(sys.executable, [sys.executable, "-c", program, *sys.argv[1:]])
 
 
 def _for_one_machine(args: Any) -> int:
-    """Takes the machines out of the arguments, and returns the number of processes that they give each."""
+    """Rewrites the arguments for a single machine, and returns the number of processes per machine."""
     procs = int(args.num_processes // args.num_machines)
     args.num_machines, args.machine_rank, args.mpirun_hostfile = 1, 0, None
     return procs

@@ -1,4 +1,4 @@
-"""What happens as any Python starts in the trainer's container. It imports next to nothing, so it is quick.
+"""Installs the hooks as any Python starts in the trainer's container. It imports almost nothing, so it is quick.
 
 Like `sitecustomize`, it has to run on Pythons that are too old for the agent.
 """
@@ -25,7 +25,7 @@ _TRAINERS = ("transformers.trainer", "lightning.pytorch.trainer.trainer", "pytor
 
 
 def run() -> None:
-    """Prepares this Python for whatever it is about to be: the fork server, torchrun, or a worker."""
+    """Installs the hooks that this process needs, as the fork server, torchrun or a worker."""
     if FORK_SERVER_VARIABLE in os.environ:
         from elasticjob.agent.in_worker import fork_server
 
@@ -43,8 +43,8 @@ def run() -> None:
 
             recorder.start(os.environ[RECORDING_VARIABLE], after_import)
     if LOADING_VARIABLE in os.environ:
-        words = os.environ.pop(LOADING_VARIABLE).split()  # so that what the script starts is left alone
-        # A script that may have a loop of its own is left alone too, until it imports a framework.
+        words = os.environ.pop(LOADING_VARIABLE).split()  # popped, so that the script's subprocesses are not patched
+        # Outside the mode SameRun, the script may have its own loop, so patch nothing until it imports a framework.
         for name in ("torch", *_TRAINERS) if words[0] == "SameRun" else _TRAINERS:
             after_import(name, lambda module: _adapt_frameworks(words, module))
 
@@ -58,7 +58,7 @@ def after_import(name: str, callback: "Callable[[ModuleType], None]") -> None:
 
 
 class _ImportHook:
-    """Stays until its module is executed, because packages also look for a module just to see that it exists."""
+    """Calls back after a module is imported. It stays until then, as `find_spec` may be only an existence check."""
 
     def __init__(self, name: str, callback: "Callable[[ModuleType], None]") -> None:
         self._name, self._callback, self._is_looking = name, callback, False

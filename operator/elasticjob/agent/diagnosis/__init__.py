@@ -1,1 +1,1 @@
-"""How an agent finds out what its workers spend their time on, and where they are when steps stop."""
+"""Measures where the workers' time goes, and collects their stacks when steps stop."""

@@ -1,4 +1,4 @@
-"""Works out how many samples a rank trains on in a usual step. It is given the counts, and does no I/O."""
+"""Infers how many samples a rank trains on in a typical step. It does no I/O."""
 
 import math
 from collections import Counter
@@ -8,9 +8,10 @@ _LEAST_STEPS, MOST_STEPS = 6, 24
 
 
 def usual_batch(counts: Iterable[float]) -> int | None:
-    """The count that at least half of the steps have, or None if there is none. NaN stands for no step of its own.
+    """Returns the sample count that at least half of the steps have, or None if there is none.
 
-    The other steps are those with an epoch's last batches, or with batches that were read ahead or skipped.
+    The other steps have an epoch's last batches, or batches that were prefetched or skipped. NaN is ignored: it marks
+    the step of a second optimizer on the same batch.
     """
     counts = [count for count in counts if not math.isnan(count)]
     counts = counts[len(counts) % 2 :]  # so that a short step in every two does not outnumber the whole ones

@@ -1,4 +1,4 @@
-"""Watches one round's workers, and says what they spend their time on."""
+"""Watches one round's workers, and publishes where their time goes."""
 
 import logging
 import time
@@ -21,7 +21,7 @@ _READ_SECONDS = 0.5
 _PACE_SECONDS = 10
 _PACES_A_SECOND = 32  # of all members together, at most
 _WARM_UP_STEPS = 2
-# A pause is looked into before the operator would call it a hang.
+# Stacks are collected before the operator would call a pause a hang.
 _PAUSE_SECONDS, _PAUSE_STEPS, _START_SECONDS = 8, 5, 60
 _LOOK_SECONDS = 3
 _PLACES_KEPT_SECONDS = 3
@@ -33,7 +33,7 @@ class _Rank:
         self._first = self._read = reader.steps
 
     def read_steps(self) -> bool:
-        """Whether it has taken any since the last call."""
+        """Reads the rank's new steps, and returns whether there were any."""
         before, self._read = self._read, self.reader.steps
         self.recent.add(self.reader.steps_between(max(before, self._first + _WARM_UP_STEPS), self._read))
         return self._read > before
@@ -45,7 +45,10 @@ class _Rank:
 
 
 class Observer:
-    """Publishes the workers' paces while they step, and their places while they don't. Both rates are bounded."""
+    """Publishes the workers' step timings while they train, and their code locations while they don't.
+
+    Both are rate-limited.
+    """
 
     def __init__(
         self, order: Round, workers: Mapping[Target, Reader], folder: Path, publish: Callable[[Activity], None]
@@ -61,7 +64,7 @@ class Observer:
         stacks.offer(folder, list(workers))
 
     def poll(self) -> None:
-        """Does whatever is due, without waiting."""
+        """Reads new steps, and collects stacks if steps have stopped. It does not block."""
         if (now := time.monotonic()) < self._read_at:
             return
         self._read_at = now + _READ_SECONDS
@@ -74,7 +77,7 @@ class Observer:
             self._looking = self._pool.submit(self._look)
 
     def report_places(self) -> None:
-        """Publishes where the workers are right now, whatever they seem to be working at."""
+        """Publishes the workers' current code locations, even if they seem to be doing useful work."""
         self._publish_places([place_of(seen.stack) for seen in self._look()])
 
     def close(self) -> None:
@@ -84,7 +87,7 @@ class Observer:
         return paused_for > _PAUSE_STEPS * max(rank.recent.usual_seconds for rank in self._ranks.values())
 
     def _note_step(self, now: float) -> None:
-        if self._has_looked:  # the operator may hear of this step only later, and would miss the places until then
+        if self._has_looked:  # keep the locations a little longer, as the operator may hear of this step late
             self._places_until = now + _PLACES_KEPT_SECONDS
         self._stepped_at, self._look_at, self._looking, self._has_looked = now, now + _PAUSE_SECONDS, None, False
         for rank in self._ranks.values():
@@ -100,7 +103,7 @@ class Observer:
     def _look(self) -> list[Observation]:
         try:
             found = stacks.collect([rank.target for rank in self._ranks.values()])
-        except Exception:  # it only informs, and must never end a round
+        except Exception:  # diagnostics must never end a round
             log.exception("Could not collect the workers' stacks.")
             return []
         ranks = [self._ranks[stack.rank] for stack in found]
@@ -111,7 +114,7 @@ class Observer:
 
     def _judge(self, observations: list[Observation], paused_for: float) -> None:
         places = [self._ranks[seen.stack.rank].pauses.observe(seen, paused_for) for seen in observations]
-        if self._has_looked:  # it takes two looks to see work
+        if self._has_looked:  # it takes two samples to see progress
             self._publish_places(places)
         self._has_looked = True
 

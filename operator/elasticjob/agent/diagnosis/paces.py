@@ -1,4 +1,4 @@
-"""Sums a rank's recent steps up. It is given the steps, and does no I/O."""
+"""Summarises the timings of a rank's recent steps. It does no I/O."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -32,12 +32,12 @@ class RecentSteps:
         return median(step.seconds for step in self._steps) if self._steps else 0
 
     def pace(self) -> Pace | None:
-        """None until there are enough steps to judge by."""
+        """Returns the median timings, or None until there are enough steps."""
         steps = self._steps
         if len(steps) < _LEAST_STEPS or sum(step.seconds for step in steps) < _LEAST_SECONDS:
             return None
         low, busy, high = quantiles(step.seconds - step.waiting for step in steps)
-        error = (high - low) / len(steps) ** 0.5  # near enough, for a median
+        error = (high - low) / len(steps) ** 0.5  # roughly the standard error of a median
         times = busy, median(step.loading for step in steps), median(step.waiting for step in steps), error
         busy, loading, waiting, error = (max(0, round(1e6 * seconds)) for seconds in times)
         return Pace(self._rank, busy, loading, waiting, error, round(100 * fmean(step.samples for step in steps)))

@@ -1,4 +1,4 @@
-"""Tells work between two steps from a hang. It is given the observations and the time, and does no I/O."""
+"""Tells work between two steps, such as an evaluation, from a hang. It does no I/O, and reads no clock."""
 
 import re
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 from elasticjob.protocol.records import Place
 from elasticjob.protocol.stacks import Stack, place_of
 
-_EVIDENCE_SECONDS = 15  # for which a sign of work counts
-_LONGEST_GUESS = 600  # for which a pause passes as work on the stack's word alone
+_EVIDENCE_SECONDS = 15  # how long a sign of work stays valid
+_LONGEST_GUESS = 600  # how many seconds of a pause may count as work on the evidence of stacks alone
 _LEAST_BYTES = 1 << 20  # more than a log would grow by
 _MOST_REMEMBERED = 64
 _MARGIN = 1.5  # over the longest earlier pause in the same place
@@ -19,7 +19,7 @@ _RECOMPUTES = ("/torch/utils/checkpoint.py", "/modeling_layers.py")  # these che
 
 
 class Observation(NamedTuple):
-    """One look at a rank that takes no step."""
+    """One sample of a rank's stack and counters, taken while it is not stepping."""
 
     stack: Stack
     batches: int
@@ -27,7 +27,7 @@ class Observation(NamedTuple):
 
 
 class Pauses:
-    """Follows one rank through the times in which it takes no step."""
+    """Tracks one rank's pauses: the periods in which it takes no step."""
 
     def __init__(self) -> None:
         self._previous: Observation | None = None
@@ -36,7 +36,7 @@ class Pauses:
         self._ended: dict[str, float] = {}  # the same, of pauses that have ended by themselves
 
     def observe(self, new: Observation, paused_for: float) -> Place:
-        """What the rank is doing, by this observation and the earlier ones."""
+        """Returns what the rank is doing, by this observation and the earlier ones."""
         place, old, self._previous = place_of(new.stack), self._previous, new
         if place.doing == "frozen":
             return place
@@ -52,7 +52,7 @@ class Pauses:
         return Place(place.rank, "working", where=work) if work else place
 
     def end(self) -> None:
-        """The rank has stepped."""
+        """Ends the current pause, because the rank has stepped, and remembers how long it lasted at each location."""
         if self._previous:
             longest = {where: max(seconds, self._ended.get(where, 0)) for where, seconds in self._seen.items()}
             self._ended = dict([*(self._ended | longest).items()][-_MOST_REMEMBERED:])
@@ -69,6 +69,6 @@ def _sign_of_work(old: Observation, new: Observation, trusts_stacks: bool) -> st
 
 
 def _named_work(stack: Stack) -> str:
-    """The work that the names of its functions stand for, if any."""
+    """Returns "evaluating" or "saving" if a function name on the stack suggests it, and else ""."""
     names = [frame.function for frame in stack.shown_frames if not frame.file.endswith(_RECOMPUTES)]
     return next((work for work, pattern in _WORK.items() if any(map(pattern.search, names))), "")

@@ -29,7 +29,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 class Target(NamedTuple):
-    """One worker that can be asked."""
+    """A worker whose stacks can be collected."""
 
     rank: int
     pid: int
@@ -37,7 +37,7 @@ class Target(NamedTuple):
 
 
 def offer(folder: Path, targets: Sequence[Target]) -> None:
-    """Writes the command that the plugin runs, with this round's workers as its argument."""
+    """Writes the shell script that `kubectl elasticjob stacks` runs, with this round's workers as its argument."""
     library = Path(__file__).parents[3]
     words = [f"PYTHONPATH={library}", sys.executable, "-S", "-m", __name__, json.dumps(targets)]
     (new := folder / "stacks.new").write_text(f"exec env {shlex.join(words)}\n")
@@ -45,13 +45,13 @@ def offer(folder: Path, targets: Sequence[Target]) -> None:
 
 
 def collect(targets: Sequence[Target]) -> list[Stack]:
-    """One stack for each worker that still exists. They are asked at once, because some may be slow to answer."""
+    """Returns a stack for each worker that still exists. They are asked in parallel, because some may be slow."""
     with ThreadPoolExecutor(_MOST_PROCESSES) as pool:
         return [stack for stack in pool.map(_of_worker, targets) if stack]
 
 
 def bytes_written(target: Target) -> int:
-    """By all of that worker's processes."""
+    """Returns how many bytes the worker and its descendants have written."""
     total = 0
     for pid in _family(target.pid):
         with suppress(OSError):
@@ -60,9 +60,10 @@ def bytes_written(target: Target) -> int:
 
 
 def parse(dump: str, thread: int) -> tuple[Frame, ...]:
-    """From faulthandler's text, the frames of the thread that trains, innermost first.
+    """Parses faulthandler's dump, and returns the frames of the training thread, innermost first.
 
-    That is the library's thread, or the one with this number, or the main one, whose frames follow any other's.
+    That is the library's thread, or else the one with the id `thread`, or else the main thread. The main thread's
+    frames are appended to any other's.
     """
     threads = {
         int(number, 16): tuple(Frame(file, int(line), function) for file, line, function in _FRAME.findall(lines))
@@ -90,7 +91,10 @@ def _of_worker(target: Target) -> Stack | None:
 
 
 def _as_loader(stack: Stack) -> Stack | None:
-    """A DataLoader's process, without the frames of the parent that it was forked from. None for any other process."""
+    """Returns a DataLoader process's stack without the frames inherited from its parent.
+
+    For any other process it returns None, unless that process is frozen.
+    """
     names = [frame.function for frame in stack.frames]
     if "_worker_loop" in names:
         return stack._replace(frames=stack.frames[: names.index("_worker_loop") + 1])
@@ -98,7 +102,7 @@ def _as_loader(stack: Stack) -> Stack | None:
 
 
 def _ask(rank: int, pid: int, thread: int, file: BinaryIO) -> Stack | None:
-    """None if that process has ended, or is no Python."""
+    """Returns the stack of one process, or None if it has ended or is not Python."""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as end:
         end.settimeout(_ANSWER_TIMEOUT)
         with suppress(BlockingIOError):  # one that has long been frozen has a full queue
@@ -123,12 +127,12 @@ def _answer(end: socket.socket) -> int | None:
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The kernel's fields about that process, from its state on."""
+    """Returns the fields of /proc/PID/stat, starting with the state."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _family(pid: int) -> Iterator[int]:
-    """That process and its descendants, parents first."""
+    """Yields the process and its descendants, parents first."""
     children = defaultdict(list)
     for entry in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):

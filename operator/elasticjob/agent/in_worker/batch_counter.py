@@ -1,4 +1,4 @@
-"""Counts the samples that one process trains on in each step. Like the meter, this is loaded before torch."""
+"""Counts the samples that one process trains on in each step. Like `meter`, this is imported before torch."""
 
 import math
 import os
@@ -21,7 +21,7 @@ class BatchCounter:
         self._global_batch: float | None = None
 
     def note_index(self, batches: Any, index: Any) -> None:
-        """Takes the indices that a loader has asked its sampler for."""
+        """Records the size of the batch of indices that a DataLoader has drawn from its sampler."""
         sizes, size = vars(batches).setdefault(_SIZES, []), len(index) if isinstance(index, list) else math.inf
         if len(sizes) < 3 and size not in sizes:
             sizes.append(size)
@@ -33,7 +33,7 @@ class BatchCounter:
             self._taken[id(batches)] = self._taken.get(id(batches), 0) + (sizes[0] if is_fixed else math.inf)
 
     def note_end(self, batches: Any) -> None:
-        """A loader that has run out with no backward pass on its batches was an evaluation's."""
+        """Discards an exhausted loader's batches that had no backward pass, since they were for evaluation."""
         self._taken.pop(id(batches), None)
 
     def note_backward(self) -> None:
@@ -42,11 +42,14 @@ class BatchCounter:
             self._trained += sum(taken.copy().values())  # another thread may be loading
 
     def note_library(self, source: Any) -> None:
-        """The library's Sampler and Stream know the global batch, while their shares of it may be padded."""
+        """Takes the global batch size from the library's Sampler or Stream, whose per-rank batches may be padded."""
         self._global_batch = getattr(source, "_batch_size", math.inf)
 
     def end_step(self, optimizer: Any) -> float:
-        """This process's share of the step's batch. NaN if the optimizer only follows another, as in a GAN."""
+        """Ends the step, and returns this process's share of the global batch.
+
+        Returns NaN for an optimizer that steps after another on the same batch, as in a GAN.
+        """
         self.note_backward()
         trained, self._trained = self._trained, 0.0
         if self._global_batch is not None:

@@ -1,4 +1,4 @@
-"""Looks at who has called the present function."""
+"""Inspects the call stack, to find out who has called the current function."""
 
 import sys
 from traceback import walk_stack
@@ -10,5 +10,5 @@ def called_by(modules: tuple[str, ...]) -> bool:
 
 
 def is_making_room_for_a_checkpoint() -> bool:
-    """`torch.distributed.checkpoint` has an optimizer take an empty step, to get a state that it can load into."""
+    """Whether the caller is the dummy step by which `torch.distributed.checkpoint` initializes optimizer state."""
     return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in walk_stack(sys._getframe()))

@@ -20,7 +20,7 @@ _SAVE_PARTS = (f"{_DCP}.", "torch.distributed.optim.")  # these call `torch.save
 
 
 class Save(NamedTuple):
-    """One call that saves."""
+    """A description of one call that saves."""
 
     contents: Contents
     path: str  # empty for a buffer or a stream
@@ -28,14 +28,14 @@ class Save(NamedTuple):
 
 
 class Listener(Protocol):
-    """Is told of each save and load. It stops the script by raising something that is no `Exception`."""
+    """Receives each save and load. To stop the script it must raise a `BaseException` that is not an `Exception`."""
 
     @property
     def wants_loads(self) -> bool: ...
     def before_save(self, save: Save) -> None: ...
     def after_save(self, save: Save) -> None: ...
     def after_load(self, contents: Contents | None) -> None:
-        """The contents are None if they could not be made out."""
+        """Handles a load. `contents` is None if what was loaded could not be inspected."""
 
 
 def watch(listener: Listener, after_import: AfterImport) -> None:
@@ -57,7 +57,7 @@ def watch(listener: Listener, after_import: AfterImport) -> None:
 
 
 def path_of(target: Any) -> str:
-    """The absolute path of a file name or an open file, a URL as it is, and else nothing."""
+    """Returns the absolute path of a file name or an open file, a URL unchanged, and "" for anything else."""
     name = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
     if not isinstance(name, str | os.PathLike):
         return ""
@@ -70,7 +70,10 @@ def _watch_torch(listener: Listener, _: Any) -> None:
         return None if is_pickled or called_by(_SAVE_PARTS) else Save(contents_of(obj), path_of(f))
 
     def unless_copied(result: Any, module: Any, state_dict: Any, *_: Any, **__: Any) -> Contents:
-        """This is for readers that are not watched. A dict with `_metadata` is `torch.load`'s or another module's."""
+        """Returns the contents of a state dict that may have come from a file reader that is not wrapped.
+
+        A dict with `_metadata` came from `torch.load` or from another module, and counts as empty.
+        """
         return Contents() if hasattr(state_dict, "_metadata") else contents_of(state_dict)
 
     # Under both names, or the functions could no longer be pickled.
@@ -89,7 +92,7 @@ def _watch_safetensors(listener: Listener, module: Any) -> None:
 
 
 def _watch_safe_open(listener: Listener, module: Any) -> None:
-    """`load_file` and `from_pretrained` both read through it."""
+    """Wraps `safe_open`, through which both `load_file` and `from_pretrained` read."""
 
     def describe(file: Any, *_: Any, **__: Any) -> Contents:
         keys = set(file.keys())
@@ -109,7 +112,10 @@ def _watch_safe_open(listener: Listener, module: Any) -> None:
 
 
 def _watch_distributed_save(listener: Listener, module: Any) -> None:
-    """`save` and a thread's `async_save` both end in this function, which returns once all ranks have written."""
+    """Wraps `_save_state_dict`, which `save` and a threaded `async_save` call.
+
+    That function returns once all ranks have written.
+    """
 
     def describe(state_dict: Any, storage_writer: Any, *_: Any, **keywords: Any) -> Save:
         return Save(contents_of(state_dict), path_of(getattr(storage_writer, "checkpoint_id", None)), True)
@@ -166,7 +172,10 @@ def _loading(function: Any, listener: Listener, describe: Callable[..., Contents
 
 
 def _replace_everywhere(old: Any, new: Any) -> None:
-    """Replaces it in every module that has it, under any name. A warm worker has imported its packages already."""
+    """Replaces `old` with `new` in loaded modules, under any name.
+
+    A forked worker has already imported its packages.
+    """
     for module in sys.modules.copy().values():
         if type(module) is type(sys) and not module.__dict__.get("__name__", "").startswith(("torch.", "sympy.")):
             names = module.__dict__

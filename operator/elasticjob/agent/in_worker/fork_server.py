@@ -1,8 +1,8 @@
-"""The process that warm workers are forked from.
+"""The fork server: a process that imports torch once, and from which workers are forked so that they start quickly.
 
-It is started with the worker's very command line, and stops inside `sitecustomize`, before the interpreter
-has turned to the script. A fork simply returns from there. So `__main__`, `sys.path`, tracebacks, exit
-codes and atexit are the interpreter's own, and nothing imitates them.
+It is started with the worker's own command line, and blocks inside `sitecustomize`, before the interpreter runs the
+script. A forked child simply returns from there. So `__main__`, `sys.path`, tracebacks, exit codes and atexit are the
+interpreter's own, and need no emulation.
 """
 
 import gc
@@ -26,7 +26,7 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def serve() -> None:
-    """Does its imports, then forks a worker at each request. It returns only in those workers."""
+    """Preloads the imports, then forks a worker for each request. It returns only in those workers."""
     try:
         with socket.socket(fileno=int(os.environ.pop(FORK_SERVER_VARIABLE))) as agent:
             _warm_up(agent)
@@ -60,8 +60,8 @@ def _warm_up(agent: socket.socket) -> None:
 
 
 def _obstacle() -> str | None:
-    """Why forking this process would not be safe, if it would not."""
-    if (pid := os.fork()) == 0:  # this also sees a CUDA that only the driver has started
+    """Returns why this process is not safe to fork, or None if it is."""
+    if (pid := os.fork()) == 0:  # this also detects CUDA that was initialized through the driver alone
         os._exit(int(sys.modules["torch"].cuda._is_in_bad_fork()))
     started = "CUDA" if os.waitpid(pid, 0)[1] else imports.started_by_imports()
     return started and f"importing torch started {started}"
@@ -73,7 +73,7 @@ def _fork_on_request(agent: socket.socket) -> tuple[dict[str, Any], list[int]]:
         message, files, _, _ = socket.recv_fds(agent, MAX_MESSAGE, 2)
         if not message:
             os._exit(0)
-        # Twice, so that the worker is orphaned, and the agent adopts it as its own child.
+        # Fork twice, so that the worker is orphaned and the agent adopts it as its own child.
         pid_reader, pid_writer = os.pipe()
         if (middle := os.fork()) == 0:
             middle = os.getpid()

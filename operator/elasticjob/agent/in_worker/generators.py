@@ -1,4 +1,4 @@
-"""Gives a forked worker the random generators that it would have after a cold start.
+"""Gives a forked worker the RNG state that it would have after a cold start.
 
 A fork copies each generator that a package has made as it was imported. One with a fixed seed must keep its state.
 Any other must be seeded anew, or all ranks and all restarts would draw the same numbers from it.
@@ -17,15 +17,15 @@ from contextlib import contextmanager, suppress
 from itertools import compress, filterfalse
 from typing import Any
 
-_DEEPEST = 8  # containers within each other that the collector does not track
+_DEEPEST = 8  # how deep to search nested containers that the garbage collector does not track
 
 _unseeded: "weakref.WeakSet[random.Random]" = weakref.WeakSet()  # the operating system has seeded these
-_varying: list[Any] = []  # another import has given these another state
+_varying: list[Any] = []  # their state differed in a second import, so their seeds are not fixed
 
 
 @contextmanager
 def noting_unseeded() -> Iterator[None]:
-    """Notes Python's generators that get no seed. They are the usual kind, and need no second import to be known."""
+    """Records each `random.Random` that gets no explicit seed. That is the usual case, and needs no `SecondImport`."""
     kind: Any = random.Random
     seed, setstate = kind.seed, kind.setstate
 
@@ -71,9 +71,10 @@ def noting_global_seeds() -> Iterator[list[Any]]:
 
 
 class SecondImport:
-    """A fork from before the script's packages are imported, which can import them as another cold start would.
+    """A child process that imports the script's packages a second time, as another cold start would.
 
-    Nothing else tells a fixed seed from one that came from the clock or the operating system.
+    It is forked before the first import. Comparing the two is the only way to tell a fixed seed from one that came from
+    the clock or the operating system.
     """
 
     def __init__(self, import_all: Callable[[], object]) -> None:
@@ -91,7 +92,7 @@ class SecondImport:
         theirs.close()
 
     def find_varying(self) -> bool:
-        """Finds which of this process's generators have no fixed seed. It returns whether it could tell."""
+        """Finds which of this process's generators have no fixed seed. Returns False if the child gave no answer."""
         if not (undecided := _undecided()):
             return True
         try:
@@ -111,7 +112,7 @@ class SecondImport:
 
 
 def reseed() -> None:
-    """Seeds anew, in a worker that has just been forked, each generator that has no fixed seed."""
+    """Reseeds each generator that has no fixed seed. A worker calls this right after the fork."""
     _reseed_known()
     for generator in _varying:
         if isinstance(generator, random.Random):
@@ -124,7 +125,7 @@ def reseed() -> None:
 
 
 def _reseed_known() -> None:
-    """Seeds the global generators and the unseeded ones. Python's own global one takes care of itself."""
+    """Reseeds the global generators and the unseeded ones. Python reseeds its own global one after a fork."""
     sys.modules["torch"].default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
@@ -133,7 +134,7 @@ def _reseed_known() -> None:
 
 
 def _undecided() -> list[Any]:
-    """The generators in this process of which it is not yet known whether their seeds are fixed."""
+    """Returns the generators in this process whose seeds may or may not be fixed."""
     torch = sys.modules["torch"]
     kinds, known = (random.Random, torch.Generator), [vars(random)["_inst"], torch.default_generator, *_unseeded]
     if numpy_random := sys.modules.get("numpy.random"):
@@ -146,7 +147,10 @@ def _undecided() -> list[Any]:
 
 
 def _instances(kinds: tuple[type, ...]) -> dict[int, Any]:
-    """Finds all objects of these classes, by their ids. The collector does not list torch's, but lists their owners."""
+    """Returns all instances of these classes, by id.
+
+    `gc` does not list torch's generators, only what refers to them.
+    """
     found, objects = dict[int, Any](), gc.get_objects()
     for _ in range(_DEEPEST):
         wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}

@@ -1,4 +1,4 @@
-"""What a script has imported, and importing that ahead of its next run, in the fork server.
+"""Records what a script has imported, and preloads that in the fork server for its next start.
 
 A package is safe to import ahead unless it starts threads or CUDA or sets a seed, all of which a fork loses, or reads a
 variable that has another value in a worker.
@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 from elasticjob.agent.in_worker import generators
 
-_OF_A_ROUND = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")  # the ends of their names
+_OF_A_ROUND = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")  # suffixes of per-round variables
 _SURVIVE_A_FORK = ("jemalloc_bg_thd",)  # pyarrow's, which datasets and pandas import
-# These modules keep the rank in `rank_zero_only.rank`, where it is put right after the fork.
+# These modules cache the rank in `rank_zero_only.rank`, which is corrected after the fork.
 _KEEP_THE_RANK = {
     "lightning.fabric.utilities.rank_zero": "RANK",
     "lightning_fabric.utilities.rank_zero": "RANK",
@@ -47,7 +47,10 @@ class Imports(NamedTuple):
 
 
 def of_this_process(first_environment: Mapping[str, str]) -> Imports:
-    """The script's own modules are left out, because they may do anything as they are imported."""
+    """Returns the installed modules that this process has imported, and the variables that it has set.
+
+    The script's own modules are left out, because importing them may have any side effect.
+    """
     records = [path for folder in sys.path[1:] for path in glob.glob(f"{glob.escape(folder)}/*.dist-info/RECORD")]
     installed = tuple({path.rsplit("/", 2)[0] + "/" for path in records})
     specs = ((name, getattr(module, "__dict__", {}).get("__spec__")) for name, module in sys.modules.copy().items())
@@ -64,7 +67,7 @@ def of_this_process(first_environment: Mapping[str, str]) -> Imports:
 def import_ahead(imports: Imports) -> dict[str, str]:
     """Imports those modules. Returns the packages after which this process must not be forked, each with the reason."""
     unsafe = {}
-    # NumPy's global generator comes first, so that a package which seeds it is seen to.
+    # numpy.random is imported first, so that a package which seeds it is detected.
     for name in sorted(imports.modules, key=lambda name: name != "numpy.random"):
         if name in sys.modules:
             continue
@@ -84,18 +87,18 @@ def import_ahead(imports: Imports) -> dict[str, str]:
 
 
 def started_by_imports() -> str | None:
-    """What this process has started that a fork would lose, if anything."""
+    """Returns "CUDA" or "threads" if this process has started either, which a fork would lose, and else None."""
     if sys.modules["torch"].cuda.is_initialized():
         return "CUDA"
     if _has_threads():
-        if (pid := os.fork()) == 0:  # which makes OpenBLAS put its threads away
+        if (pid := os.fork()) == 0:  # a fork makes OpenBLAS stop its threads
             os._exit(0)
         os.waitpid(pid, 0)
     return "threads" if _has_threads() else None
 
 
 def correct_ranks() -> None:
-    """For a worker that has just been forked."""
+    """Sets the rank that some packages cache on import. A worker calls this right after the fork."""
     for name, variable in _KEEP_THE_RANK.items():
         if module := sys.modules.get(name):
             module.rank_zero_only.rank = int(os.environ[variable])
@@ -110,7 +113,7 @@ def _has_threads() -> bool:
 
 
 def _digest(value: str | None) -> str:
-    """A value may be a secret, and these go to etcd."""
+    """Hashes a variable's value, because it may be a secret and the result is stored in etcd."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 

@@ -35,7 +35,7 @@ class Meter:
 
     def watch_optimizers(self, optimizers: Any) -> None:
         def outside_graphs(hook: Callable[..., None]) -> Any:
-            """A script may compile its whole step."""
+            """Wraps a hook so that Dynamo does not trace it, since a script may compile its whole step."""
             return sys.modules["torch"]._disable_dynamo(lambda optimizer, *_: hook(optimizer))
 
         optimizers.register_optimizer_step_pre_hook(outside_graphs(self._before_step))
@@ -106,7 +106,10 @@ class Meter:
         iterator.__next__, iterator._next_index = _unless_compiling(timed_next, next_batch), counted_index
 
     def watch_sampler(self, samplers: Any) -> None:
-        """The library's Sampler gives ranks unequal shares, and a script may use it without a DataLoader."""
+        """Counts the samples from the library's Sampler.
+
+        Its shares are unequal, and it may be used with no DataLoader.
+        """
         shares = samplers.Sampler.__iter__
 
         def counted_shares(sampler: Any) -> Iterator[list[int]]:
@@ -118,7 +121,7 @@ class Meter:
         samplers.Sampler.__iter__ = counted_shares
 
     def watch_stream(self, streams: Any) -> None:
-        """So does its Stream."""
+        """Counts the samples from the library's Stream, which also gives ranks unequal shares."""
         micro_batches = streams.Stream._micro_batches
 
         def counted_batches(stream: Any, batches: list[list[Any]], *rest: Any) -> Any:
@@ -129,11 +132,14 @@ class Meter:
         streams.Stream._micro_batches = counted_batches
 
     def _begin_wait(self, device: Any = None) -> Callable[[], None]:
-        """Returns what ends it. The CPU does not wait for NCCL, so on a GPU it is the stream that is timed."""
+        """Starts timing a wait, and returns the function that stops it.
+
+        The CPU does not block on NCCL, so on a GPU the wait is timed with CUDA events.
+        """
         began_at, cuda = monotonic(), sys.modules["torch"].cuda
 
         def end_on_cpu() -> None:
-            if get_ident() == self._numbers[shared.THREAD]:  # a background checkpoint holds no step up
+            if get_ident() == self._numbers[shared.THREAD]:  # a background checkpoint does not delay the step
                 self._waiting += monotonic() - began_at
 
         if device is None or device.type != "cuda":
@@ -155,7 +161,10 @@ class Meter:
             self._began_empty[id(optimizer)] = not getattr(optimizer, "state", None)
 
     def _count_earlier_steps(self, optimizer: Any) -> None:
-        """For an optimizer's first step. One that begins later is another phase's, whose count can't be added."""
+        """Adds the steps that an optimizer took before this process to `RESUMED_FROM`, at its first step here.
+
+        An optimizer that starts late belongs to another training phase, so the total becomes NaN.
+        """
         numbers, began_empty = self._numbers, self._began_empty.pop(id(optimizer), False)
         self._counted.add(id(optimizer))
         is_late = numbers[shared.STEPS] > _STEPS_TO_MEET_ALL
@@ -185,7 +194,7 @@ class Meter:
 
 
 def earlier_steps(optimizer: Any, began_empty: bool) -> float:
-    """How many steps an optimizer had taken before the one that it has just taken. NaN if it does not say."""
+    """Returns how many steps an optimizer had taken before its latest one, or NaN if its state does not show that."""
     with suppress(AttributeError, TypeError, ValueError, RuntimeError):  # it may keep anything under that name
         states = [*optimizer.state.values(), *optimizer.param_groups]
         if counts := [float(state["step"]) for state in states if "step" in state]:
@@ -196,19 +205,19 @@ def earlier_steps(optimizer: Any, began_empty: bool) -> float:
 
 
 def _has_passed(event: Any) -> bool:
-    """Whether the GPU has come to that event. It must not be asked while a graph is captured."""
+    """Whether the GPU has reached that event. False during graph capture, when events must not be queried."""
     cuda = sys.modules["torch"].cuda
     with cuda.device(event.device):
         return not cuda.is_current_stream_capturing() and bool(event.query())
 
 
 def _compiles_backward() -> bool:
-    """Compiled autograd would trace a hook on the graph."""
+    """Whether compiled autograd is enabled. It would trace a hook on the graph."""
     return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
 def _unless_compiling(timed: Callable[..., Any], untimed: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` would trace the timing, and warn of it."""
+    """Returns a function that calls `timed`, or `untimed` under `torch.compile`, which would trace it and warn."""
 
     @functools.wraps(untimed)
     def either(*arguments: Any, **keywords: Any) -> Any:

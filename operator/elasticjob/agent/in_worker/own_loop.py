@@ -1,7 +1,8 @@
-"""Watches a script that is restarted in each round, and stops one whose own loop would do harm.
+"""Guards a script that has its own training loop and is restarted in each round.
 
-Under any policy, its saves are reported. Under `Auto` it is stopped if it would overwrite its checkpoint after starting
-over, or train separately on each node. An error in this watching is ignored, so that only those two can end a job.
+Its saves are reported under any `resizePolicy`. Under `Auto` it is stopped if it would overwrite its checkpoint after
+starting from scratch, or train separately on each node. Errors in the guard itself are ignored, so that only those two
+cases can end a job.
 """
 
 import builtins
@@ -24,7 +25,7 @@ from elasticjob.agent.in_worker.weights import Contents, Weights
 from elasticjob.protocol.opening import OWNERS_OF_OPEN
 from elasticjob.protocol.records import Round
 
-# The classes whose loops are not the script's own, by module.
+# The classes that run the training loop for a script, by module.
 _LOOP_OWNERS = {
     "elasticjob.training.state": "State",
     "transformers.trainer": "Trainer",
@@ -48,7 +49,7 @@ class NoProcessGroup(BaseException):
 
 
 class Guard:
-    """Follows one process's optimizers, saves and loads. `stop` raises its argument, and sees that the process ends."""
+    """Watches one process's optimizers, saves and loads. `stop` must raise its argument and make the process exit."""
 
     def __init__(
         self, order: Round, prefix: str, numbers: "memoryview[float]", stop: Callable[[BaseException], NoReturn]
@@ -56,12 +57,12 @@ class Guard:
         self._order, self._numbers, self._stop = order, numbers, stop
         self._error: BaseException | None = None
         self._reporter = saves.SaveReporter(order, prefix, numbers)
-        # What a script starts in the midst of its training is no new start.
+        # A subprocess that the script starts during training is not a restart.
         is_judged = order.mode == "Auto" and not numbers[shared.STEPS]
         self._needs_group = is_judged and len(order.members) > 1
         self._resumption = Resumption(order) if is_judged and order.first_weights else None  # until it has resumed
-        self._doubted_at: float | None = None  # the step at which a rank but 0 was found to have loaded nothing
-        self._unused: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # with their empty steps
+        self._doubted_at: float | None = None  # the step at which a rank other than 0 was found to have loaded nothing
+        self._unused: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # each with its no-op steps
         self._training: weakref.WeakSet[Any] = weakref.WeakSet()
         self._open = builtins.open
 
@@ -111,7 +112,7 @@ class Guard:
             self._require_group()
         empty_steps = self._unused.pop(optimizer, 0)
         if empty_steps < _MOST_EMPTY_STEPS and not (has_closure or _can_change_weights(optimizer)):
-            self._unused[optimizer] = empty_steps + 1  # it may be making a state that a checkpoint is loaded into
+            self._unused[optimizer] = empty_steps + 1  # the step may only initialize state to load a checkpoint into
             return
         self._training.add(optimizer)
         self._reporter.note_training(weights := Weights(optimizer))
@@ -139,7 +140,7 @@ class Guard:
             self._stop(self._error)
         contents, is_overwriting = save.contents, save.path in self._order.saved_paths
         if self._doubted_at is not None:
-            # No rank gets through a second step without rank 0, which has then been found to have resumed.
+            # No rank completes a second step without rank 0, so rank 0 has passed the resume check.
             if self._numbers[shared.STEPS] > self._doubted_at + 1:
                 self._end_judging()
             elif is_overwriting or contents.has_optimizer or contents.has_modules:
@@ -178,7 +179,7 @@ class Guard:
                 owner.open = self._open
 
     def _watch_new_optimizers(self) -> None:
-        """A script may save before its first step."""
+        """Records each optimizer as it is created, because a script may save before its first step."""
         make = Optimizer.__init__
 
         @functools.wraps(make)
@@ -190,7 +191,7 @@ class Guard:
         Optimizer.__init__ = make_and_note  # type: ignore[method-assign, assignment]
 
     def _watch_open(self) -> None:
-        """A script that opens its checkpoint itself has emptied it by the time that it calls `torch.save`."""
+        """Checks `open` calls that would overwrite a checkpoint, since those truncate it before `torch.save` runs."""
 
         @functools.wraps(self._open)
         def guarded_open(file: Any, mode: Any = "r", *arguments: Any, **keywords: Any) -> Any:
@@ -211,7 +212,7 @@ def _can_change_weights(optimizer: Any) -> bool:
 
 
 def _has_another_loop() -> bool:
-    """Whether a step is only part of the set-up for the library or a framework, which will form the group."""
+    """Whether the library or a framework is in use and will form the group later, so this step is only set-up."""
     if any(value is sys.modules["elasticjob"] for value in vars(sys.modules["__main__"]).values()):
         return True
     owners = tuple(getattr(sys.modules[name], kind) for name, kind in _LOOP_OWNERS.items() if name in sys.modules)

@@ -1,4 +1,4 @@
-"""What a worker tells its agent without the script's help: its steps, its saves, its end, its exception, its stacks.
+"""Reports a worker's steps, saves, exit, exception and stacks to its agent, with no help from the script.
 
 They pass through files named by one prefix, which works whether the worker was forked or executed.
 """
@@ -21,7 +21,7 @@ from elasticjob.agent.in_worker.meter import Meter
 DUMP_SIGNAL = signal.SIGRTMAX - 3  # not one that a script would use
 _UNWIND_SECONDS = 5
 
-# By the module that has the training loop. The first stands for any other.
+# The modules that hold a framework's training loop. "" stands for any other loop.
 _LOOPS = (
     "",
     "transformers.trainer",
@@ -58,7 +58,7 @@ def start(prefix: str, after_import: Callable[[str, Callable[[Any], None]], None
 
 
 def _guard_own_loop(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
-    """A worker that starts ahead of its round has no order, and needs no guard."""
+    """Installs the `own_loop` guard, unless the worker was started before its round and so has no order file."""
     with suppress(OSError), open(f"{_prefix}.order", "rb") as file:
         from elasticjob.agent.in_worker import own_loop
         from elasticjob.protocol import records
@@ -97,7 +97,10 @@ def _exit_if_stopped() -> None:
 
 
 def _watch_default_group(c10d: Any) -> None:
-    """Takes `destroy_process_group()` for the end of training, unless the script then forms another group."""
+    """Records whether the default process group spans nodes, and whether it has been destroyed.
+
+    `destroy_process_group()` counts as the end of training, unless the script then forms another group.
+    """
     update = c10d._update_default_pg
 
     def update_and_note(group: Any) -> None:
@@ -111,7 +114,7 @@ def _watch_default_group(c10d: Any) -> None:
 
 
 def _describe_script() -> None:
-    """At its first step: says which framework runs its loop, and what it has imported."""
+    """Records which framework runs the loop, and what the script has imported. It is called at the first step."""
     if _first_environment.get("LOCAL_RANK") != "0":
         return
     from elasticjob.agent.in_worker import imports
@@ -119,7 +122,7 @@ def _describe_script() -> None:
     modules = {frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe())}
     _shared[shared.FRAMEWORK] = max(number for number, loop in enumerate(_LOOPS) if not loop or loop in modules)
     if "elasticjob.training.session" in modules:
-        return  # it is not restarted, and listing its imports would hold up the step of a round that it has joined
+        return  # it is never restarted, and listing its imports would delay the step for all ranks
     with suppress(OSError), open(f"{_prefix}.imports", "wb") as file:
         file.write(imports.of_this_process(_first_environment).encode())
 
@@ -155,11 +158,14 @@ class Step(NamedTuple):
 
 
 class Reader:
-    """The agent's way to read one worker's reports. Making one gives the worker empty files, and its encoded order."""
+    """Reads one worker's reports, in the agent.
+
+    Creating one resets the worker's files, and writes its encoded order.
+    """
 
     def __init__(self, prefix: str, order: bytes = b"") -> None:
         self.prefix = prefix
-        for suffix in ("numbers", "error", "imports", "stacks", "saved", "order"):  # a leftover process has the old
+        for suffix in ("numbers", "error", "imports", "stacks", "saved", "order"):  # a stale process may hold them
             with suppress(FileNotFoundError):
                 os.unlink(f"{prefix}.{suffix}")
         if order:
@@ -175,7 +181,7 @@ class Reader:
 
     @property
     def resumed_from(self) -> int | None:
-        """The step that its optimizers had reached before its first one, if they say."""
+        """The step that the worker's optimizers had reached before its first step, or None if that is unknown."""
         count = self._shared[shared.RESUMED_FROM]
         return int(count) if math.isfinite(count) else None
 
@@ -184,8 +190,8 @@ class Reader:
         return int(self._shared[shared.BATCHES])
 
     def steps_between(self, start: int, end: int) -> list[Step]:
-        """The steps with these numbers, as far as they are still kept."""
-        places = map(shared.place_of, range(max(start, end - shared.KEPT_STEPS // 2), end))  # it writes on meanwhile
+        """Returns the steps from `start` up to `end`, as far as the ring buffer still has them."""
+        places = map(shared.place_of, range(max(start, end - shared.KEPT_STEPS // 2), end))  # the worker keeps writing
         return [Step(*self._shared[place : place + shared.STEP_FIELDS]) for place in places]
 
     @property
@@ -195,13 +201,13 @@ class Reader:
 
     @property
     def imports(self) -> bytes:
-        """Its encoded `Imports`. They are empty until it has taken a step."""
+        """The worker's encoded `Imports`, or b"" until it has taken a step."""
         with suppress(FileNotFoundError), open(f"{self.prefix}.imports", "rb") as file:
             return file.read() if self.steps else b""
         return b""
 
     def saved(self, exit_code: int | None, signalled: bool) -> bytes:
-        """Its encoded `Saved` record. It is empty until a save can be taken for whole."""
+        """Returns the worker's encoded `Saved` record, or b"" until a save is known to be complete."""
         counts_from = self._shared[shared.SAVE_COUNTS_FROM]
         with suppress(FileNotFoundError), open(f"{self.prefix}.saved", "rb") as file:
             record, _, temporary_path = file.read().partition(b"\n")
@@ -211,7 +217,7 @@ class Reader:
         return b""
 
     def _got_past_save(self, exit_code: int | None, signalled: bool, temporary_path: bytes) -> bool:
-        """Whether a worker that has ended since its last save did not end in the midst of making that checkpoint."""
+        """Whether a worker that has exited since its last save had finished writing that checkpoint."""
         from elasticjob.protocol import causes
 
         if self.error[0] == causes.PEER or (signalled and exit_code == -signal.SIGKILL):

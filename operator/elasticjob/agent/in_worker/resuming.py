@@ -1,7 +1,7 @@
-"""Finds out whether a script has resumed, in a job that has saved.
+"""Detects whether a restarted script has resumed from the job's checkpoint.
 
-It has not if its weights are those that it first trained. Weights that are not seeded differ in each start, so it also
-has not if it has read no such weights, and its optimizer has no past.
+It has not if its weights are the initial weights that the job recorded. Unseeded weights differ at each start, so it
+also has not if it has loaded no tensors of those shapes and its optimizer has no state from earlier steps.
 """
 
 from enum import Enum, auto
@@ -13,7 +13,7 @@ from elasticjob.protocol.records import Round
 
 
 class Start(Enum):
-    """What an optimizer's weights show of how this process has started."""
+    """How this process has started, judging by an optimizer's weights."""
 
     UNKNOWN = auto()  # the job has not saved such weights
     RESUMED = auto()
@@ -26,7 +26,7 @@ class Resumption:
 
     def __init__(self, order: Round) -> None:
         self._first_weights = weights.decode(order.first_weights)
-        self._loaded: Contents | None = Contents()  # None once it has loaded something that may be anything
+        self._loaded: Contents | None = Contents()  # None after a load whose contents are unknown
 
     def note_load(self, contents: Contents | None) -> None:
         if contents is None:
@@ -36,7 +36,7 @@ class Resumption:
             self._loaded.keys |= contents.keys
 
     def of_optimizer(self, optimizer: Any, current: Weights) -> Start:
-        """For an optimizer that has yet to change its weights in this process."""
+        """Returns whether the script has resumed, judging by an optimizer that has not yet changed its weights."""
         if (first := self._first_weights.get(current.layout)) is None:
             return Start.UNKNOWN
         if weights.share_half(first, current.digests):
@@ -46,7 +46,7 @@ class Resumption:
         return Start.NOTHING_LOADED
 
     def of_contents(self, contents: Contents) -> Start:
-        """For what a script is about to write over its checkpoint before it has an optimizer."""
+        """Judges the start by what the script is about to write over its checkpoint, before it has an optimizer."""
         digests = {weights.digest_of(tensor) for tensor in contents.tensors}
         if any(weights.share_half(first, digests) for first in self._first_weights.values()):
             return Start.FIRST_WEIGHTS
@@ -55,5 +55,9 @@ class Resumption:
 
 
 def _has_a_past(optimizer: Any) -> bool:
-    """A count of 1 is none, since an empty step may have made the state. A state without a count is a momentum."""
+    """Whether the optimizer has state from earlier training.
+
+    One step is not enough, since a dummy step may have initialized the state. Any state without a step count, such as
+    SGD's momentum, is.
+    """
     return any(float(state.get("step", 2)) > 1 for state in optimizer.state.values() if state)

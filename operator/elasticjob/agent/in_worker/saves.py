@@ -1,4 +1,4 @@
-"""Tells the agent that the script has saved its trained weights, once that checkpoint can be taken for whole.
+"""Tells the agent that the script has saved its trained weights, once that checkpoint is known to be complete.
 
 A call that has returned is not enough: more files, other ranks' shards, a rename or an upload may have to follow. So a
 save counts when the script takes another step, exits by itself, or is seen to have nothing of that kind left to do.
@@ -26,7 +26,7 @@ _NEXT_FILE_SECONDS = 0.5  # weights without their optimizer are often the first 
 
 
 def is_temporary(path: str) -> bool:
-    """Whether the file or its folder is named like something that is renamed or uploaded when it is whole."""
+    """Whether the file or its folder has a name that suggests a rename or an upload once it is complete."""
     return any(_TEMPORARY.search(name) for name in path.split("/")[-2:])
 
 
@@ -43,10 +43,10 @@ class SaveReporter:
         self.keeps_first_weights = order.mode == "Auto"
 
     def note_training(self, trained: Weights) -> None:
-        """Takes an optimizer's weights as they are before its first step."""
+        """Records an optimizer's weights as they are before its first step."""
         earlier = self._trained.setdefault(trained.layout, trained)
         if trained.layout in self._saved_layouts and not earlier.are_the_same_tensors(trained):
-            # The script trains one such model after another, as folds are, so a fresh one shows no fault.
+            # The script trains several such models in turn, as in cross-validation, so fresh weights are no fault.
             self._trained[trained.layout] = trained
             self._saved_layouts.remove(trained.layout)
             self._first_weights.pop(trained.layout, None)
@@ -71,10 +71,10 @@ class SaveReporter:
         return self._numbers[shared.SAVE_COUNTS_FROM] > self._numbers[shared.STEPS]
 
     def _add(self, save: Save) -> bool:
-        """Adds a save to the record if it is a checkpoint. True if the agent has yet to hear of the result."""
+        """Adds a save to the record if it is a checkpoint. Returns whether there is something new to report."""
         if not (save.path or save.is_collective or save.contents.has_optimizer):
             return False  # weights alone in a buffer are a copy
-        if save.is_collective and os.environ.get("RANK", "0") != "0":  # only rank 0's shards begin alike at any size
+        if save.is_collective and os.environ.get("RANK", "0") != "0":  # only rank 0's shards start the same at any size
             return False
         held = [trained for trained in list(self._trained.values()) if trained.are_in(save.contents)]
         for trained in held:
@@ -98,7 +98,7 @@ class SaveReporter:
         self._written = record
 
     def _count_when_done(self, path: str, pause: float, saves: int, thread: int) -> None:
-        """Lets the save count without another step, which may be minutes away."""
+        """Marks the save as complete once no rename or barrier is pending. The next step may be minutes away."""
         time.sleep(pause)
         while self._saves == saves and self._is_waiting:
             if not (is_temporary(path) and os.path.exists(path)) and not _is_in_a_barrier(thread):

@@ -1,4 +1,4 @@
-"""The numbers that a worker keeps in a mapped file. Its agent can read them at any time, at no cost to the worker."""
+"""The layout of the counters that a worker keeps in a memory-mapped file, which its agent reads at no cost to it."""
 
 import mmap
 
@@ -9,8 +9,8 @@ RESUMED_FROM = 3  # the steps that its optimizers had taken before this process,
 BATCHES = 4  # that any DataLoader has given out
 PROCESS, THREAD = 5, 6  # that took the latest step
 HAS_GROUP = 7  # it has formed a process group that reaches beyond its node
-SAVE_COUNTS_FROM = 8  # the count of steps from which its report of a save holds; infinite while a save goes on
-HANDLES_SIGTERM = 9  # as it made that report
+SAVE_COUNTS_FROM = 8  # the step count from which its reported save is complete; infinite during a save
+HANDLES_SIGTERM = 9  # whether it had a SIGTERM handler when it reported that save
 
 # Then come the latest steps, in a ring. Each has its end, its seconds in all, in collectives and in DataLoaders, its
 # samples, and its share of the global batch.
@@ -20,7 +20,7 @@ SIZE = 8 * (_FIRST_STEP + KEPT_STEPS * STEP_FIELDS)
 
 
 def place_of(step: int) -> int:
-    """Where the fields of that step begin. The first step is 0."""
+    """Returns the index of that step's first field in the ring buffer. Steps are numbered from 0."""
     return _FIRST_STEP + step % KEPT_STEPS * STEP_FIELDS
 
 

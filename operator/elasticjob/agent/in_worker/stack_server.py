@@ -16,12 +16,16 @@ SIGNAL = signal.SIGURG  # which does nothing to a process that has no handler, a
 
 
 def address(pid: int) -> str:
-    """In Linux's abstract namespace, so that no file outlives a DataLoader's process. Pods may share that one."""
+    """Returns the address of that process's socket.
+
+    It is in Linux's abstract namespace, so that no file outlives a DataLoader's process. Pods may share that namespace,
+    so the address includes the PID namespace.
+    """
     return f"\0elasticjob/stacks/{os.stat('/proc/self/ns/pid').st_ino}/{pid}"
 
 
 def start(prefix: str) -> None:
-    """From now on, this process and its forks add their stacks to the file PREFIX.stacks when they are asked."""
+    """Starts serving stacks: this process and its forks append theirs to the file PREFIX.stacks on request."""
     file = os.open(f"{prefix}.stacks", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     faulthandler.register(SIGNAL, file, all_threads=True)
     listeners: list[socket.socket] = []
@@ -53,7 +57,7 @@ def _serve(listener: socket.socket, file: int) -> None:
 
 
 def _collectives_started() -> int:
-    """In the default process group. 0 if there is none, or if its backend does not count."""
+    """Returns how many collectives the default group has started, or 0 if there is no group or it does not count."""
     with suppress(KeyError, AttributeError, RuntimeError):
         return int(sys.modules["torch.distributed"].group.WORLD._get_sequence_number_for_group())
     return 0

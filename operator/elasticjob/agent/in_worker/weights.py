@@ -23,7 +23,7 @@ _TENSORS, _VALUES = 24, 32
 
 @dataclass
 class Contents:
-    """What a file holds, as far as that tells a checkpoint from anything else."""
+    """The tensors and keys in a saved or loaded object, which tell a checkpoint from any other file."""
 
     shapes: set[Shape] = field(default_factory=set)
     keys: set[str] = field(default_factory=set)
@@ -85,7 +85,10 @@ class Weights:
         return bool(self._shapes) and (is_unflattened or 2 * len(self._shapes & contents.shapes) >= len(self._shapes))
 
     def are_in(self, contents: Contents) -> bool:
-        """Like `may_be_in`, but a single shape, which a batch could have too, needs its values to be the same."""
+        """Whether the contents hold these weights.
+
+        Like `may_be_in`, but if only one shape matches, as a batch's might, the values must match too.
+        """
         if not self.may_be_in(contents):
             return False
         if len(self._shapes & contents.shapes) != 1 or contents.has_optimizer or contents.has_modules:
@@ -97,7 +100,7 @@ class Weights:
         )
 
     def outdated_digests(self, contents: Contents) -> set[str]:
-        """The digests of the tensors that have been trained since, and are among the contents."""
+        """Returns the original digests of the parameters that have changed since, and are among the contents."""
         alive = self._alive()
         saved = {digest for p, digest in alive if self._is_flat or tuple(p.shape) in contents.shapes}
         return saved - {digest_of(parameter) for parameter, _ in alive}
@@ -107,17 +110,17 @@ class Weights:
 
 
 def digest_of(tensor: torch.Tensor) -> str:
-    """A digest of its shape and its first values, which rank 0 has at any world size if the tensor is sharded."""
+    """Hashes a tensor's shape and first values. If it is sharded, rank 0 has those values at any world size."""
     return _digest((tuple(tensor.shape), _first_values(tensor).tolist()))
 
 
 def share_half(recorded: set[str], digests: Iterable[str]) -> bool:
-    """Whether at least half of the recorded digests come again. The rest may be of a layer that is not seeded."""
+    """Whether at least half of the recorded digests are among `digests`. The rest may be of an unseeded layer."""
     return bool(recorded) and 2 * len(recorded.intersection(digests)) >= len(recorded)
 
 
 def encode(first_weights: Mapping[str, set[str]]) -> tuple[str, ...]:
-    """Each layout with its digests, as one line of words."""
+    """Returns one string for each layout: the layout and its digests, separated by spaces."""
     return tuple(" ".join([layout, *sorted(digests)]) for layout, digests in first_weights.items())
 
 
@@ -126,7 +129,7 @@ def decode(lines: Iterable[str]) -> dict[str, set[str]]:
 
 
 def _first_values(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's own shard takes no collective
+    local: torch.Tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's local shard needs no collective
     return local.detach().reshape(-1)[:_VALUES]
 
 

@@ -1,1 +1,1 @@
-"""How an agent finds out that it can't reach another. It runs in a thread of the agent's process."""
+"""Detects that another agent is unreachable. It runs in a thread of the agent's process."""

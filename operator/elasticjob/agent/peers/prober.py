@@ -23,7 +23,7 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # or each probe would leave a socket 
 
 
 class Directory(Protocol):
-    """Where the prober learns who the members are."""
+    """Gives the prober the round's members and their addresses."""
 
     @property
     def members(self) -> Sequence[str]: ...
@@ -70,7 +70,7 @@ class Prober:
         return self._tried == self._directory.members
 
     def note_step(self, in_round: bool = True) -> None:
-        """A round has begun, taken a step or ended. While one goes without steps, more peers are probed."""
+        """Records that a round has begun, stepped or ended. While a round makes no steps, more peers are probed."""
         self._stepped_at = time.monotonic() if in_round else None
 
     def probe_now(self) -> None:
@@ -124,7 +124,7 @@ class Prober:
                 self._tracker.refused(probe.peer)
 
     def _handle_sockets(self, timeout: float) -> bool:
-        """Waits for sockets and serves them. True if `probe_now` was called."""
+        """Waits for sockets and serves them. Returns whether `probe_now` was called."""
         is_woken = False
         for key, _ in self._selector.select(timeout):
             if key.fileobj is self._woken:

@@ -1,4 +1,4 @@
-"""Whom to probe, and when a peer counts as lost. It is given the time, and does no I/O."""
+"""Decides which peers to probe, and when one counts as lost. It does no I/O, and reads no clock."""
 
 import zlib
 from collections.abc import Container, Sequence
@@ -27,7 +27,7 @@ class PeerTracker:
         self.set_members(())
 
     def set_members(self, members: Sequence[str]) -> None:
-        """Takes the latest round's pods. A pod outside the round watches some too, to know whether it could join."""
+        """Sets the latest round's pods. A pod outside the round probes some too, to know whether it could join."""
         size = len(members)
         if self._pod in members:
             place, offsets = members.index(self._pod), (1, -1, size // 2)
@@ -52,15 +52,21 @@ class PeerTracker:
         return tuple(sorted(silent | self._refused))
 
     def threshold(self, peer: str) -> float:
-        """Twice the worst recent delay of that peer's answers. So each false alarm doubles it."""
+        """Returns how long a peer may be silent before it counts as lost.
+
+        That is twice its worst recent delay, within bounds, so each false alarm doubles it.
+        """
         return min(max(self._shortest, 2 * self._worst_delay.get(peer, 0)), self._longest)
 
     def upcoming(self, count: int, sweeping: bool) -> list[str]:
-        """The peers that are watched, and the next that a sweep will come to. Their addresses will be needed."""
+        """Returns the peers whose addresses are needed soon: the watched ones, and the next `count` of a sweep."""
         return [*self._silence, *(self._others[self._next : self._next + count] if sweeping else ())]
 
     def tick(self, elapsed: float, located: Container[str], sweeping: bool) -> list[str]:
-        """The peers to probe now. Those that have not been `located` yet can't be, and are not blamed for it."""
+        """Advances the timers, and returns the peers to probe now.
+
+        A peer that is not in `located` has no known address, so it is not probed and its silence does not count.
+        """
         elapsed = min(elapsed, 2 * self.interval)  # if this process was held up, its peers could not answer it
         for peer in self._silence:
             self._silence[peer] += elapsed if peer in located else 0
@@ -82,7 +88,7 @@ class PeerTracker:
             del self._silence[peer]
 
     def refused(self, peer: str) -> None:
-        """Its machine says that nothing listens there, so its agent is gone and there is no need to wait."""
+        """Marks a peer as lost at once, because a refused connection means that its agent is gone."""
         if peer in self._silence:
             self._refused.add(peer)
 

@@ -1,1 +1,1 @@
-"""How the agent starts, signals and talks to this node's workers. It runs in the agent's process."""
+"""Starts, signals and talks to this node's workers. It runs in the agent's process."""

@@ -1,18 +1,21 @@
-"""The progress of a script that is restarted in each round, worked out from its optimizer's steps."""
+"""Infers the progress of a script that is restarted in each round from its optimizer's steps."""
 
 from elasticjob.agent.in_worker.reports import Reader
 from elasticjob.protocol.records import Progress, Round
 
 
 class RestartedProgress:
-    """Follows this node's first worker from one round's process to the next's."""
+    """Tracks the progress of this node's first worker across restarts."""
 
     def __init__(self) -> None:
         self._last_step = 0, 0.0  # its round, and when it ended
         self._stall_ms: int | None = None
 
     def follow(self, order: Round, reader: Reader) -> Progress | None:
-        """None until the round's first step. Every member calls this, since any may be the next round's first."""
+        """Returns the progress, or None until the round's first step.
+
+        Every member calls this, since any may have rank 0 in the next round.
+        """
         if not (taken := reader.steps):
             return None
         steps = reader.steps_between(0 if self._last_step[0] != order.number else taken - 1, taken)

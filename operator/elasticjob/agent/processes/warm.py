@@ -31,7 +31,7 @@ _READ_BY_DYNAMO = re.compile(_SETS + r"(TORCHDYNAMO|TORCHINDUCTOR|TORCH_COMPILE|
 
 
 class ForkedProcess:
-    """As much of `subprocess.Popen` as torchelastic uses."""
+    """Implements the part of `subprocess.Popen` that torchelastic uses, for a forked worker."""
 
     def __init__(self, pid: int, returncode: int | None = None) -> None:
         self.pid, self.returncode = pid, returncode
@@ -56,7 +56,7 @@ class ForkServer:
     """Starts and talks to the process that workers are forked from, which spares each its imports."""
 
     def __init__(self, command: Sequence[str], imports: bytes) -> None:
-        """Returns once the server is warm, or has been given up on. `imports` are the script's, if they are known."""
+        """Starts the server, and waits until it is ready or has failed. `imports` are the script's, if known."""
         self._command, self._prefix = command, _python_prefix(command)
         self._environment = dict(os.environ)
         self._lock = threading.Lock()  # a thread may replace the server
@@ -72,7 +72,7 @@ class ForkServer:
                 self._give_up(hello["obstacle"])
 
     def import_ahead(self, imports: bytes) -> None:
-        """Starts a server that has the script's imports too, in the background. It takes over when it is warm."""
+        """Starts a server with the script's imports in the background. It replaces the current one when it is ready."""
 
         def replace() -> None:
             server = self._start_with(Imports.decode(imports))
@@ -87,7 +87,7 @@ class ForkServer:
             threading.Thread(target=replace, name="elasticjob-imports", daemon=True).start()
 
     def fork(self, command: Sequence[str], env: Mapping[str, str], files: Sequence[int]) -> ForkedProcess | None:
-        """Forks a worker. None if it has to be executed instead, as one does that NUMA binding has wrapped."""
+        """Forks a worker. Returns None if it must be executed instead, as when NUMA binding has wrapped its command."""
         with self._lock:
             if self._server is None or self._prefix is None or _python_prefix(command) != self._prefix:
                 return None
@@ -108,7 +108,10 @@ class ForkServer:
             server.close()
 
     def _start_with(self, imports: Imports) -> "_Server | None":
-        """A server with as many of these imports as are safe. Each try finds those that import an unsafe package."""
+        """Starts a server with as many of these imports as are safe, or returns None.
+
+        Each attempt finds packages that are unsafe, or that import an unsafe one, and the next leaves them out.
+        """
         for _ in range(_MOST_TRIES):
             server, hello = self._start(imports)
             for package, reason in hello["unsafe"].items():
@@ -153,13 +156,13 @@ class _Server(NamedTuple):
 
 
 def _python_prefix(command: Sequence[str]) -> list[str] | None:
-    """The command up to the script's own arguments, if it has the form that torchrun gives a script."""
+    """Returns the command without the script's arguments, or None if it is not `python -u [-m] SCRIPT ...`."""
     length = 4 if list(command[2:3]) == ["-m"] else 3
     return list(command[:length]) if list(command[:2]) == [sys.executable, "-u"] and len(command) >= length else None
 
 
 def script_obstacle(prefix: Sequence[str], loaded: Sequence[str]) -> str | None:
-    """Why the script must start cold, if it must: what would go differently if it imported torch itself."""
+    """Returns why the script would behave differently if torch were imported before it, or None if it would not."""
     if prefix[2] == "-m":
         folder, script = Path.cwd(), Path(*prefix[3].split(".")).with_suffix(".py")
     else:

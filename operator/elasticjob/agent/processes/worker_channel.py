@@ -17,7 +17,7 @@ class WorkerChannel:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.paused = False  # between rounds, with its state in memory
-        self.is_ending = False  # it has taken its last step, and would rather not change
+        self.is_ending = False  # it has taken its last step, so a change of round is best avoided
         self.done = False  # it has finished training, and is an ordinary worker again
         self.collective_error: str | None = None  # the traceback of a collective that failed in this round
         self.progress: dict[str, Any] | None = None
@@ -40,16 +40,16 @@ class WorkerChannel:
 
     @property
     def sockets(self) -> list[socket.socket]:
-        """What the agent waits on, to hear from this worker."""
+        """The sockets that the agent polls for this worker's messages."""
         return [self._socket] if self._socket else []
 
     def offer_round(self, **fields: Any) -> None:
-        """Has the worker join a round: at once if it has paused or has prepared it, and else as soon as it pauses."""
+        """Tells the worker to join a round: at once if it has paused or has prepared it, and else when it pauses."""
         self._next_round, self.collective_error, self.progress = fields, None, None
         self.poll()
 
     def prepare(self, number: int, env: dict[str, str]) -> None:
-        """Has the worker begin the preparation with that number, as soon as it has loaded. With 0, it gives one up."""
+        """Tells the worker to begin that preparation as soon as it has loaded. The number 0 cancels a preparation."""
         self._preparation, self.is_prepared = number, None
         self._to_prepare = {"number": number, "env": env} if number else None
         if self._socket and self.can_pause:
@@ -57,7 +57,7 @@ class WorkerChannel:
         self.poll()
 
     def tell(self, order: str, **fields: Any) -> None:
-        """Sends an order to a worker that can pause, and withdraws any round on offer."""
+        """Sends an order if the worker can pause, and cancels any round that it has not yet been sent."""
         self._next_round = None
         if self._socket and self.can_pause:
             channel.send(self._socket, order, **fields)
@@ -92,7 +92,7 @@ class WorkerChannel:
         if message is None:
             self.close()
         elif message.fields.pop("round", self._joined) < self._joined:
-            pass  # about the round that it is switching from
+            pass  # a late message about the previous round
         elif message.kind == "prepared" and message.fields["number"] == self._preparation:
             self.is_prepared = message.fields["is_prepared"]
         elif message.kind == "paused":

@@ -1,7 +1,7 @@
-"""This node's worker processes.
+"""Manages this node's worker processes.
 
-torchelastic's own context stops all of them, with a fixed grace, as soon as it sees one fail. So their
-exits are watched here, without being collected, until the agent has decided what they mean.
+torchelastic's own context stops all of them, with a fixed grace period, as soon as it sees one fail. So their exits are
+watched here without reaping them, until the agent has decided what they mean.
 """
 
 import os
@@ -42,7 +42,7 @@ class _Worker:
     handler: Any  # torchelastic's, for this round
     reports: reports.Reader
     channel: WorkerChannel
-    is_held: bool  # whether it was started for a job that is held
+    is_held: bool  # whether it was started in the mode Held
     exit_code: int | None = None
     signalled: bool = False  # by us, so that its exit is no failure
     stays: bool = False  # for the next round, although it has not paused
@@ -53,19 +53,19 @@ class _Worker:
 
     @property
     def is_finishing(self) -> bool:
-        """Whether its training is over, and ended well as far as can be told. The library says so itself."""
+        """Whether its training has ended, apparently without error. A script that uses the library reports that."""
         if self.exit_code is not None:
             return self.exit_code == 0
         return self.channel.done or (not self.channel.can_pause and self.reports.is_past_training)
 
     @property
     def is_frozen(self) -> bool:
-        """Whether a signal such as SIGSTOP has stopped it. It must not have been collected."""
+        """Whether a signal such as SIGSTOP has stopped it. The process must not have been reaped."""
         found = os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return found is not None and found.si_code == os.CLD_STOPPED
 
     def signal_group(self, number: int) -> None:
-        """It and all that it started, even if it has exited itself."""
+        """Signals the worker's process group, even if the worker itself has exited."""
         self.signalled |= self.exit_code is None
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
@@ -81,11 +81,11 @@ class Workers:
         self._workers: list[_Worker] = []  # by local rank
         self.first_failure: int | None = None  # a local rank
         self.first_clean_exit: int | None = None  # likewise
-        self.preparation = 0  # the number of the one that they have been given
+        self.preparation = 0  # the number of the preparation that the workers were last sent
 
     @contextmanager
     def starting(self, order: Round, is_ahead: bool = False) -> Iterator[None]:
-        """While this is open, torchelastic reuses workers that have paused, and forks the others where it can."""
+        """Patches torchelastic, while the context is open, to reuse paused workers and to fork new ones if it can."""
         execute = SubprocessHandler._popen
         self.poll()
         is_held = order.mode == "Held"
@@ -125,10 +125,10 @@ class Workers:
             SubprocessHandler._popen = execute  # type: ignore[method-assign]
 
     def poll(self) -> None:
-        """Takes in the workers' messages and exits, without waiting, and notes the first failure."""
+        """Reads the workers' messages and exit codes without blocking, and records the first failure."""
         for rank, worker in enumerate(self._workers):
             if worker.exit_code is None:
-                worker.exit_code = worker.process.returncode  # one that outlasted our kill, and torchelastic collected
+                worker.exit_code = worker.process.returncode  # it outlasted our kill, and torchelastic reaped it
             if worker.exit_code is not None:
                 continue
             ended = os.waitid(os.P_PID, worker.process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -170,7 +170,7 @@ class Workers:
 
     @property
     def is_prepared(self) -> bool | None:
-        """Whether all have completed their preparation. None while they still may."""
+        """Whether all workers have completed their preparation, or None while that is still open."""
         answers = {
             w.channel.is_prepared if w.exit_code is None and not w.channel.done else False for w in self._workers
         }
@@ -199,7 +199,7 @@ class Workers:
 
     @property
     def state(self) -> StateReport:
-        """The best state and the newest checkpoint among the workers, and any of their problems."""
+        """The latest state and the newest checkpoint among the workers, with any problems that they report."""
         states = [worker.channel.state for worker in self._workers]
         return StateReport(
             held=max((state.held for state in states if state.held), default=None),
@@ -219,7 +219,7 @@ class Workers:
         )
 
     def progress(self, order: Round) -> Progress | None:
-        """The first worker's progress: commits if it uses the library, and else optimizer steps."""
+        """Returns the first worker's progress: commits if it uses the library, and else optimizer steps."""
         first = self._workers[0]
         if first.channel.can_pause or first.channel.done:
             return Progress(order.number, in_place=True, **told) if (told := first.channel.progress) else None
@@ -227,7 +227,7 @@ class Workers:
 
     @property
     def saved(self) -> Saved | None:
-        """What the first worker that has saved says of that. Those that resize in place find their state themselves."""
+        """The record of the first worker that has saved. Workers that resize in place find their state without it."""
         restarted = (worker for worker in self._workers if not (worker.channel.can_pause or worker.channel.done))
         with suppress(records.FormatError):
             for worker in restarted:
@@ -236,12 +236,12 @@ class Workers:
         return None
 
     def readers(self, first_rank: int) -> dict[Target, reports.Reader]:
-        """Each worker's reports, by what is needed to ask it for its stacks."""
+        """Returns each worker's report reader, keyed by the `Target` for collecting its stacks."""
         ranked = enumerate(self._workers, start=first_rank)
         return {Target(rank, worker.process.pid, worker.reports.prefix): worker.reports for rank, worker in ranked}
 
     def import_ahead(self) -> bytes:
-        """Has the fork server import what a script that restarts has imported. Returns those imports, once."""
+        """Preloads a restarted script's imports in the fork server. Returns them the first time, and b"" otherwise."""
         first = self._workers[0]
         if self._server is None or self._server.knows_imports or first.channel.can_pause or first.channel.done:
             return b""
@@ -250,17 +250,17 @@ class Workers:
         return imports
 
     def learn_imports(self, imports: bytes) -> None:
-        """Has the fork server import what the script has imported on another node, unless it knows that already."""
+        """Preloads in the fork server the imports that another node has published, unless it already has some."""
         if imports and self._server and not self._server.knows_imports:
             self._server.import_ahead(imports)
 
     def exit_code(self, rank: int) -> int:
-        """That worker's exit code as a shell gives it, with 128 plus the number for a signal."""
+        """Returns that worker's exit code as a shell gives it, with 128 plus the number for a signal."""
         code = self._workers[rank].exit_code or 0
         return code if code >= 0 else 128 - code
 
     def error(self, rank: int) -> tuple[str, str]:
-        """The cause and the traceback of that worker's failure."""
+        """Returns the cause and the traceback of that worker's failure."""
         return self._workers[rank].reports.error
 
     def tell(self, order: str, **fields: Any) -> None:
@@ -269,7 +269,7 @@ class Workers:
             worker.channel.tell(order, **fields)
 
     def prepare(self, order: Round | None, place: int) -> None:
-        """Has the workers prepare that round, in which this node has that rank. With None they give it up."""
+        """Tells the workers to prepare that round, in which this node has the rank `place`. None cancels that."""
         self.preparation, procs = (order.preparation, [n for _, n, _ in order.members]) if order else (0, [])
         shared = {"MASTER_ADDR": order.host, "MASTER_PORT": order.port, "WORLD_SIZE": sum(procs)} if order else {}
         for rank, worker in enumerate(self._workers, start=sum(procs[:place])):
@@ -304,9 +304,9 @@ class Workers:
                 worker.signal_group(signal.SIGKILL)
 
     def end_round(self, all_stay: bool = False) -> None:
-        """Kills all that have not paused, unless they are to stay as they switch or load.
+        """Kills the workers that have not paused, unless `all_stay` keeps them to switch rounds or to finish loading.
 
-        To torchelastic, which would stop them, the others have exited.
+        The surviving workers are shown to torchelastic as exited, so that it does not stop them.
         """
         self._kill([worker for worker in self._workers if not (worker.channel.paused or all_stay)])
         for worker in self._workers:
@@ -328,11 +328,14 @@ class Workers:
             self.poll()
 
     def _keep(self, worker: _Worker, stays: bool) -> bool:
-        """Whether a worker is there for the next round. Any other is killed and collected."""
+        """Keeps a worker for the next round if it has paused or is to stay, and returns True.
+
+        Kills and reaps any other.
+        """
         if worker.channel.paused or stays:
             worker.signalled = worker.stays = False
             return True
-        if worker.process.poll() is None:  # it also collects one that died while it was paused
+        if worker.process.poll() is None:  # this also reaps one that died while it was paused
             self._kill([worker])
             worker.process.poll()
         return False
@@ -343,7 +346,7 @@ def _descriptor(file: Any, default: int) -> int:
 
 
 def _of_the_mode(env: dict[str, str], order: Round, is_ahead: bool) -> dict[str, str]:
-    """The variables that tell a new worker how its script is run. For the same run, they show it the full size."""
+    """Returns the variables that tell a new worker its mode. In the mode SameRun, they also give it the full size."""
     if not order.mode:
         return {}
     size = str(order.full_nodes * int(env["LOCAL_WORLD_SIZE"]))
@@ -353,6 +356,6 @@ def _of_the_mode(env: dict[str, str], order: Round, is_ahead: bool) -> dict[str,
 
 
 def _of_the_round(env: dict[str, str]) -> dict[str, str]:
-    """The variables that torchelastic has set for this round, without those that the agent had already."""
+    """Returns the variables that torchelastic has set for this round, without those that the agent had already."""
     always = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     return {name: value for name, value in env.items() if name in always or os.environ.get(name) != value}

@@ -1,4 +1,4 @@
-"""Remembers the indices of the batches that DataLoaders give out. They name a sample however it is changed later."""
+"""Tracks the dataset indices of the batches that DataLoaders yield. They identify a sample even if it is augmented."""
 
 import ctypes
 import hashlib
@@ -52,14 +52,14 @@ class LoadedBatches:
         iterator.__next__, iterator._next_index, iterator._reset = noted_batch, noted_index, noted_reset
 
     def end_step(self) -> None:
-        """An input that no loader has given must not pass for the last batch that one did."""
+        """Forgets the current batch, so that a later input from no DataLoader is not mistaken for it."""
         self._in_use = None
 
     def take(self, given: Any) -> list[int] | None:
-        """The indices of the batch that this input of a model was made from.
+        """Returns the dataset indices of the batch that this model input was made from, or None if there is none.
 
-        If the script has changed it, that is the oldest batch which the script still holds. It has let go of those that
-        it skipped, and those that were read ahead are younger.
+        If the script has changed the tensor, it picks the oldest batch that the script still references. Skipped
+        batches have been freed, and prefetched ones are newer.
         """
         wanted, waiting = digest(bytes_of(given)), list(self._waiting)
         same = [batch for batch in waiting if wanted in batch.digests]
@@ -73,7 +73,7 @@ class LoadedBatches:
 
 
 def tensors_in(value: Any, name: Any = None) -> Iterator[tuple[Any, Any]]:
-    """The plain tensors in a batch, each with its key if it has one."""
+    """Yields the dense, non-empty tensors in a batch, each with its key if it has one. DTensors are left out."""
     torch = sys.modules["torch"]
     if isinstance(value, Mapping):
         for key, item in value.items():

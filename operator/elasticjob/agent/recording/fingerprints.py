@@ -1,4 +1,4 @@
-"""Takes the same few values of an optimizer's tensors on every rank, however they are sharded, with no collective."""
+"""Takes fingerprints: samples of a tensor's values, at the same positions under any sharding, with no collective."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ def of_weights(optimizer: Any) -> Fingerprint:
 
 
 def of_state(optimizer: Any) -> dict[str, Fingerprint]:
-    """By the name of each kind of state, such as `exp_avg`. What a parameter has none of yet counts as zeros."""
+    """Returns a fingerprint of each kind of optimizer state, such as `exp_avg`. Missing state counts as zeros."""
     own = getattr(optimizer, "optim", optimizer)  # ZeRO keeps this rank's part there
     held, states = set(map(id, _parameters(own))), getattr(own, "state", {})
 
@@ -41,7 +41,7 @@ def of_state(optimizer: Any) -> dict[str, Fingerprint]:
 
 
 def of_tensor(tensor: Any, count: int) -> Fingerprint:
-    """That many of its values."""
+    """Returns `count` of the tensor's values, at fixed positions. Those in another rank's shard are None."""
     local, offsets = tensor, (0,) * tensor.dim()
     if type(tensor).__name__ == "DTensor":
         from elasticjob.training.model_state import sharding
@@ -54,7 +54,7 @@ def of_tensor(tensor: Any, count: int) -> Fingerprint:
 
 
 def of_generators() -> list[int]:
-    """For torch's on the CPU and on the GPU, Python's and NumPy's: a number that changes with each draw."""
+    """Returns a hash of each global RNG state: torch's on the CPU and on the GPU, Python's and NumPy's."""
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
     on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else ()
     _, words, place, *_ = numpy.get_state() if numpy else (None, (), 0)
@@ -64,7 +64,7 @@ def of_generators() -> list[int]:
 
 
 def epsilon_of(optimizer: Any) -> float:
-    """The rounding of its coarsest weights. A fingerprint is never finer than float32."""
+    """Returns the machine epsilon of the least precise weights. It is at least float32's, which fingerprints use."""
     torch = sys.modules["torch"]
     return max(float(torch.finfo(dtype).eps) for dtype in {torch.float32, *(p.dtype for p, _ in _chosen(optimizer))})
 
@@ -74,7 +74,7 @@ def _parameters(optimizer: Any) -> list[Any]:
 
 
 def _chosen(optimizer: Any) -> Iterator[tuple[Any, int]]:
-    """Some of the parameters that train, each with the number of values to take from it."""
+    """Returns an evenly spaced subset of the trainable parameters, each with the number of values to sample."""
     trained = [parameter for parameter in _parameters(optimizer) if parameter.requires_grad and parameter.numel()]
     chosen = trained[:: math.ceil(len(trained) / _MOST_TENSORS) or 1]
     return ((parameter, min(parameter.numel(), _VALUES // len(chosen))) for parameter in chosen)
@@ -82,7 +82,7 @@ def _chosen(optimizer: Any) -> Iterator[tuple[Any, int]]:
 
 @functools.cache
 def _places(whole: tuple[int, ...], block: tuple[int, ...], offsets: tuple[int, ...], count: int) -> list[int | None]:
-    """Where the chosen values of the whole tensor are in this rank's block, if they are in it."""
+    """Maps the sampled positions in the whole tensor to flat indices in this rank's shard, or to None if outside it."""
 
     def in_block(place: int) -> int | None:
         found, stride = 0, 1

@@ -15,12 +15,12 @@ from elasticjob.protocol.recording import Inputs
 
 
 class InputWatcher:
-    """Calls back with the samples of each outermost call of a module that could be trained, and with its mode."""
+    """Reports the inputs of each outermost call of a trainable module, and whether it is in training mode."""
 
     def __init__(self, on_inputs: Callable[[Inputs, bool], None]) -> None:
         self.batches = LoadedBatches()
         self.has_seen_batch_norm = self.has_seen_random_layers = False
-        self.epsilon = 0.0  # of the coarsest dtype that a module has computed in
+        self.epsilon = 0.0  # of the least precise dtype that a module has returned
         self._on_inputs = on_inputs
         self._calls = threading.local()
 

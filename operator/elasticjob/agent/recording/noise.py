@@ -10,9 +10,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 def add_to_step(
     step: int, size: Callable[[], float], arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Arguments:
-    """Changes each gradient of that call of `Optimizer.step` by up to `size()` of itself.
+    """Scales each gradient of an `Optimizer.step` call by a random factor within `size()` of 1.
 
-    It returns the arguments to make the call with, because a closure computes the gradients only within the step.
+    Returns the arguments to make the call with, because a closure computes the gradients only within the step.
     """
     optimizer, *rest = arguments
     closure = rest[0] if rest else keywords.get("closure")
@@ -31,7 +31,7 @@ def add_to_step(
 
 
 def _add(optimizer: Any, step: int, size: float) -> None:
-    """The noise is the same on all ranks, so that their weights stay the same. It uses no generator of the script's."""
+    """Multiplies the gradients by noise. It is the same on all ranks, and leaves the script's RNG state alone."""
     torch = sys.modules["torch"]
     gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
     with torch.no_grad():

@@ -1,6 +1,6 @@
-"""Writes a record of each optimizer step, and waits when the rehearsal asks for that.
+"""Writes a record of each optimizer step, and waits between steps when the rehearsal asks for that.
 
-Like the meter, this is loaded before torch, so each method is given the module that it watches.
+Like `in_worker.meter`, this is imported before torch, so each method is given the module that it watches.
 """
 
 import functools
@@ -45,7 +45,7 @@ def start(folder: str, after_import: Callable[[str, Callable[[Any], None]], None
 
 @dataclass
 class _Optimizer:
-    """What is known of one optimizer in the present round. Places and counts are as of its last step."""
+    """The recorder's data on one optimizer in the current round, as of its last step."""
 
     name: str
     steps: int = 0
@@ -57,7 +57,7 @@ class _Optimizer:
 
 
 class Recorder:
-    """Follows one process through all its rounds."""
+    """Records one process's steps and saves, in all its rounds."""
 
     def __init__(self, folder: Path) -> None:
         self.inputs, self.saves, self.dropout = InputWatcher(self._note_inputs), SaveWatcher(self._note_save), Dropout()
@@ -75,7 +75,10 @@ class Recorder:
         optimizers.register_optimizer_step_post_hook(self._after_step)
 
     def watch_schedulers(self, schedulers: Any) -> None:
-        """It hooks `__new__`, because some, such as ReduceLROnPlateau, never call their base class's `__init__`."""
+        """Records each new scheduler.
+
+        It hooks `__new__`, as some, such as ReduceLROnPlateau, skip the base `__init__`.
+        """
 
         def make_and_note(kind: type, /, *_: Any, **__: Any) -> Any:
             scheduler: Any = object.__new__(kind)
@@ -85,12 +88,15 @@ class Recorder:
         schedulers.LRScheduler.__new__ = staticmethod(make_and_note)
 
     def set_num_nodes(self, lightning: Any) -> None:
-        """A job sets Lightning's `num_nodes` to its full size, and stock Lightning runs on no other."""
+        """Sets Lightning's `num_nodes` to the number of nodes, as a job would.
+
+        Stock Lightning runs with no other value.
+        """
         make = lightning.Trainer.__init__
 
         @functools.wraps(make)
         def make_for_all_nodes(trainer: Any, **options: Any) -> None:
-            if self._thread is None or options.get("num_nodes", 1) > 1:  # after training, one may be meant
+            if self._thread is None or options.get("num_nodes", 1) > 1:  # a later Trainer may want one node
                 options["num_nodes"] = int(os.environ["GROUP_WORLD_SIZE"])
             make(trainer, **options)
 
@@ -101,7 +107,11 @@ class Recorder:
         self._inputs.append((inputs, is_training))
 
     def _begin_step(self) -> None:
-        """Waits here, where a change of nodes finds no work half done. A script without modules waits at its step."""
+        """Resets the counters in a new round, and waits for as long as the rehearsal asks.
+
+        It waits before the forward pass, where a change of nodes interrupts no work. A script that calls no module
+        waits at its optimizer step.
+        """
         if self._round != (current := os.environ.get("MASTER_PORT", "")):
             self._round, self._inputs, self._steps_to_pace = current, [], None
             self._optimizers.clear()
@@ -168,7 +178,7 @@ class Recorder:
             self.inputs.batches.end_step()
 
     def _note_save(self, tensors: dict[str, Fingerprint]) -> None:
-        """A save in the background is left out, since it may be of any earlier step."""
+        """Records a save on rank 0. A background save is left out, since it may be of any earlier step."""
         first = next(iter(self._optimizers.values()), None)
         is_in_step = threading.current_thread() in (self._thread, threading.main_thread())
         if tensors and first and is_in_step and os.environ["RANK"] == "0":
@@ -180,7 +190,11 @@ class Recorder:
 
 
 def _is_the_scripts_step() -> bool:
-    """Not a step within another optimizer's, an empty one that makes room for a checkpoint, or a newcomer's replay."""
+    """Whether this optimizer step is a real training step.
+
+    It is not if it is nested in another optimizer's step, initializes state for a checkpoint, or is replayed by a
+    joining rank.
+    """
     callers = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)]
     is_other = any(
         name == "_init_optim_state" or where.startswith("elasticjob.training.sync") for where, name in callers
@@ -189,7 +203,10 @@ def _is_the_scripts_step() -> bool:
 
 
 def _together(calls: list[tuple[Inputs, bool]]) -> Inputs:
-    """A step's inputs. A model in evaluation mode counts only if no other was called, as it may still be trained."""
+    """Merges the inputs of a step's module calls.
+
+    Calls in evaluation mode count only if there were no others, since a model may be trained in that mode.
+    """
     batches = [inputs for inputs, is_training in calls if is_training] or [inputs for inputs, _ in calls]
     indices = dict.fromkeys(index for batch in batches for index in batch.indices or ())
     return Inputs(

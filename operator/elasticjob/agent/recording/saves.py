@@ -33,7 +33,7 @@ class SaveWatcher:
         checkpoints.save = self._watched(checkpoints.save, "state_dict")
 
     def watch_safetensors(self, safetensors: Any) -> None:
-        """A worker that is forked already has modules that have imported the function under names of their own."""
+        """Wraps `save_file` in every loaded module, since a forked worker's packages have already imported it."""
         save = safetensors.save_file
         watched = self._watched(save, "tensors", OrderedDict)
         for module in [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]:
@@ -41,7 +41,7 @@ class SaveWatcher:
             names.update({name: watched for name, value in list(names.items()) if value is save})
 
     def watch_library(self, states: Any) -> None:
-        """The library saves by the clock, so no two runs do at the same step. This records what it would save."""
+        """Records the library's State every few commits. Its real saves are timed, so two runs' would not line up."""
         commit = states.State.commit
 
         @functools.wraps(commit)
@@ -69,15 +69,15 @@ class SaveWatcher:
 
 
 def _is_a_piece(saved: Any) -> bool:
-    """Whether it is one tensor of a sharded checkpoint, whose cut depends on the number of ranks."""
+    """Whether `saved` is one tensor of a sharded checkpoint, whose shape depends on the number of ranks."""
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return isinstance(saved, sys.modules["torch"].Tensor) and any(name.startswith(_SAVES_PIECES) for name in callers)
 
 
 def _tensors(value: Any, path: tuple[Any, ...] = (), is_a_modules: bool = False) -> Iterator[tuple[str, Any]]:
-    """The tensors that should not depend on the number of ranks, each named by its keys and its shape.
+    """Yields the tensors that should not depend on the number of ranks, each named by its keys and its shape.
 
-    That leaves out bytes, which are RNG states, and a single number outside a module, such as rank 0's last loss.
+    That leaves out uint8 tensors, which are RNG states, and scalars outside a module, such as rank 0's last loss.
     """
     torch = sys.modules["torch"]
     if isinstance(value, torch.nn.Module):
