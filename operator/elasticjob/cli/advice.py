@@ -124,5 +124,5 @@ ADVICE = {
 
 
 def for_reason(reason: str) -> str:
-    """The advice for a condition with that reason."""
+    """Returns the advice for a condition with that reason."""
     return next((text for reasons, text in ADVICE.items() if reason in reasons), ANY_OTHER)

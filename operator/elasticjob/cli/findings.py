@@ -1,4 +1,4 @@
-"""A rehearsal's result for a person. It needs no colour, and fits 80 columns."""
+"""Formats a rehearsal's result for the terminal. It is readable without colour, and fits 80 columns."""
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -34,7 +34,7 @@ _COLOURS = {Verdict.SAFE: "green", Verdict.UNSAFE: "red", Verdict.UNKNOWN: "yell
 
 
 def conclusion(result: Result) -> str:
-    """A held job is safe, but not elastic."""
+    """Returns the verdict in words. A job that would be held at its full size is safe, but not elastic."""
     if result.verdict is Verdict.SAFE and result.resize_mode == ResizeMode.HELD:
         return "Safe to run, but it would be held at its full size"
     return _CONCLUSIONS[result.verdict]

@@ -16,7 +16,7 @@ Command = Callable[..., None]
 
 
 class Parts(click.ParamType[tuple[str, ...]]):
-    """A value of that form, as the groups of a pattern."""
+    """A click parameter type that matches a value against a regular expression, and returns the groups."""
 
     def __init__(self, form: str, pattern: str) -> None:
         self.name, self._pattern = form, pattern

@@ -12,7 +12,7 @@ from elasticjob.client.logs import LogLine
 
 
 def show(items: Iterable[LogLine | ElasticJob], labelled: bool) -> Status | None:
-    """Returns the last status among them."""
+    """Prints the log lines and the job's changes of state, and returns the last status among the items."""
     status, news = None, ""
     for item in items:
         if isinstance(item, LogLine):

@@ -215,13 +215,13 @@ def convert(kubectl: Kubectl, file: IO[bytes], entrypoint: str | None, output: s
 
 
 def main() -> None:
-    """Runs `elasticjob` or the plugin, with errors and exit codes as kubectl has them."""
+    """Runs `elasticjob` or the plugin, with error messages and exit codes like kubectl's."""
     gc.set_threshold(200_000)  # collecting during the imports, and again at exit, took a quarter of the time
     atexit.register(gc.freeze)
     words = sys.argv[1:]
     if "--dry-run" in (words[: words.index("--")] if "--" in words else words):  # as in kubectl, its value needs a =
         words[words.index("--dry-run")] = "--dry-run=client"
-    # To `rehearse`, 1 means that the script is not safe.
+    # For `rehearse`, exit code 1 means that the script is not safe.
     error_code = 2 if next((word for word in words if word in cli.commands), None) == "rehearse" else 1
     try:
         cli(words, prog_name="elasticjob" if sys.argv[0].endswith("/elasticjob") else PLUGIN, standalone_mode=False)
@@ -239,7 +239,7 @@ def main() -> None:
 
 
 def complete() -> None:
-    """`kubectl_complete-elasticjob`, which kubectl's own completion calls with the words so far."""
+    """Runs `kubectl_complete-elasticjob`, which kubectl's own completion calls with the words so far."""
     *words, typed = sys.argv[1:] or [""]
     found = ShellComplete(cli, {}, PLUGIN, "").get_completions(words, typed)
     for item in found:

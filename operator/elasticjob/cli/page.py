@@ -29,7 +29,7 @@ class Incident(NamedTuple):
 
 
 def of_job(job: ElasticJob, now: datetime, rehearsal: Result | None = None) -> str:
-    """The page needs no script and no other file. Whatever comes from the job is escaped."""
+    """Renders the job as a self-contained HTML page with no JavaScript. All text from the job is escaped."""
     status, now = job.status, job.status.completion_time or now
     start = status.history[0].start_time if status.history else now
     end = max([now, *filter(None, (entry.end_time for entry in status.history))])
@@ -59,7 +59,7 @@ def of_job(job: ElasticJob, now: datetime, rehearsal: Result | None = None) -> s
 
 
 def _steps_over_time(job: ElasticJob, now: datetime) -> Iterator[Point]:
-    """The corners of the curve. The status has each round's first and last step, and its latest hangs."""
+    """Yields the points of the chart of steps over time: each round's first and last step, and its latest hangs."""
     status = job.status
     for entry in status.history:
         if entry.first_step_time and entry.first_step is not None:
@@ -104,7 +104,7 @@ def _incidents(job: ElasticJob, now: datetime) -> Iterator[Incident]:
     history = job.status.history
     for entry, following in zip_longest(history, history[1:]):
         for hang in entry.hangs or ():
-            # One that ended with its round is a part of the stall that followed.
+            # A hang that ended with its round is counted in the stall that followed.
             seconds = hang.seconds or (None if following else _open_hang(job, now))
             yield Incident(hang.time, "Hung", hang.message, seconds)
         if entry.end_time and entry.verdict and entry.verdict != Verdict.SUCCEEDED:

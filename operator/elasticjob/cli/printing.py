@@ -1,4 +1,4 @@
-"""Output. Whatever comes from a job or a file passes through `plain` first."""
+"""Prints output. All text from a job or a file must pass through `plain` first."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _AMBIGUOUS = re.compile(r"[yYnN]|[-+]?(0[xob][\da-f_]+|[\d._]+(e[-+]?\d+)?)", re
 
 
 def plain(text: str) -> str:
-    """Text that no terminal will obey: colours are dropped, and any other control character is shown as its escape."""
+    """Makes text safe for a terminal: drops colours, and escapes other control characters except newlines and tabs."""
     text = _COLOUR.sub("", text)
     if text.isprintable():
         return text

@@ -24,13 +24,13 @@ from elasticjob.rehearsal.options import FRESH_FOLDER, Options
 from elasticjob.rehearsal.rehearse import Rehearsal, rehearse
 from elasticjob.rehearsal.result import Verdict
 
-_MOST_NODES = 16  # each is three processes with torch
+_MOST_NODES = 16  # each node is three processes that import torch
 _EXIT_CODES = {Verdict.SAFE: 0, Verdict.UNSAFE: 1, Verdict.UNKNOWN: 2}
 _HAS_TORCH = "import importlib.util, sys; assert importlib.util.find_spec('torch'); print(sys.executable)"
 
 
 class _Narrator:
-    """Prints a line for each piece of news. On a terminal, the last line counts the steps."""
+    """Prints a line for each event of the rehearsal. On a terminal, the last line counts the steps."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -58,7 +58,7 @@ def run(
     output: str | None,
     report: str | None,
 ) -> int:
-    """Returns the exit code."""
+    """Runs the `rehearse` command, and returns its exit code."""
     if sys.platform != "linux":
         raise click.ClickException("a rehearsal needs Linux, as the agent does; use WSL or a container")
     if chdir != FRESH_FOLDER and not Path(chdir).is_dir():
@@ -83,7 +83,7 @@ def run(
         raise
     except OSError as error:
         raise click.ClickException(str(error)) from error
-    except Exception as error:  # Python's own exit code would read as a verdict
+    except Exception as error:  # Python's own exit code, 1, would mean "not safe"
         traceback.print_exc()
         raise click.ClickException("the rehearsal itself has failed") from error
 
@@ -109,7 +109,7 @@ def _rehearse(options: Options, output: str | None, report_file: Path | None) ->
 
 
 async def _until_signalled(options: Options, narrator: _Narrator) -> Rehearsal:
-    """A signal ends the rehearsal in order, so that its folder is removed too."""
+    """Runs the rehearsal, and cancels it on SIGINT or SIGTERM so that its temporary folder is removed."""
     task = asyncio.create_task(rehearse(options, narrator))
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
@@ -120,7 +120,10 @@ async def _until_signalled(options: Options, narrator: _Narrator) -> Rehearsal:
 
 
 def _python_with_torch(named: str | None) -> Path:
-    """The command may be in an environment of its own, as under pipx, and the script's packages in the active one."""
+    """Returns the Python to run the script with: the named one, or else this one or `python3`, whichever has torch.
+
+    The command may be in an environment of its own, as under pipx, and the script's packages in the active one.
+    """
     for candidate in filter(None, map(shutil.which, [named] if named else [sys.executable, "python3"])):
         if found := subprocess.run([candidate, "-c", _HAS_TORCH], capture_output=True, text=True).stdout.strip():
             return Path(found)

@@ -1,4 +1,4 @@
-"""A job's status for a person. It needs no colour, and fits 80 columns."""
+"""Formats a job's status for the terminal. It is readable without colour, and fits 80 columns."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -18,7 +18,7 @@ _COLOURS = {State.RUNNING: "green", State.SUCCEEDED: "green", State.FAILED: "red
 _BAR = 20
 _MOST_MEMBERS, _MOST_ROUNDS = 16, 10
 _OPERATOR_TIMEOUT = 5
-# The gravest first. A job that trains may still lack its etcd, or some nodes.
+# The most serious first. A job that trains may still lack its etcd, or some nodes.
 _SIGNS_OF_TROUBLE = (
     (ConditionType.STALLED, "True"),
     (ConditionType.ADMITTED, "False"),
@@ -37,7 +37,7 @@ _WARNINGS = (
 
 
 def of_job(job: ElasticJob, now: datetime, ascii_only: bool = False) -> RenderableType:
-    """The page that `status NAME` shows."""
+    """Returns the page that `status NAME` shows."""
     status = job.status
     title = Text.assemble((f"{job.metadata.namespace}/{job.metadata.name}", "bold"), "  ", state_of(status))
     parts: list[RenderableType] = [title, _fields([*summary(job, now, ascii_only)])]
@@ -53,7 +53,7 @@ def of_job(job: ElasticJob, now: datetime, ascii_only: bool = False) -> Renderab
 
 
 def of_jobs(jobs: Sequence[ElasticJob], now: datetime, with_namespace: bool) -> RenderableType:
-    """The table that `status` shows without a name."""
+    """Returns the table that `status` shows without a name."""
 
     def row(job: ElasticJob) -> list[object]:
         progress, share = job.status.progress, goodput.time_spent(job, now).goodput
@@ -66,7 +66,7 @@ def of_jobs(jobs: Sequence[ElasticJob], now: datetime, with_namespace: bool) -> 
 
 
 def duration(seconds: float) -> str:
-    """A length of time in a few characters, as in 0.2s, 4m55s or 2d7h."""
+    """Formats a duration in a few characters, as in 0.2s, 4m55s or 2d7h."""
     seconds = max(0, seconds)
     if seconds < 10:
         return f"{seconds:.1f}s"
@@ -77,7 +77,7 @@ def duration(seconds: float) -> str:
 
 
 def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[str, str]]:
-    """The job's main figures, each with its label."""
+    """Yields the job's main figures, each with its label."""
     spec, status = job.spec, job.status
     if status.start_time and status.completion_time:
         took = duration((status.completion_time - status.start_time).total_seconds())
@@ -110,7 +110,7 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
 
 
 def _resize_mode(status: Status) -> str:
-    """The mode, the sizes that it allows, and the condition Resizable if the job has it."""
+    """Describes the resize mode, the sizes that it allows, and the Resizable condition if the job has it."""
     full = f"{status.full_nodes} node{'s' * (status.full_nodes != 1)}"
     if status.resize_mode == ResizeMode.HELD or status.waits_for_full_size:
         sizes = f"trains only on {full}"
@@ -134,7 +134,7 @@ def _progress(status: Status, ascii_only: bool) -> str:
 
 
 def diagnosis(job: ElasticJob, now: datetime) -> Iterator[tuple[str, str]]:
-    """Why the job is not training as wanted, and what to do, if there is anything to say."""
+    """Yields labelled lines that say why the job is not training as wanted, and what to do. A healthy job has none."""
     status, created = job.status, job.metadata.creation_timestamp or now
     if status.observed_generation != job.metadata.generation:
         if status.conditions or (now - created).total_seconds() > _OPERATOR_TIMEOUT:

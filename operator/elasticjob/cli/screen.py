@@ -14,7 +14,7 @@ from elasticjob.cli.printing import print_objects
 
 
 def show(bodies: Iterator[Json], everywhere: bool, watch: bool, output: str | None) -> None:
-    """Prints each answer that differs from the last. On a terminal, `watch` redraws it in place."""
+    """Prints each job or List that differs from the previous one. On a terminal, `watch` redraws it in place."""
     console = Console(markup=False, emoji=False, highlight=False)
 
     def render(body: Json) -> RenderableType:

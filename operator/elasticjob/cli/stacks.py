@@ -1,4 +1,4 @@
-"""`stacks`: asks every pod of the round for its workers' stacks, and prints the equal ones once."""
+"""`stacks`: asks every pod of the round for its workers' stacks, and prints identical ones once."""
 
 import subprocess
 from collections import defaultdict
@@ -21,7 +21,7 @@ _NAMED_PODS = 3
 
 
 def show(kubectl: Kubectl, name: str) -> None:
-    """A pod that does not answer is named in a warning, since it may be the very cause."""
+    """Prints every rank's stack. A pod that does not answer gets a warning, since it may be the cause of a hang."""
     job = ElasticJob.model_validate(kubectl.get_jobs(name))
     if not job.spec.managed:
         raise click.ClickException(f"{name} has the Torchrun launcher, and only Managed collects stacks")
@@ -37,7 +37,7 @@ def show(kubectl: Kubectl, name: str) -> None:
 
 
 def lines(found: Sequence[tuple[str, Stack]]) -> Iterator[str]:
-    """One block for each distinct stack, with the ranks that hold the others up first, and then the rarest."""
+    """Yields a block for each distinct stack: first the ranks that block the others, and then the rarest stacks."""
     odd = {place.rank for place in stacks.odd_ones([stacks.place_of(stack) for _, stack in found])}
     groups = defaultdict(list)
     for pod, stack in found:
@@ -52,7 +52,7 @@ def lines(found: Sequence[tuple[str, Stack]]) -> Iterator[str]:
 
 
 def _stack_lines(stack: Stack, indent: str = "  ") -> Iterator[str]:
-    """In the order of a traceback, with the user's own lines marked."""
+    """Yields a stack's lines in the order of a traceback, with the user's own code marked."""
     if stack.is_frozen:
         yield f"{indent}frozen: the process is stopped, or does not run"
     for frame in reversed(stack.shown_frames):
@@ -62,7 +62,7 @@ def _stack_lines(stack: Stack, indent: str = "  ") -> Iterator[str]:
 
 
 def _ranges(ranks: list[int]) -> str:
-    """As in "0-2, 5"."""
+    """Formats ranks as ranges, as in "0-2, 5"."""
     runs = ([rank for _, rank in run] for _, run in groupby(enumerate(sorted(ranks)), lambda item: item[1] - item[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 

@@ -1,4 +1,4 @@
-"""`elasticjob.Client`: what the command does, for a program."""
+"""`elasticjob.Client`: the Python API for what the `elasticjob` command does."""
 
 import builtins
 import logging
@@ -40,7 +40,7 @@ class Client:
         self._kubectl = Kubectl(given, logging.getLogger("elasticjob").warning)
 
     def create(self, name: str, job: Run | Spec, *, labels: Mapping[str, str] | None = None) -> ElasticJob:
-        """Creates a job, from what `elasticjob run` takes or from a whole spec."""
+        """Creates a job from a `Run`, which has the options of `elasticjob run`, or from a full `Spec`."""
         return ElasticJob.model_validate(submission.create(self._kubectl, name, job, labels or {})[0])
 
     def get(self, name: str) -> ElasticJob:
@@ -49,7 +49,7 @@ class Client:
     def list(
         self, *, labels: Mapping[str, str] | None = None, all_namespaces: bool = False
     ) -> builtins.list[ElasticJob]:
-        """The jobs that have all of these labels."""
+        """Returns the jobs that have all of these labels."""
         selector = ",".join(f"{name}={value}" for name, value in (labels or {}).items())
         found = self._kubectl.get_jobs(f"--selector={selector}", f"--all-namespaces={all_namespaces}")
         return [ElasticJob.model_validate(job) for job in found["items"]]
@@ -61,10 +61,10 @@ class Client:
         *,
         timeout: float | None = None,
     ) -> ElasticJob:
-        """Returns the job once it is in that state, or once the function says so.
+        """Waits until the job is in the state `until`, or until the function `until` is true of it, and returns it.
 
-        It raises `JobFailedError` if the job fails first, `ClientError` if it succeeds first, and `TimeoutError` after
-        that many seconds. A state counts only if it answers the latest spec.
+        Raises `JobFailedError` if the job fails first, `ClientError` if it succeeds first, and `TimeoutError` after
+        `timeout` seconds. A state counts only once the operator has observed the latest spec.
         """
         if not callable(until) and until not in list(State):
             raise ClientError(f"{until!r} is not a state; those are {', '.join(State)}")
@@ -81,7 +81,10 @@ class Client:
         raise ClientError(f"{name} has succeeded, and what was waited for has not come about")
 
     def logs(self, name: str, *, follow: bool = False, rank: int | None = None, tail: int = -1) -> Iterator[LogLine]:
-        """The trainers' lines, merged by time. With `follow`, they go on across rounds until the job has ended."""
+        """Returns the trainers' log lines, merged by time.
+
+        With `follow`, they go on across rounds until the job ends.
+        """
         items = (logs.follow if follow else logs.read)(self._kubectl, _checked(name), rank, tail)
         return (item for item in items if isinstance(item, LogLine))
 
@@ -105,7 +108,7 @@ class Client:
 
 
 def _checked(name: str) -> str:
-    """kubectl would take a name such as `--all` for a flag."""
+    """Returns the name if it is valid, and raises otherwise. kubectl would take a name such as `--all` for a flag."""
     if not NAME.fullmatch(name):
         raise NotFoundError(f"{name!r} is not the name of a job")
     return name

@@ -1,4 +1,4 @@
-"""Changes to a job that exists."""
+"""Edits an existing job."""
 
 from elasticjob.api.model import Json
 from elasticjob.client.errors import ClientError
@@ -6,7 +6,7 @@ from elasticjob.client.kubectl import Kubectl
 
 
 def change_spec(kubectl: Kubectl, name: str, fields: Json) -> tuple[Json, bool]:
-    """Returns the job as it is then, and whether that is any different."""
+    """Patches the spec, and returns the updated job and whether the spec changed. It refuses a finished job."""
     job = kubectl.get_jobs(name)
     if job.get("status", {}).get("completionTime"):
         raise ClientError(f"{name} has {job['status']['state'].lower()}, and a finished job stays finished")

@@ -1,4 +1,4 @@
-"""What the client raises. Each message is the one that the command prints."""
+"""The client's exceptions. Each message is the one that the command prints."""
 
 
 class ClientError(Exception):

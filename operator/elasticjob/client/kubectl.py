@@ -18,22 +18,22 @@ class Kubectl:
     """Runs kubectl with the connection flags that the user gave."""
 
     def __init__(self, flags: Mapping[str, str], warn: Callable[[str], None]) -> None:
-        """`warn` is told what goes wrong without ending a call."""
+        """Stores the connection flags. `warn` is called with problems that do not end a call."""
         self.namespace, self.warn = flags.get("namespace"), warn
         self._command = ["kubectl", *(f"--{name}={value}" for name, value in flags.items())]
 
     def get_jobs(self, *selection: str) -> dict[str, Any]:
-        """One job by its name, or else a List."""
+        """Returns one job if the selection is a name, and else a List."""
         return self._json("get", _RESOURCE, *selection)
 
     def get_pod(self, name: str, *flags: str) -> dict[str, Any]:
         return self._json("get", "pod", name, *flags)
 
     def poll_jobs(self, *selection: str, deadline: float | None = None) -> Iterator[dict[str, Any]]:
-        """Gets the selection each second, until the job has ended.
+        """Yields the selected job or List each second, until the job has ended.
 
-        The first request starts at once. If it fails that is an error, and later ones are retried. One that is
-        unanswered at the deadline, which is by `time.monotonic`, raises `TimeoutError`.
+        The first request starts at once, before any iteration. Its failure raises, while later failures are retried. A
+        request that is unanswered at `deadline`, a `time.monotonic` value, raises `TimeoutError`.
         """
         request = ("get", _RESOURCE, *selection, "--output=json")
         first = self.start(*request)
@@ -98,7 +98,7 @@ def _output_of(process: subprocess.Popen[bytes], stdin: bytes = b"", timeout: fl
 
 
 def error_message(errors: bytes) -> str:
-    """kubectl's error, without the log lines of its retries."""
+    """Returns kubectl's error message, without the log lines of its retries."""
     lines = [line for line in errors.decode(errors="replace").splitlines() if not re.match(r"[EIW]\d{4} ", line)]
     message = "\n".join(lines).removeprefix("error: ")
     if "have a resource type" in message or "no matches for kind" in message:

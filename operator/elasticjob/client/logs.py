@@ -1,4 +1,4 @@
-"""The workers' output as one stream, across rounds and replaced pods."""
+"""Merges the workers' logs into one stream, across rounds and replaced pods."""
 
 import threading
 from collections import deque
@@ -30,7 +30,7 @@ class LogLine(NamedTuple):
 
 
 class Reader:
-    """Reads one pod's log into `lines`. It can be started again, and then goes on from where it was."""
+    """Reads one pod's log into `lines`. If it is started again, it continues where it stopped."""
 
     def __init__(self, kubectl: Kubectl, job: ElasticJob, pod: str, tail: int, lines: deque[LogLine]) -> None:
         self._kubectl, self._pod, self._tail, self._lines = kubectl, pod, tail, lines
@@ -72,16 +72,16 @@ class Reader:
             seen_until = self._latest
             for data in process.stdout:
                 stamp, _, text = data.decode(errors="replace").rstrip("\r\n").partition(" ")
-                with suppress(ValueError):  # the kubelet's own complaint has no time
+                with suppress(ValueError):  # the kubelet's own error messages have no timestamp
                     if (time := datetime.fromisoformat(stamp)) > seen_until:
                         self._latest = time
-                        self._lines.append(LogLine(time, self._pod, text.rpartition("\r")[2]))  # a bar's last state
+                        self._lines.append(LogLine(time, self._pod, text.rpartition("\r")[2]))  # a progress bar's end
             self.error = error_message(process.stderr.read())
 
     def _warn_of_rotation(self) -> None:
-        """Says so if the start of the log is missing. The kubelet serves only the newest file of a rotated log.
+        """Warns if the start of the log is missing. The kubelet serves only the newest file of a rotated log.
 
-        It does not tell that there were others, so this goes by the time of the first line.
+        It does not say that there were others, so this compares the first line's time with the container's start.
         """
         with suppress(ClientError, ValueError):  # the reading itself reports what is wrong
             started = _start_of(self._kubectl.get_pod(self._pod, _TIMEOUT), self._job.spec.trainer["name"])
@@ -100,12 +100,12 @@ class Reader:
 
 
 class RankHistory:
-    """Which pod has had a rank since when, so that `--rank` can follow it from round to round."""
+    """Tracks which pod has had a rank since when, so that `--rank` can follow it from round to round."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._periods: list[tuple[datetime, str | None]] = []
-        self._first_look_done = False  # the pod that has it at first is shown from its start
+        self._first_look_done = False  # the pod that has the rank at first is shown from its start
 
     def update(self, status: Status) -> None:
         pod = next((worker.name for worker in status.workers if worker.rank == self._rank), None)
@@ -120,7 +120,7 @@ class RankHistory:
 
 
 def read(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> list[LogLine]:
-    """The logs as they are now, merged by time."""
+    """Returns the logs as they are now, merged by time."""
     job, lines = ElasticJob.model_validate(kubectl.get_jobs(name)), deque[LogLine]()
     readers = {pod: Reader(kubectl, job, pod, tail, lines) for pod in _pods(job.status, rank)}
     if len(readers) > _MOST_PODS:
@@ -139,7 +139,7 @@ def read(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> list[LogLi
 
 
 def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1) -> Iterator[LogLine | ElasticJob]:
-    """The lines until the job has ended. Between them comes the job as it is each second, and last as it has ended."""
+    """Yields log lines until the job ends. It also yields the job itself each second, and once more at the end."""
     readers: dict[str, Reader] = {}
     lines, ranks = deque[LogLine](), None if rank is None else RankHistory(rank)
 
@@ -147,7 +147,7 @@ def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1)
         taken = sorted((lines.popleft() for _ in range(count)), key=lambda line: line.time)
         return [line for line in taken if ranks is None or ranks.includes(line)]
 
-    # Only lines that came before a status was fetched are judged by it: a round is in the status before it begins.
+    # A status filters only the lines that arrived before it was fetched: a round is in the status before it begins.
     judgeable = 0
     with ExitStack() as stack:
         for body in kubectl.poll_jobs(name):

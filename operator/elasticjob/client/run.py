@@ -1,4 +1,4 @@
-"""A job in the few terms of `elasticjob run`, and the objects that follow from it."""
+"""Translates the options of `elasticjob run` into a job's spec and Secrets."""
 
 import base64
 import hashlib
@@ -20,7 +20,7 @@ _MAX_SCRIPT = 1_000_000  # a Secret holds 1 MiB
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """Each field is the flag of the same name, and `args` is what follows `--`."""
+    """The options of `elasticjob run`. Each field is the flag of the same name, and `args` is what follows `--`."""
 
     image: str
     nodes: int | tuple[int, int]
@@ -39,7 +39,7 @@ class Run:
 
 
 def bounds(nodes: int | tuple[int, int], most: int = MAX_NODES) -> tuple[int, int]:
-    """The minimum and the maximum."""
+    """Returns the minimum and the maximum number of nodes, and raises if they are out of range."""
     low, high = (nodes, nodes) if isinstance(nodes, int) else nodes
     if not 1 <= low <= high <= most:
         raise ClientError(f"the nodes {low}:{high} must have 1 <= MIN <= MAX <= {most}")
@@ -47,7 +47,7 @@ def bounds(nodes: int | tuple[int, int], most: int = MAX_NODES) -> tuple[int, in
 
 
 def translate(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple[Json, dict[str, Json]]:
-    """The job's spec, and the contents of the Secrets that it needs, by their names. The salt goes into those."""
+    """Returns the job's spec, and the contents of the Secrets that it needs, by name. The salt varies those names."""
     fewest, most = bounds(run.nodes)
     if any(isinstance(words, str) for words in (run.args, run.include, run.resume_args)):
         raise ClientError('args, include and resume_args are lists, as in args=["train.py", "--epochs=3"]')

@@ -1,4 +1,4 @@
-"""Creates a job, with its code in Secrets that go when the job does. The `view` role could read a ConfigMap."""
+"""Creates a job, with its code in Secrets that the job owns. A ConfigMap would be readable by the `view` role."""
 
 import secrets
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _UPLOADS_AT_ONCE = 4
 
 
 def preview(kubectl: Kubectl, name: str, run: Run, checked_by: str) -> list[Json]:
-    """The objects that `create` would make. If `checked_by` is "server", the API server checks them."""
+    """Returns the objects that `create` would make. If `checked_by` is "server", the API server validates them."""
     objects = _objects(kubectl, name, run, {}, salt=b"")
     for body in objects if checked_by == "server" else ():
         kubectl.create(body, "--dry-run=server")

@@ -26,7 +26,7 @@ _PASTED = {
 
 
 def read(file: IO[bytes]) -> list[Json]:
-    """The file's objects, with Lists flattened. A bad file raises an error that names its line."""
+    """Returns the file's objects, with Lists flattened. A bad file raises an error that names its line."""
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise click.ClickException(f"the file is larger than {MAX_BYTES // 2**20} MiB; split it")
@@ -49,7 +49,7 @@ def _parse(data: bytes) -> list[Any]:
 
 
 def _check_size(data: bytes) -> None:
-    """Stops at a limit before any node is built. libyaml builds them by recursion, and would overflow its stack."""
+    """Raises if the YAML is too deep or too large, before libyaml's recursive composer can overflow the stack."""
     depth = count = 0
     for event in yaml.parse(data, _LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

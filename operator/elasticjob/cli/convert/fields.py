@@ -15,7 +15,7 @@ _KINDS = {int: "a whole number", str: "text", bool: "true or false", list: "a li
 
 
 class Fields:
-    """A part of a manifest that knows its own path, and which of its fields nobody has taken."""
+    """Wraps a mapping in a manifest, and tracks its path and which of its fields have not been translated yet."""
 
     def __init__(self, values: Json, job: str, warnings: list[str], path: str = "") -> None:
         self.values = {name: value for name, value in values.items() if value is not None}
@@ -23,7 +23,7 @@ class Fields:
         self._sections: list[Fields] = []
 
     def peek(self, name: str, kind: type[_T]) -> _T | None:
-        """The field's value, if it is set. A value of another kind is an error."""
+        """Returns the field's value, or None if it is unset. A value of another type is an error."""
         value = self.values.get(name)
         if kind is int and isinstance(value, str) and is_count(value):  # as a template leaves it
             value = int(value)
@@ -34,13 +34,13 @@ class Fields:
         return value
 
     def take(self, name: str, kind: type[_T]) -> _T | None:
-        """Like `peek`, and marks the field as translated."""
+        """Returns the field's value like `peek`, and marks the field as translated."""
         value = self.peek(name, kind)
         self.values.pop(name, None)
         return value
 
     def words(self, name: str) -> list[str]:
-        """Like `peek`, for a list of texts."""
+        """Returns a field that must be a list of strings, or [] if it is unset."""
         items: list[Any] = self.peek(name, list) or []
         for index, item in enumerate(items):
             if not isinstance(item, str):
@@ -48,18 +48,18 @@ class Fields:
         return items
 
     def section(self, name: str) -> "Fields":
-        """Takes a mapping. What is left in it in the end is reported as dropped."""
+        """Takes a nested mapping. `drop_the_rest` warns of the fields that are left in it."""
         self._sections.append(self._at(name, self.take(name, dict)))
         return self._sections[-1]
 
     def inside(self, name: str) -> "Fields":
-        """A mapping that is kept whole, but for the changes made to its `values`."""
+        """Returns a nested mapping that stays in the manifest, along with any changes made to its `values`."""
         part = self._at(name, self.peek(name, dict))
         self.values[name] = part.values
         return part
 
     def each(self, name: str) -> list["Fields"]:
-        """Like `inside`, for a list of mappings."""
+        """Returns a list of mappings that stay in the manifest, like `inside`."""
         items: list[Any] = self.peek(name, list) or []
         if not all(isinstance(item, dict) for item in items):
             raise self.error(name, "must be a list of mappings")
@@ -80,7 +80,7 @@ class Fields:
             section.drop_the_rest()
 
     def texts(self) -> Iterator[tuple[str, str]]:
-        """Every string in it, with its path."""
+        """Yields every string in the mapping, at any depth, with its path."""
 
         def walk(path: str, value: object) -> Iterator[tuple[str, str]]:
             if isinstance(value, str):

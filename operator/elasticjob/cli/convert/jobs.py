@@ -25,7 +25,7 @@ _OWN_ETCD = "each job gets an etcd of its own"
 def convert_all(
     documents: Sequence[Json], entrypoint: Sequence[str], namespace: str | None
 ) -> tuple[list[Json], list[str]]:
-    """The objects to apply, and the warnings."""
+    """Converts the documents, and returns the objects to apply and the warnings."""
     if not any(_type(document) in _OLD_KINDS for document in documents):
         found = ", ".join(sorted({" ".join(_type(document)) for document in documents})) or "nothing"
         raise click.ClickException(
@@ -50,7 +50,7 @@ def _type(document: Json) -> tuple[str, str]:
 
 
 def _passed_through(source: Fields, name: str, namespace: str | None) -> Json:
-    if namespace and "metadata" in source.values:  # along with the job; the API server ignores it where it can't apply
+    if namespace and "metadata" in source.values:  # it moves with the job; ignored if it is cluster-scoped
         source.inside("metadata").values["namespace"] = namespace
     if source.values["kind"] == "HorizontalPodAutoscaler":
         target = source.inside("spec").inside("scaleTargetRef")
@@ -105,7 +105,7 @@ def _look_for_variables(source: Fields) -> None:
 
 
 def _metadata(source: Fields, namespace: str | None) -> Json:
-    """The new job's metadata. What is left out is the API server's, in an export."""
+    """Returns the new job's metadata, without the fields that the API server adds to an exported object."""
     old = source.inside("metadata")
     del source.values["metadata"]
     name, stem = old.peek("name", str), old.peek("generateName", str)
@@ -121,7 +121,7 @@ def _metadata(source: Fields, namespace: str | None) -> Json:
 
 
 def _replicas(old: Fields, kubeflow: bool) -> tuple[Fields, int]:
-    """The replica type that stands for all, and how many pods there are."""
+    """Returns the replica spec that every node will use, and the total number of pods."""
     key = "pytorchReplicaSpecs" if kubeflow else "replicaSpecs"
     types = old.section(key)
     names = [name for role in ("worker", "master") for name in types.values if name.lower() == role]
@@ -152,7 +152,7 @@ def _size(elastic: Fields, size: int) -> Json:
 
 
 def _processes(old: Fields, elastic: Fields, started: launch.Launch, kubeflow: bool) -> Json:
-    """procsPerNode, where it is needed. Unset, a job starts one for each GPU, as Kubeflow's `auto` does."""
+    """Returns `procsPerNode` if it must be set. Unset, a job starts one process per GPU, like Kubeflow's `auto`."""
     given = [(old, "nprocPerNode"), (elastic, "nProcPerNode")] if kubeflow else []
     settings = [(part, name, str(part.values.pop(name))) for part, name in given if name in part.values]
     if started.one_process:

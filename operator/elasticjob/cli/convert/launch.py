@@ -19,8 +19,8 @@ class Launch:
     """What the old command showed about how it started its processes."""
 
     flags: dict[str, str] = field(default_factory=dict)  # torchrun's, as they were
-    one_process: bool = False  # it ran without torchrun, so once in each pod
-    hidden: bool = False  # in an entry point that nobody has named
+    one_process: bool = False  # it ran without torchrun, as one process per pod
+    hidden: bool = False  # the command is in the image's entry point, which is unknown
 
 
 def rewrite(trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: bool) -> Launch:
@@ -50,7 +50,7 @@ def rewrite(trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: 
 def _command_and_args(
     trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: bool
 ) -> tuple[list[str], list[str]]:
-    """The trainer's command and arguments. The command is empty if nothing shows the image's entry point."""
+    """Returns the trainer's command and arguments. The command is empty if nothing shows the image's entry point."""
     head, args = trainer.words("command") or list(entrypoint), trainer.words("args")
     if head or not args:
         return head, args
@@ -76,7 +76,7 @@ def _without_the_old_rendezvous(
 
 
 def _needed_prefix(words: Sequence[str], trainer: Fields, launch: Launch) -> list[str]:
-    """What puts the command under torchrun, if it is not. Warns where that is beyond telling."""
+    """Returns the words to put before the command so that it runs under torchrun. Warns if it can't tell."""
     scripts = [words[index] for index in command.script_positions(words)]
     spoken = [*words, *(word for script in scripts for word in (";", *shell.words(script)))]
     if other := command.other_launcher_in(spoken):
@@ -100,7 +100,7 @@ def _needed_prefix(words: Sequence[str], trainer: Fields, launch: Launch) -> lis
 
 
 def _trains_with_plain_python(words: Sequence[str]) -> bool:
-    """Whether Python runs the script directly. Not if it only installs, nor if a script file may run torchrun."""
+    """Whether Python runs the script directly. False if it only runs pip, or a shell script might run torchrun."""
     runs_python = any(command.is_python(word) and words[n + 1 : n + 3] != ["-m", "pip"] for n, word in enumerate(words))
     sourced = {after for word, after in pairwise(words) if word in ("source", ".")}
     return runs_python and (command.is_python(words[0]) or not any(w.endswith(".sh") for w in set(words) - sourced))
@@ -121,7 +121,10 @@ def _warn_of_variables(trainer: Fields, words: Sequence[str], launch: Launch) ->
 
 
 def _owned(words: Sequence[str], trainer: Fields, launch: Launch) -> set[int]:
-    """Where the flags stand that are now the job's business."""
+    """Returns the positions of the torchrun flags that the job now sets, and warns of each.
+
+    It also records all of torchrun's flags in `launch`.
+    """
     positions: set[int] = set()
     for flag in command.launcher_flags(words):
         launch.flags[flag.name] = flag.value.strip("'\"")

@@ -1,11 +1,11 @@
-"""The one pod template of a converted job."""
+"""Builds the single pod template of a converted job."""
 
 from elasticjob.api.model import Json
 from elasticjob.cli.convert.fields import Fields
 
 
 def template_of(replica: Fields, trainer_name: str | None) -> tuple[Json, Fields]:
-    """The template, and its trainer, which is now its first container."""
+    """Returns the pod template and its trainer container, which is moved to the front."""
     old = replica.section("template")
     for name in ("apiVersion", "kind"):
         old.drop(name, "a pod template has none")
@@ -32,13 +32,13 @@ def template_of(replica: Fields, trainer_name: str | None) -> tuple[Json, Fields
 
 
 def add_to_metadata(template: Json, kind: str, values: Json) -> None:
-    """Adds labels or annotations to the template. What it has of its own wins."""
+    """Adds labels or annotations to the template. Its existing values win."""
     if values:
         template["metadata"][kind] = values | template["metadata"].get(kind, {})
 
 
 def about_queueing(values: Json) -> Json:
-    """Of a job's labels or annotations, those that its queue must now find on the pods."""
+    """Returns the labels or annotations that belong to a queue or a batch scheduler, which must go on the pods."""
     schedulers = ("kueue.x-k8s.io/", "kai.scheduler/", "volcano.sh/", "yunikorn.apache.org/", "run.ai/", "runai/")
     return {key: value for key, value in values.items() if "queue" in key or any(s in key for s in schedulers)}
 

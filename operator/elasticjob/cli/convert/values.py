@@ -39,7 +39,7 @@ class Builder:
     def __init__(self) -> None:
         self._scalars = yaml.constructor.SafeConstructor()
         self._values = self._characters = 0
-        self._open: set[int] = set()  # the ids of the lists and mappings around the node at hand
+        self._open: set[int] = set()  # the ids of the lists and mappings that enclose the current node
 
     def build(self, node: Any, path: _Path = ()) -> Any:
         node = _as_node(node)
@@ -99,7 +99,7 @@ class Builder:
 
 
 def _holds_text(path: _Path) -> bool:
-    """Whether Kubernetes has only text there, so that an unquoted `010`, `1.10` or `no` is not 8, 1.1 or false."""
+    """Whether Kubernetes expects a string there, so that an unquoted `010`, `1.10` or `no` is not 8, 1.1 or false."""
     match path:
         case (
             [*_, "command" | "args", int()]

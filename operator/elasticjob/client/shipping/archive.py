@@ -1,4 +1,4 @@
-"""Packs files into one compressed archive, of a size that the API server can be asked to hold."""
+"""Packs files into one compressed archive, small enough to store in the API server."""
 
 import gzip
 import io
@@ -25,7 +25,10 @@ class _BoundedBuffer(io.BytesIO):
 
 
 def pack(files: Mapping[str, Path], root: Path) -> bytes:
-    """`files` are by their names in the archive. Equal files give equal bytes. An error names them from `root`."""
+    """Returns a reproducible tar.gz of `files`, whose keys are the names in the archive.
+
+    If they are too large, the error lists the largest, relative to `root`.
+    """
     sizes = {path: path.lstat().st_size for path in files.values() if not path.is_dir()}
     if sum(sizes.values()) > MOST_UNPACKED:
         raise _too_large(sizes, root)

@@ -15,14 +15,14 @@ _OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 
 
 class Git:
-    """git, as it sees one folder. Paths are relative to that folder, with slashes."""
+    """Runs git in one folder. Paths are relative to that folder, with slashes."""
 
     def __init__(self, folder: Path, *options: str) -> None:
         self._folder, self._options = folder, options
 
     @classmethod
     def without_repository(cls, folder: Path, scratch: Path, *options: str) -> "Git":
-        """Shows git the folder as the work tree of an empty repository, which is made in `scratch`."""
+        """Returns a `Git` that treats the folder as the work tree of an empty repository, created in `scratch`."""
         if not (empty := scratch / "empty.git").exists():
             cls(scratch)._output("init", "--bare", "--template=", str(empty))
         return cls(folder, f"--git-dir={empty}", f"--work-tree={folder}", *options)
@@ -32,11 +32,11 @@ class Git:
         return b"not a git repository" not in done.stderr and self._checked(done).strip() == b"true"
 
     def tracked(self) -> set[str]:
-        """The files in the index, in their `composed` form. A submodule is one entry."""
+        """Returns the files in the index, in their `composed` form. A submodule is one entry."""
         return {composed(os.fsdecode(name)) for name in self._output("ls-files", "-z").split(b"\0")[:-1]}
 
     def ignored(self, paths: Sequence[str]) -> set[str]:
-        """Those of the paths that a pattern ignores, by themselves or by a folder above them."""
+        """Returns the paths that a pattern ignores, directly or through a parent folder."""
         found: set[str] = set()
         for batch in (paths[start : start + _BATCH] for start in range(0, len(paths), _BATCH)):
             names = b"".join(b"./" + os.fsencode(path) + b"\0" for path in batch)  # a leading colon would be magic
@@ -72,5 +72,5 @@ class Git:
 
 
 def composed(path: str) -> str:
-    """The form in which to compare paths. macOS may list an accent as a separate character, where git does not."""
+    """Normalizes a path to NFC for comparison. macOS may list an accent as a separate character, where git does not."""
     return unicodedata.normalize("NFC", path)

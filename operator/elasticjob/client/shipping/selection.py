@@ -16,13 +16,13 @@ MAX_DEPTH = 100
 
 
 class Selection(NamedTuple):
-    """Paths within the folder, in a fixed order. All but `paths` are left out, and the user is told of them."""
+    """Relative paths, in a fixed order. `paths` are shipped, and the other lists are left out with a warning."""
 
     paths: list[Path]  # files, links and folders
     secrets: list[Path]
     untracked: list[Path]  # in a repository; Python's sources come first
-    hidden: list[Path]  # elsewhere
-    dead_links: list[Path]  # which lead to nothing that is shipped
+    hidden: list[Path]  # outside a repository
+    dead_links: list[Path]  # symlinks whose targets are not shipped
 
 
 class _Kind(Enum):
@@ -34,9 +34,10 @@ class _Kind(Enum):
 
 
 def select(folder: Path, include: Sequence[str] = (), named: Sequence[str] = ()) -> Selection:
-    """Selects what a repository tracks, and elsewhere what is neither hidden nor ignored, but never secrets.
+    """Selects the files that git tracks or, outside a repository, those that are neither hidden nor ignored.
 
-    A pattern adds what it matches, and the secrets that it names. A `named` file is added if it is only untracked.
+    An `include` pattern adds what it matches. Secrets are left out unless a pattern matches them directly, and not
+    through their folder. A `named` file is added if it is merely untracked or hidden.
     """
     root = folder.resolve(strict=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -58,7 +59,7 @@ class _Entry(NamedTuple):
     path: Path
     name: str  # within the shipped folder, and with a slash at the end of a folder's
     is_folder: bool
-    is_shut_out: bool  # a folder above it is left out, and was entered only for a pattern
+    is_shut_out: bool  # a parent folder is left out, and was entered only for an --include pattern
 
 
 class _Patterns:
@@ -73,7 +74,7 @@ class _Patterns:
             self._matchers.append(Git.without_repository(nothing, scratch, "-c", f"core.excludesFile={file}"))
 
     def match(self, names: Sequence[str]) -> tuple[set[str], set[str]]:
-        """Returns the names that are asked for, and those of them that are named themselves, and not by a folder."""
+        """Returns the names that the patterns include, and those of them that match directly, not through a folder."""
         wanted, named = set[str](), set[str]()
         folders = {name: name.rstrip("/").rpartition("/")[0] + "/" for name in names}
         for line, matcher in zip(self._lines, self._matchers, strict=True):
@@ -95,7 +96,7 @@ class _Patterns:
 
 
 class _Walk:
-    """Goes through the folder level by level, so that git is asked about many paths at once."""
+    """Walks the folder level by level, so that git is asked about many paths at once."""
 
     def __init__(self, root: Path, patterns: _Patterns, files: Sequence[str], scratch: Path) -> None:
         self.found: dict[_Kind, list[Path]] = {kind: [] for kind in _Kind}
@@ -123,7 +124,7 @@ class _Walk:
                     folders.append((entry.path, not is_open))
 
     def _kind(self, entry: _Entry, is_ignored: bool, is_tracked: bool | None, is_wanted: bool, is_named: bool) -> _Kind:
-        """Judges one entry. `is_tracked` is None outside a repository."""
+        """Decides whether an entry is shipped, or else why not. `is_tracked` is None outside a repository."""
         if is_ignored and not is_wanted:
             return _Kind.IGNORED
         if not is_named and credentials.is_secret(entry.path, entry.is_folder):
@@ -155,7 +156,7 @@ def _repository_of(folder: Path) -> tuple[Git, set[str]] | None:
     if not git.is_in_repository():
         return None
     files = git.tracked()
-    # A folder that its repository ignores as a whole is no part of that, and has been asked for all the same.
+    # The user asked for this folder although its repository ignores all of it, so treat it as outside the repository.
     if not files and not (folder / ".git").exists() and Git(folder.parent).ignored([folder.name]):
         return None
     return git, files | _folders_of(files)

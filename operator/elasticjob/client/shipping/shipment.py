@@ -1,4 +1,4 @@
-"""A folder as a job gets it: Secrets that never change, and an init container that unpacks them in each pod."""
+"""Ships a folder to a job as immutable Secrets, with an init container that unpacks them in each pod."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -26,9 +26,9 @@ class Shipment:
         script: str | None,
         warn: Callable[[str], None],
     ) -> None:
-        """`script` is the path within the folder of the file that the command runs, if that is known."""
+        """Selects and packs the files. `script` is the path within the folder of the file to run, if known."""
         self._root = folder and folder.resolve()
-        self._files = {"project": Path.cwd().resolve()}  # which stands for any folder
+        self._files = {"project": Path.cwd().resolve()}  # a placeholder for the directory entry; any folder would do
         self._requirements: str | None = None
         own = requirements and place_in(folder, requirements)
         if self._root:
@@ -45,7 +45,7 @@ class Shipment:
         self.packed = archive.pack(self._files, self._root or Path.cwd())
 
     def contents(self) -> list[dict[str, bytes]]:
-        """The files of each Secret."""
+        """Returns the files of each Secret."""
         parts = (self.packed[start : start + _PART_BYTES] for start in range(0, len(self.packed), _PART_BYTES))
         first, *others = ({f"part-{number:03}": part} for number, part in enumerate(parts))
         return [first | {"unpack.py": Path(unpack.__file__).read_bytes()}, *others]
@@ -71,7 +71,7 @@ class Shipment:
 
 
 def place_in(folder: Path | None, file: Path) -> str | None:
-    """That local file's path within the folder, if it is in there."""
+    """Returns a local file's path relative to the folder, or None if it is outside."""
     root, path = folder and folder.resolve(), file.parent.resolve() / file.name
     return str(path.relative_to(root)) if root and path.is_relative_to(root) else None
 
@@ -88,7 +88,11 @@ def _tell_what_is_left_out(selected: selection.Selection, warn: Callable[[str], 
 
 
 def _with_packages(command: list[str]) -> list[str]:
-    """A variable in the pod's spec would replace the image's PATH, so any other command gets a shell to extend it."""
+    """Returns the command, changed to run in the virtual environment that has the requirements.
+
+    Setting PATH in the pod's spec would replace the image's, so a shell extends it for any command but torchrun and
+    Python.
+    """
     programs = f"{HOME}/packages/bin"
     if command[0] in ("torchrun", "python", "python3"):
         return [f"{programs}/{command[0]}", *command[1:]]

@@ -22,13 +22,16 @@ def unpack(target: Path) -> None:
 
 
 def install(requirements: Path, target: Path) -> None:
-    """Installs into an environment on top of the image's. So any user can, and what the image has is not fetched."""
+    """Installs the requirements in a virtual environment on top of the image's packages, and exits with pip's code.
+
+    That needs no root, and does not download what the image already has.
+    """
     home = target / "packages"
     venv.create(home, symlinks=True)
     own = sysconfig.get_path("purelib", vars={"base": str(home)}, scheme="posix_prefix")
     folders = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
     Path(own, "image.pth").write_text("".join(f"import site; site.addsitedir({folder!r})\n" for folder in folders))
-    # The image's torchrun names the image's Python.
+    # The image's torchrun has the image's Python in its shebang.
     (home / "bin/torchrun").write_text(f"#!{home}/bin/python\nfrom torch.distributed.run import main\nmain()\n")
     (home / "bin/torchrun").chmod(0o755)
     (temporary := target / "tmp").mkdir(exist_ok=True)  # the root file system may be read-only
