@@ -1,4 +1,4 @@
-"""What is to be rehearsed, and the job that runs it."""
+"""The options of a rehearsal, and the job spec that they give."""
 
 import os
 from dataclasses import dataclass
@@ -29,14 +29,14 @@ class Options:
     logs: Path | None = None
 
     def spec(self, folder: Path, recording: Path) -> Spec:
-        """A job at its full size that fails at its first failure. All its temporary files go into that folder."""
+        """Returns the spec of a job at its full size, with no retries. Its temporary files go into `folder`."""
         fresh, temporary = folder / "dir", folder / "tmp"
         for made in (fresh, temporary):
             made.mkdir()
         defaults = {
             "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.max_nodes)),
             "TORCH_COMPILE_DISABLE": "1",  # each node would compile at each size, and the recording with it
-            "WANDB_MODE": "disabled",  # a rehearsal is no experiment
+            "WANDB_MODE": "disabled",  # so that a rehearsal is not logged as an experiment
         }
         variables = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
             "PATH": f"{self.python.parent}:{os.environ.get('PATH', os.defpath)}",

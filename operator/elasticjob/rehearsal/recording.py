@@ -1,4 +1,4 @@
-"""Reads the workers' records of one run, and puts each step's ranks together."""
+"""Reads the workers' records of one run, and groups them by step."""
 
 import json
 from collections import Counter
@@ -14,19 +14,19 @@ from elasticjob.protocol.recording import Fingerprint, Inputs, Pace, SaveRecord,
 
 @dataclass(eq=False)
 class Step:
-    """One optimizer step of the whole job. Its cached values are for when the run is over."""
+    """One optimizer step, with each rank's record. Use its cached properties only after the run has ended."""
 
     records: list[StepRecord] = field(default_factory=list)
     saved: dict[str, list[Fingerprint]] = field(default_factory=dict)  # after it; two files may use the same name
 
     @property
     def first(self) -> StepRecord:
-        """For what all ranks have in common."""
+        """The lowest rank's record, for the values that all ranks have in common."""
         return min(self.records, key=lambda record: record.rank)
 
     @property
     def is_whole(self) -> bool:
-        """False if some rank was stopped before it had recorded the step."""
+        """Whether every rank has recorded the step. One may have been stopped before it could."""
         return len(self.records) == self.first.ranks
 
     @cached_property
@@ -41,7 +41,7 @@ class Step:
 
     @property
     def sizes(self) -> tuple[int, int | None]:
-        """Its batch, as the model's inputs have it and as the DataLoaders do."""
+        """The batch size by the rows of the model's inputs, and by the DataLoaders' indices if they are known."""
         return len(self.contents), None if self.indices is None else len(self.indices)
 
     @cached_property
@@ -80,7 +80,11 @@ class Recording:
             steps.setdefault(record.number, Step()).records.append(record)
 
     def add_saves(self, saves: Iterable[SaveRecord], has_finished: bool) -> None:
-        """Gives each step what was saved after it. A round's last step may have been undone, or its saves cut off."""
+        """Attaches each save to the step before it.
+
+        A round's last step is left out, because it may have been undone or its saves cut off. The last step of a
+        finished run is kept.
+        """
         steps = [step for steps in self.rounds() for step in steps[:-1]] + (self.steps[-1:] if has_finished else [])
         by_time = {step.first.time: step for step in steps}
         for save in saves:
@@ -89,11 +93,11 @@ class Recording:
 
     @property
     def optimizers(self) -> list[str]:
-        """In the order of their first steps."""
+        """The optimizers' names, in the order of their first steps."""
         return list(self._steps)
 
     def rounds(self, optimizer: str | None = None) -> Rounds:
-        """With the steps of that optimizer, or else of the first, by which a run's steps are counted."""
+        """Returns that optimizer's steps, by round. The default is the first optimizer, by which steps are counted."""
         found = self._steps.get(optimizer or next(iter(self._steps), ""), {})
         return [[steps[number] for number in sorted(steps)] for steps in found.values()]
 
@@ -104,12 +108,12 @@ class Recording:
 
     @property
     def steps(self) -> list[Step]:
-        """All that the first optimizer has taken, also those that were repeated."""
+        """All steps of the first optimizer, including repeated ones."""
         return [step for steps in self.rounds() for step in steps]
 
 
 class RecordingFolder:
-    """The rehearsal's end of the folder that it shares with the workers."""
+    """The folder through which the rehearsal reads the workers' records and sets their pace."""
 
     def __init__(self, path: Path, setup: Setup) -> None:
         self.path = path
@@ -141,7 +145,7 @@ class RecordingFolder:
 
 
 def _merged(parts: Sequence[Fingerprint]) -> Fingerprint:
-    """Each value from the first rank that has it."""
+    """Merges the ranks' fingerprints, taking each value from the first rank that has it."""
     if None not in parts[0]:
         return parts[0]
     return [next((value for value in values if value is not None), None) for values in zip(*parts, strict=False)]

@@ -1,4 +1,4 @@
-"""A whole rehearsal: its runs, and the comparison."""
+"""Runs a whole rehearsal: the runs, and their comparison."""
 
 import tempfile
 from pathlib import Path
@@ -13,7 +13,7 @@ from elasticjob.rehearsal.result import Result
 
 
 class Rehearsal(NamedTuple):
-    """The result, with the disturbed run's job and stacks. They are the undisturbed run's if that has settled it."""
+    """The result, with the disturbed run's job and stacks, or the undisturbed run's if there was no second run."""
 
     result: Result
     job: ElasticJob
@@ -21,7 +21,7 @@ class Rehearsal(NamedTuple):
 
 
 async def rehearse(options: Options, narrator: runs.Narrator) -> Rehearsal:
-    """Makes only the runs that the verdict needs."""
+    """Runs the script undisturbed, then through changes, then as a control, and stops once the verdict is known."""
     with tempfile.TemporaryDirectory(prefix="elasticjob-") as folder:
         undisturbed, job = await runs.undisturbed(options, Path(folder), narrator)
         if obstacles := judge.obstacles(undisturbed):

@@ -1,4 +1,4 @@
-"""What a rehearsal has found. `-o json` prints it as it stands here."""
+"""The result of a rehearsal. `-o json` prints these models as they are."""
 
 from enum import StrEnum
 from typing import Literal
@@ -47,8 +47,8 @@ class Change(Model):
     cause: str
     nodes_before: int
     nodes: int
-    step: int  # the last before it
-    resumed_from: int | None  # None if its weights were those of no step
+    step: int  # the last step before the change
+    resumed_from: int | None  # None if no step produced the weights that it resumed with
     repeated_steps: int
     stall_seconds: float
 
@@ -65,7 +65,7 @@ class Result(Model):
 
     @classmethod
     def of(cls, findings: list[Finding], changes: list[Change] | None = None) -> "Result":
-        """One thing that is known to be wrong outweighs all that could not be told. Only equal weights are safe."""
+        """Derives the verdict from the findings: Unsafe outweighs Unknown, and Safe requires that the weights agree."""
         found = {finding.verdict for finding in findings}
         if not any(finding.check is Check.WEIGHTS and finding.verdict is Verdict.SAFE for finding in findings):
             found.add(Verdict.UNKNOWN)

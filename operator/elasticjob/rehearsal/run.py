@@ -1,4 +1,4 @@
-"""What one run of the script has left to be judged."""
+"""The data from one run of the script, which the checks judge."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -23,7 +23,7 @@ class Disturbance(NamedTuple):
     """A change that the rehearsal has made."""
 
     name: str  # as it follows "the" in a sentence
-    time: float  # from when the workers were no longer held back for it
+    time: float  # when it was made or, if the workers were paused for it, when they were released
 
 
 class Hold(NamedTuple):
@@ -35,7 +35,7 @@ class Hold(NamedTuple):
 
 @dataclass
 class Run:
-    """Its steps, what was done to it, and how it ended."""
+    """One run of the script: its steps, its disturbances, and how it ended."""
 
     recording: Recording = field(default_factory=Recording)
     disturbances: list[Disturbance] = field(default_factory=list)
@@ -52,5 +52,5 @@ class Run:
 
     @property
     def is_adapted(self) -> bool:
-        """Whether an adapter runs the script, and so answers for its checkpoints, its batches and its schedule."""
+        """Whether a framework's adapter runs the script, and so controls its checkpoints, batches and schedule."""
         return bool(self.framework and self.resize_mode)

@@ -1,4 +1,4 @@
-"""Steers the runs: the script's stock code left alone, and a job that shrinks, grows and loses its nodes."""
+"""Drives the runs: the unmodified script with no changes, and a job that shrinks, grows and loses its nodes."""
 
 import asyncio
 import math
@@ -27,16 +27,16 @@ _SLOW = 0.3  # seconds before each step while a change is under way, which needs
 
 
 class Narrator(Protocol):
-    """Shows a person what is going on."""
+    """Shows the rehearsal's progress to the user."""
 
     def say(self, news: str) -> None: ...
 
     def count(self, steps: int, nodes: int) -> None:
-        """Is called all the time, with the steps that the present run has taken."""
+        """Updates the counts of the current run's steps and nodes. It is called at every poll."""
 
 
 async def undisturbed(options: Options, folder: Path, narrator: Narrator) -> tuple[Run, ElasticJob]:
-    """Runs the script's stock code on the most nodes, until the changes would have room in its steps."""
+    """Runs the script with no adapter on the most nodes, until it has taken enough steps to fit all the changes."""
     narrator.say(f"Running {options.script.name} undisturbed, on {_nodes(options.max_nodes)}.")
     async with _stock("undisturbed", options, folder, narrator, adds_noise=False) as steering:
         run = steering.run
@@ -52,7 +52,7 @@ async def undisturbed(options: Options, folder: Path, narrator: Narrator) -> tup
 
 
 async def disturbed(options: Options, folder: Path, narrator: Narrator, before: Run) -> tuple[Run, ElasticJob]:
-    """Runs it as a job would be run, through each change, and up to the step that it had reached before."""
+    """Runs the script as a job would, through each change, up to the step that the run `before` reached."""
     fewest, most, total = options.min_nodes, options.max_nodes, len(before.recording.steps)
     first, later = schedule.stretches(total, _saved_after(before), _is_saved_for(before, options))
     narrator.say(f"It took {total} steps. Running it again, to go through changes.")
@@ -94,11 +94,11 @@ async def control(options: Options, folder: Path, narrator: Narrator, before: Ru
 
 
 class _RunOverError(Exception):
-    """The run has ended before what was waited for."""
+    """The run has ended before the awaited condition was met."""
 
 
 class _HeldError(Exception):
-    """The job has just been held at its full size, so no other size will come."""
+    """The job has just been held at its full size, so it will never train at another."""
 
 
 class _Steering:
@@ -107,7 +107,7 @@ class _Steering:
     def __init__(self, backend: LocalBackend, folder: RecordingFolder, timeout: float, narrator: Narrator) -> None:
         self.backend, self.run = backend, Run()
         self._folder, self._timeout, self._narrator = folder, timeout, narrator
-        self._pace, self._rounds_before = Pace(), 0  # that had stepped, at the latest change
+        self._pace, self._rounds_before = Pace(), 0  # the rounds that had steps at the latest change
 
     @property
     def steps(self) -> int:
@@ -134,7 +134,7 @@ class _Steering:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def train(self, nodes: int, steps: int) -> None:
-        """Waits for that many steps of a new round of that size. The job is slow after those."""
+        """Waits for that many steps in a new round of that size. Later steps are slowed down."""
 
         def has_trained() -> bool:
             rounds = self.run.recording.rounds()[self._rounds_before :]
@@ -144,7 +144,7 @@ class _Steering:
         await self.until(has_trained)
 
     async def finish(self, last_step: int) -> None:
-        """Waits until the training is past that step, so that what it saves there is whole, or until it ends."""
+        """Waits until the training ends or is past that step, so that any checkpoint of that step is complete."""
         self._set_pace(Pace())
         recording = self.run.recording
         wanted = len(recording.steps) + last_step - len(history.of(recording.rounds()).steps)
@@ -172,14 +172,14 @@ class _Steering:
         self.backend.nodes[members[0].name].delete(grace=0)
 
     async def kill_all_nodes(self, replicas: int) -> None:
-        """The job then asks for no more nodes than get room, or its next round would wait for the rest."""
+        """Kills all nodes, and scales to `replicas`. The next round would wait if the job wanted more than fit."""
         self._note(LOSS_OF_ALL, "Killing all nodes")
         await self.backend.lose_all_nodes()
         self.backend.make_room_for(replicas)
         self.backend.edit(replicas=replicas)
 
     async def _hold_until_joined(self, nodes: int, but: str = "") -> None:
-        """Newcomers take seconds to load, in which a small model would take all its steps."""
+        """Pauses training until the new nodes have joined. A small model would finish in the seconds that they load."""
         self._set_pace(self._pace._replace(seconds=math.inf))
         await self.until(lambda: sum(w.joined and w.name != but for w in self.backend.job.status.workers) >= nodes)
         self._set_pace(self._pace._replace(seconds=_SLOW))
@@ -203,7 +203,7 @@ class _Steering:
         self._folder.set_pace(pace)
 
     def _look(self) -> bool:
-        """Takes in what is new, and returns whether there were steps."""
+        """Reads the new records and the job's status, and returns whether there were new steps."""
         status, recording = self.backend.job.status, self.run.recording
         rounds_before = len(recording.rounds())
         recording.add(records := self._folder.new_records())
@@ -225,7 +225,7 @@ class _Steering:
 def _stock(
     name: str, options: Options, parent: Path, narrator: Narrator, adds_noise: bool
 ) -> AbstractAsyncContextManager[_Steering]:
-    """No adapter is loaded under `Restart`, so an adapter's faults can't be in both runs and cancel out."""
+    """Starts a run under `Restart`. That loads no adapter, whose bugs could be in both runs and cancel out."""
     setup = Setup(adds_noise, sets_num_nodes=options.resize_policy is not ResizePolicy.RESTART)
     return _steering(
         name, replace(options, resize_policy=ResizePolicy.RESTART, resume_args=()), parent, narrator, setup
@@ -236,7 +236,7 @@ def _stock(
 async def _steering(
     name: str, options: Options, parent: Path, narrator: Narrator, setup: Setup
 ) -> AsyncIterator[_Steering]:
-    """A run that ends early leaves the block at once, with its ending noted."""
+    """Runs a job, and yields its `_Steering`. If the run ends early, the block is left and `run.ending` says why."""
     (folder := parent / name).mkdir()
     recording = RecordingFolder(folder / "recording", setup)
     async with job.running(name, options.spec(folder, recording.path), folder, options.logs or folder) as backend:
@@ -253,7 +253,7 @@ def _is_saved_for(run: Run, options: Options) -> bool:
 
 
 def _saved_after(run: Run) -> list[int]:
-    """The steps that a checkpoint has followed."""
+    """Returns the numbers of the steps after which the script saved a checkpoint."""
     return [at for at, step in enumerate(run.recording.steps) if any(record.has_saved for record in step.records)]
 
 

@@ -1,4 +1,4 @@
-"""How many steps each run takes, and when the changes come.
+"""Decides how many steps each run takes, and when the changes come.
 
 A script that is restarted can resume only once it has saved. So its changes wait for its checkpoints, unless the
 library or an adapter saves the state for it.
@@ -22,7 +22,7 @@ def is_enough(steps: int, saved_after: Sequence[int], is_saved_for_it: bool) -> 
 
 
 def stretches(steps: int, saved_after: Sequence[int], is_saved_for_it: bool) -> tuple[int, int]:
-    """The steps before the first change, and those before each later one, for a run of that length."""
+    """Returns how many steps to take before the first change, and before each later one, in a run of that length."""
     short = max(_AFTER_A_SAVE, min(_STRETCH, steps // (2 * _STRETCHES)))
     if is_saved_for_it or not saved_after:
         return short, short

@@ -1,1 +1,1 @@
-"""Compares two runs and says what to change, by pure functions of their recordings."""
+"""Compares two runs and says what to change. All of it is pure functions of their recordings."""

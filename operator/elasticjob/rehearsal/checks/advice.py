@@ -1,7 +1,7 @@
-"""What to change, for each thing that a rehearsal can find.
+"""The advice for each problem that a rehearsal can find.
 
-No advice undoes another. A flag is only ever moved one way: the policy towards `Auto`, the sizes towards one, and the
-steps and the timeout up.
+No advice undoes another, since each flag is only moved one way: the policy towards `Auto`, the sizes towards a single
+size, and the steps and the timeout up.
 """
 
 from elasticjob.rehearsal.run import Run
@@ -70,7 +70,7 @@ _CHECKPOINTS = f"Put all that a step depends on into the framework's checkpoint.
 
 
 def for_run(run: Run, otherwise: str) -> str:
-    """A framework runs its own loop, so advice about the loop is only for a script that has one."""
+    """Returns the advice `otherwise` for a script with its own loop, and other advice if a framework runs the loop."""
     if not run.framework:
         return otherwise
     if not run.is_adapted:

@@ -1,4 +1,4 @@
-"""How far two fingerprints are apart. Values that either of them lacks are left out."""
+"""Measures the distance between two fingerprints (samples of tensor values). Values that either lacks are ignored."""
 
 import math
 from typing import cast
@@ -7,32 +7,33 @@ from elasticjob.protocol.recording import Fingerprint
 
 
 def between(one: Fingerprint, other: Fingerprint) -> float:
-    """The root of the mean square. It is infinite if they have nothing in common."""
+    """Returns the root mean square difference, or infinity if they have no position in common."""
     pairs = [(a, b) for a, b in zip(one, other, strict=False) if a is not None and b is not None]
     return math.dist(*zip(*pairs, strict=True)) / math.sqrt(len(pairs)) if pairs else math.inf
 
 
 def is_near(one: Fingerprint, other: Fingerprint, share: float) -> bool:
-    """Whether they differ by no more than that share of the second."""
+    """Whether they differ by at most that fraction of the second's size. Also True if their distance is infinite."""
     distance = between(one, other)
     return one == other or math.isinf(distance) or distance <= share * between(other, [0.0] * len(other))
 
 
 def drift(start: Fingerprint, wanted: Fingerprint, found: Fingerprint) -> float:
-    """How far the weights have ended from the wanted ones, as a share of how far those have moved from the start.
+    """Returns the distance from `found` to `wanted`, as a fraction of how far `wanted` has moved from `start`.
 
-    It is the upper quartile over the weights, because Adam blows rounding up in the few whose true gradient is zero.
+    It is the upper quartile over the weights, because Adam amplifies rounding errors in the few whose true gradient is
+    zero.
     """
     return _upper_quartile([abs(f - w) / abs(w - s) for s, w, f in _known(start, wanted, found) if w != s])
 
 
 def resolution(start: Fingerprint, wanted: Fingerprint, epsilon: float) -> float:
-    """The drift that one unit in the last place of each weight would be."""
+    """Returns the drift that an error of one unit in the last place of each weight would give."""
     return drift(start, wanted, [value and value * (1 + epsilon) for value in wanted])
 
 
 def deviation(wanted: Fingerprint, found: Fingerprint) -> float:
-    """The upper quartile of the differences in one tensor, as a share of its usual value. Infinities may be equal."""
+    """Returns the upper quartile of the differences in one tensor, relative to its RMS. Equal infinities match."""
     known = _known(wanted, found)
     finite = [value for pair in known for value in pair if math.isfinite(value)]
     usual = math.hypot(*finite) / math.sqrt(len(finite) or 1) or 1

@@ -1,6 +1,7 @@
-"""Works out which step of the training each recorded step was.
+"""Maps each recorded step to its step number in the training.
 
-A script does not say where it has resumed. But its weights do: a round goes on from the step that left those weights.
+A script does not say where it has resumed, but its weights show it: a round continues from the step that produced the
+weights that it starts with.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from elasticjob.protocol.recording import EMPTY
 from elasticjob.rehearsal.checks import distances
 from elasticjob.rehearsal.recording import Rounds, Step
 
-_SAME_WEIGHTS = 0.1  # of the length of a usual step
+_SAME_WEIGHTS = 0.1  # as a fraction of a typical step's update
 _SAME_STATE = 0.01
 
 
@@ -22,25 +23,25 @@ class Resumption:
     last: Step  # of the round before
     first: Step
     reached: int  # the number of `last` in the training
-    resumed_from: int | None  # None if no step left these weights
-    lost_state: list[str]  # the kinds of the optimizer's state that differ from what that step left
+    resumed_from: int | None  # None if no step produced these weights
+    lost_state: list[str]  # the kinds of optimizer state that differ from those after that step
 
 
 @dataclass(frozen=True)
 class History:
-    """One optimizer's way through a run."""
+    """One optimizer's steps and resumptions in a run."""
 
     lines: list[list[Step]]  # for each round, the steps that led to its last, without those that were lost
     resumptions: list[Resumption]
 
     @property
     def steps(self) -> list[Step]:
-        """Those that led to the final weights."""
+        """The steps that led to the final weights."""
         return self.lines[-1]
 
 
 def of(rounds: Rounds) -> History:
-    """It needs at least one round."""
+    """Builds an optimizer's history from its rounds, of which there must be at least one."""
     lines, resumptions = [rounds[0]], []
     for before, steps in pairwise(rounds):
         earlier = source_of(steps[0], lines)
@@ -53,7 +54,7 @@ def of(rounds: Rounds) -> History:
 
 
 def source_of(step: Step, lines: list[list[Step]]) -> list[Step] | None:
-    """The beginning of one of these lines that leads to the weights with which the step began, if there is any."""
+    """Returns the prefix of one of `lines` that produced the weights that `step` began with, or None if none did."""
     distance_of = {
         known: [distances.between(step.weights_before, weights) for weights in (known.weights_before, known.weights)]
         for known in {known for line in lines for known in line}
@@ -68,13 +69,16 @@ def source_of(step: Step, lines: list[list[Step]]) -> list[Step] | None:
     nearest = min(distance for distance, _ in candidates)
     if not nearest <= _SAME_WEIGHTS * median(distances.between(s.weights_before, s.weights) for s in lines[0]):
         return None
-    # Steps at a rate of zero leave the same weights.
+    # Steps with a learning rate of zero leave the same weights.
     alike = [line for distance, line in candidates if distance == nearest]
     return max(alike, key=lambda line: (not _lost_state(step, line[-1] if line else None), len(line)))
 
 
 def _lost_state(step: Step, source: Step | None) -> list[str]:
-    """On any rank, since a script may load its checkpoint on one alone."""
+    """Returns the names of the optimizer state that differs between the end of `source` and the start of `step`.
+
+    Every rank is checked, since a script may load its checkpoint on only one.
+    """
     wanted, lost = source.state if source else {}, set()
     for found in filter(None, (record.state_before for record in step.records)):
         for name in found.keys() | wanted.keys():

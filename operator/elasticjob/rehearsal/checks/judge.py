@@ -1,4 +1,4 @@
-"""Puts the checks together. A script is safe only if it has trained after every change, to the same weights."""
+"""Combines the checks. A script is safe only if it trains after every change, and reaches the same weights."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _INPUTS = (Check.BATCH, Check.RATE, Check.SAMPLES)
 _OUTPUTS = (Check.WEIGHTS, Check.CHECKPOINTS)
 _NO_CHECKPOINT_DIR = "Give State a checkpoint_dir"  # in the library's StateLost
 
-# The faults for which a job fails by name.
+# The reasons with which the operator fails a job for a fault in its script.
 _REFUSALS: dict[str, tuple[Check, str]] = {
     Reason.DID_NOT_RESUME: (Check.WEIGHTS_RESTORED, advice.RESUME),
     Reason.NO_PROCESS_GROUP: (Check.RANKS, advice.NOT_DISTRIBUTED),
@@ -30,7 +30,7 @@ _REFUSALS: dict[str, tuple[Check, str]] = {
 
 
 def obstacles(run: Run) -> list[Finding]:
-    """What an undisturbed run shows that makes a second one pointless."""
+    """Returns the findings about an undisturbed run that make a second run pointless."""
     steps = run.recording.steps
     if run.reason in _REFUSALS:
         return [_refusal(run)]
@@ -59,7 +59,10 @@ def obstacles(run: Run) -> list[Finding]:
 
 
 def compare(undisturbed: Run, disturbed: Run, control: Run | None = None) -> Result:
-    """The undisturbed run must have no obstacles. The result is not final if it `needs_control` and has had none."""
+    """Compares the disturbed run with the undisturbed one, which must have no `obstacles`.
+
+    If `needs_control` is true of the result, call this again with a control run.
+    """
     names = [name for name in undisturbed.recording.optimizers if disturbed.recording.rounds(name)]
     if not names and (disturbed.ending is not Ending.FINISHED or disturbed.recording.steps):
         return Result.of([_nothing_to_compare(disturbed), *_resizing(disturbed)])
@@ -97,7 +100,7 @@ def needs_control(disturbed: Run, result: Result) -> bool:
 def _training(
     run: Run, control: Run | None, name: str, wanted: History, found: History, faults: set[Check]
 ) -> Iterator[Finding]:
-    """Compares each round of one optimizer, also one whose steps a later loss has undone."""
+    """Compares each round of one optimizer with the undisturbed run, even a round whose steps were later lost."""
     rounds = run.recording.rounds(name)
     again: Pairs = (
         list(zip(wanted.steps, next(iter(control.recording.rounds(name)), ()), strict=False)) if control else []
@@ -107,15 +110,18 @@ def _training(
         again = list(zip(wanted.steps, rounds[0], strict=False))
     for steps, line in zip(rounds, found.lines, strict=True):
         if run.hold and steps[-1].first.time < run.hold.time:
-            continue  # the hold has thrown away those of its steps that no later round goes on from
-        if Check.WEIGHTS_RESTORED in faults:  # then only its batch can be compared, with that of any step
+            continue  # the hold discarded its steps, except those that a later round continues from
+        if Check.WEIGHTS_RESTORED in faults:  # only the batch size can then be compared, with that of any step
             line = steps
         pairs = list(zip(wanted.steps, line, strict=False))
         yield from training.Comparison(run, pairs, len(line) - len(steps), again, tolerance).findings()
 
 
 def _causes(findings: list[Finding], faults: set[Check]) -> list[Finding]:
-    """For each check, its first fault or else its last finding. What merely follows from another fault is left out."""
+    """Returns one finding for each check: the first of its most serious ones, or its last if all are safe.
+
+    Findings that only follow from another fault are left out.
+    """
     worst: dict[Check, Finding] = {}
     for finding in findings:
         before = _BY_WEIGHT.index(worst[finding.check].verdict) if finding.check in worst else 0
@@ -145,7 +151,7 @@ def _nothing_to_compare(run: Run) -> Finding:
         return _refusal(run)
     what = "stepped with another optimizer than the first" if run.recording.steps else "took no step, before any change"
     message = f"The second run {what}.\n{run.problem}".strip()
-    if run.is_adapted and not run.hold:  # a held one runs the stock loop, and so may have met the first one's files
+    if run.is_adapted and not run.hold:  # a held job runs the stock loop, and may have found the first run's files
         return _about_the_run(Verdict.UNSAFE, message, advice.for_run(run, advice.LEFT_OVER))
     return _about_the_run(Verdict.UNKNOWN, message, advice.LEFT_OVER)
 

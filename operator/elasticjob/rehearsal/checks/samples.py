@@ -1,4 +1,4 @@
-"""Whether two runs have trained on the same samples, step for step."""
+"""Checks whether two runs have trained on the same samples, step for step."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from elasticjob.rehearsal.recording import Step
 
-Pairs = Sequence[tuple[Step, Step]]  # each undisturbed step, with the one that took its place
+Pairs = Sequence[tuple[Step, Step]]  # each undisturbed step, with the other run's step of the same number
 
 
 class Difference(NamedTuple):
@@ -14,12 +14,12 @@ class Difference(NamedTuple):
 
     skipped: int
     repeated: int
-    steps: list[int]  # that had other samples, from 1
+    steps: list[int]  # the numbers, from 1, of the steps whose samples differ
     most_in_a_step: int
 
 
 def difference(pairs: Pairs) -> Difference:
-    """By their indices or by their contents, whichever agree better.
+    """Compares the two runs' samples, by their indices or by their contents, whichever agree better.
 
     Contents change with a random augmentation, and indices when each rank has a dataset of its own.
     """
@@ -34,7 +34,10 @@ def have_indices(pairs: Pairs) -> bool:
 
 
 def other_batch(pairs: Pairs) -> tuple[Step, Step] | None:
-    """A pair of steps from a size at which most batches differed. An epoch's last may, because samplers pad it."""
+    """Returns a pair of steps with different batch sizes, if most steps at some world size differ, and else None.
+
+    A few may differ, because samplers pad an epoch's last batch.
+    """
     by_size: dict[int, list[tuple[Step, Step]]] = {}
     for pair in pairs:
         if all(step.is_whole for step in pair):
@@ -47,9 +50,9 @@ def other_batch(pairs: Pairs) -> tuple[Step, Step] | None:
 
 
 def _differ_in_size(one: Step, other: Step) -> bool:
-    """By every measure, since each misleads for some scripts.
+    """Whether two steps' batch sizes differ by every measure, since each measure misleads for some scripts.
 
-    Rows are not samples if time is the first dimension. A sample that stands in for an empty share is there twice.
+    Rows are not samples if time is the first dimension. A sample that pads a rank's empty share appears twice.
     """
 
     def measures(step: Step) -> tuple[int | None, ...]:

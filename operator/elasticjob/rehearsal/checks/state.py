@@ -1,4 +1,4 @@
-"""Whether each round went on from the state that the one before had left."""
+"""Checks whether each round resumed from the state that an earlier step had left."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,13 +25,16 @@ def changes(run: Run, history: History) -> list[Change]:
 
 
 def cause_of(run: Run, resumption: Resumption) -> Disturbance:
-    """The latest before the round's first step."""
+    """Returns the latest disturbance before the round's first step."""
     earlier = [each for each in run.disturbances if each.time < resumption.first.first.time]
     return earlier[-1] if earlier else Disturbance("change", 0)
 
 
 def findings(undisturbed: Run, run: Run, histories: Sequence[History]) -> Iterator[Finding]:
-    """`histories` has one for each of the script's optimizers."""
+    """Yields the findings on restored weights, restored optimizer state and repeated steps.
+
+    `histories` has one entry for each of the script's optimizers.
+    """
     resumptions = [resumption for history in histories for resumption in history.resumptions]
     if not resumptions:
         return
@@ -64,7 +67,10 @@ def findings(undisturbed: Run, run: Run, histories: Sequence[History]) -> Iterat
 
 
 def _may_start_over(undisturbed: Run, run: Run, resumption: Resumption) -> bool:
-    """The library and the adapters resume by themselves, so they start over only while nothing has been saved."""
+    """Whether restarting from step 0 is acceptable here.
+
+    The library and the adapters resume by themselves, so they start over only while nothing has been saved.
+    """
     is_seeded = undisturbed.recording.steps[0].weights_before == run.recording.steps[0].weights_before
     if resumption.resumed_from is None and is_seeded:
         return False

@@ -1,6 +1,6 @@
-"""Whether the disturbed run was the same training: its batch, its rate, its samples, its weights and its checkpoints.
+"""Checks that the disturbed run had the same batch size, learning rate, samples, weights and checkpoints.
 
-What also differs between two undisturbed runs is not held against the script, but keeps it from being called safe.
+What also differs between two undisturbed runs is not counted as a fault, but keeps the script from being called safe.
 """
 
 import math
@@ -13,7 +13,7 @@ from elasticjob.rehearsal.checks.samples import Pairs
 from elasticjob.rehearsal.result import Check, Finding, Verdict
 from elasticjob.rehearsal.run import Run
 
-_NEEDS_NO_COUNT = "ExponentialLR"  # it goes on from the rate
+_NEEDS_NO_COUNT = "ExponentialLR"  # it computes each rate from the previous one
 _MAY_NEED_NO_COUNT = "LambdaLR"  # its function may be a constant
 _NAMED_TENSORS = 3
 
@@ -22,16 +22,16 @@ class Comparison:
     """Compares the steps that led to the end of one round with the undisturbed run's."""
 
     def __init__(self, run: Run, pairs: Pairs, resumed_from: int, control: Pairs, tolerance: Tolerance) -> None:
-        """`control` has the steps of two undisturbed runs, as far as there are any."""
+        """Sets up the comparison. `control` pairs the steps of two undisturbed runs, and may be short or empty."""
         self._run, self._pairs, self._resumed_from = run, pairs, resumed_from
         self._control, self._tolerance = control, tolerance
         self._drift = rounding.drift(pairs)
         self._has_fixed_samples = not samples.difference(control).steps
         self._draws = _draw_other_numbers(pairs)
-        self._excuse: tuple[str, str] | None = None  # for weights that differ, with its advice
+        self._excuse: tuple[str, str] | None = None  # a known cause of different weights, with its advice
 
     def findings(self) -> Iterator[Finding]:
-        """The findings of all checks, also those that merely follow from an earlier one."""
+        """Yields the findings of all checks, including those that only follow from an earlier one."""
         yield from (self._batch(), self._rate(), self._samples())
         if not (self._has_fixed_samples and rounding.is_deterministic(self._control)):
             what = "weights" if self._has_fixed_samples else "samples and the weights"
@@ -103,7 +103,7 @@ class Comparison:
         return self._unsafe(Check.SAMPLES, message, advice.SAMPLES)
 
     def _weights(self) -> Finding:
-        """Each step is checked, because a fault stands out from rounding most just after it has begun."""
+        """Compares the weights after every step, because a fault stands out from rounding most just after it begins."""
         for number in range(self._resumed_from + 1, len(self._pairs) + 1):
             drift = rounding.drift(pairs := self._pairs[:number])
             if drift > NEGLIGIBLE and drift > (explained := self._tolerance.of_weights(pairs)):
@@ -133,7 +133,7 @@ class Comparison:
         return Finding(check=Check.WEIGHTS, verdict=Verdict.UNKNOWN, message=message, advice=hint)
 
     def _checkpoints(self) -> Iterator[Finding]:
-        """Compares the last that both runs have, if this round has saved it."""
+        """Compares the last checkpoint of this round that the undisturbed run also saved."""
         for number in range(len(self._pairs), self._resumed_from, -1):
             if found := rounding.deviations(*self._pairs[number - 1]):
                 explained = self._tolerance.of_saved_tensors(self._pairs[number - 1][0])
@@ -148,7 +148,7 @@ class Comparison:
 
     @property
     def _splits_batches_anew(self) -> bool:
-        """An adapter keeps each rank's batch as it is at the full size."""
+        """Whether a batch was split over another number of ranks. An adapter keeps the full size's split."""
         return not self._run.is_adapted and any(one.first.ranks != other.first.ranks for one, other in self._pairs)
 
     def _unsafe(self, check: Check, message: str, hint: str) -> Finding:
@@ -160,7 +160,7 @@ def _percent(share: float) -> str:
 
 
 def _other_rate(pairs: Pairs) -> tuple[int, float, float] | None:
-    """The first step at which the rates differ, and both of them."""
+    """Returns the first step at which the learning rates differ, with both rates, or None."""
     for number, (one, other) in enumerate(pairs, start=1):
         for wanted, found in zip(one.first.rates, other.first.rates, strict=False):
             if not math.isclose(wanted, found, rel_tol=1e-6):
@@ -169,7 +169,7 @@ def _other_rate(pairs: Pairs) -> tuple[int, float, float] | None:
 
 
 def _other_scheduler(pairs: Pairs) -> tuple[str, str] | None:
-    """The class of the first that has counted otherwise, and a sentence about that."""
+    """Returns the class name of the first scheduler whose step count differs, with a message, or None."""
     for number, (one, other) in enumerate(pairs, start=1):
         for name, wanted in one.first.schedulers.items():
             if name != _NEEDS_NO_COUNT and (found := other.first.schedulers.get(name, wanted)) != wanted:
@@ -178,7 +178,7 @@ def _other_scheduler(pairs: Pairs) -> tuple[str, str] | None:
 
 
 def _draw_other_numbers(pairs: Pairs) -> bool:
-    """Whether the model draws, or most steps draw from a generator that is not in the same state in both runs."""
+    """Whether the model draws random numbers, or most steps use a generator whose state differs between the runs."""
     states = [(wanted.first.generators, found.first.generators) for wanted, found in pairs]
     return pairs[-1][0].first.has_random_layers or any(
         2 * sum(one[kind] != later[kind] for (one, _), (later, _) in pairwise(states)) > len(states)

@@ -31,12 +31,12 @@ _HOST = "localhost"
 
 
 class LocalBackend:
-    """Runs a Managed job. Of its template it takes the trainer's command, plain variables and working folder."""
+    """Runs a Managed job. It uses only the trainer's command, literal `env` values and working directory."""
 
     def __init__(self, job: ElasticJob, folder: Path, logs: Path, wake: Callable[[str], None]) -> None:
-        """`folder` is for the nodes' own files. Its path must be short, since it holds sockets."""
+        """Sets up the job. `folder` is for the nodes' own files, and its path must be short, since it holds sockets."""
         self.job = job
-        self.nodes: dict[str, Node] = {}  # all that it has had
+        self.nodes: dict[str, Node] = {}  # including those that are gone
         self.events: list[Event] = []
         self._room: float = math.inf
         self._folder, self._logs, self._wake = folder, logs, wake
@@ -57,12 +57,15 @@ class LocalBackend:
         self._wake("the job changed")
 
     def make_room_for(self, nodes: float) -> None:
-        """Further nodes wait, as pods do in a full cluster."""
+        """Limits how many nodes may run. Further ones wait, as pods do in a full cluster."""
         self._room = nodes
         self._wake("the room changed")
 
     async def lose_all_nodes(self) -> None:
-        """Kills them all. No peer is left to report that, so their heartbeats time out, here without the wait."""
+        """Kills all nodes, and expires their leases at once.
+
+        No peer is left to report the loss before they time out.
+        """
         room, self._room = self._room, 0
         if self._starting:
             await asyncio.wait([self._starting])
@@ -104,7 +107,7 @@ class LocalBackend:
                 await self._carry_out(job, action)
 
     async def stacks(self) -> list[tuple[str, Stack]]:
-        """The stack of each worker in the latest round, with its node's name. They are asked as the plugin asks."""
+        """Returns the stack of each worker in the latest round, with its node's name, as the plugin collects them."""
         members, found = {worker.name for worker in self.job.status.ranked_workers}, list[tuple[str, Stack]]()
         for number, name in enumerate(self.nodes):
             if name in members:
@@ -150,7 +153,7 @@ class LocalBackend:
         self._wake("an action was carried out")
 
     async def _start_store(self, job: ElasticJob) -> None:
-        """Each is on the port of the one before, which stands for the Service."""
+        """Starts a new stand-in for etcd. It reuses the previous one's port, which takes the place of the Service."""
         assert job.status.rendezvous
         port, self._store, self._has_service = self._store.port, Store(), True
         await self._store.serve(self._folder, port)

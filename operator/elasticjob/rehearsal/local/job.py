@@ -1,4 +1,4 @@
-"""Runs one job on the local backend, with the same passes as the operator makes."""
+"""Runs one job on the local backend, with the operator's own reconcile passes."""
 
 import asyncio
 import uuid
@@ -19,7 +19,7 @@ _LEAST_PAUSE = 0.01  # a rule may ask for the same order until the watch has sho
 
 @asynccontextmanager
 async def running(name: str, spec: Spec, folder: Path, logs: Path) -> AsyncIterator[LocalBackend]:
-    """The job runs while this is open, and no process of it is left afterwards."""
+    """Runs the job while the context is open, and leaves none of its processes behind."""
     metadata = Metadata(name=name, namespace="local", uid=uuid.uuid4().hex, creation_timestamp=datetime.now(UTC))
     wakeups = Wakeups()
     backend = LocalBackend(ElasticJob(metadata=metadata, spec=spec), folder, logs, wakeups.wake)

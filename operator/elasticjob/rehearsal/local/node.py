@@ -1,4 +1,4 @@
-"""One worker of a local job: a tree of processes, and the facts about it that the rules need."""
+"""One node of a local job: a tree of processes, which the operator's rules see as a pod."""
 
 import asyncio
 import sys
@@ -13,7 +13,7 @@ _LOG_TAIL_BYTES = 4096
 
 
 class Node:
-    """It waits for room until it is started, as a pod waits to be scheduled."""
+    """A local stand-in for a pod. It is unscheduled until `start` is called."""
 
     def __init__(self, name: str, log: Path, grace: int, on_change: Callable[[str], None]) -> None:
         self.name, self.log, self.phase = name, log, Phase.UNSCHEDULED
@@ -44,13 +44,16 @@ class Node:
         self._enter(Phase.RUNNING)
 
     def delete(self, grace: int | None = None) -> None:
-        """Sends SIGTERM, and SIGKILL after the grace period. With none, it is gone at once, as with its machine."""
+        """Sends SIGTERM, and SIGKILL after the grace period.
+
+        With `grace=0` it vanishes at once, like a lost machine.
+        """
         self._deletion = time.monotonic(), self._grace if grace is None else grace
         self._stop(self._deletion[1])
         self._on_change(f"{self.name} was deleted")
 
     def halt(self) -> None:
-        """Stops it, and keeps it in the job."""
+        """Stops the node's processes without deleting the node."""
         self._is_halted = True
         self._stop(self._grace)
 

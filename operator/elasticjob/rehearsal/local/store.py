@@ -1,4 +1,4 @@
-"""Takes etcd's place: it serves the part of etcd's JSON gateway that the agent and the operator use, from memory.
+"""An in-memory stand-in for etcd, which serves the part of its JSON gateway that the agent and the operator use.
 
 A test sends the same requests to this and to a real etcd, and compares the answers.
 """
@@ -127,7 +127,7 @@ class Store:
         return {"succeeded": True, "responses": responses}
 
     def _delete(self, items: list[Message]) -> list[Message]:
-        """Returns the events."""
+        """Deletes the keys, and returns the watch events for that."""
         for item in items:
             del self._keys[item["key"]]
         return [{"type": "DELETE", "kv": {"key": i["key"], "mod_revision": str(self._revision + 1)}} for i in items]

@@ -28,7 +28,7 @@ def main() -> None:
 
     threading.Thread(target=obey, daemon=True).start()
     code = command.wait()
-    while children := list(_children()):  # each that dies leaves its own to this process
+    while children := list(_children()):  # each killed child's own children are reparented to this process
         for pid in children:
             os.kill(pid, signal.SIGKILL)
         for pid in children:
