@@ -6,7 +6,7 @@ import random
 import pytest
 
 from elasticjob.rehearsal import schedule
-from elasticjob.rehearsal.checks import judge
+from elasticjob.rehearsal.checks import distances, judge
 from elasticjob.rehearsal.result import Result
 from elasticjob.rehearsal.run import Ending, Hold
 from tests.unit.rehearsal.simulation import ADAPTED, ROUNDS, WEIGHTS, Script, checks_with, rehearse
@@ -191,3 +191,19 @@ def test_a_later_phase_with_another_optimizer_is_not_taken_for_tested():
     assert [(finding.verdict, "another optimizer" in finding.message) for finding in judge.obstacles(run)] == [
         ("Unknown", True)
     ]
+
+
+@pytest.mark.parametrize(("last_round", "verdict"), [(len(ROUNDS), "Safe"), (1, "Unsafe"), (0, "Unsafe")])
+def test_a_second_optimizer_must_go_on_stepping_too(last_round, verdict):
+    runs = Script(saves_every=1).run([(3, 60)], seed=1), Script(saves_every=1).run(ROUNDS, seed=2)
+    for run, rounds in zip(runs, (1, last_round), strict=True):
+        for step in [step for steps in run.recording.rounds()[:rounds] for step in steps]:
+            run.recording.add([record._replace(optimizer="Adam") for record in step.records])
+    assert judge.compare(*runs).verdict == verdict
+
+
+def test_an_infinite_value_agrees_only_with_the_same():
+    assert not distances.is_near([1.0, math.inf], [1.0, 2.0], 0.01)
+    assert not distances.is_near([1.0, 2.0], [1.0, math.inf], 0.01)
+    assert distances.is_near([1.0, math.inf], [1.0, math.inf], 0.01)
+    assert distances.is_near([1.0, None], [None, 2.0], 0.01)

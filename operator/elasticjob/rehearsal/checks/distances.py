@@ -13,9 +13,10 @@ def between(one: Fingerprint, other: Fingerprint) -> float:
 
 
 def is_near(one: Fingerprint, other: Fingerprint, share: float) -> bool:
-    """Whether they differ by at most that fraction of the second's size. Also True if their distance is infinite."""
+    """Whether they differ by at most that fraction of the second's size. Also True if they share no position."""
     distance = between(one, other)
-    return one == other or math.isinf(distance) or distance <= share * between(other, [0.0] * len(other))
+    is_close = math.isfinite(distance) and distance <= share * between(other, [0.0] * len(other))
+    return is_close or one == other or not _known(one, other)
 
 
 def drift(start: Fingerprint, wanted: Fingerprint, found: Fingerprint) -> float:

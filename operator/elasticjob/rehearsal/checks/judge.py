@@ -82,6 +82,7 @@ def compare(undisturbed: Run, disturbed: Run, control: Run | None = None) -> Res
         findings.append(Finding(check=Check.RANKS, verdict=Verdict.UNSAFE, message=message, advice=hint))
     if found[0].resumptions:
         faults = {finding.check for finding in findings if finding.verdict is Verdict.UNSAFE}
+        findings += [] if faults else _idle_optimizers(undisturbed, disturbed, len(found[0].steps))
         each = zip(names, wanted, found, strict=True)
         findings += _causes([f for one in each for f in _training(disturbed, control, *one, faults)], faults)
     if undisturbed.recording.steps[-1].first.has_dropout:
@@ -115,6 +116,17 @@ def _training(
             line = steps
         pairs = list(zip(wanted.steps, line, strict=False))
         yield from training.Comparison(run, pairs, len(line) - len(steps), again, tolerance).findings()
+
+
+def _idle_optimizers(undisturbed: Run, run: Run, steps: int) -> Iterator[Finding]:
+    """Finds a further optimizer that has taken fewer steps than it does undisturbed, in that many of the first's."""
+    until = undisturbed.recording.steps[:steps][-1].first.time
+    for name in undisturbed.recording.optimizers[1:]:
+        takes = sum(step.first.time < until for step in undisturbed.recording.rounds(name)[0])
+        took = len(history.of(rounds).steps) if (rounds := run.recording.rounds(name)) else 0
+        if took < takes - 1:  # the last may have been broken off
+            message = f"Its {name.partition('-')[0]} took {took} steps. Undisturbed, it takes {takes} by then."
+            yield _about_the_run(Verdict.UNSAFE, message, advice.for_run(run, advice.OTHER_LENGTH))
 
 
 def _causes(findings: list[Finding], faults: set[Check]) -> list[Finding]:
