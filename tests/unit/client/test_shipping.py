@@ -206,3 +206,11 @@ def test_a_job_that_could_not_start_is_refused(tmp_path, fields, complaint):
     make(tmp_path, {".gitignore": "ignored.py", "ignored.py": "", "train.py": ""})
     with pytest.raises(ClientError, match=complaint):
         translate("job", Run(image="i", nodes=1, dir=tmp_path, **fields), b"", pytest.fail)
+
+
+def test_a_wildcard_names_no_secret_and_keys_are_found_by_their_contents(tmp_path):
+    keys = {"id_rsa.bak": "-----BEGIN RSA PRIVATE KEY-----", "me.asc": "-----BEGIN PGP PRIVATE KEY BLOCK-----"}
+    secrets = {".env": "", "credentials.json": "", "admin.conf": "current-context: a", "infra.tfstate": ""} | keys
+    folder = make(tmp_path / "project", secrets | {"train.py": "", "config.json": "{}"})
+    assert shipped(folder, "*", "*.json") == {"train.py", "config.json"}
+    assert shipped(folder, "**/credentials.json") == {"train.py", "config.json", "credentials.json"}

@@ -36,8 +36,8 @@ class _Kind(Enum):
 def select(folder: Path, include: Sequence[str] = (), named: Sequence[str] = ()) -> Selection:
     """Selects the files that git tracks or, outside a repository, those that are neither hidden nor ignored.
 
-    An `include` pattern adds what it matches. Secrets are left out unless a pattern matches them directly, and not
-    through their folder. A `named` file is added if it is merely untracked or hidden.
+    An `include` pattern adds what it matches. Secrets are left out unless a pattern spells out their name, and not
+    just their folder's. A `named` file is added if it is merely untracked or hidden.
     """
     root = folder.resolve(strict=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -74,7 +74,7 @@ class _Patterns:
             self._matchers.append(Git.without_repository(nothing, scratch, "-c", f"core.excludesFile={file}"))
 
     def match(self, names: Sequence[str]) -> tuple[set[str], set[str]]:
-        """Returns the names that the patterns include, and those of them that match directly, not through a folder."""
+        """Returns the names that the patterns include, and those of them whose own name a pattern spells out."""
         wanted, named = set[str](), set[str]()
         folders = {name: name.rstrip("/").rpartition("/")[0] + "/" for name in names}
         for line, matcher in zip(self._lines, self._matchers, strict=True):
@@ -83,7 +83,8 @@ class _Patterns:
                 wanted -= found
             else:
                 wanted |= found
-                named |= {name for name in names if name in found and folders[name] not in found}
+                if not re.search(r"[*?[]", line.rstrip("/").rpartition("/")[2]):
+                    named |= {name for name in names if name in found and folders[name] not in found}
         return wanted, named & wanted
 
     def lead_into(self, folder: str) -> bool:
