@@ -45,7 +45,7 @@ class JobCollector(Collector):
         for kind, texts in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             families |= {name: kind(f"elasticjob_job_{name}", text, labels=_LABELS) for name, text in texts.items()}
         for job in self._jobs.led_jobs():
-            spec, status, labels = job.spec, job.status, (job.metadata.namespace, job.metadata.name)
+            spec, status, labels = job.status.narrow(job.spec), job.status, (job.metadata.namespace, job.metadata.name)
             spent = goodput.time_spent(job, datetime.now(UTC))
             first_round = status.history[0].start_time if spec.managed and status.history else None
             stepped_at = status.progress.time if status.progress else first_round
