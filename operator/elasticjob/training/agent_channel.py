@@ -22,7 +22,7 @@ _IDLE_SECONDS = 1
 class AgentChannel:
     """Receives the agent's orders and sends it reports.
 
-    A thread listens, and breaks off the round when told to, since the script may be stuck in a collective.
+    A background thread listens and aborts the round when told to, since the script may be stuck in a collective.
     """
 
     def __init__(self, path: str, replica: Replica, timeout: timedelta | None) -> None:
@@ -31,10 +31,10 @@ class AgentChannel:
         self._socket.connect(path)
         self._replica, self._timeout = replica, timeout
         self.leave: Leave | None = None
-        self._entered: Round | None = None  # the latest that the worker has taken up
-        self._offered: Round | None = None  # the latest that it was sent. In a switch these differ for a moment
+        self._entered: Round | None = None  # the latest round that the worker has entered
+        self._offered: Round | None = None  # the latest round received. It is briefly ahead during a switch
         self._preparation: Preparation | None = None  # until it is abandoned, or its round is offered
-        self._streaming: Preparation | None = None  # the same, until its round is taken up
+        self._streaming: Preparation | None = None  # the same, but kept until its round is entered
         self._is_ending = self._is_signalled = False
         self._lock = threading.Lock()
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
@@ -45,9 +45,9 @@ class AgentChannel:
         channel.send(self._socket, kind, **fields)
 
     def next_round(self, collective_error: str | None, when_idle: Callable[[], None]) -> Round | None:
-        """Reports that the worker has paused, and waits for its next round. None if it is to leave.
+        """Reports that the worker has paused, and waits for its next round. Returns None if it must leave.
 
-        `when_idle` is called once if that round does not come at once.
+        `when_idle` is called once if the round does not arrive within a second.
         """
         for stream in (sys.stdout, sys.stderr):
             stream.flush()  # the next round has other log files
@@ -63,12 +63,12 @@ class AgentChannel:
         return coming
 
     def before_update(self, optimizer: Any) -> None:
-        """Passes an optimizer's step on to the next round's newcomers, if there are any."""
+        """Streams the coming optimizer step to the next round's new ranks, if there are any."""
         if preparation := self._streaming:
             preparation.before_update(optimizer)
 
     def may_yet_change(self) -> bool:
-        """For the end of training: asks for no more changes, and says whether one may be on its way all the same."""
+        """Tells the agent that training is ending, and returns whether a change of round may still come."""
         with self._lock:
             if not self._is_ending:
                 self._is_ending = True
@@ -77,7 +77,7 @@ class AgentChannel:
             return is_draining or self._is_signalled or self._preparation is not None
 
     def close(self) -> None:
-        """Says that training is done. From now on the agent treats this as any other worker."""
+        """Tells the agent that training is done. The agent then treats this worker like any other process."""
         self.tell("done")
         self._socket.shutdown(socket.SHUT_RDWR)
         self._listener.join()
@@ -110,7 +110,7 @@ class AgentChannel:
     def _join(
         self, files: list[int], env: dict[str, str], round: int, steps: int, preparation: int, grace: int
     ) -> None:
-        """Offers a round. If it has been prepared, the present one is still training, and is drained for it."""
+        """Queues the next round for the worker, and drains the current one unless that has been aborted."""
         prepared, present = self._preparation, self._offered
         if prepared and prepared.number == preparation and prepared.is_prepared:
             self._offered = Round(round, steps, prepared.group, self._replica, env, files, prepared)

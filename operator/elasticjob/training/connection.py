@@ -25,7 +25,7 @@ _NONCE_BYTES = 16
 
 
 def listen(host: str) -> socket.socket:
-    """On a free port of that address."""
+    """Returns a socket that listens on a free port of `host`."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
 
@@ -33,8 +33,8 @@ def listen(host: str) -> socket.socket:
 class Connection:
     """A connection whose ends must first prove to each other that they have the job's key.
 
-    It raises `OSError` once the other end has been silent for `patience` seconds.
-    `check` is called while it waits, and may raise. The socket blocks, so that a tensor passes without Python's lock.
+    It raises `OSError` once the other end has been silent for `patience` seconds. `check` is called while it waits, and
+    may raise. The socket is blocking, so that a tensor is transferred without holding the GIL.
     """
 
     def __init__(self, end: socket.socket, patience: float, check: Callable[[], None] = lambda: None) -> None:
@@ -47,9 +47,9 @@ class Connection:
             end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, _POLL_MICROSECONDS))
 
     def shut_down(self) -> None:
-        """Ends it for both sides. Another thread may be using it, and should then close it."""
+        """Ends the connection for both sides. Another thread may be using it, and should then close it."""
         with suppress(OSError):
-            self._end.shutdown(socket.SHUT_RDWR)  # which a close would not do, if a DataLoader's process has it too
+            self._end.shutdown(socket.SHUT_RDWR)  # close() is not enough if a DataLoader worker has inherited it
 
     def close(self) -> None:
         self.shut_down()
@@ -79,7 +79,7 @@ class Connection:
         self.send_bytes(_LENGTH.pack(len(data)) + authentication.tag(next(self._sending), data) + data)
 
     def receive(self) -> Any:
-        """Returns the next message. Each has a tag, so not even a relay between the two ends can get one unpickled."""
+        """Returns the next message. Its tag is checked first, so not even a relay can get its own data unpickled."""
         key, header = next(self._receiving), self._receive_bytes(_LENGTH.size + TAG_BYTES)
         data = self._receive_bytes(_LENGTH.unpack_from(header)[0])
         _require_authentic(header[_LENGTH.size :], key, data)
@@ -142,5 +142,5 @@ def _require_authentic(given: bytearray, key: bytes, *parts: bytearray) -> None:
 
 
 def _memory_of(dense: Tensor) -> memoryview:
-    """Without NumPy, a tensor has no buffer. The caller must keep it alive."""
+    """Returns a view of the tensor's bytes, without needing NumPy. The caller must keep the tensor alive."""
     return memoryview((ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr())).cast("B")

@@ -2,19 +2,19 @@
 
 
 class StateLost(Exception):
-    """The job has trained, but no rank holds its state whole and there is no checkpoint to load."""
+    """The job has trained, but no rank holds its complete state and there is no checkpoint to load."""
 
     __module__ = "elasticjob"  # the name under which a traceback shows it
 
 
 class Interrupted(BaseException):
-    """The round is over. It is no `Exception`, so that a script's own handlers let it pass."""
+    """The round is over. This is a `BaseException`, so that a script's `except Exception` lets it pass."""
 
 
 class UnsupportedScript(BaseException):
     """The script does something that would make its run depend on the job's size. The job is held, or fails.
 
-    Like the next three, it is no `Exception`, so that a script can't catch it and save a model that is not trained.
+    This and the next three are `BaseException`s, so that a script does not catch one and save an untrained model.
     """
 
     __module__ = "elasticjob"
@@ -24,26 +24,26 @@ class UnsupportedScript(BaseException):
 
 
 class FrameworkFound(BaseException):
-    """The script trains with a framework, and has to load again as the run of the full size."""
+    """The script trains with Trainer or Lightning, and must restart so that it sees the full world size."""
 
     __module__ = "elasticjob"
 
 
 class NeedsFullSize(BaseException):
-    """The script has to load once on all its nodes."""
+    """The script must go through its setup once at the full size, because its ranks divide that work."""
 
     __module__ = "elasticjob"
 
 
 class RankZeroMoved(BaseException):
-    """Training is over, and the script has to load again so that its end runs on a process that loaded as rank 0."""
+    """Training is over, and the script must restart so that its remaining code runs on a process set up as rank 0."""
 
     __module__ = "elasticjob"
 
 
 class Torn(Exception):
-    """A checkpoint is damaged."""
+    """A checkpoint is corrupt or incomplete."""
 
 
 class StartAgain(BaseException):
-    """Some rank could not get its share of the state. All ranks raise this together, and then look for it anew."""
+    """Some rank could not read its shards. All ranks raise this together, and then search for the state again."""

@@ -1,4 +1,4 @@
-"""What a worker does on its way out: it saves what it holds, since it may be the last to hold it."""
+"""Saves a worker's state as it exits, since it may be the last to hold it."""
 
 import signal
 import sys
@@ -28,7 +28,10 @@ class Leave(NamedTuple):
 def save(
     replica: Replica, shards: Keeper, checkpoints: Checkpoints | None, leave: Leave | None, is_together: bool
 ) -> None:
-    """Saves what this rank holds. Without an order to leave, it has raised, and `is_together` says that all have."""
+    """Saves the state that this rank holds.
+
+    `leave` is None if the rank is exiting on an exception. `is_together` then says that all ranks have raised it.
+    """
     deadline, is_suspended = leave or (0, False)
     if checkpoints and not leave and replica.round is not None:
         checkpoints.health.require_answer()  # the error must not wait for an outage to end
@@ -47,7 +50,7 @@ def save(
 
 
 def _keep_trying(write: Callable[[], None], deadline: float) -> None:
-    """The status now shows the problem, and somebody may mend it within the grace period."""
+    """Retries `write` until the deadline. The status shows the error, so somebody may fix it in the grace period."""
     while time.monotonic() + _RETRY_SECONDS < deadline:
         with suppress(OSError):
             return write()
@@ -56,7 +59,7 @@ def _keep_trying(write: Callable[[], None], deadline: float) -> None:
 
 
 def destroy_group() -> None:
-    """Closes the group at exit. Not after an error: peers would then report before the rank that is the cause."""
+    """Destroys the process group at exit, except after an error: peers would then fail before this rank reports."""
     if not hasattr(sys, "last_value"):
         group.destroy_all()
 

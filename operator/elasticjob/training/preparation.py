@@ -1,4 +1,4 @@
-"""One worker's part in preparing the next round, while the present one trains."""
+"""Prepares the next round in one worker, while the current round trains."""
 
 import logging
 import threading
@@ -18,9 +18,9 @@ _BYTES_WORTH_STREAMING = 4 << 20  # of trained parameters
 
 
 class Preparation:
-    """Connects the next round's group, and streams the state to its newcomers, from a thread.
+    """Connects the next round's process group and streams the state to its new ranks, in a background thread.
 
-    It answers once, whether it is prepared. A failure here does no harm: the round is then formed after a stop.
+    It calls `answer` once, with whether it succeeded. A failure does no harm: the round is then formed after a stop.
     """
 
     def __init__(self, number: int, group: Group, replica: Replica, answer: Callable[[bool], None]) -> None:
@@ -31,7 +31,7 @@ class Preparation:
         self._lock = threading.Lock()
 
     def start(self, latest: Group | None, timeout: timedelta | None) -> None:
-        """`latest` is the group in which this worker is training, or else the one in which it last did."""
+        """Starts the thread. `latest` is the group in which this worker is training, or last trained."""
         threading.Thread(target=self._run, args=(latest, timeout), name="elasticjob-prepare", daemon=True).start()
 
     def before_update(self, optimizer: Any) -> None:
@@ -39,12 +39,12 @@ class Preparation:
             self._sender.before_update(optimizer)
 
     def finish_streams(self) -> None:
-        """For the switch. A newcomer waits here for the holders' last updates."""
+        """Ends the streams at the switch of rounds. A new rank waits here for the holders' last updates."""
         if stream := self._sender or self._receiver:
             stream.finish()
 
     def abandon(self) -> None:
-        """Gives it up. The group's connections close when the last reference to it goes."""
+        """Cancels the preparation. The group's connections close when the last reference to it is dropped."""
         with self._lock:
             self.group.aborted.set()
         self._close_streams()
@@ -70,7 +70,7 @@ class Preparation:
             self._close_streams()
 
     def _stream(self, is_holder: bool) -> None:
-        """A rank that has an older state is left alone, because that may yet be needed."""
+        """Starts sending or receiving the state. A rank with an older state receives none, as that may be needed."""
         replica = self._replica
         sizes = {} if replica.is_sharded else sender.trained_sizes(replica)
         with self._lock:
@@ -78,7 +78,7 @@ class Preparation:
                 raise Interrupted
             if replica.round is None and not is_holder:
                 self._receiver = Receiver(replica, self.group.own_addresses()[0])
-        # Only a holder knows what is trained now. It tells how many of its parameters are.
+        # Only a holder knows which parameters are trainable now, so it reports their number.
         count = len(sizes) if sum(sizes.values()) >= _BYTES_WORTH_STREAMING else 0
         rows = self.group.exchange("roles", [count if is_holder else 0, self._receiver and self._receiver.invitation])
         holders = [rank for rank, (count, _) in enumerate(rows) if count][: max(count for count, _ in rows)]

@@ -15,7 +15,7 @@ _DIRTY_TIMEOUT = 0.25
 
 @dataclass
 class Round:
-    """Its process group, the ways to stop it, and what is to be reported about it."""
+    """A round's process group, the ways to stop it, and the figures to report about it."""
 
     number: int
     reported_step: int  # as the job's status has it
@@ -33,7 +33,7 @@ class Round:
     draining: drain.Drain | None = None
 
     def enter(self) -> None:
-        """Gives the process the round's variables and log files."""
+        """Sets the round's environment variables, and redirects stdout and stderr to its log files."""
         for target, file in enumerate(self.log_files, start=1):
             os.dup2(file, target)
             os.close(file)
@@ -49,7 +49,7 @@ class Round:
         self.step_seconds, self.committed_at = now - self.committed_at if self.committed_at else 0, now
 
     def begin_drain(self) -> drain.Drain:
-        """Lets the ranks agree on a commit to stop at, unless they are doing so already."""
+        """Starts the ranks' agreement on a commit to stop at, unless it has already started."""
 
         def ahead() -> int:
             return drain.commits_ahead(time.monotonic() - self.committed_at, self.step_seconds)
@@ -58,7 +58,7 @@ class Round:
         return self.draining
 
     def stop_if_due(self, at_any_commit: bool = False) -> None:
-        """Raises `Interrupted` if the round is over. It must follow a commit."""
+        """Raises `Interrupted` if the round is over. Call it only right after a commit."""
         if self.draining and (at_any_commit or self.draining.is_due):
             self.draining.stop_here()
             raise Interrupted

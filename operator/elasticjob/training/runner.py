@@ -27,10 +27,10 @@ def run(*, timeout: timedelta) -> Callable[[Function[Arguments, Result]], Functi
 
 
 def run(function: Any = None, /, *, timeout: timedelta | None = None) -> Any:
-    """Decorates the function that trains, whose first argument is the `State`.
+    """Decorates the training function, whose first argument is the `State`.
 
-    It is entered with a process group formed and the state the same on all ranks, and is entered again after each
-    change of membership. `timeout` is the process group's.
+    The function is called with a process group formed and the state the same on all ranks, and is called again after
+    each change of membership. `timeout` is the process group's timeout.
     """
     if function is None:
         return functools.partial(run, timeout=timeout)

@@ -1,6 +1,6 @@
 """Clears what a GradScaler keeps between `scale()` and `update()`, which its `state_dict` leaves out.
 
-After a step that was broken off there, it would take the next step's gradients for already unscaled.
+After a step that was interrupted there, the scaler would treat the next step's gradients as already unscaled.
 """
 
 import weakref
@@ -15,7 +15,7 @@ _used: weakref.WeakSet[GradScaler] = weakref.WeakSet()
 
 @contextmanager
 def watching() -> Iterator[None]:
-    """Notes every GradScaler that is used meanwhile, whether or not the script has put it in the State."""
+    """Records every GradScaler that is used inside the block, whether or not it is in the State."""
     scale: Any = GradScaler.scale
 
     def note_and_scale(scaler: GradScaler, outputs: Any) -> Any:
@@ -30,12 +30,13 @@ def watching() -> Iterator[None]:
 
 
 def outside(objects: Iterable[Any]) -> list[GradScaler]:
-    """The scalers in use that are none of these. A newcomer would not get their scale."""
+    """Returns the enabled scalers in use that are not among `objects`. A new rank would not get their scale."""
     known = set(map(id, objects))
     return [scaler for scaler in _used if id(scaler) not in known and scaler.is_enabled()]
 
 
 def forget_step(optimizers: Iterable[Any]) -> None:
+    """Clears what an interrupted step has left in the scalers and the optimizers."""
     for scaler in _used:
         getattr(scaler, "_per_optimizer_states", {}).clear()
     for optimizer in optimizers:

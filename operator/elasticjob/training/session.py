@@ -1,4 +1,4 @@
-"""Takes one training through all its rounds. The decorator and the frameworks' adapters are its callers."""
+"""Runs one training through all its rounds, for `@elasticjob.run` and for the frameworks' adapters."""
 
 import atexit
 import gc
@@ -60,7 +60,7 @@ class Session:
         self._held: tuple[int, int] | None = None
         self._report_lock = threading.Lock()
         self._replica.find_objects()
-        if not framework:  # an adapter keeps them with its loop, so that they are in the framework's checkpoints
+        if not framework:  # an adapter keeps the flags in its loop state, which goes into the framework's checkpoints
             self._replica.follow_flags()
 
     def run(self, function: Callable[[], Result]) -> Result:
@@ -75,18 +75,18 @@ class Session:
             raise
 
     def commit(self, may_stop: bool = True) -> None:
-        """Ends a step. If the round is over, this does not return, unless stopping is left to `stop_if_due`."""
+        """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""
         assert self._replica.on_commit
         self._may_stop = may_stop
         self._replica.on_commit()
 
     def stop_if_due(self) -> None:
-        """Leaves the round if it is over. It must follow a commit."""
+        """Raises `Interrupted` if the round is over. Call it only right after a commit."""
         if current := self._round:
             current.stop_if_due()
 
     def commit_stage(self) -> None:
-        """Ends a piece of work between two steps, such as an evaluation. All ranks must do so at the same points."""
+        """Commits work between two steps, such as an evaluation. All ranks must call it at the same points."""
         assert self._commits
         self._commits.end_stage()
 
@@ -115,7 +115,7 @@ class Session:
         if self._checkpoints:
             self._checkpoints.health.on_change = self._report_state
         gc.collect()
-        gc.freeze()  # each change of round collects, and torch and the frameworks have very many objects
+        gc.freeze()  # each change of round runs the collector, which is slow over torch's many objects
         collective_error = None
         while current := agent.next_round(collective_error, when_idle=self._save_in_background):
             try:
@@ -200,7 +200,7 @@ class Session:
         return self._train(function, after_commit, lambda: current.draining is not None)
 
     def _synchronize(self, reached: int, idle_for: float | None) -> handover.Resumption:
-        """Makes the hand-over. If that is refused, no rank raises until all have saved, since the job fails at once."""
+        """Gives all ranks the same state. On `StateDiffers`, all save before any raises, as the job fails at once."""
         try:
             return handover.synchronize(self._replica, self._checkpoints, reached, idle_for, self._shards)
         except StateDiffers:
@@ -242,7 +242,7 @@ class Session:
     def _train(
         self, function: Callable[[], Result], after_commit: Callable[[], None], is_stopping: Callable[[], bool]
     ) -> Result:
-        # Under a framework, all that the script itself keeps is in a part that may differ, so less often will do.
+        # Under a framework, the script's own state is in a part that may differ, so rarer comparisons are enough.
         self._commits = Commits(
             self._replica,
             self._steps,
@@ -257,9 +257,9 @@ class Session:
         return result
 
     def _finish_together(self) -> None:
-        """Waits for all ranks, since one that has returned could no longer help one that is a step behind.
+        """Waits for all ranks to finish, since one that has returned could not send its state to one that is behind.
 
-        If a change may be on its way, it waits to learn that too. The next round would lack these ranks' state.
+        It also waits until no change of round is pending, because the next round would lack these ranks' state.
         """
         while any(messages.gather(bool(self._agent and self._agent.may_yet_change()))):
             assert self._round
@@ -267,7 +267,7 @@ class Session:
             time.sleep(_FINISH_POLL_SECONDS)
 
     def _leave_round(self, current: Round) -> None:
-        """Closes the group, and undoes the step that was broken off."""
+        """Closes the process group, and rolls back the interrupted step."""
         current.group.abort()
         self._steps.discard()
         current.group.close()
@@ -280,7 +280,7 @@ class Session:
         """Starts a checkpoint between rounds, because anything may happen to the holders while they wait."""
         if self._periodic and self._replica.is_sharded:
             self._periodic.in_background(self._shards.save_between_rounds)
-        # For a remote storage, a rank makes its copy before it learns whether another is writing.
+        # With remote storage, a rank copies its state before it sees others' claims, so only local rank 0 tries.
         elif self._periodic and self._replica.holds and not (self._periodic.shared.is_remote and _local("RANK")):
             self._periodic.save_in_background(self._replica)
 
@@ -290,7 +290,10 @@ def _local(name: str) -> int:
 
 
 def _gpu_of(replica: Replica) -> torch.device | None:
-    """A State without parameters is yet to have a model attached, which will be on a GPU if each rank can have one."""
+    """Returns the GPU that this rank trains on, or None for the CPU.
+
+    A State without parameters will have a model attached later. That is assumed to be on a GPU if each rank has one.
+    """
     if gpu := trees.devices(trees.tensors(replica.export()).values()).get("cuda"):
         return gpu
     if replica.parameters() or not torch.cuda.is_available() or torch.cuda.device_count() < _local("WORLD_SIZE"):

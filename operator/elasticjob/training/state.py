@@ -1,4 +1,4 @@
-"""What a script sees of its state."""
+"""The `State` class, through which a script declares and commits its training state."""
 
 import os
 from pathlib import Path
@@ -10,13 +10,13 @@ from elasticjob.training.storage.checkpoints import Checkpoints
 
 
 class State:
-    """All that training needs in order to go on. It must be the same on every rank, but for what it attaches.
+    """Everything that training needs in order to resume. It must be the same on every rank, except attached parts.
 
-    Each keyword becomes an attribute. It is an object with `state_dict` and `load_state_dict`, a tensor, a plain
-    value, or a list or a dictionary of those. A plain value takes effect at the next `commit()`.
+    Each keyword becomes an attribute. It is an object with `state_dict` and `load_state_dict`, a tensor, a plain value,
+    or a list or a dictionary of those. A plain value takes effect at the next `commit()`.
 
     `checkpoint_dir` is a folder that all nodes share, or an fsspec URL. `checkpoint_interval` is in seconds.
-    `overwrite_differences_at` is the step of a checkpoint to go on from although parts differed between ranks then.
+    `overwrite_differences_at` is the step of a checkpoint to resume from even though parts differed between ranks then.
     """
 
     _replica: Replica

@@ -1,4 +1,4 @@
-"""Watches the script's optimizers, to know when the replica is dirty and to keep them off an aborted reduction."""
+"""Hooks into the optimizers, to know when the replica is dirty and to stop a step after an aborted all-reduce."""
 
 import gc
 import weakref
@@ -34,7 +34,7 @@ class StepTracker:
         self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self.verifier = Verifier(group)
-        self.before_change: Callable[[], None] = lambda: None  # for an optimizer or a commit. It may use collectives
+        self.before_change: Callable[[], None] = lambda: None  # runs before a step or commit. It may use collectives
 
     @contextmanager
     def watching(self, on_commit: Callable[[], None]) -> Iterator[None]:
@@ -57,7 +57,7 @@ class StepTracker:
             yield
 
     def commit(self) -> None:
-        """Ends a step: the replica is whole again, and one step further."""
+        """Commits a step: the replica is clean again, and its step count goes up by one."""
         replica = self._replica
         if replica.sampling and replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
@@ -67,21 +67,21 @@ class StepTracker:
         replica.commit()
 
     def commit_stage(self) -> None:
-        """Ends a piece of work between two steps, so that it is not done again."""
+        """Commits work between two steps, so that it is not repeated."""
         self.verifier.verify()
         self.before_change()
         self._replica.commit(is_step=False)
 
     def discard(self) -> None:
         """Removes the round's hooks, and those of its DistributedDataParallels."""
-        self._hooks.close()  # if the script's thread was left behind
+        self._hooks.close()  # in case the script's thread was abandoned
         if self._wrappers:
             gc.collect()
         for wrapper in self._wrappers:
             wrappers.release(wrapper)
 
     def undo(self) -> None:
-        """Takes the replica back to its last commit, unless it is dirty."""
+        """Rolls the replica back to its last commit, unless it is dirty."""
         if self.verifier.doubts_parameters:
             self._replica.begin_change()
         scalers.forget_step(self._replica.optimizers())
@@ -103,7 +103,7 @@ class StepTracker:
             return None
 
         def closure_then_change() -> Any:
-            """Lightning's whole forward and backward pass is in here, and changes nothing yet."""
+            """Marks the replica dirty only after the closure, which holds Lightning's forward and backward passes."""
             loss = closure()
             self._begin_change(optimizer)
             return loss

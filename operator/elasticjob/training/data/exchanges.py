@@ -1,4 +1,4 @@
-"""What the ranks of a Stream send each other: where their lanes are, and samples that a rank has too many of."""
+"""Exchanges a Stream's lane positions and surplus samples between ranks."""
 
 import bisect
 import io
@@ -16,7 +16,7 @@ _LEAST_BYTES = 256
 
 
 class Gatherer:
-    """Gathers a value from every rank. It leaves room for what the last one has needed, so one collective will do."""
+    """Gathers a value from every rank. It sizes its buffer by the previous call, so one collective usually suffices."""
 
     def __init__(self) -> None:
         self._room = _LEAST_BYTES
@@ -32,11 +32,11 @@ class Gatherer:
 def even_out(
     own: list[Any], places: Sequence[int], shares: Sequence[range], rank: int, ranks_a_sample: int
 ) -> tuple[list[Any], int]:
-    """Returns this rank's samples of a batch, and the most that any rank has. All ranks call it.
+    """Rebalances a batch. Returns this rank's samples, and the largest count on any rank. All ranks call it.
 
-    `own` is what this rank has read, and `places` has the place in its row of each of the batch's samples. Once lanes
-    have ended, those who read the other lanes have more than their shares. Sending that on costs less than if more
-    ranks opened those lanes, since a file may have to be read from its start.
+    `own` is what this rank has read, and `places` has each sample's position in its row. Once some lanes have ended,
+    the ranks that read the others have more than their shares. Sending the surplus is cheaper than having more ranks
+    open those lanes, since a file may have to be read from its start.
     """
     ends = [share.stop for share in shares]
     counts = Counter(bisect.bisect_right(ends, place) for place in places)
@@ -58,7 +58,7 @@ def even_out(
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Copies a tensor that is a view, since pickle would take all that it is a view of, such as a whole file."""
+        """Clones a tensor that is a view, since pickle would write its whole storage, which may be a whole file."""
         if type(value) is Tensor and value._base is not None:
             return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return NotImplemented

@@ -1,4 +1,4 @@
-"""A Stream's data as a numbered list of *files*, each of which can be read from its start or from a place in it."""
+"""Presents a Stream's data as a numbered list of *files*, each readable from its start or a saved position."""
 
 import copy
 import hashlib
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Reader:
-    """The rest of one file. `place` is what another reader needs, besides the count of items, to go on from here."""
+    """Iterates over the rest of one file. Another reader can resume from its `taken` and `place`."""
 
     def __init__(self, items: Any, taken: int, place: Any, may_seek: bool) -> None:
         self._stateful = items if may_seek and is_object(items) else None
@@ -43,14 +43,14 @@ class Reader:
 
 
 class Files:
-    """The three kinds of data: files with a function that reads one, Hugging Face's, and any other iterable."""
+    """One interface to three kinds of data: files with a `read` function, a Hugging Face dataset, or any iterable."""
 
     def __init__(self, data: Any, read: Callable[[Any], Iterable[Any]] | None) -> None:
         self._data, self._read, self._may_seek = data, read, True
-        self._start = None  # of an iterable that keeps its own place
+        self._start = None  # the initial `state_dict` of an iterable that has one
         self.count = 1
         self.fingerprint = 0  # of the files' bare names, as checkpoints of release 0.1 have it
-        self.identity = 0  # of all that tells this data from other data without reading it
+        self.identity = 0  # a checksum that identifies the data without reading it
         self.varies_by_epoch = False
         if isinstance(data, str | os.PathLike) or not isinstance(data, Iterable):
             raise TypeError(f"A Stream takes a list of files or an iterable, not a {type(data).__name__}.")
@@ -77,7 +77,7 @@ class Files:
         return Reader(items, taken, place, self._may_seek)
 
     def first_item(self) -> list[Any]:
-        """As a list. An iterable that keeps its own place is left where it was, since a lane may be reading it."""
+        """Returns the first item in a list. A stateful iterable keeps its position, since a lane may be reading it."""
         place = copy.deepcopy(self._data.state_dict()) if self._start is not None else None
         readers = (self.open(number, 0) for number in range(self.count))
         found = list(itertools.islice(itertools.chain.from_iterable(readers), 1))

@@ -1,6 +1,6 @@
 """Splits a Stream's files into a fixed number of *lanes*, which are read side by side.
 
-The order of the samples then does not depend on the world size, and the place in the data is one small *cursor* for
+The order of the samples then does not depend on the world size, and the position in the data is one small *cursor* for
 each lane.
 """
 
@@ -13,30 +13,30 @@ from typing import Any
 from elasticjob.training.data.files import Files, Reader
 from elasticjob.training.model_state import digests
 
-# The epoch, the file's place among the lane's, the items taken from that file, and its reader's place. With shuffling,
-# those are as of the start of a block, and the last is how many of the block's items have been used.
+# (epoch, file's index in the lane, items taken from the file, reader's state, items used of the shuffle block).
+# With shuffling, the first four are as of the start of the block.
 Cursor = tuple[int, int, int, Any, int]
 START: Cursor = 0, 0, 0, None, 0
 
 _MOST_LANES_BY_DEFAULT = 64
 _FILES_THAT_EVEN_OUT = 8
-_FILES_CHECKED, _ITEMS_CHECKED = 64, 4  # for being the same in each epoch
+_FILES_CHECKED, _ITEMS_CHECKED = 64, 4  # these must be the same in each epoch
 
 
 def default_count(files: int, batch_size: int) -> int:
-    """As many lanes as can take equal parts of a batch, and get about equally many files."""
+    """Returns the largest number of lanes that divides the batch and gives each lane about equally many files."""
     counts = range(1, min(files, _MOST_LANES_BY_DEFAULT) + 1)
     return max(n for n in counts if batch_size % n == 0 and (files % n == 0 or files >= _FILES_THAT_EVEN_OUT * n))
 
 
 def part(total: int, number: int, count: int) -> range:
-    """One of `count` runs that are as equal as they can be."""
+    """Splits `range(total)` into `count` nearly equal ranges, and returns the one with that number."""
     return range(total * number // count, total * (number + 1) // count)
 
 
 @dataclass(frozen=True)
 class Order:
-    """All that decides which items a lane has."""
+    """The settings that determine which items each lane has, and their order."""
 
     files: Files
     lanes: int
@@ -52,7 +52,7 @@ class Order:
 
 
 class Lane:
-    """Gives one lane's items in one epoch, from a cursor on. It has none if the cursor is in a later epoch."""
+    """Reads one lane's items in one epoch, starting at a cursor. It is empty if the cursor is in a later epoch."""
 
     def __init__(self, order: Order, number: int, epoch: int, cursor: Cursor) -> None:
         self._order, self._number = order, number
@@ -64,7 +64,7 @@ class Lane:
         self._first_items: dict[tuple[int, int], int] = {}
 
     def take(self, count: int) -> list[Any]:
-        """The next items. There are fewer only at the end."""
+        """Returns the next `count` items, or fewer at the end of the epoch."""
         return list(itertools.islice(self._items, count))
 
     def pop_first_items(self) -> dict[tuple[int, int], int]:
@@ -97,7 +97,7 @@ class Lane:
             self._reader, self._unopened, self._file = None, (0, None), self._file + 1
 
     def _shuffled(self, items: Iterator[Any], used: int) -> Iterator[Any]:
-        """Shuffles one block at a time, so that going on needs only that block to be read again."""
+        """Shuffles one block at a time, so that resuming has to reread only that block."""
         while True:
             epoch, file, taken, place, _ = self._reading_cursor()
             if not (block := list(itertools.islice(items, self._order.shuffle))):

@@ -14,7 +14,7 @@ from elasticjob.training.model_state import digests
 
 
 class Summary(NamedTuple):
-    """What every rank has to know of the items that one lane gives to one row."""
+    """What every rank must know about the items that one lane contributes to one row."""
 
     number: int  # of items, for all ranks together
     checksum: int
@@ -23,7 +23,7 @@ class Summary(NamedTuple):
 
 
 class Taken(NamedTuple):
-    """What one lane gives to one row."""
+    """The items that one lane contributes to one row."""
 
     summary: Summary
     own: dict[int, Any]  # the items that are this rank's, by their places in the row
@@ -32,11 +32,11 @@ class Taken(NamedTuple):
 def read(
     order: Order, epoch: int, batch_size: int, share: range, cursors: Sequence[Cursor], workers: int, seed: int
 ) -> Iterator[dict[int, Taken]]:
-    """Yields, for each row of an epoch and then without end, what the lanes give that have some of these places."""
+    """Yields each row's items by lane, for the lanes that overlap `share`. After the epoch, it yields empty rows."""
     places = (lanes.part(batch_size, lane, order.lanes) for lane in range(order.lanes))
     own = {lane: at for lane, at in enumerate(places) if at.start < share.stop and share.start < at.stop}
     dataset, workers = _Lanes(order, epoch, own, share, cursors), min(workers, len(own))
-    # With a generator of its own, it leaves the script's random numbers alone.
+    # Its own generator keeps the DataLoader from advancing the script's RNG state.
     options: dict[str, Any] = {"collate_fn": _unchanged, "generator": torch.Generator().manual_seed(seed)}
     results = iter(DataLoader(dataset, batch_size=None, num_workers=workers, **options))
     while True:
@@ -44,7 +44,7 @@ def read(
 
 
 class _Lanes(IterableDataset[dict[int, Taken]]):
-    """Each worker reads some of the lanes, so no item is read twice in one rank."""
+    """A dataset that divides the lanes among the DataLoader workers, so that no item is read twice in one rank."""
 
     def __init__(
         self, order: Order, epoch: int, places: dict[int, range], share: range, cursors: Sequence[Cursor]

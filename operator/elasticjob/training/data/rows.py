@@ -1,10 +1,10 @@
-"""Puts a Stream's lanes into one order of samples, and cuts that into batches.
+"""Merges a Stream's lanes into one order of samples, and cuts that into batches.
 
-A *row* has the next items of every lane, and has as many places as a batch. An epoch is its rows end to end, without
-the places of lanes that have ended. So a batch is one row at first, and takes more of them as lanes end.
+A *row* has the next items of every lane, and as many slots (*places*) as a batch. An epoch is its rows end to end,
+without the slots of lanes that have ended. So a batch is one row at first, and spans more rows as lanes end.
 
-The place in the data is the cursors before the latest row, and how much of that row is used. Whoever goes on from there
-reads that row again, and its checksums show whether the data is still the same.
+The position in the data is the cursors before the latest row, and how much of that row is used. A rank that resumes
+reads that row again, and the row's checksums show whether the data is still the same.
 """
 
 from collections import deque
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
     places: list[int]  # of each sample, in its row
     own: list[Any]  # those that this rank has read
-    positions: Tree  # the place in the data after them
+    positions: Tree  # the position in the data after this batch
 
 
 class _Row(NamedTuple):
@@ -51,14 +51,14 @@ class Rows:
         seed: int,
         first_items: dict[tuple[int, int], int],
     ) -> None:
-        """`first_items` has the checksums that this process has seen of files' first items. They are added to it."""
+        """`first_items` holds the checksums of the files' first items seen so far. New ones are added to it."""
         self._order, self._batch_size, self._share, self._workers, self._seed = order, batch_size, share, workers, seed
         self._places = [lanes.part(batch_size, lane, order.lanes) for lane in range(order.lanes)]
         self._first_items, self._gatherer = first_items, Gatherer()
         self._missing = 1  # how many samples the batch in progress still lacks
 
     def batches(self, positions: Tree) -> Iterator[Batch]:
-        """Yields the batches from that place on. A place of release 0.1 has only cursors, which are after a row."""
+        """Yields the batches from that position on. Release 0.1 saved only cursors, which point after a row."""
         rows, saved = self._rows(positions.get("cursors") or [START] * self._order.lanes), positions.get("row")
         row, used = next(rows, None), saved["used"] if saved else 0
         if saved and (row is None or row.checksums != saved["checksums"]) and not self._is_past_the_end(positions):
@@ -105,7 +105,7 @@ class Rows:
         reader = reading.read(self._order, epoch, self._batch_size, self._share, cursors, self._workers, seed)
         agreed: deque[tuple[list[Summary], dict[int, Taken]]] = deque()
         while room := sum(len(at) for at, cursor in zip(self._places, cursors, strict=True) if cursor[0] == epoch):
-            if not agreed:  # on as many rows at once as the batch is sure to need
+            if not agreed:  # agree at once on all the rows that the batch is sure to need
                 own = [next(reader) for _ in range(-(-self._missing // room))]
                 agreed.extend(zip(self._agree(own), own, strict=True))
             summaries, taken = agreed.popleft()
@@ -120,7 +120,7 @@ class Rows:
             yield row
 
     def _agree(self, own: list[dict[int, Taken]]) -> Iterator[list[Summary]]:
-        """Yields every lane's summary for each of these rows, and raises if the data has not repeated itself."""
+        """Yields all lanes' summaries for each row. Raises if the data differs between ranks or from earlier reads."""
         told = [{lane: tuple(taken.summary) for lane, taken in row.items()} for row in own]
         for by_rank in zip(*self._gatherer.gather(told), strict=True):
             agreed: dict[int, Summary] = {}

@@ -1,4 +1,4 @@
-"""Which samples a rank takes in each step. That follows from the committed step and the world size alone."""
+"""Chooses a rank's samples for each step, from the committed step and the world size alone."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ Batch = TypeVar("Batch")
 
 
 def shares(batch: int, rank: int, world: int, micro_batch_size: int | None) -> list[range]:
-    """That rank's micro-batches, as places in a global batch. All ranks get equally many, so some may be empty."""
+    """Returns a rank's micro-batches as indices into the global batch. All get equally many, so some may be empty."""
     own, largest = range(rank, batch, world), -(-batch // world)
     count = -(-largest // (micro_batch_size or largest))
     return [own[index::count] for index in range(count)]
@@ -69,7 +69,7 @@ class Sampler:
 
     @property
     def loss_weight(self) -> float:
-        """Multiply a batch's mean loss by this. DDP's average is then the mean over the global batch."""
+        """The factor for a batch's mean loss that makes DDP's average equal the mean over the global batch."""
         self._replica.interrupt_if_due()
         if self._micro and self._micro_batch is None:
             raise RuntimeError("With micro_batch_size, loop over sampler.steps(loader), and over each step's batches.")
@@ -77,7 +77,7 @@ class Sampler:
         return len(self._shares(step)[self._micro_batch or 0]) * sharing.place(self._replica)[1] / self._size_of(step)
 
     def steps(self, loader: Iterable[Batch], ddp: DistributedDataParallel | None = None) -> Iterator[Iterator[Batch]]:
-        """For each step, its micro-batches. Given `ddp`, gradients are reduced only after the last of them."""
+        """Yields an iterator of micro-batches for each step. With `ddp`, only the last one reduces gradients."""
         batches = iter(loader)
 
         def micro_batches(count: int) -> Iterator[Batch]:
@@ -99,11 +99,11 @@ class Sampler:
             start = position * self._batch_size
             batch = self._order(epoch)[start : start + self._batch_size]
             for share in self._shares(step):
-                # An empty share still has to take part in the reduction. Its sample weighs nothing.
+                # A rank with no samples must still join the all-reduce, so it gets one with a loss weight of 0.
                 yield (batch[share.start : share.stop : share.step] if share else batch[:1]).tolist()
 
     def __len__(self) -> int:
-        """How many batches this rank has left."""
+        """Returns the number of batches that this rank has left."""
         step, per_epoch = min(self._replica.step, self.total_steps), self.steps_per_epoch
         last_batches = self.total_steps // per_epoch - step // per_epoch
         others = self.total_steps - step - last_batches

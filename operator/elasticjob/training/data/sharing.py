@@ -9,21 +9,21 @@ from elasticjob.training.model_state.replica import Replica
 
 
 def require_positive(**numbers: Any) -> None:
-    """For those that are not None."""
+    """Raises `ValueError` unless each value is None or a positive integer."""
     for name, value in numbers.items():
         if value is not None and (not isinstance(value, int) or value < 1):
             raise ValueError(f"{name} must be a positive integer, not {value!r}")
 
 
 def register(replica: Replica, settings: Mapping[str, int], total: int | None, tensor_parallel_size: int) -> None:
-    """Gives the replica's steps their meaning. A job can't resume with other settings."""
+    """Records a Sampler's or Stream's settings in the replica. A job can't resume with other settings."""
     if replica.sampling or replica.on_commit:
         raise ValueError("A State takes one Sampler or Stream, which must be made before training begins.")
     replica.sampling, replica.total, replica.ranks_a_sample = dict(settings), total, tensor_parallel_size
 
 
 def place(replica: Replica) -> tuple[int, int]:
-    """This process's rank and the world size, with the ranks that take the same samples counted as one."""
+    """Returns the data-parallel rank and world size. Ranks that take the same samples count as one."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, replica.ranks_a_sample)
     if size % replica.ranks_a_sample:
         raise ValueError(

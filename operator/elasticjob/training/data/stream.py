@@ -1,4 +1,4 @@
-"""Batches from data that has no index. A step's samples follow from the committed cursors alone."""
+"""Makes batches from data that has no index. A step's samples depend only on the committed cursors."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -72,7 +72,7 @@ class Stream(IterableDataset[Any]):
 
     @property
     def loss_weight(self) -> float:
-        """Multiply a batch's mean loss by this. The ranks' average is then the mean over the global batch."""
+        """The factor for a batch's mean loss that makes the ranks' average equal the mean over the global batch."""
         self._replica.interrupt_if_due()
         if self._weight is None:
             raise RuntimeError("loss_weight is that of the latest batch, and the Stream has given none.")
@@ -88,7 +88,7 @@ class Stream(IterableDataset[Any]):
         return itertools.chain.from_iterable(self.steps())
 
     def steps(self, ddp: DistributedDataParallel | None = None) -> Iterator[Iterator[Any]]:
-        """For each step, its micro-batches. Given `ddp`, gradients are reduced only after the last of them."""
+        """Yields an iterator of micro-batches for each step. With `ddp`, only the last one reduces gradients."""
         replica, (rank, world) = self._replica, sharing.place(self._replica)
         self._require_the_same_data()
         shares = [lane_rules.part(self._batch_size, other, world) for other in range(world)]
@@ -113,7 +113,7 @@ class Stream(IterableDataset[Any]):
                 items[:1] or self._filler or self._order.files.first_item(),
             )
             with ddp.no_sync() if ddp and number < len(batches) else nullcontext():
-                # An empty share still has to take part in the reduction. Its sample weighs nothing.
+                # A rank with no samples must still join the all-reduce, so it gets one with a loss weight of 0.
                 yield self._collate(items or self._filler)
 
     def _require_the_same_data(self) -> None:

@@ -1,1 +1,1 @@
-"""One round's process group: forming it, talking over it and breaking it off. It runs in the worker's process."""
+"""Forms, uses and aborts one round's process group. It runs in the worker's process."""

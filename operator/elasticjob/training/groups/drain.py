@@ -1,8 +1,9 @@
-"""A planned change lets the step in progress finish, so that no rank is caught dirty and no work is repeated.
+"""Stops all ranks at the same commit for a planned change, so that none is dirty and no work is repeated.
 
-Ranks hear of it at different moments, and train on meanwhile. The last to hear names a commit that is just far enough
-ahead for all to learn of it. The first to reach a commit from that one on stops there, and names that step. The others
-can all reach it, and none can pass the next. When all have, they abort. It costs nothing until it happens.
+Ranks get the order at different moments, and keep training meanwhile. The last to get it picks a commit just far enough
+ahead for all to learn of it. The first rank to reach that commit or a later one stops there, and publishes its step.
+The others can all reach that step, and none can pass the next. When all have arrived, they abort the group. There is no
+overhead until a drain begins.
 """
 
 import math
@@ -23,7 +24,7 @@ _POLL_SECONDS = 0.01
 
 
 def commits_ahead(since_commit: float, step_seconds: float) -> int:
-    """How many commits from the last is the first that gives all ranks notice."""
+    """Returns how many commits ahead the stop must be for all ranks to learn of it in time."""
     return math.ceil((min(since_commit, step_seconds) + _NOTICE_SECONDS) / step_seconds) if step_seconds else 0
 
 
@@ -31,7 +32,7 @@ class Drain:
     """This rank's part in agreeing on the commit to stop at. It talks through the round's store, from a thread."""
 
     def __init__(self, group: Group, replica: Replica, ahead: Callable[[], int]) -> None:
-        """`ahead` gives `commits_ahead` as of now."""
+        """`ahead` returns the current value of `commits_ahead`."""
         self._group, self._replica, self._ahead = group, replica, ahead
         self._earliest = math.inf
         self.has_arrived = False  # at the commit that was agreed on
@@ -49,7 +50,7 @@ class Drain:
         self._group.aborted.wait(_STRAGGLER_TIMEOUT)
 
     def limit(self, seconds: float, give_up: Callable[[], None]) -> None:
-        """Gives up after that long, or as soon as some rank seems to be gone. In a switch, nobody else would."""
+        """Calls `give_up` after `seconds`, or once some rank seems gone. In a switch, nothing else would time out."""
 
         def watch() -> None:
             if not (self._all_have_heard.wait(_HEARING_TIMEOUT) and self._group.aborted.wait(seconds)):
@@ -74,7 +75,7 @@ class Drain:
         self._group.abort()
 
     def _learn_earliest(self, store: dist.Store) -> int:
-        """The first commit to stop at. Any will do if some rank does not hear, as when only this pod was told."""
+        """Returns the earliest step to stop at, or 0 if some rank gets no order, as when only this pod was told."""
         if store.add("heard", 1) == self._group.size:
             store.set("earliest", str(self._replica.step + self._ahead()))
         give_up_at = time.monotonic() + _HEARING_TIMEOUT

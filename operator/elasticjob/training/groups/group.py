@@ -18,7 +18,7 @@ from elasticjob.training.groups.sockets import NewSockets
 
 Result = TypeVar("Result")
 
-IS_LOADING = "is-loading/"  # then the rank; a key in the store "group"
+IS_LOADING = "is-loading/"  # followed by the rank; a key in the store "group"
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _FORMING_TIMEOUT = 0.2
@@ -27,7 +27,7 @@ _POLL_SECONDS_A_RANK = 0.005
 
 
 def backend() -> str:
-    """The backend to ask torch for. Naming NCCL costs nothing, because it starts only when a GPU's tensor is sent."""
+    """Returns the backend string for torch. Naming NCCL is free, since it starts only when a CUDA tensor is sent."""
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
 
 
@@ -63,13 +63,14 @@ class Group:
         self._prepared: tuple[dist.Store, dist.ProcessGroupGloo] | None = None
 
     def store(self, purpose: str) -> dist.Store:
-        """A new connection to the round's store."""
+        """Opens a new connection to the round's store."""
         return stores.connect(self._env, purpose, _CONNECT_TIMEOUT, self._preparation)
 
     def prepare(self, timeout: timedelta | None) -> None:
-        """Connects gloo to the other ranks while another group is the default.
+        """Connects gloo to the other ranks while another group is still the default.
 
-        It raises `Interrupted` once `aborted` is set. So it enters gloo, which would not, only when all are there.
+        Raises `Interrupted` once `aborted` is set. gloo can't be interrupted, so this first waits for all ranks to
+        arrive.
         """
         store, timeout = self.store("group"), timeout or dist.default_pg_timeout
         store.add("arrived", 1)
@@ -82,18 +83,18 @@ class Group:
         handshake.authenticate(stores.scope(self._env, self._preparation), gloo)
 
     def exchange(self, name: str, own: Any) -> list[Any]:
-        """Every rank's JSON value, for a group that is prepared and not yet formed."""
+        """Gathers a JSON value from every rank through the store, in a group that is prepared but not yet formed."""
         assert self._prepared
         store = self._prepared[0]
         store.set(f"{name}/{self.rank}", json.dumps(own))
         return [json.loads(row) for row in store.multi_get([f"{name}/{rank}" for rank in range(self.size)])]
 
     def own_addresses(self) -> list[str]:
-        """Those on which gloo listens."""
+        """Returns the addresses on which gloo listens."""
         return sorted(self._sockets.listening_addresses())[:4]
 
     def spare_sockets_of(self, later: "Group") -> None:
-        """Keeps this group's abort away from the sockets that have been opened so far for that one."""
+        """Keeps this group's abort from shutting down the sockets that `later` has opened so far."""
         self._sockets.leave_to(later._sockets)
 
     def form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
@@ -115,7 +116,7 @@ class Group:
             raise Interrupted
 
     def use(self, function: Callable[[], Result]) -> Result:
-        """Calls the function so that an abort brings this thread back, even if gloo fails to."""
+        """Calls the function in another thread, so that an abort returns control even if gloo hangs."""
 
         def is_stuck(thread: threading.Thread, _: threading.Event) -> bool:
             return self.severed and threads.is_stuck_in_a_collective(thread)
@@ -124,7 +125,7 @@ class Group:
         return threads.call(function, self.abort, is_stuck)
 
     def abort(self) -> None:
-        """Makes every collective, in progress or to come, fail. On a GPU it ends with garbage instead."""
+        """Makes every current and future collective fail. An NCCL collective instead returns garbage."""
         with self._lock:
             if self.severed or self._is_kept:
                 return
@@ -134,12 +135,12 @@ class Group:
             nccl.abort()
 
     def interrupt_if_severed(self) -> None:
-        """For a wait that is no collective, and so would not fail by itself."""
+        """Raises `Interrupted` if the group was aborted. A wait that is not a collective would not fail by itself."""
         if self.severed:
             raise Interrupted
 
     def may_have_garbage(self) -> bool:
-        """Whether this rank or another has aborted NCCL. Garbage can come out as any exception of the script's."""
+        """Whether this rank or another has aborted NCCL. The garbage that leaves can cause any exception."""
         if not self.uses_nccl:
             return False
         return self.aborted.wait(_ABORT_NEWS_TIMEOUT) or not self._connections <= self._sockets.connections(self._peers)
@@ -152,7 +153,7 @@ class Group:
         nccl.abort()
         gloo = destroy_all()
         meshes.forget()
-        c10d._world.group_count = 0  # names a group, and a failed attempt has counted too
+        c10d._world.group_count = 0  # torch names groups by this count, which a failed attempt also increments
         # gloo's destructor waits for its transfers, one of which may be stuck.
         threading.Thread(target=gloo.clear, name="elasticjob-discard", daemon=True).start()
         self.closed.set()
@@ -170,7 +171,7 @@ class Group:
             with _adopting(gloo):
                 self._become_default(store, timeout)
             if gpu:
-                messages.gather(None)  # by then the streams have closed, and won't be taken for the group's connections
+                messages.gather(None)  # afterwards the streams are closed, so they don't count as its connections
         else:
             store = self.store("group")
             store.set(f"{IS_LOADING}{self.rank}", "")  # a rank that is still loading must not wait for this one
@@ -190,7 +191,7 @@ class Group:
 
 @contextmanager
 def _adopting(gloo: dist.ProcessGroupGloo) -> Iterator[None]:
-    """Has torch take this backend in place of the next that it would make. It then checks it against the real class."""
+    """Makes torch use `gloo` as the next backend it creates. The real class is then put back for its type checks."""
     names, real = vars(c10d), dist.ProcessGroupGloo
 
     def take_it(*_: Any, **__: Any) -> dist.ProcessGroupGloo:

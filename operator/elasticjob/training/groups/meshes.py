@@ -1,7 +1,7 @@
 """Keeps one round's device meshes out of the next.
 
-torch caches what it has worked out for a DTensor by its mesh, and takes two meshes of one shape for the same. A later
-round would then get back a mesh in which this process had another rank, and so the wrong blocks of each tensor.
+torch caches DTensor results by mesh, and treats two meshes of one shape as equal. A later round would then get back a
+mesh in which this process had another rank, and so the wrong shard of each tensor.
 """
 
 import functools
@@ -30,7 +30,7 @@ def tell_apart() -> None:
 
 
 def forget() -> None:
-    """For the end of a round. A mesh that stays in some cache must not keep its groups and their threads alive."""
+    """Clears the round's meshes, so that one left in a cache does not keep its groups and their threads alive."""
     global _generation
     if not _made:
         return

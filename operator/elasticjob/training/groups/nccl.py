@@ -1,4 +1,4 @@
-"""All that is particular to NCCL: its settings, its abort, and what can be known of its progress."""
+"""Configures, starts and aborts NCCL, and counts its collectives."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ _DEFAULTS = {
 
 
 def configure() -> None:
-    """Sets the variables under which a group can be aborted. The user's own win, but for the watchdog's."""
+    """Sets the variables that let a group be aborted. The user's values win, except for async error handling."""
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # it would end the process, and the state with it
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
@@ -39,7 +39,7 @@ def start(gpu: torch.device) -> None:
 
 
 def backends() -> list[Any]:
-    """NCCL's backends, of the default group and of those that the script has made."""
+    """Returns the NCCL backends of the default group and of the groups that the script has made."""
     on_gpu = backends_for("cuda") if torch.cuda.is_initialized() else []
     return [found for found in on_gpu if type(found).__name__.startswith("ProcessGroupNCCL")]
 
@@ -53,7 +53,7 @@ def backends_for(device: str) -> list[Any]:
 
 
 def collectives_started() -> int | None:
-    """A count that grows with each collective. None if this torch does not say."""
+    """Returns a count that grows with each NCCL collective, or None if this torch does not expose one."""
     try:
         return sum(backend._get_sequence_number_for_group() for backend in backends())
     except (AttributeError, RuntimeError):

@@ -1,4 +1,4 @@
-"""gloo can't be aborted, but a collective fails at once when its sockets are shut down beneath it."""
+"""Finds and shuts down a group's sockets. gloo has no abort, but this makes its collectives fail at once."""
 
 import os
 import socket
@@ -27,7 +27,7 @@ class NewSockets:
         }
 
     def connections(self, peers: Collection[str]) -> set[int]:
-        """The inodes of the connections to these addresses that neither end has closed."""
+        """Returns the inodes of the connections to these addresses that neither end has closed."""
         found = set()
         for end in self._each():
             with suppress(OSError):
@@ -52,7 +52,7 @@ class NewSockets:
 
 
 def _duplicate(descriptor: int, name: str) -> socket.socket | None:
-    """A socket object for that descriptor, or None if another thread has closed it meanwhile."""
+    """Returns a socket object for a duplicate of the descriptor, or None if another thread has closed it."""
     try:
         duplicate = os.dup(descriptor)
     except OSError:
@@ -60,7 +60,7 @@ def _duplicate(descriptor: int, name: str) -> socket.socket | None:
     if f"socket:[{os.fstat(duplicate).st_ino}]" != name:
         os.close(duplicate)
         return None
-    # Told that it is non-blocking already, Python leaves the flags alone, which it shares with the original.
+    # SOCK_NONBLOCK stops Python from changing the flags, which the duplicate shares with the original.
     return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=duplicate)
 
 

@@ -23,7 +23,7 @@ _kept: list[dist.Store] = []
 
 
 def scope(env: Mapping[str, str], preparation: int = 0) -> str:
-    """Names the round, so that nothing that was copied from an earlier one is valid in it."""
+    """Returns a name for the round or preparation, so that values replayed from an earlier one are not valid in it."""
     return f"preparation-{preparation}" if preparation else f"round-{env.get(ROUND_VARIABLE, '')}"
 
 
@@ -39,10 +39,10 @@ def keep(store: dist.Store) -> None:
 
 
 class AuthenticatedStore(dist.Store):
-    """A view of another store, in which names are hashed, and values are encrypted and authenticated, by the job's key.
+    """Wraps a store, hashing its keys and encrypting and authenticating its values with the job's key.
 
-    A value is stored as a row of records: one for the last `set`, and one for each `add` since. The store's own
-    counters can't be used, because anybody could raise them.
+    A value is stored as a sequence (*row*) of records: one for the last `set`, and one for each `add` since. The
+    store's own counters can't be used, because anybody could increment them.
     """
 
     timeout: timedelta  # the base class's
@@ -100,7 +100,7 @@ class AuthenticatedStore(dist.Store):
         return int(self._store.num_keys())
 
     def clone(self) -> dist.Store:
-        """Returns this very store, which threads may share. Nothing would keep a new one alive."""
+        """Returns this same store, which threads may share. Nothing would keep a new one alive."""
         return self
 
     deleteKey, getNumKeys = delete_key, num_keys  # the names by which torch's C++ calls these

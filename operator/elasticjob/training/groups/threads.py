@@ -1,6 +1,6 @@
-"""Runs calls in threads that can be abandoned, for the waits inside gloo that nothing ends but its timeout.
+"""Runs calls in threads that can be abandoned, because two of gloo's waits end only at its timeout.
 
-There are two: for a dead peer to connect, and for a transfer that was under way when its connection broke.
+One is for a dead peer to connect. The other is for a transfer that was under way when its connection broke.
 """
 
 import contextvars
@@ -28,8 +28,8 @@ Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
 _WAITS_FOR_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", __file__)
-# By the variable that sets it too: the number of each of malloc's options, and its value. Setting one stops glibc from
-# adapting the two thresholds, so those get the most that it would.
+# mallopt's option number and value, by the equivalent environment variable. Setting any option stops glibc from
+# adapting the two thresholds, so they are set to the most that it would choose.
 _MALLOC_OPTIONS = {
     "MALLOC_TOP_PAD_": (-2, 64 << 20),  # the size of a thread's heap
     "MALLOC_MMAP_THRESHOLD_": (-3, 32 << 20),
@@ -40,7 +40,7 @@ _MALLOC_OPTIONS = {
 def keep_heaps() -> None:
     """Stops glibc from unmapping a thread's heaps whenever they empty, unless the user has set those options.
 
-    It does not do that to the main thread's. In another, each step would fault its gradients' pages in anew.
+    glibc does that only outside the main thread, where each step would then page-fault on its gradients again.
     """
     for variable, option in _MALLOC_OPTIONS.items():
         if variable not in os.environ:
@@ -58,7 +58,7 @@ class _Runner:
     def _serve(self) -> None:
         with suppress(Interrupted):
             while work := self.calls.get():
-                torch.set_grad_enabled(True)  # the last call may have been broken off in an evaluation
+                torch.set_grad_enabled(True)  # the last call may have been interrupted in an evaluation
                 work()
                 del work  # it holds all that the call has made
 
@@ -69,7 +69,7 @@ _undos: dict[object, tuple[threading.Thread, Callable[[], None]]] = {}  # of the
 
 @contextmanager
 def undoing(undo: Callable[[], None]) -> Iterator[None]:
-    """Calls `undo` once: as the block ends, or as its thread is abandoned. The next round must not find it open."""
+    """Calls `undo` once, when the block ends or its thread is abandoned, so that the next round starts clean."""
     _undos[block := object()] = threading.current_thread(), undo
     try:
         yield
@@ -87,9 +87,9 @@ def call(
     abort: Callable[[], None],
     is_stuck: Callable[[threading.Thread, threading.Event], bool],
 ) -> Result:
-    """Returns `function()`, or abandons its thread and raises `Interrupted` once `is_stuck` says so.
+    """Returns `function()`, or abandons its thread and raises `Interrupted` once `is_stuck` returns true.
 
-    That is given the thread, and an event that is set when the function has ended.
+    `is_stuck` is given the thread, and an event that is set when the function has ended.
     """
     results: list[Result] = []
     errors: list[BaseException] = []
@@ -133,12 +133,12 @@ def call(
 
 
 def wait(work: Work) -> None:
-    """`work.wait()`, for a collective that the library has started, in a place that counts as inside one."""
+    """Waits for a collective in a frame that `is_stuck_in_a_collective` recognises."""
     work.wait()
 
 
 def is_stuck_in_a_collective(thread: threading.Thread) -> bool:
-    """Whether it sleeps inside distributed code while the whole process is idle. A slow step must never pass."""
+    """Whether the thread sleeps in distributed code while the process is idle. A slow step must never count."""
     try:
         before, process_before = _position(thread), time.process_time()
         time.sleep(_POLL_SECONDS)
@@ -149,9 +149,9 @@ def is_stuck_in_a_collective(thread: threading.Thread) -> bool:
 
 
 def _position(thread: threading.Thread) -> tuple[str, ...] | None:
-    """The thread's state and how often it has run, as the kernel has them. None unless it sleeps in a collective."""
+    """Returns the thread's kernel state and context switch counts, or None unless it sleeps in a collective."""
     frame = sys._current_frames()[thread.ident or 0]
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("elasticjob.agent."):  # which times waits
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("elasticjob.agent."):  # the agent's timers
         frame = frame.f_back
     file = frame.f_code.co_filename
     lines = Path(f"/proc/self/task/{thread.native_id}/status").read_text().splitlines()

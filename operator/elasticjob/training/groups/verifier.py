@@ -1,9 +1,9 @@
-"""Proves that no rank has aborted the NCCL collectives whose results this rank is about to rely on.
+"""Verifies that no rank has aborted the NCCL collectives whose results this rank is about to use.
 
-An aborted collective raises nothing and leaves garbage, and it still signals its peers. So a rank that has not heard
-of the abort sees a collective that has ended well. If it stepped on that, it would be the furthest ahead, and so the
-donor. The ranks therefore vote over gloo, which does raise. Each votes only once its own collectives have ended
-without its having aborted, and the vote ends only when all have voted.
+An aborted collective raises nothing and leaves garbage, and it still signals its peers. So a rank that has not heard of
+the abort sees a successful collective. If it stepped on that, it would be the furthest ahead, and so the donor. The
+ranks therefore vote with an all-reduce over gloo, which does raise. Each votes only once its own collectives have ended
+without an abort, and the vote ends only when all have voted.
 """
 
 from collections.abc import Iterator
@@ -30,9 +30,9 @@ class Verifier:
         self.doubts_parameters = False  # a broadcast has overwritten them, and has not been verified
 
     def verify(self) -> None:
-        """Returns only if every collective so far has ended well on all ranks.
+        """Raises unless every collective so far has succeeded on all ranks.
 
-        A rank that has started none since its last vote has nothing to doubt. It votes, and does not wait.
+        A rank that has started none since its last vote has nothing to check. It votes without waiting for the result.
         """
         if self._group is None:
             return

@@ -18,7 +18,7 @@ _CAN_SKIP_BROADCAST = "init_sync" in inspect.signature(DistributedDataParallel._
 
 
 def release(wrapper: DistributedDataParallel) -> None:
-    """Detaches it from its group. It would otherwise go on reducing there, and keep the group's threads alive."""
+    """Detaches a DDP from its group. It would otherwise keep reducing there, and keep the group's threads alive."""
     if hasattr(wrapper, "reducer"):
         wrapper._remove_autograd_hooks()
         for name in ("reducer", "logger", "process_group"):
@@ -27,7 +27,7 @@ def release(wrapper: DistributedDataParallel) -> None:
 
 @contextmanager
 def skipping_needless_broadcasts() -> Iterator[None]:
-    """Has a new wrapper broadcast only the tensors that differ between ranks. After a hand-over, few do."""
+    """Makes a new DDP broadcast only the tensors that differ between ranks. After a hand-over, few do."""
     original = utils._sync_params_and_buffers
 
     def broadcast(group: Any, tensors: list[Tensor], *rest: Any) -> None:
@@ -47,7 +47,7 @@ def skipping_needless_broadcasts() -> Iterator[None]:
 
 
 class Renewable:
-    """The wrapper that a framework has made. The framework and the script keep references to that very object."""
+    """Reinitializes a framework's DDP in place in each round, as the framework and the script keep references to it."""
 
     def __init__(self) -> None:
         self.wrapper: DistributedDataParallel | None = None
@@ -56,7 +56,7 @@ class Renewable:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Notes the last wrapper that is made meanwhile, with its arguments."""
+        """Records the last DDP that is constructed inside the block, with its arguments."""
         make: Any = DistributedDataParallel.__init__
 
         def note_and_make(wrapper: DistributedDataParallel, *arguments: Any, **keywords: Any) -> None:
@@ -70,7 +70,7 @@ class Renewable:
             DistributedDataParallel.__init__ = make  # type: ignore[method-assign]
 
     def renew(self, reduces: bool) -> None:
-        """Sets the wrapper up for the default group. All ranks must have the same parameters already."""
+        """Reinitializes the DDP for the default group. All ranks must already have the same parameters."""
         if (wrapper := self.wrapper) is None:
             return
         hooks = wrapper._comm_hooks

@@ -16,16 +16,16 @@ from elasticjob.training.model_state.generators import Own
 from elasticjob.training.model_state.parts import is_object
 from elasticjob.training.model_state.sharding import is_dtensor
 
-MOST_ELEMENTS = 4096  # of a tensor whose values count in a part's digest
+MOST_ELEMENTS = 4096  # a larger tensor's values are left out of a part's digest
 _DEEPEST = 8
 _PLAIN = {type(None), bool, int, float, str}
-# One plain sum would be the same for two masks that are equally sparse, and for 512 ones and 512 zeros. So there are
-# many, each of an odd number of words and with a weight of its own.
+# One plain sum would be the same for two masks that are equally sparse, and for 512 ones and 512 zeros. So the
+# checksum adds up many weighted sums, each over an odd number of words.
 _WORDS_IN_A_SUM, _SCATTERING = 509, 0x2545F4914F6CDD1D
 
 
 def of(value: Any, with_tensors: bool = True) -> str:
-    """Equal values have equal digests in any process.
+    """Returns a short digest of a value, which is the same for equal values in any process.
 
     Modules, optimizers' moments and large tensors are left out. They cost too much, and batch statistics may differ.
     """
@@ -42,7 +42,7 @@ def of_data(value: Any) -> int:
 
 
 def checksum(tensors: Iterable[Tensor], with_devices: bool = True) -> int:
-    """A number for large tensors, at the speed of memory. It tells apart those that differ by chance, not by design."""
+    """Returns a fast checksum of large tensors. It detects accidental differences, not deliberate ones."""
 
     def summary(tensor: Tensor) -> Any:
         raw = tensor.detach().to_dense().reshape(-1).view(torch.uint8)
@@ -59,7 +59,7 @@ def checksum(tensors: Iterable[Tensor], with_devices: bool = True) -> int:
 
 
 class _Detail(NamedTuple):
-    most_elements: float  # of a tensor whose values count. Below 0, random generators don't count either
+    most_elements: float  # a larger tensor's values don't count. Below 0, RNG states don't either
     with_private: bool
 
 

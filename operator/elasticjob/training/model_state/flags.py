@@ -9,10 +9,10 @@ from elasticjob.training.model_state import trees
 
 
 class Flags:
-    """Reads and sets the flags of some parts of a State.
+    """Reads and sets the `requires_grad` and `training` flags of some parts of a State.
 
-    Only flags that differ from how the script has built the parts are recorded. So a script may also set them by the
-    step as it builds a part, and a record from before that step does not undo it.
+    Only flags that have changed since the parts were built are recorded. So a script may also set a flag from the
+    current step as it builds a part, and an older record does not undo that.
     """
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
@@ -21,7 +21,7 @@ class Flags:
             for path, root in trees.leaves(parts, nn.Module).items()
             for inner, module in root.named_modules()
         }
-        # By owner, because FSDP swaps other parameters in.
+        # Parameters are looked up through their module, because FSDP swaps them.
         self._parameters: list[tuple[Any, str]] = []
         self._modules, self._names = list(modules.values()), [f"{name}.training" for name in modules]
         owners: dict[str, Any] = {name: module._parameters for name, module in modules.items()}
@@ -41,7 +41,7 @@ class Flags:
         return self._changes
 
     def restore(self, changes: Mapping[str, bool]) -> None:
-        """Sets the flags to what they were when `changes` returned that."""
+        """Restores the flags from an earlier result of `changes`."""
         flags = (changes.get(name, built) for name, built in zip(self._names, self._built, strict=True))
         for module, flag in zip(self._modules, flags, strict=False):
             module.training = flag
@@ -50,11 +50,11 @@ class Flags:
                 owner[key].requires_grad = flag
 
     def _read(self) -> list[bool]:
-        """A parameter that has been taken out of its module, as by pruning, counts as frozen."""
+        """Returns all flags. A parameter that was removed from its module, as by pruning, counts as frozen."""
         trained = [key in owner and getattr(owner[key], "requires_grad", False) for owner, key in self._parameters]
         return [module.training for module in self._modules] + trained
 
 
 def _name(*path: Any) -> str:
-    """As in a `state_dict`, a name is the same with activation checkpointing as without."""
+    """Joins a path into a dotted name. As in a `state_dict`, activation checkpointing does not change it."""
     return ".".join(str(key) for key in path if key != "").replace("._checkpoint_wrapped_module", "")

@@ -1,4 +1,4 @@
-"""The process's global random generators, of torch, CUDA, `random` and NumPy, each as a row of bytes.
+"""Reads and writes the global RNG states of torch, CUDA, `random` and NumPy, each as a byte tensor (a *row*).
 
 A generator that the process does not use, or has not imported, has a row of zeros.
 """
@@ -18,7 +18,7 @@ from torch import Tensor
 
 KINDS = ("torch", "cuda", "python", "numpy")
 
-_TWISTER = struct.Struct("<625I?d")  # its words and its place among them, and a normal number that it may have kept
+_TWISTER = struct.Struct("<625I?d")  # Mersenne Twister: its words, its index, and any cached normal variate
 _CUDA_BYTES = 16  # a seed and an offset
 
 
@@ -68,7 +68,7 @@ def seed(*ingredients: Any) -> None:
 
 @contextmanager
 def kept() -> Iterator[None]:
-    """What is drawn meanwhile does not count."""
+    """Restores all RNG states when the block ends."""
     rows = {kind: read(kind) for kind in KINDS}
     try:
         yield
@@ -81,7 +81,7 @@ def _row(data: bytes) -> Tensor:
 
 
 class Own:
-    """A generator that the script has made and put into the State, with the methods of any other object in it."""
+    """Gives `state_dict` and `load_state_dict` to a random generator that the script has put into the State."""
 
     def __init__(self, generator: Any) -> None:
         self.generator = generator

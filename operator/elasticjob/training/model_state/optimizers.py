@@ -1,6 +1,6 @@
-"""Loads optimizers' states bit for bit, and exports an attached optimizer's by the names of its parameters.
+"""Loads optimizer states bit for bit, and exports an attached optimizer's state by parameter name.
 
-Those names are as `torch.distributed.checkpoint` has them.
+The names match those of `torch.distributed.checkpoint`.
 """
 
 from collections import deque
@@ -59,7 +59,7 @@ def _as_saved(loaded: Any, saved: Any) -> Any:
 
 
 def parameter_names(modules: Mapping[str, nn.Module]) -> Names:
-    """A name begins with its module's only if another module has the same."""
+    """Returns each parameter's name by its id. The module's name is prefixed only if the name is already taken."""
     names: dict[int, str] = {}
     for owner, module in modules.items():
         taken = set(names.values())
@@ -70,7 +70,7 @@ def parameter_names(modules: Mapping[str, nn.Module]) -> Names:
 
 
 def export(optimizer: Any, names: Names) -> dict[str, Any]:
-    """Its `state_dict`. For a ZeroRedundancyOptimizer, "state" has only this rank's parameters."""
+    """Returns the `state_dict`, keyed by parameter name. With ZeRO, "state" has only this rank's parameters."""
     stepping = _stepping(optimizer)
     saved, own = stepping.state_dict(), _parameters(stepping)
     by_number = dict(zip(_parameters_of(saved["param_groups"]), own, strict=True))
@@ -82,7 +82,10 @@ def export(optimizer: Any, names: Names) -> dict[str, Any]:
 
 
 def match(optimizer: Any, names: Names, saved: Mapping[str, Any]) -> dict[Any, Tensor]:
-    """The parameters that this rank steps, by their keys in `saved`. One that was not attached has numbers for keys."""
+    """Returns the parameters that this rank updates, by their keys in `saved`.
+
+    The keys are numbers if the optimizer was not attached when it was saved.
+    """
     keys, parameters = [group["params"] for group in saved["param_groups"]], _parameters(optimizer)
     own = [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
     flat_keys = _parameters_of(saved["param_groups"])
@@ -97,7 +100,7 @@ def match(optimizer: Any, names: Names, saved: Mapping[str, Any]) -> dict[Any, T
 
 
 def load(optimizer: Any, parameters: Mapping[Any, Tensor], saved: Mapping[str, Any]) -> None:
-    """Loads a state that has only those parameters, which are what `match` has returned."""
+    """Loads an optimizer state that covers only `parameters`, as returned by `match`."""
     stepping, keys = _stepping(optimizer), {id(parameter): key for key, parameter in parameters.items()}
     settings = [
         {n: v for n, v in group.items() if n not in ("params", "param_names")} for group in saved["param_groups"]
@@ -114,7 +117,7 @@ def load(optimizer: Any, parameters: Mapping[Any, Tensor], saved: Mapping[str, A
 
 
 def _refuse_own_shards(optimizer: Any, parameter: Tensor, state: Any) -> None:
-    """A plain tensor is taken to be the same on all ranks, which one that was made from a shard is not."""
+    """Raises if a sharded parameter has plain state tensors, which would wrongly be taken as equal on all ranks."""
     if sharding.is_dtensor(parameter) and any(
         tensor.dim() and not sharding.is_dtensor(tensor) for tensor in trees.tensors(state).values()
     ):

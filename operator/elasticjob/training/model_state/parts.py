@@ -27,7 +27,7 @@ def is_like(one: Any, other: Any) -> bool:
 
 
 def find_objects(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Each object in a part, with a name such as `schedulers[0]`."""
+    """Yields each object in a part, with a name such as `schedulers[0]`."""
     if is_object(value):
         yield name, value
     elif generators.Own.suits(value):
@@ -38,17 +38,17 @@ def find_objects(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def as_given(found: Any) -> Any:
-    """What the script has, of an object that `find_objects` has found."""
+    """Returns the script's original object for a result of `find_objects`, unwrapping a random generator."""
     return found.generator if isinstance(found, generators.Own) else found
 
 
 def placeholder(name: str) -> str:
-    """What takes an object's place among the saved values."""
+    """Returns the string that stands for an object among the saved values."""
     return f"<the object {name}>"
 
 
 def with_placeholders(value: Any, names: Mapping[int, str]) -> Any:
-    """A value without its objects, whose names are given by their ids."""
+    """Returns a copy of the value with each object replaced by its placeholder. `names` is keyed by id."""
     if id(value) in names:
         return placeholder(names[id(value)])
     if isinstance(value, dict):
@@ -74,7 +74,7 @@ class Restorer:
         }
 
     def restore(self, live: Any, saved: Any) -> Any:
-        """The value to keep, which is `live` if that could be changed to match."""
+        """Returns `live` updated in place to match `saved` if that is possible, and otherwise a replacement."""
         if isinstance(saved, str):
             return self._objects.get(saved, saved)
         if isinstance(saved, Tensor):
@@ -95,7 +95,7 @@ class Restorer:
         source = trees.identity(saved)
         if not is_like(live, saved) or self._sources.setdefault(trees.identity(live), source) != source:
             return saved
-        with torch.no_grad():  # not by detach(), which gives a sparse tensor's copy that shares nothing
+        with torch.no_grad():  # not through detach(), which copies a sparse tensor
             live.copy_(saved)
         return live  # type: ignore[no-any-return]
 

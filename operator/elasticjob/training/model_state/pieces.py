@@ -1,7 +1,8 @@
-"""The state of a sharded job as of one commit, cut into *pieces* that outlive their process group.
+"""Splits a sharded job's state at one commit into *pieces*, which outlive their process group.
 
-Every rank has the *common* piece, which is all that is not sharded, and one piece with its own shards. A piece has an
-*outline*, in which each tensor is a placeholder of its full shape, and *chunks*, which are blocks of those tensors.
+Every rank has the *common* piece, with all that is not sharded, and one piece with its own shards. A piece has an
+*outline*, a tree in which each tensor is a meta tensor of its full shape, and *chunks*, the blocks of those tensors
+that it holds.
 """
 
 import copy
@@ -17,13 +18,13 @@ from elasticjob.training.model_state import digests, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.model_state.slots import Slot, allocate, new_memory, reused_memory
 
-COMMON = -1  # as a piece's number. Any other has that of the first rank with those shards
+COMMON = -1  # the common piece's number. Any other is numbered by the first rank that has its shards
 
 Offsets = tuple[int, ...]
 
 
 class Version(NamedTuple):
-    """Which commit pieces are of. A later one compares as greater."""
+    """Identifies the commit that pieces belong to. A later one compares as greater."""
 
     round: int
     step: int
@@ -40,14 +41,14 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
-    """All of a piece but its tensors' bytes."""
+    """A piece's metadata: everything except its tensors' bytes."""
 
     outline: Tree
     chunks: dict[trees.Path, Chunk]  # tied tensors have one slot
     slots: list[Slot]
 
     def plain(self) -> Any:
-        """In types that `torch.load` trusts."""
+        """Returns the contents in types that `torch.load` accepts with `weights_only`."""
         chunks = [(path, *chunk) for path, chunk in self.chunks.items()]
         return self.outline, chunks, list(map(astuple, self.slots))
 
@@ -70,7 +71,7 @@ class Piece:
         return digests.checksum(self.tensors, with_devices=False)
 
     def on_host(self, is_copy: bool) -> "Piece":
-        """The same in host memory. Unless it is to be a copy, tensors that are there already are shared."""
+        """Returns the piece in host memory. Tensors that are already there are shared, unless `is_copy` is set."""
         moving = [slot for slot in self.contents.slots if is_copy or not self.tensors[slot.index].is_cpu]
         new = host_tensors(moving, self.number)
         return replace(self, tensors=[new[at].copy_(t) if at in new else t for at, t in enumerate(self.tensors)])
@@ -89,7 +90,7 @@ class Read(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A whole version, wherever it is. Its pieces are in the order in which to prefer them."""
+    """A complete version to read from, in memory or in a checkpoint. Its pieces are in order of preference."""
 
     name: str  # for messages
     contents: dict[int, Contents]
@@ -101,7 +102,7 @@ class Source:
 
 
 def host_tensors(slots: Sequence[Slot], number: int) -> dict[int, Tensor]:
-    """For the piece with that number. All but the common one are about equally large, and can share memory."""
+    """Allocates host tensors for a piece. Shard pieces are about equally large, so they reuse freed memory."""
     memory = new_memory if number == COMMON else reused_memory
     return allocate((replace(slot, device="cpu") for slot in slots), {}, memory)
 
@@ -111,12 +112,12 @@ def block(tensor: Tensor, offsets: Offsets, sizes: Sequence[int]) -> Tensor:
 
 
 def placeholders(outline: Any) -> dict[trees.Path, Tensor]:
-    """A sparse tensor has none: it stays in the outline."""
+    """Returns the outline's meta tensors by path. A sparse tensor has none, since it stays in the outline itself."""
     return {path: tensor for path, tensor in trees.tensors(outline).items() if tensor.is_meta}
 
 
 def merged_outline(contents: Mapping[int, Contents]) -> Tree:
-    """The common outline, with what each rank alone knows of a ZeroRedundancyOptimizer."""
+    """Returns the common outline, with each rank's ZeroRedundancyOptimizer state merged in."""
     outline = copy.copy(contents[COMMON].outline)
     objects = outline["objects"] = copy.copy(outline["objects"])
     for number in sorted(contents.keys() - {COMMON}):
@@ -126,7 +127,7 @@ def merged_outline(contents: Mapping[int, Contents]) -> Tree:
 
 
 def chunks_of(contents: Mapping[int, Contents], path: trees.Path) -> Iterator[tuple[int, Chunk]]:
-    """The chunks of one tensor, each with the first piece that has it."""
+    """Yields each distinct chunk of one tensor, with the number of the first piece that has it."""
     seen = set()
     for number, piece in contents.items():
         if (chunk := piece.chunks.get(path)) and chunk.offsets not in seen:
@@ -137,7 +138,7 @@ def chunks_of(contents: Mapping[int, Contents], path: trees.Path) -> Iterator[tu
 def reads_for(
     contents: Mapping[int, Contents], path: trees.Path, offsets: Offsets, target: Tensor
 ) -> list[tuple[int, Read]]:
-    """What fills a tensor that is the block at those offsets, each with the number of its piece."""
+    """Returns the reads that fill `target`, the block at `offsets`, each with the number of its piece."""
     reads = []
     for number, chunk in chunks_of(contents, path):
         spans = zip(offsets, target.shape, chunk.offsets, contents[number].slots[chunk.slot].shape, strict=True)
@@ -175,7 +176,10 @@ class Builder:
 
 
 def outline_of(tree: Tree, note: Callable[[trees.Path, Tensor], Any]) -> Tree:
-    """A copy with placeholders. `note` is given each tensor, and returns a key that is the same for tied ones."""
+    """Returns a copy of the tree with meta tensors.
+
+    `note` is called on each tensor, and returns equal keys for tied ones.
+    """
     made: dict[Any, Tensor] = {}
 
     def placeholder(path: trees.Path, tensor: Tensor) -> Tensor:
@@ -189,7 +193,7 @@ def outline_of(tree: Tree, note: Callable[[trees.Path, Tensor], Any]) -> Tree:
 
 
 def source_of_tree(name: str, tree: Tree) -> Source:
-    """A state that is not sharded, as one piece."""
+    """Returns an unsharded state as a source with one piece."""
     builder = Builder()
 
     def note(path: trees.Path, tensor: Tensor) -> Any:

@@ -20,23 +20,23 @@ POSITIONS = ("generators", "cursors", "row", "flags", "differing")
 
 
 class Replica:
-    """The parts of a `State`, with their step and how far they can be trusted. It is hidden from the script."""
+    """The parts of a `State`, with their step and whether they are consistent. It is hidden from the script."""
 
     def __init__(self) -> None:
         self.parts: dict[str, Any] = {}
         self.objects: dict[str, Any] = {}  # all that have a `state_dict`, also those inside lists and dictionaries
         self.attached: set[str] = set()  # the parts that last only for this round
-        self.is_sharded = False  # it has had such parts, or is waiting for them. No one rank then holds the state
+        self.is_sharded = False  # it has had attached parts, or awaits them. No single rank then holds the state
         self.step = 0
         self.positions: Tree = {}  # as of the last commit. Each is replaced whole, and never changed
         self.coming: Tree = {}  # the positions that the next commit gives it
-        self.stage = 0  # how many pieces of work have been committed since that step, such as an evaluation
-        self.round: int | None = None  # the latest in which this was the job's state; None while it is only new
+        self.stage = 0  # the number of commits since that step for other work, such as an evaluation
+        self.round: int | None = None  # the latest in which this was the job's state; None in a new process
         self._dirty = False
         self.sampling: dict[str, int] | None = (
             None  # the Sampler's or the Stream's settings, which give `step` a meaning
         )
-        self.ranks_a_sample = 1  # more under tensor parallelism
+        self.ranks_a_sample = 1  # how many ranks get the same samples: the tensor-parallel size
         self.total: int | None = None
         self.place: tuple[int, int] | None = None  # its rank and the world size at its last hand-over
         self.overwrite_differences_at: int | None = None  # the step of a checkpoint to load although parts differed
@@ -57,7 +57,7 @@ class Replica:
 
     @property
     def holds(self) -> bool:
-        """Whether this rank is a holder: it has the job's state, whole, as of some commit."""
+        """Whether this rank is a holder: it has the job's complete state as of some commit."""
         return self.round is not None and not self.dirty
 
     @property
@@ -66,7 +66,7 @@ class Replica:
         return set[str]().union(*self.positions.get("differing", {}).values())
 
     def note_differing(self, check: str, names: Collection[str]) -> None:
-        """Records all that one kind of check now finds to differ. It goes wherever the state goes."""
+        """Records which parts one kind of check finds to differ. The record is saved and sent with the state."""
         found = self.positions.get("differing", {}) | {check: sorted(names)}
         self.positions = self.positions | {"differing": {kind: own for kind, own in found.items() if own}}
         for name in sorted(set(names) - self._warned_of):
@@ -101,7 +101,7 @@ class Replica:
                 sharding.refuse(name, part)
 
     def is_attached(self, name: str) -> bool:
-        """For a part or an object."""
+        """Whether the part or object with that name was added by `attach`."""
         return name.partition("[")[0] in self.attached
 
     def attach(self, new: dict[str, Any]) -> None:
@@ -113,7 +113,7 @@ class Replica:
         self.find_objects()
 
     def detach(self) -> None:
-        """Lets go of the round's parts, so that their memory is free for the next round's."""
+        """Drops the attached parts, so that their memory is free for the next round."""
         if self.attached:
             self.objects = {name: found for name, found in self.objects.items() if not self.is_attached(name)}
             for name in self.attached:
@@ -134,12 +134,12 @@ class Replica:
         return (p for optimizer in self.optimizers() for group in optimizer.param_groups for p in group["params"])
 
     def parameters(self) -> list[Tensor]:
-        """Those of its modules and of its optimizers, each once."""
+        """Returns the parameters of the modules and the optimizers, without duplicates."""
         of_modules = (parameter for module in self.modules() for parameter in module.parameters())
         return list(dict.fromkeys((*of_modules, *self.optimized_parameters())))
 
     def export(self) -> Tree:
-        """The whole state as a tree. Its tensors are the live ones, not copies."""
+        """Returns the whole state as a tree. Its tensors are the live ones, not copies."""
         names = {id(parts.as_given(found)): name for name, found in self.objects.items()}
         of_parameters = self.parameter_names() if self.attached else {}
 
@@ -157,9 +157,9 @@ class Replica:
         }
 
     def upgrade(self, tree: Tree) -> Tree:
-        """A checkpoint of the first release as this one would have written it.
+        """Converts a checkpoint of the first release to the current format.
 
-        That release took a list or a dictionary of objects for a plain value, and pickled the objects whole.
+        That release treated a list or a dictionary of objects as a plain value, and pickled the objects whole.
         """
         found = (item for name, value in tree["values"].items() for item in parts.find_objects(name, value))
         pickled = {name: saved for name, saved in found if name in self.objects}
@@ -193,15 +193,15 @@ class Replica:
         self.step, self.positions = tree["step"], {key: tree[key] for key in POSITIONS if key in tree}
 
     def begin(self, number: int) -> None:
-        """Makes this the job's state, in the round with that number."""
-        if self._flags:  # the lasting parts have had theirs by the time that others are attached
+        """Marks the replica as the job's clean state in round `number`, and takes the first snapshot."""
+        if self._flags:  # the other parts' flags are restored before any are attached
             self._flags[-1].restore(self.positions.get("flags", {}))
         self._snapshot = Snapshot(self.parts, self.objects.values())
         self.round, self.stage, self._dirty = number, 0, False
         self.streamed, self.coming = {}, {}
 
     def committed(self, name: str) -> Any:
-        """The `state_dict` that a small object had at the last commit."""
+        """Returns the `state_dict` that a small object had at the last commit."""
         assert self._snapshot
         return self._snapshot.state_dicts[id(self.objects[name])]
 
@@ -210,11 +210,11 @@ class Replica:
         self._dirty = True
 
     def cancel_change(self) -> None:
-        """Marks it whole again, because that change has not begun after all."""
+        """Marks the replica clean again, because the change did not begin after all."""
         self._dirty = False
 
     def commit(self, is_step: bool = True) -> None:
-        """Ends a step or a stage. The replica is whole, and this is what later work may have to go back to."""
+        """Commits a step or a stage: marks the replica clean, and takes the snapshot that a rollback returns to."""
         assert self._snapshot
         self._snapshot.take()
         if self._flags:

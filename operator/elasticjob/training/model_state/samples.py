@@ -19,7 +19,7 @@ _LEAST_TOLERANCE, _ROUNDINGS = 1e-3, 8
 
 
 class Sample:
-    """A few elements of a few of the tensors. That shows a change to most of them, such as an EMA's swap."""
+    """A few elements of a few tensors. They reveal a change to most of the tensors, such as an EMA's swap."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._chosen = [tensor for tensor in map(local, tensors[:: len(tensors) // _TENSORS + 1]) if _is_plain(tensor)]
@@ -60,7 +60,7 @@ class Elements:
         self._roundings = [torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0 for tensor in tensors]
 
     def are_close_to(self, other: "Elements") -> bool:
-        """Whether each tensor is the same as the other's, but for what rounding explains."""
+        """Whether each tensor's elements match the other's, up to rounding error."""
         if self._roundings != other._roundings:
             return False
         if self._rows == other._rows:
@@ -73,7 +73,7 @@ class Elements:
 
 
 def _large(tree: Any) -> list[Tensor]:
-    """In an order that does not depend on that of a dictionary's keys."""
+    """Returns the tree's large dense tensors, in an order that does not depend on dictionary order."""
     found = {path: t for path, t in trees.tensors(tree).items() if _is_dense(t) and t.numel() > digests.MOST_ELEMENTS}
     return [found[path] for path in sorted(found, key=repr)]
 
@@ -92,6 +92,6 @@ def _elements(tensor: Tensor) -> Tensor:
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
-    """Bit for bit, because NaN equals nothing."""
+    """Whether two tensors are bitwise equal, so that NaN equals NaN."""
     left, right = (t.clone(memory_format=torch.contiguous_format).cpu().view(torch.uint8) for t in (one, other))
     return torch.equal(left, right)

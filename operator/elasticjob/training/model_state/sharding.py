@@ -1,4 +1,4 @@
-"""Tells how a part of the state is sharded. Classes go by their names, because importing them takes seconds."""
+"""Detects how a part of the state is sharded. Classes are matched by name, as importing them takes seconds."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _SHARDED = {"DTensor", "FSDPModule", ZERO, *_UNSUPPORTED}
 
 
 def kinds_of(part: Any) -> set[str]:
-    """The ways in which that part of the state is sharded."""
+    """Returns the names of the sharding classes that a part uses, such as "DTensor"."""
     members = [part, *(parameter for group in getattr(part, "param_groups", ()) for parameter in group["params"])]
     if isinstance(part, nn.Module):
         members += [*part.modules(), *part.parameters()]
@@ -31,7 +31,7 @@ def refuse(name: str, part: Any) -> None:
 
 
 def refuse_unsupported(name: str, part: Any) -> None:
-    """Raises if a part that is being attached could not be sharded anew."""
+    """Raises if a part that is being attached can't be resharded."""
     if kinds := kinds_of(part) & _UNSUPPORTED:
         raise TypeError(f"{name} uses {min(kinds)}, which can't be sharded anew. Use fully_shard (FSDP2) instead.")
     if getattr(part, "_overlap_with_ddp", False):
@@ -47,12 +47,12 @@ def is_zero(optimizer: Any) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's block of a DTensor, or a plain tensor itself."""
+    """Returns a DTensor's local shard, or a plain tensor unchanged."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 class Offsets:
-    """Finds where this rank's blocks lie in their full tensors. It remembers, because torch takes long over each."""
+    """Finds the offsets of this rank's shards in their full tensors. It caches them, because torch is slow at it."""
 
     def __init__(self) -> None:
         self._known: dict[Any, tuple[int, ...]] = {}

@@ -42,13 +42,13 @@ class Slot:
         return not tensor.is_sparse and self == Slot.of(self.index, tensor)
 
     def view(self, memory: mmap.mmap, offset: int = 0) -> Tensor:
-        """A tensor of this kind on the host, in that memory."""
+        """Returns a CPU tensor of this shape and dtype, backed by `memory`."""
         flat = torch.frombuffer(memory, dtype=self.dtype, count=math.prod(self.shape), offset=offset)
         return flat.view(self.shape).detach()
 
 
 def new_memory(size: int) -> mmap.mmap:
-    """It has huge pages, because faulting small ones in takes as long as a fast transfer."""
+    """Allocates memory with huge pages, because faulting in small pages takes as long as a fast transfer."""
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # not every system has them
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -56,7 +56,7 @@ def new_memory(size: int) -> mmap.mmap:
 
 
 def reused_memory(size: int) -> Any:
-    """Memory that is kept for the next such call once no tensor uses it. New pages cost more than filling them."""
+    """Allocates memory that is recycled once no tensor uses it. New pages cost more to fault in than to fill."""
     pages = _spare.pop() if _spare else new_memory(size)
     pages.resize(size)
     with suppress(OSError):  # or a DataLoader's process would keep the old contents alive
@@ -73,7 +73,7 @@ def free_spare_memory() -> None:
 def allocate(
     slots: Iterable[Slot], devices: Mapping[str, torch.device], memory: Callable[[int], Any] = new_memory
 ) -> dict[int, Tensor]:
-    """New tensors for these slots, by index. Large ones on the host share one piece of memory."""
+    """Allocates a tensor for each slot, by index. Large CPU tensors share one allocation."""
     slots = list(slots)
     large = [slot for slot in slots if slot.device == "cpu" and slot.nbytes >= SMALL]
     *offsets, size = itertools.accumulate((slot.nbytes + -slot.nbytes % 64 for slot in large), initial=0)

@@ -1,7 +1,7 @@
-"""Remembers, at each commit, all that a step can change before its optimizer does, so that a broken step is undone.
+"""Saves at each commit what can change before `optimizer.step()`, so that an interrupted step can be undone.
 
-Parameters and optimizers' moments are too large for that. `optimizer.step()` makes the replica dirty, and so does any
-other change that a sample of the parameters shows.
+Parameters and optimizer moments are too large to copy. `optimizer.step()` makes the replica dirty, and so does any
+other change that a sample of the parameters reveals.
 """
 
 import copy
@@ -22,7 +22,7 @@ _IMMUTABLE = (int, float, bool, str, bytes, type(None))
 
 
 class Snapshot:
-    """The way back to the latest commit, for one round."""
+    """What is needed to roll back to the latest commit. Each round has its own."""
 
     def __init__(self, parts: dict[str, Any], objects: Collection[Any]) -> None:
         self._parts = parts
@@ -34,7 +34,7 @@ class Snapshot:
         self._parameter_samples = list(map(Sample, by_model or [optimized]))
         # Whatever refers to one of these must still do so after an undo, and not to a copy.
         self._left_alone = {id(found): found for found in (*map(as_given, objects), *self._modules, *optimized)}
-        # By owner, because a module may assign a new one.
+        # Buffers are looked up through their module, because it may assign a new one.
         self._buffers: list[tuple[Any, str]] = [
             (m._buffers, name) for m in self._modules for name, b in m._buffers.items() if b is not None
         ]
@@ -57,7 +57,7 @@ class Snapshot:
             sample.take()
 
     def undo(self) -> bool:
-        """Puts everything back. False if something has changed that was too large to copy."""
+        """Restores the snapshot. Returns False if something has changed that was too large to copy."""
         is_whole = all(tensor._version == version for tensor, version in self._watched)
         is_whole &= all(sample.is_unchanged() for sample in self._samples)
         with torch.no_grad(), optimizers.exact_loading():
@@ -72,7 +72,7 @@ class Snapshot:
         return is_whole
 
     def _remember(self, value: Any) -> Any:
-        """Notes how to undo changes inside the value, and returns what its container is to hold again."""
+        """Records how to undo changes inside the value, and returns what to put back into its container."""
         if type(value) in _IMMUTABLE or id(value) in self._left_alone:
             return value
         if isinstance(value, Tensor):

@@ -14,7 +14,7 @@ Leaf = TypeVar("Leaf")
 
 
 def replace(tree: Any, kind: type[Leaf], change: Callable[[Path, Leaf], Any], path: Path = ()) -> Any:
-    """A new tree, with each leaf of that kind changed. Other leaves are shared with the old one."""
+    """Returns a new tree with `change` applied to each leaf of that type. Other leaves are shared."""
     if isinstance(tree, kind):
         return change(path, tree)
     if isinstance(tree, dict):
@@ -28,7 +28,7 @@ def replace(tree: Any, kind: type[Leaf], change: Callable[[Path, Leaf], Any], pa
 
 
 def leaves(tree: Any, kind: type[Leaf]) -> dict[Path, Leaf]:
-    """The leaves of that kind, by their paths."""
+    """Returns the leaves of that type, by path."""
     found: dict[Path, Leaf] = {}
     replace(tree, kind, found.__setitem__)
     return found
@@ -39,12 +39,12 @@ def tensors(tree: Any) -> dict[Path, Tensor]:
 
 
 def devices(own: Iterable[Tensor]) -> dict[str, torch.device]:
-    """The device of each type that these tensors use. The script may never have set the current GPU."""
+    """Returns the device that these tensors use, by device type. The script may never have set the current GPU."""
     return {tensor.device.type: tensor.device for tensor in own}
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """A key that is the same for tied weights, which a `state_dict` lists under each of their names."""
+    """Returns a key that is equal for tied weights, which a `state_dict` lists under each of their names."""
     if tensor.is_sparse:
         return id(tensor)
     tensor = local(tensor)
@@ -52,7 +52,7 @@ def identity(tensor: Tensor) -> Hashable:
 
 
 def copy_to_host(tree: Any) -> Any:
-    """A copy that shares nothing with the original."""
+    """Returns a deep copy of the tree with its tensors on the CPU. Tied tensors stay tied."""
     copies: dict[Hashable, Tensor] = {}
 
     def copy_once(_: Path, tensor: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def copy_to_host(tree: Any) -> Any:
 
 
 def buckets(tensors: Iterable[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
-    """The tensors in their order, in groups of that size at most. A larger one is alone."""
+    """Yields the tensors in order, in buckets of at most `most_bytes`. A larger tensor gets its own."""
     bucket, size = list[Tensor](), 0
     for tensor in tensors:
         if bucket and size + tensor.nbytes > most_bytes:

@@ -10,7 +10,7 @@ from elasticjob.training.model_state.replica import Replica
 
 
 def check_parts(replica: Replica, new: dict[str, Any]) -> None:
-    """For before they are attached."""
+    """Checks the arguments of `state.attach()`, before the parts are attached."""
     if replica.attached:
         raise RuntimeError("state.attach() was called twice. Pass it all that the function builds at once.")
     if not new:
@@ -28,7 +28,7 @@ def check_parts(replica: Replica, new: dict[str, Any]) -> None:
 
 
 def check_tensors(replica: Replica, uses_nccl: bool) -> None:
-    """For after they are."""
+    """Checks the parameters' owners, devices and tensor parallelism, after the parts are attached."""
     names, parameters = replica.parameter_names(), replica.parameters()
     attached = [found for name, found in replica.objects.items() if replica.is_attached(name)]
     groups = (group for found in attached for group in getattr(found, "param_groups", ()))
@@ -70,7 +70,7 @@ def refuse_splitting_by_hand(replica: Replica) -> None:
 
 
 def _tensor_parallel_sizes(replica: Replica) -> set[int]:
-    """Finds them by a mesh's "tp" and, under any name, by the layers that `parallelize_module` has sharded."""
+    """Returns the tensor-parallel sizes, from mesh dimensions named "tp" and from `parallelize_module`'s layers."""
     meshes: set[Any] = {getattr(parameter, "device_mesh", None) for parameter in replica.parameters()} - {None}
     sizes = {dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)).get("tp", 1) for mesh in meshes}
     for layer in (layer for module in replica.modules() for layer in module.modules()):

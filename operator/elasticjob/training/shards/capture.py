@@ -11,7 +11,7 @@ from elasticjob.training.model_state.replica import Replica, Tree
 
 
 def take(replica: Replica, offsets: sharding.Offsets, version: Version, number: int) -> tuple[Piece, Piece]:
-    """The common piece, as a copy, and this rank's own, which has the live tensors."""
+    """Returns the common piece, which is a copy, and this rank's own piece, which has the live tensors."""
     tree, common, own = replica.export(), Builder(), Builder()
     partitioned = [name for name, found in replica.objects.items() if sharding.is_zero(found)]
     prefixes = {("objects", name, "state") for name in partitioned}
@@ -29,7 +29,7 @@ def take(replica: Replica, offsets: sharding.Offsets, version: Version, number: 
 
 
 def digests(replica: Replica, offsets: sharding.Offsets) -> tuple[str, str]:
-    """One digest of the modules' full tensors, and one of the blocks and the partitions that are this rank's."""
+    """Returns two digests: of the modules' full shapes and dtypes, and of which shards this rank has."""
     modules = trees.tensors([module.state_dict() for module in replica.modules()])
     blocks = [(path, offsets.of(t), sharding.local(t).shape) for path, t in modules.items() if sharding.is_dtensor(t)]
     partitions = [optimizer.rank for optimizer in replica.optimizers() if sharding.is_zero(optimizer)]
@@ -37,7 +37,7 @@ def digests(replica: Replica, offsets: sharding.Offsets) -> tuple[str, str]:
 
 
 def _tie(path: trees.Path, tensor: Tensor) -> Any:
-    """Empty blocks all have one address, so nothing shows which of them are tied."""
+    """Returns a key that is equal for tied tensors. Empty shards all have one address, so they go by their paths."""
     return trees.identity(tensor) if sharding.local(tensor).numel() else path
 
 

@@ -1,9 +1,9 @@
-"""Gives each piece a second holder, at every few commits of one round.
+"""Copies each piece to a second holder, every few commits.
 
-A rank holds its own piece and its neighbour's as of the last *refresh*, and must keep both until the next one has ended
-on all ranks. Taking a new copy of its own first would make that four pieces. But the shards don't change between a
-commit and the next optimizer. So the neighbour copies the live ones meanwhile, in the background. The ranks then
-*settle* the refresh just before the optimizer steps: they free the old pieces, and only then copy their own.
+A rank holds its own piece and its neighbour's as of the last *refresh*, and must keep both until the next refresh has
+ended on all ranks. Copying its own shards first would make that four pieces. But the shards don't change between a
+commit and the next optimizer step, so the neighbour copies the live ones in the background. The ranks *settle* the
+refresh just before the optimizer steps: they free the old pieces, and only then copy their own.
 """
 
 import logging
@@ -64,7 +64,7 @@ class Copies:
         self.refreshed_at: float = replica.step
 
     def take(self) -> tuple[Piece, Piece]:
-        """The pieces of the present commit."""
+        """Captures the common piece and this rank's piece at the current commit."""
         version = Version(self._replica.round or 0, self._replica.step, self._name, self._needs)
         return capture.take(self._replica, self._offsets, version, self._number)
 
@@ -87,7 +87,7 @@ class Copies:
         return self._settles_at_once
 
     def settle(self) -> list[Piece] | None:
-        """Ends the refresh that is under way, if any. If it is to be saved, this returns the pieces to write."""
+        """Finishes the refresh in progress, if any. Returns the pieces to write if a checkpoint is due."""
         if not (refresh := self._refresh):
             return None
         assert refresh.copier
@@ -111,7 +111,7 @@ class Copies:
         return to_write if refresh.is_to_be_saved else None
 
     def end(self) -> None:
-        """For the end of the round, when the live shards may have been changed."""
+        """Drops an unfinished refresh's own piece at the end of the round, as the live shards may have changed."""
         if refresh := self._refresh:
             self._store.keep(lambda piece: piece is not refresh.own)
 
@@ -127,7 +127,7 @@ class Copies:
         return all(messages.gather(len(refresh.copied) == len(refresh.checksums) and refresh.sample.is_unchanged()))
 
     def _give_up(self, version: Version) -> None:
-        """The next commit tries again, and lets the script do nothing meanwhile."""
+        """Discards a failed refresh. From the next commit on, refreshes block training. Raises if they already do."""
         self._store.keep(lambda piece: piece.version != version)
         if self._settles_at_once:
             raise dist.DistNetworkError("Some rank can't copy its neighbour's shards. Are all ports open between pods?")

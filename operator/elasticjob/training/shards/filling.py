@@ -12,7 +12,7 @@ from elasticjob.training.model_state.replica import Replica
 
 
 def fill_lasting_parts(replica: Replica, source: Source) -> None:
-    """Loads all that the State has from round to round. The replica is dirty afterwards."""
+    """Loads the parts that are not attached, and so last from round to round. It leaves the replica dirty."""
     outline = pieces.merged_outline(source.contents)
     replica.check_fit(outline, source.name, yet_to_attach=outline["objects"].keys() - replica.objects.keys())
     filler = _Filler(source, sharding.Offsets(), replica)
@@ -30,7 +30,7 @@ def fill_lasting_parts(replica: Replica, source: Source) -> None:
 
 
 def fill_attached_parts(replica: Replica, source: Source, offsets: sharding.Offsets) -> None:
-    """Before the first step, a source need not have them: they then stay as the script has built them."""
+    """Loads the attached parts. At step 0 the source may lack them, and they then stay as the script built them."""
     outline = pieces.merged_outline(source.contents)
     attached = {name: found for name, found in replica.objects.items() if replica.is_attached(name)}
     if not source.step and attached.keys().isdisjoint(outline["objects"]):
@@ -67,7 +67,7 @@ class _Filler:
         self._reads: dict[int, list[Read]] = {}
 
     def targets(self, outline: Any, prefix: trees.Path, live: Any) -> Any:
-        """The tensor at each placeholder's place in `live` if it suits, and else a new one."""
+        """Returns the outline with a tensor for each placeholder: that of `live` if it fits, or a new one."""
         own = trees.tensors(live)
         made: dict[int, Tensor] = {}  # tied tensors have one placeholder
         taken: dict[Any, int] = {}
@@ -90,7 +90,7 @@ class _Filler:
         return trees.replace(outline, Tensor, target)
 
     def moments(self, outline: Any, prefix: trees.Path, parameter: Any) -> Any:
-        """An optimizer's state for one parameter. What has that one's shape is sharded as it is."""
+        """Returns the optimizer state to fill for one parameter. Tensors of its shape are sharded as it is."""
 
         def target(path: trees.Path, saved: Tensor) -> Tensor:
             if not saved.is_meta:

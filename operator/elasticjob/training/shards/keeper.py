@@ -1,4 +1,4 @@
-"""Takes one process's sharded state through its rounds."""
+"""Manages one process's sharded state across rounds."""
 
 import gc
 import logging
@@ -28,12 +28,12 @@ from elasticjob.training.storage.checkpoints import Checkpoints
 log = logging.getLogger(__name__)
 
 _TRIES_WITH_OUTSIDERS, _MOST_TRIES = 2, 20
-_WRITERS_PATIENCE = 3  # seconds for other ranks to write their pieces, before this one writes those that it has too
+_WRITERS_PATIENCE = 3  # seconds to wait for other ranks' pieces, before this one writes its copies of them
 _ALL_NEED_THE_FOLDER = "Each rank writes and reads its own shards, so all must give State the checkpoint_dir."
 
 
 class Keeper:
-    """Fills the attached parts as a round begins, keeps copies of them, and takes pieces of them as it ends."""
+    """Loads the attached parts when a round begins, keeps backup copies of them, and captures them when it ends."""
 
     def __init__(self, replica: Replica, checkpoints: Checkpoints | None) -> None:
         self._replica, self._checkpoints, self._store = replica, checkpoints, Store()
@@ -48,7 +48,7 @@ class Keeper:
 
     @property
     def held(self) -> tuple[int, int] | None:
-        """The round and the step of the latest commit that it has a part of."""
+        """The round and step of the latest commit of which this process has a piece."""
         if copies := self._copies:  # as for any member, it is the step that the round began at
             return self._replica.round or 0, copies.began_at
         return max((piece.version[:2] for piece in self._store.all()), default=None)
@@ -57,7 +57,7 @@ class Keeper:
         self._group, self._tries = group, 0
 
     def find(self) -> survey.Finding | None:
-        """All ranks call this, for the newest whole version in memory."""
+        """Finds the newest complete version in memory. All ranks must call it."""
         own = self._server.address if self._server else None
         return survey.find(own, self._tries < _TRIES_WITH_OUTSIDERS, self._check) if self._group else None
 
@@ -73,12 +73,12 @@ class Keeper:
         self._resume(lambda: checkpoints.health.persistently(lambda: checkpoints.open(name, self._replica)))
 
     def forget(self) -> None:
-        """Frees all pieces, because the round does not go on from them."""
+        """Frees all pieces, because the round does not resume from them."""
         self._store.keep(lambda _: False)
         self._store.facts.copied = self._store.facts.planned = self._fallback = None
 
     def attach(self, parts: dict[str, Any], max_lag: int) -> None:
-        """All ranks call this. It may raise `StartAgain`."""
+        """Attaches the parts and loads the job's state into them. All ranks call it. It may raise `StartAgain`."""
         replica, offsets, number = self._replica, sharding.Offsets(), self._replica.round or 0
         attaching.check_parts(replica, parts)
         if replica.step and not self._source:
@@ -105,7 +105,10 @@ class Keeper:
         self._refresh(copies)
 
     def before_change(self) -> None:
-        """For an optimizer's step, and for a commit."""
+        """Finishes any refresh, and starts its checkpoint if one is due.
+
+        It runs before an optimizer step or a commit.
+        """
         if self._source:  # the script has attached nothing, which the job's state may need
             self._replica.check_fit(self._source.contents[COMMON].outline, self._source.name)
         if self._copies and (to_write := self._copies.settle()) is not None and self._checkpoints:
@@ -116,7 +119,7 @@ class Keeper:
             self._refresh(self._copies)
 
     def save_last_commit(self) -> None:
-        """All ranks call this when the function has returned."""
+        """Writes the final checkpoint. All ranks call it when the training function has returned."""
         assert self._copies
         if checkpoints := self._checkpoints:
             own = [piece.on_host(is_copy=False) for piece in self._copies.take() if piece.number in self._copies.duties]
@@ -133,7 +136,7 @@ class Keeper:
                 checkpoints.health.persistently(write)
 
     def end_round(self, is_planned: bool = False, have_all_stopped: bool = False) -> None:
-        """Takes pieces of the last commit, unless the replica is dirty, and lets go of the attached parts."""
+        """Captures the last commit, unless the replica is dirty, and drops the attached parts."""
         replica, facts = self._replica, self._store.facts
         if copies := self._copies:
             copies.end()
@@ -146,7 +149,7 @@ class Keeper:
         if replica.is_sharded:
             replica.detach()
             if replica.step:
-                replica.begin_change()  # what is left of it is no state to go on from
+                replica.begin_change()  # what is left is not a state to resume from
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -156,7 +159,7 @@ class Keeper:
             self._save(own)
 
     def save_between_rounds(self) -> None:
-        """Writes this rank's part of a checkpoint. If it can't be made whole, it tries the last copies."""
+        """Writes this rank's part of a checkpoint. If that stays incomplete, it tries the last refresh's version."""
         for version in dict.fromkeys((self._to_save, self._store.facts.copied)):
             if version and (held := self._store.of(version)):
                 own, others = ([piece for piece in held if self._is_duty(piece) is kind] for kind in (True, False))
@@ -164,12 +167,12 @@ class Keeper:
                     return
 
     def hand_on(self, leave_by: float, is_suspended: bool) -> bool:
-        """For a process that is told to leave. Returns whether the job has moved past its pieces."""
+        """Serves this process's pieces before it leaves. Returns whether the job no longer needs them."""
         self._store.facts.is_leaving = True
         return bool(self._server and not is_suspended and leaving.hand_on(self._store, self._server.address, leave_by))
 
     def close(self) -> None:
-        """For the end of training. The script keeps its attached parts."""
+        """Frees the pieces and stops the server at the end of training. The script keeps its attached parts."""
         self._copies = None
         self.forget()
         slots.free_spare_memory()
@@ -193,7 +196,10 @@ class Keeper:
         self._on_all_ranks(fill)
 
     def _on_all_ranks(self, read: Callable[[], None]) -> None:
-        """A leaver may have gone since it was asked, and a checkpoint may be torn. Something else may yet be whole."""
+        """Calls `read`, and raises `StartAgain` on all ranks if it fails on any. All ranks must call it.
+
+        A leaving peer may have gone since it was asked, or a checkpoint may be corrupt, while another source is intact.
+        """
         problem = ""
         try:
             read()

@@ -15,15 +15,15 @@ class Member(NamedTuple):
 
 
 def piece_numbers(members: Sequence[Member]) -> list[int]:
-    """For each rank, the first that has the same shards."""
+    """Returns each rank's piece number, which is the first rank that has the same shards."""
     first: dict[str, int] = {}
     return [first.setdefault(member.shards, rank) for rank, member in enumerate(members)]
 
 
 def copiers(members: Sequence[Member]) -> dict[int, int]:
-    """The rank that is to copy each piece, by the piece's number. One that is on two machines already needs none.
+    """Returns the rank that backs up each piece, by piece number. A piece that is on two machines needs no backup.
 
-    In a job on one machine, another node has to do, and on one node another process.
+    In a job on one machine the backup goes to another node, and on one node to another process.
     """
     levels = [m.machine for m in members], [m.node for m in members], [str(rank) for rank in range(len(members))]
     places = next((level for level in levels if len(set(level)) > 1), None)
@@ -32,7 +32,7 @@ def copiers(members: Sequence[Member]) -> dict[int, int]:
     homes: dict[int, set[str]] = {}
     for number, place in zip(piece_numbers(members), places, strict=True):
         homes.setdefault(number, set()).add(place)
-    # With the ranks in the order of their places, the one that is a whole place further on is elsewhere.
+    # With the ranks sorted by place, shifting by the largest place's rank count usually lands in another place.
     ranks = sorted(range(len(members)), key=lambda rank: (places[rank], rank))
     ((largest, shift),) = Counter(places).most_common(1)
     elsewhere = itertools.cycle(rank for rank in ranks if places[rank] != largest)

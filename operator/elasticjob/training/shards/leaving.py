@@ -1,4 +1,4 @@
-"""What a process does with its pieces before it exits, since the job may need them."""
+"""Passes a process's pieces to its peers before it exits, since the job may need them."""
 
 import random
 import time
@@ -15,9 +15,9 @@ _POLL_SECONDS = 0.2
 
 
 def hand_on(store: Store, own: Address, leave_by: float) -> bool:
-    """Serves the pieces until the job has moved past them, and says whether it has.
+    """Serves the pieces until the job no longer needs them, and returns whether that happened.
 
-    The next round reads straight from here. If it is too long in coming, peers that stay take the pieces over.
+    The next round reads directly from this process. If that round is too slow to start, staying peers copy the pieces.
     """
     if not (newest := max((piece.version for piece in store.all()), default=None)):
         return True
@@ -45,7 +45,7 @@ def _has_moved_past(inventories: Collection[Inventory], version: Version) -> boo
 
 
 def _donate(store: Store, own: Address) -> None:
-    """Hands on what no stayer has, of the last commit first. Leavers spread their pieces out by number."""
+    """Has staying peers copy the pieces that they all lack, newest first. Piece numbers spread the load."""
     staying = _staying(store.facts.peers - {own})
     takers = sorted(staying)
     for piece in sorted(store.all(), key=lambda piece: piece.version, reverse=True):

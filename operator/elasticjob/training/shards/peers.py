@@ -14,7 +14,7 @@ from elasticjob.training.model_state import pieces
 from elasticjob.training.model_state.pieces import Contents, Piece, Read, Version
 from elasticjob.training.shards.store import Address, Inventory, Store
 
-# Seconds of silence. A member that is gone ends the round, so that one is waited for.
+# Timeouts, in seconds of silence. A member's is long, because a lost member ends the round anyway.
 MEMBER_PATIENCE, OUTSIDER_PATIENCE = 120, 3
 
 _CONNECT_SECONDS = 0.5
@@ -23,7 +23,10 @@ _SIGN_OF_LIFE_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Peer:
-    """Another process's server. Each method raises `OSError` if that is gone, is a stranger, or lacks the piece."""
+    """A client of another process's server.
+
+    Methods raise `OSError` if it is gone, unauthenticated or lacks the piece.
+    """
 
     address: Address
     patience: float = OUTSIDER_PATIENCE
@@ -44,14 +47,14 @@ class Peer:
                 connection.receive_tensor(read.target, dtype)
 
     def copy(self, version: Version, number: int) -> Piece:
-        """A whole piece, in this process's host memory."""
+        """Copies a whole piece into this process's host memory."""
         contents = self.contents(version, number)
         tensors = pieces.host_tensors(contents.slots, number)
         self.read(version, number, [Read(at, (0,) * tensor.dim(), tensor) for at, tensor in tensors.items()])
         return Piece(version, number, contents, [tensors[slot.index] for slot in contents.slots])
 
     def adopt(self, version: Version, number: int, holder: Address) -> None:
-        """Has it copy a piece from that holder, which is leaving."""
+        """Asks the peer to copy a piece from `holder`, which is leaving, and waits until it has."""
         with self._asking("adopt", version, number, holder) as (connection, has_copied):
             while not has_copied:
                 has_copied = connection.receive()
@@ -109,7 +112,7 @@ class Server:
                 connection.send_tensor(block)
 
     def _adopt(self, connection: Connection, version: Version, number: int, holder: Address) -> None:
-        """A process that has begun to leave may have handed its own pieces on already, so it takes no more."""
+        """Copies a piece from a leaving peer. Refuses if this process is leaving too, as the piece could be lost."""
 
         def copy() -> None:
             with suppress(OSError):

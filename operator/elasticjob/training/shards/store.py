@@ -21,8 +21,8 @@ class Inventory:
     """What a process tells a peer that asks."""
 
     pieces: dict[Version, set[int]] = field(default_factory=dict)
-    copied: Version | None = None  # the latest of which it knows that every piece has had two holders
-    planned: Version | None = None  # the latest at which a planned change has stopped it
+    copied: Version | None = None  # the latest version known to have had two holders for every piece
+    planned: Version | None = None  # the latest version at which a planned change stopped this process
     peers: set[Address] = field(default_factory=set)  # all who may have pieces of these versions
     is_training: bool = False  # it has yet to take the pieces of its round's last commit
     is_leaving: bool = False
@@ -57,6 +57,6 @@ class Store:
             self._pieces |= {(piece.version, piece.number): piece for piece in new}
 
     def keep(self, is_kept: Callable[[Piece], bool]) -> None:
-        """Frees all others, once nothing is reading them."""
+        """Keeps only the pieces for which `is_kept` is true. The others are freed once nothing is reading them."""
         with self._lock:
             self._pieces = {key: piece for key, piece in self._pieces.items() if is_kept(piece)}

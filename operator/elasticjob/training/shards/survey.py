@@ -1,4 +1,4 @@
-"""Finds the newest version that is whole in the memory of a round's members, and of those who have left it."""
+"""Finds the newest complete version in the memory of a round's members and of the processes that have left."""
 
 import os
 import pickle
@@ -23,7 +23,7 @@ Inventories = Mapping[Address, Inventory]
 
 @dataclass(frozen=True)
 class Finding:
-    """A whole version, and where its pieces are."""
+    """A complete version, and where its pieces are."""
 
     version: Version
     holders: dict[int, list[Address]]  # members first
@@ -33,7 +33,7 @@ class Finding:
     peers: set[Address]  # all who have answered
 
     def source(self, store: Store, check: Callable[[], None]) -> Source:
-        """It prefers the pieces that this rank has itself. Ranks share the others' holders out among them."""
+        """Returns a source that prefers this rank's own pieces, and spreads other reads over their holders."""
 
         def read(number: int, reads: Sequence[Read]) -> None:
             if piece := store.get(self.version, number):
@@ -52,7 +52,7 @@ class Finding:
 
 
 def whole_versions(inventories: Iterable[Inventory]) -> list[Version]:
-    """Those of which somebody has each piece, newest first."""
+    """Returns the versions of which every piece is held somewhere, newest first."""
     held: dict[Version, set[int]] = {}
     for inventory in inventories:
         for version, numbers in inventory.pieces.items():
@@ -61,20 +61,20 @@ def whole_versions(inventories: Iterable[Inventory]) -> list[Version]:
 
 
 def needs_outsiders(inventories: Collection[Inventory]) -> bool:
-    """Whether to ask those who are not in the round. After a loss that is mostly in vain, and would take seconds."""
+    """Whether to ask processes outside the round. After a node's loss that rarely helps, and takes seconds."""
     whole = whole_versions(inventories)
     return not whole or any(found.planned and found.planned > whole[0] for found in inventories)
 
 
 def find(own: Address | None, may_ask_outsiders: bool, check: Callable[[], None]) -> Finding | None:
-    """All ranks call this. Rank 0 does the asking, and tells the others."""
+    """Finds the newest complete version. All ranks call it: rank 0 asks the peers, and broadcasts the result."""
     members = {Address(*address) for address in messages.gather(own) if address}
     finding = _survey(members, may_ask_outsiders, check) if dist.get_rank() == 0 else None
     return pickle.loads(messages.broadcast(pickle.dumps(finding), 0))  # type: ignore[no-any-return]
 
 
 def ask(peers: Collection[Peer], until_still: bool = False) -> dict[Address, Inventory]:
-    """The inventories of those who answer. One that is just leaving its round can be waited for."""
+    """Returns the inventories of the peers that answer. With `until_still`, it waits for them to stop training."""
 
     def inventory_of(peer: Peer) -> Inventory | None:
         give_up_at = time.monotonic() + MEMBER_PATIENCE
@@ -102,7 +102,7 @@ def _survey(members: set[Address], may_ask_outsiders: bool, check: Callable[[], 
         raise dist.DistNetworkError(f"Can't reach the member at {min(silent).host}, which has shards of the state.")
     if may_ask_outsiders and needs_outsiders(inventories.values()):
         outsiders = set[Address]().union(*(found.peers for found in inventories.values())) - members
-        # With nothing to go on from, a node that has only been set aside is worth waiting for until it is evicted.
+        # With no complete version, a node that is only set aside is worth waiting for until it is evicted.
         longer = 0 if whole_versions(inventories.values()) else int(os.environ.get("ELASTICJOB_HEARTBEAT_TIMEOUT", 0))
         patience = max(OUTSIDER_PATIENCE, longer)
         inventories |= ask([Peer(address, patience, check) for address in outsiders], until_still=True)

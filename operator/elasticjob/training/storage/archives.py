@@ -13,7 +13,7 @@ from elasticjob.training.model_state.replica import Tree
 
 
 def save(value: Any, file: IO[bytes]) -> None:
-    """`torch.save`, with the file's own error. torch's says only that it could not finish."""
+    """Calls `torch.save`, and raises the underlying write error, which torch hides behind a vague one."""
     try:
         torch.save(value, file)
     except RuntimeError as error:
@@ -21,13 +21,16 @@ def save(value: Any, file: IO[bytes]) -> None:
 
 
 def load(data: bytes) -> Any:
-    """It takes bytes, because `zipfile` would take an error of the storage for damage."""
+    """Checks and loads an archive. It takes bytes, since `zipfile` would report a storage error as corruption."""
     check(file := io.BytesIO(data))
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def check(file: IO[bytes]) -> None:
-    """Raises `Torn` unless the archive's sums are right. They are zero if torch was told not to compute them."""
+    """Raises `Torn` unless the archive's CRCs match.
+
+    It skips zero CRCs, which torch writes if told not to compute them.
+    """
     try:
         with zipfile.ZipFile(file) as archive:
             for entry in filter(lambda entry: entry.CRC, archive.infolist()):
@@ -45,7 +48,7 @@ def check_version(tree: Any, version: int, location: str) -> None:
 
 
 def loadable(tree: Tree) -> Tree:
-    """Returns the tree, after checking that `weights_only` will load it. Later it would be too late to find out."""
+    """Returns the tree, after checking that `weights_only` can load it. At load time it would be too late."""
     parts = {f"state.{name}": part for name, part in (tree["objects"] | tree["values"]).items()}
     for name, part in (parts | {"The state_dict of the Stream's data": tree.get("cursors")}).items():
         outline: Any = trees.replace(part, torch.Tensor, lambda *_: None)

@@ -23,25 +23,25 @@ def is_url(folder: str | os.PathLike[str]) -> bool:
 
 
 class Backend(ABC):
-    """Files by their names, which may have folders in them."""
+    """A store of files by name. A name may include folders."""
 
     location: str  # for messages
     is_remote: bool  # then any call may take minutes
 
     @abstractmethod
     def listing(self, folder: str = "") -> dict[str, str]:
-        """The names in that folder, each with a text that changes when its file does."""
+        """Returns the names in that folder, each with a string that changes when its file does."""
 
     @abstractmethod
     def reading(self, name: str) -> AbstractContextManager[IO[bytes]]: ...
 
     @abstractmethod
     def writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        """The file appears only if all goes well, and then whole."""
+        """Opens a file to write atomically: it appears only if the block succeeds."""
 
     @abstractmethod
     def create(self, name: str) -> bool:
-        """Makes a small file unless there is one, and says whether it did."""
+        """Creates a small file unless it exists, and returns whether it did."""
 
     @abstractmethod
     def touch(self, name: str) -> None: ...
@@ -51,7 +51,7 @@ class Backend(ABC):
 
     @abstractmethod
     def move(self, name: str, new_name: str) -> None:
-        """Puts a damaged file aside. This need not be atomic."""
+        """Moves a file, to put a corrupt one aside. This need not be atomic."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
@@ -112,7 +112,7 @@ class Mounted(Backend):
 
 
 class Remote(Backend):
-    """A bucket, or any other file system of the user's own fsspec. A file is whole because its upload is."""
+    """A bucket, or any other file system of the user's fsspec. Writes are atomic because uploads are."""
 
     is_remote = True
 
@@ -129,7 +129,7 @@ class Remote(Backend):
         self._root, self._bucket = root.rstrip("/"), re.sub(r"(?<=.)/.*", "", root)
 
     def explain(self, error: OSError) -> str:
-        """A server may refuse a write to a missing bucket as it would any other."""
+        """Returns a message for the error. It checks for a missing bucket, which a server may report as any refusal."""
         with suppress(Exception):  # a user may be allowed to list only a part of it
             try:
                 self._files.ls(self._bucket)
@@ -164,7 +164,10 @@ class Remote(Backend):
                 raise
 
     def create(self, name: str) -> bool:
-        """Not every store can refuse a second writer. So two may both succeed, if they are very close together."""
+        """Creates a file unless it exists.
+
+        Not every store can do so atomically, so two racing calls may both succeed.
+        """
         if self.exists(name):
             return False
         with self.writing(name) as file:
@@ -180,7 +183,7 @@ class Remote(Backend):
 
     def exists(self, name: str) -> bool:
         with self._at(name) as path, suppress(FileNotFoundError):
-            return bool(self._files.info(path))  # fsspec's own `exists` takes any error for a no
+            return bool(self._files.info(path))  # fsspec's own `exists` returns False on any error
         return False
 
     # fsspec's `mv` and `rm` take *, ? and [] in a path for a pattern, which can match another run's files.
@@ -203,7 +206,10 @@ class Remote(Backend):
 
     @contextmanager
     def _at(self, name: str) -> Iterator[str]:
-        """The driver's path for that name. Other ranks write too, so nothing may come from its cache."""
+        """Yields the driver's path for a name, and turns its errors into `OSError`.
+
+        It first clears the driver's cache, because other ranks write too.
+        """
         self._files.invalidate_cache()
         try:
             yield f"{self._root}/{name}".rstrip("/")

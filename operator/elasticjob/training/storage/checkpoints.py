@@ -1,4 +1,4 @@
-"""Writes and reads checkpoints. A reader sees a whole one or none."""
+"""Writes and reads checkpoints. A reader never sees a partly written one."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 
-_GLANCE_SECONDS = 1  # that a job which can train waits for a remote storage
+_GLANCE_SECONDS = 1  # how long a job that can train waits for remote storage
 
 
 class Checkpoints:
@@ -33,7 +33,7 @@ class Checkpoints:
 
     def __init__(self, backend: Backend, interval: float, keep: int) -> None:
         self.folder, self.health, self._interval, self._keep = Folder(backend), Health(backend), interval, keep
-        self.shared = backend  # where to find out whether all nodes share it
+        self.shared = backend  # the folder that all nodes must share
         self._saved_at = time.monotonic()
         self._writer: threading.Thread | None = None
 
@@ -53,7 +53,7 @@ class Checkpoints:
         return max((step for step, _ in self.folder.checkpoints()), default=None)
 
     def glance(self) -> int | None:
-        """The newest step, or None if the storage does not tell at once."""
+        """Returns the newest checkpoint's step, or None if there is none or the storage fails or is slow to answer."""
         with suppress(OSError):
             return self.health.promptly(self.newest_step, _GLANCE_SECONDS)
         return None
@@ -107,9 +107,10 @@ class Checkpoints:
                 unless_started.pop_all()
 
     def save_pieces(self, own: Sequence[Piece], others: Sequence[Piece] = (), patience: float = 0) -> bool:
-        """Adds pieces of one version to its sharded checkpoint, and says whether that is whole.
+        """Adds pieces of one version to its sharded checkpoint, and returns whether that is complete.
 
-        If it is not after `patience` seconds and the writing's time again, it adds those `others` that it lacks.
+        It waits for the other ranks for `patience` seconds, plus as long as its own write took. If the checkpoint is
+        still incomplete, it adds the missing pieces from `others`.
         """
         step, started = (*own, *others)[0].version.step, time.monotonic()
         with self.health.noting_failure():
@@ -128,7 +129,7 @@ class Checkpoints:
         return is_whole
 
     def in_background(self, write: Callable[[], object]) -> None:
-        """Has a thread write, unless one is at it. A failure shows in `health`."""
+        """Runs `write` in a thread, unless a write is in progress. A failure is recorded in `health`."""
 
         def write_and_note() -> None:
             with suppress(OSError), self.health.noting_failure():
@@ -146,10 +147,10 @@ class Checkpoints:
             self._writer.join()
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
-        """Finds the newest whole checkpoint of a later step than `after`, and returns its name.
+        """Finds the newest complete checkpoint after step `after`. Returns its name, and whether it was loaded.
 
-        It also says whether it has loaded that into the replica. It has not if each rank must `open` it, to read its
-        own share: that is so if it is sharded, or if it has objects that the script is yet to attach.
+        It is not loaded if each rank must `open` it to read its own shards. That is so if it is sharded, or if it has
+        objects that the script is yet to attach.
         """
         for step, name in self.folder.checkpoints():
             with suppress(Torn), self._putting_aside_if_torn(step, name):
@@ -162,7 +163,7 @@ class Checkpoints:
                 if replica.is_sharded or tree["objects"].keys() > replica.objects.keys():
                     return name, False
                 replica.check_fit(tree, self.location_of(name))
-                replica.restore(tree if self.folder.backend.is_remote else trees.copy_to_host(tree))  # off the file
+                replica.restore(tree if self.folder.backend.is_remote else trees.copy_to_host(tree))  # ends the mmap
                 return name, True
         if after < 0 and self.folder.has_torn():
             place = self.folder.backend.location
@@ -170,7 +171,7 @@ class Checkpoints:
         return None
 
     def open(self, name: str, replica: Replica) -> Source:
-        """That checkpoint, to be read a part at a time. Reading it raises `Torn` on damage, once it is put aside."""
+        """Opens a checkpoint for partial reads. A read that finds corruption puts it aside and raises `Torn`."""
         location = self.location_of(name)
         if name.endswith(".pt"):
             return pieces.source_of_tree(location, replica.upgrade(self._read(name)))
@@ -196,7 +197,7 @@ class Checkpoints:
             raise
 
     def _read(self, name: str) -> Tree:
-        """From a mounted folder it is mapped, so that a rank has in memory only what it uses."""
+        """Loads a one-file checkpoint. From a mounted folder it uses mmap, so a rank holds only what it reads."""
         backend = self.folder.backend
         with backend.reading(name) as file:
             if isinstance(backend, Mounted):

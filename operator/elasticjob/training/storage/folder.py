@@ -15,7 +15,7 @@ from elasticjob.training.storage.backends import Backend
 WHOLE_MARK = ".metadata"  # a sharded checkpoint's last file
 
 _NAME = re.compile(r"step-(\d+)\.(pt|sharded|torn|(?:\d+\.)?claim|\w+\.partial)")
-_WRITER_TIMEOUT = 5  # a claim whose files stand still for this long is taken over
+_WRITER_TIMEOUT = 5  # seconds; a claim is taken over if its step's files don't change for this long
 
 
 def file_name(step: int, kind: str) -> str:
@@ -29,7 +29,10 @@ class Folder:
         self.backend = backend
 
     def checkpoints(self) -> list[tuple[int, str]]:
-        """The step and the name of each whole one, newest first. Of two at one step, a sharded one has more parts."""
+        """Returns each complete checkpoint's step and name, newest first.
+
+        At equal steps the sharded one comes first, because it has more parts.
+        """
         whole = ((step, name) for step, kind, name, _ in self._listing() if self._is_whole(kind, name))
         return sorted(whole, reverse=True)
 
@@ -41,15 +44,15 @@ class Folder:
         return any(kind == "torn" for _, kind, _, _ in self._listing())
 
     def put_aside(self, step: int, name: str) -> None:
-        """Keeps a torn checkpoint from being loaded, and from counting as one to keep."""
+        """Renames a corrupt checkpoint, so that it is neither loaded nor counted among those to keep."""
         self.backend.move(name if name.endswith(".pt") else f"{name}/{WHOLE_MARK}", file_name(step, "torn"))
 
     def claim(self, step: int, attempt: int = 0) -> str | None:
-        """The claim's name, or None if another rank has it."""
+        """Claims the writing of a step. Returns the claim file's name, or None if another rank has it."""
         return _claim_name(step, attempt) if self.backend.create(_claim_name(step, attempt)) else None
 
     def claim_or_wait(self, step: int) -> str | None:
-        """A claim on that step, or None once it is saved. If its writer dies, one waiting rank takes over."""
+        """Returns a claim on the step, or None once it is saved. If its writer dies, one waiting rank takes over."""
         attempts = itertools.count()
         while not self.has(step):
             attempt = next(attempts)
@@ -63,7 +66,7 @@ class Folder:
 
     @contextmanager
     def holding(self, claim: str) -> Iterator[None]:
-        """Shows that the writer is alive while its file does not grow, as in a slow fsync. Then frees the claim."""
+        """Touches the claim during the block, and then removes it. That shows life even during a slow fsync."""
         done = threading.Event()
 
         def touch() -> None:
@@ -82,7 +85,7 @@ class Folder:
 
     def prune(self, saved: int, keep: int) -> None:
         """Deletes all but the newest checkpoints, and what writers of steps up to `saved` have left behind."""
-        listing = self._listing()  # only one: a checkpoint that has come since would be taken for a leftover
+        listing = self._listing()  # list only once: a checkpoint completed in between would look like a leftover
         whole = {name: step for step, kind, name, _ in listing if self._is_whole(kind, name)}
         oldest = min(sorted(set(whole.values()))[-keep:], default=0)
         for step, kind, name, _ in listing:
@@ -95,7 +98,7 @@ class Folder:
         return kind == "pt" or (kind == "sharded" and self.backend.exists(f"{name}/{WHOLE_MARK}"))
 
     def _outlasts(self, claim: str, step: int) -> bool:
-        """Waits for another rank's write. True if the claim is still there when that step's files have gone still."""
+        """Waits for another rank's write. Returns True if the claim remains but the step's files stop changing."""
         signs, changed_at = None, time.monotonic()
         while self.backend.exists(claim) and not self.has(step):
             if signs != (signs := sorted(sign for own, _, _, sign in self._listing() if own == step)):

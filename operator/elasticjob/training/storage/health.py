@@ -1,4 +1,4 @@
-"""Keeps track of how the checkpoints' storage fares, and keeps an outage of a remote one away from training."""
+"""Tracks the health of the checkpoint storage, and keeps a remote storage's outage from blocking training."""
 
 import logging
 import threading
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 _ANSWER_SECONDS = 5  # drivers retry for minutes before they raise
 _RETRY_SECONDS = 1
-_LONGEST_OUTAGE = 600  # that a job waits out when it can't go on without the storage
+_LONGEST_OUTAGE = 600  # seconds that a job waits when it can't continue without the storage
 _POLL_SECONDS = 0.1
 
 
@@ -56,7 +56,7 @@ class Health:
             raise
 
     def promptly(self, request: Callable[[], Result], seconds: float, may_interrupt: bool = True) -> Result:
-        """Makes a request that a remote storage has only that long to answer."""
+        """Returns `request()`. For remote storage, raises `TimeoutError` after `seconds`."""
         if not self.backend.is_remote:
             return request()
         answer, give_up_at = Future[Result](), time.monotonic() + seconds
@@ -76,12 +76,12 @@ class Health:
         return answer.result()
 
     def require_answer(self, may_interrupt: bool = False) -> None:
-        """Raises `OSError` if a remote storage is out."""
+        """Raises `OSError` if remote storage does not answer."""
         if self.backend.is_remote:
             self.promptly(self.backend.listing, _ANSWER_SECONDS, may_interrupt)
 
     def persistently(self, action: Callable[[], Result]) -> Result:
-        """Does something that the job can't go on without, once a remote storage is back."""
+        """Returns `action()`, retrying through an outage of remote storage for up to ten minutes."""
         give_up_at = time.monotonic() + _LONGEST_OUTAGE
         while self.backend.is_remote and time.monotonic() < give_up_at:
             try:
@@ -99,7 +99,7 @@ class Health:
         return action()
 
     def watch(self, is_writing: Callable[[], bool], when_back: Callable[[], None]) -> None:
-        """Asks a remote storage for signs of life during a write in the background, and after one that has failed."""
+        """Polls remote storage from a thread during a background write, and after a failed one."""
 
         def ask_until_all_is_well() -> None:
             was_out = False

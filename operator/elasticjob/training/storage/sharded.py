@@ -1,9 +1,9 @@
-"""Sharded checkpoints, in the format of `torch.distributed.checkpoint`.
+"""Writes and reads sharded checkpoints, in the format of `torch.distributed.checkpoint`.
 
-Its own writer needs a process group and renames a file. Ranks that are leaving have no group, and a bucket has no
-rename. So each rank writes its pieces by itself, each followed by an index. Whoever then finds every index there writes
-a manifest of them all, and last of all `.metadata`, which makes the checkpoint whole. The library reads only the
-manifest, because loading `.metadata` would run whatever code is in it.
+torch's own writer needs a process group and renames a file. Ranks that are leaving have no group, and a bucket has no
+rename. So each rank writes its pieces by itself, each followed by an index. The rank that then finds every index writes
+a manifest of them all, and finally `.metadata`, which marks the checkpoint complete. The library reads only the
+manifest, because unpickling `.metadata` would run whatever code is in it.
 """
 
 import os
@@ -30,18 +30,18 @@ Index = dict[str, Any]  # a piece's "contents", its "file", and the "spans" of i
 
 
 class Writer:
-    """One rank's part in one checkpoint."""
+    """Writes one rank's part of one checkpoint."""
 
     def __init__(self, folder: Folder, version: Version) -> None:
         self._folder, self._backend, self._version = folder, folder.backend, version
         self._name = file_name(version.step, "sharded")
 
     def is_done(self) -> bool:
-        """Whether this checkpoint is whole, or a later one."""
+        """Whether this checkpoint or a later one is complete."""
         return any(step > self._version.step or name == self._name for step, name in self._folder.checkpoints())
 
     def add(self, new: Sequence[Piece]) -> bool:
-        """Writes those of the pieces that it lacks, and says whether it is then done."""
+        """Writes the pieces that the checkpoint lacks, and returns `is_done()`."""
         try:
             if not self.is_done():
                 for piece in new:
@@ -81,7 +81,7 @@ class Writer:
 
 
 def open_checkpoint(backend: Backend, name: str, location: str) -> Source:
-    """The whole checkpoint with that name."""
+    """Opens a complete sharded checkpoint. Raises `Torn` if its manifest is missing."""
     with suppress(FileNotFoundError), backend.reading(f"{name}/{_MANIFEST}") as file:
         return _source(backend, name, location, archives.load(file.read()))
     raise Torn(f"{_MANIFEST} is missing")
@@ -106,7 +106,7 @@ def _source(backend: Backend, name: str, location: str, manifest: Any) -> Source
 
 
 def _compact(tensor: Tensor) -> Tensor:
-    """`torch.save` writes all the memory that a tensor is a view of."""
+    """Clones the tensor if it is a view, because `torch.save` would write its whole storage."""
     return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
@@ -117,9 +117,9 @@ def _append(value: Any, file: IO[bytes]) -> tuple[int, int]:
 
 
 def _metadata(indexes: dict[int, Index], values_name: str, values: IO[bytes]) -> Any:
-    """Describes the checkpoint to torch's tools, and writes all that is no tensor to `values`.
+    """Returns the metadata for torch's checkpoint tools, and writes everything but tensors to `values`.
 
-    They find each part of the State under its name, and the step under "step".
+    The tools find each part of the State under its name, and the step under "step".
     """
     from torch.distributed.checkpoint import metadata as formats
     from torch.distributed.checkpoint._nested_dict import flatten_state_dict

@@ -1,4 +1,4 @@
-"""Chooses the donor, the rank whose state a new round goes on from. Every rank applies this to the same reports."""
+"""Chooses the donor, the rank whose state a new round resumes from. Every rank computes this from the same reports."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,18 +14,18 @@ class RankReport:
     idle_for: float | None = None  # since its last commit
     checkpoint: int | None = None  # the newest one's step; only rank 0 looks
     digest: str = ""  # of its parts, to be compared with others of the same version
-    doubts_folder: bool = False  # it has not seen the checkpoint folder work
+    doubts_folder: bool = False  # it has not confirmed that the checkpoint folder works
     has_folder: bool = False  # a script may give only rank 0 one
     stage: int = 0
     candidates: int = 0  # how many parameters `matching` would compare
-    streamed_step: int | None = None  # to which a stream has brought some of them
+    streamed_step: int | None = None  # the step to which streaming has brought some of them
     is_sharded: bool = False
     differing: Sequence[str] = ()  # the parts that it knows to differ between ranks
-    has_moved: bool = False  # it has another rank than at its last hand-over, or the world another size
+    has_moved: bool = False  # its rank or the world size has changed since its last hand-over
 
     @property
     def version(self) -> tuple[int, int, int] | None:
-        """What copies are compared by, or None if this rank is no holder.
+        """The key by which copies of the state are ordered, or None if this rank is not a holder.
 
         The round comes first: after a return to a checkpoint, the same step may stand for other weights.
         """

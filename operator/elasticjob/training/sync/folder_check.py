@@ -1,4 +1,4 @@
-"""Finds out whether all ranks can really use the checkpoint folder, before the day on which that matters."""
+"""Checks that all ranks can use the checkpoint folder, before the job depends on it."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ _FIRST_ANSWER_SECONDS = 60
 
 
 def check(checkpoints: Checkpoints) -> None:
-    """Rank 0 writes a file with a new name, and the others look for it. No cache can have an old answer for that."""
+    """Checks that the folder is shared: rank 0 writes a file, and all look for it. Its random name defeats caches."""
     backend, health, name = checkpoints.shared, checkpoints.health, None
     had_failed = bool(health.write_problem)
     if dist.get_rank() == 0:
@@ -40,7 +40,7 @@ def check(checkpoints: Checkpoints) -> None:
 
 
 def require_access(backend: Remote, health: Health) -> None:
-    """For a job's first start: raises unless this rank can write, list and delete there."""
+    """Raises unless this rank can write, list and delete in the storage. It runs at a job's first start."""
 
     def try_all() -> None:
         try:

@@ -34,10 +34,10 @@ def synchronize(
     idle_for: float | None,
     shards: Keeper | None = None,
 ) -> Resumption:
-    """Gives every rank the latest state: a donor's, the one that the ranks have in pieces, or else a checkpoint's.
+    """Gives every rank the latest state, from a donor, from the pieces in memory, or else from a checkpoint.
 
-    A rank that receives is left dirty: on a GPU, the caller has yet to learn whether all of it arrived.
-    All ranks raise `StateDiffers` if one rank's copy would take the place of another that differs.
+    A rank that receives is left dirty: on a GPU, the caller has yet to verify that all of it arrived. All ranks raise
+    `StateDiffers` if one rank's copy would overwrite another that differs.
     """
     shards, own_digests = shards or Keeper(replica, checkpoints), comparison.own_digests(replica)
     own = _report(replica, checkpoints, idle_for, digests.of(own_digests))
@@ -76,7 +76,7 @@ def synchronize(
 
 
 def _report(replica: Replica, checkpoints: Checkpoints | None, idle_for: float | None, digest: str) -> RankReport:
-    """A remote storage is not asked for its newest checkpoint, since that would hold up every change."""
+    """Returns this rank's report. It does not list remote storage, since that would delay every change."""
     may_ask = checkpoints and dist.get_rank() == 0 and not checkpoints.shared.is_remote
     return RankReport(
         replica.step,
@@ -97,7 +97,7 @@ def _report(replica: Replica, checkpoints: Checkpoints | None, idle_for: float |
 
 
 def _check_folder(checkpoints: Checkpoints, reports: list[RankReport], choice: Choice) -> None:
-    """A remote storage is checked only at a job's first start. Later, an outage must not keep the job from training."""
+    """Checks the checkpoint folder. Remote storage is checked only at first start, so an outage can't stop training."""
     if isinstance(checkpoints.shared, Remote):
         if choice.reached or any(report.round is not None for report in reports):
             if dist.get_rank():  # it may not write again, and so would never find that the problem has gone
@@ -126,7 +126,7 @@ def _copy(replica: Replica, reports: list[RankReport], donor: int | None, versio
 def _require_alike_holders(
     replica: Replica, reports: list[RankReport], version: tuple[int, int, int], own_digests: dict[str, str]
 ) -> None:
-    """Raises if the holders of that version differ, or have last seen that they differ from a rank that has gone."""
+    """Raises if the holders of that version differ, or differed at their last check from a rank that has gone."""
     holders = [rank for rank, report in enumerate(reports) if report.version == version]
     parts = _differences(reports, holders, own_digests).union(*(reports[rank].differing for rank in holders))
     if len(holders) > 1:
@@ -164,7 +164,10 @@ def _differences(reports: list[RankReport], ranks: list[int], own_digests: dict[
 def _load(
     replica: Replica, checkpoints: Checkpoints | None, held: int | None, choice: Choice
 ) -> tuple[str, bool] | None:
-    """Looks for a checkpoint of a later step than the one that is held. It returns what `Checkpoints.restore` does."""
+    """Looks for a checkpoint after step `held`, and returns what `Checkpoints.restore` does.
+
+    Raises if no state is left.
+    """
     if checkpoints and held is None:
         if found := checkpoints.health.persistently(lambda: checkpoints.restore(replica, after=-1)):
             return found

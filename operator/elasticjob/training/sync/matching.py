@@ -1,7 +1,7 @@
-"""Finds the parameters that need not travel in a hand-over, because all who lack the state have them already.
+"""Finds the parameters that a hand-over can skip, because all receiving ranks have them already.
 
-Those are frozen ones, which each rank has loaded, and those that a newcomer has kept up from a stream. Neither kind is
-taken on trust: the checksums have to match.
+Those are frozen ones, which each rank has loaded, and those that were streamed to a new rank. In both cases the
+checksums must match.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,7 +19,10 @@ from elasticjob.training.sync.donor import RankReport
 def common_tensors(
     replica: Replica, reports: Sequence[RankReport], donor: int, lacking: Collection[int], step: int | None
 ) -> list[Tensor]:
-    """All ranks call this, and the donor uses the result. `step` is the donor's, if its state is of this run."""
+    """Returns the tensors that the donor need not send. All ranks must call it.
+
+    `step` is the donor's step, if its state comes from this run.
+    """
     rank, parameters = dist.get_rank(), candidates(replica)
     if not parameters or any(report.candidates != len(parameters) for report in reports):
         return []
@@ -43,7 +46,7 @@ def common_tensors(
 
 
 def candidates(replica: Replica) -> list[Tensor]:
-    """The parameters that are large enough to be worth it, in the same order on all ranks."""
+    """Returns the parameters that are large enough to be worth comparing, in the same order on all ranks."""
     return [parameter for parameter in replica.parameters() if parameter.numel() * parameter.itemsize >= SMALL]
 
 

@@ -20,7 +20,7 @@ _IN_FLIGHT = 2
 
 
 def send(replica: Replica, leave_out: Iterable[Tensor] = ()) -> None:
-    """The donor's part: broadcasts an outline of the state, and then its tensors, but for those that all have."""
+    """Broadcasts an outline of the state from the donor, and then its tensors, except those in `leave_out`."""
     slots: dict[Hashable, Slot] = {}
     tensors: list[Tensor] = []
 
@@ -44,7 +44,7 @@ def send(replica: Replica, leave_out: Iterable[Tensor] = ()) -> None:
 
 
 def receive(replica: Replica, donor: int) -> None:
-    """The part of a rank that lacks the state. It leaves the replica dirty."""
+    """Receives the donor's state into the replica, and leaves that dirty."""
     outline, bundles = pickle.loads(messages.broadcast(b"", donor))
     replica.check_fit(outline, f"rank {donor}")
     targets = _targets(replica, outline, {slot.index for bundle in bundles for slot in bundle})
@@ -67,7 +67,7 @@ def receive(replica: Replica, donor: int) -> None:
 
 
 def relay(replica: Replica, donor: int) -> None:
-    """The part of a rank that is up to date. A broadcast needs every rank, so it receives into scratch memory."""
+    """Receives the broadcast into scratch memory on a rank that is up to date, since every rank must take part."""
     _, bundles = pickle.loads(messages.broadcast(b"", donor))
     devices = trees.devices(trees.tensors(replica.export()).values())
     scratch = {
@@ -81,7 +81,7 @@ def relay(replica: Replica, donor: int) -> None:
 
 
 def _targets(replica: Replica, outline: Tree, coming: set[int]) -> dict[int, Tensor]:
-    """For each slot, the replica's own tensor in that place if it suits, and else a new one."""
+    """Returns the tensor to receive each slot into: the replica's own if it fits, and otherwise a new one."""
     own, slots = trees.tensors(replica.export()), trees.leaves(outline, Slot)
     targets: dict[int, Tensor] = {}
     taken: set[Hashable] = set()
@@ -132,5 +132,5 @@ def _chunks(bundles: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def _as_bytes(dense: Tensor) -> Tensor:
-    """A view of the tensor as bytes, which every backend can send."""
+    """Returns a view of the tensor as bytes, which every backend can send."""
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8)

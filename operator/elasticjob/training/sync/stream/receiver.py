@@ -37,7 +37,7 @@ class Receiver:
         self._applying, self._is_open = threading.Lock(), True
 
     def catch_up(self, senders: int) -> None:
-        """Returns when each of that many has sent its whole stripe, or has given up. Their updates go on."""
+        """Waits until each sender has sent its whole stripe or given up. Their updates continue afterwards."""
         with self._listener:
             self._listener.settimeout(_ACCEPT_TIMEOUT)
             while len(self._ends) < senders:
@@ -98,7 +98,7 @@ class Receiver:
 
     @torch.no_grad()
     def _apply(self, update: wire.Update, stripe: set[Tensor]) -> None:
-        """Takes the step for these parameters alone. An optimizer leaves out any that has no gradient."""
+        """Applies an update by stepping the optimizer, which skips every parameter that has no gradient."""
         replica, parameters = self._replica, self._parameters
         optimizer = replica.optimizers()[update.optimizer]
         replica.begin_change()
@@ -119,7 +119,7 @@ class Receiver:
 
 
 def _laid_out_like(parameter: Tensor, tree: Any) -> Any:
-    """A fused optimizer takes it for granted that moments and gradients have their parameter's strides."""
+    """Returns the tree with its tensors in the parameter's strides, which a fused optimizer assumes."""
 
     def lay_out(_: trees.Path, tensor: Tensor) -> Tensor:
         if parameter.is_contiguous() or tensor.shape != parameter.shape:
@@ -130,5 +130,5 @@ def _laid_out_like(parameter: Tensor, tree: Any) -> Any:
 
 
 def _step_without_hooks(optimizer: Any) -> None:
-    """This is no step of the job's, so nothing that counts steps may see it."""
+    """Steps the optimizer without its hooks, so that nothing counts this as a training step."""
     inspect.unwrap(type(optimizer).step, stop=lambda step: not getattr(step, "hooked", False))(optimizer)

@@ -28,7 +28,7 @@ _BYTES_A_SECOND_OF_STEP, _LEAST_BYTES, _MOST_BYTES = 200 << 20, 8 << 20, 1 << 30
 
 
 def stripes(sizes: dict[int, int], count: int) -> list[list[int]]:
-    """Shares places out by their sizes, as evenly as it can. Every rank gets the same result."""
+    """Divides parameter indices into `count` stripes of about equal bytes. Every rank gets the same result."""
     shares: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
     for place in sorted(sizes, key=lambda place: -sizes[place]):
         total, number, places = shares[0]
@@ -37,7 +37,7 @@ def stripes(sizes: dict[int, int], count: int) -> list[list[int]]:
 
 
 def trained_sizes(replica: Replica) -> dict[int, int]:
-    """The bytes of each parameter that can be streamed, by its place."""
+    """Returns the bytes of each parameter that can be streamed, by its index in `matching.candidates`."""
     optimized = set(replica.optimized_parameters())
     return {
         place: p.nbytes for place, p in enumerate(matching.candidates(replica)) if p.requires_grad and p in optimized
@@ -60,7 +60,7 @@ class Sender:
         threading.Thread(target=self._send_all, args=[invitations], name="elasticjob-stream", daemon=True).start()
 
     def before_update(self, optimizer: Any) -> None:
-        """Called when that optimizer is about to change the parameters, by gradients that are the same on all ranks."""
+        """Queues an update for the optimizer's coming step. The gradients must be the same on all ranks by now."""
         if not self._is_open:
             return
         try:
@@ -77,7 +77,7 @@ class Sender:
         self._unsent.put(None)
 
     def close(self) -> None:
-        """Ends them at once."""
+        """Ends the streams at once."""
         self.finish()
         for end in self._ends:
             end.shut_down()
@@ -97,7 +97,7 @@ class Sender:
         )
 
     def _next_parameters(self, optimizer: Any, own: list[Tensor]) -> list[Tensor]:
-        """Those to add now. None are added while an earlier update is still on its way."""
+        """Returns the parameters to add to this update, or none while an earlier update is still being sent."""
         before, self._updated_at = self._updated_at, time.monotonic()
         room = min(max((self._updated_at - before) * _BYTES_A_SECOND_OF_STEP, _LEAST_BYTES), _MOST_BYTES)
         new = []

@@ -1,4 +1,4 @@
-"""An update, and how it travels: its outline, and then each tensor's bytes."""
+"""Defines an update and its wire format: a pickled outline, and then each tensor's bytes."""
 
 import mmap
 import pickle
@@ -35,7 +35,7 @@ class Packed(NamedTuple):
 
 
 class Pool:
-    """Host memory by size. Each step needs the same sizes again, and new pages cost more than the copy."""
+    """Reusable host buffers, by size. Each step needs the same sizes again, and new pages cost more than the copy."""
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
@@ -67,9 +67,9 @@ def send(end: Connection, packed: Packed) -> None:
 
 
 def receive(end: Connection, pool: Pool, place: Callable[[Slot, Tensor], Tensor]) -> tuple[Update, list[mmap.mmap]]:
-    """The next update, and the memory that is free again once it has been applied. It raises `OSError` at the end.
+    """Returns the next update, and the buffers that are free once it is applied. Raises `OSError` at the end.
 
-    `place` puts a tensor that has arrived on its device.
+    `place` moves a received tensor to its device.
     """
     reusable = []
 
