@@ -1,9 +1,10 @@
 """Runs a framework's own training loop under the library, so that it can be resized. It runs in the worker's process.
 
-The job is the run that its script describes at the full size. `loading` shows the script that size while it sets itself
-up. `batches` and `passes` then let fewer ranks do the work of that many, and `checks` stops a script for which that is
-not exact. An adapter enters its framework's loop anew in each round, around the live model, and is imported only when
-its framework is. A job that is `held` runs the framework's stock loop instead.
+A job must give the run that its script would give at the full size. The ranks of that run are the *virtual ranks*.
+`loading` shows the script the full size during its setup. `batches` and `passes` then let each process do the work of
+several virtual ranks, and `checks` stops a script for which that is not exact. An adapter re-enters its framework's
+loop in each round, with the live model, and is imported only when its framework is. A job that is `held` runs the
+framework's stock loop instead.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Keeps accelerate up to date. It reads its rank and size once, and keeps them for the life of the process."""
+"""Updates accelerate's rank and world size, which it reads once and keeps for the life of the process."""
 
 import functools
 import sys
@@ -23,7 +23,7 @@ def require_names() -> None:
 
 
 def adopt_world() -> None:
-    """Gives the Accelerator that exists the present rank and size, and makes it forget a loop that was broken off."""
+    """Gives the existing Accelerator the current rank and world size, and resets an interrupted loop's state."""
     from accelerate.state import AcceleratorState, GradientState, PartialState
 
     if dist.is_initialized():
@@ -49,7 +49,7 @@ def begin_round(objects: Iterable[Any]) -> None:
 
 @functools.cache
 def _adapt_accelerator() -> None:
-    """The library's Sampler already shares one global batch out, so accelerate must not allow for the size again."""
+    """Stops accelerate from adjusting loaders and schedulers for the world size, which the Sampler already handles."""
     from accelerate import Accelerator
     from accelerate.data_loader import prepare_data_loader
 

@@ -1,4 +1,4 @@
-"""Reads the batches that the ranks of a run at the full size would get, shared out among the ranks that there are."""
+"""Reads the batches of the virtual ranks, which are the ranks of a run at the full size, on fewer processes."""
 
 import copy
 import itertools
@@ -16,20 +16,20 @@ from elasticjob.training.model_state import generators
 
 
 def ranks_stood_for(full_size: int) -> range:
-    """The ranks of the full size whose batches this process trains on."""
+    """Returns the virtual ranks whose batches this process trains on."""
     return range(dist.get_rank(), full_size, dist.get_world_size())
 
 
 def reshard(sampler: Any, rank: int, size: int) -> None:
-    """Makes a DistributedSampler serve another rank of another world."""
+    """Reinitializes a DistributedSampler for another rank and world size."""
     DistributedSampler.__init__(sampler, sampler.dataset, size, rank, sampler.shuffle, sampler.seed, sampler.drop_last)
 
 
 class FullSizeLoader:
-    """Stands in for the script's DataLoader, with the length that this has at the full size.
+    """Replaces the script's DataLoader, and has the length that it would have at the full size.
 
-    Each item is a list, with one batch for each rank that this process stands for. It starts wherever `position` says,
-    as an epoch and a count of batches, and reads nothing before that.
+    Each item is a list with one batch for each of this process's virtual ranks. Iteration starts at `position()`, an
+    epoch and a count of batches, without reading the earlier batches.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class FullSizeLoader:
             yield items
 
     def _draws_a_seed(self) -> bool:
-        """A DataLoader draws a seed as it starts, which an undisturbed run does only as an epoch begins."""
+        """Whether starting the DataLoader may advance the RNG state, as it does in a plain run at an epoch's start."""
         return self._position()[1] == 0
 
     def _indices(self) -> Iterator[list[int]]:
@@ -74,7 +74,7 @@ class FullSizeLoader:
         return itertools.chain.from_iterable(itertools.islice(zip(*by_rank, strict=True), start, None))
 
     def _indices_of(self, rank: int, epoch: int) -> Iterable[list[int]]:
-        """One rank's batches, from copies of the script's own samplers."""
+        """Returns one virtual rank's batches of indices, from copies of the script's own samplers."""
         batches = copy.copy(self._batches)
         sampler = batches.sampler = copy.copy(batches.sampler)
         if self._shard is None and not self._sets_epoch:
@@ -101,9 +101,9 @@ class _Calling:
 
 
 def _batch_samplers(loader: Any, full_size: int) -> tuple[Any, BatchSampler]:
-    """accelerate's sharding of the loader's batches, if it has one, and the batches themselves.
+    """Returns accelerate's BatchSamplerShard, if the loader has one, and the underlying batch sampler.
 
-    It refuses a loader unless its order follows from a seed and the epoch alone.
+    Raises `UnsupportedScript` unless the loader's order depends only on a seed and the epoch.
     """
     if isinstance(getattr(loader, "dataset", None), IterableDataset):
         raise UnsupportedScript(

@@ -11,7 +11,7 @@ FRAMEWORKS = frozenset(
     {"torch", "accelerate", "transformers", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics"}
     | {"lightning_utilities", "elasticjob"}
 )
-# What is asked from inside these is the framework's own business, whoever has called them.
+# A call made from inside these modules counts as the framework's, whoever has called them.
 _INTERNAL = (
     *("torch.nn.", "torch.autograd", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._"),
     *("torch.distributed.device_mesh", "transformers.trainer", "torchmetrics", "elasticjob.training.frameworks.passes"),
@@ -71,5 +71,8 @@ def script_call() -> Call | None:
 
 
 def _is_ours(module: str) -> bool:
-    """The agent's and the loading's wrappers only pass calls on."""
+    """Whether the module is in this library.
+
+    The agent's and `loading`'s wrappers only forward calls, so don't count.
+    """
     return module.startswith("elasticjob.training.") and not module.endswith(".loading")

@@ -1,4 +1,4 @@
-"""Keeps track of a framework's own checkpoints, so that a job finds its last whole one."""
+"""Tracks a framework's own checkpoints, so that a job finds its last complete one."""
 
 import functools
 import os
@@ -24,10 +24,10 @@ _OWN_FOLDER = re.compile(r"step-(\d+)\.\w+\.d")
 
 
 class Pointers(Checkpoints):
-    """The framework writes the checkpoints, and when one is whole, this writes a small file that points to it.
+    """Writes a small pointer file for each checkpoint that the framework has completed.
 
-    Those files are in a hidden folder that has the job's identity in its name. So a new job in the same place does
-    what its script says, and is not taken for the old one.
+    The pointers are in a hidden folder that is named after the job's run id. So a new job with the same output folder
+    does what its script says, and is not mistaken for the old one.
     """
 
     is_periodic = False
@@ -39,13 +39,13 @@ class Pointers(Checkpoints):
         self.move_to(output)
 
     def move_to(self, output: str) -> None:
-        """Takes on the folder that the ranks have agreed on. A script may have put the time into its name."""
+        """Switches to the output folder that the ranks have agreed on. A script may put a timestamp in its name."""
         self.output, self.shared_folder = output, Path(output).absolute()
         self.shared = self.health.backend = _backend(output)
         self.folder = Folder(self._hidden(self._training))
 
     def point(self, step: int, path: str, fields: Tree) -> None:
-        """Records that the framework has written that checkpoint, and that it is whole."""
+        """Records that the framework has completely written that checkpoint."""
         with self.health.noting_failure():
             self._write(self._pointer(step, path) | fields)
         self.health.note_saved(step)
@@ -100,11 +100,11 @@ class FrameworkCheckpoints(Pointers, ABC):
         self.check_state: Callable[[], None] = do_nothing  # it raises if a checkpoint would lack some of the state
 
     def note(self, step: int, path: Path) -> None:
-        """Records that the framework has written that checkpoint, and that it is whole."""
+        """Records that the framework has completely written that checkpoint."""
         self.point(step, str(path.absolute()), self.positions())
 
     def location_of(self, name: str) -> str:
-        """`restore` gives the path of the framework's checkpoint for a name."""
+        """Returns the name unchanged, because `restore` already returns the path of the framework's checkpoint."""
         return name
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
@@ -121,18 +121,19 @@ class FrameworkCheckpoints(Pointers, ABC):
         return None
 
     def own_folder(self, step: int, purpose: str) -> Path:
-        """A place for files of that step. It is deleted once a later step is saved."""
+        """Creates and returns a folder for files of that step. It is deleted once a later step is saved."""
         path = Path(self.own_location(step, purpose, ""))
         path.mkdir(parents=True, exist_ok=True)
         return path
 
     def wrap(self, loop: dict[str, Any]) -> dict[str, Any]:
-        """What is added to a framework's checkpoint: where its loop is, and the settings that give that a meaning."""
+        """Returns what is added to a framework's checkpoint: the loop's state, and the settings that it depends on."""
         self.check_state()
         loop = loop | {"numbers": attributes.encode(loop["numbers"])}
         return {"version": VERSION, "settings": self._settings, "loop": loop}
 
     def unwrap(self, added: dict[str, Any], path: Path) -> dict[str, Any]:
+        """Returns the loop's state from what `wrap` added. Raises if the format version or the settings differ."""
         if added["version"] != VERSION:
             raise ValueError(f"{path} has format version {added['version']}, and this elasticjob reads {VERSION}.")
         if added["settings"] != self._settings:
@@ -145,11 +146,11 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     @abstractmethod
     def save_before_restart(self, step: int) -> None:
-        """For a sharded model. It goes among the hidden files, and is deleted once a later step is saved."""
+        """Saves a sharded model in the hidden folder. That checkpoint is deleted once a later step is saved."""
 
     @abstractmethod
     def _save_alone(self, step: int, is_suspended: bool) -> Path:
-        """Writes a checkpoint with no process group. Only a suspension's goes among the script's own."""
+        """Writes a checkpoint without a process group. It goes in the hidden folder, unless the job is suspended."""
 
     @abstractmethod
     def _load_into_framework(self, path: Path) -> int:
@@ -181,7 +182,7 @@ def _backend(location: str) -> Backend:
 
 
 def _sign(path: str) -> int:
-    """Returns a number that changes when that checkpoint is written anew."""
+    """Returns the checkpoint's modification time, which shows whether it has been rewritten, or 0 on an error."""
     with suppress(OSError):
         return max(file.stat().st_mtime_ns for file in (Path(path), *Path(path).glob("*.json")))
     return 0

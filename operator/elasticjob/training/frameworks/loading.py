@@ -1,7 +1,7 @@
-"""The world that a script sees while it loads, which is until it begins to train.
+"""Controls what `torch.distributed` shows a script while it *loads*, which is until it begins to train.
 
-Until a job is known to train with a framework, its script sees the truth, and nothing here is in its way. From then on
-it sees the full size, so that whatever it works out from that is the same in every process, whenever that one starts.
+Until a job is known to train with a framework, its script sees the real world size, and nothing here interferes. From
+then on it sees the full size, so that whatever it derives from that is the same in every process, whenever that starts.
 Its process group holds only the ranks that load along with it, because the others may be training. So a barrier works,
 but no value can be exchanged: a node that joins later would have nobody to get it from.
 """
@@ -30,7 +30,7 @@ _COLLECTIVES = (
     *("broadcast", "broadcast_object_list", "scatter", "scatter_object_list", "send", "recv", "isend", "irecv"),
     *("all_gather_single", "reduce_scatter_single"),
 )
-_EXCHANGES = [name for name in _COLLECTIVES if hasattr(dist, name)]  # by this release of torch
+_EXCHANGES = [name for name in _COLLECTIVES if hasattr(dist, name)]  # those that this release of torch has
 _OF_THE_FRAMEWORK = ("log_dir", "estimated_stepping_batches", "save_checkpoint")  # what a script may call in a hook
 
 _patches = ExitStack()
@@ -54,7 +54,7 @@ def exiting_at_verdict() -> Iterator[None]:
 
 
 def configure(new_mode: str, true_size: int, full: int, steps: int, exit_with: Callable[[BaseException], None]) -> None:
-    """Takes in how the script is run, once. `true_size` is its round's, or 0 if it starts ahead of one."""
+    """Records how the script is run, once. `true_size` is the round's world size, or 0 if it starts before a round."""
     global mode, _true_size, full_size, steps_taken, loaded_as_first_node, _exit_with
     if mode:
         return
@@ -70,9 +70,9 @@ def configure(new_mode: str, true_size: int, full: int, steps: int, exit_with: C
 
 
 def begin_training(must_load_again: bool = False) -> int:
-    """Returns the number of ranks that the run is defined by, or has the script start again to be shown that.
+    """Returns the full size, or raises `FrameworkFound` to restart a script that has not been shown that size.
 
-    A script that has seen the truth can go on if that was the full size, and it has yet to use its process group.
+    A script that saw the real world size can continue if that was the full size and it has not used its process group.
     """
     global _has_trained, timeout
     if _has_trained:
@@ -97,7 +97,7 @@ def leave_to_the_library() -> None:
 
 
 def is_adapted() -> bool:
-    """Whether a framework's training is this adapter's to run."""
+    """Whether an adapter should take over the framework's training."""
     return mode in ("Auto", "SameRun")
 
 
@@ -118,7 +118,7 @@ def has_begun() -> bool:
 
 
 def _begin() -> None:
-    """Puts the full size into `torch.distributed`. It is in the environment already."""
+    """Patches `torch.distributed` to show the full size. The environment shows it already."""
     global _is_loading, _shows_full_size, _refuses_exchanges
     _is_loading = _shows_full_size = True
     _refuses_exchanges = os.environ["GROUP_WORLD_SIZE"] != "1"
@@ -135,9 +135,9 @@ def _begin() -> None:
 
 
 def end(keeps_group: bool = False) -> None:
-    """Closes that group and takes the patches away. A script may have kept one, which then only passes calls on.
+    """Destroys the loading group and removes the patches. A patch that the script has kept then only forwards calls.
 
-    A model that is sharded over the group needs it. All the round's ranks have then loaded together.
+    `keeps_group` is for a model that is sharded over the group. All the round's ranks have then loaded together.
     """
     global _is_loading, _shows_full_size, _refuses_exchanges
     if _is_loading:
@@ -151,7 +151,7 @@ def end(keeps_group: bool = False) -> None:
 
 
 def private_folder() -> Path:
-    """The agent's folder in this pod. It can be written even where the root file system can't."""
+    """Returns the agent's folder in this pod, which is writable even with a read-only root file system."""
     return Path(os.environ[CHANNEL_VARIABLE]).parent
 
 
@@ -161,7 +161,7 @@ def is_loading() -> bool:
 
 @contextmanager
 def exchanging(with_the_script: bool = False) -> Iterator[None]:
-    """Allows a framework's own collectives, for its set-up. Its adapter makes the results agree later."""
+    """Allows a framework's own collectives during its setup. Its adapter makes the results agree later."""
     global _refuses_exchanges, _refuses_the_scripts
     before = _refuses_exchanges, _refuses_the_scripts
     _refuses_exchanges, _refuses_the_scripts = False, any(before) and not with_the_script
@@ -173,7 +173,7 @@ def exchanging(with_the_script: bool = False) -> Iterator[None]:
 
 @contextmanager
 def at_true_size(adopt: Callable[[], None]) -> Iterator[None]:
-    """Shows the group as it is, for an evaluation before training. `adopt` makes the framework read it again."""
+    """Shows the real rank and size, for an evaluation before training. `adopt` makes the framework reread them."""
     global _shows_full_size
     if not (_shows_full_size and dist.is_initialized()):
         yield
@@ -217,7 +217,10 @@ def _form_group(true_size: int, *_: Any, **options: Any) -> None:
 
 
 def _answering(function: Callable[..., int], answer: int) -> Callable[..., int]:
-    """A caller that names a group gets the truth. That is how torch's and the frameworks' own collectives ask."""
+    """Wraps `get_rank` or `get_world_size` to return `answer` while the full size is shown.
+
+    A caller that passes a group, as torch's and the frameworks' own collectives do, gets the real value.
+    """
 
     @functools.wraps(function)
     def answer_at_full_size(group: Any = None) -> int:
@@ -242,7 +245,7 @@ def _refusing(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _has_used_a_group() -> bool:
-    """Whether it has run a collective, or has a group that is hard to take over. NCCL reads its settings only once."""
+    """Whether the script has run a collective or has a group that is hard to replace. NCCL reads settings only once."""
     if not dist.is_initialized():
         return False
     is_eager = getattr(dist.group.WORLD, "bound_device_id", None) is not None

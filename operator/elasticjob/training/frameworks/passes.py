@@ -1,7 +1,7 @@
 """Lets fewer ranks compute the gradient of a run at the full size.
 
-A *pass* is one forward and backward computation of one batch. Each process makes a pass for each rank that it stands
-for, exactly as that rank would, and the sum of all gradients is divided by the full size.
+A *pass* is the forward and backward computation of one micro-batch. Each process runs one for each of its virtual
+ranks, exactly as that rank would, and the sum of all gradients is divided by the full size.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +26,7 @@ _BUCKET_BYTES = 32 << 20
 
 
 class Passes:
-    """Makes one process's passes, in a round below the full size. At that size, the framework's own DDP does it all."""
+    """Runs one process's passes in a round below the full size. At the full size, the framework's DDP does it all."""
 
     def __init__(self, ddp: Any, full_size: int, attributes: Attributes, optimizers: Iterable[Any] = ()) -> None:
         self._ddp, self._full_size, self._attributes = ddp, full_size, attributes
@@ -34,13 +34,13 @@ class Passes:
         self.is_padding = False  # during a pass whose gradients are thrown away
 
     def make(self, one_pass: Callable[[int], Result], prepare: Callable[[int], None] = do_nothing) -> list[Result]:
-        """Calls `one_pass` with each place in this process's list of batches. It adds to the local gradients.
+        """Calls `one_pass` with the index of each local virtual rank, accumulating gradients without reducing them.
 
-        `prepare` is called before each further pass, and what it does to the state is undone.
+        `prepare` is called before each pass after the first, and its changes to the state are undone.
         """
         ddp, count = self._ddp, len(ranks_stood_for(self._full_size))
         if ddp.will_sync_module_buffers():
-            ddp._sync_buffers()  # as its forward would, where that would be taken for a collective of the script's
+            ddp._sync_buffers()  # here, since in the forward pass it would count as the script's collective
         ddp.require_forward_param_sync = False
         with ddp.no_sync():
             go_back, started = self._remember(), collectives_started()
@@ -58,7 +58,7 @@ class Passes:
         return results
 
     def reduce(self) -> None:
-        """Ends a step's passes: every rank then has the mean gradient of the full size."""
+        """All-reduces the accumulated gradients, so that every rank has the mean over all virtual ranks."""
         parameters = [parameter for parameter in self._ddp.parameters() if parameter.requires_grad]
         uses = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32, device="cpu")
         dist.all_reduce(uses)
@@ -76,7 +76,7 @@ class Passes:
         self._ddp.require_forward_param_sync = True
 
     def _pass_for_nothing(self, one_pass: Callable[[int], Any]) -> None:
-        """Takes part in the collectives of a pass that only other ranks have, such as those that gather a metric."""
+        """Runs forward and backward and discards the gradients, so that all ranks issue the same collectives."""
         gradients = {parameter: parameter.grad for parameter in self._ddp.parameters()}
         self._ddp.zero_grad()
         self.is_padding = True
@@ -88,7 +88,10 @@ class Passes:
             parameter.grad = gradient
 
     def _remember(self) -> Callable[[], None]:
-        """Returns a way back to the present buffers, attributes and rates. Each rank would have had its own."""
+        """Returns a function that restores the current buffers, attributes and optimizer settings.
+
+        Each virtual rank must start from the same ones.
+        """
         attributes_back = self._attributes.remember()
         settings = list(map(dict, self._groups))
         owners = (module._buffers for module in self._ddp.modules())
@@ -106,7 +109,7 @@ class Passes:
 
 
 class ShardedPasses(Passes):
-    """For FSDP, in which every pass has collectives and ends with the mean over the ranks that there are."""
+    """Runs the passes under FSDP, where each has collectives and averages the gradients over the real ranks."""
 
     def make(self, one_pass: Callable[[int], Result], prepare: Callable[[int], None] = do_nothing) -> list[Result]:
         size, count = dist.get_world_size(), len(ranks_stood_for(self._full_size))
@@ -126,7 +129,7 @@ class ShardedPasses(Passes):
         return results
 
     def reduce(self) -> None:
-        """Each pass has done that."""
+        """Does nothing, because FSDP has reduced the gradients in each pass."""
 
 
 @contextmanager
@@ -142,7 +145,7 @@ def _weighing_losses(weight: float) -> Iterator[None]:
 
 
 def rates_of(optimizers: Iterable[Any]) -> list[Any]:
-    """Returns the optimizers' rates and their other settings that are numbers."""
+    """Returns the optimizers' learning rates and their other float or tuple settings."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return [value for group in groups for value in group.values() if isinstance(value, float | tuple)]
 
@@ -156,7 +159,7 @@ def refuse_own_reduction(ddp: Any) -> None:
 
 
 def refuse_inexact_layers(model: nn.Module) -> None:
-    """Refuses a model whose passes can't be made one after another."""
+    """Raises `UnsupportedScript` if running the model's passes one after another would change the result."""
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):
             raise UnsupportedScript("SyncBatchNorm needs all ranks' batches at once", "Use plain BatchNorm")

@@ -1,4 +1,4 @@
-"""Tools for reaching into a framework: they replace its attributes for a while, and check that it has them."""
+"""Patches a framework's attributes temporarily, and checks that the framework has them."""
 
 import functools
 import inspect
@@ -15,9 +15,9 @@ _USE_A_TESTED_RELEASE = "Use a release that the manual lists"
 
 @contextmanager
 def replaced(target: Any, **attributes: Any) -> Iterator[None]:
-    """Gives an object or a module these attributes for a while. On an object they hide its class's.
+    """Sets attributes on an object or a module inside the block. On an object they shadow those of its class.
 
-    It refuses a name that the target lacks, because nothing would ever read that.
+    Raises `UnsupportedScript` for a name that the target lacks, because nothing would ever read it.
     """
     own = vars(target)
     for name in attributes:
@@ -37,7 +37,7 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def replaced_in_class(kind: type, **attributes: Any) -> Iterator[None]:
-    """Gives a class these attributes for a while."""
+    """Sets attributes on a class inside the block."""
     before = {name: vars(kind)[name] for name in attributes if name in vars(kind)}
 
     def put_back() -> None:
@@ -52,7 +52,7 @@ def replaced_in_class(kind: type, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def replaced_open(function: Callable[..., Any]) -> Iterator[None]:
-    """Has that function open all files for a while."""
+    """Replaces `open` with that function inside the block."""
     with ExitStack() as stack:
         for owner in OWNERS_OF_OPEN:
             stack.enter_context(replaced(owner, open=function))
@@ -66,7 +66,7 @@ class Calls:
         self._awaited: set[str] = set()
 
     def expect(self, **methods: Callable[..., Any]) -> dict[str, Any]:
-        """Returns those methods, for `replaced`. Each notes that it has been called."""
+        """Returns the methods, for `replaced`, wrapped to record that they have been called."""
 
         def note_and_call(name: str, *arguments: Any, **keywords: Any) -> Any:
             self._awaited.discard(name)
@@ -76,7 +76,7 @@ class Calls:
         return {name: functools.partial(note_and_call, name) for name in methods}
 
     def check(self) -> None:
-        """Refuses the framework's release unless all have been called by now."""
+        """Raises `UnsupportedScript` unless every expected method has been called."""
         if self._awaited:
             raise UnsupportedScript(f"The training loop has not called {min(self._awaited)}", _USE_A_TESTED_RELEASE)
 
@@ -96,12 +96,12 @@ def _lacks(owner: str, name: str) -> UnsupportedScript:
 
 
 def is_a(value: Any, *classes: str) -> bool:
-    """`isinstance` by name, because Lightning has each class in two packages."""
+    """Whether the value is an instance of a class with one of these names. Lightning has each in two packages."""
     return any(kind.__name__ in classes for kind in type(value).__mro__)
 
 
 def package_of(value: Any) -> str:
-    """The package that defines a value's class, or a method."""
+    """Returns the top-level package that defines a value's class, or a method."""
     return str(value.__module__).partition(".")[0]
 
 

@@ -1,7 +1,7 @@
-"""Notices a script whose ranks share out some work while they load, such as preparing the data.
+"""Detects a script whose ranks divide some work while they load, such as preparing the data.
 
-Below the full size, the missing ranks' parts would never be done. Two things give such a script away: it waits for the
-other ranks by itself, or it writes a file that has its rank in the name.
+Below the full size, the missing ranks' parts would never be done. There are two signs of such a script: it calls a
+barrier itself, or it writes a file that has its rank in the name.
 """
 
 import functools
@@ -28,7 +28,7 @@ _LOGS = (".log", ".out", ".err")
 
 @contextmanager
 def refusing_shared_work(rank: int, exit_with: Callable[[BaseException], None] = do_nothing) -> Iterator[None]:
-    """Raises `NeedsFullSize` at either sign."""
+    """Raises `NeedsFullSize` if the script calls a barrier or writes a file that is named after its rank."""
     own_number = re.compile(rf"(?<![0-9.])0*{rank}(?!\.?[0-9])")
 
     def refuse(message: str) -> NoReturn:

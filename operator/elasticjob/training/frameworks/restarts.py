@@ -1,7 +1,7 @@
-"""Takes a framework's loop through one round when its FSDP has sharded the model, which can't be sharded anew.
+"""Runs a framework's loop for one round when its FSDP has sharded the model, which can't be resharded in place.
 
 To its agent this is a script that is restarted at each change. But it saves when it is told to stop, resumes by itself,
-and takes the full size's batches in passes. So it is the same run at any size.
+and trains on the batches of all virtual ranks. So it gives the same run at any size.
 """
 
 import signal
@@ -25,7 +25,7 @@ from elasticjob.training.sync.randomness import Randomness
 
 
 class Restarts:
-    """Takes the place of `Rounds`. Its replica has no weights, only what a repeated hook may have to be undone in."""
+    """Replaces `Rounds` under FSDP. Its replica has no weights, only the state to roll back after a repeated hook."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Restarts:
             signal.signal(signal.SIGTERM, before)
 
     def commit(self, may_stop: bool = True) -> None:
-        """The signal may reach the ranks in different steps, and they must all save the same one."""
+        """Commits a step, and agrees on whether to stop, since SIGTERM may reach the ranks in different steps."""
         self.checks.before_commit()
         self.replica.commit()
         self._randomness.after_commit()
@@ -94,14 +94,14 @@ class Restarts:
             sys.exit(exits.TERMINATED)
 
     def repeat_alone(self, hook: Callable[[], Any]) -> None:
-        """As `Rounds.repeat_alone`, but all ranks are new, and so all take part."""
+        """Repeats a hook as `Rounds.repeat_alone` does, but with collectives, since all ranks are new and call it."""
         with generators.kept():
             hook()
         self.replica.roll_back()
 
 
 class _Settings:
-    """The optimizers' rates and other settings, without their sharded state."""
+    """The optimizers' learning rates and other settings, without their sharded state."""
 
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self._optimizers = optimizers

@@ -1,4 +1,4 @@
-"""What both adapters do to take a framework's loop through the rounds."""
+"""Runs a framework's loop through the rounds, for both adapters."""
 
 import atexit
 import os
@@ -30,7 +30,7 @@ def _stop() -> None:
 
 
 class Rounds:
-    """A session for a framework's live objects. Its part "loop" has all that the framework keeps besides them."""
+    """Runs a `Session` on a framework's live objects. The part "loop" holds the rest of the framework's state."""
 
     def __init__(
         self,
@@ -102,20 +102,20 @@ class Rounds:
             atexit.register(wrappers.release, self._ddp.wrapper)
 
     def commit(self, may_stop: bool = True) -> None:
-        """Ends a step. If the round is over, this does not return, unless stopping is left to `stop_if_due`."""
+        """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""
         self.checks.before_commit()
         self._session.commit(may_stop)
         self.checks.after_step()
 
     def commit_stage(self) -> None:
-        """Ends a piece of work between two steps, such as an evaluation."""
+        """Commits work between two steps, such as an evaluation."""
         self.checks.before_commit(is_step=False)
         self._session.commit_stage()
 
     def repeat_alone(self, hook: Callable[[], Any]) -> None:
-        """Calls a hook that the job has been through before this process joined, and undoes what it does to the state.
+        """Calls a hook that the job ran before this process joined, and rolls back its changes to the state.
 
-        A script may set its own attributes up there. The other ranks take no part, so it ends at its first collective.
+        A script may set up its own attributes there. The other ranks take no part, so it stops at its first collective.
         """
         with generators.kept(), suppress(_NeedsOtherRanks), world.without_collectives(instead=_stop):
             hook()
@@ -133,7 +133,10 @@ def require_same_beginning(script: ScriptState) -> None:
 
 
 def agree_on_settings(settings: dict[str, int], checkpoints: FrameworkCheckpoints, has_trained: bool) -> None:
-    """Checks that all ranks have set up the same run, and gives them one folder: that of the oldest."""
+    """Checks that all ranks have the same settings, and gives them the output folder of a rank that has trained.
+
+    If none has, they use rank 0's.
+    """
     rows = messages.gather([settings, checkpoints.output, has_trained])
     for rank, (theirs, _, _) in enumerate(rows):
         if theirs != rows[0][0]:

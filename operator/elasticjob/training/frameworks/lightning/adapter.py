@@ -1,4 +1,4 @@
-"""Lets Lightning set a training up and tear it down, and in between takes it through the rounds."""
+"""Lets Lightning set up and tear down a training, and runs the rounds in between."""
 
 import functools
 import os
@@ -60,14 +60,14 @@ def _at_true_size(method: Any) -> Any:
 
 
 def _adopt_ranks(strategy: Any) -> None:
-    """Lightning reads its rank and size from the environment, but keeps its number of nodes."""
+    """Updates the strategy's ranks. Lightning reads them from the environment, but caches its number of nodes."""
     for owner in filter(None, (strategy, strategy.launcher)):
         owner.num_nodes = int(os.environ["GROUP_WORLD_SIZE"])
     strategy.set_world_ranks()
 
 
 def _sharing_evaluation_out(trainer: Any) -> AbstractContextManager[None]:
-    """A DistributedSampler that the script has made itself has the rank and the size of the moment it was made."""
+    """Reshards the script's own DistributedSamplers for evaluation, since they keep their original rank and size."""
     process = trainer.strategy.process_dataloader
 
     def reshard_and_process(loader: Any) -> Any:
@@ -109,7 +109,7 @@ class _Training:
 
     @loading.exiting_at_verdict()
     def _run(self) -> None:
-        """Takes the place of `fit_loop.run`."""
+        """Replaces `fit_loop.run`, and trains through all rounds."""
         trainer, fit = self._trainer, self._fit
         self._set_up()
         steps = Steps(trainer, self._loader, self._rounds, self._package)
@@ -188,14 +188,14 @@ class _Training:
         return self._trainer.current_epoch, self._epochs.batch_progress.current.ready
 
     def _adopt_world(self) -> None:
-        """Takes on the round's ranks, and clears up after whatever was broken off."""
+        """Gives Lightning the round's ranks, and cleans up after an interrupted step or validation."""
         trainer, module, validation = self._trainer, self._trainer.lightning_module, self._epochs.val_loop
         _adopt_ranks(trainer.strategy)
         trainer.training, module._current_fx_name = True, None
         vars(module).pop("forward", None)  # Lightning replaces it for the length of a call
         vars(module).update({"forward": self._forward} if self._forward else {})
         validation._results.reset()
-        validation._combined_loader = None  # it is shared out by the size
+        validation._combined_loader = None  # it is sharded for the old world size
         replica = self._rounds.replica
         places = messages.gather([replica.round or 0, replica.step, replica.stage])
         results.share(trainer, source=places.index(max(places)))

@@ -1,4 +1,4 @@
-"""Lightning's own checkpoints. Each is written under another name, and renamed once it is whole."""
+"""Saves and loads Lightning's own checkpoints. Each is written under a temporary name, and then renamed."""
 
 import functools
 import shutil
@@ -27,12 +27,12 @@ class LightningCheckpoints(FrameworkCheckpoints):
         super().__init__(output, settings)
         self._trainer, self._loop = trainer, loop
         self._save_with_strategy = trainer.strategy.save_checkpoint
-        self.saves = 0  # how many the script has asked for, on any rank alike
-        # The loop at the last commit. Callbacks save halfway through their work, which a resumption does again.
+        self.saves = 0  # how many the script has asked for; the same on every rank
+        # The loop at the last commit. Callbacks save halfway through their work, which a resumed job repeats.
         self.committed_loop: Callable[[], dict[str, Any]] = loop.state_dict
 
     def save_together(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """Takes the place of the strategy's `save_checkpoint`."""
+        """Replaces the strategy's `save_checkpoint`, and adds the loop's state to the checkpoint."""
         self.saves += 1
         if self._trainer.is_global_zero or self.is_sharded:
             self._save(checkpoint, self.committed_loop(), Path(filepath))
@@ -44,7 +44,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
 
     @contextmanager
     def replacing_this_steps_files(self) -> Iterator[None]:
-        """What was due may have been saved before the round broke, and must not get a second file beside that one."""
+        """Makes callbacks overwrite this step's checkpoint from an interrupted round, not add a second file."""
 
         def is_taken(exists: Callable[[str, Any], bool], path: str, trainer: Any) -> bool:
             if not exists(path, trainer):
@@ -60,7 +60,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
             yield
 
     def resume_as_the_script_asks(self, checkpoint: dict[str, Any], path: Path) -> None:
-        """Lightning has loaded that checkpoint by itself, in every process."""
+        """Sets the loop's position from the script's `ckpt_path`, which Lightning has loaded in every process."""
         if ADDED in checkpoint:
             self._loop.take_place(self.unwrap(checkpoint[ADDED], path))
         else:
@@ -74,7 +74,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
             self.note(checkpoint["global_step"], path)
 
     def _save_shards(self, checkpoint: dict[str, Any], path: Path) -> None:
-        """FSDP's checkpoint may be a folder, which a rename can't put in the place of another."""
+        """Saves through the FSDP strategy. The result may be a folder, so an existing one is first moved aside."""
         partial, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
         self._save_with_strategy(checkpoint, partial)
         dist.barrier()
@@ -112,13 +112,13 @@ class LightningCheckpoints(FrameworkCheckpoints):
         return int(checkpoint["global_step"])
 
     def _load_shards(self, path: Path) -> dict[str, Any]:
-        """The strategy loads the model and the optimizers, and returns the rest."""
+        """Loads the model and the optimizers through the strategy, and returns the rest of the checkpoint."""
         with replaced(torch, load=functools.partial(load_any_class, torch.load)):
             return dict(self._trainer.strategy.load_checkpoint(path))
 
 
 def output_of(trainer: Any) -> str:
-    """Returns the script's folder. Call it before the set-up, which gives a callback a new one at each start."""
+    """Returns the script's output folder. Call it before the setup, which gives a callback a new one at each start."""
     chosen = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
     chosen += [logger.save_dir for logger in trainer.loggers[:1]]
     return str(next(filter(None, chosen), trainer.default_root_dir))
@@ -130,14 +130,14 @@ def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -
 
 
 def _read(path: Path, mmap: bool = False) -> dict[str, Any]:
-    """A checkpoint has the script's hyperparameters, which may be of any class."""
+    """Loads a checkpoint without `weights_only`, because the script's hyperparameters may be of any class."""
     return dict(
         torch.load(path / "meta.pt" if path.is_dir() else path, map_location="cpu", weights_only=False, mmap=mmap)
     )
 
 
 def _save_whole(checkpoint: dict[str, Any], path: Path) -> Path:
-    """Lightning's own way writes to the temporary folder, and then copies to another file system."""
+    """Writes a checkpoint atomically. Lightning would write to the temporary folder, and copy across file systems."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with renaming(path.with_name(f".{path.name}.partial"), path) as file:
         archives.save(checkpoint, file)

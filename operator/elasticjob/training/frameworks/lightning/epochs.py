@@ -15,7 +15,7 @@ from elasticjob.training.frameworks.rounds import Rounds
 
 
 class Epochs:
-    """Calls the pieces of Lightning's own loops. Its way of resuming repeats data, and leaves out what was due."""
+    """Drives Lightning's loops piece by piece, since its own resumption repeats data and skips pending work."""
 
     def __init__(
         self, trainer: Any, loop: Loop, rounds: Rounds | Restarts, checkpoints: LightningCheckpoints, calls: Calls
@@ -23,7 +23,7 @@ class Epochs:
         self._calls = calls
         self._trainer, self._loop, self._rounds, self._checkpoints = trainer, loop, rounds, checkpoints
         self._fit, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._epoch_seen: int | None = None  # the latest whose beginning this process's hooks have seen
+        self._epoch_seen: int | None = None  # the latest epoch whose start hooks have run in this process
 
     def train(self) -> None:
         """Trains in one round."""
@@ -66,11 +66,11 @@ class Epochs:
             self._loop.batch_is_ending = True
             if trainer.global_step > self._rounds.replica.step:
                 self._calls.check()
-                self._rounds.commit(may_stop=not batches.done)  # the epoch's end is for those who have trained in it
+                self._rounds.commit(may_stop=not batches.done)  # so that the ranks that trained the epoch end it
             self._end_batch(*arguments)
 
     def _end_batch(self, *arguments: Any) -> None:
-        """Saves and validates, if that is due."""
+        """Runs the checkpoint callbacks and the validation, if they are due."""
         trainer, batches = self._trainer, self._batches
         before = self._checkpoints.saves, batches.val_loop.batch_progress.total.ready
         with ExitStack() as as_in_their_hook:
@@ -91,7 +91,7 @@ class Epochs:
             limits.check_monitors(self._trainer)
 
     def _end_epoch(self) -> None:
-        """Lightning calls the script's hooks, the module's last, and then those that save or stop early."""
+        """Ends the epoch, with a commit between the script's hooks and the callbacks that save or stop early."""
         trainer, loop, module = self._trainer, self._loop, self._trainer.lightning_module
         hooked = [*(c for c in trainer.callbacks if not is_a(c, "Checkpoint", "EarlyStopping")), module]
 

@@ -30,7 +30,7 @@ _CALLBACKS = ("BaseFinetuning", "StochasticWeightAveraging", "ModelPruning", "Ba
 
 
 def check(trainer: Any, module: Any, package: str) -> None:
-    """Raises `UnsupportedScript` for what can be told before the training is set up."""
+    """Raises `UnsupportedScript` for the problems that can be detected before the training is set up."""
     require(trainer, _PRIVATE_NAMES, f"{package} {sys.modules[package].__version__}")
     strategy, module = trainer.strategy, getattr(module, "_orig_mod", module)
     is_plain_ddp = is_a(strategy, "DDPStrategy") and not is_a(strategy, "DeepSpeedStrategy", "XLAStrategy")
@@ -57,7 +57,7 @@ def check(trainer: Any, module: Any, package: str) -> None:
 
 
 def check_monitors(trainer: Any) -> None:
-    """Refuses a scheduler or an early stop that goes by a value which is another one on fewer nodes."""
+    """Raises `UnsupportedScript` if a scheduler or early stopping monitors a value that depends on the world size."""
     monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
     monitors |= {callback.monitor for callback in trainer.early_stopping_callbacks}
     batches = trainer.fit_loop.epoch_loop
@@ -74,7 +74,10 @@ def check_monitors(trainer: Any) -> None:
 
 
 def check_callbacks(trainer: Any, package: str) -> None:
-    """For after the set-up, in which the module may have added its own."""
+    """Raises `UnsupportedScript` for an unsupported callback.
+
+    Call it after the setup, where the module may add some.
+    """
     for callback in trainer.callbacks:
         name = type(callback).__name__
         if is_url(folder := getattr(callback, "dirpath", None) or ""):

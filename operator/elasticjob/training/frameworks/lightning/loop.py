@@ -21,7 +21,7 @@ def averages(trainer: Any) -> list[Any]:
 
 
 def script_state(trainer: Any, with_lightnings_callbacks: bool = True) -> ScriptState:
-    """Begins to follow what the script keeps in its module, its callbacks and its data."""
+    """Starts tracking the state that the script keeps in its module, its callbacks and its data."""
     callbacks = [callback for callback in trainer.callbacks if not is_a(callback, "ProgressBar")]
     if not with_lightnings_callbacks:
         callbacks = [callback for callback in callbacks if not callers.is_framework(type(callback).__module__)]
@@ -86,12 +86,15 @@ class Loop:
                 owner._start_time["train"] = time.monotonic()
 
     def take_place(self, saved: dict[str, Any]) -> None:
-        """For another job's checkpoint: goes on where that was. All else is as Lightning and the script have set it."""
+        """Takes only the loop's position from another job's checkpoint.
+
+        The rest stays as Lightning and the script set it.
+        """
         place = {name: saved[name] for name in ("counters", "batches_that_stepped", "seed", "metrics")}
         self.load_state_dict(self.state_dict() | place | {"flags": (*saved["flags"][:-1], False)})
 
     def infer_place(self) -> None:
-        """For a checkpoint that was written without elasticjob: goes on after the last batch that it has."""
+        """Resumes after the last processed batch of a checkpoint that was written without elasticjob."""
         epoch, batch = self._trainer.fit_loop.epoch_progress, self._epochs.batch_progress
         for counts in (batch.total, batch.current):
             counts.ready = counts.started = counts.completed = counts.processed
@@ -102,7 +105,7 @@ class Loop:
 
 
 def _counters(progress: Any) -> Iterator[tuple[Any, str]]:
-    """Each number in a tree of Lightning's progress trackers. Their own `state_dict` is too slow for every step."""
+    """Yields the owner and name of each progress counter. The trackers' `state_dict` is too slow for every step."""
     for field in dataclasses.fields(progress):
         if dataclasses.is_dataclass(inner := getattr(progress, field.name)):
             yield from _counters(inner)

@@ -11,12 +11,12 @@ log = logging.getLogger(__name__)
 
 
 def give_the_jobs_nodes(kind: Any) -> None:
-    """Wraps the constructor of that class."""
+    """Wraps the Trainer's constructor, so that it gets the job's `num_nodes`."""
     make = kind.__init__
 
     @functools.wraps(make)
     def make_for_the_job(trainer: Any, **options: Any) -> None:
-        """A script may want one process alone, as to predict in a loop of its own, or after its training."""
+        """Sets `num_nodes`, unless the script may want a single process, as for prediction or after training."""
         written, nodes = options.get("num_nodes", 1), int(os.environ["GROUP_WORLD_SIZE"])
         is_automatic = options.get("strategy", "auto") == "auto"
         is_for_training = loading.is_before_training() and not (loading.mode == "Auto" and is_automatic)

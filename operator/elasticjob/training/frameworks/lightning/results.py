@@ -1,4 +1,4 @@
-"""Hands on what `self.log` has added up in an epoch. Ranks that had logged other names would mismatch at its end."""
+"""Shares what `self.log` has accumulated in an epoch. Ranks with different metrics would mismatch at its end."""
 
 import io
 import pickle
@@ -10,7 +10,7 @@ from elasticjob.training.groups import messages
 
 
 def so_far(trainer: Any) -> dict[str, Any]:
-    """This rank's values for the epoch. After a checkpoint at its last batch, they are all that callbacks can have."""
+    """Returns this rank's epoch metrics so far. Callbacks have only these after resuming from an epoch's last batch."""
     values = {}
     for _, result in trainer.fit_loop.epoch_loop._results.valid_items():
         if result.is_tensor and result.meta.on_epoch:
@@ -20,7 +20,7 @@ def so_far(trainer: Any) -> dict[str, Any]:
 
 
 def share(trainer: Any, source: int) -> None:
-    """Gives every rank the source's results. Where they refer to its strategy or modules, each gets its own."""
+    """Broadcasts the source rank's results. References to its strategy or modules become each rank's own."""
     results = trainer.fit_loop.epoch_loop._results
     live = [trainer.strategy, *trainer.lightning_module.modules()]
     places = {id(found): place for place, found in enumerate(live)}

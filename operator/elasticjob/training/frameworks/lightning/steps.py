@@ -1,4 +1,4 @@
-"""Lightning's steps, as the ranks of the full size would take them."""
+"""Runs Lightning's training step once for each of this process's virtual ranks."""
 
 import copy
 from collections import OrderedDict
@@ -13,7 +13,7 @@ from elasticjob.training.frameworks.rounds import Rounds
 
 
 class FirstBatches(FullSizeLoader):
-    """Gives Lightning the batch of the first rank that this process stands for, and keeps the others'."""
+    """Gives Lightning the first local virtual rank's batch, and keeps all their batches in `latest`."""
 
     latest: list[Any]
 
@@ -22,12 +22,12 @@ class FirstBatches(FullSizeLoader):
             yield self.latest[0]
 
     def _draws_a_seed(self) -> bool:
-        """Lightning's set-up has started the first epoch's loader already."""
+        """Whether starting the loader may advance the RNG state. Lightning's setup already did so for epoch 0."""
         return super()._draws_a_seed() and self._position()[0] > 0
 
 
 class Steps:
-    """Takes the place of Lightning's `_make_closure`. A closure is its forward and backward pass for one batch."""
+    """Replaces Lightning's `_make_closure`. A closure runs the forward and backward pass of one batch."""
 
     def __init__(self, trainer: Any, loader: FirstBatches, rounds: Rounds | Restarts, package: str) -> None:
         self._trainer, self._loader, self._rounds, self._package = trainer, loader, rounds, package
@@ -76,7 +76,7 @@ class Steps:
         return closure
 
     def _ready(self, batch: Any, index: int) -> Any:
-        """Does for another rank's batch what the loop has done for the first. The script's hooks may change it."""
+        """Moves another virtual rank's batch to the device and runs the script's hooks on it, as for the first."""
         trainer, module = self._trainer, self._trainer.lightning_module
         batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), dataloader_idx=0)
         batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)

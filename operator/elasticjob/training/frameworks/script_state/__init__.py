@@ -1,5 +1,5 @@
-"""Finds the state that a script keeps outside its model and its optimizer, where no checkpoint of the framework has it.
+"""Finds the state that a script keeps outside its model and its optimizer, which the framework does not save.
 
-`owners` finds the script's objects. `attributes` follows their numbers and containers, which can be handed over, and
-`tensors` their tensors, which can't.
+`owners` finds the script's objects. `attributes` tracks their numbers and containers, which can be sent to a new rank,
+and `tensors` tracks their tensors, which can't.
 """

@@ -1,4 +1,4 @@
-"""Follows the numbers, texts and containers that a script keeps in attributes, where no `state_dict` has them."""
+"""Tracks the numbers, strings and containers that a script keeps in attributes, outside any `state_dict`."""
 
 import functools
 import operator
@@ -22,9 +22,9 @@ _MISSING = object()
 
 
 class Attributes:
-    """The attributes that have changed since training began, such as a callback's count of evaluations.
+    """Tracks the attributes that have changed since training began, such as a callback's count of evaluations.
 
-    The others may rightly differ by rank.
+    Unchanged attributes are left alone, since they may rightly differ by rank.
     """
 
     def __init__(self, found: Found, ignored: Collection[str] = ()) -> None:
@@ -32,7 +32,7 @@ class Attributes:
         self._followed = {key: _Followed(owner, {"training", *ignored}, found.objects) for key, owner in owners.items()}
 
     def changes(self, with_tensors: bool = False) -> Changes:
-        """Returns copies of those that have only numbers and text, or of all."""
+        """Returns copies of the changed attributes. Without `with_tensors`, only those made of numbers and strings."""
         found: Changes = {}
         for key, name, value in self._changed():
             if with_tensors or containers.is_plain(value):
@@ -40,7 +40,7 @@ class Attributes:
         return found
 
     def unportable(self, also: Collection[tuple[str, str]]) -> Changes:
-        """Returns the live values of those that `changes` leaves out, and of these."""
+        """Returns the live values of the changed attributes that `changes` leaves out, and of those in `also`."""
         found: Changes = {}
         changed = [(key, name) for key, name, value in self._changed() if not containers.is_plain(value)]
         changed += [(key, name) for key, own in self._followed.items() for name in own.changed_in_the_middle()]
@@ -66,7 +66,7 @@ class Attributes:
         self.restore({key: others.get(key, {}) | changes.get(key, {}) for key in {*others, *changes}})
 
     def remember(self) -> Callable[[], None]:
-        """Returns a way back to the present values, which also removes the attributes that are added meanwhile."""
+        """Returns a function that restores the current values, and removes any attributes added since."""
         changes = self.changes(with_tensors=True)
 
         def go_back() -> None:
@@ -78,7 +78,7 @@ class Attributes:
         return go_back
 
     def find_unportable(self, is_thorough: bool) -> str | None:
-        """Names an attribute that has changed in a way that can't be handed over, if there is one."""
+        """Returns the label of a changed attribute that can't be sent to a new rank, or None."""
         for key, name, value in self._changed():
             if not (self.owners[key].saves_itself or containers.is_plain(value)):
                 return self.label(key, name)
@@ -88,7 +88,7 @@ class Attributes:
         return None
 
     def label(self, key: str, name: str) -> str:
-        """Names an attribute as its author would."""
+        """Returns the attribute's name for messages, such as `MyCallback.count`."""
         return self.owners[key].label_of(name)
 
     def _changed(self) -> Iterator[tuple[str, str, Any]]:
@@ -115,7 +115,7 @@ class _Followed:
     """One owner's attributes as they were when training began."""
 
     def __init__(self, owner: Owner, ignored: Collection[str], known: Collection[int]) -> None:
-        self._known = known  # the objects that every process has, and that are followed by themselves
+        self._known = known  # the objects that every process has, and that are tracked separately
         ignored = {*ignored, *owner.framework_names} if owner.is_plumbing else ignored
         self.owner, self._ignored, self.first = owner, ignored, dict(owner.space)
         names = [name for name in self.first if name not in ignored]
@@ -130,7 +130,7 @@ class _Followed:
         }
 
     def changed(self) -> list[str]:
-        """This runs for every module at every commit, so it is quick when nothing has changed."""
+        """Returns the names of the changed attributes. It runs for every module at every commit, so it must be fast."""
         space, first, names = self.owner.space, self.first, []
         if len(space) != len(first) or not all(map(operator.is_, space.values(), first.values())):
             rebound = [(name, value) for name, value in space.items() if value is not first.get(name, _MISSING)]
@@ -144,7 +144,7 @@ class _Followed:
         return names
 
     def changed_in_the_middle(self) -> Iterator[str]:
-        """Yields the long containers whose changes `changed` has missed."""
+        """Yields the names of the long containers with changes that the quick comparison in `changed` misses."""
         for name, kept in self._containers.items():
             live = self.owner.space.get(name)
             if containers.are_same(live, kept) and not containers.are_same(live, kept, is_thorough=True):

@@ -1,4 +1,4 @@
-"""Copies, compares and stores the lists and dictionaries that a script keeps, at a cost that suits every step."""
+"""Copies, compares and encodes a script's lists and dictionaries, cheaply enough to run at every step."""
 
 import builtins
 import copy
@@ -22,7 +22,7 @@ _DEEPEST = 6
 
 
 def is_number(value: Any) -> bool:
-    """Whether it is a number of Python's, NumPy's or torch's. A tensor that is being learnt is none."""
+    """Whether the value is a Python, NumPy or torch scalar. A trainable tensor does not count."""
     kind = type(value)
     if kind is Tensor:
         return value.shape == () and not (value.requires_grad and value.is_leaf)
@@ -35,7 +35,7 @@ def is_array(value: Any) -> bool:
 
 
 def is_plain(value: Any, depth: int = _DEEPEST) -> bool:
-    """Whether it has only numbers and text. Of a long container, the ends have to tell."""
+    """Whether the value holds only numbers and strings. Only the ends of a long container are checked."""
     if isinstance(value, KINDS):
         return depth > 0 and type(value) in _PLAIN_KINDS and all(is_plain(item, depth - 1) for item in ends(value))
     return type(value) in _SCALARS or is_number(value)
@@ -60,7 +60,7 @@ def leaves(value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
 
 
 class Copy:
-    """A container as it was at one moment. It never changes, so a copy of the state need not go into it."""
+    """A snapshot of a container. It never changes, so `deepcopy` shares it."""
 
     def __init__(self, value: Any) -> None:
         self.value = duplicate(value)
@@ -73,7 +73,7 @@ class Copy:
 
 
 def duplicate(value: Any, depth: int = _DEEPEST) -> Any:
-    """Copies containers, and shares what is in them."""
+    """Returns a copy of nested containers that shares their leaves."""
     if not isinstance(value, list | set | deque | dict) or not depth:
         return value
     result: Any = copy.copy(value)
@@ -106,7 +106,10 @@ def are_same(live: Any, kept: Any, is_thorough: bool = False, depth: int = _DEEP
 
 
 def restored(live: Any, saved: Any) -> Any:
-    """Returns what an attribute is to hold again. It refills the live object if it can, as others may share it."""
+    """Returns the value to assign back to an attribute.
+
+    It updates `live` in place if it can, as others may share it.
+    """
     if isinstance(saved, nn.Module) and type(live) is type(saved) and live is not saved:
         live.load_state_dict(saved.state_dict())
         return live
@@ -168,5 +171,8 @@ def _items(container: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _has_parameters(container: Any) -> bool:
-    """Whether it may be a copy of a model's weights, as an average keeps. A longer one is a dataset."""
+    """Whether the container may be a copy of a model's weights, as an EMA keeps.
+
+    A longer one is taken for a dataset.
+    """
     return len(container) <= 4 * _MOST_COMPARED and isinstance(ends(container)[0], Tensor)

@@ -1,4 +1,4 @@
-"""Follows a script's own random generators, iterators, optimizers and schedulers, whose state is in no attribute."""
+"""Tracks a script's own random generators, iterators, optimizers and schedulers, whose state is in no attribute."""
 
 import io
 import pickle
@@ -15,14 +15,14 @@ from elasticjob.training.model_state import digests, trees
 
 
 class OutsideObjects:
-    """Tells which of those objects have changed since training began."""
+    """Detects which of the script's generators, iterators, optimizers and schedulers have changed in training."""
 
     def __init__(self, found: Found) -> None:
         self._owners = found.owners
         self._objects: dict[str, Any] = {}
         self._labels: dict[str, str] = {}
         self._of_data: set[str] = set()
-        self.iterators: list[tuple[str, str]] = []  # nothing tells whether one of these has moved on
+        self.iterators: list[tuple[str, str]] = []  # there is no way to tell whether one has advanced
         for key, owner in found.owners.items():
             for name, value in owner.space.items():
                 if not (owner.is_the_scripts(name) or owner.is_data) or owner.saves_itself:
@@ -39,14 +39,18 @@ class OutsideObjects:
         self._first = {place: _digest(value) for place, value in self._objects.items()}
 
     def find_changed(self, is_thorough: bool) -> str | None:
-        """Names one that has changed, if any has. A dataset's generators are left out, as its workers' are."""
+        """Returns the label of a changed object, or None.
+
+        Any iterator in use counts as changed. A dataset's generators are ignored, as those in its DataLoader workers
+        are.
+        """
         for key, name in self.iterators:
             return self._owners[key].label_of(name)
         changed = (place for place in self._changed() if place not in self._of_data) if is_thorough else ()
         return next((self._labels[place] for place in changed), None)
 
     def changes(self) -> dict[str, Any]:
-        """Returns the states of those that have changed."""
+        """Returns the states of the objects that have changed."""
         return {place: _state_of(self._objects[place]) for place in self._changed()}
 
     def restore(self, changes: dict[str, Any]) -> None:
@@ -69,12 +73,12 @@ def is_generator(value: Any) -> bool:
 
 
 def is_iterator(value: Any) -> bool:
-    """Whether it gives another item each time that it is asked. An open file is one too, but is for writing."""
+    """Whether the value is an iterator. An open file is one too, but is assumed to be for writing."""
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
 def _has_state_dict(value: Any) -> bool:
-    """A stream has one too, which is the adapter's to keep."""
+    """Whether the value has state to save. Modules don't count, nor do iterable datasets, which the adapter tracks."""
     kind = type(value)
     return hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__") and not isinstance(value, nn.Module)
 

@@ -26,26 +26,26 @@ _MODULE_NAMES = frozenset(vars(nn.Module()))
 
 @dataclass
 class Owner:
-    """One object whose attributes are followed."""
+    """One object whose attributes are tracked."""
 
     label: str  # for messages
     space: MutableMapping[str, Any]
-    framework_names: Collection[str] = ()  # of these, only numbers are followed
+    framework_names: Collection[str] = ()  # attributes that the framework sets; only numbers are tracked there
     has_only_numbers: bool = False  # all its other attributes are caches, or are a library's own
     saves_itself: bool = False  # it has a `state_dict`, which is trusted to have its tensors
     outside_module: nn.Module | None = None  # the object, if it is a module whose weights are not in the state
 
-    is_plumbing: bool = False  # as a subclass of a strategy is, whose framework's numbers belong to this process
+    is_plumbing: bool = False  # e.g. a strategy subclass: its framework attributes belong to this process
     is_data: bool = False  # it is a dataset, a sampler or a collator
-    data_names: Collection[str] = ()  # of such an owner, those that held data from the start, and so are no caches
+    data_names: Collection[str] = ()  # if so, the attributes that held data from the start, and so aren't caches
 
     def is_the_scripts(self, name: str) -> bool:
-        """Whether that attribute is followed whatever its type."""
+        """Whether the attribute is the script's own, and so is tracked whatever its type."""
         is_followed = name in self.data_names if self.is_data else not self.has_only_numbers
         return is_followed and not (name in self.framework_names or name.startswith("__"))
 
     def label_of(self, name: str) -> str:
-        """Names an attribute as its author would."""
+        """Returns the attribute's name for messages, such as `MyCallback.count`."""
         return f"{self.label}.{name}".removeprefix("__main__.")
 
 
@@ -93,7 +93,7 @@ def find(
 
 
 def _parts_of(loaders: list[Any]) -> list[Any]:
-    """Returns their datasets, collators and samplers, also those inside others."""
+    """Returns the loaders' datasets, collators and samplers, including nested ones."""
     parts, seen = list(loaders), set(map(id, loaders))
     for part in parts:  # which grows meanwhile
         inner = [found for name in _PARTS for _, found in containers.leaves(getattr(part, name, None))]
@@ -113,7 +113,7 @@ class _Search:
         self._to_search: list[str] = []
 
     def leave_out(self, in_the_state: list[Any], name: str = "state", depth: int = 2) -> None:
-        """A wrapper's optimizer, a chain's schedulers and a loader's generator are in the state with it."""
+        """Excludes objects that are already in the state, with any optimizers, schedulers and generators they wrap."""
         for key, found in by_class(filter(lambda found: hasattr(found, "__dict__"), in_the_state)).items():
             self._found.in_the_state.add(id(found))
             if not isinstance(found, nn.Module | Dataset):
@@ -180,7 +180,7 @@ class _Search:
         return self._found
 
     def _may_have_state(self, found: Any) -> bool:
-        """Whether it keeps state in its attributes. Others' objects that have a `state_dict` are asked for that."""
+        """Whether to track the object's attributes. Other packages' objects are read through their `state_dict`."""
         if isinstance(found, nn.Module | Namespace | SimpleNamespace):
             return True
         if isinstance(found, type | ModuleType | Enum | Optimizer) or id(found) in self._found.in_the_state:
@@ -201,7 +201,7 @@ class _Search:
 
 
 def _is_data(value: Any) -> bool:
-    """A cache begins empty, or with None in its places."""
+    """Whether the value looks like data rather than a cache, which starts empty or filled with None."""
     if isinstance(value, containers.KINDS):
         return bool(value) and all(item is not None for item in containers.ends(value))
     return containers.is_array(value)

@@ -22,7 +22,7 @@ _PICKLED = "pickled"  # among the tensors of an export
 
 
 class ScriptState:
-    """The script's own state, from the moment at which this is made. That must be just after training has begun."""
+    """Tracks the script's own state from the moment of construction, which must be just after training has begun."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class ScriptState:
         self._known = found.objects | {id(p): (f"parameter {n}", p) for n, p in self._model.named_parameters()}
 
     def find_unportable(self, is_thorough: bool) -> str | None:
-        """Names something that training has changed, and that a node which joins later would lack."""
+        """Returns the label of something that training has changed and that a new rank would lack, or None."""
         if is_thorough and self._read_layout() != self._layout:
             return "the model's set of layers"
         parts = self._objects.find_changed, self.attributes.find_unportable, self._tensors.find_changed
@@ -80,7 +80,7 @@ class ScriptState:
             self.switches.restore(saved["switches"])
 
     def remember(self) -> Callable[[], None]:
-        """Returns a way back to the present state, for work that a resumed job does a second time."""
+        """Returns a function that restores the current state, for work that a resumed job repeats."""
         attributes_back, switches = self.attributes.remember(), self.switches.read()
         tensors, states = copy.deepcopy((self._tensors.changes(), self._objects.changes()))
 
@@ -93,13 +93,13 @@ class ScriptState:
         return go_back
 
     def _read_layout(self) -> list[Any]:
-        """FSDP1 takes its parameters out and puts them back."""
+        """Returns each module's class and parameter names. The names are left out under FSDP1, which swaps them."""
         modules = list(self._model.modules())
         is_flattened = any(hasattr(module, "_flat_param") for module in modules)
         return [(type(module), () if is_flattened else sorted(module._parameters)) for module in modules]
 
     def pickled(self, value: Any) -> Tensor:
-        """Returns a value as bytes. Those refer by name to the objects and the classes that every process has."""
+        """Pickles a value into a byte tensor. Objects and classes that every process has are stored by name."""
         known, file = self._known, io.BytesIO()
 
         class Pickler(pickle.Pickler):

@@ -10,7 +10,7 @@ class Switches:
         self._parameters, self._modules = list(model.parameters()), list(model.modules())
 
     def read(self) -> str:
-        """As text, because it is copied at each commit."""
+        """Returns the flags as a hex string, which is cheap to copy at each commit."""
         switches = [parameter.requires_grad for parameter in self._parameters] + [m.training for m in self._modules]
         return bytes(switches).hex()
 

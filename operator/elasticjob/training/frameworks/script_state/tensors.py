@@ -41,9 +41,9 @@ class _Watched:
 
 
 class OutsideTensors:
-    """Tells which of those tensors have changed since training began.
+    """Detects which tensors outside the model and the optimizer have changed since training began.
 
-    PyTorch counts a tensor's changes, but misses writes through `.data`. Only a thorough look, at a sample of the
+    PyTorch's version counter misses writes through `.data`. Only a thorough check, which compares a sample of the
     values, finds those.
     """
 
@@ -60,11 +60,11 @@ class OutsideTensors:
                 self._watched[f"{key}.{name}"] = _Watched(label, value, holder, name, _version(value), sample.cpu())
 
     def find_changed(self, is_thorough: bool) -> str | None:
-        """Names one that has changed, if any has."""
+        """Returns the label of a tensor that has changed, or None."""
         return next((found.label for found in self._watched.values() if found.has_changed(is_thorough)), None)
 
     def fingerprints(self) -> dict[str, int]:
-        """Returns a number for each of the first weights of the modules outside the state, by its label."""
+        """Returns checksums of some initial weights of the modules outside the state, by label."""
         weights = [found for found in self._watched.values() if found.holder is not None]
         return {
             found.label: zlib.crc32(bytes(found.sample.tolist()))
@@ -72,7 +72,7 @@ class OutsideTensors:
         }
 
     def changes(self) -> dict[str, Tensor]:
-        """Returns those that have changed, as this rank has them."""
+        """Returns this rank's values of the tensors that have changed."""
         changed = {key: found.live for key, found in self._watched.items() if found.has_changed(is_thorough=True)}
         return {key: _as_tensor(value).cpu() for key, value in changed.items() if value is not None}
 

@@ -75,7 +75,7 @@ def _as_they_are(*objects: Any) -> Any:
 
 
 class _LeaveLoop(BaseException):
-    """Brings control back from Trainer's loop, before that goes on to its first step or to its end."""
+    """Breaks out of Trainer's loop before its first step, or before it ends the training."""
 
 
 class _Training:
@@ -84,15 +84,15 @@ class _Training:
     def __init__(self, trainer: Any, full_size: int, resume_from: str | None) -> None:
         self._trainer, self._full_size, self._resume_from = trainer, full_size, resume_from
         self._handler = handler = trainer.callback_handler
-        handler.callbacks = [c for c in handler.callbacks if not is_a(c, "JITCheckpointCallback")]  # leaving saves
+        handler.callbacks = [c for c in handler.callbacks if not is_a(c, "JITCheckpointCallback")]  # we save on leaving
         self._inner_loop, self._maybe_log_save_evaluate = trainer._inner_training_loop, trainer._maybe_log_save_evaluate
         self._on_epoch_begin, self._on_epoch_end = handler.on_epoch_begin, handler.on_epoch_end
         self._position = Position(evaluates_first=trainer.args.eval_on_start)
-        self._epoch_seen: int | None = None  # the latest whose beginning this process's callbacks have seen
+        self._epoch_seen: int | None = None  # the latest epoch whose start callbacks have run in this process
         self._started_at, self._calls = time.time(), Calls()
 
     def run(self, batch_size: int | None = None, **options: Any) -> Any:
-        """Takes the place of `_inner_training_loop`."""
+        """Replaces `_inner_training_loop`: sets up, trains through all rounds, and lets Trainer finish."""
         trainer, position = self._trainer, self._position
         self._options = options | {"batch_size": batch_size}
         self._loader = self._full_size_loader()
@@ -113,7 +113,7 @@ class _Training:
             ):
                 self._rounds.run(self._adopt_world, self._train)
             trainer._total_loss_scalar += float(loop.loss)
-            # Past the last epoch, the loop only ends the training. It would time that alone.
+            # Past the last epoch, the loop only finishes up. Its speed metrics must cover the whole training.
             with replaced(transformers.trainer, speed_metrics=self._speed_metrics):
                 return self._enter(loop.state.num_train_epochs, 0)
 
@@ -127,7 +127,7 @@ class _Training:
         """Lets Trainer make its optimizer, its scheduler and its DDP, and tell the callbacks that training begins."""
         trainer, begin, ddp = self._trainer, self._handler.on_train_begin, wrappers.Renewable()
 
-        # After an evaluation, accelerate 1.16 would take the model for one that has its DDP, and give it none.
+        # After an evaluation, accelerate 1.16 would treat the model as already wrapped, and skip DDP.
         vars(trainer.model).pop("_is_accelerate_prepared", None)
 
         def begin_and_leave(*arguments: Any) -> None:
@@ -156,12 +156,12 @@ class _Training:
     def _adopt_world(self) -> None:
         trainer = self._trainer
         accelerate.adopt_world()
-        vars(trainer).pop("_eval_dataloaders", None)  # they are shared out by the size
+        vars(trainer).pop("_eval_dataloaders", None)  # they are sharded for the old world size
         state = trainer.state = self._loop.state
         state.is_world_process_zero = trainer.is_world_process_zero()
 
     def _train(self) -> None:
-        """Trains in one round. First it does what was due at the last commit."""
+        """Trains in one round, after any logging, evaluation or save that was pending at the last commit."""
         trainer, position = self._trainer, self._position
         self._steps.begin_round()
         self._begin_as_first_rank()
@@ -179,7 +179,10 @@ class _Training:
             self._enter(position.epoch, position.batch)
 
     def _enter(self, epoch: int, batch: int) -> Any:
-        """Has Trainer resume at that place, from a checkpoint that has nothing else, and then gives its state back."""
+        """Enters Trainer's loop at that epoch and batch, by resuming from a stub checkpoint with only the position.
+
+        The live TrainerState is put back before the first step.
+        """
         trainer, loop, accumulation = self._trainer, self._loop, self._trainer.args.gradient_accumulation_steps
         step = epoch * -(-loop.epoch_batches // accumulation) - (-batch // accumulation)
         attributes, until_it_begins = loop.script.attributes.changes(), ExitStack()
@@ -232,7 +235,10 @@ class _Training:
         return bool(self._trainer.control.should_epoch_stop or self._trainer.control.should_training_stop)
 
     def _begin_epoch(self, *_: Any) -> Any:
-        """Each process's callbacks see an epoch begin once. What they change then counts once for the job."""
+        """Calls `on_epoch_begin` once an epoch in each process.
+
+        Its changes to the state count only once for the job.
+        """
         trainer, position = self._trainer, self._position
         if not position.epoch_has_begun:
             trainer.control = self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
@@ -270,7 +276,10 @@ class _Training:
             raise _LeaveLoop
 
     def _commit_stage(self) -> None:
-        """Gradients are no part of the state, and 4.57 carries some into the next epoch when a stream ends."""
+        """Commits a stage unless gradients, which are not in the state, are pending.
+
+        transformers 4.57 carries some into the next epoch when an iterable dataset ends.
+        """
         if not self._steps.has_gradients:
             self._rounds.commit_stage()
 

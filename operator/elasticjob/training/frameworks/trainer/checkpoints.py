@@ -1,4 +1,4 @@
-"""Trainer's own checkpoints. Each is written in a hidden folder, and gets its name once it is whole."""
+"""Saves and loads Trainer's own checkpoints. Each is written in a hidden folder, and moved once it is complete."""
 
 import json
 import shutil
@@ -61,7 +61,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         dist.barrier()
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
-        """The job's own newest checkpoint comes first, and then the one that the script asks for."""
+        """Loads the job's own newest checkpoint or, failing that, the one that the script asks to resume from."""
         if (found := super().restore(replica, after)) or after >= 0 or not self._resume_from:
             return found
         replica.begin_change()
@@ -114,7 +114,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             return step
         if trainer.args.restore_callback_states_from_checkpoint:
             loop.restore_callbacks()
-        # From another job's checkpoint it takes only the place. That job may have had fewer steps, or other settings.
+        # Take only the position from another job's checkpoint. That job may have had fewer steps, or other settings.
         trainer._globalstep_last_logged = trainer._initial_global_step = step
         if added:
             vars(loop.position).update(added["position"])
@@ -126,7 +126,10 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         return step
 
     def _load_shards(self, path: Path) -> None:
-        """accelerate may load only those moments that the optimizer has room for, and a new one has none."""
+        """Loads an FSDP checkpoint.
+
+        It first creates the optimizer's state, since accelerate may load only what exists.
+        """
         from torch.distributed.checkpoint.state_dict import _init_optim_state
 
         trainer = self._trainer

@@ -16,7 +16,7 @@ _PRIVATE_NAMES = (
 
 
 def check(trainer: Any, trial: Any, full_size: int) -> None:
-    """Raises `UnsupportedScript` for what can be told before the training is set up."""
+    """Raises `UnsupportedScript` for the problems that can be detected before the training is set up."""
     release, args = f"transformers {transformers.__version__}", trainer.args
     patches.require(trainer, _PRIVATE_NAMES, release)
     patches.require(transformers, ["trainer.skip_first_batches", "trainer.unwrap_model"], release)
@@ -41,7 +41,7 @@ def check(trainer: Any, trial: Any, full_size: int) -> None:
 
 
 def _has_own_loop(trainer: Any) -> bool:
-    """A subclass may have overridden the loop, or a package may have patched it."""
+    """Whether a subclass has overridden Trainer's loop, or a package has patched it."""
     methods = [getattr(trainer, name) for name in ("_inner_training_loop", "_run_epoch") if hasattr(trainer, name)]
     files = {getattr(getattr(method, "__code__", None), "co_filename", None) for method in methods}
     return files != {transformers.trainer.__file__}

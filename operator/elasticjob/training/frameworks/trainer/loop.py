@@ -12,7 +12,7 @@ from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state.state import ScriptState
 
-# Of TrainingArguments, for a while.
+# The TrainingArguments that the adapter patches temporarily, and that are therefore not tracked.
 _REPLACED = (
     "eval_on_start",
     "ignore_data_skip",
@@ -30,7 +30,7 @@ class Position:
     """Where the loop is. Trainer has these in local variables."""
 
     epoch: int = 0
-    batch: int = 0  # how many of the epoch's batches a rank of the full size would have trained on
+    batch: int = 0  # how many of the epoch's batches each virtual rank has trained on
     epoch_has_begun: bool = False
     evaluates_first: bool = False
     learning_rate: float | None = None  # of the last step, for its log
@@ -40,7 +40,7 @@ class Position:
 
 
 class _History:
-    """Trainer's log at one moment. Its entries never change, so a copy need not go into them."""
+    """A snapshot of Trainer's log history. Its entries never change, so `deepcopy` shares it."""
 
     def __init__(self, entries: list[Any]) -> None:
         self.entries = list(entries)
@@ -50,7 +50,7 @@ class _History:
 
 
 def script_state(trainer: Any, loader: Any, ignored: Collection[str] = ()) -> ScriptState:
-    """Begins to follow what the script keeps in its Trainer, its callbacks, its model and its data."""
+    """Starts tracking the state that the script keeps in its Trainer, its callbacks, its model and its data."""
     callbacks = trainer.callback_handler.callbacks
     with_state = [c for c in callbacks if isinstance(c, ExportableState) or package_of(c) != "transformers"]
     in_the_state = [trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler]
@@ -93,7 +93,7 @@ class Loop:
                 vars(self.script.roots[key]).update(attributes)
 
     def adopt(self, state: Any) -> None:
-        """Takes on a TrainerState from a checkpoint, with the total of steps that the script has now."""
+        """Loads a checkpoint's TrainerState, but keeps the script's current totals and intervals."""
         kept = (*_BY_RANK, "max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps")
         exported = self.state.stateful_callbacks | state.stateful_callbacks
         vars(self.state).update({n: v for n, v in vars(state).items() if n not in kept}, stateful_callbacks=exported)
@@ -107,7 +107,7 @@ class Loop:
                 vars(callback).update(fields.get("attributes", {}))
 
     def own(self) -> dict[str, Any]:
-        """What `trainer_state.json` lacks."""
+        """Returns the loop's state that `trainer_state.json` lacks."""
         exportable = {key: c for key, c in self.script.roots.items() if isinstance(c, ExportableState)}
         return {
             "position": dict(vars(self.position)),

@@ -1,4 +1,4 @@
-"""Makes Trainer's losses those of the full size. A loss may depend on all ranks' tokens, and on their number."""
+"""Makes Trainer's losses match the full size's. A loss may depend on all ranks' tokens, and on the world size."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from elasticjob.training.frameworks.patches import replaced
 
 @contextmanager
 def showing_full_size(trainer: Any, full_size: int) -> Iterator[None]:
-    """Shows that number of ranks in the Trainer. accelerate's collectives read theirs from elsewhere."""
+    """Makes Trainer see the full size as its world size. accelerate's collectives still use the real one."""
     shown = object.__new__(PartialState)
     shown.__dict__ = PartialState._shared_state | {"num_processes": full_size}
     with replaced(trainer.args, distributed_state=shown), replaced(AcceleratorState(), num_processes=full_size):
@@ -24,7 +24,7 @@ def showing_full_size(trainer: Any, full_size: int) -> Iterator[None]:
 
 @contextmanager
 def evaluating_as_at_full_size(trainer: Any, full_size: int) -> Iterator[None]:
-    """Or `eval_loss` would jump when the size changes, and with it the best model and early stopping."""
+    """Computes `eval_loss` as at the full size. A jump at a resize would affect the best model and early stopping."""
     evaluation_loop, compute_loss = trainer.evaluation_loop, trainer.compute_loss
 
     def compute_at_full_size(*arguments: Any, **keywords: Any) -> Any:
@@ -48,7 +48,7 @@ def evaluating_as_at_full_size(trainer: Any, full_size: int) -> Iterator[None]:
 
 
 def _tokens_of_each_batch(trainer: Any, loader: Any) -> list[int]:
-    """All ranks' batches, in the order in which they are dealt out. It is empty if the loss does not count tokens."""
+    """Returns the token counts of all ranks' batches in dataset order, or [] if the loss does not count tokens."""
     with replaced(trainer.args, average_tokens_across_devices=False):
         found = (trainer._get_num_items_in_batch([batch], "cpu") for batch in loader)
         own = torch.tensor([int(count) for count in itertools.takewhile(lambda count: count is not None, found)])
@@ -60,6 +60,6 @@ def _tokens_of_each_batch(trainer: Any, loader: Any) -> list[int]:
 
 
 def _totals(counts: list[int], full_size: int) -> list[int]:
-    """For each batch, the tokens of all that the full size takes at once. It fills the last up from the first."""
+    """Returns, for each batch, the tokens of its global batch at the full size. The last is padded from the start."""
     starts = (place - place % full_size for place in range(len(counts)))
     return [sum(counts[(start + rank) % len(counts)] for rank in range(full_size)) for start in starts]

@@ -13,7 +13,7 @@ from elasticjob.training.frameworks.patches import is_a, replaced
 
 
 class ReadAhead:
-    """Follows one epoch's reading of one of accelerate's loaders."""
+    """Records the batches that an accelerate loader has prefetched, during one epoch."""
 
     def __init__(self, loader: Any, skipped: int = 0, saved: dict[int, Any] | None = None) -> None:
         """The loader leaves out its first `skipped` batches. Those in `saved` replace the ones that it collates."""
@@ -24,7 +24,7 @@ class ReadAhead:
         self.batches: dict[int, Any] = {}  # the latest, by their places in the epoch
 
     def following(self) -> AbstractContextManager[None]:
-        """Follows the loader to its end, if it is started meanwhile. One with workers reads its epoch again instead."""
+        """Records the batches of a loader that starts inside the block. One with workers rereads its epoch instead."""
         inner = self._inner
         if inner is None or inner.num_workers:
             return nullcontext()

@@ -17,15 +17,15 @@ from elasticjob.training.frameworks.trainer.loop import Position
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests, generators
 
-_ALL = "all"  # as a reader's name, where the others' is their rank
+_ALL = "all"  # the name of the one reader for all ranks. Other readers are named by their rank
 
 
 class _Turn(NamedTuple):
-    """What one reader has for one batch of each rank."""
+    """One reader's batches for one micro-batch step, with their checksum (`mark`)."""
 
     batches: list[Any]
     mark: int
-    place: Any  # the dataset's before them, if it has a `state_dict` that can be used
+    place: Any  # the dataset's `state_dict` before these batches, if it has a usable one
 
 
 class StreamedLoader:
@@ -74,7 +74,10 @@ class StreamedLoader:
             yield [own[_ALL].batches[rank] for rank in ranks] if _ALL in own else [own[n].batches[0] for n in names]
 
     def _resumed(self, name: str) -> Iterator[_Turn]:
-        """It reads the last turn again, to check it. If the dataset's own place gives another, it counts turns."""
+        """Returns a reader at the saved position, after rereading the last turn to verify its checksum.
+
+        If seeking by the dataset's `state_dict` gives other data, it reads from the start of the epoch instead.
+        """
         done, marks, places = self._position.batch, self._position.marks, self._position.places
         if not done:
             return self._turns(name, 0, None)
@@ -98,7 +101,10 @@ class StreamedLoader:
             yield _Turn(batches, digests.checksum(tensors), before)
 
     def _groups(self, name: str, count: int, start: int, place: Any) -> Iterator[tuple[list[Any], Any]]:
-        """The loader's batches, that many at a time. What it draws depends only on where it is, in any process."""
+        """Yields the loader's batches, `count` at a time.
+
+        RNGs are seeded by position, so all processes read the same.
+        """
         loader, epoch = copy.copy(self._loaders[name]), self._position.epoch
         is_seekable = hasattr(loader.dataset, "_ex_iterable") and not loader.num_workers
         dataset = loader.dataset.shard(1, 0) if is_seekable else loader.dataset  # a copy would share its place
@@ -118,7 +124,10 @@ class StreamedLoader:
             place = dataset.state_dict() if is_seekable else None
 
     def _dealt(self, batches: list[Any], count: int, is_last: bool) -> list[Any]:
-        """One batch for each rank. Short ones are joined and cut anew, and the last is filled up from the first."""
+        """Returns one batch for each virtual rank.
+
+        Uneven ones are joined and split again, and the last is padded from the first.
+        """
         loader, ranks = self._original, self._full_size
         if len(batches) == ranks and len(set(map(find_batch_size, batches))) == 1:
             return batches
