@@ -192,3 +192,14 @@ def test_a_configuration_a_classs_counter_and_a_datasets_list_go_to_another_rank
     taken.attributes.restore(changes)
     assert (other_data.partners, other_data.cache, other_config, Counting.steps) == ([1, 0], {}, config, 3)
     assert given.find_unportable(is_thorough=True) is None
+
+
+def test_a_list_inside_a_tuple_is_handed_over_and_taken_back():
+    (donor, given), (newcomer, taken) = (followed(stats=([], {"best": 9})) for _ in range(2))
+    losses = donor.stats[0]
+    losses.append(0.5)
+    donor.stats[1]["best"] = 1
+    taken.attributes.restore(through_a_checkpoint(given.attributes.changes()))
+    assert newcomer.stats == ([0.5], {"best": 1})
+    given.attributes.restore({})
+    assert (donor.stats, donor.stats[0] is losses) == (([], {"best": 9}), True)

@@ -74,8 +74,11 @@ class Copy:
 
 def duplicate(value: Any, depth: int = _DEEPEST) -> Any:
     """Returns a copy of nested containers that shares their leaves."""
-    if not isinstance(value, list | set | deque | dict) or not depth:
+    if not isinstance(value, KINDS) or not depth:
         return value
+    if isinstance(value, tuple):  # which can't change, though what is in it can
+        items = (duplicate(item, depth - 1) for item in value)
+        return tuple.__new__(type(value), items) if _is_nesting_tuple(value) else value
     result: Any = copy.copy(value)
     if len(value) <= _MOST_NESTED and not isinstance(value, set):
         for key, item in _items(value):
@@ -123,6 +126,11 @@ def restored(live: Any, saved: Any) -> Any:
         return live
     if isinstance(saved, dict) and isinstance(live, dict):
         refill(live, {key: restored(live.get(key), item) for key, item in saved.items()})
+    elif (
+        isinstance(saved, tuple) and _is_nesting_tuple(saved) and type(live) is type(saved) and len(live) == len(saved)
+    ):
+        items = list(map(restored, live, saved))
+        return live if all(map(operator.is_, items, live)) else tuple.__new__(type(live), items)
     elif isinstance(saved, list | set | deque) and type(live) is type(saved):
         refill(live, duplicate(saved))
     else:
@@ -168,6 +176,12 @@ def _decoded_copy(data: Any) -> Copy:
 
 def _items(container: Any) -> Iterable[tuple[Any, Any]]:
     return list(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+def _is_nesting_tuple(value: tuple[Any, ...]) -> bool:
+    """Whether it is a short tuple, plain or named, with a container in it."""
+    is_pythons = type(value) is tuple or hasattr(value, "_make")
+    return is_pythons and len(value) <= _MOST_NESTED and any(isinstance(item, KINDS) for item in value)
 
 
 def _has_parameters(container: Any) -> bool:
