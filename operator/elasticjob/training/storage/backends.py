@@ -95,7 +95,9 @@ class Mounted(Backend):
         os.utime(self.path / name)
 
     def exists(self, name: str) -> bool:
-        return os.access(self.path / name, os.F_OK)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return bool((self.path / name).stat())  # `Path.exists` and `os.access` return False on other errors too
+        return False
 
     def move(self, name: str, new_name: str) -> None:
         (self.path / name).replace(self.path / new_name)

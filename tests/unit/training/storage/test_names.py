@@ -3,7 +3,7 @@
 import fsspec
 import pytest
 
-from elasticjob.training.storage.backends import Remote
+from elasticjob.training.storage.backends import Mounted, Remote
 from elasticjob.training.storage.folder import Folder
 
 FILES = [
@@ -27,3 +27,12 @@ def test_pruning_and_putting_aside_touch_this_runs_files_and_no_others(tmp_path,
     assert sorted(own.listing()) == ["step-000000003.pt", "step-000000004.torn"]
     assert files.cat_file(f"{tmp_path}/{name}/step-000000004.torn") == FILES[-1].encode()
     assert files.find(f"{tmp_path}/width=6") == sorted(f"{tmp_path}/width=6/{file_name}" for file_name in FILES)
+
+
+def test_a_file_that_cannot_be_looked_up_is_not_taken_for_missing(tmp_path):
+    """Pruning would take its checkpoint for an unfinished one."""
+    (tmp_path / "step-000000001.sharded").mkdir()
+    (tmp_path / FILES[0]).symlink_to(tmp_path / FILES[0])
+    with pytest.raises(OSError, match="symbolic links"):
+        Folder(Mounted(tmp_path)).prune(saved=1, keep=1)
+    assert (tmp_path / FILES[0]).is_symlink()
