@@ -129,7 +129,7 @@ def test_a_damaged_state_is_either_refused_or_usable():
 def test_the_operator_never_imports_torch():
     script = f"""
 import sys, elasticjob.controller.main
-from elasticjob.controller.rendezvous.torchrun import codec
+from elasticjob.controller.launchers.torchrun import codec
 codec.encode(codec.decode({encoded(torch_state())!r}))
 print("torch" in sys.modules)
 """

@@ -3,7 +3,7 @@
 import pytest
 
 from elasticjob.api.terms import Reason
-from elasticjob.controller.planning.decision import DeletePod
+from elasticjob.controller.planning.decision import Decision, DeletePod
 from elasticjob.controller.planning.snapshot import Problem
 from elasticjob.controller.planning.view import Outage
 from tests.support.managed_scene import ManagedScene
@@ -62,8 +62,16 @@ def test_a_gang_timeout_waits_until_it_knows_which_pod_to_keep(pass_without_news
 
 
 def test_it_need_not_wait_for_a_script_that_keeps_no_state():
-    unread(scene := short_of_its_minimum(library=False))
+    empty(scene := short_of_its_minimum(library=False))
     assert scene.workers == []
+
+
+def test_nothing_is_decided_until_etcd_has_been_read():
+    scene = ManagedScene().train(0, 1, 2)
+    scene.vanish(1)
+    scene.edit(suspend=True)
+    assert scene.reconcile_without_etcd() == Decision(scene.status)
+    assert scene.workers == [0, 1, 2]
 
 
 def test_a_gang_timeout_keeps_a_holder_that_has_yet_to_say_how_far_it_has_come():
@@ -101,7 +109,7 @@ def test_a_holder_that_was_set_aside_gets_its_time_to_save(edit, pass_without_ne
     scene = with_the_only_holder_set_aside()
     scene.edit(**edit)
     pass_without_news(scene)
-    assert deletions(scene).get(1) is False or scene.pods[scene.name(1)].halted
+    assert deletions(scene.wait(35)).get(1) is False or scene.pods[scene.name(1)].halted
 
 
 def test_a_suspended_job_keeps_an_unreachable_etcd_for_its_agents_last_reports():

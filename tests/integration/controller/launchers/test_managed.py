@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
-from elasticjob.controller.rules.pods.eviction import expired
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
 from elasticjob.agent.handler import Handler
@@ -17,6 +16,7 @@ from elasticjob.api.terms import Reason
 from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.launchers.managed import ledger
 from elasticjob.controller.launchers.managed.feed import Feed
+from elasticjob.controller.membership.eviction import expired
 from elasticjob.controller.planning.view import Outage, UnreachableError, View
 from elasticjob.protocol import etcd_gateway, records
 from elasticjob.protocol.records import Outcome, Registration, Round
