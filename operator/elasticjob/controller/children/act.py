@@ -27,7 +27,10 @@ from elasticjob.protocol.records import Round
 
 
 class Actor:
-    """Makes one job's requests. What it writes goes straight into the caches, so the next pass does not repeat it."""
+    """Makes one job's API requests.
+
+    What it writes goes straight into the caches, so that the next pass does not repeat it.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class Actor:
         self._job_cache, self._caches = cache, cache.caches
 
     async def act(self, job: ElasticJob, actions: Sequence[Action]) -> None:
-        """Carries the actions out in order, and those of one kind side by side. One that fails holds up no other."""
+        """Carries out the actions in order, and adjacent ones of one type concurrently. A failure stops no other."""
         failures: list[BaseException] = []
         for _, batch in groupby(actions, key=type):
             failures += await _failures_of(self._carry_out(job, action) for action in batch)
@@ -117,7 +120,7 @@ class Actor:
         self._job_cache.lacks_secret = False
 
     async def _create_secret(self, job: ElasticJob) -> None:
-        # Somebody may have deleted it. Pods that outlive it trust no other certificates.
+        # Somebody may have deleted the Secret. Running pods trust only its certificates, so reuse them if known.
         if (files := self._link.certificates) is None:
             now = datetime.now(UTC)
             files = certificates.issue(etcd.host(job), now)
@@ -127,7 +130,7 @@ class Actor:
         await self._create(job, "secrets", etcd.secret(job, files))
 
     async def _create_pods(self, job: ElasticJob, pods: list[Json]) -> None:
-        """One goes first: if it is refused, the others would be too."""
+        """Creates one pod and then the rest together, because if the first is refused the others would be too."""
         pods = await self._scheduling.placed(job, pods)
         for batch in (pods[:1], pods[1:]):
             if failures := await _failures_of(self._create(job, "pods", pod) for pod in batch):

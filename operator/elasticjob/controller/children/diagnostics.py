@@ -1,4 +1,4 @@
-"""What no watch delivers, and is fetched only when a job is in trouble."""
+"""Fetches the logs and Events that no watch delivers. That is done only when a job is in trouble."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _CREATION_FAILURES = {
 
 
 async def logs(api: Kube, job: ElasticJob, pods: Sequence[str]) -> dict[str, str]:
-    """The ends of the trainers' logs for the latest round. One that can't be read is left empty."""
+    """Returns the end of each pod's log for the latest round. A log that can't be read is returned empty."""
     query = {
         "container": job.spec.trainer["name"],
         "timestamps": "true",
@@ -47,10 +47,10 @@ class CreationWarnings:
         self._api, self._events = api, client.path("events", namespace)
         self._asked_at = -float("inf")
         self._answer: tuple[str, Problem] | None = None
-        self.waiting = False  # whether some pod is being created, so that there will be reason to ask
+        self.waiting = False  # whether some pod is being created, so that its Events may have to be read later
 
     async def add_to(self, pods: Mapping[str, Pod], clock: float) -> dict[str, Pod]:
-        """The pods, with a problem added to the one that has been stuck longest, if its Events name one."""
+        """Returns the pods, with a problem added to the one that has been stuck longest, if its Events name one."""
         creating = [p for p in pods.values() if p.phase is Phase.CREATING and not p.problem and not p.deleting]
         self.waiting = bool(creating)
         oldest = max(creating, key=lambda pod: pod.phase_age, default=None)

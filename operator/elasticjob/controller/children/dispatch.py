@@ -1,7 +1,7 @@
-"""Carries a decision out at two speeds.
+"""Carries out a decision's actions: writes to etcd at once, and the rest in the background.
 
-A write to the job's etcd stops or starts training, so the pass makes it at once. Creations, deletions and Events can
-take any time, behind a webhook or a quota, so they go on in the background while further passes are made.
+A write to the job's etcd stops or starts training, so the pass waits for it. Creations, deletions and Events can take
+any time, behind a webhook or a quota, so further passes are made while they go on.
 """
 
 import asyncio
@@ -50,12 +50,12 @@ class Dispatcher:
         self._was_put_off = False
 
     async def dispatch(self, job: ElasticJob, decision: Decision) -> None:
-        """Returns once etcd has been written to, and all else has been started."""
+        """Writes to etcd, and starts the other actions in the background."""
         orders, edits, removals, children = _by_speed(decision.actions)
         self._events.add(job, decision.events)
         await self._actor.act(job, orders)
         removing = [self._start_alone(job, action) for action in removals]
-        if edits and removing:  # a torchrun that is dismissed while it still runs would join again
+        if edits and removing:  # a torchrun that is removed from the rendezvous while it runs would join again
             await asyncio.wait(removing, timeout=_DELETION_HEAD_START)
         await self._actor.act(job, edits)
         self._change_children_if_due(job, children)
@@ -67,7 +67,7 @@ class Dispatcher:
             task.cancel()
 
     def _start(self, name: str, work: Callable[..., Coroutine[None, None, None]], *more: object) -> asyncio.Task[None]:
-        """Starts the work, unless that of the same name is still under way."""
+        """Starts the work as a task, unless a task of the same name is still running. Returns that task."""
 
         async def run() -> None:
             try:
@@ -92,8 +92,11 @@ class Dispatcher:
             self._wake(f"{describe(action)} failed")
 
     def _change_children_if_due(self, job: ElasticJob, actions: Sequence[Action]) -> None:
-        """One batch at a time, so that the removal of a finished job's Secret can't cross its creation."""
-        # After a refusal, a pod that has been named since may well be let in.
+        """Starts the actions as one batch, unless the last batch is still running or a back-off has not ended.
+
+        Batches never overlap, so the removal of a finished job's Secret can't race with its creation.
+        """
+        # A pod that was added since the refusal may well be accepted, so it does not wait for the back-off.
         attempt = job.status.pods_named, job.status.rendezvous_count, job.status.completion_time
         if _CHILDREN in self._tasks:
             self._was_put_off = True
@@ -107,7 +110,7 @@ class Dispatcher:
             self._start(_CHILDREN, self._change_children, job, actions)
         for action in actions:
             # Agents that can't find a new etcd would be evicted, so its route waits for no slow or refused pod.
-            # Nor does quota that another job is waiting for.
+            # Nor does a Workload's update, which may free quota that another job is waiting for.
             if isinstance(action, RouteService | UpdateWorkload) and action not in self._last_batch:
                 self._start_alone(job, action)
 
@@ -134,7 +137,7 @@ class Dispatcher:
 
 
 def _by_speed(actions: Sequence[Action]) -> tuple[list[Action], list[Action], list[Action], list[Action]]:
-    """The orders, the edits, the removals that wait for nothing, and the changes to other children."""
+    """Splits the actions into orders, torchrun edits, removals that start at once, and changes to other children."""
     kinds = (Order, Edit, DeletePod | HaltPod | DeleteJob | DeleteWorkload | DeletePodGroup, object)
     groups: tuple[list[Action], list[Action], list[Action], list[Action]] = [], [], [], []
     for action in actions:

@@ -17,7 +17,7 @@ _MOST_WAITING = 100
 
 
 class EventQueue:
-    """Events that have been logged and are yet to be posted. One may be dropped, as the status has the same news."""
+    """Logs a job's Events and queues them for posting. Some may be dropped, since the status has the same facts."""
 
     def __init__(self, api: Kube, log: JobLog) -> None:
         self._api, self._log = api, log
@@ -32,7 +32,7 @@ class EventQueue:
                 self._waiting.append(_body(job, event))
 
     async def post(self) -> None:
-        """Posts them in order, until none is left."""
+        """Posts the queued Events in order, until none is left."""
         while self._waiting:
             body = self._waiting.popleft()
             with suppress(ApiError):

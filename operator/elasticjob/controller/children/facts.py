@@ -1,4 +1,4 @@
-"""The one object by which all jobs' loops share what is known about the cluster."""
+"""Shares what is known about the cluster among all jobs' loops."""
 
 from elasticjob.controller.kube.client import Kube
 from elasticjob.controller.membership.machines import Machines
@@ -7,11 +7,11 @@ from elasticjob.controller.settings import Settings
 
 
 class ClusterFacts:
-    """None of it needs to outlive the process."""
+    """The cluster's machines, Workloads and PodGroups, and a few other facts. None needs to outlive the process."""
 
     def __init__(self, api: Kube, settings: Settings) -> None:
         self.machines = Machines(api, settings.removal_taints)
-        self.etcd_needs_a_user = False  # a kubelet has refused to run its image as root
+        self.etcd_needs_a_user = False  # a kubelet has refused to run etcd's image as root
         self.jobs = 0  # how many this replica runs
         self._api = api
         self._children: dict[tuple[Kind, str], OptionalChildren] = {}

@@ -1,4 +1,4 @@
-"""The operator's copy of one job and its children."""
+"""Caches one job and its children."""
 
 import math
 import random
@@ -18,16 +18,19 @@ from elasticjob.controller.objects.common import owner_uid
 from elasticjob.controller.settings import Settings
 
 _RELIST_SECONDS = 300  # kopf reports no deletion that happened while its watch was broken
-_RELISTS_A_SECOND = 2  # of all jobs together, as each costs the API server a pass over the job's whole namespace
+_RELISTS_A_SECOND = 2  # for all jobs together, as each listing makes the API server scan the job's whole namespace
 
 
 def watched_children(settings: Settings) -> tuple[str, ...]:
-    """The kinds of child that are watched. Secrets are not, because that takes the right to read them all."""
+    """Returns the kinds of child that are watched. Secrets are not, because that needs the right to read them all."""
     return ("pods", "services", "endpointslices", *(["networkpolicies"] if settings.operator_peer else []))
 
 
 def trim_job(body: Json) -> Json:
-    """A job without its largest parts that nothing reads. A write of the status leaves its metadata as it is."""
+    """Returns the job without managedFields and annotations, which are large and which nothing reads.
+
+    That is safe, because the API server does not change the metadata on a write of the status.
+    """
     metadata = {name: value for name, value in body["metadata"].items() if name not in ("managedFields", "annotations")}
     return body | {"metadata": metadata}
 
@@ -35,7 +38,7 @@ def trim_job(body: Json) -> Json:
 class JobCache:
     """One job and its children as the API server has them.
 
-    The watches feed it. A broken watch can miss a deletion, so it is also listed anew now and then.
+    The watches keep it current. A broken watch can miss a deletion, so everything is also listed again periodically.
     """
 
     def __init__(
@@ -61,7 +64,7 @@ class JobCache:
 
     @property
     def relist_at(self) -> float:
-        """It moves on as jobs are added, so that the earlier ones don't add to a burst."""
+        """The time of the next listing. It moves later as jobs are added, so that older jobs don't add to a burst."""
         period = max(_RELIST_SECONDS, self._facts.jobs / _RELISTS_A_SECOND)
         return max(0.0, self._listed_at + period * self._jitter)
 
@@ -82,7 +85,7 @@ class JobCache:
         self._on_change(f"{plural}/{body['metadata']['name']} {'is gone' if deleted else 'changed'}")
 
     def require_listing(self) -> None:
-        """Has the next pass list everything. A watch has missed events, and only a listing shows what was deleted."""
+        """Makes the next pass list everything. After a watch has missed events, only a listing shows deletions."""
         self._listed_at, self._listing_required = -math.inf, True
         self._on_change("a watch has missed events")
 
@@ -102,7 +105,7 @@ class JobCache:
         self._note_listing()
 
     async def write_status(self, body: Json, status: Status) -> bool:
-        """Writes the status. False if the job has changed since that body, which voids what was decided from it."""
+        """Writes the status. Returns False if the job has changed since `body` was read, which voids the decision."""
         try:
             self.job_changed(await self._api.send("PUT", f"{self._path}/status", body | {"status": status.to_json()}))
         except ApiError as error:
@@ -122,5 +125,5 @@ class JobCache:
             self._deleted = True
 
     def _note_listing(self) -> None:
-        if not self._listing_required:  # anew, while the request was under way
+        if not self._listing_required:  # it may have been required again while the request was in flight
             self._listed_at = time.monotonic()

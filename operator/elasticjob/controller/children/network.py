@@ -1,4 +1,4 @@
-"""A job's NetworkPolicy. It lasts as long as the job, because pods that are on their way out still checkpoint."""
+"""Builds a job's NetworkPolicy. It lasts as long as the job, because terminating pods still write checkpoints."""
 
 import hashlib
 import json
@@ -13,7 +13,10 @@ _DIGEST = f"{GROUP}/spec-digest"
 
 
 def policy(job: ElasticJob, operator_peer: Json) -> Json:
-    """Admits only the job's pods, and the operator to etcd. What goes out is free: its data may be anywhere."""
+    """Builds the policy, which admits only the job's own pods, and the operator to etcd.
+
+    Egress is not restricted, because the job's data may be anywhere.
+    """
     own_pods = {"podSelector": {"matchLabels": {JOB_NAME_LABEL: job.metadata.name}}}
     # On the host's network, workers have their machines' addresses, which no selector matches. etcd still has its TLS.
     callers = {} if job.spec.on_host_network else {"from": [operator_peer]}

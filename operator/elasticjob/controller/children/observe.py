@@ -1,4 +1,4 @@
-"""Reduces Kubernetes' account of a pod to the facts that the rules use."""
+"""Reduces a Kubernetes pod object to the facts that the rules use."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.planning.snapshot import Exit, Phase, Pod, Problem
 from elasticjob.controller.queueing.kueue.workload import WORKLOAD_ANNOTATION
 
-HALT_DEADLINE = 1  # the activeDeadlineSeconds that stops a pod and keeps it
+HALT_DEADLINE = 1  # the activeDeadlineSeconds that stops a pod without deleting it
 
 _ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
 # The kubelet alternates between these, which would rewrite the status each time.
@@ -20,13 +20,13 @@ _LOST_WITH_THE_NODE = {"ContainerStatusUnknown", "Unknown"}
 
 
 class PodObserver:
-    """Reads pods, and remembers when it first saw each one and its phase.
+    """Reads pods, and remembers when it first saw each one and its current phase.
 
-    Those ages are on the operator's clock, and start again when it does, which only delays a timeout.
+    Those ages are on the operator's clock. They start again when the operator restarts, which only delays a timeout.
     """
 
     def __init__(self, removal_taint: Callable[[str | None, Collection[str]], str | None] = lambda *_: None) -> None:
-        """`removal_taint` gives that of a machine, unless it is among the tolerated keys."""
+        """`removal_taint` returns the taint that marks a machine for removal, unless its key is tolerated."""
         self._removal_taint = removal_taint
         self._seen: dict[str, tuple[float, Phase, float]] = {}
 
@@ -47,7 +47,7 @@ class PodObserver:
 
 
 def trim_pod(body: Json) -> Json:
-    """A pod without the parts that `read_pod` does not need, which would be most of the operator's memory."""
+    """Returns a pod without the parts that `read_pod` does not need, which would be most of the operator's memory."""
     metadata, spec = body["metadata"], body["spec"]
     kept = _only(
         metadata, "name", "namespace", "uid", "resourceVersion", "deletionTimestamp", "deletionGracePeriodSeconds"
@@ -70,7 +70,7 @@ def trim_pod(body: Json) -> Json:
 
 
 def trim_child(body: Json) -> Json:
-    """A Service, an EndpointSlice or a NetworkPolicy, with only what is read of it."""
+    """Returns a Service, an EndpointSlice or a NetworkPolicy with only the fields that the operator reads."""
     metadata = _only(body["metadata"], "name", "uid", "resourceVersion", "annotations")
     spec = _only(body.get("spec", {}), "clusterIP")
     return {"metadata": metadata, "spec": spec, "endpoints": body.get("endpoints")}
@@ -81,7 +81,10 @@ def _only(values: Json, *names: str) -> Json:
 
 
 def read_pod(body: Json, now: datetime, trainer: str = "") -> Pod:
-    """The facts of a pod, apart from its ages. Its container is found by name: a webhook may put another first."""
+    """Returns the facts of a pod, apart from its ages.
+
+    The main container is found by name, because a webhook may put another first.
+    """
     metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
     role, names = metadata.get("labels", {}).get(ROLE_LABEL, ""), [c["name"] for c in spec["containers"]]
     wanted = etcd.CONTAINER if role == RENDEZVOUS else trainer
@@ -136,7 +139,7 @@ def _exit(trainer_state: Json, status: Json) -> Exit | None:
 
 
 def _disruption(status: Json, exit_: Exit | None, active: bool) -> str | None:
-    """Why the cluster is ending the pod, if it is."""
+    """Returns why the cluster is ending the pod, or None if it is not."""
     target = _condition(status, "DisruptionTarget")
     if target.get("status") == "True":
         return f"it was disrupted ({target.get('reason')})"
@@ -148,7 +151,7 @@ def _disruption(status: Json, exit_: Exit | None, active: bool) -> str | None:
 
 
 def _problem(status: Json, role: str) -> Problem | None:
-    """Why the pod has not started, if Kubernetes says."""
+    """Returns why the pod has not started, if Kubernetes gives a reason."""
     scheduled = _condition(status, "PodScheduled")
     if scheduled.get("status") == "False":
         return Problem(

@@ -1,4 +1,4 @@
-"""One job's Workloads and PodGroup: how the rules see them, and how the rules' actions on them are carried out."""
+"""Reads one job's Workloads and PodGroup for the rules, and carries out the rules' actions on them."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -24,7 +24,10 @@ _Facts = TypeVar("_Facts")
 
 
 class Scheduling:
-    """A job that uses neither Kueue nor a gang scheduler causes no request for either."""
+    """Watches and changes one job's Workloads and PodGroup.
+
+    A job that uses neither Kueue nor a gang scheduler causes no request for either.
+    """
 
     def __init__(self, api: Kube, settings: Settings, facts: ClusterFacts, wake: Callable[[str], None]) -> None:
         self._api, self._settings, self._facts, self._wake = api, settings, facts, wake
@@ -42,7 +45,7 @@ class Scheduling:
         return None
 
     async def placed(self, job: ElasticJob, pods: list[Json]) -> list[Json]:
-        """These pods as they are to be created."""
+        """Returns the pods to create, with the placement that Kueue has assigned if the job is in a queue."""
         return await requests.placed(self._api, job, self._cache(job, _WORKLOADS), pods) if job.status.queue else pods
 
     async def carry_out(self, job: ElasticJob, action: decision.SchedulingAction) -> None:

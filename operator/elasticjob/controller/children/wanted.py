@@ -23,14 +23,14 @@ from elasticjob.controller.planning.decision import (
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.snapshot import Phase, Pod
 
-_CREATE_BATCH = 32  # then the job is looked at again, so a large start never delays an eviction
+_CREATE_BATCH = 32  # pods per pass, so that a large start never delays an eviction
 _SIDECAR_TIMEOUT = 3  # a pod without sidecars reports its end a moment after its container does
 
 
 def converge(plan: Plan) -> None:
     """Adds the creations and deletions that the status calls for, and puts all actions in a safe order."""
-    # A dismissed member is stopped before the edit, so that it can't rejoin, and a new pod starts only after
-    # the edit, because it may be given the old one's address.
+    # Under Torchrun, a dropped member is stopped before the rendezvous is edited, so that it can't rejoin. A new pod
+    # starts only after the edit, because it may be given the old one's address.
     # An order comes before all else: a deleted pod's agent is waiting for it.
     orders = [action for action in plan.actions if isinstance(action, Order)]
     others = [action for action in plan.actions if not isinstance(action, Order)]
@@ -62,23 +62,23 @@ def _removals(plan: Plan) -> list[Action]:
             actions.append(DeletePod(pod, at_once=_can_go_at_once(plan, worker) if worker else pod.role != WORKER))
         elif _needs_halting(plan, pod):
             actions.append(HaltPod(pod))
-    # A suspended job keeps them, so that no kubelet's cache can give a new pod the certificates of an old one.
+    # A suspended job keeps its Service and Secret, so that no kubelet's cache can give a new pod old certificates.
     if plan.finished and plan.snapshot.service_address:
         actions.append(RemoveRendezvous())
     return actions
 
 
 def _can_go_at_once(plan: Plan, dropped: Worker) -> bool:
-    """Whether it would not use a grace period. One that is silent or set aside may still be the last holder."""
+    """Whether the pod has no use for its grace period. A silent or set-aside worker may still be the last holder."""
     return (not dropped.is_member or dropped.name in plan.unresponsive) and not holders.needs_time_to_save(
         plan, dropped
     )
 
 
 def _awaited_holders(plan: Plan) -> list[str]:
-    """The holders that have yet to pause after all were dropped, as by a suspension. Their time to save starts then.
+    """Returns the holders whose pods stay until they pause, after all workers were dropped, as by a suspension.
 
-    A queue that wants its quota back waits for them only for the grace period.
+    Their time to save starts only then. If a queue wants its quota back, they stay for at most the grace period.
     """
     busy, suspended = holders.busy_holders(plan), plan.status.condition(ConditionType.SUSPENDED)
     if not (busy and suspended) or plan.finished or holders.paused_holders(plan):

@@ -1,4 +1,4 @@
-"""A worker pod: the user's template as written, plus what the launcher needs."""
+"""Builds a worker pod from the user's template as written, plus what the launcher needs."""
 
 import copy
 
@@ -14,7 +14,7 @@ from elasticjob.controller.settings import Agent
 
 
 def pod(job: ElasticJob, name: str, etcd_address: str, agent: Agent) -> Json:
-    """The pod of the worker with that name."""
+    """Returns the pod of the worker with that name."""
     spec, scheduling = copy.deepcopy(job.spec.template["spec"]), job.spec.scheduling
     worker, trainer = next(worker for worker in job.status.workers if worker.name == name), spec["containers"][0]
 

@@ -1,1 +1,1 @@
-"""How the operator's process talks to the API server: requests, their rate, the election of a leader, and caches."""
+"""Talks to the API server for the operator: requests, rate limits, leader election and caches."""

@@ -14,14 +14,15 @@ _JITTER = 0.1  # so that jobs which have failed together don't all try again tog
 class Backoff:
     """Doubles the pause with each failure in a row.
 
-    The client's own helpers repeat one call a few times. Here a job decides anew before each try, and never gives up.
+    The `kubernetes` client's retry helpers repeat one call a few times. They don't fit here, because a job decides
+    again before each try, and never gives up.
     """
 
     def __init__(self) -> None:
         self._pause = 0.0
 
     def after(self, error: Exception) -> float:
-        """Returns the seconds to wait after that failure, which are at least those of its Retry-After header."""
+        """Returns the seconds to wait after that failure. It heeds a Retry-After header of up to 30 s."""
         shortest, longest = _REFUSED if isinstance(error, RefusedError) else _TRANSIENT
         self._pause = min(max(2 * self._pause, shortest), longest)
         asked = min(retry_after_seconds(error) or 0, _LONGEST_RETRY_AFTER)

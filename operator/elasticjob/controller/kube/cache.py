@@ -1,4 +1,4 @@
-"""A cache of one job's children of one kind."""
+"""Caches one job's children of one kind."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -7,14 +7,14 @@ from elasticjob.api.model import Json
 
 
 def version(body: Json) -> int:
-    """An object's resourceVersion, as a number that can be compared."""
+    """Returns an object's resourceVersion, as a number that can be compared."""
     return int(body["metadata"]["resourceVersion"])
 
 
 class Cache:
-    """The children as last heard of, whether from a watch, a listing or the operator's own write.
+    """The latest known version of each child, whether from a watch, a listing or the operator's own write.
 
-    Those arrive out of order, so it never goes back to an older version, or takes back an object that was deleted.
+    Those arrive out of order, so it never goes back to an older version, or restores an object that was deleted.
     """
 
     def __init__(self, trim: Callable[[Json], Json] = dict) -> None:
@@ -43,7 +43,10 @@ class Cache:
         self._deleted.append(uid)
 
     def replace(self, bodies: Iterable[Json], listed_version: int) -> None:
-        """Take in a full listing. It is the only way to learn of a deletion that a broken watch missed."""
+        """Replaces the contents with a full listing, but keeps objects that are newer than it.
+
+        Only a listing shows a deletion that a broken watch has missed.
+        """
         self._bodies = {uid: body for uid, body in self._bodies.items() if version(body) > listed_version}
         self._listed_version = 0
         for body in bodies:

@@ -1,4 +1,4 @@
-"""Requests to the API server. No other module makes any through the `kubernetes` client.
+"""Makes requests to the API server. No other module makes any through the `kubernetes` client.
 
 Bodies are plain JSON, because the client's typed models reject valid pods.
 """
@@ -48,7 +48,10 @@ class RefusedError(Exception):
 
     @classmethod
     def or_transient(cls, error: ApiError) -> Exception:
-        """An admission webhook that is down gives a 500, and the user should hear of that too."""
+        """Returns an `ApiError` if the error is transient, and otherwise a `RefusedError`.
+
+        An admission webhook that is down gives a 500. That counts as a refusal, so that the user hears of it.
+        """
         is_transient = error.transient and "webhook" not in str(error)
         return ApiError(error.status, str(error), error.headers) if is_transient else cls(str(error))
 
@@ -78,9 +81,9 @@ def api_version(plural: str) -> str:
 
 
 def path(plural: str, namespace: str | None, name: str = "", version: str = "") -> str:
-    """The URL path of an object or, without a name, of all objects of that kind in the namespace.
+    """Returns the URL path of an object or, without a name, of all objects of that kind in the namespace.
 
-    The namespace is None for a kind that has none. Every name gets into a path here or in `path_in`.
+    The namespace is None for a cluster-scoped kind. Every name gets into a path here or in `path_in`.
     """
     version = version or api_version(plural)
     root = "/api/v1" if version == "v1" else f"/apis/{version}"
@@ -89,10 +92,10 @@ def path(plural: str, namespace: str | None, name: str = "", version: str = "") 
 
 
 def path_in(collection: str, name: str) -> str:
-    """Adds a name to a collection's path. The name may be a user's, and the request has the operator's rights.
+    """Adds a name to a collection's path. The name may come from a user, and the request has the operator's rights.
 
-    Like client-go, this refuses the names that quoting can't make safe: the API server unquotes a path before it
-    splits that.
+    Like client-go, this refuses the names that quoting can't make safe: the API server unquotes a path before it splits
+    it.
     """
     if name in (".", "..") or "/" in name or "%" in name:
         raise RefusedError(f"{name!r:.300} can't be a name in {collection.rpartition('/')[2]}.")
@@ -120,13 +123,13 @@ class Kube:
             raise NoCredentialsError(f"{where}: {error}") from error
 
     def throttled_by(self, permit: Permit) -> Self:
-        """A client on the same connections, which makes each request inside `permit(method)`."""
+        """Returns a client on the same connections, which makes each request inside `permit(method)`."""
         throttled = copy.copy(self)
         throttled._permit = permit
         return throttled
 
     async def reread_credentials(self) -> None:
-        with suppress(Exception):  # a file that is being replaced is whole at the next try
+        with suppress(Exception):  # a file that is being replaced will be complete at the next try
             await _load(self._configuration, self._kubeconfig)
 
     async def close(self) -> None:
@@ -145,7 +148,7 @@ class Kube:
         )
 
     async def get(self, where: str, **query: str) -> Json | None:
-        """The object, or None if there is none."""
+        """Returns the object, or None if there is none."""
         try:
             return await self.send("GET", where, query=query)
         except ApiError as error:
@@ -166,7 +169,7 @@ class Kube:
         return answer
 
     async def delete(self, where: str, uid: str, grace_seconds: int | None = None) -> Json | None:
-        """Delete that very object, and not a later one of the same name. None if it was gone already."""
+        """Deletes the object with that UID, never a later one of the same name. Returns None if it was already gone."""
         options: Json = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
         if grace_seconds is not None:
             options["gracePeriodSeconds"] = grace_seconds
@@ -209,7 +212,7 @@ class Kube:
 
     @asynccontextmanager
     async def watch(self, where: str, query: Mapping[str, str]) -> AsyncIterator[AsyncIterator[Json]]:
-        """The events of one watch. It has a connection of its own, so that no request ever waits for that."""
+        """Opens a watch, and yields its events. It has its own connection, so that no request ever waits behind it."""
         credentials = await self.credentials()
         timeout = aiohttp.ClientTimeout(connect=_TIMEOUT, sock_read=_WATCH_SILENCE)
         try:

@@ -20,7 +20,7 @@ from elasticjob.controller.kube.client import ApiError, Kube
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 10
-_ACTING_SECONDS = 7  # the rest is for requests that are under way
+_ACTING_SECONDS = 7  # the rest of the Lease is for requests that are in flight
 _RENEW_SECONDS = 2
 _POLL_SECONDS = 0.5
 
@@ -28,7 +28,7 @@ Work = Callable[[], Coroutine[None, None, None]]
 
 
 class NoElection:
-    """Takes the election's place when no Lease is named: this replica always leads."""
+    """Replaces the election when no Lease is named, so that this replica always leads."""
 
     leading = True
 
@@ -37,12 +37,12 @@ class NoElection:
 
 
 class LeaderElection:
-    """This replica's part in the election. Two that acted at once would create and evict against each other."""
+    """Runs this replica's part in the election. Two leaders would create and evict pods against each other."""
 
     def __init__(self, api: Kube, namespace: str, name: str) -> None:
         self._api, self._namespace, self._name = api, namespace, name
         self._path = client.path("leases", namespace, name)
-        self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"  # a restarted container is someone else
+        self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"  # new after a container's restart
         self._seen: Json | None = None
         self._acting_until = self._taken_until = 0.0
         self._last_error = ""
@@ -53,7 +53,7 @@ class LeaderElection:
         return time.monotonic() < self._acting_until
 
     async def run(self, work: Work) -> None:
-        """Does the work during each of this replica's terms. When cancelled, it hands the Lease on."""
+        """Runs `work` whenever this replica leads. When cancelled, it releases the Lease."""
         try:
             while True:
                 while not await self._claim(limit=_ACTING_SECONDS):  # noqa: ASYNC110
@@ -75,7 +75,7 @@ class LeaderElection:
             renewed = self.leading and await self._claim(limit=self._acting_until - time.monotonic())
 
     async def _claim(self, limit: float) -> bool:
-        """Takes or renews the Lease, unless it is another's."""
+        """Takes or renews the Lease unless another replica holds it, and returns whether this one now leads."""
         asked_at = time.monotonic()
         try:
             async with asyncio.timeout(limit):
@@ -93,7 +93,7 @@ class LeaderElection:
         return self.leading
 
     async def _read(self) -> Json | None:
-        """Reads the Lease, and notes how long it is another's. One that was deleted holds as long as it would have."""
+        """Reads the Lease, and notes until when another replica holds it. Deleting the Lease does not shorten that."""
         lease = await self._api.get(self._path)
         if lease and (spec := lease.get("spec", {})) != self._seen:
             is_anothers = spec.get("holderIdentity") not in (None, "", self._identity)

@@ -17,7 +17,7 @@ _PAUSE = 1
 
 
 class Receiver(Protocol):
-    """What is told about the objects."""
+    """Receives the listings, the changes and the refusals that `follow` gets."""
 
     def listed(self, bodies: list[Json], listed_version: int) -> None: ...
 
@@ -29,7 +29,7 @@ class Receiver(Protocol):
 async def follow(
     api: Kube, where: str, query: Mapping[str, str], trim: Callable[[Json], Json], receiver: Receiver, retry: float
 ) -> None:
-    """Runs until it is cancelled. After a refusal, it asks again every `retry` seconds."""
+    """Lists and watches the objects until it is cancelled. After a refusal, it tries again every `retry` seconds."""
     while True:
         try:
             bodies, listed_version = await _list(api, where, query, trim)

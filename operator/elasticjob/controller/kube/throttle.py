@@ -11,11 +11,11 @@ from aiolimiter import AsyncLimiter
 from elasticjob.controller.kube.client import ApiError
 from elasticjob.controller.settings import ApiLimit
 
-_SLOTS = 8  # requests that may be under way, or in the queue for the rate limit
+_SLOTS = 8  # requests that may be in flight, or waiting for the rate limit
 
 
 def _slots_by_method() -> dict[str, asyncio.Semaphore]:
-    """Each method has its own, so that the status is never stuck behind creations that a webhook holds up."""
+    """Returns a semaphore for each HTTP method, so that creations held up by a webhook never block a status write."""
     return defaultdict(lambda: asyncio.Semaphore(_SLOTS))
 
 
@@ -29,7 +29,7 @@ class SharedThrottle:
 
 
 class JobThrottle:
-    """What each of one job's requests has to pass.
+    """Limits one job's requests.
 
     A job that has begun to train is `urgent`. It has slots of its own, so its recovery never queues behind hundreds of
     jobs that are starting.
@@ -42,7 +42,7 @@ class JobThrottle:
 
     @property
     def last_used(self) -> float:
-        """When a request last passed. One that is queueing counts as now, because load is no sign of being stuck."""
+        """The time when a request last passed, or now if one is waiting, because load is no sign of a stuck job."""
         return time.monotonic() if self._queueing else self._opened_at
 
     @property

@@ -14,7 +14,7 @@ _DATA = b"\x00"  # each frame begins with its channel: this one, or the one for 
 
 
 class Tunnel:
-    """A loopback port that leads to a pod through the API server. It carries bytes, so TLS still runs end to end."""
+    """Forwards a loopback port to a pod through the API server. It carries raw bytes, so TLS still runs end to end."""
 
     _server: asyncio.Server
 

@@ -1,4 +1,4 @@
-"""What a decision can ask for. Carrying out an action twice does no harm."""
+"""Defines a decision and the actions that it can ask for. Carrying out an action twice does no harm."""
 
 from dataclasses import dataclass
 
@@ -9,39 +9,39 @@ from elasticjob.protocol.records import Round
 
 @dataclass(frozen=True)
 class CreateRendezvous:
-    """Create the etcd pod, with whatever it needs."""
+    """Creates the etcd pod, with the Secret, the Service and the NetworkPolicy that it needs."""
 
 
 @dataclass(frozen=True)
 class CreateService:
-    """Create the Service in front of etcd."""
+    """Creates the Service in front of etcd."""
 
 
 @dataclass(frozen=True)
 class CreateSecret:
-    """Create the Secret with the job's certificates."""
+    """Creates the Secret with the job's certificates."""
 
 
 @dataclass(frozen=True)
 class CreateNetworkPolicy:
-    """Create the job's NetworkPolicy, or bring it up to date."""
+    """Creates the job's NetworkPolicy, or brings it up to date."""
 
 
 @dataclass(frozen=True)
 class RouteService:
-    """Point that Service at etcd's pod."""
+    """Points etcd's Service at etcd's pod."""
 
     address: str  # of etcd's pod
 
 
 @dataclass(frozen=True)
 class RemoveRendezvous:
-    """Delete etcd's Service, EndpointSlice and Secret."""
+    """Deletes etcd's Service, EndpointSlice and Secret."""
 
 
 @dataclass(frozen=True)
 class CreateWorkers:
-    """Create the pods of these workers."""
+    """Creates the pods of these workers."""
 
     names: tuple[str, ...]
     etcd_address: str
@@ -49,7 +49,7 @@ class CreateWorkers:
 
 @dataclass(frozen=True)
 class CreateMarker:
-    """Create a pod on that faulty machine, for the workers to keep away from."""
+    """Creates a marker pod on a faulty machine. The workers have an anti-affinity to it."""
 
     name: str
     node: str
@@ -57,71 +57,71 @@ class CreateMarker:
 
 @dataclass(frozen=True)
 class CreateWorkload:
-    """Ask Kueue for the quota of the job's minimum, or of one further pod."""
+    """Asks Kueue for the quota of the job's minimum, or of one further pod."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class UpdateWorkload:
-    """Tell Kueue how a Workload stands."""
+    """Reports the state of a Workload's pods to Kueue."""
 
     name: str
     readiness: Readiness
-    workers: int  # that it is still needed for
+    workers: int  # how many workers still need it
     release: bool = False  # it was evicted, and its pods are gone
     finish: bool = False
 
 
 @dataclass(frozen=True)
 class DeleteWorkload:
-    """Delete a Workload, which frees its quota."""
+    """Deletes a Workload, which frees its quota."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class ApplyPodGroup:
-    """Create the job's PodGroup, or give it that size."""
+    """Creates the job's PodGroup, or gives it that size."""
 
     size: int
 
 
 @dataclass(frozen=True)
 class DeletePodGroup:
-    """Delete the job's PodGroup."""
+    """Deletes the job's PodGroup."""
 
 
 @dataclass(frozen=True)
 class DeletePod:
-    """Delete a pod that the job no longer needs."""
+    """Deletes a pod that the job no longer needs."""
 
     pod: Pod
-    at_once: bool = False  # it has nothing to save, or can't save it
+    at_once: bool = False  # with a grace period of 1 s, because it has nothing to save or can't save it
 
 
 @dataclass(frozen=True)
 class HaltPod:
-    """Stop a pod's containers, but keep the pod and so its log."""
+    """Stops a pod's containers, but keeps the pod and so its log."""
 
     pod: Pod
 
 
 @dataclass(frozen=True)
 class DeleteJob:
-    """Delete the job itself, because its ttlSecondsAfterFinished has passed."""
+    """Deletes the job itself, because its ttlSecondsAfterFinished has passed."""
 
 
 @dataclass(frozen=True)
 class Announce:
-    """Tell the agents of the next round, or with None, that it is called off."""
+    """Tells the agents of the next round or, with None, that it is cancelled."""
 
     order: Round | None
 
 
 @dataclass(frozen=True)
 class Edit:
-    """Change one round in torchrun's own state. It lapses if the state has moved on to another."""
+    """Changes one round in torchrun's rendezvous state. It does nothing if that state has moved on to another round."""
 
     round: int
     min_nodes: int
@@ -153,7 +153,7 @@ Action = (
 
 
 def describe(action: Action) -> str:
-    """An action in a few words, for the log."""
+    """Returns a few words about an action, for the log."""
     match action:
         case DeletePod(pod=pod) | HaltPod(pod=pod):
             return f"{type(action).__name__}({pod.name})"
@@ -177,7 +177,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Decision:
-    """The result of one pass. The status is written first; events and actions follow only if that write wins."""
+    """The result of one pass. The status is written first; events and actions follow only if that write succeeds."""
 
     status: Status
     actions: tuple[Action, ...] = ()
