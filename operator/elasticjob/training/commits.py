@@ -1,4 +1,4 @@
-"""One call of the function that trains, with all that the library does around its steps."""
+"""Calls the script's training function once, and does the library's work around each of its steps."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 class Commits:
-    """Watches the function's optimizers, keeps its random generators and its shards' copies, and writes checkpoints."""
+    """Watches the function's optimizers, keeps its RNG states and its shards' copies, and writes checkpoints."""
 
     def __init__(
         self,
@@ -38,7 +38,10 @@ class Commits:
     def train(
         self, function: Callable[[], Result], after_commit: Callable[[], None], is_stopping: Callable[[], bool]
     ) -> Result:
-        """Calls the function. `after_commit` may raise, to leave the round, and `is_stopping` says it soon will."""
+        """Calls the function, and returns its result.
+
+        `after_commit` may raise to leave the round, and `is_stopping` says whether it soon will.
+        """
         replica, steps = self._replica, self._steps
         self._randomness.begin()
         if self._checkpoints and not replica.is_sharded:
@@ -70,9 +73,12 @@ class Commits:
         self._randomness.after_commit()
 
     def _save_first(self, checkpoints: Checkpoints) -> None:
-        """A folder that can't be used fails the job before its first step. Later, the status says so instead."""
+        """Writes a first checkpoint if there is none, so that an unusable folder fails the job before its first step.
+
+        Once the job has taken a step, such an error is only reported in the status.
+        """
         replica = self._replica
-        if checkpoints.shared.is_remote:  # which the hand-over has checked
+        if checkpoints.shared.is_remote:  # the hand-over has already checked remote storage
             if not replica.step:
                 checkpoints.save_in_background(replica)
         elif checkpoints.newest_step() is None:

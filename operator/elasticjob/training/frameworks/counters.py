@@ -1,6 +1,7 @@
-"""Finds a dataset or a collator that keeps a count as it makes batches.
+"""Detects a dataset or a collator that updates a counter as it makes batches.
 
-One process that reads for several ranks would count too fast, and a DataLoader's workers lose their counts at a change.
+A process that reads for several virtual ranks would count too fast, and a DataLoader's workers lose their counters at a
+resize.
 """
 
 import functools
@@ -17,20 +18,20 @@ from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.script_state import containers, spaces
 from elasticjob.training.model_state import generators
 
-Numbers = dict[tuple[int, str], str]  # as text, by the id of what holds each and by its label
+Numbers = dict[tuple[int, str], str]  # each number's repr, by the id of its owner and by its label
 
 _MOST_OBJECTS = 1000
 _END = object()
 
 
 class _Count(NamedTuple):
-    """A count that has been found. A worker sends it in place of a batch, as no BaseException would get through."""
+    """A counter that was found. A DataLoader worker returns it as its batch, as no BaseException would get through."""
 
     label: str
 
 
 class CollatorInWorker:
-    """Wraps the collator of a DataLoader with workers. They change their own copies, where no other process sees it."""
+    """Wraps a collator to look for counters inside DataLoader workers, whose copies no other process can see."""
 
     def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
         self._collate_fn, self._calls, self._first = collate_fn, 0, Numbers()
@@ -45,7 +46,7 @@ class CollatorInWorker:
         return (_first_change(self._first, numbers) and self._confirmed(dataset)) or batch
 
     def _confirmed(self, dataset: Any) -> _Count | None:
-        """Makes one batch twice. A count changes again, and the number of a cached shard does not."""
+        """Makes one batch twice, and returns a number that changes again. A counter does; a shard's index does not."""
         with generators.kept():
             self._collate_fn([dataset[0]])
             before = _numbers(dataset, self._collate_fn)
@@ -54,7 +55,10 @@ class CollatorInWorker:
 
 
 def refusing_counts(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
-    """Yields that loader's batches. A count changes with each, so it looks only at batches 1, 2, 4, 8 and so on."""
+    """Yields the loader's batches, and raises `UnsupportedScript` if making one changes a counter.
+
+    A counter changes with every batch, so only batches 1, 2, 4, 8 and so on are checked.
+    """
     for number in itertools.count(1):
         is_watched = number.bit_count() == 1 and not loader.num_workers
         before = _numbers(loader.dataset, loader.collate_fn) if is_watched else {}
@@ -68,14 +72,17 @@ def refusing_counts(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def _first_change(before: Numbers, after: Numbers) -> _Count | None:
-    """Returns a number that has another value now. One that is new belongs to a cache."""
+    """Returns the first number whose value has changed. New numbers are ignored, because they belong to a cache."""
     return next((_Count(key[1]) for key, value in before.items() if after.get(key, value) != value), None)
 
 
 def _numbers(*roots: Any) -> Numbers:
-    """Returns the numbers that the script's code can reach from these. A forked worker must not touch a tensor."""
+    """Returns the numbers that the script's code can reach from `roots`.
+
+    It skips tensors, which a forked worker must not touch.
+    """
     numbers, reached, seen = Numbers(), list(roots), set(map(id, roots))
-    for found in reached:  # which grows meanwhile
+    for found in reached:  # the list grows during the loop
         for holder, prefix, space in _spaces(found):
             for name, value in list(space.items()):
                 for path, leaf in containers.leaves(value, depth=2):
@@ -97,7 +104,10 @@ def _may_lead_on(value: Any) -> bool:
 
 
 def _spaces(found: Any) -> Iterator[tuple[Any, str | None, Mapping[str, Any]]]:
-    """Yields the variables that it leads to, each set with its holder and a prefix. A library's own have no prefix."""
+    """Yields the namespaces that an object leads to, each with its owner and a prefix for labels.
+
+    The prefix is None if the variables are not the script's own.
+    """
     if isinstance(found, functools.partial):
         yield found, "partial", {"func": found.func, "args": found.args, **found.keywords}
     elif isinstance(found, MethodType):

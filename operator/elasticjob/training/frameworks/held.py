@@ -1,7 +1,7 @@
-"""Keeps a held job's place from one start to the next. Its framework trains in its stock loop, at the full size.
+"""Lets a held job resume exactly where it stopped. Its framework trains in its stock loop, at the full size.
 
-A framework's checkpoint lacks each rank's random generators, the state of its sampler and the script's own attributes.
-So each rank writes those beside it, and a checkpoint counts as whole only when all have.
+A framework's checkpoint lacks each rank's RNG states, the state of its sampler and the script's own attributes. So each
+rank writes a record of those beside it, and a checkpoint counts as complete only when all ranks have.
 """
 
 import functools
@@ -42,24 +42,27 @@ _trainings = itertools.count()
 
 
 class Resumption(NamedTuple):
-    """A checkpoint to go on from."""
+    """A checkpoint to resume from."""
 
     path: str
-    record: Tree | None  # this rank's, unless the job could still be resized when it saved
-    generators: Tree  # this rank's, as far as they are known
+    record: Tree | None  # this rank's, or None if the checkpoint is from before the job was held
+    generators: Tree  # this rank's RNG states, as far as they are known
 
 
 class Held:
-    """One call of a framework's training. All ranks must call each method at the same points."""
+    """Finds and completes checkpoints, and agrees on when to stop, during one call of a framework's training.
+
+    All ranks must call each method at the same points.
+    """
 
     def __init__(self, output: str, device: Callable[[], torch.device]) -> None:
-        """`device` gives the one whose tensors the script's process group can reduce."""
+        """`device` returns the device whose tensors the script's process group can reduce."""
         self._pointers, self._device = Pointers(output, training=next(_trainings)), device
         self._signalled, self._steps_to_vote, self._last_vote = threading.Event(), 1, (time.monotonic(), 1)
         self.is_stopping = False
 
     def find(self) -> Resumption | None:
-        """Returns the job's newest whole checkpoint, if all ranks see the same one."""
+        """Returns the job's newest complete checkpoint, if all ranks see the same one."""
         pointer = next(self._pointers.whole(), None)
         step = pointer["step"] if pointer else -1
         if self._highest(step, -step) != [step, -step] or pointer is None or step == 0:
@@ -79,9 +82,9 @@ class Held:
         return self._pointers.own_location(step, "held", name)
 
     def note(self, step: int, path: str, state: ScriptState, read_ahead: Any, **fields: Any) -> None:
-        """Adds this rank's record to a checkpoint that the framework has written, and marks it whole.
+        """Adds this rank's record to a checkpoint that the framework has written, and marks it complete.
 
-        `read_ahead` has the batches that have been collated, and not yet been trained on.
+        `read_ahead` has the batches that have been collated, but not yet trained on.
         """
         problem: Exception | None = None
         try:
@@ -92,7 +95,7 @@ class Held:
             fields["read_ahead"] = state.pickled(trees.replace(read_ahead, Tensor, _on_its_own))
         large = {"tensors": script.pop("tensors")}
         own = digests.checksum(large["tensors"].values())
-        is_shared = self._highest(own if _rank() == 0 else 0) == [own]  # as a reference model is
+        is_shared = self._highest(own if _rank() == 0 else 0) == [own]  # as with a frozen reference model
         name = f"tensors-{0 if is_shared else _rank()}"
         try:
             self._write(
@@ -109,7 +112,7 @@ class Held:
 
     @contextmanager
     def deferring_termination(self) -> Iterator[None]:
-        """Has SIGTERM wait for the end of a step. A handler of the script's own is still called."""
+        """Defers SIGTERM to the end of a step, inside the block. The script's own handler is still called."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -126,7 +129,7 @@ class Held:
             signal.signal(signal.SIGTERM, before)
 
     def vote(self) -> bool:
-        """Says, after a step, whether any rank has been told to stop. They ask each other about once a second."""
+        """Returns, after a step, whether any rank has had SIGTERM. The ranks all-reduce that about once a second."""
         self._steps_to_vote -= 1
         if self._steps_to_vote == 0 and not self.is_stopping:
             now, (then, steps) = time.monotonic(), self._last_vote
@@ -136,7 +139,7 @@ class Held:
         return self.is_stopping
 
     def stop(self) -> None:
-        """Ends the process, once rank 0 has marked the checkpoint whole."""
+        """Ends the process, once rank 0 has marked the checkpoint complete."""
         self._highest(0)
         sys.exit(exits.TERMINATED)
 
@@ -159,12 +162,12 @@ class Held:
 
 
 def read_generators() -> Tree:
-    """Returns the states of this process's global random generators."""
+    """Returns this process's global RNG states."""
     return {kind: generators.read(kind) for kind in generators.KINDS}
 
 
 def read_order(loaders: Any) -> Tree:
-    """Returns all that decides the order in which loaders will give their batches, if they are started now."""
+    """Returns the RNG states and counters that decide the order of the loaders' batches, if they are started now."""
     own = {
         path: generators.Own(value).state_dict() if generators.Own.suits(value) else value
         for path, (holder, name) in _order_of(loaders).items()
@@ -174,7 +177,7 @@ def read_order(loaders: Any) -> Tree:
 
 
 def restore_order(loaders: Any, saved: Tree) -> None:
-    """Undoes all that has changed since `read_order`."""
+    """Restores the RNG states and counters that `read_order` has returned."""
     generators.write(saved["generators"])
     for path, (holder, name) in _order_of(loaders).items():
         if path in saved["own"] and generators.Own.suits(holder[name]):
@@ -184,15 +187,15 @@ def restore_order(loaders: Any, saved: Tree) -> None:
 
 
 def read_start(loaders: Any, script: ScriptState) -> Tree:
-    """Returns what `read_order` does, and the attributes that a dataset or a collator may go by."""
+    """Returns what `read_order` does, and the script's attributes, which a dataset or a collator may depend on."""
     return read_order(loaders) | {"attributes": attributes.encode(script.attributes.changes())}
 
 
 @contextmanager
 def repeating(loaders: Any, script: ScriptState, start: Tree | None) -> Iterator[None]:
-    """Undoes all that a resumed job does meanwhile, for hooks and batches that it has been through already.
+    """Undoes the block's side effects, for a resumed job that repeats hooks or batches from before its checkpoint.
 
-    It first goes back to what `read_start` has found before those, if that is known.
+    The block begins from `start`, if given, which is what `read_start` returned before they first ran.
     """
     go_back, order = script.remember(), read_order(loaders)
     if start:
@@ -204,9 +207,9 @@ def repeating(loaders: Any, script: ScriptState, start: Tree | None) -> Iterator
 
 
 class DeferredLoad:
-    """Takes the place of the method that loads the weights, so that they are loaded after the script's hooks.
+    """Replaces the method that loads the weights, so that they are loaded after the script's hooks.
 
-    Those may change the weights or keep a copy of them as training begins, and must then see the first ones.
+    Those may change or copy the weights as training begins, and must then see the initial ones.
     """
 
     def __init__(self, load: Callable[..., Any]) -> None:
@@ -222,7 +225,7 @@ class DeferredLoad:
 
     @contextmanager
     def undoing_changes(self, model: torch.nn.Module) -> Iterator[None]:
-        """Loads the weights again if they have changed meanwhile. After that, it lets go of them."""
+        """Loads the weights again if the block has changed them, and then frees the checkpoint's copy."""
         call, self._call = self._call, None
         before = call and digests.checksum(model.parameters())
         yield
@@ -231,7 +234,10 @@ class DeferredLoad:
 
 
 def settings_of(optimizers: list[Any]) -> Callable[[], None]:
-    """Returns a way back to the optimizers' present rates, for a hook that has changed them once already."""
+    """Returns a function that restores the optimizers' current settings, such as their learning rates.
+
+    A hook that runs again on resuming would otherwise change them twice.
+    """
     groups = [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
 
     def go_back() -> None:

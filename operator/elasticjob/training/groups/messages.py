@@ -1,4 +1,4 @@
-"""Small values between ranks, over gloo. PyTorch's collectives for objects need NumPy, which an image may lack.
+"""Sends small values between ranks over gloo. PyTorch's object collectives need NumPy, which an image may lack.
 
 Bytes are returned only if the job's key has authenticated them, so a caller may unpickle them. That also holds in a
 group that stock torchrun has formed, which anybody could have joined.
@@ -21,7 +21,7 @@ _LOWEST = -(1 << 62)
 
 
 def gather(value: Any) -> list[Any]:
-    """Every rank's JSON value. It is also a barrier."""
+    """Returns every rank's JSON value. It is also a barrier."""
     own = json.dumps(value).encode()
     if len(own) > _MOST_BYTES:
         raise ValueError(f"A message between ranks has {len(own)} bytes, and may have {_MOST_BYTES}.")
@@ -29,7 +29,10 @@ def gather(value: Any) -> list[Any]:
 
 
 def gather_bytes(own: bytes, usual: int = _USUAL_BYTES) -> list[bytearray]:
-    """Every rank's bytes. It takes one collective if none has more than `usual`, which all must give alike."""
+    """Returns every rank's bytes.
+
+    It takes one collective if no rank has more than `usual`, which must be the same on all ranks.
+    """
     own, usual = _signed(own), TAG_BYTES + usual
     rows = _gather_padded(len(own).to_bytes(_LENGTH_BYTES, "big") + own[:usual], _LENGTH_BYTES + usual)
     lengths, rows = [int.from_bytes(row[:_LENGTH_BYTES], "big") for row in rows], [row[_LENGTH_BYTES:] for row in rows]
@@ -39,7 +42,7 @@ def gather_bytes(own: bytes, usual: int = _USUAL_BYTES) -> list[bytearray]:
 
 
 def gather_rows(own: torch.Tensor) -> torch.Tensor:
-    """Every rank's tensor, stacked. All must have one shape."""
+    """Returns every rank's tensor, stacked. All must have the same shape."""
     if dist.get_world_size() == 1:
         return own[None]
     rows = own.new_empty(dist.get_world_size(), *own.shape)
@@ -48,7 +51,7 @@ def gather_rows(own: torch.Tensor) -> torch.Tensor:
 
 
 def broadcast(data: bytes, source: int) -> bytearray:
-    """The source rank's bytes, on every rank."""
+    """Returns the source rank's bytes on every rank."""
     data = _signed(data)
     size = torch.tensor([len(data)], device="cpu")
     dist.broadcast(size, source)
@@ -58,7 +61,7 @@ def broadcast(data: bytes, source: int) -> bytearray:
 
 
 def agree_on(numbers: Sequence[int] | None, count: int) -> list[bool]:
-    """For each of `count` places, whether all ranks that give numbers have the same one there."""
+    """Returns, for each of `count` positions, whether all ranks that pass numbers have the same one there."""
     own = [_LOWEST] * 2 * count if numbers is None else [*numbers, *(-number for number in numbers)]
     highest = torch.tensor(own, dtype=torch.int64, device="cpu")
     dist.all_reduce(highest, dist.ReduceOp.MAX)
@@ -70,7 +73,7 @@ def _signed(data: bytes) -> bytes:
 
 
 def _verified(messages: list[bytearray]) -> list[bytearray]:
-    """Returns the messages without their tags."""
+    """Checks the messages' authentication tags, and returns the messages without them."""
     key, bodies = authentication.job_key("messages"), [message[TAG_BYTES:] for message in messages]
     for message, body in zip(messages, bodies, strict=True):
         if not authentication.is_authentic(message[:TAG_BYTES], key, body):

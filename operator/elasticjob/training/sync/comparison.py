@@ -1,10 +1,11 @@
 """Finds parts of the state that differ between ranks.
 
 A hand-over or a checkpoint gives every rank one rank's copy. A part that was meant to differ, such as a reader's shard,
-or that only rank 0 kept up, would then be wrong. A lost rank can't be asked any more, so the ranks compare as they go.
+or that only rank 0 updates, would then be wrong. A lost rank can't be asked any more, so the ranks compare as they
+train.
 
 Values and small tensors are compared by their digests. Parameters and large tensors cost more. They are compared less
-often, by a sample, and to a tolerance, because nodes with other hardware may round an optimizer's step otherwise.
+often, by a sample, and to a tolerance, because other hardware may round an optimizer's step differently.
 """
 
 import pickle
@@ -34,7 +35,7 @@ class StateDiffers(Exception):
 
 
 def own_digests(replica: Replica) -> dict[str, str]:
-    """By part. A new process's tensors are left out, because they may rightly be random."""
+    """Returns a digest of each part of the state. A new process's tensors are left out, since they may be random."""
     return {name: digests.of(part, replica.round is not None) for name, part in _compared_parts(replica).items()}
 
 
@@ -57,21 +58,24 @@ def _compared_parts(replica: Replica) -> dict[str, Any]:
 
 
 class Comparison:
-    """Compares the ranks through one round, and notes on the replica what differs. All ranks call it at each commit."""
+    """Compares the ranks during one round, and records on the replica what differs. Every rank calls it each commit."""
 
     def __init__(self, replica: Replica, at_each_commit: bool, others: Callable[[], Mapping[str, Any]]) -> None:
-        """`others` gives things outside the state that must be the same too, by name."""
+        """`others` returns values outside the state that must also be the same on all ranks, by name."""
         self._replica, self._at_each_commit, self._others = replica, at_each_commit, others
         self._due, self._reported = replica.step + 1, replica.differing
         self._last_step, self._last_at, self._last_cost = replica.step, time.monotonic(), 0.0
 
     @property
     def is_due(self) -> bool:
-        """Whether this commit has a periodic comparison. Each of those settles the step of the next."""
+        """Whether this commit has a periodic comparison. Each of those sets the step of the next."""
         return self._replica.step >= self._due and dist.get_world_size() > 1
 
     def after_commit(self, is_urgent: bool) -> bool:
-        """Compares, and returns whether to report the result. `is_urgent` on any rank has the tensors compared too."""
+        """Compares the ranks if that is due, and returns whether to report the result.
+
+        Where every commit is compared, `is_urgent` on any rank adds the large tensors to the comparison.
+        """
         if is_due := self.is_due:
             self._compare_periodically()
         elif self._at_each_commit and dist.get_world_size() > 1 and self._compare_digests(is_urgent):
@@ -82,7 +86,10 @@ class Comparison:
         return is_news
 
     def _compare_digests(self, is_urgent: bool) -> bool:
-        """Returns whether it is urgent on any rank. While the ranks agree, this takes one small collective."""
+        """Compares the digests, and returns whether any rank has set `is_urgent`.
+
+        While the ranks agree, this takes one small collective.
+        """
         own = own_digests(self._replica)
         wholes, urgencies = zip(*messages.gather([digests.of(own), is_urgent]), strict=True)
         if len(set(wholes)) == 1:
@@ -90,7 +97,7 @@ class Comparison:
         else:
             try:
                 self._replica.note_differing("digests", differences(messages.gather(own)))
-            except BaseException:  # a rank is lost, and with it the names
+            except BaseException:  # a rank was lost, so the names of the differing parts are unknown
                 self._replica.note_differing("digests", self._replica.differing or ["a part of the State"])
                 raise
         return any(urgencies)

@@ -1,7 +1,7 @@
-"""Keeps every rank's random generators in the state, so that whoever takes a lost rank's place can go on with them.
+"""Keeps every rank's RNG states in the training state, so that a lost rank's replacement can continue from them.
 
-The ranks exchange them before each step's optimizer, since a rank may be lost between that and its commit. A script
-that draws no random numbers should not pay for this. So at each `review`, the ranks settle which generators to follow.
+The ranks exchange them before each optimizer step, since a rank may be lost between that and its commit. A script that
+draws no random numbers should not pay for this. So at each `review`, the ranks agree on which generators to exchange.
 """
 
 from collections.abc import Collection
@@ -17,17 +17,17 @@ from elasticjob.training.model_state.replica import Replica
 
 
 class Randomness:
-    """One rank's generators through one round. All ranks must call each method at the same points."""
+    """Exchanges and restores one rank's RNG states in a round. All ranks must call each method at the same points."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._followed: Collection[str] = KINDS  # until two reviews have shown which are in use
         self._seen_in_use: set[str] = set()
         self._reviewed: dict[str, Tensor] = {}
-        self._draws_late = False  # the script draws between its first optimizer and its commit
+        self._draws_late = False  # the script draws between its first optimizer step and its commit
 
     def begin(self) -> None:
-        """For the start of the function. The first round leaves the generators as the script has set them up."""
+        """Restores or seeds the generators as the training function starts. The first round leaves them as they are."""
         replica = self._replica
         table = self._table = replica.positions.get("generators", {})
         self._is_new = bool(table) and dist.get_rank() >= len(table["torch"])
@@ -39,12 +39,12 @@ class Randomness:
             self._restore()
 
     def end_set_up(self) -> None:
-        """What the function has drawn so far does not count, since an undisturbed run would not have drawn it."""
+        """Undoes the draws of the function's setup, since an uninterrupted run would not have made them again."""
         if self._table and (self._replica.step or self._is_new):
             self._restore()
 
     def before_change(self) -> None:
-        """For a step's first optimizer, and for a commit that has had none."""
+        """Exchanges the RNG states before a step's first optimizer step, or before a commit that has had none."""
         if self._exchanges_early and "generators" not in self._replica.coming:
             self._replica.coming["generators"] = self._exchange(self._followed)
 
@@ -54,7 +54,7 @@ class Randomness:
             self._replica.positions["generators"] = self._exchange(self._followed)
 
     def review(self) -> None:
-        """For a commit."""
+        """Finds which generators have advanced on any rank, and exchanges those. It is a collective, for a commit."""
         own, table = {kind: generators.read(kind) for kind in KINDS}, self._replica.positions["generators"]
         used = [kind for kind, row in self._reviewed.items() if not torch.equal(row, own[kind])]
         is_late = any(not torch.equal(table[kind][dist.get_rank()], own[kind]) for kind in self._followed)
@@ -68,7 +68,10 @@ class Randomness:
 
     @property
     def _exchanges_early(self) -> bool:
-        """Without an optimizer, the weights have changed by the commit, and a collective there could lose the step."""
+        """Whether the ranks exchange their RNG states before the commit too, which needs an optimizer.
+
+        Without one, the weights have already changed by then, and a collective that failed could lose the step.
+        """
         return dist.get_world_size() > 1 and bool(self._replica.optimizers())
 
     def _restore(self) -> None:
@@ -78,13 +81,13 @@ class Randomness:
             generators.write({kind: rows[dist.get_rank()] for kind, rows in self._table.items()})
 
     def _seed(self, purpose: str) -> None:
-        """Ranks that share their samples share their seed too, as tensor parallelism needs."""
+        """Seeds the generators. Ranks that get the same samples get the same seed, as tensor parallelism needs."""
         replica = self._replica
         first = digests.checksum(self._table[kind][0] for kind in KINDS)
         generators.seed(purpose, first, replica.step, dist.get_rank() // replica.ranks_a_sample)
 
     def _exchange(self, kinds: Collection[str]) -> dict[str, Tensor]:
-        """The table, with all ranks' present rows of these kinds."""
+        """Returns the table of RNG states, with every rank's current ones of these kinds. It is a collective."""
         table: dict[str, Tensor] = self._replica.positions.get("generators", {})
         if not kinds:
             return table

@@ -32,7 +32,7 @@ _MOST_COMPARED = 2000
 
 
 class Checks:
-    """The checks of one training. Each raises `UnsupportedScript`.
+    """Runs the checks for one training. Each raises `UnsupportedScript` if it fails.
 
     At the full size a pass is stock DDP's, so there the costly checks run only at steps 1, 2, 4, 8 and so on, to tell
     the user early. Below it they run at every step.
@@ -49,13 +49,13 @@ class Checks:
         self._by_rank: set[Name] = set(state.kept_ranks)  # the values that differ by rank
         self._probing = Probing(self._probe, self._world, self._values, replica, self._by_rank)
         self._look_at = 0.0
-        self.decisions: Callable[[], Any] = tuple  # what a hook can decide: the rates, and whether to stop
+        self.decisions: Callable[[], Any] = tuple  # returns what a hook can decide: learning rates, and the stop
         self.forget_checkpoints_after: Callable[[int], None] = do_nothing
         self.begin_round(full_size)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Watches the script meanwhile."""
+        """Installs the patches and hooks that watch the script, inside the block."""
         after_update = torch._disable_dynamo(lambda *_: self._after_update())  # before a scheduler changes the rates
         with (
             self._world.installed(),
@@ -69,7 +69,7 @@ class Checks:
         self._world.thread, self._world.phase = threading.get_ident(), Phase.HOOKS
         self._probing.begin_round(self._is_full)
         self._summaries: list[Summary] = []  # after each of a batch's passes
-        self._before_hook: tuple[str, Summary, Any] | None = None  # a hook's collective's place, and how things were
+        self._before_hook: tuple[str, Summary, Any] | None = None  # at a hook's collective: its place, and the values
         self._data: dict[str, Any] | None = None  # as of the last commit
         self._gradients.forget()
 
@@ -77,10 +77,10 @@ class Checks:
     def one_pass(self, is_padding: bool = False) -> Iterator[None]:
         """Watches the forward and the backward pass of one rank's batch."""
         self._check_hook()
-        if is_padding:  # whose gradients are kept apart
+        if is_padding:  # a padding pass's gradients are kept apart
             self._gradients.forget()
         world, is_full = self._world, self._is_full
-        is_counted = not (is_full or self._is_sharded)  # else DDP or FSDP has collectives of its own
+        is_counted = not (is_full or self._is_sharded)  # otherwise DDP or FSDP has collectives of its own
         before = (collectives_started(), world.collectives) if is_counted else None
         with (
             world.during(Phase.PASS),
@@ -98,15 +98,15 @@ class Checks:
             self._summaries.append(self._values.summary())
 
     def before_another_pass(self) -> AbstractContextManager[None]:
-        """Watches the hooks that run once more for another rank's batch."""
+        """Checks that the weights don't change inside the block, where hooks run again for another virtual rank."""
         return self._gradients.keeping_weights()
 
     def remember(self) -> Callable[[], None]:
-        """Returns a way back to the script's present values, with those of its metrics."""
+        """Returns a function that restores the script's current values, including those of its metrics."""
         return self._values.remember()
 
     def after_passes(self, repeat: Callable[[int], Any], ends_step: bool) -> None:
-        """Probes the loss if there is cause to. `repeat` makes the pass at that place in this process's list again."""
+        """Probes the loss if that is needed. `repeat(i)` runs the pass of this process's i-th virtual rank again."""
         summaries, self._summaries = self._summaries, []
         for summary in summaries[1:]:
             self._by_rank |= values.differences(summaries[0], summary)
@@ -135,7 +135,7 @@ class Checks:
             self._look_at = started + (time.monotonic() - started) / SHARE_OF_TIME
 
     def after_step(self) -> None:
-        """Compares the ranks' values now and then. It is a collective."""
+        """Finds which values differ by rank, at steps 1, 2, 4 and so on and at every 100th. It is a collective."""
         step = self._replica.step
         if dist.get_world_size() == 1 or not (step.bit_count() == 1 or step % _STEPS_BETWEEN_COMPARISONS == 0):
             return
@@ -157,7 +157,10 @@ class Checks:
         return (self._replica.step + 1).bit_count() == 1
 
     def _check_decisions(self) -> None:
-        """A process that stands for several ranks keeps only the first one's counts, so nothing may go by those."""
+        """Refuses a script whose learning rate, gradients or stop depend on a counter that differs by rank.
+
+        A process with several virtual ranks keeps only the first one's counters.
+        """
         for name in sorted(self._by_rank - self._state.kept_ranks) if self._full_size > 1 else ():
             is_count = name in self._probe.from_others or self._values.is_number(name)
             if is_count and name[1].rpartition(".")[2] in self._names_that_decide:
@@ -179,7 +182,7 @@ class Checks:
         self._check_hook()
 
     def _check_hook(self) -> None:
-        """Takes all that has changed since a hook's collective for its result."""
+        """Checks what has changed since a hook's collective. All of it is assumed to depend on the other ranks."""
         if self._before_hook and self._full_size > 1:
             (place, before, decisions), self._before_hook = self._before_hook, None
             changed = values.differences(before, self._values.summary())
@@ -192,7 +195,10 @@ class Checks:
             self._probe.from_others |= changed
 
     def _refuse(self, cause: str, way_out: str) -> NoReturn:
-        """The last commit may lack what has been found, so it must not be saved. The job goes back to a checkpoint."""
+        """Marks the state dirty, and raises `UnsupportedScript`, so that the job goes back to a checkpoint.
+
+        The last commit may lack what the check has found, so it must not be saved.
+        """
         self._replica.begin_change()
         raise UnsupportedScript(cause, way_out)
 

@@ -1,6 +1,6 @@
-"""Finds the variables by which a script may set its rates, scale its gradients or stop training.
+"""Finds the variables that a script may use to set its learning rates, scale its gradients or stop training.
 
-It reads the script's code, because a decision that comes too late or never can't be watched.
+It reads the script's code, because a decision that comes too late or never can't be observed at run time.
 """
 
 import ast
@@ -20,7 +20,7 @@ _STOPS = ("should_stop", "should_training_stop", "should_epoch_stop")
 
 
 def names_that_decide(found: Found) -> set[str]:
-    """Returns the names that are read by the script's schedules, by its hooks that decide, and by all they call."""
+    """Returns the names read by the script's schedules, by the methods that `_decides` finds, and by all they call."""
     objects = [value for _, value in found.objects.values()]
     schedulers = [value for value in objects if hasattr(value, "get_last_lr") and not isinstance(value, type)]
     schedules = [schedule for scheduler in schedulers for schedule in getattr(scheduler, "lr_lambdas", ())]
@@ -50,9 +50,9 @@ def _own_functions(values: Iterable[Any]) -> Iterator[CodeType]:
 
 
 def _reached_from(code: CodeType, functions: list[CodeType]) -> list[CodeType]:
-    """Returns it with the code inside it, and with all the functions whose names those have."""
+    """Returns `code`, the code nested in it, and those of `functions` that it names, directly or indirectly."""
     reached = [code]
-    for own in reached:  # which grows meanwhile
+    for own in reached:  # the list grows during the loop
         inner = [constant for constant in own.co_consts if isinstance(constant, CodeType)]
         named = [function for function in functions if function.co_name in _names(own)]
         reached += [found for found in {*inner, *named} if found not in reached]
@@ -60,7 +60,7 @@ def _reached_from(code: CodeType, functions: list[CodeType]) -> list[CodeType]:
 
 
 def _decides(code: CodeType) -> bool:
-    """Whether it stops training, steps a scheduler by a value, or writes to an optimizer's groups or to gradients."""
+    """Whether the code stops training, steps a scheduler with a value, or writes to param_groups or to gradients."""
     if not _names(code) & {*_STOPS, *_WRITTEN, "step"}:
         return False
     try:
@@ -77,7 +77,7 @@ def _decides(code: CodeType) -> bool:
 
 
 def _is_decision(node: ast.AST, written: set[str]) -> bool:
-    """`written` has the names that stand for an optimizer's groups or for gradients."""
+    """Whether the node is such a stop, step or write. `written` has the names for param_groups and gradients."""
     match node:
         case ast.Attribute(attr=name, ctx=ast.Store()):
             return name in (*_STOPS, "grad")

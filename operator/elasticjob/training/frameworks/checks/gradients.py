@@ -1,4 +1,4 @@
-"""Checks that each pass only adds to the gradients. Below the full size, they hold other ranks' passes too."""
+"""Checks that each pass only adds to the gradients, which below the full size include other virtual ranks' passes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,12 +21,12 @@ class Gradients:
         self._marked: tuple[list[Tensor | None], list[int], Sample] | None = None
 
     def forget(self) -> None:
-        """Lets the script do as it likes with the gradients, because they have been reduced or dropped."""
+        """Stops watching the gradients, because they have been reduced or dropped."""
         self._marked = None
 
     @contextmanager
     def one_pass(self, is_thorough: bool) -> Iterator[None]:
-        """Watches a pass. Without `is_thorough` it only counts its backward passes, and so waits for no GPU."""
+        """Watches a pass. Without `is_thorough` it only counts backward calls, which needs no GPU synchronization."""
         backward, has_run = torch.autograd.backward, False
 
         def backward_once(*arguments: Any, **keywords: Any) -> None:
@@ -48,14 +48,14 @@ class Gradients:
 
     @contextmanager
     def keeping_weights(self) -> Iterator[None]:
-        """Refuses a change of weights meanwhile, because it would be made once for each rank."""
+        """Raises if the block changes the weights, because that change would be made once for each virtual rank."""
         self._weights.take()
         yield
         if not self._weights.is_unchanged():
             raise UnsupportedScript("The script changes weights for each batch", "Do that after the optimizer's step")
 
     def sample(self) -> Sample:
-        """Returns a few of the gradients' present elements."""
+        """Returns a sample of the gradients' current elements."""
         sample = Sample([parameter.grad for parameter in self._parameters if parameter.grad is not None])
         sample.take()
         return sample

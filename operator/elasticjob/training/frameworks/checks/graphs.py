@@ -19,9 +19,12 @@ _SCALINGS = ("MulBackward", "DivBackward")
 
 
 def signature(loss: Tensor, first: int) -> Hashable | None:
-    """Describes the nodes from that sequence number on, with their factors. It is None if they have other values."""
+    """Returns a description of the autograd nodes from sequence number `first` on, with their scalar factors.
+
+    It returns None if there are too many nodes, or if they have saved other values.
+    """
     nodes, description = [loss.grad_fn], list[Hashable]()
-    for node in nodes:  # which grows meanwhile
+    for node in nodes:  # the list grows during the loop
         if node is None or hasattr(node, "variable"):
             description.append(id(getattr(node, "variable", None)))
         elif node._sequence_nr() < first:
@@ -35,7 +38,7 @@ def signature(loss: Tensor, first: int) -> Hashable | None:
 
 
 def _factors(node: Any) -> tuple[Any, ...] | None:
-    """Returns the numbers that a node has saved, without its shapes. It is None if it may have saved more."""
+    """Returns the scalars that a node has saved, without its shapes, or None if it may have saved more."""
     if function := getattr(node, "_forward_cls", None):
         return () if function.__module__.startswith("torch.nn.parallel") else None
     names = dir(node)
@@ -48,7 +51,7 @@ def _factors(node: Any) -> tuple[Any, ...] | None:
 
 
 class BackwardCode:
-    """Finds out whether code of the script's own runs in its backward passes. No graph shows what that does."""
+    """Detects whether the script's own code runs in its backward passes. The graph can't show what such code does."""
 
     def __init__(self, model: nn.Module) -> None:
         hooks = [parameter._backward_hooks for parameter in model.parameters()]
@@ -58,7 +61,7 @@ class BackwardCode:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Notices the hooks that the script puts on tensors meanwhile."""
+        """Detects the hooks that the script registers on tensors inside the block."""
         register = Tensor.register_hook
 
         def note_and_register(tensor: Tensor, hook: Any) -> Any:

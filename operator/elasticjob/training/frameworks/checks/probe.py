@@ -1,6 +1,7 @@
-"""Finds out whether a script's loss depends on the other ranks, by computing it again in two simulated worlds.
+"""Tests whether a script's loss depends on the other ranks, by computing it again in two simulated worlds.
 
-A collective that only reports a metric leaves the loss and the buffers alone. One that gathers negatives does not.
+A collective that only reports a metric leaves the loss and the buffers alone. One that gathers negatives for a
+contrastive loss does not.
 """
 
 import io
@@ -24,13 +25,13 @@ from elasticjob.training.frameworks.patches import replaced, replaced_open
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
 
-_MOST_NOISE = 1e-3  # of a loss, between two computations that are alike
+_MOST_NOISE = 1e-3  # as a share of the loss, between two runs of the same computation
 
-is_probing = False  # for what records the samples that a script trains on
+is_probing = False  # tells the code that records a script's samples that this pass is a repetition
 
 
 class _Result(NamedTuple):
-    loss: float  # plus the norms of its gradients, if the script has a hand in those
+    loss: float  # plus the norms of its gradients, if the script's own code runs in the backward pass
     summary: Summary
 
 
@@ -43,7 +44,7 @@ class Probe:
         self.from_others: set[Name] = set()  # the values that have been found to depend on the other ranks
 
     def find_dependence(self, one_pass: Callable[[], Any], by_rank: set[Name]) -> str | None:
-        """Says what of the run depends on the other ranks, if anything does.
+        """Returns a sentence on what depends on the other ranks, or None if nothing does.
 
         `by_rank` names the values that differ by rank. Those that depend on the other ranks are added to it.
         """
@@ -70,18 +71,24 @@ class Probe:
         return None
 
     def any_rank(self, is_true: bool) -> bool:
-        """Under FSDP every pass has collectives, so all ranks must probe alike."""
+        """Returns `is_true` or, under FSDP, whether it is true on any rank.
+
+        There every pass has collectives, so all ranks must probe together.
+        """
         return any(messages.gather(is_true)) if self._is_sharded else is_true
 
     def _takes_in_nan(self, one_pass: Callable[[], Any], here: Simulated) -> bool:
-        """Finds a term whose weight is still zero, as in a warm-up. Under FSDP the NaN would reach the gradients."""
+        """Whether a NaN from other ranks reaches the loss, which finds a term whose weight is still zero in a warm-up.
+
+        It is not tried under FSDP, where the NaN would reach the gradients.
+        """
         with suppress(Exception):  # a metric may be turned into an integer
             world = here._replace(size=here.size + 1, others="nan")
             return not self._is_sharded and math.isnan(self._run(one_pass, world, set()).loss)
         return False
 
     def _differ(self, usual: _Result, other: _Result, repeat: Callable[[], _Result]) -> bool:
-        """A GPU's sums may come in any order, so a difference is measured against that of a plain repetition."""
+        """Whether two losses differ by more than a plain repetition does, since a GPU may sum in any order."""
         difference = abs(usual.loss - other.loss) if math.isfinite(usual.loss) else 0
         if not self.any_rank(difference != 0):
             return False

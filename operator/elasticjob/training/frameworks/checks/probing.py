@@ -19,7 +19,7 @@ from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.model_state import generators
 from elasticjob.training.model_state.replica import Replica
 
-SHARE_OF_TIME = 0.002  # for checks that nothing else calls for
+SHARE_OF_TIME = 0.002  # of training time, for the checks that run only on a timer
 _MOST_GRAPH_SIZES = 64  # a mixture of experts has many
 
 
@@ -46,12 +46,12 @@ class Probing:
     def begin_round(self, is_full: bool) -> None:
         self._is_full = is_full
         self._signatures: list[Hashable | None] = []  # of each pass since `after_passes`
-        self._is_in_doubt = False  # one of those may hide something, even if it is cleared
-        self._go_back: Callable[[], None] = do_nothing  # to where those passes began
+        self._is_in_doubt = False  # one of those may hide a dependence, even if its signature is cleared
+        self._go_back: Callable[[], None] = do_nothing  # restores the state from before those passes
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
-        """Notes what a pass's graph is like. Anything new in it calls for a probe."""
+        """Records the size and the signature of a pass's autograd graph. A new one calls for a probe."""
         first_node = torch.autograd._get_sequence_nr()
         if self._is_full:
             yield
@@ -62,7 +62,7 @@ class Probing:
             self._graph_sizes.add(torch.autograd._get_sequence_nr() - first_node)
 
     def after_passes(self, repeat: Callable[[int], Any]) -> Dependence | None:
-        """Probes if there is cause to. `repeat` makes the pass at that place in this process's list again."""
+        """Probes if that is needed, and returns what it finds. `repeat(i)` runs this process's i-th pass again."""
         signatures, self._signatures, step, started = self._signatures, [], self._replica.step, time.monotonic()
         is_in_doubt, self._is_in_doubt = self._is_in_doubt, False
         new = [place for place, signature in enumerate(signatures) if signature not in self._cleared][:1]
@@ -100,12 +100,15 @@ class Probing:
         self._is_in_doubt |= bool(found) and world.has_asked_directly and dist.get_world_size() == 1  # a factor of 1
 
     def _to_probe(self) -> tuple[Any, ...]:
-        """A loss may gain a term as training goes on. So it is probed again when its graph or the step has grown."""
+        """Returns a key whose change calls for another probe, since a loss may gain a term as training goes on.
+
+        It changes when the script asks something new, when its graph changes, and when the step number doubles.
+        """
         counts = len(self._world.asked), len(self._by_rank), len(self._graph_sizes)
         return *counts, self._probe.backward_code.is_found, (self._replica.step + 1).bit_length()
 
     def _find_dependence(self, repeat: Callable[[], Any]) -> str | None:
-        """Probes from the state that the passes began with, since a term may come and go by a count or by chance."""
+        """Probes from the state that the passes began with, since a term may depend on a counter or on chance."""
         go_forward, go_back, self._go_back = self._remember(), self._go_back, do_nothing
         go_back()
         try:

@@ -1,4 +1,4 @@
-"""Sums up and disturbs the values that a pass may leave for later ones: the script's attributes, and the buffers."""
+"""Summarizes and perturbs the values that a pass may leave for later ones: the script's attributes, and the buffers."""
 
 import copy
 from collections import deque
@@ -20,7 +20,7 @@ BUFFER = "buffer"
 
 
 class Values:
-    """The attributes and the buffers of one training."""
+    """The script's attributes and the model's buffers in one training."""
 
     def __init__(self, model: nn.Module, attributes: Attributes) -> None:
         self._attributes, self._modules = attributes, dict(model.named_modules())
@@ -33,7 +33,7 @@ class Values:
         }
 
     def summary(self) -> Summary:
-        """Returns a text for each value, which is the same on any rank that has the same value."""
+        """Returns a string for each value, which is the same on any rank that has the same value."""
         owners, found = self._attributes.owners, dict[Name, str]()
         for key, values in self._attributes.changes().items():
             names = [name for name in values if name not in owners[key].framework_names]
@@ -44,18 +44,18 @@ class Values:
         return f"the buffer {name[1]}" if name[0] == BUFFER else self._attributes.label(*name)
 
     def is_number(self, name: Name) -> bool:
-        """Whether that attribute is one number, as a count is. A list of a rank's own losses is only for its log."""
+        """Whether that attribute is a single number, like a counter. A list of a rank's own losses is only for logs."""
         return name[0] != BUFFER and containers.is_number(self._attributes.owners[name[0]].space.get(name[1]))
 
     def disturb(self, names: Collection[Name]) -> None:
-        """Gives these the values that another rank might have."""
+        """Changes the named values to ones that another rank might have."""
         for key, name in names:
             holder, at = self._buffers.get((key, name)) or (self._attributes.owners[key].space, name)
             if at in holder:
                 holder[at] = _disturbed(holder[at])
 
     def remember(self) -> Callable[[], None]:
-        """Returns a way back to the present values. It covers batch statistics and torchmetrics' states too."""
+        """Returns a function that restores the current values, including batch statistics and torchmetrics' states."""
         go_back, modules = self._attributes.remember(), self._modules.values()
         metrics = [m for m in modules if any(package_of(kind) == "torchmetrics" for kind in type(m).__mro__)]
         holders: list[Any] = [*(module._buffers for module in modules), *map(vars, metrics)]

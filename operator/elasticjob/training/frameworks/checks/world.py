@@ -1,6 +1,7 @@
-"""Notices when a script asks for its rank or its world size, or runs a collective, and can answer in their place.
+"""Intercepts a script's questions about its rank or world size, and its collectives, and can simulate their results.
 
-The traps sit below the functions that scripts call, so it does not matter how a script has imported those.
+The patches, called traps here, sit below the functions that scripts call. So it does not matter how a script has
+imported those.
 """
 
 import math
@@ -44,23 +45,23 @@ class Phase(Enum):
 
 
 class Simulated(NamedTuple):
-    """A world in which a pass can run with no other rank's help."""
+    """A simulated process group, in which a pass runs without any other rank."""
 
     rank: int
     size: int
-    others: Literal["same", "different", "nan"]  # the other ranks' values, beside this one's
+    others: Literal["same", "different", "nan"]  # the other ranks' values, compared with this one's
 
 
 _installed: "list[World]" = []
 
 
 def evaluating() -> AbstractContextManager[None]:
-    """Shows the script the round's true size meanwhile, and lets it have any collective."""
+    """Shows the script the round's true size inside the block, and allows any collective."""
     return _installed[-1].during(Phase.EVALUATION) if _installed else nullcontext()
 
 
 def without_collectives(instead: Callable[[], None] = do_nothing) -> AbstractContextManager[None]:
-    """Keeps this thread's collectives from running meanwhile. All but a barrier call that function instead."""
+    """Skips this thread's collectives inside the block. Each one except a barrier calls `instead`."""
     thread = threading.get_ident()
 
     def left_out(name: str) -> Any:
@@ -79,7 +80,7 @@ def without_collectives(instead: Callable[[], None] = do_nothing) -> AbstractCon
 
 
 class World:
-    """The traps of one training."""
+    """Installs the traps for one training, and records what the script has asked."""
 
     def __init__(self, full_size: int, on_hook_collective: Callable[[Call], None]) -> None:
         self._full_size, self._on_hook_collective = full_size, on_hook_collective
@@ -116,11 +117,14 @@ class World:
     @property
     def _is_watching(self) -> bool:
         is_compiling = torch.compiler.is_compiling()
-        is_ours = threading.get_ident() == self.thread or _is_in_backward()  # which has threads of its own on a GPU
+        is_ours = threading.get_ident() == self.thread or _is_in_backward()  # backward has its own threads on a GPU
         return is_ours and not is_compiling and self.phase is not Phase.EVALUATION
 
     def _answer(self, call: Call | None, question: str, truth: int) -> int:
-        """In a pass it notes the question. A hook gets the full size, as a count of tokens or a schedule needs."""
+        """Returns the rank or the size to show the script, and records the question if it comes from a pass.
+
+        A hook gets the full size, which a token count or a schedule needs.
+        """
         if call is None:
             return truth
         if self.phase is Phase.HOOKS:
@@ -186,7 +190,10 @@ class World:
         return run
 
     def _refuse_kept_size(self, call: Call | None) -> None:
-        """A script may divide a sum over the ranks by the size that it was shown while it loaded."""
+        """Refuses a sum over the ranks in code that has stored the world size, if the job is below its full size.
+
+        The script may divide that sum by the full size, which it was shown during its setup.
+        """
         if call is None or dist.get_world_size() == self._full_size:
             return
         frame = call.frame
@@ -219,7 +226,7 @@ class _Done:
 
 
 def _imitate(world: Simulated, name: str, first: Any = None, second: Any = None) -> _Done:
-    """Gives a collective the result that it might have in that world."""
+    """Gives a collective the result that it might have in the simulated world."""
     with torch.no_grad():
         if name in _SUMS:
             for tensor in filter(lambda tensor: tensor.dtype != torch.bool, first):
@@ -233,7 +240,7 @@ def _imitate(world: Simulated, name: str, first: Any = None, second: Any = None)
 
 
 def _of_another_rank(world: Simulated, tensor: Tensor) -> Tensor:
-    """Bytes stay as they are, because they are a pickled object's."""
+    """Returns the tensor as another rank might have it. Bytes stay as they are, because they hold a pickled object."""
     if world.others == "same" or tensor.dtype in (torch.uint8, torch.bool):
         return tensor.clone()
     if not tensor.is_floating_point():
@@ -246,7 +253,7 @@ def _is_in_backward() -> bool:
 
 
 def _is_for_a_collective(call: Call) -> bool:
-    """Whether the script's innermost functions name a collective or a sampler, for which only the true size will do."""
+    """Whether the script's innermost functions name a collective or a sampler, which need the true size."""
     for frame, _ in walk_stack(call.frame):
         if callers.is_framework(frame.f_globals.get("__name__") or ""):
             break
@@ -256,7 +263,7 @@ def _is_for_a_collective(call: Call) -> bool:
 
 
 def _purpose() -> Literal["sharding", "own"] | Call:
-    """Says what a collective is for, if it is DDP's, FSDP's or a logger's. Else it returns the code that has asked."""
+    """Returns "sharding" for FSDP's or DTensor's collective, "own" for DDP's or a logger's, and else its caller."""
     for frame, _ in walk_stack(sys._getframe(2)):
         module = frame.f_globals.get("__name__") or ""
         if module.startswith(_SHARDING):

@@ -1,4 +1,4 @@
-"""Lets a held job's Lightning Trainer resume from its newest whole checkpoint, and save when it is told to stop.
+"""Lets a held job's Lightning Trainer resume from its newest complete checkpoint, and save when it is told to stop.
 
 Lightning's callbacks save from the middle of its loop, and it repeats or leaves out work when it resumes from there. So
 whenever the script has saved, this saves once more at the next point between two batches.
@@ -50,7 +50,7 @@ def adapt(module: Any) -> None:
         except UnsupportedScript as lack:
             log.warning("The job resumes only if its script does. %s", lack)
             return fit(trainer, *arguments, **keywords)
-        is_nested = "run" in vars(trainer.fit_loop)  # a callback may search for a rate by training
+        is_nested = "run" in vars(trainer.fit_loop)  # a callback may search for a learning rate by training
         if is_nested or getattr(trainer.strategy, "_start_method", "popen") != "popen":
             return fit(trainer, *arguments, **keywords)
         with _Training(trainer, package).installed():
@@ -61,16 +61,16 @@ def adapt(module: Any) -> None:
 
 
 class _Training:
-    """One call of `Trainer.fit()`."""
+    """Patches a Lightning Trainer for one call of `fit()`, and tracks its position in the data."""
 
     def __init__(self, trainer: Any, package: str) -> None:
         self._trainer, self._fit, self._batches = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._loaders_class = sys.modules[type(self._fit).__module__].CombinedLoader
         self._held = held.Held(checkpoints.output_of(trainer), lambda: trainer.strategy.root_device)
         self._resumed: held.Resumption | None = None
-        self._added: dict[str, Any] = {}  # of a checkpoint from the time when the job could be resized
+        self._added: dict[str, Any] = {}  # what the adapter added to a checkpoint from before the job was held
         self._replayed: dict[str, Any] | None = None  # the order of an epoch that is being resumed
-        # How things were before the epoch's "hooks", when its loaders were started ("at iter"), and "at first batch".
+        # The state before the epoch's "hooks", when its loaders were started ("at iter"), and "at first batch".
         self._order: dict[str, Any] = {}
         self._is_save_due, self._step = False, 0
         self._weights = held.DeferredLoad(trainer.strategy.load_model_state_dict)
@@ -94,12 +94,12 @@ class _Training:
             yield
 
     def _wrap(self, owner: Any, **wrappers: Any) -> None:
-        """Each wrapper gets the stock method as its first argument."""
+        """Replaces methods of `owner` with wrappers, each of which gets the stock method as its first argument."""
         methods = {name: functools.partial(wrapper, getattr(owner, name)) for name, wrapper in wrappers.items()}
         self._patches.enter_context(replaced(owner, **methods))
 
     def _load(self, resume_start: Any, path: Any = None, *arguments: Any, **keywords: Any) -> None:
-        """The job's own checkpoint comes before the one that the script asks for."""
+        """Loads the job's own checkpoint if it has one, or else the one that the script asks for."""
         if hasattr(self, "_script") or not (resumed := self._held.find()):
             return resume_start(path, *arguments, **keywords)  # type: ignore[no-any-return]
         with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):
@@ -116,7 +116,7 @@ class _Training:
         return None
 
     def _run(self, run: Any) -> None:
-        """Runs the stock loop. It is not told that it resumes, since its counters stand between two batches."""
+        """Runs the stock loop. Lightning is not told that it resumes, since its counters stand between two batches."""
         fit, start = self._fit, self._loaders_class.__iter__
 
         def note_and_start(loaders: Any) -> Any:
@@ -138,7 +138,7 @@ class _Training:
             run()
 
     def _begin(self, on_run_start: Any) -> None:
-        """Gives a resumed training what its checkpoint lacks."""
+        """Runs `on_run_start`, and gives a resumed training what its checkpoint lacks."""
         trainer, resumed = self._trainer, self._resumed
         self._loading.close()
         go_back = held.settings_of(trainer.optimizers)
@@ -161,7 +161,7 @@ class _Training:
         self._step = trainer.global_step
 
     def _reload_data_as_of(self, epoch: int) -> None:
-        """Asks the script for the loaders that it gave in that epoch, if it gives new ones now and then."""
+        """Reloads the script's loaders as of that epoch, if it uses `reload_dataloaders_every_n_epochs`."""
         fit = self._fit
         if self._trainer.reload_dataloaders_every_n_epochs:
             fit._combined_loader = None
@@ -169,7 +169,7 @@ class _Training:
                 fit.setup_data()
 
     def _take_over(self, resumed: held.Resumption) -> None:
-        """Goes on from a checkpoint of the adapter's, whose order of samples follows from the epoch alone."""
+        """Resumes from a checkpoint from before the job was held, whose order of samples depends only on the epoch."""
         place = loop.Loop(self._trainer, SimpleNamespace(seed=0), loop.script_state(self._trainer))
         place.load_state_dict(self._added)
         generators.write(resumed.generators)
@@ -180,7 +180,7 @@ class _Training:
             self._replayed = {"batch is ending": place.batch_is_ending}
 
     def _begin_epoch(self, on_advance_start: Any) -> None:
-        """A resumed epoch's hooks see it begin again. What they change then has counted already."""
+        """Runs `on_advance_start`. In a resumed epoch its changes are undone, as the checkpoint already has them."""
         if self._replayed is None:
             self._weights = held.DeferredLoad(do_nothing)  # which frees the checkpoint
             self._order["hooks"] = held.read_start(self._loaders, self._script)
@@ -202,7 +202,7 @@ class _Training:
             reset()
 
     def _begin_batches(self, on_run_start: Any, fetcher: Any) -> None:
-        """A resumed epoch reads its first batches again, so that any sampler and any worker draw as they did."""
+        """Starts an epoch's batches. A resumed epoch rereads its first ones, so samplers and workers draw as before."""
         replayed, self._replayed, progress = self._replayed, None, self._batches.batch_progress
         if replayed is None:
             on_run_start(fetcher)
@@ -236,7 +236,7 @@ class _Training:
     def _end_batch(self, on_advance_end: Any, *arguments: Any) -> None:
         on_advance_end(*arguments)
         has_stepped, self._step = self._trainer.global_step > self._step, self._trainer.global_step
-        if has_stepped:  # else it has gradients, which no checkpoint holds
+        if has_stepped:  # otherwise it has accumulated gradients, which no checkpoint holds
             self._held.vote()
             if not self._batches.done:
                 self._save_if_due(epoch_has_begun=True)
@@ -250,7 +250,7 @@ class _Training:
         is_stopping = self._held.is_stopping and (epoch_has_begun or not self._fit.done)
         if self._is_save_due or is_stopping:
             path, plugin = self._held.location(step, "held.ckpt"), trainer.strategy.checkpoint_io
-            with replaced(trainer.strategy, _checkpoint_io=getattr(plugin, "checkpoint_io", plugin)):  # not its thread
+            with replaced(trainer.strategy, _checkpoint_io=getattr(plugin, "checkpoint_io", plugin)):  # synchronously
                 trainer.save_checkpoint(path, weights_only=False)
             fields = {
                 "epoch_has_begun": epoch_has_begun,

@@ -1,4 +1,4 @@
-"""Lets a held job's Trainer resume from its newest whole checkpoint, and save when the job is told to stop."""
+"""Lets a held job's Trainer resume from its newest complete checkpoint, and save when the job is told to stop."""
 
 import collections
 import functools
@@ -49,7 +49,7 @@ def adapt(module: Any) -> None:
         except UnsupportedScript as lack:
             log.warning("The job resumes only if its script does. %s", lack)
             return train(trainer, resume_from_checkpoint, trial, *rest, **more)
-        if trial is not None:  # a search chooses other trials when it starts again
+        if trial is not None:  # a hyperparameter search chooses other trials when it starts again
             return train(trainer, resume_from_checkpoint, trial, *rest, **more)
         training = _Training(trainer, more.get("ignore_keys_for_eval", rest[0] if rest else None))
         with training.installed():
@@ -59,7 +59,7 @@ def adapt(module: Any) -> None:
 
 
 class _Training:
-    """One call of `Trainer.train()`."""
+    """Patches a Trainer for one call of `train()`, and tracks its position in the data."""
 
     def __init__(self, trainer: Any, ignored_keys: Any) -> None:
         self._trainer, self._handler, self._ignored_keys = trainer, trainer.callback_handler, ignored_keys
@@ -71,13 +71,13 @@ class _Training:
         }
         self._stock |= {name: getattr(trainer, name) for name in _NEEDED[:3]}
         self._epoch, self._batch, self._epoch_has_begun, self._is_over = 0, 0, False, False
-        self._starts: dict[str, Any] = {}  # how things were before the epoch's "hooks", and before its "batches"
+        self._starts: dict[str, Any] = {}  # the state before the epoch's "hooks", and before its "batches"
         self._saved_step: int | None = None
         self._read_ahead: ReadAhead | None = None  # from the epoch's first batch on
         self._to_read_again = 0  # how many batches, until a resumed epoch has gone on
         self._weights = held.DeferredLoad(lambda path, *_: checkpoints.load_weights(trainer, Path(path)))
         self._patches, self._loading = ExitStack(), ExitStack()
-        self._rewound = ExitStack()  # open from a resumed epoch's beginning until its loader is back at its place
+        self._rewound = ExitStack()  # open from a resumed epoch's start until its loader is back at its position
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -101,7 +101,10 @@ class _Training:
             yield
 
     def checkpoint_for(self, asked: Any) -> Any:
-        """The job's own comes first. The script may have found one that the job was writing when it lost a node."""
+        """Returns the checkpoint to resume from: the job's own if it has one, or else the one that the script asks for.
+
+        The script may have found one that the job was still writing when it lost a node, and that is ignored.
+        """
         if self._resumed:
             return self._resumed.path
         if asked is True:
@@ -118,7 +121,7 @@ class _Training:
         return dict(own["position"]) | {"script": script, "control": own["control"], "order": None}
 
     def _begin(self, *arguments: Any) -> Any:
-        """Gives a resumed training what its checkpoint lacks, and does what was still due there."""
+        """Runs `on_train_begin`. On resuming, it restores what the checkpoint lacks and does what was due there."""
         trainer = self._trainer
         self._loading.close()
         go_back = held.settings_of([trainer.optimizer])
@@ -159,25 +162,25 @@ class _Training:
             self._stock["_maybe_log_save_evaluate"](*arguments)
 
     def _go_to_epoch_of_stream(self) -> None:
-        """Trainer takes a dataset without a length to be in its first epoch, however many it has had."""
+        """Gives a dataset without a length its true epoch, since Trainer always resumes one in its first."""
         if set_epoch := getattr(self._loader, "set_epoch", None):
             epoch = self._epoch
             self._patches.enter_context(replaced(self._loader, set_epoch=lambda number: set_epoch(epoch + number)))
 
     def _skip(self, skip_first_batches: Any, ahead: dict[int, Any], loader: Any, _: int) -> Any:
-        """Returns a resumed epoch's loader. Workers and iterable datasets get to their place only by reading."""
+        """Returns a resumed epoch's loader. Workers and iterable datasets reach their position only by reading."""
         if not self._batch:
             return loader
         can_skip = not (
             loader.num_workers or isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
         )
-        skipped = self._batch - 1 if can_skip else 0  # reading the last one again has accelerate read ahead
+        skipped = self._batch - 1 if can_skip else 0  # reading the last one again makes accelerate read ahead
         loader = skip_first_batches(loader, skipped) if skipped else loader
         self._read_ahead, self._to_read_again = ReadAhead(loader, skipped, ahead), self._batch - skipped
         return loader
 
     def _begin_epoch(self, *arguments: Any) -> Any:
-        """A resumed epoch's callbacks see it begin again. What they change then has counted already."""
+        """Runs `on_epoch_begin`. In a resumed epoch its changes are undone, because the checkpoint already has them."""
         trainer, saved, self._saved = self._trainer, self._saved, None
         if self._is_over:
             return trainer.control
@@ -236,7 +239,7 @@ class _Training:
             self._save(self._trainer.model_wrapped, None, rotates=False)
 
     def _save(self, *arguments: Any, rotates: bool = True, **keywords: Any) -> None:
-        """Deletes older checkpoints only once the new one is whole."""
+        """Saves a checkpoint with each rank's record, and deletes older ones only once it is complete."""
         trainer, step = self._trainer, self._trainer.state.global_step
         with replaced(trainer.args, **({"save_total_limit": None} if checkpoints.can_rotate(trainer) else {})):
             self._stock["_save_checkpoint"](*arguments, **keywords)

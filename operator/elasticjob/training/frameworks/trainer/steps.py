@@ -1,4 +1,4 @@
-"""Trainer's steps, as the ranks of the full size would take them."""
+"""Runs Trainer's training step once for each of this process's virtual ranks."""
 
 import copy
 import itertools
@@ -18,7 +18,7 @@ from elasticjob.training.groups import threads
 
 
 class _Batches(dict[str, Tensor]):
-    """What Trainer takes for one batch: one for each rank that this process stands for, with its count of tokens.
+    """Holds one batch and its token count for each local virtual rank. Trainer sees it as a single batch.
 
     As a dictionary it has the inputs of them all, for Trainer's own counts of tokens and of operations.
     """
@@ -30,7 +30,7 @@ class _Batches(dict[str, Tensor]):
 
 
 class Steps:
-    """Takes the place of Trainer's `get_batch_samples` and `training_step`, and calls those of the script's class."""
+    """Replaces Trainer's `get_batch_samples` and `training_step`, and calls those of the script's class."""
 
     def __init__(self, trainer: Any, loop: Loop, rounds: Rounds | Restarts, full_size: int) -> None:
         self._trainer, self._loop, self._rounds, self._full_size = trainer, loop, rounds, full_size
@@ -47,7 +47,7 @@ class Steps:
         self._losses = []
 
     def get_batch_samples(self, items: Iterator[list[Any]], count: int, device: torch.device) -> Any:
-        """A step's batches. The loss may be divided by the step's tokens, on all ranks or on each."""
+        """Returns a step's batches, with the token counts that the loss may be divided by, on all ranks or on each."""
         by_rank = send_to_device(list(zip(*itertools.islice(items, count), strict=True)), device)
         batches = list(itertools.chain.from_iterable(by_rank))
         if not (self._rounds.passes and batches):
@@ -62,7 +62,10 @@ class Steps:
         return [_Batches([own[index] for own, _ in ranks], counts, name) for index in range(each)], None
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """Trains on one batch. It adds the loss up by itself, because a lost rank's sum would be lost with it."""
+        """Trains on one batch for each local virtual rank, and returns a loss of zero.
+
+        It sums the real losses across ranks itself, because Trainer's sum for each rank would be lost with that rank.
+        """
         passes, checks, ends_step = self._rounds.passes, self._rounds.checks, self._trainer.accelerator.sync_gradients
         batches, counts = (inputs.batches, inputs.counts) if passes else ([inputs], [num_items_in_batch])
 
@@ -89,7 +92,10 @@ class Steps:
         return torch.zeros_like(self._loop.loss)
 
     def before_optimizer_step(self, *arguments: Any) -> Any:
-        """Takes the place of the callbacks' `on_pre_optimizer_step`. The losses were reduced during the clipping."""
+        """Adds the step's loss to the total, and calls `on_pre_optimizer_step`.
+
+        The losses were all-reduced during the gradient clipping.
+        """
         trainer, total, (loss, reduction) = self._trainer, self._loop.loss, self._reducing
         threads.wait(reduction)
         if trainer.args.logging_nan_inf_filter:
