@@ -7,7 +7,6 @@ from kubernetes.aio.utils import retry_after_seconds
 from elasticjob.controller.kube.client import RefusedError
 
 _TRANSIENT, _REFUSED = (0.25, 10), (1, 30)  # the shortest and the longest pause
-_LONGEST_RETRY_AFTER = 30  # a job's loop must not stand still for longer
 _JITTER = 0.1  # so that jobs which have failed together don't all try again together
 
 
@@ -22,10 +21,10 @@ class Backoff:
         self._pause = 0.0
 
     def after(self, error: Exception) -> float:
-        """Returns the seconds to wait after that failure. It heeds a Retry-After header of up to 30 s."""
+        """Returns the seconds to wait after that failure. It heeds Retry-After, up to the longest pause."""
         shortest, longest = _REFUSED if isinstance(error, RefusedError) else _TRANSIENT
         self._pause = min(max(2 * self._pause, shortest), longest)
-        asked = min(retry_after_seconds(error) or 0, _LONGEST_RETRY_AFTER)
+        asked = min(retry_after_seconds(error) or 0, longest)  # a job's evictions wait meanwhile
         return max(self._pause, asked) * random.uniform(1, 1 + _JITTER)
 
     def reset(self) -> None:

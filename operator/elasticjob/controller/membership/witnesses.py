@@ -60,12 +60,19 @@ def readmit(plan: Plan, view: ManagedView) -> None:
 
 def newcomers(plan: Plan, view: ManagedView) -> list[Worker]:
     """Returns the non-members that could join the next round. One that can't reach a member would stall it."""
-    if plan.has_outdated_agents:  # a new agent may lack settings that its pod should have given it
-        return []
     members = {worker.name for worker in plan.status.ranked_workers}
     cut_off = {found.witness for found in view.suspicions if found.peer in members}
-    outside = (worker for worker in plan.status.workers if worker.standing is Standing.OUTSIDE)
+    outside = (
+        worker for worker in plan.status.workers if worker.standing is Standing.OUTSIDE and may_join(plan, worker)
+    )
     return [worker for worker in outside if worker.name in view.joined and worker.name not in cut_off]
+
+
+def may_join(plan: Plan, worker: Worker) -> bool:
+    """Whether it may be in a round. An outdated agent that has never been in one may lack settings that it needs."""
+    report = plan.registrations.get(worker.name)
+    has_state = report is not None and report.state_step is not None
+    return not plan.has_outdated_agents or has_state or worker.has_trained or worker.standing is not Standing.OUTSIDE
 
 
 def may_explain_errors(plan: Plan, view: ManagedView) -> bool:

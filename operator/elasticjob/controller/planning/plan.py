@@ -118,9 +118,8 @@ class Plan:
 
     @property
     def may_choose(self) -> bool:
-        """Whether optional changes are allowed: not with outdated agents, nor while etcd can't say who has state."""
-        is_blind = self.view is None and any(worker.joined for worker in self.status.workers)
-        return not (is_blind or self.has_outdated_agents)
+        """Whether optional changes are allowed: not with outdated agents, nor in an outage of etcd."""
+        return not (self.outage or self.has_outdated_agents)
 
     @property
     def etcd_pod(self) -> Pod | None:

@@ -19,7 +19,7 @@ _LEAST_START_SECONDS, _STARTS = 120, 5
 def report(plan: Plan, view: ManagedView) -> None:
     """Sets Progressing, and the suspects of a hang. It only reports: progressTimeoutSeconds decides when to act."""
     status, current = plan.status, plan.status.open_round
-    if not (current and status.progress) or plan.interruption or plan.stop or plan.has_outdated_agents:
+    if not (current and status.progress) or plan.interruption or plan.stop:
         return
     was_hung = current.is_hung
     if not was_hung and not plan.elapsed(view.still_for, _limit(plan, current)):

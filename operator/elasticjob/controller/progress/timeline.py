@@ -114,6 +114,7 @@ def healthy_seconds(plan: Plan) -> float:
     Neither a hang nor repeated steps count, or a job that makes no progress would retry for ever.
     """
     status, progress = plan.status, plan.status.progress
+    earlier = max(0, status.healthy_seconds)  # release 0.1 has stored negative ones
     if not status.history:
         return 0.0
     latest, failed_at = status.history[-1], status.last_failure and status.last_failure.time
@@ -122,9 +123,9 @@ def healthy_seconds(plan: Plan) -> float:
         first = latest.first_step or 0
         furthest = max(first, status.furthest_step or 0)
         if progress is None or progress.step <= furthest:
-            return status.healthy_seconds
+            return earlier
         until, share = min(until, progress.time), (progress.step - furthest) / (progress.step - first)
-    return status.healthy_seconds + share * between(since, until)
+    return earlier + share * between(since, until)
 
 
 def expects_steps(plan: Plan) -> bool:

@@ -37,6 +37,8 @@ def _wanted_surplus(plan: Plan, queue: Queue, workloads: Mapping[str, Workload])
     if plan.finished or not queue.admitted or plan.is_ending:
         return []
     used = dict.fromkeys(w.workload for w in plan.status.staying_workers if w.surplus and w.workload in workloads)
+    if plan.has_outdated_agents:  # it gets no new pod
+        return [*filter(None, used)]
     others = [workload for workload in quota.surplus_workloads(plan) if workload.name not in used]
     names = (f"{queue.workload}-{number}" for number in itertools.count(1))
     room = _MOST_WAITING - sum(not workload.is_admitted for workload in others)

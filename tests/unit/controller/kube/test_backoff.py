@@ -10,7 +10,7 @@ from elasticjob.controller.kube.client import ApiError, RefusedError
         (ApiError(500, "down"), [0.25, 0.5, 1, 2, 4, 8, 10, 10]),
         (RefusedError("over quota"), [1, 2, 4, 8, 16, 30, 30]),
         (RefusedError.or_transient(ApiError(429, "busy", {"Retry-After": "3"})), [3, 3, 3, 3, 4, 8]),
-        (ApiError(429, "busy", {"Retry-After": "3600"}), [30]),
+        (ApiError(429, "busy", {"Retry-After": "3600"}), [10]),
     ],
 )
 def test_the_pause_doubles_up_to_a_limit_with_jitter_and_starts_again_after_a_success(error, pauses):

@@ -4,8 +4,8 @@ from elasticjob.protocol.records import PROTOCOL
 from tests.support.managed_scene import ManagedScene
 
 
-def upgraded(**spec):
-    scene = ManagedScene(library=True, minNodes=1, **spec).train(0, 1, 2).take_steps(2, in_place=True)
+def upgraded(library=True, **spec):
+    scene = ManagedScene(library, **{"minNodes": 1} | spec).train(0, 1, 2).take_steps(2, in_place=library)
     scene.agent_image = "agent:2"
     for worker in scene.agents:
         scene.update(worker, protocol=1)
@@ -53,3 +53,25 @@ def test_pods_that_have_not_trained_yet_are_replaced_and_never_begin_a_round():
 def test_an_operator_whose_own_image_has_another_agent_does_not_replace_pods_for_ever():
     scene = ManagedScene(protocol=1).train(0, 1, 2)
     assert (scene.workers, scene.status.round, scene.condition("AgentOutdated")[0]) == ([0, 1, 2], 0, "True")
+
+
+def test_a_member_that_was_silent_for_a_moment_is_let_in_again():
+    scene = upgraded(minNodes=3, heartbeatTimeoutSeconds=30)
+    scene.silent.add(0)
+    assert scene.wait(4).status.workers[0].set_aside
+    scene.silent.clear()
+    assert (sorted(scene.wait(5).members), scene.status.nodes) == ([0, 1, 2], 3)
+
+
+def test_below_its_minimum_a_script_that_restarts_gets_new_pods_with_the_operators_agent():
+    scene = upgraded(library=False, minNodes=3)
+    scene.vanish(0)
+    assert (scene.wait(15).workers, scene.status.agent_image) == ([3, 4, 5], "agent:2")
+
+
+def test_below_its_minimum_a_job_keeps_its_holders_until_they_have_saved():
+    scene = upgraded(minNodes=3)
+    scene.vanish(0)
+    assert scene.wait(60).workers == [1, 2]
+    scene.update(1, saved_step=7)
+    assert (scene.wait().workers, scene.status.agent_image) == ([3, 4, 5], "agent:2")

@@ -4,26 +4,28 @@ Only the orders to start and to stop a round are the same in every version. So s
 with its survivors after a loss. But it gets no new pod and no optional resize until it is suspended and resumed.
 """
 
-from elasticjob.api.status import Standing
 from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.controller import lifecycle
+from elasticjob.controller.membership import holders, witnesses
 from elasticjob.controller.membership.roster import Why, retire_all
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.protocol.records import PROTOCOL
 
 
 def follow_agents(plan: Plan) -> None:
-    """Reports outdated agents. It replaces them if none is in a round, since that loses nothing."""
+    """Reports outdated agents. It replaces them once too few are left to train, if that loses no step."""
     status, reports = plan.status, plan.registrations
     if others := {reports[w.name].protocol for w in status.workers if w.name in reports} - {PROTOCOL}:
         plan.set_warning(
             ConditionType.AGENT_OUTDATED,
             Reason.OTHER_PROTOCOL,
-            f"The job's agents speak protocol {min(others)}, and the operator {PROTOCOL}. The job trains on, but is "
-            "not resized and gets no new pods. Suspend it and resume it.",
+            f"The job's agents speak protocol {min(others)}, and the operator {PROTOCOL}. The job is not resized, "
+            "and gets no new pods. Suspend it and resume it.",
         )
-    may_hold_state = any(worker.has_trained or worker.standing is not Standing.OUTSIDE for worker in status.workers)
-    if plan.has_outdated_agents and not may_hold_state and status.agent_image != plan.snapshot.agent_image:
+    if not plan.has_outdated_agents or status.open_round or status.agent_image == plan.snapshot.agent_image:
+        return
+    can_train = plan.spec.size_with(sum(witnesses.may_join(plan, worker) for worker in status.workers))
+    if not (can_train or holders.unheard(plan) or holders.holder_of_unsaved_state(plan)):
         retire_all(plan, status.workers, Why.UNNEEDED)
         lifecycle.forget_agent(plan)
 
