@@ -122,5 +122,5 @@ def test_kubectl_scale_works_within_the_bounds(api, namespace):
 
 def test_kubectl_explains_the_fields_and_prints_the_columns(api, namespace):
     Job(api, namespace, manifest())
-    assert "lost or preempted node is free" in " ".join(api.kubectl("explain", "ej.spec.failurePolicy").stdout.split())
+    assert "preempted node does not count" in " ".join(api.kubectl("explain", "ej.spec.failurePolicy").stdout.split())
     assert api.kubectl("get", "ej", "-n", namespace).stdout.split()[:4] == ["NAME", "STATE", "NODES", "MIN"]
