@@ -4,11 +4,12 @@ import time
 
 
 def until(condition, what, timeout=90, explain=lambda: "", interval=0.1):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    """Returns the condition's first true value. In a long wait it looks less often, and leaves the cores to the job."""
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out after {timeout} s waiting for {what}\n{explain()}"
-        time.sleep(interval)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"timed out after {timeout} s waiting for {what}\n{explain()}"
+        time.sleep(min(interval + waited / 20, 4 * interval))
     return value
 
 
