@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 
+from tests.e2e.cluster import disruptive
 from tests.e2e.probe_job import ONE_TO_A_NODE
 from tests.support.api import ROOT, Job
 from tests.support.frameworks.same_run import run_stock
@@ -39,6 +40,7 @@ def leave_a_partial_checkpoint(recipe, folder):
         (folder / recipe / name / "model.safetensors").write_text("cut short")
 
 
+@disruptive
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("recipe", ["huggingface", "lightning", "fsdp"])
 def test_it_ends_at_the_right_step_with_the_weights_of_an_undisturbed_run(cluster, recipe, tmp_path):

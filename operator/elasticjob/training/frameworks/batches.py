@@ -60,6 +60,8 @@ class FullSizeLoader:
     def __iter__(self) -> Iterator[Any]:
         with nullcontext() if self._draws_a_seed() else generators.kept():
             batches = counters.refusing_counts(self._loader, iter(self._loader))
+        if self._loader.num_workers and self._position() == (0, 0):  # a worker's count shows in its second batch
+            batches = itertools.chain(list(itertools.islice(batches, self._loader.num_workers + 1)), batches)
         count = len(ranks_stood_for(self._full_size))
         while items := list(itertools.islice(batches, count)):
             yield items
