@@ -104,7 +104,7 @@ def test_running_and_suspended_jobs_go_on_under_the_new_operator(cluster, releas
     managed.until(lambda: not managed.children("pods"), "its pods to go")
     managed.edit(suspend=False)
     managed.until_training(3)
-    assert (managed.condition("AgentOutdated"), agent_images(managed)) == (None, {new_image})
+    assert (managed.condition("AgentOutdated"), agent_images(managed)) == ({}, {new_image})
     for job in (torchrun, managed):
         job.edit(replicas=1)
         job.until_training(1)
