@@ -51,16 +51,11 @@ class OutsideObjects:
 
     def changes(self) -> dict[str, Any]:
         """Returns the states of the objects that have changed."""
-        return {place: _state_of(self._objects[place]) for place in self._changed()}
+        return {place: state_of(self._objects[place]) for place in self._changed()}
 
     def restore(self, changes: dict[str, Any]) -> None:
         for place in changes.keys() & self._objects.keys():
-            found, state = self._objects[place], changes[place]
-            if hasattr(found, "bit_generator"):
-                found.bit_generator.state = state
-            else:
-                setters = (name for name in ("load_state_dict", "set_state", "setstate") if hasattr(found, name))
-                getattr(found, next(setters))(state)
+            set_state(self._objects[place], changes[place])
 
     def _changed(self) -> Iterator[str]:
         return (place for place, value in self._objects.items() if _digest(value) != self._first[place])
@@ -83,12 +78,21 @@ def _has_state_dict(value: Any) -> bool:
     return hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__") and not isinstance(value, nn.Module)
 
 
-def _state_of(value: Any) -> Any:
+def state_of(value: Any) -> Any:
     if hasattr(value, "bit_generator"):
         return value.bit_generator.state
     return next(getattr(value, name) for name in ("state_dict", "get_state", "getstate") if hasattr(value, name))()
 
 
+def set_state(value: Any, state: Any) -> None:
+    """Undoes all that has changed in that object since `state_of`."""
+    if hasattr(value, "bit_generator"):
+        value.bit_generator.state = state
+    else:
+        setters = (name for name in ("load_state_dict", "set_state", "setstate") if hasattr(value, name))
+        getattr(value, next(setters))(state)
+
+
 def _digest(value: Any) -> Any:
-    state = trees.replace(_state_of(value), Tensor, lambda _, tensor: digests.checksum([tensor]))
+    state = trees.replace(state_of(value), Tensor, lambda _, tensor: digests.checksum([tensor]))
     return pickle.dumps(state) if is_generator(value) else digests.of(state)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elasticjob.training.frameworks.script_state import attributes, owners
+from elasticjob.training.frameworks.script_state import attributes, objects, owners
 from elasticjob.training.frameworks.script_state.attributes import Attributes, Changes
 from elasticjob.training.frameworks.script_state.objects import OutsideObjects
 from elasticjob.training.frameworks.script_state.switches import Switches
@@ -83,9 +83,13 @@ class ScriptState:
         """Returns a function that restores the current state, for work that a resumed job repeats."""
         attributes_back, switches = self.attributes.remember(), self.switches.read()
         tensors, states = copy.deepcopy((self._tensors.changes(), self._objects.changes()))
+        new = (value for values in self.attributes.unportable(also=()).values() for value in values.values())
+        generators = [(value, objects.state_of(value)) for value in new if objects.is_generator(value)]
 
         def go_back() -> None:
             attributes_back()
+            for generator, state in generators:
+                objects.set_state(generator, state)
             self._tensors.restore(tensors)
             self._objects.restore(states)
             self.switches.restore(switches)

@@ -175,7 +175,9 @@ class _Training:
             loader.num_workers or isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
         )
         skipped = self._batch - 1 if can_skip else 0  # reading the last one again makes accelerate read ahead
-        loader = skip_first_batches(loader, skipped) if skipped else loader
+        if skipped:
+            loader = skip_first_batches(loader, skipped)
+            getattr(loader, "set_epoch", do_nothing)(self._epoch)  # accelerate 1.12's copy would begin at epoch 0
         self._read_ahead, self._to_read_again = ReadAhead(loader, skipped, ahead), self._batch - skipped
         return loader
 
