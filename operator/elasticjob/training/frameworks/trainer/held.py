@@ -58,6 +58,12 @@ def adapt(module: Any) -> None:
     module.Trainer.train = train_held
 
 
+def _load_on_a_real_device(load: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Calls `torch.load`. With several ranks on CPUs, transformers 4.57 asks for a device that torch lacks."""
+    place = {"map_location": "cpu"} if str(keywords.get("map_location")) == "cpu:0" else {}
+    return load(*arguments, **keywords | place)
+
+
 class _Training:
     """Patches a Trainer for one call of `train()`, and tracks its position in the data."""
 
@@ -85,6 +91,7 @@ class _Training:
         handler.callbacks = [c for c in handler.callbacks if not is_a(c, "JITCheckpointCallback")]  # this saves instead
         if self._resumed:
             self._loading.enter_context(optimizers.exact_loading())
+            self._loading.enter_context(replaced(torch, load=functools.partial(_load_on_a_real_device, torch.load)))
             if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
                 self._loading.enter_context(replaced(trainer, _load_from_checkpoint=self._weights))
         with (
