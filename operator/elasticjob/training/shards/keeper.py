@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _TRIES_WITH_OUTSIDERS, _MOST_TRIES = 2, 20
 _WRITERS_PATIENCE = 3  # seconds to wait for other ranks' pieces, before this one writes its copies of them
+_LISTING_PATIENCE = 90  # seconds to wait for other ranks' files to show. NFS caches a listing for up to 60
 _ALL_NEED_THE_FOLDER = "Each rank writes and reads its own shards, so all must give State the checkpoint_dir."
 
 
@@ -124,16 +126,20 @@ class Keeper:
         if checkpoints := self._checkpoints:
             own = [piece.on_host(is_copy=False) for piece in self._copies.take() if piece.number in self._copies.duties]
 
-            def write() -> None:
+            def write() -> bool:
                 checkpoints.wait()
-                if own:
-                    self._save(own)
+                return bool(own) and self._save(own)
 
             checkpoints.health.persistently(write)
-            messages.gather(None)
+            # In a folder that is not shared, no checkpoint can be complete. The status says so already.
+            if any(messages.gather(bool(checkpoints.health.sharing_problem))):
+                return
             # On a network file system, the last writer may not have seen all the others' files.
-            if dist.get_rank() == 0:
-                checkpoints.health.persistently(write)
+            for _ in range(_LISTING_PATIENCE):
+                if any(messages.gather(dist.get_rank() == 0 and checkpoints.health.persistently(write))):
+                    return
+                time.sleep(1)
+            raise OSError(f"The final checkpoint in {checkpoints.shared.location} lacks some ranks' files.")
 
     def end_round(self, is_planned: bool = False, have_all_stopped: bool = False) -> None:
         """Captures the last commit, unless the replica is dirty, and drops the attached parts."""

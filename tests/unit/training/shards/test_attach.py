@@ -2,6 +2,8 @@
 
 import shutil
 from contextlib import suppress
+from itertools import count
+from math import inf
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,8 @@ from torch.distributed.tensor import Replicate
 
 import elasticjob
 from elasticjob.training.session import Session
+from elasticjob.training.shards import keeper
+from elasticjob.training.storage.backends import Mounted
 from tests.support.ranks import on_ranks
 from tests.support.sharded import script
 
@@ -72,6 +76,33 @@ def test_a_checkpoint_opens_at_any_size_and_with_any_sharding_or_none(tmp_path):
         assert began_at == 5 * number, kind
         torch.testing.assert_close(result, script.undisturbed(5 * number + 5), **EXACTLY)
     assert names(tmp_path) == ["step-000000025.sharded", "step-000000030.pt"]
+
+
+def train_with_cached_listings(group, folder, stale, patience):
+    """The first `stale` listings of the final checkpoint lack the other ranks' files, as on NFS."""
+    listing, calls = Mounted.listing, count()
+
+    def cached(self, name=""):
+        found = listing(self, name)
+        if name == "step-000000002.sharded" and next(calls) < stale:
+            return {file: mark for file, mark in found.items() if not file.endswith(f"-{1 - group.rank}.index")}
+        return found
+
+    Mounted.listing, keeper._LISTING_PATIENCE = cached, patience
+    try:
+        train(group, folder, "fsdp", 2)
+    except OSError as error:
+        return str(error)
+
+
+def test_the_final_checkpoint_is_completed_once_rank_0_sees_the_other_ranks_files(tmp_path):
+    assert on_ranks(2, train_with_cached_listings, tmp_path, 4, 60) == [None, None]
+    assert (tmp_path / "step-000000002.sharded/.metadata").exists()
+
+
+def test_a_final_checkpoint_that_stays_incomplete_is_an_error(tmp_path):
+    errors = on_ranks(2, train_with_cached_listings, tmp_path, inf, 1)
+    assert errors == [f"The final checkpoint in {tmp_path} lacks some ranks' files."] * 2
 
 
 class WithRowSums(torch.optim.SGD):
