@@ -57,21 +57,25 @@ class Trial(stalls.Trial):
 def stalls_of(framework, contender, repeats):
     with running(framework, contender, 0.03, {}, heartbeatTimeoutSeconds=HEARTBEAT_TIMEOUT) as (cluster, job):
         trial, warm = Trial(cluster, job), set()
-
-        def all_are_warm():
-            """It remembers, because the line scrolls out of the log's tail."""
-            warm.update(pod for pod in job.members() if "imported ahead." in job.log(pod))
-            return warm >= set(job.members())
-
         for repeat in range(repeats):
             trial.settle(3)
             if contender == "Restart":
-                job.until(all_are_warm, "the imports", 240)
+                _until_imported(job, warm)
             progress(f"{framework}, {contender}, {repeat + 1} of {repeats}")
             trial.shrink_grow_and_lose_a_node()
         numbers = [step.number for step in job.steps(job.members()[0])]
     repeated = sum(max(0, earlier + 1 - later) for earlier, later in pairwise(numbers))
     return {name: median(seconds) for name, seconds in trial.seconds.items()}, repeated
+
+
+def _until_imported(job, warm):
+    """Waits for each pod's fork server. `warm` remembers the pods, because the line scrolls out of the log's tail."""
+
+    def all_are_warm():
+        warm.update(pod for pod in job.members() if "imported ahead." in job.log(pod))
+        return warm >= set(job.members())
+
+    job.until(all_are_warm, "the imports", 240)
 
 
 def measure_stalls(repeats):
@@ -109,6 +113,8 @@ def _steps_side_by_side(framework, pair):
             spec = {"maxNodes": 2, "heartbeatTimeoutSeconds": 30, "pod": {"affinity": None}}
             jobs.append(stack.enter_context(running(framework, contender, 0, variables, **spec))[1])
         pods = {job: job.until_training(2, timeout=300)[0] for job in jobs}
+        if "HELD" in variables:  # its fork servers import the framework once, and take both cores meanwhile
+            _until_imported(jobs[-1], set())
         since = time.time()
         while min(len(steady.step_times(job, pod, since)) for job, pod in pods.items()) < STEADY_STEPS:
             time.sleep(2)
