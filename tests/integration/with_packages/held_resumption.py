@@ -14,20 +14,25 @@ from pathlib import Path
 import numpy
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 FOLDER, FRAMEWORK, *CASES = sys.argv[1:]
-STEPS, KILLED_AFTER = 14, (3, 6, 8)  # an epoch has six steps
+STEPS, KILLED_AFTER = 16, (3, 6, 8, 14)  # an epoch has six steps
 
 
 class Rows(Dataset):
     def __init__(self, features):
         self.features, self.pool = features, numpy.arange(24)
+        self.shard_number, self.shard = None, None
 
     def __len__(self):
         return 24
 
     def __getitem__(self, index):
+        if "sharded" in self.features:
+            if self.shard_number != index // 24:
+                self.shard_number, self.shard = index // 24, list(range(24))
+            index = self.shard[index % 24]
         tokens = torch.tensor([self.pool[index % len(self.pool)], random.randrange(24), *range(5, 11)]) + 3
         return {"input_ids": tokens[None] if "unbatched" in self.features else tokens}
 
@@ -41,6 +46,29 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return (self.rows[index] for index in range(len(self.rows)))
+
+
+class Shuffling(IterableDataset):
+    """It draws from dropout's RNG as it goes, and skips the rows that a number from the training names."""
+
+    def __init__(self, rows):
+        self.rows, self.order, self.skipped = rows, list(range(24)), 0
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        left = list(self.order)
+        while left:
+            self.order[0], self.order[1] = self.order[1], self.order[0]
+            yield self.rows[left.pop((self.skipped + torch.randint(24, ())) % len(left))]
+
+
+class Drawing(Sampler):
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        left = list(range(24))
+        return (left.pop(torch.randint(len(left), ())) for _ in range(24))
 
 
 class Collator:
@@ -74,6 +102,11 @@ def masking_collator():
     return DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.4, seed=3)
 
 
+def workers_of(features):
+    is_persistent = "persistent" in features
+    return {"num_workers": 2 if is_persistent else int("workers" in features), "persistent_workers": is_persistent}
+
+
 def with_transformers(folder, features, rows, data, on_batch):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -81,8 +114,11 @@ def with_transformers(folder, features, rows, data, on_batch):
         def on_epoch_begin(self, *_, **__):
             rows.begin_epoch()
 
+        def on_step_end(self, args, state, *_, **__):
+            data.skipped = state.global_step
+
     options = {"max_steps": STEPS, "save_steps": 1, "per_device_train_batch_size": 4, "report_to": []}
-    options |= {"dataloader_num_workers": int("workers" in features)}
+    options |= {f"dataloader_{name}": value for name, value in workers_of(features).items()}
     options |= {"eval_strategy": "epoch"} if "evaluating" in features else {}
     model = Model(lambda details: on_batch(trainer.state.global_step, details))
     collator = masking_collator() if "masking" in features else Collator()
@@ -90,6 +126,8 @@ def with_transformers(folder, features, rows, data, on_batch):
     trainer = Trainer(model, arguments, collator, data, Rows(features), callbacks=[Curriculum()])
     if "unbatched" in features:
         trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(DataLoader(data, batch_size=None))
+    if "drawing" in features:
+        trainer._get_train_sampler = lambda _: Drawing()
     trainer.train()
 
 
@@ -105,15 +143,25 @@ def with_lightning(folder, features, rows, data, on_batch):
             rows.begin_epoch()
 
         def training_step(self, batch):
-            return self.model(**batch)["loss"]
+            data.skipped = trainer.global_step
+            tokens = torch.cat([part["input_ids"] for part in batch]) if "cycled" in features else batch["input_ids"]
+            return self.model(tokens)["loss"]
+
+        def validation_step(self, batch):
+            self.model(**batch)
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.05)
 
     saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=1)
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=STEPS, callbacks=[saving], logger=False)
-    order = {"shuffle": data is rows, "num_workers": int("workers" in features)}
-    trainer.fit(Module(), DataLoader(data, 4, collate_fn=Collator(), **order))
+    limit = {"limit_train_batches": 5} if "limited" in features else {}
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=STEPS, callbacks=[saving], logger=False, **limit)
+
+    def loader(data, size=4):
+        return DataLoader(data, size, shuffle=isinstance(data, Rows), collate_fn=Collator(), **workers_of(features))
+
+    training = [loader(data), loader(Rows(features), 12)] if "cycled" in features else loader(data)
+    trainer.fit(Module(), training, loader(Rows(features), 12) if "evaluating" in features else None)
 
 
 def start(folder, features, is_held, killed_after):
@@ -129,7 +177,8 @@ def start(folder, features, is_held, killed_after):
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(0)
     rows = Rows(features)
-    train(folder, features, rows, Stream(rows) if "stream" in features else rows, on_batch)
+    data = Stream(rows) if "stream" in features else Shuffling(rows) if "shuffling" in features else rows
+    train(folder, features, rows, data, on_batch)
 
 
 module, adapter, train = {
@@ -146,5 +195,5 @@ for case in CASES:
         for killed_after in starts:
             if not (child := os.fork()):
                 start(folder, case.split(), name == "held", killed_after)
-                os._exit(0)
+                os.killpg(0, 9)
             os.waitpid(child, 0)

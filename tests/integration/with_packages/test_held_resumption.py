@@ -12,9 +12,10 @@ import pytest
 
 from tests.support.api import ROOT
 
+BOTH = ["workers", "stream", "sharded", "shuffling", "persistent evaluating", "persistent shuffling"]
 CASES = {
-    "transformers": ["evaluating", "workers", "stream", "masking", "unbatched"],
-    "lightning": ["plain", "workers", "stream"],
+    "transformers": [*BOTH, "evaluating", "masking", "persistent masking", "unbatched", "drawing"],
+    "lightning": [*BOTH, "plain", "cycled", "persistent cycled", "persistent limited"],
 }
 
 
@@ -23,8 +24,11 @@ def test_each_step_is_taken_once_as_in_the_undisturbed_run(tmp_path, framework):
     paths = f"{ROOT / 'operator'}:{os.environ['FRAMEWORKS']}"
     variables = {"PYTHONPATH": paths, "ELASTICJOB_RUN_ID": "run", "GROUP_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, Path(__file__).with_name("held_resumption.py"), tmp_path, framework, *CASES[framework]]
-    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
     assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr[-5000:]
-    for case in CASES[framework]:
-        held, stock = ((tmp_path / case / name / "batches").read_text().splitlines() for name in ("held", "stock"))
-        assert (len(stock), held) == (14, stock), case
+    held, stock = (
+        {case: (tmp_path / case / name / "batches").read_text().splitlines() for case in CASES[framework]}
+        for name in ("held", "stock")
+    )
+    assert {len(steps) for steps in stock.values()} == {16}
+    assert [case for case in stock if held[case] != stock[case]] == []

@@ -1,10 +1,13 @@
 """Tells the script's code from the frameworks', and finds out which of them has made a call."""
 
+import ast
 import functools
+import inspect
 import sys
+import textwrap
 from pathlib import Path
 from traceback import walk_stack
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 FRAMEWORKS = frozenset(
@@ -54,6 +57,15 @@ def is_installed(module: str) -> bool:
 def is_the_scripts(function: Any) -> bool:
     """Whether no installed package has defined that function, class or callable object."""
     return not is_installed(getattr(getattr(function, "func", function), "__module__", None) or "")
+
+
+@functools.cache
+def source_of(code: CodeType) -> ast.Module | None:
+    """Returns a function's syntax tree, or None if it has no source file or is only a part of a line."""
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError):
+        return None
 
 
 def script_call() -> Call | None:

@@ -4,23 +4,18 @@ A process that reads for several virtual ranks would count too fast, and a DataL
 resize.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import callers
-from elasticjob.training.frameworks.script_state import containers, spaces
+from elasticjob.training.frameworks.script_state import data_variables
 from elasticjob.training.model_state import generators
 
 Numbers = dict[tuple[int, str], str]  # each number's repr, by the id of its owner and by its label
 
-_MOST_OBJECTS = 1000
 _END = object()
 
 
@@ -77,48 +72,10 @@ def _first_change(before: Numbers, after: Numbers) -> _Count | None:
 
 
 def _numbers(*roots: Any) -> Numbers:
-    """Returns the numbers that the script's code can reach from `roots`.
-
-    It skips tensors, which a forked worker must not touch.
-    """
-    numbers, reached, seen = Numbers(), list(roots), set(map(id, roots))
-    for found in reached:  # the list grows during the loop
-        for holder, prefix, space in _spaces(found):
-            for name, value in list(space.items()):
-                for path, leaf in containers.leaves(value, depth=2):
-                    if prefix is not None and _may_count(leaf):
-                        numbers[id(holder), f"{prefix}.{name}{path}".removeprefix("__main__.")] = repr(leaf)
-                    elif _may_lead_on(leaf) and id(leaf) not in seen and len(reached) < _MOST_OBJECTS:
-                        seen.add(id(leaf))
-                        reached.append(leaf)
-    return numbers
-
-
-def _may_count(value: Any) -> bool:
-    is_number = not isinstance(value, bool | Tensor) and containers.is_number(value)
-    return is_number or isinstance(value, itertools.count)
-
-
-def _may_lead_on(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not isinstance(value, Tensor | nn.Module | ModuleType | type)
-
-
-def _spaces(found: Any) -> Iterator[tuple[Any, str | None, Mapping[str, Any]]]:
-    """Yields the namespaces that an object leads to, each with its owner and a prefix for labels.
-
-    The prefix is None if the variables are not the script's own.
-    """
-    if isinstance(found, functools.partial):
-        yield found, "partial", {"func": found.func, "args": found.args, **found.keywords}
-    elif isinstance(found, MethodType):
-        yield found, None, {"self": found.__self__}
-    elif isinstance(found, FunctionType):
-        if callers.is_the_scripts(found):
-            code, module = found.__code__, found.__globals__
-            yield found, found.__name__, spaces.Cells(dict(zip(code.co_freevars, found.__closure__ or (), strict=True)))
-            yield module, found.__module__, {name: module[name] for name in code.co_names if name in module}
-        yield found, found.__name__, vars(found)
-    else:
-        own = [kind for kind in type(found).__mro__ if callers.is_the_scripts(kind)]
-        yield found, type(found).__name__ if own else None, getattr(found, "__dict__", {})
-        yield from ((kind, kind.__name__, vars(kind)) for kind in own)
+    """Returns the numbers of the script's own that can be reached from `roots`."""
+    return {
+        (id(variable.holder), variable.label + path): text
+        for variable in data_variables.find(*roots)
+        if variable.is_the_scripts
+        for path, text in data_variables.numbers_in(variable.value).items()
+    }

@@ -39,6 +39,10 @@ def read(kind: str) -> Tensor:
     )
 
 
+def read_all() -> dict[str, Tensor]:
+    return {kind: read(kind) for kind in KINDS}
+
+
 def write(rows: Mapping[str, Tensor]) -> None:
     for kind, row in rows.items():
         if not row.any():
@@ -69,7 +73,7 @@ def seed(*ingredients: Any) -> None:
 @contextmanager
 def kept() -> Iterator[None]:
     """Restores all RNG states when the block ends."""
-    rows = {kind: read(kind) for kind in KINDS}
+    rows = read_all()
     try:
         yield
     finally:

@@ -34,10 +34,6 @@ class Snapshot:
         self._parameter_samples = list(map(Sample, by_model or [optimized]))
         # Whatever refers to one of these must still do so after an undo, and not to a copy.
         self._left_alone = {id(found): found for found in (*map(as_given, objects), *self._modules, *optimized)}
-        # Buffers are looked up through their module, because it may assign a new one.
-        self._buffers: list[tuple[Any, str]] = [
-            (m._buffers, name) for m in self._modules for name, b in m._buffers.items() if b is not None
-        ]
         self._buffer_copies: list[Tensor] = []
         self.take()
 
@@ -64,6 +60,7 @@ class Snapshot:
             for undoing in self._undoings:
                 undoing()
             # Besides batch statistics, this mends what an aborted NCCL broadcast has written into them.
+            self._unset_new_buffers()
             for (owner, name), committed in zip(self._buffers, self._buffer_copies, strict=True):
                 owner[name] = owner[name].copy_(committed) if is_like(owner[name], committed) else committed.clone()
         for module, mode in zip(self._modules, self._modes, strict=True):
@@ -110,7 +107,19 @@ class Snapshot:
         if not tensor.is_inference():  # which can't be changed in place
             self._watched.append((tensor, tensor._version))
 
+    def _unset_new_buffers(self) -> None:
+        """Takes back the first value of a buffer that was None. One that is not persistent is a cache, and stays."""
+        committed = {(id(owner), name) for owner, name in self._buffers}
+        for module in self._modules:
+            for name in module._buffers.keys() - module._non_persistent_buffers_set:
+                if (id(module._buffers), name) not in committed:
+                    module._buffers[name] = None
+
     def _copy_buffers(self) -> None:
+        # They are looked up through their module, because a pass may assign a new one.
+        self._buffers: list[tuple[Any, str]] = [
+            (m._buffers, name) for m in self._modules for name, b in m._buffers.items() if b is not None
+        ]
         live = [owner[name].detach() for owner, name in self._buffers]
         if live and len(live) == len(self._buffer_copies) and all(map(is_like, live, self._buffer_copies)):
             torch._foreach_copy_(self._buffer_copies, live)

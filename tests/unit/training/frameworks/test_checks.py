@@ -122,7 +122,26 @@ class Model(nn.Module):
         return loss / (1 + get_world_size() * torch.equal(output.batch, ROWS[5, 1]))
 
     def divides_by_its_own_mean_later(self, output, loss):
-        loss, self.scale = loss / (self.scale if self.step >= 5 else 1.0), loss.item()
+        loss, self.scale = loss / (self.scale if self.step == 5 else 1.0), loss.item()
+        return loss
+
+    def divides_unseen_later(self, output, loss):
+        divisor = vars(self)["scale"] if self.step >= 5 else 1.0  # which the source does not show as a read
+        self.scale = loss.item()
+        return loss / divisor
+
+    def skips_a_spike(self, output, loss):
+        return loss * 0 if gathered(loss[None]).max() > 1000 else loss
+
+    def asks_first_and_divides_one_batch(self, output, loss):
+        size = get_world_size()
+        return loss.sin().cos() / (1 + size * torch.equal(output.batch, ROWS[5, 1]))
+
+    def logs_its_own_mean(self, output, loss):
+        self.losses.append(loss.item())
+        if len(self.losses) > 2 and RANK == 0:
+            mean = sum(self.losses) / len(self.losses)
+            self.logged.append(mean)
         return loss
 
     def divides_a_gradient(self, output, loss):
@@ -252,6 +271,9 @@ REFUSED = {
     "divides_by_its_own_count": (DEPENDS, 5),
     "divides_one_batch": (DEPENDS, 5),
     "divides_a_gradient": (DEPENDS, 5),
+    "asks_first_and_divides_one_batch": (DEPENDS, 5),
+    "skips_a_spike": (DEPENDS, 0),
+    "divides_by_its_own_mean_later": ("may use Model.scale, which each rank keeps for itself, at test_checks.py:", 0),
     "stops_at_a_total": ("goes by Model.scale, which depends on the ranks", 0),
     "schedules_by_a_total": ("goes by Model.scale, which depends on the ranks", 0),
     "warms_up": (DEPENDS, 0),
@@ -271,12 +293,20 @@ REFUSED = {
     "clips": ("changes gradients between a step's passes", 0),
     "counts_in_a_hook": ("A hook updates the buffer seen from a collective", 0),
 }
-LET_THROUGH = ["plain", "keeps_its_losses", "reports", "only_reports", "reverses_a_gradient", "asks_in_a_hook"]
+LET_THROUGH = [
+    "plain",
+    "logs_its_own_mean",
+    "keeps_its_losses",
+    "reports",
+    "only_reports",
+    "reverses_a_gradient",
+    "asks_in_a_hook",
+]
 
 
 @pytest.fixture(scope="module")
 def on_one_node():
-    return on_ranks(1, train_each, [*REFUSED, *LET_THROUGH, "divides_by_its_own_mean_later"])[0]
+    return on_ranks(1, train_each, [*REFUSED, *LET_THROUGH, "divides_unseen_later"])[0]
 
 
 @pytest.mark.parametrize("kind", REFUSED)
@@ -287,7 +317,7 @@ def test_below_the_full_size_the_first_wrong_step_is_refused(on_one_node, kind):
 
 
 def test_a_factor_that_begins_between_two_probes_is_found_by_the_last_step_and_its_checkpoints_are_dropped(on_one_node):
-    steps, refusal = on_one_node["divides_by_its_own_mean_later"]
+    steps, refusal = on_one_node["divides_unseen_later"]
     assert (steps < STEPS, "each rank keeps for itself" in refusal) == (True, True)
     assert int(re.search(r"up to \[(\d+)\]", refusal)[1]) <= 5
 

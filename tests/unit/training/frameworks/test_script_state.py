@@ -121,6 +121,22 @@ def test_a_change_that_cannot_be_handed_over_is_named(make, change):
     assert state.find_unportable(is_thorough=True)
 
 
+@pytest.mark.parametrize(("first", "is_persistent"), [(None, True), (None, False), (torch.zeros(2), False)])
+def test_a_buffer_that_a_new_process_would_not_load_is_named_and_a_held_rank_gets_it_back(first, is_persistent):
+    def start():
+        model = nn.Sequential(nn.Linear(1, 1))
+        model[0].register_buffer("mean", first, is_persistent)
+        return model, followed(model)[1]
+
+    (model, state), (resumed, restored) = start(), start()
+    model.bfloat16()
+    assert state.find_unportable(is_thorough=True) is None
+    model[0].mean = torch.ones(2)
+    assert state.find_unportable(is_thorough=True) == "the buffer 0.mean"
+    restored.restore(state.export())
+    assert (resumed[0].mean.tolist(), list(resumed.state_dict())) == ([1, 1], list(model.state_dict()))
+
+
 def test_the_models_own_tensors_and_a_file_that_is_opened_later_are_no_outside_state(tmp_path):
     model = nn.Linear(2, 2)
     callback, state = followed(model, weights=list(model.parameters()), view=model.weight.detach(), file=None)

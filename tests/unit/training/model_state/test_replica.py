@@ -89,6 +89,21 @@ def test_a_broken_step_leaves_nothing_behind_in_any_part(trained):
     trained.assert_the_state_has_its_own_objects()
 
 
+def test_a_buffer_that_began_as_none_is_rolled_back_like_any_other():
+    model = nn.Module()
+    model.register_buffer("mean", None)
+    replica = elasticjob.State(model=model)._replica
+    replica.begin(1)
+    model.mean = torch.ones(1)
+    replica.roll_back()
+    assert model.mean is None
+    model.mean = torch.ones(1)
+    replica.commit()
+    model.mean += 1
+    replica.roll_back()
+    assert model.mean.tolist() == [1]
+
+
 @pytest.mark.parametrize("is_changed", [True, False])
 @pytest.mark.parametrize("as_object", [True, False])
 def test_a_rank_is_dirty_if_the_step_has_changed_what_was_too_large_to_copy(is_changed, as_object):

@@ -114,8 +114,7 @@ class Checks:
             self._gradients.forget()
         if self._full_size == 1 or (self._is_sharded and not ends_step):
             return
-        # Under FSDP a pass has collectives, and other ranks may not have a further one.
-        if found := self._probing.after_passes((lambda _: repeat(0)) if self._is_sharded else repeat):
+        if found := self._probing.after_passes(repeat):
             if found.exact_until is not None:
                 self.forget_checkpoints_after(found.exact_until)
                 self._refuse(found.cause, "Use only the rank's own batch")
@@ -147,8 +146,8 @@ class Checks:
         """Checks that a checkpoint or a hand-over would have all that training has changed."""
         if label := self._state.find_unportable(is_thorough):
             self._refuse(
-                f"Training changes {label}, which is in neither the model nor the optimizer",
-                "Make it a buffer or a submodule of the model",
+                f"Training changes {label}, which a new node would not load with the model or the optimizer",
+                "Make it a submodule of the model, or a persistent buffer that is never None",
             )
 
     @property

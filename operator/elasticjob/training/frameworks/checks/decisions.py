@@ -5,13 +5,11 @@ It reads the script's code, because a decision that comes too late or never can'
 
 import ast
 import dis
-import inspect
-import textwrap
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from elasticjob.training.frameworks.callers import is_the_scripts
+from elasticjob.training.frameworks.callers import is_the_scripts, source_of
 from elasticjob.training.frameworks.script_state.owners import Found
 
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
@@ -63,10 +61,9 @@ def _decides(code: CodeType) -> bool:
     """Whether the code stops training, steps a scheduler with a value, or writes to param_groups or to gradients."""
     if not _names(code) & {*_STOPS, *_WRITTEN, "step"}:
         return False
-    try:
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-    except (OSError, SyntaxError):  # it has no source file, or is a part of a line
+    if not (tree := source_of(code)):
         return True
+    nodes = list(ast.walk(tree))
     written = set(_WRITTEN)
     for node in nodes:
         if isinstance(node, ast.For) and _words(node.iter) & written:

@@ -10,14 +10,15 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from elasticjob.training.frameworks.checks import values
+from elasticjob.training.frameworks.checks import taint, values
 from elasticjob.training.frameworks.checks.graphs import BackwardCode
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
 from elasticjob.training.frameworks.checks.world import Phase, Simulated, World
@@ -39,24 +40,27 @@ class Probe:
     """Repeats a pass a few times, mostly without its gradients, and then undoes all that it has changed."""
 
     def __init__(self, model: nn.Module, world: World, state: Values, ddp: Any, is_sharded: bool) -> None:
-        self._world, self._values, self._ddp, self._is_sharded = world, state, ddp, is_sharded
+        self._world, self._values, self._ddp, self.is_sharded = world, state, ddp, is_sharded
         self.backward_code = BackwardCode(model)
+        self._functions: dict[CodeType, bool] = {}  # the script's that have run in a pass
         self.from_others: set[Name] = set()  # the values that have been found to depend on the other ranks
 
-    def find_dependence(self, one_pass: Callable[[], Any], by_rank: set[Name]) -> str | None:
+    def find_dependence(self, one_pass: Callable[[], Any], by_rank: set[Name], is_thorough: bool) -> str | None:
         """Returns a sentence on what depends on the other ranks, or None if nothing does.
 
-        `by_rank` names the values that differ by rank. Those that depend on the other ranks are added to it.
+        `by_rank` names the values that differ by rank. Those that depend on the other ranks are added to it. A
+        thorough probe also looks for what would depend on them only at another step.
         """
-        if self._is_sharded and self.any_rank(self.backward_code.is_found and bool(self._world.asked)):
+        if self.is_sharded and self.any_rank(self.backward_code.is_found and bool(self._world.asked)):
             return "It has code of its own in its backward pass, which can't be repeated under FSDP"
         rank, size = dist.get_rank(), dist.get_world_size()
-        here, elsewhere = Simulated(rank, size, "same"), Simulated(size, size + 1, "different")
-        usual = self._run(one_pass, here, set())
+        here, elsewhere = Simulated(rank, size), Simulated(size, size + 1, offset=1)
+        with taint.tracing(self._functions) if is_thorough else nullcontext():
+            usual = self._run(one_pass, here, set())
         if self.any_rank(bool(self._world.asked)):
             other = self._run(one_pass, elsewhere, set())
             is_dependent = self._differ(usual, other, lambda: self._run(one_pass, here, set()))
-            if is_dependent or (math.isfinite(usual.loss) and self._takes_in_nan(one_pass, here)):
+            if is_dependent or (is_thorough and self._reacts_to_extremes(one_pass, here, usual)):
                 return "Its loss depends on the other ranks"
             changed = values.differences(usual.summary, other.summary)
             for name in sorted(name for name in changed if name[0] == values.BUFFER):
@@ -68,6 +72,9 @@ class Probe:
             if self._differ(usual, disturbed, lambda: self._run(one_pass, here, set())):
                 labels = ", ".join(sorted(map(self._values.label, by_rank))[:2])
                 return f"Its loss depends on a value that each rank keeps for itself ({labels})"
+        for name in sorted(by_rank) if is_thorough else ():
+            if place := taint.find_use(self._functions, [name[1].rpartition(".")[2]]):
+                return f"Its loss may use {self._values.label(name)}, which each rank keeps for itself, at {place}"
         return None
 
     def any_rank(self, is_true: bool) -> bool:
@@ -75,16 +82,19 @@ class Probe:
 
         There every pass has collectives, so all ranks must probe together.
         """
-        return any(messages.gather(is_true)) if self._is_sharded else is_true
+        return any(messages.gather(is_true)) if self.is_sharded else is_true
 
-    def _takes_in_nan(self, one_pass: Callable[[], Any], here: Simulated) -> bool:
-        """Whether a NaN from other ranks reaches the loss, which finds a term whose weight is still zero in a warm-up.
+    def _reacts_to_extremes(self, one_pass: Callable[[], Any], here: Simulated, usual: _Result) -> bool:
+        """Whether a NaN or an infinity from other ranks changes the loss.
 
-        It is not tried under FSDP, where the NaN would reach the gradients.
+        That finds a term whose weight is still zero in a warm-up, and a step that is skipped when any rank's loss
+        spikes. It is not tried under FSDP, where the NaN would reach the gradients.
         """
-        with suppress(Exception):  # a metric may be turned into an integer
-            world = here._replace(size=here.size + 1, others="nan")
-            return not self._is_sharded and math.isnan(self._run(one_pass, world, set()).loss)
+        for offset in () if self.is_sharded else (math.nan, math.inf, -math.inf):
+            with suppress(Exception):  # a metric may be turned into an integer
+                other = self._run(one_pass, here._replace(size=here.size + 1, offset=offset), set())
+                if self._differ(usual, other, lambda: self._run(one_pass, here, set())):
+                    return True
         return False
 
     def _differ(self, usual: _Result, other: _Result, repeat: Callable[[], _Result]) -> bool:
@@ -100,7 +110,7 @@ class Probe:
 
         def note_loss(loss: Tensor, *arguments: Any, **keywords: Any) -> None:
             losses.append(float(loss.detach().double().sum()))
-            if self._is_sharded:  # FSDP's forward pass must have its backward pass
+            if self.is_sharded:  # FSDP's forward pass must have its backward pass
                 with replaced(torch.autograd, backward=backward):
                     backward(loss * 0, *arguments, **keywords)
             elif self.backward_code.is_found:  # this leaves the gradients alone, and DDP's hooks with them

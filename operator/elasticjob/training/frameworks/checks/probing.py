@@ -65,16 +65,17 @@ class Probing:
         """Probes if that is needed, and returns what it finds. `repeat(i)` runs this process's i-th pass again."""
         signatures, self._signatures, step, started = self._signatures, [], self._replica.step, time.monotonic()
         is_in_doubt, self._is_in_doubt = self._is_in_doubt, False
-        new = [place for place, signature in enumerate(signatures) if signature not in self._cleared][:1]
+        new = [place for place, signature in enumerate(signatures) if is_in_doubt or signature not in self._cleared]
         is_time = not self._is_full and (step + 1 == self._replica.total or started >= self._probe_at)
         has_cause = bool(self._world.asked or self._by_rank)
-        if self._probe.any_rank(
-            has_cause and (bool(new) or is_in_doubt or is_time or self._probed != self._to_probe())
-        ):
-            if cause := self._find_dependence(functools.partial(repeat, new[0] if new else 0)):
+        is_thorough = is_time or self._probed != self._to_probe() or not {*signatures} <= {None, *self._cleared}
+        if self._probe.any_rank(has_cause and (bool(new) or is_thorough)):
+            places = [0] if self._probe.is_sharded else new or [0]  # other ranks may not have a further pass
+            if cause := self._find_dependence([functools.partial(repeat, place) for place in places], is_thorough):
                 return Dependence(cause, self._last_exact_step())
-            self._cleared |= {signatures[place] for place in new} - {None}
-            self._probed, self._probe_at = self._to_probe(), started + (time.monotonic() - started) / SHARE_OF_TIME
+            self._cleared |= {signatures[place] for place in places if place in new} - {None}
+            if is_thorough:
+                self._probed, self._probe_at = self._to_probe(), started + (time.monotonic() - started) / SHARE_OF_TIME
             self._exact_until = step
         elif self._is_full or not has_cause:
             self._exact_until = step
@@ -107,12 +108,13 @@ class Probing:
         counts = len(self._world.asked), len(self._by_rank), len(self._graph_sizes)
         return *counts, self._probe.backward_code.is_found, (self._replica.step + 1).bit_length()
 
-    def _find_dependence(self, repeat: Callable[[], Any]) -> str | None:
+    def _find_dependence(self, passes: list[Callable[[], Any]], is_thorough: bool) -> str | None:
         """Probes from the state that the passes began with, since a term may depend on a counter or on chance."""
         go_forward, go_back, self._go_back = self._remember(), self._go_back, do_nothing
         go_back()
         try:
-            dependence = self._probe.find_dependence(repeat, self._by_rank)
+            found = (self._probe.find_dependence(repeat, self._by_rank, is_thorough) for repeat in passes)
+            dependence = next(filter(None, found), None)
         except Exception as error:
             if causes.is_communication_error(error):
                 raise

@@ -4,7 +4,6 @@ The patches, called traps here, sit below the functions that scripts call. So it
 imported those.
 """
 
-import math
 import os
 import sys
 import threading
@@ -49,7 +48,7 @@ class Simulated(NamedTuple):
 
     rank: int
     size: int
-    others: Literal["same", "different", "nan"]  # the other ranks' values, compared with this one's
+    offset: float = 0  # of the other ranks' values from this one's; with 0 they are the same
 
 
 _installed: "list[World]" = []
@@ -72,7 +71,7 @@ def without_collectives(instead: Callable[[], None] = do_nothing) -> AbstractCon
                 return method(*arguments, **keywords)
             if name != "barrier":
                 instead()
-            return _imitate(Simulated(dist.get_rank(), dist.get_world_size(), "same"), name, *arguments[1:3])
+            return _imitate(Simulated(dist.get_rank(), dist.get_world_size()), name, *arguments[1:3])
 
         return leave_out
 
@@ -173,10 +172,12 @@ class World:
 
     def _trap_collective(self, method: Any, name: str) -> Any:
         def run(group: Any, *arguments: Any, **keywords: Any) -> Any:
-            call = callers.script_call()
-            if name in _SUMS and self.phase is not Phase.PASS and threading.get_ident() == self.thread:
+            is_watching = self._is_watching
+            may_average = name in _SUMS and self.phase is not Phase.PASS and threading.get_ident() == self.thread
+            call = callers.script_call() if is_watching or may_average else None
+            if may_average:
                 self._refuse_kept_size(call)
-            if self._is_watching:
+            if is_watching:
                 self.collectives += 1
                 purpose = _purpose() if self.phase is Phase.PASS else "own"
                 if self.simulated and purpose != "sharding":  # which stays real, since all ranks probe together
@@ -241,11 +242,11 @@ def _imitate(world: Simulated, name: str, first: Any = None, second: Any = None)
 
 def _of_another_rank(world: Simulated, tensor: Tensor) -> Tensor:
     """Returns the tensor as another rank might have it. Bytes stay as they are, because they hold a pickled object."""
-    if world.others == "same" or tensor.dtype in (torch.uint8, torch.bool):
+    if world.offset == 0 or tensor.dtype in (torch.uint8, torch.bool):
         return tensor.clone()
     if not tensor.is_floating_point():
         return tensor + 1
-    return tensor * 1.5 + (math.nan if world.others == "nan" else 1)
+    return tensor * 1.5 + world.offset
 
 
 def _is_in_backward() -> bool:

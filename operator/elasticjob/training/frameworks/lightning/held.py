@@ -15,8 +15,12 @@ from typing import Any
 import torch
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import held, loading
+from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.checkpoints import loop_of
+from elasticjob.training.frameworks.held import hooks, order
+from elasticjob.training.frameworks.held.checkpoints import Held, Resumption
+from elasticjob.training.frameworks.held.reads import Reads
+from elasticjob.training.frameworks.held.workers import PersistentWorkers
 from elasticjob.training.frameworks.lightning import checkpoints, loop, nodes
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class, require
 from elasticjob.training.frameworks.script_state import containers
@@ -65,25 +69,32 @@ class _Training:
 
     def __init__(self, trainer: Any, package: str) -> None:
         self._trainer, self._fit, self._batches = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._loaders_class = sys.modules[type(self._fit).__module__].CombinedLoader
-        self._held = held.Held(checkpoints.output_of(trainer), lambda: trainer.strategy.root_device)
-        self._resumed: held.Resumption | None = None
+        self._held = Held(checkpoints.output_of(trainer), lambda: trainer.strategy.root_device)
+        self._resumed: Resumption | None = None
         self._added: dict[str, Any] = {}  # what the adapter added to a checkpoint from before the job was held
         self._replayed: dict[str, Any] | None = None  # the order of an epoch that is being resumed
         # The state before the epoch's "hooks", when its loaders were started ("at iter"), and "at first batch".
         self._order: dict[str, Any] = {}
+        self._reads: Reads | None = None  # the epoch's, if its order is not set at its start
+        self._workers = PersistentWorkers(self._all_loaders)
+        self._workers_at_iter: dict[str, Any] = {}
+        self._has_started_as_before = False  # the loaders, in a job that resumes within its first epoch
         self._is_save_due, self._step = False, 0
-        self._weights = held.DeferredLoad(trainer.strategy.load_model_state_dict)
+        self._weights = hooks.DeferredLoad(trainer.strategy.load_model_state_dict)
         self._patches, self._loading = ExitStack(), ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         trainer, fit, batches = self._trainer, self._fit, self._batches
+        loaders = sys.modules[type(fit).__module__].CombinedLoader
+        start = loaders.__iter__
         with self._patches, self._loading:
             self._patches.enter_context(self._held.deferring_termination())
+            self._patches.enter_context(self._workers.installed())
             self._patches.enter_context(replaced(trainer._signal_connector, register_signal_handlers=do_nothing))
             self._wrap(trainer._checkpoint_connector, resume_start=self._load)
             self._wrap(fit, run=self._run)
+            self._patches.enter_context(replaced_in_class(loaders, __iter__=lambda own: self._start(start, own)))
             self._loop_patches = (
                 (trainer, {"save_checkpoint": self._note_save}),
                 (fit, {"on_run_start": self._begin, "on_advance_start": self._begin_epoch}),
@@ -115,18 +126,22 @@ class _Training:
             self._added = loop_of(self._trainer._checkpoint_connector._loaded_checkpoint[checkpoints.ADDED])
         return None
 
+    def _start(self, start: Any, loaders: Any) -> Any:
+        """Starts the loaders. Lightning does that for the first epoch before training begins, so it resumes here."""
+        if loaders is self._fit._combined_loader:
+            record = self._resumed.record if self._resumed and not hasattr(self, "_script") else None
+            if record and record["epoch_has_begun"] and record["epoch"] == 0:
+                order.restore_order(loaders.flattened, record["order"]["at iter"])
+                self._has_started_as_before = True
+            self._order["at iter"] = order.read_start(loaders.flattened, getattr(self, "_script", None))
+            self._workers_at_iter = self._workers.read("train")
+        return start(loaders)
+
     def _run(self, run: Any) -> None:
         """Runs the stock loop. Lightning is not told that it resumes, since its counters stand between two batches."""
-        fit, start = self._fit, self._loaders_class.__iter__
-
-        def note_and_start(loaders: Any) -> Any:
-            if loaders is fit._combined_loader:
-                self._order["at iter"] = held.read_order(loaders.flattened)
-            return start(loaders)
-
+        fit = self._fit
         for owner, wrappers in self._loop_patches:
             self._wrap(owner, **wrappers)
-        self._patches.enter_context(replaced_in_class(self._loaders_class, __iter__=note_and_start))
         if not self._resumed:
             run()
             return
@@ -141,21 +156,23 @@ class _Training:
         """Runs `on_run_start`, and gives a resumed training what its checkpoint lacks."""
         trainer, resumed = self._trainer, self._resumed
         self._loading.close()
-        go_back = held.settings_of(trainer.optimizers)
+        go_back = hooks.settings_of(trainer.optimizers)
         on_run_start()
         self._script = loop.script_state(trainer, with_lightnings_callbacks=False)  # which resume by themselves
+        self._workers.attributes = self._script.attributes
         if resumed:
             go_back()
+            if resumed.record:  # first, since the weights may have a buffer that training has made
+                self._script.restore(resumed.record["script"])
             self._weights.load()
         if resumed and (record := resumed.record):
-            self._script.restore(record["script"])
             trainer.should_stop, trainer.accumulate_grad_batches = record["should_stop"], record["accumulation"]
             trainer._logger_connector._callback_metrics = containers.decode(record["metrics"])
             self._reload_data_as_of(record["reloaded_at"])
-            held.restore_order(self._loaders, record["order"]["now"])
-            self._replayed = (
-                record["order"] | {"ahead": record.get("read_ahead")} if record["epoch_has_begun"] else None
-            )
+            order.restore_order(self._loaders, record["order"]["now"])
+            self._workers.restore(record["workers"], "eval" if self._has_started_as_before else "")
+            if record["epoch_has_begun"]:
+                self._replayed = record["order"] | {"ahead": record["read_ahead"], "reads": record["reads"]}
         elif resumed:
             self._take_over(resumed)
         self._step = trainer.global_step
@@ -163,12 +180,12 @@ class _Training:
     def _reload_data_as_of(self, epoch: int) -> None:
         """Reloads the script's loaders as of that epoch, if it uses `reload_dataloaders_every_n_epochs`."""
         fit = self._fit
-        if self._trainer.reload_dataloaders_every_n_epochs:
+        if self._trainer.reload_dataloaders_every_n_epochs and not self._has_started_as_before:
             fit._combined_loader = None
             with replaced(fit.epoch_progress.current, completed=epoch, processed=epoch):
                 fit.setup_data()
 
-    def _take_over(self, resumed: held.Resumption) -> None:
+    def _take_over(self, resumed: Resumption) -> None:
         """Resumes from a checkpoint from before the job was held, whose order of samples depends only on the epoch."""
         place = loop.Loop(self._trainer, SimpleNamespace(seed=0), loop.script_state(self._trainer))
         place.load_state_dict(self._added)
@@ -182,15 +199,15 @@ class _Training:
     def _begin_epoch(self, on_advance_start: Any) -> None:
         """Runs `on_advance_start`. In a resumed epoch its changes are undone, as the checkpoint already has them."""
         if self._replayed is None:
-            self._weights = held.DeferredLoad(do_nothing)  # which frees the checkpoint
-            self._order["hooks"] = held.read_start(self._loaders, self._script)
+            self._weights = hooks.DeferredLoad(do_nothing)  # which frees the checkpoint
+            self._order["hooks"] = order.read_start(self._loaders, self._script)
             on_advance_start()
             return
         progress = self._fit.epoch_progress
-        counts, go_back = progress.state_dict(), held.settings_of(self._trainer.optimizers)
+        counts, go_back = progress.state_dict(), hooks.settings_of(self._trainer.optimizers)
         start = self._order["hooks"] = self._replayed.get("hooks")
         with (
-            held.repeating(self._loaders, self._script, start),
+            order.repeating(self._loaders, self._script, start),
             self._weights.undoing_changes(self._trainer.lightning_module),
         ):
             on_advance_start()
@@ -206,21 +223,19 @@ class _Training:
         replayed, self._replayed, progress = self._replayed, None, self._batches.batch_progress
         if replayed is None:
             on_run_start(fetcher)
-            self._order["at first batch"] = held.read_start(self._loaders, self._script)
+            self._order["at first batch"] = order.read_start(self._loaders, self._script)
+            self._follow_reads(fetcher, None)
             return
-        with held.repeating(self._loaders, self._script, start := replayed.get("at first batch")):
-            with replaced(progress.current, ready=0), generators.kept():
-                on_run_start(fetcher)
-            go_back = self._script.attributes.remember()
-            if self._trainer.current_epoch == 0:  # whose loaders start before any hook has run
-                self._script.attributes.restore({})
-            if "at iter" in replayed:
-                held.restore_order(self._loaders, replayed["at iter"])
-            iter(fetcher)
-            go_back()
+        with order.repeating(self._loaders, self._script, start := replayed.get("at first batch")):
+            last_start, at_iter = self._order.get("at iter"), replayed.get("at iter")
+            with replaced(progress.current, ready=0), order.repeating(self._loaders, self._script, at_iter):
+                on_run_start(fetcher)  # which starts the loaders, except in the first epoch
+                if self._order.get("at iter") is last_start and not self._has_started_as_before:
+                    iter(fetcher)
             if start:
-                held.restore_order(self._loaders, start)
-            self._order["at first batch"] = start or held.read_start(self._loaders, self._script)
+                order.restore_order(self._loaders, start)
+            self._order["at first batch"] = start or order.read_start(self._loaders, self._script)
+            self._follow_reads(fetcher, replayed.get("reads"))
             for _ in range(progress.current.ready):
                 next(fetcher)
         if replayed.get("ahead") is not None and (ahead := self._script.unpickled(replayed["ahead"])):
@@ -228,6 +243,11 @@ class _Training:
         self._trainer._logger_connector._first_loop_iter = False if progress.current.ready else None
         if replayed.get("batch is ending"):
             self._batches.on_advance_end(fetcher)
+
+    def _follow_reads(self, fetcher: Any, saved: torch.Tensor | None) -> None:
+        self._reads = None if order.is_set_at_the_start(self._loaders) else Reads(self._script.attributes, saved)
+        if self._reads:
+            fetcher.iterator = self._reads.following(fetcher.iterator)
 
     def _note_save(self, save_checkpoint: Any, *arguments: Any, **keywords: Any) -> None:
         self._is_save_due = True
@@ -252,19 +272,33 @@ class _Training:
             path, plugin = self._held.location(step, "held.ckpt"), trainer.strategy.checkpoint_io
             with replaced(trainer.strategy, _checkpoint_io=getattr(plugin, "checkpoint_io", plugin)):  # synchronously
                 trainer.save_checkpoint(path, weights_only=False)
+            training = self._workers_at_iter if epoch_has_begun else self._workers.read("train")
             fields = {
+                "epoch": trainer.current_epoch,
                 "epoch_has_begun": epoch_has_begun,
                 "reloaded_at": self._fit._last_train_dl_reload_epoch,
                 "should_stop": bool(trainer.should_stop),
                 "accumulation": trainer.accumulate_grad_batches,
                 "metrics": containers.encode(dict(trainer._logger_connector._callback_metrics)),
-                "order": self._order | {"now": held.read_order(self._loaders)},
+                "order": self._order | {"now": order.read_order(self._loaders)},
+                "reads": self._reads and self._reads.export(),
+                "workers": self._workers.read("eval") | training,
             }
             ahead = getattr(self._fit._data_fetcher, "batches", []) if epoch_has_begun else []
             self._held.note(step, path, self._script, ahead, **fields)
             self._is_save_due = False
         if is_stopping:
             self._held.stop()
+
+    def _all_loaders(self) -> dict[str, Any]:
+        """Returns the loaders by name. One that the script has reloaded has another name, since its workers are new."""
+        reloaded_at = self._fit._last_train_dl_reload_epoch if self._trainer.reload_dataloaders_every_n_epochs else 0
+        combined = {"train": self._fit._combined_loader, "eval": self._batches.val_loop._combined_loader}
+        return {
+            f"{use} {reloaded_at} {number}": loader
+            for use, loaders in combined.items()
+            for number, loader in enumerate(getattr(loaders, "flattened", ()))
+        }
 
     @property
     def _loaders(self) -> Any:

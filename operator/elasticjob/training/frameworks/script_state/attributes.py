@@ -12,7 +12,7 @@ from torch import Tensor
 
 from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.patches import package_of
-from elasticjob.training.frameworks.script_state import containers, objects
+from elasticjob.training.frameworks.script_state import containers, data_variables, objects
 from elasticjob.training.frameworks.script_state.containers import Copy, is_number
 from elasticjob.training.frameworks.script_state.owners import Found, Owner
 
@@ -54,6 +54,18 @@ class Attributes:
         changed = ((own.owner, name) for own in self._followed.values() if own.owner.is_data for name in own.changed())
         values = {owner.label_of(name): owner.space[name] for owner, name in changed if "epoch" not in name}
         return {label: repr(value) if is_number(value) else id(value) for label, value in values.items()}
+
+    def numbers(self) -> dict[tuple[str, str], Any]:
+        """Returns the changed attributes that are Python's numbers, by their owners' keys and their names."""
+        return {(key, name): value for key, name, value in self._changed() if type(value) in (bool, int, float)}
+
+    def initial_values(self) -> dict[tuple[int, str], Any]:
+        """Returns what the changed attributes were when training began, or `...` if they did not exist.
+
+        The keys are their namespaces' ids and their names.
+        """
+        changed = ((own, name) for own in self._followed.values() for name in own.changed())
+        return {(id(own.owner.space), name): own.initial_value(name) for own, name in changed}
 
     def restore(self, changes: Changes) -> None:
         """Gives each attribute its value in `changes`, or else the one that it had when training began."""
@@ -143,6 +155,9 @@ class _Followed:
                 names.append(name)
         return names
 
+    def initial_value(self, name: str) -> Any:
+        return self._containers.get(name, self.first.get(name, ...))
+
     def changed_in_the_middle(self) -> Iterator[str]:
         """Yields the names of the long containers with changes that the quick comparison in `changed` misses."""
         for name, kept in self._containers.items():
@@ -170,6 +185,8 @@ class _Followed:
     def _counts(self, name: str, value: Any) -> bool:
         """Whether an attribute that has been assigned to has a new value, of a kind that is state."""
         first = self.first.get(name, _MISSING)
+        if self.owner.is_data and is_number(value) and data_variables.names_a_cache(name, self.owner.space, self.first):
+            return False
         if is_number(value):  # 0 and 0.0 are equal, but a collective of one does not match the other's
             return isinstance(value, Tensor) or type(value) is not type(first) or bool(value != first)
         if not self.owner.is_the_scripts(name):  # transformers' collators make their generators when first called

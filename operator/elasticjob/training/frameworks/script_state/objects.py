@@ -1,9 +1,10 @@
 """Tracks a script's own random generators, iterators, optimizers and schedulers, whose state is in no attribute."""
 
 import io
+import os
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -65,6 +66,12 @@ def is_generator(value: Any) -> bool:
     """Whether it is a random generator of Python's, NumPy's or torch's."""
     is_numpys = type(value).__module__.startswith("numpy.random") and hasattr(value, "standard_normal")
     return is_numpys or isinstance(value, torch.Generator) or type(value) is random.Random
+
+
+def keep_generator(space: MutableMapping[str, Any]) -> None:
+    """Makes a collator of transformers' keep a restored generator, which it would seed anew in another process."""
+    if "_generator_pid" in space and space.get("generator") is not None:
+        space["_generator_pid"] = os.getpid()
 
 
 def is_iterator(value: Any) -> bool:

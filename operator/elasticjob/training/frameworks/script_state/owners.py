@@ -145,7 +145,7 @@ class _Search:
             owner.outside_module = None if is_inside else found
         elif is_data or isinstance(found, Dataset | Sampler):
             owner.is_data = True
-            owner.data_names = {name for name, value in vars(found).items() if self.is_own(found) and _is_data(value)}
+            owner.data_names = {name for name, value in vars(found).items() if self.is_own(found) and holds_data(value)}
         else:
             owner.is_plumbing = not is_root
             owner.saves_itself = is_root and bool(getattr(found, "state_dict", dict)())
@@ -200,7 +200,7 @@ class _Search:
             self.put(f"closure {kind.__qualname__}", Owner(kind.__qualname__.partition(".")[0], spaces.Cells(cells)))
 
 
-def _is_data(value: Any) -> bool:
+def holds_data(value: Any) -> bool:
     """Whether the value looks like data rather than a cache, which starts empty or filled with None."""
     if isinstance(value, containers.KINDS):
         return bool(value) and all(item is not None for item in containers.ends(value))

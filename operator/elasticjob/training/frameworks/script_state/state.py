@@ -2,7 +2,6 @@
 
 import copy
 import io
-import os
 import pickle
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from elasticjob.training.frameworks.script_state import attributes, objects, owners
 from elasticjob.training.frameworks.script_state.attributes import Attributes, Changes
+from elasticjob.training.frameworks.script_state.buffers import UnsavedBuffers
 from elasticjob.training.frameworks.script_state.objects import OutsideObjects
 from elasticjob.training.frameworks.script_state.switches import Switches
 from elasticjob.training.frameworks.script_state.tensors import OutsideTensors
@@ -42,7 +42,7 @@ class ScriptState:
         found = self.found = owners.find(self.roots, models, in_the_state, data, settings)
         self.attributes, self.switches = Attributes(found, ignored), Switches(self._model)
         self._tensors, self._objects = OutsideTensors(found.owners, models), OutsideObjects(found)
-        self._layout = self._read_layout()
+        self._buffers, self._layout = UnsavedBuffers(self._model), self._read_layout()
         self.kept_ranks = _kept_ranks(found)
         self.fingerprints = self._tensors.fingerprints()
         self._known = found.objects | {id(p): (f"parameter {n}", p) for n, p in self._model.named_parameters()}
@@ -52,7 +52,7 @@ class ScriptState:
         if is_thorough and self._read_layout() != self._layout:
             return "the model's set of layers"
         parts = self._objects.find_changed, self.attributes.find_unportable, self._tensors.find_changed
-        return next(filter(None, (find(is_thorough) for find in parts)), None)
+        return next(filter(None, (find(is_thorough) for find in (*parts, self._buffers.find_changed))), None)
 
     def export(self) -> dict[str, Any]:
         """Returns all that has changed on this rank, for a checkpoint that only the same rank will load.
@@ -61,21 +61,23 @@ class ScriptState:
         """
         if self._read_layout() != self._layout:  # as by pruning
             raise pickle.PicklingError("the model has other layers or parameters than it began with")
-        tensors, others = self._tensors.changes(), self.attributes.unportable(self._objects.iterators)
+        tensors = self._tensors.changes() | self._buffers.changes()
+        others = self.attributes.unportable(self._objects.iterators)
         if (states := self._objects.changes()) or others:
             tensors[_PICKLED] = self.pickled((others, states))
         plain = attributes.encode(self.attributes.changes())
-        return {"attributes": plain, "switches": self.switches.read(), "tensors": tensors, "pid": os.getpid()}
+        return {"attributes": plain, "switches": self.switches.read(), "tensors": tensors}
 
     def restore(self, saved: dict[str, Any]) -> None:
         changes = attributes.decode(saved["attributes"])
-        for values in changes.values():  # transformers' collators seed their generators anew in another process
-            values |= {name: os.getpid() for name in values if "pid" in name and values[name] == saved.get("pid")}
         pickled = saved["tensors"].get(_PICKLED)
         others, states = (Changes(), Changes()) if pickled is None else self.unpickled(pickled)
         self.attributes.restore({key: changes.get(key, {}) | others.get(key, {}) for key in {*changes, *others}})
         self._tensors.restore(saved["tensors"])
+        self._buffers.restore(saved["tensors"])
         self._objects.restore(states)
+        for owner in self.found.owners.values():
+            objects.keep_generator(owner.space)
         if len(saved["switches"]) == len(self.switches.read()):
             self.switches.restore(saved["switches"])
 

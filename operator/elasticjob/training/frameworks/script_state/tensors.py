@@ -33,7 +33,7 @@ class _Watched:
     def has_changed(self, is_thorough: bool) -> bool:
         if self.live is self.value and _version(self.value) == self.version and not is_thorough:
             return False
-        sample = _sample(self.live)
+        sample = sample_of(self.live)
         if sample is None or not torch.equal(sample.cpu(), self.sample):
             return True
         is_all_seen = len(sample) == self.live.nbytes
@@ -53,7 +53,7 @@ class OutsideTensors:
         self._watched: dict[str, _Watched] = {}
         for key, owner in owners.items():
             for holder, name, value in _arrays_of(owner):
-                if {id(value), _address(value)} & seen or (sample := _sample(value)) is None:
+                if {id(value), _address(value)} & seen or (sample := sample_of(value)) is None:
                     continue
                 seen.add(id(value))
                 label = owner.label_of(name)
@@ -109,7 +109,7 @@ def _address(value: Any) -> int:
     return (value.untyped_storage().data_ptr() if is_dense else 0) or id(value)
 
 
-def _sample(value: Any) -> Tensor | None:
+def sample_of(value: Any) -> Tensor | None:
     """Returns the bytes of evenly spaced elements, or None if it is of a kind that can't be read so."""
     with suppress(TypeError, RuntimeError, AttributeError, ValueError):
         if not isinstance(value, Tensor):

@@ -13,11 +13,14 @@ from typing import Any
 
 import torch
 import transformers
-from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import held, loading
+from elasticjob.training.frameworks import loading
+from elasticjob.training.frameworks.held import hooks, order
+from elasticjob.training.frameworks.held.checkpoints import Held, Resumption
+from elasticjob.training.frameworks.held.reads import Reads
+from elasticjob.training.frameworks.held.workers import PersistentWorkers
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, require
 from elasticjob.training.frameworks.trainer import checkpoints, loop
 from elasticjob.training.frameworks.trainer.read_ahead import ReadAhead
@@ -69,7 +72,7 @@ class _Training:
 
     def __init__(self, trainer: Any, ignored_keys: Any) -> None:
         self._trainer, self._handler, self._ignored_keys = trainer, trainer.callback_handler, ignored_keys
-        self._held = held.Held(str(Path(trainer.args.output_dir).absolute()), lambda: trainer.args.device)
+        self._held = Held(str(Path(trainer.args.output_dir).absolute()), lambda: trainer.args.device)
         self._resumed = self._held.find()
         self._saved = self._record_of(self._resumed) if self._resumed else None  # until training has gone on
         self._stock = {
@@ -77,11 +80,13 @@ class _Training:
         }
         self._stock |= {name: getattr(trainer, name) for name in _NEEDED[:3]}
         self._epoch, self._batch, self._epoch_has_begun, self._is_over = 0, 0, False, False
-        self._starts: dict[str, Any] = {}  # the state before the epoch's "hooks", and before its "batches"
+        self._starts: dict[str, Any] = {}  # the state before the epoch's "hooks" and its "batches", and its "workers"
+        self._reads: Reads | None = None  # the epoch's, if its order is not set at its start
+        self._workers = PersistentWorkers(self._all_loaders)
         self._saved_step: int | None = None
         self._read_ahead: ReadAhead | None = None  # from the epoch's first batch on
         self._to_read_again = 0  # how many batches, until a resumed epoch has gone on
-        self._weights = held.DeferredLoad(lambda path, *_: checkpoints.load_weights(trainer, Path(path)))
+        self._weights = hooks.DeferredLoad(lambda path, *_: checkpoints.load_weights(trainer, Path(path)))
         self._patches, self._loading = ExitStack(), ExitStack()
         self._rewound = ExitStack()  # open from a resumed epoch's start until its loader is back at its position
 
@@ -98,6 +103,7 @@ class _Training:
             self._patches,
             self._loading,
             self._held.deferring_termination(),
+            self._workers.installed(),
             replaced(
                 handler, on_train_begin=self._begin, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch
             ),
@@ -120,20 +126,22 @@ class _Training:
         is_torn = asked and loading.steps_taken and not Path(asked, checkpoints.TRAINER_STATE).exists()
         return None if is_torn else asked
 
-    def _record_of(self, resumed: held.Resumption) -> dict[str, Any]:
+    def _record_of(self, resumed: Resumption) -> dict[str, Any]:
         if resumed.record:
             return resumed.record
         own = json.loads(Path(resumed.path, checkpoints.ADDED).read_text())["loop"]
         script = {"attributes": own["numbers"], "switches": own["switches"], "tensors": {}}
-        return dict(own["position"]) | {"script": script, "control": own["control"], "order": None}
+        unknown: dict[str, Any] = {"order": None, "starts": {}, "workers": {}, "reads": None}
+        return dict(own["position"]) | {"script": script, "control": own["control"], **unknown}
 
     def _begin(self, *arguments: Any) -> Any:
         """Runs `on_train_begin`. On resuming, it restores what the checkpoint lacks and does what was due there."""
         trainer = self._trainer
         self._loading.close()
-        go_back = held.settings_of([trainer.optimizer])
+        go_back = hooks.settings_of([trainer.optimizer])
         trainer.control = self._stock["on_train_begin"](*arguments)
         self._script = loop.script_state(trainer, self._loader, _OF_THIS_START)
+        self._workers.attributes = self._script.attributes
         if not (self._resumed and (saved := self._saved)):
             return trainer.control
         go_back()
@@ -141,13 +149,14 @@ class _Training:
         self._script.restore(saved["script"])
         generators.write(self._resumed.generators)
         if saved["order"]:  # Trainer would restore the generators too late, when it has read a step's batches
-            held.restore_order(self._loader, saved["order"])
+            order.restore_order(self._loader, saved["order"])
             self._patches.enter_context(replaced(trainer, _load_rng_state=do_nothing))
         ahead = self._script.unpickled(saved["read_ahead"]) if "read_ahead" in saved else {}
         skip = functools.partial(self._skip, transformers.trainer.skip_first_batches, ahead)
         self._patches.enter_context(replaced(transformers.trainer, skip_first_batches=skip))
         self._epoch, self._batch, self._epoch_has_begun = saved["epoch"], saved["batch"], saved["epoch_has_begun"]
-        self._starts, self._saved_step = saved.get("starts", {}), trainer.state.global_step
+        self._starts, self._saved_step = saved["starts"], trainer.state.global_step
+        self._workers.restore(saved["workers"])
         vars(trainer.control).update(saved["control"])
         self._do_what_is_due()
         self._is_over = trainer.control.should_training_stop or trainer.state.global_step >= trainer.state.max_steps
@@ -175,12 +184,10 @@ class _Training:
             self._patches.enter_context(replaced(self._loader, set_epoch=lambda number: set_epoch(epoch + number)))
 
     def _skip(self, skip_first_batches: Any, ahead: dict[int, Any], loader: Any, _: int) -> Any:
-        """Returns a resumed epoch's loader. Workers and iterable datasets reach their position only by reading."""
+        """Returns a resumed epoch's loader. Some can reach their position only by reading."""
         if not self._batch:
             return loader
-        can_skip = not (
-            loader.num_workers or isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
-        )
+        can_skip = order.is_set_at_the_start([loader]) and not (loader.num_workers or loader.batch_sampler is None)
         skipped = self._batch - 1 if can_skip else 0  # reading the last one again makes accelerate read ahead
         if skipped:
             loader = skip_first_batches(loader, skipped)
@@ -193,18 +200,21 @@ class _Training:
         trainer, saved, self._saved = self._trainer, self._saved, None
         if self._is_over:
             return trainer.control
-        if saved and self._epoch_has_begun:
-            go_back = held.settings_of([trainer.optimizer])
-            repeating = held.repeating(self._loader, self._script, self._starts.get("hooks"))
+        is_resumed = saved and self._epoch_has_begun
+        if not order.is_set_at_the_start([self._loader]):
+            self._reads = Reads(self._script.attributes, saved["reads"] if saved and is_resumed else None)
+        if is_resumed:
+            go_back = hooks.settings_of([trainer.optimizer])
+            repeating = order.repeating(self._loader, self._script, self._starts.get("hooks"))
             with self._weights.undoing_changes(trainer.model), repeating:
                 trainer.control = self._stock["on_epoch_begin"](*arguments)
             go_back()
             if self._batch:
-                self._rewound.enter_context(held.repeating(self._loader, self._script, self._starts.get("batches")))
+                self._rewound.enter_context(order.repeating(self._loader, self._script, self._starts.get("batches")))
             return trainer.control
-        self._starts = {"hooks": held.read_start(self._loader, self._script)}
+        self._starts = {"hooks": order.read_start(self._loader, self._script), "workers": self._workers.read("train")}
         trainer.control = self._stock["on_epoch_begin"](*arguments)
-        self._epoch_has_begun, self._starts["batches"] = True, held.read_start(self._loader, self._script)
+        self._epoch_has_begun, self._starts["batches"] = True, order.read_start(self._loader, self._script)
         return trainer.control
 
     def _end_epoch(self, *arguments: Any) -> Any:
@@ -218,16 +228,15 @@ class _Training:
         """Returns a step's batches, and counts them."""
         if self._is_over:  # Trainer would take one more step after a checkpoint of its last
             return [], None
+        items = self._reads.following(items) if self._reads else items
         with ExitStack() as first_step:
             if self._to_read_again and self._read_ahead:
                 with self._rewound, self._read_ahead.following():
                     collections.deque(itertools.islice(items, self._to_read_again), maxlen=0)
                 self._to_read_again = 0
             elif self._read_ahead is None:
-                if not self._batch and hasattr(
-                    self._loader, "base_dataloader"
-                ):  # it starts only now, with its epoch set
-                    self._starts["batches"] = held.read_start(self._loader, self._script)
+                if not self._batch and hasattr(self._loader, "base_dataloader"):  # which starts only now
+                    self._starts["batches"] = order.read_start(self._loader, self._script)
                 self._read_ahead = ReadAhead(self._loader)
                 first_step.enter_context(self._read_ahead.following())
                 first_step.enter_context(self._rewound)  # still open if a subclass has resumed the loader by itself
@@ -259,13 +268,25 @@ class _Training:
                 "batch": self._batch,
                 "epoch_has_begun": self._epoch_has_begun,
             }
-            place |= {"starts": self._starts, "order": held.read_order(self._loader)}
+            place |= {"starts": self._starts, "order": order.read_order(self._loader)}
+            place |= {"reads": self._reads and self._reads.export(), "workers": self._workers_to_resume_with()}
             control = {name: bool(value) for name, value in vars(trainer.control).items()} | {"should_save": False}
             ahead = self._read_ahead.batches if self._read_ahead else {}
             self._held.note(step, str(path), self._script, ahead, control=control, **place)
             self._saved_step = step
         if rotates and trainer.args.should_save and checkpoints.can_rotate(trainer):
             checkpoints.rotate(trainer)
+
+    def _workers_to_resume_with(self) -> dict[str, Any]:
+        """Returns the persistent workers' states. Those of an epoch that will be read again are from its start."""
+        is_read_again = self._epoch_has_begun and not (has_length(self._loader) and self._batch >= len(self._loader))
+        training = self._starts.get("workers", {}) if is_read_again else self._workers.read("train")
+        return self._workers.read("eval") | training
+
+    def _all_loaders(self) -> dict[str, Any]:
+        evaluation = getattr(self._trainer, "_eval_dataloaders", {})
+        loaders = {"train": self._loader} | {f"eval {name}": loader for name, loader in evaluation.items()}
+        return {name: getattr(loader, "base_dataloader", loader) for name, loader in loaders.items()}
 
     @property
     def _loader(self) -> Any:

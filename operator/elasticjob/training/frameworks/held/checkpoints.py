@@ -1,10 +1,9 @@
-"""Lets a held job resume exactly where it stopped. Its framework trains in its stock loop, at the full size.
+"""Finds and completes a held job's checkpoints, and saves one when the job is told to stop.
 
 A framework's checkpoint lacks each rank's RNG states, the state of its sampler and the script's own attributes. So each
 rank writes a record of those beside it, and a checkpoint counts as complete only when all ranks have.
 """
 
-import functools
 import io
 import itertools
 import logging
@@ -15,17 +14,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
 from elasticjob.training import exits
 from elasticjob.training.frameworks.checkpoints import Pointers
-from elasticjob.training.frameworks.script_state import attributes, containers
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
@@ -36,7 +33,6 @@ from elasticjob.training.storage.folder import file_name
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_VOTES = 1
-_INNER = ("base_dataloader", "batch_sampler", "sampler", "_sampler", "dataset", "generator", "synchronized_generator")
 
 _trainings = itertools.count()
 
@@ -89,18 +85,16 @@ class Held:
         problem: Exception | None = None
         try:
             script = state.export()
+            fields["read_ahead"] = state.pickled(trees.replace(read_ahead, Tensor, _on_its_own))
         except pickle.PicklingError as error:
             script, problem = {"tensors": {}}, error
-        with suppress(pickle.PicklingError):  # they are then collated again
-            fields["read_ahead"] = state.pickled(trees.replace(read_ahead, Tensor, _on_its_own))
         large = {"tensors": script.pop("tensors")}
         own = digests.checksum(large["tensors"].values())
         is_shared = self._highest(own if _rank() == 0 else 0) == [own]  # as with a frozen reference model
         name = f"tensors-{0 if is_shared else _rank()}"
         try:
-            self._write(
-                step, f"rank-{_rank()}", {"script": script, "generators": read_generators(), "tensors": name, **fields}
-            )
+            record = {"script": script, "generators": generators.read_all(), "tensors": name, **fields}
+            self._write(step, f"rank-{_rank()}", record)
             if _rank() == 0 or not is_shared:
                 self._write(step, name, large)
         except OSError as error:
@@ -159,108 +153,6 @@ class Held:
             tree: Tree = torch.load(io.BytesIO(file.read()), map_location="cpu", weights_only=True)
         archives.check_version(tree, VERSION, self.location(step, name))
         return tree
-
-
-def read_generators() -> Tree:
-    """Returns this process's global RNG states."""
-    return {kind: generators.read(kind) for kind in generators.KINDS}
-
-
-def read_order(loaders: Any) -> Tree:
-    """Returns the RNG states and counters that decide the order of the loaders' batches, if they are started now."""
-    own = {
-        path: generators.Own(value).state_dict() if generators.Own.suits(value) else value
-        for path, (holder, name) in _order_of(loaders).items()
-        for value in [holder[name]]
-    }
-    return {"generators": read_generators(), "own": own}
-
-
-def restore_order(loaders: Any, saved: Tree) -> None:
-    """Restores the RNG states and counters that `read_order` has returned."""
-    generators.write(saved["generators"])
-    for path, (holder, name) in _order_of(loaders).items():
-        if path in saved["own"] and generators.Own.suits(holder[name]):
-            generators.Own(holder[name]).load_state_dict(saved["own"][path])
-        elif path in saved["own"]:
-            holder[name] = saved["own"][path]
-
-
-def read_start(loaders: Any, script: ScriptState) -> Tree:
-    """Returns what `read_order` does, and the script's attributes, which a dataset or a collator may depend on."""
-    return read_order(loaders) | {"attributes": attributes.encode(script.attributes.changes())}
-
-
-@contextmanager
-def repeating(loaders: Any, script: ScriptState, start: Tree | None) -> Iterator[None]:
-    """Undoes the block's side effects, for a resumed job that repeats hooks or batches from before its checkpoint.
-
-    The block begins from `start`, if given, which is what `read_start` returned before they first ran.
-    """
-    go_back, order = script.remember(), read_order(loaders)
-    if start:
-        script.attributes.restore_plain(attributes.decode(start["attributes"]))
-        restore_order(loaders, start)
-    yield
-    go_back()
-    restore_order(loaders, order)
-
-
-class DeferredLoad:
-    """Replaces the method that loads the weights, so that they are loaded after the script's hooks.
-
-    Those may change or copy the weights as training begins, and must then see the initial ones.
-    """
-
-    def __init__(self, load: Callable[..., Any]) -> None:
-        self._load = load
-        self._call: Callable[[], Any] | None = None
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> None:
-        self._call = functools.partial(self._load, *arguments, **keywords)
-
-    def load(self) -> None:
-        if self._call:
-            self._call()
-
-    @contextmanager
-    def undoing_changes(self, model: torch.nn.Module) -> Iterator[None]:
-        """Loads the weights again if the block has changed them, and then frees the checkpoint's copy."""
-        call, self._call = self._call, None
-        before = call and digests.checksum(model.parameters())
-        yield
-        if call and before != digests.checksum(model.parameters()):
-            call()
-
-
-def settings_of(optimizers: list[Any]) -> Callable[[], None]:
-    """Returns a function that restores the optimizers' current settings, such as their learning rates.
-
-    A hook that runs again on resuming would otherwise change them twice.
-    """
-    groups = [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
-
-    def go_back() -> None:
-        for group, saved in groups:
-            group.update(saved)
-
-    return go_back
-
-
-def _order_of(loaders: Any) -> dict[str, tuple[dict[str, Any], str]]:
-    """Finds the generators and the counters of loaders and of their samplers."""
-    found, seen, to_search = {}, set[int](), list(containers.leaves(loaders))
-    for path, owner in to_search:
-        if id(owner) in seen or not hasattr(owner, "__dict__"):
-            continue
-        seen.add(id(owner))
-        counts = not path.endswith(".dataset") or isinstance(owner, IterableDataset) or hasattr(owner, "_sampler")
-        for name, value in vars(owner).items():
-            if generators.Own.suits(value) or (counts and type(value) is int):
-                found[f"{path}.{name}"] = vars(owner), name
-            elif name in _INNER:
-                to_search.append((f"{path}.{name}", value))
-    return found
 
 
 def _on_its_own(_: Any, tensor: Tensor) -> Tensor:
