@@ -52,6 +52,7 @@ class StepRecord(NamedTuple):
     rates: list[float]
     schedulers: dict[str, int]  # each scheduler's step count, by its class
     inputs: Inputs
+    tensors: dict[str, int]  # the parameters' names, in order, each with its number of values in the fingerprints
     weights_before: Fingerprint
     weights: Fingerprint
     state_before: dict[str, Fingerprint] | None  # the optimizer's, only for a round's first step

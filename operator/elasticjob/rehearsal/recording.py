@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,11 @@ class Step:
     @cached_property
     def state(self) -> dict[str, Fingerprint]:
         return _merged_by_name([record.state for record in self._by_rank])
+
+    def by_tensor(self, fingerprint: Fingerprint) -> dict[str, Fingerprint]:
+        """Splits one of this step's fingerprints into the values of each parameter."""
+        values = iter(fingerprint)
+        return {name: list(islice(values, count)) for name, count in self.first.tensors.items()}
 
     @property
     def _by_rank(self) -> list[StepRecord]:

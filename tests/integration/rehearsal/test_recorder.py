@@ -25,6 +25,7 @@ class Model(nn.Module):
         self.layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.5, batch_first=True)
         self.lstm = nn.LSTM(4, 4, 2, dropout=0.5, batch_first=True)
         self.others = nn.Sequential(nn.Dropout1d(0.5), nn.AlphaDropout(0.5))
+        self.scales = nn.ParameterList(torch.ones(()) for _ in range(70))
         self.register_buffer("count", torch.tensor(7))
 
     def forward(self, x):
@@ -90,6 +91,14 @@ def test_a_save_has_the_tensors_that_do_not_depend_on_the_ranks(runs):
     assert first.saved["model.count []"] == [[7]]
     assert [name for name in first.saved if not name.startswith("model.")] == ["more.0 [6, 3, 4]"]
     assert not last.saved, "the run may have been stopped while it saved"
+
+
+def test_every_one_of_many_parameters_is_sampled_and_named(runs):
+    first = runs[0][0]
+    tensors = first.by_tensor(first.weights)
+    assert (len(tensors), sum(map(len, tensors.values()))) == (90, len(first.weights))
+    assert len(tensors["parameter 0 [12, 4] of SGD's group 0"]) == 16
+    assert tensors["parameter 89 [] of SGD's group 0"] == [1]
 
 
 def test_a_control_run_has_noise_even_in_the_gradients_of_a_closure(runs):

@@ -33,12 +33,14 @@ class Script:
     warm_up: int = 0
     shards: bool = False
     has_indices: bool = True
+    head: str = ""  # what is special about its last weight, which is a tensor by itself and is in no checkpoint
 
     def run(self, rounds, seed, noise=0, **facts):
         run, dice, saved = Run(is_complete=len(rounds) == len(ROUNDS), **facts), random.Random(seed), None
         saves = []
         for number, (ranks, steps) in enumerate(rounds):
             start = [dice.random() if self.unseeded == "weights" else 1.0] * WEIGHTS
+            start[-1] += dice.random() * (self.head == "unseeded")
             counts = {"rate": 0, "scheduler": 0, "position": 0}
             state = fresh = {"weights": start, "average": start, "momentum": [0.0] * WEIGHTS} | counts
             if saved and self.forgets != "weights":
@@ -50,9 +52,8 @@ class Script:
                 run.recording.add(self._records(number, step, ranks, before, state, samples))
                 if step % self.saves_every == 0:
                     saved = state
-                    saves.append(
-                        SaveRecord(100 * number + step, {name: state[name] for name in ("weights", "average")})
-                    )
+                    tensors = {name: state[name][:-1] for name in ("weights", "average")}
+                    saves.append(SaveRecord(100 * number + step, tensors))
         run.recording.add_saves(saves, run.ending is Ending.FINISHED)
         return run
 
@@ -69,11 +70,24 @@ class Script:
         noise = noise or self.rounding * (ranks != 3) / 2
         errors = [dice.uniform(1 - noise, 1 + noise) for _ in range(WEIGHTS)]
         gradient = [scale * error * (1 + math.sin(sum(samples) + at)) for at, error in enumerate(errors)]
+        gradient[-1] = self._gradient_of_head(gradient[-1], state, ranks, dice)
         momentum = [0.9 * m + g for m, g in zip(state["momentum"], gradient, strict=True)]
         weights = [w - self._rate(state) * m for w, m in zip(state["weights"], momentum, strict=True)]
         counts = {name: state[name] + 1 for name in ("rate", "scheduler", "position")}
         average = [0.99 * a + 0.01 * w for a, w in zip(state["average"], weights, strict=True)]
         return {"weights": weights, "average": average, "momentum": momentum} | counts, samples
+
+    def _gradient_of_head(self, usual, state, ranks, dice):
+        if self.head == "random":
+            return usual * dice.random()
+        return {
+            "summed": usual * ranks,
+            "slightly off": usual * (1 + 0.005 * (ranks == 1)),
+            "idle at full size": usual * (ranks != 3),
+            "idle": 0.0,
+            # Adam scales up what rounding leaves of a zero gradient, and any change of the sum draws that anew.
+            "only rounding": random.Random(repr((state["weights"], ranks))).gauss(0, 1),
+        }.get(self.head, usual)
 
     def _records(self, number, step, ranks, before, after, samples):
         for rank in range(ranks):
@@ -87,6 +101,7 @@ class Script:
                 *(100 * number + step, "a port", rank, ranks, "SGD", step, [self._rate(before)]),
                 schedulers={self.scheduler: before["scheduler"]},
                 inputs=Inputs(list(map(str, share)), share if self.has_indices else None, len(share)),
+                tensors={"the body": WEIGHTS - 1, "the head": 1},
                 weights_before=own(before["weights"]),
                 weights=own(after["weights"]),
                 state_before={EMPTY: own([0] * WEIGHTS)} | ({} if has_lost else {"momentum": own(before["momentum"])}),

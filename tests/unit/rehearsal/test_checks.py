@@ -33,6 +33,12 @@ from tests.unit.rehearsal.simulation import ADAPTED, ROUNDS, WEIGHTS, Script, ch
         (Script(sums_losses=True), ["WeightsAgree"]),
         (Script(sums_losses=True, rounding=2**-7), ["WeightsAgree"]),
         (Script(off_by=0.002), ["WeightsAgree"]),
+        (Script(head="summed"), ["WeightsAgree"]),
+        (Script(head="summed", shards=True), ["WeightsAgree"]),
+        (Script(head="summed", rounding=2**-7), ["WeightsAgree"]),
+        (Script(head="slightly off"), ["WeightsAgree"]),
+        (Script(head="idle at full size"), ["WeightsAgree"]),
+        (Script(head="only rounding", off_by=0.002), ["WeightsAgree"]),
         (Script(forgets="average"), ["CheckpointsAgree"]),
     ],
 )
@@ -48,6 +54,9 @@ def test_each_mistake_is_named_alone_with_what_to_change(script, faults):
         (Script(saves_every=1), []),
         (Script(saves_every=1, shards=True), []),
         (Script(saves_every=1, warm_up=12), []),
+        (Script(saves_every=1, head="idle"), []),
+        (Script(saves_every=1, head="only rounding"), []),
+        (Script(saves_every=1, head="only rounding", warm_up=12), []),
         (Script(), ["RepeatedSteps"]),
         (Script(saves_every=1, rounding=2**-7), []),
         (Script(saves_every=1, forgets="scheduler", scheduler="ExponentialLR"), []),
@@ -64,6 +73,9 @@ def test_what_is_not_the_scripts_fault_is_only_noted(script, notes):
     [
         (Script(unseeded="weights"), "Determinism"),
         (Script(unseeded="order"), "Determinism"),
+        (Script(head="unseeded"), "Determinism"),
+        (Script(head="random"), "Determinism"),
+        (Script(head="random", warm_up=3), "Determinism"),
         (Script(draws=True), "WeightsAgree"),
         (Script(draws=True, sums_losses=True), "WeightsAgree"),
         (Script(batch_norm=True), "WeightsAgree"),
@@ -76,6 +88,20 @@ def test_a_script_is_not_called_safe_unless_it_is_known_to_be_the_same_run(scrip
     result = rehearse(script)
     assert (result.verdict, checks_with(result, "Unknown")) == ("Unknown", [check])
     assert all(finding.advice for finding in result.findings if finding.check == check)
+
+
+@pytest.mark.parametrize(
+    ("head", "check", "words"),
+    [
+        ("summed", "WeightsAgree", "After step 9 they differ in 1 of 2 tensors: the head differs by"),
+        ("idle at full size", "WeightsAgree", "the head trains in only one of the runs"),
+        ("only rounding", "WeightsAgree", "over 2% in the head,"),
+        ("random", "Determinism", "differ in the head."),
+    ],
+)
+def test_the_finding_names_the_tensor(head, check, words):
+    (message,) = [finding.message for finding in rehearse(Script(head=head)).findings if finding.check == check]
+    assert words in message
 
 
 def test_a_wrong_round_counts_even_if_a_later_loss_has_undone_its_steps():

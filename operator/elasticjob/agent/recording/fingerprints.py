@@ -5,18 +5,27 @@ import math
 import random
 import sys
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 from elasticjob.protocol.recording import EMPTY, Fingerprint
 
-_MOST_TENSORS, _VALUES = 64, 1024
+_VALUES, _FEWEST_VALUES = 1024, 16  # of all parameters together, and of each
 _STRIDE = 2_654_435_761  # a prime, so that the values are not all in one column
 
 
 def name_of(optimizer: Any) -> str:
     shapes = [tuple(parameter.shape) for parameter in _parameters(optimizer)]
     return f"{type(optimizer).__name__}-{zlib.crc32(repr(shapes).encode())}"
+
+
+def layout_of(optimizer: Any) -> dict[str, int]:
+    """Returns each sampled parameter's number of values, by a name that gives its place in `param_groups`."""
+    names = {
+        id(parameter): f"parameter {number} {list(parameter.shape)} of {type(optimizer).__name__}'s group {at}"
+        for at, group in enumerate(optimizer.param_groups)
+        for number, parameter in enumerate(group["params"])
+    }
+    return {names[id(parameter)]: count for parameter, count in _chosen(optimizer)}
 
 
 def of_weights(optimizer: Any) -> Fingerprint:
@@ -73,11 +82,10 @@ def _parameters(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _chosen(optimizer: Any) -> Iterator[tuple[Any, int]]:
-    """Returns an evenly spaced subset of the trainable parameters, each with the number of values to sample."""
-    trained = [parameter for parameter in _parameters(optimizer) if parameter.requires_grad and parameter.numel()]
-    chosen = trained[:: math.ceil(len(trained) / _MOST_TENSORS) or 1]
-    return ((parameter, min(parameter.numel(), _VALUES // len(chosen))) for parameter in chosen)
+def _chosen(optimizer: Any) -> list[tuple[Any, int]]:
+    """Returns each trainable parameter once, with the number of values to sample."""
+    trained = dict.fromkeys(p for p in _parameters(optimizer) if p.requires_grad and p.numel())
+    return [(p, min(p.numel(), max(_FEWEST_VALUES, _VALUES // len(trained)))) for p in trained]
 
 
 @functools.cache

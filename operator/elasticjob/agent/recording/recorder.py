@@ -156,6 +156,7 @@ class Recorder:
                 if getattr(scheduler, "optimizer", None) is optimizer
             },
             inputs=_together(self._inputs[own.inputs_seen :]),
+            tensors=fingerprints.layout_of(optimizer),
             weights_before=own.weights_before,
             weights=fingerprints.of_weights(optimizer),
             state_before=own.state_before,

@@ -12,6 +12,12 @@ def between(one: Fingerprint, other: Fingerprint) -> float:
     return math.dist(*zip(*pairs, strict=True)) / math.sqrt(len(pairs)) if pairs else math.inf
 
 
+def gap(one: Fingerprint, other: Fingerprint) -> float:
+    """Returns the root mean square difference, which is 0 with no position in common, and infinite for a NaN."""
+    distance = between(one, other) if _known(one, other) else 0
+    return math.inf if math.isnan(distance) else distance
+
+
 def is_near(one: Fingerprint, other: Fingerprint, share: float) -> bool:
     """Whether they differ by at most that fraction of the second's size. Also True if they share no position."""
     distance = between(one, other)
@@ -22,8 +28,7 @@ def is_near(one: Fingerprint, other: Fingerprint, share: float) -> bool:
 def drift(start: Fingerprint, wanted: Fingerprint, found: Fingerprint) -> float:
     """Returns the distance from `found` to `wanted`, as a fraction of how far `wanted` has moved from `start`.
 
-    It is the upper quartile over the weights, because Adam amplifies rounding errors in the few whose true gradient is
-    zero.
+    It is the upper quartile over the weights, so it describes a model as a whole and says nothing of a single tensor.
     """
     return _upper_quartile([abs(f - w) / abs(w - s) for s, w, f in _known(start, wanted, found) if w != s])
 

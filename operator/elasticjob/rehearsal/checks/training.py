@@ -33,9 +33,13 @@ class Comparison:
     def findings(self) -> Iterator[Finding]:
         """Yields the findings of all checks, including those that only follow from an earlier one."""
         yield from (self._batch(), self._rate(), self._samples())
-        if not (self._has_fixed_samples and rounding.is_deterministic(self._control)):
+        is_first = self._pairs[0][1].first.optimizer == self._run.recording.optimizers[0]
+        is_repeated = self._has_fixed_samples and rounding.is_deterministic(self._control)
+        odd = rounding.unrepeatable(self._control, is_first) if is_repeated else []
+        if odd or not is_repeated:
             what = "weights" if self._has_fixed_samples else "samples and the weights"
-            message = f"The script is not deterministic: the {what} of two undisturbed runs differ."
+            where = f" in {_some(odd)}" if odd else ""
+            message = f"The script is not deterministic: the {what} of two undisturbed runs differ{where}."
             yield Finding(check=Check.DETERMINISM, verdict=Verdict.UNKNOWN, message=message, advice=advice.SEED)
             return
         yield self._weights()
@@ -103,14 +107,20 @@ class Comparison:
         return self._unsafe(Check.SAMPLES, message, advice.SAMPLES)
 
     def _weights(self) -> Finding:
-        """Compares the weights after every step, because a fault stands out from rounding most just after it begins."""
-        for number in range(self._resumed_from + 1, len(self._pairs) + 1):
-            drift = rounding.drift(pairs := self._pairs[:number])
-            if drift > NEGLIGIBLE and drift > (explained := self._tolerance.of_weights(pairs)):
-                later = f" After step {len(self._pairs)} it is {_percent(self._drift)}." * (number < len(self._pairs))
+        """Compares each tensor after every step, because a fault stands out from rounding most just after it begins."""
+        each = list(rounding.differences(self._pairs))
+        for number, tensors in enumerate(each[self._resumed_from :], start=self._resumed_from + 1):
+            explained = self._tolerance.of_weights(number, tensors)
+            if odd := {name: t for name, t in tensors.items() if t.distance > explained[name]}:
+                name, worst = max(odd.items(), key=lambda item: item[1].share(item[1].distance))
+                how = "trains in only one of the runs"
+                if worst.moved and name in self._pairs[number - 1][1].first.tensors:
+                    how = (
+                        f"differs by {_percent(worst.share(worst.distance))} of how far it has moved, "
+                        f"and rounding explains {_percent(worst.share(explained[name]))}"
+                    )
                 return self._other_weights(
-                    f"After step {number} they differ by {_percent(drift)} of how far they have moved, "
-                    f"and rounding explains {_percent(explained)}.{later}"
+                    f"After step {number} they differ in {len(odd)} of {len(tensors)} tensors: {name} {how}."
                 )
         steps, share = f"After {len(self._pairs)} steps they", f"{_percent(self._drift)} of how far they have moved"
         if self._drift > rounding.MOST:
@@ -118,6 +128,11 @@ class Comparison:
             return Finding(check=Check.WEIGHTS, verdict=Verdict.UNKNOWN, message=message, advice=advice.PRECISION)
         detail = f", which comes to {share}" if self._drift > NEGLIGIBLE else ""
         message = f"{steps} are the undisturbed run's, but for rounding{detail}."
+        if loose := [name for name, tensor in each[-1].items() if tensor.exceeds(rounding.MOST)]:
+            message += (
+                f" Rounding comes to over {_percent(rounding.MOST)} in {_some(loose)}, "
+                "as where the true gradient is zero, and could hide a fault there."
+            )
         return Finding(check=Check.WEIGHTS, verdict=Verdict.SAFE, message=message)
 
     def _other_weights(self, message: str) -> Finding:
@@ -157,6 +172,11 @@ class Comparison:
 
 def _percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMED_TENSORS
+    return ", ".join(names[:_NAMED_TENSORS]) + (f" and {more} more" if more > 0 else "")
 
 
 def _other_rate(pairs: Pairs) -> tuple[int, float, float] | None:
