@@ -59,10 +59,8 @@ def test_a_job_that_starts_small_grows_and_loses_rank_0_is_the_run_of_the_full_s
         job.kill_pod(first)
         job.until(lambda: job.status["nodes"] == 1, "the survivor's round", PATIENCE)
         assert job.condition("Resizable")["status"] == "True"
-        job.order("pace", "0")
-        job.until(lambda: "RankZeroMoved" in verdicts(job), "the end of training", PATIENCE)
-        assert verdicts(job)[0] == "FrameworkFound"
-        assert not any(entry.get("stepsLost") for entry in job.status["history"])
+    assert (verdicts(job)[0], "RankZeroMoved" in verdicts(job)) == ("FrameworkFound", True)
+    assert not any(entry.get("stepsLost") for entry in job.status["history"])
 
 
 def test_lightnings_progress_bar_with_dropout_and_a_synced_metric_needs_no_second_start(tmp_path):
@@ -91,6 +89,7 @@ HELD = {
     ),
     "an average, saved by epoch": ([LIGHTNING, "average", "by_epoch"], "Training changes Module.average"),
     "an average, saved by step": ([LIGHTNING, "average"], "Training changes Module.average"),
+    "an average in checkpoint hooks": ([LIGHTNING, "average", "keeps"], "Training changes Keeper.average"),
     "manual optimization": ([LIGHTNING, "manual"], "With manual optimization"),
 }
 
@@ -116,6 +115,7 @@ def test_a_held_job_goes_through_a_loss_and_a_suspension_to_stock_torchruns_weig
 
 UNDISTURBED = {
     "two backward passes": ([TRAINER, "sharpness"], "two backward passes"),
+    "a loss that goes by a kept rank": ([TRAINER, "by_rank"], "keeps for itself (RANK"),
     "a second training": ([TRAINER, "twice"], "trains a second time"),
     "an error that only the adapter brings about": ([TRAINER, "needs_stock"], "TypeError: this is not the loader"),
     "a plateau of the training loss, and a bare except": (

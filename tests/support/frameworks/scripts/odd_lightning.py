@@ -63,6 +63,14 @@ class Module(lightning.LightningModule):
         return optimizer if "manual" in features else ([optimizer], [{"scheduler": plateau, "monitor": monitor}])
 
 
+class Keeper(Module):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["average"] = self.average
+
+    def on_load_checkpoint(self, checkpoint):
+        self.average = checkpoint["average"]
+
+
 class Collator:
     count = 0
 
@@ -90,7 +98,7 @@ trainer = lightning.Trainer(
     default_root_dir=FOLDER / "out",
     callbacks=[] if "by_epoch" in features else [saving],
 )
-module = Module()
+module = Keeper() if "keeps" in features else Module()
 data = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
 with contextlib.suppress(BaseException if "catches_all" in features else ()):
     trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **data), DataLoader(rows, 10))

@@ -33,7 +33,14 @@ class Model(nn.Module):
         return {"loss": loss}
 
 
-model = Model()
+class WeighedByRank(Model):
+    """A class of its own, because a method that only mentions RANK has its passes probed."""
+
+    def forward(self, x, labels):
+        return {"loss": super().forward(x, labels)["loss"] * (1 + RANK)}
+
+
+model = WeighedByRank() if "by_rank" in features else Model()
 reference = copy.deepcopy(model.layers).requires_grad_(False).eval()
 
 
