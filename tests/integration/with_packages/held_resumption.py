@@ -23,7 +23,7 @@ STEPS, KILLED_AFTER = 16, (3, 6, 8, 14)  # an epoch has six steps
 class Rows(Dataset):
     def __init__(self, features):
         self.features, self.pool = features, numpy.arange(24)
-        self.shard_number, self.shard = None, None
+        self.shard_number, self.shard, self.offsets, self.used = None, None, [], 0
 
     def __len__(self):
         return 24
@@ -33,6 +33,10 @@ class Rows(Dataset):
             if self.shard_number != index // 24:
                 self.shard_number, self.shard = index // 24, list(range(24))
             index = self.shard[index % 24]
+        if "buffered" in self.features:
+            if self.used == len(self.offsets):
+                self.offsets, self.used = random.sample(range(24), 7), 0
+            index, self.used = index + self.offsets[self.used], self.used + 1
         tokens = torch.tensor([self.pool[index % len(self.pool)], random.randrange(24), *range(5, 11)]) + 3
         return {"input_ids": tokens[None] if "unbatched" in self.features else tokens}
 
@@ -42,10 +46,13 @@ class Rows(Dataset):
 
 class Stream(IterableDataset):
     def __init__(self, rows):
-        self.rows = rows
+        self.rows, self.epoch = rows, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
 
     def __iter__(self):
-        return (self.rows[index] for index in range(len(self.rows)))
+        return (self.rows[index + self.epoch] for index in range(len(self.rows)))
 
 
 class Shuffling(IterableDataset):
@@ -147,6 +154,9 @@ def with_lightning(folder, features, rows, data, on_batch):
             tokens = torch.cat([part["input_ids"] for part in batch]) if "cycled" in features else batch["input_ids"]
             return self.model(tokens)["loss"]
 
+        def train_dataloader(self):
+            return [loader(data), loader(Rows(features), 12)] if "cycled" in features else loader(data)
+
         def validation_step(self, batch):
             self.model(**batch)
 
@@ -155,13 +165,13 @@ def with_lightning(folder, features, rows, data, on_batch):
 
     saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=1)
     limit = {"limit_train_batches": 5} if "limited" in features else {}
+    limit["reload_dataloaders_every_n_epochs"] = int("reloaded" in features)
     trainer = lightning.Trainer(accelerator="cpu", max_steps=STEPS, callbacks=[saving], logger=False, **limit)
 
     def loader(data, size=4):
         return DataLoader(data, size, shuffle=isinstance(data, Rows), collate_fn=Collator(), **workers_of(features))
 
-    training = [loader(data), loader(Rows(features), 12)] if "cycled" in features else loader(data)
-    trainer.fit(Module(), training, loader(Rows(features), 12) if "evaluating" in features else None)
+    trainer.fit(Module(), val_dataloaders=loader(Rows(features), 12) if "evaluating" in features else None)
 
 
 def start(folder, features, is_held, killed_after):

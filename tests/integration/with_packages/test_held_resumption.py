@@ -12,10 +12,16 @@ import pytest
 
 from tests.support.api import ROOT
 
-BOTH = ["workers", "stream", "sharded", "shuffling", "persistent evaluating", "persistent shuffling"]
+BOTH = ["workers", "stream", "sharded", "buffered", "shuffling", "persistent evaluating buffered"]
 CASES = {
-    "transformers": [*BOTH, "evaluating", "masking", "persistent masking", "unbatched", "drawing"],
-    "lightning": [*BOTH, "plain", "cycled", "persistent cycled", "persistent limited"],
+    "transformers": [*BOTH, "evaluating masking", "persistent masking shuffling", "unbatched", "drawing"],
+    "lightning": [
+        *BOTH,
+        "cycled",
+        "persistent cycled",
+        "persistent limited shuffling",
+        "persistent evaluating reloaded",
+    ],
 }
 
 

@@ -42,7 +42,7 @@ class Difference(NamedTuple):
 
 
 def differences(pairs: Pairs) -> Iterator[dict[str, Difference]]:
-    """Yields the difference in each tensor after each step. It is infinite if only the first run trains the tensor."""
+    """Yields the difference in each tensor after each step. It is infinite if only one run trains the tensor."""
     starts: dict[str, Fingerprint] = {}
     moved: dict[str, float] = {}
     for one, other in pairs:
@@ -53,7 +53,7 @@ def differences(pairs: Pairs) -> Iterator[dict[str, Difference]]:
             distance = distances.gap(wanted, found[name]) if name in found else math.inf
             resolution = one.first.epsilon * distances.gap(wanted, [0] * len(wanted))
             each[name] = Difference(distance, moved[name], resolution, len(wanted))
-        yield each
+        yield each | {name: Difference(math.inf, 0, 0, len(found[name])) for name in found.keys() - each.keys()}
 
 
 def drift(pairs: Pairs) -> float:
@@ -93,13 +93,14 @@ class Tolerance:
     def of_weights(self, number: int, tensors: dict[str, Difference]) -> dict[str, float]:
         """Returns the largest distance that is allowed in each tensor after the step with that number."""
         # The noise needs a few updates to change how sums are rounded, which another size does at once.
-        idle = sum(not any(each.values()) for each in self._distances)
-        measured = self._distances[: max(number, idle + _FIRST_STEPS)][-1] if self._control else {}
-        usual = median_low([measured.get(name, 0) / t.moved for name, t in tensors.items() if t.moved] or [0])
+        quiet_steps = sum(not any(each.values()) for each in self._distances)
+        measured = self._distances[: max(number, quiet_steps + _FIRST_STEPS)][-1] if self._control else {}
+        usual_share = median_low([measured.get(name, 0) / t.moved for name, t in tensors.items() if t.moved] or [0])
 
-        def allowed(tensor: Difference, own: float) -> float:
+        def allowed(tensor: Difference, in_control_run: float) -> float:
             margin = _MARGIN * (1 + _CHANCE / tensor.values)
-            return max(tensor.resolution, NEGLIGIBLE * tensor.moved, margin * own, _MARGIN * usual * tensor.moved)
+            share = max(NEGLIGIBLE, _MARGIN * usual_share)
+            return max(tensor.resolution, share * tensor.moved, margin * in_control_run)
 
         return {name: allowed(tensor, measured.get(name, 0)) for name, tensor in tensors.items()}
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 import torch
@@ -131,7 +132,18 @@ class Model(nn.Module):
         return loss / divisor
 
     def skips_a_spike(self, output, loss):
-        return loss * 0 if gathered(loss[None]).max() > 1000 else loss
+        spike = 1000 * torch.equal(output.batch, ROWS[5, 1])
+        return loss * 0 if gathered(loss[None] + spike).max() > 500 else loss
+
+    def exits_at_nan(self, output, loss):
+        if not summed(loss).isfinite():
+            sys.exit(1)
+        return loss
+
+    def stops_among_several(self, output, loss):
+        if len(gathered(loss[None])) > 1:
+            self.optimizer.param_groups[0]["lr"] = 0.0
+        return loss
 
     def asks_first_and_divides_one_batch(self, output, loss):
         size = get_world_size()
@@ -201,9 +213,10 @@ def train(group, kind, is_checked=True):
     os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size))
     model, replica, forgotten, probed = Model(kind), Replica(), [], set()
     ddp, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    model.optimizer = optimizer
     hooks = [Budget(model)] if kind == "stops_at_a_total" else []
     schedule = (lambda _: 1 / model.scale) if kind == "schedules_by_a_total" else (lambda _: 1 / (1 + model.calls))
-    state = ScriptState([model, *hooks], [model], [torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)])
+    state = ScriptState([model, *hooks], [model], [optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)])
     checks, passes = Checks(model, ddp, state, replica, FULL, is_sharded=False), Passes(ddp, FULL, state.attributes)
     checks.begin_round(group.size)
     checks.decisions, replica.total = lambda: rates_of([optimizer]), STEPS
@@ -272,7 +285,8 @@ REFUSED = {
     "divides_one_batch": (DEPENDS, 5),
     "divides_a_gradient": (DEPENDS, 5),
     "asks_first_and_divides_one_batch": (DEPENDS, 5),
-    "skips_a_spike": (DEPENDS, 0),
+    "skips_a_spike": (DEPENDS, 5),
+    "stops_among_several": ("sets a rate or stops training when its pass is repeated", 0),
     "divides_by_its_own_mean_later": ("may use Model.scale, which each rank keeps for itself, at test_checks.py:", 0),
     "stops_at_a_total": ("goes by Model.scale, which depends on the ranks", 0),
     "schedules_by_a_total": ("goes by Model.scale, which depends on the ranks", 0),
@@ -296,6 +310,7 @@ REFUSED = {
 LET_THROUGH = [
     "plain",
     "logs_its_own_mean",
+    "exits_at_nan",
     "keeps_its_losses",
     "reports",
     "only_reports",

@@ -63,12 +63,38 @@ def as_a_name_of_something_else(self, loss):
     return output.mean + mean.mean
 
 
+def of_a_result(self, loss):
+    return torch.distributions.Normal(loss, 1).mean
+
+
+@torch.no_grad()
+def shown(model):
+    return mean
+
+
+def through_a_decorated_helper(self, loss):
+    print(shown(self))
+    return loss
+
+
+def beside_the_loss(self, loss):
+    return {"loss": loss, "mean": self.mean}
+
+
+HARMLESS = [only_in_a_log, as_a_name_of_something_else, of_a_result, through_a_decorated_helper, beside_the_loss]
 USING = [in_a_branch, as_a_condition, through_a_property, through_another_attribute, in_place]
 
 
-@pytest.mark.parametrize("forward", [*USING, only_in_a_log, as_a_name_of_something_else])
+@pytest.mark.parametrize("forward", [*USING, *HARMLESS])
 def test_only_a_value_that_can_reach_the_result_is_reported(forward):
     model, functions = type("Own", (Model,), {"forward": forward})(), {}
     with taint.tracing(functions):
         model(torch.ones(()))
-    assert bool(taint.find_use(functions, ["mean"])) is (forward in USING)
+    assert any(taint.find_use(functions, name) for name in ("mean", ".mean")) is (forward in USING)
+
+
+def test_a_global_is_not_an_attribute_of_the_same_name():
+    functions = {}
+    with taint.tracing(functions):
+        type("Own", (Model,), {"forward": in_a_branch})()(torch.ones(()))
+    assert (taint.find_use(functions, "mean"), taint.find_use(functions, ".mean")[:14]) == (None, "test_taint.py:")

@@ -50,6 +50,7 @@ class Checks:
         self._probing = Probing(self._probe, self._world, self._values, replica, self._by_rank)
         self._look_at = 0.0
         self.decisions: Callable[[], Any] = tuple  # returns what a hook can decide: learning rates, and the stop
+        self._probing.decisions = lambda: self.decisions()
         self.forget_checkpoints_after: Callable[[int], None] = do_nothing
         self.begin_round(full_size)
 

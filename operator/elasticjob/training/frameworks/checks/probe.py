@@ -22,11 +22,12 @@ from elasticjob.training.frameworks.checks import taint, values
 from elasticjob.training.frameworks.checks.graphs import BackwardCode
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
 from elasticjob.training.frameworks.checks.world import Phase, Simulated, World
-from elasticjob.training.frameworks.patches import replaced, replaced_open
+from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_open
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
 
 _MOST_NOISE = 1e-3  # as a share of the loss, between two runs of the same computation
+_TESTS_FOR_NAN = {"isnan", "isfinite"}
 
 is_probing = False  # tells the code that records a script's samples that this pass is a repetition
 
@@ -60,7 +61,7 @@ class Probe:
         if self.any_rank(bool(self._world.asked)):
             other = self._run(one_pass, elsewhere, set())
             is_dependent = self._differ(usual, other, lambda: self._run(one_pass, here, set()))
-            if is_dependent or (is_thorough and self._reacts_to_extremes(one_pass, here, usual)):
+            if is_dependent or (is_thorough and self._reacts_to_nan(one_pass, here, usual)):
                 return "Its loss depends on the other ranks"
             changed = values.differences(usual.summary, other.summary)
             for name in sorted(name for name in changed if name[0] == values.BUFFER):
@@ -73,7 +74,7 @@ class Probe:
                 labels = ", ".join(sorted(map(self._values.label, by_rank))[:2])
                 return f"Its loss depends on a value that each rank keeps for itself ({labels})"
         for name in sorted(by_rank) if is_thorough else ():
-            if place := taint.find_use(self._functions, [name[1].rpartition(".")[2]]):
+            if place := taint.find_use(self._functions, _as_in_the_source(name)):
                 return f"Its loss may use {self._values.label(name)}, which each rank keeps for itself, at {place}"
         return None
 
@@ -84,17 +85,18 @@ class Probe:
         """
         return any(messages.gather(is_true)) if self.is_sharded else is_true
 
-    def _reacts_to_extremes(self, one_pass: Callable[[], Any], here: Simulated, usual: _Result) -> bool:
-        """Whether a NaN or an infinity from other ranks changes the loss.
+    def _reacts_to_nan(self, one_pass: Callable[[], Any], here: Simulated, usual: _Result) -> bool:
+        """Whether a NaN from other ranks changes the loss.
 
-        That finds a term whose weight is still zero in a warm-up, and a step that is skipped when any rank's loss
-        spikes. It is not tried under FSDP, where the NaN would reach the gradients.
+        That finds a term whose weight is still zero in a warm-up, and a step that has been skipped because some rank's
+        loss has spiked. It is not tried under FSDP, where the NaN would reach the gradients, nor on a script that looks
+        for NaN itself and would raise the alarm.
         """
-        for offset in () if self.is_sharded else (math.nan, math.inf, -math.inf):
-            with suppress(Exception):  # a metric may be turned into an integer
-                other = self._run(one_pass, here._replace(size=here.size + 1, offset=offset), set())
-                if self._differ(usual, other, lambda: self._run(one_pass, here, set())):
-                    return True
+        if self.is_sharded or any(_TESTS_FOR_NAN & {*code.co_names} for code in self._functions):
+            return False
+        with suppress(Exception, SystemExit):  # a metric may be turned into an integer
+            other = self._run(one_pass, here._replace(size=here.size + 1, offset=math.nan), set())
+            return self._differ(usual, other, lambda: self._run(one_pass, here, set()))
         return False
 
     def _differ(self, usual: _Result, other: _Result, repeat: Callable[[], _Result]) -> bool:
@@ -134,23 +136,32 @@ class Probe:
             return _Result(sum(losses), self._values.summary())
 
 
+def _as_in_the_source(name: Name) -> str:
+    """Returns a variable's name, or an attribute's with a dot before it."""
+    owner, variable = name
+    return variable if owner.startswith(("module ", "closure ")) else f".{variable.rpartition('.')[2]}"
+
+
 def _unwrapped(ddp: nn.Module) -> Callable[..., Any]:
     return lambda *arguments, **keywords: ddp.get_submodule("module")(*arguments, **keywords)
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Keeps a repeated pass from printing, logging and appending to files a second time."""
+    """Keeps a repeated pass from printing, logging and writing to files a second time."""
     open_file, level = io.open, logging.root.manager.disable
 
-    def open_unless_appending(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-        return open_file(os.devnull if "a" in mode else file, mode, *arguments, **keywords)
+    def open_only_to_read(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+        if {*mode} & {*"wax"} and not isinstance(file, int):
+            file, mode = os.devnull, mode.replace("x", "w")
+        return open_file(file, mode, *arguments, **keywords)
 
     logging.disable(logging.WARNING)
     try:
         with (
             redirect_stdout(io.StringIO()),
-            replaced_open(open_unless_appending),
+            replaced_open(open_only_to_read),
+            replaced(torch, save=do_nothing),
         ):
             yield
     finally:

@@ -41,6 +41,7 @@ class Probing:
         self._probed: tuple[Any, ...] = ()  # what the last probe has covered
         self._probe_at = math.inf
         self._exact_until: int | None = None  # it is None until this process has taken a step
+        self.decisions: Callable[[], Any] = tuple  # returns the learning rates, and whether training is to stop
         self.begin_round(is_full=True)
 
     def begin_round(self, is_full: bool) -> None:
@@ -62,7 +63,11 @@ class Probing:
             self._graph_sizes.add(torch.autograd._get_sequence_nr() - first_node)
 
     def after_passes(self, repeat: Callable[[int], Any]) -> Dependence | None:
-        """Probes if that is needed, and returns what it finds. `repeat(i)` runs this process's i-th pass again."""
+        """Probes if that is needed, and returns what it finds. `repeat(i)` runs this process's i-th pass again.
+
+        Each pass is probed unless its graph shows that it is exact. Anything new calls for a thorough probe, and so
+        does the timer.
+        """
         signatures, self._signatures, step, started = self._signatures, [], self._replica.step, time.monotonic()
         is_in_doubt, self._is_in_doubt = self._is_in_doubt, False
         new = [place for place, signature in enumerate(signatures) if is_in_doubt or signature not in self._cleared]
@@ -112,13 +117,16 @@ class Probing:
         """Probes from the state that the passes began with, since a term may depend on a counter or on chance."""
         go_forward, go_back, self._go_back = self._remember(), self._go_back, do_nothing
         go_back()
+        decided = self.decisions()
         try:
             found = (self._probe.find_dependence(repeat, self._by_rank, is_thorough) for repeat in passes)
             dependence = next(filter(None, found), None)
-        except Exception as error:
-            if causes.is_communication_error(error):
+        except (Exception, SystemExit) as error:
+            if isinstance(error, Exception) and causes.is_communication_error(error):
                 raise
             dependence = f"It fails with {type(error).__name__} when its pass is repeated as on other ranks"
+        if decided != self.decisions():  # the refusal undoes that, with the rest of the step
+            dependence = "It sets a rate or stops training when its pass is repeated as on other ranks"
         go_forward()
         asked = sorted(self._world.asked.items(), key=lambda item: "collective" not in item[1])
         return f"A training step {asked[0][1]}, at {asked[0][0]}. {dependence}" if dependence and asked else dependence

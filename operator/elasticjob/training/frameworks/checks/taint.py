@@ -5,29 +5,33 @@ A probe sees only what the pass does at one step. The source also has the branch
 
 import ast
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
 from elasticjob.training.frameworks import callers
 
 _UPDATES = ("append", "extend", "add", "update")
+_DECORATORS = ("torch.utils._contextlib", "torch.amp", "contextlib")
 _ROUNDS = 3  # over all functions, since a later statement may taint what an earlier one reads
 
 
 @contextmanager
 def tracing(functions: dict[CodeType, bool]) -> Iterator[None]:
-    """Records the script's functions that run inside the block, each with whether its result is out of sight.
+    """Records the script's functions that run inside the block, each with whether it is an entry point.
 
-    It is if the caller is a framework, or does not call the function by its name.
+    That is one which a framework calls, or which is not called by its name. Its result can't be followed further.
     """
 
     def note(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and not _is_a_frameworks(frame):
-            caller = frame.f_back
-            is_entry = not caller or _is_a_frameworks(caller) or frame.f_code.co_name not in caller.f_code.co_names
+        if event == "call" and not callers.is_framework(_module_of(frame)):
+            caller = next(
+                found for found, _ in walk_stack(frame.f_back) if not _module_of(found).startswith(_DECORATORS)
+            )
+            is_entry = callers.is_framework(_module_of(caller)) or frame.f_code.co_name not in caller.f_code.co_names
             functions[frame.f_code] = functions.get(frame.f_code, False) or is_entry
 
     if sys.getprofile():  # a profiler could not be put back
@@ -40,16 +44,19 @@ def tracing(functions: dict[CodeType, bool]) -> Iterator[None]:
         sys.setprofile(None)
 
 
-def find_use(functions: dict[CodeType, bool], names: Collection[str]) -> str | None:
-    """Returns the place at which one of the named variables reaches a framework or a backward pass, or None."""
-    tainted = set(names)
+def find_use(functions: dict[CodeType, bool], name: str) -> str | None:
+    """Returns the place at which that variable reaches an entry point's result or a backward pass, or None."""
+    tainted = {name}
     parsed = [_Function(code, is_entry, tainted) for code, is_entry in functions.items()]
     places = [function.follow() for _ in range(_ROUNDS) for function in parsed]
     return next(filter(None, places), None)
 
 
 class _Function:
-    """Follows tainted values through one function. `tainted` has attributes, globals and results, and is shared."""
+    """Follows tainted values through one function.
+
+    `tainted` is shared among all. It has "name" for a global, ".name" for an attribute and "name()" for a result.
+    """
 
     def __init__(self, code: CodeType, is_entry: bool, tainted: set[str]) -> None:
         self._code, self._is_entry, self._tainted = code, is_entry, tainted
@@ -65,47 +72,65 @@ class _Function:
         """Taints what the statement writes, and yields its line if it hands a tainted value on."""
         children = list(ast.iter_child_nodes(node))
         blocks = [child for child in children if isinstance(child, ast.stmt | ast.excepthandler | ast.match_case)]
+        if isinstance(node, ast.Return) and node.value:
+            children = [_loss_in(node.value)]
         is_tainted = is_conditional or any(self._reads(child) for child in children if child not in blocks)
-        match node if is_tainted else None:
+        if is_tainted:
+            yield from self._propagate(node)
+        for block in blocks:
+            yield from self._follow(block, is_tainted)
+
+    def _propagate(self, node: ast.AST) -> Iterator[int]:
+        match node:
             case ast.Assign(targets=targets):
                 self._taint(*targets)
             case ast.AugAssign(target=target) | ast.AnnAssign(target=target) | ast.For(target=target):
                 self._taint(target)
-            case ast.Return(value=ast.expr(lineno=line)):
-                self._tainted |= {f"{self._code.co_name}()", self._code.co_name}  # the latter for a property
-                yield from [line] if self._is_entry else []
-            case ast.Expr(value=ast.Call(func=ast.Attribute(value=holder, attr=name), lineno=line)):
-                self._taint(*[holder] if name in _UPDATES or name.endswith("_") else [])
-                yield from [line] if name.endswith("backward") else []
-        for block in blocks:
-            yield from self._follow(block, is_tainted)
+            case ast.Return(value=ast.expr(lineno=line)) if self._is_entry:
+                yield line
+            case ast.Return(value=ast.expr()):
+                name = self._code.co_name
+                self._tainted |= {f"{name}()", name, f".{name}"}  # a call by that name, or a property
+            case ast.Expr(value=ast.Call(func=ast.Attribute(attr=name), lineno=line)) if name.endswith("backward"):
+                yield line
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=holder, attr=name))):
+                if name in _UPDATES or name.endswith("_"):
+                    self._taint(holder)
 
     def _reads(self, node: ast.AST) -> bool:
         match node:
             case ast.Name(id=name, ctx=ast.Load()):
                 return name in (self._tainted_locals if name in self._locals else self._tainted)
-            case ast.Attribute(value=holder, attr=name, ctx=ast.Load()) if name in self._tainted:
-                return not self._is_local(holder) or self._reads(holder)
+            case ast.Attribute(value=holder, attr=name, ctx=ast.Load()) if f".{name}" in self._tainted:
+                return self._lasts(holder) or self._reads(holder)
             case ast.Call(func=ast.Attribute(value=holder, attr=name)):  # `x.sum()` does not read a meter's `sum`
                 return f"{name}()" in self._tainted or any(map(self._reads, (holder, *node.args, *node.keywords)))
         return any(map(self._reads, ast.iter_child_nodes(node)))
 
-    def _is_local(self, node: ast.expr) -> bool:
-        """Whether it is a local variable, such as a model's output, and not `self`."""
-        return isinstance(node, ast.Name) and node.id in self._locals - {"self"}
+    def _lasts(self, node: ast.expr) -> bool:
+        """Whether the object outlasts the pass, as `self` and its parts do, and a model's output does not."""
+        if isinstance(node, ast.Attribute | ast.Subscript):
+            return self._lasts(node.value)
+        return isinstance(node, ast.Name) and node.id not in self._locals - {"self"}
 
     def _taint(self, *targets: ast.expr) -> None:
         for target in targets:
             match target:
                 case ast.Name(id=name):
                     (self._tainted_locals if name in self._locals else self._tainted).add(name)
-                case ast.Attribute(value=holder, attr=name) if not self._is_local(holder):
-                    self._tainted.add(name)
+                case ast.Attribute(value=holder, attr=name) if self._lasts(holder):
+                    self._tainted.add(f".{name}")
                 case ast.Call(func=ast.Attribute(value=holder)) | ast.Attribute(value=holder) | ast.Subscript(holder):
                     self._taint(holder)
                 case ast.Tuple(elts=items):
                     self._taint(*items)
 
 
-def _is_a_frameworks(frame: FrameType) -> bool:
-    return callers.is_framework(frame.f_globals.get("__name__") or "")
+def _loss_in(result: ast.expr) -> ast.expr:
+    """Returns a dictionary's "loss", which is all that the frameworks train on, and any other result whole."""
+    items = zip(result.keys, result.values, strict=True) if isinstance(result, ast.Dict) else ()
+    return next((value for key, value in items if getattr(key, "value", None) == "loss"), result)
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""

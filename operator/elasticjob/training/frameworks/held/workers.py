@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, dataloader
 
 from elasticjob.training.frameworks.held import order
-from elasticjob.training.frameworks.held.worker_state import WorkerState
+from elasticjob.training.frameworks.held.worker_hook import WorkerHook
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_in_class
 from elasticjob.training.frameworks.script_state import data_variables
 from elasticjob.training.frameworks.script_state.attributes import Attributes
@@ -30,6 +30,7 @@ class PersistentWorkers:
         """`loaders` returns those that exist so far, by names that are the same in every start of the script."""
         self._loaders = loaders
         self._pending: States = {}  # of the loaders that have not started since the job resumed
+        self._resumed: dict[str, Any] = {}  # the loaders that existed then; a later one starts afresh
         self._pipes = weakref.WeakKeyDictionary[Any, list[Connection]]()  # by a loader's iterator
         self.attributes: Attributes | None = None  # once training has begun
 
@@ -43,7 +44,11 @@ class PersistentWorkers:
 
     def read(self, prefix: str) -> States:
         """Returns the states for the loaders whose names begin so. Those must be between two epochs."""
-        states = {name: saved for name, saved in self._pending.items() if name.startswith(prefix)}
+        replaced_since = {
+            name for name, loader in self._loaders().items() if self._resumed.get(name, loader) is not loader
+        }
+        waiting = self._pending.keys() - replaced_since
+        states = {name: self._pending[name] for name in waiting if name.startswith(prefix)}
         for name, loader in self._running(prefix):
             _finish_prefetching(loader._iterator)
             states[name] = list(map(_ask, self._pipes[loader._iterator]))
@@ -54,20 +59,20 @@ class PersistentWorkers:
         for _, loader in self._running(prefix):
             loader._iterator._shutdown_workers()
             loader._iterator = None
-        self._pending = dict(saved)
+        self._pending, self._resumed = dict(saved), self._loaders()
 
     def _running(self, prefix: str) -> Iterator[tuple[str, Any]]:
         loaders = ((name, loader) for name, loader in self._loaders().items() if name.startswith(prefix))
         return ((name, loader) for name, loader in loaders if getattr(loader, "_iterator", None) in self._pipes)
 
     def _start(self, start: Callable[[Any], Any], loader: Any) -> Any:
-        name = next((name for name, found in self._loaders().items() if found is loader), "")
+        name = next((name for name, found in (self._loaders() | self._resumed).items() if found is loader), "")
         saved = self._pending.pop(name, [])
         initial = self.attributes.initial_values() if self.attributes else {}
         variables = data_variables.find(loader.dataset, loader.collate_fn) if initial else ()
         changed = {v.path: initial[key] for v in variables if (key := (id(v.space), v.name)) in initial}
         ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(loader.num_workers)), strict=True)
-        worker = WorkerState(loader, theirs, changed, [state.numpy().tobytes() for state in saved])
+        worker = WorkerHook(loader, theirs, changed, [state.numpy().tobytes() for state in saved])
         kind, before = dataloader._MultiProcessingDataLoaderIter, order.read_order([loader])
         reset = kind._reset
 
@@ -85,8 +90,11 @@ class PersistentWorkers:
 
 
 def _finish_prefetching(iterator: Any) -> None:
-    """Waits for the batches that were ordered for an epoch that has been cut short. The next epoch would drop them."""
-    with replaced(iterator, _try_put_index=do_nothing), suppress(StopIteration):
+    """Waits for the batches that were ordered for an epoch that has been cut short.
+
+    They are dropped, with any errors that they have, as the next epoch would drop them.
+    """
+    with replaced(iterator, _try_put_index=do_nothing, _process_data=do_nothing), suppress(StopIteration):
         while True:
             iterator._next_data()
 

@@ -35,6 +35,7 @@ _NEEDED = (
         "fit_loop._combined_loader",
         "fit_loop._data_fetcher",
         "fit_loop._last_train_dl_reload_epoch",
+        "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
         "_checkpoint_connector.resume_start",
     ),
     *("_logger_connector._callback_metrics", "_signal_connector.register_signal_handlers"),
@@ -169,6 +170,7 @@ class _Training:
             trainer.should_stop, trainer.accumulate_grad_batches = record["should_stop"], record["accumulation"]
             trainer._logger_connector._callback_metrics = containers.decode(record["metrics"])
             self._reload_data_as_of(record["reloaded_at"])
+            self._batches.val_loop._last_val_dl_reload_epoch = record["validation_reloaded_at"]
             order.restore_order(self._loaders, record["order"]["now"])
             self._workers.restore(record["workers"], "eval" if self._has_started_as_before else "")
             if record["epoch_has_begun"]:
@@ -277,6 +279,7 @@ class _Training:
                 "epoch": trainer.current_epoch,
                 "epoch_has_begun": epoch_has_begun,
                 "reloaded_at": self._fit._last_train_dl_reload_epoch,
+                "validation_reloaded_at": self._batches.val_loop._last_val_dl_reload_epoch,
                 "should_stop": bool(trainer.should_stop),
                 "accumulation": trainer.accumulate_grad_batches,
                 "metrics": containers.encode(dict(trainer._logger_connector._callback_metrics)),
@@ -291,11 +294,10 @@ class _Training:
             self._held.stop()
 
     def _all_loaders(self) -> dict[str, Any]:
-        """Returns the loaders by name. One that the script has reloaded has another name, since its workers are new."""
-        reloaded_at = self._fit._last_train_dl_reload_epoch if self._trainer.reload_dataloaders_every_n_epochs else 0
+        """Returns the loaders by name."""
         combined = {"train": self._fit._combined_loader, "eval": self._batches.val_loop._combined_loader}
         return {
-            f"{use} {reloaded_at} {number}": loader
+            f"{use} {number}": loader
             for use, loaders in combined.items()
             for number, loader in enumerate(getattr(loaders, "flattened", ()))
         }

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.patches import package_of
-from elasticjob.training.frameworks.script_state import containers, data_variables, objects
+from elasticjob.training.frameworks.script_state import containers, objects
+from elasticjob.training.frameworks.script_state.caches import Caches
 from elasticjob.training.frameworks.script_state.containers import Copy, is_number
 from elasticjob.training.frameworks.script_state.owners import Found, Owner
 
@@ -130,6 +131,7 @@ class _Followed:
         self._known = known  # the objects that every process has, and that are tracked separately
         ignored = {*ignored, *owner.framework_names} if owner.is_plumbing else ignored
         self.owner, self._ignored, self.first = owner, ignored, dict(owner.space)
+        self._caches = Caches(owner.space) if owner.is_data else None
         names = [name for name in self.first if name not in ignored]
         self._containers = {
             name: containers.duplicate(self.first[name])
@@ -153,6 +155,9 @@ class _Followed:
         for name, (_, version) in self._scalars.items():
             if space.get(name) is first[name] and first[name]._version != version:
                 names.append(name)
+        if self._caches and names:
+            needed = self._caches.needed_by([name for name in names if is_number(space[name])], space)
+            names += [name for name in needed if name not in names and name not in self._caches.data]
         return names
 
     def initial_value(self, name: str) -> Any:
@@ -174,6 +179,8 @@ class _Followed:
                 space[name] = self.first[name]
                 if name in self._containers:
                     containers.restored(space[name], self._containers[name])
+                elif self._caches and name in self._caches.empty:
+                    space[name].clear()
                 elif name in self._scalars:
                     space[name] = self._scalars[name][0].clone()
         for name, value in values.items():
@@ -185,7 +192,7 @@ class _Followed:
     def _counts(self, name: str, value: Any) -> bool:
         """Whether an attribute that has been assigned to has a new value, of a kind that is state."""
         first = self.first.get(name, _MISSING)
-        if self.owner.is_data and is_number(value) and data_variables.names_a_cache(name, self.owner.space, self.first):
+        if self._caches and is_number(value) and self._caches.is_described_by(name, self.owner.space):
             return False
         if is_number(value):  # 0 and 0.0 are equal, but a collective of one does not match the other's
             return isinstance(value, Tensor) or type(value) is not type(first) or bool(value != first)

@@ -62,18 +62,6 @@ def numbers_in(value: Any) -> dict[str, str]:
     return {path: repr(leaf) for path, leaf in containers.leaves(value, depth=2) if _may_count(leaf)}
 
 
-def names_a_cache(name: str, space: Mapping[str, Any], first: Mapping[str, Any]) -> bool:
-    """Whether a dataset's number seems to say which shard it has loaded, and so must not be restored without that.
-
-    Such a number begins as None or below zero, and has changed together with something that is not a number.
-    """
-    began = first.get(name, 0)
-    is_unset = began is None or (type(began) is int and began < 0)
-    others = (value for key, value in space.items() if value is not first.get(key))
-    is_cached = (not (containers.is_number(value) or objects.is_generator(value)) for value in others)
-    return is_unset and "epoch" not in name and any(is_cached)
-
-
 def _search(roots: Iterable[Any]) -> Iterator[tuple[str, _Namespace]]:
     reached = [(str(number), root) for number, root in enumerate(roots)]
     seen = {id(root) for _, root in reached}

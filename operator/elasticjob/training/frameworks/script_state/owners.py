@@ -18,6 +18,7 @@ from torch.utils.data import Dataset, Sampler
 from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import containers, spaces
+from elasticjob.training.frameworks.script_state.caches import Caches
 
 _MOST_OWNERS = 100_000
 _PARTS = ("dataset", "datasets", "collate_fn", "data_collator", "sampler")
@@ -145,7 +146,7 @@ class _Search:
             owner.outside_module = None if is_inside else found
         elif is_data or isinstance(found, Dataset | Sampler):
             owner.is_data = True
-            owner.data_names = {name for name, value in vars(found).items() if self.is_own(found) and holds_data(value)}
+            owner.data_names = Caches(vars(found)).data if self.is_own(found) else ()
         else:
             owner.is_plumbing = not is_root
             owner.saves_itself = is_root and bool(getattr(found, "state_dict", dict)())
@@ -198,13 +199,6 @@ class _Search:
         self._seen.update(map(id, cells.values()))
         if cells:
             self.put(f"closure {kind.__qualname__}", Owner(kind.__qualname__.partition(".")[0], spaces.Cells(cells)))
-
-
-def holds_data(value: Any) -> bool:
-    """Whether the value looks like data rather than a cache, which starts empty or filled with None."""
-    if isinstance(value, containers.KINDS):
-        return bool(value) and all(item is not None for item in containers.ends(value))
-    return containers.is_array(value)
 
 
 @functools.cache

@@ -180,8 +180,7 @@ class _Training:
     def _go_to_epoch_of_stream(self) -> None:
         """Gives a dataset without a length its true epoch, since Trainer always resumes one in its first."""
         if set_epoch := getattr(self._loader, "set_epoch", None):
-            epoch = self._epoch
-            self._patches.enter_context(replaced(self._loader, set_epoch=lambda number: set_epoch(epoch + number)))
+            self._patches.enter_context(replaced(self._loader, set_epoch=lambda _: set_epoch(self._epoch)))
 
     def _skip(self, skip_first_batches: Any, ahead: dict[int, Any], loader: Any, _: int) -> Any:
         """Returns a resumed epoch's loader. Some can reach their position only by reading."""
