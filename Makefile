@@ -60,7 +60,7 @@ compat: tools venv ## The agent's and the library's tests on the oldest and the 
 gpu: ## The library on CUDA and NCCL; it needs one GPU, python3 and torch, and installs nothing
 	PYTHONPATH=operator RES_OPTIONS=attempts:0 timeout 600 python3 -m unittest --verbose tests.gpu.test_gpu
 
-bench: images venv ## The benchmarks, each beside its baseline
+bench: images venv ## The benchmarks, against their accepted ratios
 	@$(WITH_FRAMEWORKS) RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
 
 cluster: images venv ## Start the local cluster with the chart installed, and write .cluster/env

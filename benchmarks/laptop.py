@@ -11,6 +11,7 @@ from statistics import median
 
 import torch
 
+from benchmarks.figures import WIDE
 from benchmarks.table import Table, progress
 from tests.support import servers
 from tests.support.api import ROOT
@@ -26,9 +27,10 @@ def measure_rehearsal(repeats):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         subprocess.run(["git", "clone", "--quiet", ROOT, f"{folder}/checkout"], check=True)
         demo, _ = _run(["make", "-C", f"{folder}/checkout", "demo"], ELASTICJOB_CACHE=f"{folder}/cache")
-    table = Table("From the command to its end", "Time", "Target")
-    table.add("make demo, from cold", f"{demo:.0f} s", "")
-    table.add("elasticjob rehearse", f"{rehearsal:.0f} s ({rehearsal / demo:.2f}x)", "0.25x", met=4 * rehearsal <= demo)
+    table = Table("From the command to its end", "Time")
+    table.add("make demo, from cold", f"{demo:.0f} s")
+    table.add("elasticjob rehearse", f"{rehearsal:.0f} s ({rehearsal / demo:.2f}x)")
+    table.ratio("time", of=rehearsal, to=demo, margin=WIDE)
     yield table
 
 
@@ -43,11 +45,12 @@ def measure_folder(repeats):
             return [median(column) for column in zip(*runs, strict=True)]
 
         empty, usual, large = map(ship, (0, USUAL_BYTES, 10 * USUAL_BYTES))
-    table = Table("run --dir", "Empty", "8 MB of code", "80 MB", "Growth above empty", "Target")
+    table = Table("run --dir", "Empty", "8 MB of code", "80 MB", "Growth above empty")
     for at, (name, form) in enumerate({"Time": "{:.2f} s", "Peak memory": "{:.0f} MiB"}.items()):
-        growth = (large[at] - empty[at]) / (usual[at] - empty[at])
+        more, less = large[at] - empty[at], usual[at] - empty[at]
         cells = (form.format(row[at]) for row in (empty, usual, large))
-        table.add(name, *cells, f"{growth:.1f}x", "10x", met=growth <= 10)
+        table.add(name, *cells, f"{more / less:.1f}x")
+        table.ratio(name, of=more, to=less)
     yield table
 
 

@@ -33,11 +33,10 @@ def measure(repeats):
             once()
             return median(once() for _ in range(repeats))
 
-        table, baseline = Table("Command", "Until it exits", "Target"), seconds("get", "ej", "job")
-        table.add("kubectl get ej", f"{baseline:.2f} s", "")
+        table, baseline = Table("Command", "Until it exits"), seconds("get", "ej", "job")
+        table.add("kubectl get ej", f"{baseline:.2f} s")
         for words in (["--help"], ["status", "job"], ["convert", "-f", ROOT / "examples/migration/pytorchjob.yaml"]):
             taken = seconds("elasticjob", *words)
-            table.add(
-                f"kubectl elasticjob {words[0]}", f"{taken:.2f} s ({taken / baseline:.1f}x)", "0.5 s", met=taken < 0.5
-            )
+            table.add(f"kubectl elasticjob {words[0]}", f"{taken:.2f} s ({taken / baseline:.1f}x)")
+            table.ratio(words[0], of=taken, to=baseline)
     yield table

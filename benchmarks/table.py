@@ -1,17 +1,25 @@
-"""Results as Markdown, ready for the docs."""
+"""Collects a benchmark's results, as Markdown for the docs and as figures to compare."""
 
 import sys
+
+from benchmarks.figures import USUAL, Figure
 
 
 class Table:
     def __init__(self, *columns):
         self._lines = [columns, ["---"] * len(columns)]
-        self.missed = []
+        self.figures = {}
 
-    def add(self, *cells, met=True):
-        if not met:
-            self.missed.append(str(cells[0]))
-        self._lines.append([*cells[:-1], cells[-1] if met else f"{cells[-1]}: **missed**"])
+    def add(self, *cells):
+        self._lines.append(cells)
+
+    def ratio(self, *name, of, to=1, margin=USUAL):
+        """Records a measurement over its baseline, or a ratio as it is. The name's parts make its key."""
+        self.figures[name] = Figure(of / to, margin)
+
+    def count(self, *name, of):
+        """Records how often something went wrong."""
+        self.figures[name] = Figure(of, None)
 
     def __str__(self):
         return "\n".join(f"| {' | '.join(map(str, line))} |" for line in self._lines)

@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.figures import WIDE
 from benchmarks.table import Table, progress
 from elasticjob.controller.kube.client import path
 from tests.e2e.cluster import Cluster
@@ -14,7 +15,8 @@ from tests.support.api import Job, manifest
 
 LIVE, FROZEN, STARTING = 50, 10, 500
 SECONDS = 45
-_DEFAULT_TIMEOUT = {"heartbeatTimeoutSeconds": 10}
+HEARTBEAT_TIMEOUT = 10
+_DEFAULT_TIMEOUT = {"heartbeatTimeoutSeconds": HEARTBEAT_TIMEOUT}
 _WRITES = re.compile(
     r'^apiserver_request_total\{.*resource="(?:elasticjobs|pods|services|secrets|events|networkpolicies)"'
     r'.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".* (\S+)$',
@@ -58,9 +60,11 @@ def _at_rest(cluster, jobs, title):
         (_processor_seconds(cluster, pod) - then) / SECONDS for pod, then in zip(pods, before, strict=True)
     )
     writes = _writes(cluster) - writes
-    table = Table(title, "The standby", "The leader", "Target")
-    table.add("Share of a core", f"{standby:.1%}", f"{leader:.1%}", "5%", met=leader < 0.05)
-    table.add(f"Writes in {SECONDS} s, apart from the Lease", "", writes, "0", met=writes == 0)
+    table = Table(title, "The standby", "The leader")
+    table.add("Share of a core", f"{standby:.1%}", f"{leader:.1%}")
+    table.add(f"Writes in {SECONDS} s, apart from the Lease", "", writes)
+    table.ratio("leader", of=leader)
+    table.count("writes", of=writes)
     return table
 
 
@@ -106,7 +110,8 @@ def measure(_repeats):
 
         loaded = [evict(cluster, jobs[1], freeze_and_flood), *(evict(cluster, job) for job in jobs[2:4])]
         assert not jobs[-1].children("pods", "worker"), "the load ended too soon"
-        table = Table("Eviction", f"{LIVE} idle jobs", f"{FROZEN} etcds frozen, {STARTING} jobs starting", "Target")
-        cells = f"{quiet:.2f} s", ", ".join(f"{seconds:.2f} s" for seconds in loaded), "1 s"
-        table.add("From the expiry to the survivors' order", *cells, met=max(quiet, *loaded) < 1)
+        table = Table("Eviction", f"{LIVE} idle jobs", f"{FROZEN} etcds frozen, {STARTING} jobs starting")
+        cells = f"{quiet:.2f} s", ", ".join(f"{seconds:.2f} s" for seconds in loaded)
+        table.add("From the expiry to the survivors' order", *cells)
+        table.ratio("eviction", of=max(quiet, *loaded), to=HEARTBEAT_TIMEOUT, margin=WIDE)
         yield table

@@ -36,7 +36,8 @@ def measure(repeats):
         shrinks = (lambda: job.edit(replicas=2)), (lambda: queue.answer(1, reason="Preempted", Evicted=True))
         runs = [[until_the_exit(shrink) for shrink in shrinks] for _ in range(repeats)]
     plain, reclaimed = map(median, zip(*runs, strict=True))
-    table = Table("A shrink", "By `replicas`", "By Kueue", "Target")
-    cells = f"{plain:.2f} s", f"{reclaimed:.2f} s ({reclaimed / plain:.2f}x)", "2x"
-    table.add("Until the pod's processes have exited", *cells, met=reclaimed <= 2 * plain)
+    table = Table("A shrink", "By `replicas`", "By Kueue")
+    cells = f"{plain:.2f} s", f"{reclaimed:.2f} s ({reclaimed / plain:.2f}x)"
+    table.add("Until the pod's processes have exited", *cells)
+    table.ratio("by Kueue", of=reclaimed, to=plain)
     yield table

@@ -12,12 +12,14 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 import urllib3
 
 from benchmarks.controller import members
+from benchmarks.figures import NARROW, WIDE
 from benchmarks.table import Table, progress
 from elasticjob.api.job import RENDEZVOUS, ElasticJob
 from elasticjob.controller.decide import decide
@@ -154,19 +156,22 @@ def _released(repeats):
 def measure(repeats):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    table = Table("Members", "PyTorch's handler", "Managed", "Bytes a member", "Target")
-    first_rate, released = None, _released(repeats)
+    table = Table("Members", "PyTorch's handler", "Managed", "Bytes a member")
+    found, released = {}, _released(repeats)
     for size in SIZES:
         progress(f"A round of {size}")
-        seconds, requests, size_in_bytes = asyncio.run(_ours(size, repeats))
-        first_rate = first_rate or requests / size
-        limit = released if size == max(SIZES) else 5
+        seconds, requests, size_in_bytes = found[size] = asyncio.run(_ours(size, repeats))
         table.add(
             f"{size:,}",
             _pytorchs(size) if size in PYTORCH_SIZES else "",
             f"{seconds:.2f} s, {requests:,} requests",
             f"{size_in_bytes:.0f}",
-            f"{limit:.1f} s, linear, 160 bytes",
-            met=seconds <= limit and requests / size <= 1.1 * first_rate and size_in_bytes < 160,
         )
+    _, fewest_requests, first_bytes = found[SIZES[0]]
+    for smaller, size in pairwise(SIZES):
+        seconds, requests, size_in_bytes = found[size]
+        table.ratio(size, "time", of=seconds, to=found[smaller][0], margin=WIDE)
+        table.ratio(size, "requests", of=requests / size, to=fewest_requests / SIZES[0], margin=NARROW)
+        table.ratio(size, "bytes", of=size_in_bytes, to=first_bytes)
+    table.ratio(1000, "against the release", of=found[1000][0], to=released)
     yield table

@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
+from benchmarks.figures import USUAL, WIDE
 from benchmarks.table import Table, progress
 from elasticjob.controller.kube.client import path
+from elasticjob.controller.kube.leader_election import LEASE_SECONDS
 from elasticjob.controller.settings import ApiLimit
 from tests.support import operators, servers
 from tests.support.api import Job, manifest
@@ -89,26 +91,26 @@ def _one_large_batch_job():
 def measure_scale(repeats):
     runs = [(*_many_jobs(50), *_many_jobs(500)) for _ in range(repeats)]
     few_seconds, few_peak, _, seconds, peak, at_rest = map(median, zip(*runs, strict=True))
-    table = Table("Jobs of 4 pods", "50", "500", "Target")
-    slower = seconds / few_seconds
-    table.add(
-        "Until all pods exist", f"{few_seconds:.1f} s", f"{seconds:.1f} s ({slower:.1f}x)", "10x", met=slower <= 10
-    )
+    table = Table("Jobs of 4 pods", "50", "500")
+    table.add("Until all pods exist", f"{few_seconds:.1f} s", f"{seconds:.1f} s ({seconds / few_seconds:.1f}x)")
+    table.ratio("time", of=seconds, to=few_seconds)
     larger = (peak - at_rest) / (few_peak - at_rest)
-    cells = f"{few_peak:.0f} MiB", f"{peak:.0f} MiB (growth {larger:.1f}x)", "10x, 300 MiB"
-    table.add(f"Peak memory, from {at_rest:.0f} MiB", *cells, met=larger <= 10 and peak < 300)
+    table.add(f"Peak memory, from {at_rest:.0f} MiB", f"{few_peak:.0f} MiB", f"{peak:.0f} MiB (growth {larger:.1f}x)")
+    table.ratio("memory", of=peak, to=at_rest)
+    table.ratio("memory growth", of=peak - at_rest, to=few_peak - at_rest)
     yield table
 
     progress(f"One job of {PODS} pods")
     theirs, ours = _one_large_batch_job(), _one_large_job()
-    table = Table("One job", "The built-in Job controller", "elasticjob", "Target")
-    table.add(f"{PODS:,} pods", f"{theirs:.1f} s", f"{ours:.1f} s ({ours / theirs:.2f}x)", "2x", met=ours <= 2 * theirs)
+    table = Table("One job", "The built-in Job controller", "elasticjob")
+    table.add(f"{PODS:,} pods", f"{theirs:.1f} s", f"{ours:.1f} s ({ours / theirs:.2f}x)")
+    table.ratio("one large job", of=ours, to=theirs)
     yield table
 
 
 def measure_failover(repeats):
     """From the signal until another replica has answered an edit that was made after it."""
-    table = Table("The leader", "Median", "Longest", "Target")
+    table = Table("The leader", "Median", "Longest")
     with _control_plane() as (api, folder), ExitStack() as replicas:
         job = Job(api, "default", manifest(suspend=True))
 
@@ -118,7 +120,7 @@ def measure_failover(repeats):
             return replica
 
         leader = start()
-        for event, number, target in (("Is killed", signal.SIGKILL, 15), ("Stops cleanly", signal.SIGTERM, 2)):
+        for event, number, margin in (("Is killed", signal.SIGKILL, USUAL), ("Stops cleanly", signal.SIGTERM, WIDE)):
             seconds = []
             for _ in range(repeats):
                 leader.until(lambda leader=leader: leader.leads, "a leader")
@@ -129,7 +131,7 @@ def measure_failover(repeats):
                 job.until(lambda before=generation: job.status["observedGeneration"] > before, "an answer")
                 seconds.append(time.monotonic() - started)
                 leader = standby
-            table.add(
-                event, f"{median(seconds):.1f} s", f"{max(seconds):.1f} s", f"{target} s", met=max(seconds) < target
-            )
+            table.add(event, f"{median(seconds):.1f} s", f"{max(seconds):.1f} s")
+            table.ratio(event, "median", of=median(seconds), to=LEASE_SECONDS, margin=margin)
+            table.ratio(event, "longest", of=max(seconds), to=LEASE_SECONDS, margin=margin)
     yield table

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.controller import idle_jobs, scale
+from benchmarks.figures import WIDE
 from benchmarks.table import Table, progress
 from tests.e2e.cluster import OPERATOR, Cluster
 from tests.support import operators
@@ -34,12 +35,14 @@ def measure(_repeats):
         few, few_peak, _ = _start(cluster, operator, FEW, [])
         many, peak, delays = _start(cluster, operator, MANY, live)
 
-    table = Table("Jobs of 4 pods", f"{FEW}", f"{MANY:,}", "Target")
+    table = Table("Jobs of 4 pods", f"{FEW}", f"{MANY:,}")
     many += few
-    table.add("Until all pods exist", f"{few:.0f} s", f"{many:.0f} s ({many / few:.1f}x)", "10x", met=many <= 10 * few)
-    table.add("Peak memory", f"{few_peak:.0f} MiB", f"{peak:.0f} MiB", "1,024 MiB", met=peak < 1024)
-    cells = "", ", ".join(f"{seconds:.2f} s" for seconds in delays), "1 s"
-    table.add("From an expiry to the survivors' order", *cells, met=max(delays) < 1)
+    table.add("Until all pods exist", f"{few:.0f} s", f"{many:.0f} s ({many / few:.1f}x)")
+    table.add("Peak memory", f"{few_peak:.0f} MiB", f"{peak:.0f} MiB")
+    table.add("From an expiry to the survivors' order", "", ", ".join(f"{seconds:.2f} s" for seconds in delays))
+    table.ratio("time", of=many, to=few)
+    table.ratio("memory", of=peak, to=few_peak)
+    table.ratio("eviction", of=max(delays), to=idle_jobs.HEARTBEAT_TIMEOUT, margin=WIDE)
     yield table
 
 

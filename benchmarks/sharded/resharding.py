@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+from benchmarks.figures import NARROW, WIDE
 from benchmarks.table import Table, progress
 from benchmarks.training.jobs import CONTENDERS, running
 from benchmarks.training.stalls import Trial, worker_process
@@ -66,13 +67,13 @@ def measure_stalls(repeats):
                 progress(f"{contender}, {repeat + 1} of {repeats}")
                 trial.shrink_grow_and_lose_a_node()
         found[contender] = {name: median(seconds) for name, seconds in trial.seconds.items()}
-    table = Table("Stall", *CONTENDERS, "Targets")
+    table = Table("Stall", *CONTENDERS)
     for name in found["Library"]:
         stock, managed, ours = (found[contender][name] for contender in CONTENDERS)
         ratios = f"{ours:.2f} s (1/{stock / ours:.1f} and 1/{managed / ours:.1f})"
-        table.add(
-            name, f"{stock:.1f} s", f"{managed:.1f} s", ratios, "1/10 and 1/2", met=ours <= min(stock / 10, managed / 2)
-        )
+        table.add(name, f"{stock:.1f} s", f"{managed:.1f} s", ratios)
+        table.ratio(name, "against Torchrun", of=ours, to=stock, margin=WIDE)
+        table.ratio(name, "against Managed", of=ours, to=managed, margin=WIDE)
     yield table
 
 
@@ -108,9 +109,10 @@ def measure_steady(repeats):
     times = {trial: [(b - a) / STEPS_BETWEEN_COPIES for a, b in pairwise(ends)] for trial, ends in marks.items()}
     excesses = [b / a - 1 for a, b in zip(times[plain], times[ours], strict=True)]
     spread = f"{median(excesses):+.1%}; from {min(excesses):+.1%} to {max(excesses):+.1%}"
-    table = Table("With the copies kept", "Without the library", "With it", "Target")
+    table = Table("With the copies kept", "Without the library", "With it")
     cells = f"{median(times[plain]):.2f} s", f"{median(times[ours]):.2f} s ({spread})"
-    table.add("Mean step on 3 nodes", *cells, "+5%", met=median(excesses) <= 0.05)
+    table.add("Mean step on 3 nodes", *cells)
+    table.ratio("step", of=1 + median(excesses), margin=NARROW)
     yield table
 
 
@@ -128,11 +130,12 @@ def measure_memory(repeats):
                     trial.settle(2)
                 with trial.peak(2):
                     trial.take_steps(steps)
-    table = Table("A rank's peak memory", "Without the library", "With it", "Target")
+    table = Table("A rank's peak memory", "Without the library", "With it")
     for name, key, nodes in (("On 2 nodes", 2, 2), ("On 3 nodes", 3, 3), ("From 3 nodes to 2", "change", 2)):
         without, shards = plain.peaks[nodes], (ours.peaks[key] - plain.peaks[nodes]) / (STATE_BYTES / nodes)
         cells = f"{without >> 20} MiB", f"{ours.peaks[key] >> 20} MiB (+{shards:.2f} shards)"
-        table.add(name, *cells, "+3 shards", met=shards <= 3)
+        table.add(name, *cells)
+        table.ratio(name, of=ours.peaks[key], to=without, margin=NARROW)
     yield table
 
 

@@ -32,8 +32,9 @@ def measure(repeats):
                 for name, nodes in (("Shrink", 2), ("Growth", 3)):
                     with trial.change((name, step), nodes):
                         job.edit(replicas=nodes)
-    table = Table("A stream's stall", f"From step {EARLY}", f"From step {LATE:,}", "Target")
+    table = Table("A stream's stall", f"From step {EARLY}", f"From step {LATE:,}")
     for name in ("Shrink", "Growth"):
         early, late = (median(trial.seconds[name, step]) for step in (EARLY, LATE))
-        table.add(name, f"{early:.3f} s", f"{late:.3f} s ({late / early:.2f}x)", "1.2x", met=late <= 1.2 * early)
+        table.add(name, f"{early:.3f} s", f"{late:.3f} s ({late / early:.2f}x)")
+        table.ratio(name, of=late, to=early)
     yield table

@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median
 
+from benchmarks.figures import WIDE
 from benchmarks.table import Table, progress
 from benchmarks.training import jobs, torchft_job
 from benchmarks.training.stalls import worker_process
 
 SMALL = {"PAUSE": 0.057}  # with the model's own work, a step takes 60 ms
 LARGE = {"WIDTH": 1863, "LAYERS": 24, "BATCH": 6, "PAUSE": 0}  # 1 GB with Adam's moments
-PLANNED = ("A shrink", "A growth", "A growth with 1 GB of state")
-MOST_STEPS = 1.5
 
 
 class Trial:
@@ -51,7 +50,7 @@ class Trial:
             self.job.edit(replicas=3)
 
     def grow_large(self):
-        with self.event(PLANNED[2], 2):
+        with self.event("A growth with 1 GB of state", 2):
             self.job.edit(replicas=2)
         with self.event("", 1):
             self.job.edit(replicas=1)
@@ -105,19 +104,15 @@ def _results_of(contender, env, nodes, events, repeats):
 
 
 def _measure(env, nodes, events, repeats):
-    table = Table("Event", "torchft", "Library", "Target")
+    table = Table("Event", "torchft", "Library")
     ours, theirs = (_results_of(contender, env, nodes, events, repeats) for contender in ("Library", "torchft"))
     for name, (gap, step) in ours.items():
         cells = (
             f"{seconds:.2f} s ({seconds / pace:.1f} steps of {pace:.2f} s)"
             for seconds, pace in (theirs[name], (gap, step))
         )
-        if name in PLANNED:
-            table.add(
-                name, *cells, f"{MOST_STEPS} steps, and torchft's", met=gap <= min(MOST_STEPS * step, theirs[name][0])
-            )
-        else:
-            table.add(name, *cells, "Less than torchft's", met=gap < theirs[name][0])
+        table.add(name, *cells)
+        table.ratio(name, of=gap, to=theirs[name][0], margin=WIDE)
     yield table
 
 

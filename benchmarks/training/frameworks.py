@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import pairwise, product
 from statistics import median
 
+from benchmarks.figures import NARROW, WIDE
 from benchmarks.table import Table, progress
 from benchmarks.training import stalls, steady
 from benchmarks.training.jobs import BASELINE, HEARTBEAT_TIMEOUT
@@ -25,14 +26,14 @@ COMMANDS = {
     ),
 }
 WIDTHS = {"Trainer": 512, "Lightning": 2048}
-FRACTIONS = {"Restart": 10, "Auto": 20}  # of the baseline's stall
+POLICIES = ("Restart", "Auto")
 STEADY_STEPS = 150
 HOLDING = {"Trainer": 'accelerator_config={"use_seedable_sampler":false}', "Lightning": "weighted"}
-# What is compared with what, each as its contender and its variables, and the most that it may add to a step.
+# What is compared with what, each as its contender and its variables.
 STEADY = {
-    "resized in place, against stock": ((BASELINE, {}), ("Auto", {}), 0.02),
-    "held, against stock": ((BASELINE, {"HELD": 1}), ("Auto", {"HELD": 1}), 0.01),
-    "with its checks, against without": (("Auto", {"WITHOUT_CHECKS": 1}), ("Auto", {}), 0.01),
+    "resized in place, against stock": ((BASELINE, {}), ("Auto", {})),
+    "held, against stock": ((BASELINE, {"HELD": 1}), ("Auto", {"HELD": 1})),
+    "with its checks, against without": (("Auto", {"WITHOUT_CHECKS": 1}), ("Auto", {})),
 }
 
 
@@ -79,28 +80,32 @@ def _until_imported(job, warm):
 
 
 def measure_stalls(repeats):
-    table = Table("Event", BASELINE, *FRACTIONS, "Targets")
+    table = Table("Event", BASELINE, *POLICIES)
     for framework in COMMANDS:
-        found = {contender: stalls_of(framework, contender, repeats) for contender in (*FRACTIONS, BASELINE)}
+        found = {contender: stalls_of(framework, contender, repeats) for contender in (*POLICIES, BASELINE)}
+        shortest = min(found[BASELINE][0].values())  # the others sometimes include torchrun's 30 s for a stop
         for event, baseline in found[BASELINE][0].items():
-            ours = {contender: found[contender][0][event] for contender in FRACTIONS}
+            ours = {contender: found[contender][0][event] for contender in POLICIES}
             cells = (f"{seconds:.2f} s (1/{baseline / seconds:.0f})" for seconds in ours.values())
-            met = all(ours[contender] <= baseline / fraction for contender, fraction in FRACTIONS.items())
-            table.add(f"{framework}: {event.lower()}", f"{baseline:.1f} s", *cells, "1/10, 1/20", met=met)
+            table.add(f"{framework}: {event.lower()}", f"{baseline:.1f} s", *cells)
+            for contender, seconds in ours.items():
+                table.ratio(framework, event, contender, of=seconds, to=shortest, margin=WIDE)
         repeated = found["Auto"][1]
-        table.add(f"{framework}: steps repeated", "", "", repeated, "0", met=repeated == 0)
+        table.add(f"{framework}: steps repeated", "", "", repeated)
+        table.count(framework, "steps repeated", of=repeated)
     yield table
 
 
 def measure_steady(repeats):
-    table = Table("Step", "Baseline", "Ours", "Target")
-    for framework, (name, (*pair, most)) in product(COMMANDS, STEADY.items()):
+    table = Table("Step", "Baseline", "Ours")
+    for framework, (name, pair) in product(COMMANDS, STEADY.items()):
         progress(f"{framework}, {name}")
         runs = [_steps_side_by_side(framework, pair) for _ in range(repeats)]
         excesses = [ours / stock - 1 for stock, ours in runs]
         stock, ours = (f"{median(times) * 1000:.1f} ms" for times in zip(*runs, strict=True))
         comparison = f"{median(excesses):+.1%}; from {min(excesses):+.1%} to {max(excesses):+.1%}"
-        table.add(f"{framework}, {name}", stock, f"{ours} ({comparison})", f"{most:+.0%}", met=median(excesses) <= most)
+        table.add(f"{framework}, {name}", stock, f"{ours} ({comparison})")
+        table.ratio(framework, name, of=1 + median(excesses), margin=NARROW)
     yield table
 
 

@@ -4,6 +4,7 @@ import time
 
 import matplotlib.pyplot as plt
 
+from benchmarks.figures import NARROW, USUAL
 from benchmarks.table import Table, progress
 from benchmarks.training import jobs, torchft_job
 from tests.support.api import ROOT
@@ -77,7 +78,9 @@ def draw(curves):
 def measure(repeats):
     curves = {contender: curve_of(contender) for contender in reversed(LABELS)}
     draw(curves)
-    table = Table("", *curves, "Target")
+    table = Table("", *curves)
     cells = (f"{goodput(curve):.0%}" for curve in curves.values())
-    table.add("Goodput", *cells, "95% with a spare", met=goodput(curves["Spare"]) >= 0.95)
+    table.add("Goodput", *cells)
+    for contender, margin in (("Managed", USUAL), ("Library", USUAL), ("Spare", NARROW)):
+        table.ratio(contender, of=1 / goodput(curves[contender]), margin=margin)  # so that lower is better
     yield table

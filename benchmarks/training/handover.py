@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from benchmarks.figures import NARROW
 from benchmarks.table import Table, progress
 
 SIZES = {"100 MB": 10**8, "1 GB": 10**9}
@@ -68,7 +69,7 @@ def _rank(rank, size, repeats, folder, results):
 
 
 def measure(repeats):
-    table = Table("State", "Hand-over", "Peak memory over training's", "Target")
+    table = Table("State", "Hand-over", "Peak memory over training's")
     processes = multiprocessing.get_context("spawn")
     for name, size in SIZES.items():
         progress(f"Handing over {name}")
@@ -80,5 +81,6 @@ def measure(repeats):
             ours, memory = map(max, zip(*(results.get(timeout=300) for _ in ranks), strict=True))
             for rank in ranks:
                 rank.join()
-        table.add(name, f"{ours:.2f} s", f"{memory:.2f}x", "1.2x the memory", met=memory <= 1.2)
+        table.add(name, f"{ours:.2f} s", f"{memory:.2f}x")
+        table.ratio(name, "memory", of=memory, margin=NARROW)
     yield table

@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 from statistics import median
 
+from benchmarks.figures import WIDE
 from benchmarks.table import Table, progress
 from benchmarks.training.jobs import running
 from benchmarks.training.stalls import Trial
@@ -54,22 +55,24 @@ def measure(repeats):
             _inflict_faults(trial)
         _kill_containers(trial)
     found = {name: median(seconds) for name, seconds in trial.seconds.items()}
-    table = Table("Event", "Stall", "Target")
-
-    def add(event, seconds, limit, target):
-        table.add(
-            event, ", ".join(f"{s:.2f} s" for s in seconds), f"{target}, {limit:.2f} s", met=max(seconds) <= limit
-        )
-
-    table.add("A planned shrink", f"{found['shrink']:.2f} s", "")
-    table.add("A pod is deleted", f"{found['deleted']:.2f} s", "")
-    add("A node is frozen", [found["Node frozen"]], TIMEOUT / 6, "1/6 of the heartbeat timeout")
-    add("A node is cut off", [found["Node cut"]], TIMEOUT / 6, "1/6 of the heartbeat timeout")
+    table = Table("Event", "Stall")
     kills = [found[f"killed {number}"] for number in range(3)]
-    add("A container is killed, three times running", kills, 2 * found["shrink"], "Twice the planned shrink's")
-    add("The link between two nodes breaks", [found["link"]], TIMEOUT / 2, "Half the heartbeat timeout")
-    event = f"A pod is deleted while a webhook takes {WEBHOOK_SECONDS} s"
-    add(event, [found["webhook"]], 1.2 * found["deleted"], "1.2 times that without it")
+    table.add("A planned shrink", f"{found['shrink']:.2f} s")
+    table.add("A pod is deleted", f"{found['deleted']:.2f} s")
+    for name, event, seconds, baseline in (
+        ("frozen", "A node is frozen", [found["Node frozen"]], TIMEOUT),
+        ("cut", "A node is cut off", [found["Node cut"]], TIMEOUT),
+        ("killed", "A container is killed, three times running", kills, found["shrink"]),
+        ("link", "The link between two nodes breaks", [found["link"]], TIMEOUT),
+        (
+            "webhook",
+            f"A pod is deleted while a webhook takes {WEBHOOK_SECONDS} s",
+            [found["webhook"]],
+            found["deleted"],
+        ),
+    ):
+        table.add(event, ", ".join(f"{s:.2f} s" for s in seconds))
+        table.ratio(name, of=max(seconds), to=baseline, margin=WIDE)
     yield table
 
 
@@ -87,7 +90,9 @@ def measure_overload(_repeats):
         time.sleep(OVERLOAD_SECONDS)
         steps, counted = (trial.job.total_steps() - before) // 3, trial.job.counters()
         set_aside = len(trial.job.events("NodeSetAside") + trial.job.events("LinkBroken"))
-    table = Table("No fault", "Steps", "Evictions", "Failures", "Times set aside", "Target")
-    cells = steps, counted["evictions"], counted["failures"], set_aside, "No eviction, and no failure"
-    table.add(f"{OVERLOAD_SECONDS} s beside {BUSY_PROCESSES} busy processes", *cells, met=not any(counted.values()))
+    table = Table("No fault", "Steps", "Evictions", "Failures", "Times set aside")
+    cells = steps, counted["evictions"], counted["failures"], set_aside
+    table.add(f"{OVERLOAD_SECONDS} s beside {BUSY_PROCESSES} busy processes", *cells)
+    for name, number in counted.items():
+        table.count(name, of=number)
     yield table

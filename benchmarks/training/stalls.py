@@ -8,21 +8,15 @@ from contextlib import contextmanager
 from itertools import pairwise
 from statistics import median
 
+from benchmarks.figures import USUAL, WIDE
 from benchmarks.table import Table, progress
-from benchmarks.training.jobs import CONTENDERS, HEARTBEAT_TIMEOUT, running
+from benchmarks.training.jobs import BASELINE, CONTENDERS, HEARTBEAT_TIMEOUT, running
 from tests.support.processes import send_signal
 from tests.support.waiting import until
 
 EVICTION = "From the cut to the eviction"
 LOST = "Committed steps lost in all of them"
-# Of the baseline's stall, for Managed and for the library. A killed process has to start again in either.
-FRACTIONS = {"Scale down": (5, 20), "Scale up": (5, 20), "Pod deleted": (5, 20), "Worker process killed": (5, 5)}
-# Seconds beyond the heartbeat timeout.
-MARGINS = {
-    "Node frozen": {"Managed": 2, "Library": 1},
-    "Node cut": {"Managed": 2, "Library": 1},
-    EVICTION: dict.fromkeys(CONTENDERS, 3),
-}
+SILENCES = ("Node frozen", "Node cut")
 
 
 class Trial:
@@ -133,18 +127,20 @@ def stalls_of(contender, events, repeats):
 def measure(events, repeats):
     """`events` is `Trial.resize` or `Trial.inflict_faults`."""
     found = {contender: stalls_of(contender, events, repeats) for contender in reversed(CONTENDERS)}
-    happened = found[CONTENDERS[0]]
-    table = Table("Event", *CONTENDERS, "Targets")
-    for name, (for_managed, for_library) in (item for item in FRACTIONS.items() if item[0] in happened):
-        baseline, *ours = (found[contender][name] for contender in CONTENDERS)
-        cells = (f"{seconds:.2f} s (1/{baseline / seconds:.0f})" for seconds in ours)
-        met = ours[0] <= baseline / for_managed and ours[1] <= baseline / for_library
-        table.add(name, f"{baseline:.1f} s", *cells, f"1/{for_managed}, 1/{for_library}", met=met)
-    for name, margins in (item for item in MARGINS.items() if item[0] in happened):
+    lost = {contender: found[contender].pop(LOST) for contender in CONTENDERS}
+    table = Table("Event", *CONTENDERS)
+    for name, baseline in found[BASELINE].items():
         seconds = {contender: found[contender][name] for contender in CONTENDERS}
-        limits = {contender: HEARTBEAT_TIMEOUT + margin for contender, margin in margins.items()}
-        met = all(seconds[contender] <= limit for contender, limit in limits.items())
-        cells = (f"{value:.1f} s" for value in seconds.values())
-        table.add(name, *cells, ", ".join(f"{limit} s" for limit in limits.values()), met=met)
-    table.add(LOST, "", "", found["Library"][LOST], "0", met=found["Library"][LOST] == 0)
+        if name == EVICTION:
+            table.add(name, *(f"{value:.1f} s" for value in seconds.values()))
+            for contender, value in seconds.items():
+                table.ratio("eviction", contender, of=value, to=HEARTBEAT_TIMEOUT, margin=WIDE)
+            continue
+        del seconds[BASELINE]
+        table.add(name, f"{baseline:.1f} s", *(f"{s:.2f} s (1/{baseline / s:.0f})" for s in seconds.values()))
+        for contender, value in seconds.items():
+            waits_for_the_timeout = contender == "Managed" and name in SILENCES
+            table.ratio(name, contender, of=value, to=baseline, margin=USUAL if waits_for_the_timeout else WIDE)
+    table.add(LOST, "", "", lost["Library"])
+    table.count("steps lost", of=lost["Library"])
     yield table

@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.figures import NARROW
 from benchmarks.table import Table
 from benchmarks.training.jobs import BASELINE, CONTENDERS, running
 
@@ -31,7 +32,7 @@ class Reading(NamedTuple):
 
 def measure(repeats):
     runs = [_side_by_side() for _ in range(repeats)]
-    table = Table("Steady state", "Step", "Agent's share of a core", "Agent's RSS", "Pod's PSS", "Target")
+    table = Table("Steady state", "Step", "Agent's share of a core", "Agent's RSS", "Pod's PSS")
     for name in CONTENDERS:
         usual = Reading(*map(median, zip(*(run[name] for run in runs), strict=True)))
         excesses = [run[name].step / run[BASELINE].step - 1 for run in runs]
@@ -42,9 +43,9 @@ def measure(repeats):
             f"{usual.agent_cores:.1%}",
             f"{usual.agent_rss:.0f} MiB",
             f"{usual.pod_pss:.0f} MiB",
-            "" if name == BASELINE else "+1%",
-            met=median(excesses) <= 0.01,
         )
+        if name != BASELINE:
+            table.ratio(name, of=1 + median(excesses), margin=NARROW)
     yield table
 
 

@@ -40,14 +40,15 @@ def measure_suspects(_):
     with ThreadPoolExecutor(2 * JOBS) as pool:
         troubled, healthy = pool.map(_troubles, range(JOBS)), pool.map(_healthy_runs, range(JOBS))
         troubled, healthy = ([result for results in found for result in results] for found in (troubled, healthy))
-    table = Table("Trials", "Result", "Target")
+    table = Table("Trials", "Result")
     for reason in ("Hung", "Slow"):
         trials = [(is_right, seconds) for kind, is_right, seconds in troubled if kind == reason]
         right, times = sum(is_right for is_right, _ in trials), [seconds for _, seconds in trials]
         result = f"{right} right, after {min(times):.0f} to {max(times):.0f} s"
-        met = right == len(trials) and max(times) <= LIMIT
-        table.add(f"{len(trials)} of {reason}", result, f"All, within {LIMIT} s", met=met)
-    table.add(f"{len(healthy)} healthy runs", f"{sum(healthy)} with a suspect or a hang", "None", met=not any(healthy))
+        table.add(f"{len(trials)} of {reason}", result)
+        table.count(reason, "wrong or late", of=sum(not is_right or seconds > LIMIT for is_right, seconds in trials))
+    table.add(f"{len(healthy)} healthy runs", f"{sum(healthy)} with a suspect or a hang")
+    table.count("false alarms", of=sum(healthy))
     yield table
 
 
@@ -129,10 +130,11 @@ def measure_goodput(_):
         "Library": lambda: running("library", minNodes=1, maxNodes=2),
         "Trainer": lambda: frameworks.running("Trainer", "Restart", 0.1, {}, minNodes=1, maxNodes=2, **SHARED),
     }
-    table = Table("Script", "By its logs", "By the status", "Target")
+    table = Table("Script", "By its logs", "By the status")
     with ThreadPoolExecutor(len(scripts)) as pool:
         for name, (true, told) in zip(scripts, pool.map(_goodput_of, scripts.values()), strict=True):
-            table.add(name, f"{true:.1%}", f"{told:.1%}", "Within 3 points", met=abs(true - told) <= 0.03)
+            table.add(name, f"{true:.1%}", f"{told:.1%}")
+            table.count(name, "off by over 3 points", of=int(abs(true - told) > 0.03))
     yield table
 
 
