@@ -49,7 +49,8 @@ recipes: images venv ## The frameworks through changes, rehearsals and the tutor
 	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
 
 upgrade: images venv ## Jobs of the last release, through `helm upgrade` to this tree
-	@RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/pytest tests/upgrade $(ARGS)
+	@$(WITH_FRAMEWORKS) RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/pytest tests/upgrade \
+		tests/unit/training/test_runner.py::test_a_checkpoint_of_version_1_opens_whole $(ARGS)
 
 release-check: images venv ## The release's script on HEAD, against a registry on loopback
 	@tools=$$(hack/setup release) && RELEASE_TOOLS=$$tools $(WITH_TOOLS) $(BIN)/pytest tests/release $(ARGS)

@@ -3,15 +3,24 @@
 import os
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.api import ROOT
+from tests.support.frameworks import on_cluster
+from tests.support.frameworks.same_run import assert_same_run, run_stock
 
 SIZE = {"minNodes": 1, "maxNodes": 3, "heartbeatTimeoutSeconds": 10}
 LIBRARY = ["torchrun", "{script}", "--interval=3600", "--pause=0.2"]
+PATIENT = SIZE | {"heartbeatTimeoutSeconds": 30}  # for jobs that lose no node, and run beside many imports
+TRAINER, TRAINER_STEPS = ["num_train_epochs=2", "eval_steps=20", "save_steps=20"], 168
+SAMPLES = {"SAMPLES": "1006"}
+UNSHARDED = Path(__file__).with_name("scripts") / "unsharded.py"
 
 
 def deploy(cluster, source):
@@ -39,17 +48,85 @@ def agent_images(job):
     return {pod["spec"]["initContainers"][-1]["image"] for pod in job.children("pods", "worker").values()}
 
 
-def saved_step(job):
-    return max(int(path.stem.removeprefix("step-")) for path in job.folder.glob("saved/*.pt"))
+def saved_step(job, suffix="pt"):
+    return max(int(path.stem.removeprefix("step-")) for path in job.folder.glob(f"saved/*.{suffix}"))
 
 
-@pytest.mark.timeout(900)
-def test_running_and_suspended_jobs_go_on_under_the_new_operator(cluster, release):
-    script = release / "tests/support/resizable.py"
+def suspend(job):
+    job.edit(suspend=True)
+    job.until(lambda: not job.children("pods"), "its pods to go")
+
+
+def until_round_is_recorded(job):
+    job.until(lambda: {"stepsLost", "firstStepTime"} <= job.status["history"][-1].keys(), "its round's figures")
+
+
+def assert_nothing_lost(job):
+    assert job.counters() == {"failures": 0, "evictions": 0}
+    assert not any(entry.get("stepsLost") for entry in job.status["history"])
+
+
+def start_trainer(cluster, script):
+    """Starts a run of three nodes, and shrinks it to two. Its pace makes it outlast the upgrade."""
+    spec = PATIENT | {"name": "trainer", "namespace": cluster.new_namespace(), "resizePolicy": "InPlace"}
+    job = on_cluster.run(cluster, script, *TRAINER, pace=3, variables=SAMPLES, **spec)
+    job.until_training(3, timeout=300)
+    job.edit(replicas=2)
+    job.until_training(2)
+    return job
+
+
+def finish_trainer(job, script, folder):
+    """Resumes it on one node from the old agent's checkpoint, and compares the whole run with stock torchrun's."""
+    job.order("pace", "0")
+    job.edit(suspend=False, replicas=1)
+    run_stock(folder, [script, *TRAINER], nodes=3, **SAMPLES)
+    job.until_condition("Succeeded", timeout=300)
+    status = job.status
+    assert (status["resizeMode"], status["fullNodes"], status["progress"]["step"]) == ("SameRun", 3, TRAINER_STEPS)
+    assert not job.events("ResizedByRestart") + job.events("CheckpointFolderUnusable")
+    assert_same_run(job.folder, folder)
+
+
+def finish_sharded(job, script, release, folder):
+    """Resumes it on one node from the old agent's shards, and compares it with a model that was never sharded.
+
+    The order of a Stream may differ between releases, so that model changes its library at the same step.
+    """
+    saved = saved_step(job, "sharded")
+    assert saved >= max(step.number for file in (job.folder / "steps").iterdir() for step in job.steps(file.name))
+    job.edit(suspend=False, replicas=1)
+    (pod,) = job.until_training(1)
+    job.finish()
+    result = torch.load(job.folder / "result-0.pt")
+    assert [step.number for step in job.steps(pod)] == list(range(saved + 1, result["step"] + 1))
+    assert result["begun"] == result["step"]
+    for tree, step in ((release, saved), (ROOT, result["step"])):
+        env = os.environ | {"PYTHONPATH": str(tree / "operator")}
+        subprocess.run([sys.executable, UNSHARDED, script, folder, str(step)], env=env, check=True)
+    torch.testing.assert_close(result["state"], torch.load(folder / "result.pt"), rtol=0, atol=1e-9)
+
+
+def begin_growth(cluster, job):
+    """Grows a job onto its spare, and returns that pod. It is frozen first, so that the change stays open."""
+    job.until(lambda: [worker["state"] for worker in job.status["workers"]] == ["Joined"] * 3, "its spare")
+    (spare,) = {worker["name"] for worker in job.status["workers"]} - set(job.members())
+    cluster.signal(spare, signal.SIGSTOP)
+    job.edit(replicas=3, spares=0)
+    job.until(lambda: spare in job.status.get("nextRound", {}).get("members", []), "the next round to be prepared")
+    return spare
+
+
+@pytest.mark.timeout(1200)
+def test_the_releases_jobs_go_on_under_the_new_operator(cluster, release, tmp_path_factory):
+    script, sharded_script, trainer_script = (
+        release / "tests/support" / name
+        for name in ("resizable.py", "sharded/script.py", "frameworks/scripts/with_trainer.py")
+    )
     assert_undisturbed = runpy.run_path(str(script))["assert_undisturbed"]
 
     def start(name, replicas, **spec):
-        job = cluster.run(name, namespace=cluster.new_namespace(), replicas=replicas, **SIZE, **spec)
+        job = cluster.run(name, namespace=cluster.new_namespace(), replicas=replicas, **SIZE | spec)
         job.until_training(replicas)
         return job
 
@@ -63,17 +140,24 @@ def test_running_and_suspended_jobs_go_on_under_the_new_operator(cluster, releas
 
     old_image = deploy(cluster, release)
     suspended = start("suspended", 1, command=LIBRARY, script=script)
-    suspended.edit(suspend=True)
-    suspended.until(lambda: not suspended.children("pods"), "its pods to go")
+    suspend(suspended)
+    finished = start("finished", 1, command=LIBRARY, script=script)
+    finished.finish()
     torchrun, managed = start("torchrun", 2, launcher="Torchrun"), start("managed", 2, warm=True)
     library = start("library", 2, command=LIBRARY, script=script, warm=True)
-    library.until(lambda: "stepsLost" in library.status["history"][-1], "its round's figures")
-    running = [torchrun, managed, library]
+    sharded = start("sharded", 2, command=LIBRARY, script=sharded_script, **PATIENT)
+    growing = start("growing", 2, command=LIBRARY, script=script, spares=1, heartbeatTimeoutSeconds=600)
+    trainer = start_trainer(cluster, trainer_script)
+    for job in (library, sharded, growing, trainer):
+        until_round_is_recorded(job)
+    newcomer = begin_growth(cluster, growing)  # last, because the operator gives a change only five minutes
+    running = [torchrun, managed, library, sharded, growing, trainer]
     before = [(processes(job), lasting_part(job.status)) for job in (*running, suspended)]
+    final_status = finished.status
 
     new_image = deploy(cluster, ROOT)
     assert new_image != old_image
-    for job in (*running, suspended):  # so that the new operator has to write each status
+    for job in (*running, suspended, finished):  # so that the new operator has to write each status
         job.edit(ttlSecondsAfterFinished=3600)
         generation = cluster.api.get(job.path)["metadata"]["generation"]
         job.until(lambda job=job, wanted=generation: job.status["observedGeneration"] == wanted, "the new operator")
@@ -86,10 +170,25 @@ def test_running_and_suspended_jobs_go_on_under_the_new_operator(cluster, releas
             worker.pop("hasTrained", None)  # which the release did not record
         if job is suspended:
             del status["agentImage"]  # so that it gets this tree's
+        if job is growing:
+            del status["nextRound"]
+            assert "nextRound" not in upgraded, "its change is called off"
         assert {name: upgraded[name] for name in status} == status
+    assert finished.status == final_status | {"observedGeneration": 2}
+
+    # These three are out of the way before a machine is cut off.
+    for job in (growing, sharded, trainer):
+        job.until_condition("AgentOutdated")
+    cluster.signal(newcomer, signal.SIGCONT)
+    growing.finish()
+    assert (growing.status["round"], growing.steps(newcomer)) == (1, [])
+    assert_nothing_lost(growing)
+    assert_undisturbed(growing.folder / "result-0.pt")
+    for job in (sharded, trainer):
+        suspend(job)
 
     # Old agents are not given new pods, and go on with their survivors.
-    for job in running:
+    for job in (torchrun, managed, library):
         job.edit(replicas=3)
     torchrun.until_training(3)
     for job in (managed, library):
@@ -100,8 +199,7 @@ def test_running_and_suspended_jobs_go_on_under_the_new_operator(cluster, releas
         library.finish()
     assert library.counters()["failures"] == 0
 
-    managed.edit(suspend=True)
-    managed.until(lambda: not managed.children("pods"), "its pods to go")
+    suspend(managed)
     managed.edit(suspend=False)
     managed.until_training(3)
     assert (managed.condition("AgentOutdated"), agent_images(managed)) == ({}, {new_image})
@@ -123,9 +221,16 @@ def test_running_and_suspended_jobs_go_on_under_the_new_operator(cluster, releas
         assert agent_images(job) == {new_image}
     assert "resizeMode" not in suspended.status
 
+    finish_sharded(sharded, sharded_script, release, tmp_path_factory.mktemp("unsharded"))
+    finish_trainer(trainer, trainer_script, tmp_path_factory.mktemp("stock"))
+    for job in (sharded, trainer):
+        assert agent_images(job) == {new_image}
+        assert_nothing_lost(job)
+    assert finished.status == final_status | {"observedGeneration": 2}
+
     old_plugin = [sys.executable, "-c", "from elasticjob.cli.main import main; main()", "status", "--all-namespaces"]
     listing = subprocess.check_output(old_plugin, env=os.environ | {"PYTHONPATH": str(release / "operator")}, text=True)
-    assert listing.count("Succeeded") == 5
+    assert listing.count("Succeeded") == 9
 
 
 def test_the_releases_examples_and_chart_values_are_still_accepted(cluster, release):
