@@ -11,8 +11,8 @@ from elasticjob.controller.launchers import etcd_link
 from elasticjob.controller.launchers.torchrun import state as v2
 from elasticjob.controller.launchers.torchrun.ledger import Ledger
 from elasticjob.controller.launchers.torchrun.schedule import Schedule
-from elasticjob.controller.planning import decision
-from elasticjob.controller.planning.decision import Edit
+from elasticjob.controller.planning.children import Child, Kind
+from elasticjob.controller.planning.decision import Create, Delete, Edit, Update
 from elasticjob.controller.planning.snapshot import Exit, Phase, Pod, Snapshot
 from tests.support.api import manifest
 
@@ -64,8 +64,9 @@ class Scene:
         self.job = make_job(**spec)
         self.clock = 0.0
         self.pods = {}
-        self.has_service, self.agent_image = False, "agent:1"
-        self.outage = self.refusal = self.routed_to = self.pod_groups = None
+        self.children = {kind: {} for kind in (Kind.SECRET, Kind.NETWORK_POLICY, Kind.SERVICE, Kind.ENDPOINT_SLICE)}
+        self.agent_image = "agent:1"
+        self.outage = self.refusal = self.pod_groups = None
         self.logs = {}
         self.silent = set()
         self.actions, self.events = [], []
@@ -155,11 +156,11 @@ class Scene:
         return Snapshot(
             self.job,
             dict(self.pods),
-            "10.96.0.9" if self.has_service else None,
+            "10.96.0.9" if self.children[Kind.SERVICE] else None,
             self.agent_image,
             rendezvous,
             self.refusal,
-            self.routed_to,
+            {kind: dict(states) for kind, states in self.children.items()},
             pod_groups=self.pod_groups,
         )
 
@@ -191,25 +192,23 @@ class Scene:
 
     def carry_out(self, action):
         match action:
-            case decision.CreateRendezvous():
-                self.has_service = True
-                self.pods[self.etcd] = Pod(self.etcd, role=RENDEZVOUS, node="system", address="10.0.1.1")
+            case Create(Child(Kind.POD, name) as child) if child.role == RENDEZVOUS:
+                self.pods[name] = Pod(name, role=RENDEZVOUS, node="system", address="10.0.1.1")
                 self.empty_etcd()
-            case decision.CreateService() | decision.RemoveRendezvous():
-                self.has_service = isinstance(action, decision.CreateService)
-            case decision.RouteService(address=address):
-                self.routed_to = address
-            case decision.CreateWorkers(names=names) if not self.refusal:
-                for name in names:
-                    self.pods.setdefault(
-                        name, Pod(name, phase=Phase.UNSCHEDULED, grace_seconds=self.job.spec.grace_seconds)
-                    )
-            case decision.CreateMarker(name=name, node=node):
-                self.pods[name] = Pod(name, role=MARKER, node=node)
-            case decision.DeletePod(pod=pod) if pod.name in self.pods:
-                self.delete(pod.name)
-            case decision.HaltPod(pod=pod) if pod.name in self.pods:
-                self.change(pod.name, halted=True, active=False, phase=Phase.ENDED)
+            case Create(Child(Kind.POD, name) as child) if child.role == MARKER:
+                self.pods[name] = Pod(name, role=MARKER, node=child.node)
+            case Create(Child(Kind.POD, name)) if not self.refusal:
+                self.pods.setdefault(
+                    name, Pod(name, phase=Phase.UNSCHEDULED, grace_seconds=self.job.spec.grace_seconds)
+                )
+            case Delete(Child(Kind.POD, name)) if name in self.pods:
+                self.delete(name)
+            case Update(Child(Kind.POD, name)) if name in self.pods:
+                self.change(name, halted=True, active=False, phase=Phase.ENDED)
+            case Create(child) | Update(child) if child.kind in self.children:
+                self.children[child.kind][child.name] = child.state
+            case Delete(child) if child.kind in self.children:
+                self.children[child.kind].pop(child.name, None)
 
 
 class TorchrunScene(Scene):

@@ -11,7 +11,7 @@ The order matters, because each rule sees what the earlier ones have done, and a
 5. The next round counts on from the progress, which is recorded again if the round has just ended.
 6. New workers are added last, to fill the places that all of the above have freed.
 
-The closing rules then turn the finished status into orders, pods and conditions. They change no verdict.
+The closing rules then turn the finished status into orders, children and conditions. They change no verdict.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from datetime import datetime
 
 from elasticjob.api import spec
 from elasticjob.controller import conditions, lifecycle
-from elasticjob.controller.children import wanted
+from elasticjob.controller.children import comparison, wanted
 from elasticjob.controller.etcd import upkeep
 from elasticjob.controller.failures import budget, exits, markers, policy, starts
 from elasticjob.controller.gangs import gang, timeout
@@ -155,4 +155,6 @@ def _rules(plan: Plan) -> Iterator[Rule]:
             yield rule
     if plan.launcher.takes_orders:
         yield from (orders.give, overdue.give_up)
-    yield from (lifecycle.expire, workloads.converge, gang.converge, wanted.converge, conditions.report)
+    yield lifecycle.expire
+    yield from (workloads.want_workloads, gang.want_pod_group, wanted.want_etcd, wanted.want_pods, comparison.compare)
+    yield conditions.report

@@ -110,7 +110,7 @@ def test_the_debug_log_shows_what_woke_a_job_which_rule_acted_and_what_was_done(
             f"rule eviction.drop_lost: [^\\n]*{victim}: removed",
             f"rule sizing.grow: [^\\n]*{replacement}",
             "wrote the status",
-            rf"did CreateWorkers\({replacement}\)",
+            rf"did Create\(pods/{replacement}\)",
         ]
         pattern = ".*".join(f"{namespace}/job: {line}" for line in story)
         assert operator.until(lambda: re.search(pattern, operator.log.read_text(), re.DOTALL), "the whole decision")

@@ -13,7 +13,7 @@ def test_the_trace_names_only_the_rules_that_acted_with_what_each_did_and_change
     snapshot = scene.snapshot()
     traced = decide(snapshot, scene.now, traced=True)
     did = dict(line.split(": ", 1) for line in traced.trace)
-    assert list(did) == ["eviction.drop_lost", "sizing.grow", "orders.give", "wanted.converge", "conditions.report"]
+    assert list(did) == ["eviction.drop_lost", "sizing.grow", "orders.give", "comparison.compare", "conditions.report"]
     assert "status.history.1.verdict: PodLost" in did["eviction.drop_lost"]
     assert f"status.workers.{scene.name(1)}: removed" in did["eviction.drop_lost"]
     assert did["orders.give"] == "action.Round(1, drain): added"

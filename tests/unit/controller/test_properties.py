@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from elasticjob.controller.planning.decision import DeletePod
+from elasticjob.controller.planning.decision import Delete
 from elasticjob.controller.planning.snapshot import Phase
 from elasticjob.protocol.records import Round
 from tests.support.managed_scene import BROKEN_CONNECTION, ManagedScene
@@ -52,8 +52,8 @@ class Storm(ManagedScene):
             return
         if isinstance(action, Round):
             self.check_order(action)
-        if isinstance(action, DeletePod) and action.at_once:
-            self.check_deletion(action.pod.name)
+        if isinstance(action, Delete) and action.at_once:
+            self.check_deletion(action.child.name)
         super().carry_out(action)
 
     def check_order(self, order):

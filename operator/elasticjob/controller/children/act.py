@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
+from typing import cast
 
-from elasticjob.api.job import PLURAL, ElasticJob
+from elasticjob.api.job import MARKER, PLURAL, RENDEZVOUS, WORKER, ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.children import network, worker
 from elasticjob.controller.children.facts import ClusterFacts
@@ -15,13 +16,17 @@ from elasticjob.controller.children.scheduling import Scheduling
 from elasticjob.controller.etcd import certificates
 from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.failures import markers
+from elasticjob.controller.gangs import pod_group
 from elasticjob.controller.job_log import JobLog
 from elasticjob.controller.kube import client
-from elasticjob.controller.kube.client import Kube
+from elasticjob.controller.kube.cache import Cache
+from elasticjob.controller.kube.client import ApiError, Kube, RefusedError
 from elasticjob.controller.launchers.etcd_link import EtcdLink
-from elasticjob.controller.objects import common, owned
-from elasticjob.controller.planning import decision
-from elasticjob.controller.planning.decision import Action, Edit
+from elasticjob.controller.objects import owned
+from elasticjob.controller.planning.children import Child, Kind
+from elasticjob.controller.planning.decision import Action, Announce, Create, Delete, DeleteJob, Edit, Update, describe
+from elasticjob.controller.planning.snapshot import WorkloadReport
+from elasticjob.controller.queueing.kueue import requests
 from elasticjob.controller.settings import Settings
 from elasticjob.protocol.records import Round
 
@@ -44,113 +49,113 @@ class Actor:
     ) -> None:
         self._log, self._facts, self._scheduling = log, facts, scheduling
         self._api, self._settings, self._link = api, settings, link
-        self._job_cache, self._caches = cache, cache.caches
+        self._caches = cache.caches
 
     async def act(self, job: ElasticJob, actions: Sequence[Action]) -> None:
-        """Carries out the actions in order, and adjacent ones of one type concurrently. A failure stops no other."""
+        """Carries out the actions in order, and adjacent ones of one kind concurrently. A failure stops no other."""
         failures: list[BaseException] = []
-        for _, batch in groupby(actions, key=type):
-            failures += await _failures_of(self._carry_out(job, action) for action in batch)
+        for _, batch in groupby(actions, key=_kind_of):
+            alike = list(batch)
+            missing = [action.child for action in alike if isinstance(action, Create)]
+            calls = [self._create_all(job, missing)] if missing else [self._carry_out(job, action) for action in alike]
+            failures += await _failures_of(calls)
         if failures:
             raise failures[-1]
 
     async def _carry_out(self, job: ElasticJob, action: Action) -> None:
-        namespace = job.metadata.namespace
         match action:
-            case decision.CreateRendezvous():
-                assert job.status.rendezvous is not None
-                await self._ensure_secret(job)
-                await self._ensure_network_policy(job)
-                if not self._caches["services"]:
-                    await self._create(job, "services", etcd.service(job))
-                name, names_a_user = job.status.rendezvous.pod_name, self._facts.etcd_needs_a_user
-                await self._create_pods(job, [etcd.pod(job, name, self._settings.etcd, names_a_user)])
-            case decision.CreateService():
-                await self._create(job, "services", etcd.service(job))
-            case decision.CreateSecret():
-                await self._ensure_secret(job)
-            case decision.CreateNetworkPolicy():
-                await self._ensure_network_policy(job)
-            case decision.RouteService(address=address):
-                wanted = etcd.endpoint_slice(job, address)
-                found = await self._create(job, "endpointslices", wanted)
-                if found["endpoints"] != wanted["endpoints"]:
-                    where = client.path("endpointslices", namespace, etcd.name(job))
-                    routed = await self._api.send("PUT", where, found | {"endpoints": wanted["endpoints"]})
-                    self._caches["endpointslices"].put(routed)
-            case decision.CreateWorkers(names=names, etcd_address=address):
-                await self._ensure_secret(job)
-                await self._create_pods(job, [worker.pod(job, name, address, self._settings.agent) for name in names])
-            case decision.CreateMarker(name=name, node=node):
-                await self._create(job, "pods", markers.pod(job, name, node, self._settings.agent))
-            case decision.RemoveRendezvous():
-                # The Service goes last, because it is what shows that there is something to remove.
-                for plural in ("secrets", "endpointslices", "services"):
-                    child = await self._api.get(client.path(plural, namespace, etcd.name(job)))
-                    if child and common.owner_uid(child) == job.metadata.uid:
-                        await self._delete(plural, child["metadata"])
-            case decision.DeletePod(pod=pod, at_once=at_once):
-                await self._delete("pods", {"namespace": namespace, "name": pod.name, "uid": pod.uid}, at_once)
-            case decision.HaltPod(pod=pod):
-                patch = {"metadata": {"uid": pod.uid}, "spec": {"activeDeadlineSeconds": HALT_DEADLINE}}
-                self._caches["pods"].put(await self._api.send("PATCH", client.path("pods", namespace, pod.name), patch))
-            case decision.DeleteJob():
-                await self._api.delete(client.path(PLURAL, namespace, job.metadata.name), job.metadata.uid)
-            case Edit() | Round() | decision.Announce():
+            case Update(child):
+                await self._update(job, child)
+            case Delete(child, at_once):
+                await self._delete(job, child.kind, child.name, at_once)
+            case DeleteJob():
+                await self._api.delete(client.path(PLURAL, job.metadata.namespace, job.metadata.name), job.metadata.uid)
+            case Edit() | Round() | Announce():
                 await self._link.apply(action)
-            case _:
-                await self._scheduling.carry_out(job, action)
-        self._log.debug("did %s", decision.describe(action))
+        self._log.debug("did %s", describe(action))
 
-    async def _ensure_network_policy(self, job: ElasticJob) -> None:
-        peer = self._settings.operator_peer
-        if not peer or network.is_current(job, peer, self._caches["networkpolicies"]):
-            return
-        found = await self._create(job, "networkpolicies", wanted := network.policy(job, peer))
-        if not network.is_current(job, peer, [found]):
-            where = client.path("networkpolicies", job.metadata.namespace, wanted["metadata"]["name"])
-            self._caches["networkpolicies"].put(await self._api.send("PATCH", where, wanted))
+    async def _create_all(self, job: ElasticJob, children: list[Child]) -> None:
+        """Creates one child and then the rest together, because if the first is refused the others would be too."""
+        kind, role = children[0].kind, children[0].role
+        if kind is Kind.SECRET or role in (RENDEZVOUS, WORKER):  # no watch shows that somebody has deleted it
+            await self._ensure_secret(job)
+        if role == RENDEZVOUS and not self._caches.get(Kind.NETWORK_POLICY, True):
+            await self._create(job, Kind.NETWORK_POLICY, await self._manifest(job, Child(Kind.NETWORK_POLICY, "")))
+        bodies = [await self._manifest(job, child) for child in children if kind is not Kind.SECRET]
+        if role in (RENDEZVOUS, WORKER):
+            bodies = await self._scheduling.placed(job, bodies)
+        for batch in (bodies[:1], bodies[1:]):
+            if failures := await _failures_of(self._create(job, kind, body) for body in batch):
+                raise failures[0]
+
+    async def _manifest(self, job: ElasticJob, child: Child) -> Json:
+        settings = self._settings
+        match child.kind:
+            case Kind.WORKLOAD:
+                return await requests.new_workload(self._api, job, child.name, settings)
+            case Kind.POD_GROUP:
+                return pod_group.group(job, cast(int, child.state))
+            case Kind.NETWORK_POLICY:
+                return network.policy(job, settings.operator_peer or {})
+            case Kind.SERVICE:
+                return etcd.service(job)
+            case Kind.ENDPOINT_SLICE:
+                return etcd.endpoint_slice(job, str(child.state))
+        if child.role == RENDEZVOUS:
+            return etcd.pod(job, child.name, settings.etcd, self._facts.etcd_needs_a_user)
+        if child.role == MARKER:
+            return markers.pod(job, child.name, child.node, settings.agent)
+        return worker.pod(job, child.name, child.etcd_address, settings.agent)
 
     async def _ensure_secret(self, job: ElasticJob) -> None:
-        found = await self._api.get(client.path("secrets", job.metadata.namespace, etcd.name(job)))
-        if found:
-            owned.require(job, found)
-        else:
-            await self._create_secret(job)
-        self._job_cache.lacks_secret = False
-
-    async def _create_secret(self, job: ElasticJob) -> None:
+        if found := await self._api.get(client.path(Kind.SECRET, job.metadata.namespace, etcd.name(job))):
+            self._caches[Kind.SECRET].put(owned.require(job, found))
+            return
         # Somebody may have deleted the Secret. Running pods trust only its certificates, so reuse them if known.
         if (files := self._link.certificates) is None:
             now = datetime.now(UTC)
             files = certificates.issue(etcd.host(job), now)
-            for pod in list(self._caches["pods"]):
-                if read_pod(pod, now).active:
-                    await self._delete("pods", pod["metadata"])
-        await self._create(job, "secrets", etcd.secret(job, files))
+            for pod in [read_pod(body, now) for body in self._caches[Kind.POD]]:
+                if pod.active:
+                    await self._delete(job, Kind.POD, pod.name)
+        await self._create(job, Kind.SECRET, etcd.secret(job, files))
 
-    async def _create_pods(self, job: ElasticJob, pods: list[Json]) -> None:
-        """Creates one pod and then the rest together, because if the first is refused the others would be too."""
-        pods = await self._scheduling.placed(job, pods)
-        for batch in (pods[:1], pods[1:]):
-            if failures := await _failures_of(self._create(job, "pods", pod) for pod in batch):
-                raise failures[0]
+    async def _create(self, job: ElasticJob, kind: Kind, body: Json) -> None:
+        cache, where = self._collection(job, kind)
+        cache.put(await owned.create(self._api, job, where, body))
+        self._log.debug("did %s", describe(Create(Child(kind, body["metadata"]["name"]))))
 
-    async def _create(self, job: ElasticJob, plural: str, body: Json) -> Json:
-        created = await owned.create(self._api, job, client.path(plural, job.metadata.namespace), body)
-        if plural in self._caches:
-            self._caches[plural].put(created)
-        return created
+    async def _update(self, job: ElasticJob, child: Child) -> None:
+        cache, where = self._collection(job, child.kind)
+        if isinstance(child.state, WorkloadReport):
+            await requests.update(self._api, job, cache, child.name, child.state)
+        elif known := cache.named(child.name):
+            halt = {"metadata": {"uid": known["metadata"]["uid"]}, "spec": {"activeDeadlineSeconds": HALT_DEADLINE}}
+            patch = halt if child.kind is Kind.POD else await self._manifest(job, child)
+            try:
+                cache.put(await self._api.send("PATCH", client.path_in(where, child.name), patch))
+            except ApiError as error:
+                raise error if child.kind is Kind.POD else RefusedError.or_transient(error) from None
 
-    async def _delete(self, plural: str, metadata: Json, at_once: bool = False) -> None:
-        where = client.path(plural, metadata["namespace"], metadata["name"])
-        answer = await self._api.delete(where, metadata["uid"], grace_seconds=1 if at_once else None)
-        if plural not in self._caches:
-            return
-        if answer and answer.get("metadata", {}).get("deletionGracePeriodSeconds"):
-            self._caches[plural].put(answer)
-        else:
-            self._caches[plural].remove(metadata["uid"])
+    async def _delete(self, job: ElasticJob, kind: Kind, name: str, at_once: bool = False) -> None:
+        cache, where = self._collection(job, kind)
+        if known := cache.named(name):
+            uid = known["metadata"]["uid"]
+            answer = await self._api.delete(client.path_in(where, name), uid, grace_seconds=1 if at_once else None)
+            if answer and answer.get("metadata", {}).get("deletionGracePeriodSeconds"):
+                cache.put(answer)
+            else:
+                cache.remove(uid)
+
+    def _collection(self, job: ElasticJob, kind: Kind) -> tuple[Cache, str]:
+        """Returns the cache of the job's children of that kind, and their path in the API."""
+        if kind in self._caches:
+            return self._caches[kind], client.path(kind, job.metadata.namespace)
+        return self._scheduling.collection(job, kind)
+
+
+def _kind_of(action: Action) -> object:
+    return (action.child.kind, action.child.role) if isinstance(action, Create) else type(action)
 
 
 async def _failures_of(calls: Iterable[Awaitable[object]]) -> list[BaseException]:

@@ -14,18 +14,16 @@ from elasticjob.controller.children.act import Actor
 from elasticjob.controller.children.events import EventQueue
 from elasticjob.controller.kube.backoff import Backoff
 from elasticjob.controller.kube.client import RefusedError
+from elasticjob.controller.planning.children import Child, Kind
 from elasticjob.controller.planning.decision import (
     Action,
+    Create,
     Decision,
+    Delete,
     DeleteJob,
-    DeletePod,
-    DeletePodGroup,
-    DeleteWorkload,
     Edit,
-    HaltPod,
     Order,
-    RouteService,
-    UpdateWorkload,
+    Update,
     describe,
 )
 from elasticjob.controller.planning.snapshot import Problem
@@ -94,7 +92,7 @@ class Dispatcher:
     def _change_children_if_due(self, job: ElasticJob, actions: Sequence[Action]) -> None:
         """Starts the actions as one batch, unless the last batch is still running or a back-off has not ended.
 
-        Batches never overlap, so the removal of a finished job's Secret can't race with its creation.
+        Batches never overlap, so no child is created twice.
         """
         # A pod that was added since the refusal may well be accepted, so it does not wait for the back-off.
         attempt = job.status.pods_named, job.status.rendezvous_count, job.status.completion_time
@@ -109,9 +107,7 @@ class Dispatcher:
             self._last_batch = actions
             self._start(_CHILDREN, self._change_children, job, actions)
         for action in actions:
-            # Agents that can't find a new etcd would be evicted, so its route waits for no slow or refused pod.
-            # Nor does a Workload's update, which may free quota that another job is waiting for.
-            if isinstance(action, RouteService | UpdateWorkload) and action not in self._last_batch:
+            if _cannot_wait(action) and action not in self._last_batch:
                 self._start_alone(job, action)
 
     async def _change_children(self, job: ElasticJob, actions: Sequence[Action]) -> None:
@@ -136,10 +132,26 @@ class Dispatcher:
             self._wake("a creation was refused, or is no longer")
 
 
+def _cannot_wait(action: Action) -> bool:
+    """Whether the action goes ahead of a slow or refused pod.
+
+    Agents that can't find a new etcd would be evicted, and a Workload's update may free quota for another job.
+    """
+    match action:
+        case Create(Child(Kind.ENDPOINT_SLICE)) | Update(Child(Kind.ENDPOINT_SLICE | Kind.WORKLOAD)):
+            return True
+    return False
+
+
 def _by_speed(actions: Sequence[Action]) -> tuple[list[Action], list[Action], list[Action], list[Action]]:
     """Splits the actions into orders, torchrun edits, removals that start at once, and changes to other children."""
-    kinds = (Order, Edit, DeletePod | HaltPod | DeleteJob | DeleteWorkload | DeletePodGroup, object)
-    groups: tuple[list[Action], list[Action], list[Action], list[Action]] = [], [], [], []
+    orders, edits, removals, children = groups = list[Action](), list[Action](), list[Action](), list[Action]()
     for action in actions:
-        next(group for group, kind in zip(groups, kinds, strict=True) if isinstance(action, kind)).append(action)
+        match action:
+            case Edit():
+                edits.append(action)
+            case Delete() | DeleteJob() | Update(Child(Kind.POD)):
+                removals.append(action)
+            case _:
+                (orders if isinstance(action, Order) else children).append(action)
     return groups

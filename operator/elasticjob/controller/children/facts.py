@@ -2,7 +2,7 @@
 
 from elasticjob.controller.kube.client import Kube
 from elasticjob.controller.membership.machines import Machines
-from elasticjob.controller.objects.optional_children import Kind, OptionalChildren
+from elasticjob.controller.objects.optional_children import OptionalChildren, Resource
 from elasticjob.controller.settings import Settings
 
 
@@ -14,9 +14,9 @@ class ClusterFacts:
         self.etcd_needs_a_user = False  # a kubelet has refused to run etcd's image as root
         self.jobs = 0  # how many this replica runs
         self._api = api
-        self._children: dict[tuple[Kind, str], OptionalChildren] = {}
+        self._children: dict[tuple[Resource, str], OptionalChildren] = {}
 
-    def children(self, kind: Kind, namespace: str) -> OptionalChildren:
+    def children(self, kind: Resource, namespace: str) -> OptionalChildren:
         if (kind, namespace) not in self._children:
             self._children[kind, namespace] = OptionalChildren(self._api, kind, namespace)
         return self._children[kind, namespace]

@@ -45,10 +45,8 @@ class JobCache:
         self, body: Json, api: Kube, settings: Settings, facts: ClusterFacts, on_change: Callable[[str], None]
     ) -> None:
         self.body = body
-        self.caches = {
-            plural: Cache(trim_pod if plural == "pods" else trim_child) for plural in watched_children(settings)
-        }
-        self.lacks_secret = False  # as of the latest listing
+        self._watched = watched_children(settings)
+        self.caches = {kind: Cache(trim_pod if kind == "pods" else trim_child) for kind in (*self._watched, "secrets")}
         self._listed_at = -math.inf  # so that no pod is missed while the watches are still starting
         self._jitter = random.uniform(0.8, 1.2)
         self._api, self._facts, self._on_change = api, facts, on_change
@@ -97,11 +95,12 @@ class JobCache:
         self._listing_required = False
         await self._reread_job()
         selector = {"labelSelector": f"{JOB_NAME_LABEL}={self._name}"}
-        for plural, cache in self.caches.items():
+        for plural in self._watched:
             found = await self._api.send("GET", client.path(plural, self._namespace), query=selector)
-            cache.replace((item for item in found["items"] if owner_uid(item) == self._uid), version(found))
-        if self.job.status.rendezvous:
-            self.lacks_secret = not await self._api.get(client.path("secrets", self._namespace, etcd.name(self.job)))
+            own = (item for item in found["items"] if owner_uid(item) == self._uid)
+            self.caches[plural].replace(own, version(found))
+        if self.job.status.rendezvous or self.caches["services"]:
+            await self._reread_secret()
         self._note_listing()
 
     async def write_status(self, body: Json, status: Status) -> bool:
@@ -123,6 +122,16 @@ class JobCache:
             self.job_changed(body)
         else:
             self._deleted = True
+
+    async def _reread_secret(self) -> None:
+        cache = self.caches["secrets"]
+        known = {body["metadata"]["uid"] for body in cache}  # before the request, since one may be created meanwhile
+        body = await self._api.get(client.path("secrets", self._namespace, etcd.name(self.job)))
+        if body and owner_uid(body) == self._uid:
+            cache.put(body)
+            known.discard(body["metadata"]["uid"])
+        for uid in known:
+            cache.remove(uid)
 
     def _note_listing(self) -> None:
         if not self._listing_required:  # it may have been required again while the request was in flight

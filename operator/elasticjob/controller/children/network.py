@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 
 from elasticjob.api.job import GROUP, JOB_NAME_LABEL, RENDEZVOUS, ElasticJob
 from elasticjob.api.model import Json
@@ -31,10 +30,10 @@ def policy(job: ElasticJob, operator_peer: Json) -> Json:
     }
 
 
-def is_current(job: ElasticJob, operator_peer: Json, policies: Iterable[Json]) -> bool:
-    """Whether the job has the policy that it needs. An older one would shut out an operator that has moved.
+def is_current(job: ElasticJob, operator_peer: Json, found: Json) -> bool:
+    """Whether that is the policy which the job needs. An older one would shut out an operator that has moved.
 
     It compares digests, so that the operator does not fight a webhook or an administrator who edits the policy.
     """
     wanted = policy(job, operator_peer)["metadata"]["annotations"][_DIGEST]
-    return any(found["metadata"].get("annotations", {}).get(_DIGEST) == wanted for found in policies)
+    return bool(found["metadata"].get("annotations", {}).get(_DIGEST) == wanted)

@@ -70,7 +70,7 @@ def trim_pod(body: Json) -> Json:
 
 
 def trim_child(body: Json) -> Json:
-    """Returns a Service, an EndpointSlice or a NetworkPolicy with only the fields that the operator reads."""
+    """Returns a Secret, a Service, an EndpointSlice or a NetworkPolicy with only the fields that the operator reads."""
     metadata = _only(body["metadata"], "name", "uid", "resourceVersion", "annotations")
     spec = _only(body.get("spec", {}), "clusterIP")
     return {"metadata": metadata, "spec": spec, "endpoints": body.get("endpoints")}

@@ -1,4 +1,4 @@
-"""Reads one job's Workloads and PodGroup for the rules, and carries out the rules' actions on them."""
+"""Reads one job's Workloads and PodGroup for the rules."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -11,27 +11,26 @@ from elasticjob.controller.children.facts import ClusterFacts
 from elasticjob.controller.gangs import pod_group
 from elasticjob.controller.kube import client
 from elasticjob.controller.kube.cache import Cache
-from elasticjob.controller.kube.client import ApiError, Kube, RefusedError
-from elasticjob.controller.objects import owned
-from elasticjob.controller.objects.optional_children import Kind, OptionalChildren
-from elasticjob.controller.planning import decision
+from elasticjob.controller.kube.client import Kube
+from elasticjob.controller.objects.optional_children import OptionalChildren, Resource
+from elasticjob.controller.planning.children import Kind
 from elasticjob.controller.planning.snapshot import PodGroup, Problem, Workload
 from elasticjob.controller.queueing.kueue import requests, status, workload
 from elasticjob.controller.settings import Settings
 
-_WORKLOADS = Kind(workload.API_VERSION, "workloads", status.trim)
+_WORKLOADS = Resource(workload.API_VERSION, "workloads", status.trim)
 _Facts = TypeVar("_Facts")
 
 
 class Scheduling:
-    """Watches and changes one job's Workloads and PodGroup.
+    """Watches one job's Workloads and PodGroup.
 
     A job that uses neither Kueue nor a gang scheduler causes no request for either.
     """
 
     def __init__(self, api: Kube, settings: Settings, facts: ClusterFacts, wake: Callable[[str], None]) -> None:
         self._api, self._settings, self._facts, self._wake = api, settings, facts, wake
-        self._watched: dict[Kind, tuple[OptionalChildren, Cache]] = {}
+        self._watched: dict[Resource, tuple[OptionalChildren, Cache]] = {}
         self._uid = ""
 
     def workloads(self, job: ElasticJob) -> Mapping[str, Workload] | Problem | None:
@@ -48,50 +47,23 @@ class Scheduling:
         """Returns the pods to create, with the placement that Kueue has assigned if the job is in a queue."""
         return await requests.placed(self._api, job, self._cache(job, _WORKLOADS), pods) if job.status.queue else pods
 
-    async def carry_out(self, job: ElasticJob, action: decision.SchedulingAction) -> None:
-        kind = _WORKLOADS if isinstance(action, decision.WorkloadAction) else _pod_groups(job)
-        cache, where = self._cache(job, kind), client.path(kind.plural, job.metadata.namespace, "", kind.api_version)
-        match action:
-            case decision.CreateWorkload(name=name):
-                body = await requests.new_workload(self._api, job, name, self._settings)
-                cache.put(kind.trim(await owned.create(self._api, job, where, body)))
-            case decision.UpdateWorkload():
-                await requests.update(self._api, job, cache, action)
-            case decision.DeleteWorkload(name=name):
-                await self._delete(where, cache, name)
-            case decision.ApplyPodGroup(size=size):
-                body = pod_group.group(job, GangScheduler(job.status.pod_group or ""), size)
-                cache.put(await self._apply(job, where, body, exists=bool(cache)))
-            case decision.DeletePodGroup():
-                await self._delete(where, cache, pod_group.name(job))
+    def collection(self, job: ElasticJob, kind: Kind) -> tuple[Cache, str]:
+        """Returns the cache of the job's Workloads or PodGroups, and their path in the API."""
+        resource = _WORKLOADS if kind is Kind.WORKLOAD else _pod_groups(job)
+        return self._cache(job, resource), client.path(kind, job.metadata.namespace, "", resource.api_version)
 
     def close(self) -> None:
         for children, _ in self._watched.values():
             children.unsubscribe(self._uid)
 
-    async def _apply(self, job: ElasticJob, where: str, body: Json, exists: bool) -> Json:
-        if not exists:
-            return await owned.create(self._api, job, where, body)
-        try:
-            return await self._api.send(
-                "PATCH", client.path_in(where, body["metadata"]["name"]), {"spec": body["spec"]}
-            )
-        except ApiError as error:
-            raise RefusedError.or_transient(error) from error
-
-    async def _delete(self, where: str, cache: Cache, name: str) -> None:
-        if body := cache.named(name):
-            await self._api.delete(client.path_in(where, name), body["metadata"]["uid"])
-            cache.remove(body["metadata"]["uid"])
-
-    def _cache(self, job: ElasticJob, kind: Kind) -> Cache:
+    def _cache(self, job: ElasticJob, kind: Resource) -> Cache:
         if kind not in self._watched:
             children, self._uid = self._facts.children(kind, job.metadata.namespace), job.metadata.uid
             self._watched[kind] = children, children.subscribe(self._uid, self._wake)
         return self._watched[kind][1]
 
     def _read(
-        self, job: ElasticJob, kind: Kind, read: Callable[[Json], _Facts], reason: Reason
+        self, job: ElasticJob, kind: Resource, read: Callable[[Json], _Facts], reason: Reason
     ) -> Mapping[str, _Facts] | Problem | None:
         cache, children = self._cache(job, kind), self._watched[kind][0]
         if (error := children.refusal) and error.status == 404:
@@ -101,8 +73,8 @@ class Scheduling:
         return {body["metadata"]["name"]: read(body) for body in cache} if children.is_listed else None
 
 
-def _pod_groups(job: ElasticJob) -> Kind:
-    return Kind(pod_group.API_VERSIONS[GangScheduler(job.status.pod_group or "")], "podgroups")
+def _pod_groups(job: ElasticJob) -> Resource:
+    return Resource(pod_group.API_VERSIONS[GangScheduler(job.status.pod_group or "")], "podgroups")
 
 
 def _read_pod_group(body: Json) -> PodGroup:

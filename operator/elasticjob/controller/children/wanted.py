@@ -1,25 +1,12 @@
-"""Brings the job's pods and other children into line with its status."""
+"""Works out which pods the job's status calls for, and which other children its etcd needs."""
 
-from elasticjob.api.job import WORKER
-from elasticjob.api.status import Standing, Worker, WorkerState
+from elasticjob.api.job import MARKER, RENDEZVOUS, WORKER
+from elasticjob.api.status import Standing, WorkerState
 from elasticjob.api.terms import ConditionType
 from elasticjob.controller.failures import markers
 from elasticjob.controller.gangs import gang
 from elasticjob.controller.membership import holders
-from elasticjob.controller.planning.decision import (
-    Action,
-    CreateMarker,
-    CreateNetworkPolicy,
-    CreateRendezvous,
-    CreateSecret,
-    CreateService,
-    CreateWorkers,
-    DeletePod,
-    HaltPod,
-    Order,
-    RemoveRendezvous,
-    RouteService,
-)
+from elasticjob.controller.planning.children import HALTED, Child, Kind
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.snapshot import Phase, Pod
 
@@ -27,52 +14,52 @@ _CREATE_BATCH = 32  # pods per pass, so that a large start never delays an evict
 _SIDECAR_TIMEOUT = 3  # a pod without sidecars reports its end a moment after its container does
 
 
-def converge(plan: Plan) -> None:
-    """Adds the creations and deletions that the status calls for, and puts all actions in a safe order."""
-    # Under Torchrun, a dropped member is stopped before the rendezvous is edited, so that it can't rejoin. A new pod
-    # starts only after the edit, because it may be given the old one's address.
-    # An order comes before all else: a deleted pod's agent is waiting for it.
-    orders = [action for action in plan.actions if isinstance(action, Order)]
-    others = [action for action in plan.actions if not isinstance(action, Order)]
-    plan.actions[:] = [*orders, *_removals(plan), *others, *_creations(plan)]
-
-
-def _removals(plan: Plan) -> list[Action]:
-    status = plan.status
-    wanted = {worker.name for worker in status.workers}
-    if status.rendezvous:
-        wanted.add(status.rendezvous.pod_name)
-    kept_for_logs = set()
+def want_etcd(plan: Plan) -> None:
+    """Asks for etcd's pod, and for the Secret, the NetworkPolicy, the Service and the EndpointSlice that go with it."""
+    name, policy = plan.snapshot.job.child_name("etcd"), plan.snapshot.job.child_name("pods")
+    plan.keep(Kind.NETWORK_POLICY, [policy])  # even at the end, since terminating pods still write checkpoints
     if plan.finished:
-        wanted, kept_for_logs = set(), wanted
-    wanted |= markers.wanted(plan).keys()
+        return
+    # A suspended job keeps these, so that no kubelet's cache can give a new pod old certificates.
+    for kind in (Kind.SECRET, Kind.SERVICE, Kind.ENDPOINT_SLICE):
+        plan.keep(kind, [name])
+    if record := plan.status.rendezvous:
+        plan.want(Child(Kind.SECRET, name))
+        plan.want(Child(Kind.NETWORK_POLICY, policy))
+        plan.want(Child(Kind.SERVICE, name))
+        if (pod := plan.etcd_pod) is None:
+            plan.want(Child(Kind.POD, record.pod_name, role=RENDEZVOUS))
+        elif pod.address:
+            plan.want(Child(Kind.ENDPOINT_SLICE, name, pod.address))
+
+
+def want_pods(plan: Plan) -> None:
+    """Keeps the pods that the status names, halts those that are kept only for their logs, and asks for new ones."""
+    status = plan.status
+    named = {worker.name for worker in status.workers} | ({status.rendezvous.pod_name} if status.rendezvous else set())
+    running, kept_for_logs = (set(), named) if plan.finished else (named, set())
+    running |= {*markers.wanted(plan), *_awaited_holders(plan)}
     if status.last_failure and status.last_failure.pod_name and (plan.finished or not plan.is_suspended):
         kept_for_logs.add(status.last_failure.pod_name)
     if status.failed_starts and status.failed_starts.last.pod_name:
         kept_for_logs.add(status.failed_starts.last.pod_name)
-    wanted.update(_awaited_holders(plan))
-    earlier_roster = {worker.name: worker for worker in plan.snapshot.job.status.workers}
-
-    actions: list[Action] = []
-    for pod in plan.snapshot.pods.values():
-        if pod.name in wanted or pod.deleting:
-            continue
-        if pod.name not in kept_for_logs:
-            worker = earlier_roster.get(pod.name)
-            actions.append(DeletePod(pod, at_once=_can_go_at_once(plan, worker) if worker else pod.role != WORKER))
-        elif _needs_halting(plan, pod):
-            actions.append(HaltPod(pod))
-    # A suspended job keeps its Service and Secret, so that no kubelet's cache can give a new pod old certificates.
-    if plan.finished and plan.snapshot.service_address:
-        actions.append(RemoveRendezvous())
-    return actions
+    plan.keep(Kind.POD, (running | kept_for_logs) - plan.drained)
+    for name in sorted(kept_for_logs - running):
+        if (pod := plan.snapshot.pods.get(name)) and _needs_halting(plan, pod):
+            plan.want(Child(Kind.POD, name, HALTED))
+    if plan.etcd_pod and not plan.finished:
+        _want_new_pods(plan)
 
 
-def _can_go_at_once(plan: Plan, dropped: Worker) -> bool:
-    """Whether the pod has no use for its grace period. A silent or set-aside worker may still be the last holder."""
-    return (not dropped.is_member or dropped.name in plan.unresponsive) and not holders.needs_time_to_save(
-        plan, dropped
-    )
+def _want_new_pods(plan: Plan) -> None:
+    for name, node in markers.wanted(plan).items():
+        plan.want(Child(Kind.POD, name, role=MARKER, node=node))
+    # The minimum comes first, so that a surplus pod that is refused does not hold it up.
+    in_order = sorted(plan.status.workers, key=lambda worker: bool(worker.surplus))
+    requested = [worker for worker in in_order if worker.state is WorkerState.REQUESTED]
+    if (address := plan.launcher.etcd_address(plan)) and gang.lets_pods_in(plan):
+        for worker in requested[:_CREATE_BATCH]:
+            plan.want(Child(Kind.POD, worker.name, role=WORKER, etcd_address=address))
 
 
 def _awaited_holders(plan: Plan) -> list[str]:
@@ -89,29 +76,6 @@ def _awaited_holders(plan: Plan) -> list[str]:
 
 
 def _needs_halting(plan: Plan, pod: Pod) -> bool:
-    if not pod.active or pod.halted:
+    if not pod.active or pod.deleting:
         return False
     return pod.phase is not Phase.ENDED or plan.elapsed(pod.phase_age, _SIDECAR_TIMEOUT)
-
-
-def _creations(plan: Plan) -> list[Action]:
-    record, etcd = plan.status.rendezvous, plan.etcd_pod
-    if record is None:
-        return []
-    if etcd is None:
-        return [CreateRendezvous()]
-    actions: list[Action] = [] if plan.snapshot.service_address else [CreateService()]
-    if plan.snapshot.lacks_secret:
-        actions.append(CreateSecret())
-    if plan.snapshot.lacks_network_policy:
-        actions.append(CreateNetworkPolicy())
-    if etcd.address and etcd.address != plan.snapshot.routed_to:
-        actions.append(RouteService(etcd.address))
-    actions += [CreateMarker(*item) for item in markers.wanted(plan).items() if item[0] not in plan.snapshot.pods]
-    # The minimum comes first, so that a surplus pod that is refused does not hold it up.
-    in_order = sorted(plan.status.workers, key=lambda worker: bool(worker.surplus))
-    requested = [worker for worker in in_order if worker.state is WorkerState.REQUESTED]
-    address = plan.launcher.etcd_address(plan)
-    if requested and address and gang.lets_pods_in(plan):
-        actions.append(CreateWorkers(tuple(worker.name for worker in requested[:_CREATE_BATCH]), address))
-    return actions

@@ -5,24 +5,24 @@ from collections.abc import Mapping
 from elasticjob.api import validation
 from elasticjob.api.spec import GangScheduler, Spec
 from elasticjob.api.status import Worker
-from elasticjob.controller.planning.decision import ApplyPodGroup, DeletePodGroup
+from elasticjob.controller.planning.children import Child, Kind
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.snapshot import PodGroup, Problem
 
+NAME = "gang"  # the end of the PodGroup's
 
-def converge(plan: Plan) -> None:
-    """Creates, resizes or deletes the PodGroup. It is deleted only after its pods, and a suspended job has none."""
-    status, groups = plan.status, plan.snapshot.pod_groups
+
+def want_pod_group(plan: Plan) -> None:
+    """Asks for the PodGroup, at its present size. It is deleted only after its pods, and a suspended job has none."""
+    status, groups, name = plan.status, plan.snapshot.pod_groups, plan.snapshot.job.child_name(NAME)
     wanted = None if plan.finished or plan.is_suspended else plan.spec.scheduling.pod_group
     if status.pod_group is None or isinstance(groups, Problem) or (groups == {} and status.pod_group != wanted):
         status.pod_group = wanted and wanted.value
-    elif groups is None:
-        return
+        plan.keep(Kind.POD_GROUP, [name])
     elif (group := _group(plan)) and not (wanted and _suits_the_spec(plan, group)):
-        if not plan.running_workers():
-            plan.actions.append(DeletePodGroup())
-    elif group is None or group.size != _size(plan):
-        plan.actions.append(ApplyPodGroup(_size(plan)))
+        plan.keep(Kind.POD_GROUP, [name] if plan.running_workers() else [])
+    else:
+        plan.want(Child(Kind.POD_GROUP, name, _size(plan)))
 
 
 def lets_pods_in(plan: Plan) -> bool:

@@ -4,6 +4,7 @@ from elasticjob.api import validation
 from elasticjob.api.job import GROUP, SCHEDULING, ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.api.spec import GangScheduler
+from elasticjob.controller.gangs import gang
 from elasticjob.controller.objects import common, quantities
 
 API_VERSIONS = {
@@ -18,11 +19,12 @@ _VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 
 
 def name(job: ElasticJob) -> str:
-    return job.child_name("gang")
+    return job.child_name(gang.NAME)
 
 
-def group(job: ElasticJob, scheduler: GangScheduler, size: int) -> Json:
-    pod_spec = job.spec.template["spec"]
+def group(job: ElasticJob, size: int) -> Json:
+    """Builds the PodGroup for the scheduler that the status names."""
+    pod_spec, scheduler = job.spec.template["spec"], GangScheduler(job.status.pod_group or "")
     spec = {"minMember": size, "minResources": quantities.requests_of(pod_spec, size)}
     if scheduler is GangScheduler.VOLCANO:
         spec["queue"] = job.spec.template_metadata("annotations").get(_VOLCANO_QUEUE)

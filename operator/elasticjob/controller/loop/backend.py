@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
 from elasticjob.api.job import ElasticJob
@@ -21,6 +21,7 @@ from elasticjob.controller.job_log import JobLog
 from elasticjob.controller.kube.client import Kube
 from elasticjob.controller.kube.throttle import JobThrottle
 from elasticjob.controller.launchers.etcd_link import EtcdLink
+from elasticjob.controller.planning.children import Kind
 from elasticjob.controller.planning.decision import Decision
 from elasticjob.controller.planning.snapshot import Snapshot
 from elasticjob.controller.progress.steps import PROGRESS_SECONDS
@@ -106,7 +107,6 @@ class KubernetesBackend:
         self._facts.etcd_needs_a_user |= any(
             p.problem and p.problem.reason == Reason.RUNS_AS_ROOT for p in pods.values()
         )
-        peer = self._settings.operator_peer
         return Snapshot(
             job,
             pods,
@@ -114,17 +114,26 @@ class KubernetesBackend:
             agent_image=self._settings.agent.image,
             rendezvous=await self._link.view(job, pods),
             refusal=self._dispatcher.refusal,
-            routed_to=next(_routes(self.cache.caches["endpointslices"]), None),
-            lacks_secret=self.cache.lacks_secret,
-            lacks_network_policy=bool(peer and not network.is_current(job, peer, self.cache.caches["networkpolicies"])),
+            children=self._states(job),
             workloads=self._scheduling.workloads(job),
             pod_groups=self._scheduling.pod_groups(job),
             machine_start_seconds=self._settings.machine_start_seconds,
         )
 
-
-def _routes(slices: Iterable[Json]) -> Iterator[str]:
-    return (endpoint["addresses"][0] for found in slices for endpoint in found.get("endpoints") or [])
+    def _states(self, job: ElasticJob) -> dict[Kind, dict[str, object]]:
+        """Returns the states of the children that go with etcd's pod, in the form in which the rules ask for them."""
+        peer, caches = self._settings.operator_peer or {}, self.cache.caches
+        readers: dict[Kind, Callable[[Json], object]] = {
+            Kind.SECRET: lambda _: None,
+            Kind.NETWORK_POLICY: lambda body: None if network.is_current(job, peer, body) else "outdated",
+            Kind.SERVICE: lambda _: None,
+            Kind.ENDPOINT_SLICE: lambda body: next((found["addresses"][0] for found in body["endpoints"] or []), None),
+        }
+        return {
+            kind: {body["metadata"]["name"]: read(body) for body in caches[kind]}
+            for kind, read in readers.items()
+            if kind in caches
+        }
 
 
 def _differ_only_in_progress(new: Status, old: Status) -> bool:

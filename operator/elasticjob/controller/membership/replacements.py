@@ -4,7 +4,6 @@ from elasticjob.api.status import SlowReplacement, Suspect, Worker
 from elasticjob.api.terms import Reason
 from elasticjob.controller.membership import holders
 from elasticjob.controller.membership.roster import Why, give_notice
-from elasticjob.controller.planning.decision import DeletePod
 from elasticjob.controller.planning.plan import Plan, by_choice
 from elasticjob.controller.progress import slow_ranks, suspects
 
@@ -22,7 +21,7 @@ def leave_tainted_machines(plan: Plan) -> None:
     if plan.is_ending or plan.spec.template["spec"].get("nodeName"):  # its pods could go nowhere else
         return
     if plan.launcher.outlives_etcd and etcd and etcd.removal_taint and not etcd.deleting:
-        plan.actions.append(DeletePod(etcd))  # first, because the workers' planned change needs an etcd
+        plan.drained.add(etcd.name)  # first, because the workers' planned change needs an etcd
         return
     tainted = [(w, pod) for w, pod in plan.workers_with_pods() if pod.removal_taint and pod.active and not pod.deleting]
     if not tainted or not _is_all_known(plan):
@@ -31,7 +30,7 @@ def leave_tainted_machines(plan: Plan) -> None:
     for worker, pod in tainted:
         if holders.can_do_without(plan, worker, *going):
             going.append(worker)
-            plan.actions.append(DeletePod(pod))
+            plan.drained.add(pod.name)
 
 
 def _is_all_known(plan: Plan) -> bool:

@@ -3,108 +3,30 @@
 from dataclasses import dataclass
 
 from elasticjob.api.status import Status
-from elasticjob.controller.planning.snapshot import Pod, Readiness
+from elasticjob.controller.planning.children import Child
 from elasticjob.protocol.records import Round
 
 
 @dataclass(frozen=True)
-class CreateRendezvous:
-    """Creates the etcd pod, with the Secret, the Service and the NetworkPolicy that it needs."""
+class Create:
+    """Creates a child that is missing."""
+
+    child: Child
 
 
 @dataclass(frozen=True)
-class CreateService:
-    """Creates the Service in front of etcd."""
+class Update:
+    """Gives a child the state that the rules want."""
+
+    child: Child
 
 
 @dataclass(frozen=True)
-class CreateSecret:
-    """Creates the Secret with the job's certificates."""
+class Delete:
+    """Deletes a child that no rule wants."""
 
-
-@dataclass(frozen=True)
-class CreateNetworkPolicy:
-    """Creates the job's NetworkPolicy, or brings it up to date."""
-
-
-@dataclass(frozen=True)
-class RouteService:
-    """Points etcd's Service at etcd's pod."""
-
-    address: str  # of etcd's pod
-
-
-@dataclass(frozen=True)
-class RemoveRendezvous:
-    """Deletes etcd's Service, EndpointSlice and Secret."""
-
-
-@dataclass(frozen=True)
-class CreateWorkers:
-    """Creates the pods of these workers."""
-
-    names: tuple[str, ...]
-    etcd_address: str
-
-
-@dataclass(frozen=True)
-class CreateMarker:
-    """Creates a marker pod on a faulty machine. The workers have an anti-affinity to it."""
-
-    name: str
-    node: str
-
-
-@dataclass(frozen=True)
-class CreateWorkload:
-    """Asks Kueue for the quota of the job's minimum, or of one further pod."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class UpdateWorkload:
-    """Reports the state of a Workload's pods to Kueue."""
-
-    name: str
-    readiness: Readiness
-    workers: int  # how many workers still need it
-    release: bool = False  # it was evicted, and its pods are gone
-    finish: bool = False
-
-
-@dataclass(frozen=True)
-class DeleteWorkload:
-    """Deletes a Workload, which frees its quota."""
-
-    name: str
-
-
-@dataclass(frozen=True)
-class ApplyPodGroup:
-    """Creates the job's PodGroup, or gives it that size."""
-
-    size: int
-
-
-@dataclass(frozen=True)
-class DeletePodGroup:
-    """Deletes the job's PodGroup."""
-
-
-@dataclass(frozen=True)
-class DeletePod:
-    """Deletes a pod that the job no longer needs."""
-
-    pod: Pod
-    at_once: bool = False  # with a grace period of 1 s, because it has nothing to save or can't save it
-
-
-@dataclass(frozen=True)
-class HaltPod:
-    """Stops a pod's containers, but keeps the pod and so its log."""
-
-    pod: Pod
+    child: Child
+    at_once: bool = False  # a pod gets a grace period of 1 s, because it has nothing to save or can't save it
 
 
 @dataclass(frozen=True)
@@ -131,34 +53,14 @@ class Edit:
 
 
 Order = Round | Announce
-WorkloadAction = CreateWorkload | UpdateWorkload | DeleteWorkload
-SchedulingAction = WorkloadAction | ApplyPodGroup | DeletePodGroup
-
-Action = (
-    CreateRendezvous
-    | CreateService
-    | CreateSecret
-    | CreateNetworkPolicy
-    | RouteService
-    | RemoveRendezvous
-    | CreateWorkers
-    | CreateMarker
-    | SchedulingAction
-    | DeletePod
-    | HaltPod
-    | DeleteJob
-    | Edit
-    | Order
-)
+Action = Create | Update | Delete | DeleteJob | Edit | Order
 
 
 def describe(action: Action) -> str:
     """Returns a few words about an action, for the log."""
     match action:
-        case DeletePod(pod=pod) | HaltPod(pod=pod):
-            return f"{type(action).__name__}({pod.name})"
-        case CreateWorkers(names=names):
-            return f"CreateWorkers({', '.join(names)})"
+        case Create(child) | Update(child) | Delete(child):
+            return f"{type(action).__name__}({child.kind}/{child.name})"
         case Round():
             return f"Round({action.number}, {action.stop or 'start'})"
         case Announce(order=order):

@@ -1,7 +1,7 @@
 """Defines the `Plan`, on which the rules build up one pass's decision."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Protocol, TypeVar, cast
 
@@ -9,6 +9,7 @@ from elasticjob.api.job import WORKER
 from elasticjob.api.spec import Spec
 from elasticjob.api.status import Condition, Worker, WorkerState
 from elasticjob.api.terms import ConditionType
+from elasticjob.controller.planning.children import Child, Kind
 from elasticjob.controller.planning.decision import Action, Decision, Event
 from elasticjob.controller.planning.snapshot import Phase, Pod, Snapshot
 from elasticjob.controller.planning.view import ManagedView, Outage, TorchrunView, View
@@ -56,6 +57,9 @@ class Plan:
         self.outage = snapshot.rendezvous if isinstance(snapshot.rendezvous, Outage) else None
 
         self.actions: list[Action] = []
+        # The children to have. Those with None are kept as they are, if they exist, and all others are deleted.
+        self.children: dict[tuple[Kind, str], Child | None] = {}
+        self.drained: set[str] = set()  # pods to delete although the roster still has them
         self.events: list[Event] = []
         self.logs_wanted: tuple[str, ...] = ()
         self.unresponsive: set[str] = set()  # pods evicted in this pass, which would not use a grace period
@@ -139,6 +143,16 @@ class Plan:
     def running_workers(self) -> list[Pod]:
         """Returns the worker pods among `running_pods`, whether on the roster or not."""
         return [pod for pod in self.running_pods() if pod.role == WORKER]
+
+    def want(self, child: Child) -> None:
+        """Asks for a child. Those that are missing are created in the order of these calls."""
+        self.children.pop((child.kind, child.name), None)
+        self.children[child.kind, child.name] = child
+
+    def keep(self, kind: Kind, names: Iterable[str]) -> None:
+        """Spares these children from deletion, without creating or changing any."""
+        for name in names:
+            self.children.setdefault((kind, name), None)
 
     def avoid(self, node: str | None) -> None:
         """Makes new pods prefer other machines to this one."""

@@ -6,6 +6,7 @@ from datetime import datetime
 from enum import Enum, StrEnum, auto
 
 from elasticjob.api.job import WORKER, ElasticJob
+from elasticjob.controller.planning.children import Kind
 from elasticjob.controller.planning.view import Outage, View
 
 _KILL_SECONDS = 5
@@ -79,6 +80,16 @@ class Readiness(StrEnum):
 
 
 @dataclass(frozen=True)
+class WorkloadReport:
+    """What the operator tells Kueue about a Workload's pods."""
+
+    readiness: Readiness
+    workers: int  # how many workers still need it
+    release: bool = False  # it was evicted, and its pods are gone
+    finish: bool = False
+
+
+@dataclass(frozen=True)
 class Workload:
     """The facts about one of the job's Workloads, which are Kueue's requests for quota."""
 
@@ -90,6 +101,10 @@ class Workload:
     why: str = ""  # Kueue's explanation, if it is not admitted
     readiness: Readiness = Readiness.WAITING
     workers: int = 1  # the worker pods that it is for, less those whose quota it has given back
+
+    @property
+    def report(self) -> WorkloadReport:
+        return WorkloadReport(self.readiness, self.workers)
 
 
 @dataclass(frozen=True)
@@ -110,9 +125,8 @@ class Snapshot:
     agent_image: str = ""  # the operator's current agent image
     rendezvous: View | Outage | None = None  # None until etcd has been tried
     refusal: Problem | None = None  # the API server's error for the last child that it would not create
-    routed_to: str | None = None  # the address in the EndpointSlice of etcd's Service
-    lacks_secret: bool = False
-    lacks_network_policy: bool = False
+    # The states of the children that have no field of their own, by name. A kind that is left out is left alone.
+    children: Mapping[Kind, Mapping[str, object]] = field(default_factory=dict)
     # Each of these two is None until it has been listed, and a problem if it can't be.
     workloads: Mapping[str, Workload] | Problem | None = None
     pod_groups: Mapping[str, PodGroup] | Problem | None = None  # of the scheduler that the status names

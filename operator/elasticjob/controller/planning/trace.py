@@ -20,6 +20,7 @@ def outline(plan: Plan) -> Json:
         "status": status,
         "action": dict.fromkeys(map(describe, plan.actions), "added"),
         "event": {f"{event.reason} ({number})": "added" for number, event in enumerate(plan.events, start=1)},
+        "drained": dict.fromkeys(plan.drained, "added"),
         "stop": plan.stop,
         "interruption": plan.interruption,
     }

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Mapping
 
 from elasticjob.api.status import Queue
-from elasticjob.controller.planning.decision import CreateWorkload, DeleteWorkload, UpdateWorkload
+from elasticjob.controller.planning.children import Child, Kind
 from elasticjob.controller.planning.plan import Plan
-from elasticjob.controller.planning.snapshot import Phase, Readiness, Workload
+from elasticjob.controller.planning.snapshot import Phase, Readiness, Workload, WorkloadReport
 from elasticjob.controller.queueing import quota
 
 _MOST_WAITING = 32  # a job of 2,000 nodes must not fill the queue with requests that can't be met
 
 
-def converge(plan: Plan) -> None:
-    """Adds the creations, updates and deletions that the status calls for."""
+def want_workloads(plan: Plan) -> None:
+    """Asks for the Workloads that the status calls for, each with what Kueue is to know about its pods."""
     queue, workloads = plan.status.queue, plan.snapshot.workloads
     if not isinstance(workloads, Mapping):
         return
@@ -22,14 +22,14 @@ def converge(plan: Plan) -> None:
     in_use = {pod.workload for pod in plan.running_pods()}
     if not plan.finished:
         in_use |= {worker.workload for worker in plan.status.workers}
-        plan.actions += [CreateWorkload(name) for name in wanted if name not in workloads]
+        for name in wanted:
+            if name not in workloads:
+                plan.want(Child(Kind.WORKLOAD, name))
     running = Counter(worker.workload for worker, pod in plan.workers_with_pods() if pod.phase is Phase.RUNNING)
     for name, workload in workloads.items():
         # Kueue never admits a finished one again.
-        if name not in in_use and (name not in wanted or (workload.is_finished and not plan.finished)):
-            plan.actions.append(DeleteWorkload(name))
-        elif not workload.is_finished:
-            _update(plan, workload, running[name], is_idle=name not in in_use)
+        if name in in_use or (name in wanted and (plan.finished or not workload.is_finished)):
+            plan.want(Child(Kind.WORKLOAD, name, _report(plan, workload, running[name], is_idle=name not in in_use)))
 
 
 def _wanted_surplus(plan: Plan, queue: Queue, workloads: Mapping[str, Workload]) -> list[str]:
@@ -47,21 +47,20 @@ def _wanted_surplus(plan: Plan, queue: Queue, workloads: Mapping[str, Workload])
     return in_order[: max(len(used), plan.spec.wanted_pods - queue.nodes)]
 
 
-def _update(plan: Plan, workload: Workload, running: int, is_idle: bool) -> None:
+def _report(plan: Plan, workload: Workload, running: int, is_idle: bool) -> WorkloadReport:
+    if workload.is_finished:
+        return workload.report
     queue = plan.status.queue
     is_minimum = queue is not None and queue.admitted and queue.workload == workload.name
     workers = min(queue.nodes, workload.workers) if queue and is_minimum else workload.workers
     # While surplus pods stand in for a lost one, Kueue must not time the whole job out.
     is_ready = running >= workers or (is_minimum and plan.status.open_round is not None)
-    update = UpdateWorkload(
-        workload.name,
+    return WorkloadReport(
         workload.readiness if plan.finished else _next_readiness(workload, is_ready),
         workers,
         release=is_idle and workload.holds_quota and workload.evicted_at is not None,
         finish=is_idle and plan.finished,
     )
-    if update != UpdateWorkload(workload.name, workload.readiness, workload.workers):
-        plan.actions.append(update)
 
 
 def _next_readiness(workload: Workload, is_ready: bool) -> Readiness:

@@ -18,7 +18,8 @@ from elasticjob.controller.etcd import certificates
 from elasticjob.controller.launchers.managed import pod as managed
 from elasticjob.controller.launchers.managed.feed import Feed
 from elasticjob.controller.planning import decision
-from elasticjob.controller.planning.decision import Action, Decision, Event
+from elasticjob.controller.planning.children import Child
+from elasticjob.controller.planning.decision import Action, Create, Decision, Delete, Event, Update
 from elasticjob.controller.planning.snapshot import Phase, Pod, Snapshot
 from elasticjob.controller.planning.view import UnreachableError
 from elasticjob.protocol.environment import MACHINE_VARIABLE
@@ -42,7 +43,7 @@ class LocalBackend:
         self._folder, self._logs, self._wake = folder, logs, wake
         self._observed = job
         self._other_pods: dict[str, Pod] = {}  # etcd's and the markers, which have no process here
-        self._store, self._has_service = Store(), False
+        self._store = Store()
         self._feed: Feed | None = None
         self._starting: asyncio.Task[None] | None = None
         files = certificates.issue(_HOST, datetime.now(UTC))
@@ -84,8 +85,7 @@ class LocalBackend:
         return Snapshot(
             self.job,
             {name: node.facts() for name, node in self.nodes.items() if not node.is_gone} | self._other_pods,
-            service_address=ADDRESS if self._has_service else None,
-            routed_to=ADDRESS,
+            service_address=ADDRESS,
             rendezvous=self._feed.view({}) if self._feed else None,
         )
 
@@ -132,21 +132,18 @@ class LocalBackend:
                 await self._feed.apply(action)
             case decision.Announce(order=order) if self._feed:
                 await self._feed.announce(order)
-            case decision.CreateRendezvous():
+            case Create(child) if child.role == RENDEZVOUS:
                 await self._start_store(job)
-            case decision.RemoveRendezvous():
-                self._has_service = False
-            case decision.CreateWorkers(names=names):
-                for name in names:
-                    self.nodes[name] = Node(name, self._logs / f"{name}.log", job.spec.grace_seconds, self._wake)
-            case decision.CreateMarker(name=name, node=machine):
-                self._other_pods[name] = Pod(name, name, MARKER, node=machine)
-            case decision.DeletePod(pod=pod, at_once=at_once) if pod.name in self.nodes:
-                self.nodes[pod.name].delete(1 if at_once else None)
-            case decision.HaltPod(pod=pod) if pod.name in self.nodes:
-                self.nodes[pod.name].halt()
-            case decision.DeletePod(pod=pod) | decision.HaltPod(pod=pod):
-                if self._other_pods.pop(pod.name).role == RENDEZVOUS:
+            case Create(Child(name=name) as child) if child.role == MARKER:
+                self._other_pods[name] = Pod(name, name, MARKER, node=child.node)
+            case Create(Child(name=name)):
+                self.nodes[name] = Node(name, self._logs / f"{name}.log", job.spec.grace_seconds, self._wake)
+            case Delete(child, at_once) if child.name in self.nodes:
+                self.nodes[child.name].delete(1 if at_once else None)
+            case Update(child) if child.name in self.nodes:
+                self.nodes[child.name].halt()
+            case Delete(child) | Update(child):
+                if self._other_pods.pop(child.name).role == RENDEZVOUS:
                     await self._stop_store()
             case _:
                 raise NotImplementedError(f"A local job has no way to {decision.describe(action)}.")
@@ -155,7 +152,7 @@ class LocalBackend:
     async def _start_store(self, job: ElasticJob) -> None:
         """Starts a new stand-in for etcd. It reuses the previous one's port, which takes the place of the Service."""
         assert job.status.rendezvous
-        port, self._store, self._has_service = self._store.port, Store(), True
+        port, self._store = self._store.port, Store()
         await self._store.serve(self._folder, port)
         timeout, name = job.spec.heartbeat_timeout_seconds, job.status.rendezvous.pod_name
         self._feed = Feed((ADDRESS, self._store.port), _HOST, self._tls, timeout, self._wake)

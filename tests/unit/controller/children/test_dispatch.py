@@ -7,8 +7,8 @@ import pytest
 
 from elasticjob.controller.children.dispatch import Dispatcher
 from elasticjob.controller.kube.client import ApiError
-from elasticjob.controller.planning.decision import CreateWorkers, Decision, DeletePod, Event, RouteService
-from elasticjob.controller.planning.snapshot import Pod
+from elasticjob.controller.planning.children import Child, Kind
+from elasticjob.controller.planning.decision import Create, Decision, Delete, Event, Update
 from elasticjob.protocol.records import Round
 from tests.support.scene import make_job
 
@@ -23,8 +23,8 @@ async def fail(*_):
 
 @pytest.mark.parametrize("slow_work", [hang, fail])
 def test_each_order_and_route_is_written_in_its_own_pass_and_slow_work_is_not_piled_up(slow_work):
-    tried, job, route = [], make_job(), RouteService("10.0.1.2")
-    slow = DeletePod(Pod("old")), CreateWorkers(("new",), "10.96.0.9")
+    tried, job, route = [], make_job(), Update(Child(Kind.ENDPOINT_SLICE, "etcd", "10.0.1.2"))
+    slow = Delete(Child(Kind.POD, "old")), Create(Child(Kind.POD, "new"))
 
     async def act(_, actions):
         tried.extend(actions)

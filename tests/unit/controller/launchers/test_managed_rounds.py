@@ -3,7 +3,7 @@
 import pytest
 
 from elasticjob.api.terms import Reason
-from elasticjob.controller.planning.decision import CreateWorkers, DeletePod
+from elasticjob.controller.planning.decision import Create, Delete
 from elasticjob.controller.planning.snapshot import Phase, Problem
 from elasticjob.controller.planning.view import Outage
 from elasticjob.protocol.records import Round
@@ -60,7 +60,7 @@ def test_a_planned_change_waits_for_the_leavers_checkpoint_and_starts_its_replac
     scene.busy.add(0)
     scene.delete(0)
     scene.actions.clear()
-    assert [type(action) for action in scene.wait().actions] == [Round, CreateWorkers]
+    assert [type(action) for action in scene.wait().actions] == [Round, Create]
     assert (scene.wait(80).order, scene.status.round) == (Round(1, "drain", 90, mode="Auto", full_nodes=3), 1)
     scene.busy.clear()
     assert (scene.wait().members, scene.counters) == ([1, 2], (0, 0))
@@ -79,7 +79,7 @@ def test_suspending_orders_a_drain_before_any_pod_is_deleted(scene):
     scene.actions.clear()
     scene.edit(suspend=True)
     first, second, *_ = scene.wait().actions
-    assert (first.stop, type(second)) == ("drain", DeletePod)
+    assert (first.stop, type(second)) == ("drain", Delete)
     scene.silent.update((0, 1, 2))
     scene.clear_deleted_pods()
     scene.edit(suspend=False)

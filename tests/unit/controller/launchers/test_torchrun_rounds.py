@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from elasticjob.controller.decide import decide
-from elasticjob.controller.planning.decision import CreateWorkers, DeletePod, Edit
+from elasticjob.controller.planning.decision import Create, Delete, Edit
 from elasticjob.controller.planning.snapshot import Phase, Problem
 from tests.support.scene import TorchrunScene
 
@@ -35,8 +35,7 @@ def test_a_quiet_job_is_left_alone(scene):
 def test_a_cache_that_lags_causes_no_second_pod():
     scene = TorchrunScene().wait(1)
     lagging = replace(scene.snapshot(), pods={scene.etcd: scene.pods[scene.etcd]})
-    (action,) = decide(lagging, scene.now).actions
-    assert action.names == tuple(map(scene.name, (0, 1, 2)))
+    assert [action.child.name for action in decide(lagging, scene.now).actions] == [scene.name(n) for n in range(3)]
 
 
 def test_a_silent_member_is_evicted_at_the_timeout_and_replaced_at_once(scene):
@@ -45,7 +44,7 @@ def test_a_silent_member_is_evicted_at_the_timeout_and_replaced_at_once(scene):
     scene.actions.clear()
     assert scene.wait().counters == (0, 1)
 
-    assert [type(action) for action in scene.actions] == [DeletePod, Edit, CreateWorkers]
+    assert [type(action) for action in scene.actions] == [Delete, Edit, Create]
     assert scene.actions[0].at_once
     assert (scene.workers, scene.status.avoided_nodes) == ([0, 2, 3], ["node1"])
     assert (scene.state.round, scene.state.wait_list) == (1, {scene.nodes[0], scene.nodes[2]})

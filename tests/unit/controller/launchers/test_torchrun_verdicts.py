@@ -3,7 +3,8 @@
 import pytest
 
 from elasticjob.controller.failures.budget import backoff_seconds
-from elasticjob.controller.planning.decision import DeleteJob
+from elasticjob.controller.planning.children import Child, Kind
+from elasticjob.controller.planning.decision import Delete, DeleteJob
 from elasticjob.controller.planning.snapshot import Phase
 from tests.support.scene import TorchrunScene
 
@@ -37,9 +38,7 @@ def test_a_node_that_is_waiting_when_the_others_finish_is_removed():
     scene.wait()
     scene.succeed(0, 1)
     assert scene.wait().status.state == "Succeeded"
-    assert [
-        action.at_once for action in scene.actions if getattr(action, "pod", None) and "worker-2" in action.pod.name
-    ] == [True]
+    assert Delete(Child(Kind.POD, scene.name(2)), at_once=True) in scene.actions
 
 
 def test_a_job_that_ran_entirely_while_the_operator_was_down_succeeds():

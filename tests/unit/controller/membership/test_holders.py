@@ -3,7 +3,7 @@
 import pytest
 
 from elasticjob.api.terms import Reason
-from elasticjob.controller.planning.decision import Decision, DeletePod
+from elasticjob.controller.planning.decision import Decision, Delete
 from elasticjob.controller.planning.snapshot import Problem
 from elasticjob.controller.planning.view import Outage
 from tests.support.managed_scene import ManagedScene
@@ -33,8 +33,8 @@ unknown = pytest.mark.parametrize("pass_without_news", [unread, unreachable, emp
 
 def deletions(scene):
     """By worker: whether it was given no time."""
-    found = (action for action in scene.actions if isinstance(action, DeletePod) and "worker" in action.pod.name)
-    return {int(action.pod.name.rpartition("-")[2]): action.at_once for action in found}
+    found = (action for action in scene.actions if isinstance(action, Delete) and "worker" in action.child.name)
+    return {int(action.child.name.rpartition("-")[2]): action.at_once for action in found}
 
 
 def with_the_only_holder_set_aside():

@@ -3,7 +3,7 @@
 import pytest
 
 from elasticjob.controller.children import worker
-from elasticjob.controller.planning.decision import CreateWorkers
+from elasticjob.controller.planning.decision import Create
 from elasticjob.controller.planning.snapshot import Phase, Problem
 from elasticjob.controller.settings import Agent
 from tests.support.managed_scene import ManagedScene
@@ -46,8 +46,8 @@ def test_a_refused_surplus_pod_does_not_hold_up_the_minimum():
     scene.refusal = Problem("CreateRefused", "no PriorityClass with name low was found")
     scene.edit(replicas=3)
     scene.wait().vanish(0)
-    (creation,) = (action for action in scene.reconcile().actions if isinstance(action, CreateWorkers))
-    assert creation.names == (scene.name(3), scene.name(2))
+    created = [action.child.name for action in scene.reconcile().actions if isinstance(action, Create)]
+    assert created == [scene.name(3), scene.name(2)]
 
 
 def test_raising_the_minimum_replaces_surplus_pods_one_at_a_time():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from elasticjob.controller.planning.decision import DeletePod
+from elasticjob.controller.planning.decision import Delete
 from elasticjob.controller.planning.snapshot import Problem
 from tests.support.managed_scene import BROKEN_CONNECTION, ManagedScene
 
@@ -153,8 +153,8 @@ def test_a_holder_that_was_set_aside_gets_its_time_to_save_in_a_suspension():
     scene.broken.add((0, 1))
     assert scene.wait(3).members == [0]
     scene.edit(suspend=True)
-    deletions = [action for action in scene.wait(1).actions if isinstance(action, DeletePod)]
-    assert [action.at_once for action in deletions if action.pod.name == scene.name(1)] == [False]
+    deletions = [action for action in scene.wait(1).actions if isinstance(action, Delete)]
+    assert [action.at_once for action in deletions if action.child.name == scene.name(1)] == [False]
 
 
 def test_a_node_that_missed_the_order_is_readmitted_in_a_new_etcd():

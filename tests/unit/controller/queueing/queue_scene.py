@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from elasticjob.api.job import QUEUE_LABEL, RENDEZVOUS, WORKER
-from elasticjob.controller.planning import decision
+from elasticjob.controller.planning.children import Child, Kind
+from elasticjob.controller.planning.decision import Create, Delete, Update
 from elasticjob.controller.planning.snapshot import Readiness, Workload
 from tests.support.managed_scene import ManagedScene
 
@@ -57,17 +58,17 @@ class QueueScene(ManagedScene):
     def carry_out(self, action):
         super().carry_out(action)
         match action:
-            case decision.CreateWorkload(name=name):
+            case Create(Child(Kind.WORKLOAD, name)):
                 queue = self.status.queue
                 self.workloads.setdefault(name, Workload(name, workers=queue.nodes if name == queue.workload else 1))
-            case decision.DeleteWorkload(name=name):
+            case Delete(Child(Kind.WORKLOAD, name)):
                 self.workloads.pop(name, None)
-            case decision.UpdateWorkload(name=name) if name in self.workloads:
-                self.set(name, readiness=action.readiness, workers=action.workers)
-                if action.release or action.finish:
+            case Update(Child(Kind.WORKLOAD, name, report)) if name in self.workloads:
+                self.set(name, readiness=report.readiness, workers=report.workers)
+                if report.release or report.finish:
                     freed = {"holds_quota": False, "is_admitted": False, "readiness": Readiness.WAITING}
-                    self.set(name, is_finished=action.finish, **freed)
-            case decision.CreateWorkers() | decision.CreateRendezvous() if self.status.queue:
+                    self.set(name, is_finished=report.finish, **freed)
+            case Create(Child(Kind.POD)) if self.status.queue:
                 names = {worker.name: worker.workload for worker in self.status.workers}
                 for name, pod in self.pods.items():
                     own = self.status.queue.workload if pod.role == RENDEZVOUS else names.get(name)

@@ -3,7 +3,8 @@
 import pytest
 
 from elasticjob.api import validation
-from elasticjob.controller.planning.decision import ApplyPodGroup
+from elasticjob.controller.planning.children import Child, Kind
+from elasticjob.controller.planning.decision import Create
 from elasticjob.controller.planning.snapshot import PodGroup, Problem
 from tests.support.managed_scene import ManagedScene
 from tests.unit.controller.queueing.queue_scene import QueueScene
@@ -58,7 +59,7 @@ def test_a_gang_scheduler_and_the_gang_timeout_take_the_full_size_for_the_minimu
     scene = ManagedScene(scheduling={"podGroup": "Volcano", "gangTimeoutSeconds": 20})
     scene.pod_groups = {"group": PodGroup(2, validation.revision(scene.job.spec))}
     exits(scene.train(0, 1), "unsupported").change(2, problem=NO_ROOM)
-    assert ApplyPodGroup(3) in scene.actions
+    assert Create(Child(Kind.POD_GROUP, scene.job.child_name("gang"), 3)) in scene.actions
     assert scene.wait(22).workers == []
 
 

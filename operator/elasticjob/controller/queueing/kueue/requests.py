@@ -7,7 +7,7 @@ from elasticjob.api.model import Json
 from elasticjob.controller.kube import client
 from elasticjob.controller.kube.cache import Cache
 from elasticjob.controller.kube.client import ApiError, Kube, RefusedError
-from elasticjob.controller.planning.decision import UpdateWorkload
+from elasticjob.controller.planning.snapshot import WorkloadReport
 from elasticjob.controller.queueing.kueue import status, workload
 from elasticjob.controller.settings import Settings
 
@@ -22,18 +22,18 @@ async def new_workload(api: Kube, job: ElasticJob, name: str, settings: Settings
     return workload.surplus(job, settings, name, priority)
 
 
-async def update(api: Kube, job: ElasticJob, workloads: Cache, action: UpdateWorkload) -> None:
+async def update(api: Kube, job: ElasticJob, workloads: Cache, name: str, report: WorkloadReport) -> None:
     """Patches a Workload's status, unless it has changed since the decision.
 
     That change triggers another pass anyway.
     """
-    body = workloads.named(action.name)
-    if body is None or (action.release and not status.read(body).evicted_at):
+    body = workloads.named(name)
+    if body is None or (report.release and not status.read(body).evicted_at):
         return
-    where = client.path("workloads", job.metadata.namespace, action.name, workload.API_VERSION)
-    patch = status.patch(body, action, job.status.state, datetime.now(UTC))
+    where = client.path("workloads", job.metadata.namespace, name, workload.API_VERSION)
+    patch = status.patch(body, report, job.status.state, datetime.now(UTC))
     try:
-        workloads.put(status.trim(await api.send("PATCH", f"{where}/status", patch)))
+        workloads.put(await api.send("PATCH", f"{where}/status", patch))
     except ApiError as error:
         if error.status not in (404, 409):
             raise RefusedError.or_transient(error) from error

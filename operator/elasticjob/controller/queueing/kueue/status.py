@@ -5,8 +5,7 @@ from datetime import datetime
 from elasticjob.api.job import WORKER
 from elasticjob.api.model import Json
 from elasticjob.api.status import State
-from elasticjob.controller.planning.decision import UpdateWorkload
-from elasticjob.controller.planning.snapshot import Readiness, Workload
+from elasticjob.controller.planning.snapshot import Readiness, Workload, WorkloadReport
 
 _REQUEUED_AT_ONCE = ("Preempted", "NodeFailures")  # after any other eviction, Kueue chooses the time
 
@@ -37,7 +36,7 @@ def read(body: Json) -> Workload:
     )
 
 
-def patch(body: Json, update: UpdateWorkload, state: State, now: datetime) -> Json:
+def patch(body: Json, update: WorkloadReport, state: State, now: datetime) -> Json:
     """Builds a merge patch for the Workload's status, which applies only to this resourceVersion."""
     conditions, changes = _conditions(body), Json()
 
