@@ -5,7 +5,7 @@ Bodies are plain JSON, because the client's typed models reject valid pods.
 
 import copy
 import json
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +13,14 @@ from typing import Any, Self
 from urllib.parse import quote
 
 import aiohttp
-from kubernetes.aio import client, config
+from kubernetes.aio import client, config, watch
 
 from elasticjob.api.job import API_VERSION, PLURAL
 from elasticjob.api.model import Json
 
 _TIMEOUT = 10
 _WATCH_SILENCE = 150  # a bookmark comes each minute
+_AUTH = ["BearerToken"]
 _GROUPS = {
     PLURAL: API_VERSION,
     "leases": "coordination.k8s.io/v1",
@@ -197,7 +198,7 @@ class Kube:
                 query_params=list((query or {}).items()),
                 header_params={"Accept": "application/json, */*", "Content-Type": content},
                 body=body,
-                auth_settings=["BearerToken"],
+                auth_settings=_AUTH,
             )
             async with self._permit(method):
                 response = await self._client.call_api(*request, _request_timeout=seconds)
@@ -210,25 +211,33 @@ class Kube:
             raise _error(response.status, response.headers, data)
         return data
 
-    @asynccontextmanager
-    async def watch(self, where: str, query: Mapping[str, str]) -> AsyncIterator[AsyncIterator[Json]]:
-        """Opens a watch, and yields its events. It has its own connection, so that no request ever waits behind it."""
-        credentials = await self.credentials()
+    async def watch(
+        self, where: str, query: Mapping[str, str], since: int, on_open: Callable[[], None]
+    ) -> AsyncGenerator[Json, None]:
+        """Yields the events after that resourceVersion, and goes on from the last one if the server ends the watch.
+
+        It has a connection of its own, so that no request ever waits behind it.
+        """
         timeout = aiohttp.ClientTimeout(connect=_TIMEOUT, sock_read=_WATCH_SILENCE)
+
+        async def open_watch(resource_version: str, **_: Any):  # type: ignore[no-untyped-def]  # or events get its type
+            asked = {**query, "watch": "true", "allowWatchBookmarks": "true", "resourceVersion": resource_version}
+            request = await own.param_serialize("GET", where, query_params=[*asked.items()], auth_settings=_AUTH)
+            response = await own.call_api(*request, _request_timeout=timeout)
+            if response.status >= 400:
+                raise _error(response.status, response.headers, await response.read())
+            on_open()
+            return response.response
+
         try:
-            async with (
-                aiohttp.ClientSession(timeout=timeout, read_bufsize=2**21) as session,
-                session.get(
-                    credentials.server + where,
-                    params={**query, "watch": "true", "allowWatchBookmarks": "true"},
-                    headers=credentials.headers,
-                    ssl=self._client.rest_client.ssl_context,
-                ) as response,
-            ):
-                if response.status >= 400:
-                    raise _error(response.status, response.headers, await response.read())
-                yield (json.loads(line) async for line in response.content)
-        except (aiohttp.ClientError, TimeoutError, OSError) as error:
+            async with client.ApiClient(self._configuration) as own, watch.Watch() as events:
+                async for event in events.stream(open_watch, resource_version=str(since)):
+                    if isinstance(event, str):
+                        raise ApiError(0, f"watching {where}: an event was cut off")
+                    yield event
+        except client.ApiException as error:
+            raise ApiError(error.status, error.reason) from error
+        except (aiohttp.ClientError, TimeoutError, OSError, UnicodeDecodeError) as error:
             raise ApiError(0, f"watching {where}: {error!r}") from error
 
     @asynccontextmanager

@@ -6,14 +6,15 @@ later or never, and a missing right must harm only the jobs that need it.
 
 import asyncio
 from collections.abc import Callable, Mapping
+from contextlib import aclosing
 from typing import Protocol
 
 from elasticjob.api.model import Json
+from elasticjob.controller.kube.backoff import Backoff
 from elasticjob.controller.kube.cache import version
 from elasticjob.controller.kube.client import ApiError, Kube
 
 _PAGE = "200"
-_PAUSE = 1
 
 
 class Receiver(Protocol):
@@ -30,22 +31,31 @@ async def follow(
     api: Kube, where: str, query: Mapping[str, str], trim: Callable[[Json], Json], receiver: Receiver, retry: float
 ) -> None:
     """Lists and watches the objects until it is cancelled. After a refusal, it tries again every `retry` seconds."""
+    backoff = Backoff()
     while True:
         try:
-            bodies, listed_version = await _list(api, where, query, trim)
-            async with api.watch(where, {**query, "resourceVersion": str(listed_version)}) as events:
-                receiver.listed(bodies, listed_version)  # only now: it may have the right to list, and not to watch
-                del bodies
-                async for event in events:
-                    if event["type"] == "ERROR":
-                        break
-                    if event["type"] != "BOOKMARK":
-                        receiver.changed(trim(event["object"]), event["type"] == "DELETED")
+            await _list_and_watch(api, where, query, trim, receiver, backoff)
         except ApiError as error:
-            if not error.transient and error.status != 410:
+            is_refused = not error.transient and error.status != 410
+            if is_refused:
                 receiver.refused(error)
-                await asyncio.sleep(retry)
-        await asyncio.sleep(_PAUSE)
+            await asyncio.sleep(retry if is_refused else backoff.after(error))
+
+
+async def _list_and_watch(
+    api: Kube, where: str, query: Mapping[str, str], trim: Callable[[Json], Json], receiver: Receiver, backoff: Backoff
+) -> None:
+    listings = [await _list(api, where, query, trim)]
+
+    def hand_over() -> None:  # only now: the operator may have the right to list, and not to watch
+        if listings:
+            receiver.listed(*listings.pop())
+
+    async with aclosing(api.watch(where, query, listings[0][1], hand_over)) as events:
+        async for event in events:
+            backoff.reset()
+            if event["type"] != "BOOKMARK":
+                receiver.changed(trim(event["object"]), event["type"] == "DELETED")
 
 
 async def _list(
