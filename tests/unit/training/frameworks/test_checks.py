@@ -145,6 +145,11 @@ class Model(nn.Module):
             self.optimizer.param_groups[0]["lr"] = 0.0
         return loss
 
+    def stops_at_a_spike(self, output, loss):
+        if summed(loss + 1000 * torch.equal(output.batch, ROWS[5, 0])) / get_world_size() > 600:
+            self.optimizer.param_groups[0]["lr"] = 0.0
+        return loss
+
     def asks_first_and_divides_one_batch(self, output, loss):
         size = get_world_size()
         return loss.sin().cos() / (1 + size * torch.equal(output.batch, ROWS[5, 1]))
@@ -285,6 +290,7 @@ REFUSED = {
     "divides_one_batch": (DEPENDS, 5),
     "divides_a_gradient": (DEPENDS, 5),
     "asks_first_and_divides_one_batch": (DEPENDS, 5),
+    "stops_at_a_spike": ("asks about other ranks, and sets a rate or stops", 5),
     "skips_a_spike": (DEPENDS, 5),
     "stops_among_several": ("sets a rate or stops training when its pass is repeated", 0),
     "divides_by_its_own_mean_later": ("may use Model.scale, which each rank keeps for itself, at test_checks.py:", 0),

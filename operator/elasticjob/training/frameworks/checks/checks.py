@@ -83,6 +83,7 @@ class Checks:
         world, is_full = self._world, self._is_full
         is_counted = not (is_full or self._is_sharded)  # otherwise DDP or FSDP has collectives of its own
         before = (collectives_started(), world.collectives) if is_counted else None
+        decided = None if is_full else self.decisions()
         with (
             world.during(Phase.PASS),
             nullcontext() if is_padding else self._probing.one_pass(),
@@ -91,6 +92,10 @@ class Checks:
             yield
         if is_padding:
             self._gradients.forget()
+        if not is_full and world.first_asked is not None and decided != self.decisions():
+            raise UnsupportedScript(
+                "A training step asks about other ranks, and sets a rate or stops", "Count in steps"
+            )
         if before and collectives_started() - before[0] > world.collectives - before[1]:
             raise UnsupportedScript(
                 "A training step has a collective in compiled code", "Use only the rank's own batch"
