@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from elasticjob.agent.session import Endpoint, Session
+from elasticjob.agent.session import Endpoint, EtcdSession
 from elasticjob.protocol import etcd_gateway, records
 
 folder, pod, certificates = Path(sys.argv[1]), os.environ["ELASTICJOB_POD_NAME"], os.environ["ELASTICJOB_TLS"]
@@ -49,7 +49,9 @@ def note_expiries():
 
 
 signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
-session = Session(Endpoint([address], int(port), host, tls), pod, int(os.environ["ELASTICJOB_HEARTBEAT_TIMEOUT"]), obey)
+session = EtcdSession(
+    Endpoint([address], int(port), host, tls), pod, int(os.environ["ELASTICJOB_HEARTBEAT_TIMEOUT"]), obey
+)
 session.publish(registration)
 session.start()
 while True:

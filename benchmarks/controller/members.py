@@ -6,7 +6,7 @@ import threading
 import time
 from dataclasses import replace
 
-from elasticjob.agent.session import Endpoint, Session
+from elasticjob.agent.session import Endpoint, EtcdSession
 from elasticjob.protocol.records import PROTOCOL, Outcome, Registration
 
 
@@ -15,7 +15,7 @@ class Member:
 
     def __init__(self, endpoint, pod, heartbeat_timeout):
         self._pod, self._registration = pod, Registration("10.244.100.100", 40000, procs=8, protocol=PROTOCOL)
-        self._session = Session(endpoint, pod, heartbeat_timeout, self._obey)
+        self._session = EtcdSession(endpoint, pod, heartbeat_timeout, self._obey)
         self._session.publish(self._registration)
         self._session.start()
 

@@ -15,7 +15,7 @@ from torch.distributed.elastic.rendezvous.api import RendezvousInfo, RendezvousS
 
 from elasticjob.agent.alarm import Alarm
 from elasticjob.agent.peers.prober import Prober
-from elasticjob.agent.session import Endpoint, Session
+from elasticjob.agent.session import Endpoint, EtcdSession
 from elasticjob.agent.stores import STORE_TIMEOUT, start_store
 from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
@@ -47,7 +47,7 @@ class Handler(RendezvousHandler):
         self.alarm = Alarm()  # rung at each new order
         self.round = Round(0)  # the one that this member runs, or ran last
         self._run_id, self._pod = run_id, pod
-        self._session = Session(endpoint, pod, heartbeat_timeout, self._on_news)
+        self._session = EtcdSession(endpoint, pod, heartbeat_timeout, self._on_news)
         self._lock = threading.Lock()  # the prober's thread also changes the registration
         self._prober = Prober(pod, host, heartbeat_timeout, self._session, lambda lost: self._update(unreachable=lost))
         self._registration = Registration(

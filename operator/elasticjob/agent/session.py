@@ -57,7 +57,7 @@ class _Connection(http.client.HTTPConnection):
         return etcd_gateway.parse(self.open(path, body).read())
 
 
-class Session:
+class EtcdSession:
     """Keeps one member's lease, records and view of the orders up to date, from threads of its own."""
 
     def __init__(self, endpoint: Endpoint, pod: str, heartbeat_timeout: int, on_change: Callable[[], None]) -> None:

@@ -29,7 +29,7 @@ class LogLine(NamedTuple):
     text: str
 
 
-class Reader:
+class LogReader:
     """Reads one pod's log into `lines`. If it is started again, it continues where it stopped."""
 
     def __init__(self, kubectl: Kubectl, job: ElasticJob, pod: str, tail: int, lines: deque[LogLine]) -> None:
@@ -122,7 +122,7 @@ class RankHistory:
 def read(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> list[LogLine]:
     """Returns the logs as they are now, merged by time."""
     job, lines = ElasticJob.model_validate(kubectl.get_jobs(name)), deque[LogLine]()
-    readers = {pod: Reader(kubectl, job, pod, tail, lines) for pod in _pods(job.status, rank)}
+    readers = {pod: LogReader(kubectl, job, pod, tail, lines) for pod in _pods(job.status, rank)}
     if len(readers) > _MOST_PODS:
         raise ClientError(f"{len(readers)} workers are more than {_MOST_PODS} to read at once; use --rank")
     if not readers:
@@ -140,7 +140,7 @@ def read(kubectl: Kubectl, name: str, rank: int | None, tail: int) -> list[LogLi
 
 def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1) -> Iterator[LogLine | ElasticJob]:
     """Yields log lines until the job ends. It also yields the job itself each second, and once more at the end."""
-    readers: dict[str, Reader] = {}
+    readers: dict[str, LogReader] = {}
     lines, ranks = deque[LogLine](), None if rank is None else RankHistory(rank)
 
     def take(count: int) -> list[LogLine]:
@@ -166,7 +166,7 @@ def follow(kubectl: Kubectl, name: str, rank: int | None = None, tail: int = -1)
                 return
             for pod in _pods(job.status, rank):
                 if pod not in readers:
-                    readers[pod] = stack.enter_context(closing(Reader(kubectl, job, pod, tail, lines)))
+                    readers[pod] = stack.enter_context(closing(LogReader(kubectl, job, pod, tail, lines)))
                 if ended:
                     readers[pod].close()
                 readers[pod].warn_of_error()

@@ -19,7 +19,7 @@ class Etcd(Model):
     pod_spec: Json = Field(default_factory=dict)  # placement and pull secrets
 
 
-class Agent(Model):
+class AgentSettings(Model):
     """The init container that copies the agent from the operator's image into a worker pod."""
 
     model_config = ConfigDict(extra="forbid")
@@ -43,7 +43,7 @@ class Settings(Model):
 
     model_config = ConfigDict(extra="forbid")
 
-    agent: Agent = Field(default_factory=Agent)
+    agent: AgentSettings = Field(default_factory=AgentSettings)
     etcd: Etcd = Field(default_factory=Etcd)
     api_limit: ApiLimit = Field(default_factory=ApiLimit)
     removal_taints: tuple[str, ...] = (

@@ -25,7 +25,7 @@ class Setup(NamedTuple):
     sets_num_nodes: bool = False  # whether to set Lightning's num_nodes, as the adapter does in a job
 
 
-class Pace(NamedTuple):
+class Slowdown(NamedTuple):
     """Slows the workers down, so that a quick script does not end before the change of nodes happens."""
 
     free_steps: int = 0  # steps without a delay at the start of each round

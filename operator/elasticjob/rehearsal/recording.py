@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from elasticjob.protocol import recording
-from elasticjob.protocol.recording import Fingerprint, Inputs, Pace, SaveRecord, Setup, StepRecord
+from elasticjob.protocol.recording import Fingerprint, Inputs, SaveRecord, Setup, Slowdown, StepRecord
 
 
 @dataclass(eq=False)
@@ -126,9 +126,9 @@ class RecordingFolder:
         self._read: dict[Path, int] = {}  # bytes of each file
         path.mkdir()
         (path / recording.SETUP_FILE).write_text(json.dumps(setup))
-        self.set_pace(Pace())
+        self.set_pace(Slowdown())
 
-    def set_pace(self, pace: Pace) -> None:
+    def set_pace(self, pace: Slowdown) -> None:
         (new := self.path / f"{recording.PACE_FILE}.new").write_text(json.dumps(pace))
         new.replace(self.path / recording.PACE_FILE)
 

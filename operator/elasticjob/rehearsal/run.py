@@ -34,7 +34,7 @@ class Hold(NamedTuple):
 
 
 @dataclass
-class Run:
+class RecordedRun:
     """One run of the script: its steps, its disturbances, and how it ended."""
 
     recording: Recording = field(default_factory=Recording)

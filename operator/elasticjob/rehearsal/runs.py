@@ -13,14 +13,14 @@ from elasticjob.api.job import ElasticJob
 from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import ResizeMode, State
 from elasticjob.api.terms import ConditionType
-from elasticjob.protocol.recording import Pace, Setup
+from elasticjob.protocol.recording import Setup, Slowdown
 from elasticjob.rehearsal import schedule
 from elasticjob.rehearsal.checks import history
 from elasticjob.rehearsal.local import job
 from elasticjob.rehearsal.local.backend import LocalBackend
 from elasticjob.rehearsal.options import Options
 from elasticjob.rehearsal.recording import RecordingFolder
-from elasticjob.rehearsal.run import LOSS_OF_ALL, Disturbance, Ending, Hold, Run
+from elasticjob.rehearsal.run import LOSS_OF_ALL, Disturbance, Ending, Hold, RecordedRun
 
 _POLL_SECONDS = 0.05
 _SLOW = 0.3  # seconds before each step while a change is under way, which needs the job to keep stepping
@@ -35,7 +35,7 @@ class Narrator(Protocol):
         """Updates the counts of the current run's steps and nodes. It is called at every poll."""
 
 
-async def undisturbed(options: Options, folder: Path, narrator: Narrator) -> tuple[Run, ElasticJob]:
+async def undisturbed(options: Options, folder: Path, narrator: Narrator) -> tuple[RecordedRun, ElasticJob]:
     """Runs the script with no adapter on the most nodes, until it has taken enough steps to fit all the changes."""
     narrator.say(f"Running {options.script.name} undisturbed, on {_nodes(options.max_nodes)}.")
     async with _stock("undisturbed", options, folder, narrator, adds_noise=False) as steering:
@@ -51,7 +51,9 @@ async def undisturbed(options: Options, folder: Path, narrator: Narrator) -> tup
     return run, steering.backend.job
 
 
-async def disturbed(options: Options, folder: Path, narrator: Narrator, before: Run) -> tuple[Run, ElasticJob]:
+async def disturbed(
+    options: Options, folder: Path, narrator: Narrator, before: RecordedRun
+) -> tuple[RecordedRun, ElasticJob]:
     """Runs the script as a job would, through each change, up to the step that the run `before` reached."""
     fewest, most, total = options.min_nodes, options.max_nodes, len(before.recording.steps)
     first, later = schedule.stretches(total, _saved_after(before), _is_saved_for(before, options))
@@ -85,7 +87,7 @@ async def disturbed(options: Options, folder: Path, narrator: Narrator, before: 
     return steering.run, steering.backend.job
 
 
-async def control(options: Options, folder: Path, narrator: Narrator, before: Run) -> Run:
+async def control(options: Options, folder: Path, narrator: Narrator, before: RecordedRun) -> RecordedRun:
     """Repeats the undisturbed run with noise in its gradients. That shows what rounding and chance can explain."""
     narrator.say("The runs differ. Running it undisturbed again, to see how much of that is rounding.")
     async with _stock("control", options, folder, narrator, adds_noise=True) as steering:
@@ -105,9 +107,9 @@ class _Steering:
     """Makes changes to one job, and waits for its steps."""
 
     def __init__(self, backend: LocalBackend, folder: RecordingFolder, timeout: float, narrator: Narrator) -> None:
-        self.backend, self.run = backend, Run()
+        self.backend, self.run = backend, RecordedRun()
         self._folder, self._timeout, self._narrator = folder, timeout, narrator
-        self._pace, self._rounds_before = Pace(), 0  # the rounds that had steps at the latest change
+        self._pace, self._rounds_before = Slowdown(), 0  # the rounds that had steps at the latest change
 
     @property
     def steps(self) -> int:
@@ -140,12 +142,12 @@ class _Steering:
             rounds = self.run.recording.rounds()[self._rounds_before :]
             return bool(rounds) and rounds[-1][0].first.ranks == nodes and len(rounds[-1]) >= steps
 
-        self._set_pace(Pace(min(steps, self._pace.free_steps or steps), _SLOW))
+        self._set_pace(Slowdown(min(steps, self._pace.free_steps or steps), _SLOW))
         await self.until(has_trained)
 
     async def finish(self, last_step: int) -> None:
         """Waits until the training ends or is past that step, so that any checkpoint of that step is complete."""
-        self._set_pace(Pace())
+        self._set_pace(Slowdown())
         recording = self.run.recording
         wanted = len(recording.steps) + last_step - len(history.of(recording.rounds()).steps)
         await self.until(lambda: len(recording.steps) > wanted)
@@ -198,7 +200,7 @@ class _Steering:
         else:
             self._narrator.say("The job is held at its full size.")
 
-    def _set_pace(self, pace: Pace) -> None:
+    def _set_pace(self, pace: Slowdown) -> None:
         self._pace = pace
         self._folder.set_pace(pace)
 
@@ -247,12 +249,12 @@ async def _steering(
     steering.run.recording.add_saves(recording.new_saves(), steering.run.ending is Ending.FINISHED)
 
 
-def _is_saved_for(run: Run, options: Options) -> bool:
+def _is_saved_for(run: RecordedRun, options: Options) -> bool:
     """Whether the library or an adapter would keep the state of that undisturbed run's script at a change."""
     return run.resizes_in_place or bool(run.framework and options.resize_policy is not ResizePolicy.RESTART)
 
 
-def _saved_after(run: Run) -> list[int]:
+def _saved_after(run: RecordedRun) -> list[int]:
     """Returns the numbers of the steps after which the script saved a checkpoint."""
     return [at for at, step in enumerate(run.recording.steps) if any(record.has_saved for record in step.records)]
 

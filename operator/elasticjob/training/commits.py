@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from elasticjob.training import scalers
 from elasticjob.training.model_state.replica import Replica
-from elasticjob.training.shards.keeper import Keeper
+from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.steps import StepTracker
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync.comparison import Comparison
@@ -24,7 +24,7 @@ class Commits:
         self,
         replica: Replica,
         steps: StepTracker,
-        shards: Keeper,
+        shards: ShardManager,
         checkpoints: Checkpoints | None,
         on_news: Callable[[], None],
         compares_each_commit: bool,
@@ -109,6 +109,6 @@ class Commits:
         if self._comparison.after_commit(is_urgent=is_stopping or to_save is not None):
             self._on_news()
         if is_periodic:
-            self._randomness.review()
+            self._randomness.detect_used_generators()
         if to_save and not replica.attached:
             to_save.save_in_background(replica)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from elasticjob.training.groups import group
 from elasticjob.training.model_state.replica import Replica
-from elasticjob.training.shards.keeper import Keeper
+from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.storage.checkpoints import Checkpoints
 
 TERMINATED = 128 + signal.SIGTERM
@@ -26,7 +26,7 @@ class Leave(NamedTuple):
 
 
 def save(
-    replica: Replica, shards: Keeper, checkpoints: Checkpoints | None, leave: Leave | None, is_together: bool
+    replica: Replica, shards: ShardManager, checkpoints: Checkpoints | None, leave: Leave | None, is_together: bool
 ) -> None:
     """Saves the state that this rank holds.
 

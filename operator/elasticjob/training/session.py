@@ -26,7 +26,7 @@ from elasticjob.training.groups import group, messages
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.round import Round
-from elasticjob.training.shards.keeper import Keeper
+from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.steps import StepTracker
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync import handover
@@ -51,7 +51,7 @@ class Session:
         self._framework = framework
         self.before_handover: Callable[[], None] = lambda: None  # called in each round, once its group is formed
         self._steps = StepTracker(self._replica, None)
-        self._shards = Keeper(replica, checkpoints)
+        self._shards = ShardManager(replica, checkpoints)
         self._commits: Commits | None = None
         self._committed_at: float | None = None
         self._agent: AgentChannel | None = None
@@ -199,7 +199,7 @@ class Session:
         self._report(current, agent)
         return self._train(function, after_commit, lambda: current.draining is not None)
 
-    def _synchronize(self, reached: int, idle_for: float | None) -> handover.Resumption:
+    def _synchronize(self, reached: int, idle_for: float | None) -> handover.HandoverCost:
         """Gives all ranks the same state. On `StateDiffers`, all save before any raises, as the job fails at once."""
         try:
             return handover.synchronize(self._replica, self._checkpoints, reached, idle_for, self._shards)

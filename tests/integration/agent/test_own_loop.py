@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from elasticjob.agent.in_worker.imports import Imports
-from elasticjob.agent.in_worker.reports import Reader
+from elasticjob.agent.in_worker.reports import ReportReader
 from elasticjob.agent.install import install
 from elasticjob.agent.processes.warm import ForkServer
 from elasticjob.protocol import causes, records
@@ -60,7 +60,7 @@ class Job:
         saved, members = self.saved or Saved(0), tuple((f"w-{number}", 1, "") for number in range(nodes))
         of_saves = {"saved_paths": saved.paths, "first_weights": saved.first_weights}
         self.order = replace(self.order, number=self.order.number + 1, members=members, **of_saves)
-        self.reader = Reader(str(self.folder / "w"), records.encode(self.order))
+        self.reader = ReportReader(str(self.folder / "w"), records.encode(self.order))
         env = {REPORTS_VARIABLE: self.reader.prefix, "RANK": str(rank), "LOCAL_WORLD_SIZE": "1"}
         (self.folder / "waiting").unlink(missing_ok=True)
         self.process = self.server.fork([*COMMAND, f"os.chdir({str(self.folder)!r})\n{code}"], env, [1, 2])

@@ -9,9 +9,9 @@ from contextlib import aclosing
 import pytest
 
 from elasticjob.controller.etcd.certificates import client_context
-from elasticjob.controller.etcd.connection import Connection
+from elasticjob.controller.etcd.connection import EtcdConnection
 from elasticjob.protocol import etcd_gateway as gateway
-from elasticjob.rehearsal.local.store import Store
+from elasticjob.rehearsal.local.store import LocalEtcd
 from tests.support import servers
 
 KEYS = ["/job/round", "/job/round/next", "/job/members/a", "/job/members/b", "/job-imports", "/job/roundabout"]
@@ -50,7 +50,7 @@ async def transcript(port, tls, seed):
         answer = await call(f"lease/{verb}", {"ID": str(dice.choice(leases[1:]))})
         return verb, int(answer.get("TTL", 0)) > 500, "TTL" in answer, "refused" in answer
 
-    async with aclosing(Connection(("127.0.0.1", port), "localhost", tls, gateway.MAX_MESSAGE)) as etcd:
+    async with aclosing(EtcdConnection(("127.0.0.1", port), "localhost", tls, gateway.MAX_MESSAGE)) as etcd:
         start = await call("kv/range", gateway.select("/job/"))
         for number in range(200):
             seen.append(await dice.choice([write, write, read, use_lease])(number))
@@ -69,7 +69,7 @@ def test_random_requests_get_etcds_answers(tmp_path, seed):
     tls, port = client_context(servers.write_certificates(tmp_path)), servers.free_port()
 
     async def both():
-        await (store := Store()).serve(tmp_path, 0)
+        await (store := LocalEtcd()).serve(tmp_path, 0)
         try:
             return await asyncio.gather(transcript(store.port, tls, seed), transcript(port, tls, seed))
         finally:
@@ -85,7 +85,7 @@ def test_it_closes_quietly_whenever_a_watch_breaks_off_on_a_busy_machine(tmp_pat
     body = json.dumps({"create_request": {"key": "YQ==", "start_revision": "1"}}).encode()
 
     async def close_and_break_off(turns):
-        await (store := Store()).serve(tmp_path, 0)
+        await (store := LocalEtcd()).serve(tmp_path, 0)
         reader, writer = await asyncio.open_connection("127.0.0.1", store.port, ssl=tls, server_hostname="localhost")
         writer.write(b"POST /v3/watch HTTP/1.1\r\nHost: store\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
         await reader.readuntil(b"created")

@@ -10,7 +10,7 @@ import elasticjob
 from elasticjob.agent.diagnosis.global_batch import MOST_STEPS, usual_batch
 from elasticjob.agent.in_worker import shared
 from elasticjob.agent.in_worker.meter import Meter
-from elasticjob.agent.in_worker.reports import Step
+from elasticjob.agent.in_worker.reports import StepTimes
 from elasticjob.training.data import sampler
 
 
@@ -39,7 +39,7 @@ class Loop:
     def verdicts(self):
         """What the agent would make of it, whichever step it looks after."""
         places = map(shared.place_of, range(1, int(self.numbers[shared.STEPS])))
-        counts = [Step(*self.numbers[place : place + shared.STEP_FIELDS]).batch for place in places]
+        counts = [StepTimes(*self.numbers[place : place + shared.STEP_FIELDS]).batch for place in places]
         return {usual_batch(counts[:end][-MOST_STEPS:]) for end in range(len(counts) + 1)} - {None}
 
 

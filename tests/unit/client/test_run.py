@@ -8,7 +8,7 @@ from elasticjob.api.status import Worker
 from elasticjob.client.errors import ClientError
 from elasticjob.client.run import Run, translate
 from elasticjob.controller.children import worker
-from elasticjob.controller.settings import Agent
+from elasticjob.controller.settings import AgentSettings
 from tests.support.scene import make_job
 
 TYPED = ["pa$$word", "$$$", "$(A)", "$$(A)", "$(PET_NNODES)", "$(undefined)", "$A ${A} $", "$($(A))"]
@@ -29,7 +29,7 @@ def started(container):
 def pod_of(run):
     job = make_job(**translate("job", run, b"", pytest.fail)[0])
     job.status.workers = [Worker(name="w")]
-    return worker.pod(job, "w", "10.0.1.1", Agent())["spec"]
+    return worker.pod(job, "w", "10.0.1.1", AgentSettings())["spec"]
 
 
 @pytest.mark.parametrize("typed", TYPED)

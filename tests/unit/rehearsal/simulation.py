@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from elasticjob.protocol.recording import EMPTY, LEAST_NOISE, Inputs, SaveRecord, StepRecord
 from elasticjob.rehearsal.checks import judge
 from elasticjob.rehearsal.result import Result
-from elasticjob.rehearsal.run import LOSS_OF_ALL, Disturbance, Ending, Run
+from elasticjob.rehearsal.run import LOSS_OF_ALL, Disturbance, Ending, RecordedRun
 
 ROUNDS = [(3, 9), (1, 9), (3, 9), (2, 9), (1, 21)]  # the ranks and the steps of each
 CHANGES = ["shrink", "growth", "killed node", LOSS_OF_ALL]
@@ -36,7 +36,7 @@ class Script:
     head: str = ""  # what is special about its last weight, which is a tensor by itself and is in no checkpoint
 
     def run(self, rounds, seed, noise=0, **facts):
-        run, dice, saved = Run(is_complete=len(rounds) == len(ROUNDS), **facts), random.Random(seed), None
+        run, dice, saved = RecordedRun(is_complete=len(rounds) == len(ROUNDS), **facts), random.Random(seed), None
         saves = []
         for number, (ranks, steps) in enumerate(rounds):
             start = [dice.random() if self.unseeded == "weights" else 1.0] * WEIGHTS

@@ -15,7 +15,7 @@ from elasticjob.protocol import authentication
 from elasticjob.training.connection import Connection, listen
 from elasticjob.training.shards import survey
 from elasticjob.training.shards.peers import Peer, Server
-from elasticjob.training.shards.store import Address, Inventory, Store
+from elasticjob.training.shards.store import Address, Inventory, PieceStore
 from elasticjob.training.sync.stream import sender
 from elasticjob.training.sync.stream.receiver import Receiver
 from tests.support.keys import use_key
@@ -69,7 +69,7 @@ def answer_with_a_pickle(end):
 
 
 def test_a_peer_of_the_job_is_answered():
-    with closing(Server(Store(), "127.0.0.1")) as server:
+    with closing(Server(PieceStore(), "127.0.0.1")) as server:
         assert Peer(server.address).inventory() == Inventory()
 
 
@@ -83,18 +83,18 @@ def test_another_jobs_server_is_not_trusted_even_at_the_right_address(monkeypatc
     ours, client = authentication.job_key, threading.current_thread()
     theirs = lambda purpose: ours(purpose) if threading.current_thread() is client else b"another job's"  # noqa: E731
     monkeypatch.setattr(authentication, "job_key", theirs)
-    with closing(Server(Store(), "127.0.0.1")) as server, pytest.raises(PermissionError):
+    with closing(Server(PieceStore(), "127.0.0.1")) as server, pytest.raises(PermissionError):
         Peer(server.address).inventory()
 
 
 def test_a_live_peer_cannot_be_passed_off_as_a_lost_one():
-    with closing(Server(Store(), "127.0.0.1")) as server, pytest.raises(PermissionError):
+    with closing(Server(PieceStore(), "127.0.0.1")) as server, pytest.raises(PermissionError):
         Peer(Address(*server.address[:2], "lost")).inventory()
 
 
 def test_a_client_that_knows_the_address_but_not_the_key_gets_no_answer():
     data = pickle.dumps(Canary())
-    with closing(Server(Store(), "127.0.0.1")) as server, socket.create_connection(server.address[:2]) as end:
+    with closing(Server(PieceStore(), "127.0.0.1")) as server, socket.create_connection(server.address[:2]) as end:
         end.sendall((server.address[2].encode() + struct.pack("!Q", len(data)) + data).ljust(200))
         assert len(read_all(end)) <= 48  # a nonce, and a proof that is of no use elsewhere
 

@@ -11,7 +11,7 @@ from elasticjob.agent.diagnosis import global_batch, stacks
 from elasticjob.agent.diagnosis.paces import RecentSteps
 from elasticjob.agent.diagnosis.pauses import Observation, Pauses
 from elasticjob.agent.diagnosis.stacks import Target
-from elasticjob.agent.in_worker.reports import Reader
+from elasticjob.agent.in_worker.reports import ReportReader
 from elasticjob.protocol.records import MAX_NAMES, Activity, Place, Round
 from elasticjob.protocol.stacks import odd_ones, place_of
 
@@ -28,7 +28,7 @@ _PLACES_KEPT_SECONDS = 3
 
 
 class _Rank:
-    def __init__(self, target: Target, reader: Reader) -> None:
+    def __init__(self, target: Target, reader: ReportReader) -> None:
         self.target, self.reader, self.recent, self.pauses = target, reader, RecentSteps(target.rank), Pauses()
         self._first = self._read = reader.steps
 
@@ -51,7 +51,7 @@ class Observer:
     """
 
     def __init__(
-        self, order: Round, workers: Mapping[Target, Reader], folder: Path, publish: Callable[[Activity], None]
+        self, order: Round, workers: Mapping[Target, ReportReader], folder: Path, publish: Callable[[Activity], None]
     ) -> None:
         self._ranks = {target.rank: _Rank(target, reader) for target, reader in workers.items()}
         self._publish, self._activity = publish, Activity(order.number)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from statistics import fmean, median, quantiles
 
-from elasticjob.agent.in_worker.reports import Step
+from elasticjob.agent.in_worker.reports import StepTimes
 from elasticjob.protocol.records import Pace
 
 _SECONDS = 30
@@ -19,9 +19,9 @@ class RecentSteps:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._steps: deque[Step] = deque(maxlen=_MOST_STEPS)
+        self._steps: deque[StepTimes] = deque(maxlen=_MOST_STEPS)
 
-    def add(self, new: Iterable[Step]) -> None:
+    def add(self, new: Iterable[StepTimes]) -> None:
         steps = self._steps
         steps.extend(new)
         while len(steps) > _LEAST_STEPS and steps[-1].ended_at - steps[0].ended_at > _SECONDS:

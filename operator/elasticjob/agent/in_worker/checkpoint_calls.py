@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from elasticjob.agent.in_worker.callers import called_by
-from elasticjob.agent.in_worker.weights import Contents, contents_of
+from elasticjob.agent.in_worker.weights import SavedContents, contents_of
 
 AfterImport = Callable[[str, Callable[[Any], None]], None]
 
@@ -22,7 +22,7 @@ _SAVE_PARTS = (f"{_DCP}.", "torch.distributed.optim.")  # these call `torch.save
 class Save(NamedTuple):
     """A description of one call that saves."""
 
-    contents: Contents
+    contents: SavedContents
     path: str  # empty for a buffer or a stream
     is_collective: bool = False
 
@@ -34,7 +34,7 @@ class Listener(Protocol):
     def wants_loads(self) -> bool: ...
     def before_save(self, save: Save) -> None: ...
     def after_save(self, save: Save) -> None: ...
-    def after_load(self, contents: Contents | None) -> None:
+    def after_load(self, contents: SavedContents | None) -> None:
         """Handles a load. `contents` is None if what was loaded could not be inspected."""
 
 
@@ -69,12 +69,12 @@ def _watch_torch(listener: Listener, _: Any) -> None:
         is_pickled = isinstance(obj, torch.TypedStorage | torch.UntypedStorage)  # as in `broadcast_object_list`
         return None if is_pickled or called_by(_SAVE_PARTS) else Save(contents_of(obj), path_of(f))
 
-    def unless_copied(result: Any, module: Any, state_dict: Any, *_: Any, **__: Any) -> Contents:
+    def unless_copied(result: Any, module: Any, state_dict: Any, *_: Any, **__: Any) -> SavedContents:
         """Returns the contents of a state dict that may have come from a file reader that is not wrapped.
 
         A dict with `_metadata` came from `torch.load` or from another module, and counts as empty.
         """
-        return Contents() if hasattr(state_dict, "_metadata") else contents_of(state_dict)
+        return SavedContents() if hasattr(state_dict, "_metadata") else contents_of(state_dict)
 
     # Under both names, or the functions could no longer be pickled.
     torch.save = torch.serialization.save = _saving(torch.save, listener, describe)
@@ -94,9 +94,9 @@ def _watch_safetensors(listener: Listener, module: Any) -> None:
 def _watch_safe_open(listener: Listener, module: Any) -> None:
     """Wraps `safe_open`, through which both `load_file` and `from_pretrained` read."""
 
-    def describe(file: Any, *_: Any, **__: Any) -> Contents:
+    def describe(file: Any, *_: Any, **__: Any) -> SavedContents:
         keys = set(file.keys())
-        return Contents({tuple(file.get_slice(key).get_shape()) for key in keys}, keys)
+        return SavedContents({tuple(file.get_slice(key).get_shape()) for key in keys}, keys)
 
     real = module.safe_open
 
@@ -137,7 +137,7 @@ def _watch_distributed_load(listener: Listener, module: Any) -> None:
     )
 
 
-def _of_result(result: Any, *_: Any, **__: Any) -> Contents:
+def _of_result(result: Any, *_: Any, **__: Any) -> SavedContents:
     return contents_of(result)
 
 
@@ -157,7 +157,7 @@ def _saving(function: Any, listener: Listener, describe: Callable[..., Save | No
     return watched_save
 
 
-def _loading(function: Any, listener: Listener, describe: Callable[..., Contents]) -> Any:
+def _loading(function: Any, listener: Listener, describe: Callable[..., SavedContents]) -> Any:
     @functools.wraps(function, updated=() if inspect.isclass(function) else functools.WRAPPER_UPDATES)
     def watched_load(*arguments: Any, **keywords: Any) -> Any:
         result = function(*arguments, **keywords)

@@ -20,8 +20,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from elasticjob.agent.in_worker import callers, checkpoint_calls, saves, shared
 from elasticjob.agent.in_worker.checkpoint_calls import AfterImport, Save
-from elasticjob.agent.in_worker.resuming import Resumption, Start
-from elasticjob.agent.in_worker.weights import Contents, Weights
+from elasticjob.agent.in_worker.resuming import ResumeCheck, Start
+from elasticjob.agent.in_worker.weights import SavedContents, Weights
 from elasticjob.protocol.opening import OWNERS_OF_OPEN
 from elasticjob.protocol.records import Round
 
@@ -60,7 +60,7 @@ class Guard:
         # A subprocess that the script starts during training is not a restart.
         is_judged = order.mode == "Auto" and not numbers[shared.STEPS]
         self._needs_group = is_judged and len(order.members) > 1
-        self._resumption = Resumption(order) if is_judged and order.first_weights else None  # until it has resumed
+        self._resumption = ResumeCheck(order) if is_judged and order.first_weights else None  # until it has resumed
         self._doubted_at: float | None = None  # the step at which a rank other than 0 was found to have loaded nothing
         self._unused: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # each with its no-op steps
         self._training: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -88,7 +88,7 @@ class Guard:
     def wants_loads(self) -> bool:
         return self._resumption is not None
 
-    def after_load(self, contents: Contents | None) -> None:
+    def after_load(self, contents: SavedContents | None) -> None:
         if self._resumption:
             self._resumption.note_load(contents)
 
@@ -135,7 +135,7 @@ class Guard:
                 )
             )
 
-    def _judge_save(self, resumption: Resumption, save: Save) -> None:
+    def _judge_save(self, resumption: ResumeCheck, save: Save) -> None:
         if self._error:
             self._stop(self._error)
         contents, is_overwriting = save.contents, save.path in self._order.saved_paths
@@ -197,7 +197,7 @@ class Guard:
         def guarded_open(file: Any, mode: Any = "r", *arguments: Any, **keywords: Any) -> Any:
             with suppress(Exception):
                 if self._resumption and "w" in mode and (path := checkpoint_calls.path_of(file)) in paths:
-                    self._judge_save(self._resumption, Save(Contents(), path))
+                    self._judge_save(self._resumption, Save(SavedContents(), path))
             return self._open(file, mode, *arguments, **keywords)
 
         paths = self._order.saved_paths

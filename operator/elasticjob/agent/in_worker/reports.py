@@ -146,7 +146,7 @@ def _write_error(prefix: str, error: BaseException) -> None:
         file.write(f"{causes.cause_of(error)}\n{causes.traceback_of(error)}")
 
 
-class Step(NamedTuple):
+class StepTimes(NamedTuple):
     """One optimizer step, from the end of the one before. Times are in seconds."""
 
     ended_at: float  # on the monotonic clock, which all of a machine's processes share
@@ -157,7 +157,7 @@ class Step(NamedTuple):
     batch: float = 0  # its share of the global batch
 
 
-class Reader:
+class ReportReader:
     """Reads one worker's reports, in the agent.
 
     Creating one resets the worker's files, and writes its encoded order.
@@ -189,10 +189,10 @@ class Reader:
     def batches(self) -> int:
         return int(self._shared[shared.BATCHES])
 
-    def steps_between(self, start: int, end: int) -> list[Step]:
+    def steps_between(self, start: int, end: int) -> list[StepTimes]:
         """Returns the steps from `start` up to `end`, as far as the ring buffer still has them."""
         places = map(shared.place_of, range(max(start, end - shared.KEPT_STEPS // 2), end))  # the worker keeps writing
-        return [Step(*self._shared[place : place + shared.STEP_FIELDS]) for place in places]
+        return [StepTimes(*self._shared[place : place + shared.STEP_FIELDS]) for place in places]
 
     @property
     def framework(self) -> str:

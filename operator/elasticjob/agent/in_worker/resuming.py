@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from elasticjob.agent.in_worker import weights
-from elasticjob.agent.in_worker.weights import Contents, Weights
+from elasticjob.agent.in_worker.weights import SavedContents, Weights
 from elasticjob.protocol.records import Round
 
 
@@ -21,14 +21,14 @@ class Start(Enum):
     NOTHING_LOADED = auto()  # on this rank, which may still have got its weights from rank 0
 
 
-class Resumption:
+class ResumeCheck:
     """Compares this process with the record of the job's saves."""
 
     def __init__(self, order: Round) -> None:
         self._first_weights = weights.decode(order.first_weights)
-        self._loaded: Contents | None = Contents()  # None after a load whose contents are unknown
+        self._loaded: SavedContents | None = SavedContents()  # None after a load whose contents are unknown
 
-    def note_load(self, contents: Contents | None) -> None:
+    def note_load(self, contents: SavedContents | None) -> None:
         if contents is None:
             self._loaded = None
         elif self._loaded:
@@ -45,7 +45,7 @@ class Resumption:
             return Start.RESUMED
         return Start.NOTHING_LOADED
 
-    def of_contents(self, contents: Contents) -> Start:
+    def of_contents(self, contents: SavedContents) -> Start:
         """Judges the start by what the script is about to write over its checkpoint, before it has an optimizer."""
         digests = {weights.digest_of(tensor) for tensor in contents.tensors}
         if any(weights.share_half(first, digests) for first in self._first_weights.values()):

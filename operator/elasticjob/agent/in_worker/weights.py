@@ -22,7 +22,7 @@ _TENSORS, _VALUES = 24, 32
 
 
 @dataclass
-class Contents:
+class SavedContents:
     """The tensors and keys in a saved or loaded object, which tell a checkpoint from any other file."""
 
     shapes: set[Shape] = field(default_factory=set)
@@ -38,9 +38,9 @@ class Contents:
         return any(key.endswith((".weight", "_flat_param")) for key in self.keys)
 
 
-def contents_of(value: Any) -> Contents:
+def contents_of(value: Any) -> SavedContents:
     """Finds the tensors in containers, modules and other objects."""
-    found, waiting, seen = Contents(), deque([value]), set[int]()
+    found, waiting, seen = SavedContents(), deque([value]), set[int]()
     for _ in range(_MOST_OBJECTS):
         if not waiting:
             break
@@ -79,12 +79,12 @@ class Weights:
     def are_the_same_tensors(self, other: "Weights") -> bool:
         return all(own() is theirs() for (own, _), (theirs, _) in zip(self._chosen, other._chosen, strict=False))
 
-    def may_be_in(self, contents: Contents) -> bool:
+    def may_be_in(self, contents: SavedContents) -> bool:
         """Whether the contents have at least half of these shapes, or could be these weights unflattened."""
         is_unflattened = self._is_flat and (contents.has_modules or contents.has_optimizer)
         return bool(self._shapes) and (is_unflattened or 2 * len(self._shapes & contents.shapes) >= len(self._shapes))
 
-    def are_in(self, contents: Contents) -> bool:
+    def are_in(self, contents: SavedContents) -> bool:
         """Whether the contents hold these weights.
 
         Like `may_be_in`, but if only one shape matches, as a batch's might, the values must match too.
@@ -99,7 +99,7 @@ class Weights:
             for tensor in islice((found for found in contents.tensors if found.shape == parameter.shape), _TENSORS)
         )
 
-    def outdated_digests(self, contents: Contents) -> set[str]:
+    def outdated_digests(self, contents: SavedContents) -> set[str]:
         """Returns the original digests of the parameters that have changed since, and are among the contents."""
         alive = self._alive()
         saved = {digest for p, digest in alive if self._is_flat or tuple(p.shape) in contents.shapes}

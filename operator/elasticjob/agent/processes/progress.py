@@ -1,6 +1,6 @@
 """Infers the progress of a script that is restarted in each round from its optimizer's steps."""
 
-from elasticjob.agent.in_worker.reports import Reader
+from elasticjob.agent.in_worker.reports import ReportReader
 from elasticjob.protocol.records import Progress, Round
 
 
@@ -11,7 +11,7 @@ class RestartedProgress:
         self._last_step = 0, 0.0  # its round, and when it ended
         self._stall_ms: int | None = None
 
-    def follow(self, order: Round, reader: Reader) -> Progress | None:
+    def follow(self, order: Round, reader: ReportReader) -> Progress | None:
         """Returns the progress, or None until the round's first step.
 
         Every member calls this, since any may have rank 0 in the next round.

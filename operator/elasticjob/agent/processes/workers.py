@@ -40,7 +40,7 @@ _KILL_TIMEOUT = 10  # a process stuck in a driver ignores even SIGKILL
 class _Worker:
     process: Any
     handler: Any  # torchelastic's, for this round
-    reports: reports.Reader
+    reports: reports.ReportReader
     channel: WorkerChannel
     is_held: bool  # whether it was started in the mode Held
     exit_code: int | None = None
@@ -99,7 +99,7 @@ class Workers:
             env = env if is_ahead else env | {ROUND_VARIABLE: str(order.number)}
             if not (worker := paused.get(rank)):
                 prefix = self.folder / f"worker{rank}"
-                reader = reports.Reader(str(prefix), b"" if is_ahead else records.encode(order))
+                reader = reports.ReportReader(str(prefix), b"" if is_ahead else records.encode(order))
                 channel, args = WorkerChannel(prefix), (*args, *order.resume_args)
                 own = env | {REPORTS_VARIABLE: str(prefix), CHANNEL_VARIABLE: str(channel.path)}
                 own |= _of_the_mode(env, order, is_ahead)
@@ -235,7 +235,7 @@ class Workers:
                     return records.decode(Saved, record)
         return None
 
-    def readers(self, first_rank: int) -> dict[Target, reports.Reader]:
+    def readers(self, first_rank: int) -> dict[Target, reports.ReportReader]:
         """Returns each worker's report reader, keyed by the `Target` for collecting its stacks."""
         ranked = enumerate(self._workers, start=first_rank)
         return {Target(rank, worker.process.pid, worker.reports.prefix): worker.reports for rank, worker in ranked}

@@ -22,7 +22,7 @@ from elasticjob.agent.recording.dropout import Dropout
 from elasticjob.agent.recording.inputs import InputWatcher
 from elasticjob.agent.recording.saves import SaveWatcher
 from elasticjob.protocol import recording
-from elasticjob.protocol.recording import Fingerprint, Inputs, Pace, SaveRecord, Setup, StepRecord
+from elasticjob.protocol.recording import Fingerprint, Inputs, SaveRecord, Setup, Slowdown, StepRecord
 
 _POLL_SECONDS = 0.02
 
@@ -118,7 +118,7 @@ class Recorder:
             self._names.clear()
         steps, self._steps_to_pace, began_at = self._steps_to_pace, None, time.monotonic()
         while steps is not None:
-            pace = Pace(*json.loads((self._folder / recording.PACE_FILE).read_text()))
+            pace = Slowdown(*json.loads((self._folder / recording.PACE_FILE).read_text()))
             if steps < pace.free_steps or time.monotonic() - began_at >= pace.seconds:
                 return
             time.sleep(_POLL_SECONDS)

@@ -30,7 +30,7 @@ def read(file: IO[bytes]) -> list[Json]:
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise click.ClickException(f"the file is larger than {MAX_BYTES // 2**20} MiB; split it")
-    builder = values.Builder()
+    builder = values.ValueBuilder()
     try:
         return list(_objects([builder.build(node) for node in _parse(data)]))
     except yaml.MarkedYAMLError as error:

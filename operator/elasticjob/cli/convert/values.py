@@ -23,7 +23,7 @@ _Path = tuple[str | int, ...]
 
 
 def nodes_of_json(data: bytes) -> Any:
-    """Parses JSON for a `Builder`. Numbers keep their spelling, and a key that is there twice is kept twice."""
+    """Parses JSON for a `ValueBuilder`. Numbers keep their spelling, and a key that is there twice is kept twice."""
     return json.loads(
         data,
         parse_int=lambda text: yaml.ScalarNode(f"{_TAG}int", text),
@@ -33,7 +33,7 @@ def nodes_of_json(data: bytes) -> Any:
     )
 
 
-class Builder:
+class ValueBuilder:
     """Builds the values of one file. Each use of an anchor gets its own copy, and counts against the limits."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from elasticjob.controller.children import network, worker
 from elasticjob.controller.children.facts import ClusterFacts
 from elasticjob.controller.children.job_cache import JobCache
 from elasticjob.controller.children.observe import HALT_DEADLINE, read_pod
-from elasticjob.controller.children.scheduling import Scheduling
+from elasticjob.controller.children.scheduling import SchedulingWatches
 from elasticjob.controller.etcd import certificates
 from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.failures import markers
@@ -44,7 +44,7 @@ class Actor:
         facts: ClusterFacts,
         cache: JobCache,
         link: EtcdLink,
-        scheduling: Scheduling,
+        scheduling: SchedulingWatches,
         log: JobLog,
     ) -> None:
         self._log, self._facts, self._scheduling = log, facts, scheduling

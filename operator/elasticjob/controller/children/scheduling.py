@@ -22,7 +22,7 @@ _WORKLOADS = Resource(workload.API_VERSION, "workloads", status.trim)
 _Facts = TypeVar("_Facts")
 
 
-class Scheduling:
+class SchedulingWatches:
     """Watches one job's Workloads and PodGroup.
 
     A job that uses neither Kueue nor a gang scheduler causes no request for either.

@@ -10,10 +10,10 @@ from elasticjob.controller.gangs import gang, pod_group
 from elasticjob.controller.launchers.managed import pod as managed
 from elasticjob.controller.launchers.torchrun import pod as torchrun
 from elasticjob.controller.objects import common
-from elasticjob.controller.settings import Agent
+from elasticjob.controller.settings import AgentSettings
 
 
-def pod(job: ElasticJob, name: str, etcd_address: str, agent: Agent) -> Json:
+def pod(job: ElasticJob, name: str, etcd_address: str, agent: AgentSettings) -> Json:
     """Returns the pod of the worker with that name."""
     spec, scheduling = copy.deepcopy(job.spec.template["spec"]), job.spec.scheduling
     worker, trainer = next(worker for worker in job.status.workers if worker.name == name), spec["containers"][0]

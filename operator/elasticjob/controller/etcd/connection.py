@@ -12,7 +12,7 @@ from elasticjob.controller.planning.view import UnreachableError, UnreadableErro
 TIMEOUT = 3
 
 
-class Connection:
+class EtcdConnection:
     """Makes requests to one etcd, with a limit on each answer's time and size, because the job controls its content."""
 
     def __init__(self, address: tuple[str, int], server_name: str, tls: ssl.SSLContext, limit: int) -> None:

@@ -19,7 +19,7 @@ _LAUNCHER_LINE = re.compile(r"^[EWI]\d{4} \d\d:\d\d:\d\d")
 _REFUSAL = re.compile(r"^elasticjob: (Unsupported(?:Python|Torch|Launcher)|TorchMissing): (.+)", re.MULTILINE)
 
 
-class Kind(Enum):
+class CauseKind(Enum):
     """What sort of thing went wrong."""
 
     OWN = auto()  # a process or a container failed by itself
@@ -38,15 +38,15 @@ class Kind(Enum):
 
 
 _REPORTED_KINDS = {
-    reported.PEER: Kind.PEER,
-    reported.STATE_LOST: Kind.STATE_LOST,
-    reported.STATE_DIFFERS: Kind.STATE_DIFFERS,
-    reported.DID_NOT_RESUME: Kind.DID_NOT_RESUME,
-    reported.NO_PROCESS_GROUP: Kind.NO_PROCESS_GROUP,
-    reported.UNSUPPORTED: Kind.UNSUPPORTED,
-    reported.FRAMEWORK_FOUND: Kind.FRAMEWORK_FOUND,
-    reported.NEEDS_FULL_SIZE: Kind.NEEDS_FULL_SIZE,
-    reported.RANK_ZERO_MOVED: Kind.RANK_ZERO_MOVED,
+    reported.PEER: CauseKind.PEER,
+    reported.STATE_LOST: CauseKind.STATE_LOST,
+    reported.STATE_DIFFERS: CauseKind.STATE_DIFFERS,
+    reported.DID_NOT_RESUME: CauseKind.DID_NOT_RESUME,
+    reported.NO_PROCESS_GROUP: CauseKind.NO_PROCESS_GROUP,
+    reported.UNSUPPORTED: CauseKind.UNSUPPORTED,
+    reported.FRAMEWORK_FOUND: CauseKind.FRAMEWORK_FOUND,
+    reported.NEEDS_FULL_SIZE: CauseKind.NEEDS_FULL_SIZE,
+    reported.RANK_ZERO_MOVED: CauseKind.RANK_ZERO_MOVED,
 }
 
 
@@ -54,7 +54,7 @@ _REPORTED_KINDS = {
 class Cause:
     """A failure with its kind, for `policy.judge`."""
 
-    kind: Kind
+    kind: CauseKind
     failure: Failure
 
 
@@ -64,12 +64,12 @@ def refusal(log: str) -> tuple[str, str] | None:
     return (match[1], match[2]) if match else None
 
 
-def kind_of(outcome: Outcome) -> Kind:
+def kind_of(outcome: Outcome) -> CauseKind:
     """Returns the kind of failure that an agent has reported."""
-    return _REPORTED_KINDS.get(outcome.cause, Kind.OWN)
+    return _REPORTED_KINDS.get(outcome.cause, CauseKind.OWN)
 
 
-def of_worker(worker: Worker, kind: Kind, message: str) -> Cause:
+def of_worker(worker: Worker, kind: CauseKind, message: str) -> Cause:
     """Builds the cause of a failure that the operator itself has detected."""
     return Cause(kind, Failure(message=message, pod_name=worker.name, node_name=worker.node_name))
 
@@ -94,7 +94,7 @@ def of_early_exit(worker: Worker, rank: int | None, peer: Outcome) -> Cause:
     lines = lines_of(peer.traceback)[-_TAIL_LINES:]
     message = "\n".join([what, "Another rank then failed:", *lines] if lines else [what])
     failure = Failure(message=message, pod_name=worker.name, node_name=worker.node_name, rank=rank, exit_code=0)
-    return Cause(Kind.EXITED_EARLY, failure)
+    return Cause(CauseKind.EXITED_EARLY, failure)
 
 
 def of_container(worker: Worker, exit_: Exit) -> Cause:
@@ -108,7 +108,7 @@ def of_container(worker: Worker, exit_: Exit) -> Cause:
         node_name=worker.node_name,
         exit_code=exit_.code,
     )
-    return Cause(Kind.OWN, failure)
+    return Cause(CauseKind.OWN, failure)
 
 
 @dataclass(frozen=True)

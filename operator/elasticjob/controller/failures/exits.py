@@ -7,7 +7,7 @@ from elasticjob.api.status import Worker
 from elasticjob.api.terms import Reason
 from elasticjob.controller import lifecycle
 from elasticjob.controller.failures import causes, policy, starts
-from elasticjob.controller.failures.causes import Cause, Kind
+from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import eviction
 from elasticjob.controller.membership.roster import Why, retire
 from elasticjob.controller.planning import waits
@@ -57,7 +57,7 @@ def drop_unreadable(plan: Plan, view: ManagedView) -> None:
         if worker.excused:
             eviction.lose(plan, worker, why)
         else:
-            _blame(plan, worker, causes.of_worker(worker, Kind.OWN, why))
+            _blame(plan, worker, causes.of_worker(worker, CauseKind.OWN, why))
 
 
 @with_view
@@ -87,6 +87,6 @@ def _never_joined(plan: Plan, worker: Worker, what: str) -> None:
         if worker.excused:
             retire(plan, worker, Why.FAILED)
         else:
-            _blame(plan, worker, causes.of_worker(worker, Kind.NEVER_JOINED, f"It {what}."))
+            _blame(plan, worker, causes.of_worker(worker, CauseKind.NEVER_JOINED, f"It {what}."))
     else:
         lifecycle.fail(plan, Reason.NEVER_JOINED, f"Pod {worker.name} {what}. {plan.launcher.command_advice}")

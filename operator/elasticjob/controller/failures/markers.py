@@ -9,7 +9,7 @@ from elasticjob.api.job import MARKER, ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.objects import common
 from elasticjob.controller.planning.plan import Plan
-from elasticjob.controller.settings import Agent
+from elasticjob.controller.settings import AgentSettings
 
 _RESOURCES = {"cpu": "10m", "memory": "16Mi"}
 
@@ -32,7 +32,7 @@ def forget_lost(plan: Plan) -> None:
             plan.avoid(node)
 
 
-def pod(job: ElasticJob, name: str, node: str, agent: Agent) -> Json:
+def pod(job: ElasticJob, name: str, node: str, agent: AgentSettings) -> Json:
     """Returns a marker's pod, which only sleeps. It runs the agent's image, which that machine has already."""
     template, metadata = job.spec.template["spec"], common.metadata(job, name, MARKER)
     metadata["labels"][common.ISTIO_INJECTION] = "false"

@@ -7,7 +7,7 @@ from elasticjob.api.status import Failure
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller import lifecycle
 from elasticjob.controller.failures import budget
-from elasticjob.controller.failures.causes import Cause, Kind
+from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import holders, rounds
 from elasticjob.controller.membership.roster import Why, retire_all
 from elasticjob.controller.planning import waits
@@ -16,11 +16,11 @@ from elasticjob.controller.planning.snapshot import Phase
 
 _IGNORED_PAUSE = 1  # a script that always ends this way would otherwise spin
 _BEYOND_RETRY = {
-    Kind.STATE_LOST: Reason.STATE_LOST,
-    Kind.STATE_DIFFERS: Reason.STATE_DIFFERS,
-    Kind.DID_NOT_RESUME: Reason.DID_NOT_RESUME,
-    Kind.NO_PROCESS_GROUP: Reason.NO_PROCESS_GROUP,
-    Kind.UNSUPPORTED: Reason.UNSUPPORTED_SCRIPT,
+    CauseKind.STATE_LOST: Reason.STATE_LOST,
+    CauseKind.STATE_DIFFERS: Reason.STATE_DIFFERS,
+    CauseKind.DID_NOT_RESUME: Reason.DID_NOT_RESUME,
+    CauseKind.NO_PROCESS_GROUP: Reason.NO_PROCESS_GROUP,
+    CauseKind.UNSUPPORTED: Reason.UNSUPPORTED_SCRIPT,
 }
 
 
@@ -51,7 +51,7 @@ def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = Tr
     else:
         same_machine = _follows_one_on_its_machine(plan, failure)
         budget.charge(plan, failure, ends_round=ends_round, times=times, fatal=action == "FailJob")
-        if not plan.finished and plan.launcher.takes_orders and cause.kind is Kind.OWN and alone and same_machine:
+        if not plan.finished and plan.launcher.takes_orders and cause.kind is CauseKind.OWN and alone and same_machine:
             _mark_faulty(plan, failure.node_name)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from elasticjob.api.status import Standing, Worker
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller.failures import budget
-from elasticjob.controller.failures.causes import Cause, Kind
+from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import holders, rounds
 from elasticjob.controller.membership.roster import Why, retire_all
 from elasticjob.controller.planning import waits
@@ -17,7 +17,7 @@ from elasticjob.controller.planning.plan import Plan
 
 _LONGEST_WAIT_AFTER_JOINING = 3600  # each try then costs the others two restarts
 # The other kinds say that the training would be wrong, whichever pod finds that out.
-_OF_ONE_POD = (Kind.OWN, Kind.EXITED_EARLY, Kind.HANG, Kind.NEVER_JOINED)
+_OF_ONE_POD = (CauseKind.OWN, CauseKind.EXITED_EARLY, CauseKind.HANG, CauseKind.NEVER_JOINED)
 
 
 def absorb(plan: Plan, workers: Sequence[Worker], cause: Cause) -> bool:
@@ -34,7 +34,7 @@ def absorb(plan: Plan, workers: Sequence[Worker], cause: Cause) -> bool:
     for worker in workers:
         plan.avoid(worker.node_name)
     plan.warn(Reason.NODE_AVOIDED, f"Replacing, on another machine if possible, {summary}")
-    has_timed_out = cause.kind is Kind.NEVER_JOINED and not any((pod := plan.pod(w)) and pod.exit for w in workers)
+    has_timed_out = cause.kind is CauseKind.NEVER_JOINED and not any((pod := plan.pod(w)) and pod.exit for w in workers)
     if not has_timed_out:  # the join timeout was already a long enough wait
         longest = _LONGEST_WAIT_AFTER_JOINING if workers[0].joined else waits.LONGEST_START_WAIT
         waits.note_failed_start(plan, cause.failure, longest)

@@ -17,7 +17,7 @@ from elasticjob.controller.kube.client import ApiError, Kube
 _PAGE = "200"
 
 
-class Receiver(Protocol):
+class WatchHandler(Protocol):
     """Receives the listings, the changes and the refusals that `follow` gets."""
 
     def listed(self, bodies: list[Json], listed_version: int) -> None: ...
@@ -28,7 +28,7 @@ class Receiver(Protocol):
 
 
 async def follow(
-    api: Kube, where: str, query: Mapping[str, str], trim: Callable[[Json], Json], receiver: Receiver, retry: float
+    api: Kube, where: str, query: Mapping[str, str], trim: Callable[[Json], Json], receiver: WatchHandler, retry: float
 ) -> None:
     """Lists and watches the objects until it is cancelled. After a refusal, it tries again every `retry` seconds."""
     backoff = Backoff()
@@ -43,7 +43,12 @@ async def follow(
 
 
 async def _list_and_watch(
-    api: Kube, where: str, query: Mapping[str, str], trim: Callable[[Json], Json], receiver: Receiver, backoff: Backoff
+    api: Kube,
+    where: str,
+    query: Mapping[str, str],
+    trim: Callable[[Json], Json],
+    receiver: WatchHandler,
+    backoff: Backoff,
 ) -> None:
     listings = [await _list(api, where, query, trim)]
 

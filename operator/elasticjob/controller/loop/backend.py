@@ -16,7 +16,7 @@ from elasticjob.controller.children.events import EventQueue
 from elasticjob.controller.children.facts import ClusterFacts
 from elasticjob.controller.children.job_cache import JobCache
 from elasticjob.controller.children.observe import PodObserver
-from elasticjob.controller.children.scheduling import Scheduling
+from elasticjob.controller.children.scheduling import SchedulingWatches
 from elasticjob.controller.job_log import JobLog
 from elasticjob.controller.kube.client import Kube
 from elasticjob.controller.kube.throttle import JobThrottle
@@ -53,7 +53,7 @@ class KubernetesBackend:
         self._observer = PodObserver(facts.machines.removal_taint)
         self._warnings = diagnostics.CreationWarnings(api, body["metadata"]["namespace"])
         self._link = EtcdLink(api, throttle, tunnelled, wake)
-        self._scheduling = Scheduling(api, settings, facts, wake)
+        self._scheduling = SchedulingWatches(api, settings, facts, wake)
         actor = Actor(api, settings, facts, self.cache, self._link, self._scheduling, log)
         self._dispatcher = Dispatcher(actor, EventQueue(api, log), wake, on_error)
 

@@ -6,7 +6,7 @@ from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.text import headline
 from elasticjob.controller.planning.view import ManagedView
 from elasticjob.controller.progress import steps, suspects, timeline
-from elasticjob.controller.progress.suspects import Finding
+from elasticjob.controller.progress.suspects import Diagnosis
 from elasticjob.protocol.records import Place
 from elasticjob.protocol.stacks import odd_ones
 
@@ -64,13 +64,13 @@ def places_of(plan: Plan, view: ManagedView) -> list[tuple[str, Place]]:
     return [(pod, place) for pod, activity in steps.activities(plan, view).items() for place in activity.places]
 
 
-def explain(places: list[tuple[str, Place]]) -> tuple[list[Finding], str]:
+def explain(places: list[tuple[str, Place]]) -> tuple[list[Diagnosis], str]:
     """Returns the suspects, and a sentence about the first of them or about why there is none."""
     if not places:
         return [], "No rank has said where it is."
     pods, rows = {place.rank: pod for pod, place in places}, [place for _, place in places]
     findings = [
-        Finding(pods[place.rank], place.rank, _describe(place, rows))
+        Diagnosis(pods[place.rank], place.rank, _describe(place, rows))
         for place in odd_ones(rows)[: suspects.MOST_OF_A_REASON]
     ]
     if findings:

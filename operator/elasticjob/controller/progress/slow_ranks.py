@@ -7,7 +7,7 @@ from elasticjob.api.terms import Reason
 from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.view import ManagedView
 from elasticjob.controller.progress import steps, suspects
-from elasticjob.controller.progress.suspects import Finding
+from elasticjob.controller.progress.suspects import Diagnosis
 from elasticjob.protocol.records import Pace
 
 # A rank is slow if its extra time exceeds all three: a share of the median time, microseconds, and standard errors.
@@ -29,7 +29,7 @@ def report(plan: Plan, view: ManagedView) -> None:
     for pod, pace in paces:
         if is_slow(pace, usual, was_slow=pace.rank in before):
             kept = before[pace.rank].message if pace.rank in before and not is_written else None
-            findings.append(Finding(pod, pace.rank, kept or _describe(plan, pace, usual)))
+            findings.append(Diagnosis(pod, pace.rank, kept or _describe(plan, pace, usual)))
     for suspect in suspects.replace(plan, Reason.SLOW, findings):
         plan.warn(Reason.SLOW, f"Pod {suspect.pod_name} on {suspect.node_name}: {suspect.message}")
 

@@ -10,7 +10,7 @@ from elasticjob.controller.planning.plan import Plan
 MOST_OF_A_REASON = 8
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     """What a rule has found out about one rank."""
 
     pod: str
@@ -23,7 +23,7 @@ def of_reason(plan: Plan, reason: Reason) -> dict[int, Suspect]:
     return {suspect.rank: suspect for suspect in plan.status.suspects or () if suspect.reason == reason}
 
 
-def replace(plan: Plan, reason: Reason, findings: Sequence[Finding]) -> list[Suspect]:
+def replace(plan: Plan, reason: Reason, findings: Sequence[Diagnosis]) -> list[Suspect]:
     """Replaces the suspects that have this reason with the first few findings. Returns those that are new."""
     before, found = of_reason(plan, reason), []
     for pod, rank, message in findings[:MOST_OF_A_REASON]:

@@ -9,13 +9,13 @@ from elasticjob.api.spec import ResizePolicy
 from elasticjob.api.status import Failure, ResizeMode
 from elasticjob.api.terms import ConditionType, Reason, Verdict
 from elasticjob.controller.failures import policy
-from elasticjob.controller.failures.causes import Cause, Kind
+from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import rounds
 from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.text import count
 from elasticjob.controller.planning.view import ManagedView
 
-_ERRORS = (Kind.OWN, Kind.PEER)
+_ERRORS = (CauseKind.OWN, CauseKind.PEER)
 
 
 def choose(plan: Plan) -> None:
@@ -47,18 +47,18 @@ def absorb(plan: Plan, cause: Cause) -> bool:
     """
     mode, why = plan.status.resize_mode, _message_of(cause.failure)
     may_hold = mode in (ResizeMode.AUTO, ResizeMode.SAME_RUN) and not plan.spec.in_place
-    if cause.kind is Kind.FRAMEWORK_FOUND and _may_load_again(plan, Verdict.FRAMEWORK_FOUND):
+    if cause.kind is CauseKind.FRAMEWORK_FOUND and _may_load_again(plan, Verdict.FRAMEWORK_FOUND):
         _make_same_run(plan)
         _end_round(plan, Verdict.FRAMEWORK_FOUND, why)
-    elif cause.kind is Kind.NEEDS_FULL_SIZE and _may_load_again(plan, Verdict.HELD):
+    elif cause.kind is CauseKind.NEEDS_FULL_SIZE and _may_load_again(plan, Verdict.HELD):
         plan.status.resize_mode = ResizeMode.SAME_RUN
         _keep_at_full_size(plan, Reason.LOADS_AT_FULL_SIZE, f"{why} The job takes its first step only on")
         _end_round(plan, Verdict.HELD, why)
-    elif cause.kind is Kind.RANK_ZERO_MOVED and mode == ResizeMode.SAME_RUN:
+    elif cause.kind is CauseKind.RANK_ZERO_MOVED and mode == ResizeMode.SAME_RUN:
         _end_round(plan, Verdict.RANK_ZERO_MOVED, why)
-    elif may_hold and cause.kind is Kind.UNSUPPORTED:
+    elif may_hold and cause.kind is CauseKind.UNSUPPORTED:
         _hold(plan, why)
-    elif may_hold and mode == ResizeMode.SAME_RUN and cause.kind is Kind.STATE_DIFFERS:
+    elif may_hold and mode == ResizeMode.SAME_RUN and cause.kind is CauseKind.STATE_DIFFERS:
         _hold(plan, "The ranks' models, optimizers or schedulers differ. Keep them the same on every rank.")
     elif may_hold and mode == ResizeMode.SAME_RUN and _may_be_the_adapters(plan, cause):
         _hold(plan, f"The script failed while it could be resized, with {why.rstrip('.')}.")

@@ -4,7 +4,7 @@ No advice undoes another, since each flag is only moved one way: the policy towa
 size, and the steps and the timeout up.
 """
 
-from elasticjob.rehearsal.run import Run
+from elasticjob.rehearsal.run import RecordedRun
 
 CRASH = "Make it run with `torchrun` on this machine first. `--logs FOLDER` keeps each node's whole output."
 SLOW = "If it needs longer for its first step, raise `--timeout`. Only steps of a `torch.optim.Optimizer` are seen."
@@ -69,7 +69,7 @@ _ONE_SIZE = f"{_ADAPTER} Until then, rehearse it and run it at one size, as with
 _CHECKPOINTS = f"Put all that a step depends on into the framework's checkpoint. If it is there, {_ADAPTER}"
 
 
-def for_run(run: Run, otherwise: str) -> str:
+def for_run(run: RecordedRun, otherwise: str) -> str:
     """Returns the advice `otherwise` for a script with its own loop, and other advice if a framework runs the loop."""
     if not run.framework:
         return otherwise

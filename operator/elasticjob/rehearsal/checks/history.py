@@ -17,7 +17,7 @@ _SAME_STATE = 0.01
 
 
 @dataclass(frozen=True)
-class Resumption:
+class RoundStart:
     """The beginning of a round that followed another."""
 
     last: Step  # of the round before
@@ -32,7 +32,7 @@ class History:
     """One optimizer's steps and resumptions in a run."""
 
     lines: list[list[Step]]  # for each round, the steps that led to its last, without those that were lost
-    resumptions: list[Resumption]
+    resumptions: list[RoundStart]
 
     @property
     def steps(self) -> list[Step]:
@@ -47,7 +47,7 @@ def of(rounds: Rounds) -> History:
         earlier = source_of(steps[0], lines)
         lost = _lost_state(steps[0], earlier[-1]) if earlier else []
         resumptions.append(
-            Resumption(before[-1], steps[0], len(lines[-1]), None if earlier is None else len(earlier), lost)
+            RoundStart(before[-1], steps[0], len(lines[-1]), None if earlier is None else len(earlier), lost)
         )
         lines.append([*(earlier or ()), *steps])
     return History(lines, resumptions)

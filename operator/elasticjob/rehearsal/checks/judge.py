@@ -11,7 +11,7 @@ from elasticjob.rehearsal.checks.rounding import Tolerance
 from elasticjob.rehearsal.checks.samples import Pairs
 from elasticjob.rehearsal.recording import Step
 from elasticjob.rehearsal.result import Check, Finding, Result, Verdict
-from elasticjob.rehearsal.run import LOSS_OF_ALL, Ending, Run
+from elasticjob.rehearsal.run import LOSS_OF_ALL, Ending, RecordedRun
 
 _FEWEST_STEPS = 8
 _SAME_ON_ALL_RANKS = 1e-6
@@ -29,7 +29,7 @@ _REFUSALS: dict[str, tuple[Check, str]] = {
 }
 
 
-def obstacles(run: Run) -> list[Finding]:
+def obstacles(run: RecordedRun) -> list[Finding]:
     """Returns the findings about an undisturbed run that make a second run pointless."""
     steps = run.recording.steps
     if run.reason in _REFUSALS:
@@ -58,7 +58,7 @@ def obstacles(run: Run) -> list[Finding]:
     return []
 
 
-def compare(undisturbed: Run, disturbed: Run, control: Run | None = None) -> Result:
+def compare(undisturbed: RecordedRun, disturbed: RecordedRun, control: RecordedRun | None = None) -> Result:
     """Compares the disturbed run with the undisturbed one, which must have no `obstacles`.
 
     If `needs_control` is true of the result, call this again with a control run.
@@ -92,14 +92,14 @@ def compare(undisturbed: Run, disturbed: Run, control: Run | None = None) -> Res
     return Result.of(findings, state.changes(disturbed, found[0]))
 
 
-def needs_control(disturbed: Run, result: Result) -> bool:
+def needs_control(disturbed: RecordedRun, result: Result) -> bool:
     """Whether the runs differ in a way that rounding or chance might explain."""
     doubtful = (*_INPUTS, *_OUTPUTS) if disturbed.is_adapted else _OUTPUTS
     return any(f.check in doubtful and f.verdict in (Verdict.UNSAFE, Verdict.UNKNOWN) for f in result.findings)
 
 
 def _training(
-    run: Run, control: Run | None, name: str, wanted: History, found: History, faults: set[Check]
+    run: RecordedRun, control: RecordedRun | None, name: str, wanted: History, found: History, faults: set[Check]
 ) -> Iterator[Finding]:
     """Compares each round of one optimizer with the undisturbed run, even a round whose steps were later lost."""
     rounds = run.recording.rounds(name)
@@ -115,10 +115,10 @@ def _training(
         if Check.WEIGHTS_RESTORED in faults:  # only the batch size can then be compared, with that of any step
             line = steps
         pairs = list(zip(wanted.steps, line, strict=False))
-        yield from training.Comparison(run, pairs, len(line) - len(steps), again, tolerance).findings()
+        yield from training.RunComparison(run, pairs, len(line) - len(steps), again, tolerance).findings()
 
 
-def _idle_optimizers(undisturbed: Run, run: Run, steps: int) -> Iterator[Finding]:
+def _idle_optimizers(undisturbed: RecordedRun, run: RecordedRun, steps: int) -> Iterator[Finding]:
     """Finds a further optimizer that has taken fewer steps than it does undisturbed, in that many of the first's."""
     until = undisturbed.recording.steps[:steps][-1].first.time
     for name in undisturbed.recording.optimizers[1:]:
@@ -151,14 +151,14 @@ def _causes(findings: list[Finding], faults: set[Check]) -> list[Finding]:
     return [finding for check, finding in worst.items() if check not in left_out]
 
 
-def _resizing(run: Run) -> Iterator[Finding]:
+def _resizing(run: RecordedRun) -> Iterator[Finding]:
     if run.hold:
         yield Finding(check=Check.RESIZABLE, verdict=None, message=f"It would be held. {run.hold.message}")
     elif run.resize_mode == ResizeMode.SAME_RUN and run.is_complete and not run.has_one_size:
         yield Finding(check=Check.RESIZABLE, verdict=Verdict.SAFE, message="It was resized, and not held.")
 
 
-def _nothing_to_compare(run: Run) -> Finding:
+def _nothing_to_compare(run: RecordedRun) -> Finding:
     if run.reason in _REFUSALS:
         return _refusal(run)
     what = "stepped with another optimizer than the first" if run.recording.steps else "took no step, before any change"
@@ -168,7 +168,7 @@ def _nothing_to_compare(run: Run) -> Finding:
     return _about_the_run(Verdict.UNKNOWN, message, advice.LEFT_OVER)
 
 
-def _problem_of_control(control: Run, wanted: History) -> Finding | None:
+def _problem_of_control(control: RecordedRun, wanted: History) -> Finding | None:
     steps = control.recording.steps
     has_trained = len(steps) >= _FEWEST_STEPS and control.ending in (Ending.STOPPED, Ending.FINISHED)
     if has_trained and not history.source_of(steps[0], [wanted.steps]):
@@ -177,7 +177,7 @@ def _problem_of_control(control: Run, wanted: History) -> Finding | None:
     return _about_the_run(Verdict.UNKNOWN, message, advice.LEFT_OVER)
 
 
-def _refusal(run: Run) -> Finding:
+def _refusal(run: RecordedRun) -> Finding:
     check, hint = _REFUSALS[run.reason]
     message = (
         f"The job failed with {run.reason}{f' after the {run.disturbances[-1].name}' if run.disturbances else ''}."
@@ -186,7 +186,7 @@ def _refusal(run: Run) -> Finding:
     return Finding(check=check, verdict=Verdict.UNSAFE, message=f"{message}\n{cause}", advice=hint)
 
 
-def _ending(undisturbed: Run, run: Run, wanted: History, found: History) -> Iterator[Finding]:
+def _ending(undisturbed: RecordedRun, run: RecordedRun, wanted: History, found: History) -> Iterator[Finding]:
     latest = run.disturbances[-1].name if run.disturbances else None
     when = f"after the {latest}" if latest else "before any change"
     fault = Verdict.UNSAFE if latest or run.is_adapted else Verdict.UNKNOWN

@@ -25,7 +25,7 @@ _CHANCE = 3  # widens the margin for a tensor of few values, whose difference in
 _FIRST_STEPS, _FIRST_STEPS_MARGIN = 8, 10
 
 
-class Difference(NamedTuple):
+class TensorDifference(NamedTuple):
     """The difference between two runs in one tensor after one step. Its lengths are root mean squares."""
 
     distance: float
@@ -41,7 +41,7 @@ class Difference(NamedTuple):
         return self.distance > max(share * self.moved, self.resolution)
 
 
-def differences(pairs: Pairs) -> Iterator[dict[str, Difference]]:
+def differences(pairs: Pairs) -> Iterator[dict[str, TensorDifference]]:
     """Yields the difference in each tensor after each step. It is infinite if only one run trains the tensor."""
     starts: dict[str, Fingerprint] = {}
     moved: dict[str, float] = {}
@@ -52,8 +52,8 @@ def differences(pairs: Pairs) -> Iterator[dict[str, Difference]]:
             moved[name] = max(moved.get(name, 0), distances.gap(starts[name], wanted))
             distance = distances.gap(wanted, found[name]) if name in found else math.inf
             resolution = one.first.epsilon * distances.gap(wanted, [0] * len(wanted))
-            each[name] = Difference(distance, moved[name], resolution, len(wanted))
-        yield each | {name: Difference(math.inf, 0, 0, len(found[name])) for name in found.keys() - each.keys()}
+            each[name] = TensorDifference(distance, moved[name], resolution, len(wanted))
+        yield each | {name: TensorDifference(math.inf, 0, 0, len(found[name])) for name in found.keys() - each.keys()}
 
 
 def drift(pairs: Pairs) -> float:
@@ -90,14 +90,14 @@ class Tolerance:
     def __init__(self, control: Pairs) -> None:
         self._control = control
 
-    def of_weights(self, number: int, tensors: dict[str, Difference]) -> dict[str, float]:
+    def of_weights(self, number: int, tensors: dict[str, TensorDifference]) -> dict[str, float]:
         """Returns the largest distance that is allowed in each tensor after the step with that number."""
         # The noise needs a few updates to change how sums are rounded, which another size does at once.
         quiet_steps = sum(not any(each.values()) for each in self._distances)
         measured = self._distances[: max(number, quiet_steps + _FIRST_STEPS)][-1] if self._control else {}
         usual_share = median_low([measured.get(name, 0) / t.moved for name, t in tensors.items() if t.moved] or [0])
 
-        def allowed(tensor: Difference, in_control_run: float) -> float:
+        def allowed(tensor: TensorDifference, in_control_run: float) -> float:
             margin = _MARGIN * (1 + _CHANCE / tensor.values)
             share = max(NEGLIGIBLE, _MARGIN * usual_share)
             return max(tensor.resolution, share * tensor.moved, margin * in_control_run)

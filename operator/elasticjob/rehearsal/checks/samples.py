@@ -9,7 +9,7 @@ from elasticjob.rehearsal.recording import Step
 Pairs = Sequence[tuple[Step, Step]]  # each undisturbed step, with the other run's step of the same number
 
 
-class Difference(NamedTuple):
+class SampleDifference(NamedTuple):
     """How the second run's samples differ from the first's."""
 
     skipped: int
@@ -18,7 +18,7 @@ class Difference(NamedTuple):
     most_in_a_step: int
 
 
-def difference(pairs: Pairs) -> Difference:
+def difference(pairs: Pairs) -> SampleDifference:
     """Compares the two runs' samples, by their indices or by their contents, whichever agree better.
 
     Contents change with a random augmentation, and indices when each rank has a dataset of its own.
@@ -61,7 +61,7 @@ def _differ_in_size(one: Step, other: Step) -> bool:
     return all(a is None or a != b for a, b in zip(measures(one), measures(other), strict=True))
 
 
-def _difference(pairs: Pairs, names: Callable[[Step], Iterable[Hashable]]) -> Difference:
+def _difference(pairs: Pairs, names: Callable[[Step], Iterable[Hashable]]) -> SampleDifference:
     wanted, found, steps, most = Counter[Hashable](), Counter[Hashable](), [], 0
     for number, (undisturbed, disturbed) in enumerate(pairs, start=1):
         one = set(names(undisturbed))
@@ -72,4 +72,4 @@ def _difference(pairs: Pairs, names: Callable[[Step], Iterable[Hashable]]) -> Di
             steps.append(number)
             most = max(most, len(one - other), len(other - one))
     repeated = sum(max(0, count - max(1, wanted[name])) for name, count in found.items())
-    return Difference((wanted - found).total(), repeated, steps, most)
+    return SampleDifference((wanted - found).total(), repeated, steps, most)

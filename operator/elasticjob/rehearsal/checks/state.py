@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from elasticjob.rehearsal.checks import advice
-from elasticjob.rehearsal.checks.history import History, Resumption
+from elasticjob.rehearsal.checks.history import History, RoundStart
 from elasticjob.rehearsal.result import Change, Check, Finding, Verdict
-from elasticjob.rehearsal.run import LOSS_OF_ALL, Disturbance, Run
+from elasticjob.rehearsal.run import LOSS_OF_ALL, Disturbance, RecordedRun
 
 
-def changes(run: Run, history: History) -> list[Change]:
-    def change(resumption: Resumption) -> Change:
+def changes(run: RecordedRun, history: History) -> list[Change]:
+    def change(resumption: RoundStart) -> Change:
         last, first, cause = resumption.last.first, resumption.first.first, cause_of(run, resumption)
         return Change(
             cause=cause.name,
@@ -24,13 +24,13 @@ def changes(run: Run, history: History) -> list[Change]:
     return list(map(change, history.resumptions))
 
 
-def cause_of(run: Run, resumption: Resumption) -> Disturbance:
+def cause_of(run: RecordedRun, resumption: RoundStart) -> Disturbance:
     """Returns the latest disturbance before the round's first step."""
     earlier = [each for each in run.disturbances if each.time < resumption.first.first.time]
     return earlier[-1] if earlier else Disturbance("change", 0)
 
 
-def findings(undisturbed: Run, run: Run, histories: Sequence[History]) -> Iterator[Finding]:
+def findings(undisturbed: RecordedRun, run: RecordedRun, histories: Sequence[History]) -> Iterator[Finding]:
     """Yields the findings on restored weights, restored optimizer state and repeated steps.
 
     `histories` has one entry for each of the script's optimizers.
@@ -66,7 +66,7 @@ def findings(undisturbed: Run, run: Run, histories: Sequence[History]) -> Iterat
         yield Finding(check=Check.REPEATED_STEPS, verdict=Verdict.SAFE, message="None.")
 
 
-def _may_start_over(undisturbed: Run, run: Run, resumption: Resumption) -> bool:
+def _may_start_over(undisturbed: RecordedRun, run: RecordedRun, resumption: RoundStart) -> bool:
     """Whether restarting from step 0 is acceptable here.
 
     The library and the adapters resume by themselves, so they start over only while nothing has been saved.
@@ -77,7 +77,7 @@ def _may_start_over(undisturbed: Run, run: Run, resumption: Resumption) -> bool:
     return run.is_adapted or (run.resizes_in_place and cause_of(run, resumption).name == LOSS_OF_ALL)
 
 
-def _not_resumed(undisturbed: Run, run: Run, lost: Resumption) -> Finding:
+def _not_resumed(undisturbed: RecordedRun, run: RecordedRun, lost: RoundStart) -> Finding:
     how = "from its first weights" if lost.resumed_from == 0 else "with weights that no step had left"
     message = f"After the {cause_of(run, lost).name} at step {lost.reached}, it started again {how}."
     steps = undisturbed.recording.steps

@@ -11,17 +11,17 @@ from elasticjob.rehearsal.checks import advice, rounding, samples
 from elasticjob.rehearsal.checks.rounding import NEGLIGIBLE, Tolerance
 from elasticjob.rehearsal.checks.samples import Pairs
 from elasticjob.rehearsal.result import Check, Finding, Verdict
-from elasticjob.rehearsal.run import Run
+from elasticjob.rehearsal.run import RecordedRun
 
 _NEEDS_NO_COUNT = "ExponentialLR"  # it computes each rate from the previous one
 _MAY_NEED_NO_COUNT = "LambdaLR"  # its function may be a constant
 _NAMED_TENSORS = 3
 
 
-class Comparison:
+class RunComparison:
     """Compares the steps that led to the end of one round with the undisturbed run's."""
 
-    def __init__(self, run: Run, pairs: Pairs, resumed_from: int, control: Pairs, tolerance: Tolerance) -> None:
+    def __init__(self, run: RecordedRun, pairs: Pairs, resumed_from: int, control: Pairs, tolerance: Tolerance) -> None:
         """Sets up the comparison. `control` pairs the steps of two undisturbed runs, and may be short or empty."""
         self._run, self._pairs, self._resumed_from = run, pairs, resumed_from
         self._control, self._tolerance = control, tolerance

@@ -25,8 +25,8 @@ from elasticjob.controller.planning.view import UnreachableError
 from elasticjob.protocol.environment import MACHINE_VARIABLE
 from elasticjob.protocol.records import Round
 from elasticjob.protocol.stacks import Stack, from_json
-from elasticjob.rehearsal.local.node import Node
-from elasticjob.rehearsal.local.store import ADDRESS, Store
+from elasticjob.rehearsal.local.node import LocalNode
+from elasticjob.rehearsal.local.store import ADDRESS, LocalEtcd
 
 _HOST = "localhost"
 
@@ -37,13 +37,13 @@ class LocalBackend:
     def __init__(self, job: ElasticJob, folder: Path, logs: Path, wake: Callable[[str], None]) -> None:
         """Sets up the job. `folder` is for the nodes' own files, and its path must be short, since it holds sockets."""
         self.job = job
-        self.nodes: dict[str, Node] = {}  # including those that are gone
+        self.nodes: dict[str, LocalNode] = {}  # including those that are gone
         self.events: list[Event] = []
         self._room: float = math.inf
         self._folder, self._logs, self._wake = folder, logs, wake
         self._observed = job
         self._other_pods: dict[str, Pod] = {}  # etcd's and the markers, which have no process here
-        self._store = Store()
+        self._store = LocalEtcd()
         self._feed: Feed | None = None
         self._starting: asyncio.Task[None] | None = None
         files = certificates.issue(_HOST, datetime.now(UTC))
@@ -137,7 +137,7 @@ class LocalBackend:
             case Create(Child(name=name) as child) if child.role == MARKER:
                 self._other_pods[name] = Pod(name, name, MARKER, node=child.node)
             case Create(Child(name=name)):
-                self.nodes[name] = Node(name, self._logs / f"{name}.log", job.spec.grace_seconds, self._wake)
+                self.nodes[name] = LocalNode(name, self._logs / f"{name}.log", job.spec.grace_seconds, self._wake)
             case Delete(child, at_once) if child.name in self.nodes:
                 self.nodes[child.name].delete(1 if at_once else None)
             case Update(child) if child.name in self.nodes:
@@ -152,7 +152,7 @@ class LocalBackend:
     async def _start_store(self, job: ElasticJob) -> None:
         """Starts a new stand-in for etcd. It reuses the previous one's port, which takes the place of the Service."""
         assert job.status.rendezvous
-        port, self._store = self._store.port, Store()
+        port, self._store = self._store.port, LocalEtcd()
         await self._store.serve(self._folder, port)
         timeout, name = job.spec.heartbeat_timeout_seconds, job.status.rendezvous.pod_name
         self._feed = Feed((ADDRESS, self._store.port), _HOST, self._tls, timeout, self._wake)

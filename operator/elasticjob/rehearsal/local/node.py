@@ -12,7 +12,7 @@ from elasticjob.rehearsal.local import store, supervisor
 _LOG_TAIL_BYTES = 4096
 
 
-class Node:
+class LocalNode:
     """A local stand-in for a pod. It is unscheduled until `start` is called."""
 
     def __init__(self, name: str, log: Path, grace: int, on_change: Callable[[str], None]) -> None:

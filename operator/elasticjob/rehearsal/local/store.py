@@ -26,7 +26,7 @@ class _NoLeaseError(Exception):
     pass
 
 
-class Store:
+class LocalEtcd:
     """Keys with revisions, leases and watches. Keys and values stay in base64, as the gateway has them."""
 
     def __init__(self) -> None:

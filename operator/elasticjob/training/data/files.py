@@ -14,7 +14,7 @@ from elasticjob.training.model_state.parts import is_object
 log = logging.getLogger(__name__)
 
 
-class Reader:
+class FileReader:
     """Iterates over the rest of one file. Another reader can resume from its `taken` and `place`."""
 
     def __init__(self, items: Any, taken: int, place: Any, may_seek: bool) -> None:
@@ -33,7 +33,7 @@ class Reader:
     def place(self) -> Any:
         return copy.deepcopy(self._stateful.state_dict()) if self._stateful is not None and self.taken else None
 
-    def __iter__(self) -> "Reader":
+    def __iter__(self) -> "FileReader":
         return self
 
     def __next__(self) -> Any:
@@ -65,7 +65,7 @@ class Files:
         elif _has_index(data):
             self.identity = len(self._data)
 
-    def open(self, number: int, epoch: int, taken: int = 0, place: Any = None) -> Reader:
+    def open(self, number: int, epoch: int, taken: int = 0, place: Any = None) -> FileReader:
         items = self._data
         if self._read:
             items = self._read(items[number])
@@ -74,7 +74,7 @@ class Files:
             items.set_epoch(epoch)
         elif place is None:
             place = self._start
-        return Reader(items, taken, place, self._may_seek)
+        return FileReader(items, taken, place, self._may_seek)
 
     def first_item(self) -> list[Any]:
         """Returns the first item in a list. A stateful iterable keeps its position, since a lane may be reading it."""

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from elasticjob.training.data.files import Files, Reader
+from elasticjob.training.data.files import FileReader, Files
 from elasticjob.training.model_state import digests
 
 # (epoch, file's index in the lane, items taken from the file, reader's state, items used of the shuffle block).
@@ -58,7 +58,7 @@ class Lane:
         self._order, self._number = order, number
         self._epoch, self._file, taken, place, used = cursor
         self._unopened = taken, place
-        self._reader: Reader | None = None
+        self._reader: FileReader | None = None
         self._block_cursor = cursor
         self._items = self._all_items(used) if self._epoch == epoch else iter(())
         self._first_items: dict[tuple[int, int], int] = {}

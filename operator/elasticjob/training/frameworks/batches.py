@@ -15,7 +15,7 @@ from elasticjob.training.frameworks.patches import is_a, package_of, require
 from elasticjob.training.model_state import generators
 
 
-def ranks_stood_for(full_size: int) -> range:
+def local_virtual_ranks(full_size: int) -> range:
     """Returns the virtual ranks whose batches this process trains on."""
     return range(dist.get_rank(), full_size, dist.get_world_size())
 
@@ -62,7 +62,7 @@ class FullSizeLoader:
             batches = counters.refusing_counts(self._loader, iter(self._loader))
         if self._loader.num_workers and self._position() == (0, 0):  # a worker's count shows in its second batch
             batches = itertools.chain(list(itertools.islice(batches, self._loader.num_workers + 1)), batches)
-        count = len(ranks_stood_for(self._full_size))
+        count = len(local_virtual_ranks(self._full_size))
         while items := list(itertools.islice(batches, count)):
             yield items
 
@@ -72,7 +72,7 @@ class FullSizeLoader:
 
     def _indices(self) -> Iterator[list[int]]:
         epoch, start = self._position()
-        by_rank = [self._indices_of(rank, epoch) for rank in ranks_stood_for(self._full_size)]
+        by_rank = [self._indices_of(rank, epoch) for rank in local_virtual_ranks(self._full_size)]
         return itertools.chain.from_iterable(itertools.islice(zip(*by_rank, strict=True), start, None))
 
     def _indices_of(self, rank: int, epoch: int) -> Iterable[list[int]]:

@@ -15,7 +15,7 @@ from elasticjob.training.frameworks.script_state import attributes
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import optimizers
 from elasticjob.training.model_state.replica import POSITIONS, Replica, Tree
-from elasticjob.training.storage.backends import Backend, Mounted, Remote, is_url
+from elasticjob.training.storage.backends import Mounted, Remote, Storage, is_url
 from elasticjob.training.storage.checkpoints import VERSION, Checkpoints
 from elasticjob.training.storage.folder import Folder, file_name
 
@@ -73,7 +73,7 @@ class Pointers(Checkpoints):
         output = self.output.rstrip("/") if is_url(self.output) else self.shared_folder
         return f"{output}/.elasticjob/{os.environ['ELASTICJOB_RUN_ID']}{f'/training-{training}' if training else ''}"
 
-    def _hidden(self, training: int) -> Backend:
+    def _hidden(self, training: int) -> Storage:
         return _backend(self._hidden_location(training))
 
     def _pointer(self, step: int, path: str) -> Tree:
@@ -177,7 +177,7 @@ def loop_of(added: dict[str, Any]) -> dict[str, Any]:
     return dict(added["loop"]) | {"numbers": attributes.decode(added["loop"]["numbers"])}
 
 
-def _backend(location: str) -> Backend:
+def _backend(location: str) -> Storage:
     return Remote(location) if is_url(location) else Mounted(Path(location).absolute())
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import callers
-from elasticjob.training.frameworks.batches import ranks_stood_for
+from elasticjob.training.frameworks.batches import local_virtual_ranks
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state.attributes import Attributes
 from elasticjob.training.groups import nccl
@@ -38,7 +38,7 @@ class Passes:
 
         `prepare` is called before each pass after the first, and its changes to the state are undone.
         """
-        ddp, count = self._ddp, len(ranks_stood_for(self._full_size))
+        ddp, count = self._ddp, len(local_virtual_ranks(self._full_size))
         if ddp.will_sync_module_buffers():
             ddp._sync_buffers()  # here, since in the forward pass it would count as the script's collective
         ddp.require_forward_param_sync = False
@@ -53,7 +53,7 @@ class Passes:
                 results.append(one_pass(place))
             if has_collectives and count * dist.get_world_size() < self._full_size:
                 prepare(0)
-                self._pass_for_nothing(one_pass)
+                self._run_padding_microbatch(one_pass)
             keep_the_first()
         return results
 
@@ -75,7 +75,7 @@ class Passes:
                 gradient.copy_(piece.view(gradient.shape))
         self._ddp.require_forward_param_sync = True
 
-    def _pass_for_nothing(self, one_pass: Callable[[int], Any]) -> None:
+    def _run_padding_microbatch(self, one_pass: Callable[[int], Any]) -> None:
         """Runs forward and backward and discards the gradients, so that all ranks issue the same collectives."""
         gradients = {parameter: parameter.grad for parameter in self._ddp.parameters()}
         self._ddp.zero_grad()
@@ -112,7 +112,7 @@ class ShardedPasses(Passes):
     """Runs the passes under FSDP, where each has collectives and averages the gradients over the real ranks."""
 
     def make(self, one_pass: Callable[[int], Result], prepare: Callable[[int], None] = do_nothing) -> list[Result]:
-        size, count = dist.get_world_size(), len(ranks_stood_for(self._full_size))
+        size, count = dist.get_world_size(), len(local_virtual_ranks(self._full_size))
         go_back = self._remember()
         with _weighing_losses(size / self._full_size):
             results = [one_pass(0)]

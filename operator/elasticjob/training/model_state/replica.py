@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from elasticjob.training.model_state import optimizers, parts, sharding
 from elasticjob.training.model_state.flags import Flags
-from elasticjob.training.model_state.snapshot import Snapshot
+from elasticjob.training.model_state.snapshot import RollbackPoint
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Replica:
         self.on_attach: Callable[[dict[str, Any], int], None] | None = None  # likewise
         self.interrupt_if_due: Callable[[], None] = lambda: None
         self.end_set_up: Callable[[], None] = lambda: None  # called when the round's first samples are asked for
-        self._snapshot: Snapshot | None = None
+        self._snapshot: RollbackPoint | None = None
         self._flags: list[Flags] = []  # of the lasting parts, and then of the attached ones
 
     @property
@@ -196,7 +196,7 @@ class Replica:
         """Marks the replica as the job's clean state in round `number`, and takes the first snapshot."""
         if self._flags:  # the other parts' flags are restored before any are attached
             self._flags[-1].restore(self.positions.get("flags", {}))
-        self._snapshot = Snapshot(self.parts, self.objects.values())
+        self._snapshot = RollbackPoint(self.parts, self.objects.values())
         self.round, self.stage, self._dirty = number, 0, False
         self.streamed, self.coming = {}, {}
 

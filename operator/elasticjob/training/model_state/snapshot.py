@@ -21,7 +21,7 @@ MOST_BYTES_COPIED = 1 << 20  # of one tensor or one object; a larger one is only
 _IMMUTABLE = (int, float, bool, str, bytes, type(None))
 
 
-class Snapshot:
+class RollbackPoint:
     """What is needed to roll back to the latest commit. Each round has its own."""
 
     def __init__(self, parts: dict[str, Any], objects: Collection[Any]) -> None:

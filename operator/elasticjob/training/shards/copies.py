@@ -23,7 +23,7 @@ from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.model_state.samples import Sample
 from elasticjob.training.shards import capture, layout
 from elasticjob.training.shards.peers import MEMBER_PATIENCE, Peer
-from elasticjob.training.shards.store import Address, Store
+from elasticjob.training.shards.store import Address, PieceStore
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +44,10 @@ class Copies:
     def __init__(
         self,
         replica: Replica,
-        store: Store,
+        store: PieceStore,
         offsets: sharding.Offsets,
         name: str,
-        members: Sequence[layout.Member],
+        members: Sequence[layout.RankLayout],
         addresses: Sequence[Address],
         check: Callable[[], None],
     ) -> None:

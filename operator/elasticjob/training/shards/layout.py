@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Member(NamedTuple):
+class RankLayout(NamedTuple):
     """What one rank tells the others as it attaches."""
 
     shards: str  # a digest of which blocks it has
@@ -14,13 +14,13 @@ class Member(NamedTuple):
     node: str
 
 
-def piece_numbers(members: Sequence[Member]) -> list[int]:
+def piece_numbers(members: Sequence[RankLayout]) -> list[int]:
     """Returns each rank's piece number, which is the first rank that has the same shards."""
     first: dict[str, int] = {}
     return [first.setdefault(member.shards, rank) for rank, member in enumerate(members)]
 
 
-def copiers(members: Sequence[Member]) -> dict[int, int]:
+def copiers(members: Sequence[RankLayout]) -> dict[int, int]:
     """Returns the rank that backs up each piece, by piece number. A piece that is on two machines needs no backup.
 
     In a job on one machine the backup goes to another node, and on one node to another process.

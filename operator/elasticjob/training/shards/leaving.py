@@ -8,13 +8,13 @@ from contextlib import suppress
 from elasticjob.training.model_state.pieces import Version
 from elasticjob.training.shards import survey
 from elasticjob.training.shards.peers import Peer
-from elasticjob.training.shards.store import Address, Inventory, Store
+from elasticjob.training.shards.store import Address, Inventory, PieceStore
 
 _SHARE_TO_WAIT = 1 / 3  # of the time that is left. The rest is for handing the pieces on, and for a checkpoint
 _POLL_SECONDS = 0.2
 
 
-def hand_on(store: Store, own: Address, leave_by: float) -> bool:
+def hand_on(store: PieceStore, own: Address, leave_by: float) -> bool:
     """Serves the pieces until the job no longer needs them, and returns whether that happened.
 
     The next round reads directly from this process. If that round is too slow to start, staying peers copy the pieces.
@@ -44,7 +44,7 @@ def _has_moved_past(inventories: Collection[Inventory], version: Version) -> boo
     return any(found.copied and found.copied.round > version.round for found in inventories)
 
 
-def _donate(store: Store, own: Address) -> None:
+def _donate(store: PieceStore, own: Address) -> None:
     """Has staying peers copy the pieces that they all lack, newest first. Piece numbers spread the load."""
     staying = _staying(store.facts.peers - {own})
     takers = sorted(staying)

@@ -12,7 +12,7 @@ from typing import Any
 from elasticjob.training.connection import Connection, listen
 from elasticjob.training.model_state import pieces
 from elasticjob.training.model_state.pieces import Contents, Piece, Read, Version
-from elasticjob.training.shards.store import Address, Inventory, Store
+from elasticjob.training.shards.store import Address, Inventory, PieceStore
 
 # Timeouts, in seconds of silence. A member's is long, because a lost member ends the round anyway.
 MEMBER_PATIENCE, OUTSIDER_PATIENCE = 120, 3
@@ -78,7 +78,7 @@ class Peer:
 class Server:
     """Answers each request in a thread of its own. It refuses one by closing the connection."""
 
-    def __init__(self, store: Store, host: str) -> None:
+    def __init__(self, store: PieceStore, host: str) -> None:
         self._store, self._listener = store, listen(host)
         self._listener.settimeout(None)
         self.address = Address(host, self._listener.getsockname()[1], secrets.token_hex(16))

@@ -28,7 +28,7 @@ class Inventory:
     is_leaving: bool = False
 
 
-class Store:
+class PieceStore:
     """Pieces by their version and number."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state.pieces import Contents, Read, Source, Version
 from elasticjob.training.shards.peers import MEMBER_PATIENCE, OUTSIDER_PATIENCE, Peer
-from elasticjob.training.shards.store import Address, Inventory, Store
+from elasticjob.training.shards.store import Address, Inventory, PieceStore
 
 _AT_ONCE = 64
 _POLL_SECONDS = 0.01
@@ -22,7 +22,7 @@ Inventories = Mapping[Address, Inventory]
 
 
 @dataclass(frozen=True)
-class Finding:
+class CompleteVersion:
     """A complete version, and where its pieces are."""
 
     version: Version
@@ -32,7 +32,7 @@ class Finding:
     members: set[Address]
     peers: set[Address]  # all who have answered
 
-    def source(self, store: Store, check: Callable[[], None]) -> Source:
+    def source(self, store: PieceStore, check: Callable[[], None]) -> Source:
         """Returns a source that prefers this rank's own pieces, and spreads other reads over their holders."""
 
         def read(number: int, reads: Sequence[Read]) -> None:
@@ -66,7 +66,7 @@ def needs_outsiders(inventories: Collection[Inventory]) -> bool:
     return not whole or any(found.planned and found.planned > whole[0] for found in inventories)
 
 
-def find(own: Address | None, may_ask_outsiders: bool, check: Callable[[], None]) -> Finding | None:
+def find(own: Address | None, may_ask_outsiders: bool, check: Callable[[], None]) -> CompleteVersion | None:
     """Finds the newest complete version. All ranks call it: rank 0 asks the peers, and broadcasts the result."""
     members = {Address(*address) for address in messages.gather(own) if address}
     finding = _survey(members, may_ask_outsiders, check) if dist.get_rank() == 0 else None
@@ -96,7 +96,7 @@ def ask(peers: Collection[Peer], until_still: bool = False) -> dict[Address, Inv
         return {peer.address: found for peer, found in zip(peers, pool.map(inventory_of, peers), strict=True) if found}
 
 
-def _survey(members: set[Address], may_ask_outsiders: bool, check: Callable[[], None]) -> Finding | None:
+def _survey(members: set[Address], may_ask_outsiders: bool, check: Callable[[], None]) -> CompleteVersion | None:
     inventories = ask([_peer(address, members, check) for address in members])
     if silent := members - inventories.keys():
         raise dist.DistNetworkError(f"Can't reach the member at {min(silent).host}, which has shards of the state.")
@@ -119,7 +119,7 @@ def _survey(members: set[Address], may_ask_outsiders: bool, check: Callable[[], 
             return _survey(members, may_ask_outsiders, check)
         copied = {found.copied for found in inventories.values()}
         fallback = next((candidate for candidate in whole if candidate in copied), version)
-        return Finding(version, holders, contents, fallback, members, set(inventories))
+        return CompleteVersion(version, holders, contents, fallback, members, set(inventories))
     return None
 
 

@@ -22,7 +22,7 @@ def is_url(folder: str | os.PathLike[str]) -> bool:
     return bool(_URL.match(os.fspath(folder)))
 
 
-class Backend(ABC):
+class Storage(ABC):
     """A store of files by name. A name may include folders."""
 
     location: str  # for messages
@@ -58,7 +58,7 @@ class Backend(ABC):
         """Deletes a file or a whole folder, if it is there."""
 
 
-class Mounted(Backend):
+class Mounted(Storage):
     """A folder in the file system."""
 
     is_remote = False
@@ -113,7 +113,7 @@ class Mounted(Backend):
         return self.path / name
 
 
-class Remote(Backend):
+class Remote(Storage):
     """A bucket, or any other file system of the user's fsspec. Writes are atomic because uploads are."""
 
     is_remote = True

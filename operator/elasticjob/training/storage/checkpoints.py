@@ -15,7 +15,7 @@ from elasticjob.training.model_state import pieces, trees
 from elasticjob.training.model_state.pieces import Piece, Source
 from elasticjob.training.model_state.replica import Replica, Tree
 from elasticjob.training.storage import archives, sharded
-from elasticjob.training.storage.backends import Backend, Mounted
+from elasticjob.training.storage.backends import Mounted, Storage
 from elasticjob.training.storage.folder import Folder, file_name
 from elasticjob.training.storage.health import Health
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 
-_GLANCE_SECONDS = 1  # how long a job that can train waits for remote storage
+_LISTING_TIMEOUT = 1  # how long a job that can train waits for remote storage
 
 
 class Checkpoints:
@@ -31,7 +31,7 @@ class Checkpoints:
 
     is_periodic = True  # the session saves at the start, at intervals, between rounds and at the end
 
-    def __init__(self, backend: Backend, interval: float, keep: int) -> None:
+    def __init__(self, backend: Storage, interval: float, keep: int) -> None:
         self.folder, self.health, self._interval, self._keep = Folder(backend), Health(backend), interval, keep
         self.shared = backend  # the folder that all nodes must share
         self._saved_at = time.monotonic()
@@ -52,10 +52,10 @@ class Checkpoints:
     def newest_step(self) -> int | None:
         return max((step for step, _ in self.folder.checkpoints()), default=None)
 
-    def glance(self) -> int | None:
+    def latest_step_or_none(self) -> int | None:
         """Returns the newest checkpoint's step, or None if there is none or the storage fails or is slow to answer."""
         with suppress(OSError):
-            return self.health.promptly(self.newest_step, _GLANCE_SECONDS)
+            return self.health.call_with_timeout(self.newest_step, _LISTING_TIMEOUT)
         return None
 
     def save(self, replica: Replica, is_suspended: bool = False) -> None:

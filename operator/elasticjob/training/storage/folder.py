@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from elasticjob.training.storage.backends import Backend
+from elasticjob.training.storage.backends import Storage
 
 WHOLE_MARK = ".metadata"  # a sharded checkpoint's last file
 
@@ -25,7 +25,7 @@ def file_name(step: int, kind: str) -> str:
 class Folder:
     """A folder that all nodes share. A step's checkpoint in it is one file or, if it is sharded, a folder of them."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Storage) -> None:
         self.backend = backend
 
     def checkpoints(self) -> list[tuple[int, str]]:

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
-from elasticjob.training.storage.backends import Backend
+from elasticjob.training.storage.backends import Storage
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.1
 class Health:
     """What the job's status is to say about its checkpoints."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Storage) -> None:
         self.backend = backend
         self.saved_step: int | None = None  # the latest that this rank knows to be stored
         self.write_problem = ""  # why the latest write failed
@@ -55,7 +55,7 @@ class Health:
             self.note_failure(error)
             raise
 
-    def promptly(self, request: Callable[[], Result], seconds: float, may_interrupt: bool = True) -> Result:
+    def call_with_timeout(self, request: Callable[[], Result], seconds: float, may_interrupt: bool = True) -> Result:
         """Returns `request()`. For remote storage, raises `TimeoutError` after `seconds`."""
         if not self.backend.is_remote:
             return request()
@@ -78,7 +78,7 @@ class Health:
     def require_answer(self, may_interrupt: bool = False) -> None:
         """Raises `OSError` if remote storage does not answer."""
         if self.backend.is_remote:
-            self.promptly(self.backend.listing, _ANSWER_SECONDS, may_interrupt)
+            self.call_with_timeout(self.backend.listing, _ANSWER_SECONDS, may_interrupt)
 
     def persistently(self, action: Callable[[], Result]) -> Result:
         """Returns `action()`, retrying through an outage of remote storage for up to ten minutes."""

@@ -19,7 +19,7 @@ from elasticjob.training.errors import Torn
 from elasticjob.training.model_state import pieces, trees
 from elasticjob.training.model_state.pieces import Contents, Piece, Read, Source, Version
 from elasticjob.training.storage import archives
-from elasticjob.training.storage.backends import Backend
+from elasticjob.training.storage.backends import Storage
 from elasticjob.training.storage.folder import WHOLE_MARK, Folder, file_name
 
 VERSION = 1
@@ -80,14 +80,14 @@ class Writer:
             pickle.dump(metadata, file)
 
 
-def open_checkpoint(backend: Backend, name: str, location: str) -> Source:
+def open_checkpoint(backend: Storage, name: str, location: str) -> Source:
     """Opens a complete sharded checkpoint. Raises `Torn` if its manifest is missing."""
     with suppress(FileNotFoundError), backend.reading(f"{name}/{_MANIFEST}") as file:
         return _source(backend, name, location, archives.load(file.read()))
     raise Torn(f"{_MANIFEST} is missing")
 
 
-def _source(backend: Backend, name: str, location: str, manifest: Any) -> Source:
+def _source(backend: Storage, name: str, location: str, manifest: Any) -> Source:
     archives.check_version(manifest, VERSION, location)
     indexes: dict[int, Index] = manifest["pieces"]
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from elasticjob.training.groups import messages
-from elasticjob.training.storage.backends import Backend, Remote
+from elasticjob.training.storage.backends import Remote, Storage
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.storage.health import Health
 
@@ -50,12 +50,12 @@ def require_access(backend: Remote, health: Health) -> None:
             raise OSError(backend.explain(error)) from error
 
     try:
-        health.promptly(try_all, _FIRST_ANSWER_SECONDS)
+        health.call_with_timeout(try_all, _FIRST_ANSWER_SECONDS)
     except OSError as error:
         raise OSError(f"Can't use the checkpoint_dir {backend.location}: {error}") from error
 
 
-def _write_marker(backend: Backend) -> str:
+def _write_marker(backend: Storage) -> str:
     with backend.writing(name := f".shared-{os.urandom(8).hex()}") as file:
         file.write(b"elasticjob is checking that all nodes share this folder.\n")
     return name

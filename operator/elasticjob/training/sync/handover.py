@@ -9,7 +9,7 @@ from elasticjob.training.errors import StateLost
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests
 from elasticjob.training.model_state.replica import Replica
-from elasticjob.training.shards.keeper import Keeper
+from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.storage.backends import Remote
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync import comparison, folder_check, matching, transfer
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Resumption:
+class HandoverCost:
     """What a change of round cost, for the job's status."""
 
     steps_lost: int
@@ -32,14 +32,14 @@ def synchronize(
     checkpoints: Checkpoints | None,
     reported_step: int,
     idle_for: float | None,
-    shards: Keeper | None = None,
-) -> Resumption:
+    shards: ShardManager | None = None,
+) -> HandoverCost:
     """Gives every rank the latest state, from a donor, from the pieces in memory, or else from a checkpoint.
 
     A rank that receives is left dirty: on a GPU, the caller has yet to verify that all of it arrived. All ranks raise
     `StateDiffers` if one rank's copy would overwrite another that differs.
     """
-    shards, own_digests = shards or Keeper(replica, checkpoints), comparison.own_digests(replica)
+    shards, own_digests = shards or ShardManager(replica, checkpoints), comparison.own_digests(replica)
     own = _report(replica, checkpoints, idle_for, digests.of(own_digests))
     reports = [RankReport(*fields) for fields in messages.gather(astuple(own))]
     choice = choose_donor(reports, reported_step, bool(checkpoints and not checkpoints.is_periodic))
@@ -72,7 +72,7 @@ def synchronize(
         checkpoints.health.saved_step, lost = replica.step, max(0, choice.reached - replica.step)
         log.warning("Resuming from %s; %d steps were lost.", checkpoints.location_of(name), lost)
     idle = [report.idle_for for report in reports if report.idle_for is not None]
-    return Resumption(max(0, choice.reached - replica.step), min(idle, default=None))
+    return HandoverCost(max(0, choice.reached - replica.step), min(idle, default=None))
 
 
 def _report(replica: Replica, checkpoints: Checkpoints | None, idle_for: float | None, digest: str) -> RankReport:
@@ -171,7 +171,7 @@ def _load(
     if checkpoints and held is None:
         if found := checkpoints.health.persistently(lambda: checkpoints.restore(replica, after=-1)):
             return found
-    elif checkpoints and held is not None and (checkpoints.glance() or 0) > held:
+    elif checkpoints and held is not None and (checkpoints.latest_step_or_none() or 0) > held:
         return checkpoints.health.persistently(lambda: checkpoints.restore(replica, after=held))
     if held is not None or choice.donor is not None:
         return None

@@ -53,7 +53,7 @@ class Randomness:
         if self._draws_late or not self._exchanges_early:
             self._replica.positions["generators"] = self._exchange(self._followed)
 
-    def review(self) -> None:
+    def detect_used_generators(self) -> None:
         """Finds which generators have advanced on any rank, and exchanges those. It is a collective, for a commit."""
         own, table = {kind: generators.read(kind) for kind in KINDS}, self._replica.positions["generators"]
         used = [kind for kind, row in self._reviewed.items() if not torch.equal(row, own[kind])]

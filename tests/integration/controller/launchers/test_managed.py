@@ -11,7 +11,7 @@ import pytest
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
 from elasticjob.agent.handler import Handler
-from elasticjob.agent.session import Session
+from elasticjob.agent.session import EtcdSession
 from elasticjob.api.terms import Reason
 from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.launchers.managed import ledger
@@ -26,7 +26,7 @@ IDLE = Registration("127.0.0.1", 1, 1)
 
 
 def member(stage, pod):
-    session = Session(stage.endpoint, pod, TIMEOUT, lambda: None)
+    session = EtcdSession(stage.endpoint, pod, TIMEOUT, lambda: None)
     session.publish(IDLE)
     session.start()
     stage.undo.callback(session.close)

@@ -16,7 +16,7 @@ from torch.distributed.elastic.rendezvous.etcd_rendezvous_backend import create_
 from elasticjob.api.terms import Reason
 from elasticjob.controller.etcd.certificates import client_context
 from elasticjob.controller.launchers.torchrun import codec
-from elasticjob.controller.launchers.torchrun.client import Client
+from elasticjob.controller.launchers.torchrun.client import EtcdV2Client
 from elasticjob.controller.launchers.torchrun.feed import Feed
 from elasticjob.controller.planning.decision import Edit
 from elasticjob.controller.planning.view import UnreachableError, UnreadableError, View
@@ -33,7 +33,7 @@ class Etcd:
         self.files = servers.write_certificates(folder)
 
     def client(self, tls=None):
-        return Client(("127.0.0.1", self.port), "localhost", tls or client_context(self.files), "run")
+        return EtcdV2Client(("127.0.0.1", self.port), "localhost", tls or client_context(self.files), "run")
 
     def feed(self, on_change, tls=None):
         return Feed(("127.0.0.1", self.port), "localhost", tls or client_context(self.files), "run", 10, on_change)

@@ -9,7 +9,7 @@ from elasticjob.controller.children import network, worker
 from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.failures import markers
 from elasticjob.controller.objects import quantities
-from elasticjob.controller.settings import Agent, Etcd
+from elasticjob.controller.settings import AgentSettings, Etcd
 from tests.support.scene import make_job
 
 TEMPLATE = {
@@ -39,7 +39,7 @@ def build(avoided=(), faulty=(), **spec):
     job.status.agent_image, job.status.faulty_nodes = "agent:1", list(faulty)
     job.status.rendezvous = Rendezvous(pod_name="etcd-0", revision="")
     job.status.avoided_nodes, job.status.workers = list(avoided), [Worker(name="w")]
-    return worker.pod(job, "w", "10.0.1.1", Agent())
+    return worker.pod(job, "w", "10.0.1.1", AgentSettings())
 
 
 def contains(whole, part):
@@ -80,7 +80,7 @@ def test_a_faulty_machine_is_banned_by_its_marker_and_by_no_node_affinity_which_
     required, own = "requiredDuringSchedulingIgnoredDuringExecution", {"topologyKey": "zone"}
     affinity = build(pod={"affinity": {"podAntiAffinity": {required: [own]}}}, faulty=["bad"])["spec"]["affinity"]
     kept, ban = affinity["podAntiAffinity"][required]
-    mark = markers.pod(make_job(), "m", "bad", Agent())
+    mark = markers.pod(make_job(), "m", "bad", AgentSettings())
     assert (kept, ban["topologyKey"], mark["spec"]["nodeName"]) == (own, "kubernetes.io/hostname", "bad")
     assert contains(mark["metadata"]["labels"], ban["labelSelector"]["matchLabels"])
     assert required not in affinity["nodeAffinity"]
@@ -88,7 +88,7 @@ def test_a_faulty_machine_is_banned_by_its_marker_and_by_no_node_affinity_which_
 
 def test_no_pod_names_a_user_and_the_installer_follows_a_pod_that_asks_for_root():
     job = make_job()
-    pods = [build(launcher="Managed"), etcd.pod(job, "e", Etcd()), markers.pod(job, "m", "bad", Agent())]
+    pods = [build(launcher="Managed"), etcd.pod(job, "e", Etcd()), markers.pod(job, "m", "bad", AgentSettings())]
     assert "runAsUser" not in json.dumps(pods)
     as_root = build(launcher="Managed", pod={"securityContext": {"runAsUser": 0}})
     assert [pod["spec"]["initContainers"][0]["securityContext"]["runAsNonRoot"] for pod in (pods[0], as_root)] == [

@@ -5,7 +5,7 @@ import pytest
 from elasticjob.controller.children import worker
 from elasticjob.controller.planning.decision import Create
 from elasticjob.controller.planning.snapshot import Phase, Problem
-from elasticjob.controller.settings import Agent
+from elasticjob.controller.settings import AgentSettings
 from tests.support.managed_scene import ManagedScene
 from tests.support.scene import TorchrunScene
 
@@ -28,7 +28,7 @@ def surplus(scene):
 )
 def test_only_pods_above_the_fewest_that_can_train_get_the_class(spec, classes):
     scene = ManagedScene(maxNodes=4, pod={"priorityClassName": "own", "priority": 7}, **spec).wait(1)
-    pods = [worker.pod(scene.job, scene.name(number), "10.0.0.1", Agent())["spec"] for number in scene.workers]
+    pods = [worker.pod(scene.job, scene.name(number), "10.0.0.1", AgentSettings())["spec"] for number in scene.workers]
     assert [(pod["priorityClassName"], "priority" in pod) for pod in pods] == [(c, c == "own") for c in classes]
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from elasticjob.agent.diagnosis.paces import RecentSteps
-from elasticjob.agent.in_worker.reports import Step
+from elasticjob.agent.in_worker.reports import StepTimes
 from elasticjob.controller.progress.slow_ranks import is_slow
 from elasticjob.protocol.records import Pace
 from tests.support.managed_scene import ManagedScene
@@ -49,7 +49,7 @@ def test_uneven_steps_and_rank_0s_logging_pass_and_half_as_much_again_does_not(s
         recent, now = RecentSteps(0), 0
         for number in range(1, 600):
             seconds = 0.05 * factor * chance.uniform(0.6, 1.4) + (number % logs_every == 0)
-            recent.add([Step(now := now + seconds, seconds, 0, 0, 4)])
+            recent.add([StepTimes(now := now + seconds, seconds, 0, 0, 4)])
         return recent.pace()
 
     assert not is_slow(measure(1, logs_every=10), measure(1))

@@ -20,7 +20,7 @@ from torch.distributed.tensor import Replicate
 
 import elasticjob
 from elasticjob.training.session import Session
-from elasticjob.training.shards import keeper
+from elasticjob.training.shards import manager
 from elasticjob.training.storage.backends import Mounted
 from tests.support.ranks import on_ranks
 from tests.support.sharded import script
@@ -88,7 +88,7 @@ def train_with_cached_listings(group, folder, stale, patience):
             return {file: mark for file, mark in found.items() if not file.endswith(f"-{1 - group.rank}.index")}
         return found
 
-    Mounted.listing, keeper._LISTING_PATIENCE = cached, patience
+    Mounted.listing, manager._LISTING_PATIENCE = cached, patience
     try:
         train(group, folder, "fsdp", 2)
     except OSError as error:

@@ -10,12 +10,12 @@ import torch
 from elasticjob.training.model_state import pieces
 from elasticjob.training.model_state.pieces import COMMON, Builder, Version
 from elasticjob.training.shards import layout, survey
-from elasticjob.training.shards.layout import Member
+from elasticjob.training.shards.layout import RankLayout
 from elasticjob.training.shards.store import Inventory
 
 
 def members(shards, machines, nodes=None):
-    return list(map(Member, shards, machines, nodes or machines))
+    return list(map(RankLayout, shards, machines, nodes or machines))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import TypeVar
 from aiolimiter import AsyncLimiter
 
 from elasticjob.api.terms import Reason
-from elasticjob.controller.etcd.connection import Connection
+from elasticjob.controller.etcd.connection import EtcdConnection
 from elasticjob.controller.launchers.managed.ledger import Ledger
 from elasticjob.controller.planning.view import ManagedView, Outage, UnreachableError, UnreadableError
 from elasticjob.protocol import etcd_gateway, records
@@ -41,7 +41,7 @@ class Feed:
         heartbeat_timeout: int,
         on_change: Callable[[str], None],
     ) -> None:
-        self._etcd = Connection(address, server_name, tls, etcd_gateway.MAX_MESSAGE)
+        self._etcd = EtcdConnection(address, server_name, tls, etcd_gateway.MAX_MESSAGE)
         self._timeout, self._on_change = heartbeat_timeout, on_change
         self._ledger = Ledger(heartbeat_timeout)
         self._read_limit = AsyncLimiter(etcd_gateway.MAX_MESSAGE, etcd_gateway.MAX_MESSAGE / _BYTES_PER_SECOND)

@@ -5,7 +5,7 @@ from elasticjob.api.status import Failure, Worker, WorkerState
 from elasticjob.api.terms import Verdict
 from elasticjob.controller import lifecycle
 from elasticjob.controller.failures import causes, policy, starts
-from elasticjob.controller.failures.causes import Cause, Kind
+from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import eviction, holders, rounds, witnesses
 from elasticjob.controller.membership.roster import Why, retire, retire_all
 from elasticjob.controller.planning.plan import Plan, with_view
@@ -88,7 +88,7 @@ def judge_round(plan: Plan, view: ManagedView) -> None:
 
     outcomes = _of_latest_round(plan, view)
     failed = [name for name, outcome in outcomes.items() if outcome.result == "failed"]
-    culprits = [name for name in failed if causes.kind_of(outcomes[name]) is not Kind.PEER]
+    culprits = [name for name in failed if causes.kind_of(outcomes[name]) is not CauseKind.PEER]
     if done != at_work.keys():
         plan.interruption = "The round is ending, and some nodes have yet to report."
         if culprits or not failed or plan.elapsed(view.reported_for, _CULPRIT_TIMEOUT):
@@ -99,7 +99,7 @@ def judge_round(plan: Plan, view: ManagedView) -> None:
         plan.interruption = "The round is ending, and some nodes can't reach each other."
     elif culprits:
         found = [causes.of_outcome(at_work[name], outcomes[name]) for name in culprits]
-        first = min(found, key=lambda cause: cause.kind is Kind.OWN)  # a specific cause may explain the others
+        first = min(found, key=lambda cause: cause.kind is CauseKind.OWN)  # a specific cause may explain the others
         _judge(plan, [at_work[name] for name in culprits], first)
     elif failed:
         _judge_broken_connections(plan, outcomes, outcomes[failed[0]], at_work[failed[0]])
@@ -131,7 +131,7 @@ def _judge_failure_in_resize(plan: Plan, view: ManagedView) -> None:
     for worker in status.ranked_workers:
         outcome = outcomes.get(worker.name)
         # A death by signal says too little: NCCL aborts a process whose peer was stopped a moment before it.
-        if outcome and 0 < (outcome.exit_code or 0) < 128 and causes.kind_of(outcome) is not Kind.PEER:
+        if outcome and 0 < (outcome.exit_code or 0) < 128 and causes.kind_of(outcome) is not CauseKind.PEER:
             rounds.reopen(plan)
             _judge(plan, [worker], causes.of_outcome(worker, outcome))
             return
@@ -164,7 +164,7 @@ def _judge_hang(plan: Plan, view: ManagedView) -> None:
     culprit = next((w for w in plan.status.workers if findings and w.name == findings[0].pod), None)
     if culprit:
         failure.pod_name, failure.node_name, failure.rank = culprit.name, culprit.node_name, findings[0].rank
-    cause = Cause(Kind.HANG, failure)
+    cause = Cause(CauseKind.HANG, failure)
     if culprit and starts.absorb(plan, [culprit], cause):
         return
     policy.judge(plan, cause)

@@ -5,7 +5,7 @@ from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.objects import common
-from elasticjob.controller.settings import Agent
+from elasticjob.controller.settings import AgentSettings
 from elasticjob.protocol.environment import MACHINE_VARIABLE
 
 _HOME = "/elasticjob"
@@ -15,7 +15,7 @@ _VOLUME = "elasticjob-agent"
 _RESOURCES = {"cpu": "250m", "memory": "64Mi"}
 
 
-def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agent) -> None:
+def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: AgentSettings) -> None:
     """Adds the init container that copies the agent into the pod, and runs the trainer's command through the agent."""
     trainer = pod_spec["containers"][0]
     trainer["command"] = [f"{_HOME}/launch", *command.under_torchrun(job.spec)]
@@ -31,7 +31,7 @@ def configure(job: ElasticJob, pod_spec: Json, service_address: str, agent: Agen
             pod_spec["imagePullSecrets"].append(secret)
 
 
-def installer(job: ElasticJob, agent: Agent) -> Json:
+def installer(job: ElasticJob, agent: AgentSettings) -> Json:
     """Builds the init container that installs the agent. It runs as the pod's user if set, or else as its image's."""
     is_root = (job.spec.template["spec"].get("securityContext") or {}).get("runAsUser") == 0
     return {

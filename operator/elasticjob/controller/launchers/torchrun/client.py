@@ -38,7 +38,7 @@ class _BoundedPool(urllib3.PoolManager):
         return urllib3.HTTPResponse(io.BytesIO(body), response.headers, response.status)
 
 
-class Client:
+class EtcdV2Client:
     """Reads and edits the state of one run, with python-etcd's errors translated."""
 
     def __init__(self, address: tuple[str, int], server_name: str, tls: ssl.SSLContext, run_id: str) -> None:

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import TypeVar
 
-from elasticjob.controller.etcd.connection import Connection
+from elasticjob.controller.etcd.connection import EtcdConnection
 from elasticjob.controller.launchers.torchrun import codec
-from elasticjob.controller.launchers.torchrun.client import MAX_RESPONSE, Client, value_in
+from elasticjob.controller.launchers.torchrun.client import MAX_RESPONSE, EtcdV2Client, value_in
 from elasticjob.controller.launchers.torchrun.ledger import Ledger
 from elasticjob.controller.launchers.torchrun.schedule import Schedule
 from elasticjob.controller.launchers.torchrun.state import State
@@ -42,8 +42,8 @@ class Feed:
         heartbeat_timeout: int,
         on_change: Callable[[str], None],
     ) -> None:
-        self._client = Client(address, server_name, tls, run_id)
-        self._etcd = Connection(address, server_name, tls, MAX_RESPONSE)
+        self._client = EtcdV2Client(address, server_name, tls, run_id)
+        self._etcd = EtcdConnection(address, server_name, tls, MAX_RESPONSE)
         self._on_change = on_change
         self._ledger = Ledger()
         self._schedule = Schedule(self._ledger, heartbeat_timeout)

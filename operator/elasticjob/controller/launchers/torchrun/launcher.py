@@ -13,7 +13,7 @@ from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller import lifecycle
 from elasticjob.controller.etcd import upkeep
 from elasticjob.controller.failures import causes, policy
-from elasticjob.controller.failures.causes import Cause, Kind
+from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import roster, rounds
 from elasticjob.controller.planning.decision import Edit
 from elasticjob.controller.planning.plan import Plan, with_view
@@ -168,7 +168,7 @@ def _charge_round(plan: Plan, times: int = 1) -> None:
     if plan.snapshot.logs is None:
         plan.logs_wanted = tuple(worker.name for worker in members[:_MAX_LOGS])
     failure = causes.of_round(members, plan.snapshot.logs or {}, command.procs_per_node(plan.spec))
-    policy.judge(plan, Cause(Kind.OWN, failure), times=times)
+    policy.judge(plan, Cause(CauseKind.OWN, failure), times=times)
     if not plan.finished and plan.status.wait:
         upkeep.start_afresh(plan)  # torchrun can't be told to wait, only stopped
 

@@ -20,7 +20,7 @@ from elasticjob.training.frameworks.checks.gradients import Gradients
 from elasticjob.training.frameworks.checks.probe import Probe
 from elasticjob.training.frameworks.checks.probing import SHARE_OF_TIME, Probing
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
-from elasticjob.training.frameworks.checks.world import Phase, World
+from elasticjob.training.frameworks.checks.world import LoopPhase, World
 from elasticjob.training.frameworks.passes import collectives_started
 from elasticjob.training.frameworks.patches import do_nothing
 from elasticjob.training.frameworks.script_state.state import ScriptState
@@ -67,7 +67,7 @@ class Checks:
 
     def begin_round(self, size: int) -> None:
         self._is_full = size == self._full_size
-        self._world.thread, self._world.phase = threading.get_ident(), Phase.HOOKS
+        self._world.thread, self._world.phase = threading.get_ident(), LoopPhase.HOOKS
         self._probing.begin_round(self._is_full)
         self._summaries: list[Summary] = []  # after each of a batch's passes
         self._before_hook: tuple[str, Summary, Any] | None = None  # at a hook's collective: its place, and the values
@@ -85,7 +85,7 @@ class Checks:
         before = (collectives_started(), world.collectives) if is_counted else None
         decided = None if is_full else self.decisions()
         with (
-            world.during(Phase.PASS),
+            world.during(LoopPhase.PASS),
             nullcontext() if is_padding else self._probing.one_pass(),
             self._gradients.one_pass(is_thorough=not is_full or self._is_inspected),
         ):

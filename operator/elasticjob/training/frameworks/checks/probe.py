@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from elasticjob.training.frameworks.checks import taint, values
 from elasticjob.training.frameworks.checks.graphs import BackwardCode
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
-from elasticjob.training.frameworks.checks.world import Phase, Simulated, World
+from elasticjob.training.frameworks.checks.world import LoopPhase, Simulated, World
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_open
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
@@ -122,7 +122,7 @@ class Probe:
 
         with ExitStack() as stack:
             stack.callback(self._values.remember())
-            for context in (generators.kept(), _quietly(), self._world.during(Phase.PASS)):
+            for context in (generators.kept(), _quietly(), self._world.during(LoopPhase.PASS)):
                 stack.enter_context(context)
             stack.enter_context(replaced(torch.autograd, backward=note_loss))
             if self._ddp is not None:  # its forward pass has collectives of its own

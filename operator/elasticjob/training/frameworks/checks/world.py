@@ -35,7 +35,7 @@ _COLLECTIVE_WORDS = ("gather", "reduce", "broadcast", "scatter", "Sampler")
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._")
 
 
-class Phase(Enum):
+class LoopPhase(Enum):
     """What the training loop is doing."""
 
     PASS = auto()  # a forward and a backward pass
@@ -56,7 +56,7 @@ _installed: "list[World]" = []
 
 def evaluating() -> AbstractContextManager[None]:
     """Shows the script the round's true size inside the block, and allows any collective."""
-    return _installed[-1].during(Phase.EVALUATION) if _installed else nullcontext()
+    return _installed[-1].during(LoopPhase.EVALUATION) if _installed else nullcontext()
 
 
 def without_collectives(instead: Callable[[], None] = do_nothing) -> AbstractContextManager[None]:
@@ -83,7 +83,7 @@ class World:
 
     def __init__(self, full_size: int, on_hook_collective: Callable[[Call], None]) -> None:
         self._full_size, self._on_hook_collective = full_size, on_hook_collective
-        self.phase, self.thread = Phase.HOOKS, threading.get_ident()
+        self.phase, self.thread = LoopPhase.HOOKS, threading.get_ident()
         self.simulated: Simulated | None = None
         self.asked: dict[str, str] = {}  # what the script has asked for in its passes, by the place in its code
         self.first_asked: int | None = None  # autograd's sequence number at the pass's first question
@@ -108,7 +108,7 @@ class World:
             yield
 
     @contextmanager
-    def during(self, phase: Phase) -> Iterator[None]:
+    def during(self, phase: LoopPhase) -> Iterator[None]:
         before, self.phase, self.thread = self.phase, phase, threading.get_ident()
         with undoing(lambda: setattr(self, "phase", before)):
             yield
@@ -117,7 +117,7 @@ class World:
     def _is_watching(self) -> bool:
         is_compiling = torch.compiler.is_compiling()
         is_ours = threading.get_ident() == self.thread or _is_in_backward()  # backward has its own threads on a GPU
-        return is_ours and not is_compiling and self.phase is not Phase.EVALUATION
+        return is_ours and not is_compiling and self.phase is not LoopPhase.EVALUATION
 
     def _answer(self, call: Call | None, question: str, truth: int) -> int:
         """Returns the rank or the size to show the script, and records the question if it comes from a pass.
@@ -126,7 +126,7 @@ class World:
         """
         if call is None:
             return truth
-        if self.phase is Phase.HOOKS:
+        if self.phase is LoopPhase.HOOKS:
             return self._full_size if question == "size" and not _is_for_a_collective(call) else truth
         if self.simulated:
             return int(getattr(self.simulated, question))
@@ -145,7 +145,7 @@ class World:
             if not self._is_watching:
                 return truth
             call = callers.script_call()
-            is_direct = call and (self.phase is Phase.PASS or call.entry == "get_world_size")
+            is_direct = call and (self.phase is LoopPhase.PASS or call.entry == "get_world_size")
             return self._answer(call, question, truth) if is_direct else truth
 
         return ask
@@ -164,7 +164,7 @@ class World:
             if name not in vars(state):
                 raise AttributeError(name)
             is_partial = vars(state) is sys.modules["accelerate.state"].PartialState._shared_state
-            is_shown = question == "size" and self.phase is Phase.PASS and not is_partial  # it is the full size
+            is_shown = question == "size" and self.phase is LoopPhase.PASS and not is_partial  # it is the full size
             truth = vars(state)[name]
             return self._answer(callers.script_call(), question, truth) if self._is_watching and not is_shown else truth
 
@@ -173,13 +173,13 @@ class World:
     def _trap_collective(self, method: Any, name: str) -> Any:
         def run(group: Any, *arguments: Any, **keywords: Any) -> Any:
             is_watching = self._is_watching
-            may_average = name in _SUMS and self.phase is not Phase.PASS and threading.get_ident() == self.thread
+            may_average = name in _SUMS and self.phase is not LoopPhase.PASS and threading.get_ident() == self.thread
             call = callers.script_call() if is_watching or may_average else None
             if may_average:
                 self._refuse_kept_size(call)
             if is_watching:
                 self.collectives += 1
-                purpose = _purpose() if self.phase is Phase.PASS else "own"
+                purpose = _purpose() if self.phase is LoopPhase.PASS else "own"
                 if self.simulated and purpose != "sharding":  # which stays real, since all ranks probe together
                     return _imitate(self.simulated, name, *arguments[:2])
                 if call is None and isinstance(purpose, Call):
@@ -205,7 +205,7 @@ class World:
                 raise UnsupportedScript(cause, "Ask for the world size where it is used")
 
     def _note_collective(self, call: Call, name: str) -> None:
-        if self.phase is Phase.HOOKS:
+        if self.phase is LoopPhase.HOOKS:
             if name != "broadcast":  # whose result is the same at any size
                 self._on_hook_collective(call)
         elif name in _OTHERS or _is_in_backward():

@@ -11,7 +11,7 @@ from transformers.trainer_utils import has_length
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import counters
-from elasticjob.training.frameworks.batches import ranks_stood_for
+from elasticjob.training.frameworks.batches import local_virtual_ranks
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
 from elasticjob.training.frameworks.trainer.loop import Position
 from elasticjob.training.groups import messages
@@ -59,7 +59,7 @@ class StreamedLoader:
         return getattr(self._original, name)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        position, ranks = self._position, ranks_stood_for(self._full_size)
+        position, ranks = self._position, local_virtual_ranks(self._full_size)
         names = [_ALL] if _ALL in self._loaders else list(map(str, ranks))
         readers = {name: self._resumed(name) for name in names}
         while True:

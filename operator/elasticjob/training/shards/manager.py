@@ -20,9 +20,9 @@ from elasticjob.training.model_state.pieces import COMMON, Piece, Source, Versio
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards import attaching, capture, filling, leaving, survey
 from elasticjob.training.shards.copies import Copies
-from elasticjob.training.shards.layout import Member
+from elasticjob.training.shards.layout import RankLayout
 from elasticjob.training.shards.peers import Server
-from elasticjob.training.shards.store import Address, Store
+from elasticjob.training.shards.store import Address, PieceStore
 from elasticjob.training.storage import archives
 from elasticjob.training.storage.checkpoints import Checkpoints
 
@@ -34,11 +34,11 @@ _LISTING_PATIENCE = 90  # seconds to wait for other ranks' files to show. NFS ca
 _ALL_NEED_THE_FOLDER = "Each rank writes and reads its own shards, so all must give State the checkpoint_dir."
 
 
-class Keeper:
+class ShardManager:
     """Loads the attached parts when a round begins, keeps backup copies of them, and captures them when it ends."""
 
     def __init__(self, replica: Replica, checkpoints: Checkpoints | None) -> None:
-        self._replica, self._checkpoints, self._store = replica, checkpoints, Store()
+        self._replica, self._checkpoints, self._store = replica, checkpoints, PieceStore()
         self._group: Group | None = None  # None without an agent, when no process outlives a loss
         self._server: Server | None = None
         self._source: Source | None = None  # from the hand-over until the script attaches
@@ -58,12 +58,12 @@ class Keeper:
     def begin_round(self, group: Group) -> None:
         self._group, self._tries = group, 0
 
-    def find(self) -> survey.Finding | None:
+    def find(self) -> survey.CompleteVersion | None:
         """Finds the newest complete version in memory. All ranks must call it."""
         own = self._server.address if self._server else None
         return survey.find(own, self._tries < _TRIES_WITH_OUTSIDERS, self._check) if self._group else None
 
-    def resume_from_memory(self, finding: survey.Finding) -> None:
+    def resume_from_memory(self, finding: survey.CompleteVersion) -> None:
         self._store.keep(lambda piece: piece.version in (finding.version, finding.fallback))
         self._store.facts.peers, self._fallback = finding.peers, finding.fallback
         self._resume(lambda: finding.source(self._store, self._check))
@@ -234,7 +234,7 @@ class Keeper:
             raise ValueError(_ALL_NEED_THE_FOLDER)
         name, addresses = rows[0][1], [Address(*row[2]) for row in rows if row[2]]
         copies = Copies(
-            self._replica, self._store, offsets, name, [Member(*r[4:]) for r in rows], addresses, self._check
+            self._replica, self._store, offsets, name, [RankLayout(*r[4:]) for r in rows], addresses, self._check
         )
         held = {piece.version.layout for piece in self._store.all()}
         self._duties = {layout: duties for layout, duties in self._duties.items() if layout in held}
