@@ -9,6 +9,7 @@ from elasticjob.controller.membership import holders
 from elasticjob.controller.planning.children import HALTED, Child, Kind
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.snapshot import Phase, Pod
+from elasticjob.controller.queueing import quota
 
 _CREATE_BATCH = 32  # pods per pass, so that a large start never delays an eviction
 _SIDECAR_TIMEOUT = 3  # a pod without sidecars reports its end a moment after its container does
@@ -70,7 +71,9 @@ def _awaited_holders(plan: Plan) -> list[str]:
     busy, suspended = holders.busy_holders(plan), plan.status.condition(ConditionType.SUSPENDED)
     if not (busy and suspended) or plan.finished or holders.paused_holders(plan):
         return []
-    is_reclaimed = plan.status.is_queued and plan.elapsed_since(suspended.last_transition_time, plan.spec.grace_seconds)
+    # Being queued does not tell: a job that is resumed is queued while its old pods still have their quota.
+    since = quota.wanted_back_since(plan, suspended.last_transition_time) if plan.is_suspended else None
+    is_reclaimed = since is not None and plan.elapsed_since(since, plan.spec.grace_seconds)
     all_are_dropped = all(worker.standing is Standing.OUTSIDE for worker in plan.status.workers)
     return busy if all_are_dropped and not is_reclaimed else []
 

@@ -1,6 +1,7 @@
 """Finds which of a job's Kueue Workloads have room for a worker."""
 
 from collections.abc import Mapping
+from datetime import datetime
 
 from elasticjob.api.terms import Reason
 from elasticjob.controller.planning.plan import Plan
@@ -20,6 +21,18 @@ def free_workloads(plan: Plan) -> list[str]:
     """Returns the names of the admitted surplus Workloads that are unused, or used only by a leaving worker."""
     used = {worker.workload for worker in plan.status.staying_workers}
     return [w.name for w in surplus_workloads(plan) if w.is_admitted and w.name not in used]
+
+
+def wanted_back_since(plan: Plan, earliest: datetime) -> datetime | None:
+    """Returns since when Kueue has wanted the quota of a pod that is not yet deleted, or None if it wants none.
+
+    The result is never before `earliest`, which also stands for the time at which a Workload was deleted.
+    """
+    if not isinstance(workloads := plan.snapshot.workloads, Mapping):
+        return None
+    used = (workloads.get(pod.workload) for pod in plan.running_pods() if pod.workload and not pod.deleting)
+    lost = (workload for workload in used if not (workload and workload.is_admitted))
+    return min((max(earliest, w.evicted_at) if w and w.evicted_at else earliest for w in lost), default=None)
 
 
 def problem(plan: Plan) -> Problem | None:

@@ -73,3 +73,16 @@ def test_a_queue_that_wants_its_quota_back_waits_only_for_the_grace_period():
     scene.evict(scene.minimum.name)
     assert deleted(scene.wait(18)) == []
     assert deleted(scene.wait(4)) == [0, 1]
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_job_that_was_suspended_in_its_queue_waits_for_its_holders_until_their_quota_is_wanted_back(is_resumed):
+    scene = QueueScene(quota=2, checkpointGraceSeconds=20).start_pods()
+    workload = scene.minimum.name
+    scene.in_script.update((0, 1))
+    scene.edit(suspend=True)
+    scene.wait(2).edit(suspend=not is_resumed)
+    assert (deleted(scene.wait(60)), scene.status.is_queued) == ([], is_resumed)
+    scene.evict(workload)
+    assert deleted(scene.wait(18)) == []
+    assert deleted(scene.wait(4)) == [0, 1]
