@@ -55,11 +55,14 @@ def needs_time_to_save(plan: Plan, dropped: Worker) -> bool:
 
 
 def busy_holders(plan: Plan) -> list[str]:
-    """Returns the pods that hold the state and are still running the latest round, including dropped workers."""
-    reports = plan.registrations
-    return [
-        pod for pod, r in reports.items() if r.running and r.round == plan.status.round and r.state_step is not None
-    ]
+    """Returns the pods that hold the state and are still running the latest round, including dropped workers.
+
+    Until a prepared round has taken a step, its members may still report the round that they have switched from.
+    """
+    status, reports = plan.status, plan.registrations
+    is_switching = status.history and status.history[-1].preparation and not status.round_has_stepped
+    rounds = (status.round - 1, status.round) if is_switching else (status.round,)
+    return [pod for pod, r in reports.items() if r.running and r.round in rounds and r.state_step is not None]
 
 
 def paused_holders(plan: Plan) -> list[str]:

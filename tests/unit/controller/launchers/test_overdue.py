@@ -86,3 +86,16 @@ def test_a_job_that_was_suspended_in_its_queue_waits_for_its_holders_until_their
     scene.evict(workload)
     assert deleted(scene.wait(18)) == []
     assert deleted(scene.wait(4)) == [0, 1]
+
+
+def test_a_suspension_waits_for_holders_that_have_yet_to_report_their_switch_to_a_prepared_round():
+    scene = ManagedScene(library=True).train(0, 1, 2)
+    scene.in_script.update((0, 1, 2))
+    scene.edit(replicas=2)
+    assert (scene.wait(1).status.round, scene.agents[0].round, deleted(scene)) == (2, 1, [2])
+    scene.silent.update((0, 1))
+    scene.edit(suspend=True)
+    assert deleted(scene.wait()) == [2]
+    scene.silent.clear()
+    scene.in_script.clear()
+    assert deleted(scene.wait(1)) == [0, 1, 2]
