@@ -35,7 +35,7 @@ def _begin_with_a_holder(plan: Plan, view: ManagedView, candidates: list[str], s
     It waits if the only one is silent or saving.
     """
     members, held = candidates[:size], holders.holders(plan)
-    if holders.unheard(plan) or (not held and _is_a_leaver_saving(plan, view)):
+    if holders.unheard(plan) or _is_a_leaver_saving(plan, view, held or set()):
         return
     if held and held.isdisjoint(members):
         if held.isdisjoint(candidates):
@@ -44,12 +44,18 @@ def _begin_with_a_holder(plan: Plan, view: ManagedView, candidates: list[str], s
     rounds.begin(plan, members, at_least=max(view.registrations[name].round for name in members) + 1)
 
 
-def _is_a_leaver_saving(plan: Plan, view: ManagedView) -> bool:
-    """Whether a dropped pod still has the full state, which it writes to a checkpoint before it exits."""
+def _is_a_leaver_saving(plan: Plan, view: ManagedView, held: set[str]) -> bool:
+    """Whether a dropped pod has a full state that the workers in `held` lack, and so saves it before it exits.
+
+    A worker that has missed a round has an older state. One of the same round is at most a step behind, which is not
+    worth a wait.
+    """
+    kept = [view.registrations[name] for name in held]
     leavers = view.registrations.keys() - {worker.name for worker in plan.status.workers}
     running = {pod.name for pod in plan.running_pods() if pod.phase is Phase.RUNNING}
     reports = (view.registrations[name] for name in (leavers & running) - witnesses.not_waited_for(plan, view))
-    return any(report.state_step is not None and not report.state_is_sharded for report in reports)
+    whole = ((r.state_round, r.state_step) for r in reports if r.state_step is not None and not r.state_is_sharded)
+    return any(all(r.state_round < number and (r.state_step or 0) < step for r in kept) for number, step in whole)
 
 
 def _all_are_idle(plan: Plan, view: ManagedView) -> bool:

@@ -142,3 +142,14 @@ def test_no_round_begins_while_the_last_holder_saves_on_its_way_out():
     assert scene.wait(20).status.round == 1
     scene.exit(1, 143)
     assert scene.wait(1).status.round == 2
+
+
+def test_a_spare_with_an_older_state_does_not_begin_a_round_while_the_last_holder_saves():
+    scene = ManagedScene(minNodes=1, maxNodes=2, spares=1, library=True).train(0, 1, 2)
+    scene.update(0, state_step=None)
+    scene.update(2, state_round=0, state_step=3)
+    scene.declining.add(0)
+    scene.delete(1)
+    assert scene.wait(20).status.round == 1
+    scene.exit(1, 143)
+    assert scene.wait(1).members == [0, 2]
