@@ -1,5 +1,6 @@
 """A scene whose members follow the Managed protocol, and whose etcd is read by the real ledger."""
 
+import functools
 import itertools
 from dataclasses import is_dataclass, replace
 
@@ -11,6 +12,11 @@ from elasticjob.protocol.records import Activity, Outcome, Progress, Registratio
 from tests.support.scene import Scene
 
 BROKEN_CONNECTION = "RuntimeError: Connection closed by peer"
+
+
+@functools.lru_cache(maxsize=16)  # every agent reads the order several times in each tick
+def _decode_order(value):
+    return records.decode(Round, value)
 
 
 class ManagedScene(Scene):
@@ -34,12 +40,12 @@ class ManagedScene(Scene):
     @property
     def order(self):
         entry = self.keys.get(records.ROUND)
-        return entry and records.decode(Round, entry.value)
+        return entry and _decode_order(entry.value)
 
     @property
     def next_order(self):
         entry = self.keys.get(records.NEXT_ROUND)
-        return entry and records.decode(Round, entry.value)
+        return entry and _decode_order(entry.value)
 
     @property
     def members(self):

@@ -201,8 +201,8 @@ class Scene:
                 self.pods.setdefault(
                     name, Pod(name, phase=Phase.UNSCHEDULED, grace_seconds=self.job.spec.grace_seconds)
                 )
-            case Delete(Child(Kind.POD, name)) if name in self.pods:
-                self.delete(name)
+            case Delete(Child(Kind.POD, name), at_once) if name in self.pods:
+                self.delete(name, grace=1 if at_once else None)
             case Update(Child(Kind.POD, name)) if name in self.pods:
                 self.change(name, halted=True, active=False, phase=Phase.ENDED)
             case Create(child) | Update(child) if child.kind in self.children:

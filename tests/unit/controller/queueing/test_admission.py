@@ -145,7 +145,7 @@ def test_no_pod_ever_runs_on_quota_that_was_given_back_and_the_job_ends_up_with_
     def tick():
         for name, pod in list(scene.pods.items()):
             worker = int(name.rpartition("-")[2]) if pod.role == WORKER else name
-            if pod.deleting and chance.random() < 0.3:
+            if pod.deleting and (chance.random() < 0.3 or pod.grace_left <= 0):
                 scene.vanish(worker)
             elif pod.phase is Phase.UNSCHEDULED and not pod.deleting and chance.random() < 0.5:
                 scene.join(worker)
