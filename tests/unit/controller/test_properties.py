@@ -14,7 +14,7 @@ from elasticjob.controller.planning.snapshot import Phase
 from tests.support.managed_scene import BROKEN_CONNECTION
 from tests.unit.controller.training_scene import GRACE, TrainingScene, serial
 
-SEEDS = int(os.environ.get("STORM_SEEDS", "24"))
+SEEDS = int(os.environ.get("STORM_SEEDS", "100"))
 FAULTS = [
     *("cut", "mend", "link", "delete", "kill", "start", "etcd"),  # the cluster's
     *("crash", "slow", "evaluate", "script"),  # the script's
