@@ -367,6 +367,28 @@ def test_at_the_full_size_the_user_is_told_early_and_the_probes_leave_no_trace()
         assert checked[:2] == stock[:2]
 
 
+def keep_a_log(group, folder):
+    def logs(self, output, loss):
+        if self.step == 0:
+            self.file = (folder / f"log{group.rank}").open("w", buffering=1)
+        print(self.step, file=self.file)
+        if len(gathered(loss[None])) > FULL:  # only a probe comes here
+            (folder / "best").write_text("probe")
+            torch.save(loss, folder / "best.pt")
+        return loss
+
+    Model.logs = logs
+    return train(group, "logs")[0]
+
+
+def test_a_probe_writes_no_file_and_leaves_a_log_that_the_pass_opens_working(tmp_path):
+    (tmp_path / "best").write_text("kept")
+    assert on_ranks(FULL, keep_a_log, tmp_path) == [STEPS] * FULL
+    assert {path.name for path in tmp_path.iterdir()} == {"best", "log0", "log1"}
+    assert (tmp_path / "best").read_text() == "kept"
+    assert set((tmp_path / "log0").read_text().split()) == set("0123456")
+
+
 def test_a_hook_on_an_accumulated_gradient_is_refused_because_that_holds_several_ranks_passes():
     model = nn.Linear(1, 1)
     model.bias.register_post_accumulate_grad_hook(lambda bias: bias.grad.clamp_(-1, 1))

@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -149,20 +150,18 @@ def _unwrapped(ddp: nn.Module) -> Callable[..., Any]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Keeps a repeated pass from printing, logging and writing to files a second time."""
-    open_file, level = io.open, logging.root.manager.disable
+    open_file, level, stack = io.open, logging.root.manager.disable, ExitStack()
 
-    def open_only_to_read(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-        if {*mode} & {*"wax"} and not isinstance(file, int):
-            file, mode = os.devnull, mode.replace("x", "w")
-        return open_file(file, mode, *arguments, **keywords)
+    def open_without_writing(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(file, int) or not {*mode} & {*"wax"}:
+            return open_file(file, mode, *arguments, **keywords)
+        if "b" in mode or not Path(file).exists():
+            return open_file(os.devnull, mode.replace("x", "w"), *arguments, **keywords)
+        log = open_file(file, "a", *arguments, **keywords)  # the script may keep it, and write to it in later steps
+        stack.enter_context(replaced(log, write=len, writelines=do_nothing))
+        return log
 
-    logging.disable(logging.WARNING)
-    try:
-        with (
-            redirect_stdout(io.StringIO()),
-            replaced_open(open_only_to_read),
-            replaced(torch, save=do_nothing),
-        ):
-            yield
-    finally:
-        logging.disable(level)
+    with stack, redirect_stdout(io.StringIO()), replaced_open(open_without_writing), replaced(torch, save=do_nothing):
+        logging.disable(logging.WARNING)
+        stack.callback(logging.disable, level)
+        yield

@@ -56,7 +56,7 @@ class WorkerHook:
         data_variables.assign([self._info.dataset, self._collate_fn], values)
 
     def _serve(self, pipe: Connection) -> None:
-        with pipe:  # so that an error here ends the main process's wait
+        with pipe, suppress(EOFError):  # closing it after an error ends the main process's wait
             while pipe.recv_bytes():
                 variables = {}
                 for variable in self._state():
