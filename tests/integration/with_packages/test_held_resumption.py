@@ -12,28 +12,26 @@ import pytest
 
 from tests.support.api import ROOT
 
-BOTH = ["workers", "stream", "sharded", "buffered", "shuffling", "persistent evaluating buffered"]
+# `make recipes` has more.
 CASES = {
-    "transformers": [*BOTH, "evaluating masking", "persistent masking shuffling", "unbatched", "drawing"],
-    "lightning": [
-        *BOTH,
-        "cycled",
-        "persistent cycled",
-        "persistent limited shuffling",
-        "persistent evaluating reloaded",
-    ],
+    "transformers": ["evaluating masking", "workers", "stream", "unbatched", "persistent shuffling"],
+    "lightning": ["buffered", "workers", "shuffling", "persistent cycled"],
 }
 
 
 @pytest.mark.parametrize("framework", CASES)
 def test_each_step_is_taken_once_as_in_the_undisturbed_run(tmp_path, framework):
+    assert_exact(tmp_path, framework, CASES[framework])
+
+
+def assert_exact(tmp_path, framework, cases):
     paths = f"{ROOT / 'operator'}:{os.environ['FRAMEWORKS']}"
     variables = {"PYTHONPATH": paths, "ELASTICJOB_RUN_ID": "run", "GROUP_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, Path(__file__).with_name("held_resumption.py"), tmp_path, framework, *CASES[framework]]
+    command = [sys.executable, Path(__file__).with_name("held_resumption.py"), tmp_path, framework, *cases]
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
     assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr[-5000:]
     held, stock = (
-        {case: (tmp_path / case / name / "batches").read_text().splitlines() for case in CASES[framework]}
+        {case: (tmp_path / case / name / "batches").read_text().splitlines() for case in cases}
         for name in ("held", "stock")
     )
     assert {len(steps) for steps in stock.values()} == {16}
