@@ -48,6 +48,8 @@ def test_a_paused_leader_wakes_up_to_write_nothing_and_a_clean_stop_hands_the_le
     proxy.fault = lambda r: "hold" if r.method == "POST" and r.path.endswith("/pods") and next(pods) > 1 else None
     job = Job(api, namespace, manifest(maxNodes=30))
     first.until(lambda: proxy.held == 8, "requests to pile up")
+    # A write that is on its way at the pause would reach the proxy afterwards.
+    job.until(lambda: job.status["workers"][0]["state"] != "Requested", "the status to show the first pod")
     first.process.send_signal(signal.SIGSTOP)
     proxy.fault, writes = lambda request: None, list(proxy.writes)
 

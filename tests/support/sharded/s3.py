@@ -1,6 +1,7 @@
 """A real S3 server, SeaweedFS, with one bucket and a user who may use it but may make no other."""
 
 import json
+import random
 import signal
 import subprocess
 import sys
@@ -23,7 +24,8 @@ class S3:
     def __init__(self, folder, host="127.0.0.1", prefix=()):
         self._folder, self._host, self._prefix = folder, host, list(map(str, prefix))
         names = [f"{part}port{kind}" for part in ("master.", "volume.", "filer.", "s3.") for kind in ("", ".grpc")]
-        self._ports = {name: servers.free_port() for name in names}
+        # The kernel may name one free port twice, or give it to a connection. So these are below its range.
+        self._ports = dict(zip(names, random.SystemRandom().sample(range(20_000, 30_000), len(names)), strict=True))
         self._running = ExitStack()
         self.variables = {
             "AWS_ENDPOINT_URL": f"http://{host}:{self._ports['s3.port']}",
