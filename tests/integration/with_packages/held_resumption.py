@@ -89,12 +89,15 @@ class Collator:
 
 
 class Model(nn.Module):
-    def __init__(self, on_batch):
+    def __init__(self, features, on_batch):
         super().__init__()
         self.layers, self.on_batch = nn.Sequential(nn.Embedding(30, 4), nn.Dropout(0.3)), on_batch
+        self.scales = None
+        if "unstorable" in features:
+            self.scales = iter(DataLoader(range(1, 99), batch_size=None))
 
     def forward(self, input_ids, labels=None, attention_mask=None):
-        loss = self.layers(input_ids).square().mean()
+        loss = self.layers(input_ids).square().mean() * (next(self.scales) if self.scales else 1)
         if self.training:
             self.on_batch([input_ids.tolist(), loss.item()])
         return {"loss": loss}
@@ -116,6 +119,7 @@ def workers_of(features):
 
 def with_transformers(folder, features, rows, data, on_batch):
     from transformers import Trainer, TrainerCallback, TrainingArguments
+    from transformers.trainer_utils import get_last_checkpoint
 
     class Curriculum(TrainerCallback):
         def on_epoch_begin(self, *_, **__):
@@ -127,7 +131,7 @@ def with_transformers(folder, features, rows, data, on_batch):
     options = {"max_steps": STEPS, "save_steps": 1, "per_device_train_batch_size": 4, "report_to": []}
     options |= {f"dataloader_{name}": value for name, value in workers_of(features).items()}
     options |= {"eval_strategy": "epoch"} if "evaluating" in features else {}
-    model = Model(lambda details: on_batch(trainer.state.global_step, details))
+    model = Model(features, lambda details: on_batch(trainer.state.global_step, details))
     collator = masking_collator() if "masking" in features else Collator()
     arguments = TrainingArguments(folder, use_cpu=True, **options)
     trainer = Trainer(model, arguments, collator, data, Rows(features), callbacks=[Curriculum()])
@@ -135,7 +139,7 @@ def with_transformers(folder, features, rows, data, on_batch):
         trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(DataLoader(data, batch_size=None))
     if "drawing" in features:
         trainer._get_train_sampler = lambda _: Drawing()
-    trainer.train()
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
 
 
 def with_lightning(folder, features, rows, data, on_batch):
@@ -144,7 +148,7 @@ def with_lightning(folder, features, rows, data, on_batch):
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = Model(lambda details: on_batch(trainer.global_step, details))
+            self.model = Model(features, lambda details: on_batch(trainer.global_step, details))
 
         def on_train_epoch_start(self):
             rows.begin_epoch()
@@ -171,7 +175,8 @@ def with_lightning(folder, features, rows, data, on_batch):
     def loader(data, size=4):
         return DataLoader(data, size, shuffle=isinstance(data, Rows), collate_fn=Collator(), **workers_of(features))
 
-    trainer.fit(Module(), val_dataloaders=loader(Rows(features), 12) if "evaluating" in features else None)
+    validation = loader(Rows(features), 12) if "evaluating" in features else None
+    trainer.fit(Module(), val_dataloaders=validation, ckpt_path=next(folder.glob("*.ckpt"), None))
 
 
 def start(folder, features, is_held, killed_after):

@@ -14,8 +14,8 @@ from tests.support.api import ROOT
 
 # `make recipes` has more.
 CASES = {
-    "transformers": ["evaluating masking", "workers", "stream", "unbatched", "persistent shuffling"],
-    "lightning": ["buffered", "workers", "shuffling", "persistent cycled"],
+    "transformers": ["evaluating masking", "workers", "stream", "unbatched", "persistent shuffling", "unstorable"],
+    "lightning": ["buffered", "workers", "shuffling", "persistent cycled", "unstorable"],
 }
 
 
@@ -35,4 +35,6 @@ def assert_exact(tmp_path, framework, cases):
         for name in ("held", "stock")
     )
     assert {len(steps) for steps in stock.values()} == {16}
+    if undisturbed := stock.get("unstorable"):  # no checkpoint is whole, so each start begins anew
+        stock["unstorable"] = [step for last in (3, 6, 8, 14, 16) for step in undisturbed[:last]]
     assert [case for case in stock if held[case] != stock[case]] == []

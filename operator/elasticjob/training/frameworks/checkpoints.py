@@ -1,6 +1,7 @@
 """Tracks a framework's own checkpoints, so that a job finds its last complete one."""
 
 import functools
+import json
 import os
 import re
 from abc import ABC, abstractmethod
@@ -21,6 +22,7 @@ from elasticjob.training.storage.folder import Folder, file_name
 
 _OWN_FILE = re.compile(r"\.elasticjob|\.shared-[0-9a-f]{16}.*")
 _OWN_FOLDER = re.compile(r"step-(\d+)\.\w+\.d")
+_ORIGIN = "origin.json"
 
 
 class Pointers(Checkpoints):
@@ -65,6 +67,33 @@ class Pointers(Checkpoints):
                 if is_url(path) or (Path(path).exists() and not (is_followed and pointer.get("sign") != _sign(path))):
                     yield pointer
 
+    def keep_origin(self, path: str | None) -> None:
+        """Records which checkpoint, if any, the script asks to begin from. Only the job's first call counts."""
+        with suppress(OSError):  # a job that never saves may have a read-only folder
+            if not self.folder.backend.exists(_ORIGIN):
+                with self.folder.backend.writing(_ORIGIN) as file:
+                    file.write(json.dumps({"path": path, "sign": path and _sign(path)}).encode())
+
+    def origin(self, asked: str | None) -> str | None:
+        """Returns what to begin from when no checkpoint of the job is complete: the same as at its first start.
+
+        The script may now ask for one that the job has left incomplete, and would go on as a different run.
+        """
+        try:
+            with self.folder.backend.reading(_ORIGIN) as file:
+                first = json.load(file)
+        except OSError:
+            return asked
+        path: str | None = first["path"]
+        if path is None or _sign(path) == first["sign"]:
+            return path
+        if asked is None or Path(asked).absolute().is_relative_to(self.shared_folder):
+            raise RuntimeError(
+                f"The job began from {path}, which has since been changed or deleted, and it has no complete "
+                "checkpoint of its own. To go on from what the script finds, create the job again."
+            )
+        return asked  # as when each start downloads it to a new folder
+
     def own_location(self, step: int, purpose: str, name: str) -> str:
         """Returns a path for a file of that step. It is deleted once a later step is saved."""
         return f"{self._hidden_location(self._training)}/{file_name(step, f'{purpose}.d')}/{name}"
@@ -96,11 +125,13 @@ class FrameworkCheckpoints(Pointers, ABC):
             raise UnsupportedScript(f"The checkpoints go to the URL {output}", "Use a folder that all nodes share")
         super().__init__(output)
         self._settings = settings
+        self._resume_from: str | None = None  # the checkpoint that the script asks for
         self.positions: Callable[[], Tree] = dict  # the replica's, as of its last commit
         self.check_state: Callable[[], None] = do_nothing  # it raises if a checkpoint would lack some of the state
 
     def note(self, step: int, path: Path) -> None:
         """Records that the framework has completely written that checkpoint."""
+        self.keep_origin(self._resume_from)  # the job may be held later
         self.point(step, str(path.absolute()), self.positions())
 
     def location_of(self, name: str) -> str:

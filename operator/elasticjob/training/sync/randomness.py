@@ -55,7 +55,7 @@ class Randomness:
 
     def detect_used_generators(self) -> None:
         """Finds which generators have advanced on any rank, and exchanges those. It is a collective, for a commit."""
-        own, table = {kind: generators.read(kind) for kind in KINDS}, self._replica.positions["generators"]
+        own, table = generators.read_all(), self._replica.positions["generators"]
         used = [kind for kind, row in self._reviewed.items() if not torch.equal(row, own[kind])]
         is_late = any(not torch.equal(table[kind][dist.get_rank()], own[kind]) for kind in self._followed)
         rows = messages.gather([used, is_late])

@@ -1,5 +1,7 @@
 """A value that differs by rank is followed to the loss through branches that have not run, and no further."""
 
+import cProfile
+
 import pytest
 import torch
 from torch import nn
@@ -91,6 +93,16 @@ def test_only_a_value_that_can_reach_the_result_is_reported(forward):
     with taint.tracing(functions):
         model(torch.ones(()))
     assert any(taint.find_use(functions, name) for name in ("mean", ".mean")) is (forward in USING)
+
+
+def test_a_profiler_hides_no_function_and_keeps_running():
+    functions = {}
+    with cProfile.Profile() as profile:
+        with taint.tracing(functions):
+            type("Own", (Model,), {"forward": in_a_branch})()(torch.ones(()))
+        is_low()
+    assert taint.find_use(functions, ".mean")
+    assert is_low.__code__ in [entry.code for entry in profile.getstats()]
 
 
 def test_a_global_is_not_an_attribute_of_the_same_name():

@@ -18,7 +18,7 @@ from elasticjob.training.frameworks.callers import Call
 from elasticjob.training.frameworks.checks import decisions, values
 from elasticjob.training.frameworks.checks.gradients import Gradients
 from elasticjob.training.frameworks.checks.probe import Probe
-from elasticjob.training.frameworks.checks.probing import SHARE_OF_TIME, Probing
+from elasticjob.training.frameworks.checks.probing import SHARE_OF_TIME, Decisions, Probing
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
 from elasticjob.training.frameworks.checks.world import LoopPhase, World
 from elasticjob.training.frameworks.passes import collectives_started
@@ -47,10 +47,11 @@ class Checks:
         self._world = World(full_size, self._note_hook_collective)
         self._probe = Probe(model, self._world, self._values, ddp, self._is_sharded)
         self._by_rank: set[Name] = set(state.kept_ranks)  # the values that differ by rank
-        self._probing = Probing(self._probe, self._world, self._values, replica, self._by_rank)
+        self.decisions: Decisions = tuple  # the adapter sets this
+        self._probing = Probing(
+            self._probe, self._world, self._values, replica, self._by_rank, lambda: self.decisions()
+        )
         self._look_at = 0.0
-        self.decisions: Callable[[], Any] = tuple  # returns what a hook can decide: learning rates, and the stop
-        self._probing.decisions = lambda: self.decisions()
         self.forget_checkpoints_after: Callable[[int], None] = do_nothing
         self.begin_round(full_size)
 

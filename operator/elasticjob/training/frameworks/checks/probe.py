@@ -93,7 +93,8 @@ class Probe:
         loss has spiked. It is not tried under FSDP, where the NaN would reach the gradients, nor on a script that looks
         for NaN itself and would raise the alarm.
         """
-        if self.is_sharded or any(_TESTS_FOR_NAN & {*code.co_names} for code in self._functions):
+        looks_for_nan = any(_TESTS_FOR_NAN & {*code.co_names} for code in self._functions)
+        if self.is_sharded or looks_for_nan or not math.isfinite(usual.loss):
             return False
         with suppress(Exception, SystemExit):  # a metric may be turned into an integer
             other = self._run(one_pass, here._replace(size=here.size + 1, offset=math.nan), set())

@@ -22,6 +22,8 @@ from elasticjob.training.model_state.replica import Replica
 SHARE_OF_TIME = 0.002  # of training time, for the checks that run only on a timer
 _MOST_GRAPH_SIZES = 64  # a mixture of experts has many
 
+Decisions = Callable[[], Any]  # returns the learning rates, and whether training is to stop
+
 
 class Dependence(NamedTuple):
     """What a probe has found."""
@@ -33,15 +35,17 @@ class Dependence(NamedTuple):
 class Probing:
     """Probes one training's passes if they ask about other ranks, or if some values differ by rank."""
 
-    def __init__(self, probe: Probe, world: World, values: Values, replica: Replica, by_rank: set[Name]) -> None:
+    def __init__(
+        self, probe: Probe, world: World, values: Values, replica: Replica, by_rank: set[Name], decisions: Decisions
+    ) -> None:
         """`by_rank` names the values that differ by rank. The caller and the probes both add to it."""
+        self._decisions = decisions
         self._probe, self._world, self._values, self._replica, self._by_rank = probe, world, values, replica, by_rank
         self._graph_sizes: set[int] = set()  # of the passes so far, in autograd's nodes
         self._cleared: set[Hashable] = {()}  # the signatures in which a probe has found nothing
         self._probed: tuple[Any, ...] = ()  # what the last probe has covered
         self._probe_at = math.inf
         self._exact_until: int | None = None  # it is None until this process has taken a step
-        self.decisions: Callable[[], Any] = tuple  # returns the learning rates, and whether training is to stop
         self.begin_round(is_full=True)
 
     def begin_round(self, is_full: bool) -> None:
@@ -117,7 +121,7 @@ class Probing:
         """Probes from the state that the passes began with, since a term may depend on a counter or on chance."""
         go_forward, go_back, self._go_back = self._remember(), self._go_back, do_nothing
         go_back()
-        decided = self.decisions()
+        decided = self._decisions()
         try:
             found = (self._probe.find_dependence(repeat, self._by_rank, is_thorough) for repeat in passes)
             dependence = next(filter(None, found), None)
@@ -125,7 +129,7 @@ class Probing:
             if isinstance(error, Exception) and causes.is_communication_error(error):
                 raise
             dependence = f"It fails with {type(error).__name__} when its pass is repeated as on other ranks"
-        if decided != self.decisions():  # the refusal undoes that, with the rest of the step
+        if decided != self._decisions():  # the refusal undoes that, with the rest of the step
             dependence = "It sets a rate or stops training when its pass is repeated as on other ranks"
         go_forward()
         asked = sorted(self._world.asked.items(), key=lambda item: "collective" not in item[1])
@@ -139,7 +143,7 @@ class Probing:
         return (1 << step.bit_length()) // 2 if known is None else known + 1
 
     def _remember(self) -> Callable[[], None]:
-        values_back, rows = self._values.remember(), {kind: generators.read(kind) for kind in generators.KINDS}
+        values_back, rows = self._values.remember(), generators.read_all()
 
         def go_back() -> None:
             values_back()

@@ -26,22 +26,20 @@ def tracing(functions: dict[CodeType, bool]) -> Iterator[None]:
     That is one which a framework calls, or which is not called by its name. Its result can't be followed further.
     """
 
-    def note(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and not callers.is_framework(_module_of(frame)):
+    def note(frame: FrameType, *_: Any) -> None:
+        if not callers.is_framework(_module_of(frame)):
             caller = next(
                 found for found, _ in walk_stack(frame.f_back) if not _module_of(found).startswith(_DECORATORS)
             )
             is_entry = callers.is_framework(_module_of(caller)) or frame.f_code.co_name not in caller.f_code.co_names
             functions[frame.f_code] = functions.get(frame.f_code, False) or is_entry
 
-    if sys.getprofile():  # a profiler could not be put back
-        yield
-        return
-    sys.setprofile(note)
+    before = sys.gettrace()  # unlike a profiler, a debugger's function can be put back
+    sys.settrace(note)
     try:
         yield
     finally:
-        sys.setprofile(None)
+        sys.settrace(before)
 
 
 def find_use(functions: dict[CodeType, bool], name: str) -> str | None:

@@ -8,6 +8,7 @@ import io
 import itertools
 import logging
 import math
+import os
 import pickle
 import signal
 import sys
@@ -73,6 +74,13 @@ class Held:
         log.warning("Resuming from %s.", pointer["path"])
         return Resumption(pointer["path"], record, record["generators"])
 
+    def origin(self, asked: str | os.PathLike[str] | None) -> str | None:
+        """Returns the checkpoint to begin from, if any, when `find` has found none and the script asks for that one."""
+        path = os.fspath(asked) if asked else None
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # on each node, in case they don't share the folder
+            self._pointers.keep_origin(path)
+        return self._pointers.origin(path)
+
     def location(self, step: int, name: str) -> str:
         """Returns a path among that step's hidden files, which are deleted once a later step is saved."""
         return self._pointers.own_location(step, "held", name)
@@ -100,7 +108,7 @@ class Held:
         except OSError as error:
             problem = error
         if problem:
-            log.warning("The job will not resume from %s by itself: %s", path, problem)
+            log.warning("The job will not resume from %s: %s", path, problem)
         if self._highest(problem is not None) == [0] and _rank() == 0:
             self._pointers.point(step, path, {"ranks": dist.get_world_size() if dist.is_initialized() else 1})
 

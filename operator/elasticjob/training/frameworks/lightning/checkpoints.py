@@ -61,6 +61,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
 
     def resume_as_the_script_asks(self, checkpoint: dict[str, Any], path: Path) -> None:
         """Sets the loop's position from the script's `ckpt_path`, which Lightning has loaded in every process."""
+        self._resume_from = str(path)
         if ADDED in checkpoint:
             self._loop.take_place(self.unwrap(checkpoint[ADDED], path))
         else:

@@ -111,9 +111,11 @@ class _Training:
         self._patches.enter_context(replaced(owner, **methods))
 
     def _load(self, resume_start: Any, path: Any = None, *arguments: Any, **keywords: Any) -> None:
-        """Loads the job's own checkpoint if it has one, or else the one that the script asks for."""
-        if hasattr(self, "_script") or not (resumed := self._held.find()):
+        """Loads the job's own checkpoint if it has one, or else the one that it began from."""
+        if hasattr(self, "_script"):
             return resume_start(path, *arguments, **keywords)  # type: ignore[no-any-return]
+        if not (resumed := self._held.find()):
+            return resume_start(self._held.origin(path), *arguments, **keywords)  # type: ignore[no-any-return]
         with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):
             resume_start(resumed.path, *arguments, **keywords)
         self._resumed = resumed

@@ -25,9 +25,10 @@ class TrainerCheckpoints(FrameworkCheckpoints):
     """Saves and loads with Trainer's own methods, and adds one file to each checkpoint."""
 
     def __init__(self, trainer: Any, loop: Loop, loader: FullSizeLoader, resume_from: str | None) -> None:
-        self._trainer, self._loop, self._loader, self._resume_from = trainer, loop, loader, resume_from
+        self._trainer, self._loop, self._loader = trainer, loop, loader
         self._save_with_trainer = trainer._save_checkpoint
         super().__init__(trainer.args.output_dir, loader.settings)
+        self._resume_from = resume_from and str(resume_from)
 
     def move_to(self, output: str) -> None:
         super().move_to(output)

@@ -114,17 +114,14 @@ class _Training:
             yield
 
     def checkpoint_for(self, asked: Any) -> Any:
-        """Returns the checkpoint to resume from: the job's own if it has one, or else the one that the script asks for.
-
-        The script may have found one that the job was still writing when it lost a node, and that is ignored.
-        """
+        """Returns the checkpoint to resume from: the job's own if it has one, or else the one that it began from."""
         if self._resumed:
             return self._resumed.path
         if asked is True:
             folder = self._trainer.args.output_dir
             asked = Path(folder).is_dir() and transformers.trainer_utils.get_last_checkpoint(folder)
         is_torn = asked and loading.steps_taken and not Path(asked, checkpoints.TRAINER_STATE).exists()
-        return None if is_torn else asked
+        return self._held.origin(None if is_torn else asked)
 
     def _record_of(self, resumed: Resumption) -> dict[str, Any]:
         if resumed.record:
