@@ -248,7 +248,7 @@ class Agent(LocalElasticAgent):
         self._wait_for_pauses()
         if workers.any_can_pause:
             waited = time.monotonic() - began
-            log.warning("A worker has not come out of its step in %d s, and will be restarted from here:", waited)
+            log.warning("A worker has not left its step within %d s, and will be restarted from here:", waited)
             workers.dump_stacks()
             self._wait(lambda: workers.stopped, _DUMP_SECONDS)
 

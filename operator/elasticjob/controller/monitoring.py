@@ -24,11 +24,11 @@ _GAUGES = {
     "failures": "Failures counted against backoffLimit. Healthy training sets it back to zero.",
     "steps": "The job's progress in steps.",
     "last_step_timestamp_seconds": "When a step was last recorded; before the first, when training began.",
-    "steps_per_second": "The recent pace. It is 0 while the job takes no steps.",
+    "steps_per_second": "Recent steps per second. It is 0 while the job takes no steps.",
     "hung": "1 while the condition Progressing is False.",
-    "slow_ranks": "Ranks that are suspects for being slow.",
+    "slow_ranks": "Ranks that are reported as slow.",
     "stall_seconds": "Time lost to stalls, hangs and repeated steps since the first step, apart from suspensions.",
-    "goodput_ratio": "The share of that period that was spent training.",
+    "goodput_ratio": "The share of the time since the first step, apart from suspensions, that was spent training.",
 }
 _COUNTERS = {"rounds": "Rounds that have started.", "evictions": "Nodes evicted because their heartbeats stopped."}
 

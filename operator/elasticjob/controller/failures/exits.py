@@ -53,7 +53,7 @@ def drop_unreadable(plan: Plan, view: ManagedView) -> None:
     for worker in eviction.unfinished(plan):
         if plan.finished or worker.name not in view.bad_records:
             continue
-        why = f"Its agent's record {view.bad_records[worker.name]}. See the pod's log."
+        why = f"The record that its agent wrote to etcd {view.bad_records[worker.name]}. See the pod's log."
         if worker.excused:
             eviction.lose(plan, worker, why)
         else:

@@ -42,7 +42,7 @@ def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = Tr
     action = action_for(plan.spec.failure_policy.rules or (), failure.exit_code)
     if reason := _BEYOND_RETRY.get(cause.kind):
         status.last_failure = failure.model_copy(update={"time": plan.now})
-        lifecycle.fail(plan, reason, f"No retry can help {budget.summary(failure)}")
+        lifecycle.fail(plan, reason, f"Retrying can't fix the failure in {budget.summary(failure)}")
     elif action == "Ignore":
         if ends_round:
             rounds.end_by_loss(plan, Verdict.FAILURE_IGNORED)

@@ -37,7 +37,7 @@ def enforce_gang_timeout(plan: Plan) -> None:
     else:
         upkeep.start_afresh(plan)
     held_for = f"The job held {held} of the {count(needed, 'node')} it needs for {limit} s."
-    but = f" but for pod {kept.name}, which has unsaved steps" if kept else ""
+    but = f" except for pod {kept.name}, which has unsaved steps" if kept else ""
     plan.warn(Reason.GANG_TIMEOUT, f"{held_for} Freeing them{but}, to try again in {pause:.0f} s.")
 
 

@@ -39,7 +39,7 @@ async def make_pass(backend: Backend, log: JobLog) -> float:
     decision = await _decide(backend, snapshot, log)
     wake_at = time.monotonic() + (decision.wake_in or math.inf)
     if not await backend.write_status(decision.status):
-        log.debug("the job has changed meanwhile, so that decision is void")
+        log.debug("the job has changed meanwhile, so that decision is discarded")
         return 0
     await backend.act(snapshot.job.model_copy(update={"status": decision.status}), decision)
     return wake_at - time.monotonic()

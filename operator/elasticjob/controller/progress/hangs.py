@@ -67,7 +67,7 @@ def places_of(plan: Plan, view: ManagedView) -> list[tuple[str, Place]]:
 def explain(places: list[tuple[str, Place]]) -> tuple[list[Diagnosis], str]:
     """Returns the suspects, and a sentence about the first of them or about why there is none."""
     if not places:
-        return [], "No rank has said where it is."
+        return [], "No rank has reported its stack."
     pods, rows = {place.rank: pod for pod, place in places}, [place for _, place in places]
     findings = [
         Diagnosis(pods[place.rank], place.rank, _describe(place, rows))

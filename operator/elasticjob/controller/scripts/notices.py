@@ -62,7 +62,7 @@ def report_short_grace(plan: Plan) -> None:
     pods = [pod for _, pod in plan.workers_with_pods()]
     short = [pod.grace_seconds for pod in pods if pod.grace_seconds is not None and pod.grace_seconds < wanted]
     if short and "terminationGracePeriodSeconds" not in plan.spec.template["spec"]:
-        message = f"Only new pods have {wanted} s to leave. The job has {count(len(short), 'pod')} with {min(short)} s."
+        message = f"Only new pods get the grace period of {wanted} s. {count(len(short), 'pod')} kept {min(short)} s."
         plan.set_warning(ConditionType.PODS_OUTDATED, Reason.GRACE_PERIOD_RAISED, message)
     else:
         plan.clear_warning(ConditionType.PODS_OUTDATED)

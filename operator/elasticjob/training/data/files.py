@@ -95,7 +95,7 @@ class Files:
 
     def _inspect_hugging_faces(self) -> None:
         if self._data._distributed:
-            raise ValueError("The Stream shares the dataset out by itself. Remove split_dataset_by_node().")
+            raise ValueError("The Stream shards the dataset by itself. Remove split_dataset_by_node().")
         found = list(_stages(self._data._ex_iterable))
         stages = {type(stage).__name__ for stage in found}
         # Each list among a builder's arguments has one entry for each shard.

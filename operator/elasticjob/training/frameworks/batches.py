@@ -109,7 +109,7 @@ def _batch_samplers(loader: Any, full_size: int) -> tuple[Any, BatchSampler]:
     """
     if isinstance(getattr(loader, "dataset", None), IterableDataset):
         raise UnsupportedScript(
-            "Under Lightning, an iterable dataset can't be shared out anew", "Use a dataset with an index"
+            "Under Lightning, an iterable dataset can't be resharded", "Use a dataset with an index"
         )
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         raise UnsupportedScript(f"The training data comes from a {type(loader).__name__}", "Use one plain DataLoader")

@@ -121,7 +121,7 @@ class Rounds:
             hook()
         self.replica.roll_back()
         if self.replica.dirty:
-            raise UnsupportedScript("The script changes weights as an epoch begins", "Do that as the one before ends")
+            raise UnsupportedScript("The script changes weights as an epoch begins", "Do that as an epoch ends")
 
 
 def require_same_beginning(script: ScriptState) -> None:

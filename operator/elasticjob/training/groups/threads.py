@@ -113,7 +113,7 @@ def call(
                 for block, (owner, _) in reversed(_undos.copy().items()):
                     if owner is thread:
                         _undo(block)
-                log.warning("Leaving a thread behind that gloo holds until its timeout.")
+                log.warning("Abandoning a thread that is blocked in gloo until its timeout.")
                 raise Interrupted
 
     runner = _idle.pop() if _idle else _Runner()

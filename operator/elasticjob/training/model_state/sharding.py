@@ -33,7 +33,7 @@ def refuse(name: str, part: Any) -> None:
 def refuse_unsupported(name: str, part: Any) -> None:
     """Raises if a part that is being attached can't be resharded."""
     if kinds := kinds_of(part) & _UNSUPPORTED:
-        raise TypeError(f"{name} uses {min(kinds)}, which can't be sharded anew. Use fully_shard (FSDP2) instead.")
+        raise TypeError(f"{name} uses {min(kinds)}, which can't be resharded. Use fully_shard (FSDP2) instead.")
     if getattr(part, "_overlap_with_ddp", False):
         raise TypeError(f"{name} steps in the backward pass. Turn overlap_with_ddp off.")
 
@@ -64,6 +64,6 @@ class Offsets:
             from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
 
             if any(placement.is_partial() for placement in tensor.placements):
-                raise TypeError("The state has a DTensor with a Partial placement, which can't be sharded anew.")
+                raise TypeError("The state has a DTensor with a Partial placement, which can't be resharded.")
             self._known[key] = tuple(map(int, _create_chunk_from_dtensor(tensor).offsets))
         return self._known[key]

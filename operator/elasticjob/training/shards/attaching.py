@@ -64,7 +64,7 @@ def refuse_splitting_by_hand(replica: Replica) -> None:
     if odd := [path for path, is_alike in zip(tensors, messages.agree_on(own, len(own)), strict=True) if not is_alike]:
         raise ValueError(
             f"{'.'.join(map(str, odd[0]))} differs between ranks, and is no DTensor. A model that is split by hand "
-            "can't be sharded anew: use DTensors, as fully_shard does. If all ranks are to have the same tensor, "
+            "can't be resharded: use DTensors, as fully_shard does. If all ranks are to have the same tensor, "
             "give them one seed, or make DistributedDataParallel before state.attach()."
         )
 

@@ -215,7 +215,7 @@ class ShardManager:
             self._copies, self._tries = None, self._tries + 1
             if self._tries == _MOST_TRIES:
                 raise dist.DistNetworkError(problem)
-            log.warning("Looking for the state anew: %s", problem)
+            log.warning("Searching for the state again: %s", problem)
             raise StartAgain
 
     def _agree_on_layout(self, offsets: sharding.Offsets) -> Copies:
@@ -228,7 +228,7 @@ class ShardManager:
         if odd := [rank for rank, row in enumerate(rows) if row[0] != rows[0][0]]:
             raise ValueError(
                 f"Ranks 0 and {odd[0]} have attached different tensors. Only DTensors and a ZeroRedundancyOptimizer "
-                "can be sharded anew, and not the stages of a pipeline."
+                "can be resharded, and not the stages of a pipeline."
             )
         if len({row[3] for row in rows}) > 1:
             raise ValueError(_ALL_NEED_THE_FOLDER)

@@ -97,7 +97,9 @@ def _targets(replica: Replica, outline: Tree, coming: set[int]) -> dict[int, Ten
             taken.add(trees.identity(tensor))
     missing = {slot.index: slot for slot in slots.values() if slot.index not in targets}
     if any(slot.nbytes and index not in coming for index, slot in missing.items()):
-        raise RuntimeError("The donor has left out a tensor that this rank lacks. Do all ranks build the same State?")
+        raise RuntimeError(
+            "The state that was sent lacks a tensor that this rank needs. Do all ranks build the same State?"
+        )
     return targets | allocate(missing.values(), trees.devices(own.values()))
 
 

@@ -79,7 +79,7 @@ def test_a_start_that_takes_far_longer_than_the_first_is_a_hang(scene):
 
 def test_a_hang_is_reported_even_if_no_rank_gives_its_place():
     scene = ManagedScene().train(0, 1, 2).take_steps(60)
-    assert "No rank has said where it is." in scene.wait(40).message("Progressing")
+    assert "No rank has reported its stack." in scene.wait(40).message("Progressing")
 
 
 def test_a_progress_timeout_names_its_suspect_and_replaces_that_pod():

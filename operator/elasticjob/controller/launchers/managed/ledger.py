@@ -104,7 +104,7 @@ class Ledger:
         if garbage := self._bad_records.get(records.ROUND):
             return Outage(Reason.STATE_UNREADABLE, garbage)
         if self._is_overfull:
-            return Outage(Reason.STATE_UNREADABLE, "there are more records than a job can need")
+            return Outage(Reason.STATE_UNREADABLE, "etcd has more records than the limit")
         # Stop the clock while etcd is late to answer, so that its delay makes no member look silent.
         true_now, now = now, min(now, self._answered_at + self._longest_gap)
         healthy_for = now - self._healthy_since
@@ -167,7 +167,7 @@ class Ledger:
             self._apply_activity(key[len(records.ACTIVITY) : _MAX_KEY], value)
             return
         if value is not None and (self._is_overfull or len(value) > _MAX_REPORT or len(key) > _MAX_KEY):
-            raise records.FormatError("is larger than a record can need to be")
+            raise records.FormatError("is larger than the limit")
 
         pod = key.rpartition("/")[2]
         if key == records.PROGRESS and value is not None:

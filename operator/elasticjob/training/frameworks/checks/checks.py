@@ -95,7 +95,7 @@ class Checks:
             self._gradients.forget()
         if not is_full and world.first_asked is not None and decided != self.decisions():
             raise UnsupportedScript(
-                "A training step asks about other ranks, and sets a rate or stops", "Count in steps"
+                "A training step uses other ranks, and sets a learning rate or stops training", "Use the step number"
             )
         if before and collectives_started() - before[0] > world.collectives - before[1]:
             raise UnsupportedScript(
@@ -170,8 +170,9 @@ class Checks:
         for name in sorted(self._by_rank - self._state.kept_ranks) if self._full_size > 1 else ():
             is_count = name in self._probe.from_others or self._values.is_number(name)
             if is_count and name[1].rpartition(".")[2] in self._names_that_decide:
-                cause = f"A rate, a gradient or the stop goes by {self._values.label(name)}, which depends on the ranks"
-                self._refuse(cause, "Count in steps")
+                label = self._values.label(name)
+                cause = f"A learning rate, a gradient or early stopping uses {label}, which depends on the ranks"
+                self._refuse(cause, "Use the step number")
 
     @functools.cached_property
     def _names_that_decide(self) -> set[str]:
@@ -196,7 +197,10 @@ class Checks:
                 label = self._values.label(name)
                 self._refuse(f"A hook updates {label} from a collective, at {place}", "Use only the rank's own values")
             if decisions != self.decisions():
-                self._refuse(f"A hook sets a rate or stops training from a collective, at {place}", "Count in steps")
+                self._refuse(
+                    f"A hook sets a learning rate or stops training from a collective, at {place}",
+                    "Use the step number",
+                )
             self._by_rank |= changed
             self._probe.from_others |= changed
 

@@ -130,7 +130,7 @@ class Probing:
                 raise
             dependence = f"It fails with {type(error).__name__} when its pass is repeated as on other ranks"
         if decided != self._decisions():  # the refusal undoes that, with the rest of the step
-            dependence = "It sets a rate or stops training when its pass is repeated as on other ranks"
+            dependence = "It sets a learning rate or stops training when its pass is repeated as on other ranks"
         go_forward()
         asked = sorted(self._world.asked.items(), key=lambda item: "collective" not in item[1])
         return f"A training step {asked[0][1]}, at {asked[0][0]}. {dependence}" if dependence and asked else dependence

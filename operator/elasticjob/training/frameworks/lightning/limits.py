@@ -48,7 +48,7 @@ def check(trainer: Any, module: Any, package: str) -> None:
             trainer, "_val_check_time_interval", None
         ),
         "reload_dataloaders_every_n_epochs changes the data": trainer.reload_dataloaders_every_n_epochs,
-        f"{type(strategy.checkpoint_io).__name__} hides when a checkpoint is whole": (
+        f"{type(strategy.checkpoint_io).__name__} does not tell when a checkpoint is complete": (
             type(strategy.checkpoint_io).__name__ != "TorchCheckpointIO"
         ),
     }
@@ -66,10 +66,10 @@ def check_monitors(trainer: Any) -> None:
             meta = result.meta
             for name in monitors & {meta.name, f"{meta.name}_step", f"{meta.name}_epoch"}:
                 if results.training:
-                    cause = f"A scheduler or an early stop goes by {name}, which is logged in training"
-                    raise UnsupportedScript(cause, "Monitor a value of the validation")
+                    cause = f"A scheduler or an early stop monitors {name}, which is logged in training"
+                    raise UnsupportedScript(cause, "Monitor a validation metric")
                 if result.is_tensor and not meta.sync.should and meta.fx == "validation_step":
-                    cause = f"A scheduler or an early stop goes by {name}, which covers only one rank's samples"
+                    cause = f"A scheduler or an early stop monitors {name}, which covers only one rank's samples"
                     raise UnsupportedScript(cause, "Log it with sync_dist=True")
 
 

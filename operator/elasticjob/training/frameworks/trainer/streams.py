@@ -38,7 +38,7 @@ class StreamedLoader:
 
     def __init__(self, trainer: Any, loader: Any, full_size: int, position: Position) -> None:
         if not is_a(loader, "DataLoaderDispatcher", "DataLoaderShard") or getattr(loader.dataset, "_distributed", None):
-            raise UnsupportedScript("The script shares its iterable dataset out by itself", "Leave that to Trainer")
+            raise UnsupportedScript("The script shards its iterable dataset by itself", "Leave that to Trainer")
         self._original, self._full_size, self._position = loader, full_size, position
         self._length = len(loader) if has_length(loader) else None
         self.seed: int = trainer.args.seed if trainer.args.data_seed is None else trainer.args.data_seed

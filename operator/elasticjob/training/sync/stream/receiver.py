@@ -87,7 +87,7 @@ class Receiver:
         except OSError:
             pass
         except Exception as error:  # the script's optimizer may not take a step for a part of its parameters
-            log.warning("The state will travel at the change of round, and not ahead of it: %r", error)
+            log.warning("The state will be sent when the round changes, and not earlier: %r", error)
         finally:
             end.close()
             if not is_whole:

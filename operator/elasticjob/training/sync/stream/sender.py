@@ -68,7 +68,7 @@ class Sender:
                 raise TimeoutError("the newcomers can't keep up")
             self._unsent.put(wire.pack(self._update_of(optimizer), self._pool))
         except Exception as error:  # such as a sparse gradient. Training must not suffer from it
-            log.warning("The state will travel at the change of round, and not ahead of it: %s", error)
+            log.warning("The state will be sent when the round changes, and not earlier: %s", error)
             self.close()
 
     def finish(self) -> None:
