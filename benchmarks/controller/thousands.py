@@ -5,9 +5,13 @@ Two cores can't run their pods, so no scheduler takes those. kube-proxy is froze
 
 import signal
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+
+import urllib3
 
 from benchmarks.controller import idle_jobs, scale
 from benchmarks.figures import WIDE
@@ -39,7 +43,11 @@ def measure(_repeats):
     many += few
     table.add("Until all pods exist", f"{few:.0f} s", f"{many:.0f} s ({many / few:.1f}x)")
     table.add("Peak memory", f"{few_peak:.0f} MiB", f"{peak:.0f} MiB")
-    table.add("From an expiry to the survivors' order", "", ", ".join(f"{seconds:.2f} s" for seconds in delays))
+    table.add(
+        "From an expiry to the order, in a scrape",
+        "",
+        ", ".join(f"{seconds:.2f} s" for seconds in delays),
+    )
     table.ratio("time", of=many, to=few)
     table.ratio("memory", of=peak, to=few_peak)
     table.ratio("eviction", of=max(delays), to=idle_jobs.HEARTBEAT_TIMEOUT, margin=WIDE)
@@ -61,6 +69,24 @@ def _own_operator(cluster):
         yield own
 
 
+@contextmanager
+def _scraping(operator):
+    """Scrapes the metrics without a pause, so that whatever happens in the block meets a scrape."""
+    is_over = threading.Event()
+
+    def scrape():
+        while not is_over.is_set():
+            assert urllib3.request("GET", f"http://127.0.0.1:{operator.port}/metrics", timeout=120).status == 200
+
+    with ThreadPoolExecutor() as pool:
+        scraping = pool.submit(scrape)
+        try:
+            yield
+        finally:
+            is_over.set()
+        scraping.result()
+
+
 def _start(cluster, operator, total, live):
     """Adds jobs up to that total. One of the live jobs loses a node in each of the last tenths of their starting."""
     api, namespace = cluster.api, cluster.namespace
@@ -72,7 +98,8 @@ def _start(cluster, operator, total, live):
     delays = []
     for tenths, job in enumerate(live, start=10 - len(live)):
         scale.until_pods(api, namespace, pods + 5 * len(numbers) * tenths // 10)
-        delays.append(idle_jobs.evict(cluster, job))
+        with _scraping(operator):
+            delays.append(idle_jobs.evict(cluster, job))
         progress(f"  an eviction after {time.monotonic() - started:.0f} s: {delays[-1]:.2f} s")
     scale.until_pods(api, namespace, pods + 5 * len(numbers))  # with etcd's
     seconds, peak = time.monotonic() - started, scale.peak_mebibytes(operator.process)

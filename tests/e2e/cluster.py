@@ -19,13 +19,15 @@ from tests.support.sharded.s3 import S3
 from tests.support.waiting import until
 
 SCRIPTS = Path(__file__).with_name("scripts")
+PROBE = SCRIPTS / "probe.py"
+LAUNCHERS = ("Managed", "Torchrun")
 WORKER_NODES = ("node3", "node4", "node5")
 HUB = "10.200.0.1"  # the address of the cluster's own network, as hack/cluster has it
 OPERATOR = "/apis/apps/v1/namespaces/elasticjob/deployments/elasticjob"
 WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
 LEASE = path("leases", "elasticjob", "elasticjob")
 
-both_launchers = pytest.mark.parametrize("cluster", ["Managed", "Torchrun"], indirect=True)
+both_launchers = pytest.mark.parametrize("cluster", LAUNCHERS, indirect=True)
 # For tests that cut a node or stop the operator. No other end-to-end test runs beside them.
 disruptive = pytest.mark.xdist_group("disruptive")
 torchrun_only = pytest.mark.parametrize("cluster", ["Torchrun"], indirect=True)
@@ -49,7 +51,10 @@ class Cluster:
         return name
 
     def run(self, name="job", command=("torchrun", "{script}"), container=None, pod=None, **spec):
-        script = spec.pop("script", SCRIPTS / "probe.py")
+        """Starts the probe, or that `script`. The probe imports torch only with `gloo=True` or `warm=True`."""
+        script = spec.pop("script", PROBE)
+        if not spec.pop("gloo", spec.get("warm")) and script == PROBE:
+            spec["prepare"] = lambda folder: (folder / "no-torch").touch()
         spec.setdefault("launcher", self.launcher)
         container = container or {}
         if not spec.pop("warm", False):
@@ -61,6 +66,10 @@ class Cluster:
         pod = {"nodeSelector": {self.namespace: "room"}} | (pod or {})
         self.jobs.append(ProbeJob(self.api, namespace, name, command, container, pod, script, **spec))
         return self.jobs[-1]
+
+    def run_with_each_launcher(self, **spec):
+        """Starts a Managed job and a Torchrun job, so that one fault tests both. Each has a namespace of its own."""
+        return [self.run(namespace=self.new_namespace(), launcher=launcher, **spec) for launcher in LAUNCHERS]
 
     def claim(self, name, folder):
         """A ReadWriteMany claim on that shared folder."""

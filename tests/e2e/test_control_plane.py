@@ -51,26 +51,31 @@ def test_nobody_is_evicted_while_etcd_is_unreachable(cluster):
 
 
 @disruptive
-@both_launchers
 def test_etcd_is_replaced_when_its_pod_and_secret_or_its_node_are_lost(cluster):
-    job = cluster.run(**PAIR)
-    job.until_training(2)
+    jobs = managed, torchrun = cluster.run_with_each_launcher(**PAIR)
 
-    first = etcd_pod(job)
-    cluster.api.send("DELETE", path("secrets", job.namespace, *job.children("secrets")))
-    cluster.delete_pod(job, first)
-    job.until(lambda: etcd_pod(job) != first and job.status["rendezvous"]["reached"], "a second etcd")
-    job.until_training(2)
+    def until_replaced(old_pods):
+        for job, old in old_pods.items():
+            job.until(lambda job=job, old=old: etcd_pod(job) != old and job.status["rendezvous"]["reached"], "an etcd")
+            job.until_training(2)
 
-    second = etcd_pod(job)
-    assert job.node_of(second) == "node2"
+    first = {job: job.until_training(2) and etcd_pod(job) for job in jobs}
+    for job, pod in first.items():
+        cluster.api.send("DELETE", path("secrets", job.namespace, *job.children("secrets")))
+        cluster.delete_pod(job, pod)
+    until_replaced(first)
+
+    second = {job: etcd_pod(job) for job in jobs}
+    assert {job.node_of(pod) for job, pod in second.items()} == {"node2"}
     with cluster.cut("node2"):
-        job.until(lambda: etcd_pod(job) != second, "a third etcd")
-        job.until_training(2)
-        job.finish()
-    assert job.counters() == NOTHING_COUNTED
-    (assert_never_restarted if cluster.managed else assert_groups_never_overlapped)(job)
-    job.until(lambda: second not in job.children("pods"), "node2 to come back")
+        until_replaced(second)
+        for job in jobs:
+            job.finish()
+    assert [job.counters() for job in jobs] == [NOTHING_COUNTED] * 2
+    assert_never_restarted(managed)
+    assert_groups_never_overlapped(torchrun)
+    for job, pod in second.items():
+        job.until(lambda job=job, pod=pod: pod not in job.children("pods"), "node2 to come back")
 
 
 class Payload:
@@ -106,8 +111,20 @@ assert http.request("PUT", url, fields=fields, encode_multipart=False).status ==
     assert cluster.api.get(path("pods", "elasticjob"))["items"] == operator
 
 
+def assert_an_operator_outside_the_cluster_runs_a_job(cluster, image, folder):
+    command = [sys.executable, "-m", "elasticjob.controller", "--kubeconfig", cluster.api.kubeconfig]
+    with subprocess.Popen([*command, "--settings", json.dumps({"agent": {"image": image}})], cwd=folder) as operator:
+        try:
+            job = cluster.run("outside", minNodes=1, maxNodes=1)
+            job.until_training(1)
+            job.finish()
+        finally:
+            operator.terminate()
+    assert operator.returncode == 0
+
+
 @disruptive
-def test_killing_upgrading_and_uninstalling_the_operator_restarts_no_worker(cluster):
+def test_killing_upgrading_and_uninstalling_the_operator_restarts_no_worker_and_one_outside_can_work(cluster, tmp_path):
     job = cluster.run(**PAIR)
     job.until(lambda: job.status.get("workers"), "the first pods to be asked for")
     old = cluster.operator_pods()
@@ -119,10 +136,12 @@ def test_killing_upgrading_and_uninstalling_the_operator_restarts_no_worker(clus
     chart = ["elasticjob", ROOT / "charts/elasticjob", "-n", "elasticjob"]
     cluster.api.helm("upgrade", *chart, "--reuse-values", "--set", "podAnnotations.upgraded=yes")
     cluster.until_operator_replaces(old)
+    image = cluster.operator_image()
     try:
         cluster.api.helm("uninstall", "elasticjob", "-n", "elasticjob")
         job.until(lambda: not cluster.operator_pods(), "the operator to go")
         job.until_training(2)
+        assert_an_operator_outside_the_cluster_runs_a_job(cluster, image, tmp_path)
     finally:
         subprocess.run([ROOT / "hack/deploy"], check=True)
 
@@ -130,20 +149,6 @@ def test_killing_upgrading_and_uninstalling_the_operator_restarts_no_worker(clus
     assert job.pods_that_started() == set(members)
     assert job.status["podsNamed"] == 2
     assert_never_restarted(job)
-
-
-@disruptive
-def test_an_operator_outside_the_cluster_runs_a_job_through_its_kubeconfig(cluster, tmp_path):
-    command = [sys.executable, "-m", "elasticjob.controller", "--kubeconfig", cluster.api.kubeconfig]
-    command += ["--settings", json.dumps({"agent": {"image": cluster.operator_image()}})]
-    with cluster.operator_down(), subprocess.Popen(command, cwd=tmp_path) as operator:
-        try:
-            job = cluster.run(minNodes=1, maxNodes=1)
-            job.until_training(1)
-            job.finish()
-        finally:
-            operator.terminate()
-    assert operator.returncode == 0
 
 
 def test_who_may_view_or_edit_a_namespace_may_do_so_with_its_jobs(cluster):

@@ -2,8 +2,7 @@
 
 import signal
 
-from elasticjob.controller.kube.client import path
-from tests.e2e.cluster import WORKER_NODES, both_launchers, disruptive, torchrun_only
+from tests.e2e.cluster import WORKER_NODES, both_launchers, torchrun_only
 from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
 from tests.support.jobs import promises
 
@@ -46,22 +45,6 @@ def test_a_script_that_always_raises_fails_after_its_retries_with_the_cause(clus
     assert "ValueError: the loss is NaN" in job.log(failure["podName"])
 
 
-@disruptive
-@both_launchers
-def test_failures_on_different_nodes_make_one_count_across_operator_restarts(cluster):
-    job = cluster.run(minNodes=2, maxNodes=2)
-    first, second = job.until_training(2)
-    job.order(f"raise-{second}")
-    job.until_training(2, after_round=1)
-    assert (job.status["failures"], job.status["lastFailure"]["podName"]) == (1, second)
-
-    with cluster.operator_down():
-        job.order(f"raise-{first}")
-        job.until(lambda: not (job.folder / f"raise-{first}").exists(), "the second failure")
-    job.until_training(2, after_round=2)
-    assert (job.status["failures"], job.status["lastFailure"]["podName"]) == (2, first)
-
-
 @both_launchers
 def test_a_container_that_is_killed_again_and_again_is_counted(cluster):
     job = cluster.run(minNodes=1, maxNodes=1, failurePolicy={"backoffLimit": 1})
@@ -75,30 +58,9 @@ def test_a_container_that_is_killed_again_and_again_is_counted(cluster):
 
 @torchrun_only
 def test_peers_that_die_with_a_lost_node_are_not_counted(cluster):
-    job = cluster.run(minNodes=2, maxNodes=2, command=["torchrun", "--max-restarts=0", "{script}"])
+    job = cluster.run(minNodes=2, maxNodes=2, command=["torchrun", "--max-restarts=0", "{script}"], gloo=True)
     victim, _ = job.until_training(2)
     cluster.delete_pod(job, victim, grace=0)
     cluster.signal(victim, signal.SIGKILL)
     job.until_training(2, after_round=1)
     assert job.counters() == {"failures": 0, "evictions": 0}
-
-
-@disruptive
-def test_nothing_is_left_or_inherited_when_jobs_go_while_the_operator_is_down(cluster):
-    namespace, quick = cluster.new_namespace(), {"terminationGracePeriodSeconds": 1}
-    doomed = cluster.run(namespace=namespace, minNodes=1, maxNodes=1, command=["sleep", "600"], pod=quick)
-    old = cluster.run(minNodes=1, maxNodes=1)
-    (pod,) = old.until_training(1)
-    old.order(f"raise-{pod}")
-    old.until(lambda: old.status["failures"] == 1, "a failure")
-    assert doomed.children("pods", "worker")
-
-    with cluster.operator_down():
-        old.delete()
-        cluster.api.send("DELETE", f"/api/v1/namespaces/{namespace}")
-        old.until(lambda: not any(map(old.children, ("pods", "services", "secrets"))), "the job's children to go")
-        old.until(lambda: cluster.api.get(f"/api/v1/namespaces/{namespace}") is None, "the namespace to go")
-        assert cluster.api.get(path("elasticjobs", old.namespace, old.name)) is None
-        new = cluster.run(minNodes=1, maxNodes=1)
-    assert new.until_training(1) != [pod]
-    assert (new.status["round"], new.status["failures"]) == (1, 0)

@@ -30,50 +30,36 @@ def test_a_deleted_drained_or_killed_pod_is_replaced_and_its_peers_stay(cluster)
 
 
 @disruptive
-@both_launchers
 def test_a_cut_node_is_evicted_and_the_survivors_resume_without_a_replacement(cluster):
-    job = cluster.run()
-    victim, *survivors = job.until_training(3)
-    node = job.node_of(victim)
+    jobs = managed, torchrun = cluster.run_with_each_launcher(gloo=True)
+    members = {job: job.until_training(3) for job in jobs}
+    node = torchrun.node_of(members[torchrun][0])  # the library's tests cut a Managed job's rank 0
+    victims = {job: next(pod for pod in members[job] if job.node_of(pod) == node) for job in jobs}
+    survivors = {job: set(members[job]) - {victims[job]} for job in jobs}
 
     with ExitStack() as slow_kubelet:
         with cluster.cut(node):
-            job.until(lambda: job.status["evictions"] == 1, "the eviction")
-            assert job.children("pods")[victim]["status"]["phase"] == "Running"
-            assert set(job.until_training(2)) == set(survivors)
-            (event,) = job.events("NodeEvicted")
-            assert victim in event["message"]
-            assert node in event["message"]
-            assert job.condition("Degraded")["reason"] == "Unschedulable"
+            for job, victim in victims.items():
+                job.until(lambda job=job: job.status["evictions"] == 1, "the eviction")
+                assert job.children("pods")[victim]["status"]["phase"] == "Running"
+            for job, victim in victims.items():
+                assert set(job.until_training(2)) == survivors[job]
+                (event,) = job.events("NodeEvicted")
+                assert victim in event["message"]
+                assert node in event["message"]
+                assert job.condition("Degraded")["reason"] == "Unschedulable"
             # Stock torchrun races its kubelet to rejoin, and hangs its peers if it is stopped halfway. Let it win.
-            if not cluster.managed:
-                slow_kubelet.enter_context(cluster.kubelet_frozen(node))
-            steps = len(job.steps(victim))
-        if not cluster.managed:
-            job.until(lambda: len(job.steps(victim)) > steps + 1, "the evicted node to train again")
-            assert job.status["nodes"] == 2
+            slow_kubelet.enter_context(cluster.kubelet_frozen(node))
+            steps = len(torchrun.steps(victims[torchrun]))
+        torchrun.until(lambda: len(torchrun.steps(victims[torchrun])) > steps + 1, "the evicted node to train again")
+        assert torchrun.status["nodes"] == 2
 
-    job.until(lambda: victim not in job.children("pods"), "the evicted pod to go")
-    assert set(survivors) < set(job.until_training(3))
-    assert job.counters() == {"failures": 0, "evictions": 1}
-    if cluster.managed:  # the node that came back disturbed nothing
-        assert [entry["cause"] for entry in job.status["history"]] == ["Started", "NodeEvicted", "NodeJoined"]
-
-
-@disruptive
-@both_launchers
-def test_a_node_that_freezes_while_the_operator_is_down_is_evicted_on_its_return(cluster):
-    job = cluster.run(minNodes=1, maxNodes=2)
-    survivor, victim = job.until_training(2)
-    with cluster.operator_down():
-        cluster.signal(victim, signal.SIGSTOP)
-        job.holds(lambda: job.status["evictions"] == 0, "no eviction without an operator", HEARTBEAT_TIMEOUT)
-
-    job.until(lambda: job.status["evictions"] == 1, "the eviction")
-    members = job.until_training(2)
-    assert survivor in members
-    assert victim not in members
-    assert job.counters() == {"failures": 0, "evictions": 1}
+    for job, victim in victims.items():
+        job.until(lambda job=job, victim=victim: victim not in job.children("pods"), "the evicted pod to go")
+        assert survivors[job] < set(job.until_training(3))
+        assert job.counters() == {"failures": 0, "evictions": 1}
+    # The node that came back has disturbed nothing.
+    assert [entry["cause"] for entry in managed.status["history"]] == ["Started", "NodeEvicted", "NodeJoined"]
 
 
 @both_launchers

@@ -126,7 +126,7 @@ def test_the_releases_jobs_go_on_under_the_new_operator(cluster, release, tmp_pa
     assert_undisturbed = runpy.run_path(str(script))["assert_undisturbed"]
 
     def start(name, replicas, **spec):
-        job = cluster.run(name, namespace=cluster.new_namespace(), replicas=replicas, **SIZE | spec)
+        job = cluster.run(name, namespace=cluster.new_namespace(), replicas=replicas, gloo=True, **SIZE | spec)
         job.until_training(replicas)
         return job
 

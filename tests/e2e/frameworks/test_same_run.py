@@ -48,7 +48,7 @@ def test_a_shrink_a_growth_a_lost_rank_0_and_a_suspension_give_stock_torchruns_r
 
 
 def test_under_in_place_a_script_with_a_loop_of_its_own_fails_before_its_first_step_and_is_not_retried(cluster):
-    job = cluster.run(minNodes=1, maxNodes=2, replicas=1, resizePolicy="InPlace")
+    job = cluster.run(minNodes=1, maxNodes=2, replicas=1, resizePolicy="InPlace", gloo=True)
     failed = job.until_condition("Failed", reason="UnsupportedScript")
     assert "while it loads" in failed["message"]
     assert (job.status["round"], job.total_steps()) == (1, 0)
