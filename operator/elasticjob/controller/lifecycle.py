@@ -34,12 +34,15 @@ def forget_agent(plan: Plan) -> None:
 
 def suspend(plan: Plan) -> None:
     """Ends the round, and removes every worker from the status, so that their pods are deleted."""
-    rounds.end(plan, Verdict.SUSPENDED)
+    is_only_edited = not (plan.spec.suspend or plan.status.is_queued)
+    rounds.end(plan, Verdict.SPEC_CHANGED if is_only_edited else Verdict.SUSPENDED)
     timeline.suspend(plan)
     retire_all(plan, plan.status.workers, Why.UNNEEDED)
     waits.end_all(plan)
     forget_agent(plan)
-    if not plan.spec.suspend:
+    if is_only_edited:
+        plan.set_condition(ConditionType.SUSPENDED, True, Reason.SUSPENDED, "The job waits for its old pods to leave.")
+    elif not plan.spec.suspend:
         plan.set_condition(ConditionType.SUSPENDED, True, Reason.QUEUED, "The job waits for its queue.")
     elif plan.set_condition(
         ConditionType.SUSPENDED, True, Reason.SUSPENDED, "The job is suspended; clear spec.suspend to resume."

@@ -28,4 +28,6 @@ def test_so_does_a_job_that_was_suspended_edited_and_resumed_unseen():
     scene = ManagedScene().train(0, 1, 2)
     scene.agent_image = "agent:2"
     scene.edit(procs_per_node=2)
-    assert (scene.wait().verdicts, scene.status.agent_image) == (["SpecChanged"], "agent:2")
+    assert (scene.wait().verdicts, scene.workers) == (["SpecChanged"], [])
+    scene.vanish(0, 1, 2)
+    assert scene.wait(15).status.agent_image == "agent:2"

@@ -125,6 +125,8 @@ class Dispatcher:
             self._set_refusal(None)
             if self._was_put_off:
                 self._wake("its children have been created")
+        finally:
+            self._last_batch = ()
 
     def _set_refusal(self, refusal: Problem | None) -> None:
         if refusal != self.refusal:

@@ -99,7 +99,8 @@ class JobCache:
             found = await self._api.send("GET", client.path(plural, self._namespace), query=selector)
             own = (item for item in found["items"] if owner_uid(item) == self._uid)
             self.caches[plural].replace(own, version(found))
-        if self.job.status.rendezvous or self.caches["services"]:
+        is_first = self._listed_at == -math.inf  # an earlier operator may have deleted all but the Secret
+        if self.job.status.rendezvous or self.caches["services"] or (is_first and self.job.status.rendezvous_count):
             await self._reread_secret()
         self._note_listing()
 

@@ -69,6 +69,9 @@ def _awaited_holders(plan: Plan) -> list[str]:
     Their time to save starts only then. If a queue wants its quota back, they stay for at most the grace period.
     """
     busy, suspended = holders.busy_holders(plan), plan.status.condition(ConditionType.SUSPENDED)
+    outage = plan.outage if holders.may_keep_state(plan) else None
+    if outage and not plan.elapsed(outage.age, plan.launcher.etcd_outage_seconds):
+        busy = [pod.name for pod in plan.running_workers()]  # a broken watch must not end the wait
     if not (busy and suspended) or plan.finished or holders.paused_holders(plan):
         return []
     # Being queued does not tell: a job that is resumed is queued while its old pods still have their quota.

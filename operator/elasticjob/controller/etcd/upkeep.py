@@ -3,7 +3,6 @@
 from elasticjob.api import validation
 from elasticjob.api.status import Rendezvous
 from elasticjob.api.terms import ConditionType, Reason, Verdict
-from elasticjob.controller import lifecycle
 from elasticjob.controller.membership import rounds
 from elasticjob.controller.membership.eviction import KUBELET_TIMEOUT
 from elasticjob.controller.membership.roster import Why, retire_all
@@ -14,13 +13,9 @@ _FAILED_START_PAUSE = 30  # avoids a hot loop if etcd can't start, and leaves ti
 
 
 def keep_etcd(plan: Plan) -> None:
-    """Requests a new etcd if the job has none, if its etcd is lost, or if the spec's revision has changed."""
+    """Requests a new etcd if the job has none, or if its etcd is lost."""
     record, pod = plan.status.rendezvous, plan.etcd_pod
     if record is None:
-        start_afresh(plan)
-    elif record.revision != validation.revision(plan.spec):
-        rounds.end(plan, Verdict.SPEC_CHANGED)  # suspended, edited and resumed between two passes
-        lifecycle.forget_agent(plan)
         start_afresh(plan)
     elif pod and pod.problem and pod.problem.reason == Reason.RUNS_AS_ROOT:
         _new_etcd(plan)  # the cluster assigns no user, so from now on the operator sets runAsUser

@@ -15,6 +15,11 @@ def resizes_in_place(plan: Plan) -> bool:
     return reported or any(report.state_step is not None for report in view.registrations.values())
 
 
+def may_keep_state(plan: Plan) -> bool:
+    """Whether the job's pods may hold a state, as far as its status alone tells."""
+    return plan.launcher.takes_orders and plan.status.round > 0 and plan.status.resized_by != ResizePolicy.RESTART
+
+
 def unheard(plan: Plan) -> set[str]:
     """Returns the workers that may be the last holders, but have no current report in etcd.
 
@@ -89,12 +94,11 @@ def saved_step(plan: Plan) -> int | None:
 
 def _best_version(plan: Plan, worker: Worker) -> tuple[int, int] | None:
     """Returns the round and step of the state that a worker has reported or may have, or None if it has none."""
-    view, status = plan.managed_view, plan.status
+    view = plan.managed_view
     report = (view.registrations.get(worker.name) or view.expired.get(worker.name)) if view else None
     if report:
         return None if report.state_step is None else (report.state_round, report.state_step)
-    may_keep_state = plan.launcher.takes_orders and status.round > 0 and status.resized_by != ResizePolicy.RESTART
-    return (status.round, 0) if may_keep_state and worker.joined else None
+    return (plan.status.round, 0) if may_keep_state(plan) and worker.joined else None
 
 
 def _registrations(plan: Plan) -> dict[str, Registration]:

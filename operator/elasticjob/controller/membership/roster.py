@@ -98,7 +98,7 @@ def give_notice(plan: Plan, workers: Iterable[Worker], why: Why, detail: str | N
 
 
 def retire(plan: Plan, worker: Worker, why: Why, detail: str | None = None) -> None:
-    """Takes a worker off the roster, and ends its round if it is a member. `wanted.converge` deletes its pod."""
+    """Takes a worker off the roster, and ends its round if it is a member. Its pod is then deleted."""
     retire_all(plan, [worker], why, detail)
 
 

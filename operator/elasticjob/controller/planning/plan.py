@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Protocol, TypeVar, cast
 
+from elasticjob.api import validation
 from elasticjob.api.job import WORKER
 from elasticjob.api.spec import Spec
 from elasticjob.api.status import Condition, Worker, WorkerState
@@ -25,7 +26,7 @@ _View = TypeVar("_View", bound=View)
 class Launcher(Protocol):
     """The interface through which the shared rules ask about the job's launcher, Managed or Torchrun."""
 
-    takes_orders: bool  # the operator forms its rounds, so it can plan a change and move a job off a machine
+    takes_orders: bool  # the operator forms its rounds, so it can plan a change and tell which machine has failed
     outlives_etcd: bool  # its workers go on with a new etcd
     etcd_outage_seconds: int  # after which an etcd that does not answer is replaced
     command_advice: str  # added to the error message when no pod of the job ever joins
@@ -53,6 +54,8 @@ class Plan:
         # Workers are copied shallowly, because a deep copy of a thousand would take most of a pass.
         self.status = snapshot.job.status.model_copy(update={"workers": []}).model_copy(deep=True)
         self.status.workers = [worker.model_copy() for worker in snapshot.job.status.workers]
+        # It was suspended, edited and resumed, and the etcd of its old pods is still there.
+        self.is_edited = bool((record := self.status.rendezvous) and record.revision != validation.revision(self.spec))
         self.view = snapshot.rendezvous if isinstance(snapshot.rendezvous, View) else None
         self.outage = snapshot.rendezvous if isinstance(snapshot.rendezvous, Outage) else None
 
@@ -80,8 +83,8 @@ class Plan:
 
     @property
     def is_suspended(self) -> bool:
-        """Whether the job is to have no pods for now, by its spec or by its queue."""
-        return self.spec.suspend or self.status.is_queued
+        """Whether the job is to have no pods for now: by its spec, by its queue, or until an edit can take effect."""
+        return self.spec.suspend or self.status.is_queued or self.is_edited
 
     @property
     def has_outdated_agents(self) -> bool:

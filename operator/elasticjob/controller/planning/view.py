@@ -4,6 +4,7 @@ A view holds durations, never times. Each was measured on the operator's own mon
 while etcd was answering, so neither a worker's clock nor an outage can make a member look silent.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -95,6 +96,7 @@ class Outage:
 
     reason: str
     message: str
+    age: float = math.inf  # seconds since etcd was last read, where that is known
 
     @classmethod
     def of(cls, error: BaseException) -> Self:

@@ -90,8 +90,8 @@ def _follow_minimum(plan: Plan, queue: Queue, workloads: Mapping[str, Workload])
     elif not (minimum and minimum.is_admitted):
         queue.admitted = False
         plan.warn(Reason.QUOTA_RECLAIMED, f"Stopping the job, to queue it again. {_why_lost(minimum)}")
-    elif record and record.revision != validation.revision(plan.spec):
-        queue.admitted = False  # suspended, edited and resumed between two passes
+    elif plan.is_edited:
+        queue.admitted = False
     elif _lacks_raised_minimum(plan, queue):
         queue.admitted = False
         plan.warn(Reason.QUEUED, f"Queueing the job again, for its new minimum of {plan.spec.fewest_nodes} nodes.")

@@ -53,6 +53,7 @@ def test_pods_that_have_not_trained_yet_are_replaced_and_never_begin_a_round():
 def test_an_operator_whose_own_image_has_another_agent_does_not_replace_pods_for_ever():
     scene = ManagedScene(protocol=1).train(0, 1, 2)
     assert (scene.workers, scene.status.round, scene.condition("AgentOutdated")[0]) == ([0, 1, 2], 0, "True")
+    assert "agent.image" in scene.message("AgentOutdated")
 
 
 def test_a_member_that_was_silent_for_a_moment_is_let_in_again():
@@ -73,5 +74,6 @@ def test_below_its_minimum_a_job_keeps_its_holders_until_they_have_saved():
     scene = upgraded(minNodes=3)
     scene.vanish(0)
     assert scene.wait(60).workers == [1, 2]
+    assert "Lower minNodes" in scene.message("AgentOutdated")
     scene.update(1, saved_step=7)
     assert (scene.wait().workers, scene.status.agent_image) == ([3, 4, 5], "agent:2")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from elasticjob.controller.planning.view import Outage
 from elasticjob.protocol.records import Place
 from tests.support.managed_scene import ManagedScene
 from tests.unit.controller.queueing.queue_scene import QueueScene
@@ -65,6 +66,27 @@ def test_a_suspension_deletes_the_pods_only_when_a_holder_has_paused():
     assert (deleted(scene.wait(100)), scene.order.stop) == ([], "drain")
     scene.in_script.remove(1)
     assert deleted(scene.wait()) == [0, 1, 2]
+
+
+def test_an_edit_and_a_resumption_do_not_end_that_wait():
+    scene = ManagedScene(library=True).train(0, 1, 2)
+    scene.in_script.update((0, 1, 2))
+    scene.edit(suspend=True)
+    scene.wait(2).edit(suspend=False, procs_per_node=2)
+    assert (deleted(scene.wait(100)), scene.workers) == ([], [])
+    scene.in_script.clear()
+    assert deleted(scene.wait()) == [0, 1, 2]
+    scene.vanish(0, 1, 2)
+    assert scene.wait(15).workers == [3, 4, 5]
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(1, []), (10, [0, 1, 2])])
+def test_only_a_long_outage_of_etcd_ends_it(seconds, expected):
+    scene = ManagedScene(library=True).train(0, 1, 2)
+    scene.in_script.update((0, 1, 2))
+    scene.edit(suspend=True)
+    scene.wait(2).outage = Outage("Unreachable", "no answer", age=seconds)
+    assert deleted(scene.wait()) == expected
 
 
 def test_a_queue_that_wants_its_quota_back_waits_only_for_the_grace_period():

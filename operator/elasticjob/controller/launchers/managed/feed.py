@@ -48,13 +48,15 @@ class Feed:
         self._viewed_revision = 0
         self._steps_due_at = 0.0
         self._outage: Outage | None = None
-        self._following = False
+        self._following, self._read_until = False, time.monotonic()
         self._task = asyncio.create_task(self._run())
 
     def view(self, pods_by_address: Mapping[str, str]) -> ManagedView | Outage | None:
         """Returns the latest view or outage, or None before the first read. Agents report their own pod names."""
         self._viewed_revision = self._ledger.round_revision
-        return self._ledger.view(time.monotonic()) if self._following else self._outage
+        if self._following:
+            return self._ledger.view(time.monotonic())
+        return self._outage and replace(self._outage, age=time.monotonic() - self._read_until)
 
     async def apply(self, order: Round) -> None:
         """Writes an order, unless another was written after the view that this one is based on."""
@@ -83,7 +85,8 @@ class Feed:
                 except* Exception as errors:
                     self._outage = Outage.of(errors.exceptions[0])
                     log.exception("Following a job's etcd failed, and starts again.")
-                self._following = False
+                if self._following:
+                    self._following, self._read_until = False, time.monotonic()
                 self._on_change("the watch on etcd ended")
                 await asyncio.sleep(_RETRY_SECONDS if self._outage and self._outage.reason == Reason.UNREACHABLE else 3)
 

@@ -11,21 +11,25 @@ from elasticjob.controller.membership.roster import Why, retire_all
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.protocol.records import PROTOCOL
 
+_IF_UNSAVED = "It has too few nodes, and unsaved steps. Lower minNodes, since a suspension may lose them."
+_IF_PINNED = "Set the chart's agent.image to the operator's own image, and then suspend the job and resume it."
+
 
 def follow_agents(plan: Plan) -> None:
     """Reports outdated agents. It replaces them once too few are left to train, if that loses no step."""
     status, reports = plan.status, plan.registrations
-    if others := {reports[w.name].protocol for w in status.workers if w.name in reports} - {PROTOCOL}:
-        plan.set_warning(
-            ConditionType.AGENT_OUTDATED,
-            Reason.OTHER_PROTOCOL,
-            f"The job's agents speak protocol {min(others)}, and the operator {PROTOCOL}. The job is not resized, "
-            "and gets no new pods. Suspend it and resume it.",
-        )
-    if not plan.has_outdated_agents or status.open_round or status.agent_image == plan.snapshot.agent_image:
+    others = {reports[w.name].protocol for w in status.workers if w.name in reports} - {PROTOCOL}
+    if not (others or plan.has_outdated_agents):
         return
-    can_train = plan.spec.size_with(sum(witnesses.may_join(plan, worker) for worker in status.workers))
-    if not (can_train or holders.unheard(plan) or holders.holder_of_unsaved_state(plan)):
+    is_pinned = status.agent_image == plan.snapshot.agent_image
+    can_train = status.open_round or plan.spec.size_with(sum(witnesses.may_join(plan, w) for w in status.workers))
+    is_unsaved = not can_train and holders.holder_of_unsaved_state(plan)
+    if others:
+        fact = f"The job's agents speak protocol {min(others)}, and the operator {PROTOCOL}."
+        advice = _IF_UNSAVED if is_unsaved else _IF_PINNED if is_pinned else "Suspend it and resume it."
+        message = f"{fact} The job is not resized, and gets no new pods. {advice}"
+        plan.set_warning(ConditionType.AGENT_OUTDATED, Reason.OTHER_PROTOCOL, message)
+    if not (is_pinned or can_train or is_unsaved or holders.unheard(plan)):
         retire_all(plan, status.workers, Why.UNNEEDED)
         lifecycle.forget_agent(plan)
 
