@@ -54,6 +54,7 @@ class Cluster:
         """Starts the probe, or that `script`. The probe imports torch only with `gloo=True` or `warm=True`."""
         script = spec.pop("script", PROBE)
         if not spec.pop("gloo", spec.get("warm")) and script == PROBE:
+            assert "prepare" not in spec
             spec["prepare"] = lambda folder: (folder / "no-torch").touch()
         spec.setdefault("launcher", self.launcher)
         container = container or {}

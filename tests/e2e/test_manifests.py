@@ -75,7 +75,7 @@ def test_each_broken_job_says_why_and_the_good_one_beside_them_succeeds(cluster)
     indirect=["cluster"],
 )
 def test_every_spelling_of_the_launcher_makes_one_job(cluster, command):
-    job = cluster.run(minNodes=2, maxNodes=2, command=command)
+    job = cluster.run(minNodes=2, maxNodes=2, command=command, gloo=True)
     job.order("finish")
     job.until_condition("Succeeded")
     steps = [step for pod in job.members() for step in job.steps(pod)]

@@ -31,9 +31,16 @@ def test_a_deleted_drained_or_killed_pod_is_replaced_and_its_peers_stay(cluster)
 
 @disruptive
 def test_a_cut_node_is_evicted_and_the_survivors_resume_without_a_replacement(cluster):
-    jobs = managed, torchrun = cluster.run_with_each_launcher(gloo=True)
-    members = {job: job.until_training(3) for job in jobs}
-    node = torchrun.node_of(members[torchrun][0])  # the library's tests cut a Managed job's rank 0
+    """Both jobs lose their rank 0. For that, the Managed job starts alone on the machine of the other's."""
+    torchrun = cluster.run(namespace=cluster.new_namespace(), launcher="Torchrun", gloo=True)
+    members = {torchrun: torchrun.until_training(3)}
+    node = torchrun.node_of(members[torchrun][0])
+    cluster.lend(*set(WORKER_NODES) - {node}, room=False)
+    jobs = (managed := cluster.run(minNodes=1, gloo=True)), torchrun
+    managed.until_training(1)
+    cluster.lend(*WORKER_NODES)
+    members[managed], rounds = managed.until_training(3), managed.status["round"]
+    assert managed.node_of(members[managed][0]) == node
     victims = {job: next(pod for pod in members[job] if job.node_of(pod) == node) for job in jobs}
     survivors = {job: set(members[job]) - {victims[job]} for job in jobs}
 
@@ -59,7 +66,7 @@ def test_a_cut_node_is_evicted_and_the_survivors_resume_without_a_replacement(cl
         assert survivors[job] < set(job.until_training(3))
         assert job.counters() == {"failures": 0, "evictions": 1}
     # The node that came back has disturbed nothing.
-    assert [entry["cause"] for entry in managed.status["history"]] == ["Started", "NodeEvicted", "NodeJoined"]
+    assert [entry["cause"] for entry in managed.status["history"][rounds:]] == ["NodeEvicted", "NodeJoined"]
 
 
 @both_launchers

@@ -12,7 +12,7 @@ from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
 
 
 def failures_on_different_nodes_make_one_count(cluster, launcher):
-    job = cluster.run(namespace=cluster.new_namespace(), launcher=launcher, minNodes=2, maxNodes=2)
+    job = cluster.run(namespace=cluster.new_namespace(), launcher=launcher, minNodes=2, maxNodes=2, gloo=True)
     yield
     first, second = job.until_training(2)
     job.order(f"raise-{second}")
@@ -69,10 +69,9 @@ def test_failures_freezes_and_deletions_during_an_outage(cluster):
         cases += [case(cluster, launcher) for launcher in LAUNCHERS]
 
     def advance():
-        return [next(case, "over") for case in cases]
+        return {next(case, "over") for case in cases}
 
-    advance()
-    advance()
+    assert [advance(), advance()] == [{None}] * 2
     with cluster.operator_down():
-        advance()
-    assert set(advance()) == {"over"}
+        assert advance() == {None}
+    assert advance() == {"over"}
