@@ -1,6 +1,6 @@
 # Every target does its own set-up, and caches it. See CONTRIBUTING.md.
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint unit integration e2e chaos recipes upgrade release-check compat gpu bench generate lock cluster cluster-down machine tools venv helm images
+.PHONY: help demo test lint unit integration e2e chaos recipes upgrade release-check compat gpu bench generate lock cluster cluster-down machine tools venv helm images other-torch
 # .venv is installed without bytecode, so with this set, every Python that a test starts would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -11,6 +11,8 @@ WITH_TOOLS := bash -c 'source hack/lib.sh; exec "$$@"' --
 WITH_CLUSTER := hack/with-cluster
 # Installs Hugging Face's packages, Lightning and s3fs, and names their folder to the command that follows.
 WITH_FRAMEWORKS := frameworks=$$(hack/setup recipes $(RELEASES)) && FRAMEWORKS=$$frameworks
+# Does the same for the simulated GPUs, and for the oldest supported Python and torch.
+WITH_OTHER_TORCH := SIMULATED_GPUS=$$(hack/setup gpus) && OLDEST_PYTHON=$$(hack/setup oldest) && export SIMULATED_GPUS OLDEST_PYTHON &&
 # The commit of the last release, which `make upgrade` starts from and `make bench` compares with.
 RELEASE := 4d542fde82657aab83df6ab613b828c8f9e65a7d
 IN_PARALLEL := --numprocesses 3 --dist loadgroup
@@ -22,8 +24,8 @@ demo: images ## Train a real job on a local cluster, as it shrinks, loses a node
 	@$(WITH_CLUSTER) python3 hack/demo.py $(ARGS)
 
 test: machine ## Lint, types and every test tier
-	@$(MAKE) --no-print-directory --jobs=2 images lint
-	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
+	@$(MAKE) --no-print-directory --jobs=2 images lint other-torch
+	@$(WITH_OTHER_TORCH) $(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 lint: helm ## ruff, mypy, import-linter and helm lint
 	$(BIN)/ruff check
@@ -33,10 +35,10 @@ lint: helm ## ruff, mypy, import-linter and helm lint
 	.venv/helm/bin/helm lint --strict charts/elasticjob
 
 unit: venv ## The pure rules
-	$(BIN)/pytest tests/unit $(ARGS)
+	$(BIN)/pytest --numprocesses auto --dist worksteal tests/unit $(ARGS)
 
 integration: tools venv ## Wiring, against a real API server and etcd
-	@$(WITH_FRAMEWORKS) $(WITH_TOOLS) $(BIN)/pytest tests/integration $(ARGS)
+	@$(WITH_OTHER_TORCH) $(WITH_FRAMEWORKS) $(WITH_TOOLS) $(BIN)/pytest tests/integration $(ARGS)
 
 e2e: images venv ## The promises, on real nodes
 	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) tests/e2e $(ARGS)
@@ -95,6 +97,9 @@ venv:
 
 helm: venv
 	@hack/setup helm
+
+other-torch: machine venv
+	@$(WITH_OTHER_TORCH) true
 
 images: machine
 	@hack/images all

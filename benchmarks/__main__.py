@@ -8,7 +8,17 @@ from benchmarks import laptop, plugin
 from benchmarks.controller import idle_jobs, reclaim, rounds, scale, thousands
 from benchmarks.figures import failures, name_of
 from benchmarks.sharded import resharding, streams
-from benchmarks.training import against_torchft, frameworks, goodput, handover, recovery, stalls, steady, truth
+from benchmarks.training import (
+    against_torchft,
+    exchange,
+    frameworks,
+    goodput,
+    handover,
+    recovery,
+    stalls,
+    steady,
+    truth,
+)
 
 ACCEPTED, LATEST = (Path(__file__).with_name(name) for name in ("accepted.json", "latest.json"))
 BENCHMARKS = {
@@ -25,6 +35,7 @@ BENCHMARKS = {
     "goodput": goodput.measure,
     "suspects": truth.measure_suspects,
     "true-goodput": truth.measure_goodput,
+    "exchange": exchange.measure,
     "handover": handover.measure,
     "sharded": resharding.measure_stalls,
     "sharded-steady": resharding.measure_steady,

@@ -13,7 +13,11 @@ pytest.register_assert_rewrite("tests.support.frameworks.same_run", "tests.suppo
 os.environ["RES_OPTIONS"] = "attempts:0"
 
 LIGHT = ("tests/unit/", "tests/integration/controller/scheduling/")
-SHARED_OUT = ("tests/integration/with_packages/", "tests/integration/training/test_shards.py")
+SHARED_OUT = (
+    "tests/integration/with_packages/",
+    "tests/integration/training/test_shards.py",
+    "tests/integration/gpus/",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,4 +1,4 @@
-"""Bringing a newcomer up to date after a stop, with nothing sent ahead. Two processes, over loopback."""
+"""Bringing a newcomer up to date. Two processes, over loopback."""
 
 import multiprocessing
 import os

@@ -104,7 +104,7 @@ class Resizing(unittest.TestCase):
         self.train(PODS)
         self.finish(PODS)
 
-    def test_prepared_changes_stream_the_state_and_stay_exact(self):
+    def test_prepared_changes_stay_exact(self):
         for pod in PODS:
             self.start(pod, "--wide=6")
         self.train("a")

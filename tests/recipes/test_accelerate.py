@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.recipes.trial import Trial
 from tests.support.api import ROOT
 from tests.support.frameworks.same_run import SCRIPTS, Notes, assert_same_weights, observed, run_stock
+from tests.support.frameworks.trial import Trial
 
 SCRIPT = SCRIPTS / "with_accelerate.py"
 CONFIG = """

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.recipes.trial import Trial
 from tests.support.frameworks.same_run import SCRIPTS, Notes, assert_same_run, assert_same_weights, run_stock
+from tests.support.frameworks.trial import Trial
 
 TRAINER, LIGHTNING = SCRIPTS / "with_trainer.py", SCRIPTS / "with_lightning.py"
 both = pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])

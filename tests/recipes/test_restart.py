@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.recipes.trial import Trial
 from tests.support.frameworks.same_run import SCRIPTS, Notes
+from tests.support.frameworks.trial import Trial
 
 
 @pytest.mark.parametrize(

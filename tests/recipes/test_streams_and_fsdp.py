@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.recipes.trial import Trial
 from tests.support.frameworks.same_run import SCRIPTS, Notes, assert_same_run, assert_same_weights, run_stock
+from tests.support.frameworks.trial import Trial
 
 TRAINER, LIGHTNING = str(SCRIPTS / "with_trainer.py"), str(SCRIPTS / "with_lightning.py")
 BY_RANK = 'accelerator_config={"dispatch_batches":false}'

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -12,9 +13,10 @@ import torch.distributed as dist
 from elasticjob.training.groups.group import Group
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    [__name__, "torch._dynamo", "torch.distributed.fsdp", "pytest"]
-)  # or each rank would take seconds to start
+# Without these, each rank would take seconds to start.
+_OF_TORCH = ["torch._dynamo", *(f"torch.distributed.{name}" for name in ("fsdp", "optim", "checkpoint.format_utils"))]
+_OF_OURS = [__name__, "tests.support.sharded.script", "elasticjob.training.runner"]
+_processes.set_forkserver_preload([*_OF_TORCH, *_OF_OURS, "pytest"])
 
 
 def on_ranks(size, function, *arguments):
@@ -36,3 +38,16 @@ def _as_rank(rank, size, port, function, arguments):
     if not group.aborted.is_set():
         dist.barrier()  # a rank that exits would break off its peers' last collective
     return pickle.dumps(result)  # multiprocessing would send a tensor as memory that ends with this process
+
+
+@contextmanager
+def formed_alone(gpu=None):
+    """A round of one rank, in this process."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    group = Group({"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "RANK": 0, "WORLD_SIZE": 1})
+    group.form(timedelta(seconds=60), gpu)
+    try:
+        yield group
+    finally:
+        group.close()

@@ -15,6 +15,7 @@ import signal
 import socket
 import time
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -131,6 +132,8 @@ def main():
     local_rank, procs = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     os.environ["NCCL_HOSTID"] = f"{pod}-{local_rank}"  # or NCCL would not let ranks share a GPU
     torch.set_num_threads(1)
+    if options.device == "cuda":
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
 
     def reach(point):
         order = folder / f"fault-{pod}"
@@ -140,7 +143,10 @@ def main():
             order.unlink()
             if words[1] == "raise":
                 raise ValueError(f"bad batch in {pod}")
-            signal.raise_signal(signal.Signals[words[1]])  # after os.kill, this thread would run on for a moment
+            if words[1] == "break-link":
+                import_module("simulated_gpus.nccl").break_link()
+            else:
+                signal.raise_signal(signal.Signals[words[1]])  # after os.kill, this thread would run on for a moment
 
     def tripping(function, point, when):
         def wrapper(first, *arguments, **keywords):
@@ -154,9 +160,6 @@ def main():
     dist.broadcast = tripping(
         dist.broadcast, "handover", lambda data, *_, **__: data.numel() == 200 * 200 * 2
     )  # an oddment
-    dist.broadcast = tripping(dist.broadcast, "wide", lambda data, *_, **__: data.nbytes == 800_000 and print("wide"))
-    socket.socket.send = tripping(socket.socket.send, "sending", lambda _, data: len(data) == 800_000)
-    socket.socket.recv_into = tripping(socket.socket.recv_into, "receiving", lambda _, data, *__: len(data) == 800_000)
     dist.Store.multi_get = tripping(dist.Store.multi_get, "connecting", lambda *_: True)
     dist.Store.compare_set = tripping(dist.Store.compare_set, "stopping", lambda *_: True)
     dist.init_process_group = tripping(dist.init_process_group, "switching", lambda *_, **__: True)
@@ -172,10 +175,13 @@ def main():
     state = elasticjob.State(begun=0, scaler=scaler, oddments=oddments(options.device, os.getpid()), **parts, **saving)
     sampler = elasticjob.Sampler(state, SIZE, global_batch_size=BATCH, epochs=10**6, micro_batch_size=options.micro)
 
-    def pause():
-        """Rank 0 starts its checkpoints at a commit, so this is when another rank can be lost during one."""
+    def pause(steps):
+        """Rank 0 starts its checkpoints at a commit, so this is when another rank can be lost during one.
+
+        It slows down in a long round, in which the test is waiting for other processes that need the cores.
+        """
         for _ in range(10):
-            time.sleep(options.pause / 10)
+            time.sleep(max(options.pause, min(0.2, steps / 200)) / 10)
             if dist.get_rank() and (folder / f"fault-{pod}").exists() and any(folder.glob("saved/*.claim")):
                 reach("checkpoint")
 
@@ -195,7 +201,7 @@ def main():
     @elasticjob.run(timeout=timedelta(seconds=options.timeout))
     def train(state):
         ddp = DistributedDataParallel(state.model)
-        entered = f"{os.environ.get('MASTER_PORT')}"
+        entered, first_step = os.environ.get("MASTER_PORT"), state.step
         if (folder / "census").exists():
             print("census", *census())
         loader = DataLoader(dataset, batch_sampler=sampler, num_workers=options.loaders)
@@ -216,7 +222,7 @@ def main():
             if local_rank == 0:
                 with (folder / "steps" / pod).open("a") as log:
                     print(time.time(), dist.get_rank(), dist.get_world_size(), os.getpid(), entered, file=log)
-            pause()
+            pause(state.step - first_step)
             if state.step % sampler.steps_per_epoch == 0:
                 orders = torch.tensor([int((folder / name).exists()) for name in ("finish", "bulk")])
                 dist.all_reduce(orders)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import signal
 import ssl
 import sys
@@ -28,6 +29,7 @@ from elasticjob.agent.refusal import refuse
 from elasticjob.agent.session import Endpoint
 
 _SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+_OPEN_FILES = 1 << 17
 
 
 def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict[int, Any]:
@@ -42,6 +44,7 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
         refuse("UnsupportedLauncher", "The script launches a function. Run `torchrun train.py` instead.")
     config.nproc_per_node = cpus.within_limit(config.nproc_per_node, sys.argv[1:], args)
     _apply_job_settings(config)
+    _allow_more_files()
     choose_gloos_interface(os.environ["ELASTICJOB_POD_IP"])
     name = next((str(arg) for arg in args if not str(arg).startswith("-")), str(entrypoint))
 
@@ -93,6 +96,12 @@ def _apply_job_settings(config: LaunchConfig) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     if signals := getattr(config, "signals_to_handle", None):
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = signals
+
+
+def _allow_more_files() -> None:
+    """Raises the soft limit of open files, which is often 1,024. Each rank has a socket for every other one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _handler(config: LaunchConfig) -> Handler:

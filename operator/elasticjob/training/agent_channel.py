@@ -34,7 +34,6 @@ class AgentChannel:
         self._entered: Round | None = None  # the latest round that the worker has entered
         self._offered: Round | None = None  # the latest round received. It is briefly ahead during a switch
         self._preparation: Preparation | None = None  # until it is abandoned, or its round is offered
-        self._streaming: Preparation | None = None  # the same, but kept until its round is entered
         self._is_ending = self._is_signalled = False
         self._lock = threading.Lock()
         self._rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
@@ -58,14 +57,9 @@ class AgentChannel:
             when_idle()
             coming = self._rounds.get()
         if coming:
-            self._entered, self._streaming, self._is_ending = coming, None, False
+            self._entered, self._is_ending = coming, False
             coming.enter()
         return coming
-
-    def before_update(self, optimizer: Any) -> None:
-        """Streams the coming optimizer step to the next round's new ranks, if there are any."""
-        if preparation := self._streaming:
-            preparation.before_update(optimizer)
 
     def may_yet_change(self) -> bool:
         """Tells the agent that training is ending, and returns whether a change of round may still come."""
@@ -113,7 +107,7 @@ class AgentChannel:
         """Queues the next round for the worker, and drains the current one unless that has been aborted."""
         prepared, present = self._preparation, self._offered
         if prepared and prepared.number == preparation and prepared.is_prepared:
-            self._offered = Round(round, steps, prepared.group, self._replica, env, files, prepared)
+            self._offered = Round(round, steps, prepared.group, self._replica, env, files)
             self._preparation = None
         else:
             self._abandon()
@@ -131,12 +125,12 @@ class AgentChannel:
         if self._is_ending or is_forming:
             answer(False)
         else:
-            self._preparation = self._streaming = Preparation(number, Group(env, number), self._replica, answer)
+            self._preparation = Preparation(number, Group(env, number), answer)
             self._preparation.start(latest.group if latest else None, self._timeout)
 
     def _abandon(self) -> None:
         if preparation := self._preparation:
-            self._preparation = self._streaming = None
+            self._preparation = None
             preparation.abandon()
 
     def _abort(self) -> None:

@@ -54,7 +54,7 @@ class Commits:
 
         with steps.watching(commit):
             replica.on_attach, replica.end_set_up = self._attach, self._randomness.end_set_up
-            steps.before_change = self._before_change
+            steps.before_change, steps.exchange = self._before_change, self._randomness.exchange_early
             result = function()
         if replica.dirty:
             raise RuntimeError(
@@ -94,7 +94,6 @@ class Commits:
     def _before_change(self) -> None:
         self._replica.on_attach = None
         self._shards.before_change()
-        self._randomness.before_change()
 
     def _stray_scales(self) -> dict[str, list[float]]:
         strays = scalers.outside(self._replica.objects.values())

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import json
-import mmap
 import pickle
 import secrets
 import socket
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from elasticjob.protocol import authentication
 from elasticjob.protocol.authentication import TAG_BYTES
+from elasticjob.training.model_state import unpickling
 
 _POLL_MICROSECONDS = 100_000
 _LENGTH = struct.Struct("!Q")
@@ -38,7 +38,7 @@ class Connection:
     """
 
     def __init__(self, end: socket.socket, patience: float, check: Callable[[], None] = lambda: None) -> None:
-        self._end, self.patience, self._check = end, patience, check
+        self._end, self._patience, self._check = end, patience, check
         self._sending: Iterator[bytes]  # a key for each message, once the ends are authenticated
         self._receiving: Iterator[bytes]
         end.settimeout(None)
@@ -46,13 +46,9 @@ class Connection:
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             end.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, _POLL_MICROSECONDS))
 
-    def shut_down(self) -> None:
-        """Ends the connection for both sides. Another thread may be using it, and should then close it."""
+    def close(self) -> None:
         with suppress(OSError):
             self._end.shutdown(socket.SHUT_RDWR)  # close() is not enough if a DataLoader worker has inherited it
-
-    def close(self) -> None:
-        self.shut_down()
         self._end.close()
 
     def authenticate_server(self, address: Sequence[Any]) -> None:
@@ -61,7 +57,7 @@ class Connection:
         Both ends give the address as the server has published it. So a stranger that has inherited a lost peer's
         port can't pass the handshake on to another of the job's servers.
         """
-        self.send_bytes(own := secrets.token_bytes(_NONCE_BYTES))
+        self._send_bytes(own := secrets.token_bytes(_NONCE_BYTES))
         self._make_keys(address, own + self._receive_bytes(_NONCE_BYTES), b"client", b"server")
         self._receive_proof()
         self._send_proof()
@@ -69,27 +65,21 @@ class Connection:
     def authenticate_client(self, address: Sequence[Any]) -> None:
         """Does the server's part of the handshake. It raises `PermissionError` if the client lacks the job's key."""
         theirs = bytes(self._receive_bytes(_NONCE_BYTES))
-        self.send_bytes(own := secrets.token_bytes(_NONCE_BYTES))
+        self._send_bytes(own := secrets.token_bytes(_NONCE_BYTES))
         self._make_keys(address, theirs + own, b"server", b"client")
         self._send_proof()
         self._receive_proof()
 
     def send(self, message: Any) -> None:
         data = pickle.dumps(message)
-        self.send_bytes(_LENGTH.pack(len(data)) + authentication.tag(next(self._sending), data) + data)
+        self._send_bytes(_LENGTH.pack(len(data)) + authentication.tag(next(self._sending), data) + data)
 
     def receive(self) -> Any:
         """Returns the next message. Its tag is checked first, so not even a relay can get its own data unpickled."""
         key, header = next(self._receiving), self._receive_bytes(_LENGTH.size + TAG_BYTES)
         data = self._receive_bytes(_LENGTH.unpack_from(header)[0])
         _require_authentic(header[_LENGTH.size :], key, data)
-        return pickle.loads(data)
-
-    def send_bytes(self, data: bytes | mmap.mmap) -> None:
-        self._move(self._end.send, memoryview(data))
-
-    def fill(self, buffer: bytearray | mmap.mmap) -> None:
-        self._move(self._receive_into, memoryview(buffer))
+        return unpickling.loads(data)
 
     def send_tensor(self, tensor: Tensor) -> None:
         dense = tensor.cpu().contiguous()
@@ -111,13 +101,16 @@ class Connection:
         self._sending, self._receiving = keys(own_role), keys(other_role)
 
     def _send_proof(self) -> None:
-        self.send_bytes(authentication.tag(next(self._sending)))
+        self._send_bytes(authentication.tag(next(self._sending)))
 
     def _receive_proof(self) -> None:
         _require_authentic(self._receive_bytes(TAG_BYTES), next(self._receiving))
 
+    def _send_bytes(self, data: bytes) -> None:
+        self._move(self._end.send, memoryview(data))
+
     def _receive_bytes(self, size: int) -> bytearray:
-        self.fill(data := bytearray(size))
+        self._move(self._receive_into, memoryview(data := bytearray(size)))
         return data
 
     def _receive_into(self, rest: memoryview) -> int:
@@ -132,7 +125,7 @@ class Connection:
                 rest, moved_at = rest[transfer(rest) :], time.monotonic()
             except BlockingIOError:
                 self._check()
-                if time.monotonic() - moved_at > self.patience:
+                if time.monotonic() - moved_at > self._patience:
                     raise TimeoutError("the peer does not answer") from None
 
 

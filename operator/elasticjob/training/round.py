@@ -8,7 +8,6 @@ from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import drain
 from elasticjob.training.groups.group import Group
 from elasticjob.training.model_state.replica import Replica
-from elasticjob.training.preparation import Preparation
 
 _DIRTY_TIMEOUT = 0.25
 
@@ -23,7 +22,6 @@ class Round:
     replica: Replica
     env: dict[str, str]
     log_files: list[int]
-    preparation: Preparation | None = None  # until its streams have ended
     training: bool = False  # the hand-over is done
     resumed_from: int = 0
     steps_lost: int = 0
@@ -38,12 +36,6 @@ class Round:
             os.dup2(file, target)
             os.close(file)
         os.environ.update(self.env)
-
-    def finish_streams(self) -> None:
-        """Ends the streams of its preparation, and frees their memory."""
-        if preparation := self.preparation:
-            preparation.finish_streams()
-            self.preparation = None
 
     def note_commit(self, now: float) -> None:
         self.step_seconds, self.committed_at = now - self.committed_at if self.committed_at else 0, now
@@ -72,5 +64,3 @@ class Round:
         while self.training and self.replica.dirty and not self.group.severed and time.monotonic() < deadline:
             time.sleep(0.001)
         self.group.abort()
-        if preparation := self.preparation:
-            preparation.abandon()

@@ -121,12 +121,13 @@ class Session:
             try:
                 result = self._take_part(current, agent, function)
             except Interrupted:
-                collective_error = None
+                collective_error = current.group.nccl_error
             except Exception as error:
                 if not (causes.is_communication_error(error) or current.group.may_have_garbage()):
                     raise
                 # The operator knows whether a member was lost. If none was, this counts as the job's failure.
-                collective_error = None if current.group.aborted.is_set() else causes.traceback_of(error)
+                is_aborted = current.group.aborted.is_set()
+                collective_error = current.group.nccl_error if is_aborted else causes.traceback_of(error)
             else:
                 current.group.keep()
                 self._agent = None
@@ -146,9 +147,8 @@ class Session:
 
     def _take_part(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Forms the round's process group, and trains in it."""
-        self._round, gpu = current, _gpu_of(self._replica)
-        current.finish_streams()
-        current.group.form(self._timeout, gpu)
+        self._round = current
+        current.group.form(self._timeout, _gpu_of(self._replica))
         self._shards.begin_round(current.group)
         if self._checkpoints:
             self._checkpoints.health.interrupt_if_due = current.group.interrupt_if_severed
@@ -157,8 +157,7 @@ class Session:
             return self._until_all_have_the_state(lambda: self._begin_round(current, agent, function))
 
         try:
-            # NCCL can really be aborted, so on a GPU the script keeps the main thread, and its device and stream.
-            return resume() if gpu else current.group.use(resume)
+            return current.group.use(resume)
         finally:
             self._report(current, agent)
 
@@ -172,7 +171,7 @@ class Session:
     def _begin_round(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Brings all ranks to the same state, and calls the function."""
         replica, started = self._replica, time.monotonic()
-        self._steps = StepTracker(replica, current.group, agent.before_update)
+        self._steps = StepTracker(replica, current.group)
         idle_for = None if self._committed_at is None else started - self._committed_at
         self.before_handover()
         reached = max(current.reported_step, current.resumed_from + current.steps_lost)

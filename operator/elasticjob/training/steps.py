@@ -24,17 +24,15 @@ from elasticjob.training.model_state.replica import Replica
 class StepTracker:
     """Follows the steps of one round through hooks on every optimizer, so that the script need not mark them."""
 
-    def __init__(
-        self, replica: Replica, group: Group | None, before_update: Callable[[Optimizer], None] = lambda _: None
-    ) -> None:
-        """`before_update` is called when an optimizer has its gradients, and nothing can stop its step any more."""
-        self._replica, self._group, self._before_update = replica, group, before_update
+    def __init__(self, replica: Replica, group: Group | None) -> None:
+        self._replica, self._group = replica, group
         self._hooks = ExitStack()
         self._stepped: set[int] = set()
         self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self.verifier = Verifier(group)
         self.before_change: Callable[[], None] = lambda: None  # runs before a step or commit. It may use collectives
+        self.exchange: Callable[[], bool] = lambda: False  # runs before that, as a part of the vote
 
     @contextmanager
     def watching(self, on_commit: Callable[[], None]) -> Iterator[None]:
@@ -51,6 +49,7 @@ class StepTracker:
             hooks.enter_context(register_module_module_registration_hook(self._note_wrapper))
             hooks.enter_context(self.verifier.guarding_ddp())
             hooks.enter_context(wrappers.skipping_needless_broadcasts())
+            hooks.enter_context(wrappers.sparing_quantized_weights())
             hooks.enter_context(scalers.watching())
             replica.on_commit, replica.interrupt_if_due = on_commit, self._interrupt_if_due
             hooks.callback(detach)
@@ -61,15 +60,13 @@ class StepTracker:
         replica = self._replica
         if replica.sampling and replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
-        self.verifier.verify()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
-        self.before_change()
+        self._vote()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
         self._stepped.clear()
         replica.commit()
 
     def commit_stage(self) -> None:
         """Commits work between two steps, so that it is not repeated."""
-        self.verifier.verify()
-        self.before_change()
+        self._vote()
         self._replica.commit(is_step=False)
 
     def discard(self) -> None:
@@ -99,27 +96,29 @@ class StepTracker:
         if id(optimizer) in self._stepped:
             raise RuntimeError("The optimizer stepped twice with no state.commit() between. Call it after each step.")
         if not (closure := keywords.get("closure")):
-            self._begin_change(optimizer)
+            self._begin_change()
             return None
 
         def closure_then_change() -> Any:
             """Marks the replica dirty only after the closure, which holds Lightning's forward and backward passes."""
             loss = closure()
-            self._begin_change(optimizer)
+            self._begin_change()
             return loss
 
         return arguments, keywords | {"closure": closure_then_change}
 
-    def _begin_change(self, optimizer: Optimizer) -> None:
-        self.verifier.verify()
+    def _vote(self) -> None:
+        self.verifier.verify(self.exchange)
         self.before_change()
+
+    def _begin_change(self) -> None:
+        self._vote()
         # Dirty first, so that an abort either is seen here or waits for the commit.
         was_dirty = self._replica.dirty
         self._replica.begin_change()
         if self._group and self._group.aborted.is_set() and not was_dirty:
             self._replica.cancel_change()
             raise Interrupted
-        self._before_update(optimizer)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._is_ours.get(optimizer):

@@ -382,3 +382,10 @@ time.sleep(600)
     stage.launch("b", "torchrun", "train.py", warm=True, PYTHONPATH=str(stage.folder / "installed"))
     stage.begin("b", "a")
     assert [stage.note(f"found{rank}") for rank in "01"] == [[["harmless"], rank, "the script's"] for rank in "01"]
+
+
+def test_workers_may_open_more_files_than_a_low_soft_limit_allows(stage):
+    stage.write("train.py", NOTE + "import resource; note('limits', resource.getrlimit(resource.RLIMIT_NOFILE))")
+    stage.launch("a", "bash", "-c", "ulimit -Sn 1024; ulimit -Hn 2000; torchrun train.py")
+    stage.begin("a")
+    assert stage.note("limits0") == [2000, 2000]

@@ -11,7 +11,7 @@ from elasticjob.protocol import records
 from elasticjob.protocol.records import Outcome
 from tests.integration.training.job import Job
 
-WIDE = "--wide=6", "--pause=0.2"  # enough to be streamed
+WIDE = "--wide=2", "--pause=0.1"
 
 
 def add(job, pod):
@@ -21,10 +21,10 @@ def add(job, pod):
 
 
 @pytest.mark.parametrize(("procs", "options"), [(1, ["--loaders=1"]), (2, ["--micro=2", "--scaler"])], ids=["1", "2"])
-def test_the_state_travels_ahead_and_no_member_stops_for_a_growth_a_swap_or_a_shrink(stage, procs, options):
+def test_no_member_stops_for_a_growth_a_swap_or_a_shrink(stage, procs, options):
     job = Job(stage, "a", *WIDE, *options, procs=procs)
     job.train("a")
-    first, sent = job.pid("a"), stage.log("a").count("wide")  # to its second process, in the first round
+    first = job.pid("a")
     add(job, "b")
     assert job.change("ab").lost == 0
     add(job, "c")
@@ -32,11 +32,7 @@ def test_the_state_travels_ahead_and_no_member_stops_for_a_growth_a_swap_or_a_sh
     assert stage.read(Outcome, records.OUTCOMES + "a") is None
     assert job.pid("a") == first
     assert job.change("c").lost == 0
-    assert "".join(map(stage.log, "abc")).count("wide") == sent
-
-    # These have an older state, which is not streamed over.
-    assert job.change("cb").lost == 0
-    assert "wide" in stage.log("b")
+    assert job.change("cb").lost == 0  # b has an older state
     job.finish(2 * procs)
 
 
@@ -57,9 +53,9 @@ def test_a_change_that_is_overtaken_or_called_off_leaves_the_round_alone(stage):
 @pytest.mark.parametrize(
     ("role", "points"),
     [
-        ("holder", ["connecting", "sending", "stopping", "switching"]),
+        ("holder", ["connecting", "stopping", "switching"]),
         ("leaver", ["stopping", "forward"]),
-        ("newcomer", ["connecting", "receiving", "receiving", "switching"]),
+        ("newcomer", ["connecting", "switching", "handover"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -71,7 +67,7 @@ def test_a_fault_at_any_stage_of_a_swap_loses_no_step(stage, role, points):
         victim, survivor = {"holder": "ab", "leaver": "ba", "newcomer": newcomer + "a"}[role]
         before, order = job.pid(survivor), None
         add(job, newcomer)
-        if point in ("connecting", "sending", "receiving"):
+        if point == "connecting":
             job.arm(victim, point, fault)
             stage.announce("a", newcomer)
         else:

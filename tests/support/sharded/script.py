@@ -191,7 +191,7 @@ def main():
         reach("built")
         state.attach(**parts, max_lag=options.lag)
         reach("attached")
-        for batch in stream:
+        for steps, batch in enumerate(stream):
             state.begun += 1
             reach("forward")
             loss = model(batch.to(options.device)) * stream.loss_weight
@@ -204,7 +204,7 @@ def main():
                 with (folder / "steps" / pod).open("a") as log:
                     place = dist.get_rank(), dist.get_world_size(), os.getpid(), os.environ.get("MASTER_PORT")
                     print(time.time(), *place, state.step, file=log)
-            time.sleep(options.pause)
+            time.sleep(max(options.pause, min(0.2, steps / 200)))  # in a long round, others need the cores
             dist.all_reduce(is_told := torch.tensor([int((folder / "finish").exists())]))
             if is_told:
                 return

@@ -9,17 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 
 import pytest
-import torch
 
 from elasticjob.protocol import authentication
 from elasticjob.training.connection import Connection, listen
 from elasticjob.training.shards import survey
 from elasticjob.training.shards.peers import Peer, Server
 from elasticjob.training.shards.store import Address, Inventory, PieceStore
-from elasticjob.training.sync.stream import sender
-from elasticjob.training.sync.stream.receiver import Receiver
 from tests.support.keys import use_key
-from tests.unit.training.sync.test_stream import make_replica
 
 unpickled = []
 
@@ -112,23 +108,3 @@ def test_a_message_that_is_slipped_into_an_authenticated_connection_is_not_unpic
         own.authenticate_server(["address"])
         with pytest.raises(PermissionError):
             own.receive()
-
-
-def test_no_weights_are_streamed_to_a_stranger_at_a_newcomers_address():
-    holder = make_replica("SGD", 0)
-    holder.parts["model"](torch.randn(1, 64, 9, 9)).sum().backward()
-    with other_server(answer_with_a_pickle) as (port, heard):
-        stream = sender.Sender(holder, list(sender.trained_sizes(holder)), [("127.0.0.1", port)])
-        stream.before_update(holder.parts["optimizer"])
-        stream.finish()
-    assert len(heard.result()) == 16
-
-
-def test_a_newcomer_turns_a_stranger_away_and_still_takes_the_holders_stream():
-    receiver = Receiver(make_replica("SGD", 1), "127.0.0.1")
-    with socket.create_connection(receiver.invitation) as stranger, ThreadPoolExecutor() as pool:
-        caught_up = pool.submit(receiver.catch_up, 1)
-        assert len(answer_with_a_pickle(stranger)) <= 48
-        assert not caught_up.done()
-        sender.Sender(make_replica("SGD", 0), [], [receiver.invitation]).finish()
-        caught_up.result()

@@ -2,7 +2,6 @@ from concurrent.futures import Future, wait
 
 import torch.distributed as dist
 
-import elasticjob
 from elasticjob.training.groups.group import Group
 from elasticjob.training.preparation import Preparation
 
@@ -13,9 +12,10 @@ def test_a_round_that_is_slow_to_close_leaves_the_next_ones_connections_alone(mo
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": server.port, "RANK": 0, "WORLD_SIZE": 1}
     ended, answer = Group(env), Future()
     ended.abort()
-    preparation = Preparation(1, Group(env, 1), elasticjob.State()._replica, answer.set_result)
+    preparation = Preparation(1, Group(env, 1), answer.set_result)
     preparation.start(ended, None)
     wait([answer], timeout=0.5)  # it has every chance to connect too early
     ended.close()
     assert answer.result(timeout=60)
-    assert preparation.group.exchange("greeting", "hello") == ["hello"]
+    store, _ = preparation.group._prepared
+    assert store.check(["addresses/0"])

@@ -5,9 +5,11 @@ that waiting. This module is loaded before torch, so each method is given the mo
 """
 
 import functools
+import itertools
 import math
 import os
 import sys
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,6 +21,7 @@ from elasticjob.agent.in_worker import callers, shared
 from elasticjob.agent.in_worker.batch_counter import BatchCounter
 
 _STEPS_TO_MEET_ALL = 20  # as in a GAN, whose optimizers take turns
+_FSDP = "/torch/distributed/fsdp/"
 
 
 class Meter:
@@ -27,7 +30,8 @@ class Meter:
     def __init__(self, numbers: "memoryview[float]", on_first_step: Callable[[], None]) -> None:
         self._numbers, self._on_first_step = numbers, on_first_step
         self._began_at, self._waiting, self._loading, self._samples = monotonic(), 0.0, 0.0, 0
-        self._waits_on_gpu: deque[tuple[Any, Any]] = deque(maxlen=256)  # pairs of CUDA events
+        self._waits_on_gpu: deque[tuple[Any, Any]] = deque(maxlen=4096)  # pairs of CUDA events
+        self._is_after_backward = False  # then the wait for the gradients is being timed
         self._began_empty: dict[int, bool] = {}  # by the id of each optimizer, as are these
         self._counted: set[int] = set()
         self._open_step: int | None = None  # a subclass's step may call its base class's, which has the hooks too
@@ -73,13 +77,37 @@ class Meter:
                 return backward(tensors, *arguments, **keywords)
             ends: list[Callable[[], None]] = []
             device = tensors.device
-            with tensors.grad_fn.register_prehook(lambda _: queue(lambda: ends.append(self._begin_wait(device)))):
-                result = backward(tensors, *arguments, **keywords)
+
+            def begin() -> None:
+                self._is_after_backward = True
+                ends.append(self._begin_wait(device))
+
+            try:
+                with tensors.grad_fn.register_prehook(lambda _: queue(begin)):
+                    result = backward(tensors, *arguments, **keywords)
+            finally:
+                self._is_after_backward = False
             for end in ends:
                 end()
             return result
 
         autograd.backward = _unless_compiling(timed_backward, backward)
+
+    def watch_fsdp(self, _: Any) -> None:
+        """Times FSDP's waits for its weights on a GPU, where one stream waits for another and the CPU goes on."""
+        cuda = sys.modules["torch"].cuda
+        wait_untimed = cuda.Stream.wait_event
+
+        def wait_event(stream: Any, event: Any) -> Any:
+            frames = itertools.islice(traceback.walk_stack(sys._getframe(1)), 3)  # it may have called `wait_stream`
+            if self._is_after_backward or not any(_FSDP in frame.f_code.co_filename for frame, _ in frames):
+                return wait_untimed(stream, event)
+            is_default = stream == cuda.default_stream(stream.device) == cuda.current_stream(stream.device)
+            end = self._begin_wait(stream.device) if is_default else None
+            wait_untimed(stream, event)
+            return end and end()
+
+        cuda.Stream.wait_event = _unless_compiling(wait_event, wait_untimed)
 
     def watch_loaders(self, loaders: Any) -> None:
         iterator = loaders._BaseDataLoaderIter

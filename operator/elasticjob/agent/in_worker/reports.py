@@ -52,6 +52,7 @@ def start(prefix: str, after_import: Callable[[str, Callable[[Any], None]], None
     after_import("torch.autograd", meter.watch_backward)
     after_import("torch.utils.data.dataloader", meter.watch_loaders)
     after_import("elasticjob.training.data.sampler", meter.watch_sampler)
+    after_import("torch.distributed.fsdp", meter.watch_fsdp)
     after_import("elasticjob.training.data.stream", meter.watch_stream)
     after_import("torch.distributed.distributed_c10d", _watch_default_group)
     after_import("torch", lambda _: _guard_own_loop(after_import))

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elasticjob.training.groups import messages
+from elasticjob.training.model_state import unpickling
 
 _LEAST_BYTES = 256
 
@@ -26,7 +27,7 @@ class Gatherer:
             return [own]
         found = messages.gather_bytes(pickle.dumps(own), self._room)
         self._room = _LEAST_BYTES + max(map(len, found))
-        return list(map(pickle.loads, found))
+        return list(map(unpickling.loads, found))
 
 
 def even_out(
@@ -45,7 +46,7 @@ def even_out(
         if counts[other] > len(share):
             source = other * ranks_a_sample
             data = _pickled(own[len(share) :]) if dist.get_rank() == source else b""
-            spare += pickle.loads(messages.broadcast(data, source))
+            spare += unpickling.loads(messages.broadcast(data, source))
     own, largest = own[: len(shares[rank])], 0
     for other, share in enumerate(shares):
         room = max(0, len(share) - counts[other])

@@ -32,6 +32,11 @@ def adopt_world() -> None:
     GradientState().__dict__.update(sync_gradients=True, _dataloader_references_ref=[None])
 
 
+def forget_step(optimizer: Any) -> None:
+    """Clears a flag that an interrupted float16 step leaves set. A skipped step would else advance the scheduler."""
+    optimizer._accelerate_step_called = False
+
+
 def begin_round(objects: Iterable[Any]) -> None:
     """Lets the function under `@elasticjob.run` make a new Accelerator, and prepare the State's objects again."""
     if "accelerate" not in sys.modules:

@@ -1,7 +1,6 @@
 """Tracks a framework's own checkpoints, so that a job finds its last complete one."""
 
 import functools
-import json
 import os
 import re
 from abc import ABC, abstractmethod
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from elasticjob.training.errors import Torn, UnsupportedScript
+from elasticjob.training.frameworks.origin import Origin, modified
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state import attributes
 from elasticjob.training.groups import messages
@@ -22,7 +22,6 @@ from elasticjob.training.storage.folder import Folder, file_name
 
 _OWN_FILE = re.compile(r"\.elasticjob|\.shared-[0-9a-f]{16}.*")
 _OWN_FOLDER = re.compile(r"step-(\d+)\.\w+\.d")
-_ORIGIN = "origin.json"
 
 
 class Pointers(Checkpoints):
@@ -45,6 +44,7 @@ class Pointers(Checkpoints):
         self.output, self.shared_folder = output, Path(output).absolute()
         self.shared = self.health.backend = _backend(output)
         self.folder = Folder(self._hidden(self._training))
+        self.origin = Origin(self.folder.backend)
 
     def point(self, step: int, path: str, fields: Tree) -> None:
         """Records that the framework has completely written that checkpoint."""
@@ -56,6 +56,8 @@ class Pointers(Checkpoints):
         """Stops pointing to the checkpoints of later steps, because those steps may not have been exact."""
         for saved, name in self.folder.checkpoints():
             if saved > step:
+                with suppress(Torn, OSError):
+                    self.origin.note_own(self._read(name)["path"])
                 self.folder.backend.remove(name)
 
     def whole(self) -> Iterator[Tree]:
@@ -64,35 +66,9 @@ class Pointers(Checkpoints):
         for step, name in self.folder.checkpoints():
             with suppress(Torn), self._putting_aside_if_torn(step, name):
                 path = (pointer := self._read(name))["path"]
-                if is_url(path) or (Path(path).exists() and not (is_followed and pointer.get("sign") != _sign(path))):
+                is_overwritten = is_followed and pointer.get("sign") != modified(path)
+                if is_url(path) or (Path(path).exists() and not is_overwritten):
                     yield pointer
-
-    def keep_origin(self, path: str | None) -> None:
-        """Records which checkpoint, if any, the script asks to begin from. Only the job's first call counts."""
-        with suppress(OSError):  # a job that never saves may have a read-only folder
-            if not self.folder.backend.exists(_ORIGIN):
-                with self.folder.backend.writing(_ORIGIN) as file:
-                    file.write(json.dumps({"path": path, "sign": path and _sign(path)}).encode())
-
-    def origin(self, asked: str | None) -> str | None:
-        """Returns what to begin from when no checkpoint of the job is complete: the same as at its first start.
-
-        The script may now ask for one that the job has left incomplete, and would go on as a different run.
-        """
-        try:
-            with self.folder.backend.reading(_ORIGIN) as file:
-                first = json.load(file)
-        except OSError:
-            return asked
-        path: str | None = first["path"]
-        if path is None or _sign(path) == first["sign"]:
-            return path
-        if asked is None or Path(asked).absolute().is_relative_to(self.shared_folder):
-            raise RuntimeError(
-                f"The job began from {path}, which has since been changed or deleted, and it has no complete "
-                "checkpoint of its own. To go on from what the script finds, create the job again."
-            )
-        return asked  # as when each start downloads it to a new folder
 
     def own_location(self, step: int, purpose: str, name: str) -> str:
         """Returns a path for a file of that step. It is deleted once a later step is saved."""
@@ -106,7 +82,7 @@ class Pointers(Checkpoints):
         return _backend(self._hidden_location(training))
 
     def _pointer(self, step: int, path: str) -> Tree:
-        return {"step": step, "path": path, "sign": _sign(path)}
+        return {"step": step, "path": path, "sign": modified(path)}
 
     def _write(self, tree: Tree) -> None:
         super()._write(tree)
@@ -131,7 +107,6 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     def note(self, step: int, path: Path) -> None:
         """Records that the framework has completely written that checkpoint."""
-        self.keep_origin(self._resume_from)  # the job may be held later
         self.point(step, str(path.absolute()), self.positions())
 
     def location_of(self, name: str) -> str:
@@ -139,6 +114,8 @@ class FrameworkCheckpoints(Pointers, ABC):
         return name
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
+        if int(os.environ.get("LOCAL_RANK", 0)) == 0:
+            self.origin.keep(self._resume_from)  # the job may be held later
         found = self.folder.checkpoints()
         for step, name in messages.gather(found)[0] if self.is_sharded else found:
             with suppress(Torn), self._putting_aside_if_torn(step, name):
@@ -210,10 +187,3 @@ def loop_of(added: dict[str, Any]) -> dict[str, Any]:
 
 def _backend(location: str) -> Storage:
     return Remote(location) if is_url(location) else Mounted(Path(location).absolute())
-
-
-def _sign(path: str) -> int:
-    """Returns the checkpoint's modification time, which shows whether it has been rewritten, or 0 on an error."""
-    with suppress(OSError):
-        return max(file.stat().st_mtime_ns for file in (Path(path), *Path(path).glob("*.json")))
-    return 0

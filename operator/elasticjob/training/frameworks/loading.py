@@ -22,7 +22,7 @@ from elasticjob.protocol.environment import CHANNEL_VARIABLE, SAME_RUN_FILE
 from elasticjob.training.errors import FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript
 from elasticjob.training.frameworks import callers, checkpoints, passes, preparing
 from elasticjob.training.frameworks.patches import do_nothing, replaced
-from elasticjob.training.groups import group, handshake, nccl, stores
+from elasticjob.training.groups import group, handshake, messages, nccl, stores, thread_locals, threads
 
 _COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_gather_object", "gather", "gather_object"),
@@ -69,7 +69,7 @@ def configure(new_mode: str, true_size: int, full: int, steps: int, exit_with: C
         register_optimizer_step_pre_hook(torch._disable_dynamo(_note_step))
 
 
-def begin_training(must_load_again: bool = False) -> int:
+def begin_training(is_sharded: bool, must_load_again: bool = False) -> int:
     """Returns the full size, or raises `FrameworkFound` to restart a script that has not been shown that size.
 
     A script that saw the real world size can continue if that was the full size and it has not used its process group.
@@ -77,16 +77,28 @@ def begin_training(must_load_again: bool = False) -> int:
     global _has_trained, timeout
     if _has_trained:
         raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
+    if thread_locals.is_autocasting() and torch.is_autocast_cache_enabled():
+        raise UnsupportedScript(
+            "The script trains inside torch.autocast, whose cache keeps the weights that a process first saw",
+            "Use the framework's own mixed precision",
+        )
     if not _is_loading:
-        if must_load_again or _has_stepped or _true_size != full_size or _has_used_a_group():
+        if is_sharded or must_load_again or _has_stepped or _true_size != full_size or _has_used_a_group():
             raise FrameworkFound("The script trains with a framework, so it starts again as the run of the full size.")
         _begin()
         if dist.is_initialized():
             world: Any = dist.group.WORLD
             timeout = world._get_backend(world._device_types[0]).options._timeout
+    configure_nccl(is_sharded)
     _has_trained = True
     (private_folder() / SAME_RUN_FILE).touch()
     return full_size
+
+
+def configure_nccl(is_sharded: bool) -> None:
+    """Sets NCCL up before its first collective. A sharded model is restarted and never aborted, so it needs nothing."""
+    if not is_sharded:
+        nccl.configure()
 
 
 def leave_to_the_library() -> None:
@@ -126,6 +138,7 @@ def _begin() -> None:
         "init_process_group": functools.partial(_form_group, _true_size),
         "get_rank": _answering(dist.get_rank, int(os.environ["RANK"])),
         "get_world_size": _answering(dist.get_world_size, full_size),
+        "barrier": _over_gloo(dist.barrier),
         **{name: _refusing(getattr(dist, name)) for name in _EXCHANGES},
     }
     _patches.enter_context(replaced(dist, **functions))
@@ -200,7 +213,6 @@ def _form_group(true_size: int, *_: Any, **options: Any) -> None:
     """Forms a group of the round's ranks that are loading too or, ahead of a round, of this node's."""
     global timeout
     timeout = options.get("timeout")
-    nccl.configure()  # NCCL reads some of its settings only once
     store: dist.Store
     if true_size:
         stores.keep(store := stores.connect(os.environ, "group", timeout or dist.default_pg_timeout))
@@ -227,6 +239,18 @@ def _answering(function: Callable[..., int], answer: int) -> Callable[..., int]:
         return answer if _shows_full_size and group is None else function(group)
 
     return answer_at_full_size
+
+
+def _over_gloo(barrier: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps a barrier from starting NCCL, whose settings depend on what kind of training follows."""
+
+    @functools.wraps(barrier)
+    def wait_for_all(group: Any = None, async_op: bool = False, *arguments: Any, **keywords: Any) -> Any:
+        if _is_loading and group in (None, dist.group.WORLD) and not async_op and "gloo" in dist.get_backend():
+            return threads.wait(messages.begin_barrier())
+        return barrier(group, async_op, *arguments, **keywords)
+
+    return wait_for_all
 
 
 def _refusing(function: Callable[..., Any]) -> Callable[..., Any]:

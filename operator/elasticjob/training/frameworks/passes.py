@@ -18,7 +18,7 @@ from elasticjob.training.frameworks.batches import local_virtual_ranks
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state.attributes import Attributes
 from elasticjob.training.groups import nccl
-from elasticjob.training.model_state import trees
+from elasticjob.training.model_state import quantized, trees
 
 Result = TypeVar("Result")
 
@@ -95,7 +95,8 @@ class Passes:
         attributes_back = self._attributes.remember()
         settings = list(map(dict, self._groups))
         owners = (module._buffers for module in self._ddp.modules())
-        buffers = [(owner, name, b.detach().clone()) for owner in owners for name, b in owner.items() if b is not None]
+        live = ((owner, name, b) for owner in owners for name, b in owner.items() if b is not None)
+        buffers = [(owner, name, b.detach().clone()) for owner, name, b in live if not quantized.is_weight(name, b)]
 
         def go_back() -> None:
             attributes_back()

@@ -1,6 +1,8 @@
 """One round's process group."""
 
 import json
+import logging
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +18,8 @@ from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import handshake, meshes, messages, nccl, stores, threads
 from elasticjob.training.groups.sockets import NewSockets
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 IS_LOADING = "is-loading/"  # followed by the rank; a key in the store "group"
@@ -24,11 +28,12 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 _FORMING_TIMEOUT = 0.2
 _ABORT_NEWS_TIMEOUT = 0.3
 _POLL_SECONDS_A_RANK = 0.005
+_WATCH_SECONDS = 0.5
 
 
 def backend() -> str:
     """Returns the backend string for torch. Naming NCCL is free, since it starts only when a CUDA tensor is sent."""
-    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    return "cpu:gloo,cuda:nccl" if nccl.is_available() else "gloo"
 
 
 def destroy_all() -> list[Any]:
@@ -52,7 +57,10 @@ class Group:
         self.aborted = threading.Event()  # no new step may begin
         self.severed = False  # and collectives no longer work
         self.closed = threading.Event()  # and it shuts down no more sockets
-        self.uses_nccl = False
+        self.gpu: torch.device | None = None  # if it trains over NCCL
+        self.nccl_error: str | None = None  # why it has aborted itself
+        self._aborted_backends: list[Any] = []
+        self._is_abort_pending = False
         self._connections: set[int] = set()
         self._env, self._preparation = env, preparation  # a store may have seen earlier preparations
         self.rank, self.size = int(env["RANK"]), int(env["WORLD_SIZE"])
@@ -73,21 +81,16 @@ class Group:
         arrive.
         """
         store, timeout = self.store("group"), timeout or dist.default_pg_timeout
-        store.add("arrived", 1)
-        while store.add("arrived", 0) < self.size:
+        if store.add("arrived", 1) == self.size:
+            store.set("all", "yes")
+        while not store.check(["all"]):
             if self.aborted.wait(min(_POLL_SECONDS_A_RANK * self.size, 1)):
                 raise Interrupted
         gloo = dist.ProcessGroupGloo(dist.PrefixStore("ahead", store), self.rank, self.size, timeout=timeout)
         self._prepared = store, gloo
-        self._peers = self._peers.union(*self.exchange("addresses", self.own_addresses()))
+        store.set(f"addresses/{self.rank}", json.dumps(self.own_addresses()))
+        self._peers = self._peers.union(*map(json.loads, store.multi_get([f"addresses/{r}" for r in range(self.size)])))
         handshake.authenticate(stores.scope(self._env, self._preparation), gloo)
-
-    def exchange(self, name: str, own: Any) -> list[Any]:
-        """Gathers a JSON value from every rank through the store, in a group that is prepared but not yet formed."""
-        assert self._prepared
-        store = self._prepared[0]
-        store.set(f"{name}/{self.rank}", json.dumps(own))
-        return [json.loads(row) for row in store.multi_get([f"{name}/{rank}" for rank in range(self.size)])]
 
     def own_addresses(self) -> list[str]:
         """Returns the addresses on which gloo listens."""
@@ -99,7 +102,7 @@ class Group:
 
     def form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
         """Connects to the other ranks. Raises `Interrupted` if the group is aborted first."""
-        self.uses_nccl = gpu is not None
+        self.gpu = gpu
         nccl.configure()
         meshes.tell_apart()
         if gpu:
@@ -114,12 +117,14 @@ class Group:
         threads.call(lambda: self._form(timeout, gpu), self.abort, is_stuck)
         if self.aborted.is_set():
             raise Interrupted
+        if gpu:
+            threading.Thread(target=self._watch_nccl, name="elasticjob-nccl", daemon=True).start()
 
     def use(self, function: Callable[[], Result]) -> Result:
         """Calls the function in another thread, so that an abort returns control even if gloo hangs."""
 
         def is_stuck(thread: threading.Thread, _: threading.Event) -> bool:
-            return self.severed and threads.is_stuck_in_a_collective(thread)
+            return self.severed and threads.is_stuck_in_a_collective(thread, on_gpu=bool(self.gpu))
 
         threads.keep_heaps()
         return threads.call(function, self.abort, is_stuck)
@@ -132,7 +137,7 @@ class Group:
             self.aborted.set()
             self.severed = True
             self._sockets.shut_down(self._peers)  # first, so that peers can tell why they get garbage
-            nccl.abort()
+            self._abort_nccl()
 
     def interrupt_if_severed(self) -> None:
         """Raises `Interrupted` if the group was aborted. A wait that is not a collective would not fail by itself."""
@@ -141,7 +146,7 @@ class Group:
 
     def may_have_garbage(self) -> bool:
         """Whether this rank or another has aborted NCCL. The garbage that leaves can cause any exception."""
-        if not self.uses_nccl:
+        if not self.gpu:
             return False
         return self.aborted.wait(_ABORT_NEWS_TIMEOUT) or not self._connections <= self._sockets.connections(self._peers)
 
@@ -150,12 +155,15 @@ class Group:
         self.abort()
         self.keep()
         self._sockets.shut_down(self._peers)  # again, for what the script has opened since the abort
-        nccl.abort()
-        gloo = destroy_all()
+        self._abort_nccl()
+        if self._is_abort_pending:
+            nccl.wait()  # for the kernels, which may still write to the script's tensors
+            c10d._world.pg_names.clear()  # or torch would shut these groups down, and wait as the abort does
+        backends, self._aborted_backends = destroy_all() + self._aborted_backends, []
         meshes.forget()
         c10d._world.group_count = 0  # torch names groups by this count, which a failed attempt also increments
         # gloo's destructor waits for its transfers, one of which may be stuck.
-        threading.Thread(target=gloo.clear, name="elasticjob-discard", daemon=True).start()
+        threading.Thread(target=backends.clear, name="elasticjob-discard", daemon=True).start()
         self.closed.set()
 
     def keep(self) -> None:
@@ -164,14 +172,10 @@ class Group:
             self._is_kept = True
 
     def _form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
-        if gpu:
-            torch.cuda.set_device(gpu)
         if self._prepared:
             (store, gloo), self._prepared = self._prepared, None
             with _adopting(gloo):
                 self._become_default(store, timeout)
-            if gpu:
-                messages.gather(None)  # afterwards the streams are closed, so they don't count as its connections
         else:
             store = self.store("group")
             store.set(f"{IS_LOADING}{self.rank}", "")  # a rank that is still loading must not wait for this one
@@ -181,6 +185,21 @@ class Group:
         if gpu:
             self._connections = self._sockets.connections(self._peers)
             nccl.start(gpu)
+
+    def _watch_nccl(self) -> None:
+        """Aborts the group at an error or a timeout of NCCL's. The GPU would wait for ever, and heartbeats go on."""
+        while not (self.aborted.wait(_WATCH_SECONDS) or self._is_kept):
+            if (error := nccl.error()) and not self.aborted.is_set():
+                self.nccl_error = f"DistBackendError: NCCL has failed with {error}. The pod's log has the details."
+                log.warning("Ending the round, because NCCL has failed with %s.", error)
+                self.abort()
+
+    def _abort_nccl(self) -> None:
+        new = [backend for backend in nccl.backends() if backend not in self._aborted_backends]
+        if new:
+            self._aborted_backends += new
+            gpu = self.gpu or torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            self._is_abort_pending |= not nccl.abort(new, gpu)
 
     def _become_default(self, store: dist.Store, timeout: timedelta | None) -> None:
         store.set_timeout(timeout or dist.default_pg_timeout)

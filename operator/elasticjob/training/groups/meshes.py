@@ -40,3 +40,17 @@ def forget() -> None:
     _made.clear()
     if tracking := sys.modules.get("torch.distributed.tensor._random"):
         vars(tracking)["_rng_tracker"] = None
+    if dynamo := sys.modules.get("torch._dynamo"):
+        _make_room_for_graphs(dynamo)
+
+
+def _make_room_for_graphs(dynamo: Any) -> None:
+    """Drops the compiled graphs if some function is halfway to the limit of recompilations.
+
+    A graph that takes DTensors serves only its own round's mesh, and past that limit the function would run eagerly.
+    Other graphs can be used again, so they are kept while there is room.
+    """
+    codes = filter(None, (reference() for reference in dynamo.convert_frame.input_codes.seen))
+    most = max((len(dynamo.eval_frame._debug_get_cache_entry_list(code)) for code in codes), default=0)
+    if 2 * most >= dynamo.config.cache_size_limit:
+        dynamo.reset_code_caches()

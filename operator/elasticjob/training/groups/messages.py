@@ -13,10 +13,12 @@ import torch.distributed as dist
 
 from elasticjob.protocol import authentication
 from elasticjob.protocol.authentication import TAG_BYTES
+from elasticjob.training.groups import threads
 
 _USUAL_BYTES = 256
 _MOST_BYTES = 1 << 16  # each rank holds this for every other
 _LENGTH_BYTES = 4
+_TAG = 0x656A6F62  # of the point-to-point messages, so that none is taken for the script's own
 _LOWEST = -(1 << 62)
 
 
@@ -42,12 +44,35 @@ def gather_bytes(own: bytes, usual: int = _USUAL_BYTES) -> list[bytearray]:
 
 
 def gather_rows(own: torch.Tensor) -> torch.Tensor:
-    """Returns every rank's tensor, stacked. All must have the same shape."""
-    if dist.get_world_size() == 1:
+    """Returns every rank's CPU tensor, stacked. All must have the same shape. It is also a barrier.
+
+    It takes log N hops, by Bruck's algorithm, where gloo's own all-gather takes N - 1. In each hop a rank sends all the
+    rows that it has so far.
+    """
+    size, count = dist.get_world_size(), 1
+    if size == 1:
         return own[None]
-    rows = own.new_empty(dist.get_world_size(), *own.shape)
-    dist.all_gather(list(rows), own)
-    return rows
+    backend, rows = gloo(), own.new_empty(size, *own.shape)
+    rank, rows[0] = backend.rank(), own
+    while count < size:
+        more = min(count, size - count)
+        receiving = backend.recv([rows[count : count + more]], (rank + count) % size, _TAG)
+        sending = backend.send([rows[:more]], (rank - count) % size, _TAG)
+        threads.wait(receiving)
+        threads.wait(sending)
+        count += more
+    return rows.roll(rank, 0)
+
+
+def begin_barrier() -> dist.Work:
+    """Begins a barrier over gloo, which takes log N hops. torch's own would choose NCCL."""
+    work: dist.Work = gloo().barrier(dist.distributed_c10d.BarrierOptions())
+    return work
+
+
+def gloo() -> Any:
+    """Returns the default group's gloo backend."""
+    return dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
 
 
 def broadcast(data: bytes, source: int) -> bytearray:
@@ -86,7 +111,7 @@ def _verified(messages: list[bytearray]) -> list[bytearray]:
 
 def _gather_padded(own: bytes, width: int) -> list[bytearray]:
     rows = bytearray(width * dist.get_world_size())
-    dist.all_gather(list(_tensor(rows).split(width)), _tensor(bytearray(own.ljust(width))))
+    _tensor(rows).copy_(gather_rows(_tensor(bytearray(own.ljust(width)))).view(-1))
     return [rows[start : start + width] for start in range(0, len(rows), width)]
 
 

@@ -29,6 +29,7 @@ def scope(env: Mapping[str, str], preparation: int = 0) -> str:
 
 def connect(env: Mapping[str, str], purpose: str, timeout: timedelta, preparation: int = 0) -> dist.Store:
     """Opens a new connection to the store of the round with these variables. Each purpose has keys of its own."""
+    os.environ.setdefault("GLOO_ENABLE_STORE_V2_API", "1")  # without which gloo never asks for `has_extended_api`
     store = dist.TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), timeout=timeout)
     return AuthenticatedStore(store, f"{scope(env, preparation)}/{purpose}")
 
@@ -64,6 +65,10 @@ class AuthenticatedStore(dist.Store):
 
     def multi_get(self, keys: list[str]) -> list[bytes]:
         return self._read(keys, self.timeout)
+
+    def has_extended_api(self) -> bool:
+        """Tells gloo that it may read all ranks' addresses with `multi_get`, and not with a request for each."""
+        return True
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         self._read(keys, self.timeout if timeout is None else timeout)

@@ -17,17 +17,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-import torch
 from torch.distributed import Work
 
 from elasticjob.training.errors import Interrupted
+from elasticjob.training.groups.thread_locals import ThreadLocals
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
-_WAITS_FOR_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/", __file__)
+_WAITS_FOR_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", __file__)
+_BACKWARD = "/torch/autograd/"
 # mallopt's option number and value, by the equivalent environment variable. Setting any option stops glibc from
 # adapting the two thresholds, so they are set to the most that it would choose.
 _MALLOC_OPTIONS = {
@@ -58,7 +59,6 @@ class _Runner:
     def _serve(self) -> None:
         with suppress(Interrupted):
             while work := self.calls.get():
-                torch.set_grad_enabled(True)  # the last call may have been interrupted in an evaluation
                 work()
                 del work  # it holds all that the call has made
 
@@ -93,11 +93,12 @@ def call(
     """
     results: list[Result] = []
     errors: list[BaseException] = []
-    ended = threading.Event()
+    ended, settings = threading.Event(), ThreadLocals()
 
     def work() -> None:
         try:
-            results.append(function())
+            with settings.applied():
+                results.append(function())
         except BaseException as error:
             errors.append(error)
         finally:
@@ -137,18 +138,22 @@ def wait(work: Work) -> None:
     work.wait()
 
 
-def is_stuck_in_a_collective(thread: threading.Thread) -> bool:
-    """Whether the thread sleeps in distributed code while the process is idle. A slow step must never count."""
+def is_stuck_in_a_collective(thread: threading.Thread, on_gpu: bool) -> bool:
+    """Whether the thread sleeps in distributed code while the process is idle. A slow step must never count.
+
+    On a GPU, another thread runs the backward pass, and would go on to write gradients in the next round.
+    """
+    folders = _WAITS_FOR_COLLECTIVES if on_gpu else (*_WAITS_FOR_COLLECTIVES, _BACKWARD)
     try:
-        before, process_before = _position(thread), time.process_time()
+        before, process_before = _position(thread, folders), time.process_time()
         time.sleep(_POLL_SECONDS)
         idle = time.process_time() - process_before < _POLL_SECONDS / 10
-        return before is not None and _position(thread) == before and idle
+        return before is not None and _position(thread, folders) == before and idle
     except (KeyError, OSError):  # it has ended
         return False
 
 
-def _position(thread: threading.Thread) -> tuple[str, ...] | None:
+def _position(thread: threading.Thread, folders: tuple[str, ...]) -> tuple[str, ...] | None:
     """Returns the thread's kernel state and context switch counts, or None unless it sleeps in a collective."""
     frame = sys._current_frames()[thread.ident or 0]
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("elasticjob.agent."):  # the agent's timers
@@ -156,4 +161,4 @@ def _position(thread: threading.Thread) -> tuple[str, ...] | None:
     file = frame.f_code.co_filename
     lines = Path(f"/proc/self/task/{thread.native_id}/status").read_text().splitlines()
     facts = tuple(line for line in lines if line.startswith("State") or "ctxt_switches" in line)
-    return facts if "sleeping" in facts[0] and any(folder in file for folder in _WAITS_FOR_COLLECTIVES) else None
+    return facts if "sleeping" in facts[0] and any(folder in file for folder in folders) else None

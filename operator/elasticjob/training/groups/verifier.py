@@ -2,21 +2,20 @@
 
 An aborted collective raises nothing and leaves garbage, and it still signals its peers. So a rank that has not heard of
 the abort sees a successful collective. If it stepped on that, it would be the furthest ahead, and so the donor. The
-ranks therefore vote with an all-reduce over gloo, which does raise. Each votes only once its own collectives have ended
+ranks therefore vote with a barrier over gloo, which does raise. Each votes only once its own collectives have ended
 without an abort, and the vote ends only when all have voted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import utils
 
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.groups import nccl, threads
+from elasticjob.training.groups import messages, nccl, threads
 from elasticjob.training.groups.group import Group
 from elasticjob.training.model_state import trees
 
@@ -25,26 +24,29 @@ class Verifier:
     """One rank's votes in one round. All ranks must verify at the same points. Without NCCL it does nothing."""
 
     def __init__(self, group: Group | None) -> None:
-        self._group = group if group and group.uses_nccl else None
+        self._group = group if group and group.gpu else None
         self._verified: int | None = None
         self.doubts_parameters = False  # a broadcast has overwritten them, and has not been verified
 
-    def verify(self) -> None:
+    def verify(self, exchange: Callable[[], bool] = lambda: False) -> None:
         """Raises unless every collective so far has succeeded on all ranks.
 
-        A rank that has started none since its last vote has nothing to check. It votes without waiting for the result.
+        `exchange` returns whether it has gathered something from all ranks, which then serves as the vote. A rank that
+        has started no collective since its last vote has nothing to check, and does not wait for the barrier.
         """
         if self._group is None:
+            exchange()
             return
         started = nccl.collectives_started()
         if started is not None and started == self._verified:
-            if not self._group.severed:
-                _vote()
+            if not (exchange() or self._group.severed):
+                messages.begin_barrier()
             return
         nccl.wait()
         if self._group.severed:
             raise Interrupted
-        threads.wait(_vote())
+        if not exchange():
+            threads.wait(messages.begin_barrier())
         self._verified, self.doubts_parameters = started, False
 
     @contextmanager
@@ -71,7 +73,3 @@ class Verifier:
             yield
         finally:
             utils._sync_params_and_buffers = original
-
-
-def _vote() -> Any:
-    return dist.all_reduce(torch.zeros(1, device="cpu"), async_op=True)

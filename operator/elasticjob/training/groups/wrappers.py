@@ -11,7 +11,7 @@ from torch.distributed import utils
 from torch.nn.parallel import DistributedDataParallel
 
 from elasticjob.training.groups import messages
-from elasticjob.training.model_state import digests
+from elasticjob.training.model_state import digests, quantized
 
 _BYTES_WORTH_COMPARING = 4 << 20
 _CAN_SKIP_BROADCAST = "init_sync" in inspect.signature(DistributedDataParallel.__init__).parameters  # torch 2.6
@@ -44,6 +44,24 @@ def skipping_needless_broadcasts() -> Iterator[None]:
         yield
     finally:
         utils._sync_params_and_buffers = original
+
+
+@contextmanager
+def sparing_quantized_weights() -> Iterator[None]:
+    """Leaves those out of DDP's broadcast of buffers in each step. An abort would put garbage into their only copy."""
+    original: Any = DistributedDataParallel._distributed_broadcast_coalesced
+
+    def broadcast(wrapper: DistributedDataParallel, tensors: list[Tensor], *arguments: Any, **keywords: Any) -> None:
+        buffers = getattr(wrapper, "named_module_buffers", {}).items()
+        spared = {id(buffer) for path, buffer in buffers if quantized.is_weight(path.rpartition(".")[2], buffer)}
+        if rest := [tensor for tensor in tensors if id(tensor) not in spared]:
+            original(wrapper, rest, *arguments, **keywords)
+
+    DistributedDataParallel._distributed_broadcast_coalesced = broadcast  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        DistributedDataParallel._distributed_broadcast_coalesced = original  # type: ignore[method-assign]
 
 
 class Renewable:

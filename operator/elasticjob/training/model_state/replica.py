@@ -42,7 +42,6 @@ class Replica:
         self.overwrite_differences_at: int | None = None  # the step of a checkpoint to load although parts differed
         self._warned_of: set[str] = set()
         self.may_differ: set[str] = set()  # the parts that are not compared
-        self.streamed: dict[Tensor, int] = {}  # for a newcomer: the step to which a stream has brought each parameter
         self.on_commit: Callable[[], None] | None = None  # set while the script's function runs
         self.on_attach: Callable[[dict[str, Any], int], None] | None = None  # likewise
         self.interrupt_if_due: Callable[[], None] = lambda: None
@@ -183,10 +182,8 @@ class Replica:
         """Loads a tree into the parts, in place. The replica is dirty until `begin`."""
         self.begin_change()
         for name, state_dict in tree["objects"].items():
-            # A quantized model of Hugging Face's lists its scales, but does not take them back.
-            leniency = {"strict": False} if getattr(self.objects[name], "is_quantized", False) is True else {}
             with optimizers.exact_loading():
-                self.objects[name].load_state_dict(state_dict, **leniency)
+                _load(self.objects[name], state_dict)
         restorer = parts.Restorer(self.objects, tree["objects"])
         for name, value in tree["values"].items():
             self.parts[name] = restorer.restore(self.parts.get(name), value)
@@ -198,7 +195,7 @@ class Replica:
             self._flags[-1].restore(self.positions.get("flags", {}))
         self._snapshot = RollbackPoint(self.parts, self.objects.values())
         self.round, self.stage, self._dirty = number, 0, False
-        self.streamed, self.coming = {}, {}
+        self.coming = {}
 
     def committed(self, name: str) -> Any:
         """Returns the `state_dict` that a small object had at the last commit."""
@@ -230,6 +227,18 @@ class Replica:
             self._dirty = not self._snapshot.undo()
             for flags in self._flags:
                 flags.restore(self.positions.get("flags", {}))
+
+
+def _load(found: Any, state_dict: Any) -> None:
+    """Loads a `state_dict`. A quantized layer lists its scales among its weights, but does not take them back."""
+    layers = found.modules() if isinstance(found, nn.Module) else ()
+    is_quantized = any(
+        getattr(layer, "is_quantized", False) is True or hasattr(layer, "quant_state") for layer in layers
+    )
+    if is_quantized and state_dict.keys() == found.state_dict().keys():
+        found.load_state_dict(state_dict, strict=False)
+    else:
+        found.load_state_dict(state_dict)
 
 
 def _describe(sampling: dict[str, int] | None) -> str:

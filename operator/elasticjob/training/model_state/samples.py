@@ -36,7 +36,20 @@ class Sample:
             torch._foreach_copy_(self._copies, self._views)
 
     def is_unchanged(self) -> bool:
-        return all(map(_are_equal, map(_elements, self._chosen), self._copies))
+        return not any(self.differences())
+
+    def differences(self) -> list[Tensor]:
+        """Returns, for each device, whether a bit has changed there. It does not wait for the device."""
+        pairs: dict[torch.device, list[tuple[Tensor, Tensor]]] = {}
+        for tensor, copy in zip(self._chosen, self._copies, strict=False):
+            if (tensor.device, tensor.dtype, (live := _elements(tensor)).shape) != (
+                copy.device,
+                copy.dtype,
+                copy.shape,
+            ):
+                return [copy.new_ones((), dtype=torch.bool)]
+            pairs.setdefault(copy.device, []).append((live, copy))
+        return [torch.ne(*map(_bytes_of, zip(*found, strict=True))).any() for found in pairs.values()]
 
 
 class Elements:
@@ -91,7 +104,6 @@ def _elements(tensor: Tensor) -> Tensor:
     return tensor.detach().reshape(-1)[:: tensor.numel() // _ELEMENTS + 1]
 
 
-def _are_equal(one: Tensor, other: Tensor) -> bool:
-    """Whether two tensors are bitwise equal, so that NaN equals NaN."""
-    left, right = (t.clone(memory_format=torch.contiguous_format).cpu().view(torch.uint8) for t in (one, other))
-    return torch.equal(left, right)
+def _bytes_of(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns the tensors' bytes in one row, so that NaN equals NaN."""
+    return torch.cat([tensor.clone(memory_format=torch.contiguous_format).view(torch.uint8) for tensor in tensors])

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elasticjob.training.model_state import optimizers, trees
+from elasticjob.training.model_state import optimizers, quantized, trees
 from elasticjob.training.model_state.parts import as_given, is_like, refill
 from elasticjob.training.model_state.samples import Sample
 
@@ -61,6 +61,8 @@ class RollbackPoint:
                 undoing()
             # Besides batch statistics, this mends what an aborted NCCL broadcast has written into them.
             self._unset_new_buffers()
+            for owner, name, weight in self._weights:
+                owner[name] = weight
             for (owner, name), committed in zip(self._buffers, self._buffer_copies, strict=True):
                 owner[name] = owner[name].copy_(committed) if is_like(owner[name], committed) else committed.clone()
         for module, mode in zip(self._modules, self._modes, strict=True):
@@ -117,9 +119,15 @@ class RollbackPoint:
 
     def _copy_buffers(self) -> None:
         # They are looked up through their module, because a pass may assign a new one.
-        self._buffers: list[tuple[Any, str]] = [
-            (m._buffers, name) for m in self._modules for name, b in m._buffers.items() if b is not None
-        ]
+        self._buffers: list[tuple[Any, str]] = []
+        self._weights: list[tuple[Any, str, Tensor]] = []
+        for owner in (module._buffers for module in self._modules):
+            for name, buffer in owner.items():
+                if buffer is not None and quantized.is_weight(name, buffer):
+                    self._weights.append((owner, name, buffer))
+                    self._watch(buffer)
+                elif buffer is not None:
+                    self._buffers.append((owner, name))
         live = [owner[name].detach() for owner, name in self._buffers]
         if live and len(live) == len(self._buffer_copies) and all(map(is_like, live, self._buffer_copies)):
             torch._foreach_copy_(self._buffer_copies, live)

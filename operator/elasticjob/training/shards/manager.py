@@ -88,7 +88,7 @@ class ShardManager:
                 f"The job has taken {replica.step} steps without {sorted(parts)}. Attach them from the start."
             )
         replica.attach(parts)
-        attaching.check_tensors(replica, uses_nccl=self._group is None or self._group.uses_nccl)
+        attaching.check_tensors(replica, uses_nccl=self._group is None or bool(self._group.gpu))
         copies, self._max_lag = self._agree_on_layout(offsets), max_lag
         if not replica.step:  # later, what the script has built is about to be overwritten
             attaching.refuse_splitting_by_hand(replica)

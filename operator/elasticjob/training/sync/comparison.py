@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from elasticjob.training.groups import messages
@@ -91,7 +92,8 @@ class Comparison:
         While the ranks agree, this takes one small collective.
         """
         own = own_digests(self._replica)
-        wholes, urgencies = zip(*messages.gather([digests.of(own), is_urgent]), strict=True)
+        row = torch.tensor([int(digests.of(own), 16), is_urgent], device="cpu")
+        wholes, urgencies = zip(*messages.gather_rows(row).tolist(), strict=True)
         if len(set(wholes)) == 1:
             self._replica.note_differing("digests", ())
         else:

@@ -18,7 +18,6 @@ class RankReport:
     has_folder: bool = False  # a script may give only rank 0 one
     stage: int = 0
     candidates: int = 0  # how many parameters `matching` would compare
-    streamed_step: int | None = None  # the step to which streaming has brought some of them
     is_sharded: bool = False
     differing: Sequence[str] = ()  # the parts that it knows to differ between ranks
     has_moved: bool = False  # its rank or the world size has changed since its last hand-over

@@ -89,7 +89,6 @@ def _report(replica: Replica, checkpoints: Checkpoints | None, idle_for: float |
         bool(checkpoints),
         replica.stage,
         len(matching.candidates(replica)),
-        max(replica.streamed.values(), default=None),
         replica.is_sharded,
         sorted(replica.differing),
         replica.place != (dist.get_rank(), dist.get_world_size()),
@@ -114,7 +113,7 @@ def _copy(replica: Replica, reports: list[RankReport], donor: int | None, versio
     lacking = {other for other, report in enumerate(reports) if version is None or report.version != version} - {donor}
     if not lacking:
         return
-    common = matching.common_tensors(replica, reports, donor, lacking, version[1] if version else None)
+    common = matching.common_tensors(replica, reports, donor, lacking)
     if dist.get_rank() == donor:
         transfer.send(replica, leave_out=common)
     elif dist.get_rank() in lacking:

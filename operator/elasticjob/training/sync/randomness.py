@@ -43,10 +43,14 @@ class Randomness:
         if self._table and (self._replica.step or self._is_new):
             self._restore()
 
-    def before_change(self) -> None:
-        """Exchanges the RNG states before a step's first optimizer step, or before a commit that has had none."""
-        if self._exchanges_early and "generators" not in self._replica.coming:
+    def exchange_early(self) -> bool:
+        """Exchanges the RNG states before a step's first optimizer step, or before a commit that has had none.
+
+        It returns whether there were any to exchange.
+        """
+        if is_due := self._exchanges_early and "generators" not in self._replica.coming:
             self._replica.coming["generators"] = self._exchange(self._followed)
+        return is_due and bool(self._followed)
 
     def after_commit(self) -> None:
         self._table = {}

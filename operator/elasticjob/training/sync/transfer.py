@@ -1,4 +1,8 @@
-"""Broadcasts a replica, tensor by tensor, straight into the tensors that the receivers have already."""
+"""Broadcasts a replica, tensor by tensor, straight into the tensors that the receivers have already.
+
+Point-to-point sends are quicker for a small state, but gloo has none for CUDA tensors, and the donor would have to
+repeat the state for each new rank.
+"""
 
 import pickle
 from collections import deque
@@ -10,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elasticjob.training.groups import messages, threads
-from elasticjob.training.model_state import trees
+from elasticjob.training.model_state import trees, unpickling
 from elasticjob.training.model_state.replica import Replica, Tree
 from elasticjob.training.model_state.slots import SMALL, Slot, allocate
 
@@ -45,7 +49,7 @@ def send(replica: Replica, leave_out: Iterable[Tensor] = ()) -> None:
 
 def receive(replica: Replica, donor: int) -> None:
     """Receives the donor's state into the replica, and leaves that dirty."""
-    outline, bundles = pickle.loads(messages.broadcast(b"", donor))
+    outline, bundles = unpickling.loads(messages.broadcast(b"", donor))
     replica.check_fit(outline, f"rank {donor}")
     targets = _targets(replica, outline, {slot.index for bundle in bundles for slot in bundle})
     tree = trees.replace(outline, Slot, lambda _, slot: targets[slot.index])
@@ -68,7 +72,7 @@ def receive(replica: Replica, donor: int) -> None:
 
 def relay(replica: Replica, donor: int) -> None:
     """Receives the broadcast into scratch memory on a rank that is up to date, since every rank must take part."""
-    _, bundles = pickle.loads(messages.broadcast(b"", donor))
+    _, bundles = unpickling.loads(messages.broadcast(b"", donor))
     devices = trees.devices(trees.tensors(replica.export()).values())
     scratch = {
         kind: torch.empty(_CHUNK, dtype=torch.uint8, device=devices.get(kind, kind))

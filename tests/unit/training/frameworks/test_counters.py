@@ -13,6 +13,11 @@ from elasticjob.training.frameworks import counters
 total, tally, lengths = 0, {"rows": 0}, {}
 
 
+@pytest.fixture(autouse=True)
+def stop_workers_quickly(monkeypatch):
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.2)
+
+
 class Rows:
     def __init__(self, on_read=lambda *_: None):
         self.on_read, self.read = on_read, 0

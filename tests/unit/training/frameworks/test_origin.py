@@ -1,4 +1,4 @@
-"""A job with no complete checkpoint begins where it first began, whatever its script has found since."""
+"""A job with no complete checkpoint never resumes from one of its own, and else does what its script says."""
 
 import pytest
 
@@ -9,23 +9,32 @@ from elasticjob.training.frameworks.checkpoints import Pointers
 def pointers(tmp_path, monkeypatch):
     monkeypatch.setenv("ELASTICJOB_RUN_ID", "run")
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "out").mkdir()
-    for name in ("out/earlier", "out/own", "download"):
+    for name in ("earlier", "own", "other"):
         (tmp_path / name).touch()
     return Pointers("out")
 
 
-@pytest.mark.parametrize("first", [None, "out/earlier", "download"])
-def test_only_the_first_choice_counts(pointers, first):
-    assert pointers.origin(first) == first
-    pointers.keep_origin(first)
-    pointers.keep_origin("out/own")
-    assert pointers.origin("out/own") == first
+@pytest.mark.parametrize("first", [None, "earlier"])
+def test_only_its_own_checkpoint_is_replaced_and_by_the_first_choice(pointers, tmp_path, first):
+    origin = pointers.origin
+    origin.keep(first)
+    origin.note_own(str(tmp_path / "own"))
+    origin.keep("own")
+    (tmp_path / "last").symlink_to("own")
+    assert list(map(origin.choose, ("own", "last", "other", None))) == [first, first, "other", None]
 
 
-def test_a_checkpoint_that_is_gone_is_replaced_only_by_one_from_outside_the_output_folder(pointers, tmp_path):
-    pointers.keep_origin("out/earlier")
-    (tmp_path / "out/earlier").unlink()
-    assert pointers.origin("download") == "download"
-    with pytest.raises(RuntimeError, match="began from out/earlier, which has since been changed or deleted"):
-        pointers.origin("out/own")
+def test_a_first_choice_that_is_gone_matters_only_if_the_script_asks_for_the_jobs_own(pointers, tmp_path):
+    pointers.origin.keep("earlier")
+    pointers.origin.note_own("own")
+    (tmp_path / "earlier").unlink()
+    assert pointers.origin.choose("earlier") == "earlier"  # as when an earlier stage has saved it again
+    with pytest.raises(RuntimeError, match="earlier, which it began from, has been changed or deleted"):
+        pointers.origin.choose("own")
+
+
+def test_a_checkpoint_whose_steps_are_in_doubt_is_not_resumed_from_even_if_the_script_asks(pointers):
+    pointers.origin.keep(None)
+    pointers.point(8, "own", {})
+    pointers.forget_after(4)
+    assert (list(pointers.whole()), pointers.origin.choose("own")) == ([], None)

@@ -219,3 +219,13 @@ def test_a_list_inside_a_tuple_is_handed_over_and_taken_back():
     assert newcomer.stats == ([0.5], {"best": 1})
     given.attributes.restore({})
     assert (donor.stats, donor.stats[0] is losses) == (([], {"best": 9}), True)
+
+
+def test_a_change_to_one_element_of_a_quantized_weight_is_named():
+    model = nn.Linear(1, 1)
+    model.register_buffer("qweight", torch.zeros(1 << 19, dtype=torch.int32))
+    _, state = followed(model)
+    model.qweight.copy_(model.qweight.clone())  # as DDP's broadcast does
+    assert state.find_unportable(is_thorough=True) is None
+    model.qweight.data[12345] = 1
+    assert state.find_unportable(is_thorough=True) == "the buffer qweight"

@@ -22,8 +22,8 @@ class LikeNccl(dist.ProcessGroup):
         super().__init__(group.rank, group.size)
         self._store, self._count = store, 0
         self.before_collective = lambda: None
-        nccl.backends, nccl.wait, nccl.abort = (lambda: [self]), (lambda: None), self.abort
-        group.uses_nccl = True
+        nccl.backends, nccl.wait, nccl.abort = (lambda: [self]), (lambda: None), self._abort_all
+        group.gpu = torch.device("cuda")
 
     def getBackendName(self):
         return "like-nccl"
@@ -31,8 +31,9 @@ class LikeNccl(dist.ProcessGroup):
     def _get_sequence_number_for_group(self):
         return self._count
 
-    def abort(self):
+    def _abort_all(self, *_):
         self._store.set("aborted", "yes")
+        return True
 
     def allreduce(self, tensors, _=None):
         return self._run(tensors[0], tensors, lambda rows: [sum(rows)])

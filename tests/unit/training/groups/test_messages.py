@@ -1,4 +1,7 @@
+from unittest import mock
+
 import pytest
+import torch
 import torch.distributed as dist
 
 from elasticjob.training.groups import messages
@@ -13,6 +16,17 @@ def gather(group, values):
 @pytest.mark.parametrize("values", [[None, {"a": 1}, "#9"], ["x" * 254, "é" * 1000, ["x"] * 60]], ids=["short", "long"])
 def test_every_rank_gets_every_value_whatever_its_length(values):
     assert on_ranks(3, gather, values) == [values] * 3
+
+
+def gather_ranks(group):
+    """Returns the rows, and how many hops this rank has waited for."""
+    with mock.patch.object(messages.threads, "wait", wraps=messages.threads.wait) as wait:
+        return messages.gather_rows(torch.tensor([group.rank, -group.rank])).tolist(), wait.call_count // 2
+
+
+@pytest.mark.parametrize(("size", "hops"), [(1, 0), (2, 1), (5, 3), (8, 3)])
+def test_rows_come_in_rank_order_after_log_n_hops(size, hops):
+    assert on_ranks(size, gather_ranks) == [([[rank, -rank] for rank in range(size)], hops)] * size
 
 
 def test_a_value_that_is_too_long_is_refused_before_any_rank_waits_for_it():

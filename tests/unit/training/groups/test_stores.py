@@ -3,12 +3,13 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from elasticjob.training.groups import group, handshake
+from elasticjob.training.groups import group, handshake, stores
 from elasticjob.training.groups.group import Group
 from tests.support.keys import use_key
 from tests.support.ranks import on_ranks
@@ -69,13 +70,25 @@ def test_ranks_that_add_at_once_each_get_another_count(server):
     assert sorted(counts) == list(range(1, 33))
 
 
+def count_reads(_, port):
+    """Returns how many requests for keys one rank of four makes as it prepares a group."""
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": dist.get_rank(), "WORLD_SIZE": 4}
+    read = stores.AuthenticatedStore._read
+    with mock.patch.object(stores.AuthenticatedStore, "_read", autospec=True, side_effect=read) as reads:
+        Group(env, 1).prepare(None)
+    return [len(call.args[1]) for call in reads.call_args_list if not call.args[1][0].endswith("all")]
+
+
+def test_a_rank_reads_all_peers_addresses_at_once(server):
+    assert on_ranks(4, count_reads, server.port) == [[4, 4]] * 4  # gloo's, and ours
+
+
 def test_a_stranger_reads_no_name_and_no_value_of_a_prepared_group(server):
     prepared = member(server, preparation=1)
     prepared.prepare(None)
-    prepared.exchange("roles", "an invitation")
     seen = b"".join(name.encode() + server.get(name) for name in server.list_keys())
     assert len(seen) > 200
-    for known in (b"127.0.0.1", bytes([127, 0, 0, 1]), b"invitation", b"roles", b"arrived", b"group"):
+    for known in (b"127.0.0.1", bytes([127, 0, 0, 1]), b"addresses", b"arrived", b"group"):
         assert known not in seen
 
 

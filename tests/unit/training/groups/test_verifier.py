@@ -3,7 +3,6 @@
 Rank 0 aborts in place of taking part. Rank 1 is never told, and its collective ends without an error.
 """
 
-import os
 from unittest import mock
 
 import pytest
@@ -14,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import elasticjob
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.groups import nccl
 from elasticjob.training.round import Round
 from elasticjob.training.session import Session
 from tests.support.ranks import on_ranks
@@ -110,10 +108,3 @@ def test_a_rank_that_has_not_heard_of_the_abort(abort_at, options, held):
     own, reported_error = on_ranks(2, train, abort_at, options)[1]
     assert own == held
     assert reported_error, "it pauses, and leaves it to the operator to say whose fault that was"
-
-
-def test_nccl_is_set_up_for_a_safe_abort_but_the_users_own_settings_win(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"NCCL_NVLS_ENABLE": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
-    nccl.configure()
-    names = ("NCCL_NVLS_ENABLE", "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_USE_COMM_NONBLOCKING")
-    assert [os.environ[name] for name in names] == ["1", "0", "1"]

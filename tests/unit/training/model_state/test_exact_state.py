@@ -16,7 +16,6 @@ from elasticjob.training.model_state import sharding
 from elasticjob.training.session import Session
 from elasticjob.training.sync import handover
 from tests.support.ranks import on_ranks
-from tests.unit.training.sync.test_stream import stream
 
 
 class WithMasterWeights(torch.optim.Optimizer):
@@ -151,22 +150,6 @@ def test_an_optimizers_state_comes_bit_for_bit_from_the_shards_in_memory(resized
 
 def test_frozen_parameters_and_training_modes_come_through_a_shrink_and_a_growth_of_shards(resized):
     assert [flags for rounds in resized for _, flags in rounds] == [[(True, True), (False, False)]] * 5
-
-
-def follow_a_stream(group):
-    def replica_of(seed):
-        torch.manual_seed(seed)
-        model = nn.Sequential(*(nn.Conv2d(64, 64, 3) for _ in range(2)))
-        return elasticjob.State(model=model, optimizer=WithMasterWeights(model.parameters()))._replica
-
-    holder, newcomer = replica_of(0), replica_of(1)
-    stream(holder, newcomer, 3)
-    handover.synchronize(replica := (holder, newcomer)[group.rank], None, 0, None)
-    return bool(newcomer.streamed), exactly(replica.parts["optimizer"]) == exactly(holder.parts["optimizer"])
-
-
-def test_an_optimizers_state_that_was_streamed_ahead_is_not_cast_at_the_switch():
-    assert on_ranks(2, follow_a_stream) == [(True, True)] * 2
 
 
 def test_a_broken_step_leaves_the_flags_and_a_wrapped_optimizers_state_as_they_were():

@@ -10,6 +10,8 @@ from torch.optim.lr_scheduler import CyclicLR, ExponentialLR, StepLR
 
 import elasticjob
 from elasticjob.training.model_state import snapshot
+from elasticjob.training.steps import StepTracker
+from tests.support.ranks import on_ranks
 
 
 class Meter:
@@ -177,3 +179,52 @@ def test_values_that_share_memory_only_in_a_new_process_do_not_overwrite_each_ot
     newcomer._replica.restore(through_a_file(donor._replica.export()))
     torch.testing.assert_close(newcomer._replica.export(), donor._replica.export())
     assert newcomer.same[0] is new.weight
+
+
+def test_a_large_integer_buffer_is_rolled_back_and_a_changed_quantized_weight_makes_the_rank_dirty():
+    model = nn.Linear(1, 1)
+    for name in ("counts", "qweight"):
+        model.register_buffer(name, torch.zeros(2 << 20, dtype=torch.uint8))
+    replica = elasticjob.State(model=model)._replica
+    replica.begin(1)
+    model.counts.data[5] += 1
+    replica.roll_back()
+    assert (replica.holds, model.counts.any()) == (True, False)
+    model.qweight[5] += 1
+    replica.roll_back()
+    assert replica.dirty
+
+
+def broadcast_buffers(group):
+    model = nn.Linear(1, 1)
+    for name in ("counts", "qweight"):
+        model.register_buffer(name, torch.zeros(1, dtype=torch.int32))
+    with StepTracker(elasticjob.State(model=model)._replica, group).watching(print):
+        ddp = nn.parallel.DistributedDataParallel(model)
+        for buffer in model.buffers():
+            buffer.fill_(group.rank)
+        ddp(torch.ones(1))
+    return model.counts.item(), model.qweight.item()
+
+
+def test_ddp_does_not_write_to_quantized_weights_in_a_step():
+    assert on_ranks(2, broadcast_buffers) == [(0, 0), (0, 1)]
+
+
+class FourBits(nn.Linear):
+    """Like bitsandbytes' layer, it lists a scale that it does not load."""
+
+    quant_state = None
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight.absmax"] = torch.ones(1)
+
+
+def test_a_quantized_layer_inside_another_module_is_restored_but_not_from_another_model():
+    donor, newcomer = (elasticjob.State(model=nn.ModuleDict({"lm": FourBits(2, 2)}))._replica for _ in range(2))
+    newcomer.restore(tree := donor.export())
+    torch.testing.assert_close(newcomer.export()["objects"], tree["objects"], rtol=0, atol=0)
+    del tree["objects"]["model"]["lm.bias"]
+    with pytest.raises(RuntimeError, match="Missing key"):
+        newcomer.restore(tree)

@@ -73,7 +73,7 @@ class Checks:
         self._summaries: list[Summary] = []  # after each of a batch's passes
         self._before_hook: tuple[str, Summary, Any] | None = None  # at a hook's collective: its place, and the values
         self._data: dict[str, Any] | None = None  # as of the last commit
-        self._gradients.forget()
+        self._gradients.begin_round()
 
     @contextmanager
     def one_pass(self, is_padding: bool = False) -> Iterator[None]:
@@ -118,7 +118,7 @@ class Checks:
         for summary in summaries[1:]:
             self._by_rank |= values.differences(summaries[0], summary)
         if ends_step:
-            self._gradients.forget()
+            self._gradients.end_step()
         if self._full_size == 1 or (self._is_sharded and not ends_step):
             return
         if found := self._probing.after_passes(repeat):

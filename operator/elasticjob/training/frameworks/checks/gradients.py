@@ -11,6 +11,9 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.model_state.samples import Sample
 
+_OF_WEIGHTS = "The script changes weights for each batch", "Do that after the optimizer's step"
+_OF_GRADIENTS = "The script changes gradients between a step's passes", "Do that just before the optimizer's step"
+
 
 class Gradients:
     """Watches the weights and the gradients of one model, from a step's first pass until its gradients are reduced."""
@@ -19,6 +22,17 @@ class Gradients:
         self._parameters, self._is_sharded = list(model.parameters()), is_sharded
         self._weights = Sample([] if is_sharded else self._parameters)  # FSDP swaps its weights in and out
         self._marked: tuple[list[Tensor | None], list[int], Sample] | None = None
+        self._findings: list[tuple[Tensor, tuple[str, str]]] = []  # whether each fault has occurred, on the device
+
+    def begin_round(self) -> None:
+        self._marked, self._findings = None, []
+
+    def end_step(self) -> None:
+        """Raises if some pass of the step has changed weights or gradients. Only this waits for the GPU."""
+        findings, self._findings = self._findings, []
+        self.forget()
+        if findings and torch.stack([found.to(findings[0][0].device) for found, _ in findings]).any():
+            raise UnsupportedScript(*next(words for found, words in findings if found))
 
     def forget(self) -> None:
         """Stops watching the gradients, because they have been reduced or dropped."""
@@ -48,11 +62,10 @@ class Gradients:
 
     @contextmanager
     def keeping_weights(self) -> Iterator[None]:
-        """Raises if the block changes the weights, because that change would be made once for each virtual rank."""
+        """Finds out if the block changes the weights, because that change would be made once for each virtual rank."""
         self._weights.take()
         yield
-        if not self._weights.is_unchanged():
-            raise UnsupportedScript("The script changes weights for each batch", "Do that after the optimizer's step")
+        self._findings += [(found, _OF_WEIGHTS) for found in self._weights.differences()]
 
     def sample(self) -> Sample:
         """Returns a sample of the gradients' current elements."""
@@ -69,10 +82,9 @@ class Gradients:
             return
         gradients, versions, sample = self._marked
         are_in_place = all(p.grad is gradient for p, gradient in zip(self._parameters, gradients, strict=True))
-        if not (are_in_place and versions == _versions(gradients) and sample.is_unchanged()):
-            raise UnsupportedScript(
-                "The script changes gradients between a step's passes", "Do that just before the optimizer's step"
-            )
+        if not (are_in_place and versions == _versions(gradients)):
+            raise UnsupportedScript(*_OF_GRADIENTS)
+        self._findings += [(found, _OF_GRADIENTS) for found in sample.differences()]
 
 
 def _versions(gradients: list[Tensor | None]) -> list[int]:

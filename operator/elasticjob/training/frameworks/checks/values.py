@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import containers
 from elasticjob.training.frameworks.script_state.attributes import Attributes
+from elasticjob.training.model_state import quantized
 from elasticjob.training.model_state.sharding import local
 
 Name = tuple[str, str]  # an owner's key and an attribute, or BUFFER and a buffer's path
@@ -29,7 +30,8 @@ class Values:
         self._buffers = {
             (BUFFER, f"{path}.{name}".lstrip(".")): (module._buffers, name)
             for path, module in modules.items()
-            for name in module._buffers
+            for name, buffer in module._buffers.items()
+            if not quantized.is_weight(name, buffer)  # `UnsavedBuffers` refuses a script that changes one
         }
 
     def summary(self) -> Summary:
@@ -38,7 +40,13 @@ class Values:
         for key, values in self._attributes.changes().items():
             names = [name for name in values if name not in owners[key].framework_names]
             found |= {(key, name): _summary_of(owners[key].space[name]) for name in names}
-        return found | {name: _summary_of(holder[at]) for name, (holder, at) in self._buffers.items()}
+        buffers = {name: holder[at] for name, (holder, at) in self._buffers.items()}
+        sums = {name: _sums_of(buffer) for name, buffer in buffers.items() if buffer is not None}
+        for device in {row.device for row in sums.values()}:  # one wait for each GPU, and not for each buffer
+            names_there = [name for name, row in sums.items() if row.device == device]
+            rows = torch.stack([sums[name] for name in names_there]).tolist()
+            found |= {name: repr((buffers[name].numel(), row)) for name, row in zip(names_there, rows, strict=True)}
+        return found
 
     def label(self, name: Name) -> str:
         return f"the buffer {name[1]}" if name[0] == BUFFER else self._attributes.label(*name)
@@ -59,7 +67,8 @@ class Values:
         go_back, modules = self._attributes.remember(), self._modules.values()
         metrics = [m for m in modules if any(package_of(kind) == "torchmetrics" for kind in type(m).__mro__)]
         holders: list[Any] = [*(module._buffers for module in modules), *map(vars, metrics)]
-        kept = [(holder, name, value, _copy_of(value)) for holder in holders for name, value in holder.items()]
+        live = ((holder, name) for holder in holders for name in holder if not quantized.is_weight(name, holder[name]))
+        kept = [(holder, name, holder[name], _copy_of(holder[name])) for holder, name in live]
 
         def go_back_in_all() -> None:
             go_back()
@@ -82,10 +91,14 @@ def _copy_of(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else list(value) if isinstance(value, list) else value
 
 
+def _sums_of(tensor: Tensor) -> Tensor:
+    elements = local(tensor).detach().to_dense().reshape(-1).double()
+    return torch.stack([elements.sum(), elements[::2].sum()])
+
+
 def _summary_of(value: Any) -> str:
     if isinstance(value, Tensor):
-        elements = local(value).detach().to_dense().reshape(-1).double()
-        return repr((len(elements), float(elements.sum()), float(elements[::2].sum())))
+        return repr((value.numel(), _sums_of(value).tolist()))
     if isinstance(value, containers.KINDS):
         items = list(map(_summary_of, containers.ends(value)))
         return repr((len(value), sorted(items) if isinstance(value, set) else items))

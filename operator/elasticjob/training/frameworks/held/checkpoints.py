@@ -77,9 +77,14 @@ class Held:
     def origin(self, asked: str | os.PathLike[str] | None) -> str | None:
         """Returns the checkpoint to begin from, if any, when `find` has found none and the script asks for that one."""
         path = os.fspath(asked) if asked else None
-        if os.environ.get("LOCAL_RANK", "0") == "0":  # on each node, in case they don't share the folder
-            self._pointers.keep_origin(path)
-        return self._pointers.origin(path)
+        if _is_first_on_its_node():
+            self._pointers.origin.keep(path)
+        return self._pointers.origin.choose(path)
+
+    def before_save(self, path: str | os.PathLike[str]) -> None:
+        """Records that the framework is about to write there, so that the script can't resume from it by itself."""
+        if _is_first_on_its_node():
+            self._pointers.origin.note_own(os.fspath(path))
 
     def location(self, step: int, name: str) -> str:
         """Returns a path among that step's hidden files, which are deleted once a later step is saved."""
@@ -166,6 +171,11 @@ class Held:
 def _on_its_own(_: Any, tensor: Tensor) -> Tensor:
     """Returns a copy, because a batch may be a view of its whole dataset."""
     return tensor.clone()
+
+
+def _is_first_on_its_node() -> bool:
+    """Whether this process writes its node's files, in case the nodes don't share the folder."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def _rank() -> int:

@@ -35,7 +35,7 @@ def adapt(module: Any) -> None:
             fit(trainer, model, *arguments, **keywords)
             return
         is_set_up = is_a(trainer.strategy, "DDPStrategy") and trainer.num_nodes == int(os.environ["GROUP_WORLD_SIZE"])
-        full_size = loading.begin_training(must_load_again=not is_set_up)
+        full_size = loading.begin_training(is_a(trainer.strategy, "FSDPStrategy"), must_load_again=not is_set_up)
         limits.check(trainer, model, package)
         with _Training(trainer, full_size, package).installed():
             fit(trainer, model, *arguments, **keywords)
@@ -51,6 +51,7 @@ def _at_true_size(method: Any) -> Any:
     def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         if not loading.has_begun():
             return method(trainer, *arguments, **keywords)
+        loading.configure_nccl(is_sharded=is_a(trainer.strategy, "FSDPStrategy"))
         if loading.is_loading() and not dist.is_initialized():
             dist.init_process_group(timeout=getattr(trainer.strategy, "_timeout", None))
         with loading.at_true_size(lambda: _adopt_ranks(trainer.strategy)), _sharing_evaluation_out(trainer):

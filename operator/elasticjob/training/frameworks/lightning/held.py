@@ -253,9 +253,10 @@ class _Training:
         if self._reads:
             fetcher.iterator = self._reads.following(fetcher.iterator)
 
-    def _note_save(self, save_checkpoint: Any, *arguments: Any, **keywords: Any) -> None:
+    def _note_save(self, save_checkpoint: Any, filepath: Any, *arguments: Any, **keywords: Any) -> None:
         self._is_save_due = True
-        save_checkpoint(*arguments, **keywords)
+        self._held.before_save(filepath)
+        save_checkpoint(filepath, *arguments, **keywords)
 
     def _end_batch(self, on_advance_end: Any, *arguments: Any) -> None:
         on_advance_end(*arguments)

@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from elasticjob.training.groups import messages
+from elasticjob.training.model_state import unpickling
 
 
 def so_far(trainer: Any) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def share(trainer: Any, source: int) -> None:
         def persistent_id(self, value: Any) -> int | None:
             return places.get(id(value))
 
-    class Unpickler(pickle.Unpickler):
+    class Unpickler(unpickling.Unpickler):
         def persistent_load(self, place: int) -> Any:
             return live[place]
 

@@ -1,6 +1,7 @@
 """Follows the model's buffers that a new process would not load from a `state_dict`.
 
-Those are the ones that are not persistent, and the ones that get their first tensor during training.
+Those are the ones that are not persistent, and the ones that get their first tensor during training. Quantized
+weights are followed too, because no pass keeps a copy of them to go back to.
 """
 
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from elasticjob.training.frameworks.script_state.tensors import sample_of
+from elasticjob.training.model_state import digests, quantized
+from elasticjob.training.model_state.sharding import local
 
 _KINDS = {True: "persistent buffer", False: "buffer"}  # the start of a key among the tensors of an export
 
@@ -19,7 +22,7 @@ class UnsavedBuffers:
     def __init__(self, model: nn.Module) -> None:
         self._model, self._modules = model, dict(model.named_modules())
         self._first = {
-            (path, name): None if _is_persistent(module, name) else _values(buffer)
+            (path, name): _values(name, buffer) if _is_followed(module, name) else None
             for path, module, name, buffer in self._filled()
         }
 
@@ -50,7 +53,7 @@ class UnsavedBuffers:
     def _changed(self, is_thorough: bool) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
         for path, module, name, buffer in self._filled():
             first = self._first.get((path, name))
-            now = _values(buffer) if is_thorough and first is not None else None
+            now = _values(name, buffer) if is_thorough and first is not None else None
             if (path, name) not in self._first or (first is not None and now is not None and _differ(first, now)):
                 yield path, module, name, buffer
 
@@ -59,7 +62,13 @@ def _is_persistent(module: nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
-def _values(buffer: Tensor) -> Tensor | None:
+def _is_followed(module: nn.Module, name: str) -> bool:
+    return not _is_persistent(module, name) or quantized.is_weight(name, module._buffers[name])
+
+
+def _values(name: str, buffer: Tensor) -> Tensor | None:
+    if quantized.is_weight(name, buffer):
+        return torch.tensor([digests.checksum([local(buffer)], with_devices=False)], device="cpu")
     sample = sample_of(buffer)
     return None if sample is None else sample.cpu().view(buffer.dtype)
 

@@ -35,7 +35,7 @@ def adapt(module: Any) -> None:
     ) -> Any:
         if not loading.is_adapted():
             return train(trainer, resume_from_checkpoint, trial, *rest, **more)
-        full_size = loading.begin_training(must_load_again=getattr(trainer, "is_fsdp_enabled", False))
+        full_size = loading.begin_training(is_sharded=getattr(trainer, "is_fsdp_enabled", False))
         limits.check(trainer, trial, full_size)
         if resume_from_checkpoint is True:
             folder = trainer.args.output_dir
@@ -54,6 +54,7 @@ def _at_true_size(method: Any) -> Any:
     def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         if not loading.has_begun():
             return method(trainer, *arguments, **keywords)
+        loading.configure_nccl(is_sharded=trainer.is_fsdp_enabled)
         with (
             world.evaluating(),
             loading.at_true_size(accelerate.adopt_world),
@@ -156,6 +157,7 @@ class _Training:
     def _adopt_world(self) -> None:
         trainer = self._trainer
         accelerate.adopt_world()
+        accelerate.forget_step(trainer.optimizer)
         vars(trainer).pop("_eval_dataloaders", None)  # they are sharded for the old world size
         state = trainer.state = self._loop.state
         state.is_world_process_zero = trainer.is_world_process_zero()

@@ -255,10 +255,10 @@ class _Training:
     def _save(self, *arguments: Any, rotates: bool = True, **keywords: Any) -> None:
         """Saves a checkpoint with each rank's record, and deletes older ones only once it is complete."""
         trainer, step = self._trainer, self._trainer.state.global_step
+        self._held.before_save(path := Path(trainer.args.output_dir, f"checkpoint-{step}").absolute())
         with replaced(trainer.args, **({"save_total_limit": None} if checkpoints.can_rotate(trainer) else {})):
             self._stock["_save_checkpoint"](*arguments, **keywords)
         if not trainer.args.save_only_model:
-            path = Path(trainer.args.output_dir, f"checkpoint-{step}").absolute()
             place: dict[str, Any] = {
                 "epoch": self._epoch,
                 "batch": self._batch,

@@ -1,0 +1,142 @@
+"""What a step and a round cost on a GPU: memory, host syncs and compilations."""
+
+import gc
+import time
+
+import pytest
+import torch
+from simulated_gpus import cuda as simulated
+from simulated_gpus.counters import counters
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from elasticjob.agent.in_worker.meter import Meter
+from elasticjob.training.frameworks.checks.checks import Checks
+from elasticjob.training.frameworks.passes import Passes
+from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.steps import StepTracker
+from tests.support.ranks import formed_alone
+
+GPU, MEBIBYTE = torch.device("cuda", 0), 1 << 20
+
+
+def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
+    """Returns the peak memory and the host syncs of a step on one rank. With no full size, it is stock DDP's."""
+    gc.collect()
+    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(16))).to(GPU)
+    model.register_buffer("qweight", torch.zeros(buffer_bytes, dtype=torch.uint8, device=GPU))
+    for layer in model:
+        layer.register_buffer("scale", torch.ones(4, device=GPU))
+    ddp = DistributedDataParallel(model, broadcast_buffers=False)
+    adam, x, replica = torch.optim.AdamW(model.parameters(), fused=True), torch.ones(8, 128, device=GPU), Replica()
+    replica.put("model", model)
+    replica.put("optimizer", adam)
+    replica.step = 4  # the next few have no check that runs only now and then
+    replica.begin(1)
+    state, steps = ScriptState([model], [model], [adam]), StepTracker(replica, group)
+    checks = Checks(model, ddp, state, replica, full_size or 1, is_sharded=False)
+    checks.begin_round(1)
+    passes = Passes(ddp, full_size, state.attributes) if full_size and full_size > 1 else None
+
+    def one_pass(_):
+        with checks.one_pass():
+            ddp(x).sum().backward()
+
+    def step():
+        for batch in range(1, batches + 1):
+            passes.make(one_pass) if passes else one_pass(0)
+            checks.after_passes(one_pass, ends_step=batch == batches)
+        if passes:
+            passes.reduce()
+        adam.step()
+        adam.zero_grad()
+        steps.commit()
+
+    def stock_step():
+        ddp(x).sum().backward()
+        adam.step()
+        adam.zero_grad()
+
+    def measure(function):
+        function()
+        torch.cuda.reset_peak_memory_stats()
+        before = counters.host_syncs
+        function()
+        return torch.cuda.max_memory_allocated(), counters.host_syncs - before
+
+    if not full_size:
+        return measure(stock_step)
+    with steps.watching(steps.commit):
+        return measure(step)
+
+
+def test_a_step_at_the_full_size_adds_one_host_sync_and_no_memory():
+    with formed_alone(GPU) as group:
+        (stock_peak, stock_syncs), (peak, syncs) = (cost_of_a_step(group, size) for size in (0, 1))
+    assert syncs - stock_syncs == 1
+    assert peak - stock_peak < MEBIBYTE / 64
+
+
+def test_below_the_full_size_the_syncs_do_not_grow_with_the_model():
+    with formed_alone(GPU) as group:
+        syncs = [cost_of_a_step(group, 2, batches=batches)[1] for batches in (1, 4)]
+    assert syncs == [4, 10]  # the vote, the check of weights and gradients, and each pass's summary of the buffers
+
+
+@pytest.mark.parametrize("full_size", [1, 2])
+def test_weights_that_are_kept_in_buffers_are_not_copied(full_size):
+    with formed_alone(GPU) as group:
+        without, with_weights = (cost_of_a_step(group, full_size, size)[0] for size in (0, 8 * MEBIBYTE))
+    assert with_weights - without < 8.5 * MEBIBYTE
+
+
+def sharded_model(backend):
+    mesh = init_device_mesh("cuda", (1, 1), mesh_dim_names=("dp", "tp"))
+    model = nn.Sequential(*(Block() for _ in range(2))).to(GPU)
+    for block in model:
+        if backend:
+            parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+            block.compile(backend=backend)
+        fully_shard(block, mesh=mesh["dp"])
+    return fully_shard(model, mesh=mesh["dp"])
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh())
+
+
+def test_tensor_parallelism_runs_compiled_in_every_round_and_no_round_keeps_memory():
+    runs, left = [], []
+
+    def counting(graph, _):
+        return lambda *inputs: runs.append(len(left)) or graph(*inputs)
+
+    with torch._dynamo.config.patch(recompile_limit=4):
+        for _ in range(4):
+            with formed_alone(GPU):
+                sharded_model(counting)(torch.ones(4, 64, device=GPU)).sum().backward()
+            gc.collect()
+            left.append(torch.cuda.memory_allocated())
+    assert runs == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert left[1:] == [left[1]] * 3
+
+
+def test_the_time_that_fsdp_waits_for_its_weights_counts_as_waiting(monkeypatch):
+    """So the rank that does not wait is the slow one."""
+    monkeypatch.setattr(simulated.Stream, "wait_event", lambda *_: time.sleep(0.01))
+    (meter := Meter(memoryview(bytearray(8)).cast("d"), print)).watch_fsdp(None)
+    with formed_alone(GPU):
+        torch.cuda.current_stream().wait_event(torch.cuda.Event())  # as a script's own prefetcher does
+        assert not meter._waits_on_gpu
+        mesh = init_device_mesh("cuda", (1,))
+        fully_shard(Block().to(GPU), mesh=mesh)(torch.ones(4, 64, device=GPU)).sum().backward()
+    assert sum(began.elapsed_time(ended) for began, ended in meter._waits_on_gpu) >= 10
