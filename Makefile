@@ -60,8 +60,8 @@ release-check: images venv ## The release's script on HEAD, against a registry o
 compat: tools venv ## The agent's and the library's tests on the oldest and the newest supported Python and torch
 	@$(WITH_FRAMEWORKS) hack/compat $(ARGS)
 
-gpu: ## The library on CUDA and NCCL; it needs one GPU, python3 and torch, and installs nothing
-	PYTHONPATH=operator RES_OPTIONS=attempts:0 timeout 600 python3 -m unittest --verbose tests.gpu.test_gpu
+gpu: ## The library and the frameworks on CUDA and NCCL; it needs one GPU, and installs nothing
+	@hack/gpu $(ARGS)
 
 bench: images venv ## The benchmarks, against their accepted ratios
 	@$(WITH_FRAMEWORKS) RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
@@ -94,6 +94,7 @@ tools: machine
 
 venv:
 	@hack/setup venv
+	@$(BIN)/python -m compileall -q operator
 
 helm: venv
 	@hack/setup helm

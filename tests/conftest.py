@@ -15,7 +15,7 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 LIGHT = ("tests/unit/", "tests/integration/controller/scheduling/")
 SHARED_OUT = (
     "tests/integration/with_packages/",
-    "tests/integration/training/test_shards.py",
+    "tests/integration/training/",
     "tests/integration/gpus/",
 )
 

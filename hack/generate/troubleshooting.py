@@ -58,7 +58,7 @@ not make a job `Stalled`.
 | `CheckpointsFailing` | The library's checkpoints can't be relied on. This and the next three are absent unless true |
 | `StateDiffers` | A part of the library's `State` differs between ranks. A forced change of nodes then fails the job |
 | `PodsOutdated` | Some pods have less time to leave than `checkpointGraceSeconds` now gives |
-| `AgentOutdated` | The job's agents are from a release with another protocol. It trains on, but is not resized |
+| `AgentOutdated` | The job's agents speak another protocol, so it is not resized. The message says what to do |
 | `Reconciling` | It is not training, and may get there by itself |
 | `Stalled` | It is not training and needs a person, or it has failed |
 """

@@ -78,7 +78,7 @@ def test_survivors_wait_for_neither_a_frozen_peer_nor_a_broken_link_nor_a_webhoo
 
 @disruptive
 def test_a_swap_outlasts_the_operator_and_etcd_and_a_spare_keeps_the_size_through_a_loss(cluster):
-    command = ["torchrun", "{script}", "--pause=0.1", "--wide=6"]
+    command = ["torchrun", "{script}", "--pause=0.1"]
     job = cluster.run(
         script=resizable.__file__,
         command=command,

@@ -59,7 +59,7 @@ class Stage:
         def logs():
             return "\n".join(self.log(pod)[-3000:] for pod in self.agents)
 
-        return until(condition, what, self.patience, logs, interval=0.03)
+        return until(condition, what, self.patience, logs, interval=0.08)
 
     def begin(self, *pods, before=lambda: None, **fields):
         """Order a round of these, once all are ready for it."""
@@ -129,6 +129,7 @@ class Stage:
         env = {
             "PATH": f"{BIN}:/usr/bin:/bin",
             "GLOO_SOCKET_IFNAME": "lo",
+            "OPENBLAS_NUM_THREADS": "1",  # NumPy's threads would spin through each import of torch
             "ELASTICJOB_ETCD": f"localhost:{self.port}",
             "ELASTICJOB_ETCD_ADDRESS": "127.0.0.1",
             "ELASTICJOB_TLS": str(self.folder),

@@ -25,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 import elasticjob
+from elasticjob.training.groups import handshake
 
 SIZE, BATCH = 37, 12  # the last batch of an epoch has one sample, which is fewer than any world
 MALLOC_INFO = ctypes.CDLL(None).mallinfo2
@@ -163,6 +164,7 @@ def main():
     dist.Store.multi_get = tripping(dist.Store.multi_get, "connecting", lambda *_: True)
     dist.Store.compare_set = tripping(dist.Store.compare_set, "stopping", lambda *_: True)
     dist.init_process_group = tripping(dist.init_process_group, "switching", lambda *_, **__: True)
+    handshake.authenticate = tripping(handshake.authenticate, "authenticated", lambda *_: True)  # just before NCCL
     torch.save = tripping(torch.save, "checkpoint", lambda _, file: getattr(file, "name", "").endswith("partial"))
     parts, dataset = build(options.device, options.wide)
     parts["model"].layers[0].weight.register_hook(lambda _: reach("backward"))

@@ -13,10 +13,12 @@ def install(home: Path) -> None:
 
     def copy(source: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
+        shutil.copy2(source, target)  # bytecode is valid only for a source with the same modification time
         target.chmod(0o755)
 
-    modules = [module for name in _INJECTED for module in (_PACKAGE / name).rglob("*.py")]
+    # The bytecode spares each process from compiling, if the image has the operator's release of Python.
+    kinds = "*.py", f"*.{sys.implementation.cache_tag}.pyc"
+    modules = [file for name in _INJECTED for kind in kinds for file in (_PACKAGE / name).rglob(kind)]
     for source in (_PACKAGE / "__init__.py", *modules):
         copy(source, home / "lib/elasticjob" / source.relative_to(_PACKAGE))
     copy(_PACKAGE / "agent/boot/sitecustomize.py", home / "lib/sitecustomize.py")

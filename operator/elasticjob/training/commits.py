@@ -85,7 +85,7 @@ class Commits:
             with suppress(*([OSError] if replica.step else [])):
                 checkpoints.save(replica)
 
-    def _attach(self, parts: dict[str, Any], max_lag: int) -> None:
+    def _attach(self, parts: dict[str, Any], max_lag: int | None) -> None:
         self._steps.verifier.verify()
         self._shards.attach(parts, max_lag)
         self._randomness.end_set_up()

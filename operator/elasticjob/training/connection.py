@@ -22,6 +22,7 @@ from elasticjob.training.model_state import unpickling
 _POLL_MICROSECONDS = 100_000
 _LENGTH = struct.Struct("!Q")
 _NONCE_BYTES = 16
+_PINNED_BYTES = 16 << 20
 
 
 def listen(host: str) -> socket.socket:
@@ -82,8 +83,9 @@ class Connection:
         return unpickling.loads(data)
 
     def send_tensor(self, tensor: Tensor) -> None:
-        dense = tensor.cpu().contiguous()
-        self._move(self._end.send, _memory_of(dense))
+        """Sends a tensor's bytes. The GPU must have finished writing it."""
+        for dense in _through_pinned_memory(tensor) if tensor.is_cuda else [tensor.contiguous()]:
+            self._move(self._end.send, _memory_of(dense))
 
     def receive_tensor(self, target: Tensor, dtype: torch.dtype) -> None:
         is_direct = target.is_cpu and target.is_contiguous() and target.dtype == dtype
@@ -132,6 +134,16 @@ class Connection:
 def _require_authentic(given: bytearray, key: bytes, *parts: bytearray) -> None:
     if not authentication.is_authentic(given, key, *parts):
         raise PermissionError("the other end is not the expected process of this job")
+
+
+def _through_pinned_memory(tensor: Tensor) -> Iterator[Tensor]:
+    """Yields a GPU tensor's bytes on the host, a part at a time. A side stream keeps that from delaying training."""
+    torch.cuda.set_device(tensor.device)  # a new thread would otherwise open a context on GPU 0
+    pinned = torch.empty(min(tensor.nbytes, _PINNED_BYTES), dtype=torch.uint8, device="cpu", pin_memory=True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        data = tensor.contiguous().view(-1).view(torch.uint8) if tensor.numel() else pinned
+        for part in data.split(_PINNED_BYTES):
+            yield pinned[: len(part)].copy_(part)  # which waits only for this stream
 
 
 def _memory_of(dense: Tensor) -> memoryview:

@@ -61,5 +61,6 @@ def test_a_framework_through_a_shrink_a_growth_and_a_lost_node_is_stock_torchrun
 
 def test_the_tests_that_need_a_gpu_in_their_own_process(tmp_path):
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", Path(__file__).with_name("in_process")]
-    result = subprocess.run(command, env=os.environ | gpus.variables(tmp_path), capture_output=True, text=True)
+    env = os.environ | gpus.variables(tmp_path, os.environ["FRAMEWORKS"])
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-2000:]

@@ -11,7 +11,7 @@ from elasticjob.protocol import records
 from elasticjob.protocol.records import Outcome
 from tests.integration.training.job import Job
 
-WIDE = "--wide=2", "--pause=0.1"
+PAUSE = "--pause=0.1"
 
 
 def add(job, pod):
@@ -22,7 +22,7 @@ def add(job, pod):
 
 @pytest.mark.parametrize(("procs", "options"), [(1, ["--loaders=1"]), (2, ["--micro=2", "--scaler"])], ids=["1", "2"])
 def test_no_member_stops_for_a_growth_a_swap_or_a_shrink(stage, procs, options):
-    job = Job(stage, "a", *WIDE, *options, procs=procs)
+    job = Job(stage, "a", PAUSE, *options, procs=procs)
     job.train("a")
     first = job.pid("a")
     add(job, "b")
@@ -37,7 +37,7 @@ def test_no_member_stops_for_a_growth_a_swap_or_a_shrink(stage, procs, options):
 
 
 def test_a_change_that_is_overtaken_or_called_off_leaves_the_round_alone(stage):
-    job = Job(stage, "abc", *WIDE)  # c is a spare, which has registered before the first step
+    job = Job(stage, "abc", PAUSE)  # c is a spare, which has registered before the first step
     stage.until(lambda: stage.registration("c"), "c to register")
     order = job.begin("ab")
     job.until_commits(order)
@@ -61,7 +61,7 @@ def test_a_change_that_is_overtaken_or_called_off_leaves_the_round_alone(stage):
 )
 def test_a_fault_at_any_stage_of_a_swap_loses_no_step(stage, role, points):
     """The round goes from a and b to a and a newcomer. The victim is killed and frozen in turns."""
-    job = Job(stage, "ab", *WIDE)
+    job = Job(stage, "ab", PAUSE)
     job.train("ab")
     for point, newcomer, fault in zip(points, "cdef", itertools.cycle(["SIGKILL", "SIGSTOP"])):
         victim, survivor = {"holder": "ab", "leaver": "ba", "newcomer": newcomer + "a"}[role]

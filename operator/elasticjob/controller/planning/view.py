@@ -6,7 +6,7 @@ while etcd was answering, so neither a worker's clock nor an outage can make a m
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
 
@@ -96,7 +96,7 @@ class Outage:
 
     reason: str
     message: str
-    age: float = math.inf  # seconds since etcd was last read, where that is known
+    age: float = field(default=math.inf, compare=False)  # seconds since etcd was last read, where that is known
 
     @classmethod
     def of(cls, error: BaseException) -> Self:

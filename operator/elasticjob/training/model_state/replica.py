@@ -43,7 +43,7 @@ class Replica:
         self._warned_of: set[str] = set()
         self.may_differ: set[str] = set()  # the parts that are not compared
         self.on_commit: Callable[[], None] | None = None  # set while the script's function runs
-        self.on_attach: Callable[[dict[str, Any], int], None] | None = None  # likewise
+        self.on_attach: Callable[[dict[str, Any], int | None], None] | None = None  # likewise
         self.interrupt_if_due: Callable[[], None] = lambda: None
         self.end_set_up: Callable[[], None] = lambda: None  # called when the round's first samples are asked for
         self._snapshot: RollbackPoint | None = None

@@ -7,7 +7,6 @@ refresh just before the optimizer steps: they free the old pieces, and only then
 """
 
 import logging
-import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -61,21 +60,24 @@ class Copies:
         self._refresh: _Refresh | None = None
         self._settles_at_once = False
         self.began_at = replica.step
-        self.refreshed_at: float = replica.step
+        self.due_at = replica.step  # the step of the next refresh
 
     def take(self) -> tuple[Piece, Piece]:
         """Captures the common piece and this rank's piece at the current commit."""
         version = Version(self._replica.round or 0, self._replica.step, self._name, self._needs)
         return capture.take(self._replica, self._offsets, version, self._number)
 
-    def begin(self, wants_checkpoint: bool, is_writing: bool) -> bool:
-        """Begins a refresh at a commit. Returns whether it must be settled at once."""
+    def begin(self, lag: int, wants_checkpoint: bool, is_writing: bool) -> bool:
+        """Begins a refresh at a commit. Returns whether it must be settled at once.
+
+        The next one is due after the longest `lag` of any rank.
+        """
         common, own = self.take()
         self._refresh = refresh = _Refresh(own, Sample(own.tensors))
         refresh.sample.take()
         self._store.put([common, own])
         checksum = own.checksum() if self._addresses else 0
-        sums, wants, writes = zip(*messages.gather([checksum, wants_checkpoint, is_writing]), strict=True)
+        sums, lags, wants, writes = zip(*messages.gather([checksum, lag, wants_checkpoint, is_writing]), strict=True)
         are_alike = all(sums[rank] == sums[number] for rank, number in enumerate(self._numbers))
         self._replica.note_differing("shards", [] if are_alike else ["the replicas of a shard"])
         common.contents.outline["differing"] = self._replica.positions["differing"]
@@ -83,7 +85,7 @@ class Copies:
         refresh.is_to_be_saved = any(wants) and not any(writes)
         refresh.copier = threading.Thread(target=self._copy, args=[refresh], name="elasticjob-copy", daemon=True)
         refresh.copier.start()
-        self.refreshed_at = own.version.step
+        self.due_at = own.version.step + max(lags)
         return self._settles_at_once
 
     def settle(self) -> list[Piece] | None:
@@ -132,4 +134,4 @@ class Copies:
         if self._settles_at_once:
             raise dist.DistNetworkError("Some rank can't copy its neighbour's shards. Are all ports open between pods?")
         log.warning("The script changes weights before its optimizer does, so training will wait for each copy.")
-        self._refresh, self._settles_at_once, self.refreshed_at = None, True, -math.inf
+        self._refresh, self._settles_at_once, self.due_at = None, True, 0

@@ -20,6 +20,7 @@ from elasticjob.training.model_state.pieces import COMMON, Piece, Source, Versio
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards import attaching, capture, filling, leaving, survey
 from elasticjob.training.shards.copies import Copies
+from elasticjob.training.shards.lag import Lag
 from elasticjob.training.shards.layout import RankLayout
 from elasticjob.training.shards.peers import Server
 from elasticjob.training.shards.store import Address, PieceStore
@@ -44,7 +45,8 @@ class ShardManager:
         self._source: Source | None = None  # from the hand-over until the script attaches
         self._fallback: Version | None = None
         self._copies: Copies | None = None  # from then until the round ends
-        self._max_lag, self._tries = 0, 0
+        self._max_lag: int | None = None  # the script's choice
+        self._lag, self._tries = Lag(), 0
         self._duties: dict[str, set[int]] = {}  # the pieces that this rank writes, by layout
         self._to_save: Version | None = None  # of the last commit, if the other ranks are likely to have it too
 
@@ -79,7 +81,7 @@ class ShardManager:
         self._store.keep(lambda _: False)
         self._store.facts.copied = self._store.facts.planned = self._fallback = None
 
-    def attach(self, parts: dict[str, Any], max_lag: int) -> None:
+    def attach(self, parts: dict[str, Any], max_lag: int | None) -> None:
         """Attaches the parts and loads the job's state into them. All ranks call it. It may raise `StartAgain`."""
         replica, offsets, number = self._replica, sharding.Offsets(), self._replica.round or 0
         attaching.check_parts(replica, parts)
@@ -104,6 +106,7 @@ class ShardManager:
         self._store.keep(lambda piece: piece.version == self._fallback)
         if self._checkpoints:
             archives.loadable(replica.export())
+        self._lag.begin_round()
         self._refresh(copies)
 
     def before_change(self) -> None:
@@ -117,7 +120,9 @@ class ShardManager:
             self._checkpoints.in_background(lambda: to_write and self._save(to_write))
 
     def after_commit(self) -> None:
-        if self._copies and self._replica.step - self._copies.refreshed_at >= self._max_lag:
+        self._lag.note_commit(time.monotonic())
+        if self._copies and self._replica.step >= self._copies.due_at:
+            self._lag.note_copy(time.monotonic())
             self._refresh(self._copies)
 
     def save_last_commit(self) -> None:
@@ -243,8 +248,8 @@ class ShardManager:
         return copies
 
     def _refresh(self, copies: Copies) -> None:
-        checkpoints = self._checkpoints
-        if copies.begin(bool(checkpoints and checkpoints.due), bool(checkpoints and checkpoints.is_writing)):
+        checkpoints, lag = self._checkpoints, self._max_lag or self._lag.steps
+        if copies.begin(lag, bool(checkpoints and checkpoints.due), bool(checkpoints and checkpoints.is_writing)):
             self.before_change()
 
     def _save(self, own: list[Piece], others: list[Piece] | None = None, patience: float = 0) -> bool:

@@ -1,12 +1,14 @@
 """What a step and a round cost on a GPU: memory, host syncs and compilations."""
 
 import gc
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from simulated_gpus import cuda as simulated
-from simulated_gpus.counters import counters
+from simulated_gpus.counters import contexts, counters
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -14,12 +16,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from elasticjob.agent.in_worker.meter import Meter
+from elasticjob.training import connection
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.passes import Passes
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.steps import StepTracker
-from tests.support.ranks import formed_alone
+from tests.support.ranks import formed_alone, on_ranks
 
 GPU, MEBIBYTE = torch.device("cuda", 0), 1 << 20
 
@@ -140,3 +143,22 @@ def test_the_time_that_fsdp_waits_for_its_weights_counts_as_waiting(monkeypatch)
         mesh = init_device_mesh("cuda", (1,))
         fully_shard(Block().to(GPU), mesh=mesh)(torch.ones(4, 64, device=GPU)).sum().backward()
     assert sum(began.elapsed_time(ended) for began, ended in meter._waits_on_gpu) >= 10
+
+
+def send_from_gpu_2(_):
+    """Returns what arrives of some awkward tensors, which a new thread sends, and this process's contexts."""
+    connection._PINNED_BYTES = 40
+    whole = torch.arange(60.0, device="cuda:2").view(6, 10)
+    tensors, targets = [whole, whole[1:4, 2:5], whole[:0], whole[0, 0]], []
+    with connection.listen("127.0.0.1") as server, ThreadPoolExecutor(1) as thread:
+        sender = connection.Connection(socket.create_connection(server.getsockname()), 30)
+        receiver = connection.Connection(server.accept()[0], 30)
+        for tensor in tensors:
+            thread.submit(sender.send_tensor, tensor).result()
+            receiver.receive_tensor(target := torch.empty(tensor.shape), tensor.dtype)
+            targets.append(torch.equal(target, tensor.cpu()))
+    return targets, contexts()
+
+
+def test_shards_leave_the_gpu_in_parts_and_open_no_other_context():
+    assert on_ranks(1, send_from_gpu_2) == [([True] * 4, [2])]

@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import count
 from math import inf
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from torch.distributed.tensor import Replicate
 
 import elasticjob
 from elasticjob.training.session import Session
-from elasticjob.training.shards import manager
+from elasticjob.training.shards import copies, manager
 from elasticjob.training.storage.backends import Mounted
 from tests.support.ranks import on_ranks
 from tests.support.sharded import script
@@ -63,6 +64,30 @@ def train(group, folder, kind, steps, fails_at=None, optimizer=None):
 
     with suppress(KeyError):
         return run(state, loop)
+
+
+def copy_slowly(group):
+    """Returns the steps at which the shards are copied, if each copy takes two steps' time on rank 1."""
+    state, clock, steps, begin = elasticjob.State(), [0], [], copies.Copies.begin
+
+    def begin_slowly(*arguments):
+        steps.append(state.step)
+        clock[0] += 2 * group.rank
+        return begin(*arguments)
+
+    def loop():
+        state.attach(model=nn.Identity())
+        while state.step < 100:
+            clock[0] += 1
+            state.commit()
+
+    copies.Copies.begin, manager.time = begin_slowly, SimpleNamespace(monotonic=lambda: clock[0])
+    run(state, loop)
+    return steps
+
+
+def test_all_ranks_keep_to_the_lag_of_the_one_whose_copies_cost_most():
+    assert on_ranks(2, copy_slowly) == [[0, 10, 20, 60, 100]] * 2
 
 
 def names(folder):

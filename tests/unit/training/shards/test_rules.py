@@ -10,6 +10,7 @@ import torch
 from elasticjob.training.model_state import pieces
 from elasticjob.training.model_state.pieces import COMMON, Builder, Version
 from elasticjob.training.shards import layout, survey
+from elasticjob.training.shards.lag import Lag
 from elasticjob.training.shards.layout import RankLayout
 from elasticjob.training.shards.store import Inventory
 
@@ -88,3 +89,26 @@ def test_any_block_can_be_read_from_any_blocks_and_a_gap_is_never_passed_over(se
     with_a_gap = {n: c for n, c in contents.items() if c.chunks and c.chunks[("weight",)].offsets != (0, 0)}
     with pytest.raises(RuntimeError, match="leave gaps"):
         pieces.reads_for(with_a_gap, ("weight",), (0, 0), torch.empty_like(whole))
+
+
+def lags(copy_seconds, evaluates_at=()):
+    """Returns the lag after each of six copies, and the copies' share of the time between the last two."""
+    lag, now, found = Lag(), 60.0, []
+    for number in range(6):
+        steps, began = lag.steps, now
+        for step in range(steps):
+            now += 1 + (step == 0) * (copy_seconds + 100 * (number in evaluates_at))
+            lag.note_commit(now)
+        lag.note_copy(now)
+        found.append(lag.steps)
+    return found, copy_seconds / (now - began)
+
+
+@pytest.mark.parametrize(("seconds", "steps"), [(0, 10), (0.25, 10), (4, 80), (30, 600)])
+def test_the_lag_keeps_the_copies_to_a_twentieth_of_the_time(seconds, steps):
+    found, share = lags(seconds)
+    assert (found, share <= 0.05) == ([10, *[steps] * 5], True)
+
+
+def test_a_long_step_that_happens_to_have_a_copy_does_not_lengthen_the_lag():
+    assert lags(0, evaluates_at=(0, 3))[0] == [10] * 6

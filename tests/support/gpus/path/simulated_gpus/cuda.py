@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import time
 import types
 
@@ -52,6 +53,11 @@ class Stream(torch.Stream):
         event = event or Event()
         event.record(self)
         return event
+
+
+def _device_count():
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return len(visible.split(",")) if visible else DEVICES
 
 
 def _initialize():
@@ -106,8 +112,8 @@ def install():
     _patch(
         torch.cuda,
         is_available=lambda: True,
-        device_count=lambda: DEVICES,
-        _device_count_nvml=lambda: DEVICES,
+        device_count=_device_count,
+        _device_count_nvml=_device_count,
         get_device_properties=lambda *_: _PROPERTIES,
         is_bf16_supported=lambda *_, **__: True,
         _lazy_init=_initialize,
