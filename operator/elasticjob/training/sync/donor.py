@@ -46,7 +46,8 @@ def choose_donor(reports: Sequence[RankReport], reported_step: int, may_start_af
     Before the first step, or if the job may start afresh, any rank that is not dirty will do.
     """
     holders = [rank for rank, report in enumerate(reports) if report.version]
-    reached = max(reported_step, *(report.step for report in reports))
+    latest = max(report.round or 0 for report in reports)  # an earlier round's lost steps have been counted already
+    reached = max(reported_step, *(report.step for report in reports if (report.round or 0) == latest))
     checkpoint = reports[0].checkpoint
     if holders:
         donor = max(holders, key=lambda rank: (reports[rank].version, -rank))

@@ -14,7 +14,7 @@ NEW = RankReport(0)
             [RankReport(7, 1), RankReport(8, 1), RankReport(8, 1), NEW], 5, Choice(1, False, 8), id="the most advanced"
         ),
         pytest.param([RankReport(8, 1, dirty=True), RankReport(7, 1)], 5, Choice(1, False, 8), id="never a dirty one"),
-        pytest.param([RankReport(9, 1), RankReport(6, 2)], 6, Choice(1, False, 9), id="an abandoned history"),
+        pytest.param([RankReport(9, 1), RankReport(6, 2)], 6, Choice(1, False, 6), id="an abandoned history"),
         pytest.param([RankReport(3, 1, checkpoint=6)], 7, Choice(0, True, 7), id="a spare behind the checkpoint"),
         pytest.param(
             [RankReport(6, 1, checkpoint=6)], 6, Choice(0, False, 6), id="memory before the same step on disk"
