@@ -116,16 +116,6 @@ def test_newcomers_load_ahead_errors_are_reported_and_a_lost_state_is_named(stag
     )
 
 
-def test_torchs_checks_of_each_collective_get_in_the_way_of_no_change(stage):
-    job = Job(stage, "ab", TORCH_DISTRIBUTED_DEBUG="DETAIL")
-    job.train("a")
-    assert job.change("ab").lost == 0
-    job.arm("a", "backward", "SIGSTOP")
-    job.lose("a")
-    assert job.train("b").lost == 0
-    job.finish(1)
-
-
 def test_a_peer_that_freezes_while_the_group_forms_holds_nobody_up(stage):
     job = Job(stage, "abc")
     job.train("abc")

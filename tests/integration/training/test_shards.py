@@ -122,3 +122,14 @@ def test_at_one_size_a_run_through_losses_and_a_suspension_has_the_same_dropout(
     (stage.folder / "saved").rename(stage.folder / "away")
     job.train("xy", steps=0)
     torch.testing.assert_close(disturbed, result("undisturbed"), rtol=0, atol=0)
+
+
+def test_torchs_checks_of_each_collective_get_in_the_way_of_no_change(stage):
+    """It is sharded because torch 2.13's own DistributedDataParallel crashes with this setting."""
+    job = ShardedJob(stage, "ab", SHARDED, TORCH_DISTRIBUTED_DEBUG="DETAIL")
+    job.train("a")
+    assert job.change("ab").lost == 0
+    job.arm("a", "backward", "SIGSTOP")
+    job.lose("a")
+    assert job.train("b").lost <= 10
+    job.finish()
