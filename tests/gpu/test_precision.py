@@ -47,4 +47,5 @@ class Precision(Nodes):
         )
         torch.testing.assert_close((ours["weights"], ours["scale"]), (stock["weights"], stock["scale"]))
         self.assertEqual(len(ours["memory"]), ROUNDS)
-        self.assertLessEqual(min(ours["memory"][-3:]), max(ours["memory"][1:4]), ours["memory"])
+        weights, trained, *_, last = ours["memory"]
+        self.assertLess(last - trained, weights / 10, ours["memory"])  # a loss may await the garbage collector

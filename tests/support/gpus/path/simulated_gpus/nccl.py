@@ -1,6 +1,7 @@
 """Simulates what Python sees of NCCL. The collectives themselves go over each group's gloo, in `backend.cpp`."""
 
 import threading
+import types
 import weakref
 
 import torch
@@ -19,7 +20,8 @@ _get_backend, _allreduce = dist.ProcessGroup._get_backend, dist.ProcessGroup.all
 class ProcessGroupNCCL:
     supports_splitting = False
 
-    def __init__(self):
+    def __init__(self, timeout=None):
+        self.options = types.SimpleNamespace(_timeout=timeout)
         self.error, self.aborted = ErrorType.SUCCESS, threading.Event()
 
     def get_error(self):
@@ -44,7 +46,7 @@ def _make_group_on_gloo(size, rank, ranks, backend, *rest, **options):
     if store is not None:
         c10d._world.pg_map[group] = backend, store
         if "nccl" in backend:
-            _backends[group] = ProcessGroupNCCL()
+            _backends[group] = ProcessGroupNCCL(options.get("timeout"))
     return group, store
 
 
