@@ -52,12 +52,15 @@ class Pointers(Checkpoints):
             self._write(self._pointer(step, path) | fields)
         self.health.note_saved(step)
 
+    def note_own(self, path: str) -> None:
+        """Records that the job writes that checkpoint. A restart goes through the earlier trainings again."""
+        for training in range(self._training + 1):
+            Origin(self._hidden(training)).note_own(path)
+
     def forget_after(self, step: int) -> None:
         """Stops pointing to the checkpoints of later steps, because those steps may not have been exact."""
         for saved, name in self.folder.checkpoints():
             if saved > step:
-                with suppress(Torn, OSError):
-                    self.origin.note_own(self._read(name)["path"])
                 self.folder.backend.remove(name)
 
     def whole(self) -> Iterator[Tree]:
@@ -107,6 +110,7 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     def note(self, step: int, path: Path) -> None:
         """Records that the framework has completely written that checkpoint."""
+        self.note_own(str(path))
         self.point(step, str(path.absolute()), self.positions())
 
     def location_of(self, name: str) -> str:
@@ -166,6 +170,7 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     def _contents(self, replica: Replica, is_suspended: bool) -> Tree:
         path = self._save_alone(replica.step, is_suspended)
+        self.note_own(str(path))
         return self._pointer(replica.step, str(path.absolute())) | self.positions()
 
 

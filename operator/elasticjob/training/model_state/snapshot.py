@@ -48,7 +48,9 @@ class RollbackPoint:
         self.state_dicts = {id(found): self._copy_of(found.state_dict()) for found in self._others}
         self._undoings += [partial(self._load, found, self.state_dicts[id(found)]) for found in self._others]
         self._copy_buffers()
-        self._samples = [*self._parameter_samples, Sample([tensor for tensor, _ in self._watched])]
+        # Quantized weights are only sampled, like parameters, because DDP's first broadcast counts as a change.
+        watched = [tensor for tensor, _ in self._watched], [weight for *_, weight in self._weights]
+        self._samples = [*self._parameter_samples, *map(Sample, watched)]
         for sample in self._samples:
             sample.take()
 
@@ -125,7 +127,6 @@ class RollbackPoint:
             for name, buffer in owner.items():
                 if buffer is not None and quantized.is_weight(name, buffer):
                     self._weights.append((owner, name, buffer))
-                    self._watch(buffer)
                 elif buffer is not None:
                     self._buffers.append((owner, name))
         live = [owner[name].detach() for owner, name in self._buffers]

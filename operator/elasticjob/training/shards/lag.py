@@ -11,7 +11,9 @@ _MOST_SHARE_OF_TIME = 0.05
 class Lag:
     """Times the step in which the shards are copied against the others, so that all of a copy's cost counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_seconds: float) -> None:
+        """`most_seconds` is the interval of checkpoints, which are written only at a copy."""
+        self._most_seconds = most_seconds
         self.steps = LEAST_STEPS  # what this rank proposes
         self._wanted: deque[int] = deque(maxlen=3)
         self._durations: list[float] = []  # of the steps since the last copy began
@@ -27,9 +29,12 @@ class Lag:
             self._committed_at = now
 
     def note_copy(self, now: float) -> None:
-        """Judges the previous copy, as another begins. The least of three counts, since a step may also evaluate."""
+        """Judges the previous copy, as another begins.
+
+        The copy's step may also have evaluated. So the least of three counts, and the lag at most doubles.
+        """
         if len(self._durations) > 1:
             with_copy, usual = self._durations[0], max(median(self._durations[1:]), 1e-6)
             self._wanted.append(math.ceil((with_copy - usual) / (_MOST_SHARE_OF_TIME * usual)))
-            self.steps = max(LEAST_STEPS, min(self._wanted))
+            self.steps = int(max(LEAST_STEPS, min(*self._wanted, 2 * self.steps, self._most_seconds / usual)))
         self._durations, self._committed_at = [], now

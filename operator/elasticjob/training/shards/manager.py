@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import socket
 import time
@@ -46,7 +47,7 @@ class ShardManager:
         self._fallback: Version | None = None
         self._copies: Copies | None = None  # from then until the round ends
         self._max_lag: int | None = None  # the script's choice
-        self._lag, self._tries = Lag(), 0
+        self._lag, self._tries = Lag(checkpoints.interval if checkpoints else math.inf), 0
         self._duties: dict[str, set[int]] = {}  # the pieces that this rank writes, by layout
         self._to_save: Version | None = None  # of the last commit, if the other ranks are likely to have it too
 

@@ -32,7 +32,7 @@ class Checkpoints:
     is_periodic = True  # the session saves at the start, at intervals, between rounds and at the end
 
     def __init__(self, backend: Storage, interval: float, keep: int) -> None:
-        self.folder, self.health, self._interval, self._keep = Folder(backend), Health(backend), interval, keep
+        self.folder, self.health, self.interval, self._keep = Folder(backend), Health(backend), interval, keep
         self.shared = backend  # the folder that all nodes must share
         self._saved_at = time.monotonic()
         self._writer: threading.Thread | None = None
@@ -44,7 +44,7 @@ class Checkpoints:
     @property
     def due(self) -> bool:
         """Whether the interval has passed, and no write is under way."""
-        return time.monotonic() - self._saved_at >= self._interval and not self.is_writing
+        return time.monotonic() - self._saved_at >= self.interval and not self.is_writing
 
     def make_due(self) -> None:
         self._saved_at = -math.inf

@@ -33,8 +33,9 @@ def test_a_first_choice_that_is_gone_matters_only_if_the_script_asks_for_the_job
         pointers.origin.choose("own")
 
 
-def test_a_checkpoint_whose_steps_are_in_doubt_is_not_resumed_from_even_if_the_script_asks(pointers):
-    pointers.origin.keep(None)
-    pointers.point(8, "own", {})
-    pointers.forget_after(4)
-    assert (list(pointers.whole()), pointers.origin.choose("own")) == ([], None)
+def test_a_training_does_not_resume_from_a_later_ones_checkpoint_but_may_from_an_earlier_ones(pointers):
+    first, second = pointers, Pointers("out", training=1)
+    for training, path in ((first, "earlier"), (second, "own")):
+        training.origin.keep(None)
+        training.note_own(path)
+    assert (first.origin.choose("own"), second.origin.choose("earlier")) == (None, "earlier")

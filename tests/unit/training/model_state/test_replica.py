@@ -188,9 +188,10 @@ def test_a_large_integer_buffer_is_rolled_back_and_a_changed_quantized_weight_ma
     replica = elasticjob.State(model=model)._replica
     replica.begin(1)
     model.counts.data[5] += 1
+    model.qweight += 0  # as in DDP's first broadcast
     replica.roll_back()
     assert (replica.holds, model.counts.any()) == (True, False)
-    model.qweight[5] += 1
+    model.qweight += 1
     replica.roll_back()
     assert replica.dirty
 

@@ -87,7 +87,7 @@ def copy_slowly(group):
 
 
 def test_all_ranks_keep_to_the_lag_of_the_one_whose_copies_cost_most():
-    assert on_ranks(2, copy_slowly) == [[0, 10, 20, 60, 100]] * 2
+    assert on_ranks(2, copy_slowly) == [[0, 10, 20, 40, 80]] * 2
 
 
 def names(folder):

@@ -1,5 +1,6 @@
 """Who copies which piece, which version a round goes on from, and which blocks a rank reads."""
 
+import math
 import random
 from collections import Counter
 from itertools import pairwise
@@ -91,24 +92,26 @@ def test_any_block_can_be_read_from_any_blocks_and_a_gap_is_never_passed_over(se
         pieces.reads_for(with_a_gap, ("weight",), (0, 0), torch.empty_like(whole))
 
 
-def lags(copy_seconds, evaluates_at=()):
-    """Returns the lag after each of six copies, and the copies' share of the time between the last two."""
-    lag, now, found = Lag(), 60.0, []
-    for number in range(6):
-        steps, began = lag.steps, now
-        for step in range(steps):
+def lags(copy_seconds, evaluates_at=(), interval=math.inf):
+    """Returns the lag after each of eight copies, in a job whose steps take a second."""
+    lag, now, found = Lag(interval), 60.0, []
+    for number in range(8):
+        for step in range(lag.steps):
             now += 1 + (step == 0) * (copy_seconds + 100 * (number in evaluates_at))
             lag.note_commit(now)
         lag.note_copy(now)
         found.append(lag.steps)
-    return found, copy_seconds / (now - began)
+    return found
 
 
 @pytest.mark.parametrize(("seconds", "steps"), [(0, 10), (0.25, 10), (4, 80), (30, 600)])
 def test_the_lag_keeps_the_copies_to_a_twentieth_of_the_time(seconds, steps):
-    found, share = lags(seconds)
-    assert (found, share <= 0.05) == ([10, *[steps] * 5], True)
+    assert lags(seconds)[-2:] == [steps] * 2
 
 
-def test_a_long_step_that_happens_to_have_a_copy_does_not_lengthen_the_lag():
-    assert lags(0, evaluates_at=(0, 3))[0] == [10] * 6
+def test_it_does_not_outlast_the_interval_of_checkpoints():
+    assert max(lags(30, interval=300)) == 300
+
+
+def test_a_long_step_that_happens_to_have_a_copy_doubles_the_lag_at_most_once():
+    assert lags(0, evaluates_at=(0, 1, 4)) == [10, 20, *[10] * 6]

@@ -84,7 +84,7 @@ class Held:
     def before_save(self, path: str | os.PathLike[str]) -> None:
         """Records that the framework is about to write there, so that the script can't resume from it by itself."""
         if _is_first_on_its_node():
-            self._pointers.origin.note_own(os.fspath(path))
+            self._pointers.note_own(os.fspath(path))
 
     def location(self, step: int, name: str) -> str:
         """Returns a path among that step's hidden files, which are deleted once a later step is saved."""

@@ -44,6 +44,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             written = self._write_hidden(step, "together", best_if_now=str(path))
         dist.barrier()
         if trainer.is_world_process_zero():
+            self.note_own(str(path))
             _publish(written, path)
             if is_whole:
                 self.note(step, path)

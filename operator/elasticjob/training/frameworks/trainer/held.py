@@ -120,8 +120,9 @@ class _Training:
         if asked is True:
             folder = self._trainer.args.output_dir
             asked = Path(folder).is_dir() and transformers.trainer_utils.get_last_checkpoint(folder)
+        asked = self._held.origin(asked)
         is_torn = asked and loading.steps_taken and not Path(asked, checkpoints.TRAINER_STATE).exists()
-        return self._held.origin(None if is_torn else asked)
+        return None if is_torn else asked
 
     def _record_of(self, resumed: Resumption) -> dict[str, Any]:
         if resumed.record:
