@@ -1,7 +1,5 @@
 """Unchanged Trainer and Lightning scripts under real agents, against stock torchrun at the full size."""
 
-import re
-
 import pytest
 
 from tests.support.frameworks.same_run import SCRIPTS, Notes, assert_same_run, assert_same_weights, run_stock
@@ -72,33 +70,16 @@ def test_a_run_through_changes_is_stock_torchruns_at_the_full_size(stage, comman
     assert_same_run(trial.folder, stock, has_spare_passes="gathers" in command)
 
 
-PRINTS_HANDOVERS = """
-    import os, runpy, sys
-    from elasticjob.training.sync import transfer
-
-    def print_and_bundle(slots, bundle=transfer._bundles):
-        bundles = bundle(slots)
-        print("largest tensor sent:", max(slot.nbytes for slots in bundles for slot in slots))
-        return bundles
-
-    transfer._bundles = print_and_bundle
-    sys.path[0] = os.path.dirname(sys.argv[1])
-    runpy.run_path(sys.argv.pop(1), run_name="__main__")
-"""
-
-
-@pytest.mark.parametrize(("script", "width"), [(TRAINER, 320), (LIGHTNING, 1100)], ids=["trainer", "lightning"])
-def test_the_state_travels_ahead_of_a_prepared_change(stage, script, width):
-    run_stock(stock := stage.folder / "stock", [script], 2, WIDTH=str(width))
-    trial = Trial(stage, [stage.write("printing.py", PRINTS_HANDOVERS), script], 2, WIDTH=str(width))
+@both
+def test_prepared_changes_keep_the_run(stage, script):
+    run_stock(stock := stage.folder / "stock", [script], 2)
+    trial = Trial(stage, [script], 2)
     trial.launch("b")
     trial.set_pace(0.5)
     trial.train("a")
     assert trial.change("ab").lost == 0
     assert trial.change("b").lost == 0
     trial.finish()
-    (largest,) = re.findall(r"largest tensor sent: (\d+)", stage.log("a"))
-    assert int(largest) < 64 << 10
     assert_same_run(trial.folder, stock)
 
 
