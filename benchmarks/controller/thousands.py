@@ -50,7 +50,7 @@ def measure(_repeats):
     )
     table.ratio("time", of=many, to=few)
     table.ratio("memory", of=peak, to=few_peak)
-    table.ratio("eviction", of=max(delays), to=idle_jobs.HEARTBEAT_TIMEOUT, margin=WIDE)
+    table.ratio("eviction in a scrape", of=max(delays), to=idle_jobs.HEARTBEAT_TIMEOUT, margin=WIDE)
     yield table
 
 
