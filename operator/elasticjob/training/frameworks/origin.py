@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from elasticjob.training.storage.backends import Storage
+from elasticjob.training.storage.checkpoints import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Origin:
     def keep(self, asked: str | None) -> None:
         """Records which checkpoint, if any, the script asks to begin from. Only the job's first call counts."""
         if not self._read():
-            self._write({"path": asked, "modified": asked and modified(asked), "own": []})
+            self._write({"version": VERSION, "path": asked, "modified": asked and modified(asked), "own": []})
 
     def note_own(self, path: str) -> None:
         """Records that the training writes that checkpoint."""
