@@ -124,6 +124,13 @@ def test_with_only_the_charts_roles_it_catches_up_after_every_fault_of_the_api_s
         mend()
         assert victim not in job.until_it_has_pods(size)
 
+    def count_an_error():
+        operator.until(lambda: operator.metric("elasticjob_reconcile_errors_total") > 0, "an error to be counted")
+        proxy.fault = lambda request: None
+
+    proxy.fault = lambda request: 500 if request.path.endswith("/status") else None
+    catches_up(count_an_error)
+
     answers = itertools.cycle([429, None, None, 500, None, "drop", None])
     proxy.fault = lambda request: next(answers)
     proxy.drop_watches()
@@ -147,7 +154,6 @@ def test_with_only_the_charts_roles_it_catches_up_after_every_fault_of_the_api_s
     catches_up()
 
     assert (operator.process.poll(), elsewhere.status) == (None, {})
-    assert operator.metric("elasticjob_reconcile_errors_total") > 0
     lines = [json.loads(line) for line in operator.log.read_text().splitlines()]
     assert {"time", "level", "logger", "message"} <= lines[0].keys()
     assert any((line.get("job"), line.get("reason")) == (f"{namespace}/job", "PodLost") for line in lines)
