@@ -117,6 +117,7 @@ UNDISTURBED = {
     "two backward passes": ([TRAINER, "sharpness"], "two backward passes"),
     "a loss that goes by a kept rank": ([TRAINER, "by_rank"], "keeps for itself (RANK"),
     "a second training": ([TRAINER, "twice"], "trains a second time"),
+    "a second training, with the first skipped once it is done": ([TRAINER, "twice", "skips"], "a second time"),
     "an error that only the adapter brings about": ([TRAINER, "needs_stock"], "TypeError: this is not the loader"),
     "a plateau of the training loss, and a bare except": (
         [LIGHTNING, "monitors_training", "catches_all"],

@@ -1,6 +1,7 @@
 """Tracks a framework's own checkpoints, so that a job finds its last complete one."""
 
 import functools
+import itertools
 import os
 import re
 from abc import ABC, abstractmethod
@@ -10,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from elasticjob.training.errors import Torn, UnsupportedScript
-from elasticjob.training.frameworks.origin import Origin, modified
+from elasticjob.training.frameworks import call_site
+from elasticjob.training.frameworks.origin import Origin, Request, modified, recognize
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state import attributes
 from elasticjob.training.groups import messages
@@ -36,14 +38,14 @@ class Pointers(Checkpoints):
     def __init__(self, output: str, training: int = 0) -> None:
         """A held job's script may train several times, and each training has pointers of its own."""
         super().__init__(Mounted(Path()), interval=0, keep=3)
-        self._training = training
+        self.training = training
         self.move_to(output)
 
     def move_to(self, output: str) -> None:
         """Switches to the output folder that the ranks have agreed on. A script may put a timestamp in its name."""
         self.output, self.shared_folder = output, Path(output).absolute()
         self.shared = self.health.backend = _backend(output)
-        self.folder = Folder(self._hidden(self._training))
+        self.folder = Folder(self._hidden(self.training))
         self.origin = Origin(self.folder.backend)
 
     def point(self, step: int, path: str, fields: Tree) -> None:
@@ -52,10 +54,10 @@ class Pointers(Checkpoints):
             self._write(self._pointer(step, path) | fields)
         self.health.note_saved(step)
 
-    def note_own(self, path: str) -> None:
-        """Records that the job writes that checkpoint. A restart goes through the earlier trainings again."""
-        for training in range(self._training + 1):
-            Origin(self._hidden(training)).note_own(path)
+    def origins(self) -> list[Origin]:
+        """Returns the records of this training and of the later ones in this folder, as far as they have begun."""
+        folders = map(self._hidden, itertools.count(self.training))
+        return [Origin(folder) for folder in itertools.takewhile(lambda folder: folder.listing(), folders)]
 
     def forget_after(self, step: int) -> None:
         """Stops pointing to the checkpoints of later steps, because those steps may not have been exact."""
@@ -65,7 +67,7 @@ class Pointers(Checkpoints):
 
     def whole(self) -> Iterator[Tree]:
         """Yields the pointers whose checkpoints are still there, newest first."""
-        is_followed = bool(self._hidden(self._training + 1).listing())  # by a training that may have overwritten them
+        is_followed = len(self.origins()) > 1  # by a training that may have overwritten them
         for step, name in self.folder.checkpoints():
             with suppress(Torn), self._putting_aside_if_torn(step, name):
                 path = (pointer := self._read(name))["path"]
@@ -75,7 +77,7 @@ class Pointers(Checkpoints):
 
     def own_location(self, step: int, purpose: str, name: str) -> str:
         """Returns a path for a file of that step. It is deleted once a later step is saved."""
-        return f"{self._hidden_location(self._training)}/{file_name(step, f'{purpose}.d')}/{name}"
+        return f"{self._hidden_location(self.training)}/{file_name(step, f'{purpose}.d')}/{name}"
 
     def _hidden_location(self, training: int) -> str:
         output = self.output.rstrip("/") if is_url(self.output) else self.shared_folder
@@ -99,18 +101,23 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     is_sharded = False  # then all ranks take part in each save and each load
 
-    def __init__(self, output: str, settings: dict[str, int]) -> None:
+    def __init__(self, output: str, settings: dict[str, int], length: str) -> None:
+        """`length` describes the training's limits in steps and in epochs."""
         if is_url(output):
             raise UnsupportedScript(f"The checkpoints go to the URL {output}", "Use a folder that all nodes share")
         super().__init__(output)
         self._settings = settings
-        self._resume_from: str | None = None  # the checkpoint that the script asks for
+        self._request = Request(None, call_site.describe(), length)
         self.positions: Callable[[], Tree] = dict  # the replica's, as of its last commit
         self.check_state: Callable[[], None] = do_nothing  # it raises if a checkpoint would lack some of the state
 
+    def ask_for(self, path: str | os.PathLike[str] | None) -> None:
+        """Records which checkpoint the script asks to resume from."""
+        self._request = self._request._replace(path=os.fspath(path) if path else None)
+
     def note(self, step: int, path: Path) -> None:
         """Records that the framework has completely written that checkpoint."""
-        self.note_own(str(path))
+        self.origin.note_own(str(path))
         self.point(step, str(path.absolute()), self.positions())
 
     def location_of(self, name: str) -> str:
@@ -118,8 +125,9 @@ class FrameworkCheckpoints(Pointers, ABC):
         return name
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
-        if int(os.environ.get("LOCAL_RANK", 0)) == 0:
-            self.origin.keep(self._resume_from)  # the job may be held later
+        if recognize(self._request, self.origins()):
+            raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
+        self.origin.keep(self._request)  # the job may be held later
         found = self.folder.checkpoints()
         for step, name in messages.gather(found)[0] if self.is_sharded else found:
             with suppress(Torn), self._putting_aside_if_torn(step, name):
@@ -170,7 +178,7 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     def _contents(self, replica: Replica, is_suspended: bool) -> Tree:
         path = self._save_alone(replica.step, is_suspended)
-        self.note_own(str(path))
+        self.origin.note_own(str(path))
         return self._pointer(replica.step, str(path.absolute())) | self.positions()
 
 

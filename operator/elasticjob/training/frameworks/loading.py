@@ -77,7 +77,7 @@ def begin_training(is_sharded: bool, must_load_again: bool = False) -> int:
     global _has_trained, timeout
     if _has_trained:
         raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
-    if thread_locals.is_autocasting() and torch.is_autocast_cache_enabled():
+    if thread_locals.keeps_casts():
         raise UnsupportedScript(
             "The script trains inside torch.autocast, whose cache keeps the weights that a process first saw",
             "Use the framework's own mixed precision",

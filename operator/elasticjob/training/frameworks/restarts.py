@@ -70,6 +70,7 @@ class Restarts:
             with self.checks.installed():
                 train()
             self.checks.check_state()
+            self._checkpoints.origin.note_end()
         finally:
             signal.signal(signal.SIGTERM, before)
 

@@ -98,6 +98,7 @@ class Rounds:
         self._session.before_handover = before_handover
         with self.checks.installed():
             self._session.run(train_in_round)
+        self._checkpoints.origin.note_end()
         if self._ddp.wrapper:  # it would keep gloo's threads alive, and Python aborts if one of them runs as it ends
             atexit.register(wrappers.release, self._ddp.wrapper)
 

@@ -14,8 +14,10 @@ from torch.utils import _python_dispatch as dispatch
 _DEVICES = ("cpu", "cuda")
 
 
-def is_autocasting() -> bool:
-    return any(map(torch.is_autocast_enabled, _DEVICES))
+def keeps_casts() -> bool:
+    """Whether the caller is inside `torch.autocast`, even a disabled one, which keeps any inner one's cache filled."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0 and torch.is_autocast_cache_enabled()
 
 
 class ThreadLocals:
@@ -25,7 +27,7 @@ class ThreadLocals:
         self._has_grad = torch.is_grad_enabled()
         self._casts = {on: (torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in _DEVICES}
         # A cache that lasts through the optimizer's steps would keep the weights that the round began with.
-        self._caches_casts = torch.is_autocast_cache_enabled() and not is_autocasting()
+        self._caches_casts = torch.is_autocast_cache_enabled() and not keeps_casts()
         self._modes: list[tuple[Any, Any]] = [
             *((overrides, mode) for mode in overrides._get_current_function_mode_stack()),
             *((dispatch, mode) for mode in dispatch._get_current_dispatch_mode_stack()),

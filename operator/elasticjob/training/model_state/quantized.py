@@ -1,11 +1,16 @@
-"""Recognises the buffers in which a quantized model keeps its weights. They are too large to copy in each step."""
+"""Recognizes quantized layers, and the buffers that hold their weights, which are too large to copy in each step."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _NAMES = ("qweight", "qzeros", "weight_packed")  # as in GPTQ, AWQ and compressed-tensors
+
+
+def has_layers(model: nn.Module) -> bool:
+    """Whether transformers or bitsandbytes has quantized any part of the model."""
+    return any(getattr(m, "is_quantized", False) is True or hasattr(m, "quant_state") for m in model.modules())
 
 
 def is_weight(name: str, buffer: Any) -> bool:

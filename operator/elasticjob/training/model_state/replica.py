@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from elasticjob.training.model_state import optimizers, parts, sharding
+from elasticjob.training.model_state import optimizers, parts, quantized, sharding
 from elasticjob.training.model_state.flags import Flags
 from elasticjob.training.model_state.snapshot import RollbackPoint
 
@@ -231,11 +231,7 @@ class Replica:
 
 def _load(found: Any, state_dict: Any) -> None:
     """Loads a `state_dict`. A quantized layer lists its scales among its weights, but does not take them back."""
-    layers = found.modules() if isinstance(found, nn.Module) else ()
-    is_quantized = any(
-        getattr(layer, "is_quantized", False) is True or hasattr(layer, "quant_state") for layer in layers
-    )
-    if is_quantized and state_dict.keys() == found.state_dict().keys():
+    if isinstance(found, nn.Module) and quantized.has_layers(found) and state_dict.keys() == found.state_dict().keys():
         found.load_state_dict(state_dict, strict=False)
     else:
         found.load_state_dict(state_dict)

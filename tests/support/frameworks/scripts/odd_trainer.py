@@ -120,7 +120,13 @@ if "parts" in features:
     if dist.is_initialized():
         dist.barrier()
     rows = [row for part in sorted(FOLDER.glob("part-*.pt")) for row in torch.load(part)]
-for _ in range(2 if "twice" in features else 1):
+for stage in range(2 if "twice" in features else 1):
+    if (result := FOLDER / f"stage-{stage}-{RANK}.pt").exists():
+        model.load_state_dict(torch.load(result))
+        continue
     Trainer(model, args, Collator(), Stream() if "stream" in features else rows, callbacks=[Callback()]).train()
+    if "skips" in features:
+        torch.save(model.state_dict(), result)
+        dist.barrier()
 if RANK == 0:
     torch.save(list(model.state_dict().values()), FOLDER / "whole-weights.pt")

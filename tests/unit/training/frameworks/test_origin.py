@@ -1,41 +1,93 @@
-"""A job with no complete checkpoint never resumes from one of its own, and else does what its script says."""
+"""A job with no complete checkpoint never resumes from one of its own, and never takes one training for another."""
+
+import collections
 
 import pytest
+import torch
 
-from elasticjob.training.frameworks.checkpoints import Pointers
+from elasticjob.training.frameworks import call_site
+from elasticjob.training.frameworks.held import checkpoints
 
 
-@pytest.fixture
-def pointers(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ELASTICJOB_RUN_ID", "run")
     monkeypatch.chdir(tmp_path)
     for name in ("earlier", "own", "other"):
         (tmp_path / name).touch()
-    return Pointers("out")
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Begins a new process's trainings, each from the checkpoint that is named for it."""
+
+    def begin(*asked):
+        monkeypatch.setattr(checkpoints, "_trainings", collections.Counter())
+        trainings = [checkpoints.Held("out", "8 steps", lambda: torch.device("cpu")) for _ in asked]
+        for number, (training, path) in enumerate(zip(trainings, asked, strict=True)):
+            training._request = training._request._replace(call_site=f"line {number}")
+            training.begin(path)
+        return trainings
+
+    return begin
 
 
 @pytest.mark.parametrize("first", [None, "earlier"])
-def test_only_its_own_checkpoint_is_replaced_and_by_the_first_choice(pointers, tmp_path, first):
-    origin = pointers.origin
-    origin.keep(first)
-    origin.note_own(str(tmp_path / "own"))
-    origin.keep("own")
+def test_only_its_own_checkpoint_is_replaced_and_by_the_first_choice(start, tmp_path, first):
+    start(first)[0].before_save(tmp_path / "own")
     (tmp_path / "last").symlink_to("own")
-    assert list(map(origin.choose, ("own", "last", "other", None))) == [first, first, "other", None]
+    assert [start(asked)[0].origin() for asked in ("own", "last", "other", None)] == [first, first, "other", None]
 
 
-def test_a_first_choice_that_is_gone_matters_only_if_the_script_asks_for_the_jobs_own(pointers, tmp_path):
-    pointers.origin.keep("earlier")
-    pointers.origin.note_own("own")
+def test_a_first_choice_that_is_gone_matters_only_if_the_script_asks_for_the_jobs_own(start, tmp_path):
+    start("earlier")[0].before_save("own")
     (tmp_path / "earlier").unlink()
-    assert pointers.origin.choose("earlier") == "earlier"  # as when an earlier stage has saved it again
+    assert start("earlier")[0].origin() == "earlier"  # as when an earlier stage has saved it again
     with pytest.raises(RuntimeError, match="earlier, which it began from, has been changed or deleted"):
-        pointers.origin.choose("own")
+        start("own")[0].origin()
 
 
-def test_a_training_does_not_resume_from_a_later_ones_checkpoint_but_may_from_an_earlier_ones(pointers):
-    first, second = pointers, Pointers("out", training=1)
-    for training, path in ((first, "earlier"), (second, "own")):
-        training.origin.keep(None)
-        training.note_own(path)
-    assert (first.origin.choose("own"), second.origin.choose("earlier")) == (None, "earlier")
+def test_a_training_does_not_resume_from_a_later_ones_checkpoint_but_may_from_an_earlier_ones(start):
+    for training, path in zip(start(None, None), ("earlier", "own"), strict=True):
+        training.before_save(path)
+    assert [training.origin() for training in start("own", "earlier")] == [None, "earlier"]
+
+
+def test_a_job_that_could_not_record_where_it_began_trains_but_does_not_take_its_own_for_that(start, tmp_path):
+    (tmp_path / "out").touch()
+    (training,) = start(None)
+    with pytest.raises(NotADirectoryError):
+        training.before_save("own")
+    (tmp_path / "out").unlink()
+    training.before_save("own")
+    with pytest.raises(RuntimeError, match="could not record where it began"):
+        start("own")[0].origin()
+
+
+def test_a_record_that_cannot_be_read_is_not_taken_for_a_missing_one(start, tmp_path):
+    (tmp_path / "out/.elasticjob/run/origin.json").mkdir(parents=True)
+    with pytest.raises(IsADirectoryError):
+        start("own")
+
+
+@pytest.mark.parametrize("asked", ["last", "own"])
+def test_without_a_sight_of_its_saves_a_restart_needs_a_record_that_names_a_file(start, monkeypatch, asked):
+    if asked == "last":
+        assert start(asked)[0].first_origin() == asked
+    monkeypatch.setattr(checkpoints.loading, "steps_taken", 5)
+    with pytest.raises(RuntimeError, match="can't tell whether that is what it began from"):
+        start(asked)[0].first_origin()
+
+
+def test_call_sites_differ_by_line_and_by_turn_and_are_unknown_in_a_loop_that_names_no_turn(monkeypatch):
+    monkeypatch.setattr(call_site, "is_installed", lambda module: module != __name__)
+    sites = [call_site.describe()]
+    sites += [call_site.describe()]
+    for _fold, _rows in enumerate([[], []]):
+        sites += [call_site.describe()]
+    turn = 0
+    while (turn := turn + 1) < 3:
+        sites += [call_site.describe()]
+    assert len(set(sites) - {None}) == 6
+    for _rows in [[]]:
+        assert call_site.describe() is None

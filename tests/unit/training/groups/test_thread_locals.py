@@ -40,5 +40,12 @@ def test_an_autocast_around_all_steps_never_uses_an_earlier_steps_weights():
 
     with torch.autocast("cpu"):
         assert threads.call(train, print, lambda *_: False) == [4, 9]
-        with pytest.raises(UnsupportedScript, match=r"inside torch\.autocast"):  # stock would use them
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_framework_inside_autocast_is_not_resized_because_stock_would_use_the_first_weights(enabled):
+    weight = torch.ones(1, 1, requires_grad=True)
+    with torch.autocast("cpu", enabled=enabled):
+        assert [torch.autocast("cpu")(lambda: weight.data.add_(1) and weight @ weight)() for _ in range(2)] == [4, 4]
+        with pytest.raises(UnsupportedScript, match=r"inside torch\.autocast"):
             loading.begin_training(is_sharded=False)

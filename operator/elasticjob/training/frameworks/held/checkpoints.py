@@ -5,7 +5,6 @@ rank writes a record of those beside it, and a checkpoint counts as complete onl
 """
 
 import io
-import itertools
 import logging
 import math
 import os
@@ -14,7 +13,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,8 +23,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elasticjob.training import exits
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import call_site, loading
 from elasticjob.training.frameworks.checkpoints import Pointers
+from elasticjob.training.frameworks.origin import Request, cannot_resume, modified, recognize
+from elasticjob.training.frameworks.patches import require
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.groups import thread_locals
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.storage import archives
@@ -34,8 +39,9 @@ from elasticjob.training.storage.folder import file_name
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_VOTES = 1
+_STALE_CASTS = "the script trains inside torch.autocast, whose cache of the first weights can't be stored"
 
-_trainings = itertools.count()
+_trainings = Counter[str]()  # by output folder, how many this process has begun or skipped
 
 
 class Resumption(NamedTuple):
@@ -52,11 +58,30 @@ class Held:
     All ranks must call each method at the same points.
     """
 
-    def __init__(self, output: str, device: Callable[[], torch.device]) -> None:
-        """`device` returns the device whose tensors the script's process group can reduce."""
-        self._pointers, self._device = Pointers(output, training=next(_trainings)), device
+    def __init__(self, output: str, length: str, device: Callable[[], torch.device]) -> None:
+        """`length` describes the training's limits. `device` returns one whose tensors the process group can reduce."""
+        self._output, self._device = output, device
+        self._request = Request(None, call_site.describe(), length)
+        self._keeps_casts, self._is_new = thread_locals.keeps_casts(), False
         self._signalled, self._steps_to_vote, self._last_vote = threading.Event(), 1, (time.monotonic(), 1)
         self.is_stopping = False
+
+    def begin(self, asked: str | os.PathLike[str] | None) -> None:
+        """Finds out which of the script's trainings this is. `asked` is the checkpoint that the script names."""
+        self._request = self._request._replace(path=os.fspath(asked) if asked else None)
+        number = _trainings[folder := os.path.realpath(self._output)]
+        if _rank() == 0:
+            origins = Pointers(self._output, number).origins()
+            skipped = recognize(self._request, origins)
+            number, self._is_new = number + skipped, skipped == len(origins)
+            Pointers(self._output, number).origin.keep(self._request)
+        (number,) = self._highest(number)
+        self._pointers, _trainings[folder] = Pointers(self._output, number), number + 1
+        self._pointers.origin.keep(self._request)  # in case the nodes don't share the folder
+
+    def end(self) -> None:
+        """Records that the training has returned, so that a restarted script may skip it."""
+        self._pointers.origin.note_end()
 
     def find(self) -> Resumption | None:
         """Returns the job's newest complete checkpoint, if all ranks see the same one."""
@@ -74,17 +99,27 @@ class Held:
         log.warning("Resuming from %s.", pointer["path"])
         return Resumption(pointer["path"], record, record["generators"])
 
-    def origin(self, asked: str | os.PathLike[str] | None) -> str | None:
-        """Returns the checkpoint to begin from, if any, when `find` has found none and the script asks for that one."""
-        path = os.fspath(asked) if asked else None
-        if _is_first_on_its_node():
-            self._pointers.origin.keep(path)
-        return self._pointers.origin.choose(path)
+    def origin(self) -> str | None:
+        """Returns the checkpoint to begin from when `find` has none: the script's choice, unless the job wrote that."""
+        asked = self._request.path
+        if asked and any(origin.has_written(asked) for origin in self._pointers.origins()):
+            return self._pointers.origin.instead_of(asked)
+        return asked
+
+    def first_origin(self) -> str | None:
+        """Returns the checkpoint to begin from if the job's saves can't be followed, so that any may be its own."""
+        asked, origin = self._request.path, self._pointers.origin
+        if not (asked and (loading.steps_taken or origin.read())):
+            return asked
+        first = origin.instead_of(asked)
+        if first and loading.steps_taken and (self._is_new or not modified(first)):  # Lightning's "last" is no file
+            raise cannot_resume(asked, "it can't tell whether that is what it began from")
+        return first
 
     def before_save(self, path: str | os.PathLike[str]) -> None:
         """Records that the framework is about to write there, so that the script can't resume from it by itself."""
         if _is_first_on_its_node():
-            self._pointers.note_own(os.fspath(path))
+            self._pointers.origin.note_own(os.fspath(path))
 
     def location(self, step: int, name: str) -> str:
         """Returns a path among that step's hidden files, which are deleted once a later step is saved."""
@@ -95,7 +130,7 @@ class Held:
 
         `read_ahead` has the batches that have been collated, but not yet trained on.
         """
-        problem: Exception | None = None
+        problem: Exception | str | None = _STALE_CASTS if self._keeps_casts else None
         try:
             script = state.export()
             fields["read_ahead"] = state.pickled(trees.replace(read_ahead, Tensor, _on_its_own))
@@ -166,6 +201,16 @@ class Held:
             tree: Tree = torch.load(io.BytesIO(file.read()), map_location="cpu", weights_only=True)
         archives.check_version(tree, VERSION, self.location(step, name))
         return tree
+
+
+def lacks(trainer: Any, names: Iterable[str], release: str) -> bool:
+    """Whether the framework lacks one of those names, so that nothing can be added to its checkpoints."""
+    try:
+        require(trainer, names, release)
+    except UnsupportedScript as lack:
+        log.warning("A restart takes the job back to where it first began. %s", lack)
+        return True
+    return False
 
 
 def _on_its_own(_: Any, tensor: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
     """Saves and loads with Lightning's own methods, and adds one key to each checkpoint."""
 
     def __init__(self, trainer: Any, loop: Loop, output: str, settings: dict[str, int]) -> None:
-        super().__init__(output, settings)
+        super().__init__(output, settings, length_of(trainer))
         self._trainer, self._loop = trainer, loop
         self._save_with_strategy = trainer.strategy.save_checkpoint
         self.saves = 0  # how many the script has asked for; the same on every rank
@@ -61,7 +61,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
 
     def resume_as_the_script_asks(self, checkpoint: dict[str, Any], path: Path) -> None:
         """Sets the loop's position from the script's `ckpt_path`, which Lightning has loaded in every process."""
-        self._resume_from = str(path)
+        self.ask_for(path)
         if ADDED in checkpoint:
             self._loop.take_place(self.unwrap(checkpoint[ADDED], path))
         else:
@@ -123,6 +123,11 @@ def output_of(trainer: Any) -> str:
     chosen = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
     chosen += [logger.save_dir for logger in trainer.loggers[:1]]
     return str(next(filter(None, chosen), trainer.default_root_dir))
+
+
+def length_of(trainer: Any) -> str:
+    """Describes the training's limits in steps and in epochs."""
+    return f"{trainer.max_steps} steps, {trainer.max_epochs or -1} epochs"  # as `fit` fills it in
 
 
 def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -5,7 +5,7 @@ whenever the script has saved, this saves once more at the next point between tw
 """
 
 import functools
-import logging
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,19 +14,16 @@ from typing import Any
 
 import torch
 
-from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.checkpoints import loop_of
 from elasticjob.training.frameworks.held import hooks, order
-from elasticjob.training.frameworks.held.checkpoints import Held, Resumption
+from elasticjob.training.frameworks.held.checkpoints import Held, Resumption, lacks
 from elasticjob.training.frameworks.held.reads import Reads
 from elasticjob.training.frameworks.held.workers import PersistentWorkers
 from elasticjob.training.frameworks.lightning import checkpoints, loop, nodes
-from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class, require
+from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class
 from elasticjob.training.frameworks.script_state import containers
 from elasticjob.training.model_state import generators, optimizers
-
-log = logging.getLogger(__name__)
 
 _NEEDED = (
     *(f"fit_loop.{name}" for name in ("on_run_start", "on_advance_start", "on_advance_end", "on_iteration_done")),
@@ -50,16 +47,21 @@ def adapt(module: Any) -> None:
     @functools.wraps(fit)
     def fit_held(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         loading.note_training()
-        try:
-            require(trainer, _NEEDED, f"{package} {sys.modules[package].__version__}")
-        except UnsupportedScript as lack:
-            log.warning("The job resumes only if its script does. %s", lack)
+        if "run" in vars(trainer.fit_loop):  # a callback may search for a learning rate by training
             return fit(trainer, *arguments, **keywords)
-        is_nested = "run" in vars(trainer.fit_loop)  # a callback may search for a learning rate by training
-        if is_nested or getattr(trainer.strategy, "_start_method", "popen") != "popen":
-            return fit(trainer, *arguments, **keywords)
-        with _Training(trainer, package).installed():
-            return fit(trainer, *arguments, **keywords)
+        held = Held(
+            checkpoints.output_of(trainer), checkpoints.length_of(trainer), lambda: trainer.strategy.root_device
+        )
+        spawns = getattr(trainer.strategy, "_start_method", "popen") != "popen"
+        if spawns or lacks(trainer, _NEEDED, f"{package} {sys.modules[package].__version__}"):
+            call = inspect.signature(fit).bind(trainer, *arguments, **keywords)
+            held.begin(call.arguments.get("ckpt_path"))
+            call.arguments["ckpt_path"] = held.first_origin()
+            fit(*call.args, **call.kwargs)
+        else:
+            with _Training(trainer, held).installed():
+                fit(trainer, *arguments, **keywords)
+        return held.end()
 
     nodes.give_the_jobs_nodes(kind)
     kind.fit = fit_held
@@ -68,9 +70,9 @@ def adapt(module: Any) -> None:
 class _Training:
     """Patches a Lightning Trainer for one call of `fit()`, and tracks its position in the data."""
 
-    def __init__(self, trainer: Any, package: str) -> None:
+    def __init__(self, trainer: Any, held: Held) -> None:
         self._trainer, self._fit, self._batches = trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._held = Held(checkpoints.output_of(trainer), lambda: trainer.strategy.root_device)
+        self._held = held
         self._resumed: Resumption | None = None
         self._added: dict[str, Any] = {}  # what the adapter added to a checkpoint from before the job was held
         self._replayed: dict[str, Any] | None = None  # the order of an epoch that is being resumed
@@ -114,8 +116,9 @@ class _Training:
         """Loads the job's own checkpoint if it has one, or else the one that it began from."""
         if hasattr(self, "_script"):
             return resume_start(path, *arguments, **keywords)  # type: ignore[no-any-return]
+        self._held.begin(path)
         if not (resumed := self._held.find()):
-            return resume_start(self._held.origin(path), *arguments, **keywords)  # type: ignore[no-any-return]
+            return resume_start(self._held.origin(), *arguments, **keywords)  # type: ignore[no-any-return]
         with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):
             resume_start(resumed.path, *arguments, **keywords)
         self._resumed = resumed

@@ -27,8 +27,8 @@ class TrainerCheckpoints(FrameworkCheckpoints):
     def __init__(self, trainer: Any, loop: Loop, loader: FullSizeLoader, resume_from: str | None) -> None:
         self._trainer, self._loop, self._loader = trainer, loop, loader
         self._save_with_trainer = trainer._save_checkpoint
-        super().__init__(trainer.args.output_dir, loader.settings)
-        self._resume_from = resume_from and str(resume_from)
+        super().__init__(trainer.args.output_dir, loader.settings, length_of(trainer))
+        self.ask_for(resume_from)
 
     def move_to(self, output: str) -> None:
         super().move_to(output)
@@ -44,10 +44,10 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             written = self._write_hidden(step, "together", best_if_now=str(path))
         dist.barrier()
         if trainer.is_world_process_zero():
-            self.note_own(str(path))
+            self.origin.note_own(str(path))  # first, since the script could find it under that name
             _publish(written, path)
             if is_whole:
-                self.note(step, path)
+                self.point(step, str(path.absolute()), self.positions())
             if trainer.args.push_to_hub:
                 trainer._push_from_checkpoint(str(path))
             rotate(trainer)
@@ -64,11 +64,11 @@ class TrainerCheckpoints(FrameworkCheckpoints):
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
         """Loads the job's own newest checkpoint or, failing that, the one that the script asks to resume from."""
-        if (found := super().restore(replica, after)) or after >= 0 or not self._resume_from:
+        if (found := super().restore(replica, after)) or after >= 0 or not (asked := self._request.path):
             return found
         replica.begin_change()
-        replica.step = self._load_into_framework(Path(self._resume_from), is_own=False)
-        return str(self._resume_from), True
+        replica.step = self._load_into_framework(Path(asked), is_own=False)
+        return asked, True
 
     def _save_alone(self, step: int, is_suspended: bool) -> Path:
         trainer = self._trainer
@@ -139,6 +139,11 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             _init_optim_state(trainer.optimizer.optimizer)
         trainer._load_from_checkpoint(str(path), trainer.model_wrapped)
         trainer._load_optimizer_and_scheduler(str(path))
+
+
+def length_of(trainer: Any) -> str:
+    """Describes the training's limits in steps and in epochs."""
+    return f"{trainer.args.max_steps} steps, {trainer.args.num_train_epochs} epochs"
 
 
 def load_weights(trainer: Any, path: Path) -> None:

@@ -4,7 +4,6 @@ import collections
 import functools
 import itertools
 import json
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,18 +14,15 @@ import torch
 import transformers
 from transformers.trainer_utils import has_length
 
-from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.held import hooks, order
-from elasticjob.training.frameworks.held.checkpoints import Held, Resumption
+from elasticjob.training.frameworks.held.checkpoints import Held, Resumption, lacks
 from elasticjob.training.frameworks.held.reads import Reads
 from elasticjob.training.frameworks.held.workers import PersistentWorkers
-from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, require
+from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
 from elasticjob.training.frameworks.trainer import checkpoints, loop
 from elasticjob.training.frameworks.trainer.read_ahead import ReadAhead
 from elasticjob.training.model_state import generators, optimizers
-
-log = logging.getLogger(__name__)
 
 _NEEDED = (
     "_save_checkpoint",
@@ -47,16 +43,23 @@ def adapt(module: Any) -> None:
     @functools.wraps(train)
     def train_held(trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **more: Any) -> Any:
         loading.note_training()
-        try:
-            require(trainer, _NEEDED, f"transformers {transformers.__version__}")
-        except UnsupportedScript as lack:
-            log.warning("The job resumes only if its script does. %s", lack)
-            return train(trainer, resume_from_checkpoint, trial, *rest, **more)
         if trial is not None:  # a hyperparameter search chooses other trials when it starts again
             return train(trainer, resume_from_checkpoint, trial, *rest, **more)
-        training = _Training(trainer, more.get("ignore_keys_for_eval", rest[0] if rest else None))
-        with training.installed():
-            return train(trainer, training.checkpoint_for(resume_from_checkpoint), trial, *rest, **more)
+        folder = Path(trainer.args.output_dir).absolute()
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = folder.is_dir() and transformers.trainer_utils.get_last_checkpoint(folder)
+        held = Held(str(folder), checkpoints.length_of(trainer), lambda: trainer.args.device)
+        held.begin(resume_from_checkpoint)
+        with ExitStack() as patches:
+            if lacks(trainer, _NEEDED, f"transformers {transformers.__version__}"):
+                path = held.first_origin()
+            else:
+                training = _Training(trainer, held, more.get("ignore_keys_for_eval", rest[0] if rest else None))
+                patches.enter_context(training.installed())
+                path = training.checkpoint()
+            result = train(trainer, path, trial, *rest, **more)
+        held.end()
+        return result
 
     module.Trainer.train = train_held
 
@@ -70,10 +73,9 @@ def _load_on_a_real_device(load: Any, *arguments: Any, **keywords: Any) -> Any:
 class _Training:
     """Patches a Trainer for one call of `train()`, and tracks its position in the data."""
 
-    def __init__(self, trainer: Any, ignored_keys: Any) -> None:
+    def __init__(self, trainer: Any, held: Held, ignored_keys: Any) -> None:
         self._trainer, self._handler, self._ignored_keys = trainer, trainer.callback_handler, ignored_keys
-        self._held = Held(str(Path(trainer.args.output_dir).absolute()), lambda: trainer.args.device)
-        self._resumed = self._held.find()
+        self._held, self._resumed = held, held.find()
         self._saved = self._record_of(self._resumed) if self._resumed else None  # until training has gone on
         self._stock = {
             name: getattr(self._handler, name) for name in ("on_train_begin", "on_epoch_begin", "on_epoch_end")
@@ -113,14 +115,11 @@ class _Training:
         ):
             yield
 
-    def checkpoint_for(self, asked: Any) -> Any:
+    def checkpoint(self) -> str | None:
         """Returns the checkpoint to resume from: the job's own if it has one, or else the one that it began from."""
         if self._resumed:
             return self._resumed.path
-        if asked is True:
-            folder = self._trainer.args.output_dir
-            asked = Path(folder).is_dir() and transformers.trainer_utils.get_last_checkpoint(folder)
-        asked = self._held.origin(asked)
+        asked = self._held.origin()
         is_torn = asked and loading.steps_taken and not Path(asked, checkpoints.TRAINER_STATE).exists()
         return None if is_torn else asked
 

@@ -1,0 +1,174 @@
+"""Runs scripts that resume by themselves, with the stock framework and again as a held job that is killed.
+
+It takes a folder, a framework and the scripts' names. Each start is a fork, so the framework is imported only once.
+"""
+
+import gc
+import importlib
+import itertools
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+from elasticjob.training.frameworks import loading
+
+FOLDER, FRAMEWORK, *SCRIPTS = sys.argv[1:]
+ROWS = [{"x": torch.tensor([float(number), 1]).sin()} for number in range(16)]
+
+
+def event(name):
+    """Counts steps, and kills a held job at each of its script's events, once."""
+    with Path("events").open("a") as file:
+        print(name, file=file)
+    count = Path("events").read_text().split().count(name)
+    if is_held and f"{name} {count}" in kills:
+        os._exit(9)
+
+
+class Model(torch.nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(torch.nn.Linear(2, 4), torch.nn.Dropout(0.3))
+
+    def forward(self, x):
+        event("step")
+        return {"loss": super().forward(x).float().square().mean()}
+
+
+def with_transformers(model, steps, path):
+    from transformers import Trainer, TrainingArguments
+
+    options = {"save_steps": 3, "per_device_train_batch_size": 4, "learning_rate": 0.05, "report_to": []}
+    trainer = Trainer(model, TrainingArguments("out", max_steps=steps, use_cpu=True, **options), train_dataset=ROWS)
+    trainer._save_rng_state = lambda folder, save=trainer._save_rng_state: (event("save"), save(folder))
+    trainer.train(resume_from_checkpoint=path)
+
+
+def with_lightning(model, steps, path):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.05)
+
+    (module := Module()).model = model
+    torch.manual_seed(1)
+    saving = lightning.pytorch.callbacks.ModelCheckpoint("out", "checkpoint-{step}", every_n_train_steps=3)
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving], logger=False)
+    trainer.fit(module, DataLoader(ROWS, 4, shuffle=True), ckpt_path=path)
+
+
+def newest():
+    return max(map(str, Path("out").glob("checkpoint-*")), default=None, key=os.path.getmtime)
+
+
+def stage(model, name):
+    if Path(name).exists():
+        model.load_state_dict(torch.load(name))
+    else:
+        train(model, 8, None)
+        torch.save(model.state_dict(), name)
+        event("stage")
+
+
+def skips_a_line(model):
+    stage(model, "first")
+    stage(model, "second")
+
+
+def skips_a_turn(model):
+    for name in ("first", "second"):
+        stage(model, name)
+
+
+def skips_an_unnamed_turn(model):
+    names = ["first", "second"]
+    while names:
+        stage(model, names.pop(0))
+
+
+def repeats_both(model):
+    train(model, 8, None)
+    train(model, 7, None)
+
+
+def resumes_in_another_line(model):
+    if path := newest():
+        train(model, 8, path)
+    else:
+        train(model, 8, None)
+    event("export")
+
+
+def inside_autocast(model):
+    with torch.autocast("cpu"):
+        train(model, 8, newest())
+
+
+def on_an_unknown_release(model):
+    held._NEEDED += ("a_name_that_it_lacks",)
+    train(model, 8, newest())
+
+
+def goes_on_from_an_earlier_job(model):
+    if not newest():
+        stock_train(Model(), 3)
+    train(model, 8, newest())
+
+
+def stock_train(model, steps):
+    if not (child := os.fork()):
+        setattr(framework.Trainer, method, stock)
+        train(model, steps, None)
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
+KILLS = {
+    "skips_a_line": ["stage 1", "step 13"],
+    "skips_a_turn": ["stage 1", "step 13"],
+    "skips_an_unnamed_turn": ["stage 1"],
+    "repeats_both": ["step 13"],
+    "resumes_in_another_line": ["export 1"],
+    "inside_autocast": ["step 5"],
+    "on_an_unknown_release": ["step 5"],
+    "goes_on_from_an_earlier_job": ["save 2"],
+}
+module, adapter, method, train = {
+    "transformers": ("transformers.trainer", "trainer", "train", with_transformers),
+    "lightning": ("lightning.pytorch.trainer.trainer", "lightning", "fit", with_lightning),
+}[FRAMEWORK]
+importlib.import_module("torch._dynamo")  # which each optimizer would import
+gc.disable()  # or each fork would copy all that has been imported
+framework = importlib.import_module(module)
+stock = getattr(framework.Trainer, method)
+held = importlib.import_module(f"elasticjob.training.frameworks.{adapter}.held")
+
+
+def start(script, is_restart=False):
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    try:
+        if is_held:
+            loading.steps_taken = int(is_restart)
+            held.adapt(framework)
+        globals()[script](model := Model())
+        torch.save(model.state_dict(), "weights.pt")
+    except BaseException:
+        traceback.print_exc()
+    return os._exit(0)
+
+
+for script, is_held in itertools.product(SCRIPTS, (False, True)):
+    (folder := Path(FOLDER, script, "held" if is_held else "stock")).mkdir(parents=True)
+    os.chdir(folder)
+    kills = KILLS[script]
+    while start(script, is_restart=Path("events").exists()):  # each start has the same call site
+        pass

@@ -1,0 +1,36 @@
+"""Whatever a held script does about a restart by itself, it ends with the weights of its undisturbed stock run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.api import ROOT
+
+# By script, how many steps it begins twice. One that can't resume exactly goes back to where it first began.
+REPEATED = {"skips_a_line": 2, "skips_a_turn": 2, "skips_an_unnamed_turn": 0}
+REPEATED |= {"inside_autocast": 5, "on_an_unknown_release": 5}
+CASES = {
+    "transformers": REPEATED | {"repeats_both": 2, "resumes_in_another_line": 0, "goes_on_from_an_earlier_job": 3},
+    "lightning": REPEATED | {"repeats_both": 4, "resumes_in_another_line": 2},
+}
+
+
+@pytest.mark.parametrize("framework", CASES)
+def test_it_resumes_where_that_is_exact_and_else_goes_back(tmp_path, framework):
+    paths = f"{ROOT / 'operator'}:{os.environ['FRAMEWORKS']}"
+    variables = {"PYTHONPATH": paths, "ELASTICJOB_RUN_ID": "run", "GROUP_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, Path(__file__).with_name("held_scripts.py"), tmp_path, framework, *CASES[framework]]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr[-5000:]
+
+    def compare(script):
+        held, stock = (tmp_path / script / name for name in ("held", "stock"))
+        ours, theirs = (torch.load(folder / "weights.pt")["0.weight"] for folder in (held, stock))
+        steps = [(folder / "events").read_text().split().count("step") for folder in (held, stock)]
+        return steps[0] - steps[1] if torch.equal(ours, theirs) else "other weights"
+
+    assert {script: compare(script) for script in CASES[framework]} == CASES[framework]
