@@ -147,13 +147,16 @@ def test_a_sharded_job_that_reads_a_stream_goes_through_changes_from_memory_and_
     job.edit(replicas=1)
     assert (job.until_training(1), steps_lost()) == ([second], 0)
     job.until(lambda: set(job.children("pods", "worker")) == {second}, "the leavers to go")
-    assert (s3.checkpoints("run"), job.status["resizedBy"]) == (["step-000000000.pt"], "InPlace")
+    assert job.status["resizedBy"] == "InPlace"
+    assert "Resuming from" not in job.log(second), "a slow change may write a checkpoint, but none reads one"
 
     job.edit(suspend=True, replicas=2)
     job.until(lambda: not job.children("pods"), "the pods to go")
     job.edit(suspend=False)
     job.until_training(2, after_round=4)
     assert (steps_lost(), job.condition("CheckpointsFailing")) == (0, {})
+    assert s3.checkpoints("run")[-1].endswith(".sharded")
+    assert "Resuming from s3://" in job.log(job.members()[0])
     job.finish()
     assert job.counters() == {"failures": 0, "evictions": 0}
     sharded.assert_undisturbed(job.folder / "result-0.pt")
