@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import urllib3
@@ -22,7 +22,7 @@ from tests.support.api import Job, manifest
 from tests.support.processes import send_signal, with_arguments
 from tests.support.waiting import until
 
-FEW, MANY, EVICTIONS = 500, 5000, 3
+FEW, MANY, EVICTIONS = 500, 5000, 6
 _UNSCHEDULED = {"schedulerName": "none"}
 
 
@@ -43,14 +43,11 @@ def measure(_repeats):
     many += few
     table.add("Until all pods exist", f"{few:.0f} s", f"{many:.0f} s ({many / few:.1f}x)")
     table.add("Peak memory", f"{few_peak:.0f} MiB", f"{peak:.0f} MiB")
-    table.add(
-        "From an expiry to the order, in a scrape",
-        "",
-        ", ".join(f"{seconds:.2f} s" for seconds in delays),
-    )
+    for name, found in {"without a scrape": delays[::2], "in a scrape": delays[1::2]}.items():
+        table.add(f"From an expiry to the order, {name}", "", ", ".join(f"{seconds:.2f} s" for seconds in found))
+        table.ratio(f"eviction {name}", of=max(found), to=idle_jobs.HEARTBEAT_TIMEOUT, margin=WIDE)
     table.ratio("time", of=many, to=few)
     table.ratio("memory", of=peak, to=few_peak)
-    table.ratio("eviction in a scrape", of=max(delays), to=idle_jobs.HEARTBEAT_TIMEOUT, margin=WIDE)
     yield table
 
 
@@ -88,7 +85,7 @@ def _scraping(operator):
 
 
 def _start(cluster, operator, total, live):
-    """Adds jobs up to that total. One of the live jobs loses a node in each of the last tenths of their starting."""
+    """Adds jobs up to that total. Towards the end, each live job loses a node, and every second one in a scrape."""
     api, namespace = cluster.api, cluster.namespace
     progress(f"{total} jobs")
     started, pods = time.monotonic(), scale.count(api, "pods", namespace)
@@ -96,9 +93,9 @@ def _start(cluster, operator, total, live):
     for number in numbers:
         Job(api, namespace, manifest(f"job{number}", pod=_UNSCHEDULED, maxNodes=4))
     delays = []
-    for tenths, job in enumerate(live, start=10 - len(live)):
-        scale.until_pods(api, namespace, pods + 5 * len(numbers) * tenths // 10)
-        with _scraping(operator):
+    for twentieths, job in enumerate(live, start=20 - len(live)):
+        scale.until_pods(api, namespace, pods + 5 * len(numbers) * twentieths // 20)
+        with _scraping(operator) if len(delays) % 2 else nullcontext():
             delays.append(idle_jobs.evict(cluster, job))
         progress(f"  an eviction after {time.monotonic() - started:.0f} s: {delays[-1]:.2f} s")
     scale.until_pods(api, namespace, pods + 5 * len(numbers))  # with etcd's

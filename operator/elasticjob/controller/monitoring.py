@@ -1,6 +1,7 @@
 """Serves `/healthz` and `/metrics`. A job's series are computed from its status at each scrape, and vanish with it."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
@@ -16,6 +17,8 @@ from elasticjob.api.terms import Reason
 from elasticjob.controller.loop import reconciler
 from elasticjob.controller.loop.registry import JobRegistry
 
+# During a scrape, the event loop waits this long for the GIL after each system call. Python's default is 5 ms.
+_GIL_SECONDS = 0.0002
 _LABELS = ("namespace", "elasticjob")  # Prometheus keeps `job` for itself
 _GAUGES = {
     "nodes": "Nodes that are training now.",
@@ -74,6 +77,7 @@ class JobCollector(Collector):
 @asynccontextmanager
 async def serving(port: int, jobs: JobRegistry, is_leading: Callable[[], bool]) -> AsyncIterator[None]:
     """Serves `/healthz` and `/metrics` on that port while the context is open."""
+    sys.setswitchinterval(_GIL_SECONDS)
     registry = CollectorRegistry()
     for collector in (JobCollector(jobs), reconciler.DURATIONS, reconciler.ERRORS):
         registry.register(collector)
