@@ -39,6 +39,7 @@ BENCHMARKS = {
     "handover": handover.measure,
     "sharded": resharding.measure_stalls,
     "sharded-steady": resharding.measure_steady,
+    "sharded-slow-link": resharding.measure_slow_link,
     "sharded-memory": resharding.measure_memory,
     "streams": streams.measure,
     "reclaim": reclaim.measure,

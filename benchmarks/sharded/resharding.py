@@ -5,7 +5,7 @@ A step takes more than a second here, so a stall is the longest gap between two 
 
 import signal
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -20,6 +20,7 @@ SCRIPT = Path(__file__).with_name("train.py")
 STATE_BYTES = 10**9
 STEPS_BETWEEN_COPIES = 10
 TURN_SECONDS = 0.5
+SLOW_STATE_BYTES, SLOW_RATE = 24 * 10**6, "300mbit"
 
 
 @contextmanager
@@ -113,6 +114,24 @@ def measure_steady(repeats):
     cells = f"{median(times[plain]):.2f} s", f"{median(times[ours]):.2f} s ({spread})"
     table.add("Mean step on 3 nodes", *cells)
     table.ratio("step", of=1 + median(excesses), margin=NARROW)
+    yield table
+
+
+def measure_slow_link(repeats):
+    """The link sets the pace, so the jobs need not run side by side. The first steps let the lag adapt."""
+    means = {}
+    for contender in ("Managed", "Library"):
+        with trial_of(contender, {"STATE_BYTES": SLOW_STATE_BYTES}, maxNodes=2) as trial, ExitStack() as limits:
+            for pod in (members := trial.job.until_training(2, timeout=240)):
+                limits.enter_context(trial.cluster.limited(trial.job.node_of(pod), SLOW_RATE))
+            trial.take_steps(STEPS_BETWEEN_COPIES * (4 if contender == "Library" else 1))
+            trial.take_steps(count := 3 * repeats * STEPS_BETWEEN_COPIES)
+            steps = trial.job.steps(members[0])
+        means[contender] = (steps[-1].time - steps[-1 - count].time) / count
+    plain, ours = means.values()
+    table = Table(f"Over links of {SLOW_RATE}", "Without the library", "With it")
+    table.add("Mean step on 2 nodes", f"{plain:.3f} s", f"{ours:.3f} s ({ours / plain - 1:+.1%})")
+    table.ratio("step", of=ours, to=plain, margin=NARROW)
     yield table
 
 

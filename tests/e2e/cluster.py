@@ -116,6 +116,14 @@ class Cluster:
             hack("mend", node)
 
     @contextmanager
+    def limited(self, node, rate):
+        hack("limit", node, rate)
+        try:
+            yield
+        finally:
+            hack("unlimit", node)
+
+    @contextmanager
     def blocked(self, job, source, target):
         """Drops what one of the job's pods sends to another. If either has no address, there is nothing to drop."""
         pods = job.children("pods")
