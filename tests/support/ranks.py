@@ -35,7 +35,7 @@ def _as_rank(rank, size, port, function, arguments):
     group = Group({"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": rank, "WORLD_SIZE": size})
     group.form(timedelta(seconds=60), gpu=None)
     result = function(group, *arguments)
-    if not group.aborted.is_set():
+    if not group.scope.is_stopping:
         dist.barrier()  # a rank that exits would break off its peers' last collective
     return pickle.dumps(result)  # multiprocessing would send a tensor as memory that ends with this process
 

@@ -12,6 +12,7 @@ from typing import Any
 from elasticjob.protocol import channel
 from elasticjob.training.exits import Leave
 from elasticjob.training.groups.group import Group
+from elasticjob.training.groups.scope import Phase
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.preparation import Preparation
 from elasticjob.training.round import Round
@@ -96,7 +97,7 @@ class AgentChannel:
             self._is_signalled = True
         elif message.kind == "abandon":
             self._abandon()
-        elif message.kind == "drain" and self._offered and self._offered.training:
+        elif message.kind == "drain" and self._offered and self._offered.group.scope.has_trained:
             self._offered.begin_drain()
         elif message.kind in ("drain", "abort"):
             self._abort()
@@ -113,7 +114,7 @@ class AgentChannel:
             self._abandon()
             self._offered = Round(round, steps, Group(env, preparation), self._replica, env, files)
         self._rounds.put(self._offered)
-        if present and not present.group.aborted.is_set():
+        if present and not present.group.scope.is_stopping:
             present.begin_drain().limit(grace / 3, present.abort)
 
     def _prepare(self, number: int, env: dict[str, str]) -> None:
@@ -121,8 +122,7 @@ class AgentChannel:
             self.tell("prepared", number=number, is_prepared=is_prepared)
 
         latest = self._offered
-        is_forming = latest and not (latest.training or latest.group.aborted.is_set())
-        if self._is_ending or is_forming:
+        if self._is_ending or (latest and latest.group.scope.phase is Phase.FORMING):
             answer(False)
         else:
             self._preparation = Preparation(number, Group(env, number), answer)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from elasticjob.training import scalers
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.steps import StepTracker
@@ -17,8 +16,19 @@ from elasticjob.training.sync.randomness import Randomness
 Result = TypeVar("Result")
 
 
+class Listener(NamedTuple):
+    """What the session does at a commit."""
+
+    after_commit: Callable[[], None]  # it raises to leave the round
+    is_stopping: Callable[[], bool]  # whether it soon will
+    report_state: Callable[[], None]
+
+
 class Commits:
-    """Watches the function's optimizers, keeps its RNG states and its shards' copies, and writes checkpoints."""
+    """Watches the function's optimizers, keeps its RNG states and its shards' copies, and writes checkpoints.
+
+    While the function runs, this is the replica's `loop`, which the script's State and samplers call.
+    """
 
     def __init__(
         self,
@@ -26,41 +36,27 @@ class Commits:
         steps: StepTracker,
         shards: ShardManager,
         checkpoints: Checkpoints | None,
-        on_news: Callable[[], None],
-        compares_each_commit: bool,
+        comparison: Comparison,
+        listener: Listener,
     ) -> None:
-        """`on_news` is called when there may be something new to report about the state."""
-        self._replica, self._steps, self._shards, self._on_news = replica, steps, shards, on_news
+        self._replica, self._steps, self._shards = replica, steps, shards
         self._checkpoints = checkpoints if dist.get_rank() == 0 else None  # for a state that is not sharded
-        self._comparison = Comparison(replica, compares_each_commit, self._stray_scales)
-        self._randomness = Randomness(replica)
+        self._comparison, self._randomness, self._listener = comparison, Randomness(replica), listener
+        self.may_attach = True  # until the first step
 
-    def train(
-        self, function: Callable[[], Result], after_commit: Callable[[], None], is_stopping: Callable[[], bool]
-    ) -> Result:
-        """Calls the function, and returns its result.
-
-        `after_commit` may raise to leave the round, and `is_stopping` says whether it soon will.
-        """
-        replica, steps = self._replica, self._steps
+    def train(self, function: Callable[[], Result]) -> Result:
+        """Calls the function, saves the last step, and returns the function's result."""
+        replica = self._replica
         self._randomness.begin()
         if self._checkpoints and not replica.is_sharded:
             self._save_first(self._checkpoints)
-
-        def commit() -> None:
-            self._end_step(is_stopping())
-            after_commit()
-            self._shards.after_commit()
-
-        with steps.watching(commit):
-            replica.on_attach, replica.end_set_up = self._attach, self._randomness.end_set_up
-            steps.before_change, steps.exchange = self._before_change, self._randomness.exchange_early
+        with self._steps.watching(self):
             result = function()
         if replica.dirty:
             raise RuntimeError(
                 "The function returned after optimizer.step() with no state.commit(). Call it each step."
             )
-        steps.verifier.verify()
+        self._steps.verifier.verify()
         self._shards.before_change()
         if replica.attached:
             self._shards.save_last_commit()
@@ -68,8 +64,51 @@ class Commits:
             checkpoints.health.persistently(lambda: checkpoints.save(replica))
         return result
 
-    def end_stage(self) -> None:
-        self._steps.commit_stage()
+    def attach(self, parts: dict[str, Any], max_lag: int | None) -> None:
+        """Adds the parts that last for this round, and fills them from the job's state."""
+        self._steps.verifier.verify()
+        self._shards.attach(parts, max_lag)
+        self._randomness.end_set_up()
+        self._listener.report_state()
+
+    def end_set_up(self) -> None:
+        self._randomness.end_set_up()
+
+    def interrupt_if_due(self) -> None:
+        self._steps.interrupt_if_due()
+
+    def vote(self) -> None:
+        """Raises unless all ranks' collectives have succeeded. It comes before each change that can't be undone."""
+        self._steps.verifier.verify(self._randomness.exchange_early)
+        self.may_attach = False
+        self._shards.before_change()
+
+    def commit(self) -> None:
+        """Commits a step, compares the ranks, starts what is due to be saved, and leaves the round if it is over."""
+        replica, is_stopping = self._replica, self._listener.is_stopping()
+        if replica.sampling and replica.total is not None and replica.step >= replica.total:
+            raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
+        self.vote()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
+        self._steps.end_step()
+        replica.commit()
+        self._randomness.after_commit()
+
+        to_save = self._checkpoints if self._checkpoints and self._checkpoints.due else None
+        is_periodic = self._comparison.is_due
+        if self._comparison.after_commit(is_urgent=is_stopping or to_save is not None):
+            self._listener.report_state()
+        if is_periodic:
+            self._randomness.detect_used_generators()
+
+        if to_save and not replica.attached:
+            to_save.save_in_background(replica)
+        self._listener.after_commit()
+        self._shards.after_commit()
+
+    def commit_stage(self) -> None:
+        """Commits work between two steps, so that it is not repeated."""
+        self.vote()
+        self._replica.commit(is_step=False)
         self._randomness.after_commit()
 
     def _save_first(self, checkpoints: Checkpoints) -> None:
@@ -84,30 +123,3 @@ class Commits:
         elif checkpoints.newest_step() is None:
             with suppress(*([OSError] if replica.step else [])):
                 checkpoints.save(replica)
-
-    def _attach(self, parts: dict[str, Any], max_lag: int | None) -> None:
-        self._steps.verifier.verify()
-        self._shards.attach(parts, max_lag)
-        self._randomness.end_set_up()
-        self._on_news()
-
-    def _before_change(self) -> None:
-        self._replica.on_attach = None
-        self._shards.before_change()
-
-    def _stray_scales(self) -> dict[str, list[float]]:
-        strays = scalers.outside(self._replica.objects.values())
-        return {"a GradScaler that is not in the State": [scaler.get_scale() for scaler in strays]}
-
-    def _end_step(self, is_stopping: bool) -> None:
-        replica = self._replica
-        self._steps.commit()
-        self._randomness.after_commit()
-        to_save = self._checkpoints if self._checkpoints and self._checkpoints.due else None
-        is_periodic = self._comparison.is_due
-        if self._comparison.after_commit(is_urgent=is_stopping or to_save is not None):
-            self._on_news()
-        if is_periodic:
-            self._randomness.detect_used_generators()
-        if to_save and not replica.attached:
-            to_save.save_in_background(replica)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import drain
 from elasticjob.training.groups.group import Group
+from elasticjob.training.groups.scope import Phase
 from elasticjob.training.model_state.replica import Replica
 
 _DIRTY_TIMEOUT = 0.25
@@ -22,7 +23,6 @@ class Round:
     replica: Replica
     env: dict[str, str]
     log_files: list[int]
-    training: bool = False  # the hand-over is done
     resumed_from: int = 0
     steps_lost: int = 0
     stall_ms: int | None = None
@@ -54,13 +54,13 @@ class Round:
         if self.draining and (at_any_commit or self.draining.is_due):
             self.draining.stop_here()
             raise Interrupted
-        if self.group.aborted.is_set():
+        if self.group.scope.is_stopping:
             raise Interrupted
 
     def abort(self) -> None:
         """Aborts the group. A step that has reached its optimizer first gets a moment to reach its commit."""
-        self.group.aborted.set()
-        deadline = time.monotonic() + _DIRTY_TIMEOUT
-        while self.training and self.replica.dirty and not self.group.severed and time.monotonic() < deadline:
+        scope, deadline = self.group.scope, time.monotonic() + _DIRTY_TIMEOUT
+        scope.enter(Phase.STOPPING)
+        while scope.has_trained and self.replica.dirty and not scope.is_aborted and time.monotonic() < deadline:
             time.sleep(0.001)
         self.group.abort()

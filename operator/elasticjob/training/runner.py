@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 import torch.distributed as dist
 
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
+from elasticjob.training import compat
 from elasticjob.training.frameworks import accelerate, loading
 from elasticjob.training.session import Session
 from elasticjob.training.state import State
@@ -41,10 +42,12 @@ def run(function: Any = None, /, *, timeout: timedelta | None = None) -> Any:
         if not isinstance(state, State):
             raise TypeError(f"{function.__name__}() takes an elasticjob.State first, not {type(state).__name__}")
         path = os.environ.get(CHANNEL_VARIABLE)
-        if state._replica.on_commit or (path and _has_run):
+        if state._replica.loop or (path and _has_run):
             raise RuntimeError("A job runs one @elasticjob.run function, once. Choose each phase by state.step in it.")
         if dist.is_initialized() and not _has_run:
             raise RuntimeError("@elasticjob.run forms the process group itself. Remove init_process_group().")
+        if problem := compat.problem():
+            raise RuntimeError(f"The elasticjob library can't run, because {problem}. Use a release that it supports.")
         _has_run = True
         loading.leave_to_the_library()
 

@@ -18,11 +18,12 @@ import torch.distributed as dist
 from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
-from elasticjob.training import exits
+from elasticjob.training import exits, scalers
 from elasticjob.training.agent_channel import AgentChannel
-from elasticjob.training.commits import Commits
+from elasticjob.training.commits import Commits, Listener
 from elasticjob.training.errors import Interrupted, StartAgain
 from elasticjob.training.groups import group, messages
+from elasticjob.training.groups.scope import Phase
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.round import Round
@@ -30,7 +31,7 @@ from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.steps import StepTracker
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync import handover
-from elasticjob.training.sync.comparison import StateDiffers
+from elasticjob.training.sync.comparison import Comparison, StateDiffers
 
 log = logging.getLogger(__name__)
 
@@ -76,9 +77,9 @@ class Session:
 
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""
-        assert self._replica.on_commit
+        assert self._commits
         self._may_stop = may_stop
-        self._replica.on_commit()
+        self._commits.commit()
 
     def stop_if_due(self) -> None:
         """Raises `Interrupted` if the round is over. Call it only right after a commit."""
@@ -88,7 +89,7 @@ class Session:
     def commit_stage(self) -> None:
         """Commits work between two steps, such as an evaluation. All ranks must call it at the same points."""
         assert self._commits
-        self._commits.end_stage()
+        self._commits.commit_stage()
 
     def alone(self, function: Callable[[], Result]) -> Result:
         """Trains under plain `python` or stock torchrun, where a change of membership ends the process."""
@@ -126,10 +127,10 @@ class Session:
                 if not (causes.is_communication_error(error) or current.group.may_have_garbage()):
                     raise
                 # The operator knows whether a member was lost. If none was, this counts as the job's failure.
-                is_aborted = current.group.aborted.is_set()
+                is_aborted = current.group.scope.is_stopping
                 collective_error = current.group.nccl_error if is_aborted else causes.traceback_of(error)
             else:
-                current.group.keep()
+                current.group.finish()
                 self._agent = None
                 agent.close()
                 gc.unfreeze()
@@ -151,7 +152,7 @@ class Session:
         current.group.form(self._timeout, _gpu_of(self._replica))
         self._shards.begin_round(current.group)
         if self._checkpoints:
-            self._checkpoints.health.interrupt_if_due = current.group.interrupt_if_severed
+            self._checkpoints.health.interrupt_if_due = current.group.interrupt_if_aborted
 
         def resume() -> Result:
             return self._until_all_have_the_state(lambda: self._begin_round(current, agent, function))
@@ -179,7 +180,7 @@ class Session:
         self._steps.verifier.verify()
         replica.begin(current.number)
         self._note_what_is_held()
-        current.training = True
+        current.group.scope.enter(Phase.TRAINING)
 
         current.resumed_from, current.steps_lost, report_at = replica.step, resumed.steps_lost, 0.0
 
@@ -210,7 +211,7 @@ class Session:
             raise
 
     def _report(self, current: Round, agent: AgentChannel) -> None:
-        if current.training:
+        if current.group.scope.has_trained:
             steps, total = self._replica.step, self._replica.total
             agent.tell(
                 "progress",
@@ -242,18 +243,17 @@ class Session:
         self, function: Callable[[], Result], after_commit: Callable[[], None], is_stopping: Callable[[], bool]
     ) -> Result:
         # Under a framework, the script's own state is in a part that may differ, so rarer comparisons are enough.
-        self._commits = Commits(
-            self._replica,
-            self._steps,
-            self._shards,
-            self._periodic,
-            self._report_state,
-            compares_each_commit=not self._framework,
-        )
-        result = self._commits.train(function, after_commit, is_stopping)
+        comparison = Comparison(self._replica, at_each_commit=not self._framework, others=self._stray_scales)
+        listener = Listener(after_commit, is_stopping, self._report_state)
+        self._commits = Commits(self._replica, self._steps, self._shards, self._periodic, comparison, listener)
+        result = self._commits.train(function)
         self._finish_together()
         self._shards.close()
         return result
+
+    def _stray_scales(self) -> dict[str, list[float]]:
+        strays = scalers.outside(self._replica.objects.values())
+        return {"a GradScaler that is not in the State": [scaler.get_scale() for scaler in strays]}
 
     def _finish_together(self) -> None:
         """Waits for all ranks to finish, since one that has returned could not send its state to one that is behind.

@@ -50,9 +50,9 @@ class State:
 
     def commit(self) -> None:
         """Ends a step. Call it once for each global batch, after everything that changes the state."""
-        if self._replica.on_commit is None:
+        if not (loop := self._replica.loop):
             raise RuntimeError("state.commit() was called outside the function that @elasticjob.run decorates")
-        self._replica.on_commit()
+        loop.commit()
 
     def attach(self, *, max_lag: int | None = None, **parts: Any) -> None:
         """Adds what the function has built for this round, such as a sharded model, and fills it from the job's state.
@@ -60,13 +60,13 @@ class State:
         Call it once in each round, on all ranks, before the first step. A lost node costs at most `max_lag` steps.
         By default that is 10, or as many more as keep the copies of the shards to 5% of the time.
         """
-        if self._replica.on_attach is None:
+        if not ((loop := self._replica.loop) and loop.may_attach):
             raise RuntimeError("Call state.attach() in the function that @elasticjob.run decorates, before its steps.")
         if max_lag is not None and (not isinstance(max_lag, int) or max_lag < 1):
             raise ValueError(f"max_lag must be a positive integer, not {max_lag!r}")
         for name in parts:
             _check_name(name)
-        self._replica.on_attach(parts, max_lag)
+        loop.attach(parts, max_lag)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in self._replica.parts:

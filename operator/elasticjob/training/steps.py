@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,12 +13,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from elasticjob.training import scalers
+from elasticjob.training.compat import ddp
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import wrappers
 from elasticjob.training.groups.group import Group
 from elasticjob.training.groups.verifier import Verifier
 from elasticjob.training.model_state import sharding
-from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.model_state.replica import Loop, Replica
 
 
 class StepTracker:
@@ -31,18 +32,10 @@ class StepTracker:
         self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self.verifier = Verifier(group)
-        self.before_change: Callable[[], None] = lambda: None  # runs before a step or commit. It may use collectives
-        self.exchange: Callable[[], bool] = lambda: False  # runs before that, as a part of the vote
 
     @contextmanager
-    def watching(self, on_commit: Callable[[], None]) -> Iterator[None]:
-        """Installs the hooks, and makes `state.commit()` call `on_commit`, while the script's function runs."""
-        replica = self._replica
-
-        def detach() -> None:
-            replica.on_commit = replica.on_attach = None
-            replica.interrupt_if_due = replica.end_set_up = lambda: None
-
+    def watching(self, loop: Loop) -> Iterator[None]:
+        """Installs the hooks, and gives the replica that loop, while the script's function runs."""
         with self._hooks as hooks:
             hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
             hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
@@ -51,23 +44,13 @@ class StepTracker:
             hooks.enter_context(wrappers.skipping_needless_broadcasts())
             hooks.enter_context(wrappers.sparing_quantized_weights())
             hooks.enter_context(scalers.watching())
-            replica.on_commit, replica.interrupt_if_due = on_commit, self._interrupt_if_due
-            hooks.callback(detach)
+            self._replica.loop = loop
+            hooks.callback(setattr, self._replica, "loop", None)
             yield
 
-    def commit(self) -> None:
-        """Commits a step: the replica is clean again, and its step count goes up by one."""
-        replica = self._replica
-        if replica.sampling and replica.total is not None and replica.step >= replica.total:
-            raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
-        self._vote()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
+    def end_step(self) -> None:
+        """Lets each optimizer step again."""
         self._stepped.clear()
-        replica.commit()
-
-    def commit_stage(self) -> None:
-        """Commits work between two steps, so that it is not repeated."""
-        self._vote()
-        self._replica.commit(is_step=False)
 
     def discard(self) -> None:
         """Removes the round's hooks, and those of its DistributedDataParallels."""
@@ -75,7 +58,7 @@ class StepTracker:
         if self._wrappers:
             gc.collect()
         for wrapper in self._wrappers:
-            wrappers.release(wrapper)
+            ddp.release(wrapper)
 
     def undo(self) -> None:
         """Rolls the replica back to its last commit, unless it is dirty."""
@@ -84,8 +67,9 @@ class StepTracker:
         scalers.forget_step(self._replica.optimizers())
         self._replica.roll_back()
 
-    def _interrupt_if_due(self) -> None:
-        if self._group and self._group.aborted.is_set() and not self._replica.dirty:
+    def interrupt_if_due(self) -> None:
+        """Raises `Interrupted` if no new step may begin, and none is waiting for its commit."""
+        if self._group and self._group.scope.is_stopping and not self._replica.dirty:
             raise Interrupted
 
     def _before_step(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -107,16 +91,13 @@ class StepTracker:
 
         return arguments, keywords | {"closure": closure_then_change}
 
-    def _vote(self) -> None:
-        self.verifier.verify(self.exchange)
-        self.before_change()
-
     def _begin_change(self) -> None:
-        self._vote()
+        assert self._replica.loop
+        self._replica.loop.vote()
         # Dirty first, so that an abort either is seen here or waits for the commit.
         was_dirty = self._replica.dirty
         self._replica.begin_change()
-        if self._group and self._group.aborted.is_set() and not was_dirty:
+        if self._group and self._group.scope.is_stopping and not was_dirty:
             self._replica.cancel_change()
             raise Interrupted
 

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import elasticjob
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups.group import Group
+from elasticjob.training.groups.scope import Phase
 from elasticjob.training.steps import StepTracker
 
 
@@ -16,13 +19,13 @@ def test_the_update_after_a_step_that_was_broken_off_in_the_scaler_is_an_ordinar
     replica.begin(1)
 
     def step(tracker):
-        with tracker.watching(tracker.commit):
+        with tracker.watching(SimpleNamespace(vote=tracker.verifier.verify)):
             scaler.scale(weight.sum()).backward()
             scaler.step(optimizer)
             scaler.update()
 
     group = Group({"MASTER_ADDR": "", "MASTER_PORT": 0, "RANK": 0, "WORLD_SIZE": 2})
-    group.aborted.set()  # a peer is lost after the reduction
+    group.scope.enter(Phase.STOPPING)  # a peer is lost after the reduction
     with pytest.raises(Interrupted):
         step(broken := StepTracker(replica, group))
     broken.undo()

@@ -48,14 +48,26 @@ def start(prefix: str, after_import: Callable[[str, Callable[[Any], None]], None
     threading._register_atexit(_note_exit)  # type: ignore[attr-defined]
     meter = Meter(_shared, _describe_script)
     after_import("torch.optim.optimizer", meter.watch_optimizers)
-    after_import("torch.distributed", meter.watch_collectives)
-    after_import("torch.autograd", meter.watch_backward)
-    after_import("torch.utils.data.dataloader", meter.watch_loaders)
+    after_import("torch.distributed", _optional(meter.watch_collectives))
+    after_import("torch.autograd", _optional(meter.watch_backward))
+    after_import("torch.utils.data.dataloader", _optional(meter.watch_loaders))
+    after_import("torch.distributed.fsdp", _optional(meter.watch_fsdp))
     after_import("elasticjob.training.data.sampler", meter.watch_sampler)
-    after_import("torch.distributed.fsdp", meter.watch_fsdp)
     after_import("elasticjob.training.data.stream", meter.watch_stream)
     after_import("torch.distributed.distributed_c10d", _watch_default_group)
     after_import("torch", lambda _: _guard_own_loop(after_import))
+
+
+def _optional(watch: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wraps the installer of a hook that only measures, so that a torch which lacks a name for it still trains."""
+
+    def try_to_watch(module: Any) -> None:
+        try:
+            watch(module)
+        except AttributeError as error:
+            print(f"elasticjob: A part of each step can't be timed: {error}", file=sys.stderr)
+
+    return try_to_watch
 
 
 def _guard_own_loop(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:

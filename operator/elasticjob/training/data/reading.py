@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data._utils import worker
 
+from elasticjob.training.compat import functions
 from elasticjob.training.data import lanes
 from elasticjob.training.data.lanes import Cursor, Lane, Order
 from elasticjob.training.model_state import digests
@@ -55,7 +55,7 @@ class _Lanes(IterableDataset[dict[int, Taken]]):
         numbers = list(self._places)
         if info := get_worker_info():
             numbers = numbers[info.id :: info.num_workers]
-            worker._worker_info = None  # or a dataset would split each file among the workers once more
+            functions.hide_worker_info()  # or a dataset would split each file among the workers once more
         open_lanes = {number: Lane(self._order, number, self._epoch, self._cursors[number]) for number in numbers}
         while True:
             yield {number: self._take(lane, self._places[number]) for number, lane in open_lanes.items()}

@@ -70,7 +70,8 @@ class Sampler:
     @property
     def loss_weight(self) -> float:
         """The factor for a batch's mean loss that makes DDP's average equal the mean over the global batch."""
-        self._replica.interrupt_if_due()
+        if loop := self._replica.loop:
+            loop.interrupt_if_due()
         if self._micro and self._micro_batch is None:
             raise RuntimeError("With micro_batch_size, loop over sampler.steps(loader), and over each step's batches.")
         step = self._replica.step
@@ -93,7 +94,8 @@ class Sampler:
                 raise RuntimeError("Each step must use all its micro-batches, and then call state.commit() once.")
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._replica.end_set_up()
+        if loop := self._replica.loop:
+            loop.end_set_up()
         for step in range(self._replica.step, self.total_steps):
             epoch, position = divmod(step, self.steps_per_epoch)
             start = position * self._batch_size

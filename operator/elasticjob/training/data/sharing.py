@@ -17,7 +17,7 @@ def require_positive(**numbers: Any) -> None:
 
 def register(replica: Replica, settings: Mapping[str, int], total: int | None, tensor_parallel_size: int) -> None:
     """Records a Sampler's or Stream's settings in the replica. A job can't resume with other settings."""
-    if replica.sampling or replica.on_commit:
+    if replica.sampling or replica.loop:
         raise ValueError("A State takes one Sampler or Stream, which must be made before training begins.")
     replica.sampling, replica.total, replica.ranks_a_sample = dict(settings), total, tensor_parallel_size
 

@@ -73,7 +73,8 @@ class Stream(IterableDataset[Any]):
     @property
     def loss_weight(self) -> float:
         """The factor for a batch's mean loss that makes the ranks' average equal the mean over the global batch."""
-        self._replica.interrupt_if_due()
+        if loop := self._replica.loop:
+            loop.interrupt_if_due()
         if self._weight is None:
             raise RuntimeError("loss_weight is that of the latest batch, and the Stream has given none.")
         return self._weight
@@ -95,7 +96,8 @@ class Stream(IterableDataset[Any]):
         seed = hash((self._order.seed, replica.step, rank)) % 2**63
         rows = Rows(self._order, self._batch_size, shares[rank], self._workers, seed, self._first_items)
         batches = rows.batches(replica.positions)
-        replica.end_set_up()
+        if replica.loop:
+            replica.loop.end_set_up()
         for step in itertools.takewhile(lambda step: step < (replica.total or step + 1), itertools.count(replica.step)):
             if not (batch := next(batches, None)):
                 return

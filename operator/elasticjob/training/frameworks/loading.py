@@ -14,15 +14,16 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elasticjob.protocol.environment import CHANNEL_VARIABLE, SAME_RUN_FILE
+from elasticjob.training import compat
+from elasticjob.training.compat import functions, process_groups, thread_locals
 from elasticjob.training.errors import FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript
 from elasticjob.training.frameworks import callers, checkpoints, passes, preparing
 from elasticjob.training.frameworks.patches import do_nothing, replaced
-from elasticjob.training.groups import group, handshake, messages, nccl, stores, thread_locals, threads
+from elasticjob.training.groups import group, handshake, messages, nccl, stores, threads
 
 _COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_gather_object", "gather", "gather_object"),
@@ -66,7 +67,7 @@ def configure(new_mode: str, true_size: int, full: int, steps: int, exit_with: C
     if mode == "SameRun":
         _begin()
     elif mode == "Auto":
-        register_optimizer_step_pre_hook(torch._disable_dynamo(_note_step))
+        register_optimizer_step_pre_hook(functions.outside_graphs(_note_step))
 
 
 def begin_training(is_sharded: bool, must_load_again: bool = False) -> int:
@@ -77,6 +78,8 @@ def begin_training(is_sharded: bool, must_load_again: bool = False) -> int:
     global _has_trained, timeout
     if _has_trained:
         raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
+    if problem := compat.problem():
+        raise UnsupportedScript(problem, "Use a release that the manual lists")
     if thread_locals.keeps_casts():
         raise UnsupportedScript(
             "The script trains inside torch.autocast, whose cache keeps the weights that a process first saw",
@@ -87,8 +90,7 @@ def begin_training(is_sharded: bool, must_load_again: bool = False) -> int:
             raise FrameworkFound("The script trains with a framework, so it starts again as the run of the full size.")
         _begin()
         if dist.is_initialized():
-            world: Any = dist.group.WORLD
-            timeout = world._get_backend(world._device_types[0]).options._timeout
+            timeout = process_groups.default_timeout()
     configure_nccl(is_sharded)
     _has_trained = True
     (private_folder() / SAME_RUN_FILE).touch()
@@ -273,7 +275,7 @@ def _has_used_a_group() -> bool:
     if not dist.is_initialized():
         return False
     is_eager = getattr(dist.group.WORLD, "bound_device_id", None) is not None
-    return is_eager or len(dist.distributed_c10d._world.pg_map) > 1 or passes.collectives_started() > 0
+    return is_eager or process_groups.count() > 1 or passes.collectives_started() > 0
 
 
 def _note_step(*_: Any) -> None:

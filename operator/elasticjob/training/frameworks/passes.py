@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from elasticjob.training.compat import process_groups
+from elasticjob.training.compat.ddp import broadcast_buffers
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.batches import local_virtual_ranks
@@ -40,7 +42,7 @@ class Passes:
         """
         ddp, count = self._ddp, len(local_virtual_ranks(self._full_size))
         if ddp.will_sync_module_buffers():
-            ddp._sync_buffers()  # here, since in the forward pass it would count as the script's collective
+            broadcast_buffers(ddp)  # here, since in the forward pass it would count as the script's collective
         ddp.require_forward_param_sync = False
         with ddp.no_sync():
             go_back, started = self._remember(), collectives_started()
@@ -173,5 +175,5 @@ def refuse_inexact_layers(model: nn.Module) -> None:
 
 def collectives_started() -> int:
     """Returns a count that grows with each collective of any group."""
-    backends = {id(backend): backend for backend in (*nccl.backends_for("cpu"), *nccl.backends())}
-    return sum(backend._get_sequence_number_for_group() for backend in backends.values())
+    backends = {id(backend): backend for backend in (*process_groups.backends_for("cpu"), *nccl.backends())}
+    return sum(map(process_groups.collectives_started, backends.values()))

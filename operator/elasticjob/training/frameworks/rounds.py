@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from elasticjob.training.compat.ddp import release
 from elasticjob.training.errors import RankZeroMoved, UnsupportedScript
 from elasticjob.training.frameworks import loading, passes
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
@@ -68,7 +69,7 @@ class Rounds:
     def run(self, adopt_world: Callable[[], None], train: Callable[[], None]) -> None:
         """Ends the loading, and calls `train` in each round until it returns."""
         if self._ddp.wrapper:
-            wrappers.release(self._ddp.wrapper)
+            release(self._ddp.wrapper)
         loading.end()
 
         def before_handover() -> None:
@@ -100,7 +101,7 @@ class Rounds:
             self._session.run(train_in_round)
         self._checkpoints.origin.note_end()
         if self._ddp.wrapper:  # it would keep gloo's threads alive, and Python aborts if one of them runs as it ends
-            atexit.register(wrappers.release, self._ddp.wrapper)
+            atexit.register(release, self._ddp.wrapper)
 
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""

@@ -15,6 +15,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from elasticjob.training.groups.group import Group
+from elasticjob.training.groups.scope import Phase
 from elasticjob.training.model_state.replica import Replica
 
 _HEARING_TIMEOUT = 2
@@ -33,11 +34,11 @@ class Drain:
 
     def __init__(self, group: Group, replica: Replica, ahead: Callable[[], int]) -> None:
         """`ahead` returns the current value of `commits_ahead`."""
-        self._group, self._replica, self._ahead = group, replica, ahead
+        self._group, self._scope, self._replica, self._ahead = group, group.scope, replica, ahead
         self._earliest = math.inf
         self.has_arrived = False  # at the commit that was agreed on
-        self._all_have_heard, self._stopped = threading.Event(), threading.Event()
-        threading.Thread(target=self._agree, name="elasticjob-drain", daemon=True).start()
+        self._have_all_heard, self._stopped = False, threading.Event()
+        self._scope.start("drain", self._agree)
 
     @property
     def is_due(self) -> bool:
@@ -47,23 +48,27 @@ class Drain:
     def stop_here(self) -> None:
         """Stops this rank at the commit that it has just made. Returns when the group can be aborted."""
         self._stopped.set()
-        self._group.aborted.wait(_STRAGGLER_TIMEOUT)
+        self._is_over_within(_STRAGGLER_TIMEOUT)
 
     def limit(self, seconds: float, give_up: Callable[[], None]) -> None:
         """Calls `give_up` after `seconds`, or once some rank seems gone. In a switch, nothing else would time out."""
 
         def watch() -> None:
-            if not (self._all_have_heard.wait(_HEARING_TIMEOUT) and self._group.aborted.wait(seconds)):
+            self._is_over_within(_HEARING_TIMEOUT)
+            if not self._is_over_within(seconds - _HEARING_TIMEOUT if self._have_all_heard else 0):
                 give_up()
 
-        threading.Thread(target=watch, name="elasticjob-drain-limit", daemon=True).start()
+        self._scope.start("drain-limit", watch)
+
+    def _is_over_within(self, seconds: float) -> bool:
+        return self._scope.wait(Phase.STOPPING, Phase.FINISHED, timeout=seconds)
 
     def _agree(self) -> None:
         with suppress(RuntimeError):  # the store is gone, or the group was aborted meanwhile
             store = self._group.store("drain")
             self._earliest = self._learn_earliest(store)
             while not self._stopped.wait(_POLL_SECONDS):
-                if self._group.aborted.is_set():
+                if self._is_over_within(0):
                     return
                 if store.check(["step"]) and self._replica.step >= int(store.get("step")):
                     break
@@ -80,7 +85,7 @@ class Drain:
             store.set("earliest", str(self._replica.step + self._ahead()))
         give_up_at = time.monotonic() + _HEARING_TIMEOUT
         while not store.check(["earliest"]):
-            if self._group.aborted.wait(_POLL_SECONDS) or time.monotonic() > give_up_at:
+            if self._is_over_within(_POLL_SECONDS) or time.monotonic() > give_up_at:
                 return 0
-        self._all_have_heard.set()
+        self._have_all_heard = True
         return int(store.get("earliest"))

@@ -5,18 +5,17 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
+from elasticjob.training.compat import meshes, process_groups
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.groups import handshake, meshes, messages, nccl, stores, threads
-from elasticjob.training.groups.sockets import NewSockets
+from elasticjob.training.groups import handshake, messages, nccl, stores, threads
+from elasticjob.training.groups.scope import Phase, Scope
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,7 @@ def destroy_all() -> list[Any]:
 
     Freed with its group, a backend would wait for its threads with the GIL held, which deadlocks on torch 2.4.
     """
-    gloo = nccl.backends_for("cpu")
+    gloo = process_groups.backends_for("cpu")
     if dist.is_initialized():
         dist.destroy_process_group()
     return gloo
@@ -54,9 +53,7 @@ class Group:
     """
 
     def __init__(self, env: dict[str, str], preparation: int = 0) -> None:
-        self.aborted = threading.Event()  # no new step may begin
-        self.severed = False  # and collectives no longer work
-        self.closed = threading.Event()  # and it shuts down no more sockets
+        self.scope = Scope()
         self.gpu: torch.device | None = None  # if it trains over NCCL
         self.nccl_error: str | None = None  # why it has aborted itself
         self._aborted_backends: list[Any] = []
@@ -64,9 +61,8 @@ class Group:
         self._connections: set[int] = set()
         self._env, self._preparation = env, preparation  # a store may have seen earlier preparations
         self.rank, self.size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        self._sockets, self._peers = NewSockets(), {env["MASTER_ADDR"]}
-        self._lock = threading.Lock()
-        self._is_kept = False
+        self._sockets, self._peers = self.scope.sockets, {env["MASTER_ADDR"]}
+        self._lock = threading.Lock()  # held through an abort
         self._excepthook = sys.excepthook
         self._prepared: tuple[dist.Store, dist.ProcessGroupGloo] | None = None
 
@@ -77,14 +73,14 @@ class Group:
     def prepare(self, timeout: timedelta | None) -> None:
         """Connects gloo to the other ranks while another group is still the default.
 
-        Raises `Interrupted` once `aborted` is set. gloo can't be interrupted, so this first waits for all ranks to
+        Raises `Interrupted` once the round is stopping. gloo can't be interrupted, so this first waits for all ranks to
         arrive.
         """
         store, timeout = self.store("group"), timeout or dist.default_pg_timeout
         if store.add("arrived", 1) == self.size:
             store.set("all", "yes")
         while not store.check(["all"]):
-            if self.aborted.wait(min(_POLL_SECONDS_A_RANK * self.size, 1)):
+            if self.scope.wait(Phase.STOPPING, timeout=min(_POLL_SECONDS_A_RANK * self.size, 1)):
                 raise Interrupted
         gloo = dist.ProcessGroupGloo(dist.PrefixStore("ahead", store), self.rank, self.size, timeout=timeout)
         self._prepared = store, gloo
@@ -109,22 +105,22 @@ class Group:
             torch.cuda.set_device(gpu)  # the script may not have, and each step waits for the current one
 
         def is_stuck(_: threading.Thread, ended: threading.Event) -> bool:
-            if not self.aborted.is_set():
+            if not self.scope.is_stopping:
                 return False
             self._sockets.shut_down(self._peers)  # it may have opened more since
             return not ended.wait(_FORMING_TIMEOUT)
 
         threads.call(lambda: self._form(timeout, gpu), self.abort, is_stuck)
-        if self.aborted.is_set():
+        if self.scope.is_stopping:
             raise Interrupted
         if gpu:
-            threading.Thread(target=self._watch_nccl, name="elasticjob-nccl", daemon=True).start()
+            self.scope.start("nccl", self._watch_nccl)
 
     def use(self, function: Callable[[], Result]) -> Result:
         """Calls the function in another thread, so that an abort returns control even if gloo hangs."""
 
         def is_stuck(thread: threading.Thread, _: threading.Event) -> bool:
-            return self.severed and threads.is_stuck_in_a_collective(thread, on_gpu=bool(self.gpu))
+            return self.scope.is_aborted and threads.is_stuck_in_a_collective(thread, on_gpu=bool(self.gpu))
 
         threads.keep_heaps()
         return threads.call(function, self.abort, is_stuck)
@@ -132,49 +128,47 @@ class Group:
     def abort(self) -> None:
         """Makes every current and future collective fail. An NCCL collective instead returns garbage."""
         with self._lock:
-            if self.severed or self._is_kept:
-                return
-            self.aborted.set()
-            self.severed = True
-            self._sockets.shut_down(self._peers)  # first, so that peers can tell why they get garbage
-            self._abort_nccl()
+            self.scope.enter(Phase.STOPPING)
+            if self.scope.enter(Phase.ABORTED):
+                self._sockets.shut_down(self._peers)  # first, so that peers can tell why they get garbage
+                self._abort_nccl()
 
-    def interrupt_if_severed(self) -> None:
+    def interrupt_if_aborted(self) -> None:
         """Raises `Interrupted` if the group was aborted. A wait that is not a collective would not fail by itself."""
-        if self.severed:
+        if self.scope.is_aborted:
             raise Interrupted
 
     def may_have_garbage(self) -> bool:
         """Whether this rank or another has aborted NCCL. The garbage that leaves can cause any exception."""
         if not self.gpu:
             return False
-        return self.aborted.wait(_ABORT_NEWS_TIMEOUT) or not self._connections <= self._sockets.connections(self._peers)
+        is_stopping = self.scope.wait(Phase.STOPPING, timeout=_ABORT_NEWS_TIMEOUT)
+        return is_stopping or not self._connections <= self._sockets.connections(self._peers)
 
     def close(self) -> None:
         """Aborts and destroys the group, so that the next round can form its own."""
         self.abort()
-        self.keep()
         self._sockets.shut_down(self._peers)  # again, for what the script has opened since the abort
         self._abort_nccl()
         if self._is_abort_pending:
             nccl.wait()  # for the kernels, which may still write to the script's tensors
-            c10d._world.pg_names.clear()  # or torch would shut these groups down, and wait as the abort does
+            process_groups.skip_shutdown()
         backends, self._aborted_backends = destroy_all() + self._aborted_backends, []
         meshes.forget()
-        c10d._world.group_count = 0  # torch names groups by this count, which a failed attempt also increments
+        process_groups.reset_names()
         # gloo's destructor waits for its transfers, one of which may be stuck.
         threading.Thread(target=backends.clear, name="elasticjob-discard", daemon=True).start()
-        self.closed.set()
+        self.scope.close()
 
-    def keep(self) -> None:
+    def finish(self) -> None:
         """Protects the group from any later abort, so that the script can use it after training."""
         with self._lock:
-            self._is_kept = True
+            self.scope.enter(Phase.FINISHED)
 
     def _form(self, timeout: timedelta | None, gpu: torch.device | None) -> None:
         if self._prepared:
             (store, gloo), self._prepared = self._prepared, None
-            with _adopting(gloo):
+            with process_groups.adopting(gloo):
                 self._become_default(store, timeout)
         else:
             store = self.store("group")
@@ -188,8 +182,8 @@ class Group:
 
     def _watch_nccl(self) -> None:
         """Aborts the group at an error or a timeout of NCCL's. The GPU would wait for ever, and heartbeats go on."""
-        while not (self.aborted.wait(_WATCH_SECONDS) or self._is_kept):
-            if (error := nccl.error()) and not self.aborted.is_set():
+        while not self.scope.wait(Phase.STOPPING, Phase.FINISHED, timeout=_WATCH_SECONDS):
+            if (error := nccl.error()) and not self.scope.is_stopping:
                 self.nccl_error = f"DistBackendError: NCCL has failed with {error}. The pod's log has the details."
                 log.warning("Ending the round, because NCCL has failed with %s.", error)
                 self.abort()
@@ -206,19 +200,3 @@ class Group:
         dist.init_process_group(backend(), store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         stores.keep(store)
         sys.excepthook = self._excepthook  # torch wraps it anew each time, with that time's rank
-
-
-@contextmanager
-def _adopting(gloo: dist.ProcessGroupGloo) -> Iterator[None]:
-    """Makes torch use `gloo` as the next backend it creates. The real class is then put back for its type checks."""
-    names, real = vars(c10d), dist.ProcessGroupGloo
-
-    def take_it(*_: Any, **__: Any) -> dist.ProcessGroupGloo:
-        names["ProcessGroupGloo"] = real
-        return gloo
-
-    names["ProcessGroupGloo"] = take_it
-    try:
-        yield
-    finally:
-        names["ProcessGroupGloo"] = real

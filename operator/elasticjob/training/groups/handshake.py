@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from elasticjob.protocol import authentication
-from elasticjob.training.groups import messages, threads
+from elasticjob.training.compat import process_groups
+from elasticjob.training.groups import threads
 
 
 def authenticate(scope: str, gloo: Any = None) -> None:
@@ -16,7 +17,7 @@ def authenticate(scope: str, gloo: Any = None) -> None:
     An all-to-all uses each connection directly, so a stranger that has taken a rank's place is found before any state
     is sent. `scope` must name this group alone. Without `gloo`, it checks the default group's backend.
     """
-    gloo = gloo or messages.gloo()
+    gloo = gloo or process_groups.gloo()
     key, rank, ranks = authentication.job_key("gloo"), gloo.rank(), range(gloo.size())
 
     def proof(source: int, target: int) -> bytes:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from elasticjob.protocol import authentication
 from elasticjob.protocol.authentication import TAG_BYTES
+from elasticjob.training.compat.process_groups import gloo
 from elasticjob.training.groups import threads
 
 _USUAL_BYTES = 256
@@ -68,11 +69,6 @@ def begin_barrier() -> dist.Work:
     """Begins a barrier over gloo, which takes log N hops. torch's own would choose NCCL."""
     work: dist.Work = gloo().barrier(dist.distributed_c10d.BarrierOptions())
     return work
-
-
-def gloo() -> Any:
-    """Returns the default group's gloo backend."""
-    return dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
 
 
 def broadcast(data: bytes, source: int) -> bytearray:

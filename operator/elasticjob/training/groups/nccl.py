@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
+
+from elasticjob.training.compat import process_groups
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def start(gpu: torch.device) -> None:
         log.warning("NCCL %s may hang when it is aborted. Use 2.26.2 or later.", ".".join(map(str, _version())))
     for backend in backends():
         name = type(backend).__name__
-        if not _abort_method(backend):
+        if not process_groups.abort_method(backend):
             log.warning("%s can't be aborted, so the loss of a node will restart the processes of all others.", name)
         if not hasattr(backend, "get_error"):
             log.warning("%s reports no errors before torch 2.7. Set failurePolicy.progressTimeoutSeconds.", name)
@@ -61,23 +62,15 @@ def start(gpu: torch.device) -> None:
 
 def backends() -> list[Any]:
     """Returns the GPU backends of the default group and of the groups that the script has made."""
-    on_gpu = backends_for("cuda") if torch.cuda.is_initialized() else []
+    on_gpu = process_groups.backends_for("cuda") if torch.cuda.is_initialized() else []
     unwrapped = (getattr(found, "wrapped_pg", found) for found in on_gpu)  # as by TORCH_DISTRIBUTED_DEBUG=DETAIL
     return [found for found in unwrapped if not isinstance(found, dist.ProcessGroupGloo)]
-
-
-def backends_for(device: str) -> list[Any]:
-    found = []
-    for group in list(c10d._world.pg_map):
-        with suppress(RuntimeError):
-            found.append(group._get_backend(torch.device(device)))
-    return found
 
 
 def collectives_started() -> int | None:
     """Returns a count that grows with each NCCL collective, or None if this torch does not expose one."""
     try:
-        return sum(backend._get_sequence_number_for_group() for backend in backends())
+        return sum(map(process_groups.collectives_started, backends()))
     except (AttributeError, RuntimeError):
         return None
 
@@ -107,7 +100,7 @@ def abort(chosen: Iterable[Any], gpu: torch.device) -> bool:
         torch.cuda.set_device(gpu)
         method()
 
-    methods = filter(None, map(_abort_method, chosen))
+    methods = filter(None, map(process_groups.abort_method, chosen))
     aborts = [threading.Thread(target=abort_one, args=[one], name="elasticjob-abort", daemon=True) for one in methods]
     for thread in aborts:
         thread.start()
@@ -115,10 +108,6 @@ def abort(chosen: Iterable[Any], gpu: torch.device) -> bool:
     for thread in aborts:
         thread.join(deadline - time.monotonic())
     return not any(thread.is_alive() for thread in aborts)
-
-
-def _abort_method(backend: Any) -> Any:
-    return getattr(backend, "abort", None) or getattr(backend, "_shutdown", None)  # its name before torch 2.6
 
 
 def _version() -> tuple[int, ...]:

@@ -19,8 +19,8 @@ from typing import TypeVar
 
 from torch.distributed import Work
 
+from elasticjob.training.compat.thread_locals import ThreadLocals
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.groups.thread_locals import ThreadLocals
 
 log = logging.getLogger(__name__)
 

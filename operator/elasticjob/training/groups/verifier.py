@@ -6,14 +6,13 @@ ranks therefore vote with a barrier over gloo, which does raise. Each votes only
 without an abort, and the vote ends only when all have voted.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.distributed import utils
 
+from elasticjob.training.compat import ddp, functions
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import messages, nccl, threads
 from elasticjob.training.groups.group import Group
@@ -39,37 +38,33 @@ class Verifier:
             return
         started = nccl.collectives_started()
         if started is not None and started == self._verified:
-            if not (exchange() or self._group.severed):
+            if not (exchange() or self._group.scope.is_aborted):
                 messages.begin_barrier()
             return
         nccl.wait()
-        if self._group.severed:
+        if self._group.scope.is_aborted:
             raise Interrupted
         if not exchange():
             threads.wait(messages.begin_barrier())
         self._verified, self.doubts_parameters = started, False
 
-    @contextmanager
-    def guarding_ddp(self) -> Iterator[None]:
+    def guarding_ddp(self) -> AbstractContextManager[None]:
         """Has DistributedDataParallel's first broadcast go into copies, which are verified before they are used.
 
         It would otherwise overwrite the parameters, and the loss of rank 0 just then would leave no rank a holder.
         """
-        original, group = utils._sync_params_and_buffers, self._group
+        if not (group := self._group):
+            return nullcontext()
 
-        def broadcast(process_group: Any, tensors: list[Tensor], bucket_bytes: int, source: int) -> None:
-            if group and process_group.size() != group.size:  # the other ranks would not vote
+        def into_copies(broadcast: Any, of_ddp: Any, tensors: list[Tensor], bucket_bytes: int, source: int) -> None:
+            if of_ddp.size() != group.size:  # the other ranks would not vote
                 self.doubts_parameters = True
-                original(process_group, tensors, bucket_bytes, source)
+                broadcast(of_ddp, tensors, bucket_bytes, source)
                 return
             for bucket in trees.buckets(tensors, bucket_bytes):
                 copies = [tensor.clone() for tensor in bucket]
-                original(process_group, copies, bucket_bytes, source)
+                broadcast(of_ddp, copies, bucket_bytes, source)
                 self.verify()
-                torch._foreach_copy_(bucket, copies)
+                functions.copy_each(bucket, copies)
 
-        utils._sync_params_and_buffers = broadcast if group else original  # type: ignore[assignment]
-        try:
-            yield
-        finally:
-            utils._sync_params_and_buffers = original
+        return ddp.wrapping_first_broadcast(into_copies)

@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import utils
 from torch.nn.parallel import DistributedDataParallel
 
+from elasticjob.training.compat import ddp
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests, quantized
 
@@ -17,51 +17,29 @@ _BYTES_WORTH_COMPARING = 4 << 20
 _CAN_SKIP_BROADCAST = "init_sync" in inspect.signature(DistributedDataParallel.__init__).parameters  # torch 2.6
 
 
-def release(wrapper: DistributedDataParallel) -> None:
-    """Detaches a DDP from its group. It would otherwise keep reducing there, and keep the group's threads alive."""
-    if hasattr(wrapper, "reducer"):
-        wrapper._remove_autograd_hooks()
-        for name in ("reducer", "logger", "process_group"):
-            vars(wrapper).pop(name, None)
-
-
-@contextmanager
-def skipping_needless_broadcasts() -> Iterator[None]:
+def skipping_needless_broadcasts() -> AbstractContextManager[None]:
     """Makes a new DDP broadcast only the tensors that differ between ranks. After a hand-over, few do."""
-    original = utils._sync_params_and_buffers
 
-    def broadcast(group: Any, tensors: list[Tensor], *rest: Any) -> None:
-        if (
-            group.size() == dist.get_world_size()
-            and sum(t.numel() * t.itemsize for t in tensors) >= _BYTES_WORTH_COMPARING
-        ):
+    def only_differing(broadcast: Any, group: Any, tensors: list[Tensor], *rest: Any) -> None:
+        is_large = sum(tensor.numel() * tensor.itemsize for tensor in tensors) >= _BYTES_WORTH_COMPARING
+        if is_large and group.size() == dist.get_world_size():
             are_equal = messages.agree_on([digests.checksum([tensor]) for tensor in tensors], len(tensors))
             tensors = [tensor for tensor, is_equal in zip(tensors, are_equal, strict=True) if not is_equal]
-        original(group, tensors, *rest)
+        broadcast(group, tensors, *rest)
 
-    utils._sync_params_and_buffers = broadcast  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        utils._sync_params_and_buffers = original
+    return ddp.wrapping_first_broadcast(only_differing)
 
 
-@contextmanager
-def sparing_quantized_weights() -> Iterator[None]:
+def sparing_quantized_weights() -> AbstractContextManager[None]:
     """Leaves those out of DDP's broadcast of buffers in each step. An abort would put garbage into their only copy."""
-    original: Any = DistributedDataParallel._distributed_broadcast_coalesced
 
-    def broadcast(wrapper: DistributedDataParallel, tensors: list[Tensor], *arguments: Any, **keywords: Any) -> None:
+    def all_others(broadcast: Any, wrapper: Any, tensors: list[Tensor], *arguments: Any, **keywords: Any) -> None:
         buffers = getattr(wrapper, "named_module_buffers", {}).items()
         spared = {id(buffer) for path, buffer in buffers if quantized.is_weight(path.rpartition(".")[2], buffer)}
         if rest := [tensor for tensor in tensors if id(tensor) not in spared]:
-            original(wrapper, rest, *arguments, **keywords)
+            broadcast(wrapper, rest, *arguments, **keywords)
 
-    DistributedDataParallel._distributed_broadcast_coalesced = broadcast  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        DistributedDataParallel._distributed_broadcast_coalesced = original  # type: ignore[method-assign]
+    return ddp.wrapping_buffer_broadcast(all_others)
 
 
 class Renewable:

@@ -1,8 +1,8 @@
 """This process's copy of the state."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -17,6 +17,23 @@ Tree = dict[str, Any]
 # The keys of a tree for what the library itself records at a commit: the random generators, the place of a Stream,
 # the `Flags` that training has changed, and the parts that differ between ranks.
 POSITIONS = ("generators", "cursors", "row", "flags", "differing")
+
+
+class Loop(Protocol):
+    """What the State, the samplers and the optimizers' hooks ask of the round that is training."""
+
+    may_attach: bool
+
+    def attach(self, parts: dict[str, Any], max_lag: int | None) -> None: ...
+
+    def end_set_up(self) -> None:
+        """Notes that the round's first samples are asked for."""
+
+    def interrupt_if_due(self) -> None: ...
+
+    def vote(self) -> None: ...
+
+    def commit(self) -> None: ...
 
 
 class Replica:
@@ -42,10 +59,7 @@ class Replica:
         self.overwrite_differences_at: int | None = None  # the step of a checkpoint to load although parts differed
         self._warned_of: set[str] = set()
         self.may_differ: set[str] = set()  # the parts that are not compared
-        self.on_commit: Callable[[], None] | None = None  # set while the script's function runs
-        self.on_attach: Callable[[dict[str, Any], int | None], None] | None = None  # likewise
-        self.interrupt_if_due: Callable[[], None] = lambda: None
-        self.end_set_up: Callable[[], None] = lambda: None  # called when the round's first samples are asked for
+        self.loop: Loop | None = None  # while the script's function runs
         self._snapshot: RollbackPoint | None = None
         self._flags: list[Flags] = []  # of the lasting parts, and then of the attached ones
 
@@ -74,14 +88,14 @@ class Replica:
 
     def put(self, name: str, part: Any) -> None:
         """Adds or replaces a part."""
-        if self.on_commit and (parts.is_object(part) or any(key.partition("[")[0] == name for key in self.objects)):
+        if self.loop and (parts.is_object(part) or any(key.partition("[")[0] == name for key in self.objects)):
             raise TypeError(
                 f"state.{name} must be set before training begins: a rank that joins later would lack it. "
                 "Pass what the function builds to state.attach()."
             )
         sharding.refuse(name, part)
         self.parts[name] = part
-        if not self.on_commit:
+        if not self.loop:
             self.find_objects()
 
     def find_objects(self) -> None:

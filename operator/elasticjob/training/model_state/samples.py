@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elasticjob.training.compat import functions
 from elasticjob.training.model_state import digests, parts, trees
 from elasticjob.training.model_state.sharding import local
 
@@ -33,7 +34,7 @@ class Sample:
             self._addresses, self._views = addresses, list(map(_elements, self._chosen))
             self._copies = [view.clone() for view in self._views]
         elif self._copies:
-            torch._foreach_copy_(self._copies, self._views)
+            functions.copy_each(self._copies, self._views)
 
     def is_unchanged(self) -> bool:
         return not any(self.differences())

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from elasticjob.training.compat import functions
+
 ZERO = "ZeroRedundancyOptimizer"
 # Their shards don't say which block of the full tensor they are.
 _UNSUPPORTED = {"ShardedTensor", "FullyShardedDataParallel", "DeepSpeedEngine"}
@@ -61,9 +63,7 @@ class Offsets:
         if not is_dtensor(tensor):
             return (0,) * int(tensor.dim())
         if (key := (tensor.shape, tensor.placements, tensor.device_mesh)) not in self._known:
-            from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
-
             if any(placement.is_partial() for placement in tensor.placements):
                 raise TypeError("The state has a DTensor with a Partial placement, which can't be resharded.")
-            self._known[key] = tuple(map(int, _create_chunk_from_dtensor(tensor).offsets))
+            self._known[key] = functions.shard_offsets(tensor)
         return self._known[key]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elasticjob.training.compat import functions
 from elasticjob.training.model_state import optimizers, quantized, trees
 from elasticjob.training.model_state.parts import as_given, is_like, refill
 from elasticjob.training.model_state.samples import Sample
@@ -131,7 +132,7 @@ class RollbackPoint:
                     self._buffers.append((owner, name))
         live = [owner[name].detach() for owner, name in self._buffers]
         if live and len(live) == len(self._buffer_copies) and all(map(is_like, live, self._buffer_copies)):
-            torch._foreach_copy_(self._buffer_copies, live)
+            functions.copy_each(self._buffer_copies, live)
         else:
             self._buffer_copies = [buffer.clone() for buffer in live]
 

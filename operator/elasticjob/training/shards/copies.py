@@ -8,7 +8,7 @@ refresh just before the optimizer steps: they free the old pieces, and only then
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.groups import messages
+from elasticjob.training.groups.group import Group
 from elasticjob.training.model_state import sharding
 from elasticjob.training.model_state.pieces import COMMON, Piece, Version
 from elasticjob.training.model_state.replica import Replica
@@ -48,11 +49,11 @@ class Copies:
         name: str,
         members: Sequence[layout.RankLayout],
         addresses: Sequence[Address],
-        check: Callable[[], None],
+        group: Group | None,
     ) -> None:
-        """Without addresses nothing is copied, and a refresh serves only for a checkpoint."""
+        """Without a group nothing is copied, and a refresh serves only for a checkpoint."""
         self._replica, self._store, self._offsets, self._name = replica, store, offsets, name
-        self._addresses, self._check, self._numbers = addresses, check, layout.piece_numbers(members)
+        self._addresses, self._group, self._numbers = addresses, group, layout.piece_numbers(members)
         rank, self._needs = dist.get_rank(), (COMMON, *sorted(set(self._numbers)))
         self._number = self._numbers[rank]
         self.duties = {*[COMMON] * (rank == 0), *[rank] * (rank == self._number)}  # the pieces that it writes
@@ -83,8 +84,8 @@ class Copies:
         common.contents.outline["differing"] = self._replica.positions["differing"]
         refresh.checksums = {number: sums[number] for number in self._to_copy}
         refresh.is_to_be_saved = any(wants) and not any(writes)
-        refresh.copier = threading.Thread(target=self._copy, args=[refresh], name="elasticjob-copy", daemon=True)
-        refresh.copier.start()
+        if self._group:
+            refresh.copier = self._group.scope.start("copy", lambda: self._copy(refresh))
         self.due_at = own.version.step + max(lags)
         return self._settles_at_once
 
@@ -92,8 +93,7 @@ class Copies:
         """Finishes the refresh in progress, if any. Returns the pieces to write if a checkpoint is due."""
         if not (refresh := self._refresh):
             return None
-        assert refresh.copier
-        while refresh.copier.is_alive():
+        while refresh.copier and refresh.copier.is_alive():
             refresh.copier.join(0.05)
             self._check()
         version = refresh.own.version
@@ -116,6 +116,10 @@ class Copies:
         """Drops an unfinished refresh's own piece at the end of the round, as the live shards may have changed."""
         if refresh := self._refresh:
             self._store.keep(lambda piece: piece is not refresh.own)
+
+    def _check(self) -> None:
+        assert self._group
+        self._group.interrupt_if_aborted()
 
     def _copy(self, refresh: _Refresh) -> None:
         for number in refresh.checksums.keys() - refresh.copied.keys():

@@ -196,7 +196,7 @@ class ShardManager:
 
     def _check(self) -> None:
         if self._group:
-            self._group.interrupt_if_severed()
+            self._group.interrupt_if_aborted()
 
     def _resume(self, open_source: Callable[[], Source]) -> None:
         def fill() -> None:
@@ -239,9 +239,8 @@ class ShardManager:
         if len({row[3] for row in rows}) > 1:
             raise ValueError(_ALL_NEED_THE_FOLDER)
         name, addresses = rows[0][1], [Address(*row[2]) for row in rows if row[2]]
-        copies = Copies(
-            self._replica, self._store, offsets, name, [RankLayout(*r[4:]) for r in rows], addresses, self._check
-        )
+        members = [RankLayout(*row[4:]) for row in rows]
+        copies = Copies(self._replica, self._store, offsets, name, members, addresses, self._group)
         held = {piece.version.layout for piece in self._store.all()}
         self._duties = {layout: duties for layout, duties in self._duties.items() if layout in held}
         self._duties[name] = copies.duties

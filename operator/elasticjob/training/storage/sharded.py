@@ -15,6 +15,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from elasticjob.training.compat import functions
 from elasticjob.training.errors import Torn
 from elasticjob.training.model_state import pieces, trees
 from elasticjob.training.model_state.pieces import Contents, Piece, Read, Source, Version
@@ -122,25 +123,23 @@ def _metadata(indexes: dict[int, Index], values_name: str, values: IO[bytes]) ->
     The tools find each part of the State under its name, and the step under "step".
     """
     from torch.distributed.checkpoint import metadata as formats
-    from torch.distributed.checkpoint._nested_dict import flatten_state_dict
-    from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     contents = {number: Contents.of_plain(index["contents"]) for number, index in indexes.items()}
     outline = pieces.merged_outline(contents)
     paths = {id(found): path for path, found in pieces.placeholders(outline).items()}
-    flat, places = flatten_state_dict({"step": outline["step"], **outline["values"], **outline["objects"]})
+    flat, places = functions.flatten({"step": outline["step"], **outline["values"], **outline["objects"]})
     described: dict[str, Any] = {}
     stored = {}
     for key, value in flat.items():
         if id(value) not in paths:
             described[key] = formats.BytesStorageMetadata()
             leaf = trees.replace(value, Tensor, lambda _, tensor: None if tensor.is_meta else tensor)
-            stored[formats.MetadataIndex(key)] = _StorageInfo(values_name, *_append(leaf, values))
+            stored[formats.MetadataIndex(key)] = functions.storage_info(values_name, *_append(leaf, values))
             continue
         described[key] = formats.TensorStorageMetadata(formats.TensorProperties(value.dtype), value.shape, [])
         for number, chunk in pieces.chunks_of(contents, paths[id(value)]):
             sizes = contents[number].slots[chunk.slot].shape
             described[key].chunks.append(formats.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(sizes)))
-            place = _StorageInfo(indexes[number]["file"], *indexes[number]["spans"][chunk.slot])
+            place = functions.storage_info(indexes[number]["file"], *indexes[number]["spans"][chunk.slot])
             stored[formats.MetadataIndex(key, chunk.offsets)] = place
     return formats.Metadata(described, planner_data=places, storage_data=stored)

@@ -12,9 +12,10 @@ from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.storage.backends import Remote
 from elasticjob.training.storage.checkpoints import Checkpoints
-from elasticjob.training.sync import comparison, folder_check, matching, transfer
+from elasticjob.training.sync import comparison, folder_check, matching
 from elasticjob.training.sync.comparison import StateDiffers
 from elasticjob.training.sync.donor import Choice, RankReport, choose_donor
+from elasticjob.training.sync.sources import Donor, PiecesInMemory, PiecesInStorage, StateSource
 
 log = logging.getLogger(__name__)
 
@@ -56,15 +57,17 @@ def synchronize(
     if choice.try_checkpoint if held is None else held < max(choice.reached, reports[0].checkpoint or 0):
         found = messages.gather(_load(replica, checkpoints, held, choice) if dist.get_rank() == 0 else None)[0]
     name, is_loaded = found or (None, False)
-    if name and not is_loaded:
-        shards.resume_from_checkpoint(name)
-    elif in_pieces and not name:
-        shards.resume_from_memory(in_pieces)
+    source: StateSource
+    if name:
+        source = Donor(0, None, reports) if is_loaded else PiecesInStorage(name)
+    elif in_pieces:
+        source = PiecesInMemory(in_pieces)
     else:
-        if not (is_loaded or version):
+        assert choice.donor is not None
+        source = Donor(choice.donor, version, reports)
+        if not version:
             _require_alike_start(reports, own_digests)
-        shards.forget()
-        _copy(replica, reports, 0 if is_loaded else choice.donor, None if is_loaded else version)
+    source.load(replica, shards)
     if name or not keeps_every_copy:
         _require_alike_source(replica)
     replica.place = dist.get_rank(), dist.get_world_size()
@@ -105,21 +108,6 @@ def _check_folder(checkpoints: Checkpoints, reports: list[RankReport], choice: C
         folder_check.require_access(checkpoints.shared, checkpoints.health)
     if all(report.has_folder for report in reports) and any(report.doubts_folder for report in reports):
         folder_check.check(checkpoints)
-
-
-def _copy(replica: Replica, reports: list[RankReport], donor: int | None, version: tuple[int, int, int] | None) -> None:
-    """Copies the donor's state to every rank that lacks its version."""
-    assert donor is not None
-    lacking = {other for other, report in enumerate(reports) if version is None or report.version != version} - {donor}
-    if not lacking:
-        return
-    common = matching.common_tensors(replica, reports, donor, lacking)
-    if dist.get_rank() == donor:
-        transfer.send(replica, leave_out=common)
-    elif dist.get_rank() in lacking:
-        transfer.receive(replica, donor)
-    else:
-        transfer.relay(replica, donor)
 
 
 def _require_alike_holders(

@@ -17,11 +17,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from elasticjob.agent.in_worker.meter import Meter
 from elasticjob.training import connection
+from elasticjob.training.commits import Commits, Listener
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.passes import Passes
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.steps import StepTracker
+from elasticjob.training.sync.comparison import Comparison
 from tests.support.ranks import formed_alone, on_ranks
 
 GPU, MEBIBYTE = torch.device("cuda", 0), 1 << 20
@@ -57,7 +60,7 @@ def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
             passes.reduce()
         adam.step()
         adam.zero_grad()
-        steps.commit()
+        commits.commit()
 
     def stock_step():
         ddp(x).sum().backward()
@@ -73,8 +76,9 @@ def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
 
     if not full_size:
         return measure(stock_step)
-    with steps.watching(steps.commit):
-        return measure(step)
+    listener = Listener(after_commit=lambda: None, is_stopping=lambda: False, report_state=lambda: None)
+    commits = Commits(replica, steps, ShardManager(replica, None), None, Comparison(replica, False, dict), listener)
+    return commits.train(lambda: measure(step))
 
 
 def test_a_step_at_the_full_size_adds_one_host_sync_and_no_memory():

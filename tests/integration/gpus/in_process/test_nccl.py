@@ -16,6 +16,7 @@ from elasticjob.protocol.environment import CHANNEL_VARIABLE
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.frameworks import loading
 from elasticjob.training.groups import messages, nccl
+from elasticjob.training.groups.scope import Phase
 from elasticjob.training.model_state import unpickling
 from tests.support.ranks import formed_alone, on_ranks
 
@@ -72,7 +73,7 @@ def test_a_backend_that_cannot_be_aborted_or_watched_is_named(monkeypatch, caplo
 def test_a_timeout_ends_the_round():
     with formed_alone(GPU) as group:
         nccl.backends()[0].error = simulated.ErrorType.TIMEOUT
-        assert group.aborted.wait(30)
+        assert group.scope.wait(Phase.ABORTED, timeout=30)
         assert "TIMEOUT" in group.nccl_error
 
 
@@ -94,7 +95,7 @@ def wait_in_gloo_for_ever(group):
         store.set("free", "yes")
     while not store.check(["free"]):
         time.sleep(0.05)
-    group.aborted.set()
+    group.scope.enter(Phase.STOPPING)
     return seen
 
 

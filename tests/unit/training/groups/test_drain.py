@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from elasticjob.training.groups import drain
+from elasticjob.training.groups.scope import Phase
 from elasticjob.training.model_state.replica import Replica
 from tests.support.ranks import on_ranks
 
@@ -19,7 +20,7 @@ def train_until_drained(group, hears_after):
             drain.Drain(group, replica, lambda: -1)
             with pytest.raises(RuntimeError):
                 next_step.wait()
-            group.aborted.wait()
+            group.scope.wait(Phase.ABORTED)
             return replica.step
         agreement = drain.Drain(group, replica, lambda: -1) if replica.step + 1 == own == min(hears_after) else None
         dist.all_reduce(torch.ones(1))
@@ -42,10 +43,10 @@ def wait_for_a_slow_rank(group):
     if group.rank == 1:
         store.wait(["step"])
         assert not store.check(["all"])
-        assert not group.aborted.is_set()
+        assert not group.scope.is_stopping
     replica.step += 1
     agreement.stop_here()
-    return replica.step, group.aborted.is_set()
+    return replica.step, group.scope.is_stopping
 
 
 def test_the_group_stays_whole_until_the_last_rank_has_committed():
@@ -56,7 +57,7 @@ def stop_without_rank_1(group):
     drain._STRAGGLER_TIMEOUT = 0.1
     if group.rank == 0:
         drain.Drain(group, Replica(), lambda: 1).stop_here()
-    return group.aborted.is_set()
+    return group.scope.is_stopping
 
 
 def test_a_rank_that_never_hears_of_it_holds_the_others_only_for_a_while():

@@ -200,7 +200,7 @@ def broadcast_buffers(group):
     model = nn.Linear(1, 1)
     for name in ("counts", "qweight"):
         model.register_buffer(name, torch.zeros(1, dtype=torch.int32))
-    with StepTracker(elasticjob.State(model=model)._replica, group).watching(print):
+    with StepTracker(elasticjob.State(model=model)._replica, group).watching(None):
         ddp = nn.parallel.DistributedDataParallel(model)
         for buffer in model.buffers():
             buffer.fill_(group.rank)

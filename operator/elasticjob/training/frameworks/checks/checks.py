@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.callers import Call
 from elasticjob.training.frameworks.checks import decisions, values
@@ -58,7 +58,7 @@ class Checks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Installs the patches and hooks that watch the script, inside the block."""
-        after_update = torch._disable_dynamo(lambda *_: self._after_update())  # before a scheduler changes the rates
+        after_update = functions.outside_graphs(lambda *_: self._after_update())  # before a scheduler changes the rates
         with (
             self._world.installed(),
             self._probe.backward_code.watching(),

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from elasticjob.protocol import causes
+from elasticjob.training.compat import functions
 from elasticjob.training.frameworks.checks import graphs
 from elasticjob.training.frameworks.checks.probe import Probe
 from elasticjob.training.frameworks.checks.values import Name, Values
@@ -57,14 +58,14 @@ class Probing:
     @contextmanager
     def one_pass(self) -> Iterator[None]:
         """Records the size and the signature of a pass's autograd graph. A new one calls for a probe."""
-        first_node = torch.autograd._get_sequence_nr()
+        first_node = functions.next_autograd_node()
         if self._is_full:
             yield
         else:
             with self._noting_signature():
                 yield
         if len(self._graph_sizes) < _MOST_GRAPH_SIZES:
-            self._graph_sizes.add(torch.autograd._get_sequence_nr() - first_node)
+            self._graph_sizes.add(functions.next_autograd_node() - first_node)
 
     def after_passes(self, repeat: Callable[[int], Any]) -> Dependence | None:
         """Probes if that is needed, and returns what it finds. `repeat(i)` runs this process's i-th pass again.

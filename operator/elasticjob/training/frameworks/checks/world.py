@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.callers import Call
@@ -116,7 +117,8 @@ class World:
     @property
     def _is_watching(self) -> bool:
         is_compiling = torch.compiler.is_compiling()
-        is_ours = threading.get_ident() == self.thread or _is_in_backward()  # backward has its own threads on a GPU
+        # On a GPU, the backward pass has threads of its own.
+        is_ours = threading.get_ident() == self.thread or functions.is_in_backward()
         return is_ours and not is_compiling and self.phase is not LoopPhase.EVALUATION
 
     def _answer(self, call: Call | None, question: str, truth: int) -> int:
@@ -137,7 +139,7 @@ class World:
 
     def _note_question(self) -> None:
         if self.first_asked is None:
-            self.first_asked = torch.autograd._get_sequence_nr()
+            self.first_asked = functions.next_autograd_node()
 
     def _trap_question(self, method: Any, question: str) -> Any:
         def ask(group: Any) -> int:
@@ -208,7 +210,7 @@ class World:
         if self.phase is LoopPhase.HOOKS:
             if name != "broadcast":  # whose result is the same at any size
                 self._on_hook_collective(call)
-        elif name in _OTHERS or _is_in_backward():
+        elif name in _OTHERS or functions.is_in_backward():
             raise UnsupportedScript(
                 f"A training step exchanges values with other ranks, at {call.place}", "Use only the rank's own batch"
             )
@@ -247,10 +249,6 @@ def _of_another_rank(world: Simulated, tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return tensor + 1
     return tensor * 1.5 + world.offset
-
-
-def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() >= 0
 
 
 def _is_for_a_collective(call: Call) -> bool:

@@ -23,13 +23,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elasticjob.training import exits
+from elasticjob.training.compat import thread_locals
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import call_site, loading
 from elasticjob.training.frameworks.checkpoints import Pointers
 from elasticjob.training.frameworks.origin import Request, cannot_resume, modified, recognize
 from elasticjob.training.frameworks.patches import require
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.groups import thread_locals
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.storage import archives

@@ -11,6 +11,7 @@ import transformers
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
+from elasticjob.training.compat import functions
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.patches import replaced
@@ -132,11 +133,9 @@ class TrainerCheckpoints(FrameworkCheckpoints):
 
         It first creates the optimizer's state, since accelerate may load only what exists.
         """
-        from torch.distributed.checkpoint.state_dict import _init_optim_state
-
         trainer = self._trainer
         if (path / "scheduler.pt").exists():
-            _init_optim_state(trainer.optimizer.optimizer)
+            functions.create_optimizer_state(trainer.optimizer.optimizer)
         trainer._load_from_checkpoint(str(path), trainer.model_wrapped)
         trainer._load_optimizer_and_scheduler(str(path))
 
