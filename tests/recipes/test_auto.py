@@ -132,6 +132,14 @@ def test_a_script_that_stock_torchrun_runs_is_held_and_never_failed(tmp_path, co
         assert cause in job.until_condition("Resizable", status="False", timeout=PATIENCE)["message"]
 
 
+def test_a_resizable_job_that_loses_every_node_does_not_resume_from_its_own_weights_alone(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "weights_only"], minNodes=2) as job:
+        for member in until_step(job, 6, nodes=2, mode="SameRun"):
+            job.kill_pod(member)
+        job.order("pace", "0")
+    assert job.status["resizeMode"] == "SameRun"
+
+
 def test_ranks_that_each_prepare_a_part_of_the_data_all_load_once_before_the_job_shrinks(tmp_path):
     with job_beside_stock(tmp_path, [TRAINER, "parts"], replicas=1) as job:
         job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)

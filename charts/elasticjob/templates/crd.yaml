@@ -1823,7 +1823,7 @@ spec:
               resumeArgs:
                 type: array
                 description: Managed only. Arguments that make the script resume from a checkpoint, such as --resume. They are appended as typed to the script's arguments, at every start after it has saved
-                  a checkpoint.
+                  a checkpoint. There may be 64, of up to 2,000 characters each.
                 maxItems: 64
                 items: {type: string, maxLength: 2000, pattern: '^[^\x00]*$'}
               warmStart: {type: boolean, description: Managed only. Whether to fork the training processes from one that has imported torch. Defaults to true.}

@@ -147,7 +147,8 @@ class Spec(StrictModel):
     resume_args: list[Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]] | None = Field(None, max_length=64)
     """Managed only. Arguments that make the script resume from a checkpoint, such as --resume.
 
-    They are appended as typed to the script's arguments, at every start after it has saved a checkpoint.
+    They are appended as typed to the script's arguments, at every start after it has saved a checkpoint. There may be
+    64, of up to 2,000 characters each.
     """
 
     warm_start: bool | None = None

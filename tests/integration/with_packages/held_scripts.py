@@ -35,25 +35,29 @@ class Model(torch.nn.Sequential):
         super().__init__(torch.nn.Linear(2, 4), torch.nn.Dropout(0.3))
 
     def forward(self, x):
-        event("step")
+        event("step" if self.training else "evaluation")
         return {"loss": super().forward(x).float().square().mean()}
 
 
-def with_transformers(model, steps, path):
+def with_transformers(model, steps, path, **more):
     from transformers import Trainer, TrainingArguments
 
-    options = {"save_steps": 3, "per_device_train_batch_size": 4, "learning_rate": 0.05, "report_to": []}
-    trainer = Trainer(model, TrainingArguments("out", max_steps=steps, use_cpu=True, **options), train_dataset=ROWS)
+    options = {"save_steps": 3, "per_device_train_batch_size": 4, "learning_rate": 0.05, "report_to": []} | more
+    trainer = Trainer(model, TrainingArguments("out", max_steps=steps, use_cpu=True, **options), None, ROWS, ROWS)
+    trainer.evaluate = lambda **_: {"eval_loss": trainer.state.global_step}  # so the first checkpoint is the best
     trainer._save_rng_state = lambda folder, save=trainer._save_rng_state: (event("save"), save(folder))
     trainer.train(resume_from_checkpoint=path)
 
 
-def with_lightning(model, steps, path):
+def with_lightning(model, steps, path, keeps_best=False):
     import lightning
 
     class Module(lightning.LightningModule):
         def training_step(self, batch):
             return self.model(**batch)["loss"]
+
+        def on_train_epoch_end(self):
+            self.log("loss", float(self.current_epoch))
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.05)
@@ -61,8 +65,12 @@ def with_lightning(model, steps, path):
     (module := Module()).model = model
     torch.manual_seed(1)
     saving = lightning.pytorch.callbacks.ModelCheckpoint("out", "checkpoint-{step}", every_n_train_steps=3)
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving], logger=False)
+    if keeps_best:  # in the default logger's folder, which is another in each start
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(monitor="loss")
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving], logger=keeps_best)
     trainer.fit(module, DataLoader(ROWS, 4, shuffle=True), ckpt_path=path)
+    if keeps_best:
+        module.load_state_dict(torch.load(saving.best_model_path)["state_dict"])
 
 
 def newest():
@@ -92,6 +100,35 @@ def skips_an_unnamed_turn(model):
     names = ["first", "second"]
     while names:
         stage(model, names.pop(0))
+
+
+def skips_a_turn_of_map(model):
+    list(map(lambda name: stage(model, name), ("first", "second")))  # noqa: C417
+
+
+def keeps_the_best_of_each_fold(model):
+    for fold, trained in enumerate([model, Model()]):
+        best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
+        train(trained, 9, None, seed=fold, **best)
+
+
+def loads_its_best(model):
+    train(model, 16, None, keeps_best=True)
+
+
+def tries_to_resume(model):
+    try:
+        train(model, 8, "out/checkpoint-step=3.ckpt")
+    except FileNotFoundError:
+        train(model, 8, None)
+
+
+def loads_the_weights_itself(model):
+    from safetensors.torch import load_file
+
+    if path := newest():
+        model.load_state_dict(load_file(f"{path}/model.safetensors"))
+    train(model, 8, None, save_only_model=True)
 
 
 def repeats_both(model):
@@ -135,6 +172,11 @@ KILLS = {
     "skips_a_line": ["stage 1", "step 13"],
     "skips_a_turn": ["stage 1", "step 13"],
     "skips_an_unnamed_turn": ["stage 1"],
+    "skips_a_turn_of_map": ["stage 1", "step 13"],
+    "keeps_the_best_of_each_fold": ["step 14"],
+    "loads_its_best": ["step 10"],
+    "tries_to_resume": ["step 5"],
+    "loads_the_weights_itself": ["step 5"],
     "repeats_both": ["step 13"],
     "resumes_in_another_line": ["export 1"],
     "inside_autocast": ["step 5"],
@@ -161,6 +203,8 @@ def start(script, is_restart=False):
             held.adapt(framework)
         globals()[script](model := Model())
         torch.save(model.state_dict(), "weights.pt")
+    except RuntimeError as error:
+        Path("error").write_text(str(error))
     except BaseException:
         traceback.print_exc()
     return os._exit(0)

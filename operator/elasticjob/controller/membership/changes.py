@@ -15,7 +15,7 @@ from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.view import ManagedView
 
 _SHARE_AFTER_WAITING = 0.5  # of a leaving pod's grace period, still left after waiting for its replacement
-# Timeouts for preparing a round, in seconds. A newcomer has to fetch the state; a shrink only has to connect.
+# Timeouts for preparing a round, in seconds. A newcomer may still be loading; a shrink only has to connect.
 _TIME_WITH_NEWCOMERS, _TIME_WITHOUT = 300, 15
 
 

@@ -5,14 +5,16 @@ import itertools
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from elasticjob.training.errors import Torn, UnsupportedScript
 from elasticjob.training.frameworks import call_site
-from elasticjob.training.frameworks.origin import Origin, Request, modified, recognize
+from elasticjob.training.frameworks.origin import Origin, Request, cannot_resume, fingerprint, modified, recognize
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state import attributes
 from elasticjob.training.groups import messages
@@ -26,6 +28,20 @@ _OWN_FILE = re.compile(r"\.elasticjob|\.shared-[0-9a-f]{16}.*")
 _OWN_FOLDER = re.compile(r"step-(\d+)\.\w+\.d")
 
 
+class Training(NamedTuple):
+    """What the checkpoints need to know of one call of a framework's training."""
+
+    length: str  # its limits in steps and in epochs
+    model: Callable[[], nn.Module]
+    best: Callable[[], Iterable[str | None]]  # the paths of its best checkpoints so far
+
+    def request(self, asked: str | os.PathLike[str] | None = None) -> Request:
+        """Describes the call. Use it before the training changes the model."""
+        return Request(
+            os.fspath(asked) if asked else None, call_site.describe(), self.length, fingerprint(self.model())
+        )
+
+
 class Pointers(Checkpoints):
     """Writes a small pointer file for each checkpoint that the framework has completed.
 
@@ -35,10 +51,13 @@ class Pointers(Checkpoints):
 
     is_periodic = False
 
-    def __init__(self, output: str, training: int = 0) -> None:
-        """A held job's script may train several times, and each training has pointers of its own."""
+    def __init__(self, output: str, training: int = 0, best: Callable[[], Iterable[str | None]] = list) -> None:
+        """A held job's script may train several times, and each training has pointers of its own.
+
+        `best` returns the paths of the best checkpoints so far, which the training may load when it ends.
+        """
         super().__init__(Mounted(Path()), interval=0, keep=3)
-        self.training = training
+        self.training, self._best = training, best
         self.move_to(output)
 
     def move_to(self, output: str) -> None:
@@ -59,6 +78,19 @@ class Pointers(Checkpoints):
         folders = map(self._hidden, itertools.count(self.training))
         return [Origin(folder) for folder in itertools.takewhile(lambda folder: folder.listing(), folders)]
 
+    def path_to_begin_from(self, request: Request) -> str | None:
+        """Returns the script's choice of a checkpoint or, if the job has written that, the script's first choice.
+
+        It is for a training that has no complete checkpoint. It raises if the script has loaded trained weights itself.
+        """
+        origins = self.origins()
+        has_other_weights = self.origin.read().get("weights") != request.weights
+        if has_other_weights and any(origin.has_saved(request.weights) for origin in origins):
+            raise cannot_resume(request.path or "its checkpoint", "the script has already loaded its weights")
+        if request.path and any(origin.has_written(request.path) for origin in origins):
+            return self.origin.instead_of(request.path)
+        return request.path
+
     def forget_after(self, step: int) -> None:
         """Stops pointing to the checkpoints of later steps, because those steps may not have been exact."""
         for saved, name in self.folder.checkpoints():
@@ -67,11 +99,12 @@ class Pointers(Checkpoints):
 
     def whole(self) -> Iterator[Tree]:
         """Yields the pointers whose checkpoints are still there, newest first."""
-        is_followed = len(self.origins()) > 1  # by a training that may have overwritten them
+        is_shared = self.training > 0 or len(self.origins()) > 1  # with a training that may have overwritten them
         for step, name in self.folder.checkpoints():
             with suppress(Torn), self._putting_aside_if_torn(step, name):
                 path = (pointer := self._read(name))["path"]
-                is_overwritten = is_followed and pointer.get("sign") != modified(path)
+                times = {path: pointer.get("sign"), **pointer.get("needs", {})}
+                is_overwritten = is_shared and any(modified(needed) != time for needed, time in times.items())
                 if is_url(path) or (Path(path).exists() and not is_overwritten):
                     yield pointer
 
@@ -87,7 +120,8 @@ class Pointers(Checkpoints):
         return _backend(self._hidden_location(training))
 
     def _pointer(self, step: int, path: str) -> Tree:
-        return {"step": step, "path": path, "sign": modified(path)}
+        needs = {str(best): modified(best) for best in self._best() if best}
+        return {"step": step, "path": path, "sign": modified(path), "needs": needs}
 
     def _write(self, tree: Tree) -> None:
         super()._write(tree)
@@ -101,13 +135,12 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     is_sharded = False  # then all ranks take part in each save and each load
 
-    def __init__(self, output: str, settings: dict[str, int], length: str) -> None:
-        """`length` describes the training's limits in steps and in epochs."""
+    def __init__(self, output: str, settings: dict[str, int], training: Training) -> None:
         if is_url(output):
             raise UnsupportedScript(f"The checkpoints go to the URL {output}", "Use a folder that all nodes share")
-        super().__init__(output)
+        super().__init__(output, best=training.best)
         self._settings = settings
-        self._request = Request(None, call_site.describe(), length)
+        self._model, self._request = training.model(), training.request()
         self.positions: Callable[[], Tree] = dict  # the replica's, as of its last commit
         self.check_state: Callable[[], None] = do_nothing  # it raises if a checkpoint would lack some of the state
 
@@ -117,7 +150,7 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     def note(self, step: int, path: Path) -> None:
         """Records that the framework has completely written that checkpoint."""
-        self.origin.note_own(str(path))
+        self.origin.note_own(str(path), self._model)
         self.point(step, str(path.absolute()), self.positions())
 
     def location_of(self, name: str) -> str:
@@ -138,6 +171,8 @@ class FrameworkCheckpoints(Pointers, ABC):
                         replica.step = self._load_into_framework(path)
                     replica.positions = {key: pointer[key] for key in POSITIONS if key in pointer}
                     return str(path), True
+        if after < 0 and (path_to_load := self.path_to_begin_from(self._request)) != self._request.path:
+            self._begin_elsewhere(path_to_load)
         return None
 
     def own_folder(self, step: int, purpose: str) -> Path:
@@ -169,6 +204,10 @@ class FrameworkCheckpoints(Pointers, ABC):
         """Saves a sharded model in the hidden folder. That checkpoint is deleted once a later step is saved."""
 
     @abstractmethod
+    def _begin_elsewhere(self, path: str | None) -> None:
+        """Makes the training begin from that checkpoint, because the script has asked for an incomplete one."""
+
+    @abstractmethod
     def _save_alone(self, step: int, is_suspended: bool) -> Path:
         """Writes a checkpoint without a process group. It goes in the hidden folder, unless the job is suspended."""
 
@@ -178,7 +217,7 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     def _contents(self, replica: Replica, is_suspended: bool) -> Tree:
         path = self._save_alone(replica.step, is_suspended)
-        self.origin.note_own(str(path))
+        self.origin.note_own(str(path), self._model)
         return self._pointer(replica.step, str(path.absolute())) | self.positions()
 
 

@@ -14,12 +14,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch import nn
+
+from elasticjob.training.model_state import digests, sharding
 from elasticjob.training.storage.backends import Storage
 from elasticjob.training.storage.checkpoints import VERSION
 
 log = logging.getLogger(__name__)
 
-_FILE, _ENDED = "origin.json", "ended"
+_FILE, _ENDED, _OWN = "origin.json", "ended", "own"
+_TRAINERS_FILES = ("*.safetensors", "*.pt", "trainer_state.json")  # a callback may add others to a checkpoint later
+_ELEMENTS = 16  # of each parameter, in a fingerprint
 
 
 class Request(NamedTuple):
@@ -28,6 +33,7 @@ class Request(NamedTuple):
     path: str | None  # the checkpoint to begin from
     call_site: str | None  # None if the script's calls can't be told apart
     length: str  # its limits in steps and in epochs
+    weights: str  # the `fingerprint` of the model that it passes
 
 
 class Origin:
@@ -44,9 +50,16 @@ class Origin:
             with suppress(OSError), self._folder.writing(_FILE) as file:
                 file.write(json.dumps(record).encode())
 
-    def note_own(self, path: str) -> None:
-        """Records that the training writes that checkpoint, or raises `OSError`."""
-        self._folder.create(_mark_of(path))
+    def forget_unless_saved(self) -> bool:
+        """Deletes the record if the training has never saved, and returns whether it has done so."""
+        if is_unused := not self._folder.exists(_OWN):
+            self._folder.remove(_FILE)
+        return is_unused
+
+    def note_own(self, path: str, model: nn.Module) -> None:
+        """Records that the training writes that model to that checkpoint, or raises `OSError`."""
+        for mark in filter(None, (_digest(path), fingerprint(model))):
+            self._folder.create(f"{_OWN}/{mark}")
 
     def note_end(self) -> None:
         """Records that the training has returned to the script."""
@@ -54,7 +67,10 @@ class Origin:
             self._folder.create(_ENDED)
 
     def has_written(self, path: str | None) -> bool:
-        return path is not None and self._folder.exists(_mark_of(path))
+        return path is not None and self._folder.exists(f"{_OWN}/{_digest(path)}")
+
+    def has_saved(self, weights: str) -> bool:
+        return bool(weights) and self._folder.exists(f"{_OWN}/{weights}")
 
     def has_ended(self) -> bool:
         return self._folder.exists(_ENDED)
@@ -79,37 +95,46 @@ class Origin:
 
 
 def recognize(request: Request, trainings: Sequence[Origin]) -> int:
-    """Returns which of the recorded trainings that are still to come the script asks for, or their number if none.
+    """Returns the index of the recorded training that the script asks for, or `len(trainings)` if it is a new one.
 
-    One that has not ended can't have been skipped. Any other must have the same call site or, since a script may resume
-    in another line than it begins in, the same length and the checkpoint that the script asks for.
+    `trainings` are those that this process has yet to call or skip. The first can't have been skipped unless it has
+    ended. If it has, the call site decides. A script may also resume a training in another line than it began it in,
+    so a training counts too if it has the same length and has written the checkpoint that the script asks for.
     """
     if len(trainings) < 2 and not any(training.has_ended() for training in trainings):
         return 0
-    records = list(enumerate(training.read() for training in trainings))
-    same_site = (n for n, record in records if request.call_site and record.get("call_site") == request.call_site)
-    resumed = (
-        n
-        for n, record in records[::-1]
-        if record.get("length") == request.length and trainings[n].has_written(request.path)
-    )
-    return next(same_site, next(resumed, len(trainings)))
+    records = [training.read() for training in trainings]
+    sites = [record.get("call_site") for record in records]
+    if request.call_site and sites.count(request.call_site) == 1:
+        return sites.index(request.call_site)
+    for index in reversed(range(len(trainings))):
+        if records[index].get("length") == request.length and trainings[index].has_written(request.path):
+            return index
+    return len(trainings)
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Returns a digest of a few values of each weight, which survives a cast to bfloat16. A sharded model has none."""
+    plain = (p for p in model.parameters() if type(p) is nn.Parameter and p.is_floating_point() and not p.is_meta)
+    samples = [] if sharding.kinds_of(model) else [p.detach().to_dense().flatten()[:_ELEMENTS] for p in plain]
+    return digests.of([sample.bfloat16() for sample in samples]) if any(map(len, samples)) else ""
 
 
 def cannot_resume(asked: str, why: str) -> RuntimeError:
     """Returns the error for a job that can neither resume exactly nor go back to where it began."""
     return RuntimeError(
         f"The job can't resume exactly from {asked}, and {why}. To go on from what the script finds, create the job "
-        "again with resizePolicy: Restart and equal bounds."
+        "again with resizePolicy: Restart and equal bounds. Its run may then differ from an undisturbed one."
     )
 
 
 def modified(path: str) -> int:
     """Returns the checkpoint's modification time, which shows whether it has been rewritten, or 0 on an error."""
     with suppress(OSError):
-        return max(file.stat().st_mtime_ns for file in (Path(path), *Path(path).glob("*.json")))
+        files = [file for pattern in _TRAINERS_FILES for file in Path(path).glob(pattern)]
+        return max(file.stat().st_mtime_ns for file in files or [Path(path)])
     return 0
 
 
-def _mark_of(path: str) -> str:
-    return f"own/{hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]}"
+def _digest(path: str) -> str:
+    return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]

@@ -111,6 +111,7 @@ args = transformers.TrainingArguments(
     logging_steps=1,
     save_steps=4,
     save_total_limit=1,
+    save_only_model="weights_only" in features,
     report_to=[],
 )
 if (FOLDER / "out").is_dir() and not list(FOLDER.glob("out/checkpoint-*")):  # as transformers' own examples do
@@ -124,7 +125,8 @@ for stage in range(2 if "twice" in features else 1):
     if (result := FOLDER / f"stage-{stage}-{RANK}.pt").exists():
         model.load_state_dict(torch.load(result))
         continue
-    Trainer(model, args, Collator(), Stream() if "stream" in features else rows, callbacks=[Callback()]).train()
+    trainer = Trainer(model, args, Collator(), Stream() if "stream" in features else rows, callbacks=[Callback()])
+    trainer.train(resume_from_checkpoint="weights_only" in features and any(FOLDER.glob("out/checkpoint-*")))
     if "skips" in features:
         torch.save(model.state_dict(), result)
         dist.barrier()

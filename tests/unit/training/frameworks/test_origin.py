@@ -1,11 +1,13 @@
 """A job with no complete checkpoint never resumes from one of its own, and never takes one training for another."""
 
 import collections
+import itertools
 
 import pytest
 import torch
 
 from elasticjob.training.frameworks import call_site
+from elasticjob.training.frameworks.checkpoints import Training
 from elasticjob.training.frameworks.held import checkpoints
 
 
@@ -23,9 +25,10 @@ def start(monkeypatch):
 
     def begin(*asked):
         monkeypatch.setattr(checkpoints, "_trainings", collections.Counter())
-        trainings = [checkpoints.Held("out", "8 steps", lambda: torch.device("cpu")) for _ in asked]
-        for number, (training, path) in enumerate(zip(trainings, asked, strict=True)):
-            training._request = training._request._replace(call_site=f"line {number}")
+        monkeypatch.setattr(call_site, "describe", map(str, itertools.count()).__next__)
+        call = Training("8 steps", torch.nn.Module, list)
+        trainings = [checkpoints.Held("out", call, lambda: torch.device("cpu")) for _ in asked]
+        for training, path in zip(trainings, asked, strict=True):
             training.begin(path)
         return trainings
 
@@ -36,21 +39,26 @@ def start(monkeypatch):
 def test_only_its_own_checkpoint_is_replaced_and_by_the_first_choice(start, tmp_path, first):
     start(first)[0].before_save(tmp_path / "own")
     (tmp_path / "last").symlink_to("own")
-    assert [start(asked)[0].origin() for asked in ("own", "last", "other", None)] == [first, first, "other", None]
+    assert [start(asked)[0].path_to_begin_from() for asked in ("own", "last", "other", None)] == [
+        first,
+        first,
+        "other",
+        None,
+    ]
 
 
 def test_a_first_choice_that_is_gone_matters_only_if_the_script_asks_for_the_jobs_own(start, tmp_path):
     start("earlier")[0].before_save("own")
     (tmp_path / "earlier").unlink()
-    assert start("earlier")[0].origin() == "earlier"  # as when an earlier stage has saved it again
+    assert start("earlier")[0].path_to_begin_from() == "earlier"  # as when an earlier stage has saved it again
     with pytest.raises(RuntimeError, match="earlier, which it began from, has been changed or deleted"):
-        start("own")[0].origin()
+        start("own")[0].path_to_begin_from()
 
 
 def test_a_training_does_not_resume_from_a_later_ones_checkpoint_but_may_from_an_earlier_ones(start):
     for training, path in zip(start(None, None), ("earlier", "own"), strict=True):
         training.before_save(path)
-    assert [training.origin() for training in start("own", "earlier")] == [None, "earlier"]
+    assert [training.path_to_begin_from() for training in start("own", "earlier")] == [None, "earlier"]
 
 
 def test_a_job_that_could_not_record_where_it_began_trains_but_does_not_take_its_own_for_that(start, tmp_path):
@@ -61,7 +69,7 @@ def test_a_job_that_could_not_record_where_it_began_trains_but_does_not_take_its
     (tmp_path / "out").unlink()
     training.before_save("own")
     with pytest.raises(RuntimeError, match="could not record where it began"):
-        start("own")[0].origin()
+        start("own")[0].path_to_begin_from()
 
 
 def test_a_record_that_cannot_be_read_is_not_taken_for_a_missing_one(start, tmp_path):
@@ -73,10 +81,10 @@ def test_a_record_that_cannot_be_read_is_not_taken_for_a_missing_one(start, tmp_
 @pytest.mark.parametrize("asked", ["last", "own"])
 def test_without_a_sight_of_its_saves_a_restart_needs_a_record_that_names_a_file(start, monkeypatch, asked):
     if asked == "last":
-        assert start(asked)[0].first_origin() == asked
+        assert start(asked)[0].path_of_the_first_start() == asked
     monkeypatch.setattr(checkpoints.loading, "steps_taken", 5)
     with pytest.raises(RuntimeError, match="can't tell whether that is what it began from"):
-        start(asked)[0].first_origin()
+        start(asked)[0].path_of_the_first_start()
 
 
 def test_call_sites_differ_by_line_and_by_turn_and_are_unknown_in_a_loop_that_names_no_turn(monkeypatch):
@@ -89,5 +97,9 @@ def test_call_sites_differ_by_line_and_by_turn_and_are_unknown_in_a_loop_that_na
     while (turn := turn + 1) < 3:
         sites += [call_site.describe()]
     assert len(set(sites) - {None}) == 6
-    for _rows in [[]]:
+    for _steps, _rows in [(8, [])]:
         assert call_site.describe() is None
+    is_done = False
+    while not is_done:
+        assert call_site.describe() is None
+        is_done = True

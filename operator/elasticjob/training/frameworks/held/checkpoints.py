@@ -25,9 +25,9 @@ from torch import Tensor
 from elasticjob.training import exits
 from elasticjob.training.compat import thread_locals
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import call_site, loading
-from elasticjob.training.frameworks.checkpoints import Pointers
-from elasticjob.training.frameworks.origin import Request, cannot_resume, modified, recognize
+from elasticjob.training.frameworks import loading
+from elasticjob.training.frameworks.checkpoints import Pointers, Training
+from elasticjob.training.frameworks.origin import cannot_resume, modified, recognize
 from elasticjob.training.frameworks.patches import require
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state import digests, generators, trees
@@ -58,17 +58,16 @@ class Held:
     All ranks must call each method at the same points.
     """
 
-    def __init__(self, output: str, length: str, device: Callable[[], torch.device]) -> None:
-        """`length` describes the training's limits. `device` returns one whose tensors the process group can reduce."""
-        self._output, self._device = output, device
-        self._request = Request(None, call_site.describe(), length)
-        self._keeps_casts, self._is_new = thread_locals.keeps_casts(), False
+    def __init__(self, output: str, training: Training, device: Callable[[], torch.device]) -> None:
+        """`device` returns the device whose tensors the script's process group can reduce."""
+        self._output, self._training, self._device = output, training, device
+        self._keeps_casts, self._is_new, self._has_begun = thread_locals.keeps_casts(), False, False
         self._signalled, self._steps_to_vote, self._last_vote = threading.Event(), 1, (time.monotonic(), 1)
         self.is_stopping = False
 
     def begin(self, asked: str | os.PathLike[str] | None) -> None:
         """Finds out which of the script's trainings this is. `asked` is the checkpoint that the script names."""
-        self._request = self._request._replace(path=os.fspath(asked) if asked else None)
+        self._request = self._training.request(asked)
         number = _trainings[folder := os.path.realpath(self._output)]
         if _rank() == 0:
             origins = Pointers(self._output, number).origins()
@@ -76,12 +75,23 @@ class Held:
             number, self._is_new = number + skipped, skipped == len(origins)
             Pointers(self._output, number).origin.keep(self._request)
         (number,) = self._highest(number)
-        self._pointers, _trainings[folder] = Pointers(self._output, number), number + 1
+        self._pointers, _trainings[folder] = Pointers(self._output, number, self._training.best), number + 1
         self._pointers.origin.keep(self._request)  # in case the nodes don't share the folder
+        self._has_begun = True
 
     def end(self) -> None:
         """Records that the training has returned, so that a restarted script may skip it."""
         self._pointers.origin.note_end()
+
+    @contextmanager
+    def forgetting_a_false_start(self) -> Iterator[None]:
+        """Forgets a training that raises before it has saved. A script may try to resume, and catch the error."""
+        try:
+            yield
+        except Exception:
+            if self._has_begun and self._pointers.origin.forget_unless_saved():
+                _trainings[os.path.realpath(self._output)] = self._pointers.training
+            raise
 
     def find(self) -> Resumption | None:
         """Returns the job's newest complete checkpoint, if all ranks see the same one."""
@@ -99,14 +109,11 @@ class Held:
         log.warning("Resuming from %s.", pointer["path"])
         return Resumption(pointer["path"], record, record["generators"])
 
-    def origin(self) -> str | None:
-        """Returns the checkpoint to begin from when `find` has none: the script's choice, unless the job wrote that."""
-        asked = self._request.path
-        if asked and any(origin.has_written(asked) for origin in self._pointers.origins()):
-            return self._pointers.origin.instead_of(asked)
-        return asked
+    def path_to_begin_from(self) -> str | None:
+        """Returns the checkpoint to begin from, if any, when `find` has found none."""
+        return self._pointers.path_to_begin_from(self._request)
 
-    def first_origin(self) -> str | None:
+    def path_of_the_first_start(self) -> str | None:
         """Returns the checkpoint to begin from if the job's saves can't be followed, so that any may be its own."""
         asked, origin = self._request.path, self._pointers.origin
         if not (asked and (loading.steps_taken or origin.read())):
@@ -119,7 +126,7 @@ class Held:
     def before_save(self, path: str | os.PathLike[str]) -> None:
         """Records that the framework is about to write there, so that the script can't resume from it by itself."""
         if _is_first_on_its_node():
-            self._pointers.origin.note_own(os.fspath(path))
+            self._pointers.origin.note_own(os.fspath(path), self._training.model())
 
     def location(self, step: int, name: str) -> str:
         """Returns a path among that step's hidden files, which are deleted once a later step is saved."""

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
 from elasticjob.training.frameworks.lightning import results
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.patches import replaced
@@ -24,7 +25,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
     """Saves and loads with Lightning's own methods, and adds one key to each checkpoint."""
 
     def __init__(self, trainer: Any, loop: Loop, output: str, settings: dict[str, int]) -> None:
-        super().__init__(output, settings, length_of(trainer))
+        super().__init__(output, settings, training_of(trainer, trainer.lightning_module))
         self._trainer, self._loop = trainer, loop
         self._save_with_strategy = trainer.strategy.save_checkpoint
         self.saves = 0  # how many the script has asked for; the same on every rank
@@ -89,6 +90,9 @@ class LightningCheckpoints(FrameworkCheckpoints):
     def _added(self, loop: dict[str, Any]) -> dict[str, Any]:
         return {ADDED: self.wrap(loop | {"metrics": loop["metrics"] | results.so_far(self._trainer)})}
 
+    def _begin_elsewhere(self, path: str | None) -> None:
+        raise UnsupportedScript(f"The script has resumed from {self._request.path}, whose steps may not be exact")
+
     def _save_alone(self, step: int, is_suspended: bool) -> Path:
         trainer = self._trainer
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False) | self._added(self._loop.state_dict())
@@ -125,9 +129,10 @@ def output_of(trainer: Any) -> str:
     return str(next(filter(None, chosen), trainer.default_root_dir))
 
 
-def length_of(trainer: Any) -> str:
-    """Describes the training's limits in steps and in epochs."""
-    return f"{trainer.max_steps} steps, {trainer.max_epochs or -1} epochs"  # as `fit` fills it in
+def training_of(trainer: Any, model: Any) -> Training:
+    """Describes the Trainer's next or current call of `fit()`."""
+    length = f"{trainer.max_steps} steps, {trainer.max_epochs or -1} epochs"  # as `fit` fills it in
+    return Training(length, lambda: model, lambda: [getattr(c, "best_model_path", None) for c in trainer.callbacks])
 
 
 def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

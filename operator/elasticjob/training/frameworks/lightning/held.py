@@ -45,22 +45,24 @@ def adapt(module: Any) -> None:
     fit = kind.fit
 
     @functools.wraps(fit)
-    def fit_held(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    def fit_held(trainer: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
         loading.note_training()
         if "run" in vars(trainer.fit_loop):  # a callback may search for a learning rate by training
-            return fit(trainer, *arguments, **keywords)
+            return fit(trainer, model, *arguments, **keywords)
         held = Held(
-            checkpoints.output_of(trainer), checkpoints.length_of(trainer), lambda: trainer.strategy.root_device
+            checkpoints.output_of(trainer),
+            checkpoints.training_of(trainer, model),
+            lambda: trainer.strategy.root_device,
         )
         spawns = getattr(trainer.strategy, "_start_method", "popen") != "popen"
         if spawns or lacks(trainer, _NEEDED, f"{package} {sys.modules[package].__version__}"):
-            call = inspect.signature(fit).bind(trainer, *arguments, **keywords)
+            call = inspect.signature(fit).bind(trainer, model, *arguments, **keywords)
             held.begin(call.arguments.get("ckpt_path"))
-            call.arguments["ckpt_path"] = held.first_origin()
+            call.arguments["ckpt_path"] = held.path_of_the_first_start()
             fit(*call.args, **call.kwargs)
         else:
-            with _Training(trainer, held).installed():
-                fit(trainer, *arguments, **keywords)
+            with held.forgetting_a_false_start(), _Training(trainer, held).installed():
+                fit(trainer, model, *arguments, **keywords)
         return held.end()
 
     nodes.give_the_jobs_nodes(kind)
@@ -118,10 +120,15 @@ class _Training:
             return resume_start(path, *arguments, **keywords)  # type: ignore[no-any-return]
         self._held.begin(path)
         if not (resumed := self._held.find()):
-            return resume_start(self._held.origin(), *arguments, **keywords)  # type: ignore[no-any-return]
+            return resume_start(self._held.path_to_begin_from(), *arguments, **keywords)  # type: ignore[no-any-return]
         with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):
             resume_start(resumed.path, *arguments, **keywords)
         self._resumed = resumed
+        states = self._trainer._checkpoint_connector._loaded_checkpoint.get("callbacks", {})
+        for callback in self._trainer.checkpoint_callbacks:
+            # The logger's new version has given it another folder, in which it would forget its best checkpoint.
+            if folder := states.get(callback.state_key, {}).get("dirpath"):
+                callback.dirpath = folder
         self._loading.enter_context(optimizers.exact_loading())
         if (
             is_a(strategy := self._trainer.strategy, "DDPStrategy", "SingleDeviceStrategy")

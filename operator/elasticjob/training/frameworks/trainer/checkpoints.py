@@ -13,7 +13,7 @@ from accelerate.utils import DistributedType
 
 from elasticjob.training.compat import functions
 from elasticjob.training.frameworks.batches import FullSizeLoader
-from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
+from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.frameworks.trainer.loop import Loop
 from elasticjob.training.model_state.replica import Replica
@@ -28,7 +28,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
     def __init__(self, trainer: Any, loop: Loop, loader: FullSizeLoader, resume_from: str | None) -> None:
         self._trainer, self._loop, self._loader = trainer, loop, loader
         self._save_with_trainer = trainer._save_checkpoint
-        super().__init__(trainer.args.output_dir, loader.settings, length_of(trainer))
+        super().__init__(trainer.args.output_dir, loader.settings, training_of(trainer))
         self.ask_for(resume_from)
 
     def move_to(self, output: str) -> None:
@@ -45,7 +45,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             written = self._write_hidden(step, "together", best_if_now=str(path))
         dist.barrier()
         if trainer.is_world_process_zero():
-            self.origin.note_own(str(path))  # first, since the script could find it under that name
+            self.origin.note_own(str(path), self._model)  # first, since the script could find it under that name
             _publish(written, path)
             if is_whole:
                 self.point(step, str(path.absolute()), self.positions())
@@ -70,6 +70,9 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         replica.begin_change()
         replica.step = self._load_into_framework(Path(asked), is_own=False)
         return asked, True
+
+    def _begin_elsewhere(self, path: str | None) -> None:
+        self.ask_for(path)
 
     def _save_alone(self, step: int, is_suspended: bool) -> Path:
         trainer = self._trainer
@@ -140,9 +143,10 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         trainer._load_optimizer_and_scheduler(str(path))
 
 
-def length_of(trainer: Any) -> str:
-    """Describes the training's limits in steps and in epochs."""
-    return f"{trainer.args.max_steps} steps, {trainer.args.num_train_epochs} epochs"
+def training_of(trainer: Any) -> Training:
+    """Describes the Trainer's next or current call of `train()`."""
+    length = f"{trainer.args.max_steps} steps, {trainer.args.num_train_epochs} epochs"
+    return Training(length, lambda: trainer.model, lambda: [trainer.state.best_model_checkpoint])
 
 
 def load_weights(trainer: Any, path: Path) -> None:

@@ -48,12 +48,13 @@ def adapt(module: Any) -> None:
         folder = Path(trainer.args.output_dir).absolute()
         if resume_from_checkpoint is True:
             resume_from_checkpoint = folder.is_dir() and transformers.trainer_utils.get_last_checkpoint(folder)
-        held = Held(str(folder), checkpoints.length_of(trainer), lambda: trainer.args.device)
+        held = Held(str(folder), checkpoints.training_of(trainer), lambda: trainer.args.device)
         held.begin(resume_from_checkpoint)
         with ExitStack() as patches:
             if lacks(trainer, _NEEDED, f"transformers {transformers.__version__}"):
-                path = held.first_origin()
+                path = held.path_of_the_first_start()
             else:
+                patches.enter_context(held.forgetting_a_false_start())
                 training = _Training(trainer, held, more.get("ignore_keys_for_eval", rest[0] if rest else None))
                 patches.enter_context(training.installed())
                 path = training.checkpoint()
@@ -119,7 +120,7 @@ class _Training:
         """Returns the checkpoint to resume from: the job's own if it has one, or else the one that it began from."""
         if self._resumed:
             return self._resumed.path
-        asked = self._held.origin()
+        asked = self._held.path_to_begin_from()
         is_torn = asked and loading.steps_taken and not Path(asked, checkpoints.TRAINER_STATE).exists()
         return None if is_torn else asked
 
