@@ -127,8 +127,9 @@ class Session:
                 if not (causes.is_communication_error(error) or current.group.may_have_garbage()):
                     raise
                 # The operator knows whether a member was lost. If none was, this counts as the job's failure.
-                is_aborted = current.group.scope.is_stopping
-                collective_error = current.group.nccl_error if is_aborted else causes.traceback_of(error)
+                # In a drain, a peer may close the connections just before this rank has heard that all have arrived.
+                is_expected = current.group.scope.is_stopping or current.draining
+                collective_error = current.group.nccl_error if is_expected else causes.traceback_of(error)
             else:
                 current.group.finish()
                 self._agent = None

@@ -71,7 +71,8 @@ class Job:
 
     def drain(self):
         self.stage.stop("drain")
-        assert {self.stage.outcome(pod).result for pod in self.members} == {"stopped"}
+        outcomes = [self.stage.outcome(pod) for pod in self.members]
+        assert {outcome.result for outcome in outcomes} == {"stopped"}, outcomes
 
     def arm(self, pod, point, fault):
         self.stage.write("next", f"{point} {fault}").rename(self.stage.folder / f"fault-{pod}")

@@ -1,12 +1,17 @@
 """Ranks that hear of a planned change at different steps all stop at one commit."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
+import elasticjob
 from elasticjob.training.groups import drain
 from elasticjob.training.groups.scope import Phase
 from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.round import Round
+from elasticjob.training.session import Session
 from tests.support.ranks import on_ranks
 
 
@@ -51,6 +56,25 @@ def wait_for_a_slow_rank(group):
 
 def test_the_group_stays_whole_until_the_last_rank_has_committed():
     assert on_ranks(2, wait_for_a_slow_rank) == [(1, True)] * 2
+
+
+def meet_a_closed_connection_in_a_drain(group):
+    state = elasticjob.State()
+    current = Round(1, 0, group, state._replica, {}, [])
+
+    def train():
+        current.begin_drain()
+        raise dist.DistNetworkError("Connection closed by peer")
+
+    agent = mock.Mock(leave=None, **{"next_round.side_effect": [current, None]})
+    channel = mock.patch("elasticjob.training.session.AgentChannel", return_value=agent)
+    with channel, mock.patch.object(group, "form"), pytest.raises(SystemExit):
+        Session(state._replica, None, None).with_agent("", train)
+    return agent.next_round.call_args.args[0]
+
+
+def test_a_peer_that_stops_first_is_no_failure():
+    assert on_ranks(1, meet_a_closed_connection_in_a_drain) == [None]
 
 
 def stop_without_rank_1(group):
