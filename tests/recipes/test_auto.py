@@ -63,6 +63,12 @@ def test_a_job_that_starts_small_grows_and_loses_rank_0_is_the_run_of_the_full_s
     assert not any(entry.get("stepsLost") for entry in job.status["history"])
 
 
+def test_a_trainer_with_its_own_optimizer_has_stocks_schedule_with_no_change_of_nodes(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER], pace=0, minNodes=2) as job:
+        job.until_condition("Succeeded", timeout=PATIENCE)
+        assert job.status["resizeMode"] == "SameRun"
+
+
 def test_lightnings_progress_bar_with_dropout_and_a_synced_metric_needs_no_second_start(tmp_path):
     with job_beside_stock(tmp_path, [LIGHTNING, "dropout"], pace=0, minNodes=2) as job:
         job.until_condition("Succeeded", timeout=PATIENCE)
