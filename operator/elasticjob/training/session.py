@@ -128,6 +128,8 @@ class Session:
                     raise
                 # The operator knows whether a member was lost. If none was, this counts as the job's failure.
                 # In a drain, a peer may close the connections just before this rank has heard that all have arrived.
+                if current.draining and not current.group.scope.is_stopping:
+                    log.warning("A collective failed as the round was stopping: %s", error)
                 is_expected = current.group.scope.is_stopping or current.draining
                 collective_error = current.group.nccl_error if is_expected else causes.traceback_of(error)
             else:

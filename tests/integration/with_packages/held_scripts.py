@@ -70,7 +70,8 @@ def with_lightning(model, steps, path, keeps_best=False):
     trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving], logger=keeps_best)
     trainer.fit(module, DataLoader(ROWS, 4, shuffle=True), ckpt_path=path)
     if keeps_best:
-        module.load_state_dict(torch.load(saving.best_model_path)["state_dict"])
+        best = Path(trainer.logger.log_dir, "checkpoints", Path(saving.best_model_path).name)
+        module.load_state_dict(torch.load(best)["state_dict"])
 
 
 def newest():

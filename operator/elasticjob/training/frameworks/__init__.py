@@ -11,7 +11,7 @@ from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 
-from elasticjob.training.frameworks import loading
+from elasticjob.training.frameworks import checkpoints, loading
 
 
 def install(words: list[str], module: ModuleType, exit_with: Callable[[BaseException], None]) -> None:
@@ -20,4 +20,6 @@ def install(words: list[str], module: ModuleType, exit_with: Callable[[BaseExcep
     loading.configure(mode, int(true_size), int(full_size), int(steps), exit_with)
     if module.__name__ != "torch":
         framework = "trainer" if module.__name__.startswith("transformers") else "lightning"
+        if framework == "trainer":
+            checkpoints.keep_own_files_off_the_hub()
         import_module(f"{__name__}.{framework}.{'held' if mode == 'Held' else 'adapter'}").adapt(module)

@@ -9,18 +9,20 @@ from pathlib import Path, PurePath
 from traceback import walk_stack
 from types import FrameType
 
-from elasticjob.training.frameworks.callers import is_framework, is_installed
+from elasticjob.training.frameworks.callers import is_framework, is_installed, locals_of
+from elasticjob.training.model_state import digests
 
 _PLAIN = (int, float, str, PurePath)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def describe() -> str | None:
-    """Returns the script's lines that have led to the adapter, with their functions' arguments and loops' variables.
+    """Returns a digest of the script's lines that have led to the adapter, and of the variables of the loops there.
 
-    Only numbers, strings and paths count. It returns None if those may be the same in two turns of a loop.
+    A function's arguments count too if its caller does not name it, as with `map`. Only numbers, strings and paths do.
+    It returns None if those may be the same in two turns of a loop.
     """
-    places = []
+    places, caller = [], ""
     for frame, line in reversed(list(walk_stack(sys._getframe(1)))):
         module = frame.f_globals.get("__name__") or ""
         if module.startswith(f"{__package__}."):
@@ -29,9 +31,11 @@ def describe() -> str | None:
             turns = _turns(frame, line)
             if not all(turns) and not is_installed(module):  # a parser of arguments may call `main` from a loop
                 return None
-            arguments = _plain_values(frame, inspect.getargs(frame.f_code).args)
+            is_named = f"{frame.f_code.co_name}(" in caller
+            arguments = {} if is_named else _plain_values(frame, inspect.getargs(frame.f_code).args)
             places.append(f"{Path(frame.f_code.co_filename).name}:{line} {arguments} {turns}")
-    return " ".join(places)
+        caller = linecache.getline(frame.f_code.co_filename, line)
+    return digests.of(places)  # an argument may be a secret
 
 
 def _turns(frame: FrameType, line: int) -> list[dict[str, str]]:
@@ -64,5 +68,6 @@ def _names(node: ast.AST) -> list[str]:
 
 
 def _plain_values(frame: FrameType, names: Iterable[str], with_flags: bool = False) -> dict[str, str]:
-    values = {name: value for name in names if isinstance(value := frame.f_locals.get(name), _PLAIN)}
+    known = locals_of(frame)
+    values = {name: known[name] for name in names if isinstance(known.get(name), _PLAIN)}
     return {name: str(value) for name, value in values.items() if with_flags or type(value) is not bool}

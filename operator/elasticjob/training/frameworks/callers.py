@@ -68,6 +68,19 @@ def source_of(code: CodeType) -> ast.Module | None:
         return None
 
 
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Returns a copy of a frame's variables.
+
+    Before Python 3.13, reading those leaves a snapshot on the frame, which would keep a model that the script deletes.
+    """
+    snapshot = frame.f_locals
+    found, is_of_a_function = dict(snapshot), frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    # The references are the frame's, ours and the argument. One more is the script's, from `locals()`.
+    if sys.version_info < (3, 13) and is_of_a_function and sys.getrefcount(snapshot) == 3:
+        snapshot.clear()
+    return found
+
+
 def script_call() -> Call | None:
     """Returns the script's call that has led to the caller's caller, or None if a framework acts for itself."""
     entry = sys._getframe(1).f_code.co_name

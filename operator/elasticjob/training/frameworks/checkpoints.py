@@ -10,11 +10,20 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch import nn
 
 from elasticjob.training.errors import Torn, UnsupportedScript
 from elasticjob.training.frameworks import call_site
-from elasticjob.training.frameworks.origin import Origin, Request, cannot_resume, fingerprint, modified, recognize
+from elasticjob.training.frameworks.origin import (
+    SHARDED,
+    Origin,
+    Request,
+    cannot_resume,
+    fingerprint,
+    modified,
+    recognize,
+)
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state import attributes
 from elasticjob.training.groups import messages
@@ -32,14 +41,14 @@ class Training(NamedTuple):
     """What the checkpoints need to know of one call of a framework's training."""
 
     length: str  # its limits in steps and in epochs
+    weights: str  # the model's `fingerprint` at the call, before the framework has loaded or sharded it
     model: Callable[[], nn.Module]
     best: Callable[[], Iterable[str | None]]  # the paths of its best checkpoints so far
 
     def request(self, asked: str | os.PathLike[str] | None = None) -> Request:
-        """Describes the call. Use it before the training changes the model."""
-        return Request(
-            os.fspath(asked) if asked else None, call_site.describe(), self.length, fingerprint(self.model())
-        )
+        """Describes the call. A Lightning module may get its weights only during the setup."""
+        weights = self.weights or fingerprint(self.model())
+        return Request(os.fspath(asked) if asked else None, call_site.describe(), self.length, weights)
 
 
 class Pointers(Checkpoints):
@@ -84,9 +93,12 @@ class Pointers(Checkpoints):
         It is for a training that has no complete checkpoint. It raises if the script has loaded trained weights itself.
         """
         origins = self.origins()
-        has_other_weights = self.origin.read().get("weights") != request.weights
-        if has_other_weights and any(origin.has_saved(request.weights) for origin in origins):
-            raise cannot_resume(request.path or "its checkpoint", "the script has already loaded its weights")
+        if _is_rank_0() and self.origin.read().get("weights") != request.weights:  # under FSDP, only it may load any
+            if any(origin.has_saved(request.weights) for origin in origins):
+                raise cannot_resume(request.path or "its checkpoint", "the script has already loaded its weights")
+            if any(origin.has_saved(SHARDED) for origin in origins):
+                why = "the script begins with other weights than at first. It may have loaded those, or have no seed"
+                raise cannot_resume(request.path or "its checkpoint", why)
         if request.path and any(origin.has_written(request.path) for origin in origins):
             return self.origin.instead_of(request.path)
         return request.path
@@ -158,9 +170,10 @@ class FrameworkCheckpoints(Pointers, ABC):
         return name
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
-        if recognize(self._request, self.origins()):
-            raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
-        self.origin.keep(self._request)  # the job may be held later
+        if _is_rank_0():
+            if recognize(self._request, self.origins()):
+                raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
+            self.origin.keep(self._request)
         found = self.folder.checkpoints()
         for step, name in messages.gather(found)[0] if self.is_sharded else found:
             with suppress(Torn), self._putting_aside_if_torn(step, name):
@@ -232,9 +245,20 @@ def hiding_own_files() -> AbstractContextManager[None]:
     return replaced(os, listdir=list_without_ours)
 
 
+def keep_own_files_off_the_hub() -> None:
+    """Keeps the hidden folder out of uploads to the Hugging Face Hub. It has optimizer states and batches of data."""
+    from huggingface_hub import utils
+
+    getattr(utils, "DEFAULT_IGNORE_PATTERNS", []).extend([".elasticjob/*", "*/.elasticjob/*"])
+
+
 def loop_of(added: dict[str, Any]) -> dict[str, Any]:
     """Returns the state of the loop from what `wrap` has added to a checkpoint."""
     return dict(added["loop"]) | {"numbers": attributes.decode(added["loop"]["numbers"])}
+
+
+def _is_rank_0() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def _backend(location: str) -> Storage:

@@ -22,6 +22,8 @@ from elasticjob.training.storage.checkpoints import VERSION
 
 log = logging.getLogger(__name__)
 
+SHARDED = "sharded"  # stands for the weights of a save that has no `fingerprint`
+
 _FILE, _ENDED, _OWN = "origin.json", "ended", "own"
 _TRAINERS_FILES = ("*.safetensors", "*.pt", "trainer_state.json")  # a callback may add others to a checkpoint later
 _ELEMENTS = 16  # of each parameter, in a fingerprint
@@ -58,7 +60,7 @@ class Origin:
 
     def note_own(self, path: str, model: nn.Module) -> None:
         """Records that the training writes that model to that checkpoint, or raises `OSError`."""
-        for mark in filter(None, (_digest(path), fingerprint(model))):
+        for mark in (_digest(path), fingerprint(model) or SHARDED):
             self._folder.create(f"{_OWN}/{mark}")
 
     def note_end(self) -> None:
@@ -110,6 +112,7 @@ def recognize(request: Request, trainings: Sequence[Origin]) -> int:
     for index in reversed(range(len(trainings))):
         if records[index].get("length") == request.length and trainings[index].has_written(request.path):
             return index
+    log.warning("This call is none of the trainings that the job has recorded, so it counts as a new one.")
     return len(trainings)
 
 

@@ -54,8 +54,9 @@ class Drain:
         """Calls `give_up` after `seconds`, or once some rank seems gone. In a switch, nothing else would time out."""
 
         def watch() -> None:
-            self._is_over_within(_HEARING_TIMEOUT)
-            if not self._is_over_within(seconds - _HEARING_TIMEOUT if self._have_all_heard else 0):
+            if self._is_over_within(_HEARING_TIMEOUT):
+                return
+            if not (self._have_all_heard and self._is_over_within(seconds - _HEARING_TIMEOUT)):
                 give_up()
 
         self._scope.start("drain-limit", watch)

@@ -141,7 +141,7 @@ class Replica:
         return [found for found in self.objects.values() if isinstance(found, nn.Module)]
 
     def optimizers(self) -> list[Any]:
-        return [found for found in self.objects.values() if hasattr(found, "param_groups")]
+        return [found for found in self.objects.values() if sharding.is_optimizer(found)]
 
     def optimized_parameters(self) -> Iterator[Tensor]:
         return (p for optimizer in self.optimizers() for group in optimizer.param_groups for p in group["params"])
@@ -157,7 +157,7 @@ class Replica:
         of_parameters = self.parameter_names() if self.attached else {}
 
         def state_dict(name: str, found: Any) -> Any:
-            by_names = self.is_attached(name) and hasattr(found, "param_groups")
+            by_names = self.is_attached(name) and sharding.is_optimizer(found)
             return optimizers.export(found, of_parameters) if by_names else found.state_dict()
 
         values = {name: part for name, part in self.parts.items() if name not in {*self.objects, *self.attached}}

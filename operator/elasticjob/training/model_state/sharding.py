@@ -12,9 +12,14 @@ _UNSUPPORTED = {"ShardedTensor", "FullyShardedDataParallel", "DeepSpeedEngine"}
 _SHARDED = {"DTensor", "FSDPModule", ZERO, *_UNSUPPORTED}
 
 
+def is_optimizer(part: Any) -> bool:
+    """Whether it is an optimizer or wraps one. A model may have a `param_groups` of its own, to build one from."""
+    return hasattr(part, "param_groups") and not isinstance(part, nn.Module)
+
+
 def kinds_of(part: Any) -> set[str]:
     """Returns the names of the sharding classes that a part uses, such as "DTensor"."""
-    members = [part, *(parameter for group in getattr(part, "param_groups", ()) for parameter in group["params"])]
+    members = [part, *(p for group in (part.param_groups if is_optimizer(part) else ()) for p in group["params"])]
     if isinstance(part, nn.Module):
         members += [*part.modules(), *part.parameters()]
     found = {kind.__name__ for own in set(map(type, members)) for kind in own.__mro__} & _SHARDED

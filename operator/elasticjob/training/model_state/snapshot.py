@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from elasticjob.training.compat import functions
-from elasticjob.training.model_state import optimizers, quantized, trees
+from elasticjob.training.model_state import optimizers, quantized, sharding, trees
 from elasticjob.training.model_state.parts import as_given, is_like, refill
 from elasticjob.training.model_state.samples import Sample
 
@@ -28,7 +28,7 @@ class RollbackPoint:
     def __init__(self, parts: dict[str, Any], objects: Collection[Any]) -> None:
         self._parts = parts
         self._modules = [module for root in objects if isinstance(root, nn.Module) for module in root.modules()]
-        self._optimizers = [found for found in objects if hasattr(found, "param_groups")]
+        self._optimizers = [found for found in objects if sharding.is_optimizer(found)]
         self._others = [o for o in objects if not isinstance(o, nn.Module) and not hasattr(o, "param_groups")]
         optimized = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
         by_model = [list(root.parameters()) for root in objects if isinstance(root, nn.Module)]

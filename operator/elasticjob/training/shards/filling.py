@@ -39,7 +39,7 @@ def fill_attached_parts(replica: Replica, source: Source, offsets: sharding.Offs
     filler, names = _Filler(source, offsets, replica), replica.parameter_names()
     for name, found in attached.items():
         saved, path = outline["objects"][name], ("objects", name)
-        if hasattr(found, "param_groups"):
+        if sharding.is_optimizer(found):
             parameters = optimizers.match(found, names, saved)
             state_dict = filler.targets(saved | {"state": {}}, path, {})
             for key in filter(saved["state"].__contains__, parameters):

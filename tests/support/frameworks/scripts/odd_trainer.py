@@ -122,13 +122,12 @@ if "parts" in features:
         dist.barrier()
     rows = [row for part in sorted(FOLDER.glob("part-*.pt")) for row in torch.load(part)]
 for stage in range(2 if "twice" in features else 1):
-    if (result := FOLDER / f"stage-{stage}-{RANK}.pt").exists():
+    if (result := FOLDER / f"stage-{stage}.pt").exists():
         model.load_state_dict(torch.load(result))
         continue
     trainer = Trainer(model, args, Collator(), Stream() if "stream" in features else rows, callbacks=[Callback()])
     trainer.train(resume_from_checkpoint="weights_only" in features and any(FOLDER.glob("out/checkpoint-*")))
-    if "skips" in features:
+    if "skips" in features and RANK == 0:
         torch.save(model.state_dict(), result)
-        dist.barrier()
 if RANK == 0:
     torch.save(list(model.state_dict().values()), FOLDER / "whole-weights.pt")

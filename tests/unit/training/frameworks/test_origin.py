@@ -2,11 +2,13 @@
 
 import collections
 import itertools
+import weakref
 
 import pytest
 import torch
 
-from elasticjob.training.frameworks import call_site
+import elasticjob
+from elasticjob.training.frameworks import call_site, origin
 from elasticjob.training.frameworks.checkpoints import Training
 from elasticjob.training.frameworks.held import checkpoints
 
@@ -23,10 +25,10 @@ def folder(tmp_path, monkeypatch):
 def start(monkeypatch):
     """Begins a new process's trainings, each from the checkpoint that is named for it."""
 
-    def begin(*asked):
+    def begin(*asked, weights="first"):
         monkeypatch.setattr(checkpoints, "_trainings", collections.Counter())
         monkeypatch.setattr(call_site, "describe", map(str, itertools.count()).__next__)
-        call = Training("8 steps", torch.nn.Module, list)
+        call = Training("8 steps", weights, torch.nn.Module, list)
         trainings = [checkpoints.Held("out", call, lambda: torch.device("cpu")) for _ in asked]
         for training, path in zip(trainings, asked, strict=True):
             training.begin(path)
@@ -72,6 +74,13 @@ def test_a_job_that_could_not_record_where_it_began_trains_but_does_not_take_its
         start("own")[0].path_to_begin_from()
 
 
+def test_after_a_save_with_no_fingerprint_a_job_goes_back_only_with_its_first_weights(start):
+    start(None)[0].before_save("own")
+    assert start("own")[0].path_to_begin_from() is None
+    with pytest.raises(RuntimeError, match="begins with other weights than at first"):
+        start(None, weights="trained")[0].path_to_begin_from()
+
+
 def test_a_record_that_cannot_be_read_is_not_taken_for_a_missing_one(start, tmp_path):
     (tmp_path / "out/.elasticjob/run/origin.json").mkdir(parents=True)
     with pytest.raises(IsADirectoryError):
@@ -85,6 +94,32 @@ def test_without_a_sight_of_its_saves_a_restart_needs_a_record_that_names_a_file
     monkeypatch.setattr(checkpoints.loading, "steps_taken", 5)
     with pytest.raises(RuntimeError, match="can't tell whether that is what it began from"):
         start(asked)[0].path_of_the_first_start()
+
+
+def test_naming_a_call_site_shows_no_secret_keeps_no_model_alive_and_spares_the_scripts_locals():
+    def main(token, keeps_locals):
+        model, settings = torch.nn.Module(), locals() if keeps_locals else {}
+        site, reference = call_site.describe(), weakref.ref(model)
+        del model
+        return token in site, reference() is None, "token" in settings
+
+    assert list(map(main, ["secret"] * 2, [False, True])) == [(False, True, False), (False, False, True)]
+
+
+def test_an_argument_that_differs_between_starts_does_not_hide_a_training(monkeypatch):
+    monkeypatch.setattr(call_site, "is_installed", lambda module: module != __name__)
+
+    def train(name):
+        return call_site.describe()
+
+    first, second = train("at noon"), train("at one")
+    assert first == second is not None
+
+
+def test_a_model_may_have_a_method_named_param_groups():
+    model = torch.nn.Linear(1, 1)
+    model.param_groups = list
+    assert (bool(origin.fingerprint(model)), elasticjob.State(model=model)._replica.optimizers()) == (True, [])
 
 
 def test_call_sites_differ_by_line_and_by_turn_and_are_unknown_in_a_loop_that_names_no_turn(monkeypatch):

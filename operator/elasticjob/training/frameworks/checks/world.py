@@ -200,7 +200,8 @@ class World:
         if call is None or dist.get_world_size() == self._full_size:
             return
         frame = call.frame
-        known = frame.f_globals | getattr(frame.f_locals.get("self"), "__dict__", {}) | dict(frame.f_locals)
+        own = callers.locals_of(frame)
+        known = frame.f_globals | getattr(own.get("self"), "__dict__", {}) | own
         for name in (*frame.f_code.co_names, *frame.f_code.co_freevars):
             if "world" in name.lower() and type(known.get(name)) is int and known[name] == self._full_size:
                 cause = f"The script sums over the ranks at {call.place}, and keeps their number in {name}"

@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import batches, loading, passes, rounds
 from elasticjob.training.frameworks.lightning import limits, nodes, results
-from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints, output_of
+from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints, output_of, training_of
 from elasticjob.training.frameworks.lightning.epochs import Epochs
 from elasticjob.training.frameworks.lightning.loop import Loop, averages, script_state
 from elasticjob.training.frameworks.lightning.steps import FirstBatches, Steps
@@ -37,7 +37,7 @@ def adapt(module: Any) -> None:
         is_set_up = is_a(trainer.strategy, "DDPStrategy") and trainer.num_nodes == int(os.environ["GROUP_WORLD_SIZE"])
         full_size = loading.begin_training(is_a(trainer.strategy, "FSDPStrategy"), must_load_again=not is_set_up)
         limits.check(trainer, model, package)
-        with _Training(trainer, full_size, package).installed():
+        with _Training(trainer, model, full_size, package).installed():
             fit(trainer, model, *arguments, **keywords)
 
     nodes.give_the_jobs_nodes(kind)
@@ -82,10 +82,10 @@ def _sharing_evaluation_out(trainer: Any) -> AbstractContextManager[None]:
 class _Training:
     """One call of `Trainer.fit()`."""
 
-    def __init__(self, trainer: Any, full_size: int, package: str) -> None:
+    def __init__(self, trainer: Any, model: Any, full_size: int, package: str) -> None:
         self._trainer, self._full_size, self._package = trainer, full_size, package
         self._fit, self._epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._output = output_of(trainer)
+        self._output, self._training = output_of(trainer), training_of(trainer, model)
         self._ddp = wrappers.Renewable()
         self._resumed: dict[str, Any] = {}  # the checkpoint that the script has asked for
         self._setting_up = ExitStack()
@@ -157,7 +157,7 @@ class _Training:
         self._forward = vars(trainer.lightning_module).get("forward")
         self._loop = Loop(trainer, loader, script_state(trainer))
         self._loop.script.fingerprints["the sampler's seed"] = loader.seed
-        self._checkpoints = LightningCheckpoints(trainer, self._loop, self._output, loader.settings)
+        self._checkpoints = LightningCheckpoints(trainer, self._loop, self._output, loader.settings, self._training)
         if self._resumed:
             self._checkpoints.resume_as_the_script_asks(self._resumed, Path(trainer.ckpt_path))
             self._resumed = {}

@@ -14,6 +14,7 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
 from elasticjob.training.frameworks.lightning import results
 from elasticjob.training.frameworks.lightning.loop import Loop
+from elasticjob.training.frameworks.origin import fingerprint
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.storage import archives
 from elasticjob.training.storage.backends import renaming
@@ -24,8 +25,8 @@ ADDED = "elasticjob"  # the key in a checkpoint
 class LightningCheckpoints(FrameworkCheckpoints):
     """Saves and loads with Lightning's own methods, and adds one key to each checkpoint."""
 
-    def __init__(self, trainer: Any, loop: Loop, output: str, settings: dict[str, int]) -> None:
-        super().__init__(output, settings, training_of(trainer, trainer.lightning_module))
+    def __init__(self, trainer: Any, loop: Loop, output: str, settings: dict[str, int], training: Training) -> None:
+        super().__init__(output, settings, training)
         self._trainer, self._loop = trainer, loop
         self._save_with_strategy = trainer.strategy.save_checkpoint
         self.saves = 0  # how many the script has asked for; the same on every rank
@@ -70,10 +71,12 @@ class LightningCheckpoints(FrameworkCheckpoints):
 
     def _save(self, checkpoint: dict[str, Any], loop: dict[str, Any], path: Path) -> None:
         can_resume = "optimizer_states" in checkpoint and loop["step"] == checkpoint["global_step"]
+        if self._trainer.is_global_zero:  # also with weights alone, which the script could load by itself
+            self.origin.note_own(str(path), self._model)
         write = self._save_shards if self.is_sharded else _save_whole
         write(checkpoint | (self._added(loop) if can_resume else {}), path)
         if can_resume and self._trainer.is_global_zero:
-            self.note(checkpoint["global_step"], path)
+            self.point(checkpoint["global_step"], str(path.absolute()), self.positions())
 
     def _save_shards(self, checkpoint: dict[str, Any], path: Path) -> None:
         """Saves through the FSDP strategy. The result may be a folder, so an existing one is first moved aside."""
@@ -130,9 +133,13 @@ def output_of(trainer: Any) -> str:
 
 
 def training_of(trainer: Any, model: Any) -> Training:
-    """Describes the Trainer's next or current call of `fit()`."""
+    """Describes the Trainer's next call of `fit()`."""
     length = f"{trainer.max_steps} steps, {trainer.max_epochs or -1} epochs"  # as `fit` fills it in
-    return Training(length, lambda: model, lambda: [getattr(c, "best_model_path", None) for c in trainer.callbacks])
+
+    def best() -> list[str | None]:
+        return [getattr(callback, "best_model_path", None) for callback in trainer.checkpoint_callbacks]
+
+    return Training(length, fingerprint(model), lambda: model, best)
 
 
 def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -8,7 +8,8 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -124,11 +125,7 @@ class _Training:
         with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):
             resume_start(resumed.path, *arguments, **keywords)
         self._resumed = resumed
-        states = self._trainer._checkpoint_connector._loaded_checkpoint.get("callbacks", {})
-        for callback in self._trainer.checkpoint_callbacks:
-            # The logger's new version has given it another folder, in which it would forget its best checkpoint.
-            if folder := states.get(callback.state_key, {}).get("dirpath"):
-                callback.dirpath = folder
+        self._keep_the_callbacks_folders()
         self._loading.enter_context(optimizers.exact_loading())
         if (
             is_a(strategy := self._trainer.strategy, "DDPStrategy", "SingleDeviceStrategy")
@@ -138,6 +135,17 @@ class _Training:
         if resumed.record is None:
             self._added = loop_of(self._trainer._checkpoint_connector._loaded_checkpoint[checkpoints.ADDED])
         return None
+
+    def _keep_the_callbacks_folders(self) -> None:
+        """Sends checkpoints where they went before. In a logger's new version, a callback would forget its best."""
+        states = self._trainer._checkpoint_connector._loaded_checkpoint.get("callbacks", {})
+        for callback in self._trainer.checkpoint_callbacks:
+            if (folder := states.get(callback.state_key, {}).get("dirpath")) and folder != callback.dirpath:
+                link, callback.dirpath = Path(callback.dirpath), folder
+                if self._trainer.is_global_zero and Path(folder).is_dir():
+                    with suppress(OSError):  # it is only for a script that looks in its logger's folder
+                        link.parent.mkdir(parents=True, exist_ok=True)
+                        link.symlink_to(folder)
 
     def _start(self, start: Any, loaders: Any) -> Any:
         """Starts the loaders. Lightning does that for the first epoch before training begins, so it resumes here."""

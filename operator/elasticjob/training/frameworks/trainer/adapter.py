@@ -17,7 +17,7 @@ from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.trainer import limits, losses
-from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints
+from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints, training_of
 from elasticjob.training.frameworks.trainer.loop import Loop, Position
 from elasticjob.training.frameworks.trainer.steps import Steps
 from elasticjob.training.frameworks.trainer.streams import StreamedLoader
@@ -90,7 +90,7 @@ class _Training:
         self._on_epoch_begin, self._on_epoch_end = handler.on_epoch_begin, handler.on_epoch_end
         self._position = Position(evaluates_first=trainer.args.eval_on_start)
         self._epoch_seen: int | None = None  # the latest epoch whose start callbacks have run in this process
-        self._started_at, self._calls = time.time(), Calls()
+        self._started_at, self._calls, self._training = time.time(), Calls(), training_of(trainer)
 
     def run(self, batch_size: int | None = None, **options: Any) -> Any:
         """Replaces `_inner_training_loop`: sets up, trains through all rounds, and lets Trainer finish."""
@@ -100,7 +100,7 @@ class _Training:
         with replaced(trainer, get_train_dataloader=lambda: self._loader):
             ddp = self._set_up()
             loop = self._loop = Loop(trainer, self._loader, position)
-            self._checkpoints = TrainerCheckpoints(trainer, loop, self._loader, self._resume_from)
+            self._checkpoints = TrainerCheckpoints(trainer, loop, self._loader, self._training, self._resume_from)
             self._rounds = self._rounds_for(ddp)
             self._rounds.replica.total = loop.state.max_steps
             self._rounds.checks.decisions = lambda: (passes.rates_of([trainer.optimizer]), self._stops_epoch)

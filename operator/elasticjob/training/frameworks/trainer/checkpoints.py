@@ -14,6 +14,7 @@ from accelerate.utils import DistributedType
 from elasticjob.training.compat import functions
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
+from elasticjob.training.frameworks.origin import fingerprint
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.frameworks.trainer.loop import Loop
 from elasticjob.training.model_state.replica import Replica
@@ -25,10 +26,12 @@ _ALONE = {"num_processes": 1, "process_index": 0, "local_process_index": 0, "dis
 class TrainerCheckpoints(FrameworkCheckpoints):
     """Saves and loads with Trainer's own methods, and adds one file to each checkpoint."""
 
-    def __init__(self, trainer: Any, loop: Loop, loader: FullSizeLoader, resume_from: str | None) -> None:
+    def __init__(
+        self, trainer: Any, loop: Loop, loader: FullSizeLoader, training: Training, resume_from: str | None
+    ) -> None:
         self._trainer, self._loop, self._loader = trainer, loop, loader
         self._save_with_trainer = trainer._save_checkpoint
-        super().__init__(trainer.args.output_dir, loader.settings, training_of(trainer))
+        super().__init__(trainer.args.output_dir, loader.settings, training)
         self.ask_for(resume_from)
 
     def move_to(self, output: str) -> None:
@@ -144,9 +147,11 @@ class TrainerCheckpoints(FrameworkCheckpoints):
 
 
 def training_of(trainer: Any) -> Training:
-    """Describes the Trainer's next or current call of `train()`."""
+    """Describes the Trainer's next call of `train()`."""
     length = f"{trainer.args.max_steps} steps, {trainer.args.num_train_epochs} epochs"
-    return Training(length, lambda: trainer.model, lambda: [trainer.state.best_model_checkpoint])
+    return Training(
+        length, fingerprint(trainer.model), lambda: trainer.model, lambda: [trainer.state.best_model_checkpoint]
+    )
 
 
 def load_weights(trainer: Any, path: Path) -> None:
