@@ -16,6 +16,7 @@ from elasticjob.training.frameworks.held import checkpoints
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ELASTICJOB_RUN_ID", "run")
+    monkeypatch.setattr(call_site, "is_installed", lambda module: module != __name__)  # this file is the script
     monkeypatch.chdir(tmp_path)
     for name in ("earlier", "own", "other"):
         (tmp_path / name).touch()
@@ -106,9 +107,7 @@ def test_naming_a_call_site_shows_no_secret_keeps_no_model_alive_and_spares_the_
     assert list(map(main, ["secret"] * 2, [False, True])) == [(False, True, False), (False, False, True)]
 
 
-def test_an_argument_that_differs_between_starts_does_not_hide_a_training(monkeypatch):
-    monkeypatch.setattr(call_site, "is_installed", lambda module: module != __name__)
-
+def test_an_argument_that_differs_between_starts_does_not_hide_a_training():
     def train(name):
         return call_site.describe()
 
@@ -122,8 +121,7 @@ def test_a_model_may_have_a_method_named_param_groups():
     assert (bool(origin.fingerprint(model)), elasticjob.State(model=model)._replica.optimizers()) == (True, [])
 
 
-def test_call_sites_differ_by_line_and_by_turn_and_are_unknown_in_a_loop_that_names_no_turn(monkeypatch):
-    monkeypatch.setattr(call_site, "is_installed", lambda module: module != __name__)
+def test_call_sites_differ_by_line_and_by_turn_and_are_unknown_in_a_loop_that_names_no_turn():
     sites = [call_site.describe()]
     sites += [call_site.describe()]
     for _fold, _rows in enumerate([[], []]):
