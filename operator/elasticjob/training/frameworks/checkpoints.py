@@ -93,7 +93,7 @@ class Pointers(Checkpoints):
         It is for a training that has no complete checkpoint. It raises if the script has loaded trained weights itself.
         """
         origins = self.origins()
-        if _is_rank_0() and self.origin.read().get("weights") != request.weights:  # under FSDP, only it may load any
+        if rank() == 0 and self.origin.read().get("weights") != request.weights:  # under FSDP, only it may load any
             if any(origin.has_saved(request.weights) for origin in origins):
                 raise cannot_resume(request.path or "its checkpoint", "the script has already loaded its weights")
             if any(origin.has_saved(SHARDED) for origin in origins):
@@ -161,8 +161,7 @@ class FrameworkCheckpoints(Pointers, ABC):
         self._request = self._request._replace(path=os.fspath(path) if path else None)
 
     def note(self, step: int, path: Path) -> None:
-        """Records that the framework has completely written that checkpoint."""
-        self.origin.note_own(str(path), self._model)
+        """Points to a complete checkpoint, with the positions of the last commit."""
         self.point(step, str(path.absolute()), self.positions())
 
     def location_of(self, name: str) -> str:
@@ -170,7 +169,7 @@ class FrameworkCheckpoints(Pointers, ABC):
         return name
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
-        if _is_rank_0():
+        if rank() == 0:
             if recognize(self._request, self.origins()):
                 raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
             self.origin.keep(self._request)
@@ -257,8 +256,9 @@ def loop_of(added: dict[str, Any]) -> dict[str, Any]:
     return dict(added["loop"]) | {"numbers": attributes.decode(added["loop"]["numbers"])}
 
 
-def _is_rank_0() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
+def rank() -> int:
+    """Returns this process's rank, which is 0 without a process group."""
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
 def _backend(location: str) -> Storage:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from elasticjob.training.compat import functions
 from elasticjob.training.model_state import digests, parts, trees
-from elasticjob.training.model_state.sharding import local
+from elasticjob.training.model_state.sharding import is_optimizer, local
 
 _TENSORS, _ELEMENTS = 16, 8
 _COMPARED_ELEMENTS, _STRIDE = 128, 1_000_003  # a prime, so that they are in no one row or column
@@ -65,7 +65,7 @@ class Elements:
         for _, found in parts.find_objects("", part):
             if isinstance(found, nn.Module):
                 tensors += found.parameters()
-            elif not hasattr(found, "param_groups"):
+            elif not is_optimizer(found):
                 tensors += _large(found.state_dict())
         tensors = [t.detach() for t in tensors if _is_dense(t) and t.dtype in _COMPARED_TYPES and t.numel()]
         places = torch.arange(_COMPARED_ELEMENTS, device="cpu") * _STRIDE

@@ -29,7 +29,7 @@ class RollbackPoint:
         self._parts = parts
         self._modules = [module for root in objects if isinstance(root, nn.Module) for module in root.modules()]
         self._optimizers = [found for found in objects if sharding.is_optimizer(found)]
-        self._others = [o for o in objects if not isinstance(o, nn.Module) and not hasattr(o, "param_groups")]
+        self._others = [o for o in objects if not (isinstance(o, nn.Module) or sharding.is_optimizer(o))]
         optimized = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
         by_model = [list(root.parameters()) for root in objects if isinstance(root, nn.Module)]
         self._parameter_samples = list(map(Sample, by_model or [optimized]))

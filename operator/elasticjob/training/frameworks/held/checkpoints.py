@@ -26,7 +26,7 @@ from elasticjob.training import exits
 from elasticjob.training.compat import thread_locals
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading
-from elasticjob.training.frameworks.checkpoints import Pointers, Training
+from elasticjob.training.frameworks.checkpoints import Pointers, Training, rank
 from elasticjob.training.frameworks.origin import cannot_resume, modified, recognize
 from elasticjob.training.frameworks.patches import require
 from elasticjob.training.frameworks.script_state.state import ScriptState
@@ -69,7 +69,7 @@ class Held:
         """Finds out which of the script's trainings this is. `asked` is the checkpoint that the script names."""
         self._request = self._training.request(asked)
         number = _trainings[folder := os.path.realpath(self._output)]
-        if _rank() == 0:
+        if rank() == 0:
             origins = Pointers(self._output, number).origins()
             skipped = recognize(self._request, origins)
             number, self._is_new = number + skipped, skipped == len(origins)
@@ -102,9 +102,9 @@ class Held:
         if "ranks" not in pointer:
             table = pointer.get("generators", {})
             return Resumption(
-                pointer["path"], None, {k: rows[_rank()] for k, rows in table.items() if _rank() < len(rows)}
+                pointer["path"], None, {k: rows[rank()] for k, rows in table.items() if rank() < len(rows)}
             )
-        record = self._read(step, f"rank-{_rank()}")
+        record = self._read(step, f"rank-{rank()}")
         record["script"] |= self._read(step, record["tensors"])
         log.warning("Resuming from %s.", pointer["path"])
         return Resumption(pointer["path"], record, record["generators"])
@@ -145,18 +145,18 @@ class Held:
             script, problem = {"tensors": {}}, error
         large = {"tensors": script.pop("tensors")}
         own = digests.checksum(large["tensors"].values())
-        is_shared = self._highest(own if _rank() == 0 else 0) == [own]  # as with a frozen reference model
-        name = f"tensors-{0 if is_shared else _rank()}"
+        is_shared = self._highest(own if rank() == 0 else 0) == [own]  # as with a frozen reference model
+        name = f"tensors-{0 if is_shared else rank()}"
         try:
             record = {"script": script, "generators": generators.read_all(), "tensors": name, **fields}
-            self._write(step, f"rank-{_rank()}", record)
-            if _rank() == 0 or not is_shared:
+            self._write(step, f"rank-{rank()}", record)
+            if rank() == 0 or not is_shared:
                 self._write(step, name, large)
         except OSError as error:
             problem = error
         if problem:
             log.warning("The job will not resume from %s: %s", path, problem)
-        if self._highest(problem is not None) == [0] and _rank() == 0:
+        if self._highest(problem is not None) == [0] and rank() == 0:
             self._pointers.point(step, path, {"ranks": dist.get_world_size() if dist.is_initialized() else 1})
 
     @contextmanager
@@ -228,7 +228,3 @@ def _on_its_own(_: Any, tensor: Tensor) -> Tensor:
 def _is_first_on_its_node() -> bool:
     """Whether this process writes its node's files, in case the nodes don't share the folder."""
     return os.environ.get("LOCAL_RANK", "0") == "0"
-
-
-def _rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0

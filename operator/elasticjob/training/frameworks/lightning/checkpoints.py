@@ -76,7 +76,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
         write = self._save_shards if self.is_sharded else _save_whole
         write(checkpoint | (self._added(loop) if can_resume else {}), path)
         if can_resume and self._trainer.is_global_zero:
-            self.point(checkpoint["global_step"], str(path.absolute()), self.positions())
+            self.note(checkpoint["global_step"], path)
 
     def _save_shards(self, checkpoint: dict[str, Any], path: Path) -> None:
         """Saves through the FSDP strategy. The result may be a folder, so an existing one is first moved aside."""

@@ -51,7 +51,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             self.origin.note_own(str(path), self._model)  # first, since the script could find it under that name
             _publish(written, path)
             if is_whole:
-                self.point(step, str(path.absolute()), self.positions())
+                self.note(step, path)
             if trainer.args.push_to_hub:
                 trainer._push_from_checkpoint(str(path))
             rotate(trainer)
@@ -63,6 +63,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             written = self._write_hidden(step, "alone", best_if_now=trainer.state.best_model_checkpoint)
         dist.barrier()
         if trainer.is_world_process_zero():
+            self.origin.note_own(str(written), self._model)
             self.note(step, written)
         dist.barrier()
 
