@@ -1,6 +1,7 @@
 """Install conda-forge packages without conda: conda_install.py PREFIX CACHE PACKAGE..."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -19,3 +20,5 @@ async def install(prefix: Path, cache: Path, packages: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    # rattler's threads may still call into Python. If it is shutting down by then, the process aborts.
+    os._exit(0)
