@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -144,6 +145,22 @@ def test_a_resizable_job_that_loses_every_node_does_not_resume_from_its_own_weig
             job.kill_pod(member)
         job.order("pace", "0")
     assert job.status["resizeMode"] == "SameRun"
+
+
+@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])
+def test_a_resizable_job_does_not_resume_with_a_rate_that_was_edited_in_a_suspension(tmp_path, script):
+    variables, copy = observed(ours := tmp_path / "ours"), tmp_path / "train.py"
+    copy.write_text(source := Path(script).read_text())
+    (ours / "pace").write_text("0.3")
+    words = [sys.executable, "-m", "torch.distributed.run", str(copy)]
+    with local_job(ours, variables, words, minNodes=1, maxNodes=1, failurePolicy={"backoffLimit": 0}) as job:
+        until_step(job, 3, nodes=1, mode="SameRun")
+        job.edit(suspend=True)
+        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
+        copy.write_text(source.replace("0.02,", "0.04,"))
+        job.edit(suspend=False)
+        job.until(lambda: job.status.get("completionTime"), "the job's end", PATIENCE)
+        assert "with other settings: lr is 0.04, but was 0.02" in job.condition("Failed")["message"]
 
 
 def test_ranks_that_each_prepare_a_part_of_the_data_all_load_once_before_the_job_shrinks(tmp_path):

@@ -5,9 +5,9 @@ It takes a folder, a framework and the scripts' names. Each start is a fork, so 
 
 import gc
 import importlib
-import itertools
 import os
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -39,17 +39,21 @@ class Model(torch.nn.Sequential):
         return {"loss": super().forward(x).float().square().mean()}
 
 
-def with_transformers(model, steps, path, **more):
+def starts():
+    return Path("events").read_text().split().count("start")
+
+
+def with_transformers(model, steps, path, rate=0.05, batch=4, **more):
     from transformers import Trainer, TrainingArguments
 
-    options = {"save_steps": 3, "per_device_train_batch_size": 4, "learning_rate": 0.05, "report_to": []} | more
+    options = {"save_steps": 3, "per_device_train_batch_size": batch, "learning_rate": rate, "report_to": []} | more
     trainer = Trainer(model, TrainingArguments("out", max_steps=steps, use_cpu=True, **options), None, ROWS, ROWS)
     trainer.evaluate = lambda **_: {"eval_loss": trainer.state.global_step}  # so the first checkpoint is the best
     trainer._save_rng_state = lambda folder, save=trainer._save_rng_state: (event("save"), save(folder))
     trainer.train(resume_from_checkpoint=path)
 
 
-def with_lightning(model, steps, path, keeps_best=False):
+def with_lightning(model, steps, path, rate=0.05, batch=4, keeps_best=False, seed=1):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -60,15 +64,16 @@ def with_lightning(model, steps, path, keeps_best=False):
             self.log("loss", float(self.current_epoch))
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), 0.05)
+            return torch.optim.Adam(self.parameters(), rate)
 
     (module := Module()).model = model
-    torch.manual_seed(1)
+    if seed:
+        torch.manual_seed(seed)
     saving = lightning.pytorch.callbacks.ModelCheckpoint("out", "checkpoint-{step}", every_n_train_steps=3)
     if keeps_best:  # in the default logger's folder, which is another in each start
         saving = lightning.pytorch.callbacks.ModelCheckpoint(monitor="loss")
     trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving], logger=keeps_best)
-    trainer.fit(module, DataLoader(ROWS, 4, shuffle=True), ckpt_path=path)
+    trainer.fit(module, DataLoader(ROWS, batch, shuffle=True), ckpt_path=path)
     if keeps_best:
         best = Path(trainer.logger.log_dir, "checkpoints", Path(saving.best_model_path).name)
         module.load_state_dict(torch.load(best)["state_dict"])
@@ -78,11 +83,11 @@ def newest():
     return max(map(str, Path("out").glob("checkpoint-*")), default=None, key=os.path.getmtime)
 
 
-def stage(model, name):
+def stage(model, name, **more):
     if Path(name).exists():
         model.load_state_dict(torch.load(name))
     else:
-        train(model, 8, None)
+        train(model, 8, None, **more)
         torch.save(model.state_dict(), name)
         event("stage")
 
@@ -105,6 +110,42 @@ def skips_an_unnamed_turn(model):
 
 def skips_a_turn_of_map(model):
     list(map(lambda name: stage(model, name), ("first", "second")))  # noqa: C417
+
+
+def skips_a_call_in_one_line(model):
+    _ = stage(model, "first"), stage(model, "second")
+
+
+def counts_only_the_turns_left(model):
+    for _turn, name in enumerate([name for name in ("first", "second") if not Path(name).exists()]):
+        if name == "second":
+            model.load_state_dict(torch.load("first"))
+        stage(model, name)
+
+
+def seeds_once(model):
+    stage(model, "first", seed=None)
+    stage(model, "second", seed=None)
+
+
+def draws_another_rate_in_each_start(model):
+    for _trial in range(1):
+        rate = 0.2 if is_held and starts() == 1 else 0.05
+        train(model, 8, None, rate=rate)
+
+
+def notes_the_time_in_a_loop(model):
+    for _attempt in range(1):
+        start_time, name = time.time(), f"run-{time.time_ns()}"  # noqa: F841
+        train(model, 8, None)
+
+
+def has_its_rate_edited(model):
+    train(model, 8, None, rate=0.05 * starts())
+
+
+def has_its_batch_size_edited(model):
+    train(model, 8, newest(), batch=2 * starts())
 
 
 def keeps_the_best_of_each_fold(model):
@@ -174,6 +215,13 @@ KILLS = {
     "skips_a_turn": ["stage 1", "step 13"],
     "skips_an_unnamed_turn": ["stage 1"],
     "skips_a_turn_of_map": ["stage 1", "step 13"],
+    "skips_a_call_in_one_line": ["stage 1", "step 13"],
+    "counts_only_the_turns_left": ["stage 1"],
+    "seeds_once": ["step 10"],
+    "draws_another_rate_in_each_start": ["step 5", "step 10"],
+    "notes_the_time_in_a_loop": ["step 5"],
+    "has_its_rate_edited": ["step 5"],
+    "has_its_batch_size_edited": ["step 5"],
     "keeps_the_best_of_each_fold": ["step 14"],
     "loads_its_best": ["step 10"],
     "tries_to_resume": ["step 5"],
@@ -195,25 +243,31 @@ stock = getattr(framework.Trainer, method)
 held = importlib.import_module(f"elasticjob.training.frameworks.{adapter}.held")
 
 
-def start(script, is_restart=False):
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    try:
-        if is_held:
-            loading.steps_taken = int(is_restart)
-            held.adapt(framework)
-        globals()[script](model := Model())
-        torch.save(model.state_dict(), "weights.pt")
-    except RuntimeError as error:
-        Path("error").write_text(str(error))
-    except BaseException:
-        traceback.print_exc()
-    return os._exit(0)
+def fork_each_start():
+    """Returns in each child, so that no loop is on a script's stack."""
+    for script in SCRIPTS:
+        for is_held in (False, True):
+            (folder := Path(FOLDER, script, "held" if is_held else "stock")).mkdir(parents=True)
+            os.chdir(folder)
+            while child := os.fork():
+                if not os.waitpid(child, 0)[1]:
+                    break
+            else:
+                return script, is_held
+    return sys.exit()
 
 
-for script, is_held in itertools.product(SCRIPTS, (False, True)):
-    (folder := Path(FOLDER, script, "held" if is_held else "stock")).mkdir(parents=True)
-    os.chdir(folder)
-    kills = KILLS[script]
-    while start(script, is_restart=Path("events").exists()):  # each start has the same call site
-        pass
+script, is_held = fork_each_start()
+kills = KILLS[script]
+event("start")
+try:
+    if is_held:
+        loading.steps_taken = starts() - 1
+        held.adapt(framework)
+    globals()[script](model := Model())
+    torch.save(model.state_dict(), "weights.pt")
+except RuntimeError as error:
+    Path("error").write_text(str(error))
+except BaseException:
+    traceback.print_exc()
+os._exit(0)

@@ -1,6 +1,7 @@
 """Whatever a held script does about a restart by itself, it ends with the weights of its undisturbed stock run."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,13 +12,18 @@ import torch
 from tests.support.api import ROOT
 
 # By script, how many steps it begins twice, or its error. One that can't resume exactly goes back to where it began.
-BOTH = {"inside_autocast": 5, "on_an_unknown_release": 5, "skips_a_line": 2}
+BOTH = {"inside_autocast": 5, "on_an_unknown_release": 5, "skips_a_line": 2, "notes_the_time_in_a_loop": 2}
+BOTH |= {"draws_another_rate_in_each_start": 7, "has_its_rate_edited": "lr is 0.1, but was 0.05"}
+BOTH |= {"has_its_batch_size_edited": "the batch size is 4, but was 2"}
 CASES = {
     "transformers": BOTH
     | {"skips_a_turn": 2, "skips_an_unnamed_turn": 0, "skips_a_turn_of_map": 2, "repeats_both": 2}
     | {"keeps_the_best_of_each_fold": 14, "resumes_in_another_line": 0, "goes_on_from_an_earlier_job": 3}
+    | {"skips_a_call_in_one_line": 2, "counts_only_the_turns_left": 0}
     | {"loads_the_weights_itself": "the script has already loaded its weights"},
-    "lightning": BOTH | {"repeats_both": 4, "resumes_in_another_line": 2, "loads_its_best": 6, "tries_to_resume": 2},
+    "lightning": BOTH
+    | {"repeats_both": 4, "resumes_in_another_line": 2, "loads_its_best": 6, "tries_to_resume": 2}
+    | {"seeds_once": 2},
 }
 
 
@@ -32,7 +38,7 @@ def test_it_resumes_where_that_is_exact_and_else_goes_back(tmp_path, framework):
     def compare(script):
         held, stock = (tmp_path / script / name for name in ("held", "stock"))
         if (held / "error").exists():
-            return (held / "error").read_text().partition(", and ")[2].partition(".")[0]
+            return re.split(r", and |: |\. ", (held / "error").read_text())[1]
         ours, theirs = (torch.load(folder / "weights.pt")["0.weight"] for folder in (held, stock))
         steps = [(folder / "events").read_text().split().count("step") for folder in (held, stock)]
         return steps[0] - steps[1] if torch.equal(ours, theirs) else "other weights"

@@ -1,73 +1,101 @@
-"""Names the call of a framework's training, so that a restarted script's trainings can be told apart."""
+"""Describes the call of a framework's training, so that a restarted script's trainings can be told apart."""
 
 import ast
 import inspect
 import linecache
 import sys
+import threading
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 from traceback import walk_stack
 from types import FrameType
+from typing import Any, NamedTuple
 
+from elasticjob.training.frameworks import variables
 from elasticjob.training.frameworks.callers import is_framework, is_installed, locals_of
 from elasticjob.training.model_state import digests
 
 _PLAIN = (int, float, str, PurePath)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_PARSERS = ("click", "fire", "typer")  # they call `main` once, but from a loop
 
 
-def describe() -> str | None:
-    """Returns a digest of the script's lines that have led to the adapter, and of the variables of the loops there.
+class CallSite(NamedTuple):
+    """Where the script calls a training."""
 
-    A function's arguments count too if its caller does not name it, as with `map`. Only numbers, strings and paths do.
-    It returns None if those may be the same in two turns of a loop.
+    name: str | None  # a digest, or None if it may be the same in two turns of a loop
+    variables: dict[str, str]  # digests of the script's variables, if the call is in a loop
+    program: str  # a digest of the script's arguments and of its files on the stack, which shows an edit
+
+
+def describe() -> CallSite:
+    """Describes the script's calls that have led to the adapter.
+
+    The name covers those calls and the variables that the loops around them count with. A function's arguments count
+    too if its caller does not name it, as with `map`. Only numbers, strings and paths do.
     """
-    places, caller = [], ""
+    places, caller, inputs, sources = [], "", {}, []
+    # A thread's stack does not show the loop that has started it, as in a sweep's agent.
+    all_turns: list[dict[str, str]] = [] if threading.current_thread() is threading.main_thread() else [{}]
     for frame, line in reversed(list(walk_stack(sys._getframe(1)))):
-        module = frame.f_globals.get("__name__") or ""
+        module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
         if module.startswith(f"{__package__}."):
             break
-        if not is_framework(module):
-            turns = _turns(frame, line)
-            if not all(turns) and not is_installed(module):  # a parser of arguments may call `main` from a loop
-                return None
-            is_named = f"{frame.f_code.co_name}(" in caller
-            arguments = {} if is_named else _plain_values(frame, inspect.getargs(frame.f_code).args)
-            places.append(f"{Path(frame.f_code.co_filename).name}:{line} {arguments} {turns}")
+        if not (is_framework(module) or module.partition(".")[0] in _PARSERS):
+            nodes, known = _nodes_of(frame), locals_of(frame)
+            loops = [node for node in nodes if isinstance(node, _LOOPS) and node.lineno <= line <= _last_line(node)]
+            turns = [_turn(loop, known) for loop in loops] if nodes else [{}]  # without a source, any line may loop
+            arguments = {} if f"{function}(" in caller else _plain_values(known, inspect.getargs(frame.f_code).args)
+            places.append(f"{Path(frame.f_code.co_filename).name}:{line}:{frame.f_lasti} {arguments} {turns}")
+            all_turns += turns
+            if not is_installed(module):
+                sources.append(linecache.getlines(frame.f_code.co_filename))
+                results = _assigned_only_later(nodes, line)
+                inputs[function] = {name: value for name, value in known.items() if name not in results}
         caller = linecache.getline(frame.f_code.co_filename, line)
-    return digests.of(places)  # an argument may be a secret
+    found = variables.digests_of(inputs) if all_turns else {}
+    program = digests.of([variables.digests_of({"sys": {"argv": sys.argv[1:]}}), sources])
+    return CallSite(digests.of(places) if all(all_turns) else None, found, program)
 
 
-def _turns(frame: FrameType, line: int) -> list[dict[str, str]]:
-    """Returns the variables that name the turn of each of the function's loops around that line. One may have none."""
+def _nodes_of(frame: FrameType) -> list[Any]:
+    """Returns the syntax nodes of the frame's function, and none if its source can't be read."""
     try:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
     except SyntaxError:  # the file is being edited
-        return [{}]
-    if not tree.body:  # without the source, any line may be in a loop
-        return [{}]
-    first = frame.f_code.co_firstlineno
-    loops = (node for node in ast.walk(tree) if isinstance(node, _LOOPS))
-    return [_turn(loop, frame) for loop in loops if first <= loop.lineno <= line <= (loop.end_lineno or 0)]
+        return []
+    first, last = frame.f_code.co_firstlineno, max(line or 0 for *_, line in frame.f_code.co_lines())
+    return [node for node in ast.walk(tree) if first <= getattr(node, "lineno", 0) <= last]
 
 
-def _turn(loop: ast.AST, frame: FrameType) -> dict[str, str]:
+def _last_line(node: Any) -> int:
+    return node.end_lineno or 0
+
+
+def _assigned_only_later(nodes: list[Any], line: int) -> set[str]:
+    """Returns the variables that hold the results of an earlier turn, which a restarted script may lack."""
+    stores = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return {node.id for node in stores} - {node.id for node in stores if node.lineno < line} - arguments
+
+
+def _turn(loop: ast.AST, known: dict[str, Any]) -> dict[str, str]:
+    """Returns the variables that name the loop's turn, and none if only an object may differ from turn to turn."""
     match loop:
         case ast.While(test=test):
-            return _plain_values(frame, _names(test))
+            return _plain_values(known, _names(test))
         case ast.For(target=ast.Tuple(elts=[count, *_]), iter=ast.Call(func=ast.Name(id="enumerate"))):
             names = _names(count)
         case _:
             names = [name for part in getattr(loop, "generators", [loop]) for name in _names(part.target)]
-    values = _plain_values(frame, names, with_flags=True)
-    return values if values.keys() == set(names) else {}  # or only an object may differ from turn to turn
+    values = _plain_values(known, names, with_flags=True)
+    return values if values.keys() == set(names) else {}
 
 
 def _names(node: ast.AST) -> list[str]:
     return [found.id for found in ast.walk(node) if isinstance(found, ast.Name)]
 
 
-def _plain_values(frame: FrameType, names: Iterable[str], with_flags: bool = False) -> dict[str, str]:
-    known = locals_of(frame)
+def _plain_values(known: dict[str, Any], names: Iterable[str], with_flags: bool = False) -> dict[str, str]:
     values = {name: known[name] for name in names if isinstance(known.get(name), _PLAIN)}
     return {name: str(value) for name, value in values.items() if with_flags or type(value) is not bool}

@@ -26,6 +26,7 @@ from elasticjob.training.frameworks.origin import (
 )
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state import attributes
+from elasticjob.training.frameworks.settings import Settings, require_same
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import optimizers
 from elasticjob.training.model_state.replica import POSITIONS, Replica, Tree
@@ -44,11 +45,12 @@ class Training(NamedTuple):
     weights: str  # the model's `fingerprint` at the call, before the framework has loaded or sharded it
     model: Callable[[], nn.Module]
     best: Callable[[], Iterable[str | None]]  # the paths of its best checkpoints so far
+    settings: Callable[[], Settings]  # known once the framework has made its optimizers and its loaders
 
     def request(self, asked: str | os.PathLike[str] | None = None) -> Request:
         """Describes the call. A Lightning module may get its weights only during the setup."""
         weights = self.weights or fingerprint(self.model())
-        return Request(os.fspath(asked) if asked else None, call_site.describe(), self.length, weights)
+        return Request(os.fspath(asked) if asked else None, *call_site.describe(), self.length, weights)
 
 
 class Pointers(Checkpoints):
@@ -67,6 +69,7 @@ class Pointers(Checkpoints):
         """
         super().__init__(Mounted(Path()), interval=0, keep=3)
         self.training, self._best = training, best
+        self.settings: Settings = {}  # those that the training has begun with in this process
         self.move_to(output)
 
     def move_to(self, output: str) -> None:
@@ -103,6 +106,12 @@ class Pointers(Checkpoints):
             return self.origin.instead_of(request.path)
         return request.path
 
+    def require_settings_of(self, pointer: Tree, with_rates: bool = True) -> None:
+        """Raises if that checkpoint was trained with other settings. Only rank 0's are recorded."""
+        if rank() == 0:
+            compared = {name: value for name, value in self.settings.items() if with_rates or type(value) is int}
+            require_same(compared, pointer.get("settings", {}), pointer["path"])
+
     def forget_after(self, step: int) -> None:
         """Stops pointing to the checkpoints of later steps, because those steps may not have been exact."""
         for saved, name in self.folder.checkpoints():
@@ -133,7 +142,7 @@ class Pointers(Checkpoints):
 
     def _pointer(self, step: int, path: str) -> Tree:
         needs = {str(best): modified(best) for best in self._best() if best}
-        return {"step": step, "path": path, "sign": modified(path), "needs": needs}
+        return {"step": step, "path": path, "sign": modified(path), "needs": needs, "settings": self.settings}
 
     def _write(self, tree: Tree) -> None:
         super()._write(tree)
@@ -147,11 +156,11 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     is_sharded = False  # then all ranks take part in each save and each load
 
-    def __init__(self, output: str, settings: dict[str, int], training: Training) -> None:
+    def __init__(self, output: str, sizes: dict[str, int], training: Training) -> None:
         if is_url(output):
             raise UnsupportedScript(f"The checkpoints go to the URL {output}", "Use a folder that all nodes share")
         super().__init__(output, best=training.best)
-        self._settings = settings
+        self._sizes = sizes
         self._model, self._request = training.model(), training.request()
         self.positions: Callable[[], Tree] = dict  # the replica's, as of its last commit
         self.check_state: Callable[[], None] = do_nothing  # it raises if a checkpoint would lack some of the state
@@ -170,7 +179,8 @@ class FrameworkCheckpoints(Pointers, ABC):
 
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
         if rank() == 0:
-            if recognize(self._request, self.origins()):
+            # While a rank holds the state, this process may have loaded as another rank, with other variables.
+            if recognize(self._request if after < 0 else self._request._replace(variables={}), self.origins()):
                 raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
             self.origin.keep(self._request)
         found = self.folder.checkpoints()
@@ -178,6 +188,7 @@ class FrameworkCheckpoints(Pointers, ABC):
             with suppress(Torn), self._putting_aside_if_torn(step, name):
                 pointer = self._read(name) if step > after else None
                 if pointer and (path := Path(pointer["path"])).exists():
+                    self.require_settings_of(pointer)
                     replica.begin_change()
                     with optimizers.exact_loading():
                         replica.step = self._load_into_framework(path)
@@ -197,15 +208,15 @@ class FrameworkCheckpoints(Pointers, ABC):
         """Returns what is added to a framework's checkpoint: the loop's state, and the settings that it depends on."""
         self.check_state()
         loop = loop | {"numbers": attributes.encode(loop["numbers"])}
-        return {"version": VERSION, "settings": self._settings, "loop": loop}
+        return {"version": VERSION, "settings": self._sizes, "loop": loop}
 
     def unwrap(self, added: dict[str, Any], path: Path) -> dict[str, Any]:
         """Returns the loop's state from what `wrap` added. Raises if the format version or the settings differ."""
         if added["version"] != VERSION:
             raise ValueError(f"{path} has format version {added['version']}, and this elasticjob reads {VERSION}.")
-        if added["settings"] != self._settings:
+        if added["settings"] != self._sizes:
             raise UnsupportedScript(
-                f"The script has {self._settings}, but {path} was trained with {added['settings']}. "
+                f"The script has {self._sizes}, but {path} was trained with {added['settings']}. "
                 "Samples would be repeated or skipped",
                 "Restore those settings",
             )

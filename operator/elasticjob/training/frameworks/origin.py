@@ -6,6 +6,7 @@ the trainings that it has finished. The next one must not be taken for one of th
 """
 
 import hashlib
+import io
 import json
 import logging
 import os
@@ -14,9 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from elasticjob.training.model_state import digests, sharding
+from elasticjob.training.model_state import digests, generators, sharding
+from elasticjob.training.storage import archives
 from elasticjob.training.storage.backends import Storage
 from elasticjob.training.storage.checkpoints import VERSION
 
@@ -24,7 +27,7 @@ log = logging.getLogger(__name__)
 
 SHARDED = "sharded"  # stands for the weights of a save that has no `fingerprint`
 
-_FILE, _ENDED, _OWN = "origin.json", "ended", "own"
+_FILE, _ENDED, _OWN, _GENERATORS = "origin.json", "ended", "own", "generators"
 _TRAINERS_FILES = ("*.safetensors", "*.pt", "trainer_state.json")  # a callback may add others to a checkpoint later
 _ELEMENTS = 16  # of each parameter, in a fingerprint
 
@@ -34,6 +37,8 @@ class Request(NamedTuple):
 
     path: str | None  # the checkpoint to begin from
     call_site: str | None  # None if the script's calls can't be told apart
+    variables: dict[str, str]  # digests of the script's, if the call is in a loop
+    program: str  # a digest that changes when the script or its arguments are edited
     length: str  # its limits in steps and in epochs
     weights: str  # the `fingerprint` of the model that it passes
 
@@ -56,7 +61,20 @@ class Origin:
         """Deletes the record if the training has never saved, and returns whether it has done so."""
         if is_unused := not self._folder.exists(_OWN):
             self._folder.remove(_FILE)
+            self._folder.remove(_GENERATORS)
         return is_unused
+
+    def repeat_generators(self, follows_another: bool) -> None:
+        """Gives this rank the RNG states that it first began with, if another training came before this one.
+
+        A script that skips that training skips its draws too.
+        """
+        if self._folder.exists(name := f"{_GENERATORS}/{os.environ.get('RANK', 0)}.pt"):
+            with self._folder.reading(name) as file:
+                generators.write(torch.load(io.BytesIO(file.read()), weights_only=True))
+        elif follows_another:
+            with suppress(OSError), self._folder.writing(name) as file:
+                archives.save(generators.read_all(), file)
 
     def note_own(self, path: str, model: nn.Module) -> None:
         """Records that the training writes that model to that checkpoint, or raises `OSError`."""
@@ -92,7 +110,9 @@ class Origin:
     def read(self) -> dict[str, Any]:
         """Returns the record, which is empty if there is none. Any other error is raised."""
         with suppress(FileNotFoundError, NotADirectoryError), self._folder.reading(_FILE) as file:
-            return dict(json.load(file))
+            record: dict[str, Any] = json.load(file)
+            archives.check_version(record, VERSION, _FILE)
+            return record
         return {}
 
 
@@ -100,15 +120,19 @@ def recognize(request: Request, trainings: Sequence[Origin]) -> int:
     """Returns the index of the recorded training that the script asks for, or `len(trainings)` if it is a new one.
 
     `trainings` are those that this process has yet to call or skip. The first can't have been skipped unless it has
-    ended. If it has, the call site decides. A script may also resume a training in another line than it began it in,
-    so a training counts too if it has the same length and has written the checkpoint that the script asks for.
+    ended. If it has, the call site decides. Either way a call in a loop must have the same variables, because a search
+    may draw other hyperparameters in each start. A script may also resume a training in another line than it began it
+    in, so a training counts too if it has the same length and has written the checkpoint that the script asks for.
     """
-    if len(trainings) < 2 and not any(training.has_ended() for training in trainings):
+    if not trainings:
         return 0
     records = [training.read() for training in trainings]
-    sites = [record.get("call_site") for record in records]
-    if request.call_site and sites.count(request.call_site) == 1:
-        return sites.index(request.call_site)
+    alike = [index for index, record in enumerate(records) if _is_alike(request, record)]
+    if len(trainings) == 1 and not trainings[0].has_ended() and alike:
+        return 0
+    at_site = [index for index in alike if request.call_site and records[index].get("call_site") == request.call_site]
+    if len(at_site) == 1:
+        return at_site[0]
     for index in reversed(range(len(trainings))):
         if records[index].get("length") == request.length and trainings[index].has_written(request.path):
             return index
@@ -137,6 +161,16 @@ def modified(path: str) -> int:
         files = [file for pattern in _TRAINERS_FILES for file in Path(path).glob(pattern)]
         return max(file.stat().st_mtime_ns for file in files or [Path(path)])
     return 0
+
+
+def _is_alike(request: Request, record: dict[str, Any]) -> bool:
+    """Whether the variables that both calls have are the same. A script that skips a training lacks some.
+
+    An edit excuses a difference, or it would cost the checkpoints. `settings` refuses the edits that matter.
+    """
+    if request.call_site and request.program != record.get("program"):
+        return True
+    return all(record.get("variables", {}).get(path, value) == value for path, value in request.variables.items())
 
 
 def _digest(path: str) -> str:

@@ -1,9 +1,12 @@
 """A job with no complete checkpoint never resumes from one of its own, and never takes one training for another."""
 
+import argparse
 import collections
 import itertools
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 
@@ -16,7 +19,8 @@ from elasticjob.training.frameworks.held import checkpoints
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ELASTICJOB_RUN_ID", "run")
-    monkeypatch.setattr(call_site, "is_installed", lambda module: module != __name__)  # this file is the script
+    monkeypatch.setattr(call_site, "is_framework", lambda module: module != __name__)  # this file is the script
+    monkeypatch.setattr(call_site, "is_installed", lambda module: False)
     monkeypatch.chdir(tmp_path)
     for name in ("earlier", "own", "other"):
         (tmp_path / name).touch()
@@ -28,8 +32,8 @@ def start(monkeypatch):
 
     def begin(*asked, weights="first"):
         monkeypatch.setattr(checkpoints, "_trainings", collections.Counter())
-        monkeypatch.setattr(call_site, "describe", map(str, itertools.count()).__next__)
-        call = Training("8 steps", weights, torch.nn.Module, list)
+        monkeypatch.setattr(call_site, "describe", ((str(line), {}, "") for line in itertools.count()).__next__)
+        call = Training("8 steps", weights, torch.nn.Module, list, dict)
         trainings = [checkpoints.Held("out", call, lambda: torch.device("cpu")) for _ in asked]
         for training, path in zip(trainings, asked, strict=True):
             training.begin(path)
@@ -102,16 +106,17 @@ def test_naming_a_call_site_shows_no_secret_keeps_no_model_alive_and_spares_the_
         model, settings = torch.nn.Module(), locals() if keeps_locals else {}
         site, reference = call_site.describe(), weakref.ref(model)
         del model
-        return token in site, reference() is None, "token" in settings
+        return token in str(site), reference() is None, "token" in settings
 
     assert list(map(main, ["secret"] * 2, [False, True])) == [(False, True, False), (False, False, True)]
 
 
 def test_an_argument_that_differs_between_starts_does_not_hide_a_training():
     def train(name):
-        return call_site.describe()
+        return call_site.describe().name
 
-    first, second = train("at noon"), train("at one")
+    names = iter(["at noon", "at one"])
+    first, second = itertools.starmap(lambda: train(next(names)), [(), ()])
     assert first == second is not None
 
 
@@ -122,17 +127,53 @@ def test_a_model_may_have_a_method_named_param_groups():
 
 
 def test_call_sites_differ_by_line_and_by_turn_and_are_unknown_in_a_loop_that_names_no_turn():
-    sites = [call_site.describe()]
-    sites += [call_site.describe()]
+    sites = [call_site.describe().name]
+    sites += [call_site.describe().name]
     for _fold, _rows in enumerate([[], []]):
-        sites += [call_site.describe()]
+        sites += [call_site.describe().name]
     turn = 0
     while (turn := turn + 1) < 3:
-        sites += [call_site.describe()]
+        sites += [call_site.describe().name]
     assert len(set(sites) - {None}) == 6
     for _steps, _rows in [(8, [])]:
-        assert call_site.describe() is None
+        assert call_site.describe().name is None
     is_done = False
     while not is_done:
-        assert call_site.describe() is None
+        assert call_site.describe().name is None
         is_done = True
+
+
+def test_a_call_in_a_thread_is_unknown_since_its_loop_is_out_of_sight():
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(lambda: call_site.describe().name).result() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second", "is_another"),
+    [
+        ("rate", 0.1, 0.2, True),
+        ("optimizer", "adam", "sgd", True),
+        ("layers", [8, 8], [8, 8, 8], True),
+        ("rows", numpy.arange(900), numpy.arange(900)[::-1], True),
+        ("config", {"model": argparse.Namespace(dropout=0.1)}, {"model": argparse.Namespace(dropout=0.2)}, True),
+        ("start_time", 1.5, 2.5, False),
+        ("name", "run-2027-01-01-0900", "run-2027-01-01-1000", False),
+        ("resume_from", "a", "b", False),
+    ],
+)
+def test_a_call_in_a_loop_is_another_training_if_its_hyperparameters_differ(name, first, second, is_another):
+    def variables_with(**settings):
+        for _fold in range(1):
+            result = origin.Request(None, *call_site.describe(), "", "")  # an earlier turn's result does not count
+        return result
+
+    ours, theirs = variables_with(**{name: first}), variables_with(**{name: second})
+    assert origin._is_alike(ours, theirs._asdict()) is not is_another
+    assert origin._is_alike(ours._replace(program="edited"), theirs._asdict())
+
+
+def test_a_record_of_a_later_version_is_refused(start, tmp_path):
+    start(None)
+    (tmp_path / "out/.elasticjob/run/origin.json").write_text('{"version": 2}')
+    with pytest.raises(ValueError, match="format version 2"):
+        start(None)

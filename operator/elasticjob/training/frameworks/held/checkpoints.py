@@ -63,11 +63,13 @@ class Held:
         self._output, self._training, self._device = output, training, device
         self._keeps_casts, self._is_new, self._has_begun = thread_locals.keeps_casts(), False, False
         self._signalled, self._steps_to_vote, self._last_vote = threading.Event(), 1, (time.monotonic(), 1)
+        self._found: Tree | None = None  # the pointer to resume from
         self.is_stopping = False
 
     def begin(self, asked: str | os.PathLike[str] | None) -> None:
         """Finds out which of the script's trainings this is. `asked` is the checkpoint that the script names."""
         self._request = self._training.request(asked)
+        self._follows_another = any(_trainings.values())
         number = _trainings[folder := os.path.realpath(self._output)]
         if rank() == 0:
             origins = Pointers(self._output, number).origins()
@@ -78,6 +80,18 @@ class Held:
         self._pointers, _trainings[folder] = Pointers(self._output, number, self._training.best), number + 1
         self._pointers.origin.keep(self._request)  # in case the nodes don't share the folder
         self._has_begun = True
+
+    def note_settings(self) -> None:
+        """Records the settings that are set up so far. The first value of each counts."""
+        self._pointers.settings = self._training.settings() | self._pointers.settings
+
+    def check_settings(self) -> None:
+        """Raises if the checkpoint from `find` has other settings. Call it once the training is set up."""
+        self.note_settings()
+        if self._found:
+            # An earlier training may have searched for the rates, with another result in each start.
+            is_edited = self._pointers.origin.read().get("program") != self._request.program
+            self._pointers.require_settings_of(self._found, with_rates=is_edited or not self._follows_another)
 
     def end(self) -> None:
         """Records that the training has returned, so that a restarted script may skip it."""
@@ -99,6 +113,7 @@ class Held:
         step = pointer["step"] if pointer else -1
         if self._highest(step, -step) != [step, -step] or pointer is None or step == 0:
             return None
+        self._found = pointer
         if "ranks" not in pointer:
             table = pointer.get("generators", {})
             return Resumption(
@@ -111,11 +126,13 @@ class Held:
 
     def path_to_begin_from(self) -> str | None:
         """Returns the checkpoint to begin from, if any, when `find` has found none."""
+        self._pointers.origin.repeat_generators(self._follows_another)
         return self._pointers.path_to_begin_from(self._request)
 
     def path_of_the_first_start(self) -> str | None:
         """Returns the checkpoint to begin from if the job's saves can't be followed, so that any may be its own."""
         asked, origin = self._request.path, self._pointers.origin
+        origin.repeat_generators(self._follows_another)
         if not (asked and (loading.steps_taken or origin.read())):
             return asked
         first = origin.instead_of(asked)

@@ -146,6 +146,7 @@ class _Training:
         loaders = fit._combined_loader.flattened if fit._combined_loader is not None else []
         if len(loaders) != 1:
             raise UnsupportedScript(f"The script trains on {len(loaders)} DataLoaders", "Use one")
+        settings = self._training.settings()  # before the hooks, as in a held job
         loader = self._loader = FirstBatches(loaders[0], self._full_size, self._position)
         fit._combined_loader.flattened, loaders[0]._iterator = [loader], None  # which ends its persistent workers
         iter(fit._data_fetcher)
@@ -158,6 +159,7 @@ class _Training:
         self._loop = Loop(trainer, loader, script_state(trainer))
         self._loop.script.fingerprints["the sampler's seed"] = loader.seed
         self._checkpoints = LightningCheckpoints(trainer, self._loop, self._output, loader.settings, self._training)
+        self._checkpoints.settings = settings
         if self._resumed:
             self._checkpoints.resume_as_the_script_asks(self._resumed, Path(trainer.ckpt_path))
             self._resumed = {}

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import callers, settings
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
 from elasticjob.training.frameworks.lightning import results
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.origin import fingerprint
-from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.frameworks.patches import is_a, replaced
 from elasticjob.training.storage import archives
 from elasticjob.training.storage.backends import renaming
 
@@ -25,8 +26,8 @@ ADDED = "elasticjob"  # the key in a checkpoint
 class LightningCheckpoints(FrameworkCheckpoints):
     """Saves and loads with Lightning's own methods, and adds one key to each checkpoint."""
 
-    def __init__(self, trainer: Any, loop: Loop, output: str, settings: dict[str, int], training: Training) -> None:
-        super().__init__(output, settings, training)
+    def __init__(self, trainer: Any, loop: Loop, output: str, sizes: dict[str, int], training: Training) -> None:
+        super().__init__(output, sizes, training)
         self._trainer, self._loop = trainer, loop
         self._save_with_strategy = trainer.strategy.save_checkpoint
         self.saves = 0  # how many the script has asked for; the same on every rank
@@ -139,7 +140,24 @@ def training_of(trainer: Any, model: Any) -> Training:
     def best() -> list[str | None]:
         return [getattr(callback, "best_model_path", None) for callback in trainer.checkpoint_callbacks]
 
-    return Training(length, fingerprint(model), lambda: model, best)
+    accumulation = {"accumulate_grad_batches": trainer.accumulate_grad_batches}
+    return Training(length, fingerprint(model), lambda: model, best, lambda: _settings_of(trainer) | accumulation)
+
+
+def _settings_of(trainer: Any) -> settings.Settings:
+    """Returns the rates and the sizes of the data, unless a resumed script may rightly set those up otherwise."""
+    owners = [trainer.lightning_module, *filter(None, [trainer.datamodule]), *trainer.callbacks]
+    hooks = [getattr(owner, name, None) for owner in owners for name in ("on_load_checkpoint", "load_state_dict")]
+    if (
+        trainer.reload_dataloaders_every_n_epochs
+        or any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in trainer.callbacks)
+        or any(hook and not callers.is_framework(hook.__module__) for hook in hooks)
+    ):
+        return {}
+    found = settings.of_optimizers(trainer.optimizers)
+    for number, loader in enumerate(trainer.fit_loop._combined_loader.flattened):
+        found |= settings.of_data(getattr(loader, "dataset", None), getattr(loader, "batch_size", None), number)
+    return found
 
 
 def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

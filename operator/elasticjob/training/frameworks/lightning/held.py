@@ -150,6 +150,7 @@ class _Training:
     def _start(self, start: Any, loaders: Any) -> Any:
         """Starts the loaders. Lightning does that for the first epoch before training begins, so it resumes here."""
         if loaders is self._fit._combined_loader:
+            self._held.note_settings()  # before the batch size is restored
             record = self._resumed.record if self._resumed and not hasattr(self, "_script") else None
             if record and record["epoch_has_begun"] and record["epoch"] == 0:
                 order.restore_order(loaders.flattened, record["order"]["at iter"])
@@ -177,6 +178,7 @@ class _Training:
         """Runs `on_run_start`, and gives a resumed training what its checkpoint lacks."""
         trainer, resumed = self._trainer, self._resumed
         self._loading.close()
+        self._held.check_settings()
         go_back = hooks.settings_of(trainer.optimizers)
         on_run_start()
         self._script = loop.script_state(trainer, with_lightnings_callbacks=False)  # which resume by themselves

@@ -12,6 +12,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from elasticjob.training.compat import functions
+from elasticjob.training.frameworks import settings
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
 from elasticjob.training.frameworks.origin import fingerprint
@@ -32,6 +33,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         self._trainer, self._loop, self._loader = trainer, loop, loader
         self._save_with_trainer = trainer._save_checkpoint
         super().__init__(trainer.args.output_dir, loader.settings, training)
+        self.settings = training.settings()
         self.ask_for(resume_from)
 
     def move_to(self, output: str) -> None:
@@ -149,9 +151,15 @@ class TrainerCheckpoints(FrameworkCheckpoints):
 
 def training_of(trainer: Any) -> Training:
     """Describes the Trainer's next call of `train()`."""
-    length = f"{trainer.args.max_steps} steps, {trainer.args.num_train_epochs} epochs"
+    args = trainer.args
+    known = settings.of_data(trainer.train_dataset, args.per_device_train_batch_size)
+    known |= {"gradient_accumulation_steps": args.gradient_accumulation_steps, "weight_decay": float(args.weight_decay)}
     return Training(
-        length, fingerprint(trainer.model), lambda: trainer.model, lambda: [trainer.state.best_model_checkpoint]
+        length=f"{args.max_steps} steps, {args.num_train_epochs} epochs",
+        weights=fingerprint(trainer.model),
+        model=lambda: trainer.model,
+        best=lambda: [trainer.state.best_model_checkpoint],
+        settings=lambda: settings.of_optimizers([trainer.optimizer]) | known,
     )
 
 

@@ -43,7 +43,7 @@ def adapt(module: Any) -> None:
     @functools.wraps(train)
     def train_held(trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **more: Any) -> Any:
         loading.note_training()
-        if trial is not None:  # a hyperparameter search chooses other trials when it starts again
+        if trial is not None and trainer.hp_search_backend:  # Trainer's own search begins each trial anew
             return train(trainer, resume_from_checkpoint, trial, *rest, **more)
         folder = Path(trainer.args.output_dir).absolute()
         if resume_from_checkpoint is True:
@@ -136,6 +136,7 @@ class _Training:
         """Runs `on_train_begin`. On resuming, it restores what the checkpoint lacks and does what was due there."""
         trainer = self._trainer
         self._loading.close()
+        self._held.check_settings()
         go_back = hooks.settings_of([trainer.optimizer])
         trainer.control = self._stock["on_train_begin"](*arguments)
         self._script = loop.script_state(trainer, self._loader, _OF_THIS_START)
