@@ -53,7 +53,7 @@ async def _run(options: argparse.Namespace) -> None:
             options.kubeconfig is not None,
         )
         settings, facts = options.settings, ClusterFacts(api, options.settings)
-        jobs = JobRegistry(lambda body: Reconciler(body, api, JobThrottle(shared), settings, facts, tunnelled), facts)
+        jobs = JobRegistry(lambda job: Reconciler(job, api, JobThrottle(shared), settings, facts, tunnelled), facts)
         if options.health_port:
             try:
                 await stack.enter_async_context(monitoring.serving(options.health_port, jobs, shared.is_leading))

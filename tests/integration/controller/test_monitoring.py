@@ -34,7 +34,7 @@ def test_liveness_fails_while_a_pass_is_stuck(api, namespace, monkeypatch):
         kube, shared = await Kube.connect(Path(api.kubeconfig)), SharedThrottle(Settings().api_limit, lambda: True)
         facts = ClusterFacts(kube, Settings())
         jobs = JobRegistry(
-            lambda body: reconciler.Reconciler(body, kube, JobThrottle(shared), Settings(), facts, tunnelled=True),
+            lambda job: reconciler.Reconciler(job, kube, JobThrottle(shared), Settings(), facts, tunnelled=True),
             facts,
         )
         async with monitoring.serving(port, jobs, shared.is_leading), aiohttp.ClientSession() as http:

@@ -1,5 +1,6 @@
 """Caches one job and its children."""
 
+import json
 import math
 import random
 import time
@@ -26,13 +27,19 @@ def watched_children(settings: Settings) -> tuple[str, ...]:
     return ("pods", "services", "endpointslices", *(["networkpolicies"] if settings.operator_peer else []))
 
 
-def trim_job(body: Json) -> Json:
-    """Returns the job without managedFields and annotations, which are large and which nothing reads.
+class StoredJob:
+    """One version of a job as the API server has it. It is kept as text, which takes a tenth of the memory."""
 
-    That is safe, because the API server does not change the metadata on a write of the status.
-    """
-    metadata = {name: value for name, value in body["metadata"].items() if name not in ("managedFields", "annotations")}
-    return body | {"metadata": metadata}
+    __slots__ = ("has_status", "is_deleting", "name", "namespace", "text", "uid", "version")
+
+    def __init__(self, body: Json) -> None:
+        # These are large and nothing reads them. A write of the status does not change the metadata.
+        metadata = {
+            key: value for key, value in body["metadata"].items() if key not in ("managedFields", "annotations")
+        }
+        self.text, self.version = json.dumps(body | {"metadata": metadata}), version(body)
+        self.uid, self.name, self.namespace = (str(metadata[key]) for key in ("uid", "name", "namespace"))
+        self.has_status, self.is_deleting = "status" in body, "deletionTimestamp" in metadata
 
 
 class JobCache:
@@ -42,22 +49,22 @@ class JobCache:
     """
 
     def __init__(
-        self, body: Json, api: Kube, settings: Settings, facts: ClusterFacts, on_change: Callable[[str], None]
+        self, stored: StoredJob, api: Kube, settings: Settings, facts: ClusterFacts, on_change: Callable[[str], None]
     ) -> None:
-        self.body = body
+        self.stored = stored
         self._watched = watched_children(settings)
         self.caches = {kind: Cache(trim_pod if kind == "pods" else trim_child) for kind in (*self._watched, "secrets")}
         self._listed_at = -math.inf  # so that no pod is missed while the watches are still starting
         self._jitter = random.uniform(0.8, 1.2)
         self._api, self._facts, self._on_change = api, facts, on_change
-        self._uid, self._name, self._namespace = (body["metadata"][key] for key in ("uid", "name", "namespace"))
+        self._uid, self._name, self._namespace = stored.uid, stored.name, stored.namespace
         self._path = client.path(PLURAL, self._namespace, self._name)
         self._parsed: ElasticJob | None = None
         self._deleted = self._listing_required = False
 
     @property
     def job(self) -> ElasticJob:
-        self._parsed = self._parsed or ElasticJob.model_validate(self.body)
+        self._parsed = self._parsed or ElasticJob.model_validate_json(self.stored.text)
         return self._parsed
 
     @property
@@ -68,11 +75,11 @@ class JobCache:
 
     @property
     def gone(self) -> bool:
-        return self._deleted or "deletionTimestamp" in self.body["metadata"]
+        return self._deleted or self.stored.is_deleting
 
     def job_changed(self, body: Json) -> None:
-        if version(body) > version(self.body):
-            self.body, self._parsed = trim_job(body), None
+        if version(body) > self.stored.version:
+            self.stored, self._parsed = StoredJob(body), None
             self._on_change("the job changed")
 
     def child_changed(self, plural: str, body: Json, deleted: bool) -> None:
@@ -90,7 +97,7 @@ class JobCache:
     async def refresh(self) -> None:
         """Lists the job and its children, if that is due."""
         # A job has no children before its first status, and each listing costs the API server the whole namespace.
-        if time.monotonic() < self.relist_at or "status" not in self.body:
+        if time.monotonic() < self.relist_at or not self.stored.has_status:
             return
         self._listing_required = False
         await self._reread_job()
@@ -104,16 +111,17 @@ class JobCache:
             await self._reread_secret()
         self._note_listing()
 
-    async def write_status(self, body: Json, status: Status) -> bool:
-        """Writes the status. Returns False if the job has changed since `body` was read, which voids the decision."""
+    async def write_status(self, stored: StoredJob, status: Status) -> bool:
+        """Writes the status. Returns False if the job has changed since `stored`, which voids the decision."""
+        body = json.loads(stored.text) | {"status": status.to_json()}
         try:
-            self.job_changed(await self._api.send("PUT", f"{self._path}/status", body | {"status": status.to_json()}))
+            self.job_changed(await self._api.send("PUT", f"{self._path}/status", body))
         except ApiError as error:
             if error.status not in (404, 409):
                 raise
             await self._reread_job()
             return False
-        if "status" not in body:
+        if not stored.has_status:
             self._note_listing()
         return True
 

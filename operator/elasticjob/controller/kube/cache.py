@@ -1,9 +1,10 @@
 """Caches one job's children of one kind."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 from elasticjob.api.model import Json
+
+_REMEMBERED_DELETIONS = 256
 
 
 def version(body: Json) -> int:
@@ -20,7 +21,7 @@ class Cache:
     def __init__(self, trim: Callable[[Json], Json] = dict) -> None:
         self._trim = trim
         self._bodies: dict[str, Json] = {}
-        self._deleted: deque[str] = deque(maxlen=256)
+        self._deleted: list[str] = []
         self._listed_version = 0
 
     def __iter__(self) -> Iterator[Json]:
@@ -40,7 +41,7 @@ class Cache:
 
     def remove(self, uid: str) -> None:
         self._bodies.pop(uid, None)
-        self._deleted.append(uid)
+        self._deleted = [*self._deleted, uid][-_REMEMBERED_DELETIONS:]
 
     def replace(self, bodies: Iterable[Json], listed_version: int) -> None:
         """Replaces the contents with a full listing, but keeps objects that are newer than it.

@@ -14,7 +14,7 @@ from elasticjob.controller.children.act import Actor
 from elasticjob.controller.children.dispatch import Dispatcher
 from elasticjob.controller.children.events import EventQueue
 from elasticjob.controller.children.facts import ClusterFacts
-from elasticjob.controller.children.job_cache import JobCache
+from elasticjob.controller.children.job_cache import JobCache, StoredJob
 from elasticjob.controller.children.observe import PodObserver
 from elasticjob.controller.children.scheduling import SchedulingWatches
 from elasticjob.controller.job_log import JobLog
@@ -33,7 +33,7 @@ class KubernetesBackend:
 
     def __init__(
         self,
-        body: Json,
+        stored: StoredJob,
         api: Kube,
         throttle: JobThrottle,
         settings: Settings,
@@ -44,14 +44,14 @@ class KubernetesBackend:
         on_error: Callable[[Exception], None],
     ) -> None:
         api = api.throttled_by(throttle.permit)
-        self.cache = JobCache(body, api, settings, facts, wake)
+        self.cache = JobCache(stored, api, settings, facts, wake)
         self.job: ElasticJob | None = None  # as of the latest pass
         self.has_written = False  # whether that pass wrote the status
-        self._body = body
+        self._stored = stored
         self._write_at = math.inf  # when to write a status update that was deferred
         self._api, self._throttle, self._settings, self._facts, self._log = api, throttle, settings, facts, log
         self._observer = PodObserver(facts.machines.removal_taint)
-        self._warnings = diagnostics.CreationWarnings(api, body["metadata"]["namespace"])
+        self._warnings = diagnostics.CreationWarnings(api, stored.namespace)
         self._link = EtcdLink(api, throttle, tunnelled, wake)
         self._scheduling = SchedulingWatches(api, settings, facts, wake)
         actor = Actor(api, settings, facts, self.cache, self._link, self._scheduling, log)
@@ -75,7 +75,7 @@ class KubernetesBackend:
         await cache.refresh()
         if cache.gone:
             return None
-        self._body, self.job = cache.body, cache.job
+        self._stored, self.job = cache.stored, cache.job
         return await self._snapshot(self.job)
 
     async def logs(self, job: ElasticJob, pods: Sequence[str]) -> Mapping[str, str]:
@@ -87,7 +87,7 @@ class KubernetesBackend:
         if changed and self._throttle.writes_are_scarce and _differ_only_in_progress(status, self.job.status):
             changed, self._write_at = False, time.monotonic() + PROGRESS_SECONDS
         self.has_written = changed
-        if changed and not await self.cache.write_status(self._body, status):
+        if changed and not await self.cache.write_status(self._stored, status):
             return False
         self._log.debug("wrote the status" if changed else "left the status as it is")
         return True

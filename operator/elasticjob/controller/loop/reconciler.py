@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from aiolimiter import AsyncLimiter
 from prometheus_client import Counter, Histogram
 
-from elasticjob.api.model import Json
 from elasticjob.controller.children.facts import ClusterFacts
+from elasticjob.controller.children.job_cache import StoredJob
 from elasticjob.controller.job_log import JobLog
 from elasticjob.controller.kube.backoff import Backoff
 from elasticjob.controller.kube.client import ApiError, Kube
@@ -34,14 +34,20 @@ class Reconciler:
     """Makes passes over one job, each when something wakes it. Each job has its own, so none can hold up another."""
 
     def __init__(
-        self, body: Json, api: Kube, throttle: JobThrottle, settings: Settings, facts: ClusterFacts, tunnelled: bool
+        self,
+        stored: StoredJob,
+        api: Kube,
+        throttle: JobThrottle,
+        settings: Settings,
+        facts: ClusterFacts,
+        tunnelled: bool,
     ) -> None:
-        self.name = f"{body['metadata']['namespace']}/{body['metadata']['name']}"
+        self.name = f"{stored.namespace}/{stored.name}"
         self._log, self._wakeups, self._throttle = JobLog(self.name), Wakeups(), throttle
         self.wake = self._wakeups.wake
         self.wake("its loop has started")
         self.backend = KubernetesBackend(
-            body, api, throttle, settings, facts, tunnelled, self._log, self.wake, self._note_error
+            stored, api, throttle, settings, facts, tunnelled, self._log, self.wake, self._note_error
         )
         self.cache = self.backend.cache
         self._pace = AsyncLimiter(*_PASSES)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.children.facts import ClusterFacts
-from elasticjob.controller.children.job_cache import trim_job
+from elasticjob.controller.children.job_cache import StoredJob
 from elasticjob.controller.loop.reconciler import Reconciler
 from elasticjob.controller.objects.common import owner_uid
 
@@ -17,9 +17,9 @@ class JobRegistry:
     Every replica knows all jobs, so that it can take over at once. Only the leader runs their reconcilers.
     """
 
-    def __init__(self, new_reconciler: Callable[[Json], Reconciler], facts: ClusterFacts) -> None:
+    def __init__(self, new_reconciler: Callable[[StoredJob], Reconciler], facts: ClusterFacts) -> None:
         self._new_reconciler, self._facts = new_reconciler, facts
-        self._bodies: dict[str, Json] = {}
+        self._stored: dict[str, StoredJob] = {}
         self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
         self._leading = False
 
@@ -38,13 +38,13 @@ class JobRegistry:
         uid = body["metadata"]["uid"]
         reconciler, task = self._running.get(uid, (None, None))
         if kind == "DELETED":
-            self._bodies.pop(uid, None)
+            self._stored.pop(uid, None)
             if task:
                 task.cancel()
             return
         if reconciler:
             reconciler.cache.job_changed(body)
-        self._bodies[uid] = reconciler.cache.body if reconciler else trim_job(body)  # one copy serves both
+        self._stored[uid] = reconciler.cache.stored if reconciler else StoredJob(body)  # one copy serves both
         if self._leading and not reconciler:
             self._start(uid)
 
@@ -66,7 +66,7 @@ class JobRegistry:
         """
         self._leading = True
         try:
-            for uid in self._bodies:
+            for uid in self._stored:
                 self._start(uid)
             await self._facts.machines.watch(self._wake_jobs_on)
             await asyncio.Future()
@@ -87,9 +87,9 @@ class JobRegistry:
             del self._running[uid]
             self._facts.jobs -= 1
             if not task.cancelled():  # the job is gone, though no watch may have said so
-                self._bodies.pop(uid, None)
+                self._stored.pop(uid, None)
 
-        reconciler = self._new_reconciler(self._bodies[uid])
+        reconciler = self._new_reconciler(self._stored[uid])
         task = asyncio.create_task(reconciler.run())
         task.add_done_callback(forget)
         self._running[uid] = reconciler, task
