@@ -43,6 +43,16 @@ def test_by_default_jobs_get_policies_and_only_one_namespace_may_read_the_metric
     assert "networkPolicy" not in yaml.safe_load((ROOT / "hack/values.yaml").read_text())
 
 
+def test_the_metrics_are_open_to_the_chosen_namespaces_alone_and_to_nobody_if_there_are_none(api):
+    chosen = render(api, "networkPolicy.metricsFrom[0].namespaceSelector.matchLabels.team=ops")["NetworkPolicy"]
+    assert [rule["from"] for rule in chosen["spec"]["ingress"]] == [
+        [{"namespaceSelector": {"matchLabels": {"team": "ops"}}}]
+    ]
+    text = api.helm("template", "elasticjob", CHART, "--set-json=networkPolicy.metricsFrom=[]").stdout
+    (closed,) = (found for found in yaml.safe_load_all(text) if found and found["kind"] == "NetworkPolicy")
+    assert (closed["spec"]["policyTypes"], closed["spec"].get("ingress")) == (["Ingress"], None)
+
+
 def test_without_policies_the_operator_has_no_rights_to_them(api):
     off = "networkPolicy.enabled=false"
     assert "networkpolic" not in json.dumps(render(api, off)["ClusterRole"])

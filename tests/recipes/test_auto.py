@@ -123,6 +123,9 @@ def test_a_held_job_goes_through_a_loss_and_a_suspension_to_stock_torchruns_weig
 UNDISTURBED = {
     "two backward passes": ([TRAINER, "sharpness"], "two backward passes"),
     "a loss that goes by a kept rank": ([TRAINER, "by_rank"], "keeps for itself (RANK"),
+    "a batch size by trial": ([TRAINER, "finds_batch_size"], "auto_find_batch_size"),
+    "a broadcast while it loads": ([TRAINER, "broadcasts"], "broadcast_object_list"),
+    "a strategy that starts its own processes": ([LIGHTNING, "forks"], "one process to a rank"),
     "a second training": ([TRAINER, "twice"], "trains a second time"),
     "a second training, with the first skipped once it is done": ([TRAINER, "twice", "skips"], "a second time"),
     "an error that only the adapter brings about": ([TRAINER, "needs_stock"], "TypeError: this is not the loader"),

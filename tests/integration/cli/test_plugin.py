@@ -51,6 +51,7 @@ def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, nam
         "--spares=1",
         "--queue=research",
         "--resize-policy=InPlace",
+        "--resume-arg=--resume",
         f"--script={script}",
         "--claim=saved:/saved",
     ]
@@ -67,7 +68,7 @@ def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, nam
     assert pod["containers"] == next(yaml.safe_load_all(printed))["spec"]["template"]["spec"]["containers"]
     assert pod["containers"][0]["command"] == ["torchrun", "/elasticjob-script/my_train.py", "--lr", "1e-3", "-n", "y"]
     assert (job["spec"]["minNodes"], job["spec"]["maxNodes"], job["spec"]["resizePolicy"]) == (2, 8, "InPlace")
-    assert job["spec"]["spares"] == 1
+    assert (job["spec"]["spares"], job["spec"]["resumeArgs"]) == (1, ["--resume"])
     assert pod["containers"][0]["resources"] == {"limits": {"nvidia.com/gpu": 4}}
     assert (code["data"], code["metadata"]["name"]) == (
         {"my_train.py": base64.b64encode(script.read_bytes()).decode()},

@@ -35,6 +35,12 @@ def test_the_library_keeps_its_state_through_changes_a_killed_rank_and_a_network
     job.arm("b", "backward", "SIGKILL")
     job.lose("b")
     assert job.train("ab").lost == 0
+
+    job.drain()
+    job.arm("b", "authenticated", "SIGSTOP")  # just before NCCL starts
+    job.begin("ab")
+    job.lose("b")
+    assert job.train("ab").lost == 0
     assert job.pid("a") == first
     job.finish(4)
     gpus.assert_each_process_used_only_its_own(stage.folder, 4)

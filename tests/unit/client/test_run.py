@@ -44,6 +44,10 @@ def test_dollars_get_past_the_kubelet(tmp_path, typed):
     assert variables["P"] == for_pip["P"] == typed
 
 
+def test_the_resize_policy_is_left_to_the_operator_unless_it_is_given():
+    assert "resizePolicy" not in translate("job", Run(image="i", nodes=1, args=["train.py"]), b"", pytest.fail)[0]
+
+
 def test_resume_args_are_not_escaped_because_they_travel_in_the_order(tmp_path):
     run = Run(image="i", nodes=1, args=["train.py"], resume_args=[*TYPED, tmp_path])
     assert translate("job", run, b"", pytest.fail)[0]["resumeArgs"] == [*TYPED, str(tmp_path)]

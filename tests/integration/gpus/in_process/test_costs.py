@@ -15,6 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from elasticjob.agent.in_worker import shared
 from elasticjob.agent.in_worker.meter import Meter
 from elasticjob.training import connection
 from elasticjob.training.commits import Commits, Listener
@@ -140,13 +141,17 @@ def test_tensor_parallelism_runs_compiled_in_every_round_and_no_round_keeps_memo
 def test_the_time_that_fsdp_waits_for_its_weights_counts_as_waiting(monkeypatch):
     """So the rank that does not wait is the slow one."""
     monkeypatch.setattr(simulated.Stream, "wait_event", lambda *_: time.sleep(0.01))
-    (meter := Meter(memoryview(bytearray(8)).cast("d"), print)).watch_fsdp(None)
+    numbers = memoryview(bytearray(shared.SIZE)).cast("d")
+    (meter := Meter(numbers, list)).watch_fsdp(None)
     with formed_alone(GPU):
         torch.cuda.current_stream().wait_event(torch.cuda.Event())  # as a script's own prefetcher does
         assert not meter._waits_on_gpu
         mesh = init_device_mesh("cuda", (1,))
         fully_shard(Block().to(GPU), mesh=mesh)(torch.ones(4, 64, device=GPU)).sum().backward()
-    assert sum(began.elapsed_time(ended) for began, ended in meter._waits_on_gpu) >= 10
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    meter._before_step(optimizer)
+    meter._after_step(optimizer)
+    assert numbers[shared.place_of(0) + 2] >= 0.01  # the step's seconds in collectives
 
 
 def send_from_gpu_2(_):

@@ -93,6 +93,7 @@ trainer = lightning.Trainer(
     accelerator="cpu",
     devices=1,
     num_nodes=2,
+    strategy="ddp_fork" if "forks" in features else "auto",
     max_epochs=4,
     num_sanity_val_steps=0,
     default_root_dir=FOLDER / "out",

@@ -112,8 +112,12 @@ args = transformers.TrainingArguments(
     save_steps=4,
     save_total_limit=1,
     save_only_model="weights_only" in features,
+    auto_find_batch_size="finds_batch_size" in features,
     report_to=[],
 )
+if "broadcasts" in features and dist.is_initialized():
+    dist.broadcast_object_list(name := [f"from rank {RANK}"])
+    assert name == ["from rank 0"]
 if (FOLDER / "out").is_dir() and not list(FOLDER.glob("out/checkpoint-*")):  # as transformers' own examples do
     assert not list((FOLDER / "out").iterdir()), "the output folder is not empty"
 if "parts" in features:

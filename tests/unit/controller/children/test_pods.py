@@ -63,6 +63,12 @@ def test_the_template_is_kept_as_written():
     assert sum("shm" in mount["mountPath"] for mount in pod["spec"]["containers"][0]["volumeMounts"]) == 1
 
 
+def test_a_pod_prefers_any_machine_to_an_avoided_one():
+    rules = build(avoided=["n"])["spec"]["affinity"]["nodeAffinity"]
+    elsewhere = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["n"]}]}
+    assert rules == {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": elsewhere}]}
+
+
 def test_managed_adds_only_its_installer_and_wraps_the_command():
     spec, expected = build(template=TEMPLATE, launcher="Managed")["spec"], copy.deepcopy(TEMPLATE["spec"])
     assert spec["containers"][0]["command"] == ["/elasticjob/launch", *expected["containers"][0].pop("command")]
