@@ -9,6 +9,7 @@ import os
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -43,11 +44,11 @@ def starts():
     return Path("events").read_text().split().count("start")
 
 
-def with_transformers(model, steps, path, rate=0.05, batch=4, **more):
+def with_transformers(model, steps, path, rate=0.05, batch=4, folder="out", **more):
     from transformers import Trainer, TrainingArguments
 
     options = {"save_steps": 3, "per_device_train_batch_size": batch, "learning_rate": rate, "report_to": []} | more
-    trainer = Trainer(model, TrainingArguments("out", max_steps=steps, use_cpu=True, **options), None, ROWS, ROWS)
+    trainer = Trainer(model, TrainingArguments(folder, max_steps=steps, use_cpu=True, **options), None, ROWS, ROWS)
     trainer.evaluate = lambda **_: {"eval_loss": trainer.state.global_step}  # so the first checkpoint is the best
     trainer._save_rng_state = lambda folder, save=trainer._save_rng_state: (event("save"), save(folder))
     trainer.train(resume_from_checkpoint=path)
@@ -140,6 +141,44 @@ def notes_the_time_in_a_loop(model):
         train(model, 8, None)
 
 
+def resumes_another_trials_checkpoint(model):
+    for _trial in range(1):
+        model[1].p = dropout = 0.1 if is_held and starts() == 1 else 0.3  # noqa: F841
+        train(model, 8, newest())
+
+
+def collects_its_losses(model):
+    losses = []
+    for fold in range(2):
+        train(model if fold else Model(), 6, None, folder=f"out{fold}")
+        losses.append(starts())
+
+
+def is_edited_in_a_loop(model):
+    sys.argv = ["train.py", f"--dropout={0.1 * starts()}"]
+    for _fold in range(1):
+        model[1].p = dropout = 0.1 * starts()  # noqa: F841
+        train(model, 8, None)
+
+
+def run_out_of_memory_above_4(_, arguments, keywords):
+    if len(keywords["x"]) > 4:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def lets_trainer_find_a_batch_size(model):
+    model.register_forward_pre_hook(run_out_of_memory_above_4, with_kwargs=True)
+    train(model, 8, None, batch=5, auto_find_batch_size=True)
+
+
+def finds_a_batch_size(model):
+    model.register_forward_pre_hook(run_out_of_memory_above_4, with_kwargs=True)
+    for batch in (8, 4):
+        with suppress(torch.OutOfMemoryError):
+            train(model, 8, None, batch=batch)
+            break
+
+
 def has_its_rate_edited(model):
     train(model, 8, None, rate=0.05 * starts())
 
@@ -220,6 +259,11 @@ KILLS = {
     "seeds_once": ["step 10"],
     "draws_another_rate_in_each_start": ["step 5", "step 10"],
     "notes_the_time_in_a_loop": ["step 5"],
+    "resumes_another_trials_checkpoint": ["step 5"],
+    "collects_its_losses": ["step 11"],
+    "is_edited_in_a_loop": ["step 5"],
+    "lets_trainer_find_a_batch_size": ["step 5"],
+    "finds_a_batch_size": ["step 5"],
     "has_its_rate_edited": ["step 5"],
     "has_its_batch_size_edited": ["step 5"],
     "keeps_the_best_of_each_fold": ["step 14"],

@@ -18,13 +18,14 @@ from elasticjob.training.model_state import digests
 _PLAIN = (int, float, str, PurePath)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _PARSERS = ("click", "fire", "typer")  # they call `main` once, but from a loop
+_TRIES_BATCH_SIZES = "accelerate.utils.memory"
 
 
 class CallSite(NamedTuple):
     """Where the script calls a training."""
 
     name: str | None  # a digest, or None if it may be the same in two turns of a loop
-    variables: dict[str, str]  # digests of the script's variables, if the call is in a loop
+    variables: dict[str, str]  # digests of those that the loops around the call have set in this turn
     program: str  # a digest of the script's arguments and of its files on the stack, which shows an edit
 
 
@@ -34,28 +35,35 @@ def describe() -> CallSite:
     The name covers those calls and the variables that the loops around them count with. A function's arguments count
     too if its caller does not name it, as with `map`. Only numbers, strings and paths do.
     """
-    places, caller, inputs, sources = [], "", {}, []
+    places, caller, sources, found = [], "", [], {}
     # A thread's stack does not show the loop that has started it, as in a sweep's agent.
-    all_turns: list[dict[str, str]] = [] if threading.current_thread() is threading.main_thread() else [{}]
+    is_in_a_loop = threading.current_thread() is not threading.main_thread()
+    has_a_name = not is_in_a_loop
     for frame, line in reversed(list(walk_stack(sys._getframe(1)))):
-        module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
+        module, code = frame.f_globals.get("__name__") or "", frame.f_code
         if module.startswith(f"{__package__}."):
             break
         if not (is_framework(module) or module.partition(".")[0] in _PARSERS):
             nodes, known = _nodes_of(frame), locals_of(frame)
-            loops = [node for node in nodes if isinstance(node, _LOOPS) and node.lineno <= line <= _last_line(node)]
+            loops = [
+                node for node in nodes if isinstance(node, _LOOPS) and node.lineno <= line <= (node.end_lineno or 0)
+            ]
             turns = [_turn(loop, known) for loop in loops] if nodes else [{}]  # without a source, any line may loop
-            arguments = {} if f"{function}(" in caller else _plain_values(known, inspect.getargs(frame.f_code).args)
-            places.append(f"{Path(frame.f_code.co_filename).name}:{line}:{frame.f_lasti} {arguments} {turns}")
-            all_turns += turns
+            arguments = inspect.getargs(code).args
+            passed = {} if f"{code.co_name}(" in caller else _plain_values(known, arguments)
+            passed = {name: value for name, value in passed.items() if not variables.is_stamp(known[name])}
+            places.append(f"{Path(code.co_filename).name}:{line}:{frame.f_lasti} {passed} {turns}")
             if not is_installed(module):
-                sources.append(linecache.getlines(frame.f_code.co_filename))
-                results = _assigned_only_later(nodes, line)
-                inputs[function] = {name: value for name, value in known.items() if name not in results}
-        caller = linecache.getline(frame.f_code.co_filename, line)
-    found = variables.digests_of(inputs) if all_turns else {}
-    program = digests.of([variables.digests_of({"sys": {"argv": sys.argv[1:]}}), sources])
-    return CallSite(digests.of(places) if all(all_turns) else None, found, program)
+                sources.append(linecache.getlines(code.co_filename))
+                first = 0 if is_in_a_loop else min((loop.lineno for loop in loops), default=line)
+                names = [*(arguments if is_in_a_loop else ()), *_assigned(nodes, range(first, line))]
+                own = variables.digests_of({name: known[name] for name in names if name in known})
+                found |= {f"{path} in {code.co_name}": digest for path, digest in own.items()}
+            is_in_a_loop, has_a_name = is_in_a_loop or bool(turns), has_a_name and all(turns)
+        is_in_a_loop |= module == _TRIES_BATCH_SIZES
+        caller = linecache.getline(code.co_filename, line)
+    program = digests.of([[word for word in sys.argv[1:] if not variables.is_stamp(word)], sources])
+    return CallSite(digests.of(places) if has_a_name else None, found, program)
 
 
 def _nodes_of(frame: FrameType) -> list[Any]:
@@ -68,15 +76,10 @@ def _nodes_of(frame: FrameType) -> list[Any]:
     return [node for node in ast.walk(tree) if first <= getattr(node, "lineno", 0) <= last]
 
 
-def _last_line(node: Any) -> int:
-    return node.end_lineno or 0
-
-
-def _assigned_only_later(nodes: list[Any], line: int) -> set[str]:
-    """Returns the variables that hold the results of an earlier turn, which a restarted script may lack."""
-    stores = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-    arguments = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    return {node.id for node in stores} - {node.id for node in stores if node.lineno < line} - arguments
+def _assigned(nodes: list[Any], lines: range) -> set[str]:
+    """Returns the variables that those lines assign to, as a whole or in part."""
+    targets = (node for node in nodes if node.lineno in lines and isinstance(getattr(node, "ctx", None), ast.Store))
+    return {name for target in targets for name in _names(target)}
 
 
 def _turn(loop: ast.AST, known: dict[str, Any]) -> dict[str, str]:
@@ -84,8 +87,8 @@ def _turn(loop: ast.AST, known: dict[str, Any]) -> dict[str, str]:
     match loop:
         case ast.While(test=test):
             return _plain_values(known, _names(test))
-        case ast.For(target=ast.Tuple(elts=[count, *_]), iter=ast.Call(func=ast.Name(id="enumerate"))):
-            names = _names(count)
+        case ast.For(target=ast.Tuple(elts=[count, item]), iter=ast.Call(func=ast.Name(id="enumerate"))):
+            names = [*_names(count), *_plain_values(known, _names(item))]
         case _:
             names = [name for part in getattr(loop, "generators", [loop]) for name in _names(part.target)]
     values = _plain_values(known, names, with_flags=True)

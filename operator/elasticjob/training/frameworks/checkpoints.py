@@ -20,6 +20,7 @@ from elasticjob.training.frameworks.origin import (
     Origin,
     Request,
     cannot_resume,
+    changed_variable,
     fingerprint,
     modified,
     recognize,
@@ -109,8 +110,7 @@ class Pointers(Checkpoints):
     def require_settings_of(self, pointer: Tree, with_rates: bool = True) -> None:
         """Raises if that checkpoint was trained with other settings. Only rank 0's are recorded."""
         if rank() == 0:
-            compared = {name: value for name, value in self.settings.items() if with_rates or type(value) is int}
-            require_same(compared, pointer.get("settings", {}), pointer["path"])
+            require_same(self.settings, pointer.get("settings", {}), pointer["path"], with_rates)
 
     def forget_after(self, step: int) -> None:
         """Stops pointing to the checkpoints of later steps, because those steps may not have been exact."""
@@ -180,7 +180,10 @@ class FrameworkCheckpoints(Pointers, ABC):
     def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
         if rank() == 0:
             # While a rank holds the state, this process may have loaded as another rank, with other variables.
-            if recognize(self._request if after < 0 else self._request._replace(variables={}), self.origins()):
+            request = self._request if after < 0 else self._request._replace(variables={})
+            if recognize(request, self.origins()):
+                if name := changed_variable(request, self.origin.read()):
+                    raise UnsupportedScript(f"The script begins another training, since {name} has changed")
                 raise UnsupportedScript("The script trains a second time, and a job is one training", "Use two jobs")
             self.origin.keep(self._request)
         found = self.folder.checkpoints()

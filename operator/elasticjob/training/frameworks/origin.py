@@ -89,6 +89,10 @@ class Origin:
     def has_written(self, path: str | None) -> bool:
         return path is not None and self._folder.exists(f"{_OWN}/{_digest(path)}")
 
+    def is_resumed_by(self, request: Request) -> bool:
+        """Whether the script asks to go on from one of this training's checkpoints, up to the same end."""
+        return self.has_written(request.path) and self.read().get("length") == request.length
+
     def has_saved(self, weights: str) -> bool:
         return bool(weights) and self._folder.exists(f"{_OWN}/{weights}")
 
@@ -120,24 +124,50 @@ def recognize(request: Request, trainings: Sequence[Origin]) -> int:
     """Returns the index of the recorded training that the script asks for, or `len(trainings)` if it is a new one.
 
     `trainings` are those that this process has yet to call or skip. The first can't have been skipped unless it has
-    ended. If it has, the call site decides. Either way a call in a loop must have the same variables, because a search
-    may draw other hyperparameters in each start. A script may also resume a training in another line than it began it
-    in, so a training counts too if it has the same length and has written the checkpoint that the script asks for.
+    ended. If it has, the call site decides. A script may also resume a training in another line than it began it in,
+    so a training counts too if it has the same length and has written the checkpoint that the script asks for.
+
+    In each case the variables must agree, because a search may draw other hyperparameters in each start. It raises if
+    an edit may be why they don't, since a new training would overwrite the old one's checkpoints.
     """
     if not trainings:
         return 0
     records = [training.read() for training in trainings]
-    alike = [index for index, record in enumerate(records) if _is_alike(request, record)]
-    if len(trainings) == 1 and not trainings[0].has_ended() and alike:
-        return 0
-    at_site = [index for index in alike if request.call_site and records[index].get("call_site") == request.call_site]
-    if len(at_site) == 1:
-        return at_site[0]
+    changed = [changed_variable(request, record) for record in records]
+    if len(trainings) == 1 and not trainings[0].has_ended():
+        likely = [0]
+    else:
+        likely = [
+            n for n, record in enumerate(records) if request.call_site and record.get("call_site") == request.call_site
+        ]
+    if len(alike := [index for index in likely if not changed[index]]) == 1:
+        return alike[0]
     for index in reversed(range(len(trainings))):
-        if records[index].get("length") == request.length and trainings[index].has_written(request.path):
+        if not changed[index] and trainings[index].is_resumed_by(request):
             return index
-    log.warning("This call is none of the trainings that the job has recorded, so it counts as a new one.")
+    if likely and (name := changed[likely[-1]]):
+        if request.call_site and request.program != records[likely[-1]].get("program"):
+            raise RuntimeError(
+                f"The job can't resume after this edit: {name} has changed. Take that back, or create a new job."
+            )
+        log.warning("This call is a new training, because %s has changed.", name)
+    else:
+        log.warning("This call is none of the trainings that the job has recorded, so it counts as a new one.")
     return len(trainings)
+
+
+def changed_variable(request: Request, record: dict[str, Any]) -> str | None:
+    """Returns a variable that has another value than in the record. One that either of them lacks does not count."""
+    recorded = record.get("variables", {})
+    return next((path for path, digest in request.variables.items() if recorded.get(path, digest) != digest), None)
+
+
+def without_stale_path(request: Request, skipped: Sequence[Origin]) -> Request:
+    """Returns the request without a checkpoint that another trial has left in its place."""
+    for training in skipped:
+        if request.path and changed_variable(request, training.read()) and training.is_resumed_by(request):
+            return request._replace(path=training.instead_of(request.path))
+    return request
 
 
 def fingerprint(model: nn.Module) -> str:
@@ -161,16 +191,6 @@ def modified(path: str) -> int:
         files = [file for pattern in _TRAINERS_FILES for file in Path(path).glob(pattern)]
         return max(file.stat().st_mtime_ns for file in files or [Path(path)])
     return 0
-
-
-def _is_alike(request: Request, record: dict[str, Any]) -> bool:
-    """Whether the variables that both calls have are the same. A script that skips a training lacks some.
-
-    An edit excuses a difference, or it would cost the checkpoints. `settings` refuses the edits that matter.
-    """
-    if request.call_site and request.program != record.get("program"):
-        return True
-    return all(record.get("variables", {}).get(path, value) == value for path, value in request.variables.items())
 
 
 def _digest(path: str) -> str:

@@ -29,9 +29,10 @@ def of_data(dataset: Any, batch_size: Any, number: int = 0) -> Settings:
     return {_numbered(name, number): size for name, size in sizes.items() if type(size) is int}
 
 
-def require_same(current: Settings, saved: Mapping[str, Any], path: str) -> None:
+def require_same(current: Settings, saved: Mapping[str, Any], path: str, with_rates: bool) -> None:
     """Raises if a setting is not the one that the checkpoint at that path was trained with."""
-    if changed := [name for name in current if name in saved and current[name] != saved[name]]:
+    compared = [name for name, value in current.items() if with_rates or type(value) is int]
+    if changed := [name for name in compared if name in saved and current[name] != saved[name]]:
         found = "; ".join(f"{name} is {current[name]}, but was {saved[name]}" for name in changed)
         raise RuntimeError(
             f"The job can't resume from {path} with other settings: {found}. Take that back, or create a new job."

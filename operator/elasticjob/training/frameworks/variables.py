@@ -1,63 +1,90 @@
-"""Reads the script's variables at a call of a training, so that one trial of a search is not taken for another."""
+"""Reads a script's hyperparameters from its variables, so that one trial of a search is not taken for another."""
 
 import dataclasses
+import itertools
 import math
 import re
+import secrets
+import time
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
+
+from torch import Tensor
 
 from elasticjob.training.frameworks.callers import is_installed
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import containers
 from elasticjob.training.model_state import digests
 
-_DEEPEST, _MOST_ELEMENTS, _MOST_ITEMS = 4, 1 << 20, 256
-_OF_ONE_START = re.compile(
-    r"(^|_)(t\d?|tic|now|start(ed)?|(run)?time|timestamp|elapsed|duration|seconds?|port|pid|host(name)?|rank"
-    r"|resum\w*|checkpoint|ckpt|tmp|training)($|_)",
+_DEEPEST, _MOST_VALUES, _MOST_ELEMENTS = 4, 1000, 1 << 20  # for each variable
+_YEAR = 365 * 24 * 3600
+_WITH_HYPERPARAMETERS = ("args", "model", "config", "_hparams")  # of a framework's trainer or model
+_IGNORED = re.compile(
+    r"_.*|training|since|tic|t\d|now|start|started|elapsed|port|pid|host(name)?|((local|global|node)_)?rank"
+    r"|(.*_)?(time|timestamp|id|uuid|dir|workers)|(run|exp|experiment|resume|log|logging|save|report)(_.*)?"
+    r"|(last_|latest_)?(ckpt|checkpoint)(_path)?",
     re.IGNORECASE,
 )
-_DIGITS_OF_A_STAMP = 6  # as in a date or a random id
+_STAMP = re.compile(r"20\d\d\D?\d\d\D?\d\d|\d\d[:_-]\d\d[:_-]\d\d|(?<![.\d])[0-9a-f]{8}")  # a date, a time or an id
 
 
-def digests_of(functions: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """Returns a digest of each number, string and small array in the functions' variables, by a digest of its path.
+def digests_of(variables: Mapping[str, Any]) -> dict[str, str]:
+    """Returns a digest of each number, string and array in those variables, by its path.
 
-    It leaves out what names a start rather than a training, such as the time. The digests are short, as a value may
-    be a secret.
+    It leaves out what may differ between two starts of one training. The digests are short, as a value may be a secret.
     """
-    found = (item for name, variables in functions.items() for item in _inside(name, variables, _DEEPEST))
-    return {digests.of(path): digests.of(value)[:6] for path, value in found}
+    found = {}
+    for name, variable in variables.items():
+        with suppress(Exception):  # a script's object may raise at any touch
+            for path, value in itertools.islice(_inside("", {name: variable}, _DEEPEST), _MOST_VALUES):
+                found[path[1:]] = f"{digests.of_data(value) % (1 << 24):x}"
+    return found
+
+
+def is_stamp(value: Any) -> bool:
+    """Whether a number or a string looks like a time or a random id."""
+    if isinstance(value, int | float):
+        return abs(value - time.time()) < _YEAR
+    return bool(_STAMP.search(str(value)))
 
 
 def _values(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, str | PurePath | Enum):
-        if sum(map(str.isdigit, str(value))) < _DIGITS_OF_A_STAMP:
+    kind = type(value)  # `isinstance` would resolve a lazy proxy
+    if issubclass(kind, int | float | str | PurePath | Enum):
+        if not is_stamp(value):
             yield path, str(value)
-    elif containers.is_number(value) or (containers.is_array(value) and math.prod(value.shape) <= _MOST_ELEMENTS):
-        yield path, value
-    elif not depth or isinstance(value, type):
+    elif kind is Tensor or kind.__module__ == "numpy":
+        if math.prod(getattr(value, "shape", [math.inf])) <= _MOST_ELEMENTS:
+            yield path, value
+    elif not depth or issubclass(kind, type):
         return
-    elif isinstance(value, list | tuple):
+    elif issubclass(kind, list | tuple):
         yield path, len(value)
         yield from _inside(path, dict(enumerate(containers.ends(value))), depth - 1)
-    elif isinstance(value, dict):
-        yield from _inside(path, value if len(value) <= _MOST_ITEMS else {}, depth - 1)
-    elif package_of(type(value)) == "optuna" and type(value).__name__.endswith("Trial"):
-        yield f"{path}.params", value.params
-    elif (
-        isinstance(value, Namespace | SimpleNamespace)
-        or dataclasses.is_dataclass(value)
-        or not is_installed(type(value).__module__)
-    ):
-        yield from _inside(path, getattr(value, "__dict__", {}), depth - 1)
+    elif issubclass(kind, dict):
+        yield from _inside(path, value, depth - 1)
+    elif package_of(kind) == "optuna" and kind.__name__.endswith("Trial"):
+        yield f"{path}.params", value.params or secrets.token_hex()  # a trial with none yet will draw them in training
+    else:
+        yield from _attributes(path, value, depth)
+
+
+def _attributes(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    kind, space = type(value), {}
+    with suppress(AttributeError):
+        space = object.__getattribute__(value, "__dict__")
+    is_record = issubclass(kind, Namespace | SimpleNamespace) or dataclasses.is_dataclass(kind)
+    is_read = is_record or kind.__name__.endswith("Config") or not is_installed(kind.__module__)
+    chosen = {name.lstrip("_"): space[name] for name in _WITH_HYPERPARAMETERS if name in space}
+    yield from _inside(path, chosen | (dict(space) if is_read else {}), depth - 1)
 
 
 def _inside(path: str, items: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, Any]]:
-    for key, value in list(items.items()):
-        if not (str(key).startswith("_") or _OF_ONE_START.search(str(key))):
+    for key, value in items.items():
+        if not _IGNORED.fullmatch(str(key)):
             yield from _values(f"{path}.{key}", value, depth)

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import itertools
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import elasticjob
-from elasticjob.training.frameworks import call_site, origin
+from elasticjob.training.frameworks import call_site, origin, variables
 from elasticjob.training.frameworks.checkpoints import Training
 from elasticjob.training.frameworks.held import checkpoints
 
@@ -156,6 +157,11 @@ def test_a_call_in_a_thread_is_unknown_since_its_loop_is_out_of_sight():
         ("layers", [8, 8], [8, 8, 8], True),
         ("rows", numpy.arange(900), numpy.arange(900)[::-1], True),
         ("config", {"model": argparse.Namespace(dropout=0.1)}, {"model": argparse.Namespace(dropout=0.2)}, True),
+        ("split", torch.arange(5000), torch.arange(5000).flip(0), True),
+        ("training_args", argparse.Namespace(lora_rank=8), argparse.Namespace(lora_rank=16), True),
+        ("decay", "0.00005", "0.00003", True),
+        pytest.param("begin", time.time(), time.time() + 60, False, id="a time"),
+        ("wandb_id", "k3x9qa7b", "z1m2n3o4", False),
         ("start_time", 1.5, 2.5, False),
         ("name", "run-2027-01-01-0900", "run-2027-01-01-1000", False),
         ("resume_from", "a", "b", False),
@@ -163,13 +169,33 @@ def test_a_call_in_a_thread_is_unknown_since_its_loop_is_out_of_sight():
 )
 def test_a_call_in_a_loop_is_another_training_if_its_hyperparameters_differ(name, first, second, is_another):
     def variables_with(**settings):
+        scores = [settings]  # noqa: F841 (what is set outside the loop does not count)
         for _fold in range(1):
-            result = origin.Request(None, *call_site.describe(), "", "")  # an earlier turn's result does not count
+            drawn = settings  # noqa: F841
+            result = origin.Request(None, *call_site.describe(), "", "")
         return result
 
     ours, theirs = variables_with(**{name: first}), variables_with(**{name: second})
-    assert origin._is_alike(ours, theirs._asdict()) is not is_another
-    assert origin._is_alike(ours._replace(program="edited"), theirs._asdict())
+    assert (origin.changed_variable(ours, theirs._asdict()) or "").startswith(f"drawn.{name}") == is_another
+
+
+def test_reading_variables_raises_nothing_and_has_a_limit():
+    class Lazy:
+        __slots__ = ()
+
+        def __getattribute__(self, name):
+            pytest.fail(f"{name} was read")
+
+    awkward = {
+        "lazy": Lazy(),
+        "parameters": list(torch.nn.LazyLinear(2).parameters()),
+        "dead": weakref.proxy(torch.nn.Module()),
+        "jagged": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged),
+        "rows": {label: [list(range(60))] * 50 for label in range(77)},
+        "rate": 0.1,
+    }
+    found = variables.digests_of(awkward)
+    assert ("rate" in found, len(found) < 1100) == (True, True)
 
 
 def test_a_record_of_a_later_version_is_refused(start, tmp_path):

@@ -27,7 +27,7 @@ from elasticjob.training.compat import thread_locals
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.checkpoints import Pointers, Training, rank
-from elasticjob.training.frameworks.origin import cannot_resume, modified, recognize
+from elasticjob.training.frameworks.origin import cannot_resume, modified, recognize, without_stale_path
 from elasticjob.training.frameworks.patches import require
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state import digests, generators, trees
@@ -61,25 +61,30 @@ class Held:
     def __init__(self, output: str, training: Training, device: Callable[[], torch.device]) -> None:
         """`device` returns the device whose tensors the script's process group can reduce."""
         self._output, self._training, self._device = output, training, device
-        self._keeps_casts, self._is_new, self._has_begun = thread_locals.keeps_casts(), False, False
+        self._keeps_casts, self._is_new = thread_locals.keeps_casts(), False
+        self._first_number: int | None = None  # how many trainings the process had counted before `begin`
         self._signalled, self._steps_to_vote, self._last_vote = threading.Event(), 1, (time.monotonic(), 1)
         self._found: Tree | None = None  # the pointer to resume from
         self.is_stopping = False
 
     def begin(self, asked: str | os.PathLike[str] | None) -> None:
         """Finds out which of the script's trainings this is. `asked` is the checkpoint that the script names."""
-        self._request = self._training.request(asked)
-        self._follows_another = any(_trainings.values())
-        number = _trainings[folder := os.path.realpath(self._output)]
+        request, folder = self._training.request(asked), os.path.realpath(self._output)
+        first = number = _trainings[folder]
+        origins = Pointers(self._output, first).origins()
         if rank() == 0:
-            origins = Pointers(self._output, number).origins()
-            skipped = recognize(self._request, origins)
-            number, self._is_new = number + skipped, skipped == len(origins)
-            Pointers(self._output, number).origin.keep(self._request)
+            number += recognize(request, origins)
+            self._is_new = number == first + len(origins)
         (number,) = self._highest(number)
+        self._request = without_stale_path(request, origins[: number - first])
+        self._follows_another = number > 0 or any(_trainings.values())
         self._pointers, _trainings[folder] = Pointers(self._output, number, self._training.best), number + 1
-        self._pointers.origin.keep(self._request)  # in case the nodes don't share the folder
-        self._has_begun = True
+        self._first_number = first
+        # Rank 0 goes first, since its variables are the ones to compare. The others' nodes may not share the folder.
+        if rank() == 0:
+            self._pointers.origin.keep(self._request)
+        self._highest(0)
+        self._pointers.origin.keep(self._request)
 
     def note_settings(self) -> None:
         """Records the settings that are set up so far. The first value of each counts."""
@@ -103,9 +108,14 @@ class Held:
         try:
             yield
         except Exception:
-            if self._has_begun and self._pointers.origin.forget_unless_saved():
-                _trainings[os.path.realpath(self._output)] = self._pointers.training
+            if self._first_number is not None and self._pointers.origin.forget_unless_saved():
+                _trainings[os.path.realpath(self._output)] = self._first_number
             raise
+
+    def start_over(self) -> None:
+        """Forgets the checkpoints so far, because the framework counts its steps from 0 again."""
+        if rank() == 0:
+            self._pointers.forget_after(-1)
 
     def find(self) -> Resumption | None:
         """Returns the job's newest complete checkpoint, if all ranks see the same one."""

@@ -83,6 +83,7 @@ class _Training:
         }
         self._stock |= {name: getattr(trainer, name) for name in _NEEDED[:3]}
         self._epoch, self._batch, self._epoch_has_begun, self._is_over = 0, 0, False, False
+        self._has_begun = False
         self._starts: dict[str, Any] = {}  # the state before the epoch's "hooks" and its "batches", and its "workers"
         self._reads: Reads | None = None  # the epoch's, if its order is not set at its start
         self._workers = PersistentWorkers(self._all_loaders)
@@ -137,6 +138,9 @@ class _Training:
         trainer = self._trainer
         self._loading.close()
         self._held.check_settings()
+        if self._has_begun:
+            self._begin_with_a_smaller_batch()
+        self._has_begun = True
         go_back = hooks.settings_of([trainer.optimizer])
         trainer.control = self._stock["on_train_begin"](*arguments)
         self._script = loop.script_state(trainer, self._loader, _OF_THIS_START)
@@ -167,6 +171,17 @@ class _Training:
             self._is_over |= trainer.control.should_training_stop
         trainer.control.should_training_stop |= self._is_over
         return trainer.control
+
+    def _begin_with_a_smaller_batch(self) -> None:
+        """Follows `auto_find_batch_size`, which enters the loop again from its start after running out of memory."""
+        if self._resumed:
+            raise RuntimeError(
+                f"The job can't go on exactly from {self._resumed.path}, and auto_find_batch_size would now change its "
+                "batch size. Create a new job with a smaller batch."
+            )
+        self._epoch, self._batch, self._epoch_has_begun = 0, 0, False
+        self._read_ahead = self._saved_step = None
+        self._held.start_over()
 
     def _do_what_is_due(self) -> None:
         trainer, control = self._trainer, self._trainer.control
