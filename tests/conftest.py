@@ -1,5 +1,6 @@
 import fcntl
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ pytest.register_assert_rewrite("tests.support.frameworks.same_run", "tests.suppo
 
 # torch looks up the name of each address that it connects to. No test may depend on a name server, or call one.
 os.environ["RES_OPTIONS"] = "attempts:0"
+gc.set_threshold(50_000)  # with torch imported, the default spends a fifth of the time in collections
 
 LIGHT = ("tests/unit/", "tests/integration/controller/scheduling/")
 SHARED_OUT = (

@@ -11,14 +11,14 @@ from statistics import median
 from benchmarks.figures import USUAL, WIDE
 from benchmarks.table import Table, progress
 from elasticjob.controller.kube.client import path
-from elasticjob.controller.kube.leader_election import LEASE_SECONDS
-from elasticjob.controller.settings import ApiLimit
+from elasticjob.controller.settings import ApiLimit, Timeouts
 from tests.support import operators, servers
 from tests.support.api import Job, manifest
 from tests.support.waiting import until
 
 UNLIMITED = {"writesPerSecond": 10**6, "burst": 10**6}
 PODS = 1000
+LEASE_SECONDS = Timeouts().lease
 
 
 @contextmanager

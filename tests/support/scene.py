@@ -14,6 +14,7 @@ from elasticjob.controller.launchers.torchrun.schedule import Schedule
 from elasticjob.controller.planning.children import Child, Kind
 from elasticjob.controller.planning.decision import Create, Delete, Edit, Update
 from elasticjob.controller.planning.snapshot import Exit, Phase, Pod, Snapshot
+from elasticjob.controller.settings import Timeouts
 from tests.support.api import manifest
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -67,7 +68,7 @@ class Scene:
         self.children = {kind: {} for kind in (Kind.SECRET, Kind.NETWORK_POLICY, Kind.SERVICE, Kind.ENDPOINT_SLICE)}
         self.agent_image = "agent:1"
         self.outage = self.refusal = self.pod_groups = None
-        self.logs = {}
+        self.logs, self.timeouts = {}, Timeouts()
         self.silent = set()
         self.actions, self.events = [], []
         self.wake_at, self._seen = 0.0, None
@@ -162,6 +163,7 @@ class Scene:
             self.refusal,
             {kind: dict(states) for kind, states in self.children.items()},
             pod_groups=self.pod_groups,
+            timeouts=self.timeouts,
         )
 
     def reconcile(self, snapshot=None):

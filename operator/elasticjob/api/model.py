@@ -1,12 +1,14 @@
 """The base of every API model: snake_case in Python, camelCase on the wire."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 Json = dict[str, Any]
+AnyModel = TypeVar("AnyModel", bound="Model")
+_PLAIN = {type(None), bool, int, float, str}
 
 
 class Model(BaseModel):
@@ -28,3 +30,15 @@ class StrictModel(Model):
         if unknown := sorted((update or {}).keys() - type(self).model_fields.keys()):
             raise ValueError(f"{type(self).__name__} has no field {', '.join(unknown)}")
         return super().model_copy(update=update, deep=deep)
+
+
+def copy_of(model: AnyModel) -> AnyModel:
+    """Returns a copy of a model and of the models and lists in it. `deepcopy` would take half of a reconcile pass."""
+    copied = model.model_copy()
+    fields = vars(copied)
+    for name, value in fields.items():
+        if type(value) is list:
+            fields[name] = [copy_of(item) if isinstance(item, Model) else item for item in value]
+        elif type(value) not in _PLAIN and isinstance(value, Model):
+            fields[name] = copy_of(value)
+    return copied

@@ -46,7 +46,8 @@ async def _run(options: argparse.Namespace) -> None:
 
         election: LeaderElection | NoElection = NoElection()
         if options.lease:  # it has its own connections, so that a renewal never waits behind the jobs
-            election = LeaderElection(own := await Kube.connect(options.kubeconfig), *options.lease)
+            own, (namespace, name) = await Kube.connect(options.kubeconfig), options.lease
+            election = LeaderElection(own, namespace, name, options.settings.timeouts.lease)
             stack.push_async_callback(own.close)
         shared, tunnelled = (
             SharedThrottle(options.settings.api_limit, lambda: election.leading),

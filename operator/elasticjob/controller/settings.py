@@ -38,6 +38,20 @@ class ApiLimit(Model):
     burst: int = Field(100, ge=1)
 
 
+class Timeouts(Model):
+    """The operator's own time limits, in seconds. The chart leaves them as they are, and tests may shorten them."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    lease: int = Field(10, ge=1)  # of the leader
+    missing_kind: float = 5  # until it looks again for Workloads or PodGroups that it could not list
+    kubelet: float = 30  # for a bound pod to be started
+    etcd_restart: float = 30  # avoids a hot loop if etcd can't start, and leaves time to read its log
+    first_pod_retry: float = 10  # after a pod has failed to start. It doubles with each failure
+    newcomers: float = 10  # the longest that a ready node waits for others that are still starting
+    slow_node: float = 60  # until a node that stays slow is replaced
+
+
 class Settings(Model):
     """All of the settings, as `--settings` takes them in JSON."""
 
@@ -46,6 +60,7 @@ class Settings(Model):
     agent: AgentSettings = Field(default_factory=AgentSettings)
     etcd: Etcd = Field(default_factory=Etcd)
     api_limit: ApiLimit = Field(default_factory=ApiLimit)
+    timeouts: Timeouts = Field(default_factory=Timeouts)
     removal_taints: tuple[str, ...] = (
         "ToBeDeletedByClusterAutoscaler",
         "karpenter.sh/disrupted",

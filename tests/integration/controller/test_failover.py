@@ -38,8 +38,9 @@ def start(namespace, tmp_path, undo):
 
 
 def test_a_paused_leader_wakes_up_to_write_nothing_and_a_clean_stop_hands_the_lease_back(api, namespace, proxy, start):
-    first = start(proxy.kubeconfig)
+    first = start(proxy.kubeconfig, timeouts={"lease": 9})
     first.until(lambda: first.leads, "a leader")
+    assert api.get(path("leases", namespace, "elasticjob"))["spec"]["leaseDurationSeconds"] == 9
     second = start(api.kubeconfig)
     second.until(lambda: second.metric("elasticjob_leader") == 0, "a standby")
 

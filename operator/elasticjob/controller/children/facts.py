@@ -13,10 +13,10 @@ class ClusterFacts:
         self.machines = Machines(api, settings.removal_taints)
         self.etcd_needs_a_user = False  # a kubelet has refused to run etcd's image as root
         self.jobs = 0  # how many this replica runs
-        self._api = api
+        self._api, self._retry_seconds = api, settings.timeouts.missing_kind
         self._children: dict[tuple[Resource, str], OptionalChildren] = {}
 
     def children(self, kind: Resource, namespace: str) -> OptionalChildren:
         if (kind, namespace) not in self._children:
-            self._children[kind, namespace] = OptionalChildren(self._api, kind, namespace)
+            self._children[kind, namespace] = OptionalChildren(self._api, kind, namespace, self._retry_seconds)
         return self._children[kind, namespace]

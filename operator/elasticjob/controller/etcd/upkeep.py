@@ -4,12 +4,9 @@ from elasticjob.api import validation
 from elasticjob.api.status import Rendezvous
 from elasticjob.api.terms import ConditionType, Reason, Verdict
 from elasticjob.controller.membership import rounds
-from elasticjob.controller.membership.eviction import KUBELET_TIMEOUT
 from elasticjob.controller.membership.roster import Why, retire_all
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.snapshot import Phase
-
-_FAILED_START_PAUSE = 30  # avoids a hot loop if etcd can't start, and leaves time to read its log
 
 
 def keep_etcd(plan: Plan) -> None:
@@ -66,15 +63,16 @@ def _loss(plan: Plan, record: Rendezvous) -> str | None:
     pod = plan.etcd_pod
     if pod is None:
         return "etcd's pod was deleted" if record.created else None
+    timeouts = plan.snapshot.timeouts
     if pod.disruption:
         if not (record.reached or pod.active or pod.deleting):  # a kubelet that rejects one pod will reject the next
-            if pod.node in plan.status.avoided_nodes and not plan.elapsed(pod.phase_age, _FAILED_START_PAUSE):
+            if pod.node in plan.status.avoided_nodes and not plan.elapsed(pod.phase_age, timeouts.etcd_restart):
                 return None
             plan.avoid(pod.node)
         return f"etcd's pod was lost ({pod.disruption})"
-    if pod.exit and (record.reached or plan.elapsed(pod.phase_age, _FAILED_START_PAUSE)):
+    if pod.exit and (record.reached or plan.elapsed(pod.phase_age, timeouts.etcd_restart)):
         return f"etcd exited with code {pod.exit.code}"
-    if pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
+    if pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, timeouts.kubelet):
         plan.avoid(pod.node)
         return f"{pod.node} did not start etcd"
     if plan.torchrun_view and record.round is not None and plan.torchrun_view.round < record.round:

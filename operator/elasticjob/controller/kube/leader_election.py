@@ -19,9 +19,8 @@ from elasticjob.controller.kube.client import ApiError, Kube
 
 log = logging.getLogger(__name__)
 
-LEASE_SECONDS = 10
-_ACTING_SECONDS = 7  # the rest of the Lease is for requests that are in flight
-_RENEW_SECONDS = 2
+_ACTING_SHARE = 0.7  # the rest of the Lease is for requests that are in flight
+_RENEWALS_IN_A_LEASE = 5
 _POLL_SECONDS = 0.5
 
 Work = Callable[[], Coroutine[None, None, None]]
@@ -39,7 +38,9 @@ class NoElection:
 class LeaderElection:
     """Runs this replica's part in the election. Two leaders would create and evict pods against each other."""
 
-    def __init__(self, api: Kube, namespace: str, name: str) -> None:
+    def __init__(self, api: Kube, namespace: str, name: str, seconds: int) -> None:
+        self._seconds, self._acting_seconds = seconds, _ACTING_SHARE * seconds
+        self._renew_seconds = seconds / _RENEWALS_IN_A_LEASE
         self._api, self._namespace, self._name = api, namespace, name
         self._path = client.path("leases", namespace, name)
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"  # new after a container's restart
@@ -56,7 +57,7 @@ class LeaderElection:
         """Runs `work` whenever this replica leads. When cancelled, it releases the Lease."""
         try:
             while True:
-                while not await self._claim(limit=_ACTING_SECONDS):  # noqa: ASYNC110
+                while not await self._claim(limit=self._acting_seconds):  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
                 log.info("Leading, as %s.", self._identity)
                 async with asyncio.TaskGroup() as tasks:
@@ -71,7 +72,7 @@ class LeaderElection:
         """Renews the Lease, and returns when the term has ended."""
         renewed = True
         while self.leading:
-            await asyncio.sleep(_RENEW_SECONDS if renewed else _POLL_SECONDS)
+            await asyncio.sleep(self._renew_seconds if renewed else _POLL_SECONDS)
             renewed = self.leading and await self._claim(limit=self._acting_until - time.monotonic())
 
     async def _claim(self, limit: float) -> bool:
@@ -89,7 +90,7 @@ class LeaderElection:
                 log.warning("Cannot claim the Lease %s/%s: %s", self._namespace, self._name, message)
             self._last_error = message
             return False
-        self._acting_until, self._last_error = asked_at + _ACTING_SECONDS, ""
+        self._acting_until, self._last_error = asked_at + self._acting_seconds, ""
         return self.leading
 
     async def _read(self) -> Json | None:
@@ -97,14 +98,14 @@ class LeaderElection:
         lease = await self._api.get(self._path)
         if lease and (spec := lease.get("spec", {})) != self._seen:
             is_anothers = spec.get("holderIdentity") not in (None, "", self._identity)
-            self._taken_until = time.monotonic() + spec.get("leaseDurationSeconds", LEASE_SECONDS) if is_anothers else 0
+            self._taken_until = time.monotonic() + spec.get("leaseDurationSeconds", self._seconds) if is_anothers else 0
             self._seen = spec
         return lease
 
     async def _write(self, lease: Json | None) -> None:
         """Writes the Lease as ours. Its resourceVersion makes that fail if anyone has written since it was read."""
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
-        spec = (lease or {}).get("spec", {}) | {"renewTime": now, "leaseDurationSeconds": LEASE_SECONDS}
+        spec = (lease or {}).get("spec", {}) | {"renewTime": now, "leaseDurationSeconds": self._seconds}
         if spec.get("holderIdentity") != self._identity:
             transitions = spec.get("leaseTransitions", -1) + 1
             spec |= {"holderIdentity": self._identity, "acquireTime": now, "leaseTransitions": transitions}
@@ -117,7 +118,7 @@ class LeaderElection:
     async def _release(self) -> None:
         self._acting_until = 0.0
         with suppress(ApiError, TimeoutError):
-            async with asyncio.timeout(_RENEW_SECONDS):
+            async with asyncio.timeout(self._renew_seconds):
                 lease = await self._api.get(self._path)
                 if lease and lease["spec"].get("holderIdentity") == self._identity:
                     await self._api.send("PUT", self._path, lease | {"spec": lease["spec"] | {"holderIdentity": ""}})

@@ -118,6 +118,7 @@ class KubernetesBackend:
             workloads=self._scheduling.workloads(job),
             pod_groups=self._scheduling.pod_groups(job),
             machine_start_seconds=self._settings.machine_start_seconds,
+            timeouts=self._settings.timeouts,
         )
 
     def _states(self, job: ElasticJob) -> dict[Kind, dict[str, object]]:

@@ -11,7 +11,6 @@ from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.snapshot import Phase
 
 # Kubernetes goes on binding pods to a dead node for nearly a minute, and leaves them there for five.
-KUBELET_TIMEOUT = 30
 _LEAST_GRACE = 10
 _SHARE_TO_STOP, _LEAST_TIME_TO_STOP = 0.25, 5  # kept for stopping: a share of the grace period, and seconds
 
@@ -29,7 +28,7 @@ def drop_lost(plan: Plan) -> None:
                 waits.note_lost_start(plan, worker, pod.disruption)
                 if not pod.active:  # a kubelet that rejects one pod will reject the next
                     plan.avoid(pod.node)
-        elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, KUBELET_TIMEOUT):
+        elif pod.phase is Phase.BOUND and plan.elapsed(pod.phase_age, plan.snapshot.timeouts.kubelet):
             plan.avoid(pod.node)
             lose(plan, worker, f"{pod.node} did not start it")
 

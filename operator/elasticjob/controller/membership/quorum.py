@@ -7,8 +7,6 @@ from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.snapshot import Phase
 from elasticjob.controller.planning.view import ManagedView
 
-BATCH_SECONDS = 10  # the longest that a ready newcomer waits for others that are still starting
-
 
 @with_view
 def form_round(plan: Plan, view: ManagedView) -> None:
@@ -80,4 +78,4 @@ def batch_is_complete(plan: Plan, view: ManagedView, arrived: list[Worker]) -> b
     is_enough = len(plan.status.ranked_workers) + len(arrived) >= plan.spec.size_with(plan.spec.wanted_nodes)
     if is_enough or not roster.any_is_on_its_way(plan):
         return True
-    return plan.elapsed(max(view.unchanged_for[worker.name] for worker in arrived), BATCH_SECONDS)
+    return plan.elapsed(max(view.unchanged_for[worker.name] for worker in arrived), plan.snapshot.timeouts.newcomers)

@@ -7,7 +7,6 @@ from elasticjob.controller.membership.roster import Why, give_notice
 from elasticjob.controller.planning.plan import Plan, by_choice
 from elasticjob.controller.progress import slow_ranks, suspects
 
-_REPLACE_AFTER = 60
 _KEPT_REPLACEMENTS = 8
 
 
@@ -49,7 +48,7 @@ def replace_slow_node(plan: Plan) -> None:
         return
     for suspect in suspects.of_reason(plan, Reason.SLOW).values():
         worker = next(worker for worker in status.workers if worker.name == suspect.pod_name)
-        if _may_replace(plan, suspect, worker) and plan.elapsed_since(suspect.since, _REPLACE_AFTER):
+        if _may_replace(plan, suspect, worker) and plan.elapsed_since(suspect.since, plan.snapshot.timeouts.slow_node):
             replaced = SlowReplacement(rank=suspect.rank, time=plan.now)
             status.slow_replacements = [*(status.slow_replacements or ()), replaced][-_KEPT_REPLACEMENTS:]
             plan.avoid(worker.node_name)

@@ -12,8 +12,6 @@ from elasticjob.controller.kube.cache import Cache
 from elasticjob.controller.kube.client import ApiError, Kube
 from elasticjob.controller.objects.common import owner_uid
 
-_RETRY_SECONDS = 5
-
 
 class Resource(NamedTuple):
     """A kind of child object. `trim` reduces each object to what is cached."""
@@ -26,10 +24,10 @@ class Resource(NamedTuple):
 class OptionalChildren:
     """Caches one kind's objects in one namespace, by job. It watches them only while some job there needs them."""
 
-    def __init__(self, api: Kube, kind: Resource, namespace: str) -> None:
+    def __init__(self, api: Kube, kind: Resource, namespace: str, retry_seconds: float) -> None:
         self.is_listed = False
         self.refusal: ApiError | None = None
-        self._api, self._kind = api, kind
+        self._api, self._kind, self._retry_seconds = api, kind, retry_seconds
         self._path = client.path(kind.plural, namespace, version=kind.api_version)
         self._caches: defaultdict[str | None, Cache] = defaultdict(lambda: Cache(kind.trim))
         self._wakers: dict[str | None, Callable[[str], None]] = {}
@@ -39,7 +37,7 @@ class OptionalChildren:
         """Returns the cache of the objects of the job with that UID, and calls `wake` whenever they change."""
         self._wakers[uid] = wake
         self._task = self._task or asyncio.create_task(
-            optional_watch.follow(self._api, self._path, {"labelSelector": ROLE_LABEL}, dict, self, _RETRY_SECONDS)
+            optional_watch.follow(self._api, self._path, {"labelSelector": ROLE_LABEL}, dict, self, self._retry_seconds)
         )
         return self._caches[uid]
 

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar, cast
 
 from elasticjob.api import validation
 from elasticjob.api.job import WORKER
+from elasticjob.api.model import copy_of
 from elasticjob.api.spec import Spec
 from elasticjob.api.status import Condition, Worker, WorkerState
 from elasticjob.api.terms import ConditionType
@@ -51,9 +52,7 @@ class Plan:
         self.snapshot, self.launcher = snapshot, launcher
         self.now = now
         self.spec = snapshot.job.status.narrow(snapshot.job.spec)
-        # Workers are copied shallowly, because a deep copy of a thousand would take most of a pass.
-        self.status = snapshot.job.status.model_copy(update={"workers": []}).model_copy(deep=True)
-        self.status.workers = [worker.model_copy() for worker in snapshot.job.status.workers]
+        self.status = copy_of(snapshot.job.status)
         # It was suspended, edited and resumed, and the etcd of its old pods is still there.
         self.is_edited = bool((record := self.status.rendezvous) and record.revision != validation.revision(self.spec))
         self.view = snapshot.rendezvous if isinstance(snapshot.rendezvous, View) else None

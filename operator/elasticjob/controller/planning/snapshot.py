@@ -8,7 +8,9 @@ from enum import Enum, StrEnum, auto
 from elasticjob.api.job import WORKER, ElasticJob
 from elasticjob.controller.planning.children import Kind
 from elasticjob.controller.planning.view import Outage, View
+from elasticjob.controller.settings import Timeouts
 
+_TIMEOUTS = Timeouts()
 _KILL_SECONDS = 5
 
 
@@ -131,4 +133,5 @@ class Snapshot:
     workloads: Mapping[str, Workload] | Problem | None = None
     pod_groups: Mapping[str, PodGroup] | Problem | None = None  # of the scheduler that the status names
     machine_start_seconds: int = 0
+    timeouts: Timeouts = _TIMEOUTS
     logs: Mapping[str, str] | None = None  # by pod; only fetched when a decision asks for them

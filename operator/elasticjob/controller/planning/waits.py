@@ -4,7 +4,7 @@ from elasticjob.api.status import FailedStarts, Failure, Wait, Worker
 from elasticjob.api.terms import Reason
 from elasticjob.controller.planning.plan import Plan
 
-_FIRST_START_WAIT, LONGEST_START_WAIT = 10, 300
+LONGEST_START_WAIT = 300
 
 
 def end_when_over(plan: Plan) -> None:
@@ -32,7 +32,7 @@ def note_failed_start(plan: Plan, failure: Failure, longest: int) -> FailedStart
         count, retry_time = earlier.count, earlier.retry_time
     else:
         count = earlier.count + 1 if earlier else 1
-        retry_time = plan.after(min(_FIRST_START_WAIT << (count - 1), longest))
+        retry_time = plan.after(min(plan.snapshot.timeouts.first_pod_retry * 2 ** min(count - 1, 20), longest))
     last = failure.model_copy(update={"time": plan.now})
     status.failed_starts = FailedStarts(count=count, last=last, retry_time=retry_time, pods=len(status.staying_workers))
     return status.failed_starts

@@ -35,7 +35,7 @@ def describe() -> CallSite:
     The name covers those calls and the variables that the loops around them count with. A function's arguments count
     too if its caller does not name it, as with `map`. Only numbers, strings and paths do.
     """
-    places, caller, sources, found = [], "", [], {}
+    places, caller, sources, found = [], "", [], dict[str, str]()
     # A thread's stack does not show the loop that has started it, as in a sweep's agent.
     is_in_a_loop = threading.current_thread() is not threading.main_thread()
     has_a_name = not is_in_a_loop

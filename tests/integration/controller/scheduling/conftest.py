@@ -23,5 +23,5 @@ def operator(api, tmp_path_factory):
     config = yaml.safe_load(Path(api.kubeconfig).read_text())
     config["users"][0]["user"]["token"] = api.kubectl("create", "token", "elasticjob").stdout.strip()
     (folder / "kubeconfig").write_text(yaml.safe_dump(config))
-    with operators.running(folder / "kubeconfig", folder) as operator:
+    with operators.running(folder / "kubeconfig", folder, timeouts={"missingKind": 0.5}) as operator:
         yield operator

@@ -7,6 +7,7 @@ In the folder that OBSERVED names:
 """
 
 import atexit
+import gc
 import os
 import socket
 import sys
@@ -19,9 +20,12 @@ FOLDER = Path(os.environ["OBSERVED"])
 POD = os.environ.get("ELASTICJOB_POD_NAME", socket.gethostname())
 TURN, TURNS = map(int, os.environ.get("TURN", "0/1").split("/"))  # for jobs that take turns of a second
 parameters = []
+THRESHOLDS = gc.get_threshold()
+gc.set_threshold(200_000)  # until the first step: collections take a quarter of the time of a framework's import
 
 
 def before_step(optimizer, *_):
+    gc.set_threshold(*THRESHOLDS)
     with suppress(FileNotFoundError, ValueError):
         time.sleep(float((FOLDER / "pace").read_text()))
     while int(time.time()) % TURNS != TURN:

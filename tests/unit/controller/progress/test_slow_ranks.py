@@ -5,6 +5,7 @@ import pytest
 from elasticjob.agent.diagnosis.paces import RecentSteps
 from elasticjob.agent.in_worker.reports import StepTimes
 from elasticjob.controller.progress.slow_ranks import is_slow
+from elasticjob.controller.settings import Timeouts
 from elasticjob.protocol.records import Pace
 from tests.support.managed_scene import ManagedScene
 
@@ -72,11 +73,14 @@ def test_replace_moves_a_node_that_stays_slow_and_gives_up_if_the_rank_is_the_ca
     assert (scene.workers, scene.verdicts[0], scene.orders[1].stop) == ([0, 2, 3], "NodeSlow", "drain")
     assert (scene.status.avoided_nodes, scene.counters) == (["node1"], (0, 0))
     scene.vanish(1)
-    (suspect,) = run(scene.train(3), 300, 50, 100, 50).status.suspects
+    scene.timeouts = Timeouts(slow_node=10)
+    (suspect,) = run(scene.train(3), 50, 50, 100, 50).status.suspects
     assert (scene.members, suspect.pod_name) == ([0, 2, 3], scene.name(2))
     assert "the cause is in the script or the data" in suspect.message
 
 
 def test_replace_never_takes_the_job_below_its_minimum():
-    scene = run(ManagedScene(minNodes=3, failurePolicy=REPLACE).train(0, 1, 2), 300, 50, 100, 50)
+    scene = ManagedScene(minNodes=3, failurePolicy=REPLACE).train(0, 1, 2)
+    scene.timeouts = Timeouts(slow_node=5)
+    run(scene, 25, 50, 100, 50)
     assert (scene.verdicts, len(scene.status.suspects)) == ([None], 1)
