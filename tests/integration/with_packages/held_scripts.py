@@ -135,6 +135,11 @@ def draws_another_rate_in_each_start(model):
         train(model, 8, None, rate=rate)
 
 
+def draws_in_the_call(model):
+    for _trial in range(1):
+        train(model, 8, None, warmup_steps=2 if is_held and starts() == 1 else 4)
+
+
 def notes_the_time_in_a_loop(model):
     for _attempt in range(1):
         start_time, name = time.time(), f"run-{time.time_ns()}"  # noqa: F841
@@ -258,6 +263,7 @@ KILLS = {
     "counts_only_the_turns_left": ["stage 1"],
     "seeds_once": ["step 10"],
     "draws_another_rate_in_each_start": ["step 5", "step 10"],
+    "draws_in_the_call": ["step 5"],
     "notes_the_time_in_a_loop": ["step 5"],
     "resumes_another_trials_checkpoint": ["step 5"],
     "collects_its_losses": ["step 11"],

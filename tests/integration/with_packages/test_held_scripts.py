@@ -21,6 +21,7 @@ CASES = {
     | {"keeps_the_best_of_each_fold": 14, "resumes_in_another_line": 0, "goes_on_from_an_earlier_job": 3}
     | {"skips_a_call_in_one_line": 2, "counts_only_the_turns_left": 0}
     | {"resumes_another_trials_checkpoint": 5, "collects_its_losses": 2, "lets_trainer_find_a_batch_size": 2}
+    | {"draws_in_the_call": 5}
     | {"finds_a_batch_size": 2, "is_edited_in_a_loop": "dropout in is_edited_in_a_loop has changed"}
     | {"loads_the_weights_itself": "the script has already loaded its weights"},
     "lightning": BOTH

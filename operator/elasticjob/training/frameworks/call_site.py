@@ -29,11 +29,12 @@ class CallSite(NamedTuple):
     program: str  # a digest of the script's arguments and of its files on the stack, which shows an edit
 
 
-def describe() -> CallSite:
+def describe(**hyperparameters: Any) -> CallSite:
     """Describes the script's calls that have led to the adapter.
 
     The name covers those calls and the variables that the loops around them count with. A function's arguments count
-    too if its caller does not name it, as with `map`. Only numbers, strings and paths do.
+    too if its caller does not name it, as with `map`. Only numbers, strings and paths do. In a loop, the
+    `hyperparameters` that the framework has been given count as variables.
     """
     places, caller, sources, found = [], "", [], dict[str, str]()
     # A thread's stack does not show the loop that has started it, as in a sweep's agent.
@@ -62,6 +63,7 @@ def describe() -> CallSite:
             is_in_a_loop, has_a_name = is_in_a_loop or bool(turns), has_a_name and all(turns)
         is_in_a_loop |= module == _TRIES_BATCH_SIZES
         caller = linecache.getline(code.co_filename, line)
+    found |= variables.digests_of(hyperparameters) if is_in_a_loop else {}
     program = digests.of([[word for word in sys.argv[1:] if not variables.is_stamp(word)], sources])
     return CallSite(digests.of(places) if has_a_name else None, found, program)
 

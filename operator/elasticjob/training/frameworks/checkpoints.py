@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from elasticjob.training.errors import Torn, UnsupportedScript
-from elasticjob.training.frameworks import call_site
+from elasticjob.training.frameworks.call_site import CallSite
 from elasticjob.training.frameworks.origin import (
     SHARDED,
     Origin,
@@ -42,6 +42,7 @@ _OWN_FOLDER = re.compile(r"step-(\d+)\.\w+\.d")
 class Training(NamedTuple):
     """What the checkpoints need to know of one call of a framework's training."""
 
+    site: CallSite
     length: str  # its limits in steps and in epochs
     weights: str  # the model's `fingerprint` at the call, before the framework has loaded or sharded it
     model: Callable[[], nn.Module]
@@ -51,7 +52,7 @@ class Training(NamedTuple):
     def request(self, asked: str | os.PathLike[str] | None = None) -> Request:
         """Describes the call. A Lightning module may get its weights only during the setup."""
         weights = self.weights or fingerprint(self.model())
-        return Request(os.fspath(asked) if asked else None, *call_site.describe(), self.length, weights)
+        return Request(os.fspath(asked) if asked else None, *self.site, self.length, weights)
 
 
 class Pointers(Checkpoints):

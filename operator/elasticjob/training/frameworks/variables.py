@@ -26,7 +26,7 @@ _YEAR = 365 * 24 * 3600
 _WITH_HYPERPARAMETERS = ("args", "model", "config", "_hparams")  # of a framework's trainer or model
 _IGNORED = re.compile(
     r"_.*|training|since|tic|t\d|now|start|started|elapsed|port|pid|host(name)?|((local|global|node)_)?rank"
-    r"|(.*_)?(time|timestamp|id|uuid|dir|workers)|(run|exp|experiment|resume|log|logging|save|report)(_.*)?"
+    r"|(.*_)?(time|timestamp|id|uuid|dir|workers)|(run|exp|experiment|resume|log|logging|save|eval|report)(_.*)?"
     r"|(last_|latest_)?(ckpt|checkpoint)(_path)?",
     re.IGNORECASE,
 )

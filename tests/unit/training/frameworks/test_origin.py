@@ -33,9 +33,9 @@ def start(monkeypatch):
 
     def begin(*asked, weights="first"):
         monkeypatch.setattr(checkpoints, "_trainings", collections.Counter())
-        monkeypatch.setattr(call_site, "describe", ((str(line), {}, "") for line in itertools.count()).__next__)
-        call = Training("8 steps", weights, torch.nn.Module, list, dict)
-        trainings = [checkpoints.Held("out", call, lambda: torch.device("cpu")) for _ in asked]
+        sites = [call_site.CallSite(str(line), {}, "") for line in range(len(asked))]
+        calls = [Training(site, "8 steps", weights, torch.nn.Module, list, dict) for site in sites]
+        trainings = [checkpoints.Held("out", call, lambda: torch.device("cpu")) for call in calls]
         for training, path in zip(trainings, asked, strict=True):
             training.begin(path)
         return trainings

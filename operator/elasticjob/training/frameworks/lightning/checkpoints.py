@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import callers, settings
+from elasticjob.training.frameworks import call_site, callers, settings
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
 from elasticjob.training.frameworks.lightning import results
 from elasticjob.training.frameworks.lightning.loop import Loop
@@ -141,7 +141,8 @@ def training_of(trainer: Any, model: Any) -> Training:
         return [getattr(callback, "best_model_path", None) for callback in trainer.checkpoint_callbacks]
 
     accumulation = {"accumulate_grad_batches": trainer.accumulate_grad_batches}
-    return Training(length, fingerprint(model), lambda: model, best, lambda: _settings_of(trainer) | accumulation)
+    site = call_site.describe(hparams=getattr(model, "_hparams", None))
+    return Training(site, length, fingerprint(model), lambda: model, best, lambda: _settings_of(trainer) | accumulation)
 
 
 def _settings_of(trainer: Any) -> settings.Settings:

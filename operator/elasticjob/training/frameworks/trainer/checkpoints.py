@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from elasticjob.training.compat import functions
-from elasticjob.training.frameworks import settings
+from elasticjob.training.frameworks import call_site, settings
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
 from elasticjob.training.frameworks.origin import fingerprint
@@ -155,6 +155,7 @@ def training_of(trainer: Any) -> Training:
     known = settings.of_data(trainer.train_dataset, args.per_device_train_batch_size)
     known |= {"gradient_accumulation_steps": args.gradient_accumulation_steps, "weight_decay": float(args.weight_decay)}
     return Training(
+        site=call_site.describe(args=args, config=getattr(trainer.model, "config", None)),
         length=f"{args.max_steps} steps, {args.num_train_epochs} epochs",
         weights=fingerprint(trainer.model),
         model=lambda: trainer.model,
