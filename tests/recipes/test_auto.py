@@ -150,8 +150,12 @@ def test_a_resizable_job_that_loses_every_node_does_not_resume_from_its_own_weig
     assert job.status["resizeMode"] == "SameRun"
 
 
-@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])
-def test_a_resizable_job_does_not_resume_with_a_rate_that_was_edited_in_a_suspension(tmp_path, script):
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [(TRAINER, "args.learning_rate has changed"), (LIGHTNING, "lr is 0.04, but was 0.02")],
+    ids=["trainer, in a loop", "lightning"],
+)
+def test_a_resizable_job_does_not_resume_with_a_rate_that_was_edited_in_a_suspension(tmp_path, script, cause):
     variables, copy = observed(ours := tmp_path / "ours"), tmp_path / "train.py"
     copy.write_text(source := Path(script).read_text())
     (ours / "pace").write_text("0.3")
@@ -163,7 +167,7 @@ def test_a_resizable_job_does_not_resume_with_a_rate_that_was_edited_in_a_suspen
         copy.write_text(source.replace("0.02,", "0.04,"))
         job.edit(suspend=False)
         job.until(lambda: job.status.get("completionTime"), "the job's end", PATIENCE)
-        assert "with other settings: lr is 0.04, but was 0.02" in job.condition("Failed")["message"]
+        assert cause in job.condition("Failed")["message"]
 
 
 def test_ranks_that_each_prepare_a_part_of_the_data_all_load_once_before_the_job_shrinks(tmp_path):
