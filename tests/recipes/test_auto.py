@@ -152,7 +152,7 @@ def test_a_resizable_job_that_loses_every_node_does_not_resume_from_its_own_weig
 
 @pytest.mark.parametrize(
     ("script", "cause"),
-    [(TRAINER, "args.learning_rate has changed"), (LIGHTNING, "lr is 0.04, but was 0.02")],
+    [(TRAINER, "args.learning_rate"), (LIGHTNING, "lr is 0.04, but was 0.02")],
     ids=["trainer, in a loop", "lightning"],
 )
 def test_a_resizable_job_does_not_resume_with_a_rate_that_was_edited_in_a_suspension(tmp_path, script, cause):

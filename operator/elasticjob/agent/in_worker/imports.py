@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from elasticjob.agent.in_worker import generators
 
 _OF_A_ROUND = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")  # suffixes of per-round variables
+_FEW_MODULES = 20
 _SURVIVE_A_FORK = ("jemalloc_bg_thd",)  # pyarrow's, which datasets and pandas import
 # These modules cache the rank in `rank_zero_only.rank`, which is corrected after the fork.
 _KEEP_THE_RANK = {
@@ -46,10 +47,11 @@ class Imports(NamedTuple):
         return self._replace(modules=[name for name in self.modules if name.partition(".")[0] not in packages])
 
 
-def of_this_process(first_environment: Mapping[str, str]) -> Imports:
+def of_this_process(first_environment: Mapping[str, str], preloaded: Collection[str]) -> Imports:
     """Returns the installed modules that this process has imported, and the variables that it has set.
 
-    The script's own modules are left out, because importing them may have any side effect.
+    The script's own modules are left out, because importing them may have any side effect. There are no modules if
+    the script has added next to nothing to those that were `preloaded`, since another fork server would gain nothing.
     """
     records = [path for folder in sys.path[1:] for path in glob.glob(f"{glob.escape(folder)}/*.dist-info/RECORD")]
     installed = tuple({path.rsplit("/", 2)[0] + "/" for path in records})
@@ -61,7 +63,10 @@ def of_this_process(first_environment: Mapping[str, str]) -> Imports:
         if os.path.exists(path.replace("/RECORD", "/direct_url.json")):  # as after `pip install .`
             with open(path, encoding="utf-8") as file:
                 own.update(re.split("[/.,]", line)[0] for line in file)
-    return Imports(modules, variables).without(own)
+    found = Imports(modules, variables).without(own)
+    added = set(found.modules).difference(preloaded)
+    is_little = len(added) <= _FEW_MODULES and all(name.partition(".")[0] in preloaded for name in added)
+    return Imports([], {}) if is_little else found
 
 
 def import_ahead(imports: Imports) -> dict[str, str]:

@@ -32,6 +32,7 @@ _LOOPS = (
 _shared = memoryview(bytearray(shared.SIZE)).cast("d")
 _prefix = ""
 _first_environment: dict[str, str] = {}
+_preloaded: set[str] = set()  # the modules that the process began with
 _stopped_by: BaseException | None = None
 
 
@@ -39,6 +40,7 @@ def start(prefix: str, after_import: Callable[[str, Callable[[Any], None]], None
     """Sets a worker up to share its numbers, to save its last exception, and to give its stacks."""
     global _shared, _prefix, _first_environment
     _prefix, _first_environment = prefix, dict(os.environ)
+    _preloaded.update(sys.modules)
     with suppress(OSError):  # a process that outlives its round
         _shared = shared.mapped(prefix)
         stack_server.start(prefix)
@@ -137,7 +139,7 @@ def _describe_script() -> None:
     if "elasticjob.training.session" in modules:
         return  # it is never restarted, and listing its imports would delay the step for all ranks
     with suppress(OSError), open(f"{_prefix}.imports", "wb") as file:
-        file.write(imports.of_this_process(_first_environment).encode())
+        file.write(imports.of_this_process(_first_environment, _preloaded).encode())
 
 
 def _note_exit() -> None:

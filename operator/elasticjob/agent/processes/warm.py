@@ -65,7 +65,8 @@ class ForkServer:
         if self._prefix is None:
             self._give_up("the command is not a plain Python script or module")
             return
-        self._server = self._start_with(Imports.decode(imports)) if imports else None
+        ahead = Imports.decode(imports) if imports else Imports([], {})
+        self._server = self._start_with(ahead) if ahead.modules else None
         if self._server is None:
             self._server, hello = self._start(Imports([], {}))
             if hello["obstacle"]:
@@ -75,15 +76,15 @@ class ForkServer:
         """Starts a server with the script's imports in the background. It replaces the current one when it is ready."""
 
         def replace() -> None:
-            server = self._start_with(Imports.decode(imports))
+            server = self._start_with(ahead)
             with self._lock:
                 if server and not self._is_closed:
                     server, self._server = self._server, server
             if server:
                 server.close()
 
-        self.knows_imports = True
-        if self._server:
+        self.knows_imports, ahead = True, Imports.decode(imports)
+        if self._server and ahead.modules:
             threading.Thread(target=replace, name="elasticjob-imports", daemon=True).start()
 
     def fork(self, command: Sequence[str], env: Mapping[str, str], files: Sequence[int]) -> ForkedProcess | None:

@@ -78,10 +78,10 @@ def _nodes_of(frame: FrameType) -> list[Any]:
     return [node for node in ast.walk(tree) if first <= getattr(node, "lineno", 0) <= last]
 
 
-def _assigned(nodes: list[Any], lines: range) -> set[str]:
+def _assigned(nodes: list[Any], lines: range) -> list[str]:
     """Returns the variables that those lines assign to, as a whole or in part."""
     targets = (node for node in nodes if node.lineno in lines and isinstance(getattr(node, "ctx", None), ast.Store))
-    return {name for target in targets for name in _names(target)}
+    return sorted({name for target in targets for name in _names(target)})
 
 
 def _turn(loop: ast.AST, known: dict[str, Any]) -> dict[str, str]:
