@@ -41,6 +41,12 @@ class RankZeroMoved(BaseException):
     __module__ = "elasticjob"
 
 
+class CannotResume(BaseException):
+    """A framework's job can't go on exactly from its checkpoint. A script must not catch this and train anew."""
+
+    __module__ = "elasticjob"
+
+
 class Torn(Exception):
     """A checkpoint is corrupt or incomplete."""
 

@@ -11,10 +11,12 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch.utils.data import DataLoader
 
+from elasticjob.training.errors import CannotResume
 from elasticjob.training.frameworks import loading
 
 FOLDER, FRAMEWORK, *SCRIPTS = sys.argv[1:]
@@ -28,6 +30,8 @@ def event(name):
     count = Path("events").read_text().split().count(name)
     if is_held and f"{name} {count}" in kills:
         os._exit(9)
+    if is_held and f"{name} {count} raises" in kills:
+        raise ConnectionError
 
 
 class Model(torch.nn.Sequential):
@@ -54,7 +58,7 @@ def with_transformers(model, steps, path, rate=0.05, batch=4, folder="out", **mo
     trainer.train(resume_from_checkpoint=path)
 
 
-def with_lightning(model, steps, path, rate=0.05, batch=4, keeps_best=False, seed=1):
+def with_lightning(model, steps, path, rate=0.05, batch=4, keeps_best=False, seed=1, callbacks=()):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -73,7 +77,7 @@ def with_lightning(model, steps, path, rate=0.05, batch=4, keeps_best=False, see
     saving = lightning.pytorch.callbacks.ModelCheckpoint("out", "checkpoint-{step}", every_n_train_steps=3)
     if keeps_best:  # in the default logger's folder, which is another in each start
         saving = lightning.pytorch.callbacks.ModelCheckpoint(monitor="loss")
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving], logger=keeps_best)
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving, *callbacks], logger=keeps_best)
     trainer.fit(module, DataLoader(ROWS, batch, shuffle=True), ckpt_path=path)
     if keeps_best:
         best = Path(trainer.logger.log_dir, "checkpoints", Path(saving.best_model_path).name)
@@ -122,6 +126,13 @@ def counts_only_the_turns_left(model):
         if name == "second":
             model.load_state_dict(torch.load("first"))
         stage(model, name)
+
+
+def saves_its_config(model):
+    from lightning.pytorch.cli import SaveConfigCallback
+
+    parser = SimpleNamespace(save=lambda _, path, **__: Path(path).touch())
+    train(model, 8, None, callbacks=[SaveConfigCallback(parser, {})])
 
 
 def seeds_once(model):
@@ -185,7 +196,10 @@ def finds_a_batch_size(model):
 
 
 def has_its_rate_edited(model):
-    train(model, 8, None, rate=0.05 * starts())
+    try:
+        train(model, 8, None, rate=0.05 * starts())
+    except Exception:  # as a script does that falls back to a fresh start
+        train(model, 8, None)
 
 
 def has_its_batch_size_edited(model):
@@ -261,7 +275,8 @@ KILLS = {
     "skips_a_turn_of_map": ["stage 1", "step 13"],
     "skips_a_call_in_one_line": ["stage 1", "step 13"],
     "counts_only_the_turns_left": ["stage 1"],
-    "seeds_once": ["step 10"],
+    "saves_its_config": ["step 5"],
+    "seeds_once": ["step 10 raises"],
     "draws_another_rate_in_each_start": ["step 5", "step 10"],
     "draws_in_the_call": ["step 5"],
     "notes_the_time_in_a_loop": ["step 5"],
@@ -316,8 +331,10 @@ try:
         held.adapt(framework)
     globals()[script](model := Model())
     torch.save(model.state_dict(), "weights.pt")
-except RuntimeError as error:
+except CannotResume as error:
     Path("error").write_text(str(error))
+except ConnectionError:
+    os._exit(9)
 except BaseException:
     traceback.print_exc()
 os._exit(0)

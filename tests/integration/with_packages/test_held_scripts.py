@@ -26,7 +26,7 @@ CASES = {
     | {"loads_the_weights_itself": "the script has already loaded its weights"},
     "lightning": BOTH
     | {"repeats_both": 4, "resumes_in_another_line": 2, "loads_its_best": 6, "tries_to_resume": 2}
-    | {"seeds_once": 2},
+    | {"seeds_once": 2, "saves_its_config": 2},
 }
 
 

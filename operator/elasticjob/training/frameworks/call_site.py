@@ -16,7 +16,9 @@ from elasticjob.training.frameworks.callers import is_framework, is_installed, l
 from elasticjob.training.model_state import digests
 
 _PLAIN = (int, float, str, PurePath)
-_LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_COMPREHENSIONS = {"<listcomp>": ast.ListComp, "<setcomp>": ast.SetComp, "<dictcomp>": ast.DictComp}
+_INLINED = tuple(_COMPREHENSIONS.values()) if sys.version_info >= (3, 12) else ()
+_WITH_A_FRAME = _COMPREHENSIONS | {"<genexpr>": ast.GeneratorExp}
 _PARSERS = ("click", "fire", "typer")  # they call `main` once, but from a loop
 _TRIES_BATCH_SIZES = "accelerate.utils.memory"
 
@@ -46,8 +48,9 @@ def describe(**hyperparameters: Any) -> CallSite:
             break
         if not (is_framework(module) or module.partition(".")[0] in _PARSERS):
             nodes, known = _nodes_of(frame), locals_of(frame)
+            kinds = (ast.For, ast.While, _INLINED, _WITH_A_FRAME.get(code.co_name, ()))
             loops = [
-                node for node in nodes if isinstance(node, _LOOPS) and node.lineno <= line <= (node.end_lineno or 0)
+                node for node in nodes if isinstance(node, kinds) and node.lineno <= line <= (node.end_lineno or 0)
             ]
             turns = [_turn(loop, known) for loop in loops] if nodes else [{}]  # without a source, any line may loop
             arguments = inspect.getargs(code).args

@@ -135,8 +135,8 @@ class Pointers(Checkpoints):
         return f"{self._hidden_location(self.training)}/{file_name(step, f'{purpose}.d')}/{name}"
 
     def _hidden_location(self, training: int) -> str:
-        output = self.output.rstrip("/") if is_url(self.output) else self.shared_folder
-        return f"{output}/.elasticjob/{os.environ['ELASTICJOB_RUN_ID']}{f'/training-{training}' if training else ''}"
+        output = self.output if is_url(self.output) else str(self.shared_folder)
+        return _location_in(output, f"/training-{training}" if training else "")
 
     def _hidden(self, training: int) -> Storage:
         return _backend(self._hidden_location(training))
@@ -248,6 +248,11 @@ class FrameworkCheckpoints(Pointers, ABC):
         return self._pointer(replica.step, str(path.absolute())) | self.positions()
 
 
+def hidden_folder(output: str, suffix: str) -> Storage:
+    """Returns a folder of the job's own, beside that of its pointers."""
+    return _backend(_location_in(output, suffix))
+
+
 def hiding_own_files() -> AbstractContextManager[None]:
     """Keeps our files out of `os.listdir`, because many scripts refuse an output folder that is not empty."""
     listdir = os.listdir
@@ -274,6 +279,10 @@ def loop_of(added: dict[str, Any]) -> dict[str, Any]:
 def rank() -> int:
     """Returns this process's rank, which is 0 without a process group."""
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+def _location_in(output: str, suffix: str) -> str:
+    return f"{output.rstrip('/')}/.elasticjob/{os.environ['ELASTICJOB_RUN_ID']}{suffix}"
 
 
 def _backend(location: str) -> Storage:

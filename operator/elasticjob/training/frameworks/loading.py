@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from elasticjob.protocol.environment import CHANNEL_VARIABLE, SAME_RUN_FILE
 from elasticjob.training import compat
 from elasticjob.training.compat import functions, process_groups, thread_locals
-from elasticjob.training.errors import FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript
+from elasticjob.training.errors import CannotResume, FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript
 from elasticjob.training.frameworks import callers, checkpoints, passes, preparing
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.groups import group, handshake, messages, nccl, stores, threads
@@ -49,7 +49,7 @@ def exiting_at_verdict() -> Iterator[None]:
     """Ends the process at one of the adapters' exceptions. A script's `finally` might save an untrained model."""
     try:
         yield
-    except (FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript) as verdict:
+    except (CannotResume, FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript) as verdict:
         _exit_with(verdict)
         raise
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from elasticjob.training.errors import CannotResume
 from elasticjob.training.model_state import digests, generators, sharding
 from elasticjob.training.storage import archives
 from elasticjob.training.storage.backends import Storage
@@ -147,7 +148,7 @@ def recognize(request: Request, trainings: Sequence[Origin]) -> int:
             return index
     if likely and (name := changed[likely[-1]]):
         if request.call_site and request.program != records[likely[-1]].get("program"):
-            raise RuntimeError(
+            raise CannotResume(
                 f"The job can't resume after this edit: {name} has changed. Take that back, or create a new job."
             )
         log.warning("This call is a new training, because %s has changed.", name)
@@ -177,9 +178,9 @@ def fingerprint(model: nn.Module) -> str:
     return digests.of([sample.bfloat16() for sample in samples]) if any(map(len, samples)) else ""
 
 
-def cannot_resume(asked: str, why: str) -> RuntimeError:
+def cannot_resume(asked: str, why: str) -> CannotResume:
     """Returns the error for a job that can neither resume exactly nor go back to where it began."""
-    return RuntimeError(
+    return CannotResume(
         f"The job can't resume exactly from {asked}, and {why}. To go on from what the script finds, create the job "
         "again with resizePolicy: Restart and equal bounds. Its run may then differ from an undisturbed one."
     )

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from elasticjob.training.errors import CannotResume
+
 Settings = dict[str, int | float | str]  # the integers are sizes, and the others are the optimizers' rates
 
 
@@ -34,7 +36,7 @@ def require_same(current: Settings, saved: Mapping[str, Any], path: str, with_ra
     compared = [name for name, value in current.items() if with_rates or type(value) is int]
     if changed := [name for name in compared if name in saved and current[name] != saved[name]]:
         found = "; ".join(f"{name} is {current[name]}, but was {saved[name]}" for name in changed)
-        raise RuntimeError(
+        raise CannotResume(
             f"The job can't resume from {path} with other settings: {found}. Take that back, or create a new job."
         )
 

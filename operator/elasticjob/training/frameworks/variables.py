@@ -24,10 +24,12 @@ from elasticjob.training.model_state import digests
 _DEEPEST, _MOST_VALUES, _MOST_ELEMENTS = 4, 1000, 1 << 20  # for each variable
 _YEAR = 365 * 24 * 3600
 _WITH_HYPERPARAMETERS = ("args", "model", "config", "_hparams")  # of a framework's trainer or model
+_WRAPPED = ("_content", "_val", "_items", "_fields")  # the values of OmegaConf's, wandb's and ml_collections' configs
+# These name one start and not its training, or are set by a save.
 _IGNORED = re.compile(
     r"_.*|training|since|tic|t\d|now|start|started|elapsed|port|pid|host(name)?|((local|global|node)_)?rank"
     r"|(.*_)?(time|timestamp|id|uuid|dir|workers)|(run|exp|experiment|resume|log|logging|save|eval|report)(_.*)?"
-    r"|(last_|latest_)?(ckpt|checkpoint)(_path)?",
+    r"|(last_|latest_)?(ckpt|checkpoint)(_path)?|architectures|transformers_version|(torch_)?dtype",
     re.IGNORECASE,
 )
 _STAMP = re.compile(r"20\d\d\D?\d\d\D?\d\d|\d\d[:_-]\d\d[:_-]\d\d|(?<![.\d])[0-9a-f]{8}")  # a date, a time or an id
@@ -78,6 +80,8 @@ def _attributes(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     kind, space = type(value), {}
     with suppress(AttributeError):
         space = object.__getattribute__(value, "__dict__")
+    for name in space.keys() & _WRAPPED:
+        yield from _values(path, space[name], depth)
     is_record = issubclass(kind, Namespace | SimpleNamespace) or dataclasses.is_dataclass(kind)
     is_read = is_record or kind.__name__.endswith("Config") or not is_installed(kind.__module__)
     chosen = {name.lstrip("_"): space[name] for name in _WITH_HYPERPARAMETERS if name in space}

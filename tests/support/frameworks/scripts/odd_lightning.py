@@ -4,9 +4,11 @@ import contextlib
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning
 import torch
+from lightning.pytorch.cli import SaveConfigCallback
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
@@ -89,6 +91,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 sampler = WeightedRandomSampler([1, 5] * 30, 60) if "weighted" in features else None
 saving = lightning.pytorch.callbacks.ModelCheckpoint(FOLDER / "out", every_n_train_steps=4)
+config = SaveConfigCallback(SimpleNamespace(save=lambda _, path, **__: Path(path).touch()), {})  # as LightningCLI adds
 trainer = lightning.Trainer(
     accelerator="cpu",
     devices=1,
@@ -97,7 +100,7 @@ trainer = lightning.Trainer(
     max_epochs=4,
     num_sanity_val_steps=0,
     default_root_dir=FOLDER / "out",
-    callbacks=[] if "by_epoch" in features else [saving],
+    callbacks=[config] if "by_epoch" in features else [config, saving],
 )
 module = Keeper() if "keeps" in features else Module()
 data = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}

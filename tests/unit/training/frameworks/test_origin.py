@@ -12,9 +12,12 @@ import pytest
 import torch
 
 import elasticjob
+from elasticjob.training.errors import CannotResume
 from elasticjob.training.frameworks import call_site, origin, variables
 from elasticjob.training.frameworks.checkpoints import Training
 from elasticjob.training.frameworks.held import checkpoints
+
+wrapped = argparse.Namespace  # as OmegaConf keeps its values
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +62,7 @@ def test_a_first_choice_that_is_gone_matters_only_if_the_script_asks_for_the_job
     start("earlier")[0].before_save("own")
     (tmp_path / "earlier").unlink()
     assert start("earlier")[0].path_to_begin_from() == "earlier"  # as when an earlier stage has saved it again
-    with pytest.raises(RuntimeError, match="earlier, which it began from, has been changed or deleted"):
+    with pytest.raises(CannotResume, match="earlier, which it began from, has been changed or deleted"):
         start("own")[0].path_to_begin_from()
 
 
@@ -76,14 +79,14 @@ def test_a_job_that_could_not_record_where_it_began_trains_but_does_not_take_its
         training.before_save("own")
     (tmp_path / "out").unlink()
     training.before_save("own")
-    with pytest.raises(RuntimeError, match="could not record where it began"):
+    with pytest.raises(CannotResume, match="could not record where it began"):
         start("own")[0].path_to_begin_from()
 
 
 def test_after_a_save_with_no_fingerprint_a_job_goes_back_only_with_its_first_weights(start):
     start(None)[0].before_save("own")
     assert start("own")[0].path_to_begin_from() is None
-    with pytest.raises(RuntimeError, match="begins with other weights than at first"):
+    with pytest.raises(CannotResume, match="begins with other weights than at first"):
         start(None, weights="trained")[0].path_to_begin_from()
 
 
@@ -98,7 +101,7 @@ def test_without_a_sight_of_its_saves_a_restart_needs_a_record_that_names_a_file
     if asked == "last":
         assert start(asked)[0].path_of_the_first_start() == asked
     monkeypatch.setattr(checkpoints.loading, "steps_taken", 5)
-    with pytest.raises(RuntimeError, match="can't tell whether that is what it began from"):
+    with pytest.raises(CannotResume, match="can't tell whether that is what it began from"):
         start(asked)[0].path_of_the_first_start()
 
 
@@ -135,7 +138,8 @@ def test_call_sites_differ_by_line_and_by_turn_and_are_unknown_in_a_loop_that_na
     turn = 0
     while (turn := turn + 1) < 3:
         sites += [call_site.describe().name]
-    assert len(set(sites) - {None}) == 6
+    sites += [call_site.describe().name for _fold in range(2)]
+    assert len(set(sites) - {None}) == 8
     for _steps, _rows in [(8, [])]:
         assert call_site.describe().name is None
     is_done = False
@@ -159,6 +163,7 @@ def test_a_call_in_a_thread_is_unknown_since_its_loop_is_out_of_sight():
         ("config", {"model": argparse.Namespace(dropout=0.1)}, {"model": argparse.Namespace(dropout=0.2)}, True),
         ("split", torch.arange(5000), torch.arange(5000).flip(0), True),
         ("training_args", argparse.Namespace(lora_rank=8), argparse.Namespace(lora_rank=16), True),
+        ("hydra", wrapped(_content={"p": wrapped(_val=0.1)}), wrapped(_content={"p": wrapped(_val=0.2)}), True),
         ("decay", "0.00005", "0.00003", True),
         pytest.param("begin", time.time(), time.time() + 60, False, id="a time"),
         ("wandb_id", "k3x9qa7b", "z1m2n3o4", False),

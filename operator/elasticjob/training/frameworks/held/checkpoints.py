@@ -27,7 +27,7 @@ from elasticjob.training.compat import thread_locals
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.checkpoints import Pointers, Training, rank
-from elasticjob.training.frameworks.origin import cannot_resume, modified, recognize, without_stale_path
+from elasticjob.training.frameworks.origin import Origin, cannot_resume, modified, recognize, without_stale_path
 from elasticjob.training.frameworks.patches import require
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state import digests, generators, trees
@@ -42,6 +42,7 @@ _SECONDS_BETWEEN_VOTES = 1
 _STALE_CASTS = "the script trains inside torch.autocast, whose cache of the first weights can't be stored"
 
 _trainings = Counter[str]()  # by output folder, how many this process has begun or skipped
+_false_starts: dict[str, tuple[Origin, int]] = {}  # likewise, a training that has raised, and that count before it
 
 
 class Resumption(NamedTuple):
@@ -70,6 +71,9 @@ class Held:
     def begin(self, asked: str | os.PathLike[str] | None) -> None:
         """Finds out which of the script's trainings this is. `asked` is the checkpoint that the script names."""
         request, folder = self._training.request(asked), os.path.realpath(self._output)
+        if folder in _false_starts:
+            origin, count = _false_starts.pop(folder)
+            _trainings[folder] = count if origin.forget_unless_saved() else _trainings[folder]
         first = number = _trainings[folder]
         origins = Pointers(self._output, first).origins()
         if rank() == 0:
@@ -104,12 +108,15 @@ class Held:
 
     @contextmanager
     def forgetting_a_false_start(self) -> Iterator[None]:
-        """Forgets a training that raises before it has saved. A script may try to resume, and catch the error."""
+        """Forgets a training that raises before it has saved, once the script has caught that and calls another.
+
+        A script may try to resume, or try a batch size. An error that ends the process leaves the record as it is.
+        """
         try:
             yield
         except Exception:
-            if self._first_number is not None and self._pointers.origin.forget_unless_saved():
-                _trainings[os.path.realpath(self._output)] = self._first_number
+            if self._first_number is not None:
+                _false_starts[os.path.realpath(self._output)] = self._pointers.origin, self._first_number
             raise
 
     def start_over(self) -> None:

@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import batches, loading, passes, rounds
-from elasticjob.training.frameworks.lightning import limits, nodes, results
+from elasticjob.training.frameworks.lightning import cli, limits, nodes, results
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints, output_of, training_of
 from elasticjob.training.frameworks.lightning.epochs import Epochs
 from elasticjob.training.frameworks.lightning.loop import Loop, averages, script_state
@@ -37,6 +37,7 @@ def adapt(module: Any) -> None:
         is_set_up = is_a(trainer.strategy, "DDPStrategy") and trainer.num_nodes == int(os.environ["GROUP_WORLD_SIZE"])
         full_size = loading.begin_training(is_a(trainer.strategy, "FSDPStrategy"), must_load_again=not is_set_up)
         limits.check(trainer, model, package)
+        cli.allow_the_jobs_own_config(trainer, output_of(trainer))
         with _Training(trainer, model, full_size, package).installed():
             fit(trainer, model, *arguments, **keywords)
 

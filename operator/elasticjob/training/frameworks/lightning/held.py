@@ -21,7 +21,7 @@ from elasticjob.training.frameworks.held import hooks, order
 from elasticjob.training.frameworks.held.checkpoints import Held, Resumption, lacks
 from elasticjob.training.frameworks.held.reads import Reads
 from elasticjob.training.frameworks.held.workers import PersistentWorkers
-from elasticjob.training.frameworks.lightning import checkpoints, loop, nodes
+from elasticjob.training.frameworks.lightning import checkpoints, cli, loop, nodes
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class
 from elasticjob.training.frameworks.script_state import containers
 from elasticjob.training.model_state import generators, optimizers
@@ -46,12 +46,14 @@ def adapt(module: Any) -> None:
     fit = kind.fit
 
     @functools.wraps(fit)
+    @loading.exiting_at_verdict()
     def fit_held(trainer: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
         loading.note_training()
         if "run" in vars(trainer.fit_loop):  # a callback may search for a learning rate by training
             return fit(trainer, model, *arguments, **keywords)
+        cli.allow_the_jobs_own_config(trainer, output := checkpoints.output_of(trainer))
         held = Held(
-            checkpoints.output_of(trainer),
+            output,
             checkpoints.training_of(trainer, model),
             lambda: trainer.strategy.root_device,
         )

@@ -14,6 +14,7 @@ import torch
 import transformers
 from transformers.trainer_utils import has_length
 
+from elasticjob.training.errors import CannotResume
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.held import hooks, order
 from elasticjob.training.frameworks.held.checkpoints import Held, Resumption, lacks
@@ -41,6 +42,7 @@ def adapt(module: Any) -> None:
     train = module.Trainer.train
 
     @functools.wraps(train)
+    @loading.exiting_at_verdict()
     def train_held(trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **more: Any) -> Any:
         loading.note_training()
         if trial is not None and trainer.hp_search_backend:  # Trainer's own search begins each trial anew
@@ -175,7 +177,7 @@ class _Training:
     def _begin_with_a_smaller_batch(self) -> None:
         """Follows `auto_find_batch_size`, which enters the loop again from its start after running out of memory."""
         if self._resumed:
-            raise RuntimeError(
+            raise CannotResume(
                 f"The job can't go on exactly from {self._resumed.path}, and auto_find_batch_size would now change its "
                 "batch size. Create a new job with a smaller batch."
             )
