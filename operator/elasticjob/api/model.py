@@ -1,5 +1,6 @@
 """The base of every API model: snake_case in Python, camelCase on the wire."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
@@ -39,6 +40,8 @@ def copy_of(model: AnyModel) -> AnyModel:
     for name, value in fields.items():
         if type(value) is list:
             fields[name] = [copy_of(item) if isinstance(item, Model) else item for item in value]
+        elif type(value) is dict:
+            fields[name] = copy.deepcopy(value)
         elif type(value) not in _PLAIN and isinstance(value, Model):
             fields[name] = copy_of(value)
     return copied

@@ -2,24 +2,26 @@
 
 import asyncio
 import sys
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from typing import cast
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from elasticjob.api import goodput
+from elasticjob.api.job import ElasticJob
 from elasticjob.api.terms import Reason
 from elasticjob.controller.loop import reconciler
 from elasticjob.controller.loop.registry import JobRegistry
 
 # During a scrape, the event loop waits this long for the GIL after each system call. Python's default is 5 ms.
 _GIL_SECONDS = 0.0002
-_LABELS = ("namespace", "elasticjob")  # Prometheus keeps `job` for itself
 _GAUGES = {
     "nodes": "Nodes that are training now.",
     "min_nodes": "The fewest nodes that the job can train on.",
@@ -43,35 +45,55 @@ class JobCollector(Collector):
         self._jobs = jobs
 
     def collect(self) -> Iterator[Metric]:
-        states = GaugeMetricFamily("elasticjob_job_state", "1 for the job's state.", labels=(*_LABELS, "state"))
-        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        for kind, texts in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-            families |= {name: kind(f"elasticjob_job_{name}", text, labels=_LABELS) for name, text in texts.items()}
-        for job in self._jobs.led_jobs():
-            spec, status, labels = job.status.narrow(job.spec), job.status, (job.metadata.namespace, job.metadata.name)
-            spent = goodput.time_spent(job, datetime.now(UTC))
-            first_round = status.history[0].start_time if spec.managed and status.history else None
-            stepped_at = status.progress.time if status.progress else first_round
-            values = {
-                "nodes": status.nodes,
-                "min_nodes": spec.fewest_nodes,
-                "wanted_nodes": spec.size_with(spec.wanted_nodes),
-                "failures": status.failures,
-                "steps": status.progress.step if status.progress else None,
-                "last_step_timestamp_seconds": stepped_at.timestamp() if stepped_at else None,
-                "steps_per_second": status.steps_per_second,
-                "hung": int(status.is_hung),
-                "slow_ranks": sum(suspect.reason == Reason.SLOW for suspect in status.suspects or ()),
-                "stall_seconds": spent.stall_seconds,
-                "goodput_ratio": spent.goodput,
-                "rounds": status.round,
-                "evictions": status.evictions,
-            }
-            states.add_metric((*labels, status.state.value), 1)
-            for name, value in values.items():
-                if value is not None:
-                    families[name].add_metric(labels, value)
-        yield from (states, *families.values())
+        jobs, columns = self._jobs.led_jobs(), defaultdict[str, list[float | None]](list)
+        for job in jobs:
+            for name, value in _values_of(job).items():
+                columns[name].append(value)
+        states = (Sample("elasticjob_job_state", _labels(job) | {"state": job.status.state.value}, 1) for job in jobs)
+        yield _family("state", "1 for the job's state.", "gauge", states)
+        for kind, suffix, texts in (("gauge", "", _GAUGES), ("counter", "_total", _COUNTERS)):
+            for name, text in texts.items():
+                yield _family(name, text, kind, _samples(f"elasticjob_job_{name}{suffix}", jobs, columns[name]))
+
+
+def _family(name: str, text: str, kind: str, samples: Iterator[Sample]) -> Metric:
+    """Returns a family whose samples are made as they are encoded.
+
+    Lists of them would bring on a full garbage collection, which stops the event loop for a second.
+    """
+    family = Metric(f"elasticjob_job_{name}", text, kind)
+    family.samples = cast(list[Sample], samples)
+    return family
+
+
+def _samples(name: str, jobs: list[ElasticJob], values: list[float | None]) -> Iterator[Sample]:
+    return (Sample(name, _labels(job), value) for job, value in zip(jobs, values, strict=True) if value is not None)
+
+
+def _labels(job: ElasticJob) -> dict[str, str]:
+    return {"namespace": job.metadata.namespace, "elasticjob": job.metadata.name}  # Prometheus keeps `job` for itself
+
+
+def _values_of(job: ElasticJob) -> dict[str, float | None]:
+    spec, status = job.status.narrow(job.spec), job.status
+    spent = goodput.time_spent(job, datetime.now(UTC))
+    first_round = status.history[0].start_time if spec.managed and status.history else None
+    stepped_at = status.progress.time if status.progress else first_round
+    return {
+        "nodes": status.nodes,
+        "min_nodes": spec.fewest_nodes,
+        "wanted_nodes": spec.size_with(spec.wanted_nodes),
+        "failures": status.failures,
+        "steps": status.progress.step if status.progress else None,
+        "last_step_timestamp_seconds": stepped_at.timestamp() if stepped_at else None,
+        "steps_per_second": status.steps_per_second,
+        "hung": int(status.is_hung),
+        "slow_ranks": sum(suspect.reason == Reason.SLOW for suspect in status.suspects or ()),
+        "stall_seconds": spent.stall_seconds,
+        "goodput_ratio": spent.goodput,
+        "rounds": status.round,
+        "evictions": status.evictions,
+    }
 
 
 @asynccontextmanager

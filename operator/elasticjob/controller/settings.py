@@ -1,6 +1,6 @@
 """Defines the operator's settings, which come from the Helm chart's values."""
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
 
 from elasticjob.api.model import Json, Model
 
@@ -43,13 +43,14 @@ class Timeouts(Model):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    lease: int = Field(10, ge=1)  # of the leader
-    missing_kind: float = 5  # until it looks again for Workloads or PodGroups that it could not list
-    kubelet: float = 30  # for a bound pod to be started
-    etcd_restart: float = 30  # avoids a hot loop if etcd can't start, and leaves time to read its log
-    first_pod_retry: float = 10  # after a pod has failed to start. It doubles with each failure
-    newcomers: float = 10  # the longest that a ready node waits for others that are still starting
-    slow_node: float = 60  # until a node that stays slow is replaced
+    lease: PositiveInt = 10  # of the leader
+    missing_kind: PositiveFloat = 5  # until it looks again for Workloads or PodGroups that it could not list
+    # Kubernetes goes on binding pods to a dead node for nearly a minute, and leaves them there for five.
+    kubelet: PositiveFloat = 30  # for a bound pod to be started
+    etcd_restart: PositiveFloat = 30  # avoids a hot loop if etcd can't start, and leaves time to read its log
+    first_pod_retry: PositiveFloat = 10  # after a pod has failed to start. It doubles with each failure
+    newcomers: PositiveFloat = 10  # the longest that a ready node waits for others that are still starting
+    slow_node: PositiveFloat = 60  # until a node that stays slow is replaced
 
 
 class Settings(Model):

@@ -10,7 +10,6 @@ from elasticjob.controller.planning import waits
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.snapshot import Phase
 
-# Kubernetes goes on binding pods to a dead node for nearly a minute, and leaves them there for five.
 _LEAST_GRACE = 10
 _SHARE_TO_STOP, _LEAST_TIME_TO_STOP = 0.25, 5  # kept for stopping: a share of the grace period, and seconds
 
