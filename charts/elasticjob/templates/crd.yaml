@@ -44,7 +44,7 @@ spec:
         - {rule: (has(self.spec.resizePolicy) && self.spec.resizePolicy == 'InPlace') == (has(oldSelf.spec.resizePolicy) && oldSelf.spec.resizePolicy == 'InPlace') && (!has(self.status) || !has(self.status.startTime)
             || ((has(self.spec.resizePolicy) && self.spec.resizePolicy == 'Restart') == (has(oldSelf.spec.resizePolicy) && oldSelf.spec.resizePolicy == 'Restart') && (has(self.status.resizeMode) || (has(self.spec.resizePolicy)
             && self.spec.resizePolicy == 'Auto') == (has(oldSelf.spec.resizePolicy) && oldSelf.spec.resizePolicy == 'Auto'))) || (!has(self.status.resizeMode) && !(has(self.spec.resizePolicy) && self.spec.resizePolicy
-            == 'Auto'))), message: resizePolicy cannot be changed, fieldPath: .spec.resizePolicy}
+            == 'Auto'))), message: 'resizePolicy cannot be changed to or from InPlace, or to or from Auto once the job has started', fieldPath: .spec.resizePolicy}
         properties:
           apiVersion: {type: string}
           kind: {type: string}

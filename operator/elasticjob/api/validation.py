@@ -93,7 +93,7 @@ JOB_RULES = [
         f"{_keeps_policy('InPlace')} && (!has(self.status) || !has(self.status.startTime) || "
         f"({_keeps_policy('Restart')} && (has(self.status.resizeMode) || {_keeps_policy('Auto')})) || "
         f"(!has(self.status.resizeMode) && !{_has_policy('self.spec', 'Auto')}))",
-        "resizePolicy cannot be changed",
+        "resizePolicy cannot be changed to or from InPlace, or to or from Auto once the job has started",
     ),
 ]
 
