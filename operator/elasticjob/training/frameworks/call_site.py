@@ -48,7 +48,7 @@ def describe(**hyperparameters: Any) -> CallSite:
             break
         if not (is_framework(module) or module.partition(".")[0] in _PARSERS):
             nodes, known = _nodes_of(frame), locals_of(frame)
-            kinds = (ast.For, ast.While, _INLINED, _WITH_A_FRAME.get(code.co_name, ()))
+            kinds: Any = (ast.For, ast.While, _INLINED, _WITH_A_FRAME.get(code.co_name, ()))
             loops = [
                 node for node in nodes if isinstance(node, kinds) and node.lineno <= line <= (node.end_lineno or 0)
             ]
