@@ -43,32 +43,48 @@ def describe(**hyperparameters: Any) -> CallSite:
     is_in_a_loop = threading.current_thread() is not threading.main_thread()
     has_a_name = not is_in_a_loop
     for frame, line in reversed(list(walk_stack(sys._getframe(1)))):
-        module, code = frame.f_globals.get("__name__") or "", frame.f_code
+        module = frame.f_globals.get("__name__") or ""
         if module.startswith(f"{__package__}."):
             break
         if not (is_framework(module) or module.partition(".")[0] in _PARSERS):
-            nodes, known = _nodes_of(frame), locals_of(frame)
-            kinds: Any = (ast.For, ast.While, _INLINED, _WITH_A_FRAME.get(code.co_name, ()))
-            loops = [
-                node for node in nodes if isinstance(node, kinds) and node.lineno <= line <= (node.end_lineno or 0)
-            ]
-            turns = [_turn(loop, known) for loop in loops] if nodes else [{}]  # without a source, any line may loop
-            arguments = inspect.getargs(code).args
-            passed = {} if f"{code.co_name}(" in caller else _plain_values(known, arguments)
-            passed = {name: value for name, value in passed.items() if not variables.is_stamp(known[name])}
-            places.append(f"{Path(code.co_filename).name}:{line}:{frame.f_lasti} {passed} {turns}")
+            call = _Call(frame, line)
+            places.append(call.place(with_arguments=f"{frame.f_code.co_name}(" not in caller))
             if not is_installed(module):
-                sources.append(linecache.getlines(code.co_filename))
-                first = 0 if is_in_a_loop else min((loop.lineno for loop in loops), default=line)
-                names = [*(arguments if is_in_a_loop else ()), *_assigned(nodes, range(first, line))]
-                own = variables.digests_of({name: known[name] for name in names if name in known})
-                found |= {f"{path} in {code.co_name}": digest for path, digest in own.items()}
-            is_in_a_loop, has_a_name = is_in_a_loop or bool(turns), has_a_name and all(turns)
+                sources.append(linecache.getlines(frame.f_code.co_filename))
+                found |= call.variables(is_in_a_loop)
+            is_in_a_loop, has_a_name = is_in_a_loop or bool(call.turns), has_a_name and all(call.turns)
         is_in_a_loop |= module == _TRIES_BATCH_SIZES
-        caller = linecache.getline(code.co_filename, line)
+        caller = linecache.getline(frame.f_code.co_filename, line)
     found |= variables.digests_of(hyperparameters) if is_in_a_loop else {}
     program = digests.of([[word for word in sys.argv[1:] if not variables.is_stamp(word)], sources])
     return CallSite(digests.of(places) if has_a_name else None, found, program)
+
+
+class _Call:
+    """One of the calls on the stack, with the loops around it in its own function."""
+
+    def __init__(self, frame: FrameType, line: int) -> None:
+        self._frame, self._code, self._line = frame, frame.f_code, line
+        self._nodes, self._known = _nodes_of(frame), locals_of(frame)
+        self._arguments = inspect.getargs(self._code).args
+        kinds: Any = (ast.For, ast.While, _INLINED, _WITH_A_FRAME.get(self._code.co_name, ()))
+        loops = (node for node in self._nodes if isinstance(node, kinds))
+        self._loops = [loop for loop in loops if loop.lineno <= line <= loop.end_lineno]
+        # Without a source, any line may be in a loop.
+        self.turns = [_turn(loop, self._known) for loop in self._loops] if self._nodes else [{}]
+
+    def place(self, with_arguments: bool) -> str:
+        """Returns text that differs between the function's calls, and between the turns of its loops."""
+        passed = _plain_values(self._known, self._arguments if with_arguments else ())
+        passed = {name: value for name, value in passed.items() if not variables.is_stamp(self._known[name])}
+        return f"{Path(self._code.co_filename).name}:{self._line}:{self._frame.f_lasti} {passed} {self.turns}"
+
+    def variables(self, is_called_in_a_loop: bool) -> dict[str, str]:
+        """Returns digests of the variables that this turn of the outermost loop has set before the call."""
+        first = 0 if is_called_in_a_loop else min((loop.lineno for loop in self._loops), default=self._line)
+        names = [*(self._arguments if is_called_in_a_loop else ()), *_assigned(self._nodes, range(first, self._line))]
+        found = variables.digests_of({name: self._known[name] for name in names if name in self._known})
+        return {f"{path} in {self._code.co_name}": digest for path, digest in found.items()}
 
 
 def _nodes_of(frame: FrameType) -> list[Any]:
