@@ -80,7 +80,8 @@ def test_random_requests_get_etcds_answers(tmp_path, seed):
     assert own == etcds
 
 
-def test_it_closes_quietly_whenever_a_watch_breaks_off_on_a_busy_machine(tmp_path, caplog):
+@pytest.mark.parametrize("is_cancelled", [False, True], ids=["a busy machine", "a cancelled pass"])
+def test_it_closes_quietly_whenever_a_watch_breaks_off(tmp_path, caplog, is_cancelled):
     tls = client_context(servers.write_certificates(tmp_path))
     body = json.dumps({"create_request": {"key": "YQ==", "start_revision": "1"}}).encode()
 
@@ -93,10 +94,13 @@ def test_it_closes_quietly_whenever_a_watch_breaks_off_on_a_busy_machine(tmp_pat
         for turn in range(12):
             if turn == turns[0]:
                 writer.transport.abort()
-            if turn == turns[1]:
+            if turn == turns[1] and is_cancelled:
+                closing.cancel()
+            elif turn == turns[1]:
                 time.sleep(0.02)  # noqa: ASYNC251  (the process does not get a core)
             await asyncio.sleep(0)
-        await closing
+        await asyncio.wait([closing])
+        await store.close()  # as at the rehearsal's end
 
     for first in range(4):
         for later in range(first, 8):

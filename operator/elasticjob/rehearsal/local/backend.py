@@ -162,7 +162,7 @@ class LocalBackend:
         if self._feed:
             self._feed.close()
             self._feed = None
-            await self._store.close()
+        await self._store.close()
 
     async def _start_waiting_nodes(self) -> None:
         present = [node for node in self.nodes.values() if not node.is_gone]

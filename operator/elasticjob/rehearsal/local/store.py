@@ -37,6 +37,7 @@ class LocalEtcd:
         self._history: deque[tuple[int, list[Message]]] = deque(maxlen=_REVISIONS_KEPT)
         self._watches: set[asyncio.Queue[list[Message]]] = set()
         self._runner: web.AppRunner | None = None
+        self._closing: asyncio.Task[None] | None = None
 
     async def serve(self, tls: Path, port: int) -> None:
         """Listens on loopback, for clients that have the certificates in that folder. Port 0 is any free one."""
@@ -53,8 +54,10 @@ class LocalEtcd:
         self.port = self._runner.addresses[0][1]
 
     async def close(self) -> None:
+        """Stops serving, even if the caller is cancelled. aiohttp logs a traceback if its shutdown is broken off."""
         if self._runner:
-            await self._runner.cleanup()
+            self._closing = self._closing or asyncio.create_task(self._runner.cleanup())
+            await asyncio.shield(self._closing)
 
     def expire_leases(self) -> None:
         for lease in list(self._leases):
