@@ -204,11 +204,19 @@ importlib.import_module("torch._dynamo")  # which each optimizer would import
 gc.disable()  # or each fork would copy all that has been imported
 framework = importlib.import_module(module)
 held = importlib.import_module(f"elasticjob.training.frameworks.{adapter}.held")
-for case in CASES:
-    for name, starts in {"stock": [None], "held": [*KILLED_AFTER, None]}.items():
-        (folder := Path(FOLDER, case, name)).mkdir(parents=True)
-        for killed_after in starts:
-            if not (child := os.fork()):
-                start(folder, case.split(), name == "held", killed_after)
-                os.killpg(0, 9)
-            os.waitpid(child, 0)
+
+
+def fork_each_start():
+    """Returns in each child, so that no loop is on a script's stack."""
+    for case in CASES:
+        for name, starts in {"stock": [None], "held": [*KILLED_AFTER, None]}.items():
+            (folder := Path(FOLDER, case, name)).mkdir(parents=True)
+            for killed_after in starts:
+                if not (child := os.fork()):
+                    return folder, case.split(), name == "held", killed_after
+                os.waitpid(child, 0)
+    return sys.exit()
+
+
+start(*fork_each_start())
+os.killpg(0, 9)
