@@ -25,11 +25,12 @@ _DEEPEST, _MOST_VALUES, _MOST_ELEMENTS = 4, 1000, 1 << 20  # for each variable
 _YEAR = 365 * 24 * 3600
 _WITH_HYPERPARAMETERS = ("args", "model", "config", "_hparams")  # of a framework's trainer or model
 _WRAPPED = ("_content", "_val", "_items", "_fields")  # the values of OmegaConf's, wandb's and ml_collections' configs
-# These name one start and not its training, or are set by a save.
+# These name one start or one rank and not its training, or are set by a save.
 _IGNORED = re.compile(
     r"_.*|training|since|tic|t\d|now|start|started|elapsed|port|pid|host(name)?|((local|global|node)_)?rank"
     r"|(.*_)?(time|timestamp|id|uuid|dir|workers)|(run|exp|experiment|resume|log|logging|save|eval|report)(_.*)?"
-    r"|(last_|latest_)?(ckpt|checkpoint)(_path)?|architectures|transformers_version|(torch_)?dtype",
+    r"|(last_|latest_)?(ckpt|checkpoint)(_path)?|architectures|transformers_version|(torch_)?dtype"
+    r"|state|control|device|(local_)?process_index|is_(.*_)?(zero|main|master)(_.*)?",
     re.IGNORECASE,
 )
 _STAMP = re.compile(r"20\d\d\D?\d\d\D?\d\d|\d\d[:_-]\d\d[:_-]\d\d|(?<![.\d])[0-9a-f]{8}")  # a date, a time or an id

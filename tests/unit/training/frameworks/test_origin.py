@@ -166,6 +166,7 @@ def test_a_call_in_a_thread_is_unknown_since_its_loop_is_out_of_sight():
         ("hydra", wrapped(_content={"p": wrapped(_val=0.1)}), wrapped(_content={"p": wrapped(_val=0.2)}), True),
         ("decay", "0.00005", "0.00003", True),
         pytest.param("begin", time.time(), time.time() + 60, False, id="a time"),
+        ("is_world_process_zero", True, False, False),
         ("wandb_id", "k3x9qa7b", "z1m2n3o4", False),
         ("start_time", 1.5, 2.5, False),
         ("name", "run-2027-01-01-0900", "run-2027-01-01-1000", False),
