@@ -14,6 +14,7 @@ PEER = "peer"  # its connection to another rank broke, so the cause is probably 
 STATE_LOST = "state_lost"
 STATE_DIFFERS = "state_differs"
 DID_NOT_RESUME = "did_not_resume"
+CANNOT_RESUME = "cannot_resume"  # it is counted, since the user may yet take an edit back
 NO_PROCESS_GROUP = "no_process_group"
 UNSUPPORTED = "unsupported"  # the script would not give the same run at another size
 FRAMEWORK_FOUND = "framework_found"  # the script has to restart, and be shown the full world size
@@ -25,6 +26,7 @@ NAMED = {
     "StateLost": STATE_LOST,
     "StateDiffers": STATE_DIFFERS,
     "DidNotResume": DID_NOT_RESUME,
+    "CannotResume": CANNOT_RESUME,
     "NoProcessGroup": NO_PROCESS_GROUP,
     "UnsupportedScript": UNSUPPORTED,
     "FrameworkFound": FRAMEWORK_FOUND,

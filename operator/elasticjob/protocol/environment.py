@@ -12,4 +12,5 @@ LOADING_VARIABLE = "ELASTICJOB_LOADING"
 SAME_RUN_FILE = "same-run"  # a worker creates it in the agent's folder when it begins to train in SameRun mode
 ROUND_VARIABLE = "ELASTICJOB_ROUND"  # the number of the worker's round; its authentication is bound to it
 MACHINE_VARIABLE = "ELASTICJOB_MACHINE"  # the Kubernetes node that the pod runs on
+TRAINER_VARIABLE = "ELASTICJOB_TRAINER"  # a digest of the trainer's image and variables, which shows an edit of those
 RECORDING_VARIABLE = "ELASTICJOB_RECORDING"  # set in a rehearsal only: the folder in which workers record their steps

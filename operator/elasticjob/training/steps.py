@@ -93,6 +93,7 @@ class StepTracker:
 
     def _begin_change(self) -> None:
         assert self._replica.loop
+        self._replica.check_step()
         self._replica.loop.vote()
         # Dirty first, so that an abort either is seen here or waits for the commit.
         was_dirty = self._replica.dirty

@@ -1,5 +1,7 @@
 """What the Managed launcher promises, as far as that needs no kubelet."""
 
+import sys
+
 from elasticjob.api.spec import FailurePolicy
 from tests.support.jobs import promises
 from tests.support.jobs.local import local_job
@@ -10,6 +12,39 @@ if os.environ["HOSTNAME"].endswith("-0"):
     true_time = time.time
     time.time = lambda: true_time() - 600
 """
+
+UNWEIGHTED = """
+import os, sys, time, torch, elasticjob
+model = torch.nn.Linear(1, 1, bias=False).double()
+torch.nn.init.zeros_(model.weight)
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+state = elasticjob.State(model=model, optimizer=optimizer, checkpoint_dir=f"{sys.argv[1]}/saved")
+sampler = elasticjob.Sampler(state, 2, global_batch_size=2, micro_batch_size=1, epochs=10**6)
+
+@elasticjob.run
+def train(state):
+    ddp = torch.nn.parallel.DistributedDataParallel(model)
+    for batches in sampler.steps(sampler, ddp):
+        optimizer.zero_grad()
+        for _ in batches:
+            ddp(torch.ones(1).double()).mean().backward()
+        optimizer.step()
+        state.commit()
+        assert model.weight.item() == -state.step
+        time.sleep(0.1)
+
+train(state)
+"""
+
+
+def test_a_script_that_ignores_its_loss_weight_is_held_before_that_changes_a_step(tmp_path):
+    (script := tmp_path / "train.py").write_text(UNWEIGHTED)
+    with local_job(tmp_path, command=[sys.executable, str(script), str(tmp_path)], minNodes=1, maxNodes=2) as job:
+        job.until(lambda: job.status["nodes"] == 2 and job.status["history"][-1].get("firstStepTime"), "a step")
+        job.edit(replicas=1)
+        assert "has not read loss_weight, which is 0.5" in job.until_condition("Resizable", status="False")["message"]
+        job.until(lambda: job.status["nodes"] == 2 and job.status["history"][-1].get("firstStepTime"), "a step")
+        assert (job.status["failures"], job.status["history"][-1].get("stepsLost", 0)) == (0, 0)
 
 
 def test_spares_bounds_and_a_wrong_clock(tmp_path):

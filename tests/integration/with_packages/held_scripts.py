@@ -48,17 +48,18 @@ def starts():
     return Path("events").read_text().split().count("start")
 
 
-def with_transformers(model, steps, path, rate=0.05, batch=4, folder="out", **more):
+def with_transformers(model, steps, path, rate=0.05, batch=4, folder="out", optimizers=None, clipping=1.0, **more):
     from transformers import Trainer, TrainingArguments
 
     options = {"save_steps": 3, "per_device_train_batch_size": batch, "learning_rate": rate, "report_to": []} | more
-    trainer = Trainer(model, TrainingArguments(folder, max_steps=steps, use_cpu=True, **options), None, ROWS, ROWS)
+    arguments = TrainingArguments(folder, max_steps=steps, use_cpu=True, max_grad_norm=clipping, **options)
+    trainer = Trainer(model, arguments, None, ROWS, ROWS, optimizers=optimizers() if optimizers else (None, None))
     trainer.evaluate = lambda **_: {"eval_loss": trainer.state.global_step}  # so the first checkpoint is the best
     trainer._save_rng_state = lambda folder, save=trainer._save_rng_state: (event("save"), save(folder))
     trainer.train(resume_from_checkpoint=path)
 
 
-def with_lightning(model, steps, path, rate=0.05, batch=4, keeps_best=False, seed=1, callbacks=()):
+def with_lightning(model, steps, path, rate=0.05, batch=4, keeps_best=False, seed=1, callbacks=(), **more):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -69,15 +70,21 @@ def with_lightning(model, steps, path, rate=0.05, batch=4, keeps_best=False, see
             self.log("loss", float(self.current_epoch))
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), rate)
+            if "optimizers" in more:
+                return [[made] for made in more["optimizers"]()]
+            return torch.optim.Adam(self.parameters(), self.rate)
 
-    (module := Module()).model = model
+    if "rate_on_resuming" in more:
+        Module.on_load_checkpoint = lambda self, _: setattr(self, "rate", more["rate_on_resuming"] or rate)
+    module = Module()
+    module.model, module.rate = model, rate
     if seed:
         torch.manual_seed(seed)
     saving = lightning.pytorch.callbacks.ModelCheckpoint("out", "checkpoint-{step}", every_n_train_steps=3)
     if keeps_best:  # in the default logger's folder, which is another in each start
         saving = lightning.pytorch.callbacks.ModelCheckpoint(monitor="loss")
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving, *callbacks], logger=keeps_best)
+    options = {"callbacks": [saving, *callbacks], "logger": keeps_best, "gradient_clip_val": more.get("clipping")}
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, **options)
     trainer.fit(module, DataLoader(ROWS, batch, shuffle=True), ckpt_path=path)
     if keeps_best:
         best = Path(trainer.logger.log_dir, "checkpoints", Path(saving.best_model_path).name)
@@ -206,6 +213,39 @@ def has_its_batch_size_edited(model):
     train(model, 8, newest(), batch=2 * starts())
 
 
+def in_groups(model, rate_of_bias=0.01, step_size=2):
+    optimizer = torch.optim.Adam([{"params": model[0].weight}, {"params": model[0].bias, "lr": rate_of_bias}], 0.05)
+    return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, step_size)
+
+
+def has_a_groups_rate_edited(model):
+    train(model, 8, None, optimizers=lambda: in_groups(model, rate_of_bias=0.01 * starts()))
+
+
+def has_its_schedule_edited(model):
+    train(model, 8, None, optimizers=lambda: in_groups(model, step_size=starts()))
+
+
+def has_its_clipping_edited(model):
+    os.environ["ELASTICJOB_TRAINER"] = str(starts())
+    train(model, 8, None, clipping=0.5 * starts())
+
+
+def has_something_else_edited(model):
+    sys.argv = ["train.py", f"--verbosity={starts()}"]
+    train(model, 12, None, optimizers=lambda: in_groups(model, step_size=1))
+
+
+def loads_its_own_rate(model):
+    train(model, 8, None, rate_on_resuming=0.5)
+
+
+def loads_its_own_state_and_is_edited(model):
+    Path("config.yaml").write_text(f"rate: {0.05 * starts()}")
+    sys.argv = ["train.py", "--config=config.yaml"]
+    train(model, 8, None, rate=0.05 * starts(), rate_on_resuming=None)
+
+
 def keeps_the_best_of_each_fold(model):
     for fold, trained in enumerate([model, Model()]):
         best = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
@@ -287,6 +327,12 @@ KILLS = {
     "finds_a_batch_size": ["step 5"],
     "has_its_rate_edited": ["step 5"],
     "has_its_batch_size_edited": ["step 5"],
+    "has_a_groups_rate_edited": ["step 5"],
+    "has_its_schedule_edited": ["step 5"],
+    "has_its_clipping_edited": ["step 5"],
+    "has_something_else_edited": ["step 8", "step 13"],
+    "loads_its_own_rate": ["step 5"],
+    "loads_its_own_state_and_is_edited": ["step 5"],
     "keeps_the_best_of_each_fold": ["step 14"],
     "loads_its_best": ["step 10"],
     "tries_to_resume": ["step 5"],

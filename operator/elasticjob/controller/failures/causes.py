@@ -27,6 +27,7 @@ class CauseKind(Enum):
     STATE_LOST = auto()
     STATE_DIFFERS = auto()
     DID_NOT_RESUME = auto()
+    CANNOT_RESUME = auto()
     NO_PROCESS_GROUP = auto()
     UNSUPPORTED = auto()  # the script would not give the same run at another size
     FRAMEWORK_FOUND = auto()
@@ -42,6 +43,7 @@ _REPORTED_KINDS = {
     reported.STATE_LOST: CauseKind.STATE_LOST,
     reported.STATE_DIFFERS: CauseKind.STATE_DIFFERS,
     reported.DID_NOT_RESUME: CauseKind.DID_NOT_RESUME,
+    reported.CANNOT_RESUME: CauseKind.CANNOT_RESUME,
     reported.NO_PROCESS_GROUP: CauseKind.NO_PROCESS_GROUP,
     reported.UNSUPPORTED: CauseKind.UNSUPPORTED,
     reported.FRAMEWORK_FOUND: CauseKind.FRAMEWORK_FOUND,

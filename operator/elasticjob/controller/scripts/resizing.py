@@ -78,8 +78,6 @@ def _may_be_the_adapters(plan: Plan, cause: Cause) -> bool:
     status, failure, limits = plan.status, cause.failure, plan.spec.failure_policy
     if cause.kind not in _ERRORS or policy.action_for(limits.rules or (), failure.exit_code) != "Count":
         return False
-    if "elasticjob.CannotResume: " in failure.message:  # a held job could not either, and would be held for good
-        return False
     previous = status.last_failure if status.failures else None
     has_come_before = previous is not None and _message_of(previous) == _message_of(failure)
     return status.failures >= limits.backoff_limit or (has_come_before and not status.round_has_stepped)

@@ -60,6 +60,7 @@ class Sampler:
         )  # earlier checkpoints lack that key
         sharing.register(self._replica, settings, self.total_steps, tensor_parallel_size)
         self._micro_batch: int | None = None  # the one that `steps` gave out last
+        self._loss_weight = sharing.LossWeight(self._replica, lambda: self._weight_of(-1))
         self._shuffled = -1, torch.empty(0)
 
     @property
@@ -70,12 +71,9 @@ class Sampler:
     @property
     def loss_weight(self) -> float:
         """The factor for a batch's mean loss that makes DDP's average equal the mean over the global batch."""
-        if loop := self._replica.loop:
-            loop.interrupt_if_due()
         if self._micro and self._micro_batch is None:
             raise RuntimeError("With micro_batch_size, loop over sampler.steps(loader), and over each step's batches.")
-        step = self._replica.step
-        return len(self._shares(step)[self._micro_batch or 0]) * sharing.place(self._replica)[1] / self._size_of(step)
+        return self._loss_weight.give(self._weight_of(self._micro_batch or 0))
 
     def steps(self, loader: Iterable[Batch], ddp: DistributedDataParallel | None = None) -> Iterator[Iterator[Batch]]:
         """Yields an iterator of micro-batches for each step. With `ddp`, only the last one reduces gradients."""
@@ -110,6 +108,10 @@ class Sampler:
         last_batches = self.total_steps // per_epoch - step // per_epoch
         others = self.total_steps - step - last_batches
         return others * len(self._shares(0)) + last_batches * len(self._shares(per_epoch - 1))
+
+    def _weight_of(self, micro_batch: int) -> float:
+        step = self._replica.step
+        return len(self._shares(step)[micro_batch]) * sharing.place(self._replica)[1] / self._size_of(step)
 
     def _size_of(self, step: int) -> int:
         return min(self._batch_size, self._size - step % self.steps_per_epoch * self._batch_size)

@@ -1,11 +1,34 @@
 """What a Sampler and a Stream have in common: how they join a State, and how ranks share a step's samples out."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.distributed as dist
 
+from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.model_state.replica import Replica
+
+
+class LossWeight:
+    """Gives the script its `loss_weight`, and stops a step that needed one and has not read it."""
+
+    def __init__(self, replica: Replica, of_last_batch: Callable[[], float | None]) -> None:
+        self._replica, self._of_last_batch, self._read = replica, of_last_batch, 1.0
+        replica.check_step = self._require_read
+
+    def give(self, weight: float) -> float:
+        if loop := self._replica.loop:
+            loop.interrupt_if_due()
+        self._read = weight
+        return weight
+
+    def _require_read(self) -> None:
+        if (weight := self._of_last_batch()) is not None and not math.isclose(weight, self._read):
+            raise UnsupportedScript(
+                f"The script has not read loss_weight, which is {weight:.3g} in this step, so its gradient is wrong",
+                "Multiply each batch's mean loss by it. If you weight the loss yourself, multiply by loss_weight > 0",
+            )
 
 
 def require_positive(**numbers: Any) -> None:

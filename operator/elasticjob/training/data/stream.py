@@ -61,6 +61,7 @@ class Stream(IterableDataset[Any]):
         settings = {"files": files.count, "file_names": files.fingerprint, "global_batch_size": global_batch_size}
         self._settings = settings | {"lanes": self.lanes, "shuffle": shuffle, "seed": seed}
         sharing.register(self._replica, self._settings, max_steps, tensor_parallel_size)
+        self._loss_weight = sharing.LossWeight(self._replica, lambda: self._weight)
 
     @property
     def epoch(self) -> int:
@@ -73,11 +74,9 @@ class Stream(IterableDataset[Any]):
     @property
     def loss_weight(self) -> float:
         """The factor for a batch's mean loss that makes the ranks' average equal the mean over the global batch."""
-        if loop := self._replica.loop:
-            loop.interrupt_if_due()
         if self._weight is None:
             raise RuntimeError("loss_weight is that of the latest batch, and the Stream has given none.")
-        return self._weight
+        return self._loss_weight.give(self._weight)
 
     def __iter__(self) -> Iterator[Any]:
         if get_worker_info():

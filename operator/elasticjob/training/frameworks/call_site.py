@@ -11,7 +11,7 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any, NamedTuple
 
-from elasticjob.training.frameworks import variables
+from elasticjob.training.frameworks import edits, variables
 from elasticjob.training.frameworks.callers import is_framework, is_installed, locals_of
 from elasticjob.training.model_state import digests
 
@@ -28,7 +28,7 @@ class CallSite(NamedTuple):
 
     name: str | None  # a digest, or None if it may be the same in two turns of a loop
     variables: dict[str, str]  # digests of those that the loops around the call have set in this turn
-    program: str  # a digest of the script's arguments and of its files on the stack, which shows an edit
+    program: dict[str, str]  # digests that show an edit
 
 
 def describe(**hyperparameters: Any) -> CallSite:
@@ -38,7 +38,7 @@ def describe(**hyperparameters: Any) -> CallSite:
     too if its caller does not name it, as with `map`. Only numbers, strings and paths do. In a loop, the
     `hyperparameters` that the framework has been given count as variables.
     """
-    places, caller, sources, found = [], "", [], dict[str, str]()
+    places, caller, found = [], "", dict[str, str]()
     # A thread's stack does not show the loop that has started it, as in a sweep's agent.
     is_in_a_loop = threading.current_thread() is not threading.main_thread()
     has_a_name = not is_in_a_loop
@@ -50,14 +50,12 @@ def describe(**hyperparameters: Any) -> CallSite:
             call = _Call(frame, line)
             places.append(call.place(with_arguments=f"{frame.f_code.co_name}(" not in caller))
             if not is_installed(module):
-                sources.append(linecache.getlines(frame.f_code.co_filename))
                 found |= call.variables(is_in_a_loop)
             is_in_a_loop, has_a_name = is_in_a_loop or bool(call.turns), has_a_name and all(call.turns)
         is_in_a_loop |= module == _TRIES_BATCH_SIZES
         caller = linecache.getline(frame.f_code.co_filename, line)
     found |= variables.digests_of(hyperparameters) if is_in_a_loop else {}
-    program = digests.of([[word for word in sys.argv[1:] if not variables.is_stamp(word)], sources])
-    return CallSite(digests.of(places) if has_a_name else None, found, program)
+    return CallSite(digests.of(places) if has_a_name else None, found, edits.read_program())
 
 
 class _Call:

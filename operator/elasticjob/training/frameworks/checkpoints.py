@@ -15,6 +15,7 @@ from torch import nn
 
 from elasticjob.training.errors import Torn, UnsupportedScript
 from elasticjob.training.frameworks.call_site import CallSite
+from elasticjob.training.frameworks.edits import is_edited
 from elasticjob.training.frameworks.origin import (
     SHARDED,
     Origin,
@@ -46,8 +47,8 @@ class Training(NamedTuple):
     length: str  # its limits in steps and in epochs
     weights: str  # the model's `fingerprint` at the call, before the framework has loaded or sharded it
     model: Callable[[], nn.Module]
-    best: Callable[[], Iterable[str | None]]  # the paths of its best checkpoints so far
-    settings: Callable[[], Settings]  # known once the framework has made its optimizers and its loaders
+    best: Callable[[], Iterable[str | None]]  # the paths of its best checkpoints so far, which it may load as it ends
+    settings: Callable[[], Settings]  # those that the framework has set up so far
 
     def request(self, asked: str | os.PathLike[str] | None = None) -> Request:
         """Describes the call. A Lightning module may get its weights only during the setup."""
@@ -64,13 +65,10 @@ class Pointers(Checkpoints):
 
     is_periodic = False
 
-    def __init__(self, output: str, training: int = 0, best: Callable[[], Iterable[str | None]] = list) -> None:
-        """A held job's script may train several times, and each training has pointers of its own.
-
-        `best` returns the paths of the best checkpoints so far, which the training may load when it ends.
-        """
+    def __init__(self, output: str, training: Training, number: int = 0) -> None:
+        """A held job's script may train several times, and each training has a `number` and pointers of its own."""
         super().__init__(Mounted(Path()), interval=0, keep=3)
-        self.training, self._best = training, best
+        self._training, self._number = training, number
         self.settings: Settings = {}  # those that the training has begun with in this process
         self.move_to(output)
 
@@ -78,7 +76,7 @@ class Pointers(Checkpoints):
         """Switches to the output folder that the ranks have agreed on. A script may put a timestamp in its name."""
         self.output, self.shared_folder = output, Path(output).absolute()
         self.shared = self.health.backend = _backend(output)
-        self.folder = Folder(self._hidden(self.training))
+        self.folder = Folder(self._hidden(self._number))
         self.origin = Origin(self.folder.backend)
 
     def point(self, step: int, path: str, fields: Tree) -> None:
@@ -89,7 +87,7 @@ class Pointers(Checkpoints):
 
     def origins(self) -> list[Origin]:
         """Returns the records of this training and of the later ones in this folder, as far as they have begun."""
-        folders = map(self._hidden, itertools.count(self.training))
+        folders = map(self._hidden, itertools.count(self._number))
         return [Origin(folder) for folder in itertools.takewhile(lambda folder: folder.listing(), folders)]
 
     def path_to_begin_from(self, request: Request) -> str | None:
@@ -108,10 +106,11 @@ class Pointers(Checkpoints):
             return self.origin.instead_of(request.path)
         return request.path
 
-    def require_settings_of(self, pointer: Tree, with_rates: bool = True) -> None:
+    def require_settings_of(self, pointer: Tree) -> None:
         """Raises if that checkpoint was trained with other settings. Only rank 0's are recorded."""
         if rank() == 0:
-            require_same(self.settings, pointer.get("settings", {}), pointer["path"], with_rates)
+            after_edit = is_edited(self._training.site.program, pointer.get("program", {}))
+            require_same(self.settings, pointer.get("settings", {}), pointer["path"], after_edit)
 
     def forget_after(self, step: int) -> None:
         """Stops pointing to the checkpoints of later steps, because those steps may not have been exact."""
@@ -121,7 +120,7 @@ class Pointers(Checkpoints):
 
     def whole(self) -> Iterator[Tree]:
         """Yields the pointers whose checkpoints are still there, newest first."""
-        is_shared = self.training > 0 or len(self.origins()) > 1  # with a training that may have overwritten them
+        is_shared = self._number > 0 or len(self.origins()) > 1  # with a training that may have overwritten them
         for step, name in self.folder.checkpoints():
             with suppress(Torn), self._putting_aside_if_torn(step, name):
                 path = (pointer := self._read(name))["path"]
@@ -132,7 +131,7 @@ class Pointers(Checkpoints):
 
     def own_location(self, step: int, purpose: str, name: str) -> str:
         """Returns a path for a file of that step. It is deleted once a later step is saved."""
-        return f"{self._hidden_location(self.training)}/{file_name(step, f'{purpose}.d')}/{name}"
+        return f"{self._hidden_location(self._number)}/{file_name(step, f'{purpose}.d')}/{name}"
 
     def _hidden_location(self, training: int) -> str:
         output = self.output if is_url(self.output) else str(self.shared_folder)
@@ -142,8 +141,10 @@ class Pointers(Checkpoints):
         return _backend(self._hidden_location(training))
 
     def _pointer(self, step: int, path: str) -> Tree:
-        needs = {str(best): modified(best) for best in self._best() if best}
-        return {"step": step, "path": path, "sign": modified(path), "needs": needs, "settings": self.settings}
+        needs = {str(best): modified(best) for best in self._training.best() if best}
+        settings = {name: setting.value for name, setting in self.settings.items()}
+        made_by = {"settings": settings, "program": self._training.site.program}
+        return {"step": step, "path": path, "sign": modified(path), "needs": needs, **made_by}
 
     def _write(self, tree: Tree) -> None:
         super()._write(tree)
@@ -160,7 +161,7 @@ class FrameworkCheckpoints(Pointers, ABC):
     def __init__(self, output: str, sizes: dict[str, int], training: Training) -> None:
         if is_url(output):
             raise UnsupportedScript(f"The checkpoints go to the URL {output}", "Use a folder that all nodes share")
-        super().__init__(output, best=training.best)
+        super().__init__(output, training)
         self._sizes = sizes
         self._model, self._request = training.model(), training.request()
         self.positions: Callable[[], Tree] = dict  # the replica's, as of its last commit

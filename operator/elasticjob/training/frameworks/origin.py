@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from elasticjob.training.errors import CannotResume
+from elasticjob.training.frameworks.edits import is_edited
 from elasticjob.training.model_state import digests, generators, sharding
 from elasticjob.training.storage import archives
 from elasticjob.training.storage.backends import Storage
@@ -39,7 +40,7 @@ class Request(NamedTuple):
     path: str | None  # the checkpoint to begin from
     call_site: str | None  # None if the script's calls can't be told apart
     variables: dict[str, str]  # digests of the script's, if the call is in a loop
-    program: str  # a digest that changes when the script or its arguments are edited
+    program: dict[str, str]  # digests that show an edit
     length: str  # its limits in steps and in epochs
     weights: str  # the `fingerprint` of the model that it passes
 
@@ -147,7 +148,7 @@ def recognize(request: Request, trainings: Sequence[Origin]) -> int:
         if not changed[index] and trainings[index].is_resumed_by(request):
             return index
     if likely and (name := changed[likely[-1]]):
-        if request.call_site and request.program != records[likely[-1]].get("program"):
+        if request.call_site and is_edited(request.program, records[likely[-1]].get("program", {})):
             raise CannotResume(
                 f"The job can't resume after this edit: {name} has changed. Take that back, or create a new job."
             )

@@ -1,7 +1,7 @@
 """This process's copy of the state."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -55,6 +55,7 @@ class Replica:
         )
         self.ranks_a_sample = 1  # how many ranks get the same samples: the tensor-parallel size
         self.total: int | None = None
+        self.check_step: Callable[[], None] = lambda: None  # it raises if the gradients must not be applied
         self.place: tuple[int, int] | None = None  # its rank and the world size at its last hand-over
         self.overwrite_differences_at: int | None = None  # the step of a checkpoint to load although parts differed
         self._warned_of: set[str] = set()

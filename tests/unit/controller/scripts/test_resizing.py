@@ -61,7 +61,8 @@ def test_loading_again_as_rank_0_is_no_failure():
 
 def test_a_checkpoint_that_is_refused_again_holds_no_job():
     scene, error = same_run(), "Traceback (most recent call last):\nelasticjob.CannotResume: lr is 0.2"
-    assert (exits(exits(scene, "own", error), "own", error).status.failures, scene.status.resize_mode) == (2, "SameRun")
+    exits(exits(scene, "cannot_resume", error), "cannot_resume", error)
+    assert (scene.status.failures, scene.status.resize_mode, scene.status.faulty_nodes) == (2, "SameRun", [])
 
 
 def test_an_exception_that_comes_again_at_once_gets_a_start_in_the_stock_loop():

@@ -1,9 +1,14 @@
 import random
+from contextlib import suppress
 
 import pytest
+import torch
 
 import elasticjob
 from elasticjob.training.data import sharing
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.session import Session
+from tests.support.ranks import on_ranks
 
 
 def take(monkeypatch, step, rank, world, size, **options):
@@ -58,3 +63,27 @@ def test_training_ends_at_the_first_limit_and_can_leave_out_short_batches(option
     sampler = elasticjob.Sampler(state, 1030, global_batch_size=256, **options)
     assert list(map(len, sampler)) == sizes
     assert len(sampler) == sampler.total_steps == state._replica.total == len(sizes)
+
+
+def steps_until_stopped(_, is_stream, reads_at):
+    """Returns the steps that are taken on two ranks, in batches of 4, 4 and 3, and whether the state is then whole."""
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    state = elasticjob.State(optimizer=optimizer)
+    kind, data = (elasticjob.Stream, range(11)) if is_stream else (elasticjob.Sampler, 11)
+    batches = kind(state, data, global_batch_size=4)
+
+    def loop():
+        for _ in batches:
+            assert state.step not in reads_at or batches.loss_weight
+            optimizer.step()
+            state.commit()
+
+    with suppress(UnsupportedScript):
+        Session(state._replica, None, None).run(loop)
+    return state.step, state._replica.holds
+
+
+@pytest.mark.parametrize("is_stream", [False, True], ids=["sampler", "stream"])
+@pytest.mark.parametrize(("reads_at", "steps"), [([], 2), ([0], 2), ([2], 3)])
+def test_no_step_with_unequal_shares_is_taken_without_its_loss_weight(is_stream, reads_at, steps):
+    assert on_ranks(2, steps_until_stopped, is_stream, reads_at) == [(steps, True)] * 2

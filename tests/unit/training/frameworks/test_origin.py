@@ -36,7 +36,7 @@ def start(monkeypatch):
 
     def begin(*asked, weights="first"):
         monkeypatch.setattr(checkpoints, "_trainings", collections.Counter())
-        sites = [call_site.CallSite(str(line), {}, "") for line in range(len(asked))]
+        sites = [call_site.CallSite(str(line), {}, {}) for line in range(len(asked))]
         calls = [Training(site, "8 steps", weights, torch.nn.Module, list, dict) for site in sites]
         trainings = [checkpoints.Held("out", call, lambda: torch.device("cpu")) for call in calls]
         for training, path in zip(trainings, asked, strict=True):

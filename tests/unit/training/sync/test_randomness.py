@@ -36,6 +36,7 @@ def train(group, folder, fails_at, habit):
             drawn[state.step] = [draw()] * (habit != "starts late") or ([draw()] if state.step > 2 else [])
             if state.step == fails_at:
                 raise KeyError
+            assert not sampler or sampler.loss_weight >= 0
             optimizer.step()
             drawn[state.step] += [draw()] if habit == "draws late" else []
             state.commit()

@@ -1,12 +1,15 @@
 """Sets up a worker pod to run the agent."""
 
+import json
+import zlib
+
 from elasticjob.api import command
 from elasticjob.api.job import ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.objects import common
 from elasticjob.controller.settings import AgentSettings
-from elasticjob.protocol.environment import MACHINE_VARIABLE
+from elasticjob.protocol.environment import MACHINE_VARIABLE, TRAINER_VARIABLE
 
 _HOME = "/elasticjob"
 _VOLUME = "elasticjob-agent"
@@ -49,7 +52,9 @@ def installer(job: ElasticJob, agent: AgentSettings) -> Json:
 def agent_variables(job: ElasticJob, endpoint: str, address: str, tls: str, pod_grace: int) -> dict[str, object]:
     """Returns the agent's environment variables, with None for those that stay unset. `tls` is a directory."""
     spec = job.spec
+    trainer = json.dumps([spec.trainer.get(field) for field in ("image", "env", "envFrom")], sort_keys=True)
     return {
+        TRAINER_VARIABLE: zlib.crc32(trainer.encode()),
         "ELASTICJOB_ETCD": endpoint,
         "ELASTICJOB_ETCD_ADDRESS": address,
         "ELASTICJOB_TLS": tls,

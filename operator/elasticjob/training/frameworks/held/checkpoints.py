@@ -25,7 +25,7 @@ from torch import Tensor
 from elasticjob.training import exits
 from elasticjob.training.compat import thread_locals
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import loading
+from elasticjob.training.frameworks import loading, settings
 from elasticjob.training.frameworks.checkpoints import Pointers, Training, rank
 from elasticjob.training.frameworks.origin import Origin, cannot_resume, modified, recognize, without_stale_path
 from elasticjob.training.frameworks.patches import require
@@ -75,14 +75,14 @@ class Held:
             origin, count = _false_starts.pop(folder)
             _trainings[folder] = count if origin.forget_unless_saved() else _trainings[folder]
         first = number = _trainings[folder]
-        origins = Pointers(self._output, first).origins()
+        origins = Pointers(self._output, self._training, first).origins()
         if rank() == 0:
             number += recognize(request, origins)
             self._is_new = number == first + len(origins)
         (number,) = self._highest(number)
         self._request = without_stale_path(request, origins[: number - first])
         self._follows_another = number > 0 or any(_trainings.values())
-        self._pointers, _trainings[folder] = Pointers(self._output, number, self._training.best), number + 1
+        self._pointers, _trainings[folder] = Pointers(self._output, self._training, number), number + 1
         self._first_number = first
         # Rank 0 goes first, since its variables are the ones to compare. The others' nodes may not share the folder.
         if rank() == 0:
@@ -91,16 +91,17 @@ class Held:
         self._pointers.origin.keep(self._request)
 
     def note_settings(self) -> None:
-        """Records the settings that are set up so far. The first value of each counts."""
-        self._pointers.settings = self._training.settings() | self._pointers.settings
+        """Records the settings that are set up so far. The first value of each counts, so call it before a load."""
+        found = self._training.settings()
+        if self._follows_another:  # which may have searched for the rates, with another result in each start
+            found = settings.varying(found, with_sizes=False)
+        self._pointers.settings = found | self._pointers.settings
 
     def check_settings(self) -> None:
         """Raises if the checkpoint from `find` has other settings. Call it once the training is set up."""
         self.note_settings()
         if self._found:
-            # An earlier training may have searched for the rates, with another result in each start.
-            is_edited = self._pointers.origin.read().get("program") != self._request.program
-            self._pointers.require_settings_of(self._found, with_rates=is_edited or not self._follows_another)
+            self._pointers.require_settings_of(self._found)
 
     def end(self) -> None:
         """Records that the training has returned, so that a restarted script may skip it."""

@@ -20,6 +20,7 @@ from elasticjob.training.frameworks.lightning.loop import Loop, averages, script
 from elasticjob.training.frameworks.lightning.steps import FirstBatches, Steps
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
+from elasticjob.training.frameworks.settings import Settings
 from elasticjob.training.groups import messages, wrappers
 
 
@@ -89,11 +90,17 @@ class _Training:
         self._output, self._training = output_of(trainer), training_of(trainer, model)
         self._ddp = wrappers.Renewable()
         self._resumed: dict[str, Any] = {}  # the checkpoint that the script has asked for
+        self._settings: Settings = {}  # as they were before that was loaded
         self._setting_up = ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         connector, resume_end = self._trainer._checkpoint_connector, self._trainer._checkpoint_connector.resume_end
+        restore = connector.restore_training_state
+
+        def note_and_restore() -> None:
+            self._settings = self._training.settings()
+            restore()
 
         def keep_and_end() -> None:
             self._resumed = connector._loaded_checkpoint
@@ -102,7 +109,7 @@ class _Training:
         with (
             self._setting_up,
             replaced(self._fit, run=self._run),
-            replaced(connector, resume_end=keep_and_end),
+            replaced(connector, resume_end=keep_and_end, restore_training_state=note_and_restore),
             replaced(self._trainer._signal_connector, register_signal_handlers=do_nothing),  # the agent stops it
         ):
             self._setting_up.enter_context(loading.exchanging())
@@ -147,7 +154,7 @@ class _Training:
         loaders = fit._combined_loader.flattened if fit._combined_loader is not None else []
         if len(loaders) != 1:
             raise UnsupportedScript(f"The script trains on {len(loaders)} DataLoaders", "Use one")
-        settings = self._training.settings()  # before the hooks, as in a held job
+        settings = self._training.settings() | self._settings  # before the hooks, as in a held job
         loader = self._loader = FirstBatches(loaders[0], self._full_size, self._position)
         fit._combined_loader.flattened, loaders[0]._iterator = [loader], None  # which ends its persistent workers
         iter(fit._data_fetcher)

@@ -1,6 +1,7 @@
 """Saves and loads Lightning's own checkpoints. Each is written under a temporary name, and then renamed."""
 
 import functools
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,7 @@ from elasticjob.training.storage import archives
 from elasticjob.training.storage.backends import renaming
 
 ADDED = "elasticjob"  # the key in a checkpoint
+_DEFINE_THE_RUN = ("gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches")
 
 
 class LightningCheckpoints(FrameworkCheckpoints):
@@ -140,25 +142,29 @@ def training_of(trainer: Any, model: Any) -> Training:
     def best() -> list[str | None]:
         return [getattr(callback, "best_model_path", None) for callback in trainer.checkpoint_callbacks]
 
-    accumulation = {"accumulate_grad_batches": trainer.accumulate_grad_batches}
+    declared = {name: getattr(trainer, name) for name in _DEFINE_THE_RUN} | {"the seed": os.getenv("PL_GLOBAL_SEED")}
+    known = settings.varying(settings.of_values(declared))
+    known["accumulate_grad_batches"] = settings.Setting(trainer.accumulate_grad_batches)
     site = call_site.describe(hparams=getattr(model, "_hparams", None))
-    return Training(site, length, fingerprint(model), lambda: model, best, lambda: _settings_of(trainer) | accumulation)
+    return Training(site, length, fingerprint(model), lambda: model, best, lambda: _settings_of(trainer) | known)
 
 
 def _settings_of(trainer: Any) -> settings.Settings:
-    """Returns the rates and the sizes of the data, unless a resumed script may rightly set those up otherwise."""
+    """Returns the rates and the sizes of the data.
+
+    Those may vary if the script loads state of its own, tunes itself or reloads its loaders.
+    """
+    found = settings.of_optimizers(trainer.optimizers, (config.scheduler for config in trainer.lr_scheduler_configs))
+    for number, loader in enumerate(getattr(trainer.fit_loop._combined_loader, "flattened", ())):
+        found |= settings.of_data(getattr(loader, "dataset", None), getattr(loader, "batch_size", None), number)
     owners = [trainer.lightning_module, *filter(None, [trainer.datamodule]), *trainer.callbacks]
     hooks = [getattr(owner, name, None) for owner in owners for name in ("on_load_checkpoint", "load_state_dict")]
-    if (
+    may_vary = (
         trainer.reload_dataloaders_every_n_epochs
         or any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in trainer.callbacks)
         or any(hook and not callers.is_framework(hook.__module__) for hook in hooks)
-    ):
-        return {}
-    found = settings.of_optimizers(trainer.optimizers)
-    for number, loader in enumerate(trainer.fit_loop._combined_loader.flattened):
-        found |= settings.of_data(getattr(loader, "dataset", None), getattr(loader, "batch_size", None), number)
-    return found
+    )
+    return settings.varying(found) if may_vary else found
 
 
 def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

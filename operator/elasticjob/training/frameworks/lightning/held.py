@@ -35,6 +35,7 @@ _NEEDED = (
         "fit_loop._last_train_dl_reload_epoch",
         "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
         "_checkpoint_connector.resume_start",
+        "_checkpoint_connector.restore_training_state",
     ),
     *("_logger_connector._callback_metrics", "_signal_connector.register_signal_handlers"),
 )
@@ -100,7 +101,7 @@ class _Training:
             self._patches.enter_context(self._held.deferring_termination())
             self._patches.enter_context(self._workers.installed())
             self._patches.enter_context(replaced(trainer._signal_connector, register_signal_handlers=do_nothing))
-            self._wrap(trainer._checkpoint_connector, resume_start=self._load)
+            self._wrap(trainer._checkpoint_connector, resume_start=self._load, restore_training_state=self._restore)
             self._wrap(fit, run=self._run)
             self._patches.enter_context(replaced_in_class(loaders, __iter__=lambda own: self._start(start, own)))
             self._loop_patches = (
@@ -122,6 +123,7 @@ class _Training:
         if hasattr(self, "_script"):
             return resume_start(path, *arguments, **keywords)  # type: ignore[no-any-return]
         self._held.begin(path)
+        self._held.note_settings()  # FSDP loads its optimizers here
         if not (resumed := self._held.find()):
             return resume_start(self._held.path_to_begin_from(), *arguments, **keywords)  # type: ignore[no-any-return]
         with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):
@@ -138,6 +140,10 @@ class _Training:
             self._added = loop_of(self._trainer._checkpoint_connector._loaded_checkpoint[checkpoints.ADDED])
         return None
 
+    def _restore(self, restore_training_state: Any) -> None:
+        self._held.note_settings()
+        restore_training_state()
+
     def _keep_the_callbacks_folders(self) -> None:
         """Sends checkpoints where they went before. In a logger's new version, a callback would forget its best."""
         states = self._trainer._checkpoint_connector._loaded_checkpoint.get("callbacks", {})
@@ -152,7 +158,8 @@ class _Training:
     def _start(self, start: Any, loaders: Any) -> Any:
         """Starts the loaders. Lightning does that for the first epoch before training begins, so it resumes here."""
         if loaders is self._fit._combined_loader:
-            self._held.note_settings()  # before the batch size is restored
+            if not hasattr(self, "_script"):
+                self._held.note_settings()  # before the batch size is restored
             record = self._resumed.record if self._resumed and not hasattr(self, "_script") else None
             if record and record["epoch_has_begun"] and record["epoch"] == 0:
                 order.restore_order(loaders.flattened, record["order"]["at iter"])

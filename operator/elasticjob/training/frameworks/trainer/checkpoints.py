@@ -22,6 +22,10 @@ from elasticjob.training.model_state.replica import Replica
 
 TRAINER_STATE, ADDED = "trainer_state.json", "elasticjob.json"
 _ALONE = {"num_processes": 1, "process_index": 0, "local_process_index": 0, "distributed_type": DistributedType.NO}
+_DEFINE_THE_RUN = (
+    *("optim", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio", "max_grad_norm"),
+    *("label_smoothing_factor", "neftune_noise_alpha", "seed", "data_seed", "dataloader_drop_last"),
+)
 
 
 class TrainerCheckpoints(FrameworkCheckpoints):
@@ -153,14 +157,16 @@ def training_of(trainer: Any) -> Training:
     """Describes the Trainer's next call of `train()`."""
     args = trainer.args
     known = settings.of_data(trainer.train_dataset, args.per_device_train_batch_size)
-    known |= {"gradient_accumulation_steps": args.gradient_accumulation_steps, "weight_decay": float(args.weight_decay)}
+    known["gradient_accumulation_steps"] = settings.Setting(args.gradient_accumulation_steps)
+    known["weight_decay"] = settings.Setting(float(args.weight_decay))
+    known |= settings.varying(settings.of_values({name: getattr(args, name, None) for name in _DEFINE_THE_RUN}))
     return Training(
         site=call_site.describe(args=args, config=getattr(trainer.model, "config", None)),
         length=f"{args.max_steps} steps, {args.num_train_epochs} epochs",
         weights=fingerprint(trainer.model),
         model=lambda: trainer.model,
         best=lambda: [trainer.state.best_model_checkpoint],
-        settings=lambda: settings.of_optimizers([trainer.optimizer]) | known,
+        settings=lambda: settings.of_optimizers([trainer.optimizer], [trainer.lr_scheduler]) | known,
     )
 
 

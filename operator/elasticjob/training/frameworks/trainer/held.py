@@ -32,6 +32,7 @@ _NEEDED = (
     "_load_from_checkpoint",
     "_issue_warnings_after_load",
     "_load_rng_state",
+    "_load_optimizer_and_scheduler",
     "callback_handler.on_epoch_begin",
 )
 _OF_THIS_START = ("_globalstep_last_logged", "_total_loss_scalar", "_initial_global_step", "_train_batch_size")
@@ -103,6 +104,8 @@ class _Training:
         if self._resumed:
             self._loading.enter_context(optimizers.exact_loading())
             self._loading.enter_context(replaced(torch, load=functools.partial(_load_on_a_real_device, torch.load)))
+            load = functools.partial(self._load_optimizer, trainer._load_optimizer_and_scheduler)
+            self._loading.enter_context(replaced(trainer, _load_optimizer_and_scheduler=load))
             if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
                 self._loading.enter_context(replaced(trainer, _load_from_checkpoint=self._weights))
         with (
@@ -126,6 +129,10 @@ class _Training:
         asked = self._held.path_to_begin_from()
         is_torn = asked and loading.steps_taken and not Path(asked, checkpoints.TRAINER_STATE).exists()
         return None if is_torn else asked
+
+    def _load_optimizer(self, load: Any, *arguments: Any, **keywords: Any) -> None:
+        self._held.note_settings()
+        load(*arguments, **keywords)
 
     def _record_of(self, resumed: Resumption) -> dict[str, Any]:
         if resumed.record:
