@@ -26,6 +26,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import elasticjob
 from elasticjob.training.groups import handshake
+from elasticjob.training.round import Round
 
 SIZE, BATCH = 37, 12  # the last batch of an epoch has one sample, which is fewer than any world
 MALLOC_INFO = ctypes.CDLL(None).mallinfo2
@@ -162,7 +163,8 @@ def main():
         dist.broadcast, "handover", lambda data, *_, **__: data.numel() == 200 * 200 * 2
     )  # an oddment
     dist.Store.multi_get = tripping(dist.Store.multi_get, "connecting", lambda *_: True)
-    dist.Store.compare_set = tripping(dist.Store.compare_set, "stopping", lambda *_: True)
+    stop = Round.stop_if_due
+    Round.stop_if_due = lambda current, is_agreed: (is_agreed and reach("stopping"), stop(current, is_agreed))
     dist.init_process_group = tripping(dist.init_process_group, "switching", lambda *_, **__: True)
     handshake.authenticate = tripping(handshake.authenticate, "authenticated", lambda *_: True)  # just before NCCL
     torch.save = tripping(torch.save, "checkpoint", lambda _, file: getattr(file, "name", "").endswith("partial"))

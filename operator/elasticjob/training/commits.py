@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from elasticjob.training.groups.exchange import Exchange, Message
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.steps import StepTracker
@@ -20,8 +21,12 @@ class Listener(NamedTuple):
     """What the session does at a commit."""
 
     after_commit: Callable[[], None]  # it raises to leave the round
-    is_stopping: Callable[[], bool]  # whether it soon will
     report_state: Callable[[], None]
+    exchange: Exchange  # from which it learns when to leave
+
+
+def _read_nothing(is_stopping: bool) -> None:
+    pass
 
 
 class Commits:
@@ -42,7 +47,9 @@ class Commits:
         self._replica, self._steps, self._shards = replica, steps, shards
         self._checkpoints = checkpoints if dist.get_rank() == 0 else None  # for a state that is not sharded
         self._comparison, self._randomness, self._listener = comparison, Randomness(replica), listener
+        self._exchange, self._has_exchanged = listener.exchange, False  # since the last commit
         self.may_attach = True  # until the first step
+        self.read_ahead: Callable[[bool], Message | None] = _read_nothing
 
     def train(self, function: Callable[[], Result]) -> Result:
         """Calls the function, saves the last step, and returns the function's result."""
@@ -50,8 +57,11 @@ class Commits:
         self._randomness.begin()
         if self._checkpoints and not replica.is_sharded:
             self._save_first(self._checkpoints)
-        with self._steps.watching(self):
-            result = function()
+        try:
+            with self._steps.watching(self):
+                result = function()
+        finally:
+            self.read_ahead = _read_nothing  # which ends a Stream's workers
         if replica.dirty:
             raise RuntimeError(
                 "The function returned after optimizer.step() with no state.commit(). Call it each step."
@@ -79,23 +89,24 @@ class Commits:
 
     def vote(self) -> None:
         """Raises unless all ranks' collectives have succeeded. It comes before each change that can't be undone."""
-        self._steps.verifier.verify(self._randomness.exchange_early)
+        self._steps.verifier.verify(self._exchange_before_step)
         self.may_attach = False
         self._shards.before_change()
 
     def commit(self) -> None:
         """Commits a step, compares the ranks, starts what is due to be saved, and leaves the round if it is over."""
-        replica, is_stopping = self._replica, self._listener.is_stopping()
+        replica, comparison = self._replica, self._comparison
         if replica.sampling and replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
         self.vote()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
         self._steps.end_step()
         replica.commit()
-        self._randomness.after_commit()
 
         to_save = self._checkpoints if self._checkpoints and self._checkpoints.due else None
-        is_periodic = self._comparison.is_due
-        if self._comparison.after_commit(is_urgent=is_stopping or to_save is not None):
+        is_periodic, rng_states = comparison.is_due, self._randomness.after_commit()
+        cursors = self.read_ahead(bool(self._exchange.wants_stop()))
+        self._exchange_after_commit(rng_states, comparison.after_commit(to_save is not None), cursors)
+        if comparison.finish(self._exchange.is_stop_agreed):
             self._listener.report_state()
         if is_periodic:
             self._randomness.detect_used_generators()
@@ -109,7 +120,21 @@ class Commits:
         """Commits work between two steps, so that it is not repeated."""
         self.vote()
         self._replica.commit(is_step=False)
-        self._randomness.after_commit()
+        self._exchange_after_commit(self._randomness.after_commit())
+
+    def _exchange_before_step(self) -> bool:
+        """Runs the step's exchange early if the RNG states or the vote need one there. Returns whether it has."""
+        if self._has_exchanged or not self._randomness.exchanges_early:
+            return False
+        if (rng_states := self._randomness.before_step()) or self._steps.verifier.is_needed:
+            self._exchange.run(rng_states)
+            self._has_exchanged = True
+        return self._has_exchanged
+
+    def _exchange_after_commit(self, *messages: Message | None) -> None:
+        if any(messages) or not self._has_exchanged:
+            self._exchange.run(*messages)
+        self._has_exchanged = False
 
     def _save_first(self, checkpoints: Checkpoints) -> None:
         """Writes a first checkpoint if there is none, so that an unusable folder fails the job before its first step.

@@ -2,15 +2,22 @@
 
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
 
 from elasticjob.training.errors import Interrupted
-from elasticjob.training.groups import drain
+from elasticjob.training.groups import messages
+from elasticjob.training.groups.drain import Drain
+from elasticjob.training.groups.exchange import Stop
 from elasticjob.training.groups.group import Group
 from elasticjob.training.groups.scope import Phase
 from elasticjob.training.model_state.replica import Replica
 
 _DIRTY_TIMEOUT = 0.25
+_STRAGGLER_TIMEOUT = timedelta(seconds=5)
 
 
 @dataclass
@@ -26,9 +33,8 @@ class Round:
     resumed_from: int = 0
     steps_lost: int = 0
     stall_ms: int | None = None
-    committed_at: float = 0
-    step_seconds: float = 0  # between its last two commits
-    draining: drain.Drain | None = None
+    draining: Drain | None = None
+    have_all_stopped = False  # at the same commit
 
     def enter(self) -> None:
         """Sets the round's environment variables, and redirects stdout and stderr to its log files."""
@@ -37,23 +43,23 @@ class Round:
             os.close(file)
         os.environ.update(self.env)
 
-    def note_commit(self, now: float) -> None:
-        self.step_seconds, self.committed_at = now - self.committed_at if self.committed_at else 0, now
-
-    def begin_drain(self) -> drain.Drain:
-        """Starts the ranks' agreement on a commit to stop at, unless it has already started."""
-
-        def ahead() -> int:
-            return drain.commits_ahead(time.monotonic() - self.committed_at, self.step_seconds)
-
-        self.draining = self.draining or drain.Drain(self.group, self.replica, ahead)
+    def begin_drain(self) -> Drain:
+        """Notes the order to stop at a commit, unless it has already come."""
+        self.draining = self.draining or Drain(self.group)
         return self.draining
 
-    def stop_if_due(self, at_any_commit: bool = False) -> None:
-        """Raises `Interrupted` if the round is over. Call it only right after a commit."""
-        if self.draining and (at_any_commit or self.draining.is_due):
-            self.draining.stop_here()
-            raise Interrupted
+    def wants_stop(self) -> Stop:
+        return self.draining.wish if self.draining else Stop.NO
+
+    def stop_if_due(self, is_agreed: bool) -> None:
+        """Ends the round, by raising, if it is stopping or all ranks have agreed to. Call it right after a commit."""
+        if is_agreed:
+            self.have_all_stopped = True
+            with suppress(RuntimeError):  # a rank that has passed it may have closed its connections
+                messages.begin_barrier().wait(_STRAGGLER_TIMEOUT)  # so that no rank's step is broken off
+            if not (self.draining or self.group.scope.is_stopping):
+                raise dist.DistNetworkError("Connection closed by peer, which alone was told to stop.")
+            self.group.abort()
         if self.group.scope.is_stopping:
             raise Interrupted
 

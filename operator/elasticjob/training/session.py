@@ -23,6 +23,7 @@ from elasticjob.training.agent_channel import AgentChannel
 from elasticjob.training.commits import Commits, Listener
 from elasticjob.training.errors import Interrupted, StartAgain
 from elasticjob.training.groups import group, messages
+from elasticjob.training.groups.exchange import Exchange, Stop
 from elasticjob.training.groups.scope import Phase
 from elasticjob.training.model_state import trees
 from elasticjob.training.model_state.replica import Replica
@@ -54,6 +55,7 @@ class Session:
         self._steps = StepTracker(self._replica, None)
         self._shards = ShardManager(replica, checkpoints)
         self._commits: Commits | None = None
+        self._exchange = Exchange(lambda: Stop.NO)
         self._committed_at: float | None = None
         self._agent: AgentChannel | None = None
         self._round: Round | None = None
@@ -84,7 +86,7 @@ class Session:
     def stop_if_due(self) -> None:
         """Raises `Interrupted` if the round is over. Call it only right after a commit."""
         if current := self._round:
-            current.stop_if_due()
+            current.stop_if_due(self._exchange.is_stop_agreed)
 
     def commit_stage(self) -> None:
         """Commits work between two steps, such as an evaluation. All ranks must call it at the same points."""
@@ -99,14 +101,13 @@ class Session:
         with exits.deferred_termination() as terminated:
 
             def after_commit() -> None:
-                # Ranks that each save their own shards must stop at the same commit.
-                if any(messages.gather(terminated.is_set())) if self._replica.attached else terminated.is_set():
+                if self._exchange.is_stop_agreed:
                     sys.exit(exits.TERMINATED)
 
             def attempt() -> Result:
                 self._synchronize(0, None)
                 self._replica.begin(0)
-                return self._train(function, after_commit, terminated.is_set)
+                return self._train(function, after_commit, lambda: Stop.NOW if terminated.is_set() else Stop.NO)
 
             return self._until_all_have_the_state(attempt)
 
@@ -190,7 +191,6 @@ class Session:
         def after_commit() -> None:
             nonlocal report_at
             now = self._committed_at = time.monotonic()
-            current.note_commit(now)
             if current.stall_ms is None and resumed.idle_for is not None:
                 current.stall_ms = round(1000 * (resumed.idle_for + now - started))
             if now >= report_at:
@@ -200,7 +200,7 @@ class Session:
                 self.stop_if_due()
 
         self._report(current, agent)
-        return self._train(function, after_commit, lambda: current.draining is not None)
+        return self._train(function, after_commit, current.wants_stop)
 
     def _synchronize(self, reached: int, idle_for: float | None) -> handover.HandoverCost:
         """Gives all ranks the same state. On `StateDiffers`, all save before any raises, as the job fails at once."""
@@ -243,11 +243,12 @@ class Session:
                 agent.tell("state", **report._asdict())
 
     def _train(
-        self, function: Callable[[], Result], after_commit: Callable[[], None], is_stopping: Callable[[], bool]
+        self, function: Callable[[], Result], after_commit: Callable[[], None], wants_stop: Callable[[], Stop]
     ) -> Result:
         # Under a framework, the script's own state is in a part that may differ, so rarer comparisons are enough.
         comparison = Comparison(self._replica, at_each_commit=not self._framework, others=self._stray_scales)
-        listener = Listener(after_commit, is_stopping, self._report_state)
+        self._exchange = Exchange(wants_stop)
+        listener = Listener(after_commit, self._report_state, self._exchange)
         self._commits = Commits(self._replica, self._steps, self._shards, self._periodic, comparison, listener)
         result = self._commits.train(function)
         self._finish_together()
@@ -264,8 +265,8 @@ class Session:
         It also waits until no change of round is pending, because the next round would lack these ranks' state.
         """
         while any(messages.gather(bool(self._agent and self._agent.may_yet_change()))):
-            assert self._round
-            self._round.stop_if_due(at_any_commit=True)
+            self._exchange.run()
+            self.stop_if_due()
             time.sleep(_FINISH_POLL_SECONDS)
 
     def _leave_round(self, current: Round) -> None:
@@ -274,8 +275,7 @@ class Session:
         self._steps.discard()
         current.group.close()
         self._steps.undo()
-        drain = current.draining
-        self._shards.end_round(is_planned=drain is not None, have_all_stopped=drain is not None and drain.has_arrived)
+        self._shards.end_round(is_planned=current.draining is not None, have_all_stopped=current.have_all_stopped)
         self._note_what_is_held()
 
     def _save_in_background(self) -> None:

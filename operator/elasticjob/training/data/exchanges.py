@@ -4,13 +4,14 @@ import bisect
 import io
 import pickle
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from elasticjob.training.groups import messages
+from elasticjob.training.groups.exchange import Message
 from elasticjob.training.model_state import unpickling
 
 _LEAST_BYTES = 256
@@ -25,7 +26,14 @@ class Gatherer:
     def gather(self, own: Any) -> list[Any]:
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return [own]
-        found = messages.gather_bytes(pickle.dumps(own), self._room)
+        return self._values(messages.gather_bytes(pickle.dumps(own), self._room))
+
+    def message(self, own: Any, receive: Callable[[list[Any]], None]) -> Message:
+        """Returns a message for the ranks' exchange, which calls `receive` with every rank's value."""
+        data = pickle.dumps(own)
+        return Message(messages.pack(data, self._room), lambda rows: receive(self._values(messages.unpack(rows, data))))
+
+    def _values(self, found: list[bytearray]) -> list[Any]:
         self._room = _LEAST_BYTES + max(map(len, found))
         return list(map(unpickling.loads, found))
 

@@ -15,6 +15,7 @@ from elasticjob.training.data import lanes, reading
 from elasticjob.training.data.exchanges import Gatherer
 from elasticjob.training.data.lanes import START, Cursor, Order
 from elasticjob.training.data.reading import Summary, Taken
+from elasticjob.training.groups.exchange import Message
 from elasticjob.training.model_state.replica import Tree
 
 _REMEDY = (
@@ -56,6 +57,9 @@ class Rows:
         self._places = [lanes.part(batch_size, lane, order.lanes) for lane in range(order.lanes)]
         self._first_items, self._gatherer = first_items, Gatherer()
         self._missing = 1  # how many samples the batch in progress still lacks
+        self._reader: Iterator[dict[int, Taken]] | None = None  # while its epoch has further rows
+        self._read: deque[dict[int, Taken]] = deque()  # this rank's part of the coming rows
+        self._agreed: deque[list[Summary]] = deque()  # all lanes' summaries of those, once they are exchanged
 
     def batches(self, positions: Tree) -> Iterator[Batch]:
         """Yields the batches from that position on. Release 0.1 saved only cursors, which point after a row."""
@@ -77,6 +81,14 @@ class Rows:
             if not places:
                 return
             yield Batch(places, own, self._positions(row, used))
+
+    def read_ahead(self, is_stopping: bool) -> Message | None:
+        """Reads the next row, and returns its summaries for a commit's exchange, which saves one of their own."""
+        if self._agreed or not self._reader:
+            return None
+        if not (self._read or is_stopping):
+            self._read.append(next(self._reader))
+        return self._gatherer.message(self._summaries(), self._agree)
 
     def _is_past_the_end(self, positions: Tree) -> bool:
         """Whether the script now has fewer epochs than the job has begun."""
@@ -103,12 +115,12 @@ class Rows:
     def _rows_of_epoch(self, epoch: int, cursors: list[Cursor]) -> Iterator[_Row]:
         seed = hash((self._seed, epoch)) % 2**63
         reader = reading.read(self._order, epoch, self._batch_size, self._share, cursors, self._workers, seed)
-        agreed: deque[tuple[list[Summary], dict[int, Taken]]] = deque()
-        while room := sum(len(at) for at, cursor in zip(self._places, cursors, strict=True) if cursor[0] == epoch):
-            if not agreed:  # agree at once on all the rows that the batch is sure to need
-                own = [next(reader) for _ in range(-(-self._missing // room))]
-                agreed.extend(zip(self._agree(own), own, strict=True))
-            summaries, taken = agreed.popleft()
+        room = self._room(epoch, cursors)
+        while room:
+            if not self._agreed:  # agree at once on all the rows that the batch is sure to need
+                self._read += [next(reader) for _ in range(-(-self._missing // room) - len(self._read))]
+                self._agree(self._gatherer.gather(self._summaries()))
+            summaries, taken = self._agreed.popleft(), self._read.popleft()
             row = _Row(
                 before=cursors,
                 after=[summary.cursor for summary in summaries],
@@ -116,13 +128,22 @@ class Rows:
                 places=[place for at, s in zip(self._places, summaries, strict=True) for place in at[: s.number]],
                 own={place: item for lane in taken.values() for place, item in lane.own.items()},
             )
-            cursors = row.after
+            cursors, room = row.after, self._room(epoch, row.after)
+            self._reader = reader if room else None
             yield row
+        self._read.clear()
+        self._agreed.clear()
 
-    def _agree(self, own: list[dict[int, Taken]]) -> Iterator[list[Summary]]:
-        """Yields all lanes' summaries for each row. Raises if the data differs between ranks or from earlier reads."""
-        told = [{lane: tuple(taken.summary) for lane, taken in row.items()} for row in own]
-        for by_rank in zip(*self._gatherer.gather(told), strict=True):
+    def _room(self, epoch: int, cursors: list[Cursor]) -> int:
+        """Returns how many places of the next row belong to lanes that have not ended that epoch."""
+        return sum(len(at) for at, cursor in zip(self._places, cursors, strict=True) if cursor[0] == epoch)
+
+    def _summaries(self) -> list[dict[int, tuple[Any, ...]]]:
+        return [{lane: tuple(taken.summary) for lane, taken in row.items()} for row in self._read]
+
+    def _agree(self, told: list[Any]) -> None:
+        """Keeps the summaries of the rows that all ranks have read. Raises if the data differs between two reads."""
+        for by_rank in zip(*told, strict=False):
             agreed: dict[int, Summary] = {}
             for lane, summary in ((lane, Summary(*found)) for row in by_rank for lane, found in row.items()):
                 if agreed.setdefault(lane, summary).checksum != summary.checksum:
@@ -130,7 +151,7 @@ class Rows:
                 for key, checksum in summary.first_items.items():
                     if self._first_items.setdefault(key, checksum) != checksum:
                         raise ValueError(f"File {key[0]} of the Stream begins with other samples now. {_REMEDY}")
-            yield [agreed[lane] for lane in range(self._order.lanes)]
+            self._agreed.append([agreed[lane] for lane in range(self._order.lanes)])
 
 
 def _epoch_of(cursors: list[Cursor]) -> int:

@@ -97,6 +97,7 @@ class Stream(IterableDataset[Any]):
         batches = rows.batches(replica.positions)
         if replica.loop:
             replica.loop.end_set_up()
+            replica.loop.read_ahead = lambda is_stopping: rows.read_ahead(is_stopping or replica.step == replica.total)
         for step in itertools.takewhile(lambda step: step < (replica.total or step + 1), itertools.count(replica.step)):
             if not (batch := next(batches, None)):
                 return

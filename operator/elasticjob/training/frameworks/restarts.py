@@ -18,7 +18,7 @@ from elasticjob.training.frameworks import loading, passes, rounds
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.groups import messages
+from elasticjob.training.groups.exchange import Exchange, Stop
 from elasticjob.training.model_state import generators
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.sync.randomness import Randomness
@@ -43,7 +43,8 @@ class Restarts:
         self.passes: passes.Passes | None = None
         self._model, self._optimizers, self._checkpoints, self._settings = model, optimizers, checkpoints, settings
         checkpoints.is_sharded, checkpoints.positions = True, lambda: self.replica.positions
-        self._signalled, self._is_stopping = threading.Event(), False
+        self._signalled = threading.Event()
+        self._exchange = Exchange(lambda: Stop.NOW if self._signalled.is_set() else Stop.NO)
         self._script = script
         self.checks = Checks(model, None, script, self.replica, settings["ranks"], is_sharded=True)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
@@ -78,19 +79,18 @@ class Restarts:
         """Commits a step, and agrees on whether to stop, since SIGTERM may reach the ranks in different steps."""
         self.checks.before_commit()
         self.replica.commit()
-        self._randomness.after_commit()
+        self._exchange.run(self._randomness.after_commit())
         self.checks.after_step()
-        self._is_stopping = any(messages.gather(self._signalled.is_set()))
         if may_stop:
             self.stop_if_due()
 
     def commit_stage(self) -> None:
         self.checks.before_commit(is_step=False)
         self.replica.commit(is_step=False)
-        self._randomness.after_commit()
+        self._exchange.run(self._randomness.after_commit())
 
     def stop_if_due(self) -> None:
-        if self._is_stopping:
+        if self._exchange.is_stop_agreed:
             self._checkpoints.save_before_restart(self.replica.step)
             sys.exit(exits.TERMINATED)
 

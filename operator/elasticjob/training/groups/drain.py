@@ -1,57 +1,35 @@
-"""Stops all ranks at the same commit for a planned change, so that none is dirty and no work is repeated.
+"""Keeps the time limits of a planned change, in which all ranks train on to the same commit.
 
-Ranks get the order at different moments, and keep training meanwhile. The last to get it picks a commit just far enough
-ahead for all to learn of it. The first rank to reach that commit or a later one stops there, and publishes its step.
-The others can all reach that step, and none can pass the next. When all have arrived, they abort the group. There is no
-overhead until a drain begins.
+The ranks agree on that commit in their `Exchange`. A rank that is frozen takes no part in it, and in a prepared change
+the operator would not end the round for one that is leaving anyway.
 """
 
-import math
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import torch.distributed as dist
-
+from elasticjob.training.groups.exchange import Stop
 from elasticjob.training.groups.group import Group
 from elasticjob.training.groups.scope import Phase
-from elasticjob.training.model_state.replica import Replica
 
 _HEARING_TIMEOUT = 2
-_STRAGGLER_TIMEOUT = 5
-_NOTICE_SECONDS = 0.1
-_POLL_SECONDS = 0.01
-
-
-def commits_ahead(since_commit: float, step_seconds: float) -> int:
-    """Returns how many commits ahead the stop must be for all ranks to learn of it in time."""
-    return math.ceil((min(since_commit, step_seconds) + _NOTICE_SECONDS) / step_seconds) if step_seconds else 0
 
 
 class Drain:
-    """This rank's part in agreeing on the commit to stop at. It talks through the round's store, from a thread."""
+    """This rank's order to stop at a commit."""
 
-    def __init__(self, group: Group, replica: Replica, ahead: Callable[[], int]) -> None:
-        """`ahead` returns the current value of `commits_ahead`."""
-        self._group, self._scope, self._replica, self._ahead = group, group.scope, replica, ahead
-        self._earliest = math.inf
-        self.has_arrived = False  # at the commit that was agreed on
-        self._have_all_heard, self._stopped = False, threading.Event()
-        self._scope.start("drain", self._agree)
+    def __init__(self, group: Group) -> None:
+        self._group, self._since = group, time.monotonic()
+        self._have_all_heard = False
+        group.scope.start("drain", self._count_ranks)
 
     @property
-    def is_due(self) -> bool:
-        """Whether this rank is to stop at the commit that it has just made."""
-        return self._replica.step >= self._earliest
-
-    def stop_here(self) -> None:
-        """Stops this rank at the commit that it has just made. Returns when the group can be aborted."""
-        self._stopped.set()
-        self._is_over_within(_STRAGGLER_TIMEOUT)
+    def wish(self) -> Stop:
+        """Whether to wait for the other ranks' orders. They get none if only this pod was told to stop."""
+        return Stop.TOGETHER if time.monotonic() < self._since + _HEARING_TIMEOUT else Stop.NOW
 
     def limit(self, seconds: float, give_up: Callable[[], None]) -> None:
-        """Calls `give_up` after `seconds`, or once some rank seems gone. In a switch, nothing else would time out."""
+        """Calls `give_up` after `seconds`, or once some rank seems gone."""
 
         def watch() -> None:
             if self._is_over_within(_HEARING_TIMEOUT):
@@ -59,34 +37,18 @@ class Drain:
             if not (self._have_all_heard and self._is_over_within(seconds - _HEARING_TIMEOUT)):
                 give_up()
 
-        self._scope.start("drain-limit", watch)
+        self._group.scope.start("drain-limit", watch)
 
     def _is_over_within(self, seconds: float) -> bool:
-        return self._scope.wait(Phase.STOPPING, Phase.FINISHED, timeout=seconds)
+        return self._group.scope.wait(Phase.STOPPING, Phase.FINISHED, timeout=seconds)
 
-    def _agree(self) -> None:
+    def _count_ranks(self) -> None:
+        """Asks the round's store whether all ranks have the order, unless they stop soon anyway."""
+        if self._is_over_within(_HEARING_TIMEOUT / 8):
+            return
         with suppress(RuntimeError):  # the store is gone, or the group was aborted meanwhile
             store = self._group.store("drain")
-            self._earliest = self._learn_earliest(store)
-            while not self._stopped.wait(_POLL_SECONDS):
-                if self._is_over_within(0):
-                    return
-                if store.check(["step"]) and self._replica.step >= int(store.get("step")):
-                    break
-            self.has_arrived = True
-            store.compare_set("step", "", str(self._replica.step))
-            if store.add("arrived", 1) == self._group.size:
-                store.set("all", "yes")
-            store.wait(["all"])
-        self._group.abort()
-
-    def _learn_earliest(self, store: dist.Store) -> int:
-        """Returns the earliest step to stop at, or 0 if some rank gets no order, as when only this pod was told."""
-        if store.add("heard", 1) == self._group.size:
-            store.set("earliest", str(self._replica.step + self._ahead()))
-        give_up_at = time.monotonic() + _HEARING_TIMEOUT
-        while not store.check(["earliest"]):
-            if self._is_over_within(_POLL_SECONDS) or time.monotonic() > give_up_at:
-                return 0
-        self._have_all_heard = True
-        return int(store.get("earliest"))
+            heard = store.add("heard", 1)
+            while heard < self._group.size and not self._is_over_within(_HEARING_TIMEOUT / 8):
+                heard = store.add("heard", 0)
+            self._have_all_heard = heard == self._group.size

@@ -36,11 +36,21 @@ def gather_bytes(own: bytes, usual: int = _USUAL_BYTES) -> list[bytearray]:
 
     It takes one collective if no rank has more than `usual`, which must be the same on all ranks.
     """
-    own, usual = _signed(own), TAG_BYTES + usual
-    rows = _gather_padded(len(own).to_bytes(_LENGTH_BYTES, "big") + own[:usual], _LENGTH_BYTES + usual)
+    return unpack(gather_rows(pack(own, usual)), own)
+
+
+def pack(own: bytes, usual: int) -> torch.Tensor:
+    """Returns a row of a fixed size, with as much of those bytes as fits."""
+    signed, width = _signed(own), _LENGTH_BYTES + TAG_BYTES + usual
+    return _tensor(bytearray((len(signed).to_bytes(_LENGTH_BYTES, "big") + signed)[:width].ljust(width)))
+
+
+def unpack(packed: torch.Tensor, own: bytes) -> list[bytearray]:
+    """Returns every rank's bytes from the rows of `pack`. It takes a collective if some did not fit."""
+    rows = _rows_of(packed)
     lengths, rows = [int.from_bytes(row[:_LENGTH_BYTES], "big") for row in rows], [row[_LENGTH_BYTES:] for row in rows]
-    if max(lengths) > usual:
-        rows = _gather_padded(own, max(lengths))
+    if max(lengths) > len(rows[0]):
+        rows = _rows_of(gather_rows(_tensor(bytearray(_signed(own).ljust(max(lengths))))))
     return _verified([row[:length] for row, length in zip(rows, lengths, strict=True)])
 
 
@@ -50,18 +60,18 @@ def gather_rows(own: torch.Tensor) -> torch.Tensor:
     It takes log N hops, by Bruck's algorithm, where gloo's own all-gather takes N - 1. In each hop a rank sends all the
     rows that it has so far.
     """
-    size, count = dist.get_world_size(), 1
-    if size == 1:
+    if (size := dist.get_world_size()) == 1:
         return own[None]
     backend, rows = gloo(), own.new_empty(size, *own.shape)
     rank, rows[0] = backend.rank(), own
-    while count < size:
-        more = min(count, size - count)
-        receiving = backend.recv([rows[count : count + more]], (rank + count) % size, _TAG)
-        sending = backend.send([rows[:more]], (rank - count) % size, _TAG)
-        threads.wait(receiving)
-        threads.wait(sending)
-        count += more
+    counts, sends = [1 << hop for hop in range((size - 1).bit_length())], []
+    # gloo sends only once it has heard that the receiver is ready, so all hops say that at the start.
+    receives = [backend.recv([rows[count : 2 * count]], (rank + count) % size, _TAG) for count in counts]
+    for count, receive in zip(counts, receives, strict=True):
+        sends.append(backend.send([rows[: min(count, size - count)]], (rank - count) % size, _TAG))
+        threads.wait(receive)
+    for send in sends:
+        threads.wait(send)
     return rows.roll(rank, 0)
 
 
@@ -105,9 +115,9 @@ def _verified(messages: list[bytearray]) -> list[bytearray]:
     return bodies
 
 
-def _gather_padded(own: bytes, width: int) -> list[bytearray]:
-    rows = bytearray(width * dist.get_world_size())
-    _tensor(rows).copy_(gather_rows(_tensor(bytearray(own.ljust(width)))).view(-1))
+def _rows_of(table: torch.Tensor) -> list[bytearray]:
+    rows, width = bytearray(table.numel()), table.shape[1]
+    _tensor(rows).view_as(table).copy_(table)
     return [rows[start : start + width] for start in range(0, len(rows), width)]
 
 

@@ -27,6 +27,10 @@ class Verifier:
         self._verified: int | None = None
         self.doubts_parameters = False  # a broadcast has overwritten them, and has not been verified
 
+    @property
+    def is_needed(self) -> bool:
+        return self._group is not None
+
     def verify(self, exchange: Callable[[], bool] = lambda: False) -> None:
         """Raises unless every collective so far has succeeded on all ranks.
 

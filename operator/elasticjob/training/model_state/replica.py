@@ -23,6 +23,7 @@ class Loop(Protocol):
     """What the State, the samplers and the optimizers' hooks ask of the round that is training."""
 
     may_attach: bool
+    read_ahead: Callable[[bool], Any]  # a Stream sets it, to add its message to each commit's exchange
 
     def attach(self, parts: dict[str, Any], max_lag: int | None) -> None: ...
 

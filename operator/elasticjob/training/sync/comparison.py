@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from elasticjob.training.groups import messages
+from elasticjob.training.groups.exchange import Message
 from elasticjob.training.model_state import digests
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.model_state.samples import Elements
@@ -64,6 +65,7 @@ class Comparison:
     def __init__(self, replica: Replica, at_each_commit: bool, others: Callable[[], Mapping[str, Any]]) -> None:
         """`others` returns values outside the state that must also be the same on all ranks, by name."""
         self._replica, self._at_each_commit, self._others = replica, at_each_commit, others
+        self._is_checkpoint_due = False  # on any rank
         self._due, self._reported = replica.step + 1, replica.differing
         self._last_step, self._last_at, self._last_cost = replica.step, time.monotonic(), 0.0
 
@@ -72,44 +74,42 @@ class Comparison:
         """Whether this commit has a periodic comparison. Each of those sets the step of the next."""
         return self._replica.step >= self._due and dist.get_world_size() > 1
 
-    def after_commit(self, is_urgent: bool) -> bool:
-        """Compares the ranks if that is due, and returns whether to report the result.
+    def after_commit(self, is_checkpoint_due: bool) -> Message | None:
+        """Returns this rank's digest for the commit's exchange, if that is to be compared."""
+        if not (self.is_due or (self._at_each_commit and dist.get_world_size() > 1)):
+            return None
+        own = own_digests(self._replica)
+        row = torch.tensor([is_checkpoint_due, *bytes.fromhex(digests.of(own))], dtype=torch.uint8, device="cpu")
+        return Message(row, lambda rows: self._compare_digests(own, rows.tolist()))
 
-        Where every commit is compared, `is_urgent` on any rank adds the large tensors to the comparison.
-        """
+    def finish(self, is_stopping: bool) -> bool:
+        """Compares the large tensors after that exchange, if that is due. Returns whether to report the result."""
         if is_due := self.is_due:
             self._compare_periodically()
-        elif self._at_each_commit and dist.get_world_size() > 1 and self._compare_digests(is_urgent):
+        elif self._at_each_commit and dist.get_world_size() > 1 and (is_stopping or self._is_checkpoint_due):
             self._compare_tensors()
         # A part that differs only now and then must not cost a report in each step.
         if is_news := is_due or not self._replica.differing <= self._reported:
             self._reported = self._replica.differing
         return is_news
 
-    def _compare_digests(self, is_urgent: bool) -> bool:
-        """Compares the digests, and returns whether any rank has set `is_urgent`.
-
-        While the ranks agree, this takes one small collective.
-        """
-        own = own_digests(self._replica)
-        row = torch.tensor([int(digests.of(own), 16), is_urgent], device="cpu")
-        wholes, urgencies = zip(*messages.gather_rows(row).tolist(), strict=True)
-        if len(set(wholes)) == 1:
+    def _compare_digests(self, own: dict[str, str], rows: list[list[int]]) -> None:
+        """Records which parts differ. It takes a collective only if some do."""
+        self._is_checkpoint_due = any(row[0] for row in rows)
+        if all(row[1:] == rows[0][1:] for row in rows):
             self._replica.note_differing("digests", ())
-        else:
-            try:
-                self._replica.note_differing("digests", differences(messages.gather(own)))
-            except BaseException:  # a rank was lost, so the names of the differing parts are unknown
-                self._replica.note_differing("digests", self._replica.differing or ["a part of the State"])
-                raise
-        return any(urgencies)
+            return
+        try:
+            self._replica.note_differing("digests", differences(messages.gather(own)))
+        except BaseException:  # a rank was lost, so the names of the differing parts are unknown
+            self._replica.note_differing("digests", self._replica.differing or ["a part of the State"])
+            raise
 
     def _compare_tensors(self) -> None:
         self._replica.note_differing("tensors", differing_tensors(self._replica, range(dist.get_world_size())))
 
     def _compare_periodically(self) -> None:
         step, started = self._replica.step, time.monotonic()
-        self._compare_digests(is_urgent=False)
         self._compare_tensors()
         others = {name: digests.of(value) for name, value in self._others().items()}
         seconds_a_step = max((started - self._last_at) / (step - self._last_step), 1e-6)

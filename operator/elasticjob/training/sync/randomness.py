@@ -1,7 +1,7 @@
 """Keeps every rank's RNG states in the training state, so that a lost rank's replacement can continue from them.
 
 The ranks exchange them before each optimizer step, since a rank may be lost between that and its commit. A script that
-draws no random numbers should not pay for this. So at each `review`, the ranks agree on which generators to exchange.
+draws no random numbers should not pay for this. So the ranks agree now and then on which generators to exchange.
 """
 
 from collections.abc import Collection
@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elasticjob.training.groups import messages
+from elasticjob.training.groups.exchange import Message
 from elasticjob.training.model_state import digests, generators
 from elasticjob.training.model_state.generators import KINDS
-from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.model_state.replica import Replica, Tree
 
 
 class Randomness:
@@ -21,7 +22,7 @@ class Randomness:
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._followed: Collection[str] = KINDS  # until two reviews have shown which are in use
+        self._followed: Collection[str] = KINDS  # until two detections have shown which are in use
         self._seen_in_use: set[str] = set()
         self._reviewed: dict[str, Tensor] = {}
         self._draws_late = False  # the script draws between its first optimizer step and its commit
@@ -32,7 +33,7 @@ class Randomness:
         table = self._table = replica.positions.get("generators", {})
         self._is_new = bool(table) and dist.get_rank() >= len(table["torch"])
         if not table:
-            replica.positions["generators"] = self._exchange(KINDS)
+            self._exchange(KINDS)
         elif replica.step and replica.sampling:
             self._seed("set-up")  # or each round's DataLoader would give its workers the same seeds
         elif replica.step or not self._is_new:
@@ -43,19 +44,15 @@ class Randomness:
         if self._table and (self._replica.step or self._is_new):
             self._restore()
 
-    def exchange_early(self) -> bool:
-        """Exchanges the RNG states before a step's first optimizer step, or before a commit that has had none.
+    def before_step(self) -> Message | None:
+        """Returns the RNG states to exchange before a step's first optimizer step, or a commit that has had none."""
+        return self._message(self._followed, self._replica.coming)
 
-        It returns whether there were any to exchange.
-        """
-        if is_due := self._exchanges_early and "generators" not in self._replica.coming:
-            self._replica.coming["generators"] = self._exchange(self._followed)
-        return is_due and bool(self._followed)
-
-    def after_commit(self) -> None:
+    def after_commit(self) -> Message | None:
+        """Returns the RNG states to exchange after a commit, unless those from before the step still hold."""
         self._table = {}
-        if self._draws_late or not self._exchanges_early:
-            self._replica.positions["generators"] = self._exchange(self._followed)
+        is_due = self._draws_late or not self.exchanges_early
+        return self._message(self._followed, self._replica.positions) if is_due else None
 
     def detect_used_generators(self) -> None:
         """Finds which generators have advanced on any rank, and exchanges those. It is a collective, for a commit."""
@@ -68,10 +65,10 @@ class Randomness:
         if self._reviewed:
             self._followed = sorted(self._seen_in_use)
         self._reviewed = own
-        self._replica.positions["generators"] = self._exchange(self._followed)
+        self._exchange(self._followed)
 
     @property
-    def _exchanges_early(self) -> bool:
+    def exchanges_early(self) -> bool:
         """Whether the ranks exchange their RNG states before the commit too, which needs an optimizer.
 
         Without one, the weights have already changed by then, and a collective that failed could lose the step.
@@ -90,11 +87,17 @@ class Randomness:
         first = digests.checksum(self._table[kind][0] for kind in KINDS)
         generators.seed(purpose, first, replica.step, dist.get_rank() // replica.ranks_a_sample)
 
-    def _exchange(self, kinds: Collection[str]) -> dict[str, Tensor]:
-        """Returns the table of RNG states, with every rank's current ones of these kinds. It is a collective."""
-        table: dict[str, Tensor] = self._replica.positions.get("generators", {})
-        if not kinds:
-            return table
+    def _exchange(self, kinds: Collection[str]) -> None:
+        if message := self._message(kinds, self._replica.positions):
+            message.receive(messages.gather_rows(message.own))
+
+    def _message(self, kinds: Collection[str], positions: Tree) -> Message | None:
+        """Returns this rank's RNG states of those kinds. All ranks' then go into the table in `positions`."""
         own = list(map(generators.read, kinds))
-        columns = messages.gather_rows(torch.cat(own)).split(list(map(len, own)), dim=1)
-        return table | {kind: rows.contiguous() for kind, rows in zip(kinds, columns, strict=True)}
+
+        def receive(rows: Tensor) -> None:
+            columns = (column.contiguous() for column in rows.split(list(map(len, own)), dim=1))
+            table = self._replica.positions.get("generators", {})
+            positions["generators"] = table | dict(zip(kinds, columns, strict=True))
+
+        return Message(torch.cat(own), receive) if own else None

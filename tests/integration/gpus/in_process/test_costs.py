@@ -22,6 +22,7 @@ from elasticjob.training.commits import Commits, Listener
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.passes import Passes
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.groups.exchange import Exchange, Stop
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.steps import StepTracker
@@ -77,7 +78,7 @@ def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
 
     if not full_size:
         return measure(stock_step)
-    listener = Listener(after_commit=lambda: None, is_stopping=lambda: False, report_state=lambda: None)
+    listener = Listener(after_commit=lambda: None, report_state=lambda: None, exchange=Exchange(lambda: Stop.NO))
     commits = Commits(replica, steps, ShardManager(replica, None), None, Comparison(replica, False, dict), listener)
     return commits.train(lambda: measure(step))
 
