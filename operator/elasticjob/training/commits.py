@@ -25,10 +25,6 @@ class Listener(NamedTuple):
     exchange: Exchange  # from which it learns when to leave
 
 
-def _read_nothing(is_stopping: bool) -> None:
-    pass
-
-
 class Commits:
     """Watches the function's optimizers, keeps its RNG states and its shards' copies, and writes checkpoints.
 
@@ -48,8 +44,8 @@ class Commits:
         self._checkpoints = checkpoints if dist.get_rank() == 0 else None  # for a state that is not sharded
         self._comparison, self._randomness, self._listener = comparison, Randomness(replica), listener
         self._exchange, self._has_exchanged = listener.exchange, False  # since the last commit
+        self._cursors: Message | None = None
         self.may_attach = True  # until the first step
-        self.read_ahead: Callable[[bool], Message | None] = _read_nothing
 
     def train(self, function: Callable[[], Result]) -> Result:
         """Calls the function, saves the last step, and returns the function's result."""
@@ -61,7 +57,7 @@ class Commits:
             with self._steps.watching(self):
                 result = function()
         finally:
-            self.read_ahead = _read_nothing  # which ends a Stream's workers
+            self._cursors = None  # they keep a Stream's workers alive
         if replica.dirty:
             raise RuntimeError(
                 "The function returned after optimizer.step() with no state.commit(). Call it each step."
@@ -84,6 +80,9 @@ class Commits:
     def end_set_up(self) -> None:
         self._randomness.end_set_up()
 
+    def send_at_commit(self, message: Message | None) -> None:
+        self._cursors = message
+
     def interrupt_if_due(self) -> None:
         self._steps.interrupt_if_due()
 
@@ -104,7 +103,7 @@ class Commits:
 
         to_save = self._checkpoints if self._checkpoints and self._checkpoints.due else None
         is_periodic, rng_states = comparison.is_due, self._randomness.after_commit()
-        cursors = self.read_ahead(bool(self._exchange.wants_stop()))
+        cursors, self._cursors = self._cursors, None
         self._exchange_after_commit(rng_states, comparison.after_commit(to_save is not None), cursors)
         if comparison.finish(self._exchange.is_stop_agreed):
             self._listener.report_state()

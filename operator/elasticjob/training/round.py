@@ -34,7 +34,7 @@ class Round:
     steps_lost: int = 0
     stall_ms: int | None = None
     draining: Drain | None = None
-    have_all_stopped = False  # at the same commit
+    have_all_stopped: bool = False  # at the same commit
 
     def enter(self) -> None:
         """Sets the round's environment variables, and redirects stdout and stderr to its log files."""

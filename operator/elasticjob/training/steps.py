@@ -79,7 +79,8 @@ class StepTracker:
             return None
         if id(optimizer) in self._stepped:
             raise RuntimeError("The optimizer stepped twice with no state.commit() between. Call it after each step.")
-        if not (closure := keywords.get("closure")):
+        is_positional = len(arguments) > 1 and callable(arguments[1])  # the first is the optimizer
+        if not (closure := arguments[1] if is_positional else keywords.get("closure")):
             self._begin_change()
             return None
 
@@ -89,6 +90,8 @@ class StepTracker:
             self._begin_change()
             return loss
 
+        if is_positional:
+            return (arguments[0], closure_then_change, *arguments[2:]), keywords
         return arguments, keywords | {"closure": closure_then_change}
 
     def _begin_change(self) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from elasticjob.training.errors import CannotResume
 from elasticjob.training.frameworks import loading
@@ -85,7 +85,10 @@ def with_lightning(model, steps, path, rate=0.05, batch=4, keeps_best=False, see
         saving = lightning.pytorch.callbacks.ModelCheckpoint(monitor="loss")
     options = {"callbacks": [saving, *callbacks], "logger": keeps_best, "gradient_clip_val": more.get("clipping")}
     trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, **options)
-    trainer.fit(module, DataLoader(ROWS, batch, shuffle=True), ckpt_path=path)
+    if "rate_after_a_search" in more:
+        lightning.pytorch.tuner.Tuner(trainer).lr_find(module, DataLoader(ROWS, 4), num_training=2, attr_name="rate")
+        module.rate = more["rate_after_a_search"]
+    trainer.fit(module, more.get("loader") or DataLoader(ROWS, batch, shuffle=True), ckpt_path=path)
     if keeps_best:
         best = Path(trainer.logger.log_dir, "checkpoints", Path(saving.best_model_path).name)
         module.load_state_dict(torch.load(best)["state_dict"])
@@ -236,13 +239,23 @@ def has_something_else_edited(model):
     train(model, 12, None, optimizers=lambda: in_groups(model, step_size=1))
 
 
+def has_its_rate_edited_after_a_search(model):
+    Path("run-2027-01-01.yaml").write_text(f"rate: {0.05 * starts()}")
+    sys.argv = ["train.py", "--config=run-2027-01-01.yaml"]
+    train(model, 16, None, rate_after_a_search=0.05 * starts())
+
+
+def has_its_batch_sampler_edited(model):
+    train(model, 8, None, loader=DataLoader(ROWS, batch_sampler=BatchSampler(range(16), 2 * starts(), False)))
+
+
 def loads_its_own_rate(model):
     train(model, 8, None, rate_on_resuming=0.5)
 
 
 def loads_its_own_state_and_is_edited(model):
-    Path("config.yaml").write_text(f"rate: {0.05 * starts()}")
-    sys.argv = ["train.py", "--config=config.yaml"]
+    Path("conf").mkdir(exist_ok=True)
+    Path("conf/config.yaml").write_text(f"rate: {0.05 * starts()}")
     train(model, 8, None, rate=0.05 * starts(), rate_on_resuming=None)
 
 
@@ -331,6 +344,8 @@ KILLS = {
     "has_its_schedule_edited": ["step 5"],
     "has_its_clipping_edited": ["step 5"],
     "has_something_else_edited": ["step 8", "step 13"],
+    "has_its_rate_edited_after_a_search": ["step 12"],
+    "has_its_batch_sampler_edited": ["step 5"],
     "loads_its_own_rate": ["step 5"],
     "loads_its_own_state_and_is_edited": ["step 5"],
     "keeps_the_best_of_each_fold": ["step 14"],

@@ -30,6 +30,8 @@ CASES = {
     | {"repeats_both": 4, "resumes_in_another_line": 2, "loads_its_best": 6, "tries_to_resume": 2}
     | {"seeds_once": 2, "saves_its_config": 2, "loads_its_own_rate": 2}
     | {"has_its_clipping_edited": "gradient_clip_val is 1.0, but was 0.5"}
+    | {"has_its_rate_edited_after_a_search": "lr is 0.1, but was 0.05"}
+    | {"has_its_batch_sampler_edited": "the batch size is 4, but was 2"}
     | {"loads_its_own_state_and_is_edited": "lr is 0.1, but was 0.05"},
 }
 

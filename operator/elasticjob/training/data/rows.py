@@ -82,12 +82,14 @@ class Rows:
                 return
             yield Batch(places, own, self._positions(row, used))
 
-    def read_ahead(self, is_stopping: bool) -> Message | None:
-        """Reads the next row, and returns its summaries for a commit's exchange, which saves one of their own."""
+    def read_ahead(self) -> Message | None:
+        """Reads the next row, and returns its summaries as a message for this step's commit.
+
+        The next step then needs no exchange of its own. The commit itself must not read, since that can fail.
+        """
         if self._agreed or not self._reader:
             return None
-        if not (self._read or is_stopping):
-            self._read.append(next(self._reader))
+        self._read.append(next(self._reader))
         return self._gatherer.message(self._summaries(), self._agree)
 
     def _is_past_the_end(self, positions: Tree) -> bool:
@@ -142,8 +144,8 @@ class Rows:
         return [{lane: tuple(taken.summary) for lane, taken in row.items()} for row in self._read]
 
     def _agree(self, told: list[Any]) -> None:
-        """Keeps the summaries of the rows that all ranks have read. Raises if the data differs between two reads."""
-        for by_rank in zip(*told, strict=False):
+        """Keeps all lanes' summaries for each row. Raises if the data differs between ranks or from earlier reads."""
+        for by_rank in zip(*told, strict=True):
             agreed: dict[int, Summary] = {}
             for lane, summary in ((lane, Summary(*found)) for row in by_rank for lane, found in row.items()):
                 if agreed.setdefault(lane, summary).checksum != summary.checksum:

@@ -1,5 +1,6 @@
 """What a Sampler and a Stream have in common: how they join a State, and how ranks share a step's samples out."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,12 +10,15 @@ import torch.distributed as dist
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.model_state.replica import Replica
 
+log = logging.getLogger(__name__)
+
 
 class LossWeight:
     """Gives the script its `loss_weight`, and stops a step that needed one and has not read it."""
 
     def __init__(self, replica: Replica, of_last_batch: Callable[[], float | None]) -> None:
-        self._replica, self._of_last_batch, self._read = replica, of_last_batch, 1.0
+        self._replica, self._of_last_batch = replica, of_last_batch
+        self._read: float | None = None
         replica.check_step = self._require_read
 
     def give(self, weight: float) -> float:
@@ -24,10 +28,15 @@ class LossWeight:
         return weight
 
     def _require_read(self) -> None:
-        if (weight := self._of_last_batch()) is not None and not math.isclose(weight, self._read):
+        if (weight := self._of_last_batch()) is None:
+            return
+        if self._read is None:
+            self._read = 1
+            log.warning("The script does not read loss_weight, so it will be stopped at a step where that is not 1.")
+        if not math.isclose(weight, self._read):
             raise UnsupportedScript(
-                f"The script has not read loss_weight, which is {weight:.3g} in this step, so its gradient is wrong",
-                "Multiply each batch's mean loss by it. If you weight the loss yourself, multiply by loss_weight > 0",
+                f"The script has not read loss_weight, which is {weight:.3g} here, so this gradient may be wrong",
+                "Multiply each batch's mean loss by it, or a loss that you weight yourself by float(loss_weight > 0)",
             )
 
 

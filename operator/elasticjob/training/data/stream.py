@@ -97,13 +97,14 @@ class Stream(IterableDataset[Any]):
         batches = rows.batches(replica.positions)
         if replica.loop:
             replica.loop.end_set_up()
-            replica.loop.read_ahead = lambda is_stopping: rows.read_ahead(is_stopping or replica.step == replica.total)
         for step in itertools.takewhile(lambda step: step < (replica.total or step + 1), itertools.count(replica.step)):
             if not (batch := next(batches, None)):
                 return
             items, largest = exchanges.even_out(batch.own, batch.places, shares, rank, replica.ranks_a_sample)
             count, weight = -(-largest // (self._micro or largest)), world / len(batch.places)
             replica.coming |= batch.positions
+            if replica.loop and world > 1 and step + 1 != replica.total:
+                replica.loop.send_at_commit(rows.read_ahead())
             yield (micro_batches := self._micro_batches([items[at::count] for at in range(count)], weight, ddp))
             if replica.step != step + 1 or list(micro_batches):
                 raise RuntimeError("Each step must use all its batches, and then call state.commit() once.")

@@ -15,7 +15,7 @@ from torch import nn
 
 from elasticjob.training.errors import Torn, UnsupportedScript
 from elasticjob.training.frameworks.call_site import CallSite
-from elasticjob.training.frameworks.edits import is_edited
+from elasticjob.training.frameworks.edits import edited_part
 from elasticjob.training.frameworks.origin import (
     SHARDED,
     Origin,
@@ -109,8 +109,8 @@ class Pointers(Checkpoints):
     def require_settings_of(self, pointer: Tree) -> None:
         """Raises if that checkpoint was trained with other settings. Only rank 0's are recorded."""
         if rank() == 0:
-            after_edit = is_edited(self._training.site.program, pointer.get("program", {}))
-            require_same(self.settings, pointer.get("settings", {}), pointer["path"], after_edit)
+            edited = edited_part(self._training.site.program, pointer.get("program", {}))
+            require_same(self.settings, pointer.get("settings", {}), pointer["path"], edited)
 
     def forget_after(self, step: int) -> None:
         """Stops pointing to the checkpoints of later steps, because those steps may not have been exact."""

@@ -4,6 +4,7 @@ A script may set its training up otherwise when it resumes, or draw other hyperp
 difference taken for the user's.
 """
 
+import itertools
 import os
 import sys
 import zlib
@@ -17,24 +18,27 @@ from elasticjob.training.frameworks.variables import is_stamp
 from elasticjob.training.model_state import digests
 
 _CONFIGURATIONS = (".yaml", ".yml", ".json", ".toml", ".gin", ".ini", ".cfg")
-_MOST_BYTES = 1 << 20  # of each file, since a JSON file may be a dataset
+_FOLDERS = ("conf", "config", "configs")  # as Hydra's are usually named
+_MOST_FILES, _MOST_BYTES = 1000, 1 << 20  # a JSON file may be a dataset
 
 
 def read_program() -> dict[str, str]:
-    """Returns digests of the container, the arguments, the configuration files among those, and the script's code."""
-    arguments = [word for word in sys.argv[1:] if not is_stamp(word)]
-    found = {"container": os.environ.get(TRAINER_VARIABLE, ""), "arguments": digests.of(arguments)}
-    files = {f"argument {n}": word.rpartition("=")[2] for n, word in enumerate(arguments)}
-    files = {name: path for name, path in files.items() if path.endswith(_CONFIGURATIONS)}
+    """Returns digests of the container, the arguments, the configuration files and the script's code."""
+    arguments = digests.of([word for word in sys.argv[1:] if not is_stamp(word)])
+    found = {"the container": os.environ.get(TRAINER_VARIABLE, ""), "the arguments": arguments}
+    files = [Path(word.rpartition("=")[2]) for word in sys.argv[1:] if word.endswith(_CONFIGURATIONS)]
     for name, module in sys.modules.copy().items():
         if not is_installed(name.partition(".")[0]) and isinstance(file := getattr(module, "__file__", None), str):
-            files[name] = file
-    for name, path in files.items():
-        with suppress(OSError), Path(path).open("rb") as opened:
-            found[name] = f"{zlib.crc32(opened.read(_MOST_BYTES)):x}"
+            files.append(Path(file))
+    folders = [place / name for place in (Path(), *Path(sys.argv[0]).parents[:2]) for name in _FOLDERS]
+    inside = (Path(root, name) for folder in folders for root, _, names in os.walk(folder) for name in names)
+    files += [file for file in itertools.islice(inside, _MOST_FILES) if file.suffix in _CONFIGURATIONS]
+    for file in files:
+        with suppress(OSError), file.open("rb") as opened:
+            found[str(file)] = f"{zlib.crc32(opened.read(_MOST_BYTES)):x}"
     return found
 
 
-def is_edited(program: Mapping[str, str], recorded: Mapping[str, str]) -> bool:
-    """Whether a part of the program has changed. A module that only one of the starts has imported does not count."""
-    return any(recorded.get(name, digest) != digest for name, digest in program.items())
+def edited_part(program: Mapping[str, str], recorded: Mapping[str, str]) -> str | None:
+    """Returns a part of the program that has changed. A file that only one of the starts has does not count."""
+    return next((name for name, digest in program.items() if recorded.get(name, digest) != digest), None)

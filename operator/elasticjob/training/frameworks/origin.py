@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from elasticjob.training.errors import CannotResume
-from elasticjob.training.frameworks.edits import is_edited
+from elasticjob.training.frameworks.edits import edited_part
 from elasticjob.training.model_state import digests, generators, sharding
 from elasticjob.training.storage import archives
 from elasticjob.training.storage.backends import Storage
@@ -148,7 +148,7 @@ def recognize(request: Request, trainings: Sequence[Origin]) -> int:
         if not changed[index] and trainings[index].is_resumed_by(request):
             return index
     if likely and (name := changed[likely[-1]]):
-        if request.call_site and is_edited(request.program, records[likely[-1]].get("program", {})):
+        if request.call_site and edited_part(request.program, records[likely[-1]].get("program", {})):
             raise CannotResume(
                 f"The job can't resume after this edit: {name} has changed. Take that back, or create a new job."
             )

@@ -4,26 +4,29 @@ A checkpoint brings its own rates, its own schedule and its own place in the dat
 would ignore a new rate, and with a new batch size it would repeat or skip samples.
 """
 
+import functools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from elasticjob.training.errors import CannotResume
 from elasticjob.training.frameworks.callers import is_installed
 from elasticjob.training.frameworks.variables import is_stamp
 
-_FOR_SPEED = {"fused", "foreach", "capturable", "differentiable"}
+log = logging.getLogger(__name__)
+
+_NO_SETTINGS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}  # of a parameter group
 _MOST_NAMED = 3
 
 
 class Setting(NamedTuple):
     """A value that the script has set its training up with."""
 
-    value: int | float | str  # an integer is a size of the data
+    value: int | str  # an integer is a size of the data
     may_vary: bool = False  # between two starts of one script, so it is compared only after an edit
 
 
@@ -41,14 +44,14 @@ def of_optimizers(optimizers: Iterable[Any], schedulers: Iterable[Any]) -> Setti
     has_stepped |= any(getattr(scheduler, "last_epoch", 0) > 0 for scheduler in schedulers)
     found: Settings = {}
     for number, optimizer in enumerate(optimizers):
+        found[_numbered("the optimizer", number)] = Setting(type(getattr(optimizer, "optimizer", optimizer)).__name__)
         found |= _of_group(getattr(optimizer, "defaults", {}), _numbered("{}", number))
         for place, group in enumerate(() if has_stepped else getattr(optimizer, "param_groups", ()), start=1):
             initial = {"lr": group.get("initial_lr", group.get("lr"))}  # a scheduler has already changed the rate
             found |= _of_group(group | initial, _numbered(f"{{}} of parameter group {place}", number))
     for number, scheduler in enumerate(() if has_stepped else schedulers):
         with suppress(AttributeError):
-            own = of_values(dict(_flattened(scheduler.state_dict(), _numbered("the scheduler", number))))
-            found |= own if is_installed(type(scheduler).__module__) else varying(own)
+            found |= _of_scheduler(getattr(scheduler, "scheduler", scheduler), _numbered("the scheduler", number))
     return found
 
 
@@ -63,9 +66,9 @@ def of_values(values: Mapping[str, Any]) -> Settings:
     """Returns those values that are plain data, as text. A time is left out."""
     found = {}
     for name, value in values.items():
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError):
             if not (isinstance(value, int | float) and is_stamp(value)):
-                found[name] = Setting(json.dumps(value))
+                found[name] = Setting(json.dumps(_plain(value)))
     return found
 
 
@@ -74,27 +77,49 @@ def varying(found: Settings, with_sizes: bool = True) -> Settings:
     return {name: Setting(value, may or with_sizes or type(value) is not int) for name, (value, may) in found.items()}
 
 
-def require_same(current: Settings, saved: Mapping[str, Any], path: str, is_edited: bool) -> None:
-    """Raises if a setting is not the one that the checkpoint at that path was trained with."""
-    changed: dict[tuple[Any, Any], str] = {}  # one edit shows in each parameter group, and is named once
-    for name, (value, may_vary) in current.items():
-        if saved.get(name, value) != value and (is_edited or not may_vary):
-            changed.setdefault((str(value), str(saved[name])), name)
-    if named := [f"{name} is {new}, but was {old}" for (new, old), name in changed.items()][:_MOST_NAMED]:
+def require_same(current: Settings, saved: Mapping[str, Any], path: str, edited: str | None) -> None:
+    """Raises if a setting is not the one that the checkpoint at that path was trained with.
+
+    `edited` is the part of the program that has changed since, if any.
+    """
+    changed = {name: setting for name, setting in current.items() if saved.get(name, setting.value) != setting.value}
+    by_values = {(str(s.value), str(saved[name])): name for name, s in reversed(changed.items())}  # not for each group
+    named = "; ".join([f"{name} is {new}, but was {old}" for (new, old), name in by_values.items()][-_MOST_NAMED:])
+    if any(edited or not setting.may_vary for setting in changed.values()):
+        remedy = f"Take back the edit of {edited}" if edited else "Take that back"
         raise CannotResume(
-            f"The job can't resume from {path} with other settings: {'; '.join(named)}. Take that back, or create a "
-            "new job."
+            f"The job can't resume from {path} with other settings: {named}. {remedy}, or create a new job."
         )
+    if changed:
+        log.warning("The script has not been edited, so the job resumes from %s although %s.", path, named)
 
 
 def _of_group(group: Mapping[str, Any], label: str) -> Settings:
-    found = {}
-    for name, value in group.items():
-        if name not in _FOR_SPEED and isinstance(value, bool | tuple):
-            found[label.format(name)] = Setting(str(value))
-        elif name not in _FOR_SPEED and (isinstance(value, int | float) or (type(value) is Tensor and not value.dim())):
-            found[label.format(name)] = Setting(float(value))
-    return found
+    values = {label.format(name): value for name, value in group.items() if name not in _NO_SETTINGS}
+    return of_values({name: float(value) if type(value) is int else value for name, value in values.items()})
+
+
+def _of_scheduler(scheduler: Any, owner: str) -> Settings:
+    """Returns a scheduler's class and state, and the numbers that its functions are bound to."""
+    state, bound = of_values(dict(_flattened(scheduler.state_dict(), owner))), dict[str, Any]()
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        if isinstance(function, functools.partial):
+            bound |= function.keywords
+        elif cells := getattr(function, "__closure__", None):
+            with suppress(ValueError):  # a variable has no value yet
+                bound |= zip(function.__code__.co_freevars, [cell.cell_contents for cell in cells], strict=True)
+    numbers = {f"{owner}'s {name}": value for name, value in bound.items() if isinstance(value, int | float)}
+    state = state if is_installed(type(scheduler).__module__) else varying(state)
+    return {owner: Setting(type(scheduler).__name__)} | state | varying(of_values(numbers))
+
+
+def _plain(value: Any) -> Any:
+    """Returns the value without the arrays, mappings and sequences that JSON lacks."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist") and len(getattr(value, "shape", ())) == 0:
+        return value.tolist()
+    return list(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value
 
 
 def _flattened(state: Mapping[str, Any], owner: str) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """Keeps the time limits of a planned change, in which all ranks train on to the same commit.
 
-The ranks agree on that commit in their `Exchange`. A rank that is frozen takes no part in it, and in a prepared change
-the operator would not end the round for one that is leaving anyway.
+The ranks agree on that commit in their `Exchange`, where they would wait for a frozen rank. In a prepared change, the
+operator does not end the round for a member that is leaving anyway, so the ranks have to give up by themselves.
 """
 
 import time
@@ -13,6 +13,7 @@ from elasticjob.training.groups.group import Group
 from elasticjob.training.groups.scope import Phase
 
 _HEARING_TIMEOUT = 2
+_POLL_SECONDS = 0.25
 
 
 class Drain:
@@ -25,16 +26,16 @@ class Drain:
 
     @property
     def wish(self) -> Stop:
-        """Whether to wait for the other ranks' orders. They get none if only this pod was told to stop."""
+        """How this rank wants to stop. It waits only briefly for the others, as this pod alone may have been told."""
         return Stop.TOGETHER if time.monotonic() < self._since + _HEARING_TIMEOUT else Stop.NOW
 
     def limit(self, seconds: float, give_up: Callable[[], None]) -> None:
         """Calls `give_up` after `seconds`, or once some rank seems gone."""
 
         def watch() -> None:
-            if self._is_over_within(_HEARING_TIMEOUT):
+            if self._is_over_within(patience := _HEARING_TIMEOUT + 2 * _POLL_SECONDS):  # the count lags by two polls
                 return
-            if not (self._have_all_heard and self._is_over_within(seconds - _HEARING_TIMEOUT)):
+            if not (self._have_all_heard and self._is_over_within(seconds - patience)):
                 give_up()
 
         self._group.scope.start("drain-limit", watch)
@@ -44,11 +45,11 @@ class Drain:
 
     def _count_ranks(self) -> None:
         """Asks the round's store whether all ranks have the order, unless they stop soon anyway."""
-        if self._is_over_within(_HEARING_TIMEOUT / 8):
+        if self._is_over_within(_POLL_SECONDS):
             return
         with suppress(RuntimeError):  # the store is gone, or the group was aborted meanwhile
             store = self._group.store("drain")
             heard = store.add("heard", 1)
-            while heard < self._group.size and not self._is_over_within(_HEARING_TIMEOUT / 8):
+            while heard < self._group.size and not self._is_over_within(_POLL_SECONDS):
                 heard = store.add("heard", 0)
             self._have_all_heard = heard == self._group.size

@@ -1,4 +1,4 @@
-"""Gathers all that the ranks have to tell each other in a step, in one collective of log N hops.
+"""Gathers what the ranks tell each other in every step, in one collective of log N hops.
 
 Each exchange also says which ranks want to stop. So all stop at the same commit, however far apart they get the order.
 """
@@ -32,12 +32,15 @@ class Exchange:
     """One rank's control exchanges in a round. All ranks must run them at the same points."""
 
     def __init__(self, wants_stop: Callable[[], Stop]) -> None:
-        self.wants_stop = wants_stop
+        self._wants_stop = wants_stop
         self.is_stop_agreed = False  # the same on all ranks
 
     def run(self, *offered: Message | None) -> None:
-        """Sends those messages to all ranks, and receives theirs. It is also a barrier."""
-        sent = [Message(torch.tensor([self.wants_stop()], dtype=torch.uint8, device="cpu"), self._note_stops)]
+        """Sends those messages to all ranks, and receives theirs in that order. It is also a barrier.
+
+        A receiver may run a further collective, which can fail. So pass first what must not be lost.
+        """
+        sent = [Message(torch.tensor([self._wants_stop()], dtype=torch.uint8, device="cpu"), self._note_stops)]
         sent += [message for message in offered if message]
         rows = messages.gather_rows(torch.cat([message.own for message in sent]))
         for message, columns in zip(sent, rows.split([len(m.own) for m in sent], dim=1), strict=True):

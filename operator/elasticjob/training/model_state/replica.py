@@ -23,12 +23,14 @@ class Loop(Protocol):
     """What the State, the samplers and the optimizers' hooks ask of the round that is training."""
 
     may_attach: bool
-    read_ahead: Callable[[bool], Any]  # a Stream sets it, to add its message to each commit's exchange
 
     def attach(self, parts: dict[str, Any], max_lag: int | None) -> None: ...
 
     def end_set_up(self) -> None:
         """Notes that the round's first samples are asked for."""
+
+    def send_at_commit(self, message: Any) -> None:
+        """Adds a Stream's message to the next commit's exchange."""
 
     def interrupt_if_due(self) -> None: ...
 

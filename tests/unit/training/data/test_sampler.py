@@ -74,8 +74,7 @@ def steps_until_stopped(_, is_stream, reads_at):
 
     def loop():
         for _ in batches:
-            assert state.step not in reads_at or batches.loss_weight
-            optimizer.step()
+            optimizer.step(lambda: state.step in reads_at and batches.loss_weight)
             state.commit()
 
     with suppress(UnsupportedScript):

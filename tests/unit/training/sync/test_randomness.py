@@ -85,3 +85,34 @@ def test_the_scripts_own_generators_are_restored_in_place(tmp_path):
     state._replica.roll_back()
     later._checkpoints.restore(later._replica, after=-1)
     assert draw_own() == draw_later() == expected
+
+
+def draw_from_a_stream(group, folder, fails_at):
+    def read(file):
+        for number in range(8):
+            if (file, number) == (1, fails_at):
+                raise OSError
+            yield number
+
+    def loop():
+        for _ in stream:
+            drawn[state.step] = draw()
+            torch.distributed.all_reduce(torch.ones(1))
+            state.commit()
+
+    seed(group.rank)
+    state, drawn = elasticjob.State(checkpoint_dir=folder), {}
+    stream = elasticjob.Stream(state, [0, 1], read, global_batch_size=2)
+    with suppress(OSError, RuntimeError):
+        Session(state._replica, state._checkpoints, None).run(loop)
+    if fails_at:
+        group.abort()  # as the process's exit would
+    return drawn
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_read_that_fails_leaves_the_numbers_of_the_last_commit(tmp_path, size):
+    runs = ((None, None), (tmp_path, 5), (tmp_path, None))
+    undisturbed, first, second = (on_ranks(size, draw_from_a_stream, *run) for run in runs)
+    assert [before | after for before, after in zip(first, second, strict=True)] == undisturbed
+    assert 0 < len(second[0]) < 8

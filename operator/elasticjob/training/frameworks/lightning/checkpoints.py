@@ -142,7 +142,8 @@ def training_of(trainer: Any, model: Any) -> Training:
     def best() -> list[str | None]:
         return [getattr(callback, "best_model_path", None) for callback in trainer.checkpoint_callbacks]
 
-    declared = {name: getattr(trainer, name) for name in _DEFINE_THE_RUN} | {"the seed": os.getenv("PL_GLOBAL_SEED")}
+    declared = {name: getattr(trainer, name) for name in _DEFINE_THE_RUN}
+    declared["the seed"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
     known = settings.varying(settings.of_values(declared))
     known["accumulate_grad_batches"] = settings.Setting(trainer.accumulate_grad_batches)
     site = call_site.describe(hparams=getattr(model, "_hparams", None))
@@ -156,7 +157,10 @@ def _settings_of(trainer: Any) -> settings.Settings:
     """
     found = settings.of_optimizers(trainer.optimizers, (config.scheduler for config in trainer.lr_scheduler_configs))
     for number, loader in enumerate(getattr(trainer.fit_loop._combined_loader, "flattened", ())):
-        found |= settings.of_data(getattr(loader, "dataset", None), getattr(loader, "batch_size", None), number)
+        size = getattr(loader, "batch_size", None) or getattr(
+            getattr(loader, "batch_sampler", None), "batch_size", None
+        )
+        found |= settings.of_data(getattr(loader, "dataset", None), size, number)
     owners = [trainer.lightning_module, *filter(None, [trainer.datamodule]), *trainer.callbacks]
     hooks = [getattr(owner, name, None) for owner in owners for name in ("on_load_checkpoint", "load_state_dict")]
     may_vary = (

@@ -123,7 +123,8 @@ class _Training:
         if hasattr(self, "_script"):
             return resume_start(path, *arguments, **keywords)  # type: ignore[no-any-return]
         self._held.begin(path)
-        self._held.note_settings()  # FSDP loads its optimizers here
+        if self._trainer.strategy.restore_checkpoint_after_setup:  # as FSDP does, which loads its optimizers here
+            self._held.note_settings()
         if not (resumed := self._held.find()):
             return resume_start(self._held.path_to_begin_from(), *arguments, **keywords)  # type: ignore[no-any-return]
         with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):

@@ -101,6 +101,7 @@ class _Training:
             ddp = self._set_up()
             loop = self._loop = Loop(trainer, self._loader, position)
             self._checkpoints = TrainerCheckpoints(trainer, loop, self._loader, self._training, self._resume_from)
+            self._checkpoints.settings = self._settings
             self._rounds = self._rounds_for(ddp)
             self._rounds.replica.total = loop.state.max_steps
             self._rounds.checks.decisions = lambda: (passes.rates_of([trainer.optimizer]), self._stops_epoch)
@@ -132,6 +133,7 @@ class _Training:
         vars(trainer.model).pop("_is_accelerate_prepared", None)
 
         def begin_and_leave(*arguments: Any) -> None:
+            self._settings = self._training.settings()  # before the hooks, as in a held job
             trainer.control = begin(*arguments)
             raise _LeaveLoop
 

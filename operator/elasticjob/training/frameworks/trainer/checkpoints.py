@@ -37,7 +37,6 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         self._trainer, self._loop, self._loader = trainer, loop, loader
         self._save_with_trainer = trainer._save_checkpoint
         super().__init__(trainer.args.output_dir, loader.settings, training)
-        self.settings = training.settings()
         self.ask_for(resume_from)
 
     def move_to(self, output: str) -> None:
@@ -158,15 +157,21 @@ def training_of(trainer: Any) -> Training:
     args = trainer.args
     known = settings.of_data(trainer.train_dataset, args.per_device_train_batch_size)
     known["gradient_accumulation_steps"] = settings.Setting(args.gradient_accumulation_steps)
-    known["weight_decay"] = settings.Setting(float(args.weight_decay))
+    known |= settings.of_values({"weight_decay": float(args.weight_decay)})
     known |= settings.varying(settings.of_values({name: getattr(args, name, None) for name in _DEFINE_THE_RUN}))
+
+    def settings_so_far() -> settings.Settings:
+        """Leaves out a schedule that Trainer has made from its arguments, since it follows a new number of steps."""
+        is_its_own = getattr(trainer, "_created_lr_scheduler", False)
+        return settings.of_optimizers([trainer.optimizer], [] if is_its_own else [trainer.lr_scheduler]) | known
+
     return Training(
         site=call_site.describe(args=args, config=getattr(trainer.model, "config", None)),
         length=f"{args.max_steps} steps, {args.num_train_epochs} epochs",
         weights=fingerprint(trainer.model),
         model=lambda: trainer.model,
         best=lambda: [trainer.state.best_model_checkpoint],
-        settings=lambda: settings.of_optimizers([trainer.optimizer], [trainer.lr_scheduler]) | known,
+        settings=settings_so_far,
     )
 
 
