@@ -59,7 +59,7 @@ class JobCollector(Collector):
 def _family(name: str, text: str, kind: str, samples: Iterator[Sample]) -> Metric:
     """Returns a family whose samples are made as they are encoded.
 
-    Lists of them would bring on a full garbage collection, which stops the event loop for a second.
+    Lists of them would bring on a full garbage collection, which stops the event loop.
     """
     family = Metric(f"elasticjob_job_{name}", text, kind)
     family.samples = cast(list[Sample], samples)
