@@ -28,7 +28,8 @@ def read_program() -> dict[str, str]:
     found = {"the container": os.environ.get(TRAINER_VARIABLE, ""), "the arguments": arguments}
     files = [Path(word.rpartition("=")[2]) for word in sys.argv[1:] if word.endswith(_CONFIGURATIONS)]
     for name, module in sys.modules.copy().items():
-        if not is_installed(name.partition(".")[0]) and isinstance(file := getattr(module, "__file__", None), str):
+        is_the_scripts = not is_installed(name.partition(".")[0]) and name != "sitecustomize"  # that is the agent's
+        if is_the_scripts and isinstance(file := getattr(module, "__file__", None), str):
             files.append(Path(file))
     folders = [place / name for place in (Path(), *Path(sys.argv[0]).parents[:2]) for name in _FOLDERS]
     inside = (Path(root, name) for folder in folders for root, _, names in os.walk(folder) for name in names)

@@ -66,7 +66,8 @@ class Trainer(transformers.Trainer):
 class Callback(transformers.TrainerCallback):
     tokens = 0
 
-    def on_train_begin(self, *_, **__):
+    def on_train_begin(self, *_, optimizer, **__):
+        optimizer.param_groups[0]["eps"] = 2e-3  # which a job that is held late must not take for an edit
         if "hooks" in features:
             nn.init.zeros_(model.layers[2].weight)
 
