@@ -1823,6 +1823,8 @@ spec:
                   a checkpoint. There may be 64, of up to 2,000 characters each.
                 maxItems: 64
                 items: {type: string, maxLength: 2000, pattern: '^[^\x00]*$'}
+              checkpointUrl: {type: string, description: 'Managed only. An fsspec URL for the job''s checkpoints, such as s3://bucket/run. The image needs its driver. A Trainer or Lightning job uploads
+                  its checkpoints there, and its output folder once it has succeeded, so that it needs no shared volume. It is also the default for the library''s checkpoint_dir.', maxLength: 500, pattern: '^[A-Za-z][A-Za-z0-9+._-]*://[^\x00]+$'}
               warmStart: {type: boolean, description: Managed only. Whether to fork the training processes from one that has imported torch. Defaults to true.}
               checkpointGraceSeconds: {type: integer, description: Managed only. How many seconds the script has between SIGTERM and SIGKILL in a planned change. Defaults to 90. It is also the default for
                   the pods' terminationGracePeriodSeconds., minimum: 0, maximum: 86400}
@@ -1898,6 +1900,7 @@ spec:
             - {rule: self.launcher == 'Managed' || !has(self.spares), message: spares needs the Managed launcher, fieldPath: .spares}
             - {rule: self.launcher == 'Managed' || !has(self.warmStart), message: warmStart needs the Managed launcher, fieldPath: .warmStart}
             - {rule: self.launcher == 'Managed' || !has(self.resumeArgs), message: resumeArgs needs the Managed launcher, fieldPath: .resumeArgs}
+            - {rule: self.launcher == 'Managed' || !has(self.checkpointUrl), message: checkpointUrl needs the Managed launcher, fieldPath: .checkpointUrl}
             - {rule: self.launcher == 'Managed' || !has(self.checkpointGraceSeconds), message: checkpointGraceSeconds needs the Managed launcher, fieldPath: .checkpointGraceSeconds}
             - {rule: self.launcher == 'Managed' || !has(self.scaleUpDelaySeconds), message: scaleUpDelaySeconds needs the Managed launcher, fieldPath: .scaleUpDelaySeconds}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.rules), message: failurePolicy.rules needs the Managed launcher, fieldPath: .failurePolicy.rules}
@@ -1919,6 +1922,8 @@ spec:
               message: scheduling.podGroup can only be changed while the job is suspended, fieldPath: .scheduling.podGroup}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart))', message: warmStart can only be
                 changed while the job is suspended, fieldPath: .warmStart}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.checkpointUrl) ? has(oldSelf.checkpointUrl) && self.checkpointUrl == oldSelf.checkpointUrl : !has(oldSelf.checkpointUrl))', message: checkpointUrl
+                can only be changed while the job is suspended, fieldPath: .checkpointUrl}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.minNodes) ? has(oldSelf.minNodes) && self.minNodes == oldSelf.minNodes : !has(oldSelf.minNodes)) || self.launcher != ''Torchrun''', message: 'minNodes
                 can only be changed while the job is suspended if its launcher is Torchrun, which fixes it at launch', fieldPath: .minNodes}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.maxNodes) ? has(oldSelf.maxNodes) && self.maxNodes == oldSelf.maxNodes : !has(oldSelf.maxNodes)) || self.launcher != ''Torchrun''', message: 'maxNodes
@@ -2062,6 +2067,7 @@ spec:
                     endTime: {type: string, format: date-time, description: When the round ended.}
                     verdict: {type: string, description: 'Why the round ended, such as NodeJoined or PodLost. Only WorkerFailed counts against backoffLimit.'}
                     detail: {type: string, description: 'An explanation of the verdict, such as which pods could not reach each other, or what failed.'}
+                    notice: {type: string, description: Managed only. Why the round did not resume from the job's own newest checkpoint.}
                     preparation: {type: integer, description: 'The number of the attempt that prepared this round, if it was prepared while the previous round trained.'}
                     gapSeconds: {type: number, description: 'The seconds from the end of the previous round, or from when the job resumed, to the start of this round.'}
                     stallSeconds: {type: number, description: 'Managed only. The seconds from the last step before this round to its first step, or its end if it took none.'}
@@ -2186,4 +2192,14 @@ spec:
                     type: array
                     description: Digests of the script's untrained weights. They are used to detect a restart that did not load a checkpoint.
                     items: {type: string}
+              checkpoint:
+                type: object
+                description: Managed only. The newest whole checkpoint that the job knows of.
+                required: [path, step, time, round]
+                properties:
+                  path: {type: string, description: 'Its path in the pods, or its URL.'}
+                  step: {type: integer, description: The step that it was saved at.}
+                  time: {type: string, format: date-time, description: When it was saved.}
+                  round: {type: integer, description: 'The round that saved it, or that last resumed from it.'}
+                  folder: {type: string, description: 'The output folder in which a framework''s job looks for its checkpoints, even if its script names another.'}
               furthestStep: {type: integer, description: Managed only. The highest step reached before the latest round. Only later steps count for resetAfterSeconds.}

@@ -23,11 +23,12 @@ from torch.distributed.elastic.metrics import put_metric
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousClosedError
 
+from elasticjob.agent import outputs
 from elasticjob.agent.diagnosis.observer import Observer
 from elasticjob.agent.handler import Handler
 from elasticjob.agent.processes.workers import Workers
 from elasticjob.protocol import causes
-from elasticjob.protocol.records import Outcome, Result, Round
+from elasticjob.protocol.records import Checkpoint, Outcome, Result, Round
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ _ORDER_TIMEOUT = 2  # how long a signalled agent waits for the operator to stop 
 _SIBLING_TIMEOUT = 2  # a collective often fails before the process that broke it has exited
 _LEAST_PAUSE_TIMEOUT = 5
 _PROGRESS_SECONDS = 1
+_CHECKPOINT_SECONDS = 5
 _DUMP_SECONDS = 1
 _LAST_REPORT_SECONDS = 2
 _MOST_GRACE_TO_TRAIN = 0.8  # of the pod's grace period; the operator stops the pod sooner, unless it is down
@@ -48,7 +50,9 @@ class Agent(LocalElasticAgent):
         self._handler, self._workers = handler, workers
         self._signal: signal.Signals | None = None
         self._pod_grace = pod_grace
-        self._report_at = 0.0
+        self._report_at = self._report_checkpoint_at = 0.0
+        self._checkpoint: Checkpoint | None = None  # as last published
+        self._started_at = time.time_ns()
         self._signalled_at = float("inf")
         self._may_start_ahead = True
         handler.wait_while_idle = self._wait_while_idle
@@ -162,11 +166,13 @@ class Agent(LocalElasticAgent):
             self._abort()
         else:
             result = "succeeded" if workers.all_exited else self._stop_as_told()
+        run, outcome = None, Outcome(handler.round.number, result)
+        if result == "succeeded" and workers.outputs:
+            outcome = self._upload_outputs()
         workers.end_round()
         self._observer.close()
 
-        run, outcome = None, Outcome(handler.round.number, result)
-        if result == "succeeded":
+        if outcome.result == "succeeded":
             run = self._monitor_workers(group)
         elif result == "stopped" and (failed := workers.first_failure) is not None:
             run, rank = self._monitor_workers(group), group.workers[failed].global_rank
@@ -282,11 +288,14 @@ class Agent(LocalElasticAgent):
     def _shut_down_workers(self) -> None:
         """Ends all workers. Those that have paused may be the last to hold the state, so they get time to save it."""
         self._workers.end_round()  # a spare's may still be loading
-        self._workers.tell("leave", seconds=self._grace - _LAST_REPORT_SECONDS, suspended=self._handler.is_suspended)
+        handler, seconds = self._handler, self._grace - _LAST_REPORT_SECONDS
+        is_unannounced = not (handler.stop_order() or handler.is_left_behind)
+        self._workers.tell("leave", seconds=seconds, suspended=handler.is_suspended, unannounced=is_unannounced)
         has_until_the_end = self._workers.any_paused_holder and math.isfinite(self._pod_time_left)
         limit = self._pod_time_left if has_until_the_end else self._grace
         self._wait(lambda: self._workers.all_exited, max(_LEAST_PAUSE_TIMEOUT, limit))
         self._workers.kill_remaining()
+        self._report_checkpoint(now=True)
         self._handler.report_state(self._workers.state)
 
     def _watch(self, done: Callable[[], object], timeout: float = float("inf")) -> None:
@@ -351,12 +360,35 @@ class Agent(LocalElasticAgent):
         """Publishes any save, and the step about once a second. The library limits its own reports."""
         if saved := self._workers.saved:
             self._handler.publish(saved)
+        self._report_checkpoint(now)
         progress = self._workers.progress(self._handler.round)
         if progress is None or self._worker_group.group_rank != 0:
             return
         if now or progress.in_place or time.monotonic() >= self._report_at:
             self._handler.publish(progress)
             self._report_at = time.monotonic() + _PROGRESS_SECONDS
+
+    def _report_checkpoint(self, now: bool) -> None:
+        """Publishes a new checkpoint, but not so often that a script which saves each step loads the API server."""
+        if notice := self._workers.notice:
+            self._handler.publish(notice)
+        is_due = now or time.monotonic() >= self._report_checkpoint_at
+        if is_due and (checkpoint := self._workers.checkpoint) and checkpoint != self._checkpoint:
+            self._handler.publish(checkpoint)
+            self._checkpoint, self._report_checkpoint_at = checkpoint, time.monotonic() + _CHECKPOINT_SECONDS
+
+    def _upload_outputs(self) -> Outcome:
+        """Uploads what a script that has succeeded has left in its output folders, and returns the round's outcome."""
+        handler, workers, number = self._handler, self._workers, self._handler.round.number
+        upload = outputs.start(workers.outputs, self._started_at, workers.note_upload_problem)
+        upload.add_done_callback(lambda _: handler.alarm.ring())
+        self._watch(lambda: upload.done() or self._signal or handler.stop_order() in ("abort", "dump"))
+        if not upload.done():
+            return Outcome(number, "left" if self._signal else "stopped")
+        if error := upload.exception():
+            rank = self._worker_group.workers[0].global_rank
+            return Outcome(number, "failed", rank, 1, causes.traceback_of(error), cause=causes.OWN)
+        return Outcome(number, "succeeded")
 
 
 def _recorded_error(run: RunResult, rank: int) -> str:

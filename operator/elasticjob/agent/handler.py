@@ -21,12 +21,10 @@ from elasticjob.protocol import causes
 from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.records import (
     PROTOCOL,
-    Activity,
+    OfAMember,
     Outcome,
-    Progress,
     Registration,
     Round,
-    Saved,
     Stop,
 )
 
@@ -209,7 +207,7 @@ class Handler(RendezvousHandler):
         """Publishes that the pod has been told to stop, so that the operator ends the round for all."""
         self._update(leaving=True)
 
-    def publish(self, record: Progress | Activity | Saved) -> None:
+    def publish(self, record: OfAMember) -> None:
         self._session.publish(record)
 
     def report_imports(self, imports: bytes) -> None:

@@ -27,6 +27,7 @@ from elasticjob.agent.processes.warm import ForkServer
 from elasticjob.agent.processes.workers import Workers
 from elasticjob.agent.refusal import refuse
 from elasticjob.agent.session import Endpoint
+from elasticjob.protocol.environment import RUN_VARIABLE
 
 _SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 _OPEN_FILES = 1 << 17
@@ -114,7 +115,7 @@ def _handler(config: LaunchConfig) -> Handler:
     endpoint = Endpoint([env["ELASTICJOB_ETCD_ADDRESS"], name], int(port), name, tls)
     return Handler(
         endpoint,
-        run_id=env["ELASTICJOB_RUN_ID"],
+        run_id=env[RUN_VARIABLE],
         pod=env["ELASTICJOB_POD_NAME"],
         host=env["ELASTICJOB_POD_IP"],
         procs=config.nproc_per_node,

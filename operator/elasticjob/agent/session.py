@@ -88,13 +88,15 @@ class EtcdSession:
         if self._thread.ident is None:
             self._thread.start()
 
-    def publish(self, *written: Registration | Outcome | Progress | Activity | Saved) -> None:
+    def publish(self, *written: records.OfAMember) -> None:
         """Queues these records to be written in one transaction."""
         keys = {
             Registration: records.MEMBERS + self._pod,
             Outcome: records.OUTCOMES + self._pod,
             Progress: records.PROGRESS,
             Saved: records.SAVED,
+            records.Checkpoint: records.CHECKPOINT,
+            records.Notice: records.NOTICE,
             Activity: records.ACTIVITY + self._pod,
         }
         self._put({keys[type(record)]: records.encode(record) for record in written})

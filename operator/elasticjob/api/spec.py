@@ -151,6 +151,13 @@ class Spec(StrictModel):
     64, of up to 2,000 characters each.
     """
 
+    checkpoint_url: str | None = Field(None, max_length=500, pattern=r"^[A-Za-z][A-Za-z0-9+._-]*://[^\x00]+$")
+    """Managed only. An fsspec URL for the job's checkpoints, such as s3://bucket/run. The image needs its driver.
+
+    A Trainer or Lightning job uploads its checkpoints there, and its output folder once it has succeeded, so that it
+    needs no shared volume. It is also the default for the library's checkpoint_dir.
+    """
+
     warm_start: bool | None = None
     """Managed only. Whether to fork the training processes from one that has imported torch. Defaults to true."""
 

@@ -182,6 +182,9 @@ class Round(Model):
     detail: str | None = None
     """An explanation of the verdict, such as which pods could not reach each other, or what failed."""
 
+    notice: str | None = None
+    """Managed only. Why the round did not resume from the job's own newest checkpoint."""
+
     preparation: int | None = None
     """The number of the attempt that prepared this round, if it was prepared while the previous round trained."""
 
@@ -386,6 +389,25 @@ class Saved(Model):
     """Digests of the script's untrained weights. They are used to detect a restart that did not load a checkpoint."""
 
 
+class Checkpoint(Model):
+    """The newest whole checkpoint of a script that uses the library, Trainer or Lightning."""
+
+    path: str
+    """Its path in the pods, or its URL."""
+
+    step: int
+    """The step that it was saved at."""
+
+    time: datetime
+    """When it was saved."""
+
+    round: int
+    """The round that saved it, or that last resumed from it."""
+
+    folder: str | None = None
+    """The output folder in which a framework's job looks for its checkpoints, even if its script names another."""
+
+
 class Rendezvous(Model):
     """The job's current etcd."""
 
@@ -562,6 +584,9 @@ class Status(Model):
 
     saved: Saved | None = None
     """Managed only. Set once the script has saved its trained weights. From then on it is started with resumeArgs."""
+
+    checkpoint: Checkpoint | None = None
+    """Managed only. The newest whole checkpoint that the job knows of."""
 
     furthest_step: int | None = None
     """Managed only. The highest step reached before the latest round. Only later steps count for resetAfterSeconds."""

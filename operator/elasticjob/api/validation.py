@@ -14,6 +14,7 @@ BAKED_IN: dict[str, tuple[Launcher, ...]] = {
     "scheduling.surplusPriorityClassName": tuple(Launcher),
     "scheduling.podGroup": tuple(Launcher),
     "warmStart": (Launcher.MANAGED,),
+    "checkpointUrl": (Launcher.MANAGED,),
     "minNodes": (Launcher.TORCHRUN,),
     "maxNodes": (Launcher.TORCHRUN,),
 }
@@ -23,6 +24,7 @@ MANAGED_ONLY = (
     "spares",
     "warmStart",
     "resumeArgs",
+    "checkpointUrl",
     "checkpointGraceSeconds",
     "scaleUpDelaySeconds",
     "failurePolicy.rules",

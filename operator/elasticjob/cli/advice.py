@@ -65,6 +65,14 @@ ADVICE = {
         "check its server and the credentials. Until then, a suspension or the loss of every node loses the steps "
         "since the last checkpoint."
     ),
+    ("NotUploaded",): (
+        "`checkpointUrl` serves Trainer, Lightning and the library, unless `resizePolicy` is `Restart`. Have any other "
+        "script save to a volume that all nodes share, or to the bucket by itself."
+    ),
+    ("SettingsChanged",): (
+        "Resuming would ignore the setting that is named, or repeat and skip samples. Take that edit back, and a job "
+        "that has trained goes on by itself. To train with the new setting, create a job with another folder."
+    ),
     ("PartsDifferByRank",): (
         "Set that part of the `State` to the same value on every rank, or keep it out of the `State`. Until then, the "
         "job can't go on through a change of nodes."

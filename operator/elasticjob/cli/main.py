@@ -34,6 +34,7 @@ def cli() -> None:
 @click.option("--gpus", type=click.IntRange(min=0), default=0, help="NVIDIA GPUs for each node.")
 @flags.resize_policy
 @flags.resume_args
+@click.option("--checkpoint-url", metavar="URL", help="Keep the checkpoints and the output there, as in s3://runs/a.")
 @click.option("--queue", metavar="NAME", help="Wait for quota in this LocalQueue of Kueue's.")
 @click.option("--script", type=click.Path(allow_dash=True), help="A local script to ship, or one in --dir.")
 @click.option("--dir", type=click.Path(file_okay=False), help="A folder to ship, as the working directory.")

@@ -31,6 +31,7 @@ _SIGNS_OF_TROUBLE = (
 _WARNINGS = (
     ConditionType.CHECKPOINTS_FAILING,
     ConditionType.STATE_DIFFERS,
+    ConditionType.SETTINGS_CHANGED,
     ConditionType.PODS_OUTDATED,
     ConditionType.AGENT_OUTDATED,
 )
@@ -99,6 +100,8 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
         yield "Resizing", _resize_mode(status)
     if status.progress:
         yield "Progress", _progress(status, ascii_only)
+    if saved := status.checkpoint:
+        yield "Checkpoint", f"step {saved.step:,}, {_ago(saved.time, now)}, {saved.path}"
     spent = goodput.time_spent(job, now)
     if spent.goodput is not None:
         yield (

@@ -36,6 +36,7 @@ class Run:
     resize_policy: ResizePolicy | Literal["Auto", "InPlace", "Restart"] | None = None
     resume_args: Sequence[str] = ()
     queue: str | None = None
+    checkpoint_url: str | None = None
 
 
 def bounds(nodes: int | tuple[int, int], most: int = MAX_NODES) -> tuple[int, int]:
@@ -58,7 +59,8 @@ def translate(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> 
     except OSError as error:
         raise ClientError(f"cannot read {error.filename}: {error.strerror}") from error
     options = {"spares": run.spares, "resizePolicy": run.resize_policy, "resumeArgs": [*map(str, run.resume_args)]}
-    return {"minNodes": fewest, "maxNodes": most, **_given(options), "template": {"spec": pod}}, secrets
+    given = _given({**options, "checkpointUrl": run.checkpoint_url})
+    return {"minNodes": fewest, "maxNodes": most, **given, "template": {"spec": pod}}, secrets
 
 
 def _pod(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple[Json, dict[str, Json]]:

@@ -34,7 +34,7 @@ from elasticjob.controller.planning.plan import Launcher, Plan, Rule
 from elasticjob.controller.planning.snapshot import Snapshot
 from elasticjob.controller.progress import hangs, slow_ranks, steps, timeline
 from elasticjob.controller.queueing import admission, workloads
-from elasticjob.controller.scripts import notices, own_loop, resizing
+from elasticjob.controller.scripts import checkpoints, notices, own_loop, resizing
 
 _LAUNCHERS: dict[spec.Launcher, Launcher] = {spec.Launcher.MANAGED: Managed(), spec.Launcher.TORCHRUN: Torchrun()}
 _LOSSES = (
@@ -45,16 +45,17 @@ _LOSSES = (
     exits.drop_exited,
     exits.drop_never_joined,
 )
-_NOTICES = (notices.report_checkpoints, notices.report_differing_parts, notices.report_short_grace)
+_NOTICES = (checkpoints.report_problems, notices.report_differing_parts, notices.report_short_grace)
 _PROGRESS = (steps.record, timeline.begin_stall)
 _WHILE_SUSPENDED: dict[spec.Launcher, tuple[Rule, ...]] = {
     spec.Launcher.MANAGED: (
         resizing.follow_agents,
         own_loop.record_saves,
+        checkpoints.record,
         lifecycle.suspend,
         *_PROGRESS,
         *_NOTICES,
-        notices.report_unsaved_steps,
+        checkpoints.report_unsaved_steps,
         upkeep.release_etcd,
     ),
     spec.Launcher.TORCHRUN: (lifecycle.suspend, upkeep.release_etcd),
@@ -71,6 +72,7 @@ _WHILE_ACTIVE: dict[spec.Launcher, tuple[Rule, ...]] = {
         outcomes.follow_agents,
         resizing.follow_agents,
         own_loop.record_saves,
+        checkpoints.record,
         own_loop.record_global_batch,
         # 2. Success
         outcomes.succeed_when_all_exit,

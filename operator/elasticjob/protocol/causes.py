@@ -14,7 +14,8 @@ PEER = "peer"  # its connection to another rank broke, so the cause is probably 
 STATE_LOST = "state_lost"
 STATE_DIFFERS = "state_differs"
 DID_NOT_RESUME = "did_not_resume"
-CANNOT_RESUME = "cannot_resume"  # it is counted, since the user may yet take an edit back
+CANNOT_RESUME = "cannot_resume"
+SETTINGS_CHANGED = "settings_changed"
 NO_PROCESS_GROUP = "no_process_group"
 UNSUPPORTED = "unsupported"  # the script would not give the same run at another size
 FRAMEWORK_FOUND = "framework_found"  # the script has to restart, and be shown the full world size
@@ -27,6 +28,7 @@ NAMED = {
     "StateDiffers": STATE_DIFFERS,
     "DidNotResume": DID_NOT_RESUME,
     "CannotResume": CANNOT_RESUME,
+    "SettingsChanged": SETTINGS_CHANGED,
     "NoProcessGroup": NO_PROCESS_GROUP,
     "UnsupportedScript": UNSUPPORTED,
     "FrameworkFound": FRAMEWORK_FOUND,

@@ -1,10 +1,10 @@
 """The socket between an agent and a worker that resizes in place.
 
 The agent sends `join` (with the round's variables and log files), `prepare` (with the next round's variables),
-`abandon`, `drain`, `abort`, `signalled` and `leave` (with the seconds that are left, and whether the job is suspended).
-The worker sends `paused` (with a traceback, if a collective failed by itself), `prepared`, `progress`, `state` (a
-`StateReport`), `ending` and `done`. Both ends come from the same copy of this package, so the messages need no version.
-Each end ignores a kind of message that it does not know.
+`abandon`, `drain`, `abort`, `signalled` and `leave` (with the fields of `training.exits.Leave`). The worker sends
+`paused` (with a traceback, if a collective failed by itself), `prepared`, `progress`, `state` (a `StateReport`),
+`ending` and `done`. Both ends come from the same copy of this package, so the messages need no version. Each end
+ignores a kind of message that it does not know.
 """
 
 import json

@@ -24,6 +24,8 @@ ROUND = f"{PREFIX}round"
 NEXT_ROUND = f"{ROUND}/next"  # below it, so that one watch sees both, in their order
 PROGRESS = f"{PREFIX}progress"
 SAVED = f"{PREFIX}saved"
+CHECKPOINT = f"{PREFIX}checkpoint"
+NOTICE = f"{PREFIX}notice"
 IMPORTS = "/elasticjob-imports"  # from one agent to the others; outside the prefix, which the operator watches
 MAX_IMPORTS_BYTES = 100_000
 
@@ -40,6 +42,9 @@ Doing = Literal["working", "waiting", "frozen", "stuck"]
 
 # How a round's scripts are run, as `status.resizeMode` has it. Without a mode they run as under stock torchrun.
 Mode = Literal["", "Auto", "SameRun", "Held"]
+
+# damaged: a checkpoint has been skipped.  foreign: the job resumes from one that another job has written.
+NoticeKind = Literal["damaged", "foreign"]
 
 FRAMEWORKS = ("transformers", "lightning", "pytorch_lightning")
 
@@ -113,6 +118,7 @@ class Round:
     preparation: int = 0  # numbers the attempts to prepare a round; in an order to run, the attempt to switch to
     mode: Mode = ""
     full_nodes: int = 0
+    checkpoint_folder: str = ""  # that of `Checkpoint`
     # These are empty until the job has saved. The last two are those of `Saved`.
     resume_args: tuple[str, ...] = field(default=(), metadata={"most": MAX_ARGUMENTS})
     saved_paths: Names = ()
@@ -126,6 +132,26 @@ class Saved:
     round: int
     paths: Names = ()  # the first few that it has saved to
     first_weights: Names = ()  # for each optimizer: a digest of its shapes, then digests of its untrained tensors
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The newest whole checkpoint of a script that uses the library or a framework. Any member may write it."""
+
+    round: int  # in which it was saved, or resumed from
+    step: int
+    path: str
+    time: int  # when it was saved, in seconds since 1970
+    folder: str = ""  # the output folder that has a framework's records
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Says why a round does not resume from the job's own newest checkpoint."""
+
+    round: int
+    kind: NoticeKind
+    message: str
 
 
 @dataclass(frozen=True)
@@ -172,10 +198,11 @@ class Activity:
     batch: int | None = None  # the samples that all its ranks train on in a usual step, once that is known
 
 
-Record = TypeVar("Record", Registration, Outcome, Round, Progress, Activity, Saved)
+Record = TypeVar("Record", Registration, Outcome, Round, Progress, Activity, Saved, Checkpoint, Notice)
+OfAMember = Registration | Outcome | Progress | Activity | Saved | Checkpoint | Notice
 
 
-def encode(record: Registration | Outcome | Round | Progress | Activity | Saved) -> bytes:
+def encode(record: OfAMember | Round) -> bytes:
     """Encodes a record as JSON. Fields that have their default are left out, to keep it small."""
     values = {f.name: getattr(record, f.name) for f in fields(record) if getattr(record, f.name) != f.default}
     if "members" in values:

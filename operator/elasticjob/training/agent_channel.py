@@ -83,7 +83,8 @@ class AgentChannel:
             with self._lock:
                 self._obey(message)
         if message:
-            self.leave = Leave(time.monotonic() + message.fields["seconds"], message.fields["suspended"])
+            fields = message.fields
+            self.leave = Leave(time.monotonic() + fields["seconds"], fields["suspended"], fields["unannounced"])
         self._abandon()
         self._abort()
         self._rounds.put(None)

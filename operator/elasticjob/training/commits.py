@@ -51,8 +51,10 @@ class Commits:
         """Calls the function, saves the last step, and returns the function's result."""
         replica = self._replica
         self._randomness.begin()
-        if self._checkpoints and not replica.is_sharded:
-            self._save_first(self._checkpoints)
+        if self._checkpoints:
+            self._checkpoints.lease.hold()
+            if not replica.is_sharded:
+                self._save_first(self._checkpoints)
         try:
             with self._steps.watching(self):
                 result = function()

@@ -47,6 +47,12 @@ class CannotResume(BaseException):
     __module__ = "elasticjob"
 
 
+class SettingsChanged(ValueError):
+    """The script has other settings than its checkpoint was trained with, so that resuming would ignore them."""
+
+    __module__ = "elasticjob"
+
+
 class Torn(Exception):
     """A checkpoint is corrupt or incomplete."""
 

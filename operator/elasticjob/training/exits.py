@@ -23,6 +23,7 @@ class Leave(NamedTuple):
 
     by: float  # on the monotonic clock
     is_suspended: bool  # all the others leave too
+    is_unannounced: bool = False  # the operator has not answered the signal, as when the job has been deleted
 
 
 def save(
@@ -32,12 +33,12 @@ def save(
 
     `leave` is None if the rank is exiting on an exception. `is_together` then says that all ranks have raised it.
     """
-    deadline, is_suspended = leave or (0, False)
+    deadline, is_suspended, is_unannounced = leave or Leave(0, False)
     if checkpoints and not leave and replica.round is not None:
         checkpoints.health.require_answer()  # the error must not wait for an outage to end
     if not replica.is_sharded:
         if checkpoints and replica.holds:
-            _keep_trying(lambda: checkpoints.save(replica, is_suspended), deadline)
+            _keep_trying(lambda: checkpoints.save(replica, is_suspended or is_unannounced), deadline)
             checkpoints.save_differing_parts(replica)
     else:
         shards.end_round(have_all_stopped=True)

@@ -71,11 +71,16 @@ class Session:
         atexit.unregister(exits.destroy_group)
         atexit.register(exits.destroy_group)
         path = os.environ.get(CHANNEL_VARIABLE)
+        if self._periodic:
+            self._periodic.note_settings(self._replica)
         try:
             return self.with_agent(path, function) if path else self.alone(function)
         except BaseException:
             self._save_before_exit()
             raise
+        finally:
+            if self._periodic:
+                self._periodic.lease.release()
 
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""

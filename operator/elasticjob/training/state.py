@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from elasticjob.protocol.environment import CHECKPOINT_URL_VARIABLE
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.storage.backends import Mounted, Remote, is_url
 from elasticjob.training.storage.checkpoints import Checkpoints
@@ -15,7 +16,8 @@ class State:
     Each keyword becomes an attribute. It is an object with `state_dict` and `load_state_dict`, a tensor, a plain value,
     or a list or a dictionary of those. A plain value takes effect at the next `commit()`.
 
-    `checkpoint_dir` is a folder that all nodes share, or an fsspec URL. `checkpoint_interval` is in seconds.
+    `checkpoint_dir` is a folder that all nodes share, or an fsspec URL. It defaults to the job's `checkpointUrl`.
+    `checkpoint_interval` is in seconds.
     `overwrite_differences_at` is the step of a checkpoint to resume from even though parts differed between ranks then.
     """
 
@@ -34,6 +36,8 @@ class State:
         if checkpoint_interval < 0 or keep_checkpoints < 1:
             raise ValueError("checkpoint_interval can't be negative, and keep_checkpoints must be at least 1")
         checkpoints = None
+        if checkpoint_dir is None:
+            checkpoint_dir = os.environ.get(CHECKPOINT_URL_VARIABLE)
         if checkpoint_dir is not None:
             place = os.fspath(checkpoint_dir)
             backend = Remote(place) if is_url(place) else Mounted(Path(place).absolute())

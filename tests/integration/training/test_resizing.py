@@ -49,7 +49,7 @@ def test_a_fault_at_any_point_of_a_step_costs_no_step_and_no_survivors_process(s
         assert job.train(pods).lost == 0, (point, victim)
         assert [job.pid(pod) for pod in survivors] == before, (point, victim)
     job.finish(len(pods) * procs)
-    assert len(list(stage.folder.glob("saved/*"))) == 2
+    assert sorted(path.suffix for path in stage.folder.glob("saved/*")) == [".pt", ".pt", ".record", ".record"]
 
 
 def test_dirty_ranks_never_donate_and_the_last_holders_save_before_they_leave(stage):

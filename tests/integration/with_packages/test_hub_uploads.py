@@ -8,9 +8,9 @@ from tests.support.api import ROOT
 
 SCRIPT = """
 from huggingface_hub import hf_api, utils
-from elasticjob.training.frameworks import checkpoints
+from elasticjob.training.frameworks import hidden
 
-checkpoints.keep_own_files_off_the_hub()
+hidden.keep_own_files_off_the_hub()
 files = ["model.safetensors", ".elasticjob/run/step-000000004.held.d/rank-0.pt", "fold-1/.elasticjob/run/origin.json"]
 print(*utils.filter_repo_objects(files, ignore_patterns=hf_api.DEFAULT_IGNORE_PATTERNS))
 """

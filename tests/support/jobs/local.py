@@ -44,6 +44,27 @@ class LocalJob(Probed):
     def kill_pod(self, pod):
         self._call(lambda: self._backend.nodes[pod].delete(0))
 
+    def lose_all_nodes(self):
+        asyncio.run_coroutine_threadsafe(self._backend.lose_all_nodes(), self._loop).result()
+
+    @contextmanager
+    def without_the_operator(self):
+        """Keeps the rules' decisions from taking effect, as when the job has been deleted."""
+
+        async def refuse(_):
+            await asyncio.sleep(0.1)
+            return False
+
+        self._backend.write_status = refuse
+        try:
+            yield
+        finally:
+            del self._backend.write_status
+            self.edit()
+
+    def events(self, reason):
+        return [event.message for event in self._backend.events if event.reason == reason]
+
     def log(self, pod):
         return self._backend.nodes[pod].log.read_text()
 

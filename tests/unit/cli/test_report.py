@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from rich.console import Console
 
-from elasticjob.api.status import Failure, Progress
+from elasticjob.api.status import Failure, Progress, Saved
 from elasticjob.api.terms import Reason
 from elasticjob.cli import advice, report
 from elasticjob.cli.printing import plain
@@ -154,6 +154,11 @@ STORIES = {
     "Hung": ({}, lambda scene: scene.train(0, 1, 2).take_steps(20).wait(31)),
     "Slow": ({}, with_a_slow_rank),
     "StepsNotSaved": ({}, suspended_without_a_checkpoint),
+    "NotUploaded": (
+        {"checkpointUrl": "s3://runs/a"},
+        lambda scene: setattr(scene.train(0, 1, 2).status, "saved", Saved(round=1)),
+    ),
+    "SettingsChanged": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause=causes.SETTINGS_CHANGED)),
     "PartsDifferByRank": ({}, lambda scene: with_library(scene).update(0, differing_parts=("state.best",))),
     "GracePeriodRaised": ({}, lambda scene: scene.edit(checkpoint_grace_seconds=300)),
     "OtherProtocol": ({}, lambda scene: scene.train(0, 1, 2).update(0, protocol=1)),

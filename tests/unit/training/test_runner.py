@@ -71,7 +71,7 @@ def fail_at(step):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.suffix != ".record")
 
 
 def test_an_error_passes_through_and_the_last_commit_is_saved_without_the_broken_step(tmp_path):

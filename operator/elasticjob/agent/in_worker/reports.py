@@ -20,6 +20,7 @@ from elasticjob.agent.in_worker.meter import Meter
 
 DUMP_SIGNAL = signal.SIGRTMAX - 3  # not one that a script would use
 _UNWIND_SECONDS = 5
+_SUFFIXES = ("numbers", "error", "imports", "stacks", "saved", "order", "checkpoint", "notice", "problem", "outputs")
 
 # The modules that hold a framework's training loop. "" stands for any other loop.
 _LOOPS = (
@@ -180,7 +181,7 @@ class ReportReader:
 
     def __init__(self, prefix: str, order: bytes = b"") -> None:
         self.prefix = prefix
-        for suffix in ("numbers", "error", "imports", "stacks", "saved", "order"):  # a stale process may hold them
+        for suffix in _SUFFIXES:  # a stale process may hold them
             with suppress(FileNotFoundError):
                 os.unlink(f"{prefix}.{suffix}")
         if order:
@@ -219,6 +220,12 @@ class ReportReader:
         """The worker's encoded `Imports`, or b"" until it has taken a step."""
         with suppress(FileNotFoundError), open(f"{self.prefix}.imports", "rb") as file:
             return file.read() if self.steps else b""
+        return b""
+
+    def read(self, suffix: str) -> bytes:
+        """Returns what the worker has reported through `training/storage/reports.py`, or b""."""
+        with suppress(FileNotFoundError), open(f"{self.prefix}.{suffix}", "rb") as file:
+            return file.read()
         return b""
 
     def saved(self, exit_code: int | None, signalled: bool) -> bytes:

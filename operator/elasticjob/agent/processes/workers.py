@@ -4,6 +4,7 @@ torchelastic's own context stops all of them, with a fixed grace period, as soon
 watched here without reaping them, until the agent has decided what they mean.
 """
 
+import json
 import os
 import signal
 import socket
@@ -26,12 +27,13 @@ from elasticjob.protocol import records
 from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.environment import (
     CHANNEL_VARIABLE,
+    CHECKPOINT_FOLDER_VARIABLE,
     LOADING_VARIABLE,
     REPORTS_VARIABLE,
     ROUND_VARIABLE,
     SAME_RUN_FILE,
 )
-from elasticjob.protocol.records import MAX_NAMES, Progress, Round, Saved
+from elasticjob.protocol.records import MAX_NAMES, Checkpoint, Notice, Progress, Round, Saved
 
 _KILL_TIMEOUT = 10  # a process stuck in a driver ignores even SIGKILL
 
@@ -81,6 +83,7 @@ class Workers:
         self._workers: list[_Worker] = []  # by local rank
         self.first_failure: int | None = None  # a local rank
         self.first_clean_exit: int | None = None  # likewise
+        self._upload_problem = ""  # of the agent's own upload, after the script has succeeded
         self.preparation = 0  # the number of the preparation that the workers were last sent
 
     @contextmanager
@@ -96,6 +99,7 @@ class Workers:
 
         def start(handler: Any, args: tuple[str, ...], env: dict[str, str]) -> Any:
             rank, files = len(self._workers), [_descriptor(handler._stdout, 1), _descriptor(handler._stderr, 2)]
+            env = env | {CHECKPOINT_FOLDER_VARIABLE: order.checkpoint_folder} if order.checkpoint_folder else env
             env = env if is_ahead else env | {ROUND_VARIABLE: str(order.number)}
             if not (worker := paused.get(rank)):
                 prefix = self.folder / f"worker{rank}"
@@ -201,10 +205,11 @@ class Workers:
     def state(self) -> StateReport:
         """The latest state and the newest checkpoint among the workers, with any problems that they report."""
         states = [worker.channel.state for worker in self._workers]
+        uploads = [problem.decode() for problem in self._read("problem")]
         return StateReport(
             held=max((state.held for state in states if state.held), default=None),
             saved_step=max((state.saved_step for state in states if state.saved_step is not None), default=None),
-            storage_problem=max((state.storage_problem for state in states), default=""),
+            storage_problem=max([*(state.storage_problem for state in states), *uploads, self._upload_problem]),
             differing_parts=tuple(sorted({part for state in states for part in state.differing_parts})[:MAX_NAMES]),
             is_sharded=any(state.is_sharded for state in states),
             same_run=(self.folder / SAME_RUN_FILE).exists(),
@@ -234,6 +239,28 @@ class Workers:
                 if record := worker.reports.saved(worker.exit_code, worker.signalled):
                     return records.decode(Saved, record)
         return None
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The newest checkpoint that a worker has saved or resumed from."""
+        found = (records.decode(Checkpoint, data) for data in self._read("checkpoint"))
+        return max(found, key=lambda checkpoint: (checkpoint.round, checkpoint.step), default=None)
+
+    @property
+    def notice(self) -> Notice | None:
+        found = (records.decode(Notice, data) for data in self._read("notice"))
+        return max(found, key=lambda notice: notice.round, default=None)
+
+    @property
+    def outputs(self) -> dict[str, int]:
+        """The folders to upload once the script has succeeded, each with the time from which its files count."""
+        return {folder: since for data in self._read("outputs") for folder, since in json.loads(data).items()}
+
+    def note_upload_problem(self, problem: str) -> None:
+        self._upload_problem = problem
+
+    def _read(self, suffix: str) -> list[bytes]:
+        return [data for worker in self._workers if (data := worker.reports.read(suffix))]
 
     def readers(self, first_rank: int) -> dict[Target, reports.ReportReader]:
         """Returns each worker's report reader, keyed by the `Target` for collecting its stacks."""

@@ -28,6 +28,7 @@ class CauseKind(Enum):
     STATE_DIFFERS = auto()
     DID_NOT_RESUME = auto()
     CANNOT_RESUME = auto()
+    SETTINGS_CHANGED = auto()
     NO_PROCESS_GROUP = auto()
     UNSUPPORTED = auto()  # the script would not give the same run at another size
     FRAMEWORK_FOUND = auto()
@@ -44,6 +45,7 @@ _REPORTED_KINDS = {
     reported.STATE_DIFFERS: CauseKind.STATE_DIFFERS,
     reported.DID_NOT_RESUME: CauseKind.DID_NOT_RESUME,
     reported.CANNOT_RESUME: CauseKind.CANNOT_RESUME,
+    reported.SETTINGS_CHANGED: CauseKind.SETTINGS_CHANGED,
     reported.NO_PROCESS_GROUP: CauseKind.NO_PROCESS_GROUP,
     reported.UNSUPPORTED: CauseKind.UNSUPPORTED,
     reported.FRAMEWORK_FOUND: CauseKind.FRAMEWORK_FOUND,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from elasticjob.api.spec import FailureRule
 from elasticjob.api.status import Failure
-from elasticjob.api.terms import Reason, Verdict
+from elasticjob.api.terms import ConditionType, Reason, Verdict
 from elasticjob.controller import lifecycle
 from elasticjob.controller.failures import budget
 from elasticjob.controller.failures.causes import Cause, CauseKind
@@ -15,7 +15,9 @@ from elasticjob.controller.planning.plan import MAX_AVOIDED_NODES, Plan
 from elasticjob.controller.planning.snapshot import Phase
 
 _IGNORED_PAUSE = 1  # a script that always ends this way would otherwise spin
+_SETTINGS_PAUSE = 60  # the edit may be in a file, which can be taken back without a word to the operator
 _BEYOND_RETRY = {
+    CauseKind.SETTINGS_CHANGED: Reason.SETTINGS_CHANGED,
     CauseKind.STATE_LOST: Reason.STATE_LOST,
     CauseKind.STATE_DIFFERS: Reason.STATE_DIFFERS,
     CauseKind.DID_NOT_RESUME: Reason.DID_NOT_RESUME,
@@ -40,7 +42,14 @@ def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = Tr
     status, failure = plan.status, cause.failure
     budget.reset_when_healthy(plan)
     action = action_for(plan.spec.failure_policy.rules or (), failure.exit_code)
-    if reason := _BEYOND_RETRY.get(cause.kind):
+    if cause.kind is CauseKind.SETTINGS_CHANGED and status.progress and status.progress.step:
+        status.last_failure = failure.model_copy(update={"time": plan.now})
+        if ends_round:
+            rounds.end_by_loss(plan, Verdict.FAILURE_IGNORED, budget.summary(failure))
+        waits.back_off(plan, _SETTINGS_PAUSE, "the script's settings differed from its checkpoint's")
+        message = failure.message.partition("\n")[0].rpartition("SettingsChanged: ")[2]
+        plan.set_warning(ConditionType.SETTINGS_CHANGED, Reason.SETTINGS_CHANGED, message)
+    elif reason := _BEYOND_RETRY.get(cause.kind):
         status.last_failure = failure.model_copy(update={"time": plan.now})
         lifecycle.fail(plan, reason, f"Retrying can't fix the failure in {budget.summary(failure)}")
     elif action == "Ignore":

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Self
 
 from elasticjob.api.terms import Reason
-from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round, Saved
+from elasticjob.protocol.records import Activity, Checkpoint, Notice, Outcome, Progress, Registration, Round, Saved
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +52,8 @@ class ManagedView(View):
     reported_for: float  # seconds since the latest outcome
     progress: Progress | None
     saved: Saved | None
+    checkpoint: Checkpoint | None
+    notice: Notice | None
     activities: Mapping[str, Activity]
     stepped_for: float  # seconds since the latest step
     still_for: float  # seconds since the latest step or order

@@ -82,8 +82,8 @@ def _note_start(plan: Plan, latest: Round, reported: records.Progress, stepped_a
     if status.round_has_stepped and latest.first_step is None:
         return False  # the round began under an earlier release of the operator
     if reported.in_place or reported.resumed_from is not None:
-        if reported.resumed_from == 0 < reported.lost and not (latest.steps_lost or reported.in_place):
-            _warn_of_starting_over(plan, reported.lost)
+        if reported.resumed_from == 0 < reported.lost and not latest.steps_lost:
+            _warn_of_starting_over(plan, reported.lost, reported.in_place)
         latest.steps_lost = reported.lost
         latest.lost_work_seconds = round(reported.lost * _earlier_seconds_per_step(plan), 3) or None
     if reported.resumed_from is not None:
@@ -95,12 +95,12 @@ def _note_start(plan: Plan, latest: Round, reported: records.Progress, stepped_a
     return before != (latest.first_step, latest.first_step_time)
 
 
-def _warn_of_starting_over(plan: Plan, lost: int) -> None:
+def _warn_of_starting_over(plan: Plan, lost: int, is_in_place: bool) -> None:
     status = plan.status
     way_out = "leave `resizePolicy` unset" if status.framework else "use the elasticjob library"
     advice = f"Save checkpoints to shared storage and load the newest, with the optimizer; or {way_out}."
-    if status.resize_mode in (ResizeMode.SAME_RUN, ResizeMode.HELD):
-        advice = "It had no checkpoint yet. Have it save more often."
+    if is_in_place or status.resize_mode in (ResizeMode.SAME_RUN, ResizeMode.HELD):
+        advice = "It had no whole checkpoint of a later step. Have it save more often."
     plan.warn(
         Reason.STARTED_OVER,
         f"The script's optimizer started again from step 0 in round {status.round}, so {count(lost, 'step')} must "

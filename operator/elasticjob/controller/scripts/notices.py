@@ -1,38 +1,9 @@
 """Warns about a Managed job that trains, but could lose work or train wrongly."""
 
 from elasticjob.api.terms import ConditionType, Reason
-from elasticjob.controller.membership import holders
-from elasticjob.controller.planning.plan import Plan, with_view
+from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.text import count, headline
-from elasticjob.controller.planning.view import ManagedView
 from elasticjob.protocol.records import MAX_NAMES
-
-
-@with_view
-def report_checkpoints(plan: Plan, view: ManagedView) -> None:
-    """Sets CheckpointsFailing if a pod reports a storage problem, and clears it once a round's members report none."""
-    # A suspended job's workers are off the roster, and are saving right now.
-    pods = view.registrations if plan.is_suspended else [worker.name for worker in plan.status.ranked_workers]
-    reports = {pod: view.registrations[pod] for pod in pods if pod in view.registrations}
-    if troubled := next((pod for pod, report in reports.items() if report.storage_problem), None):
-        message = f"Pod {troubled}: {headline(reports[troubled].storage_problem)}"
-        plan.set_warning(ConditionType.CHECKPOINTS_FAILING, Reason.FOLDER_UNUSABLE, message)
-    elif any(report.state_round == plan.status.round for report in reports.values()):
-        plan.clear_warning(ConditionType.CHECKPOINTS_FAILING)
-
-
-@with_view
-def report_unsaved_steps(plan: Plan, view: ManagedView) -> None:
-    """Warns if a suspension has lost steps, once the last agent has left."""
-    progress = plan.status.progress
-    if view.registrations or progress is None or not holders.resizes_in_place(plan):
-        return
-    saved = holders.saved_step(plan)
-    if view.expired and (saved or 0) < progress.step:
-        newest = "no checkpoint is known" if saved is None else f"its newest checkpoint is of step {saved}"
-        problem = next((report.storage_problem for report in view.expired.values() if report.storage_problem), "")
-        message = f"The job was suspended at step {progress.step}, and {newest}. {headline(problem)}"
-        plan.set_warning(ConditionType.CHECKPOINTS_FAILING, Reason.STEPS_NOT_SAVED, message.strip())
 
 
 def report_differing_parts(plan: Plan) -> None:

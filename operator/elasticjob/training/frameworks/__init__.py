@@ -11,7 +11,7 @@ from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 
-from elasticjob.training.frameworks import checkpoints, loading
+from elasticjob.training.frameworks import hidden, loading
 
 
 def install(words: list[str], module: ModuleType, exit_with: Callable[[BaseException], None]) -> None:
@@ -21,5 +21,5 @@ def install(words: list[str], module: ModuleType, exit_with: Callable[[BaseExcep
     if module.__name__ != "torch":
         framework = "trainer" if module.__name__.startswith("transformers") else "lightning"
         if framework == "trainer":
-            checkpoints.keep_own_files_off_the_hub()
+            hidden.keep_own_files_off_the_hub()
         import_module(f"{__name__}.{framework}.{'held' if mode == 'Held' else 'adapter'}").adapt(module)

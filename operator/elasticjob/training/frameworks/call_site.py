@@ -11,9 +11,11 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any, NamedTuple
 
-from elasticjob.training.frameworks import edits, variables
-from elasticjob.training.frameworks.callers import is_framework, is_installed, locals_of
+from elasticjob.training.callers import is_framework, is_installed, locals_of
+from elasticjob.training.frameworks import variables
 from elasticjob.training.model_state import digests
+from elasticjob.training.settings import edits
+from elasticjob.training.settings.stamps import is_stamp
 
 _PLAIN = (int, float, str, PurePath)
 _COMPREHENSIONS = {"<listcomp>": ast.ListComp, "<setcomp>": ast.SetComp, "<dictcomp>": ast.DictComp}
@@ -74,7 +76,7 @@ class _Call:
     def place(self, with_arguments: bool) -> str:
         """Returns text that differs between the function's calls, and between the turns of its loops."""
         passed = _plain_values(self._known, self._arguments if with_arguments else ())
-        passed = {name: value for name, value in passed.items() if not variables.is_stamp(self._known[name])}
+        passed = {name: value for name, value in passed.items() if not is_stamp(self._known[name])}
         return f"{Path(self._code.co_filename).name}:{self._line}:{self._frame.f_lasti} {passed} {self.turns}"
 
     def variables(self, is_called_in_a_loop: bool) -> dict[str, str]:

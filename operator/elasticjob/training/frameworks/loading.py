@@ -18,10 +18,17 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elasticjob.protocol.environment import CHANNEL_VARIABLE, SAME_RUN_FILE
-from elasticjob.training import compat
+from elasticjob.training import callers, compat
 from elasticjob.training.compat import functions, process_groups, thread_locals
-from elasticjob.training.errors import CannotResume, FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript
-from elasticjob.training.frameworks import callers, checkpoints, passes, preparing
+from elasticjob.training.errors import (
+    CannotResume,
+    FrameworkFound,
+    NeedsFullSize,
+    RankZeroMoved,
+    SettingsChanged,
+    UnsupportedScript,
+)
+from elasticjob.training.frameworks import hidden, passes, preparing
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.groups import group, handshake, messages, nccl, stores, threads
 
@@ -49,7 +56,7 @@ def exiting_at_verdict() -> Iterator[None]:
     """Ends the process at one of the adapters' exceptions. A script's `finally` might save an untrained model."""
     try:
         yield
-    except (CannotResume, FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript) as verdict:
+    except (CannotResume, FrameworkFound, NeedsFullSize, RankZeroMoved, SettingsChanged, UnsupportedScript) as verdict:
         _exit_with(verdict)
         raise
 
@@ -63,7 +70,7 @@ def configure(new_mode: str, true_size: int, full: int, steps: int, exit_with: C
     _exit_with = exit_with
     loaded_as_first_node = os.environ["GROUP_RANK"] == "0"
     if mode != "Auto":
-        _patches.enter_context(checkpoints.hiding_own_files())
+        _patches.enter_context(hidden.hiding_own_files())
     if mode == "SameRun":
         _begin()
     elif mode == "Auto":

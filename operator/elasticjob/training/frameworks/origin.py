@@ -5,6 +5,7 @@ exact. It would go on from there as a different run. And a script that trains se
 the trainings that it has finished. The next one must not be taken for one of those.
 """
 
+import base64
 import hashlib
 import io
 import json
@@ -19,11 +20,12 @@ import torch
 from torch import nn
 
 from elasticjob.training.errors import CannotResume
-from elasticjob.training.frameworks.edits import edited_part
 from elasticjob.training.model_state import digests, generators, sharding
+from elasticjob.training.settings.edits import edited_part
 from elasticjob.training.storage import archives
 from elasticjob.training.storage.backends import Storage
 from elasticjob.training.storage.checkpoints import VERSION
+from elasticjob.training.storage.record import join
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +89,21 @@ class Origin:
         """Records that the training has returned to the script."""
         if self._folder.listing():
             self._folder.create(_ENDED)
+
+    def export(self) -> dict[str, str]:
+        """Returns the record's files, for a node that does not share the folder."""
+        found = {}
+        for name in (
+            join(part, name) for part in (_FILE, _ENDED, _OWN, _GENERATORS) for name in self._folder.files(part)
+        ):
+            with self._folder.reading(name) as file:
+                found[name] = base64.b64encode(file.read()).decode()
+        return found
+
+    def restore(self, files: dict[str, str]) -> None:
+        for name, data in files.items():
+            with self._folder.writing(name) as file:
+                file.write(base64.b64decode(data))
 
     def has_written(self, path: str | None) -> bool:
         return path is not None and self._folder.exists(f"{_OWN}/{_digest(path)}")

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from elasticjob.training import callers
 from elasticjob.training.compat import process_groups
 from elasticjob.training.compat.ddp import broadcast_buffers
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.batches import local_virtual_ranks
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state.attributes import Attributes

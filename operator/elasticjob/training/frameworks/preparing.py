@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from elasticjob.training import callers
 from elasticjob.training.errors import NeedsFullSize
-from elasticjob.training.frameworks import callers
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_open
 
 _WAITS = ("barrier", "monitored_barrier", "wait_for_everyone", "wait_and_check")

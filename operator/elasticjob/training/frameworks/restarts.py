@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from elasticjob.training import exits
-from elasticjob.training.frameworks import loading, passes, rounds
+from elasticjob.training.frameworks import loading, passes, ranks, rounds
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.script_state.state import ScriptState
@@ -57,7 +57,7 @@ class Restarts:
         loading.end(keeps_group=True)
         rounds.agree_on_settings(self._settings, self._checkpoints, has_trained=False)
         adopt_world()
-        self._checkpoints.restore(self.replica, after=-1)
+        self._checkpoints.restore(self.replica, -1, has_stepped=loading.steps_taken > 0)
         self.replica.begin(0)
         self._randomness = Randomness(self.replica)
         self._randomness.begin()
@@ -71,6 +71,7 @@ class Restarts:
             with self.checks.installed():
                 train()
             self.checks.check_state()
+            self._checkpoints.finish(self._checkpoints.output, ranks.in_the_round)
             self._checkpoints.origin.note_end()
         finally:
             signal.signal(signal.SIGTERM, before)
@@ -92,6 +93,9 @@ class Restarts:
     def stop_if_due(self) -> None:
         if self._exchange.is_stop_agreed:
             self._checkpoints.save_before_restart(self.replica.step)
+            if bucket := self._checkpoints.bucket:
+                bucket.wait()
+            dist.barrier()  # the first rank to exit would end the others' uploads
             sys.exit(exits.TERMINATED)
 
     def repeat_alone(self, hook: Callable[[], Any]) -> None:

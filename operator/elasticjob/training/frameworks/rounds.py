@@ -11,7 +11,7 @@ from torch import nn
 
 from elasticjob.training.compat.ddp import release
 from elasticjob.training.errors import RankZeroMoved, UnsupportedScript
-from elasticjob.training.frameworks import loading, passes
+from elasticjob.training.frameworks import loading, passes, ranks
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.checks.checks import Checks
@@ -92,6 +92,8 @@ class Rounds:
             )
             train()
             self.checks.check_state()
+            self._checkpoints.save_last_step(self.replica)
+            self._checkpoints.finish(self._checkpoints.output, ranks.in_the_round)
             if loading.loaded_as_first_node != (os.environ["GROUP_RANK"] == "0"):
                 # The script may have kept its rank in a variable, and saves its model only if that is 0.
                 raise RankZeroMoved("Training is over. The script starts again to run its end, since rank 0 has moved.")

@@ -5,7 +5,6 @@ import itertools
 import math
 import re
 import secrets
-import time
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -16,13 +15,13 @@ from typing import Any
 
 from torch import Tensor
 
-from elasticjob.training.frameworks.callers import is_installed
+from elasticjob.training.callers import is_installed
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import containers
 from elasticjob.training.model_state import digests
+from elasticjob.training.settings.stamps import is_stamp
 
 _DEEPEST, _MOST_VALUES, _MOST_ELEMENTS = 4, 1000, 1 << 20  # for each variable
-_YEAR = 365 * 24 * 3600
 _WITH_HYPERPARAMETERS = ("args", "model", "config", "_hparams")  # of a framework's trainer or model
 _WRAPPED = ("_content", "_val", "_items", "_fields")  # the values of OmegaConf's, wandb's and ml_collections' configs
 # These name one start or one rank and not its training, or are set by a save.
@@ -33,7 +32,6 @@ _IGNORED = re.compile(
     r"|state|control|device|(local_)?process_index|is_(.*_)?(zero|main|master)(_.*)?",
     re.IGNORECASE,
 )
-_STAMP = re.compile(r"20\d\d\D?\d\d\D?\d\d|\d\d[:_-]\d\d[:_-]\d\d|(?<![.\d])[0-9a-f]{8}")  # a date, a time or an id
 
 
 def digests_of(variables: Mapping[str, Any]) -> dict[str, str]:
@@ -47,13 +45,6 @@ def digests_of(variables: Mapping[str, Any]) -> dict[str, str]:
             for path, value in itertools.islice(_inside("", {name: variable}, _DEEPEST), _MOST_VALUES):
                 found[path[1:]] = f"{digests.of_data(value) % (1 << 24):x}"
     return found
-
-
-def is_stamp(value: Any) -> bool:
-    """Whether a number or a string looks like a time or a random id."""
-    if isinstance(value, int | float):
-        return abs(value - time.time()) < _YEAR
-    return bool(_STAMP.search(str(value)))
 
 
 def _values(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:

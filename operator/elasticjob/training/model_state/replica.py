@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from elasticjob.training.errors import SettingsChanged
 from elasticjob.training.model_state import optimizers, parts, quantized, sharding
 from elasticjob.training.model_state.flags import Flags
 from elasticjob.training.model_state.snapshot import RollbackPoint
@@ -189,7 +190,7 @@ class Replica:
         """Raises if that tree comes from a script with other parts or other sampling, which would train wrongly."""
         if tree["sampling"] != self.sampling and tree["step"]:
             ours, theirs = (_describe(sampling) for sampling in (self.sampling, tree["sampling"]))
-            raise ValueError(
+            raise SettingsChanged(
                 f"The script has {ours}, but {source} took its {tree['step']} steps with {theirs}. Samples would be "
                 "repeated or skipped. Restore those settings, or start afresh in another checkpoint_dir."
             )

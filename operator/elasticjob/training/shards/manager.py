@@ -91,6 +91,8 @@ class ShardManager:
                 f"The job has taken {replica.step} steps without {sorted(parts)}. Attach them from the start."
             )
         replica.attach(parts)
+        if self._checkpoints:
+            self._checkpoints.note_settings(replica)
         attaching.check_tensors(replica, uses_nccl=self._group is None or bool(self._group.gpu))
         copies, self._max_lag = self._agree_on_layout(offsets), max_lag
         if not replica.step:  # later, what the script has built is about to be overwritten

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, NamedTuple
 
 from elasticjob.training.errors import Torn
 
@@ -22,6 +22,17 @@ def is_url(folder: str | os.PathLike[str]) -> bool:
     return bool(_URL.match(os.fspath(folder)))
 
 
+class File(NamedTuple):
+    """What is known of one file of a checkpoint."""
+
+    size: int  # in a record, 0 asks only that the file is there
+    modified: int = 0  # in nanoseconds, if it is in a mounted folder
+    checksum: int | None = None  # its CRC-32
+
+
+Files = dict[str, File]  # by their paths inside a folder. The name "" stands for a path that is a file itself
+
+
 class Storage(ABC):
     """A store of files by name. A name may include folders."""
 
@@ -33,11 +44,15 @@ class Storage(ABC):
         """Returns the names in that folder, each with a string that changes when its file does."""
 
     @abstractmethod
+    def files(self, name: str) -> Files:
+        """Returns that file, or all files below that folder. There are none if it is missing."""
+
+    @abstractmethod
     def reading(self, name: str) -> AbstractContextManager[IO[bytes]]: ...
 
     @abstractmethod
     def writing(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        """Opens a file to write atomically: it appears only if the block succeeds."""
+        """Opens a file to write. It appears only if the block succeeds, except that some storage keeps a part of it."""
 
     @abstractmethod
     def create(self, name: str) -> bool:
@@ -57,6 +72,12 @@ class Storage(ABC):
     def remove(self, name: str) -> None:
         """Deletes a file or a whole folder, if it is there."""
 
+    def write_marker(self) -> str:
+        """Writes a small file, and returns its name. That is random, so no cache knows it."""
+        with self.writing(name := f".shared-{os.urandom(8).hex()}") as file:
+            file.write(b"elasticjob is checking that all nodes share this folder.\n")
+        return name
+
 
 class Mounted(Storage):
     """A folder in the file system."""
@@ -72,6 +93,15 @@ class Mounted(Storage):
             with suppress(FileNotFoundError):
                 stat = path.stat()
                 found[path.name] = f"{stat.st_size} {stat.st_mtime_ns}"
+        return found
+
+    def files(self, name: str) -> Files:
+        found, place = {}, self.path / name
+        inside = [Path(folder, file) for folder, _, files in os.walk(place) for file in files]
+        for path in inside if place.is_dir() else [place]:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                stat = path.stat()
+                found["" if path == place else str(path.relative_to(place))] = File(stat.st_size, stat.st_mtime_ns)
         return found
 
     def reading(self, name: str) -> IO[bytes]:
@@ -100,10 +130,10 @@ class Mounted(Storage):
         return False
 
     def move(self, name: str, new_name: str) -> None:
-        (self.path / name).replace(self.path / new_name)
+        _move(self.path / name, self.path / new_name)
 
     def remove(self, name: str) -> None:
-        if (path := self.path / name).is_dir():
+        if (path := self.path / name).is_dir() and not path.is_symlink():
             shutil.rmtree(path, ignore_errors=True)
         else:
             path.unlink(missing_ok=True)
@@ -114,20 +144,22 @@ class Mounted(Storage):
 
 
 class Remote(Storage):
-    """A bucket, or any other file system of the user's fsspec. Writes are atomic because uploads are."""
+    """A bucket, or any other file system of the user's fsspec."""
 
     is_remote = True
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, setting: str = "checkpoint_dir") -> None:
+        """`setting` is the name under which the user has given the URL."""
+        self.setting = setting
         self.location = _PASSWORD.sub("", url).rstrip("/")
         if "://" not in url:
-            raise ValueError(f"checkpoint_dir is {url!r}. Give a URL as a string, because a Path drops a slash of it.")
+            raise ValueError(f"{setting} is {url!r}. Give a URL as a string, because a Path drops a slash of it.")
         try:
             from fsspec.core import url_to_fs
 
             self._files, root = url_to_fs(url)
         except (ImportError, ValueError) as error:
-            raise ValueError(f"The image has no driver for the checkpoint_dir {self.location}: {error}") from error
+            raise ValueError(f"The image has no driver for the {setting} {self.location}: {error}") from error
         self._root, self._bucket = root.rstrip("/"), re.sub(r"(?<=.)/.*", "", root)
 
     def explain(self, error: OSError) -> str:
@@ -143,6 +175,13 @@ class Remote(Storage):
         with self._at(folder) as path, suppress(FileNotFoundError):
             entries = self._files.ls(path, detail=True)
             return {PurePosixPath(entry["name"]).name: repr(entry) for entry in entries}
+        return {}
+
+    def files(self, name: str) -> Files:
+        with self._at(name) as path, suppress(FileNotFoundError):
+            found = self._files.find(path, detail=True)
+            start = len(path.strip("/")) + 1
+            return {inner.strip("/")[start:]: File(entry["size"]) for inner, entry in found.items()}
         return {}
 
     @contextmanager
@@ -223,15 +262,20 @@ class Remote(Storage):
 
 @contextmanager
 def renaming(partial: Path, path: Path) -> Iterator[IO[bytes]]:
-    """Writes under the name `partial`, and renames the file once it is on disk."""
+    """Writes under the name `partial`, and moves the file once it is on disk."""
     try:
         with partial.open("wb") as file:
             yield file
         _flush(partial)
-        partial.replace(path)
+        _move(partial, path)
         _flush(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _move(path: Path, new_path: Path) -> None:
+    """Renames a file, or copies it in a mounted bucket that can't."""
+    shutil.move(path, new_path, copy_function=shutil.copyfile)
 
 
 def _flush(path: Path) -> None:

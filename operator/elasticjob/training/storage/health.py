@@ -8,15 +8,16 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
-from elasticjob.training.storage.backends import Storage
+from elasticjob.training.storage.backends import Remote, Storage
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 _ANSWER_SECONDS = 5  # drivers retry for minutes before they raise
+_FIRST_ANSWER_SECONDS = 60
 _RETRY_SECONDS = 1
-_LONGEST_OUTAGE = 600  # seconds that a job waits when it can't continue without the storage
+LONGEST_OUTAGE = 600  # seconds that a job waits when it can't continue without the storage
 _POLL_SECONDS = 0.1
 
 
@@ -80,9 +81,26 @@ class Health:
         if self.backend.is_remote:
             self.call_with_timeout(self.backend.listing, _ANSWER_SECONDS, may_interrupt)
 
+    def require_access(self) -> None:
+        """Raises unless this rank can write, list and delete in remote storage. It runs at a job's first start."""
+        backend = self.backend
+        assert isinstance(backend, Remote)
+
+        def try_all() -> None:
+            try:
+                backend.remove(backend.write_marker())
+                backend.listing()
+            except OSError as error:
+                raise OSError(backend.explain(error)) from error
+
+        try:
+            self.call_with_timeout(try_all, _FIRST_ANSWER_SECONDS)
+        except OSError as error:
+            raise OSError(f"Can't use the {backend.setting} {backend.location}: {error}") from error
+
     def persistently(self, action: Callable[[], Result]) -> Result:
         """Returns `action()`, retrying through an outage of remote storage for up to ten minutes."""
-        give_up_at = time.monotonic() + _LONGEST_OUTAGE
+        give_up_at = time.monotonic() + LONGEST_OUTAGE
         while self.backend.is_remote and time.monotonic() < give_up_at:
             try:
                 with self.noting_failure():

@@ -2,13 +2,14 @@
 
 torch's own writer needs a process group and renames a file. Ranks that are leaving have no group, and a bucket has no
 rename. So each rank writes its pieces by itself, each followed by an index. The rank that then finds every index writes
-a manifest of them all, and finally `.metadata`, which marks the checkpoint complete. The library reads only the
-manifest, because unpickling `.metadata` would run whatever code is in it.
+a manifest of them all, `.metadata` for torch's tools, and the record. The library reads only the manifest, because
+unpickling `.metadata` would run whatever code is in it. Each tensor is an archive with a checksum of its own, so a rank
+checks just what it reads.
 """
 
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
@@ -20,8 +21,9 @@ from elasticjob.training.errors import Torn
 from elasticjob.training.model_state import pieces, trees
 from elasticjob.training.model_state.pieces import Contents, Piece, Read, Source, Version
 from elasticjob.training.storage import archives
-from elasticjob.training.storage.backends import Storage
-from elasticjob.training.storage.folder import WHOLE_MARK, Folder, file_name
+from elasticjob.training.storage.backends import File, Storage
+from elasticjob.training.storage.folder import METADATA, Folder, file_name
+from elasticjob.training.storage.record import Record
 
 VERSION = 1
 
@@ -33,20 +35,22 @@ Index = dict[str, Any]  # a piece's "contents", its "file", and the "spans" of i
 class Writer:
     """Writes one rank's part of one checkpoint."""
 
-    def __init__(self, folder: Folder, version: Version) -> None:
-        self._folder, self._backend, self._version = folder, folder.backend, version
+    def __init__(self, folder: Folder, version: Version, fields: dict[str, Any]) -> None:
+        """`fields` are for the record."""
+        self._folder, self._backend, self._version, self._fields = folder, folder.backend, version, fields
         self._name = file_name(version.step, "sharded")
 
     def is_done(self) -> bool:
         """Whether this checkpoint or a later one is complete."""
-        return any(step > self._version.step or name == self._name for step, name in self._folder.checkpoints())
+        step = self._version.step
+        return any(record.step > step or record.path == self._name for record in self._folder.whole(step))
 
     def add(self, new: Sequence[Piece]) -> bool:
         """Writes the pieces that the checkpoint lacks, and returns `is_done()`."""
         try:
             if not self.is_done():
                 for piece in new:
-                    if not self._backend.exists(self._index_name(piece.number)):
+                    if not (self._has_all([piece.number]) and self._read_index(piece.number)):
                         self._write_piece(piece)
                 self._finish()
         except FileNotFoundError:
@@ -57,6 +61,18 @@ class Writer:
     def _index_name(self, number: int) -> str:
         return f"{self._name}/{self._version.layout}-{number}.index"
 
+    def _has_all(self, numbers: Iterable[int]) -> bool:
+        """Whether a listing shows those pieces' indexes. Asking for a missing name would make NFS remember that."""
+        return {f"{self._name}/{name}" for name in self._backend.listing(self._name)} >= {
+            *map(self._index_name, numbers)
+        }
+
+    def _read_index(self, number: int) -> Index | None:
+        """Returns a piece's index, or None if it is incomplete."""
+        with suppress(Torn), self._backend.reading(self._index_name(number)) as file:
+            return dict(archives.load(file.read()))
+        return None
+
     def _write_piece(self, piece: Piece) -> None:
         name = f"{self._version.layout}-{piece.number}-{os.urandom(4).hex()}.distcp"  # two ranks may both write it
         with self._backend.writing(f"{self._name}/{name}") as file:
@@ -65,20 +81,24 @@ class Writer:
             archives.save({"contents": piece.contents.plain(), "file": name, "spans": spans}, file)
 
     def _finish(self) -> None:
-        present = {f"{self._name}/{name}" for name in self._backend.listing(self._name)}
-        if f"{self._name}/{WHOLE_MARK}" in present or not present >= set(map(self._index_name, self._version.needs)):
+        if not self._has_all(needs := self._version.needs):
             return
-        indexes = {}
-        for number in self._version.needs:
-            with self._backend.reading(self._index_name(number)) as file:
-                indexes[number] = archives.load(file.read())
+        indexes = {number: index for number in needs if (index := self._read_index(number))}
+        if len(indexes) < len(needs) or self.is_done():
+            return
+        for record in self._folder.records(self._version.step, of_all_jobs=True):
+            if record.path == self._name and not self._folder.is_own(record):
+                self._folder.remove(record)  # its manifest is about to be replaced
         with self._backend.writing(f"{self._name}/{_MANIFEST}") as file:
             archives.save({"version": VERSION, "pieces": indexes}, file)
         values = f"{self._version.layout}-values-{os.urandom(4).hex()}.distcp"
         with self._backend.writing(f"{self._name}/{values}") as file:
             metadata = _metadata(indexes, values, file)
-        with self._backend.writing(f"{self._name}/{WHOLE_MARK}") as file:
+        with self._backend.writing(f"{self._name}/{METADATA}") as file:
             pickle.dump(metadata, file)
+        files = {index["file"]: File(sum(length for _, length in index["spans"])) for index in indexes.values()}
+        files[METADATA] = File(0)  # two ranks may each write their own
+        self._folder.add(Record(self._version.step, self._name, self._folder.owner, {self._name: files}, self._fields))
 
 
 def open_checkpoint(backend: Storage, name: str, location: str) -> Source:

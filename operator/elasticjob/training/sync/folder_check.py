@@ -1,19 +1,14 @@
 """Checks that all ranks can use the checkpoint folder, before the job depends on it."""
 
 import logging
-import os
 from contextlib import suppress
 
 import torch.distributed as dist
 
 from elasticjob.training.groups import messages
-from elasticjob.training.storage.backends import Remote, Storage
 from elasticjob.training.storage.checkpoints import Checkpoints
-from elasticjob.training.storage.health import Health
 
 log = logging.getLogger(__name__)
-
-_FIRST_ANSWER_SECONDS = 60
 
 
 def check(checkpoints: Checkpoints) -> None:
@@ -22,7 +17,7 @@ def check(checkpoints: Checkpoints) -> None:
     had_failed = bool(health.write_problem)
     if dist.get_rank() == 0:
         with suppress(OSError), health.noting_failure():
-            name = _write_marker(backend)
+            name = backend.write_marker()
     try:
         if (first := messages.gather(name)[0]) is not None:
             health.write_problem = health.sharing_problem = ""
@@ -37,25 +32,3 @@ def check(checkpoints: Checkpoints) -> None:
         if name:
             with suppress(OSError):
                 backend.remove(name)
-
-
-def require_access(backend: Remote, health: Health) -> None:
-    """Raises unless this rank can write, list and delete in the storage. It runs at a job's first start."""
-
-    def try_all() -> None:
-        try:
-            backend.remove(_write_marker(backend))
-            backend.listing()
-        except OSError as error:
-            raise OSError(backend.explain(error)) from error
-
-    try:
-        health.call_with_timeout(try_all, _FIRST_ANSWER_SECONDS)
-    except OSError as error:
-        raise OSError(f"Can't use the checkpoint_dir {backend.location}: {error}") from error
-
-
-def _write_marker(backend: Storage) -> str:
-    with backend.writing(name := f".shared-{os.urandom(8).hex()}") as file:
-        file.write(b"elasticjob is checking that all nodes share this folder.\n")
-    return name

@@ -105,8 +105,9 @@ def _check_folder(checkpoints: Checkpoints, reports: list[RankReport], choice: C
             if dist.get_rank():  # it may not write again, and so would never find that the problem has gone
                 checkpoints.health.write_problem = ""
             return
-        folder_check.require_access(checkpoints.shared, checkpoints.health)
-    if all(report.has_folder for report in reports) and any(report.doubts_folder for report in reports):
+        checkpoints.health.require_access()
+    is_doubted = checkpoints.must_be_shared and any(report.doubts_folder for report in reports)
+    if is_doubted and all(report.has_folder for report in reports):
         folder_check.check(checkpoints)
 
 
@@ -156,10 +157,10 @@ def _load(
     Raises if no state is left.
     """
     if checkpoints and held is None:
-        if found := checkpoints.health.persistently(lambda: checkpoints.restore(replica, after=-1)):
+        if found := checkpoints.health.persistently(lambda: checkpoints.restore(replica, -1, choice.reached > 0)):
             return found
     elif checkpoints and held is not None and (checkpoints.latest_step_or_none() or 0) > held:
-        return checkpoints.health.persistently(lambda: checkpoints.restore(replica, after=held))
+        return checkpoints.health.persistently(lambda: checkpoints.restore(replica, held, True))
     if held is not None or choice.donor is not None:
         return None
     if checkpoints and not checkpoints.is_periodic:

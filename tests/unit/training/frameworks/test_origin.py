@@ -14,8 +14,8 @@ import torch
 import elasticjob
 from elasticjob.training.errors import CannotResume
 from elasticjob.training.frameworks import call_site, origin, variables
-from elasticjob.training.frameworks.checkpoints import Training
 from elasticjob.training.frameworks.held import checkpoints
+from elasticjob.training.frameworks.recorded import Training
 
 wrapped = argparse.Namespace  # as OmegaConf keeps its values
 

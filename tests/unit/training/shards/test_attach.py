@@ -91,7 +91,7 @@ def test_all_ranks_keep_to_the_lag_of_the_one_whose_copies_cost_most():
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.suffix != ".record")
 
 
 def test_a_checkpoint_opens_at_any_size_and_with_any_sharding_or_none(tmp_path):

@@ -53,7 +53,7 @@ def test_four_ranks_write_one_copy(tmp_path, monkeypatch, first_writer):
     flush, written = backends._flush, []
 
     def slow_flush(path):
-        if path.suffix == ".partial":
+        if path.suffix == ".partial" and ".local." not in path.name:
             written.append(path)
             threading.Event().wait(3 * folder._WRITER_TIMEOUT)  # the disk's own slowness
         flush(path)
@@ -65,7 +65,8 @@ def test_four_ranks_write_one_copy(tmp_path, monkeypatch, first_writer):
     states = [elasticjob.State(checkpoint_dir=tmp_path, best=1) for _ in range(4)]
     with ThreadPoolExecutor(4) as ranks:
         list(ranks.map(lambda state: state._checkpoints.save(state._replica), states))
-    assert (len(written), [path.name for path in tmp_path.iterdir()]) == (1, ["step-000000000.pt"])
+    assert len(written) == 1
+    assert {path.name for path in tmp_path.iterdir()} == {"step-000000000.pt", "step-000000000.local.record"}
 
 
 def test_a_checkpoint_that_arrives_while_another_rank_prunes_is_kept(tmp_path):
@@ -75,6 +76,6 @@ def test_a_checkpoint_that_arrives_while_another_rank_prunes_is_kept(tmp_path):
             (tmp_path / folder.file_name(5, "pt")).touch()
             return found
 
-    shared = folder.Folder(Raced(tmp_path))
+    shared = folder.Folder(Raced(tmp_path), "job")
     shared.prune(saved=5, keep=1)
     assert shared.backend.exists(folder.file_name(5, "pt"))

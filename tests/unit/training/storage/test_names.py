@@ -5,6 +5,7 @@ import pytest
 
 from elasticjob.training.storage.backends import Mounted, Remote
 from elasticjob.training.storage.folder import Folder
+from elasticjob.training.storage.record import Record
 
 FILES = [
     "step-000000001.sharded/.metadata",
@@ -22,9 +23,11 @@ def test_pruning_and_putting_aside_touch_this_runs_files_and_no_others(tmp_path,
         for file_name in FILES:
             with backend.writing(file_name) as file:
                 file.write(file_name.encode())
-    Folder(own).put_aside(4, FILES[-1])
-    Folder(own).prune(saved=3, keep=1)
-    assert sorted(own.listing()) == ["step-000000003.pt", "step-000000004.torn"]
+    folder = Folder(own, "job")
+    folder.add(Record(3, FILES[-2], "job"))
+    folder.put_aside(Record(4, FILES[-1], None))
+    folder.prune(saved=3, keep=1)
+    assert sorted(own.listing()) == ["step-000000003.job.record", "step-000000003.pt", "step-000000004.torn"]
     assert files.cat_file(f"{tmp_path}/{name}/step-000000004.torn") == FILES[-1].encode()
     assert files.find(f"{tmp_path}/width=6") == sorted(f"{tmp_path}/width=6/{file_name}" for file_name in FILES)
 
@@ -33,6 +36,7 @@ def test_a_file_that_cannot_be_looked_up_is_not_taken_for_missing(tmp_path):
     """Pruning would take its checkpoint for an unfinished one."""
     (tmp_path / "step-000000001.sharded").mkdir()
     (tmp_path / FILES[0]).symlink_to(tmp_path / FILES[0])
+    (folder := Folder(Mounted(tmp_path), "job")).add(Record(1, "step-000000001.sharded", "job"))
     with pytest.raises(OSError, match="symbolic links"):
-        Folder(Mounted(tmp_path)).prune(saved=1, keep=1)
+        folder.prune(saved=1, keep=1)
     assert (tmp_path / FILES[0]).is_symlink()

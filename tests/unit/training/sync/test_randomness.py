@@ -83,7 +83,7 @@ def test_the_scripts_own_generators_are_restored_in_place(tmp_path):
     state._checkpoints.save(state._replica)
     expected = draw_own()
     state._replica.roll_back()
-    later._checkpoints.restore(later._replica, after=-1)
+    later._checkpoints.restore(later._replica, after=-1, has_stepped=True)
     assert draw_own() == draw_later() == expected
 
 

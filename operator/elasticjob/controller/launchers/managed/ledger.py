@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from elasticjob.api.terms import Reason
 from elasticjob.controller.planning.view import ManagedView, Outage, Suspicion
 from elasticjob.protocol import etcd_gateway, records
-from elasticjob.protocol.records import Activity, Outcome, Progress, Registration, Round, Saved
+from elasticjob.protocol.records import Activity, Checkpoint, Notice, Outcome, Progress, Registration, Round, Saved
 
 # After an outage, or in a new etcd, members need this long to find it again and register.
 RECONNECT_SECONDS = 5
@@ -51,6 +51,8 @@ class Ledger:
         self._next_round: Round | None = None
         self.progress: Progress | None = None
         self._saved: Saved | None = None
+        self._checkpoint: Checkpoint | None = None
+        self._notice: Notice | None = None
         self._bad_records: dict[str, str] = {}
         self.round_revision = 0
         self._healthy_since = self._answered_at = self._moved_at = self._reported_at = self.stepped_at = now
@@ -129,6 +131,8 @@ class Ledger:
             reported_for=now - self._reported_at,
             progress=self.progress,
             saved=self._saved,
+            checkpoint=self._checkpoint,
+            notice=self._notice,
             activities=dict(self._activities),
             stepped_for=max(0.0, true_now - self.stepped_at),
             still_for=min(healthy_for, now - self._moved_at),
@@ -174,6 +178,11 @@ class Ledger:
             self.progress, self._moved_at, self.stepped_at = records.decode(Progress, value), now, now
         elif key == records.SAVED and value is not None:
             self._saved = records.decode(Saved, value)
+        elif key == records.CHECKPOINT and value is not None:
+            new, old = records.decode(Checkpoint, value), self._checkpoint
+            self._checkpoint = old if old and old.round > new.round else new  # a node that leaves may be late
+        elif key == records.NOTICE and value is not None:
+            self._notice = records.decode(Notice, value)
         elif key.startswith(records.MEMBERS):
             self._apply_member(pod, entry, now)
         elif key.startswith(records.OUTCOMES):

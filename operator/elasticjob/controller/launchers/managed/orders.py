@@ -46,11 +46,13 @@ def give(plan: Plan, view: ManagedView) -> None:
 
 
 def _with_mode(plan: Plan, order: Round) -> Round:
-    """Adds the resize mode and full size.
+    """Adds the resize mode, the full size and the checkpoints' folder.
 
     Every order has them, as a new pod starts the script from whichever it finds.
     """
-    return replace(order, mode=cast(Mode, plan.status.resize_mode or ""), full_nodes=plan.status.full_nodes or 0)
+    status, mode = plan.status, cast(Mode, plan.status.resize_mode or "")
+    folder = status.checkpoint and status.checkpoint.folder
+    return replace(order, mode=mode, full_nodes=status.full_nodes or 0, checkpoint_folder=folder or "")
 
 
 def _with_saves(plan: Plan, order: Round) -> Round:

@@ -9,7 +9,7 @@ from elasticjob.api.model import Json
 from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.objects import common
 from elasticjob.controller.settings import AgentSettings
-from elasticjob.protocol.environment import MACHINE_VARIABLE, TRAINER_VARIABLE
+from elasticjob.protocol.environment import CHECKPOINT_URL_VARIABLE, MACHINE_VARIABLE, RUN_VARIABLE, TRAINER_VARIABLE
 
 _HOME = "/elasticjob"
 _VOLUME = "elasticjob-agent"
@@ -58,7 +58,8 @@ def agent_variables(job: ElasticJob, endpoint: str, address: str, tls: str, pod_
         "ELASTICJOB_ETCD": endpoint,
         "ELASTICJOB_ETCD_ADDRESS": address,
         "ELASTICJOB_TLS": tls,
-        "ELASTICJOB_RUN_ID": job.child_name("run"),
+        RUN_VARIABLE: job.child_name("run"),
+        CHECKPOINT_URL_VARIABLE: spec.checkpoint_url,
         "ELASTICJOB_HEARTBEAT_TIMEOUT": spec.heartbeat_timeout_seconds,
         "ELASTICJOB_POD_GRACE": pod_grace,
         "ELASTICJOB_PROCS_PER_NODE": spec.procs_per_node,

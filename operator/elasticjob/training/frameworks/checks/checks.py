@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from elasticjob.training.callers import Call
 from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.callers import Call
 from elasticjob.training.frameworks.checks import decisions, values
 from elasticjob.training.frameworks.checks.gradients import Gradients
 from elasticjob.training.frameworks.checks.probe import Probe

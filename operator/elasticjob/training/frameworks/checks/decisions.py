@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from elasticjob.training.frameworks.callers import is_the_scripts, source_of
+from elasticjob.training.callers import is_the_scripts, source_of
 from elasticjob.training.frameworks.script_state.owners import Found
 
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from elasticjob.training.frameworks.callers import is_the_scripts
+from elasticjob.training.callers import is_the_scripts
 from elasticjob.training.frameworks.patches import replaced_in_class
 
 _MOST_NODES = 16

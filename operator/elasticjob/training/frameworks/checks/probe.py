@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
@@ -151,10 +152,18 @@ def _unwrapped(ddp: nn.Module) -> Callable[..., Any]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Keeps a repeated pass from printing, logging and writing to files a second time."""
-    open_file, level, stack = io.open, logging.root.manager.disable, ExitStack()
+    open_file, save, level, stack = io.open, torch.save, logging.root.manager.disable, ExitStack()
+    prober = threading.current_thread()
+
+    def is_in_the_background() -> bool:
+        return (thread := threading.current_thread()) is not prober and thread.name.startswith("elasticjob-")
+
+    def save_nothing(*arguments: Any, **keywords: Any) -> None:
+        if is_in_the_background():  # a checkpoint's record
+            save(*arguments, **keywords)
 
     def open_without_writing(file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(file, int) or not {*mode} & {*"wax"}:
+        if isinstance(file, int) or not {*mode} & {*"wax"} or is_in_the_background():
             return open_file(file, mode, *arguments, **keywords)
         if "b" in mode or not Path(file).exists():
             return open_file(os.devnull, mode.replace("x", "w"), *arguments, **keywords)
@@ -162,7 +171,7 @@ def _quietly() -> Iterator[None]:
         stack.enter_context(replaced(log, write=len, writelines=do_nothing))
         return log
 
-    with stack, redirect_stdout(io.StringIO()), replaced_open(open_without_writing), replaced(torch, save=do_nothing):
+    with stack, redirect_stdout(io.StringIO()), replaced_open(open_without_writing), replaced(torch, save=save_nothing):
         logging.disable(logging.WARNING)
         stack.callback(logging.disable, level)
         yield

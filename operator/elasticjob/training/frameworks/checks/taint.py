@@ -12,7 +12,7 @@ from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
-from elasticjob.training.frameworks import callers
+from elasticjob.training import callers
 
 _UPDATES = ("append", "extend", "add", "update")
 _DECORATORS = ("torch.utils._contextlib", "torch.amp", "contextlib")

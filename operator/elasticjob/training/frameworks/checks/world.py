@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from elasticjob.training import callers
+from elasticjob.training.callers import Call
 from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import callers
-from elasticjob.training.frameworks.callers import Call
 from elasticjob.training.frameworks.patches import do_nothing, replaced_in_class
 from elasticjob.training.groups.threads import undoing
 

@@ -16,25 +16,38 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from elasticjob.protocol.environment import CHECKPOINT_FOLDER_VARIABLE
 from elasticjob.training import exits
 from elasticjob.training.compat import thread_locals
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import loading, settings
-from elasticjob.training.frameworks.checkpoints import Pointers, Training, rank
-from elasticjob.training.frameworks.origin import Origin, cannot_resume, modified, recognize, without_stale_path
+from elasticjob.training.frameworks import loading
+from elasticjob.training.frameworks.origin import (
+    Origin,
+    Request,
+    cannot_resume,
+    changed_variable,
+    modified,
+    recognize,
+    without_stale_path,
+)
 from elasticjob.training.frameworks.patches import require
+from elasticjob.training.frameworks.ranks import is_first_on_its_node, rank
+from elasticjob.training.frameworks.recorded import RecordedCheckpoints, Training
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
+from elasticjob.training.settings import values
 from elasticjob.training.storage import archives
 from elasticjob.training.storage.checkpoints import VERSION
 from elasticjob.training.storage.folder import file_name
+from elasticjob.training.storage.record import Record
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +78,7 @@ class Held:
         self._keeps_casts, self._is_new = thread_locals.keeps_casts(), False
         self._first_number: int | None = None  # how many trainings the process had counted before `begin`
         self._signalled, self._steps_to_vote, self._last_vote = threading.Event(), 1, (time.monotonic(), 1)
-        self._found: Tree | None = None  # the pointer to resume from
+        self._found: Record | None = None  # the checkpoint to resume from
         self.is_stopping = False
 
     def begin(self, asked: str | os.PathLike[str] | None) -> None:
@@ -75,37 +88,44 @@ class Held:
             origin, count = _false_starts.pop(folder)
             _trainings[folder] = count if origin.forget_unless_saved() else _trainings[folder]
         first = number = _trainings[folder]
-        origins = Pointers(self._output, self._training, first).origins()
+        self._checkpoints = self._checkpoints_of(request, first)
+        origins = self._checkpoints.origins()
         if rank() == 0:
             number += recognize(request, origins)
             self._is_new = number == first + len(origins)
         (number,) = self._highest(number)
         self._request = without_stale_path(request, origins[: number - first])
         self._follows_another = number > 0 or any(_trainings.values())
-        self._pointers, _trainings[folder] = Pointers(self._output, self._training, number), number + 1
-        self._first_number = first
+        if number != first:
+            self._checkpoints = self._downloaded(self._checkpoints.home, number)
+        self._first_number, _trainings[folder] = first, number + 1
         # Rank 0 goes first, since its variables are the ones to compare. The others' nodes may not share the folder.
         if rank() == 0:
-            self._pointers.origin.keep(self._request)
+            self._checkpoints.origin.keep(self._request)
         self._highest(0)
-        self._pointers.origin.keep(self._request)
+        self._checkpoints.origin.keep(self._request)
 
     def note_settings(self) -> None:
         """Records the settings that are set up so far. The first value of each counts, so call it before a load."""
         found = self._training.settings()
         if self._follows_another:  # which may have searched for the rates, with another result in each start
-            found = settings.varying(found, with_sizes=False)
-        self._pointers.settings = found | self._pointers.settings
+            found = values.varying(found, with_sizes=False)
+        self._checkpoints.settings = found | self._checkpoints.settings
 
     def check_settings(self) -> None:
         """Raises if the checkpoint from `find` has other settings. Call it once the training is set up."""
         self.note_settings()
         if self._found:
-            self._pointers.require_settings_of(self._found)
+            self._checkpoints.require_settings_of(self._found)
 
     def end(self) -> None:
         """Records that the training has returned, so that a restarted script may skip it."""
-        self._pointers.origin.note_end()
+        self.finish()
+        self._checkpoints.origin.note_end()
+
+    def finish(self) -> None:
+        """Waits for the uploads, and gives all nodes the best checkpoints."""
+        self._checkpoints.finish(self._output, self._highest)
 
     @contextmanager
     def forgetting_a_false_start(self) -> Iterator[None]:
@@ -117,39 +137,35 @@ class Held:
             yield
         except Exception:
             if self._first_number is not None:
-                _false_starts[os.path.realpath(self._output)] = self._pointers.origin, self._first_number
+                _false_starts[os.path.realpath(self._output)] = self._checkpoints.origin, self._first_number
             raise
 
     def start_over(self) -> None:
         """Forgets the checkpoints so far, because the framework counts its steps from 0 again."""
         if rank() == 0:
-            self._pointers.forget_after(-1)
+            self._checkpoints.forget_after(-1)
 
     def find(self) -> Resumption | None:
         """Returns the job's newest complete checkpoint, if all ranks see the same one."""
-        pointer = next(self._pointers.whole(), None)
-        step = pointer["step"] if pointer else -1
-        if self._highest(step, -step) != [step, -step] or pointer is None or step == 0:
+        if not (found := self._checkpoints.find(0, self._highest)):
             return None
-        self._found = pointer
-        if "ranks" not in pointer:
-            table = pointer.get("generators", {})
-            return Resumption(
-                pointer["path"], None, {k: rows[rank()] for k, rows in table.items() if rank() < len(rows)}
-            )
+        self._found, step, path = found, found.step, self._checkpoints.location_of(found.path)
+        if "ranks" not in found.fields:
+            table = found.fields.get("generators", {})
+            return Resumption(path, None, {k: rows[rank()] for k, rows in table.items() if rank() < len(rows)})
         record = self._read(step, f"rank-{rank()}")
         record["script"] |= self._read(step, record["tensors"])
-        log.warning("Resuming from %s.", pointer["path"])
-        return Resumption(pointer["path"], record, record["generators"])
+        log.warning("Resuming from %s.", path)
+        return Resumption(path, record, record["generators"])
 
     def path_to_begin_from(self) -> str | None:
         """Returns the checkpoint to begin from, if any, when `find` has found none."""
-        self._pointers.origin.repeat_generators(self._follows_another)
-        return self._pointers.path_to_begin_from(self._request)
+        self._checkpoints.origin.repeat_generators(self._follows_another)
+        return self._checkpoints.path_to_begin_from(self._request)
 
     def path_of_the_first_start(self) -> str | None:
         """Returns the checkpoint to begin from if the job's saves can't be followed, so that any may be its own."""
-        asked, origin = self._request.path, self._pointers.origin
+        asked, origin = self._request.path, self._checkpoints.origin
         origin.repeat_generators(self._follows_another)
         if not (asked and (loading.steps_taken or origin.read())):
             return asked
@@ -160,12 +176,18 @@ class Held:
 
     def before_save(self, path: str | os.PathLike[str]) -> None:
         """Records that the framework is about to write there, so that the script can't resume from it by itself."""
-        if _is_first_on_its_node():
-            self._pointers.origin.note_own(os.fspath(path), self._training.model())
+        if is_first_on_its_node():
+            self._checkpoints.origin.note_own(os.fspath(path), self._training.model())
+
+    def make_room(self, path: Path) -> None:
+        """Does the same for a path that resuming may need, and keeps the newest checkpoint if it is there."""
+        if is_first_on_its_node():
+            self._checkpoints.make_room(path)
+        self._highest(0)
 
     def location(self, step: int, name: str) -> str:
-        """Returns a path among that step's hidden files, which are deleted once a later step is saved."""
-        return self._pointers.own_location(step, "held", name)
+        """Returns a path for a checkpoint in the hidden folder."""
+        return self._checkpoints.own_location(step, "alone", name)
 
     def note(self, step: int, path: str, state: ScriptState, read_ahead: Any, **fields: Any) -> None:
         """Adds this rank's record to a checkpoint that the framework has written, and marks it complete.
@@ -191,8 +213,14 @@ class Held:
             problem = error
         if problem:
             log.warning("The job will not resume from %s: %s", path, problem)
-        if self._highest(problem is not None) == [0] and rank() == 0:
-            self._pointers.point(step, path, {"ranks": dist.get_world_size() if dist.is_initialized() else 1})
+        if self._highest(problem is not None) == [0]:
+            records = self._checkpoints.own_location(step, "held")
+            ranks = dist.get_world_size() if dist.is_initialized() else 1
+            self._checkpoints.note(step, [path, records], {"ranks": ranks} if rank() == 0 else None)
+
+    def complete(self) -> None:
+        """Starts the checksums and the upload of what `note` has marked complete, if anything."""
+        self._checkpoints.complete(self._highest, is_in_parts=True)
 
     @contextmanager
     def deferring_termination(self) -> Iterator[None]:
@@ -223,9 +251,29 @@ class Held:
         return self.is_stopping
 
     def stop(self) -> None:
-        """Ends the process, once rank 0 has marked the checkpoint complete."""
+        """Ends the process, once the checkpoint is complete and uploaded."""
+        self.complete()
+        if bucket := self._checkpoints.bucket:
+            bucket.wait()
         self._highest(0)
         sys.exit(exits.TERMINATED)
+
+    def _checkpoints_of(self, request: Request, number: int) -> RecordedCheckpoints:
+        """Returns the training's checkpoints. They are in an earlier start's folder if the script names that anew."""
+        own, earlier = self._downloaded(self._output, number), os.environ.get(CHECKPOINT_FOLDER_VARIABLE)
+        if number or not earlier or earlier == own.home or self._highest(rank() == 0 and bool(own.origins()))[0]:
+            return own
+        other = self._downloaded(earlier, 0)
+        record = other.origin.read() if rank() == 0 and request.call_site else {}
+        is_the_same = (
+            bool(record) and record["call_site"] == request.call_site and not changed_variable(request, record)
+        )
+        return other if self._highest(is_the_same)[0] else own
+
+    def _downloaded(self, home: str, number: int) -> RecordedCheckpoints:
+        checkpoints = RecordedCheckpoints(home, self._training, number)
+        checkpoints.download(loading.steps_taken > 0, self._highest)
+        return checkpoints
 
     def _highest(self, *numbers: int) -> list[int]:
         if not dist.is_initialized() or dist.get_world_size() == 1:
@@ -235,13 +283,13 @@ class Held:
         return highest.tolist()
 
     def _write(self, step: int, name: str, tree: Tree) -> None:
-        with self._pointers.folder.backend.writing(f"{file_name(step, 'held.d')}/{name}.pt") as file:
+        with self._checkpoints.folder.backend.writing(f"{file_name(step, 'held.d')}/{name}.pt") as file:
             archives.save({"version": VERSION, **trees.copy_to_host(tree)}, file)
 
     def _read(self, step: int, name: str) -> Tree:
-        with self._pointers.folder.backend.reading(f"{file_name(step, 'held.d')}/{name}.pt") as file:
+        with self._checkpoints.folder.backend.reading(f"{file_name(step, 'held.d')}/{name}.pt") as file:
             tree: Tree = torch.load(io.BytesIO(file.read()), map_location="cpu", weights_only=True)
-        archives.check_version(tree, VERSION, self.location(step, name))
+        archives.check_version(tree, VERSION, self._checkpoints.own_location(step, "held", name))
         return tree
 
 
@@ -258,8 +306,3 @@ def lacks(trainer: Any, names: Iterable[str], release: str) -> bool:
 def _on_its_own(_: Any, tensor: Tensor) -> Tensor:
     """Returns a copy, because a batch may be a view of its whole dataset."""
     return tensor.clone()
-
-
-def _is_first_on_its_node() -> bool:
-    """Whether this process writes its node's files, in case the nodes don't share the folder."""
-    return os.environ.get("LOCAL_RANK", "0") == "0"

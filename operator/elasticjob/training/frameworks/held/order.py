@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from elasticjob.training.frameworks import callers
+from elasticjob.training import callers
 from elasticjob.training.frameworks.script_state import attributes, containers
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state import generators

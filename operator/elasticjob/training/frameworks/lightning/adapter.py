@@ -20,8 +20,8 @@ from elasticjob.training.frameworks.lightning.loop import Loop, averages, script
 from elasticjob.training.frameworks.lightning.steps import FirstBatches, Steps
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
-from elasticjob.training.frameworks.settings import Settings
 from elasticjob.training.groups import messages, wrappers
+from elasticjob.training.settings.values import Settings
 
 
 def adapt(module: Any) -> None:

@@ -1,8 +1,7 @@
-"""Saves and loads Lightning's own checkpoints. Each is written under a temporary name, and then renamed."""
+"""Saves and loads Lightning's own checkpoints."""
 
 import functools
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,13 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from elasticjob.training import callers
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import call_site, callers, settings
-from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
+from elasticjob.training.frameworks import call_site, ranks
+from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.lightning import results
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.origin import fingerprint
 from elasticjob.training.frameworks.patches import is_a, replaced
+from elasticjob.training.frameworks.recorded import Training
+from elasticjob.training.settings import values
 from elasticjob.training.storage import archives
 from elasticjob.training.storage.backends import renaming
 
@@ -44,8 +46,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
 
     def save_before_restart(self, step: int) -> None:
         checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(False)
-        self._save(checkpoint, self._loop.state_dict(), self.own_folder(step, "alone") / "leaving.ckpt")
-        dist.barrier()
+        self._save(checkpoint, self._loop.state_dict(), self._own_file(step))
 
     @contextmanager
     def replacing_this_steps_files(self) -> Iterator[None]:
@@ -54,8 +55,11 @@ class LightningCheckpoints(FrameworkCheckpoints):
         def is_taken(exists: Callable[[str, Any], bool], path: str, trainer: Any) -> bool:
             if not exists(path, trainer):
                 return False
-            saved = _read(Path(path), mmap=True) if trainer.is_global_zero else {}
-            is_this_steps = ADDED in saved and saved["global_step"] == trainer.global_step
+            try:
+                saved = _read(Path(path), mmap=True) if trainer.is_global_zero else {}
+                is_this_steps = ADDED in saved and saved["global_step"] == trainer.global_step
+            except (OSError, RuntimeError):  # the job may have been killed as it wrote that
+                is_this_steps = self.origin.has_written(path)
             return not trainer.strategy.reduce_boolean_decision(is_this_steps, all=False)
 
         with ExitStack() as stack:
@@ -73,25 +77,20 @@ class LightningCheckpoints(FrameworkCheckpoints):
             self._loop.infer_place()
 
     def _save(self, checkpoint: dict[str, Any], loop: dict[str, Any], path: Path) -> None:
-        can_resume = "optimizer_states" in checkpoint and loop["step"] == checkpoint["global_step"]
+        step = checkpoint["global_step"]  # the FSDP strategy empties the dictionary
+        can_resume = "optimizer_states" in checkpoint and loop["step"] == step
+        checkpoint = checkpoint | (self._added(loop) if can_resume else {})
         if self._trainer.is_global_zero:  # also with weights alone, which the script could load by itself
-            self.origin.note_own(str(path), self._model)
-        write = self._save_shards if self.is_sharded else _save_whole
-        write(checkpoint | (self._added(loop) if can_resume else {}), path)
-        if can_resume and self._trainer.is_global_zero:
-            self.note(checkpoint["global_step"], path)
-
-    def _save_shards(self, checkpoint: dict[str, Any], path: Path) -> None:
-        """Saves through the FSDP strategy. The result may be a folder, so an existing one is first moved aside."""
-        partial, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
-        self._save_with_strategy(checkpoint, partial)
-        dist.barrier()
-        if self._trainer.is_global_zero:
-            if path.is_dir():
-                shutil.rmtree(old, ignore_errors=True)
-                path.rename(old)
-            partial.replace(path)
-            shutil.rmtree(old, ignore_errors=True)
+            self.make_room(path.absolute())
+        if self.is_sharded:
+            dist.barrier()
+            self._save_with_strategy(checkpoint, path)
+            dist.barrier()
+        else:
+            _save_whole(checkpoint, path)
+        if can_resume:
+            self.note_together(step, path)
+            self.complete(ranks.in_the_round if self.is_sharded else ranks.alone, is_in_parts=self.is_sharded)
 
     def _added(self, loop: dict[str, Any]) -> dict[str, Any]:
         return {ADDED: self.wrap(loop | {"metrics": loop["metrics"] | results.so_far(self._trainer)})}
@@ -99,13 +98,15 @@ class LightningCheckpoints(FrameworkCheckpoints):
     def _begin_elsewhere(self, path: str | None) -> None:
         raise UnsupportedScript(f"The script has resumed from {self._request.path}, whose steps may not be exact")
 
-    def _save_alone(self, step: int, is_suspended: bool) -> Path:
+    def _save_alone(self, step: int, is_last: bool) -> Path:
         trainer = self._trainer
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False) | self._added(self._loop.state_dict())
-        if is_suspended:
-            folder = getattr(trainer.checkpoint_callback, "dirpath", self.output)
-            return _save_whole(checkpoint, Path(folder, "suspended.ckpt"))
-        return _save_whole(checkpoint, self.own_folder(step, "alone") / "leaving.ckpt")
+        folder = getattr(trainer.checkpoint_callback, "dirpath", self.output)
+        self.make_room(path := Path(folder, "suspended.ckpt").absolute() if is_last else self._own_file(step))
+        return _save_whole(checkpoint, path)
+
+    def _own_file(self, step: int) -> Path:
+        return Path(self.own_location(step, "alone", "leaving.ckpt"))
 
     def _load_into_framework(self, path: Path) -> int:
         connector = self._trainer._checkpoint_connector
@@ -144,23 +145,23 @@ def training_of(trainer: Any, model: Any) -> Training:
 
     declared = {name: getattr(trainer, name) for name in _DEFINE_THE_RUN}
     declared["the seed"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
-    known = settings.varying(settings.of_values(declared))
-    known["accumulate_grad_batches"] = settings.Setting(trainer.accumulate_grad_batches)
+    known = values.varying(values.of_values(declared))
+    known["accumulate_grad_batches"] = values.Setting(trainer.accumulate_grad_batches)
     site = call_site.describe(hparams=getattr(model, "_hparams", None))
     return Training(site, length, fingerprint(model), lambda: model, best, lambda: _settings_of(trainer) | known)
 
 
-def _settings_of(trainer: Any) -> settings.Settings:
+def _settings_of(trainer: Any) -> values.Settings:
     """Returns the rates and the sizes of the data.
 
     Those may vary if the script loads state of its own, tunes itself or reloads its loaders.
     """
-    found = settings.of_optimizers(trainer.optimizers, (config.scheduler for config in trainer.lr_scheduler_configs))
+    found = values.of_optimizers(trainer.optimizers, (config.scheduler for config in trainer.lr_scheduler_configs))
     for number, loader in enumerate(getattr(trainer.fit_loop._combined_loader, "flattened", ())):
         size = getattr(loader, "batch_size", None) or getattr(
             getattr(loader, "batch_sampler", None), "batch_size", None
         )
-        found |= settings.of_data(getattr(loader, "dataset", None), size, number)
+        found |= values.of_data(getattr(loader, "dataset", None), size, number)
     owners = [trainer.lightning_module, *filter(None, [trainer.datamodule]), *trainer.callbacks]
     hooks = [getattr(owner, name, None) for owner in owners for name in ("on_load_checkpoint", "load_state_dict")]
     may_vary = (
@@ -168,7 +169,7 @@ def _settings_of(trainer: Any) -> settings.Settings:
         or any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in trainer.callbacks)
         or any(hook and not callers.is_framework(hook.__module__) for hook in hooks)
     )
-    return settings.varying(found) if may_vary else found
+    return values.varying(found) if may_vary else found
 
 
 def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -4,7 +4,7 @@ import functools
 from contextlib import suppress
 from typing import Any
 
-from elasticjob.training.frameworks.checkpoints import hidden_folder
+from elasticjob.training.frameworks import hidden
 from elasticjob.training.frameworks.patches import is_a
 
 _SAVED = "saved-config"
@@ -18,7 +18,7 @@ def allow_the_jobs_own_config(trainer: Any, output: str) -> None:
 
 
 def _set_up(callback: Any, output: str, trainer: Any, *arguments: Any, **keywords: Any) -> None:
-    folder = hidden_folder(output, suffix=".cli")
+    folder = hidden.folder(output, suffix=".cli")
     callback.overwrite = trainer.strategy.broadcast(folder.exists(_SAVED))
     type(callback).setup(callback, trainer, *arguments, **keywords)
     with suppress(OSError):

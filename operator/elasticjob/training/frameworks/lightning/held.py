@@ -322,6 +322,7 @@ class _Training:
             }
             ahead = getattr(self._fit._data_fetcher, "batches", []) if epoch_has_begun else []
             self._held.note(step, path, self._script, ahead, **fields)
+            self._held.complete()
             self._is_save_due = False
         if is_stopping:
             self._held.stop()

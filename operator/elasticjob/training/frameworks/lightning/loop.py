@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from elasticjob.training.frameworks import callers
+from elasticjob.training import callers
 from elasticjob.training.frameworks.patches import is_a
 from elasticjob.training.frameworks.script_state.state import ScriptState
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from elasticjob.training.frameworks import callers
+from elasticjob.training import callers
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import containers, objects
 from elasticjob.training.frameworks.script_state.caches import Caches

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from elasticjob.training.frameworks import callers
+from elasticjob.training import callers
 from elasticjob.training.frameworks.script_state import containers, objects, spaces
 
 _Namespace = tuple[Any, str | None, MutableMapping[str, Any], Iterable[str]]  # holder, prefix, space and names to read

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset, Sampler
 
-from elasticjob.training.frameworks import callers
+from elasticjob.training import callers
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import containers, spaces
 from elasticjob.training.frameworks.script_state.caches import Caches

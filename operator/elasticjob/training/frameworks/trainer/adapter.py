@@ -17,7 +17,7 @@ from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.trainer import limits, losses
-from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints, training_of
+from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints, require_best, training_of
 from elasticjob.training.frameworks.trainer.loop import Loop, Position
 from elasticjob.training.frameworks.trainer.steps import Steps
 from elasticjob.training.frameworks.trainer.streams import StreamedLoader
@@ -88,6 +88,7 @@ class _Training:
         handler.callbacks = [c for c in handler.callbacks if not is_a(c, "JITCheckpointCallback")]  # we save on leaving
         self._inner_loop, self._maybe_log_save_evaluate = trainer._inner_training_loop, trainer._maybe_log_save_evaluate
         self._on_epoch_begin, self._on_epoch_end = handler.on_epoch_begin, handler.on_epoch_end
+        self._on_save = handler.on_save
         self._position = Position(evaluates_first=trainer.args.eval_on_start)
         self._epoch_seen: int | None = None  # the latest epoch whose start callbacks have run in this process
         self._started_at, self._calls, self._training = time.time(), Calls(), training_of(trainer)
@@ -111,9 +112,11 @@ class _Training:
                 replaced(trainer, **stepping),
                 replaced(trainer, _maybe_log_save_evaluate=self._after_step_or_epoch, _save_checkpoint=self._save),
                 replaced(self._handler, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch),
+                replaced(self._handler, on_save=self._after_save),
                 replaced(self._handler, **self._calls.expect(on_pre_optimizer_step=steps.before_optimizer_step)),
             ):
                 self._rounds.run(self._adopt_world, self._train)
+            require_best(trainer)
             trainer._total_loss_scalar += float(loop.loss)
             # Past the last epoch, the loop only finishes up. Its speed metrics must cover the whole training.
             with replaced(transformers.trainer, speed_metrics=self._speed_metrics):
@@ -274,6 +277,7 @@ class _Training:
                     *(self._options["ignore_keys_for_eval"], self._started_at),
                     learning_rate=position.learning_rate,
                 )
+            self._checkpoints.complete_together()
             self._commit_stage()
         is_over = trainer.control.should_training_stop or loop.state.global_step >= loop.state.max_steps
         if not position.epoch_has_begun and (is_over or position.epoch >= loop.state.num_train_epochs):
@@ -290,3 +294,10 @@ class _Training:
     def _save(self, *_: Any) -> None:
         self._commit_stage()  # so that a fault now does not repeat the evaluation
         self._checkpoints.save_together()
+
+    def _after_save(self, *arguments: Any, **keywords: Any) -> Any:
+        """Tells the callbacks of a checkpoint, unless it could not be written."""
+        if self._checkpoints.has_failed:
+            self._trainer.control.should_save = False
+            return self._trainer.control
+        return self._on_save(*arguments, **keywords)

@@ -1,7 +1,9 @@
-"""Saves and loads Trainer's own checkpoints. Each is written in a hidden folder, and moved once it is complete."""
+"""Saves and loads Trainer's own checkpoints."""
 
 import json
-import shutil
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,21 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from elasticjob.training.compat import functions
-from elasticjob.training.frameworks import call_site, settings
+from elasticjob.training.errors import CannotResume
+from elasticjob.training.frameworks import call_site
 from elasticjob.training.frameworks.batches import FullSizeLoader
-from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints, Training
+from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.origin import fingerprint
 from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.frameworks.recorded import Training
 from elasticjob.training.frameworks.trainer.loop import Loop
+from elasticjob.training.groups import messages
 from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.settings import values
 
 TRAINER_STATE, ADDED = "trainer_state.json", "elasticjob.json"
 _ALONE = {"num_processes": 1, "process_index": 0, "local_process_index": 0, "distributed_type": DistributedType.NO}
+_WRITE_ERROR = re.compile(r"os error \d+|inline_container\.cc")  # in the words of safetensors and of torch
 _DEFINE_THE_RUN = (
     *("optim", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio", "max_grad_norm"),
     *("label_smoothing_factor", "neftune_noise_alpha", "seed", "data_seed", "dataloader_drop_last"),
@@ -38,43 +45,58 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         self._save_with_trainer = trainer._save_checkpoint
         super().__init__(trainer.args.output_dir, loader.settings, training)
         self.ask_for(resume_from)
+        self.has_failed = False  # to write the checkpoint that the script last asked for
 
     def move_to(self, output: str) -> None:
         super().move_to(output)
         self._trainer.args.output_dir = output
 
     def save_together(self) -> None:
-        """Saves a checkpoint that the script has asked for. All ranks take part."""
+        """Saves a checkpoint that the script has asked for. All ranks take part, and then call `complete_together`."""
         trainer, step = self._trainer, self._loop.state.global_step
-        path = Path(self.output, f"checkpoint-{step}")
-        # A suspension may have saved this step whole, and its pointer must stay true.
-        is_whole = not trainer.args.save_only_model or step in dict(self.folder.checkpoints())
-        with replaced(trainer.args, save_only_model=not is_whole, save_on_each_node=False):  # the folder is shared
-            written = self._write_hidden(step, "together", best_if_now=str(path))
+        path, errors = Path(self.output, f"checkpoint-{step}").absolute(), list[Exception]()
+        with self._collecting_write_errors(errors):
+            if trainer.is_world_process_zero():
+                self.make_room(path)
         dist.barrier()
+        with self._collecting_write_errors(errors):
+            self._write_into(self.output, step, is_pending=False)
+        problem = max(messages.gather(str(getattr(errors[0], "strerror", None) or errors[0])[:200] if errors else ""))
+        self.has_failed = bool(problem)
+        if not (self.has_failed or trainer.args.save_only_model):
+            with self._collecting_write_errors(errors):
+                self.note_together(step, path)
         if trainer.is_world_process_zero():
-            self.origin.note_own(str(path), self._model)  # first, since the script could find it under that name
-            _publish(written, path)
-            if is_whole:
-                self.note(step, path)
-            if trainer.args.push_to_hub:
-                trainer._push_from_checkpoint(str(path))
-            rotate(trainer)
+            if self.has_failed:
+                self.health.note_failure(OSError(problem))
+                self.shared.remove(str(path))
+            elif not errors:
+                self.health.note_saved(self.health.saved_step)
+                if trainer.args.push_to_hub:
+                    trainer._push_from_checkpoint(str(path))
+                rotate(trainer)
         dist.barrier()  # callbacks may look for it
 
     def save_before_restart(self, step: int) -> None:
-        trainer = self._trainer
-        with replaced(trainer.args, save_only_model=False, save_on_each_node=False):
-            written = self._write_hidden(step, "alone", best_if_now=trainer.state.best_model_checkpoint)
+        path = self._folder_of_our_own(step) / f"checkpoint-{step}"
+        if self._trainer.is_world_process_zero():
+            self.make_room(path)
         dist.barrier()
-        if trainer.is_world_process_zero():
-            self.origin.note_own(str(written), self._model)
-            self.note(step, written)
+        self._write_into(str(path.parent), step, is_pending=True)
         dist.barrier()
+        self.note_together(step, path)
+        self.complete_together()
 
-    def restore(self, replica: Replica, after: int) -> tuple[str, bool] | None:
+    def save_last_step(self, replica: Replica) -> None:
+        super().save_last_step(replica)
+        trainer, best = self._trainer, self._loop.state.best_model_checkpoint
+        if best and trainer.args.save_total_limit == 1 and trainer.is_world_process_zero():
+            with suppress(OSError):  # Trainer deletes all but the best as it finishes
+                self.keep_a_copy(Path(self.output, f"checkpoint-{replica.step}").absolute())
+
+    def restore(self, replica: Replica, after: int, has_stepped: bool) -> tuple[str, bool] | None:
         """Loads the job's own newest checkpoint or, failing that, the one that the script asks to resume from."""
-        if (found := super().restore(replica, after)) or after >= 0 or not (asked := self._request.path):
+        if (found := super().restore(replica, after, has_stepped)) or after >= 0 or not (asked := self._request.path):
             return found
         replica.begin_change()
         replica.step = self._load_into_framework(Path(asked), is_own=False)
@@ -83,34 +105,67 @@ class TrainerCheckpoints(FrameworkCheckpoints):
     def _begin_elsewhere(self, path: str | None) -> None:
         self.ask_for(path)
 
-    def _save_alone(self, step: int, is_suspended: bool) -> Path:
-        trainer = self._trainer
-        trainer.state = self._loop.state
-        with (
-            replaced(PartialState(), **_ALONE),
-            replaced(AcceleratorState(), **_ALONE),
-            replaced(trainer.args, save_only_model=False),
-        ):
-            written = self._write_hidden(step, "alone", best_if_now=trainer.state.best_model_checkpoint)
-        return _publish(written, Path(self.output, written.name)) if is_suspended else written
+    def _save_alone(self, step: int, is_last: bool) -> Path:
+        self._trainer.state = self._loop.state
+        path = Path(self.output if is_last else self._folder_of_our_own(step), f"checkpoint-{step}").absolute()
+        self.make_room(path)
+        with replaced(PartialState(), **_ALONE), replaced(AcceleratorState(), **_ALONE):
+            try:
+                self._write_into(str(path.parent), step, is_pending=True)
+            except Exception as error:
+                if not _is_write_error(error):
+                    raise
+                self.shared.remove(str(path))
+                raise error if isinstance(error, OSError) else OSError(error) from None
+        return path
 
-    def _write_hidden(self, step: int, purpose: str, best_if_now: str | None) -> Path:
-        trainer, state = self._trainer, self._loop.state
-        hidden = self.own_folder(step, purpose) / self.shared_folder.name  # a model card is named after its folder
-        path = hidden / f"checkpoint-{step}"
-        path.mkdir(parents=True, exist_ok=True)
-        with replaced(trainer.args, output_dir=str(hidden), save_total_limit=None, push_to_hub=False):
+    def _folder_of_our_own(self, step: int) -> Path:
+        return Path(self.own_location(step, "alone", Path(self.output).absolute().name))  # a model card gets that name
+
+    def _write_into(self, folder: str, step: int, is_pending: bool) -> None:
+        """Writes with Trainer's own method. With `is_pending`, the script has not asked for this checkpoint."""
+        trainer, state, path = self._trainer, self._loop.state, Path(folder, f"checkpoint-{step}")
+        best = state.best_model_checkpoint
+        with suppress(OSError):  # Trainer looks for it on each node, to name it as the best
+            path.mkdir(parents=True, exist_ok=True)
+        options = {"output_dir": folder, "save_total_limit": None, "push_to_hub": False, "save_on_each_node": False}
+        with replaced(trainer.args, **options, save_only_model=trainer.args.save_only_model and not is_pending):
             self._save_with_trainer(trainer.model_wrapped, None)
-        if state.best_model_checkpoint == str(path):
-            state.best_model_checkpoint = best_if_now
-        if trainer.args.should_save:
+        if is_pending:
+            state.best_model_checkpoint = best
+        if trainer.is_world_process_zero():
             state.save_to_json(path / TRAINER_STATE)
             own = self._loop.own()
-            own["control"]["should_save"] &= purpose == "alone"
+            own["control"]["should_save"] &= is_pending
             (path / ADDED).write_text(json.dumps(self.wrap(own), default=float))
             if (path / "training_args.bin").exists():
-                torch.save(trainer.args, path / "training_args.bin")  # with the true output_dir
-        return path
+                torch.save(trainer.args, path / "training_args.bin")  # with the script's own values
+
+    @contextmanager
+    def _collecting_write_errors(self, errors: list[Exception]) -> Iterator[None]:
+        """Lets training go on without a checkpoint that can't be written, if the result does not depend on it.
+
+        A rank that fails must still come to the barrier that follows Trainer's `save_model`. A subclass may have more.
+        """
+        trainer, state = self._trainer, self._loop.state
+        is_needed = (
+            state.global_step in (state.best_global_step, state.max_steps) or trainer.control.should_training_stop
+        )
+        if is_needed or self.is_sharded or type(trainer)._save_checkpoint is not transformers.Trainer._save_checkpoint:
+            yield
+            return
+
+        @contextmanager
+        def collecting() -> Iterator[None]:
+            try:
+                yield
+            except Exception as error:
+                if not _is_write_error(error):
+                    raise
+                errors.append(error)
+
+        with collecting(), replaced(trainer, save_model=collecting()(trainer.save_model)):
+            yield
 
     def _load_into_framework(self, path: Path, is_own: bool = True) -> int:
         trainer, loop = self._trainer, self._loop
@@ -155,15 +210,15 @@ class TrainerCheckpoints(FrameworkCheckpoints):
 def training_of(trainer: Any) -> Training:
     """Describes the Trainer's next call of `train()`."""
     args = trainer.args
-    known = settings.of_data(trainer.train_dataset, args.per_device_train_batch_size)
-    known["gradient_accumulation_steps"] = settings.Setting(args.gradient_accumulation_steps)
-    known |= settings.of_values({"weight_decay": float(args.weight_decay)})
-    known |= settings.varying(settings.of_values({name: getattr(args, name, None) for name in _DEFINE_THE_RUN}))
+    known = values.of_data(trainer.train_dataset, args.per_device_train_batch_size)
+    known["gradient_accumulation_steps"] = values.Setting(args.gradient_accumulation_steps)
+    known |= values.of_values({"weight_decay": float(args.weight_decay)})
+    known |= values.varying(values.of_values({name: getattr(args, name, None) for name in _DEFINE_THE_RUN}))
 
-    def settings_so_far() -> settings.Settings:
+    def settings_so_far() -> values.Settings:
         """Leaves out a schedule that Trainer has made from its arguments, since it follows a new number of steps."""
         is_its_own = getattr(trainer, "_created_lr_scheduler", False)
-        return settings.of_optimizers([trainer.optimizer], [] if is_its_own else [trainer.lr_scheduler]) | known
+        return values.of_optimizers([trainer.optimizer], [] if is_its_own else [trainer.lr_scheduler]) | known
 
     return Training(
         site=call_site.describe(args=args, config=getattr(trainer.model, "config", None)),
@@ -201,13 +256,12 @@ def rotate(trainer: Any) -> None:
         trainer._rotate_checkpoints(use_mtime=True, output_dir=output)
 
 
-def _publish(written: Path, path: Path) -> Path:
-    """Moves a checkpoint to its place, with any file that a subclass has written beside it."""
-    if path.exists():  # the step is saved a second time
-        shutil.rmtree(old := written.with_suffix(".old"), ignore_errors=True)
-        path.rename(old)
-    written.rename(path)
-    for file in filter(Path.is_file, written.parent.iterdir()):
-        file.replace(path.with_name(file.name))
-    shutil.rmtree(written.parents[1], ignore_errors=True)
-    return path
+def require_best(trainer: Any) -> None:
+    """Raises if the best checkpoint has been lost with its node. Trainer would only warn, and keep the last weights."""
+    best = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
+    if best and trainer.is_world_process_zero() and not Path(best, TRAINER_STATE).exists():
+        raise CannotResume(f"The best checkpoint, {best}, is gone. The last weights would be exported in its place.")
+
+
+def _is_write_error(error: Exception) -> bool:
+    return isinstance(error, OSError) or bool(_WRITE_ERROR.search(str(error)))

@@ -32,6 +32,7 @@ _NEEDED = (
     "_load_from_checkpoint",
     "_issue_warnings_after_load",
     "_load_rng_state",
+    "_load_best_model",
     "_load_optimizer_and_scheduler",
     "callback_handler.on_epoch_begin",
 )
@@ -84,7 +85,7 @@ class _Training:
         self._stock = {
             name: getattr(self._handler, name) for name in ("on_train_begin", "on_epoch_begin", "on_epoch_end")
         }
-        self._stock |= {name: getattr(trainer, name) for name in _NEEDED[:3]}
+        self._stock |= {name: getattr(trainer, name) for name in (*_NEEDED[:3], "_load_best_model")}
         self._epoch, self._batch, self._epoch_has_begun, self._is_over = 0, 0, False, False
         self._has_begun = False
         self._starts: dict[str, Any] = {}  # the state before the epoch's "hooks" and its "batches", and its "workers"
@@ -117,7 +118,7 @@ class _Training:
                 handler, on_train_begin=self._begin, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch
             ),
             replaced(trainer, _save_checkpoint=self._save, _maybe_log_save_evaluate=self._after_step_or_epoch),
-            replaced(trainer, get_batch_samples=self._get_batch_samples),
+            replaced(trainer, get_batch_samples=self._get_batch_samples, _load_best_model=self._load_best_model),
             replaced(trainer.args, **({"ignore_data_skip": False, "eval_on_start": False} if self._resumed else {})),
         ):
             yield
@@ -129,6 +130,12 @@ class _Training:
         asked = self._held.path_to_begin_from()
         is_torn = asked and loading.steps_taken and not Path(asked, checkpoints.TRAINER_STATE).exists()
         return None if is_torn else asked
+
+    def _load_best_model(self) -> None:
+        self._held.finish()
+        if loading.steps_taken:
+            checkpoints.require_best(self._trainer)
+        self._stock["_load_best_model"]()
 
     def _load_optimizer(self, load: Any, *arguments: Any, **keywords: Any) -> None:
         self._held.note_settings()
@@ -199,6 +206,7 @@ class _Training:
             loss = torch.zeros((), device=trainer.args.device)
             arguments = loss, None, trainer.model_wrapped, None, self._epoch, self._ignored_keys, time.time()
             self._stock["_maybe_log_save_evaluate"](*arguments)
+            self._held.complete()
 
     def _go_to_epoch_of_stream(self) -> None:
         """Gives a dataset without a length its true epoch, since Trainer always resumes one in its first."""
@@ -269,6 +277,7 @@ class _Training:
     def _after_step_or_epoch(self, *arguments: Any, **keywords: Any) -> None:
         trainer = self._trainer
         self._stock["_maybe_log_save_evaluate"](*arguments, **keywords)
+        self._held.complete()
         if self._epoch_has_begun and self._held.vote() and not trainer.control.should_training_stop:
             if self._saved_step != trainer.state.global_step:
                 self._save_before_stopping()
@@ -281,7 +290,8 @@ class _Training:
     def _save(self, *arguments: Any, rotates: bool = True, **keywords: Any) -> None:
         """Saves a checkpoint with each rank's record, and deletes older ones only once it is complete."""
         trainer, step = self._trainer, self._trainer.state.global_step
-        self._held.before_save(path := Path(trainer.args.output_dir, f"checkpoint-{step}").absolute())
+        self._held.make_room(path := Path(trainer.args.output_dir, f"checkpoint-{step}").absolute())
+        path.mkdir(parents=True, exist_ok=True)  # Trainer looks for it on each node, to name it as the best
         with replaced(trainer.args, **({"save_total_limit": None} if checkpoints.can_rotate(trainer) else {})):
             self._stock["_save_checkpoint"](*arguments, **keywords)
         if not trainer.args.save_only_model:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from elasticjob.training.errors import CannotResume
-from elasticjob.training.frameworks.callers import is_installed
-from elasticjob.training.frameworks.variables import is_stamp
+from elasticjob.training.callers import is_installed
+from elasticjob.training.errors import SettingsChanged
+from elasticjob.training.settings.stamps import is_stamp
 
 log = logging.getLogger(__name__)
 
@@ -77,18 +77,20 @@ def varying(found: Settings, with_sizes: bool = True) -> Settings:
     return {name: Setting(value, may or with_sizes or type(value) is not int) for name, (value, may) in found.items()}
 
 
-def require_same(current: Settings, saved: Mapping[str, Any], path: str, edited: str | None) -> None:
+def require_same(
+    current: Settings, saved: Mapping[str, Any], path: str, edited: str | None, is_own: bool = True
+) -> None:
     """Raises if a setting is not the one that the checkpoint at that path was trained with.
 
-    `edited` is the part of the program that has changed since, if any.
+    `edited` is the part of the program that has changed since, if any. `is_own` is false for another job's checkpoint.
     """
     changed = {name: setting for name, setting in current.items() if saved.get(name, setting.value) != setting.value}
     by_values = {(str(s.value), str(saved[name])): name for name, s in reversed(changed.items())}  # not for each group
     named = "; ".join([f"{name} is {new}, but was {old}" for (new, old), name in by_values.items()][-_MOST_NAMED:])
-    if any(edited or not setting.may_vary for setting in changed.values()):
-        remedy = f"Take back the edit of {edited}" if edited else "Take that back"
-        raise CannotResume(
-            f"The job can't resume from {path} with other settings: {named}. {remedy}, or create a new job."
+    if any(edited or not (is_own and setting.may_vary) for setting in changed.values()):
+        remedy = f"Take back the edit of {edited}" if edited and is_own else "Take that back"
+        raise SettingsChanged(
+            f"The job can't resume from {path} with other settings: {named}. {remedy}, or use another folder."
         )
     if changed:
         log.warning("The script has not been edited, so the job resumes from %s although %s.", path, named)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from elasticjob.training.errors import CannotResume
-from elasticjob.training.frameworks import settings
+from elasticjob.training.errors import SettingsChanged
+from elasticjob.training.settings import values
 
 
 def settings_with(kind=torch.optim.RAdam, schedule=lr_scheduler.ConstantLR, steps=0, **options):
@@ -16,11 +16,11 @@ def settings_with(kind=torch.optim.RAdam, schedule=lr_scheduler.ConstantLR, step
     scheduler = schedule(optimizer := kind([weight], **options))
     for _ in range(steps):
         optimizer.step(), scheduler.step()
-    return settings.of_optimizers([optimizer], [scheduler])
+    return values.of_optimizers([optimizer], [scheduler])
 
 
 def resume(current, first, edited="train.py"):
-    settings.require_same(current, {name: setting.value for name, setting in first.items()}, "out", edited)
+    values.require_same(current, {name: setting.value for name, setting in first.items()}, "out", edited)
 
 
 def warm_up(step, warm):
@@ -49,7 +49,7 @@ def chained(number, optimizer):
 def test_an_edit_is_named(options_of, named):
     first, again, edited = (settings_with(**options_of(number)) for number in (1, 1, 2))
     resume(again, first)
-    with pytest.raises(CannotResume) as refusal:
+    with pytest.raises(SettingsChanged) as refusal:
         resume(edited, first)
     assert named in str(refusal.value)
 
@@ -62,8 +62,8 @@ def test_a_script_that_has_loaded_its_own_optimizer_or_only_made_it_faster_is_no
 
 
 def test_a_setting_that_may_vary_is_refused_only_after_an_edit_which_is_named(caplog):
-    first, later = (settings.varying(settings_with(lr=rate)) for rate in (0.1, 0.2))
+    first, later = (values.varying(settings_with(lr=rate)) for rate in (0.1, 0.2))
     resume(later, first, edited=None)
     assert "although lr is 0.2, but was 0.1" in caplog.text
-    with pytest.raises(CannotResume, match="Take back the edit of the container"):
+    with pytest.raises(SettingsChanged, match="Take back the edit of the container"):
         resume(later, first, edited="the container")

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from elasticjob.protocol.environment import TRAINER_VARIABLE
-from elasticjob.training.frameworks.callers import is_installed
-from elasticjob.training.frameworks.variables import is_stamp
+from elasticjob.training.callers import is_installed
 from elasticjob.training.model_state import digests
+from elasticjob.training.settings.stamps import is_stamp
 
 _CONFIGURATIONS = (".yaml", ".yml", ".json", ".toml", ".gin", ".ini", ".cfg")
 _FOLDERS = ("conf", "config", "configs")  # as Hydra's are usually named

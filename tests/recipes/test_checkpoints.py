@@ -1,0 +1,191 @@
+"""Under the real rules, a framework's job finds its own last sound checkpoint, and ends as stock torchrun does."""
+
+import functools
+import shutil
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.frameworks.same_run import SCRIPTS, observed, run_stock
+from tests.support.jobs.local import local_job
+
+SCRIPT, PATIENCE = str(SCRIPTS / "saving.py"), 300
+OF_THE_RUN = ("lightning", "held", "best")  # the features that change its result
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    @functools.cache
+    def stocks_model(features, nodes):
+        run_stock(folder := tmp_path_factory.mktemp("stock"), [SCRIPT, *features], nodes)
+        return torch.load(folder / "disk/out/final.pt")
+
+    @contextmanager
+    def run(features, nodes=1, has_volume=True, orders=(), pace=0.4, **spec):
+        """Yields the job. Afterwards it must succeed with no failure, and leave stock torchrun's model."""
+        variables = observed(folder := tmp_path_factory.mktemp("job"))
+        (folder / "disk").mkdir()
+        for name, text in {"pace": str(pace), **dict.fromkeys(orders, "")}.items():
+            (folder / name).write_text(text)
+        words = [sys.executable, "-m", "torch.distributed.run", SCRIPT, *features.split()]
+        if not has_volume:
+            words = ["unshare", "--mount", "sh", "-c", f"mount -t tmpfs own {folder}/disk && exec {' '.join(words)}"]
+            spec["checkpointUrl"] = f"file://{folder}/bucket"
+        with local_job(folder, variables, words, minNodes=1, maxNodes=nodes, heartbeatTimeoutSeconds=60, **spec) as job:
+            yield job
+            job.order("pace", "0")
+            job.until(lambda: job.status.get("completionTime"), "the job's end", PATIENCE)
+            assert (job.status["state"], job.status["failures"]) == ("Succeeded", 0), job.explain()
+        (final,) = folder.glob("disk/*/final.pt" if has_volume else "bucket/final.pt")
+        expected = stocks_model(tuple(word for word in OF_THE_RUN if word in features), nodes)
+        torch.testing.assert_close(torch.load(final), expected, rtol=0, atol=1e-5)
+
+    return run
+
+
+def until(job, condition, what):
+    def is_so():
+        assert not job.status.get("completionTime"), job.explain()
+        return condition()
+
+    return job.until(is_so, what, PATIENCE)
+
+
+def until_saved(job, step):
+    return until(job, lambda: (found := job.status.get("checkpoint", {})).get("step", 0) >= step and found, "a save")
+
+
+def suspend(job):
+    job.edit(suspend=True)
+    until(job, lambda: not job.running_pods and "rendezvous" not in job.status, "the suspension")
+    return job.status["checkpoint"]
+
+
+def first_steps(job):
+    """The step that each process began with, in the order of their starts."""
+    steps = sorted(step for file in job.folder.glob("steps/*") for step in job.steps(file.name))
+    return list({step.pid: step.number for step in reversed(steps)}.values())[::-1]
+
+
+@pytest.mark.parametrize("features", ["stamped", "stamped lightning one_name", "stamped held"])
+def test_a_job_resumes_although_each_start_names_another_folder(run, features):
+    with run(features, nodes=1 + ("held" in features)) as job:
+        saved = until_saved(job, 8)
+        job.lose_all_nodes()
+    assert first_steps(job)[-1] > saved["step"]
+    assert not job.events("CheckpointDamaged") + job.events("StartedOver")
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+
+
+def cut_off(file):
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(("features", "damage"), [("", flip_a_bit), ("lightning", cut_off), ("held", flip_a_bit)])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_with_an_event(run, features, damage):
+    with run(features, nodes=1 + ("held" in features)) as job:
+        until_saved(job, 4)
+        saved = suspend(job)
+        path = Path(saved["path"])
+        damage(path / "model.safetensors" if path.is_dir() else path)
+        job.edit(suspend=False)
+    (event,) = job.events("CheckpointDamaged")
+    assert saved["path"] in event
+    assert first_steps(job)[-1] > 1 or saved["step"] == 4
+
+
+def test_after_a_user_has_deleted_checkpoints_and_another_job_has_added_one_it_goes_on_from_its_own(run):
+    with run("") as job:
+        until_saved(job, 12)
+        out = Path(suspend(job)["path"]).parent
+        shutil.copytree(out / "checkpoint-8", out / "checkpoint-60")
+        for path in out.glob("checkpoint-*"):
+            if path.name not in ("checkpoint-4", "checkpoint-60"):
+                shutil.rmtree(path)
+        job.edit(suspend=False)
+        until(job, lambda: len(first_steps(job)) == 2, "a step")
+        assert Path(suspend(job)["path"]).exists()
+        job.edit(suspend=False)
+    first, second, third = first_steps(job)
+    assert (first, second, third > second) == (1, 5, True)
+    assert not job.events("CheckpointDamaged")
+
+
+@pytest.mark.parametrize("features", ["never_saves wants_it_empty", "best", "lightning"])
+def test_a_loss_during_the_export_repeats_no_step(run, features):
+    with run(features, orders=["wait-to-export"], pace=0) as job:
+        until(job, (job.folder / "is-exporting").exists, "the export")
+        job.lose_all_nodes()
+        (job.folder / "wait-to-export").unlink()
+    assert job.total_steps() == 24
+
+
+def test_what_a_subclass_writes_beside_a_checkpoint_stays(run):
+    with run("exports_beside", pace=0) as job:
+        pass
+    assert len(list(job.folder.glob("disk/out/export-*/model.safetensors"))) == 6
+
+
+def test_trainer_trains_on_with_a_full_disk_and_saves_again_once_there_is_room(run):
+    with run("", nodes=2, orders=["disk-is-full"]) as job:
+        assert "too large" in job.until_condition("CheckpointsFailing", timeout=PATIENCE)["message"]
+        assert not list(job.folder.glob("disk/out/checkpoint-4/*.safetensors"))
+        (job.folder / "disk-is-full").unlink()
+        until(job, lambda: not job.condition("CheckpointsFailing"), "the next save")
+    assert first_steps(job) == [1, 1]
+
+
+def test_an_edited_rate_is_named_and_the_job_goes_on_once_that_is_taken_back(run):
+    with run("", failurePolicy={"backoffLimit": 0}) as job:
+        until_saved(job, 4)
+        suspend(job)
+        job.order("rate", "0.5")
+        job.edit(suspend=False)
+        assert "lr is 0.5, but was 0.05" in job.until_condition("SettingsChanged", timeout=PATIENCE)["message"]
+        suspend(job)
+        (job.folder / "rate").unlink()
+        job.edit(suspend=False)
+    assert not job.condition("SettingsChanged")
+
+
+def test_a_job_whose_pods_all_go_unannounced_leaves_a_checkpoint_that_the_user_can_see(run):
+    with run("never_saves") as job:
+        until(job, lambda: job.total_steps() > 2, "steps")
+        with job.without_the_operator():
+            (pod,) = job.running_pods
+            job.delete_pod(pod)
+            until(job, lambda: not job.running_pods, "the pod's end")
+        assert [path.parent.name for path in job.folder.glob("disk/out/*/optimizer.pt")] == [
+            f"checkpoint-{job.total_steps()}"
+        ]
+
+
+@pytest.mark.parametrize("features", ["best", "lightning one_name", "held best", "held lightning"])
+def test_without_a_volume_a_job_loses_all_nodes_and_then_rank_0_and_leaves_its_model_at_the_url(run, features):
+    with run(features, nodes=2, has_volume=False) as job:
+        saved = until_saved(job, 4)
+        assert saved["path"].startswith(f"file://{job.folder}/bucket/")
+        job.lose_all_nodes()
+        until(job, lambda: first_steps(job)[-1] > saved["step"] and job.status["nodes"] == 2, "a step")
+        job.kill_pod(job.members()[0])
+    assert not any(map(job.events, ("CheckpointDamaged", "StartedOver", "CheckpointFolderUnusable")))
+    assert not list((job.folder / "disk").iterdir())
+
+
+def test_a_url_without_a_driver_fails_before_the_first_step(tmp_path):
+    words = [sys.executable, "-m", "torch.distributed.run", SCRIPT]
+    spec = {"minNodes": 1, "maxNodes": 1, "checkpointUrl": "gs://runs/a", "failurePolicy": {"backoffLimit": 0}}
+    with local_job(tmp_path, observed(tmp_path), words, **spec) as job:
+        assert (
+            "no driver for the checkpointUrl gs://runs/a" in job.until_condition("Failed", timeout=PATIENCE)["message"]
+        )
+        assert job.total_steps() == 0
