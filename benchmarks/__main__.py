@@ -10,6 +10,7 @@ from benchmarks.figures import failures, name_of
 from benchmarks.sharded import resharding, streams
 from benchmarks.training import (
     against_torchft,
+    checkpoints,
     exchange,
     frameworks,
     goodput,
@@ -32,6 +33,7 @@ BENCHMARKS = {
     "steady": steady.measure,
     "frameworks": frameworks.measure_stalls,
     "frameworks-steady": frameworks.measure_steady,
+    "checkpoints": checkpoints.measure,
     "goodput": goodput.measure,
     "suspects": truth.measure_suspects,
     "true-goodput": truth.measure_goodput,

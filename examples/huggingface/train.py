@@ -14,7 +14,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 VOCABULARY = 32
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("folder", type=Path, help="for checkpoints, on storage that all nodes share")
+parser.add_argument("folder", type=Path, help="for checkpoints; all nodes share it, or the job has a checkpointUrl")
 parser.add_argument("--steps", type=int, default=240)
 parser.add_argument("--pause", type=float, default=0, help="seconds to add to each step, to have time to watch")
 options = parser.parse_args()

@@ -13,7 +13,7 @@ from tests.support.frameworks.same_run import SCRIPTS, observed, run_stock
 from tests.support.jobs.local import local_job
 
 SCRIPT, PATIENCE = str(SCRIPTS / "saving.py"), 300
-OF_THE_RUN = ("lightning", "held", "best")  # the features that change its result
+OF_THE_RUN = ("lightning", "held", "best", "small", "tied", "never_saves")  # the features that change its result
 pytestmark = pytest.mark.timeout(900)
 
 
@@ -127,6 +127,31 @@ def test_a_loss_during_the_export_repeats_no_step(run, features):
         job.lose_all_nodes()
         (job.folder / "wait-to-export").unlink()
     assert job.total_steps() == 24
+
+
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_what_release_0_1_has_stored_at_a_suspension_opens_whole(run, framework):
+    with run(f"{framework} small", pace=0, suspend=True) as job:
+        out = shutil.copytree(Path(__file__).with_name("stored") / framework, job.folder / "disk/out")
+        pointer = torch.load(out / "pointer.pt")
+        (hidden := out / ".elasticjob" / job.run_id).mkdir(parents=True)
+        torch.save(pointer | {"path": str(out / Path(pointer["path"]).name)}, hidden / "step-000000006.pt")
+        job.edit(suspend=False)
+    assert first_steps(job) == [7]
+
+
+@pytest.mark.parametrize("features", ["never_saves tied", "lightning gathers_to_save"])
+def test_a_last_step_that_one_rank_cannot_save_neither_hangs_nor_holds_the_job(run, features):
+    with run(features, nodes=2, pace=0) as job:
+        pass
+    assert (job.total_steps(), job.status["resizeMode"]) == (48, "SameRun")
+
+
+def test_a_checkpoint_whose_optimizer_a_callback_has_deleted_is_not_resumed_from(run):
+    with run("strips") as job:
+        until(job, lambda: job.total_steps() > 9, "steps")
+        job.lose_all_nodes()
+    assert first_steps(job) == [1, 5]
 
 
 def test_what_a_subclass_writes_beside_a_checkpoint_stays(run):

@@ -48,7 +48,9 @@ def files_to_upload(folders: Mapping[str, int], started_at: int) -> dict[Path, s
     for folder, since in folders.items():
         has_the_code = Path.cwd().is_relative_to(os.path.realpath(folder))
         for path in _walk(folder, (lambda name: name.startswith(".")) if has_the_code else HIDDEN_FOLDER.__eq__):
-            if path.is_file() and path.stat().st_mtime_ns >= max(since, started_at if has_the_code else 0):
+            # A download restores a file's time of modification, but not that of its last change.
+            is_new = path.is_file() and not (has_the_code and path.stat().st_ctime_ns < started_at)
+            if is_new and path.stat().st_mtime_ns >= since:
                 found[path] = str(path.relative_to(root))
     return found
 

@@ -29,6 +29,10 @@ class LocalJob(Probed):
         return self._backend.job.status.to_json()
 
     @property
+    def run_id(self):
+        return self._backend.job.child_name("run")
+
+    @property
     def running_pods(self):
         return {name for name, node in list(self._backend.nodes.items()) if node.facts().active and node.log.exists()}
 

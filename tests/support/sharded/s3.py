@@ -16,6 +16,7 @@ _ASK = """import sys, urllib3
 answer = urllib3.request(sys.argv[2], sys.argv[1], body=b"x", headers={"Accept": "application/json"}, retries=False)
 print(answer.data.decode())
 sys.exit(answer.status >= 300)"""
+_FETCH = "import sys, urllib3; sys.stdout.buffer.write(urllib3.request('GET', sys.argv[1]).data)"
 
 
 class S3:
@@ -73,6 +74,12 @@ class S3:
     def checkpoints(self, folder):
         """Those in that folder of the bucket, whole or not. SeaweedFS keeps emptied folders for a while."""
         return [name for name in self._names(folder) if name.endswith(".pt") or self._names(f"{folder}/{name}")]
+
+    def fetch(self, name):
+        url = f"http://{self._host}:{self._ports['filer.port']}/buckets/{BUCKET}/{name}"
+        return subprocess.run(
+            [*self._prefix, sys.executable, "-c", _FETCH, url], capture_output=True, check=True
+        ).stdout
 
     def _names(self, folder):
         listing = self._ask_filer(f"{folder}/?limit=1000", "GET")

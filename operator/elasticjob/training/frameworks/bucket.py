@@ -5,15 +5,16 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from elasticjob.protocol.environment import ROUND_VARIABLE
 from elasticjob.training.errors import Torn
 from elasticjob.training.frameworks import hidden
 from elasticjob.training.frameworks.origin import Origin
-from elasticjob.training.frameworks.ranks import Highest, is_first_on_its_node, rank
+from elasticjob.training.frameworks.ranks import Highest, is_first_on_its_node, rank, waiting_for_all
 from elasticjob.training.storage import reports
-from elasticjob.training.storage.backends import Remote
+from elasticjob.training.storage.backends import Files, Remote
 from elasticjob.training.storage.folder import Folder, step_of
 from elasticjob.training.storage.record import Record
 from elasticjob.training.storage.uploads import Group, Upload, Uploads
@@ -34,49 +35,51 @@ class Bucket:
         self._health = health = self._uploads.health
         health.on_change, health.interrupt_if_due = lambda: reports.upload_problem(health.problem), interrupt_if_due
         self._last_step = 0  # of this node's latest part
-        self.wait = self._uploads.wait
+        self._origin = Origin(self._disk)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._uploads.is_busy
 
     def require_access(self) -> None:
         self._health.require_access()
 
-    def upload(self, record: Record, origin: Origin, is_in_parts: bool, is_contested: bool) -> None:
+    def upload(self, record: Record, is_in_parts: bool, is_contested: bool, is_deferred: bool) -> None:
         """Starts to upload a checkpoint that this rank has recorded."""
         parts = {self._path(name): files for name, files in record.parts.items()}
-        # Another node may have written the best one, and this one has then at most an RNG state under that name.
-        best = {path: self._disk.files(path) if origin.has_written(path) else {} for path in record.fields["needs"]}
-        fields = {"names": list(record.parts), "fields": record.fields, "origin": origin.export()}
-        nodes = int(os.environ["GROUP_WORLD_SIZE"]) if is_in_parts else 1
-        self._uploads.submit(Upload(record.step, parts, 0, nodes, _round(), best, fields, is_contested))
+        fields = {"names": list(record.parts), "fields": record.fields, "origin": self._origin.export()}
+        nodes, best = int(os.environ["GROUP_WORLD_SIZE"]) if is_in_parts else 1, self._written(record.fields["needs"])
+        self._uploads.submit(Upload(record.step, parts, 0, nodes, _round(), best, fields, is_contested), is_deferred)
 
-    def upload_other_parts(self, step: int, names: Sequence[str], best: Iterable[str]) -> None:
+    def upload_best(self, step: int, best: Iterable[str]) -> None:
+        """Starts to upload those of the best checkpoints that no whole one has taken along, as with weights alone."""
+        if any((files := self._written(best)).values()):
+            self._uploads.submit(Upload(step, {}, None, best=files))
+
+    def upload_other_parts(self, step: int, names: Sequence[str], best: Iterable[str], is_deferred: bool) -> None:
         """Starts to upload this node's files of a checkpoint. There are none if it shares the first node's folder."""
-        is_shared = any(record.fields.get("round") == _round() for record in self._folder.records(step))
-        paths = [] if is_shared else map(self._path, names), [] if is_shared else best
-        parts, needs = ({path: self._disk.files(path) for path in some} for some in paths)
         node, nodes = (int(os.environ[f"GROUP_{name}"]) for name in ("RANK", "WORLD_SIZE"))
-        self._uploads.submit(Upload(step, parts, node, nodes, _round(), needs))
-        if not is_shared:  # the first node prunes only what it sees
-            for name in self._disk.listing():
+        upload = Upload(step, {}, node, nodes, _round())
+        if not any(record.fields.get("round") == _round() for record in self._folder.records(step)):
+            upload.parts.update({self._path(name): self._disk.files(name) for name in names})
+            upload.best.update({path: self._disk.files(path) for path in best})
+            for name in self._disk.listing():  # the first node prunes only what it sees
                 if name.endswith(".d") and step_of(name) < self._last_step:
                     self._disk.remove(name)
         self._last_step = step
+        self._uploads.submit(upload, is_deferred)
+
+    def wait(self, highest: Highest) -> None:
+        """Returns once all of those ranks have uploaded all that they have."""
+        waiting_for_all(self._uploads.wait, highest)
 
     def download(self, after: int, highest: Highest) -> None:
         """Gives each node the newest checkpoint after that step, with its record and the training's origin."""
         before = math.inf
         while True:
-            group = self._newest(before) if is_first_on_its_node() else ()
+            group = waiting_for_all(partial(self._newest, before), highest)
             (step,) = highest(group[0].step if group and rank() == 0 else -1)
-            if step <= after:
-                return
-            is_torn = False
-            try:
-                if group:
-                    self._restore(group)
-            except Torn as damage:
-                is_torn = True
-                reports.notice("damaged", f"Skipping the torn checkpoint of step {step}: {damage}.")
-            if highest(is_torn) == [0]:
+            if step <= after or highest(not waiting_for_all(partial(self._restore, group), highest)) == [0]:
                 return
             before = step
 
@@ -84,31 +87,46 @@ class Bucket:
         if rank() == 0:
             self._health.persistently(lambda: self._uploads.forget_after(step))
 
-    def finish(self, output: str, highest: Highest) -> None:
+    def finish(self, outputs: Iterable[str], best: Sequence[str], highest: Highest) -> None:
         """Waits for the uploads, downloads the best checkpoints, and tells the agent what the script may yet write."""
-        self._uploads.wait()
         marker = f"first-node-{_round()}"
         if rank() == 0:
+            self.upload_best(next((record.step for record in self._folder.records()), 0), best)
             self._disk.create(marker)
-        highest(0)
-        if is_first_on_its_node():
-            self._health.persistently(lambda: self._uploads.download_best(self._uploads.newest(math.inf)))
-            if rank() == 0:
-                reports.output(str(Path(output).absolute()), since=0)
-            elif not self._disk.exists(marker):  # older files may be from when it was the first node
-                reports.output(str(Path(output).absolute()), since=time.time_ns() - _CLOCK_SLACK)
-        highest(0)
+        self.wait(highest)
+
+        def download_best() -> None:
+            if is_first_on_its_node():
+                self._health.persistently(lambda: self._uploads.download_best(best))
+
+        waiting_for_all(download_best, highest)
+        if rank() == 0 or (is_first_on_its_node() and not self._disk.exists(marker)):
+            since = time.time_ns() - _CLOCK_SLACK if rank() else 0  # older files may be from when it was the first node
+            for output in outputs:
+                reports.output(str(Path(output).absolute()), since)
+
+    def _written(self, best: Iterable[str]) -> dict[str, Files]:
+        """Returns the files of those paths. If another node wrote one, this one has at most an RNG state there."""
+        return {path: self._disk.files(path) if self._origin.has_written(path) else {} for path in best}
 
     def _newest(self, before: float) -> Group:
-        return self._health.persistently(lambda: self._uploads.newest(before))
+        return self._health.persistently(lambda: self._uploads.newest(before)) if is_first_on_its_node() else ()
 
-    def _restore(self, group: Group) -> None:
+    def _restore(self, group: Group) -> bool:
+        """Downloads that checkpoint, if there is one. Returns False if it is damaged."""
+        if not group:
+            return True
         first, given = group[0], group[0].fields["given"]
-        files = self._health.persistently(lambda: self._uploads.download(group))
+        try:
+            files = self._health.persistently(lambda: self._uploads.download(group))
+        except Torn as damage:
+            reports.notice("damaged", f"Skipping the torn checkpoint of step {first.step}: {damage}.")
+            return False
         parts = {name: files[self._path(name)] for name in given["names"]}
-        Origin(self._disk).restore(given["origin"])
+        self._origin.restore(given["origin"])
         self._folder.add(Record(first.step, given["names"][0], self._folder.owner, parts, given["fields"], first.time))
         self._report(first)
+        return True
 
     def _report(self, record: Record) -> None:
         reports.checkpoint(record, f"{self._remote.location}/{record.path}", self._home)

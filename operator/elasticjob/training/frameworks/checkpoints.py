@@ -1,9 +1,9 @@
 """Saves and loads the state of a framework's job that can be resized."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from elasticjob.training.model_state import optimizers
 from elasticjob.training.model_state.replica import POSITIONS, Replica, Tree
 from elasticjob.training.storage.backends import is_url
 from elasticjob.training.storage.checkpoints import VERSION
+
+log = logging.getLogger(__name__)
 
 
 class FrameworkCheckpoints(RecordedCheckpoints, ABC):
@@ -58,13 +60,15 @@ class FrameworkCheckpoints(RecordedCheckpoints, ABC):
     def save(self, replica: Replica, is_last: bool = False) -> None:
         super().save(replica, is_last)
         if self.bucket:
-            self.bucket.wait()
+            self.bucket.wait(ranks.alone)
 
     def save_last_step(self, replica: Replica) -> None:
         """Makes sure of a checkpoint of the last step, so that a loss during the script's end repeats none."""
         if rank() == 0:
-            with suppress(OSError):  # the status shows that, and the script may yet export its model elsewhere
+            try:
                 super().save(replica)
+            except Exception as error:  # the script has not asked for it, and may export its model in another way
+                log.warning("Could not save the last step: %r", error)
 
     def restore(self, replica: Replica, after: int, has_stepped: bool) -> tuple[str, bool] | None:
         highest = ranks.in_the_round if self.is_sharded else ranks.alone

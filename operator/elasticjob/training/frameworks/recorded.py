@@ -5,6 +5,7 @@ Lightning's is a single file that may lie anywhere, and because two jobs may sha
 """
 
 import itertools
+import logging
 import math
 import os
 import shutil
@@ -33,6 +34,9 @@ from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.storage.folder import Folder, file_name
 from elasticjob.training.storage.record import Record, copy, join
 
+log = logging.getLogger(__name__)
+
+_NEEDED_TO_RESUME = ("optimizer", "scheduler", "scaler", "trainer_state", "elasticjob")  # of Trainer's files
 _KEEP = 2  # of the checkpoints in the hidden folder
 _summer = ThreadPoolExecutor(1, "elasticjob-checksums")
 
@@ -46,6 +50,7 @@ class Training(NamedTuple):
     model: Callable[[], nn.Module]
     best: Callable[[], Iterable[str | None]]  # the paths of its best checkpoints so far, which it may load as it ends
     settings: Callable[[], Settings]  # those that the framework has set up so far
+    more_outputs: Callable[[], Iterable[str]] = list  # the folders that it writes to besides its output folder
 
     def request(self, asked: str | os.PathLike[str] | None = None) -> Request:
         """Describes the call. A Lightning module may get its weights only during the setup."""
@@ -54,7 +59,12 @@ class Training(NamedTuple):
 
 
 class RecordedCheckpoints(Checkpoints):
-    """The checkpoints of one training, whether the job is held or not."""
+    """The checkpoints of one training, whether the job is held or not.
+
+    A save calls `make_room`, lets the framework write, calls `note`, runs the script's callbacks, and calls `complete`.
+    A start calls `download` and then `find`, and the end of training calls `finish`. All of the ranks that `highest`
+    covers must call a method that takes it.
+    """
 
     is_periodic = False
 
@@ -137,20 +147,25 @@ class RecordedCheckpoints(Checkpoints):
         if not (written := self._written):
             return
         self._written, (step, names) = None, written
-        highest(0)  # a callback may add to it on any rank
-        is_writer = rank() == 0 or highest is alone
-        if is_writer and (record := self._record_of(step)) and record.path == names[0]:
-            if any(self.folder.backend.files(name) != record.parts[name] for name in names):
-                record = self._add(step, names, record.fields)
+        # This is a barrier too, since a callback may add to the checkpoint on any rank.
+        (is_busy,) = highest(bool(self.bucket and self.bucket.is_busy))
+        # Several nodes must leave out the same checkpoints, or none would be whole.
+        is_deferred = bool(is_busy and is_in_parts) and os.environ["GROUP_WORLD_SIZE"] != "1"
+        if (rank() == 0 or highest is alone) and (record := self._as_it_is_now(step, names)):
             self._report(record)
             if not self.folder.backend.is_remote:
                 _summer.submit(self._add_checksums, record)
             if self.bucket:
-                self.bucket.upload(record, self.origin, is_in_parts, is_contested=self._saves_alone)
+                self.bucket.upload(record, is_in_parts, self._saves_alone, is_deferred)
         if self.bucket and is_in_parts:
             highest(0)
             if rank() and is_first_on_its_node():
-                self.bucket.upload_other_parts(step, names, self._best())
+                self.bucket.upload_other_parts(step, names, self._best(), is_deferred)
+
+    def note_weights(self, step: int) -> None:
+        """Notes that this rank has written a checkpoint which the job can't resume from, but which may be the best."""
+        if self.bucket:
+            self.bucket.upload_best(step, self._best())
 
     def download(self, has_stepped: bool, highest: Highest = alone) -> None:
         """Gives the nodes the job's newest uploaded checkpoint, unless they all have one as new."""
@@ -180,7 +195,7 @@ class RecordedCheckpoints(Checkpoints):
     def finish(self, output: str, highest: Highest) -> None:
         """Waits for the uploads as training ends, and gives all nodes the best checkpoints."""
         if self.bucket:
-            self.bucket.finish(output, highest)
+            self.bucket.finish([output, *self._training.more_outputs()], self._best(), highest)
 
     def path_to_begin_from(self, request: Request) -> str | None:
         """Returns the script's choice of a checkpoint or, if the job has written that, the script's first choice.
@@ -215,6 +230,18 @@ class RecordedCheckpoints(Checkpoints):
 
     def _record_of(self, step: int) -> Record | None:
         return next((record for record in self.folder.records(step) if record.step == step), None)
+
+    def _as_it_is_now(self, step: int, names: Sequence[str]) -> Record | None:
+        """Returns a checkpoint's record, after any change by the script's callbacks. Some delete the optimizer."""
+        if not (record := self._record_of(step)) or record.path != names[0]:
+            return None
+        found = {name: self.folder.backend.files(name) for name in names}
+        gone = record.parts[record.path].keys() - found[record.path].keys()
+        if not all(found.values()) or any(name.startswith(_NEEDED_TO_RESUME) for name in gone):
+            log.warning("The job will not resume from %s, since the script has deleted files of it.", record.path)
+            self._put_aside(record)
+            return None
+        return record if found == record.parts else self._add(step, names, record.fields)
 
     def _add(self, step: int, names: Sequence[str], fields: Tree) -> Record:
         parts = {name: self.folder.backend.files(name) for name in names}

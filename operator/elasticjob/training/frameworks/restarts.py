@@ -94,8 +94,7 @@ class Restarts:
         if self._exchange.is_stop_agreed:
             self._checkpoints.save_before_restart(self.replica.step)
             if bucket := self._checkpoints.bucket:
-                bucket.wait()
-            dist.barrier()  # the first rank to exit would end the others' uploads
+                bucket.wait(ranks.in_the_round)
             sys.exit(exits.TERMINATED)
 
     def repeat_alone(self, hook: Callable[[], Any]) -> None:

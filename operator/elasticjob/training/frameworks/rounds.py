@@ -92,7 +92,8 @@ class Rounds:
             )
             train()
             self.checks.check_state()
-            self._checkpoints.save_last_step(self.replica)
+            with suppress(_NeedsOtherRanks), world.without_collectives(instead=_stop):  # one rank runs the hooks
+                self._checkpoints.save_last_step(self.replica)
             self._checkpoints.finish(self._checkpoints.output, ranks.in_the_round)
             if loading.loaded_as_first_node != (os.environ["GROUP_RANK"] == "0"):
                 # The script may have kept its rank in a variable, and saves its model only if that is 0.

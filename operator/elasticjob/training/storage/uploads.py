@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +21,7 @@ from elasticjob.training.storage.health import LONGEST_OUTAGE, Health
 from elasticjob.training.storage.record import Record, copy, join, require_checksum
 
 _KEEP = 2
+_BEST = "best"
 _RETRY_SECONDS = 5
 _POLL_SECONDS = 0.05
 _DISK = Mounted(Path("/"))
@@ -34,12 +35,16 @@ class Upload:
 
     step: int
     parts: dict[str, Files]  # the checkpoint's own path comes first
-    node: int = 0
+    node: int | None = 0  # None if it has only best checkpoints
     nodes: int = 1
     attempt: str = ""  # the same on all nodes that have written it together
     best: dict[str, Files] = field(default_factory=dict)  # the training may load these as it ends. Some may be empty
-    fields: dict[str, Any] = field(default_factory=dict)  # `download` gives them back
+    fields: dict[str, Any] = field(default_factory=dict)  # its record has them as "given"
     is_contested: bool = False  # other nodes are about to upload the same state
+
+    @property
+    def owner(self) -> str:
+        return _BEST if self.node is None else f"node-{self.node}"
 
 
 class Uploads:
@@ -48,20 +53,28 @@ class Uploads:
     def __init__(self, remote: Remote, when_whole: Callable[[Record], None]) -> None:
         self.health, self._folder, self._when_whole = Health(remote), Folder(remote, ""), when_whole
         self._lock = threading.Lock()
-        self._waiting: Upload | None = None
-        self._is_busy = False
+        self._waiting: dict[str, Upload] = {}  # by owner
+        self._deferred: Upload | None = None
+        self.is_busy = False
 
-    def submit(self, upload: Upload) -> None:
+    def submit(self, upload: Upload, is_deferred: bool = False) -> None:
+        """Queues an upload. A deferred one begins only at `wait`, unless a newer one has replaced it by then."""
+        if upload.node is not None:
+            self._deferred = upload if is_deferred else None
+        if is_deferred:
+            return
         with self._lock:
-            self._waiting, was_busy, self._is_busy = upload, self._is_busy, True
+            self._waiting[upload.owner], was_busy, self.is_busy = upload, self.is_busy, True
         if not was_busy:
             threading.Thread(target=self._run, name="elasticjob-upload", daemon=True).start()
-            self.health.watch(lambda: self._is_busy, when_back=lambda: None)
+            self.health.watch(lambda: self.is_busy, when_back=lambda: None)
 
     def wait(self) -> None:
         """Returns once nothing is left to upload. Raises `OSError` if the storage fails for ten minutes."""
+        if self._deferred:
+            self.submit(self._deferred)
         worked_at = time.monotonic()
-        while self._is_busy:
+        while self.is_busy:
             self.health.interrupt_if_due()
             if not (problem := self.health.problem):
                 worked_at = time.monotonic()
@@ -88,31 +101,31 @@ class Uploads:
         except Torn:
             self._folder.remove(group[0])
             raise
-        self.download_best(group)
+        self.download_best(group[0].fields["best"])
         return parts
 
-    def download_best(self, group: Group) -> None:
-        """Gives this node the checkpoints that were the best when that one was saved."""
-        for record, path in self._holders_of(group[0].fields["best"] if group else ()):
-            self._download_part(record, path)
+    def download_best(self, paths: Sequence[str]) -> None:
+        """Gives this node the newest copies of those checkpoints, unless its own files are newer."""
+        for record, path in self._holders_of(paths):
+            self._download_part(record, path, keeps_newer=True)
 
     def _run(self) -> None:
         while upload := self._take():
             try:
-                with self.health.noting_failure():
-                    self._upload_once(upload)
+                self._upload_once(upload)
                 self.health.note_saved(upload.step)
             except Torn:
                 pass  # the framework has replaced it, so a later one follows
-            except OSError:
+            except Exception as error:
+                self.health.note_failure(error if isinstance(error, OSError) else OSError(repr(error)))
                 time.sleep(_RETRY_SECONDS)
                 with self._lock:
-                    self._waiting = self._waiting or upload
+                    self._waiting.setdefault(upload.owner, upload)
 
     def _take(self) -> Upload | None:
         with self._lock:
-            upload, self._waiting, self._is_busy = self._waiting, None, self._waiting is not None
-            return upload
+            self.is_busy = bool(self._waiting)
+            return self._waiting.pop(next(iter(self._waiting))) if self._waiting else None
 
     def _upload_once(self, upload: Upload) -> None:
         if not upload.is_contested:
@@ -122,15 +135,17 @@ class Uploads:
                 self._upload(upload)
 
     def _upload(self, upload: Upload) -> None:
-        owner = f"node-{upload.node}"
-        known = {path: _files_of(r, path) for r, path in self._holders_of(list(upload.best)) if r.owner == owner}
-        best = {path: files for path, files in upload.best.items() if _is_newer(files, known.get(path, {}))}
-        parts = {path: files for path, files in (upload.parts | best | upload.parts).items() if files}
         folder = file_name(upload.step, f"{os.urandom(4).hex()}.d")
-        names = {path: f"{folder}/{number}/{Path(path).name}" for number, path in enumerate(parts)}
         try:
             with ExitStack() as stack:  # a file that is open can still be read when the framework has deleted it
+                parts = {path: files for path, files in upload.parts.items() if files}
                 opened = {path: _open_all(path, files, stack) for path, files in parts.items()}
+                for path in self._missing_best(upload):
+                    with suppress(Torn):  # a better one has replaced it
+                        opened[path], parts[path] = _open_all(path, upload.best[path], stack), upload.best[path]
+                if upload.node is None and not parts:
+                    return
+                names = {path: f"{folder}/{number}/{Path(path).name}" for number, path in enumerate(parts)}
                 sent = {names[path]: self._upload_part(names[path], parts[path], opened[path]) for path in parts}
         except Torn:
             self._folder.backend.remove(folder)
@@ -138,12 +153,20 @@ class Uploads:
         own = [path for path in upload.parts if path in parts]
         fields: dict[str, Any] = {"names": names, "own": own, "best": list(upload.best)}
         fields |= {"nodes": upload.nodes, "attempt": upload.attempt, "given": upload.fields}
-        self._folder.add(Record(upload.step, next(iter(sent), ""), owner, sent, fields))
+        self._folder.add(Record(upload.step, next(iter(sent), ""), upload.owner, sent, fields))
         if kept := list(itertools.islice(self._groups(), _KEEP)):
             self._when_whole(kept[0][0])
             if len(kept) == _KEEP:
-                holders = [record for group in kept for record, _ in self._holders_of(group[0].fields["best"])]
+                best = [*upload.best, *(path for group in kept for path in group[0].fields["best"])]
+                holders = [record for record, _ in self._holders_of(best)]
                 self._folder.remove_before(kept[-1][0].step, but=holders)
+
+    def _missing_best(self, upload: Upload) -> list[str]:
+        """Returns the best checkpoints that are not uploaded yet. The record that is about to be replaced has none."""
+        held = self._holders_of(list(upload.best))
+        others = [(r, path) for r, path in held if (r.owner, r.step) != (upload.owner, upload.step)]
+        present = {path for record, path in others if not _is_newer(upload.best[path], _files_of(record, path))}
+        return [path for path, files in upload.best.items() if files and path not in {*present, *upload.parts}]
 
     def _upload_part(self, name: str, files: Files, opened: dict[str, IO[bytes]]) -> Files:
         sent = {}
@@ -154,14 +177,17 @@ class Uploads:
                 raise Torn(f"{inner} has changed")
         return sent
 
-    def _download_part(self, record: Record, path: str) -> Files:
+    def _download_part(self, record: Record, path: str, keeps_newer: bool = False) -> Files:
         files, present = _files_of(record, path), _DISK.files(path)
         for inner, file in files.items():
-            if present.get(inner, File(-1))[:2] != file[:2]:
+            own = present.get(inner)
+            if not (
+                own and ((keeps_newer and own.modified > file.modified) or _is_a_copy(join(path, inner), own, file))
+            ):
                 source = join(record.fields["names"][path], inner)
                 with self._folder.backend.reading(source) as remote, _DISK.writing(join(path, inner)) as local:
                     require_checksum(copy(remote, local), file, f"{self._folder.backend.location}/{source}")
-                os.utime(join(path, inner), ns=(file.modified, file.modified))
+                os.utime(join(path, inner), ns=(file.modified, file.modified))  # `origin.modified` compares it
         return files
 
     def _groups(self) -> Iterator[Group]:
@@ -198,6 +224,13 @@ def _open_all(path: str, files: Files, stack: ExitStack) -> dict[str, IO[bytes]]
     if not all(_is_unchanged(opened[inner], file) for inner, file in files.items()):
         raise Torn(f"{path} has changed")
     return opened
+
+
+def _is_a_copy(path: str, own: File, file: File) -> bool:
+    if own.size != file.size:
+        return False
+    with _DISK.reading(path) as opened:
+        return copy(opened).checksum == file.checksum
 
 
 def _is_unchanged(opened: IO[bytes], file: File) -> bool:

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 FOLDER, features = Path(os.environ["OBSERVED"]), set(sys.argv[1:])
-OUT = FOLDER / "disk" / (f"out-{time.time_ns()}" if "stamped" in features else "out")
-STEPS, RATE = 24, float((FOLDER / "rate").read_text()) if (FOLDER / "rate").exists() else 0.05
+OUT = Path(os.environ.get("DISK", FOLDER / "disk")) / (f"out-{time.time_ns()}" if "stamped" in features else "out")
+STEPS, SAVE_STEPS = int(os.environ.get("STEPS", 24)), int(os.environ.get("SAVE_STEPS", 4))
+RATE = float((FOLDER / "rate").read_text()) if (FOLDER / "rate").exists() else 0.05
 torch.manual_seed(0)
 rows = [{"x": x, "labels": x.sum()} for x in torch.randn(64, 4)]
 
@@ -19,7 +20,12 @@ class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.line = torch.nn.Linear(4, 1)
-        self.register_buffer("ballast", torch.zeros(1 << 18))
+        self.register_buffer(
+            "ballast", torch.zeros(1 if "small" in features else int(os.environ.get("BALLAST", 1 << 18)))
+        )
+
+        if "tied" in features:  # safetensors refuses to save that
+            self.register_buffer("same", self.ballast)
 
     def forward(self, x, labels):
         loss = (self.line(x).squeeze(1) - labels).square().mean()
@@ -49,6 +55,8 @@ def with_trainer():
             if state.is_world_process_zero:
                 with Path(args.output_dir, f"checkpoint-{state.global_step}", "trainer_state.json").open("a") as file:
                     file.write("\n")
+                if "strips" in features and state.global_step > 4:
+                    Path(args.output_dir, f"checkpoint-{state.global_step}", "optimizer.pt").unlink()
 
     class Exporting(transformers.Trainer):
         def _save_checkpoint(self, model, trial):
@@ -57,7 +65,7 @@ def with_trainer():
 
     if "wants_it_empty" in features and OUT.exists() and os.listdir(OUT):  # noqa: PTH208
         sys.exit("The output folder is not empty.")
-    options = {"save_steps": 4, "save_strategy": "no" if "never_saves" in features else "steps"}
+    options = {"save_steps": SAVE_STEPS, "save_strategy": "no" if "never_saves" in features else "steps"}
     if "best" in features:  # the highest loss is the first, so the best is never the newest
         options |= {"eval_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True, "save_total_limit": 1}
         options |= {"metric_for_best_model": "loss", "greater_is_better": True}
@@ -80,11 +88,19 @@ def with_lightning():
         def training_step(self, batch):
             return self.net(**batch)["loss"]
 
+        def on_save_checkpoint(self, checkpoint):
+            if "gathers_to_save" in features:
+                checkpoint["ranks"] = self.all_gather(torch.tensor(self.global_rank))
+
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), RATE, eps=1e-3)
 
     saving = {"filename": "only", "enable_version_counter": False} if "one_name" in features else {"save_top_k": -1}
-    callbacks = [lightning.pytorch.callbacks.ModelCheckpoint(OUT, every_n_train_steps=4, **saving)]
+    callbacks = [
+        lightning.pytorch.callbacks.ModelCheckpoint(
+            OUT, every_n_train_steps=SAVE_STEPS + ("gathers_to_save" in features), **saving
+        )
+    ]
     nodes = {"accelerator": "cpu", "strategy": "ddp", "devices": 1, "num_nodes": int(os.environ["WORLD_SIZE"])}
     trainer = lightning.Trainer(**nodes, max_steps=STEPS, callbacks=callbacks, default_root_dir=OUT)
     trainer.fit(module := Module(), torch.utils.data.DataLoader(rows, batch_size=2))

@@ -254,7 +254,7 @@ class Held:
         """Ends the process, once the checkpoint is complete and uploaded."""
         self.complete()
         if bucket := self._checkpoints.bucket:
-            bucket.wait()
+            bucket.wait(self._highest)
         self._highest(0)
         sys.exit(exits.TERMINATED)
 

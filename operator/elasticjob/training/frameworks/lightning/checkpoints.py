@@ -91,6 +91,8 @@ class LightningCheckpoints(FrameworkCheckpoints):
         if can_resume:
             self.note_together(step, path)
             self.complete(ranks.in_the_round if self.is_sharded else ranks.alone, is_in_parts=self.is_sharded)
+        elif self._trainer.is_global_zero:
+            self.note_weights(step)
 
     def _added(self, loop: dict[str, Any]) -> dict[str, Any]:
         return {ADDED: self.wrap(loop | {"metrics": loop["metrics"] | results.so_far(self._trainer)})}
@@ -143,12 +145,21 @@ def training_of(trainer: Any, model: Any) -> Training:
     def best() -> list[str | None]:
         return [getattr(callback, "best_model_path", None) for callback in trainer.checkpoint_callbacks]
 
+    def more_outputs() -> list[str]:
+        """Leaves out a root that is only the working directory, unless the checkpoints are in that."""
+        root = Path(trainer.default_root_dir).absolute()
+        folders = [callback.dirpath for callback in trainer.checkpoint_callbacks if getattr(callback, "dirpath", None)]
+        is_used = root != Path.cwd() or any(Path(folder).absolute().is_relative_to(root) for folder in folders)
+        return [*folders, *([str(root)] if is_used else [])]
+
     declared = {name: getattr(trainer, name) for name in _DEFINE_THE_RUN}
     declared["the seed"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
     known = values.varying(values.of_values(declared))
     known["accumulate_grad_batches"] = values.Setting(trainer.accumulate_grad_batches)
     site = call_site.describe(hparams=getattr(model, "_hparams", None))
-    return Training(site, length, fingerprint(model), lambda: model, best, lambda: _settings_of(trainer) | known)
+    return Training(
+        site, length, fingerprint(model), lambda: model, best, lambda: _settings_of(trainer) | known, more_outputs
+    )
 
 
 def _settings_of(trainer: Any) -> values.Settings:

@@ -74,6 +74,8 @@ class TrainerCheckpoints(FrameworkCheckpoints):
                 self.health.note_saved(self.health.saved_step)
                 if trainer.args.push_to_hub:
                     trainer._push_from_checkpoint(str(path))
+                if trainer.args.save_only_model:
+                    self.note_weights(step)
                 rotate(trainer)
         dist.barrier()  # callbacks may look for it
 
@@ -112,11 +114,11 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         with replaced(PartialState(), **_ALONE), replaced(AcceleratorState(), **_ALONE):
             try:
                 self._write_into(str(path.parent), step, is_pending=True)
-            except Exception as error:
-                if not _is_write_error(error):
-                    raise
+            except BaseException as error:
                 self.shared.remove(str(path))
-                raise error if isinstance(error, OSError) else OSError(error) from None
+                if isinstance(error, OSError) or not _is_write_error(error):
+                    raise
+                raise OSError(error) from None
         return path
 
     def _folder_of_our_own(self, step: int) -> Path:
@@ -263,5 +265,5 @@ def require_best(trainer: Any) -> None:
         raise CannotResume(f"The best checkpoint, {best}, is gone. The last weights would be exported in its place.")
 
 
-def _is_write_error(error: Exception) -> bool:
+def _is_write_error(error: BaseException) -> bool:
     return isinstance(error, OSError) or bool(_WRITE_ERROR.search(str(error)))
