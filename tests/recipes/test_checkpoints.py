@@ -11,6 +11,7 @@ import torch
 
 from tests.support.frameworks.same_run import SCRIPTS, observed, run_stock
 from tests.support.jobs.local import local_job
+from tests.support.sharded.s3 import S3, SECRET
 
 SCRIPT, PATIENCE = str(SCRIPTS / "saving.py"), 300
 OF_THE_RUN = ("lightning", "held", "best", "small", "tied", "never_saves")  # the features that change its result
@@ -206,11 +207,34 @@ def test_without_a_volume_a_job_loses_all_nodes_and_then_rank_0_and_leaves_its_m
     assert not list((job.folder / "disk").iterdir())
 
 
-def test_a_url_without_a_driver_fails_before_the_first_step(tmp_path):
-    words = [sys.executable, "-m", "torch.distributed.run", SCRIPT]
-    spec = {"minNodes": 1, "maxNodes": 1, "checkpointUrl": "gs://runs/a", "failurePolicy": {"backoffLimit": 0}}
-    with local_job(tmp_path, observed(tmp_path), words, **spec) as job:
-        assert (
-            "no driver for the checkpointUrl gs://runs/a" in job.until_condition("Failed", timeout=PATIENCE)["message"]
-        )
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with S3(tmp_path_factory.mktemp("s3")) as s3:
+        yield s3
+
+
+def with_url(folder, url, variables):
+    words, spec = [sys.executable, "-m", "torch.distributed.run", SCRIPT], {"minNodes": 1, "maxNodes": 1}
+    spec |= {"checkpointUrl": url, "heartbeatTimeoutSeconds": 60, "failurePolicy": {"backoffLimit": 0}}
+    return local_job(folder, observed(folder, **variables), words, resizePolicy="InPlace", **spec)
+
+
+@pytest.mark.parametrize(
+    ("url", "secret", "cause"),
+    [("gs://runs/a", SECRET, "no driver for the checkpointUrl gs://runs/a"), ("s3://runs/a", "wrong", "signature")],
+)
+def test_a_url_that_cannot_be_used_fails_before_the_first_step(tmp_path, s3, url, secret, cause):
+    with with_url(tmp_path, url, s3.variables | {"AWS_SECRET_ACCESS_KEY": secret}) as job:
+        assert cause in job.until_condition("Failed", timeout=PATIENCE)["message"]
         assert job.total_steps() == 0
+
+
+def test_an_outage_shows_and_does_not_stop_training_but_the_job_succeeds_only_after_it(tmp_path, s3):
+    (tmp_path / "pace").write_text("0.5")
+    with with_url(tmp_path, "s3://runs/outage", s3.variables) as job:
+        until_saved(job, 4)
+        with s3.frozen():
+            until(job, lambda: job.condition("CheckpointsFailing") and job.total_steps() == 24, "the last step")
+        job.until_condition("Succeeded", timeout=PATIENCE)
+        assert (job.status["checkpoint"]["step"], job.condition("CheckpointsFailing")) == (24, {})
+    assert s3.fetch("outage/final.pt") == (tmp_path / "disk/out/final.pt").read_bytes()

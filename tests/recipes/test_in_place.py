@@ -97,7 +97,7 @@ def test_what_a_fault_breaks_off_is_done_again_and_no_checkpoint_is_torn(stage, 
     trial.lose("b", at="saving")
     reached, saved = trial.steps("b")[-1][2], max(step for step, *_ in Notes(trial.folder).named("saving"))
     assert reached > saved >= 6
-    assert not list(trial.folder.glob(f"out/*[-=]{reached}*"))
+    assert not list(trial.folder.glob(f"out/.elasticjob/*/step-{reached:09d}.*.record"))
     trial.train("x")
     assert trial.steps("x")[0][2] == saved + 1
     trial.finish()

@@ -84,6 +84,19 @@ def test_fsdp_restarts_from_its_checkpoints_as_the_run_of_the_full_size(stage, c
     assert_same_run(trial.folder, stock, has_spare_passes=True)
 
 
+@pytest.mark.parametrize("command", [SHARDED["trainer, FSDP2, sharded"], SHARDED["lightning, sharded"]])
+def test_fsdp_on_nodes_that_share_no_disk_restarts_from_the_url(stage, command):
+    run_stock(stock := stage.folder / "stock", command, 2)
+    (out := stage.folder / "run/out").mkdir(parents=True)
+    launcher = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs own {out} && exec torchrun "$@"', "sh"]
+    trial = Trial(stage, command, 2, launcher=launcher, ELASTICJOB_CHECKPOINT_URL=f"file://{stage.folder}/bucket")
+    trial.train("ab", steps=3)
+    trial.drain()
+    assert trial.train("c").lost == 0
+    trial.finish()
+    assert_same_run(trial.folder, stock, has_spare_passes=True)
+
+
 def test_at_one_size_a_loss_and_a_suspension_leave_the_dropout_of_an_undisturbed_run(stage):
     command = [TRAINER, "dropout"]
     run_stock(stock := stage.folder / "stock", command, 2)

@@ -51,8 +51,9 @@ def is_communication_error(error: BaseException) -> bool:
 
 def cause_of(error: BaseException) -> str:
     """Classifies an exception that ended a worker. One that was raised `from` a broken connection is also `PEER`."""
-    for name in _class_names(error) & NAMED.keys():
-        return NAMED[name]
+    for kind in type(error).__mro__:
+        if kind.__name__ in NAMED:
+            return NAMED[kind.__name__]
     for candidate in filter(None, (error, error.__cause__)):
         if is_communication_error(candidate) and BROKEN_CONNECTION.search(repr(candidate)):
             return PEER

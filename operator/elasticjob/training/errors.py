@@ -42,12 +42,12 @@ class RankZeroMoved(BaseException):
 
 
 class CannotResume(BaseException):
-    """A framework's job can't go on exactly from its checkpoint. A script must not catch this and train anew."""
+    """The job can't go on exactly from its checkpoint. A script must not catch this and train anew."""
 
     __module__ = "elasticjob"
 
 
-class SettingsChanged(ValueError):
+class SettingsChanged(CannotResume):
     """The script has other settings than its checkpoint was trained with, so that resuming would ignore them."""
 
     __module__ = "elasticjob"

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from elasticjob.training.errors import CannotResume, SettingsChanged
+from elasticjob.training.errors import CannotResume
 from elasticjob.training.frameworks import loading
 
 FOLDER, FRAMEWORK, *SCRIPTS = sys.argv[1:]
@@ -392,7 +392,7 @@ try:
         held.adapt(framework)
     globals()[script](model := Model())
     torch.save(model.state_dict(), "weights.pt")
-except (CannotResume, SettingsChanged) as error:
+except CannotResume as error:
     Path("error").write_text(str(error))
 except ConnectionError:
     os._exit(9)

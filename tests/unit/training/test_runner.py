@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import elasticjob
 from elasticjob.training import runner
+from elasticjob.training.errors import SettingsChanged
 from elasticjob.training.storage import folder as folder_module
 
 DATASET = [(torch.tensor([i / 10, 1.0]), torch.tensor([i / 5])) for i in range(10)]
@@ -171,7 +172,7 @@ def test_a_newer_or_unsafe_checkpoint_is_refused_and_kept(tmp_path, contents, co
 )
 def test_a_script_that_does_not_match_its_checkpoint_is_refused(tmp_path, changes, complaint):
     Script(tmp_path).train()
-    with pytest.raises(ValueError, match=complaint):
+    with pytest.raises(SettingsChanged if "batch" in changes else ValueError, match=complaint):
         Script(tmp_path, **changes).train()
 
 

@@ -25,7 +25,6 @@ from elasticjob.training.errors import (
     FrameworkFound,
     NeedsFullSize,
     RankZeroMoved,
-    SettingsChanged,
     UnsupportedScript,
 )
 from elasticjob.training.frameworks import hidden, passes, preparing
@@ -56,7 +55,7 @@ def exiting_at_verdict() -> Iterator[None]:
     """Ends the process at one of the adapters' exceptions. A script's `finally` might save an untrained model."""
     try:
         yield
-    except (CannotResume, FrameworkFound, NeedsFullSize, RankZeroMoved, SettingsChanged, UnsupportedScript) as verdict:
+    except (CannotResume, FrameworkFound, NeedsFullSize, RankZeroMoved, UnsupportedScript) as verdict:
         _exit_with(verdict)
         raise
 

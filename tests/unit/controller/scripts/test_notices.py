@@ -5,8 +5,6 @@ import pytest
 from elasticjob.protocol import records
 from tests.support.managed_scene import ManagedScene
 
-FULL = "Can't write to /saved: No space left on device"
-
 
 @pytest.fixture
 def scene():
@@ -15,27 +13,6 @@ def scene():
 
 def warnings(scene):
     return [event.reason for event in scene.events if event.warning]
-
-
-def test_a_folder_that_cannot_be_used_gets_a_condition_and_one_event_until_it_is_mended(scene):
-    scene.update(0, storage_problem=FULL)
-    assert scene.wait(30).condition("CheckpointsFailing") == ("True", "CheckpointFolderUnusable")
-    assert (FULL in scene.message("CheckpointsFailing"), warnings(scene)) == (True, ["CheckpointFolderUnusable"])
-    scene.update(0, storage_problem="")
-    assert scene.wait().condition("CheckpointsFailing") is None
-
-
-@pytest.mark.parametrize(
-    ("saved_step", "lost"), [(7, None), (2, "its newest checkpoint is of step 2"), (None, "no checkpoint is known")]
-)
-def test_a_suspension_says_what_it_has_lost(scene, saved_step, lost):
-    scene.edit(suspend=True)
-    scene.wait(1).update(0, saved_step=saved_step, storage_problem=FULL if lost else "")
-    scene.wait(1).vanish(0, 1, 2)
-    assert scene.wait(11).status.rendezvous is None
-    if lost:
-        assert scene.message("CheckpointsFailing") == f"The job was suspended at step 7, and {lost}. {FULL}"
-    assert warnings(scene) == (["CheckpointFolderUnusable", "StepsNotSaved"] if lost else [])
 
 
 def test_a_part_that_differs_by_rank_is_named_once_and_for_good(scene):

@@ -17,7 +17,7 @@ from elasticjob.protocol import records
 from elasticjob.training import runner
 from elasticjob.training.errors import CannotResume, SettingsChanged
 from elasticjob.training.settings import edits
-from elasticjob.training.storage import lease
+from elasticjob.training.storage import lease, reports
 from elasticjob.training.storage.backends import Mounted
 from elasticjob.training.storage.folder import Folder
 from elasticjob.training.storage.record import Record
@@ -37,6 +37,7 @@ def _as_a_new_process(monkeypatch):
 def start(tmp_path, monkeypatch):
     """Returns the State of a new process of that job."""
     monkeypatch.setenv("ELASTICJOB_REPORTS", str(tmp_path / "worker"))
+    monkeypatch.setattr(reports, "_notices", {})
 
     def begin(job, rate=1.0, place=tmp_path / "saved", **options):
         monkeypatch.setenv("ELASTICJOB_RUN_ID", f"{job}-run")
