@@ -166,8 +166,8 @@ def test_a_resizable_job_does_not_resume_with_a_rate_that_was_edited_in_a_suspen
         job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
         copy.write_text(source.replace("0.02,", "0.04,"))
         job.edit(suspend=False)
-        job.until(lambda: job.status.get("completionTime"), "the job's end", PATIENCE)
-        assert (cause in job.condition("Failed")["message"], job.status["resizeMode"]) == (True, "SameRun")
+        assert cause in job.until_condition("SettingsChanged", timeout=PATIENCE)["message"]
+        assert (job.condition("Failed"), job.status["resizeMode"]) == ({}, "SameRun")
 
 
 def test_ranks_that_each_prepare_a_part_of_the_data_all_load_once_before_the_job_shrinks(tmp_path):

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from elasticjob.training.errors import CannotResume
+from elasticjob.training.errors import CannotResume, SettingsChanged
 from elasticjob.training.model_state import digests, generators, sharding
 from elasticjob.training.settings.edits import edited_part
 from elasticjob.training.storage import archives
@@ -166,7 +166,7 @@ def recognize(request: Request, trainings: Sequence[Origin]) -> int:
             return index
     if likely and (name := changed[likely[-1]]):
         if request.call_site and edited_part(request.program, records[likely[-1]].get("program", {})):
-            raise CannotResume(
+            raise SettingsChanged(
                 f"The job can't resume after this edit: {name} has changed. Take that back, or create a new job."
             )
         log.warning("This call is a new training, because %s has changed.", name)
