@@ -141,8 +141,8 @@ def test_what_release_0_1_has_stored_at_a_suspension_opens_whole(run, framework)
     assert first_steps(job) == [7]
 
 
-@pytest.mark.parametrize("features", ["never_saves tied", "lightning gathers_to_save"])
-def test_a_last_step_that_one_rank_cannot_save_neither_hangs_nor_holds_the_job(run, features):
+@pytest.mark.parametrize("features", ["never_saves", "never_saves tied", "lightning gathers_to_save"])
+def test_rank_0_saving_the_last_step_or_failing_to_does_not_disturb_the_job(run, features):
     with run(features, nodes=2, pace=0) as job:
         pass
     assert (job.total_steps(), job.status["resizeMode"]) == (48, "SameRun")

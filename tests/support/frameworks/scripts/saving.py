@@ -23,9 +23,8 @@ class Net(torch.nn.Module):
         self.register_buffer(
             "ballast", torch.zeros(1 if "small" in features else int(os.environ.get("BALLAST", 1 << 18)))
         )
-
         if "tied" in features:  # safetensors refuses to save that
-            self.register_buffer("same", self.ballast)
+            self.same = self.line
 
     def forward(self, x, labels):
         loss = (self.line(x).squeeze(1) - labels).square().mean()

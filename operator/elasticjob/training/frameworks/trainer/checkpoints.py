@@ -19,7 +19,7 @@ from elasticjob.training.frameworks import call_site
 from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.origin import fingerprint
-from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.recorded import Training
 from elasticjob.training.frameworks.trainer.loop import Loop
 from elasticjob.training.groups import messages
@@ -111,7 +111,12 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         self._trainer.state = self._loop.state
         path = Path(self.output if is_last else self._folder_of_our_own(step), f"checkpoint-{step}").absolute()
         self.make_room(path)
-        with replaced(PartialState(), **_ALONE), replaced(AcceleratorState(), **_ALONE):
+        with (
+            replaced(PartialState(), **_ALONE),
+            replaced(AcceleratorState(), **_ALONE),
+            # It would reset this rank's count to an int, which Trainer then gathers with the others' floats.
+            replaced(self._trainer, store_flos=do_nothing),
+        ):
             try:
                 self._write_into(str(path.parent), step, is_pending=True)
             except BaseException as error:
