@@ -1,5 +1,7 @@
 """The troubleshooting page, written from the advice that `kubectl elasticjob status` gives."""
 
+from textwrap import fill
+
 from elasticjob.cli import advice
 
 _PAGE = """\
@@ -55,7 +57,8 @@ not make a job `Stalled`.
 | `Resizable` | A Trainer or Lightning job gives the same run at any size. It is False while the job is held |
 | `Suspended` | `spec.suspend` is set |
 | `Succeeded`, `Failed` | The job has ended, for good. They are absent until then |
-| `CheckpointsFailing` | The library's checkpoints can't be relied on. This and the next three are absent unless true |
+| `CheckpointsFailing` | The job's checkpoints can't be relied on. This and the next four are absent unless true |
+| `SettingsChanged` | The script has [other settings](checkpoints.md) than its checkpoint, so the job waits |
 | `StateDiffers` | A part of the library's `State` differs between ranks. A forced change of nodes then fails the job |
 | `PodsOutdated` | Some pods have less time to leave than `checkpointGraceSeconds` now gives |
 | `AgentOutdated` | The job's agents speak another protocol, so it is not resized. The message says what to do |
@@ -66,4 +69,4 @@ not make a job `Stalled`.
 
 def page() -> str:
     rows = (f"| {', '.join(f'`{name}`' for name in reasons)} | {text} |" for reasons, text in advice.ADVICE.items())
-    return _PAGE.format(reasons="\n".join(rows), other=advice.ANY_OTHER, no_operator=advice.NO_OPERATOR)
+    return _PAGE.format(reasons="\n".join(rows), other=advice.ANY_OTHER, no_operator=fill(advice.NO_OPERATOR, 120))
