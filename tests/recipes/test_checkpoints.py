@@ -26,8 +26,8 @@ def run(tmp_path_factory):
         return torch.load(folder / "disk/out/final.pt")
 
     @contextmanager
-    def run(features, nodes=1, has_volume=True, orders=(), pace=0.4, **spec):
-        """Yields the job. Afterwards it must succeed with no failure, and leave stock torchrun's model."""
+    def run(features, nodes=1, has_volume=True, orders=(), pace=0.4, fails=False, **spec):
+        """Yields the job. Afterwards it must succeed with stock torchrun's model, unless it `fails`."""
         variables = observed(folder := tmp_path_factory.mktemp("job"))
         (folder / "disk").mkdir()
         for name, text in {"pace": str(pace), **dict.fromkeys(orders, "")}.items():
@@ -40,6 +40,8 @@ def run(tmp_path_factory):
             yield job
             job.order("pace", "0")
             job.until(lambda: job.status.get("completionTime"), "the job's end", PATIENCE)
+            if fails:
+                return
             assert (job.status["state"], job.status["failures"]) == ("Succeeded", 0), job.explain()
         (final,) = folder.glob("disk/*/final.pt" if has_volume else "bucket/final.pt")
         expected = stocks_model(tuple(word for word in OF_THE_RUN if word in features), nodes)
@@ -205,6 +207,28 @@ def test_without_a_volume_a_job_loses_all_nodes_and_then_rank_0_and_leaves_its_m
         job.kill_pod(job.members()[0])
     assert not any(map(job.events, ("CheckpointDamaged", "StartedOver", "CheckpointFolderUnusable")))
     assert not list((job.folder / "disk").iterdir())
+
+
+def lose_rank_0_before_its_last_uploads(job):
+    until_saved(job, 4)
+    aside = (bucket := job.folder / "bucket").rename(job.folder / "aside")
+    bucket.symlink_to("nowhere")
+    until(job, lambda: job.total_steps() == 48 and job.condition("CheckpointsFailing"), "the last step")
+    job.kill_pod(job.members()[0])
+    bucket.unlink()
+    bucket.symlink_to(aside)
+
+
+def test_a_checkpoint_of_the_last_step_that_is_lost_before_its_upload_is_written_again(run):
+    with run("lightning one_name", nodes=2, has_volume=False) as job:
+        lose_rank_0_before_its_last_uploads(job)
+    assert torch.load(job.folder / "bucket/only.ckpt", weights_only=False)["global_step"] == 24
+
+
+def test_an_older_file_of_the_same_name_does_not_pass_for_a_lost_best_checkpoint(run):
+    with run("lightning one_name ends_unsaved", nodes=2, has_volume=False, fails=True) as job:
+        lose_rank_0_before_its_last_uploads(job)
+    assert "only.ckpt of step 20, was lost" in job.condition("Failed").get("message", ""), job.explain()
 
 
 @pytest.fixture(scope="module")

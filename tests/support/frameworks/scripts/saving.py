@@ -95,11 +95,8 @@ def with_lightning():
             return torch.optim.Adam(self.parameters(), RATE, eps=1e-3)
 
     saving = {"filename": "only", "enable_version_counter": False} if "one_name" in features else {"save_top_k": -1}
-    callbacks = [
-        lightning.pytorch.callbacks.ModelCheckpoint(
-            OUT, every_n_train_steps=SAVE_STEPS + ("gathers_to_save" in features), **saving
-        )
-    ]
+    every = SAVE_STEPS + bool(features & {"gathers_to_save", "ends_unsaved"})
+    callbacks = [lightning.pytorch.callbacks.ModelCheckpoint(OUT, every_n_train_steps=every, **saving)]
     nodes = {"accelerator": "cpu", "strategy": "ddp", "devices": 1, "num_nodes": int(os.environ["WORLD_SIZE"])}
     trainer = lightning.Trainer(**nodes, max_steps=STEPS, callbacks=callbacks, default_root_dir=OUT)
     trainer.fit(module := Module(), torch.utils.data.DataLoader(rows, batch_size=2))

@@ -145,6 +145,7 @@ class _Training:
         except BaseException:
             trainer.strategy.model = trainer.lightning_module  # the teardown would ask a DDP that has no group
             raise
+        self._checkpoints.replace_lost_files()
         fit.on_run_end()
 
     def _set_up(self) -> None:

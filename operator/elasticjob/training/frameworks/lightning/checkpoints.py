@@ -2,6 +2,8 @@
 
 import functools
 import os
+import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,8 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from elasticjob.protocol.environment import ROUND_VARIABLE
 from elasticjob.training import callers
-from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.errors import CannotResume, UnsupportedScript
 from elasticjob.training.frameworks import call_site, ranks
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.lightning import results
@@ -41,12 +44,33 @@ class LightningCheckpoints(FrameworkCheckpoints):
     def save_together(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Replaces the strategy's `save_checkpoint`, and adds the loop's state to the checkpoint."""
         self.saves += 1
+        written = self._loop.written | {str(filepath): (self._trainer.global_step, os.environ.get(ROUND_VARIABLE, ""))}
+        named = _named(self._trainer, "best_model_path") + _named(self._trainer, "last_model_path")
+        self._loop.written = {path: when for path, when in written.items() if path in named}
         if self._trainer.is_global_zero or self.is_sharded:
             self._save(checkpoint, self.committed_loop(), Path(filepath))
 
     def save_before_restart(self, step: int) -> None:
         checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(False)
         self._save(checkpoint, self._loop.state_dict(), self._own_file(step))
+
+    def replace_lost_files(self) -> None:
+        """Restores the best and the last checkpoints that were lost with their node before they were uploaded.
+
+        That is possible only for the last step, so it raises for an earlier best one. The job would otherwise succeed
+        without it, or with an older file of the same name.
+        """
+        if not (self.bucket and self._trainer.is_global_zero) or self.is_sharded:
+            return
+        for name, (step, written_in) in self._loop.written.items():
+            path = Path(name)
+            if written_in == os.environ.get(ROUND_VARIABLE, "") or (path.exists() and _step_of(path) >= step):
+                continue
+            if step == self._trainer.global_step and (record := self._record_of(step)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.location_of(record.path), path)
+            elif name in _named(self._trainer, "best_model_path"):
+                raise CannotResume(f"The best checkpoint, {path} of step {step}, was lost before it was uploaded.")
 
     @contextmanager
     def replacing_this_steps_files(self) -> Iterator[None]:
@@ -142,9 +166,6 @@ def training_of(trainer: Any, model: Any) -> Training:
     """Describes the Trainer's next call of `fit()`."""
     length = f"{trainer.max_steps} steps, {trainer.max_epochs or -1} epochs"  # as `fit` fills it in
 
-    def best() -> list[str | None]:
-        return [getattr(callback, "best_model_path", None) for callback in trainer.checkpoint_callbacks]
-
     def more_outputs() -> list[str]:
         """Leaves out a root that is only the working directory, unless the checkpoints are in that."""
         root = Path(trainer.default_root_dir).absolute()
@@ -156,10 +177,19 @@ def training_of(trainer: Any, model: Any) -> Training:
     declared["the seed"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
     known = values.varying(values.of_values(declared))
     known["accumulate_grad_batches"] = values.Setting(trainer.accumulate_grad_batches)
+    best = functools.partial(_named, trainer, "best_model_path")
     site = call_site.describe(hparams=getattr(model, "_hparams", None))
     return Training(
         site, length, fingerprint(model), lambda: model, best, lambda: _settings_of(trainer) | known, more_outputs
     )
+
+
+def _named(trainer: Any, attribute: str) -> list[str | None]:
+    return [getattr(callback, attribute, None) for callback in trainer.checkpoint_callbacks]
+
+
+def _step_of(path: Path) -> int:
+    return int(_read(path, mmap=True).get("global_step", sys.maxsize))  # a callback may have stripped it
 
 
 def _settings_of(trainer: Any) -> values.Settings:

@@ -42,6 +42,7 @@ class Loop:
         self.epoch_has_begun = False
         self.batch_is_ending = False  # its checkpoints and its validation are still to come
         self.epoch_is_ending = False  # the script's hooks have seen its end, and checkpoints are still to come
+        self.written: dict[str, tuple[int, str]] = {}  # the step and the round of each best and each last checkpoint
         epochs = self._epochs = trainer.fit_loop.epoch_loop
         progresses = (epochs.batch_progress, epochs.scheduler_progress, epochs.automatic_optimization.optim_progress)
         every = (trainer.fit_loop.epoch_progress, *progresses, epochs.val_loop.batch_progress)
@@ -60,6 +61,7 @@ class Loop:
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "numbers": self.script.attributes.changes(),
             "switches": self.script.switches.read(),
+            "written": dict(self.written),
             "paths": {
                 key: {name: getattr(callback, name) for name in _PATHS}
                 for key, callback in self._stateful.items()
@@ -76,6 +78,7 @@ class Loop:
         self._epochs._batches_that_stepped = saved["batches_that_stepped"]
         trainer.accumulate_grad_batches, self._loader.seed = saved["accumulation"], saved["seed"]
         trainer._logger_connector._callback_metrics = dict(saved["metrics"])
+        self.written = dict(saved.get("written", {}))  # release 0.1 has not stored it
         self.script.switches.restore(saved["switches"])
         self.script.attributes.restore(saved["numbers"])
         for key, owner in self._stateful.items():
