@@ -226,7 +226,9 @@ def test_a_checkpoint_of_the_last_step_that_is_lost_before_its_upload_is_written
 
 
 def test_an_older_file_of_the_same_name_does_not_pass_for_a_lost_best_checkpoint(run):
-    with run("lightning one_name ends_unsaved", nodes=2, has_volume=False, fails=True) as job:
+    with run(
+        "lightning one_name ends_unsaved", nodes=2, has_volume=False, fails=True, failurePolicy={"backoffLimit": 1}
+    ) as job:
         lose_rank_0_before_its_last_uploads(job)
     assert "only.ckpt of step 20, was lost" in job.condition("Failed").get("message", ""), job.explain()
 
