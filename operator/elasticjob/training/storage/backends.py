@@ -14,6 +14,7 @@ from elasticjob.training.errors import Torn
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*:/")  # pathlib leaves only one of its slashes
 _PASSWORD = re.compile(r"(?<=://)[^/]*@")
+_PART_BYTES, _MOST_PARTS = 8 << 20, 10_000
 _RACE_SECONDS = 0.1
 _COPY_BYTES = 16 << 20
 
@@ -190,11 +191,13 @@ class Remote(Storage):
             yield file
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[IO[bytes]]:
+    def writing(self, name: str, size: int | None = None) -> Iterator[IO[bytes]]:
+        """Given the file's size, it sends small parts. A driver holds the GIL as it copies one, which slows a step."""
+        block_size = None if size is None else part_size(size)
         with self._at(name) as path:
             if self._files.exists(self._bucket):  # or the driver would create the bucket
                 self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
-            file = self._files.open(path, "wb", autocommit=False)
+            file = self._files.open(path, "wb", block_size=block_size, autocommit=False)
             try:
                 with file:
                     yield file
@@ -258,6 +261,11 @@ class Remote(Storage):
             raise
         except Exception as error:  # each driver has classes of its own
             raise OSError(f"{type(error).__name__}: {error}") from error
+
+
+def part_size(size: int) -> int:
+    """Returns the smallest multiple of 8 MiB that cuts a file into fewer parts than S3 allows."""
+    return _PART_BYTES * (size // (_PART_BYTES * _MOST_PARTS) + 1)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ class Uploads:
 
     def __init__(self, remote: Remote, when_whole: Callable[[Record], None]) -> None:
         self.health, self._folder, self._when_whole = Health(remote), Folder(remote, ""), when_whole
-        self._lock = threading.Lock()
+        self._remote, self._lock = remote, threading.Lock()
         self._waiting: dict[str, Upload] = {}  # by owner
         self._deferred: Upload | None = None
         self.is_busy = False
@@ -171,7 +171,7 @@ class Uploads:
     def _upload_part(self, name: str, files: Files, opened: dict[str, IO[bytes]]) -> Files:
         sent = {}
         for inner, file in files.items():
-            with self._folder.backend.writing(join(name, inner)) as target:
+            with self._remote.writing(join(name, inner), file.size) as target:
                 sent[inner] = file._replace(checksum=copy(opened[inner], target).checksum)
             if not _is_unchanged(opened[inner], file):
                 raise Torn(f"{inner} has changed")

@@ -10,7 +10,7 @@ import pytest
 from elasticjob.agent.outputs import files_to_upload
 from elasticjob.training.errors import Torn
 from elasticjob.training.storage import uploads as module
-from elasticjob.training.storage.backends import Mounted, Remote
+from elasticjob.training.storage.backends import Mounted, Remote, part_size
 from elasticjob.training.storage.uploads import Upload, Uploads
 
 
@@ -116,6 +116,12 @@ def test_an_upload_that_fails_shows_and_is_tried_again(node, monkeypatch):
     node.upload(4, "last")
     assert (problems[0].startswith("Can't write to file://"), problems[-1]) == (True, "")
     assert node.after_its_loss() == {"last": "l"}
+
+
+@pytest.mark.parametrize(("gibibytes", "mebibytes"), [(0, 8), (78, 8), (79, 16), (1000, 104)])
+def test_parts_are_small_but_never_more_than_s3_allows(gibibytes, mebibytes):
+    assert part_size(gibibytes << 30) == mebibytes << 20
+    assert (gibibytes << 10) / mebibytes <= 10_000
 
 
 def test_of_the_working_directory_only_what_the_job_has_written_or_downloaded_is_uploaded(tmp_path, monkeypatch):
