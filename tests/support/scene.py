@@ -105,6 +105,9 @@ class Scene:
         found = self.status.condition(kind)
         return found and (found.status, found.reason)
 
+    def warnings(self):
+        return [event.reason for event in self.events if event.warning]
+
     def message(self, kind):
         return self.status.condition(kind).message
 

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from elasticjob.protocol.environment import ROUND_VARIABLE
 from elasticjob.training.errors import Torn
 from elasticjob.training.frameworks import hidden
 from elasticjob.training.frameworks.origin import Origin
-from elasticjob.training.frameworks.ranks import Highest, is_first_on_its_node, rank, waiting_for_all
+from elasticjob.training.frameworks.ranks import Highest, current_round, is_first_on_its_node, rank, waiting_for_all
 from elasticjob.training.storage import reports
 from elasticjob.training.storage.backends import Files, Remote
 from elasticjob.training.storage.folder import Folder, step_of
@@ -49,7 +48,9 @@ class Bucket:
         parts = {self._path(name): files for name, files in record.parts.items()}
         fields = {"names": list(record.parts), "fields": record.fields, "origin": self._origin.export()}
         nodes, best = int(os.environ["GROUP_WORLD_SIZE"]) if is_in_parts else 1, self._written(record.fields["needs"])
-        self._uploads.submit(Upload(record.step, parts, 0, nodes, _round(), best, fields, is_contested), is_deferred)
+        self._uploads.submit(
+            Upload(record.step, parts, 0, nodes, current_round(), best, fields, is_contested), is_deferred
+        )
 
     def upload_best(self, step: int, best: Iterable[str]) -> None:
         """Starts to upload those of the best checkpoints that no whole one has taken along, as with weights alone."""
@@ -59,8 +60,8 @@ class Bucket:
     def upload_other_parts(self, step: int, names: Sequence[str], best: Iterable[str], is_deferred: bool) -> None:
         """Starts to upload this node's files of a checkpoint. There are none if it shares the first node's folder."""
         node, nodes = (int(os.environ[f"GROUP_{name}"]) for name in ("RANK", "WORLD_SIZE"))
-        upload = Upload(step, {}, node, nodes, _round())
-        if not any(record.fields.get("round") == _round() for record in self._folder.records(step)):
+        upload = Upload(step, {}, node, nodes, current_round())
+        if not any(record.fields.get("round") == current_round() for record in self._folder.records(step)):
             upload.parts.update({self._path(name): self._disk.files(name) for name in names})
             upload.best.update({path: self._disk.files(path) for path in best})
             for name in self._disk.listing():  # the first node prunes only what it sees
@@ -89,7 +90,7 @@ class Bucket:
 
     def finish(self, outputs: Iterable[str], best: Sequence[str], highest: Highest) -> None:
         """Waits for the uploads, downloads the best checkpoints, and tells the agent what the script may yet write."""
-        marker = f"first-node-{_round()}"
+        marker = f"first-node-{current_round()}"
         if rank() == 0:
             self.upload_best(next((record.step for record in self._folder.records()), 0), best)
             self._disk.create(marker)
@@ -133,7 +134,3 @@ class Bucket:
 
     def _path(self, name: str) -> str:
         return str(Path(self._disk.location, name))
-
-
-def _round() -> str:
-    return os.environ.get(ROUND_VARIABLE, "")

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from elasticjob.protocol.environment import ROUND_VARIABLE
 from elasticjob.training.groups import messages
 
 _POLL_SECONDS = 0.2
@@ -45,6 +46,11 @@ def waiting_for_all(work: Callable[[], Result], highest: Highest) -> Result:
             return outcome.result()
         if highest(not is_done) == [0]:
             return outcome.result()
+
+
+def current_round() -> str:
+    """Returns the number of this process's round, as records store it."""
+    return os.environ.get(ROUND_VARIABLE, "")
 
 
 def rank() -> int:

@@ -19,13 +19,13 @@ from typing import NamedTuple
 
 from torch import nn
 
-from elasticjob.protocol.environment import CHECKPOINT_URL_VARIABLE, ROUND_VARIABLE
+from elasticjob.protocol.environment import CHECKPOINT_URL_VARIABLE
 from elasticjob.training.errors import Torn
 from elasticjob.training.frameworks import hidden
 from elasticjob.training.frameworks.bucket import Bucket
 from elasticjob.training.frameworks.call_site import CallSite
 from elasticjob.training.frameworks.origin import SHARDED, Origin, Request, cannot_resume, fingerprint, modified
-from elasticjob.training.frameworks.ranks import Highest, alone, is_first_on_its_node, rank
+from elasticjob.training.frameworks.ranks import Highest, alone, current_round, is_first_on_its_node, rank
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.settings.values import Settings
 from elasticjob.training.storage import reports
@@ -133,7 +133,7 @@ class RecordedCheckpoints(Checkpoints):
         self._written = step, [path.removeprefix(f"{self._location}/") for path in paths]
         if fields is not None:
             needs = {best: modified(best) for best in self._best()}
-            fields = fields | self._fields() | {"needs": needs, "round": os.environ.get(ROUND_VARIABLE, "")}
+            fields = fields | self._fields() | {"needs": needs, "round": current_round()}
             with self.health.noting_failure():
                 self._add(step, self._written[1], fields)
                 self.folder.prune(step, self._keep)

@@ -13,14 +13,10 @@ def scene():
     return ManagedScene(library=True).train(0, 1, 2)
 
 
-def warnings(scene):
-    return [event.reason for event in scene.events if event.warning]
-
-
 def test_a_folder_that_cannot_be_used_gets_a_condition_and_one_event_until_it_is_mended(scene):
     scene.update(0, storage_problem=FULL)
     assert scene.wait(30).condition("CheckpointsFailing") == ("True", "CheckpointFolderUnusable")
-    assert (FULL in scene.message("CheckpointsFailing"), warnings(scene)) == (True, ["CheckpointFolderUnusable"])
+    assert (FULL in scene.message("CheckpointsFailing"), scene.warnings()) == (True, ["CheckpointFolderUnusable"])
     scene.update(0, storage_problem="")
     assert scene.wait().condition("CheckpointsFailing") is None
 
@@ -35,7 +31,7 @@ def test_a_suspension_says_what_it_has_lost(scene, saved_step, lost):
     assert scene.wait(11).status.rendezvous is None
     if lost:
         assert scene.message("CheckpointsFailing") == f"The job was suspended at step 7, and {lost}. {FULL}"
-    assert warnings(scene) == (["CheckpointFolderUnusable", "StepsNotSaved"] if lost else [])
+    assert scene.warnings() == (["CheckpointFolderUnusable", "StepsNotSaved"] if lost else [])
 
 
 def test_the_newest_checkpoint_outlasts_etcd_and_its_folder_goes_out_with_the_next_order(scene):
@@ -52,12 +48,12 @@ def test_the_newest_checkpoint_outlasts_etcd_and_its_folder_goes_out_with_the_ne
 @pytest.mark.parametrize(("kind", "reason"), [("damaged", "CheckpointDamaged"), ("foreign", "ResumedFromOtherJob")])
 def test_a_notice_gives_one_event(scene, kind, reason):
     scene.write(records.NOTICE, records.Notice(1, kind, "As the\nworker says."))
-    assert (warnings(scene.wait(1).wait(1)), scene.status.history[-1].notice) == ([reason], "As the worker says.")
+    assert (scene.wait(1).wait(1).warnings(), scene.status.history[-1].notice) == ([reason], "As the worker says.")
 
 
 def test_a_job_in_place_that_goes_back_to_step_0_says_so(scene):
     scene.write(records.PROGRESS, records.Progress(1, 1, in_place=True, lost=7, resumed_from=0))
-    assert warnings(scene.wait(1).wait(1)) == ["StartedOver"]
+    assert scene.wait(1).wait(1).warnings() == ["StartedOver"]
 
 
 @pytest.mark.parametrize("has_trained", [True, False])

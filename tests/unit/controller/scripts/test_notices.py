@@ -11,17 +11,13 @@ def scene():
     return ManagedScene(library=True).train(0, 1, 2)
 
 
-def warnings(scene):
-    return [event.reason for event in scene.events if event.warning]
-
-
 def test_a_part_that_differs_by_rank_is_named_once_and_for_good(scene):
     for worker in (0, 1):
         scene.update(worker, differing_parts=("state.reader",))
         scene.wait()
     scene.vanish(0, 1)
     assert "state.reader" in scene.wait(30).message("StateDiffers")
-    assert warnings(scene).count("PartsDifferByRank") == 1
+    assert scene.warnings().count("PartsDifferByRank") == 1
 
 
 @pytest.mark.parametrize(
@@ -33,7 +29,7 @@ def test_a_frameworks_script_is_warned_of_when_a_restart_changes_its_size(policy
     scene.write(records.PROGRESS, records.Progress(1, 5, framework=framework))
     scene.wait(1).report(0, "failed", 1, "ValueError")
     assert (scene.wait(20).status.round, scene.status.framework) == (2, framework or None)
-    assert (scene.status.resized_by, "ResizedByRestart" in warnings(scene)) == ("Restart", False)
+    assert (scene.status.resized_by, "ResizedByRestart" in scene.warnings()) == ("Restart", False)
     scene.edit(replicas=2)
     found = [event.message for event in scene.wait(20).events if event.reason == "ResizedByRestart"]
     assert ["2 nodes after 3" in message and "Auto" in message for message in found] == [True] * is_warned

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elasticjob.protocol.environment import ROUND_VARIABLE
 from elasticjob.training import callers
 from elasticjob.training.errors import CannotResume, UnsupportedScript
 from elasticjob.training.frameworks import call_site, ranks
@@ -44,7 +43,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
     def save_together(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Replaces the strategy's `save_checkpoint`, and adds the loop's state to the checkpoint."""
         self.saves += 1
-        written = self._loop.written | {str(filepath): (self._trainer.global_step, os.environ.get(ROUND_VARIABLE, ""))}
+        written = self._loop.written | {str(filepath): (self._trainer.global_step, ranks.current_round())}
         named = _named(self._trainer, "best_model_path") + _named(self._trainer, "last_model_path")
         self._loop.written = {path: when for path, when in written.items() if path in named}
         if self._trainer.is_global_zero or self.is_sharded:
@@ -64,7 +63,7 @@ class LightningCheckpoints(FrameworkCheckpoints):
             return
         for name, (step, written_in) in self._loop.written.items():
             path = Path(name)
-            if written_in == os.environ.get(ROUND_VARIABLE, "") or (path.exists() and _step_of(path) >= step):
+            if written_in == ranks.current_round() or (path.exists() and _step_of(path) >= step):
                 continue
             if step == self._trainer.global_step and (record := self._record_of(step)):
                 path.parent.mkdir(parents=True, exist_ok=True)
