@@ -158,7 +158,8 @@ defaults = {
     "log_every_n_steps": 1,
 }
 if kind := settings.pop("fsdp", None):
-    defaults |= {"strategy": FSDP(state_dict_type=kind), "gradient_clip_algorithm": "value"}
+    strategy = FSDP if DEVICE == "cpu" else pl.strategies.FSDPStrategy
+    defaults |= {"strategy": strategy(state_dict_type=kind), "gradient_clip_algorithm": "value"}
 trainer, module, data = pl.Trainer(callbacks=callbacks, **defaults | settings), Module(), Data()
 if "evaluates_first" in features:
     note("baseline", 0, trainer.validate(module, data, verbose=False)[0]["eval_loss"])
