@@ -64,6 +64,43 @@ def test_a_job_that_starts_small_grows_and_loses_rank_0_is_the_run_of_the_full_s
     assert not any(entry.get("stepsLost") for entry in job.status["history"])
 
 
+WITH_TENSORS = {
+    "a reference model": [TRAINER, "reference", "dropout", "weighted"],
+    "an average in checkpoint hooks": [LIGHTNING, "average", "keeps", "dropout", "weighted"],
+}
+
+
+@pytest.mark.parametrize("command", WITH_TENSORS.values(), ids=WITH_TENSORS)
+def test_tensors_that_hooks_change_reach_a_newcomer_and_outlast_a_suspension(tmp_path, command):
+    with job_beside_stock(tmp_path, command, replicas=1) as job:
+        until_step(job, 8, nodes=1, mode="SameRun")
+        job.order("pace", "2")
+        job.edit(replicas=2)
+        first, _ = until_step(job, 9, nodes=2, mode="SameRun")
+        job.order("pace", "0.3")
+        job.make_room_for(1)
+        job.kill_pod(first)
+        until_step(job, 22, nodes=1, mode="SameRun")
+        job.edit(suspend=True)
+        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
+        job.edit(suspend=False)
+    assert (job.status["resizeMode"], any(e.get("stepsLost") for e in job.status["history"])) == ("SameRun", False)
+
+
+@pytest.mark.parametrize("command", WITH_TENSORS.values(), ids=WITH_TENSORS)
+def test_a_job_that_is_held_within_an_epoch_keeps_its_order_its_dropout_and_its_tensors(tmp_path, command):
+    with job_beside_stock(tmp_path, [*command, "draws_late"], pace=0, replicas=1) as job:
+        assert "A hook draws" in job.until_condition("Resizable", status="False", timeout=PATIENCE)["message"]
+    assert job.status["history"][-1]["stepsLost"] < 5
+
+
+def test_a_script_that_seeds_by_rank_takes_its_first_step_at_the_full_size(tmp_path):
+    with job_beside_stock(tmp_path, [LIGHTNING, "dropout", "seeds_by_rank"], replicas=1) as job:
+        found = job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)
+        assert "seeds each rank differently while it loads, at odd_lightning.py" in found["message"]
+        until_step(job, 2, nodes=1, mode="SameRun")
+
+
 def test_a_trainer_with_its_own_optimizer_has_stocks_schedule_with_no_change_of_nodes(tmp_path):
     with job_beside_stock(tmp_path, [TRAINER], pace=0, minNodes=2) as job:
         job.until_condition("Succeeded", timeout=PATIENCE)
@@ -83,21 +120,20 @@ def test_lightnings_progress_bar_with_dropout_and_a_synced_metric_needs_no_secon
 HELD = {
     "a sampler with a generator of its own": (
         [TRAINER, "weighted", "dropout", "hooks", "collator"],
-        "the sampler WeightedRandomSampler",
+        "changes Collator.count",
     ),
     "a collator that counts in a worker": ([TRAINER, "collator", "workers", "dropout"], "changes Collator.count"),
     "a collator that counts a stream": ([TRAINER, "collator", "stream", "dropout"], "changes Collator.count"),
     "a stream that Lightning reads ahead": ([LIGHTNING, "collator", "stream", "dropout"], "an iterable dataset"),
     "a loss that gathers": ([TRAINER, "negatives"], "has a collective, at odd_trainer.py"),
-    "a reference model": ([TRAINER, "reference"], "Training changes reference.0.weight"),
+    "a reference model": ([TRAINER, "reference", "negatives"], "has a collective"),
     "a sampler that draws globally": (
         [LIGHTNING, "weighted", "dropout", "hooks", "collator"],
-        "the sampler DistributedSamplerWrapper",
+        "changes Collator.count",
     ),
-    "an average, saved by epoch": ([LIGHTNING, "average", "by_epoch"], "Training changes Module.average"),
-    "an average, saved by step": ([LIGHTNING, "average"], "Training changes Module.average"),
-    "an average in checkpoint hooks": ([LIGHTNING, "average", "keeps"], "Training changes Keeper.average"),
-    "manual optimization": ([LIGHTNING, "manual"], "With manual optimization"),
+    "an average, saved by epoch": ([LIGHTNING, "average", "by_epoch", "manual"], "With manual optimization"),
+    "an average, saved by step": ([LIGHTNING, "average", "manual"], "With manual optimization"),
+    "an average in checkpoint hooks": ([LIGHTNING, "average", "keeps", "collator"], "changes Collator.count"),
 }
 
 

@@ -17,7 +17,11 @@ FRAMEWORKS = frozenset(
 # A call made from inside these modules counts as the framework's, whoever has called them.
 _INTERNAL = (
     *("torch.nn.", "torch.autograd", "torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._"),
-    *("torch.distributed.device_mesh", "transformers.trainer", "torchmetrics", "elasticjob.training.frameworks.passes"),
+    *(
+        "torch.distributed.device_mesh",
+        "transformers.trainer",
+        "torchmetrics",
+    ),
 )
 _APPLIES_FUNCTIONS = "torch.autograd.function"  # which `torch.distributed.nn` and Lightning's `all_gather` go through
 _LOGGING = ("log", "log_dict")

@@ -12,7 +12,7 @@ from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.steps import StepTracker
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync.comparison import Comparison
-from elasticjob.training.sync.randomness import Randomness
+from elasticjob.training.sync.randomness import Randomness, RngStates
 
 Result = TypeVar("Result")
 
@@ -39,10 +39,11 @@ class Commits:
         checkpoints: Checkpoints | None,
         comparison: Comparison,
         listener: Listener,
+        rng_states: Callable[[Replica], RngStates] = Randomness,
     ) -> None:
         self._replica, self._steps, self._shards = replica, steps, shards
         self._checkpoints = checkpoints if dist.get_rank() == 0 else None  # for a state that is not sharded
-        self._comparison, self._randomness, self._listener = comparison, Randomness(replica), listener
+        self._comparison, self._randomness, self._listener = comparison, rng_states(replica), listener
         self._exchange, self._has_exchanged = listener.exchange, False  # since the last commit
         self._cursors: Message | None = None
         self.may_attach = True  # until the first step

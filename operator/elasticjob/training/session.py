@@ -33,6 +33,7 @@ from elasticjob.training.steps import StepTracker
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync import handover
 from elasticjob.training.sync.comparison import Comparison, StateDiffers
+from elasticjob.training.sync.randomness import Randomness, RngStates
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Session:
         self._periodic = self._checkpoints if self._checkpoints and self._checkpoints.is_periodic else None
         self._framework = framework
         self.before_handover: Callable[[], None] = lambda: None  # called in each round, once its group is formed
+        self.rng_states: Callable[[Replica], RngStates] = Randomness
         self._steps = StepTracker(self._replica, None)
         self._shards = ShardManager(replica, checkpoints)
         self._commits: Commits | None = None
@@ -254,7 +256,9 @@ class Session:
         comparison = Comparison(self._replica, at_each_commit=not self._framework, others=self._stray_scales)
         self._exchange = Exchange(wants_stop)
         listener = Listener(after_commit, self._report_state, self._exchange)
-        self._commits = Commits(self._replica, self._steps, self._shards, self._periodic, comparison, listener)
+        self._commits = Commits(
+            self._replica, self._steps, self._shards, self._periodic, comparison, listener, self.rng_states
+        )
         result = self._commits.train(function)
         self._finish_together()
         self._shards.close()

@@ -83,11 +83,8 @@ def assert_same_run(folder, stock, tolerance=1e-5, has_spare_passes=False):
     facts, expected = ours.facts(), theirs.facts()
     assert sorted(facts) == sorted(expected)
     for key, versions in facts.items():
-        assert all(details == pytest.approx(expected[key][0], abs=20 * tolerance) for details in versions), (
-            key,
-            versions,
-            expected[key],
-        )
+        for one, other in ((versions, expected[key]), (expected[key], versions)):  # a step may be evaluated twice
+            assert all(pytest.approx(details, abs=20 * tolerance) in other for details in one), (key, one, other)
     for notes in ours.by_process:
         counts = Counter(note[0] for note in notes)
         if counts.keys() != {"imported"}:  # a first start below the full size ends before it trains

@@ -23,6 +23,12 @@ def broadcast_buffers(ddp: DistributedDataParallel) -> None:
     ddp._sync_buffers()
 
 
+def rebuild_buckets(ddp: DistributedDataParallel) -> None:
+    """Does now what the forward pass after the first reduction would do. That has a collective."""
+    if ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+
+
 def release(ddp: DistributedDataParallel) -> None:
     """Detaches a DDP from its group. It would otherwise keep reducing there, and keep the group's threads alive."""
     if hasattr(ddp, "reducer"):

@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 
 
+def multiply_each(tensors: list[Tensor], factor: float) -> None:
+    """Multiplies the tensors in place, with a few kernels for them all."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies many tensors, with one kernel on a GPU."""
     torch._foreach_copy_(list(targets), list(sources))

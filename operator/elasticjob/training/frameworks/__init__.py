@@ -1,8 +1,8 @@
 """Runs a framework's own training loop under the library, so that it can be resized. It runs in the worker's process.
 
 A job must give the run that its script would give at the full size. The ranks of that run are the *virtual ranks*.
-`loading` shows the script the full size during its setup. `batches` and `passes` then let each process do the work of
-several virtual ranks, and `checks` stops a script for which that is not exact. An adapter re-enters its framework's
+`loading` shows the script the full size during its setup. `virtual` then lets each process do the work of several
+virtual ranks, and `checks` stops a script for which that is not exact. An adapter re-enters its framework's
 loop in each round, with the live model, and is imported only when its framework is. A job that is `held` runs the
 framework's stock loop instead.
 """

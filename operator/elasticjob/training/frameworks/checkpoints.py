@@ -15,6 +15,7 @@ from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.ranks import rank
 from elasticjob.training.frameworks.recorded import RecordedCheckpoints, Training
 from elasticjob.training.frameworks.script_state import attributes
+from elasticjob.training.frameworks.script_state.carried import Carried
 from elasticjob.training.model_state import optimizers
 from elasticjob.training.model_state.replica import POSITIONS, Replica, Tree
 from elasticjob.training.storage.backends import is_url
@@ -36,6 +37,7 @@ class FrameworkCheckpoints(RecordedCheckpoints, ABC):
         super().__init__(output, training)
         self.output, self._sizes, self._request = output, sizes, training.request()
         self.positions: Callable[[], Tree] = dict  # the replica's, as of its last commit
+        self.carried: Carried | None = None
         self.check_state: Callable[[], None] = do_nothing  # it raises if a checkpoint would lack some of the state
 
     def move_to(self, output: str) -> None:
@@ -98,6 +100,11 @@ class FrameworkCheckpoints(RecordedCheckpoints, ABC):
         self.check_state()
         loop = loop | {"numbers": attributes.encode(loop["numbers"])}
         return {"version": VERSION, "settings": self._sizes, "loop": loop}
+
+    def carried_tensors(self) -> dict[str, Any]:
+        """Returns the script's tensors that a checkpoint must have too, or {}. `wrap` finds them."""
+        saved = self.carried.state_dict() if self.carried else {}
+        return saved if any(saved.values()) else {}
 
     def unwrap(self, added: dict[str, Any], path: Path) -> dict[str, Any]:
         """Returns the loop's state from what `wrap` added. Raises if the format version or the settings differ."""

@@ -1,4 +1,4 @@
-"""Detects a dataset or a collator that updates a counter as it makes batches.
+"""Detects a dataset or a collator that updates a counter, or a generator of its own, as it makes batches.
 
 A process that reads for several virtual ranks would count too fast, and a DataLoader's workers lose their counters at a
 resize.
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.script_state import data_variables
+from elasticjob.training.frameworks.script_state import data_variables, objects
 from elasticjob.training.model_state import generators
 
 Numbers = dict[tuple[int, str], str]  # each number's repr, by the id of its owner and by its label
@@ -72,10 +72,13 @@ def _first_change(before: Numbers, after: Numbers) -> _Count | None:
 
 
 def _numbers(*roots: Any) -> Numbers:
-    """Returns the numbers of the script's own that can be reached from `roots`."""
-    return {
-        (id(variable.holder), variable.label + path): text
-        for variable in data_variables.find(*roots)
-        if variable.is_the_scripts
-        for path, text in data_variables.numbers_in(variable.value).items()
-    }
+    """Returns the numbers of the script's own that can be reached from `roots`, and the states of any generators."""
+    found = Numbers()
+    for variable in data_variables.find(*roots):
+        if objects.is_generator(variable.value):
+            label = variable.label if variable.is_the_scripts else f"{type(variable.holder).__name__}.{variable.name}"
+            found[id(variable.holder), label] = objects.digest(variable.value).hex()
+        elif variable.is_the_scripts:
+            numbers = data_variables.numbers_in(variable.value)
+            found |= {(id(variable.holder), variable.label + path): text for path, text in numbers.items()}
+    return found

@@ -27,8 +27,9 @@ from elasticjob.training.errors import (
     RankZeroMoved,
     UnsupportedScript,
 )
-from elasticjob.training.frameworks import hidden, passes, preparing
+from elasticjob.training.frameworks import hidden, preparing
 from elasticjob.training.frameworks.patches import do_nothing, replaced
+from elasticjob.training.frameworks.virtual import passes, seeds
 from elasticjob.training.groups import group, handshake, messages, nccl, stores, threads
 
 _COLLECTIVES = (
@@ -151,6 +152,7 @@ def _begin() -> None:
     }
     _patches.enter_context(replaced(dist, **functions))
     _patches.enter_context(register_optimizer_step_pre_hook(_refuse_step))
+    _patches.enter_context(seeds.noting(has_stepped=steps_taken > 0))
     if 0 < _true_size < full_size and not steps_taken:
         _patches.enter_context(preparing.refusing_shared_work(int(os.environ["RANK"]), _exit_with))
 

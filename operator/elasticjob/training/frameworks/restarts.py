@@ -14,14 +14,16 @@ import torch.distributed as dist
 from torch import nn
 
 from elasticjob.training import exits
-from elasticjob.training.frameworks import loading, passes, ranks, rounds
+from elasticjob.training.frameworks import loading, ranks, rounds
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.frameworks.virtual import passes
+from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
+from elasticjob.training.frameworks.virtual.table import Table
 from elasticjob.training.groups.exchange import Exchange, Stop
 from elasticjob.training.model_state import generators
 from elasticjob.training.model_state.replica import Replica
-from elasticjob.training.sync.randomness import Randomness
 
 
 class Restarts:
@@ -35,6 +37,7 @@ class Restarts:
         checkpoints: FrameworkCheckpoints,
         settings: dict[str, int],
         script: ScriptState,
+        virtual: VirtualRanks,
     ) -> None:
         passes.refuse_inexact_layers(model)
         self.replica = Replica()
@@ -45,7 +48,8 @@ class Restarts:
         checkpoints.is_sharded, checkpoints.positions = True, lambda: self.replica.positions
         self._signalled = threading.Event()
         self._exchange = Exchange(lambda: Stop.NOW if self._signalled.is_set() else Stop.NO)
-        self._script = script
+        self._script, self.virtual = script, virtual
+        virtual.follow_statistics(model)
         self.checks = Checks(model, None, script, self.replica, settings["ranks"], is_sharded=True)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
             self.checks.check_state,
@@ -59,12 +63,10 @@ class Restarts:
         adopt_world()
         self._checkpoints.restore(self.replica, -1, has_stepped=loading.steps_taken > 0)
         self.replica.begin(0)
-        self._randomness = Randomness(self.replica)
+        self._randomness = Table(self.replica, self.virtual)
         self._randomness.begin()
-        if dist.get_world_size() != self._settings["ranks"]:
-            self.passes = passes.ShardedPasses(
-                self._model, self._settings["ranks"], self._script.attributes, self._optimizers
-            )
+        if not self.virtual.is_full:
+            self.passes = passes.ShardedPasses(self._model, self.virtual, self._script.attributes, self._optimizers)
         before = signal.signal(signal.SIGTERM, lambda *_: self._signalled.set())
         self.checks.begin_round(dist.get_world_size())
         try:

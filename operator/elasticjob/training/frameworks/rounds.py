@@ -11,11 +11,14 @@ from torch import nn
 
 from elasticjob.training.compat.ddp import release
 from elasticjob.training.errors import RankZeroMoved, UnsupportedScript
-from elasticjob.training.frameworks import loading, passes, ranks
+from elasticjob.training.frameworks import loading, ranks
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.frameworks.virtual import passes
+from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
+from elasticjob.training.frameworks.virtual.table import Table
 from elasticjob.training.groups import messages, wrappers
 from elasticjob.training.model_state import generators, sharding
 from elasticjob.training.model_state.replica import Replica
@@ -41,6 +44,7 @@ class Rounds:
         checkpoints: FrameworkCheckpoints,
         settings: dict[str, int],
         script: ScriptState,
+        virtual: VirtualRanks,
     ) -> None:
         model: nn.Module = parts["model"]
         passes.refuse_inexact_layers(model)
@@ -53,11 +57,16 @@ class Rounds:
             if kinds := sharding.kinds_of(part):
                 raise UnsupportedScript(f"The {name} is sharded ({min(kinds)}), and not by the framework's own FSDP")
             self.replica.put(name, part)
-        self.replica.may_differ = {"loop"}  # it has metrics that each rank logs for itself
+        self.replica.put("outside", script.carried)  # after the loop, which resets the attributes that this restores
+        # The loop has metrics that each rank logs for itself. A rank may not have noticed a changed tensor yet.
+        self.replica.may_differ = {"loop", "outside"}
+        checkpoints.carried = script.carried
         checkpoints.positions = lambda: self.replica.positions
         self._ddp, self._checkpoints, self._settings = ddp, checkpoints, settings
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
-        self._script = script
+        self._session.rng_states = lambda replica: Table(replica, virtual)
+        self._script, self.virtual = script, virtual
+        virtual.follow_statistics(model)
         self.checks = Checks(model, ddp.wrapper, script, self.replica, settings["ranks"], is_sharded=False)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
             self.checks.check_state,
@@ -74,22 +83,17 @@ class Rounds:
 
         def before_handover() -> None:
             self.checks.begin_round(dist.get_world_size())
-            if self.replica.holds:
-                self.checks.check_state()
+            if self.replica.holds and self._script.tensors.find_changed(is_thorough=False):
+                self.replica.begin_change()  # its first change has come after the last commit, and has not been undone
+            self.checks.compare_carried()
             agree_on_settings(self._settings, self._checkpoints, self.replica.round is not None)
             require_same_beginning(self._script)
             adopt_world()
 
         def train_in_round() -> None:
-            is_full = dist.get_world_size() == self._settings["ranks"]
-            self._ddp.renew(reduces=is_full)
-            self.passes = (
-                None
-                if is_full
-                else passes.Passes(
-                    self._ddp.wrapper, self._settings["ranks"], self._script.attributes, self.replica.optimizers()
-                )
-            )
+            self._ddp.renew(self.virtual.is_full)
+            parts = self._ddp.wrapper, self.virtual, self._script.attributes, self.replica.optimizers()
+            self.passes = None if self.virtual.is_full else passes.Passes(*parts)
             train()
             self.checks.check_state()
             with suppress(_NeedsOtherRanks), world.without_collectives(instead=_stop):  # one rank runs the hooks

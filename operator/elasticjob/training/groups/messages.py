@@ -5,7 +5,7 @@ group that stock torchrun has formed, which anybody could have joined.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ _USUAL_BYTES = 256
 _MOST_BYTES = 1 << 16  # each rank holds this for every other
 _LENGTH_BYTES = 4
 _TAG = 0x656A6F62  # of the point-to-point messages, so that none is taken for the script's own
+_PAIR_TAG = _TAG + 1
 _LOWEST = -(1 << 62)
 
 
@@ -73,6 +74,25 @@ def gather_rows(own: torch.Tensor) -> torch.Tensor:
     for send in sends:
         threads.wait(send)
     return rows.roll(rank, 0)
+
+
+def begin_sending(data: bytes, receiver: int) -> Callable[[], None]:
+    """Begins to send bytes to one rank, and returns a function that waits until it has received them."""
+    signed = _tensor(bytearray(_signed(data)))
+    sends = [gloo().send([part], receiver, _PAIR_TAG) for part in (torch.tensor([len(signed)], device="cpu"), signed)]
+
+    def wait() -> None:
+        for send in sends:
+            threads.wait(send)
+
+    return wait
+
+
+def receive(sender: int) -> bytearray:
+    """Returns the bytes that a rank sends with `begin_sending`."""
+    threads.wait(gloo().recv([size := torch.zeros(1, dtype=torch.int64, device="cpu")], sender, _PAIR_TAG))
+    threads.wait(gloo().recv([_tensor(buffer := bytearray(int(size)))], sender, _PAIR_TAG))
+    return _verified([buffer])[0]
 
 
 def begin_barrier() -> dist.Work:

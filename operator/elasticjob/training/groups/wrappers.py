@@ -65,14 +65,14 @@ class Renewable:
         finally:
             DistributedDataParallel.__init__ = make  # type: ignore[method-assign]
 
-    def renew(self, reduces: bool) -> None:
+    def renew(self, is_full: bool) -> None:
         """Reinitializes the DDP for the default group. All ranks must already have the same parameters."""
         if (wrapper := self.wrapper) is None:
             return
         hooks = wrapper._comm_hooks
         keywords: dict[str, Any] = self._keywords | ({"init_sync": False} if _CAN_SKIP_BROADCAST else {})
-        if not reduces:
-            keywords["static_graph"] = False  # which reduces in its first pass, even under no_sync
+        if not is_full and keywords.get("static_graph"):  # which reduces in its first pass, even under no_sync
+            keywords |= {"static_graph": False, "find_unused_parameters": True}
         DistributedDataParallel.__init__(wrapper, *self._arguments, **keywords)
         for hook, state in hooks:
             wrapper.register_comm_hook(state, hook)

@@ -5,6 +5,7 @@ draws no random numbers should not pay for this. So the ranks agree now and then
 """
 
 from collections.abc import Collection
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,23 @@ from elasticjob.training.groups.exchange import Message
 from elasticjob.training.model_state import digests, generators
 from elasticjob.training.model_state.generators import KINDS
 from elasticjob.training.model_state.replica import Replica, Tree
+
+
+class RngStates(Protocol):
+    """What a commit asks of the object that keeps the ranks' RNG states. `Randomness` explains each method."""
+
+    @property
+    def exchanges_early(self) -> bool: ...
+
+    def begin(self) -> None: ...
+
+    def end_set_up(self) -> None: ...
+
+    def before_step(self) -> Message | None: ...
+
+    def after_commit(self) -> Message | None: ...
+
+    def detect_used_generators(self) -> None: ...
 
 
 class Randomness:

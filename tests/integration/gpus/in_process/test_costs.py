@@ -4,6 +4,7 @@ import gc
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -20,8 +21,10 @@ from elasticjob.agent.in_worker.meter import Meter
 from elasticjob.training import connection
 from elasticjob.training.commits import Commits, Listener
 from elasticjob.training.frameworks.checks.checks import Checks
-from elasticjob.training.frameworks.passes import Passes
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual.passes import Passes
+from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups.exchange import Exchange, Stop
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards.manager import ShardManager
@@ -48,18 +51,20 @@ def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
     state, steps = ScriptState([model], [model], [adam]), StepTracker(replica, group)
     checks = Checks(model, ddp, state, replica, full_size or 1, is_sharded=False)
     checks.begin_round(1)
-    passes = Passes(ddp, full_size, state.attributes) if full_size and full_size > 1 else None
+    (ranks := VirtualRanks(full_size or 1, 0)).begin_round([rng.read()] * (full_size or 1))
+    passes = Passes(ddp, ranks, state.attributes) if full_size and full_size > 1 else None
 
-    def one_pass(_):
-        with checks.one_pass():
+    def one_pass(_, virtual=None):
+        with checks.one_pass(virtual):
             ddp(x).sum().backward()
 
     def step():
         for batch in range(1, batches + 1):
-            passes.make(one_pass) if passes else one_pass(0)
+            with nullcontext() if batch == batches else ddp.no_sync():
+                passes.make([None] * full_size, one_pass) if passes else one_pass(0)
             checks.after_passes(one_pass, ends_step=batch == batches)
         if passes:
-            passes.reduce()
+            passes.end_step()
         adam.step()
         adam.zero_grad()
         commits.commit()

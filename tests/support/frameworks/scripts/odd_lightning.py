@@ -45,6 +45,8 @@ class Module(lightning.LightningModule):
         return loss
 
     def on_train_batch_end(self, *_):
+        if "draws_late" in features and self.global_step == 15:
+            torch.rand(1)
         if "average" in features and self.global_step > 5:
             self.average["count"] += 1
             self.average["weight"].lerp_(self.layers[0].weight.detach(), 1 / self.average["count"])
@@ -103,6 +105,8 @@ trainer = lightning.Trainer(
     callbacks=[config] if "by_epoch" in features else [config, saving],
 )
 module = Keeper() if "keeps" in features else Module()
+if "seeds_by_rank" in features:
+    lightning.seed_everything(1 + RANK)
 data = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
 with contextlib.suppress(BaseException if "catches_all" in features else ()):
     trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **data), DataLoader(rows, 10))

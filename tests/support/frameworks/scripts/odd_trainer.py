@@ -78,6 +78,8 @@ class Callback(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, optimizer, **_):
         self.tokens += args.world_size
+        if "draws_late" in features and state.global_step == 15:
+            torch.rand(1)
         optimizer.param_groups[0]["weight_decay"] = self.tokens / 1000
         if "reference" in features and state.global_step % 7 == 0:
             for behind, ahead in zip(reference.parameters(), model.parameters(), strict=True):

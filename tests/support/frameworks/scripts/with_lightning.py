@@ -9,7 +9,9 @@ import os
 import sys
 from importlib import import_module
 
+import numpy as np
 import torch
+import torchmetrics
 from notes import DEVICE, FOLDER, note, save_shards
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
@@ -23,6 +25,12 @@ torch.set_num_threads(1)
 pl.seed_everything(7)
 
 
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        number, x, y = super().__getitem__(index)
+        return number, x + 0.1 * torch.randn(3) + 0.1 * np.random.rand(), y
+
+
 class Data(pl.LightningDataModule):
     def prepare_data(self):
         (FOLDER / "prepared").touch()
@@ -30,13 +38,14 @@ class Data(pl.LightningDataModule):
     def setup(self, stage):
         assert (FOLDER / "prepared").exists()
         x = torch.arange(3.0 * SAMPLES).cos().view(SAMPLES, 3)
-        self.rows = TensorDataset(torch.arange(SAMPLES), x, x.prod(1, keepdim=True))
-        few = torch.utils.data.Subset(self.rows, range(24))
+        self.rows = (Noisy if "noisy" in features else TensorDataset)(torch.arange(SAMPLES), x, x.prod(1, keepdim=True))
+        few = torch.utils.data.Subset(self.rows, range(19 if "scores" in features else 24))
         self.held_out = DataLoader(few, 2, sampler=DistributedSampler(few) if "workers" in features else None)
 
     def train_dataloader(self):
         order = {"sampler": WeightedRandomSampler([1] * SAMPLES, SAMPLES)} if "weighted" in features else {}
         workers = {"num_workers": 1, "persistent_workers": True} if "workers" in features else {}
+        workers |= {"num_workers": 2} if "two_workers" in features else {}
         return DataLoader(self.rows, batch_size=3, **(order or {"shuffle": True}), **workers)
 
     def val_dataloader(self):
@@ -52,15 +61,19 @@ class Module(pl.LightningModule):
             nn.Linear(3, WIDTH),
             nn.BatchNorm1d(WIDTH, track_running_stats=False),
             nn.Linear(WIDTH, WIDTH),
-            nn.Tanh(),
+            nn.Sequential(nn.Tanh(), nn.Dropout(0.2 * ("dropout" in features))),
             nn.Linear(WIDTH, 1),
         )
         self.weight = 1.0
+        if "scores" in features:
+            self.error, self.least = torchmetrics.MeanAbsoluteError(), torchmetrics.MinMetric()
         self.automatic_optimization = "manual" not in features
 
     def on_train_epoch_start(self):
         self.losses = []
         self.weight *= 0.9
+        if "seeds_by_rank" in features:
+            torch.manual_seed(self.current_epoch * self.trainer.world_size + self.global_rank)
         self.trainer.optimizers[0].param_groups[0]["weight_decay"] += 0.01
 
     def training_step(self, batch, index):
@@ -84,8 +97,26 @@ class Module(pl.LightningModule):
         self.log(
             "eval_loss", (self.layers[0](batch[1]).sum(1, keepdim=True) - batch[2]).square().mean(), sync_dist=True
         )
+        if "scores" in features:
+            guesses = self.layers[0](batch[1]).sum(1, keepdim=True)
+            self.error(guesses, batch[2])
+            self.log("error", self.error)
+            self.log("own_loss", (100 * guesses).sin().mean())
+            self.guesses.append(guesses)
 
-    test_step = validation_step
+    def on_validation_epoch_start(self):
+        self.guesses = []
+
+    def on_validation_epoch_end(self):
+        if "scores" in features and not self.trainer.sanity_checking:
+            rows = self.all_gather(torch.cat(self.guesses)).flatten()
+            self.least((100 * self.error.compute()).sin())
+            note("scores", self.global_step, float(self.error.compute()), float(self.least.compute()), *rows.tolist())
+        self.guesses.clear()
+
+    def test_step(self, batch, index):
+        self.guesses = []
+        self.validation_step(batch, index)
 
     def on_save_checkpoint(self, checkpoint):
         note("saving", self.global_step)
@@ -141,6 +172,8 @@ if "default_checkpoints" not in features:
     callbacks.append(
         pl.callbacks.ModelCheckpoint(FOLDER / "out", every_n_train_steps=6, save_last=True, save_top_k=kept)
     )
+if "scores" in features:
+    callbacks.append(pl.callbacks.ModelCheckpoint(FOLDER / "best", "{step}", monitor="own_loss", save_top_k=1))
 if "stops_early" in features:
     callbacks.append(pl.callbacks.EarlyStopping("eval_loss", min_delta=1e3, patience=8))
 if "averages" in features and hasattr(pl.callbacks, "WeightAveraging"):  # since 2.6

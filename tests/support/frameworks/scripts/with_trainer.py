@@ -12,6 +12,7 @@ import torch
 import transformers
 from notes import DEVICE, FOLDER, note, save_shards
 from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 SAMPLES = int(os.environ.get("SAMPLES", 100))  # the last batch is short at any size
 features = {word for word in sys.argv[1:] if "=" not in word}
@@ -90,7 +91,14 @@ def collate(batch):
     labels = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, batch)), batch_first=True, padding_value=-100)
     if features & {"stream", "streamed"}:  # accelerate joins all ranks' batches
         labels = torch.nn.functional.pad(labels, (0, 7 - labels.shape[1]), value=-100)
+    if "masks" in features:
+        labels[:, 2:][torch.rand(labels[:, 2:].shape) < 0.3 + 0.1 * random.random()] = -100
     return {"input_ids": labels.clamp(min=0), "attention_mask": (labels >= 0).long(), "labels": labels}
+
+
+def compute_metrics(found):
+    guesses, labels = found.predictions[:, :-1].argmax(-1), found.label_ids[:, 1:]
+    return {"score": float((guesses * (labels >= 0)).sum(1) @ range(len(labels))) / 1e3}
 
 
 class Trainer(transformers.Seq2SeqTrainer if "seq2seq" in features else transformers.Trainer):
@@ -104,6 +112,13 @@ class Trainer(transformers.Seq2SeqTrainer if "seq2seq" in features else transfor
             outputs = model(**inputs)
             return (outputs.loss, outputs) if return_outputs else outputs.loss
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _get_train_sampler(self, *arguments):
+        if "weighted" in features:  # by the global generator, which accelerate does not replace
+            return torch.utils.data.WeightedRandomSampler([1 + row[0] % 3 for row in rows], SAMPLES)
+        if "by_length" in features:
+            return LengthGroupedSampler(4, lengths=list(map(len, rows)), generator=torch.Generator().manual_seed(1))
+        return super()._get_train_sampler(*arguments)
 
     def _save_optimizer_and_scheduler(self, output_dir):
         note("saving", self.state.global_step)
@@ -120,6 +135,8 @@ class Notes(TrainerCallback):
         self.steps_of_epoch = []
         optimizer.param_groups[0]["weight_decay"] += 0.1
         torch.distributed.barrier()
+        if "seeds_by_rank" in features:
+            torch.manual_seed(state.global_step * args.world_size + args.process_index)
 
     def on_step_end(self, args, state, control, optimizer, **_):
         self.steps += 1
@@ -130,7 +147,7 @@ class Notes(TrainerCallback):
         note("epoch", state.global_step)
 
     def on_log(self, args, state, control, logs, **_):
-        for name in {"loss", "grad_norm", "eval_loss", "num_input_tokens_seen"} & logs.keys():
+        for name in {"loss", "grad_norm", "eval_loss", "eval_score", "num_input_tokens_seen"} & logs.keys():
             note(name, state.global_step, logs[name])
 
     def on_save(self, args, state, control, **_):
@@ -176,6 +193,8 @@ data = Stream() if "stream" in features else streamed() if "streamed" in feature
 if "fsdp" in settings and DEVICE == "cpu":
     turn_fsdp_on_for_cpus()
 trainer = Trainer(model, args, collate, data, eval_dataset=rows[:24], callbacks=callbacks)
+if "scores" in features:  # its last batches are padded, at any size
+    trainer.eval_dataset, trainer.compute_metrics = rows[:19], compute_metrics
 if "evaluates_first" in features:
     trainer.evaluate()
 if "stock" in features:

@@ -16,8 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.checks.checks import Checks
-from elasticjob.training.frameworks.passes import Passes, rates_of, refuse_inexact_layers, refuse_own_reduction
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual.passes import Passes, rates_of, refuse_inexact_layers, refuse_own_reduction
+from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.model_state.replica import Replica
 from tests.support.ranks import on_ranks
 
@@ -215,22 +217,23 @@ def one_pass(model, ddp, batch):
 
 def train(group, kind, is_checked=True):
     """Returns how many steps were committed, and the refusal or else the weights."""
-    os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size))
+    os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size), LOCAL_WORLD_SIZE="1")
     model, replica, forgotten, probed = Model(kind), Replica(), [], set()
     ddp, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
     model.optimizer = optimizer
     hooks = [Budget(model)] if kind == "stops_at_a_total" else []
     schedule = (lambda _: 1 / model.scale) if kind == "schedules_by_a_total" else (lambda _: 1 / (1 + model.calls))
     state = ScriptState([model, *hooks], [model], [optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)])
-    checks, passes = Checks(model, ddp, state, replica, FULL, is_sharded=False), Passes(ddp, FULL, state.attributes)
+    (ranks := VirtualRanks(FULL, group.rank)).begin_round([rng.read()] * FULL)
+    checks, passes = Checks(model, ddp, state, replica, FULL, is_sharded=False), Passes(ddp, ranks, state.attributes)
     checks.begin_round(group.size)
     checks.decisions, replica.total = lambda: rates_of([optimizer]), STEPS
     checks.forget_checkpoints_after = forgotten.append
     if kind == "asks_in_a_hook":
         optimizer.register_step_post_hook(lambda *_: model.logged.append(size_in_a_hook()))
 
-    def checked_pass(rank):
-        with checks.one_pass():
+    def checked_pass(rank, virtual=None):
+        with checks.one_pass(virtual):
             one_pass(model, ddp, ROWS[model.step, rank])
 
     def repeat(place):
@@ -243,10 +246,10 @@ def train(group, kind, is_checked=True):
                 if not is_checked:
                     one_pass(model, ddp, ROWS[model.step, group.rank])
                 else:
-                    checked_pass(group.rank) if group.size == FULL else passes.make(checked_pass)
+                    checked_pass(group.rank) if group.size == FULL else passes.make(list(range(FULL)), checked_pass)
                     checks.after_passes(repeat, ends_step=True)
                 if group.size < FULL:
-                    passes.reduce()
+                    passes.end_step()
                 if kind == "scales_gradients":
                     model.layers[0].weight.grad.div_(summed(torch.ones(())) + 1)
                 optimizer.step()
@@ -292,7 +295,7 @@ REFUSED = {
     "asks_first_and_divides_one_batch": (DEPENDS, 5),
     "stops_at_a_spike": ("uses other ranks, and sets a learning rate or stops training", 5),
     "skips_a_spike": (DEPENDS, 5),
-    "stops_among_several": ("learning rate or stops training when its pass is repeated", 0),
+    "stops_among_several": ("uses other ranks, and sets a learning rate or stops training", 0),
     "divides_by_its_own_mean_later": ("may use Model.scale, which each rank keeps for itself, at test_checks.py:", 0),
     "stops_at_a_total": ("uses Model.scale, which depends on the ranks", 0),
     "schedules_by_a_total": ("uses Model.scale, which depends on the ranks", 0),

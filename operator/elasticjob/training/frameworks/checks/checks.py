@@ -20,10 +20,10 @@ from elasticjob.training.frameworks.checks.gradients import Gradients
 from elasticjob.training.frameworks.checks.probe import Probe
 from elasticjob.training.frameworks.checks.probing import SHARE_OF_TIME, Decisions, Probing
 from elasticjob.training.frameworks.checks.values import Name, Summary, Values
-from elasticjob.training.frameworks.checks.world import LoopPhase, World
-from elasticjob.training.frameworks.passes import collectives_started
-from elasticjob.training.frameworks.patches import do_nothing
+from elasticjob.training.frameworks.checks.world import LoopPhase, Simulated, World
+from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.frameworks.virtual.passes import Pass, collectives_started
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state.replica import Replica
 
@@ -43,7 +43,7 @@ class Checks:
     ) -> None:
         """`ddp` is None if the model is sharded, or trains on one rank."""
         self._state, self._replica, self._full_size, self._is_sharded = state, replica, full_size, is_sharded
-        self._values, self._gradients = Values(model, state.attributes), Gradients(model, self._is_sharded)
+        self._values, self._gradients = Values(model, state.attributes), Gradients(model, state.tensors, is_sharded)
         self._world = World(full_size, self._note_hook_collective)
         self._probe = Probe(model, self._world, self._values, ddp, self._is_sharded)
         self._by_rank: set[Name] = set(state.kept_ranks)  # the values that differ by rank
@@ -76,17 +76,18 @@ class Checks:
         self._gradients.begin_round()
 
     @contextmanager
-    def one_pass(self, is_padding: bool = False) -> Iterator[None]:
-        """Watches the forward and the backward pass of one rank's batch."""
+    def one_pass(self, virtual: Pass | None = None) -> Iterator[None]:
+        """Watches the forward and the backward pass of one rank's batch. At the full size it needs no description."""
         self._check_hook()
+        is_padding = bool(virtual and virtual.is_padding)
         if is_padding:  # a padding pass's gradients are kept apart
             self._gradients.forget()
         world, is_full = self._world, self._is_full
-        is_counted = not (is_full or self._is_sharded)  # otherwise DDP or FSDP has collectives of its own
-        before = (collectives_started(), world.collectives) if is_counted else None
+        before = collectives_started() if virtual and not virtual.reduces else None
         decided = None if is_full else self.decisions()
         with (
             world.during(LoopPhase.PASS),
+            replaced(world, shown=virtual and Simulated(virtual.rank, self._full_size)),
             nullcontext() if is_padding else self._probing.one_pass(),
             self._gradients.one_pass(is_thorough=not is_full or self._is_inspected),
         ):
@@ -97,11 +98,11 @@ class Checks:
             raise UnsupportedScript(
                 "A training step uses other ranks, and sets a learning rate or stops training", "Use the step number"
             )
-        if before and collectives_started() - before[0] > world.collectives - before[1]:
+        if before is not None and collectives_started() > before:
             raise UnsupportedScript(
                 "A training step has a collective in compiled code", "Use only the rank's own batch"
             )
-        if not is_full and len(range(dist.get_rank(), self._full_size, dist.get_world_size())) > 1:
+        if virtual and virtual.is_one_of_several:
             self._summaries.append(self._values.summary())
 
     def before_another_pass(self) -> AbstractContextManager[None]:
@@ -113,7 +114,7 @@ class Checks:
         return self._values.remember()
 
     def after_passes(self, repeat: Callable[[int], Any], ends_step: bool) -> None:
-        """Probes the loss if that is needed. `repeat(i)` runs the pass of this process's i-th virtual rank again."""
+        """Probes the loss if that is needed. `repeat(i)` runs this process's i-th pass again."""
         summaries, self._summaries = self._summaries, []
         for summary in summaries[1:]:
             self._by_rank |= values.differences(summaries[0], summary)
@@ -148,10 +149,24 @@ class Checks:
         summary = dict(list(self._values.summary().items())[:_MOST_COMPARED])
         rows = messages.gather({_short(name): _short(text) for name, text in summary.items()})
         self._by_rank |= {n for n, text in summary.items() if any(row.get(_short(n)) != _short(text) for row in rows)}
+        self.compare_carried()
+
+    def compare_carried(self) -> None:
+        """Checks that the ranks with the same commit have changed the script's tensors alike. It is a collective."""
+        replica = self._replica
+        if replica.holds:
+            self.check_state()
+        summary = self._state.carried.summary()
+        place = [replica.round, replica.step, replica.stage] if replica.holds else None
+        rows = messages.gather([place, _short(summary), min(summary, default="")])
+        alike = [row[1:] for row in rows if place and row[0] == place]
+        if len({digest for digest, _ in alike}) > 1:
+            label = max(label for _, label in alike)
+            self._refuse(f"Training changes {label}, or another such tensor, differently by rank", "Keep them the same")
 
     def check_state(self, is_thorough: bool = True) -> None:
         """Checks that a checkpoint or a hand-over would have all that training has changed."""
-        if label := self._state.find_unportable(is_thorough):
+        if label := self._state.find_unportable(is_thorough, carries=not self._is_sharded):
             self._refuse(
                 f"Training changes {label}, which a new node would not load with the model or the optimizer",
                 "Make it a submodule of the model, or a persistent buffer that is never None",

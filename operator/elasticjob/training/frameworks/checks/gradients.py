@@ -9,16 +9,19 @@ from torch import Tensor, nn
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import replaced
+from elasticjob.training.frameworks.script_state.tensors import OutsideTensors
 from elasticjob.training.model_state.samples import Sample
 
 _OF_WEIGHTS = "The script changes weights for each batch", "Do that after the optimizer's step"
+_OF_OUTSIDE = "A training step changes a tensor outside the model", "Do that after the optimizer's step"
 _OF_GRADIENTS = "The script changes gradients between a step's passes", "Do that just before the optimizer's step"
 
 
 class Gradients:
     """Watches the weights and the gradients of one model, from a step's first pass until its gradients are reduced."""
 
-    def __init__(self, model: nn.Module, is_sharded: bool) -> None:
+    def __init__(self, model: nn.Module, outside: OutsideTensors, is_sharded: bool) -> None:
+        self._outside = outside
         self._parameters, self._is_sharded = list(model.parameters()), is_sharded
         self._weights = Sample([] if is_sharded else self._parameters)  # FSDP swaps its weights in and out
         self._marked: tuple[list[Tensor | None], list[int], Sample] | None = None
@@ -62,9 +65,11 @@ class Gradients:
 
     @contextmanager
     def keeping_weights(self) -> Iterator[None]:
-        """Finds out if the block changes the weights, because that change would be made once for each virtual rank."""
+        """Finds out if the block changes any weights, because that change would be made once for each virtual rank."""
         self._weights.take()
+        outside = self._outside.watch()
         yield
+        self._findings += [(found, _OF_OUTSIDE) for found in outside()]
         self._findings += [(found, _OF_WEIGHTS) for found in self._weights.differences()]
 
     def sample(self) -> Sample:

@@ -125,7 +125,7 @@ class Probe:
 
         with ExitStack() as stack:
             stack.callback(self._values.remember())
-            for context in (generators.kept(), _quietly(), self._world.during(LoopPhase.PASS)):
+            for context in (generators.kept(), quietly(), self._world.during(LoopPhase.PASS)):
                 stack.enter_context(context)
             stack.enter_context(replaced(torch.autograd, backward=note_loss))
             if self._ddp is not None:  # its forward pass has collectives of its own
@@ -150,7 +150,7 @@ def _unwrapped(ddp: nn.Module) -> Callable[..., Any]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Keeps a repeated pass from printing, logging and writing to files a second time."""
     open_file, save, level, stack = io.open, torch.save, logging.root.manager.disable, ExitStack()
     prober = threading.current_thread()

@@ -22,15 +22,9 @@ from elasticjob.training.callers import Call
 from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import do_nothing, replaced_in_class
+from elasticjob.training.frameworks.virtual import collectives
 from elasticjob.training.groups.threads import undoing
 
-_SUMS = ("allreduce", "allreduce_coalesced", "reduce")
-_GATHERS = ("allgather", "_allgather_base", "all_gather_single", "gather")
-_OTHERS = (
-    *("broadcast", "scatter", "send", "recv", "recv_anysource", "alltoall", "alltoall_base", "all_to_all_single"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single", "allgather_coalesced"),
-)
-_COLLECTIVES = [name for name in (*_SUMS, *_GATHERS, *_OTHERS, "barrier") if hasattr(dist.ProcessGroup, name)]
 _VARIABLES = {"RANK": "rank", "WORLD_SIZE": "size"}
 _COLLECTIVE_WORDS = ("gather", "reduce", "broadcast", "scatter", "Sampler")
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor", "torch.distributed._")
@@ -40,7 +34,7 @@ class LoopPhase(Enum):
     """What the training loop is doing."""
 
     PASS = auto()  # a forward and a backward pass
-    EVALUATION = auto()  # also logging and saving, all of which work at the round's true size
+    EVALUATION = auto()  # also logging and saving
     HOOKS = auto()  # all else
 
 
@@ -56,7 +50,7 @@ _installed: "list[World]" = []
 
 
 def evaluating() -> AbstractContextManager[None]:
-    """Shows the script the round's true size inside the block, and allows any collective."""
+    """Leaves the script's questions and collectives alone inside the block."""
     return _installed[-1].during(LoopPhase.EVALUATION) if _installed else nullcontext()
 
 
@@ -76,7 +70,7 @@ def without_collectives(instead: Callable[[], None] = do_nothing) -> AbstractCon
 
         return leave_out
 
-    return replaced_in_class(dist.ProcessGroup, **{name: left_out(name) for name in _COLLECTIVES})
+    return replaced_in_class(dist.ProcessGroup, **{name: left_out(name) for name in collectives.NAMES})
 
 
 class World:
@@ -85,17 +79,18 @@ class World:
     def __init__(self, full_size: int, on_hook_collective: Callable[[Call], None]) -> None:
         self._full_size, self._on_hook_collective = full_size, on_hook_collective
         self.phase, self.thread = LoopPhase.HOOKS, threading.get_ident()
-        self.simulated: Simulated | None = None
+        self.simulated: Simulated | None = None  # in a probe
+        # In a pass below the full size. Its collectives are simulated too, since processes run unequally many passes.
+        self.shown: Simulated | None = None
         self.asked: dict[str, str] = {}  # what the script has asked for in its passes, by the place in its code
         self.first_asked: int | None = None  # autograd's sequence number at the pass's first question
         self.has_asked_directly = False  # in this pass, for a rank or a size that no collective needs
-        self.collectives = 0  # how many have gone through the traps
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         group, variables = dist.ProcessGroup, type(os.environ)
         methods = {name: self._trap_question(getattr(group, name), name) for name in ("rank", "size")}
-        for name in _COLLECTIVES:
+        for name in collectives.NAMES:
             methods[name] = self._trap_collective(getattr(group, name), name)
         with ExitStack() as traps:
             _installed.append(self)
@@ -135,7 +130,7 @@ class World:
         self.asked.setdefault(call.place, "asks for its rank" if question == "rank" else "asks for the world size")
         self.has_asked_directly = self.has_asked_directly or not _is_for_a_collective(call)
         self._note_question()
-        return truth
+        return int(getattr(self.shown, question)) if self.shown else truth
 
     def _note_question(self) -> None:
         if self.first_asked is None:
@@ -175,19 +170,23 @@ class World:
     def _trap_collective(self, method: Any, name: str) -> Any:
         def run(group: Any, *arguments: Any, **keywords: Any) -> Any:
             is_watching = self._is_watching
-            may_average = name in _SUMS and self.phase is not LoopPhase.PASS and threading.get_ident() == self.thread
+            may_average = (
+                name in collectives.SUMS and self.phase is not LoopPhase.PASS and threading.get_ident() == self.thread
+            )
             call = callers.script_call() if is_watching or may_average else None
             if may_average:
                 self._refuse_kept_size(call)
             if is_watching:
-                self.collectives += 1
                 purpose = _purpose() if self.phase is LoopPhase.PASS else "own"
                 if self.simulated and purpose != "sharding":  # which stays real, since all ranks probe together
                     return _imitate(self.simulated, name, *arguments[:2])
+                seen = self.shown if call else self.shown and Simulated(dist.get_rank(), dist.get_world_size())
                 if call is None and isinstance(purpose, Call):
                     call = purpose  # as from one of transformers' own models
                 if call and name != "barrier":
                     self._note_collective(call, name)
+                if seen and purpose != "sharding":
+                    return _imitate(seen, name, *arguments[:2])
             return method(group, *arguments, **keywords)
 
         return run
@@ -211,7 +210,7 @@ class World:
         if self.phase is LoopPhase.HOOKS:
             if name != "broadcast":  # whose result is the same at any size
                 self._on_hook_collective(call)
-        elif name in _OTHERS or functions.is_in_backward():
+        elif name in collectives.OTHERS or functions.is_in_backward():
             raise UnsupportedScript(
                 f"A training step exchanges values with other ranks, at {call.place}", "Use only the rank's own batch"
             )
@@ -220,27 +219,18 @@ class World:
             self._note_question()
 
 
-class _Done:
-    """Stands in for a collective's `Work`."""
-
-    def wait(self, *_: Any, **__: Any) -> bool:
-        return True
-
-    is_completed = wait
-
-
-def _imitate(world: Simulated, name: str, first: Any = None, second: Any = None) -> _Done:
+def _imitate(world: Simulated, name: str, first: Any = None, second: Any = None) -> collectives.Done:
     """Gives a collective the result that it might have in the simulated world."""
     with torch.no_grad():
-        if name in _SUMS:
+        if name in collectives.SUMS and (world.offset != 0 or collectives.operation(second) == "SUM"):
             for tensor in filter(lambda tensor: tensor.dtype != torch.bool, first):
                 tensor.add_(_of_another_rank(world, tensor), alpha=world.size - 1)
-        elif name in _GATHERS and (isinstance(first, Tensor) or first):
+        elif name in collectives.GATHERS and (isinstance(first, Tensor) or first):
             own = second if isinstance(second, Tensor) else second[0]
             slots = first.view(-1, own.numel()) if isinstance(first, Tensor) else first[0]
             for rank, slot in enumerate(slots):
                 slot.copy_((own if rank == world.rank else _of_another_rank(world, own)).view_as(slot))
-    return _Done()
+    return collectives.Done()
 
 
 def _of_another_rank(world: Simulated, tensor: Tensor) -> Tensor:

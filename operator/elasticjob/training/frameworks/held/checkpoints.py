@@ -41,6 +41,8 @@ from elasticjob.training.frameworks.patches import require
 from elasticjob.training.frameworks.ranks import is_first_on_its_node, rank
 from elasticjob.training.frameworks.recorded import RecordedCheckpoints, Training
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.frameworks.virtual import rng, table
+from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.settings import values
@@ -64,6 +66,7 @@ class Resumption(NamedTuple):
     path: str
     record: Tree | None  # this rank's, or None if the checkpoint is from before the job was held
     generators: Tree  # this rank's RNG states, as far as they are known
+    entry: Entry | None = None  # its virtual rank's, if there is no record
 
 
 class Held:
@@ -151,8 +154,8 @@ class Held:
             return None
         self._found, step, path = found, found.step, self._checkpoints.location_of(found.path)
         if "ranks" not in found.fields:
-            table = found.fields.get("generators", {})
-            return Resumption(path, None, {k: rows[rank()] for k, rows in table.items() if rank() < len(rows)})
+            entry = next(iter(table.entries_in(found.fields, rank() + 1)[rank() :]), {})
+            return Resumption(path, None, rng.as_rows(VirtualRank(rank(), entry).states), entry)
         record = self._read(step, f"rank-{rank()}")
         record["script"] |= self._read(step, record["tensors"])
         log.warning("Resuming from %s.", path)

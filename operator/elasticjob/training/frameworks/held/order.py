@@ -7,12 +7,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from elasticjob.training import callers
-from elasticjob.training.frameworks.script_state import attributes, containers
+from elasticjob.training.frameworks import loader_parts
+from elasticjob.training.frameworks.script_state import attributes
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.model_state import generators
 from elasticjob.training.model_state.replica import Tree
-
-_INNER = ("base_dataloader", "batch_sampler", "sampler", "_sampler", "dataset", "generator", "synchronized_generator")
 
 
 def is_set_at_the_start(loaders: list[Any]) -> bool:
@@ -26,28 +25,19 @@ def is_set_at_the_start(loaders: list[Any]) -> bool:
         has_workers or not isinstance(part, IterableDataset)
         if ".dataset" in path
         else callers.is_framework(type(part).__module__)
-        for path, part in _parts(loaders)
+        for path, part in loader_parts.parts(loaders)
     )
 
 
 def read_order(loaders: Any) -> Tree:
     """Returns the RNG states and counters that decide the order of the loaders' batches, if they are started now."""
-    own = {
-        path: generators.Own(value).state_dict() if generators.Own.suits(value) else value
-        for path, (holder, name) in _order_of(loaders).items()
-        for value in [holder[name]]
-    }
-    return {"generators": generators.read_all(), "own": own}
+    return {"generators": generators.read_all(), "own": loader_parts.read(loaders)}
 
 
 def restore_order(loaders: Any, saved: Tree) -> None:
     """Restores the RNG states and counters that `read_order` has returned."""
     generators.write(saved["generators"])
-    for path, (holder, name) in _order_of(loaders).items():
-        if path in saved["own"] and generators.Own.suits(holder[name]):
-            generators.Own(holder[name]).load_state_dict(saved["own"][path])
-        elif path in saved["own"]:
-            holder[name] = saved["own"][path]
+    loader_parts.restore(loaders, saved["own"])
 
 
 def read_start(loaders: Any, script: ScriptState | None) -> Tree:
@@ -68,24 +58,3 @@ def repeating(loaders: Any, script: ScriptState, start: Tree | None) -> Iterator
     yield
     go_back()
     restore_order(loaders, order)
-
-
-def _order_of(loaders: Any) -> dict[str, tuple[dict[str, Any], str]]:
-    """Finds the generators and the counters of loaders and of their samplers."""
-    found = {}
-    for path, owner in _parts(loaders):
-        counts = not path.endswith(".dataset") or isinstance(owner, IterableDataset) or hasattr(owner, "_sampler")
-        for name, value in vars(owner).items():
-            if generators.Own.suits(value) or (counts and type(value) is int):
-                found[f"{path}.{name}"] = vars(owner), name
-    return found
-
-
-def _parts(loaders: Any) -> Iterator[tuple[str, Any]]:
-    """Yields the loaders, and the samplers and datasets inside them, each with its path."""
-    seen, to_search = set[int](), list(containers.leaves(loaders))
-    for path, part in to_search:  # the list grows during the loop
-        if id(part) not in seen and hasattr(part, "__dict__"):
-            seen.add(id(part))
-            to_search += [(f"{path}.{name}", value) for name, value in vars(part).items() if name in _INNER]
-            yield path, part

@@ -3,23 +3,24 @@
 import functools
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data import DistributedSampler
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import batches, loading, passes, rounds
-from elasticjob.training.frameworks.lightning import cli, limits, nodes, results
+from elasticjob.training.frameworks import loading, rounds
+from elasticjob.training.frameworks.lightning import cli, evaluation, limits, monitors, nodes, results
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints, output_of, training_of
 from elasticjob.training.frameworks.lightning.epochs import Epochs
 from elasticjob.training.frameworks.lightning.loop import Loop, averages, script_state
 from elasticjob.training.frameworks.lightning.steps import FirstBatches, Steps
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
+from elasticjob.training.frameworks.virtual import passes, turns
+from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups import messages, wrappers
 from elasticjob.training.settings.values import Settings
 
@@ -45,10 +46,12 @@ def adapt(module: Any) -> None:
     nodes.give_the_jobs_nodes(kind)
     kind.fit = fit_in_place
     for name in ("validate", "test", "predict"):
-        setattr(kind, name, _at_true_size(getattr(kind, name)))
+        setattr(kind, name, _outside_training(getattr(kind, name)))
 
 
-def _at_true_size(method: Any) -> Any:
+def _outside_training(method: Any) -> Any:
+    """Wraps a method that evaluates or predicts. Predictions stay with their process, so they keep to the true size."""
+
     @functools.wraps(method)
     def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         if not loading.has_begun():
@@ -56,10 +59,28 @@ def _at_true_size(method: Any) -> Any:
         loading.configure_nccl(is_sharded=is_a(trainer.strategy, "FSDPStrategy"))
         if loading.is_loading() and not dist.is_initialized():
             dist.init_process_group(timeout=getattr(trainer.strategy, "_timeout", None))
-        with loading.at_true_size(lambda: _adopt_ranks(trainer.strategy)), _sharing_evaluation_out(trainer):
+        name = f"{method.__name__}_loop"
+        is_for_all = name != "predict_loop" and is_a(trainer.strategy, "DDPStrategy", "FSDPStrategy")
+        with (
+            loading.at_true_size(lambda: _adopt_ranks(trainer.strategy)),
+            replaced(getattr(trainer, name), run=functools.partial(_evaluate, trainer, name))
+            if is_for_all
+            else evaluation.sharing_out(trainer),
+        ):
             return method(trainer, *arguments, **keywords)
 
     return call
+
+
+@loading.exiting_at_verdict()
+def _evaluate(trainer: Any, name: str) -> Any:
+    training = turns.outside_training(loading.full_size, script_state(trainer))
+    training.ranks.of_the_framework = functools.partial(_show_rank, trainer)
+    return evaluation.Evaluation(trainer, trainer, name, training).run()
+
+
+def _show_rank(trainer: Any, rank: int) -> AbstractContextManager[None]:
+    return evaluation.show_rank(trainer, rank, loading.full_size // int(os.environ["LOCAL_WORLD_SIZE"]))
 
 
 def _adopt_ranks(strategy: Any) -> None:
@@ -69,18 +90,6 @@ def _adopt_ranks(strategy: Any) -> None:
     strategy.set_world_ranks()
 
 
-def _sharing_evaluation_out(trainer: Any) -> AbstractContextManager[None]:
-    """Reshards the script's own DistributedSamplers for evaluation, since they keep their original rank and size."""
-    process = trainer.strategy.process_dataloader
-
-    def reshard_and_process(loader: Any) -> Any:
-        if type(sampler := getattr(loader, "sampler", None)) is DistributedSampler:
-            batches.reshard(sampler, trainer.global_rank, trainer.world_size)
-        return process(loader)
-
-    return replaced(trainer.strategy, process_dataloader=reshard_and_process)
-
-
 class _Training:
     """One call of `Trainer.fit()`."""
 
@@ -88,7 +97,8 @@ class _Training:
         self._trainer, self._full_size, self._package = trainer, full_size, package
         self._fit, self._epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._output, self._training = output_of(trainer), training_of(trainer, model)
-        self._ddp = wrappers.Renewable()
+        self._ddp, self._virtual = wrappers.Renewable(), VirtualRanks(full_size, int(os.environ["RANK"]))
+        self._virtual.of_the_framework = functools.partial(_show_rank, trainer)
         self._resumed: dict[str, Any] = {}  # the checkpoint that the script has asked for
         self._settings: Settings = {}  # as they were before that was loaded
         self._setting_up = ExitStack()
@@ -108,13 +118,24 @@ class _Training:
 
         with (
             self._setting_up,
-            replaced(self._fit, run=self._run),
+            replaced(self._fit, run=self._run, setup_data=functools.partial(self._set_up_data, self._fit.setup_data)),
             replaced(connector, resume_end=keep_and_end, restore_training_state=note_and_restore),
             replaced(self._trainer._signal_connector, register_signal_handlers=do_nothing),  # the agent stops it
         ):
             self._setting_up.enter_context(loading.exchanging())
             self._setting_up.enter_context(self._ddp.recording())
             yield
+
+    def _set_up_data(self, setup_data: Callable[[], None]) -> None:
+        """Replaces the script's loader before Lightning starts it, which draws the first epoch's seeds."""
+        strategy, process = self._trainer.strategy, self._trainer.strategy.process_dataloader
+        with (
+            loading.exiting_at_verdict() if loading.is_loading() else nullcontext(),
+            replaced(
+                strategy, process_dataloader=lambda own: FirstBatches(process(own), self._virtual, self._position)
+            ),
+        ):
+            setup_data()
 
     @loading.exiting_at_verdict()
     def _run(self) -> None:
@@ -124,7 +145,8 @@ class _Training:
         steps = Steps(trainer, self._loader, self._rounds, self._package)
         calls = Calls()
         epochs = Epochs(trainer, self._loop, self._rounds, self._checkpoints, calls)
-        validate = self._epochs.val_loop.run
+        training = turns.Training(self._virtual, self._loop.script)
+        validate = evaluation.Evaluation(trainer, self._epochs, "val_loop", training).run
 
         def validate_or_leave_nothing() -> Any:
             go_back = self._rounds.checks.remember()  # a roll-back does not cover torchmetrics' states
@@ -137,7 +159,8 @@ class _Training:
         try:
             with (
                 replaced(self._epochs.val_loop, run=validate_or_leave_nothing),
-                _sharing_evaluation_out(trainer),
+                turns.within(trainer, training),
+                monitors.voting(trainer, self._virtual),
                 replaced(self._epochs.automatic_optimization, **calls.expect(_make_closure=steps.make_closure)),
                 replaced(trainer.strategy, save_checkpoint=self._checkpoints.save_together),
             ):
@@ -156,9 +179,8 @@ class _Training:
         if len(loaders) != 1:
             raise UnsupportedScript(f"The script trains on {len(loaders)} DataLoaders", "Use one")
         settings = self._training.settings() | self._settings  # before the hooks, as in a held job
-        loader = self._loader = FirstBatches(loaders[0], self._full_size, self._position)
-        fit._combined_loader.flattened, loaders[0]._iterator = [loader], None  # which ends its persistent workers
-        iter(fit._data_fetcher)
+        loader = self._loader = loaders[0]
+        self._virtual.local[0].entry[evaluation.VALIDATED] = self._epochs.val_loop._combined_loader is not None
         fit.on_run_start()
         for inner in (fit, self._epochs, self._epochs.val_loop):
             inner.on_iteration_done()  # Lightning's own way of resuming is not used
@@ -166,7 +188,7 @@ class _Training:
 
         self._forward = vars(trainer.lightning_module).get("forward")
         self._loop = Loop(trainer, loader, script_state(trainer))
-        self._loop.script.fingerprints["the sampler's seed"] = loader.seed
+        self._loop.script.fingerprints["the sampler's seed"] = loader.fingerprint()
         self._checkpoints = LightningCheckpoints(trainer, self._loop, self._output, loader.settings, self._training)
         self._checkpoints.settings = settings
         if self._resumed:
@@ -180,10 +202,10 @@ class _Training:
         self._checkpoints.committed_loop = lambda: replica.committed("loop")
 
     def _rounds_for(self, settings: dict[str, int]) -> rounds.Rounds | Restarts:
-        trainer, script = self._trainer, self._loop.script
+        trainer, shared = self._trainer, (self._checkpoints, settings, self._loop.script, self._virtual)
         if is_a(trainer.strategy, "FSDPStrategy"):
-            return Restarts(trainer.strategy.model, trainer.optimizers, self._loop, self._checkpoints, settings, script)
-        return rounds.Rounds(self._package, self._parts(), self._ddp, self._checkpoints, settings, script)
+            return Restarts(trainer.strategy.model, trainer.optimizers, self._loop, *shared)
+        return rounds.Rounds(self._package, self._parts(), self._ddp, *shared)
 
     def _parts(self) -> dict[str, Any]:
         trainer = self._trainer

@@ -118,7 +118,10 @@ class LightningCheckpoints(FrameworkCheckpoints):
             self.note_weights(step)
 
     def _added(self, loop: dict[str, Any]) -> dict[str, Any]:
-        return {ADDED: self.wrap(loop | {"metrics": loop["metrics"] | results.so_far(self._trainer)})}
+        added = self.wrap(loop | {"metrics": loop["metrics"] | results.so_far(self._trainer)})
+        if tensors := self.carried_tensors():
+            added["loop"]["carried"] = tensors
+        return {ADDED: added}
 
     def _begin_elsewhere(self, path: str | None) -> None:
         raise UnsupportedScript(f"The script has resumed from {self._request.path}, whose steps may not be exact")

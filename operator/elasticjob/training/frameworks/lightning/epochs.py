@@ -4,9 +4,9 @@ import functools
 from contextlib import ExitStack
 from typing import Any
 
-from elasticjob.training.frameworks import loading
+from elasticjob.training.frameworks import epoch_hooks, loading
 from elasticjob.training.frameworks.checks import world
-from elasticjob.training.frameworks.lightning import limits
+from elasticjob.training.frameworks.lightning import limits, monitors
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
@@ -27,10 +27,11 @@ class Epochs:
 
     def train(self) -> None:
         """Trains in one round."""
+        monitors.adopt_values(self._trainer, self._rounds.virtual.local[0])
         self._do_what_was_due()
         while self._loop.epoch_has_begun or not self._fit.done:
             if not self._loop.epoch_has_begun:
-                self._fit.on_advance_start()
+                epoch_hooks.run_as_every_rank(self._fit.on_advance_start, self._rounds.virtual, self._rounds.replica)
                 self._batches.reset()
                 self._loop.epoch_has_begun, self._epoch_seen = True, self._trainer.current_epoch
                 self._rounds.commit_stage()

@@ -23,7 +23,8 @@ from elasticjob.training.frameworks.held.reads import Reads
 from elasticjob.training.frameworks.held.workers import PersistentWorkers
 from elasticjob.training.frameworks.lightning import checkpoints, cli, loop, nodes
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class
-from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.frameworks.script_state import attributes, containers
+from elasticjob.training.frameworks.virtual import readers
 from elasticjob.training.model_state import generators, optimizers
 
 _NEEDED = (
@@ -220,15 +221,21 @@ class _Training:
                 fit.setup_data()
 
     def _take_over(self, resumed: Resumption) -> None:
-        """Resumes from a checkpoint from before the job was held, whose order of samples depends only on the epoch."""
+        """Resumes from a checkpoint from before the job was held, where this rank's cursor has the order of samples."""
         place = loop.Loop(self._trainer, SimpleNamespace(seed=0), loop.script_state(self._trainer))
         place.load_state_dict(self._added)
         generators.write(resumed.generators)
+        cursor = readers.order_of(resumed.entry or {}, "[0]")
+        if cursor:
+            order.restore_order(self._loaders, cursor["now"])
         if place.epoch_is_ending:  # the script's hooks have seen its end
             self._batches.update_lr_schedulers("epoch", update_plateau_schedulers=True)
             self._fit.epoch_progress.increment_completed()
         elif place.epoch_has_begun:
             self._replayed = {"batch is ending": place.batch_is_ending}
+            if cursor and cursor[readers.EPOCH] == self._trainer.current_epoch:
+                numbers = {"attributes": attributes.encode(self._added["numbers"])}
+                self._replayed |= {name: cursor[name] | numbers for name in (readers.AT_ITER, readers.AT_FIRST_BATCH)}
 
     def _begin_epoch(self, on_advance_start: Any) -> None:
         """Runs `on_advance_start`. In a resumed epoch its changes are undone, as the checkpoint already has them."""

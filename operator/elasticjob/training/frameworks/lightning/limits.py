@@ -17,6 +17,8 @@ _EPOCH_LOOP = (
     *("batch_progress", "scheduler_progress", "_batches_that_stepped", "_results"),
     *("automatic_optimization._make_closure", "automatic_optimization.optim_progress"),
     *("val_loop._combined_loader", "val_loop._results", "val_loop.batch_progress"),
+    *(f"val_loop.{name}" for name in ("setup_data", "on_run_start", "on_run_end", "_on_evaluation_end")),
+    *(f"val_loop.{name}" for name in ("_on_evaluation_model_train", "_module_mode", "_data_fetcher")),
 )
 _PRIVATE_NAMES = (
     *(f"fit_loop.{name}" for name in _FIT_LOOP),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from elasticjob.training import callers
+from elasticjob.training.frameworks.lightning import metrics
 from elasticjob.training.frameworks.patches import is_a
 from elasticjob.training.frameworks.script_state.state import ScriptState
 
@@ -26,7 +27,7 @@ def script_state(trainer: Any, with_lightnings_callbacks: bool = True) -> Script
     if not with_lightnings_callbacks:
         callbacks = [callback for callback in callbacks if not callers.is_framework(type(callback).__module__)]
     roots = [trainer.lightning_module, *callbacks, *filter(None, [trainer.datamodule])]
-    loaders = trainer.fit_loop._combined_loader.flattened
+    loaders = getattr(trainer.fit_loop._combined_loader, "flattened", [])
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     in_the_state = [*trainer.optimizers, *schedulers, getattr(trainer.precision_plugin, "scaler", None)]
     settings = [getattr(owner, "hparams", None) for owner in (trainer.lightning_module, trainer.datamodule)]
@@ -47,6 +48,7 @@ class Loop:
         progresses = (epochs.batch_progress, epochs.scheduler_progress, epochs.automatic_optimization.optim_progress)
         every = (trainer.fit_loop.epoch_progress, *progresses, epochs.val_loop.batch_progress)
         self._counters = [counter for progress in every for counter in _counters(progress)]
+        self._metrics = metrics.of(trainer.lightning_module)
         self._stateful = dict(list(script.roots.items())[1:])
 
     def state_dict(self) -> dict[str, Any]:
@@ -59,6 +61,7 @@ class Loop:
             "accumulation": trainer.accumulate_grad_batches,
             "seed": self._loader.seed,
             "metrics": dict(trainer._logger_connector._callback_metrics),
+            "extremes": metrics.read_extremes(self._metrics),
             "numbers": self.script.attributes.changes(),
             "switches": self.script.switches.read(),
             "written": dict(self.written),
@@ -79,8 +82,11 @@ class Loop:
         trainer.accumulate_grad_batches, self._loader.seed = saved["accumulation"], saved["seed"]
         trainer._logger_connector._callback_metrics = dict(saved["metrics"])
         self.written = dict(saved.get("written", {}))  # release 0.1 has not stored it
+        metrics.restore_extremes(self._metrics, saved.get("extremes", {}))  # nor these
         self.script.switches.restore(saved["switches"])
         self.script.attributes.restore(saved["numbers"])
+        if "carried" in saved:  # only in a checkpoint
+            self.script.carried.load_state_dict(saved["carried"])
         for key, owner in self._stateful.items():
             vars(owner).update(saved["paths"].get(key, {}))
             if key in saved["callbacks"]:

@@ -5,11 +5,12 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.patches import do_nothing, package_of, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
+from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
+from elasticjob.training.frameworks.virtual.passes import Pass
 
 
 class FirstBatches(FullSizeLoader):
@@ -17,13 +18,12 @@ class FirstBatches(FullSizeLoader):
 
     latest: list[Any]
 
-    def __iter__(self) -> Iterator[Any]:
-        for self.latest in super().__iter__():
-            yield self.latest[0]
+    def _start(self) -> Iterator[Any]:
+        return map(self._keep, super()._start())
 
-    def _draws_a_seed(self) -> bool:
-        """Whether starting the loader may advance the RNG state. Lightning's setup already did so for epoch 0."""
-        return super()._draws_a_seed() and self._position()[0] > 0
+    def _keep(self, batches: list[Any]) -> Any:
+        self.latest = batches
+        return batches[0]
 
 
 class Steps:
@@ -47,12 +47,11 @@ class Steps:
             further._zero_grad_fn = None
             further.closure()
 
-        def one_pass(place: int) -> None:
-            with checks.one_pass(is_padding=bool(passes and passes.is_padding)):
-                further_pass(copy.copy(batches[-1])) if results else results.append(first_pass())
-
-        def prepare(place: int) -> None:
-            batches.append(self._ready(self._loader.latest[place], batch_index))
+        def one_pass(batch: Any, virtual: Pass | None = None) -> None:
+            if results:
+                batches.append(batch)
+            with checks.one_pass(virtual):
+                further_pass(copy.copy(batch)) if results else results.append(first_pass())
 
         def repeat(place: int) -> None:
             with replaced(trainer.lightning_module, log=do_nothing):
@@ -63,10 +62,14 @@ class Steps:
             del batches[1:]
             ends_step = not trainer.fit_loop.epoch_loop._should_accumulate()
             with replaced(trainer.precision_plugin, post_backward=do_nothing):  # its hooks expect reduced gradients
-                passes.make(one_pass, prepare) if passes else one_pass(0)
+                if passes:
+                    self._rounds.virtual.note_use(*self._rounds.virtual.note_own_draws())  # in the batch's hooks
+                    passes.make(self._loader.latest, one_pass, lambda batch: self._ready(batch, batch_index))
+                else:
+                    one_pass(None)
                 checks.after_passes(repeat, ends_step)
             if passes and ends_step:
-                passes.reduce()
+                passes.end_step()
             if results[0].loss is not None:
                 trainer.precision_plugin.post_backward(results[0].loss, trainer.lightning_module)
             return results[0]

@@ -90,10 +90,10 @@ class Attributes:
 
         return go_back
 
-    def find_unportable(self, is_thorough: bool) -> str | None:
+    def find_unportable(self, is_thorough: bool, is_carried: Callable[[str, str], bool]) -> str | None:
         """Returns the label of a changed attribute that can't be sent to a new rank, or None."""
         for key, name, value in self._changed():
-            if not (self.owners[key].saves_itself or containers.is_plain(value)):
+            if not (self.owners[key].saves_itself or containers.is_plain(value) or is_carried(key, name)):
                 return self.label(key, name)
         for key, followed in self._followed.items() if is_thorough else ():
             for name in followed.changed_in_the_middle():

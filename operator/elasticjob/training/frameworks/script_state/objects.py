@@ -22,7 +22,6 @@ class OutsideObjects:
         self._owners = found.owners
         self._objects: dict[str, Any] = {}
         self._labels: dict[str, str] = {}
-        self._of_data: set[str] = set()
         self.iterators: list[tuple[str, str]] = []  # there is no way to tell whether one has advanced
         for key, owner in found.owners.items():
             for name, value in owner.space.items():
@@ -34,20 +33,15 @@ class OutsideObjects:
                     if is_generator(leaf) or (_has_state_dict(leaf) and id(leaf) not in found.objects):
                         self._objects[place := f"{key}.{name}{path}"] = leaf
                         self._labels[place] = owner.label_of(name + path)
-                        self._of_data |= {place} if owner.is_data else set()
                     elif is_iterator(leaf) and not owner.is_data and name in found.names_in_use:
                         self.iterators.append((key, name))
-        self._first = {place: _digest(value) for place, value in self._objects.items()}
+        self._first = {place: digest(value) for place, value in self._objects.items()}
 
     def find_changed(self, is_thorough: bool) -> str | None:
-        """Returns the label of a changed object, or None.
-
-        Any iterator in use counts as changed. A dataset's generators are ignored, as those in its DataLoader workers
-        are.
-        """
+        """Returns the label of a changed object, or None. Any iterator in use counts as changed."""
         for key, name in self.iterators:
             return self._owners[key].label_of(name)
-        changed = (place for place in self._changed() if place not in self._of_data) if is_thorough else ()
+        changed = self._changed() if is_thorough else ()
         return next((self._labels[place] for place in changed), None)
 
     def changes(self) -> dict[str, Any]:
@@ -59,7 +53,7 @@ class OutsideObjects:
             set_state(self._objects[place], changes[place])
 
     def _changed(self) -> Iterator[str]:
-        return (place for place, value in self._objects.items() if _digest(value) != self._first[place])
+        return (place for place, value in self._objects.items() if digest(value) != self._first[place])
 
 
 def is_generator(value: Any) -> bool:
@@ -100,6 +94,6 @@ def set_state(value: Any, state: Any) -> None:
         getattr(value, next(setters))(state)
 
 
-def _digest(value: Any) -> Any:
+def digest(value: Any) -> Any:
     state = trees.replace(state_of(value), Tensor, lambda _, tensor: digests.checksum([tensor]))
     return pickle.dumps(state) if is_generator(value) else digests.of(state)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from elasticjob.training.frameworks.script_state import attributes, objects, owners
 from elasticjob.training.frameworks.script_state.attributes import Attributes, Changes
 from elasticjob.training.frameworks.script_state.buffers import UnsavedBuffers
+from elasticjob.training.frameworks.script_state.carried import Carried
 from elasticjob.training.frameworks.script_state.objects import OutsideObjects
 from elasticjob.training.frameworks.script_state.switches import Switches
 from elasticjob.training.frameworks.script_state.tensors import OutsideTensors
@@ -41,18 +42,26 @@ class ScriptState:
         self.roots, self._model = owners.by_class(roots), models[0]
         found = self.found = owners.find(self.roots, models, in_the_state, data, settings)
         self.attributes, self.switches = Attributes(found, ignored), Switches(self._model)
-        self._tensors, self._objects = OutsideTensors(found.owners, models), OutsideObjects(found)
+        self.tensors, self._objects = OutsideTensors(found.owners, models), OutsideObjects(found)
         self._buffers, self._layout = UnsavedBuffers(self._model), self._read_layout()
+        self.carried = Carried(self.tensors, self.attributes)
         self.kept_ranks = _kept_ranks(found)
-        self.fingerprints = self._tensors.fingerprints()
+        self.fingerprints: dict[str, Any] = self.tensors.fingerprints()
         self._known = found.objects | {id(p): (f"parameter {n}", p) for n, p in self._model.named_parameters()}
 
-    def find_unportable(self, is_thorough: bool) -> str | None:
-        """Returns the label of something that training has changed and that a new rank would lack, or None."""
+    def find_unportable(self, is_thorough: bool, carries: bool = False) -> str | None:
+        """Returns the label of something that training has changed and that a new rank would lack, or None.
+
+        With `carries`, the job's state has `carried` as a part, and what can go there is added to it.
+        """
         if is_thorough and self._read_layout() != self._layout:
             return "the model's set of layers"
-        parts = self._objects.find_changed, self.attributes.find_unportable, self._tensors.find_changed
-        return next(filter(None, (find(is_thorough) for find in (*parts, self._buffers.find_changed))), None)
+        return (
+            self._objects.find_changed(is_thorough)
+            or self.attributes.find_unportable(is_thorough, self.carried.takes if carries else lambda *_: False)
+            or self.tensors.find_changed(is_thorough, carries)
+            or self._buffers.find_changed(is_thorough)
+        )
 
     def export(self) -> dict[str, Any]:
         """Returns all that has changed on this rank, for a checkpoint that only the same rank will load.
@@ -61,7 +70,7 @@ class ScriptState:
         """
         if self._read_layout() != self._layout:  # as by pruning
             raise pickle.PicklingError("the model has other layers or parameters than it began with")
-        tensors = self._tensors.changes() | self._buffers.changes()
+        tensors = self.tensors.changes() | self._buffers.changes()
         others = self.attributes.unportable(self._objects.iterators)
         if (states := self._objects.changes()) or others:
             tensors[_PICKLED] = self.pickled((others, states))
@@ -73,7 +82,7 @@ class ScriptState:
         pickled = saved["tensors"].get(_PICKLED)
         others, states = (Changes(), Changes()) if pickled is None else self.unpickled(pickled)
         self.attributes.restore({key: changes.get(key, {}) | others.get(key, {}) for key in {*changes, *others}})
-        self._tensors.restore(saved["tensors"])
+        self.tensors.restore(saved["tensors"])
         self._buffers.restore(saved["tensors"])
         self._objects.restore(states)
         for owner in self.found.owners.values():
@@ -84,7 +93,7 @@ class ScriptState:
     def remember(self) -> Callable[[], None]:
         """Returns a function that restores the current state, for work that a resumed job repeats."""
         attributes_back, switches = self.attributes.remember(), self.switches.read()
-        tensors, states = copy.deepcopy((self._tensors.changes(), self._objects.changes()))
+        tensors, states = copy.deepcopy((self.tensors.changes(), self._objects.changes()))
         new = (value for values in self.attributes.unportable(also=()).values() for value in values.values())
         generators = [(value, objects.state_of(value)) for value in new if objects.is_generator(value)]
 
@@ -92,7 +101,7 @@ class ScriptState:
             attributes_back()
             for generator, state in generators:
                 objects.set_state(generator, state)
-            self._tensors.restore(tensors)
+            self.tensors.restore(tensors)
             self._objects.restore(states)
             self.switches.restore(switches)
 

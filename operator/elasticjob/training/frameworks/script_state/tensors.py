@@ -1,7 +1,7 @@
 """Follows the tensors that a script keeps outside its model and its optimizer, such as a reference model's."""
 
 import zlib
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.script_state import containers
 from elasticjob.training.frameworks.script_state.owners import Owner
+from elasticjob.training.model_state.samples import Sample
 from elasticjob.training.model_state.sharding import local
 
 _ELEMENTS = 4096  # of each tensor
@@ -58,10 +60,64 @@ class OutsideTensors:
                 seen.add(id(value))
                 label = owner.label_of(name)
                 self._watched[f"{key}.{name}"] = _Watched(label, value, holder, name, _version(value), sample.cpu())
+        self._keys = {id(found.value): key for key, found in self._watched.items()}
+        self._carried: set[str] = set()
+        self._sample_anew()
 
-    def find_changed(self, is_thorough: bool) -> str | None:
-        """Returns the label of a tensor that has changed, or None."""
-        return next((found.label for found in self._watched.values() if found.has_changed(is_thorough)), None)
+    def find_changed(self, is_thorough: bool, carries: bool = False) -> str | None:
+        """Returns the label of a tensor that has changed, or None. With `carries`, one changed in place is carried."""
+        for key, found in self._watched.items():
+            is_in_place = found.live is found.value
+            if not (key in self._carried and is_in_place) and found.has_changed(is_thorough):
+                if not (carries and is_in_place and type(found.value) in (Tensor, nn.Parameter)):
+                    return found.label
+                self._carried.add(key)
+                self._sample_anew()
+        return None
+
+    def carried(self) -> dict[str, Tensor]:
+        """Returns the live tensors that are carried to other ranks, by their keys."""
+        return {key: self._watched[key].value.detach() for key in sorted(self._carried)}
+
+    def carry(self, tensors: dict[str, Tensor]) -> None:
+        """Loads what `carried` has returned on any rank."""
+        for key in sorted(tensors.keys() - self._watched.keys()):
+            raise UnsupportedScript(f"Training changes {key}, which not every rank has", "Make it on every rank")
+        self.restore(tensors)
+        if not self._carried.issuperset(tensors):
+            self._carried.update(tensors)
+            self._sample_anew()
+
+    def key_of(self, tensor: Tensor) -> str | None:
+        return self._keys.get(id(tensor))
+
+    def live(self, key: str) -> Any:
+        return self._watched[key].live
+
+    def label(self, key: str) -> str:
+        return self._watched[key].label
+
+    def watch(self) -> Callable[[], list[Tensor]]:
+        """Returns a function that tells, as `Sample.differences` does, whether any tensor has been changed since."""
+        samples, versions = self._samples, [_version(found.value) for found in self._watched.values()]
+        for sample in samples:
+            sample.take()
+
+        def differences() -> list[Tensor]:
+            if versions != [_version(found.value) for found in self._watched.values()]:
+                return [torch.ones((), dtype=torch.bool, device="cpu")]
+            return [found for sample in samples for found in sample.differences()]
+
+        return differences
+
+    def _sample_anew(self) -> None:
+        """Samples the modules' weights, the other tensors and the carried ones apart, so that none are crowded out."""
+        groups: dict[Any, list[Tensor]] = {}
+        for key, found in self._watched.items():
+            if isinstance(found.value, Tensor) or found.value.flags.writeable:
+                with suppress(TypeError, ValueError):  # an array of a kind that torch lacks
+                    groups.setdefault((key in self._carried, found.holder is None), []).append(_as_tensor(found.value))
+        self._samples = list(map(Sample, groups.values()))
 
     def fingerprints(self) -> dict[str, int]:
         """Returns checksums of some initial weights of the modules outside the state, by label."""

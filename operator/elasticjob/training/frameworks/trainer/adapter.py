@@ -3,7 +3,7 @@
 import functools
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,18 @@ from typing import Any
 import transformers
 from torch.utils.data import IterableDataset
 
-from elasticjob.training.frameworks import accelerate, loading, passes, rounds
-from elasticjob.training.frameworks.batches import FullSizeLoader
+from elasticjob.training.frameworks import accelerate, epoch_hooks, loading, rounds
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
-from elasticjob.training.frameworks.trainer import limits, losses
+from elasticjob.training.frameworks.trainer import evaluation, limits
 from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints, require_best, training_of
 from elasticjob.training.frameworks.trainer.loop import Loop, Position
 from elasticjob.training.frameworks.trainer.steps import Steps
 from elasticjob.training.frameworks.trainer.streams import StreamedLoader
+from elasticjob.training.frameworks.virtual import passes, turns
+from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
+from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups import wrappers
 
 
@@ -46,19 +48,20 @@ def adapt(module: Any) -> None:
 
     module.Trainer.train = train_in_place
     for name in ("evaluate", "predict"):
-        setattr(module.Trainer, name, _at_true_size(getattr(module.Trainer, name)))
+        setattr(module.Trainer, name, _at_full_size(getattr(module.Trainer, name)))
 
 
-def _at_true_size(method: Any) -> Any:
+def _at_full_size(method: Any) -> Any:
     @functools.wraps(method)
     def call(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         if not loading.has_begun():
             return method(trainer, *arguments, **keywords)
         loading.configure_nccl(is_sharded=trainer.is_fsdp_enabled)
         with (
+            nullcontext() if trainer.is_in_train else loading.exiting_at_verdict(),
             world.evaluating(),
             loading.at_true_size(accelerate.adopt_world),
-            losses.evaluating_as_at_full_size(trainer, loading.full_size),
+            evaluation.as_at_full_size(trainer, loading.full_size),
         ):
             return method(trainer, *arguments, **keywords)
 
@@ -89,6 +92,9 @@ class _Training:
         self._inner_loop, self._maybe_log_save_evaluate = trainer._inner_training_loop, trainer._maybe_log_save_evaluate
         self._on_epoch_begin, self._on_epoch_end = handler.on_epoch_begin, handler.on_epoch_end
         self._on_save = handler.on_save
+        self._virtual = VirtualRanks(full_size, trainer.args.process_index)
+        self._virtual.of_the_framework = functools.partial(evaluation.show_rank, trainer)
+        evaluation.note_evaluated(trainer, self._virtual)
         self._position = Position(evaluates_first=trainer.args.eval_on_start)
         self._epoch_seen: int | None = None  # the latest epoch whose start callbacks have run in this process
         self._started_at, self._calls, self._training = time.time(), Calls(), training_of(trainer)
@@ -109,6 +115,7 @@ class _Training:
             steps = self._steps = Steps(trainer, loop, self._rounds, self._full_size)
             stepping = self._calls.expect(get_batch_samples=steps.get_batch_samples, training_step=steps.training_step)
             with (
+                turns.within(trainer, turns.Training(self._virtual, loop.script)),
                 replaced(trainer, **stepping),
                 replaced(trainer, _maybe_log_save_evaluate=self._after_step_or_epoch, _save_checkpoint=self._save),
                 replaced(self._handler, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch),
@@ -125,8 +132,8 @@ class _Training:
     def _full_size_loader(self) -> Any:
         loader, position = self._trainer.get_train_dataloader(), self._position
         if isinstance(getattr(loader, "dataset", None), IterableDataset):
-            return StreamedLoader(self._trainer, loader, self._full_size, position)
-        return FullSizeLoader(loader, self._full_size, lambda: (position.epoch, position.batch), sets_epoch=False)
+            return StreamedLoader(self._trainer, loader, self._virtual, position)
+        return FullSizeLoader(loader, self._virtual, lambda: (position.epoch, position.batch))
 
     def _set_up(self) -> wrappers.Renewable:
         """Lets Trainer make its optimizer, its scheduler and its DDP, and tell the callbacks that training begins."""
@@ -153,11 +160,12 @@ class _Training:
 
     def _rounds_for(self, ddp: wrappers.Renewable) -> rounds.Rounds | Restarts:
         trainer, optimizer, settings = self._trainer, self._trainer.optimizer.optimizer, self._loader.settings
+        shared = self._checkpoints, settings, self._loop.script, self._virtual
         if trainer.is_fsdp_enabled:
-            return Restarts(trainer.model, [optimizer], self._loop, self._checkpoints, settings, self._loop.script)
+            return Restarts(trainer.model, [optimizer], self._loop, *shared)
         parts = {"model": trainer.model, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
         parts |= {"scaler": trainer.accelerator.scaler, "loop": self._loop}
-        return rounds.Rounds("transformers", parts, ddp, self._checkpoints, settings, self._loop.script)
+        return rounds.Rounds("transformers", parts, ddp, *shared)
 
     def _adopt_world(self) -> None:
         trainer = self._trainer
@@ -247,12 +255,16 @@ class _Training:
         Its changes to the state count only once for the job.
         """
         trainer, position = self._trainer, self._position
-        if not position.epoch_has_begun:
+
+        def hook() -> None:
             trainer.control = self._on_epoch_begin(trainer.args, trainer.state, trainer.control)
+
+        if not position.epoch_has_begun:
+            epoch_hooks.run_as_every_rank(hook, self._virtual, self._rounds.replica)
             position.epoch_has_begun = True
             self._commit_stage()
         elif self._epoch_seen != position.epoch:
-            self._rounds.repeat_alone(lambda: self._on_epoch_begin(trainer.args, trainer.state, trainer.control))
+            self._rounds.repeat_alone(hook)
         self._epoch_seen = position.epoch
         return trainer.control
 

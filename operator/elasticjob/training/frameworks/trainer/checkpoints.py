@@ -16,17 +16,20 @@ from accelerate.utils import DistributedType
 from elasticjob.training.compat import functions
 from elasticjob.training.errors import CannotResume
 from elasticjob.training.frameworks import call_site
-from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.origin import fingerprint
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.recorded import Training
+from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.trainer.loop import Loop
+from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.groups import messages
-from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.model_state import generators
+from elasticjob.training.model_state.replica import VIRTUAL_RANKS, Replica, Tree
 from elasticjob.training.settings import values
 
-TRAINER_STATE, ADDED = "trainer_state.json", "elasticjob.json"
+TRAINER_STATE, ADDED, _CARRIED = "trainer_state.json", "elasticjob.json", "elasticjob.pt"
 _ALONE = {"num_processes": 1, "process_index": 0, "local_process_index": 0, "distributed_type": DistributedType.NO}
 _WRITE_ERROR = re.compile(r"os error \d+|inline_container\.cc")  # in the words of safetensors and of torch
 _DEFINE_THE_RUN = (
@@ -102,7 +105,19 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             return found
         replica.begin_change()
         replica.step = self._load_into_framework(Path(asked), is_own=False)
+        replica.positions = self._rng_states_in(Path(asked))
         return asked, True
+
+    def _rng_states_in(self, path: Path) -> Tree:
+        """Returns the positions for a checkpoint that stock Trainer has written at the full size, or else none."""
+        size, entries = self._sizes["ranks"], []
+        if (path / ADDED).exists() or not (path / f"rng_state_{size - 1}.pth").exists():
+            return {}
+        for rank in range(size):
+            with generators.kept(), replaced(PartialState(), process_index=rank, num_processes=size):
+                self._trainer._load_rng_state(str(path))
+                entries.append(rng.read())
+        return {VIRTUAL_RANKS: entries}
 
     def _begin_elsewhere(self, path: str | None) -> None:
         self.ask_for(path)
@@ -145,6 +160,8 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             own = self._loop.own()
             own["control"]["should_save"] &= is_pending
             (path / ADDED).write_text(json.dumps(self.wrap(own), default=float))
+            if tensors := self.carried_tensors():
+                torch.save(tensors, path / _CARRIED)
             if (path / "training_args.bin").exists():
                 torch.save(trainer.args, path / "training_args.bin")  # with the script's own values
 
@@ -188,6 +205,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         step: int = loop.state.global_step
         if added and is_own:
             loop.load_own(added)
+            load_carried(loop.script, path)
             return step
         if trainer.args.restore_callback_states_from_checkpoint:
             loop.restore_callbacks()
@@ -247,6 +265,12 @@ def load_weights(trainer: Any, path: Path) -> None:
             raise ValueError(f"{path} has weights that the model lacks, such as {unknown[0]}.")
         saved = type(model).from_pretrained(path, config=model.config, dtype=model.dtype)
         model.load_state_dict(saved.state_dict())
+
+
+def load_carried(script: ScriptState, path: Path) -> None:
+    """Loads the tensors outside the model that training had changed, if there were any."""
+    if (path / _CARRIED).exists():
+        script.carried.load_state_dict(torch.load(path / _CARRIED, map_location="cpu", weights_only=True))
 
 
 def can_rotate(trainer: Any) -> bool:

@@ -23,6 +23,7 @@ from elasticjob.training.frameworks.held.workers import PersistentWorkers
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
 from elasticjob.training.frameworks.trainer import checkpoints, loop
 from elasticjob.training.frameworks.trainer.read_ahead import ReadAhead
+from elasticjob.training.frameworks.virtual import readers
 from elasticjob.training.model_state import generators, optimizers
 
 _NEEDED = (
@@ -147,6 +148,10 @@ class _Training:
         own = json.loads(Path(resumed.path, checkpoints.ADDED).read_text())["loop"]
         script = {"attributes": own["numbers"], "switches": own["switches"], "tensors": {}}
         unknown: dict[str, Any] = {"order": None, "starts": {}, "workers": {}, "reads": None}
+        if cursor := readers.order_of(resumed.entry or {}):
+            unknown["order"] = cursor["now"] | {"generators": resumed.generators}
+            if cursor[readers.EPOCH] == own["position"]["epoch"]:
+                unknown["starts"] = {"batches": cursor[readers.AT_ITER] | {"attributes": own["numbers"]}}
         return dict(own["position"]) | {"script": script, "control": own["control"], **unknown}
 
     def _begin(self, *arguments: Any) -> Any:
@@ -166,6 +171,8 @@ class _Training:
         go_back()
         self._weights.load()
         self._script.restore(saved["script"])
+        if not self._resumed.record:
+            checkpoints.load_carried(self._script, Path(self._resumed.path))
         generators.write(self._resumed.generators)
         if saved["order"]:  # Trainer would restore the generators too late, when it has read a step's batches
             order.restore_order(self._loader, saved["order"])

@@ -8,9 +8,15 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import accelerate, patches
 
 _PRIVATE_NAMES = (
-    *("_inner_training_loop", "_maybe_log_save_evaluate", "_evaluate", "_get_num_items_in_batch"),
+    *("_inner_training_loop", "_maybe_log_save_evaluate", "_evaluate", "get_test_dataloader"),
     *("_save_checkpoint", "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"),
-    *("_issue_warnings_after_load", "_push_from_checkpoint", "_created_lr_scheduler", "state.best_global_step"),
+    *(
+        "_load_rng_state",
+        "_issue_warnings_after_load",
+        "_push_from_checkpoint",
+        "_created_lr_scheduler",
+        "state.best_global_step",
+    ),
     "callback_handler.on_pre_optimizer_step",
 )
 
@@ -19,7 +25,9 @@ def check(trainer: Any, trial: Any, full_size: int) -> None:
     """Raises `UnsupportedScript` for the problems that can be detected before the training is set up."""
     release, args = f"transformers {transformers.__version__}", trainer.args
     patches.require(trainer, _PRIVATE_NAMES, release)
-    patches.require(transformers, ["trainer.skip_first_batches", "trainer.unwrap_model"], release)
+    patches.require(
+        transformers, ["trainer.skip_first_batches", "trainer.unwrap_model", "trainer.EvalLoopContainer"], release
+    )
     if not hasattr(transformers.trainer, "rotate_checkpoints"):
         patches.require(trainer, ["_rotate_checkpoints"], release)
     accelerate.require_names()

@@ -8,9 +8,9 @@ import torch
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
-from elasticjob.training.frameworks.batches import FullSizeLoader
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 
 # The TrainingArguments that the adapter patches temporarily, and that are therefore not tracked.
 _REPLACED = (
@@ -56,7 +56,12 @@ def script_state(trainer: Any, loader: Any, ignored: Collection[str] = ()) -> Sc
     in_the_state = [trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler]
     settings = [trainer.args, getattr(trainer.model, "config", None)]
     return ScriptState(
-        [trainer, *with_state], [trainer.model], in_the_state, [loader], settings, {*ignored, *_REPLACED}
+        [trainer, *with_state],
+        [trainer.model],
+        in_the_state,
+        filter(lambda found: found is not None, [loader]),
+        settings,
+        {*ignored, *_REPLACED},
     )
 
 
@@ -71,7 +76,7 @@ class Loop:
         without_end = self.state.max_steps * trainer.args.gradient_accumulation_steps
         self.epoch_batches: int = len(loader) if has_length(loader) else without_end  # as Trainer counts them
         self.script = script_state(trainer, loader)
-        self.script.fingerprints["the sampler's seed"] = loader.seed
+        self.script.fingerprints["the sampler's seed"] = loader.fingerprint()
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self.state).items() if name not in _BY_RANK}

@@ -3,17 +3,20 @@
 import copy
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import send_to_device
 from torch import Tensor
 
+from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
-from elasticjob.training.frameworks.trainer import losses
 from elasticjob.training.frameworks.trainer.loop import Loop
+from elasticjob.training.frameworks.virtual.passes import Pass
 from elasticjob.training.groups import threads
 
 
@@ -67,27 +70,29 @@ class Steps:
         It sums the real losses across ranks itself, because Trainer's sum for each rank would be lost with that rank.
         """
         passes, checks, ends_step = self._rounds.passes, self._rounds.checks, self._trainer.accelerator.sync_gradients
-        batches, counts = (inputs.batches, inputs.counts) if passes else ([inputs], [num_items_in_batch])
+        made: list[tuple[Any, Any]] = []  # each pass's batch and count of tokens
 
-        def one_pass(at: int) -> Tensor:
-            with checks.one_pass(is_padding=bool(passes and passes.is_padding)):
-                loss: Tensor = self._training_step(model, copy.copy(batches[at]), counts[at])  # it may take keys out
-            return loss
+        def one_pass(batch: tuple[Any, Any], virtual: Pass | None = None) -> None:
+            made.append(batch)
+            with checks.one_pass(virtual):
+                loss = self._training_step(model, copy.copy(batch[0]), batch[1])  # it may take keys out
+            if not (virtual and virtual.is_padding):
+                self._losses.append(loss)
 
         def repeat(at: int) -> None:
-            with losses.showing_full_size(self._trainer, self._full_size):
-                self._training_step(model, copy.copy(batches[at]), counts[at])
+            with self._showing_full_size():
+                self._training_step(model, copy.copy(made[at][0]), made[at][1])
 
         if passes:
-            with losses.showing_full_size(self._trainer, self._full_size):
-                self._losses += passes.make(one_pass)
+            with self._showing_full_size():
+                passes.make(list(zip(inputs.batches, inputs.counts, strict=True)), one_pass)
         else:
-            self._losses.append(one_pass(0))
+            one_pass((inputs, num_items_in_batch))
         checks.after_passes(repeat, ends_step)
         self._loop.position.batch += 1
         if ends_step:
             if passes:
-                passes.reduce()
+                passes.end_step()
             self._begin_adding_up_losses()
         return torch.zeros_like(self._loop.loss)
 
@@ -103,6 +108,14 @@ class Steps:
             loss = torch.where(loss.isfinite(), loss, usual)
         total += loss
         return self._on_pre_optimizer_step(*arguments)
+
+    @contextmanager
+    def _showing_full_size(self) -> Iterator[None]:
+        """Makes Trainer see the full size as its world size, by which it scales a loss that counts all tokens."""
+        shown, size = object.__new__(PartialState), self._full_size
+        shown.__dict__ = PartialState._shared_state | {"num_processes": size}
+        with replaced(self._trainer.args, distributed_state=shown), replaced(AcceleratorState(), num_processes=size):
+            yield
 
     def _begin_adding_up_losses(self) -> None:
         loss = torch.stack([loss.reshape(()) for loss in self._losses]).sum().to(self._loop.loss) / self._full_size

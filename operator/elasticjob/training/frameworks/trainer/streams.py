@@ -5,15 +5,16 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import concatenate, find_batch_size, recursively_apply
 from transformers.trainer_utils import has_length
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import counters
-from elasticjob.training.frameworks.batches import local_virtual_ranks
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
 from elasticjob.training.frameworks.trainer.loop import Position
+from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests, generators
 
@@ -36,7 +37,8 @@ class StreamedLoader:
     other's and with those from before a change, since data that comes in another order would be repeated or skipped.
     """
 
-    def __init__(self, trainer: Any, loader: Any, full_size: int, position: Position) -> None:
+    def __init__(self, trainer: Any, loader: Any, ranks: VirtualRanks, position: Position) -> None:
+        self._ranks, full_size = ranks, ranks.full_size
         if not is_a(loader, "DataLoaderDispatcher", "DataLoaderShard") or getattr(loader.dataset, "_distributed", None):
             raise UnsupportedScript("The script shards its iterable dataset by itself", "Leave that to Trainer")
         self._original, self._full_size, self._position = loader, full_size, position
@@ -47,6 +49,9 @@ class StreamedLoader:
             self._loaders = {_ALL: loader.base_dataloader}
         else:
             self._loaders = {str(rank): _loader_of(trainer, rank) for rank in range(full_size)}
+
+    def fingerprint(self) -> str:
+        return str(self.seed)
 
     def __len__(self) -> int:
         if self._length is None:
@@ -59,7 +64,8 @@ class StreamedLoader:
         return getattr(self._original, name)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        position, ranks = self._position, local_virtual_ranks(self._full_size)
+        position, ranks = self._position, [rank.number for rank in self._ranks.local]
+        self._draw_seeds()
         names = [_ALL] if _ALL in self._loaders else list(map(str, ranks))
         readers = {name: self._resumed(name) for name in names}
         while True:
@@ -72,6 +78,14 @@ class StreamedLoader:
                 return
             position.marks, position.places = ({name: told[name][at] for name in told} for at in (0, 1))
             yield [own[_ALL].batches[rank] for rank in ranks] if _ALL in own else [own[n].batches[0] for n in names]
+
+    def _draw_seeds(self) -> None:
+        """Draws what each rank's DataLoader draws for its workers as an epoch begins. Dropout draws next."""
+        position, loader = self._position, self._original.base_dataloader
+        if not (position.batch or loader.generator or (loader.persistent_workers and position.epoch)):
+            for rank in self._ranks.local:
+                with self._ranks.drawing(rank, is_for_training=False):
+                    torch.empty((), dtype=torch.int64).random_()
 
     def _resumed(self, name: str) -> Iterator[_Turn]:
         """Returns a reader at the saved position, after rereading the last turn to verify its checksum.

@@ -1,0 +1,131 @@
+"""Runs Trainer's evaluation loop once for each virtual rank, so that its metrics are those of the full size."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+import transformers
+from accelerate.state import GradientState
+
+from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_in_class
+from elasticjob.training.frameworks.trainer.loop import script_state
+from elasticjob.training.frameworks.virtual import samplers, turns
+from elasticjob.training.frameworks.virtual.identity import swapping
+from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
+from elasticjob.training.model_state import generators
+
+EVALUATED = "evaluated"  # in an entry: the names of the loaders whose persistent workers have been started
+_CACHE = "_eval_dataloaders"
+
+
+class _Dropping:
+    """Takes the place of an `EvalLoopContainer` for a rank whose gathered values are the first rank's anyway."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.add = self.to_cpu_and_numpy = self.get_arrays = do_nothing
+
+
+def show_rank(trainer: Any, rank: int) -> Any:
+    """Returns a context in which Trainer's own state names that rank."""
+    return swapping(vars(trainer.state), {"is_world_process_zero": rank == 0})
+
+
+@contextmanager
+def as_at_full_size(trainer: Any, full_size: int) -> Iterator[None]:
+    """Patches the Trainer for one call of `evaluate` or `predict`."""
+    is_nested = "get_test_dataloader" in vars(trainer)  # as for a dictionary of datasets
+    is_yet_to_be_sharded = trainer.is_fsdp_enabled and not trainer.accelerator._models
+    if is_nested or is_yet_to_be_sharded or not dist.is_initialized():
+        yield
+        return
+    training = turns.training_of(trainer) or turns.outside_training(full_size, script_state(trainer, None))
+    training.ranks.of_the_framework = functools.partial(show_rank, trainer)
+    evaluation = _Evaluation(trainer, training)
+    getters = {name: getattr(trainer, name) for name in ("get_eval_dataloader", "get_test_dataloader")}
+    loop = transformers.Trainer.evaluation_loop
+
+    def evaluation_loop(own: Any, *arguments: Any, **keywords: Any) -> Any:
+        return evaluation.run(own, loop, *arguments, **keywords)
+
+    with (
+        replaced(trainer, **{name: functools.partial(evaluation.get_loader, get) for name, get in getters.items()}),
+        replaced_in_class(transformers.Trainer, evaluation_loop=evaluation_loop),
+    ):
+        yield
+
+
+class _Evaluation:
+    def __init__(self, trainer: Any, training: turns.Training) -> None:
+        self._trainer, self._training, self._ranks = trainer, training, training.ranks
+        self._made: list[tuple[Any, Callable[[], Any]]] = []  # each loader, and the call that makes it again
+
+    def get_loader(self, get: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Returns the loader for the true size, which a subclass with a loop of its own needs."""
+        make = functools.partial(get, *arguments, **keywords)
+        if self._ranks.is_full:
+            return self._make_for(self._ranks.local[0], make)
+        with generators.kept():
+            self._made.append((make(), make))
+        return self._made[-1][0]
+
+    def _make_for(self, rank: VirtualRank, make: Callable[[], Any]) -> Any:
+        loader = make()
+        for name in (name for name, cached in getattr(self._trainer, _CACHE, {}).items() if cached is loader):
+            if name in rank.entry.get(EVALUATED, ()):
+                samplers.skip_seed_of_persistent_workers(getattr(loader, "base_dataloader", loader))
+            rank.entry[EVALUATED] = sorted({name, *rank.entry.get(EVALUATED, ())})
+        return loader
+
+    def run(self, trainer: Any, loop: Callable[..., Any], dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
+        make = next((make for loader, make in self._made if loader is dataloader), None)
+        if make is None or trainer is not self._trainer:
+            return loop(trainer, dataloader, *arguments, **keywords)
+        each, first = turns.Turns(self._training, trainer.model, trainer.is_fsdp_enabled), self._ranks.local[0]
+        loaders, compute_metrics = list(trainer.accelerator._dataloaders), trainer.compute_metrics
+
+        def work(rank: VirtualRank) -> Any:
+            return loop(trainer, self._make_for(rank, make), *arguments, **keywords)
+
+        def compute_once(*arguments: Any, **keywords: Any) -> Any:
+            each.join()
+            return compute_metrics(*arguments, **keywords)
+
+        is_computed_at_the_end = compute_metrics and not trainer.args.batch_eval_metrics
+        with (
+            swapping(vars(trainer), _cache_of(first)),
+            replaced(trainer, compute_metrics=compute_once) if is_computed_at_the_end else nullcontext(),
+        ):
+            result = each.run(work, self._own)
+        trainer.accelerator._dataloaders[:] = loaders
+        return result
+
+    def _own(self, rank: VirtualRank) -> turns.Own:
+        trainer = self._trainer
+        spaces: list[tuple[Any, dict[str, Any]]] = [
+            (vars(trainer), {"gather_function": trainer.gather_function, "compute_metrics": None}),
+            (vars(trainer), _cache_of(rank)),
+            (vars(trainer.callback_handler), {"callbacks": [], "eval_dataloader": None}),
+            (vars(GradientState()), {"_dataloader_references_ref": [None]}),
+            (vars(transformers.trainer), {"EvalLoopContainer": _Dropping}),
+        ]
+
+        @contextmanager
+        def own() -> Iterator[None]:
+            with ExitStack() as stack:
+                for space, values in spaces:
+                    stack.enter_context(swapping(space, values))
+                yield
+
+        return own
+
+
+def _cache_of(rank: VirtualRank) -> dict[str, Any]:
+    cache: dict[str, Any] = rank.kept.setdefault(_CACHE, {_CACHE: {}})
+    return cache
+
+
+def note_evaluated(trainer: Any, ranks: VirtualRanks) -> None:
+    """Records which loaders an evaluation before the training has started."""
+    ranks.local[0].entry[EVALUATED] = sorted(getattr(trainer, _CACHE, {}))

@@ -1,0 +1,138 @@
+"""Gives each of a process's virtual ranks its own RNG states and batch statistics."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from elasticjob.training.compat import functions
+from elasticjob.training.compat.ddp import broadcast_buffers
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.virtual import identity, rng
+from elasticjob.training.model_state.generators import KINDS
+
+Entry = dict[str, Any]  # plain values, each of which is replaced whole: the RNG states by kind, and a reader's cursor
+
+
+@dataclass(eq=False)
+class VirtualRank:
+    """One rank of the run at the full size."""
+
+    number: int
+    entry: Entry  # its part of the job's state
+    statistics: list[Tensor] | None = None  # its BatchNorm buffers, or None while they are the first local rank's
+    kept: dict[Any, Any] = field(default_factory=dict)  # what lasts for one round, such as its loaders
+
+    @property
+    def states(self) -> rng.States:
+        return {kind: self.entry[kind] for kind in KINDS if kind in self.entry}
+
+
+def local_virtual_ranks(full_size: int) -> range:
+    """Returns the numbers of the virtual ranks whose home is this process."""
+    return range(dist.get_rank(), full_size, dist.get_world_size())
+
+
+class VirtualRanks:
+    """The virtual ranks whose home is this process.
+
+    The first has the process's own number, and its states are in the global generators. So the hooks, which run once
+    in a process, run as that rank. The others' states are swapped in for their batches, passes and evaluations.
+    """
+
+    def __init__(self, full_size: int, number: int) -> None:
+        """`number` is the rank that the script has been shown while it loads."""
+        self.full_size, self.local = full_size, [VirtualRank(number, {})]
+        self.of_the_framework: Callable[[int], AbstractContextManager[Any]] = lambda _: nullcontext()
+        self.is_full = True  # and so nothing needs to be swapped or shown
+        self.before_reading: Callable[[], None] = lambda: None  # it brings the entries up to date
+        self._buffers: list[tuple[dict[str, Any], str]] = []
+        self._of_training: set[str] = set()  # the kinds of generator that the batches or the passes draw from
+        self._of_hooks: set[str] = set()
+
+    def follow_statistics(self, model: nn.Module) -> None:
+        norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase))
+        self._buffers = [(m._buffers, name) for m in norms for name, found in m._buffers.items() if found is not None]
+
+    def begin_round(self, entries: list[Entry]) -> None:
+        """Takes over this round's ranks from the entries of all."""
+        self.local = [VirtualRank(number, dict(entries[number])) for number in local_virtual_ranks(self.full_size)]
+        self.is_full = dist.get_world_size() == self.full_size
+        rng.write(self.local[0].states)
+        self.local[0].entry.update(rng.read())
+
+    def entries(self) -> dict[int, Entry]:
+        """Returns the local ranks' entries as they are now."""
+        self.before_reading()
+        self.note_hooks()
+        return {rank.number: rank.entry for rank in self.local}
+
+    @contextmanager
+    def shown(self, rank: VirtualRank) -> Iterator[None]:
+        """Shows the script that rank's number and the full size inside the block."""
+        if self.is_full:
+            yield
+            return
+        with identity.showing(rank.number, self.full_size), self.of_the_framework(rank.number):
+            yield
+
+    @contextmanager
+    def drawing(self, rank: VirtualRank, is_for_training: bool = True) -> Iterator[None]:
+        """Has the block draw its random numbers as that rank, which may be a borrowed one."""
+        first = self.local[0]
+        if self.local == [rank]:
+            yield
+            return
+        self.note_hooks()
+        before = rank.states
+        rng.write(rng.changes(first.states, before))
+        try:
+            yield
+        finally:
+            rank.entry.update(after := rng.read())
+            rng.write(rng.changes(after, first.states))
+        if is_for_training:
+            self.note_use(*rng.changes(before, after))
+
+    def note_use(self, *kinds: str) -> None:
+        """Records that the result depends on those generators, and raises if a hook has drawn from one."""
+        self._of_training.update(kinds)
+        if len(self.local) > 1 and (shared := self._of_training & self._of_hooks):
+            raise UnsupportedScript(
+                f"A hook draws from the {min(shared)} random generator, which the training uses too",
+                "Draw inside torch.random.fork_rng(), or from a new generator",
+            )
+
+    def note_own_draws(self) -> list[str]:
+        """Counts the latest draws as the first rank's, and returns their kinds. The others will repeat that work."""
+        first = self.local[0]
+        first.entry.update(drawn := rng.changes(first.entry, rng.read()))
+        return list(drawn)
+
+    def note_hooks(self) -> None:
+        """Accounts for what the hooks have drawn. A rank that had the first one's state would have drawn the same."""
+        first, *others = self.local
+        before, kinds = first.states, self.note_own_draws()
+        for rank in others:
+            rank.entry.update({kind: first.entry[kind] for kind in kinds if rank.entry.get(kind) == before.get(kind)})
+        if others and kinds:
+            self._of_hooks.update(kinds)
+            self.note_use()
+
+    def read_statistics(self) -> list[Tensor]:
+        return [holder[name].detach().clone() for holder, name in self._buffers]
+
+    def write_statistics(self, statistics: list[Tensor] | None) -> None:
+        if statistics:
+            functions.copy_each([holder[name].detach() for holder, name in self._buffers], statistics)
+
+    def sync_buffers(self, ddp: Any) -> None:
+        """Gives all ranks the buffers of rank 0, if DDP would in its next forward pass. It then leaves that out."""
+        if ddp.will_sync_module_buffers():
+            broadcast_buffers(ddp)
+            for rank in self.local:
+                rank.statistics = None
+        ddp.require_forward_param_sync = False
