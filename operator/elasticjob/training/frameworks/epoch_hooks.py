@@ -14,11 +14,10 @@ from elasticjob.training.model_state.replica import Replica
 def run_as_every_rank(hook: Callable[[], Any], ranks: VirtualRanks, replica: Replica) -> None:
     """Calls the hook, right after a commit. The other ranks keep only their RNG states from their calls."""
     first, *others = ranks.local
-    if others:
-        ranks.note_hooks()
+    ranks.note_hooks()
     before = first.states
     hook()
-    if not (others and ranks.note_own_draws()):
+    if not (ranks.note_own_draws() and others):
         return
     first.entry.update(before)
     rng.write(before)

@@ -80,6 +80,7 @@ class Restarts:
 
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step, and agrees on whether to stop, since SIGTERM may reach the ranks in different steps."""
+        self.virtual.before_commit()
         self.checks.before_commit()
         self.replica.commit()
         self._exchange.run(self._randomness.after_commit())
@@ -88,6 +89,7 @@ class Restarts:
             self.stop_if_due()
 
     def commit_stage(self) -> None:
+        self.virtual.before_commit()
         self.checks.before_commit(is_step=False)
         self.replica.commit(is_step=False)
         self._exchange.run(self._randomness.after_commit())

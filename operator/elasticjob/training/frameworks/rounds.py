@@ -112,12 +112,14 @@ class Rounds:
 
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""
+        self.virtual.before_commit()
         self.checks.before_commit()
         self._session.commit(may_stop)
         self.checks.after_step()
 
     def commit_stage(self) -> None:
         """Commits work between two steps, such as an evaluation."""
+        self.virtual.before_commit()
         self.checks.before_commit(is_step=False)
         self._session.commit_stage()
 

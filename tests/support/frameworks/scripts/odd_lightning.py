@@ -26,6 +26,9 @@ class Module(lightning.LightningModule):
         self.average, self.errors, self.validated = {"weight": torch.zeros(8, 3), "count": 0}, [], []
 
     def on_train_start(self):
+        if "seeds_by_rank" in features:
+            seed = 1 + self.global_rank
+            torch.manual_seed(seed)
         if "hooks" in features:
             nn.init.zeros_(self.layers[2].weight)
 
@@ -105,8 +108,6 @@ trainer = lightning.Trainer(
     callbacks=[config] if "by_epoch" in features else [config, saving],
 )
 module = Keeper() if "keeps" in features else Module()
-if "seeds_by_rank" in features:
-    lightning.seed_everything(1 + RANK)
 data = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
 with contextlib.suppress(BaseException if "catches_all" in features else ()):
     trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **data), DataLoader(rows, 10))

@@ -52,6 +52,7 @@ class Checks:
             self._probe, self._world, self._values, replica, self._by_rank, lambda: self.decisions()
         )
         self._look_at = 0.0
+        self.hooks_read_batches = False  # the adapter sets this
         self.forget_checkpoints_after: Callable[[int], None] = do_nothing
         self.begin_round(full_size)
 
@@ -67,7 +68,7 @@ class Checks:
             yield
 
     def begin_round(self, size: int) -> None:
-        self._is_full = size == self._full_size
+        self._size, self._is_full = size, size == self._full_size
         self._world.thread, self._world.phase = threading.get_ident(), LoopPhase.HOOKS
         self._probing.begin_round(self._is_full)
         self._summaries: list[Summary] = []  # after each of a batch's passes
@@ -171,6 +172,10 @@ class Checks:
                 f"Training changes {label}, which a new node would not load with the model or the optimizer",
                 "Make it a submodule of the model, or a persistent buffer that is never None",
             )
+        # A single process has no other to compare with.
+        is_in_doubt = self._size == 1 < self._full_size and (self.hooks_read_batches or self._by_rank)
+        if is_in_doubt and (label := self._state.tensors.find_carried(outside_modules=not self.hooks_read_batches)):
+            self._refuse(f"A hook changes {label}, and may use a rank's own batches for that", "Use only the weights")
 
     @property
     def _is_inspected(self) -> bool:
@@ -196,7 +201,7 @@ class Checks:
     def _note_hook_collective(self, call: Call) -> None:
         if not self._before_hook:
             self._before_hook = call.place, self._values.summary(), self.decisions()
-            self._gradients_at_hook = self._gradients.sample()
+            self._gradients_at_hook, self._outside_at_hook = self._gradients.sample(), self._state.tensors.watch()
 
     def _after_update(self) -> None:
         if self._before_hook and self._full_size > 1 and not self._gradients_at_hook.is_unchanged():
@@ -211,6 +216,8 @@ class Checks:
             for name in sorted(name for name in changed if name[0] == values.BUFFER):
                 label = self._values.label(name)
                 self._refuse(f"A hook updates {label} from a collective, at {place}", "Use only the rank's own values")
+            if any(self._outside_at_hook()):
+                self._refuse(f"A hook updates a tensor from a collective, at {place}", "Use only the rank's own values")
             if decisions != self.decisions():
                 self._refuse(
                     f"A hook sets a learning rate or stops training from a collective, at {place}",

@@ -196,6 +196,7 @@ class _Training:
             self._resumed = {}
         self._rounds = self._rounds_for(loader.settings)
         self._rounds.checks.decisions = lambda: (passes.rates_of(trainer.optimizers), trainer.should_stop)
+        self._rounds.checks.hooks_read_batches = limits.hooks_read_batches(trainer)
         replica = self._rounds.replica
         replica.step, total = trainer.global_step, trainer.estimated_stepping_batches
         replica.total = int(total) if 0 <= total < sys.maxsize else None

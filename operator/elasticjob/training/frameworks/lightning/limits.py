@@ -1,9 +1,11 @@
 """What the adapter needs of Lightning, and the settings that it can't make exact."""
 
+import dis
 import inspect
 import sys
 from typing import Any
 
+from elasticjob.training import callers
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import is_a, package_of, require
 from elasticjob.training.storage.backends import is_url
@@ -73,6 +75,19 @@ def check_monitors(trainer: Any) -> None:
                 if result.is_tensor and not meta.sync.should and meta.fx == "validation_step":
                     cause = f"A scheduler or an early stop monitors {name}, which covers only one rank's samples"
                     raise UnsupportedScript(cause, "Log it with sync_dist=True")
+
+
+def hooks_read_batches(trainer: Any) -> bool:
+    """Whether one of the script's `on_train_batch_end` uses the batch or its outputs, which differ by rank."""
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        hook = inspect.unwrap(type(owner).on_train_batch_end)
+        if not callers.is_framework(hook.__module__):
+            names = list(inspect.signature(hook).parameters)
+            given = {*(names[1 if owner is trainer.lightning_module else 3 :][:2] or names[-1:])}  # or else `*args`
+            loads = (step for step in dis.get_instructions(hook) if "LOAD_FAST" in step.opname or "CELL" in step.opname)
+            if any(given & {*(step.argval if isinstance(step.argval, tuple) else [step.argval])} for step in loads):
+                return True
+    return False
 
 
 def check_callbacks(trainer: Any, package: str) -> None:

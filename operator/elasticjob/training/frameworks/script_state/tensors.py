@@ -27,6 +27,7 @@ class _Watched:
     name: str
     version: int
     sample: Tensor
+    is_data: bool  # which a DataLoader's workers have copies of
 
     @property
     def live(self) -> Any:
@@ -59,7 +60,9 @@ class OutsideTensors:
                     continue
                 seen.add(id(value))
                 label = owner.label_of(name)
-                self._watched[f"{key}.{name}"] = _Watched(label, value, holder, name, _version(value), sample.cpu())
+                self._watched[f"{key}.{name}"] = _Watched(
+                    label, value, holder, name, _version(value), sample.cpu(), owner.is_data
+                )
         self._keys = {id(found.value): key for key, found in self._watched.items()}
         self._carried: set[str] = set()
         self._sample_anew()
@@ -69,7 +72,7 @@ class OutsideTensors:
         for key, found in self._watched.items():
             is_in_place = found.live is found.value
             if not (key in self._carried and is_in_place) and found.has_changed(is_thorough):
-                if not (carries and is_in_place and type(found.value) in (Tensor, nn.Parameter)):
+                if found.is_data or not (carries and is_in_place and type(found.value) in (Tensor, nn.Parameter)):
                     return found.label
                 self._carried.add(key)
                 self._sample_anew()
@@ -78,6 +81,11 @@ class OutsideTensors:
     def carried(self) -> dict[str, Tensor]:
         """Returns the live tensors that are carried to other ranks, by their keys."""
         return {key: self._watched[key].value.detach() for key in sorted(self._carried)}
+
+    def find_carried(self, outside_modules: bool = False) -> str | None:
+        """Returns the label of a carried tensor, or None."""
+        found = (self._watched[key] for key in sorted(self._carried))
+        return next((one.label for one in found if one.holder is None or not outside_modules), None)
 
     def carry(self, tensors: dict[str, Tensor]) -> None:
         """Loads what `carried` has returned on any rank."""

@@ -83,7 +83,7 @@ class VirtualRanks:
     def drawing(self, rank: VirtualRank, is_for_training: bool = True) -> Iterator[None]:
         """Has the block draw its random numbers as that rank, which may be a borrowed one."""
         first = self.local[0]
-        if self.local == [rank]:
+        if self.is_full:
             yield
             return
         self.note_hooks()
@@ -100,7 +100,7 @@ class VirtualRanks:
     def note_use(self, *kinds: str) -> None:
         """Records that the result depends on those generators, and raises if a hook has drawn from one."""
         self._of_training.update(kinds)
-        if len(self.local) > 1 and (shared := self._of_training & self._of_hooks):
+        if not self.is_full and (shared := self._of_training & self._of_hooks):
             raise UnsupportedScript(
                 f"A hook draws from the {min(shared)} random generator, which the training uses too",
                 "Draw inside torch.random.fork_rng(), or from a new generator",
@@ -118,9 +118,14 @@ class VirtualRanks:
         before, kinds = first.states, self.note_own_draws()
         for rank in others:
             rank.entry.update({kind: first.entry[kind] for kind in kinds if rank.entry.get(kind) == before.get(kind)})
-        if others and kinds:
+        if kinds and not self.is_full:
             self._of_hooks.update(kinds)
             self.note_use()
+
+    def before_commit(self) -> None:
+        """Raises for a hook's draws while the step can still be kept out of a checkpoint."""
+        if not self.is_full:
+            self.note_hooks()
 
     def read_statistics(self) -> list[Tensor]:
         return [holder[name].detach().clone() for holder, name in self._buffers]

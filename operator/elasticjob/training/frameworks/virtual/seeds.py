@@ -5,14 +5,14 @@ the rank, only that rank's own process can tell it.
 """
 
 import functools
-import inspect
+import linecache
 import os
 import pickle
 import random
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from traceback import walk_stack
 from typing import Any
 
@@ -27,7 +27,8 @@ from elasticjob.training.frameworks.virtual.readers import AT_FIRST_BATCH, AT_IT
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
 
-_BY_RANK = re.compile(r"^[^#\n]*seed[^#\n]*(rank|process_index|device_specific\s*=\s*True)", re.I | re.M)
+_RANK = re.compile(r"rank\b|process_index|device_specific\s*=\s*True", re.IGNORECASE)
+_ASSIGNMENT = re.compile(r"\s*([\w.]+) *[-+*]?=([^#]*)")
 
 _seeds: dict[str, str] = {}  # the latest of each kind of generator
 _places: dict[str, str] = {}  # where the script has worked one of those out from its rank
@@ -102,9 +103,15 @@ def _noting(seed: Callable[..., Any], kinds: list[str]) -> Callable[..., Any]:
 
 
 def _seeds_by_rank(frame: Any) -> bool:
-    """Whether the script's code in that frame has, so far, named a seed and then its rank on one line."""
-    if not callers.is_framework(frame.f_globals.get("__name__") or ""):
-        with suppress(OSError, TypeError):
-            lines, first = inspect.getsourcelines(frame)
-            return bool(_BY_RANK.search("".join(lines[: frame.f_lineno - max(first, 1) + 1])))
-    return False
+    """Whether the script's line in that frame seeds by its rank, or by a variable that it has worked out from that."""
+    if callers.is_framework(frame.f_globals.get("__name__") or ""):
+        return False
+    *earlier, line = linecache.getlines(frame.f_code.co_filename)[: frame.f_lineno] or [""]
+    if "seed" not in line.lower():
+        return False
+    used = line.partition("#")[0]
+    for text in reversed(earlier):
+        assigned = _ASSIGNMENT.match(text)
+        if assigned and re.search(rf"(?<![\w.]){re.escape(assigned[1])}(?![\w.(])", used):
+            used += f" {assigned[2]}"
+    return bool(_RANK.search(used))

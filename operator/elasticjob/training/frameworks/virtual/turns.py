@@ -85,7 +85,7 @@ class Turns:
         self._weights = Sample([] if is_sharded else list(model.parameters()))
         self._outside = training.script.tensors
         plain = (module for module in model.modules() if not isinstance(module, nn.modules.batchnorm._NormBase))
-        self._buffers = [
+        self._buffers: list[tuple[Any, str]] = [
             (m._buffers, name) for m in plain for name in m._buffers.keys() - m._non_persistent_buffers_set
         ]
         self._first, self._others = threading.get_ident(), dict[int | None, _Other]()
