@@ -2100,12 +2100,14 @@ spec:
                 properties:
                   activeSeconds: {type: number, description: The seconds spent in rounds and in the gaps before them.}
                   stallSeconds: {type: number, description: The part of activeSeconds in which the job did not train.}
+                  nodeSeconds: {type: number, description: 'The same time as activeSeconds, once for each node of its round.'}
               beforeFirstStep:
                 type: object
                 description: Managed only. The time spent in and between rounds before the job's first step. Goodput leaves it out.
                 properties:
                   activeSeconds: {type: number, description: The seconds spent in rounds and in the gaps before them.}
                   stallSeconds: {type: number, description: The part of activeSeconds in which the job did not train.}
+                  nodeSeconds: {type: number, description: 'The same time as activeSeconds, once for each node of its round.'}
               startTime: {type: string, format: date-time, description: When the job first started.}
               completionTime: {type: string, format: date-time, description: When the job succeeded or failed.}
               workers:
@@ -2175,6 +2177,18 @@ spec:
                 items: {type: string}
               agentImage: {type: string, description: Managed only. The image from which the job's pods get their agent. A suspension clears it.}
               framework: {type: string, description: 'Managed only. The framework that runs the training loop: transformers, lightning or pytorch_lightning.'}
+              accumulation: {type: integer, description: The micro-batches that each rank has in a step. Set only for a Trainer or Lightning job that resizes in place.}
+              efficiency:
+                type: object
+                description: How well the job has used its nodes. Set only if a step is known to be the same work at any size.
+                required: [firstStep]
+                properties:
+                  firstStep: {type: integer, description: The step that the job began at.}
+                  nodes: {type: integer, description: The largest size at which a step has been timed.}
+                  secondsPerStep: {type: number, description: The mean time of a step in the longest round of that size.}
+                  steps: {type: integer, description: How many steps that round has had.}
+                  shareOfNodeTime: {type: number, description: 'The share of the job''s node time, up to its latest step, that its kept steps would need at the full size.'}
+                  shareOfFullPace: {type: number, description: 'The kept steps, as a share of those that the full size would have taken in that time.'}
               resizedBy: {type: string, description: 'Managed only. How the script is observed to go through a change of nodes. InPlace means that it keeps running. Restart means that it is restarted, as
                   with a framework''s FSDP.'}
               fullNodes: {type: integer, description: 'The job''s full size: the most nodes that it was allowed when it first trained. A Trainer or Lightning job gives the run of this size on any number

@@ -35,7 +35,9 @@ def add_up(before: TimeSpent | None, entries: Iterable[Round], spec: Spec, now: 
     """Returns the time in `before` plus the time of these rounds."""
     spent = before.model_copy() if before else TimeSpent()
     for entry in entries:
-        spent.active_seconds += entry.gap_seconds + ((entry.end_time or now) - entry.start_time).total_seconds()
+        seconds = entry.gap_seconds + ((entry.end_time or now) - entry.start_time).total_seconds()
+        spent.active_seconds += seconds
+        spent.node_seconds += seconds * entry.nodes
         spent.stall_seconds += stall_before(entry, spec) + (entry.hung_seconds or 0) + (entry.lost_work_seconds or 0)
     return spent
 
@@ -53,7 +55,13 @@ def time_spent(job: ElasticJob, now: datetime) -> TimeSpent:
     return TimeSpent(
         active_seconds=spent.active_seconds + waiting - before.active_seconds,
         stall_seconds=spent.stall_seconds + stalled - before.stall_seconds,
+        node_seconds=spent.node_seconds + waiting * nodes_of(status) - before.node_seconds,
     )
+
+
+def nodes_of(status: Status) -> int:
+    """Returns the size of the latest round, at which a wait for the next one is counted."""
+    return status.history[-1].nodes if status.history else 0
 
 
 def awaits_its_stall(status: Status) -> bool:

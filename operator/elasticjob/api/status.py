@@ -262,10 +262,35 @@ class TimeSpent(Model):
     stall_seconds: float = 0
     """The part of activeSeconds in which the job did not train."""
 
+    node_seconds: float = 0
+    """The same time as activeSeconds, once for each node of its round."""
+
     @property
     def goodput(self) -> float | None:
         """The share of the time that went to training."""
         return max(0.0, 1 - self.stall_seconds / self.active_seconds) if self.active_seconds > 0 else None
+
+
+class Efficiency(Model):
+    """What is needed to tell how well a job has used its nodes."""
+
+    first_step: int
+    """The step that the job began at."""
+
+    nodes: int | None = None
+    """The largest size at which a step has been timed."""
+
+    seconds_per_step: float | None = None
+    """The mean time of a step in the longest round of that size."""
+
+    steps: int | None = None
+    """How many steps that round has had."""
+
+    share_of_node_time: float | None = None
+    """The share of the job's node time, up to its latest step, that its kept steps would need at the full size."""
+
+    share_of_full_pace: float | None = None
+    """The kept steps, as a share of those that the full size would have taken in that time."""
 
 
 class Failure(Model):
@@ -562,6 +587,12 @@ class Status(Model):
 
     framework: str | None = None
     """Managed only. The framework that runs the training loop: transformers, lightning or pytorch_lightning."""
+
+    accumulation: int | None = None
+    """The micro-batches that each rank has in a step. Set only for a Trainer or Lightning job that resizes in place."""
+
+    efficiency: Efficiency | None = None
+    """How well the job has used its nodes. Set only if a step is known to be the same work at any size."""
 
     resized_by: str | None = None
     """Managed only. How the script is observed to go through a change of nodes.

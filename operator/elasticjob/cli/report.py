@@ -108,6 +108,9 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
             "Goodput",
             f"{spent.goodput:.1%}, lost {duration(spent.stall_seconds)} of {duration(spent.active_seconds)}",
         )
+    if (used := status.efficiency) and used.share_of_node_time is not None:
+        pace = f"{used.share_of_full_pace:.1%} of the full size's pace"
+        yield "Efficiency", f"{used.share_of_node_time:.1%} of its node time, at {pace}"
     yield "Failures", f"{status.failures}, with a backoffLimit of {spec.failure_policy.backoff_limit}"
     yield "Evictions", str(status.evictions)
 

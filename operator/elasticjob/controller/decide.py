@@ -102,6 +102,7 @@ _WHILE_ACTIVE: dict[spec.Launcher, tuple[Rule, ...]] = {
         changes.switch,
         quorum.form_round,
         notices.warn_of_resize_by_restart,
+        resizing.name_sizes_that_pay,
         # 6. New workers
         outdated.choose_agent,
         sizing.grow,

@@ -34,6 +34,8 @@ _GAUGES = {
     "slow_ranks": "Ranks that are reported as slow.",
     "stall_seconds": "Time lost to stalls, hangs and repeated steps since the first step, apart from suspensions.",
     "goodput_ratio": "The share of the time since the first step, apart from suspensions, that was spent training.",
+    "efficiency_ratio": "The share of the job's node time that its kept steps would need at the full size.",
+    "pace_ratio": "The kept steps, as a share of those that the full size would have taken.",
 }
 _COUNTERS = {"rounds": "Rounds that have started.", "evictions": "Nodes evicted because their heartbeats stopped."}
 
@@ -91,6 +93,8 @@ def _values_of(job: ElasticJob) -> dict[str, float | None]:
         "slow_ranks": sum(suspect.reason == Reason.SLOW for suspect in status.suspects or ()),
         "stall_seconds": spent.stall_seconds,
         "goodput_ratio": spent.goodput,
+        "efficiency_ratio": status.efficiency.share_of_node_time if status.efficiency else None,
+        "pace_ratio": status.efficiency.share_of_full_pace if status.efficiency else None,
         "rounds": status.round,
         "evictions": status.evictions,
     }

@@ -166,6 +166,7 @@ class Progress:
     stall_ms: int | None = None  # from the last step before this round to its first
     framework: str = ""  # one of FRAMEWORKS, if it runs the training loop
     resumed_from: int | None = None  # the step that this round began at. Without it, a restarted script's is unknown
+    accumulation: int | None = None  # the micro-batches in a step of a framework that is resized in place
 
 
 class Pace(NamedTuple):

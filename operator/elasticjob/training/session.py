@@ -53,6 +53,7 @@ class Session:
         self._periodic = self._checkpoints if self._checkpoints and self._checkpoints.is_periodic else None
         self._framework = framework
         self.before_handover: Callable[[], None] = lambda: None  # called in each round, once its group is formed
+        self.accumulation: Callable[[], int | None] = lambda: None  # of a framework, for the status
         self.rng_states: Callable[[Replica], RngStates] = Randomness
         self._steps = StepTracker(self._replica, None)
         self._shards = ShardManager(replica, checkpoints)
@@ -232,6 +233,7 @@ class Session:
                 stall_ms=current.stall_ms,
                 framework=self._framework,
                 resumed_from=current.resumed_from,
+                accumulation=self.accumulation(),
             )
 
     def _note_what_is_held(self) -> None:

@@ -8,7 +8,7 @@ from elasticjob.api.terms import Reason
 from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.text import count
 from elasticjob.controller.planning.view import ManagedView
-from elasticjob.controller.progress import timeline
+from elasticjob.controller.progress import efficiency, timeline
 from elasticjob.protocol import records
 
 PROGRESS_SECONDS = 10
@@ -34,6 +34,7 @@ def _record(plan: Plan, view: ManagedView, at_once: bool) -> None:
     reported, recorded = view.progress, status.progress
     if reported.framework in records.FRAMEWORKS:
         status.framework = reported.framework
+    status.accumulation = reported.accumulation
     status.resized_by = (ResizePolicy.IN_PLACE if reported.in_place else ResizePolicy.RESTART).value
     if reported.round != status.round or not status.history:  # a stale report, as from a node that was evicted
         return
@@ -54,6 +55,7 @@ def _record(plan: Plan, view: ManagedView, at_once: bool) -> None:
             steps_per_second=recorded and _pace(plan, recorded, reported.steps, stepped_at),
             ranks=_paces_of_ranks(plan, view) or (recorded and recorded.ranks),
         )
+        efficiency.record(plan, is_first=recorded is None)
 
 
 def paces(plan: Plan, view: ManagedView) -> list[tuple[str, records.Pace]]:

@@ -5,8 +5,9 @@ gives the run of its full size on any number of nodes (SameRun). If the framewor
 trains only at the full size (Held). A job never returns to an earlier mode.
 """
 
+from elasticjob.api import efficiency
 from elasticjob.api.spec import ResizePolicy
-from elasticjob.api.status import Failure, ResizeMode
+from elasticjob.api.status import Failure, ResizeMode, Status
 from elasticjob.api.terms import ConditionType, Reason, Verdict
 from elasticjob.controller.failures import policy
 from elasticjob.controller.failures.causes import Cause, CauseKind
@@ -16,6 +17,7 @@ from elasticjob.controller.planning.text import count
 from elasticjob.controller.planning.view import ManagedView
 
 _ERRORS = (CauseKind.OWN, CauseKind.PEER)
+_SIZES_NAMED = 4  # on each side
 
 
 def choose(plan: Plan) -> None:
@@ -85,9 +87,30 @@ def _may_be_the_adapters(plan: Plan, cause: Cause) -> bool:
 
 def _make_same_run(plan: Plan) -> None:
     plan.status.resize_mode = ResizeMode.SAME_RUN
-    message = f"At any size, this is the run of {count(plan.status.full_nodes or 0, 'node')}."
-    plan.set_condition(ConditionType.RESIZABLE, True, Reason.SAME_RUN, message)
+    plan.set_condition(ConditionType.RESIZABLE, True, Reason.SAME_RUN, _of_the_same_run(plan.status))
     plan.spec = plan.status.narrow(plan.snapshot.job.spec)  # for the rest of this pass
+
+
+def _of_the_same_run(status: Status) -> str:
+    full, accumulation = status.full_nodes or 0, status.accumulation
+    message = f"At any size, this is the run of {count(full, 'node')}."
+    if not (accumulation and 0 < status.nodes < full):
+        return message
+    sizes = efficiency.sizes_that_pay(full, accumulation)
+    if status.nodes in sizes:
+        return message
+    fewer, more = [size for size in sizes if size < status.nodes], [size for size in sizes if size > status.nodes]
+    nearest = ", ".join(map(str, [*fewer[-_SIZES_NAMED:], *more[:_SIZES_NAMED]]))
+    return (
+        f"{message} With an accumulation of {accumulation}, {status.nodes} nodes are no faster than {fewer[-1]}. "
+        f"The nearest sizes that pay are {nearest}."
+    )
+
+
+def name_sizes_that_pay(plan: Plan) -> None:
+    """Says in the condition Resizable if some of the job's nodes add nothing to its pace."""
+    if (condition := plan.status.condition(ConditionType.RESIZABLE)) and condition.reason == Reason.SAME_RUN:
+        plan.set_condition(ConditionType.RESIZABLE, True, Reason.SAME_RUN, _of_the_same_run(plan.status))
 
 
 def _hold(plan: Plan, why: str) -> None:

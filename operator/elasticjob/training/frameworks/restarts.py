@@ -46,6 +46,7 @@ class Restarts:
         self.passes: passes.Passes | None = None
         self._model, self._optimizers, self._checkpoints, self._settings = model, optimizers, checkpoints, settings
         checkpoints.is_sharded, checkpoints.positions = True, lambda: self.replica.positions
+        self.accumulation: Callable[[], int | None] = lambda: None  # which makes no difference to FSDP's sizes
         self._signalled = threading.Event()
         self._exchange = Exchange(lambda: Stop.NOW if self._signalled.is_set() else Stop.NO)
         self._script, self.virtual = script, virtual

@@ -72,6 +72,7 @@ class Rounds:
             self.checks.check_state,
             checkpoints.forget_after,
         )
+        self.accumulation: Callable[[], int | None] = lambda: None  # the adapter sets this
         self.stop_if_due = self._session.stop_if_due
         self.passes: passes.Passes | None = None  # the round's, if it is below the full size
 
@@ -103,6 +104,7 @@ class Rounds:
                 # The script may have kept its rank in a variable, and saves its model only if that is 0.
                 raise RankZeroMoved("Training is over. The script starts again to run its end, since rank 0 has moved.")
 
+        self._session.accumulation = self.accumulation
         self._session.before_handover = before_handover
         with self.checks.installed():
             self._session.run(train_in_round)

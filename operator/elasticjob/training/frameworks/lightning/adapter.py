@@ -19,7 +19,7 @@ from elasticjob.training.frameworks.lightning.loop import Loop, averages, script
 from elasticjob.training.frameworks.lightning.steps import FirstBatches, Steps
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.restarts import Restarts
-from elasticjob.training.frameworks.virtual import passes, turns
+from elasticjob.training.frameworks.virtual import identity, passes, turns
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups import messages, wrappers
 from elasticjob.training.settings.values import Settings
@@ -66,10 +66,24 @@ def _outside_training(method: Any) -> Any:
             replaced(getattr(trainer, name), run=functools.partial(_evaluate, trainer, name))
             if is_for_all
             else evaluation.sharing_out(trainer),
+            _setting_up_data_at_full_size(trainer) if is_for_all else nullcontext(),
         ):
             return method(trainer, *arguments, **keywords)
 
     return call
+
+
+def _setting_up_data_at_full_size(trainer: Any) -> AbstractContextManager[None]:
+    """Shows the full size to a DataModule's `setup`, which may divide its batch size by that."""
+    hooks = sys.modules[type(trainer.fit_loop).__module__].call
+    call_hook = hooks._call_lightning_datamodule_hook
+
+    def call(own: Any, name: str, *arguments: Any, **keywords: Any) -> Any:
+        is_shown = name == "setup" and dist.is_initialized()
+        with identity.showing(dist.get_rank(), loading.full_size) if is_shown else nullcontext():
+            return call_hook(own, name, *arguments, **keywords)
+
+    return replaced(hooks, _call_lightning_datamodule_hook=call)
 
 
 @loading.exiting_at_verdict()
@@ -199,6 +213,7 @@ class _Training:
         self._rounds.checks.hooks_read_batches = limits.hooks_read_batches(trainer)
         replica = self._rounds.replica
         replica.step, total = trainer.global_step, trainer.estimated_stepping_batches
+        self._rounds.accumulation = lambda: trainer.accumulate_grad_batches
         replica.total = int(total) if 0 <= total < sys.maxsize else None
         self._checkpoints.committed_loop = lambda: replica.committed("loop")
 

@@ -44,7 +44,9 @@ class Epochs:
         trainer._logger_connector._first_loop_iter = False if is_amid_batches else None  # else it resets the results
         if loop.epoch_has_begun and not loop.epoch_is_ending and self._epoch_seen != trainer.current_epoch:
             self._rounds.repeat_alone(self._fit.on_advance_start)
-            self._epoch_seen = trainer.current_epoch
+            self._epoch_seen, sampler = trainer.current_epoch, trainer.train_dataloader.sampler
+            if getattr(sampler, "epoch", None) == 0:  # the state is from a checkpoint that has no sampler's epoch
+                sampler.set_epoch(trainer.current_epoch)
         with self._checkpoints.replacing_this_steps_files():
             if loop.batch_is_ending:
                 self._end_batch(None, None, self._batches.batch_idx)

@@ -110,6 +110,7 @@ class _Training:
             self._checkpoints = TrainerCheckpoints(trainer, loop, self._loader, self._training, self._resume_from)
             self._checkpoints.settings = self._settings
             self._rounds = self._rounds_for(ddp)
+            self._rounds.accumulation = lambda: trainer.args.gradient_accumulation_steps
             self._rounds.replica.total = loop.state.max_steps
             self._rounds.checks.decisions = lambda: (passes.rates_of([trainer.optimizer]), self._stops_epoch)
             steps = self._steps = Steps(trainer, loop, self._rounds, self._full_size)

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from elasticjob.protocol import micro_batches
 from elasticjob.training import callers
 from elasticjob.training.compat import functions, process_groups
 from elasticjob.training.compat.ddp import rebuild_buckets
@@ -20,6 +19,7 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state.attributes import Attributes
 from elasticjob.training.frameworks.virtual import lending
+from elasticjob.training.frameworks.virtual.loans import loans
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
 from elasticjob.training.groups import nccl
 from elasticjob.training.model_state import generators, quantized
@@ -44,16 +44,16 @@ class Passes:
     def __init__(self, ddp: Any, ranks: VirtualRanks, attributes: Attributes, optimizers: Iterable[Any] = ()) -> None:
         self._ddp, self._ranks, self._attributes = ddp, ranks, attributes
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        self._loans = micro_batches.loans(ranks.full_size, dist.get_world_size())
+        self._loans = loans(ranks.full_size, dist.get_world_size())
 
     def make(self, batches: list[Any], one_pass: OnePass, prepare: Prepare = lambda batch: batch) -> None:
         """Has one micro-batch of each local rank trained on, here or by a borrower, and trains on any that it borrows.
 
         What `prepare` changes in the state is undone.
         """
-        ddp, own, loans = self._ddp, list(zip(self._ranks.local, batches, strict=True)), next(self._loans)
-        lender = next((lender for lender, borrower in loans.items() if borrower == dist.get_rank()), None)
-        take_back = lending.lend(*own.pop(), loans[dist.get_rank()]) if dist.get_rank() in loans else do_nothing
+        ddp, own, lent = self._ddp, list(zip(self._ranks.local, batches, strict=True)), next(self._loans)
+        lender = next((lender for lender, borrower in lent.items() if borrower == dist.get_rank()), None)
+        take_back = lending.lend(*own.pop(), lent[dist.get_rank()]) if dist.get_rank() in lent else do_nothing
         # These two come first, since in a forward pass their collectives would count as the script's.
         rebuild_buckets(ddp)
         self._ranks.sync_buffers(ddp)
@@ -77,7 +77,7 @@ class Passes:
         """Turns DDP's mean over the processes into the mean over all virtual ranks."""
         size, full_size = dist.get_world_size(), self._ranks.full_size
         functions.multiply_each([p.grad for p in self._ddp.parameters() if p.grad is not None], size / full_size)
-        self._loans = micro_batches.loans(full_size, size)
+        self._loans = loans(full_size, size)
 
     def _run(
         self,

@@ -55,7 +55,7 @@ class Reader:
             # What the framework or a hook has set since, such as the epoch, wins over what the last epoch has left.
             carried = {p: now for p, (base, now) in entry.get(CARRIED, {}).items() if self._base.get(p) == base}
             entry.update({EPOCH: epoch, AT_START: carried, AT_ITER: rng.read(), AT_FIRST_BATCH: None, AHEAD: {}})
-            entry[CHECKSUM] = None if done else 0  # a checkpoint of release 0.1 or of the framework's has none
+            entry[CHECKSUM] = None  # until a batch is used. A checkpoint of the framework's own has none
         loader_parts.restore(self._copy, samplers.as_order(entry[AT_START]))
         self._checksums = deque[int]()  # after each batch that has been ordered and not yet used
         with rng.replaying(entry[AT_ITER]) if is_known or done else nullcontext():

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from elasticjob.protocol.micro_batches import loans, passes_a_step
+from elasticjob.api.efficiency import passes_a_step
+from elasticjob.training.frameworks.virtual.loans import loans
 
 SIZES = [(full, size) for full in range(1, 25) for size in range(1, full + 1)]
 
@@ -25,12 +26,10 @@ def duration(full, size, accumulation):
     ("full", "size", "accumulation", "passes"), [(8, 7, 4, 5), (3, 2, 2, 3), (8, 5, 4, 7), (8, 7, 1, 2), (8, 8, 4, 4)]
 )
 def test_a_step_takes_these_many_passes(full, size, accumulation, passes):
-    assert passes_a_step(full, size, accumulation) == passes
+    assert duration(full, size, accumulation) == passes
 
 
 @pytest.mark.parametrize("accumulation", [1, 2, 3, 4, 7, 16])
 def test_a_step_takes_as_long_as_an_even_share_of_its_passes(accumulation):
     for full, size in SIZES:
-        share = -(-full * accumulation // size)
-        assert passes_a_step(full, size, accumulation) == share, (full, size)
-        assert duration(full, size, accumulation) == share, (full, size)
+        assert duration(full, size, accumulation) == passes_a_step(full, size, accumulation), (full, size)

@@ -1,11 +1,9 @@
 """Deals a step's micro-batches out to fewer processes than the run has ranks.
 
 Process p is the *home* of the virtual ranks p, p + size and so on, so the first few processes have one more than the
-rest. They lend that rank's micro-batches to the others in turn. The agent follows this plan, and the operator uses it
-to say which sizes pay.
+rest. They lend that rank's micro-batches to the others in turn, so that a step takes an even share of its passes.
 """
 
-import itertools
 from collections.abc import Iterator
 
 
@@ -22,13 +20,3 @@ def loans(full_size: int, size: int) -> Iterator[dict[int, int]]:
         yield lent
         for lender in lenders:
             extra[lent.get(lender, lender)] += 1
-
-
-def passes_a_step(full_size: int, size: int, accumulation: int) -> int:
-    """Returns how many passes a step takes, one after another. At the full size that is the accumulation."""
-    counts = [len(range(process, full_size, size)) * accumulation for process in range(size)]
-    for lent in itertools.islice(loans(full_size, size), accumulation):
-        for lender, borrower in lent.items():
-            counts[lender] -= 1
-            counts[borrower] += 1
-    return max(counts)
