@@ -33,6 +33,7 @@ BENCHMARKS = {
     "steady": steady.measure,
     "frameworks": frameworks.measure_stalls,
     "frameworks-steady": frameworks.measure_steady,
+    "frameworks-shrunk": frameworks.measure_shrunk,
     "checkpoints": checkpoints.measure,
     "goodput": goodput.measure,
     "suspects": truth.measure_suspects,

@@ -27,8 +27,9 @@ COMMANDS = {
 }
 WIDTHS = {"Trainer": 512, "Lightning": 2048}
 POLICIES = ("Restart", "Auto")
-STEADY_STEPS = 150
-HOLDING = {"Trainer": 'accelerator_config={"use_seedable_sampler":false}', "Lightning": "weighted"}
+STEADY_STEPS, SHRUNK_STEPS = 150, 40
+PASS_SECONDS = 0.1
+HOLDING = {"Trainer": "auto_find_batch_size=true", "Lightning": "reload_dataloaders_every_n_epochs=1000"}
 # What is compared with what, each as its contender and its variables.
 STEADY = {
     "resized in place, against stock": ((BASELINE, {}), ("Auto", {})),
@@ -107,6 +108,26 @@ def measure_steady(repeats):
         table.add(f"{framework}, {name}", stock, f"{ours} ({comparison})")
         table.ratio(framework, name, of=1 + median(excesses), margin=NARROW)
     yield table
+
+
+def measure_shrunk(repeats):
+    """Each pass sleeps, as if a GPU worked, because three nodes would otherwise share two cores."""
+    table = Table("Step", "3 nodes of 3", "2 nodes of 3")
+    for framework in COMMANDS:
+        progress(framework)
+        with running(framework, "InPlace", 0, {"PASS_SECONDS": PASS_SECONDS}, heartbeatTimeoutSeconds=30) as (_, job):
+            runs = [[_step_on(job, nodes) for nodes in (3, 2)] for _ in range(repeats)]
+        full, shrunk = map(median, zip(*runs, strict=True))
+        table.add(framework, f"{full * 1000:.0f} ms", f"{shrunk * 1000:.0f} ms ({shrunk / full:.2f} times)")
+        table.ratio(framework, of=shrunk, to=full, margin=NARROW)
+    yield table
+
+
+def _step_on(job, nodes):
+    job.edit(replicas=nodes)
+    pod, since = job.until_training(nodes, timeout=300)[0], time.time()
+    job.until(lambda: len(steady.step_times(job, pod, since)) >= SHRUNK_STEPS, "the steps", 120)
+    return median(steady.step_times(job, pod, since))
 
 
 def _steps_side_by_side(framework, pair):

@@ -109,8 +109,9 @@ def _of_the_same_run(status: Status) -> str:
 
 def name_sizes_that_pay(plan: Plan) -> None:
     """Says in the condition Resizable if some of the job's nodes add nothing to its pace."""
-    if (condition := plan.status.condition(ConditionType.RESIZABLE)) and condition.reason == Reason.SAME_RUN:
-        plan.set_condition(ConditionType.RESIZABLE, True, Reason.SAME_RUN, _of_the_same_run(plan.status))
+    status = plan.status
+    if status.accumulation and status.resize_mode == ResizeMode.SAME_RUN and not status.waits_for_full_size:
+        plan.set_condition(ConditionType.RESIZABLE, True, Reason.SAME_RUN, _of_the_same_run(status))
 
 
 def _hold(plan: Plan, why: str) -> None:

@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 FOLDER = Path(os.environ["OBSERVED"])
@@ -22,6 +23,8 @@ def note(name, step, *details):
     if os.environ["LOCAL_RANK"] == "0" and order.exists() and order.read_text() == name:
         order.unlink()
         signal.raise_signal(signal.SIGKILL)
+    if name == "batch" and "PASS_SECONDS" in os.environ:  # a benchmark's stand-in for a GPU's work
+        time.sleep(float(os.environ["PASS_SECONDS"]))
     (FOLDER / "notes").mkdir(exist_ok=True)
     with (FOLDER / "notes" / f"{POD}-{os.getpid()}").open("a") as file:
         print(json.dumps([name, step, int(os.environ["RANK"]), os.environ["MASTER_PORT"], *details]), file=file)
