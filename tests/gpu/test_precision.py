@@ -9,6 +9,7 @@ from statistics import median
 
 import torch
 
+from elasticjob.training.model_state import generators
 from tests.gpu.nodes import LOOPBACK, Nodes
 
 SCRIPT = Path(__file__).with_name("mixed_precision.py")
@@ -24,6 +25,14 @@ class Precision(Nodes):
 
     def test_torch_compile(self):
         self.compare_with_stock("compiled")
+
+    def test_the_generator_is_restored_at_any_seed(self):
+        for seed in (0, 1):
+            torch.cuda.init()
+            torch.manual_seed(seed)
+            with generators.kept():
+                first = torch.rand(4, device="cuda")
+            self.assertEqual(torch.rand(4, device="cuda").tolist(), first.tolist())
 
     def compare_with_stock(self, kind):
         for pod in "ab":

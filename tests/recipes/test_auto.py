@@ -64,6 +64,14 @@ def test_a_job_that_starts_small_grows_and_loses_rank_0_is_the_run_of_the_full_s
     assert not any(entry.get("stepsLost") for entry in job.status["history"])
 
 
+@pytest.mark.parametrize("command", [[TRAINER, "evaluates"], [LIGHTNING, "totals"]], ids=["trainer", "lightning"])
+def test_evaluations_of_the_scripts_own_making_are_those_of_the_full_size(tmp_path, command):
+    """Trainer's has its own `evaluate`, BatchNorm and seeds by rank. Lightning's has its own sampler and metric."""
+    with job_beside_stock(tmp_path, [*command, "dropout"], pace=0, replicas=1) as job:
+        job.until_condition("Succeeded", timeout=PATIENCE)
+        assert (job.status["resizeMode"], {entry["nodes"] for entry in job.status["history"]}) == ("SameRun", {1})
+
+
 WITH_TENSORS = {
     "a reference model": [TRAINER, "reference", "dropout", "weighted"],
     "an average in checkpoint hooks": [LIGHTNING, "average", "keeps", "dropout", "weighted"],
@@ -159,6 +167,8 @@ def test_a_held_job_goes_through_a_loss_and_a_suspension_to_stock_torchruns_weig
 UNDISTURBED = {
     "two backward passes": ([TRAINER, "sharpness"], "two backward passes"),
     "a loss that goes by a kept rank": ([TRAINER, "by_rank"], "keeps for itself (RANK"),
+    "a loss that goes by a hook's look at the batch": ([LIGHTNING, "scales_by_batch"], "itself (Module.scale"),
+    "a plateau of each rank's own value": ([LIGHTNING, "monitors_own"], "covers only one rank's samples"),
     "a batch size by trial": ([TRAINER, "finds_batch_size"], "auto_find_batch_size"),
     "a broadcast while it loads": ([TRAINER, "broadcasts"], "broadcast_object_list"),
     "a strategy that starts its own processes": ([LIGHTNING, "forks"], "one process to a rank"),

@@ -6,6 +6,7 @@ resize.
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -64,6 +65,15 @@ def refusing_counts(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
         if batch is _END:
             return
         yield batch
+
+
+@contextmanager
+def finding_change(*roots: Any) -> Iterator[list[str]]:
+    """Yields a list, which gets the label of a number or a generator that the block changes, if `roots` lead to one."""
+    before, found = _numbers(*roots), list[str]()
+    yield found
+    if changed := _first_change(before, _numbers(*roots)):
+        found.append(changed.label)
 
 
 def _first_change(before: Numbers, after: Numbers) -> _Count | None:

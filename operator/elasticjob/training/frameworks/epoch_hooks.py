@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.checks.probe import quietly
-from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual import rng, seeds
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.model_state.replica import Replica
 
@@ -14,10 +14,11 @@ from elasticjob.training.model_state.replica import Replica
 def run_as_every_rank(hook: Callable[[], Any], ranks: VirtualRanks, replica: Replica) -> None:
     """Calls the hook, right after a commit. The other ranks keep only their RNG states from their calls."""
     first, *others = ranks.local
-    ranks.note_hooks()
+    ranks.check_hook_draws()
     before = first.states
-    hook()
-    if not (ranks.note_own_draws() and others):
+    with seeds.calls() as seeded:  # a seed may leave this rank's state as it was, and not another's
+        hook()
+    if not ((ranks.accept_draws() or seeded) and others):
         return
     first.entry.update(before)
     rng.write(before)

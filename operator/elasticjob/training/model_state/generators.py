@@ -20,13 +20,17 @@ KINDS = ("torch", "cuda", "python", "numpy")
 
 _TWISTER = struct.Struct("<625I?d")  # Mersenne Twister: its words, its index, and any cached normal variate
 _CUDA_BYTES = 16  # a seed and an offset
+# It stands for the seed 0 before any draw, whose row would be all zeros. A real offset is a multiple of 4.
+_CUDA_AT_SEED_0 = bytes([0] * 8 + [1] + [0] * 7)
 
 
 def read(kind: str) -> Tensor:
     if kind == "torch":
         return torch.get_rng_state()
     if kind == "cuda":
-        return torch.cuda.get_rng_state() if torch.cuda.is_initialized() else _row(bytes(_CUDA_BYTES))
+        if not torch.cuda.is_initialized():
+            return _row(bytes(_CUDA_BYTES))
+        return row if (row := torch.cuda.get_rng_state()).any() else _row(_CUDA_AT_SEED_0)
     if kind == "python":
         _, words, normal = random.getstate()
         return _row(_TWISTER.pack(*words, normal is not None, normal or 0))
@@ -50,7 +54,7 @@ def write(rows: Mapping[str, Tensor]) -> None:
         if kind == "torch":
             torch.set_rng_state(row.clone())
         elif kind == "cuda":
-            torch.cuda.set_rng_state(row.clone())
+            torch.cuda.set_rng_state(torch.zeros_like(row) if row.equal(_row(_CUDA_AT_SEED_0)) else row.clone())
         else:
             *words, has_normal, normal = _TWISTER.unpack(bytes(row.tolist()))
             if kind == "python":

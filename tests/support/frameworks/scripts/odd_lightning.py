@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import lightning
 import torch
+import torchmetrics
 from lightning.pytorch.cli import SaveConfigCallback
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
@@ -38,8 +39,11 @@ class Module(lightning.LightningModule):
         self.weight = 0.9**self.current_epoch
         self.trainer.optimizers[0].param_groups[0]["weight_decay"] += 0.01
 
+    def on_train_batch_start(self, batch, index):
+        self.scale = batch[0].abs().max().item() if "scales_by_batch" in features else 1
+
     def training_step(self, batch):
-        loss = (self.layers(batch[0]) - batch[1]).square().mean() * self.weight
+        loss = (self.layers(batch[0]) - batch[1]).square().mean() * self.weight * self.scale
         self.log("loss", loss, on_epoch=True, sync_dist=True)
         if "manual" in features:
             self.optimizers().zero_grad()
@@ -61,7 +65,7 @@ class Module(lightning.LightningModule):
         errors = self.all_gather(torch.cat(self.errors))
         self.errors.clear()
         self.validated.append(errors.numel())
-        self.log("error", errors.mean())
+        self.log("error", errors.mean() + self.global_rank * ("monitors_own" in features) / 1000)
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.02, eps=1e-3)
@@ -76,6 +80,22 @@ class Keeper(Module):
 
     def on_load_checkpoint(self, checkpoint):
         self.average = checkpoint["average"]
+
+
+class Total(lightning.Callback):
+    def __init__(self):
+        self.metrics = {"total": torchmetrics.SumMetric()}
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, index):
+        self.metrics["total"].update(batch[1][:1] * 1000)
+
+    def on_validation_epoch_end(self, trainer, module):
+        module.validated.append(int(self.metrics["total"].compute()))
+        self.metrics["total"].reset()
+
+
+class OfValidation(torch.utils.data.DistributedSampler):
+    pass
 
 
 class Collator:
@@ -105,12 +125,13 @@ trainer = lightning.Trainer(
     max_epochs=4,
     num_sanity_val_steps=0,
     default_root_dir=FOLDER / "out",
-    callbacks=[config] if "by_epoch" in features else [config, saving],
+    callbacks=[config] if "by_epoch" in features else [config, saving, *[Total()] * ("totals" in features)],
 )
 module = Keeper() if "keeps" in features else Module()
 data = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
+held_out = {"sampler": OfValidation(rows, 2, RANK, shuffle=False)} if "totals" in features else {}
 with contextlib.suppress(BaseException if "catches_all" in features else ()):
-    trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **data), DataLoader(rows, 10))
+    trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **data), DataLoader(rows, 10, **held_out))
 if RANK == 0:
     results = [*module.state_dict().values(), module.average["weight"], torch.tensor(module.validated)]
     torch.save(results, FOLDER / "whole-weights.pt")

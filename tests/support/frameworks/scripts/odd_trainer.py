@@ -20,6 +20,8 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2 * ("dropout" in features)), nn.Linear(8, 1))
+        if "evaluates" in features:
+            self.layers.append(nn.BatchNorm1d(1))
 
     def forward(self, x, labels):
         output = self.layers(x)
@@ -42,6 +44,7 @@ class WeighedByRank(Model):
 
 model = WeighedByRank() if "by_rank" in features else Model()
 reference = copy.deepcopy(model.layers).requires_grad_(False).eval()
+evaluations = []
 
 
 class Trainer(transformers.Trainer):
@@ -53,6 +56,13 @@ class Trainer(transformers.Trainer):
     def create_optimizer(self, *_):
         self.optimizer = torch.optim.Adam(self.model.parameters(), self.args.learning_rate, eps=1e-3)
         return self.optimizer
+
+    def evaluate(self, *_, **__):
+        """Goes straight to the loop, as transformers' example for question answering does."""
+        metrics = self.evaluation_loop(self.get_eval_dataloader(rows[:19]), "Evaluation").metrics
+        self.control.should_evaluate = False
+        evaluations.append(metrics["eval_loss"])
+        return metrics
 
     def training_step(self, model, inputs, *rest):
         if "sharpness" in features:
@@ -71,13 +81,17 @@ class Callback(transformers.TrainerCallback):
         if "hooks" in features:
             nn.init.zeros_(model.layers[2].weight)
 
-    def on_epoch_begin(self, *_, **__):
+    def on_epoch_begin(self, args, state, *_, **__):
+        if "evaluates" in features:  # which leaves rank 0 as it is, in the first epoch
+            transformers.set_seed(args.seed + state.global_step + args.process_index)
+            return
         dist.is_initialized() and all_reduce(torch.zeros(1))  # a node that joins within the epoch must leave this out
         if "hooks" in features:
             model.layers[0].bias.data.mul_(0.5)
 
     def on_step_end(self, args, state, control, optimizer, **_):
         self.tokens += args.world_size
+        control.should_evaluate = "evaluates" in features and state.global_step % 7 == 0
         if "draws_late" in features and state.global_step == 15:
             torch.rand(1)
         optimizer.param_groups[0]["weight_decay"] = self.tokens / 1000
@@ -134,7 +148,9 @@ for stage in range(2 if "twice" in features else 1):
         continue
     trainer = Trainer(model, args, Collator(), Stream() if "stream" in features else rows, callbacks=[Callback()])
     trainer.train(resume_from_checkpoint="weights_only" in features and any(FOLDER.glob("out/checkpoint-*")))
+    if "evaluates" in features:
+        trainer.evaluate()
     if "skips" in features and RANK == 0:
         torch.save(model.state_dict(), result)
 if RANK == 0:
-    torch.save(list(model.state_dict().values()), FOLDER / "whole-weights.pt")
+    torch.save([*model.state_dict().values(), torch.tensor(evaluations)], FOLDER / "whole-weights.pt")

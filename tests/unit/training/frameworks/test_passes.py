@@ -5,6 +5,7 @@ import os
 import random
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -126,11 +127,16 @@ class Shuffling(BatchSampler):
     def __init__(self, how):
         super().__init__(DistributedSampler(ROWS, FULL, 0, shuffle=False), 2, drop_last=False)
         self.how, self.generator, self.places = how, random.Random(0), list(range(6))
+        self.temperature, self.helper = 1.0, np.random.RandomState(0)
 
     def __iter__(self):
         batches = list(super().__iter__())
         if self.how == "in place":
             self.generator.shuffle(self.places)
+        if self.how == "warming":
+            self.temperature *= 2
+        if self.how == "by a helper":
+            self.helper.shuffle(batches)
         source = {"own": self.generator, "global": random, "by chance": random.Random()}.get(self.how)
         for place in source.sample(range(6), 6) if source else self.places:
             yield random.sample(batches[place], 2) if self.how == "as it goes" else batches[place]
@@ -188,10 +194,27 @@ def test_a_process_that_takes_ranks_over_reads_on_as_their_own_loaders_would(how
         ("by chance", "gives another order when its epoch is repeated"),
         ("as it goes", "draws from a global generator as it goes"),
         ("in place", "Training changes Shuffling.places"),
+        ("warming", "Training changes Shuffling.temperature"),
+        ("by a helper", "Training changes Shuffling.helper"),
     ],
 )
 def test_an_order_that_cannot_be_repeated_is_refused(how, cause):
     assert cause in on_ranks(1, read, how, "", (4,))[0]
+
+
+def share_a_generator(_):
+    ranks, generator = virtual_ranks([seeded(0)] * FULL), torch.Generator()
+    loader = FullSizeLoader(DataLoader(ROWS, batch_sampler=Shuffling(""), generator=generator), ranks, lambda: (0, 0))
+    list(loader._start())
+    ranks.before_commit()
+    list(DataLoader(ROWS, generator=generator))
+    with pytest.raises(UnsupportedScript) as refusal:
+        ranks.before_commit()
+    return str(refusal.value)
+
+
+def test_a_generator_that_an_evaluation_shares_is_refused_before_its_commit():
+    assert "shares its generator" in on_ranks(1, share_a_generator)[0]
 
 
 def draw_in_a_hook(_, kind):

@@ -5,7 +5,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -106,9 +106,14 @@ class Checks:
         if virtual and virtual.is_one_of_several:
             self._summaries.append(self._values.summary())
 
-    def before_another_pass(self) -> AbstractContextManager[None]:
-        """Checks that the weights don't change inside the block, where hooks run again for another virtual rank."""
-        return self._gradients.keeping_weights()
+    @contextmanager
+    def before_another_pass(self, reads_batch: bool) -> Iterator[None]:
+        """Watches hooks that run again for another virtual rank. No pass may need their changes, which are undone."""
+        before = self._values.summary() if reads_batch else None
+        with self._gradients.keeping_weights():
+            yield
+        if before is not None:
+            self._by_rank |= values.differences(before, self._values.summary())
 
     def remember(self) -> Callable[[], None]:
         """Returns a function that restores the script's current values, including those of its metrics."""

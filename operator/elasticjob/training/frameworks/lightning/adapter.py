@@ -88,8 +88,8 @@ def _setting_up_data_at_full_size(trainer: Any) -> AbstractContextManager[None]:
 
 @loading.exiting_at_verdict()
 def _evaluate(trainer: Any, name: str) -> Any:
-    training = turns.outside_training(loading.full_size, script_state(trainer))
-    training.ranks.of_the_framework = functools.partial(_show_rank, trainer)
+    training = turns.outside_training(loading.full_size, trainer.lightning_module, script_state(trainer))
+    training.ranks.show_in_framework = functools.partial(_show_rank, trainer)
     return evaluation.Evaluation(trainer, trainer, name, training).run()
 
 
@@ -112,7 +112,7 @@ class _Training:
         self._fit, self._epochs = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._output, self._training = output_of(trainer), training_of(trainer, model)
         self._ddp, self._virtual = wrappers.Renewable(), VirtualRanks(full_size, int(os.environ["RANK"]))
-        self._virtual.of_the_framework = functools.partial(_show_rank, trainer)
+        self._virtual.show_in_framework = functools.partial(_show_rank, trainer)
         self._resumed: dict[str, Any] = {}  # the checkpoint that the script has asked for
         self._settings: Settings = {}  # as they were before that was loaded
         self._setting_up = ExitStack()
@@ -210,7 +210,7 @@ class _Training:
             self._resumed = {}
         self._rounds = self._rounds_for(loader.settings)
         self._rounds.checks.decisions = lambda: (passes.rates_of(trainer.optimizers), trainer.should_stop)
-        self._rounds.checks.hooks_read_batches = limits.hooks_read_batches(trainer)
+        self._rounds.checks.hooks_read_batches = limits.reads_batches(trainer, "on_train_batch_end")
         replica = self._rounds.replica
         replica.step, total = trainer.global_step, trainer.estimated_stepping_batches
         self._rounds.accumulation = lambda: trainer.accumulate_grad_batches

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from elasticjob.training import callers
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.lightning import metrics, monitors
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
 from elasticjob.training.frameworks.virtual import samplers, turns
@@ -49,7 +51,7 @@ class Evaluation:
             each = turns.Turns(self._training, trainer.lightning_module, is_a(trainer.strategy, "FSDPStrategy"))
             self._sync_buffers()
         self._connectors = {ranks.local[0]: trainer._logger_connector}
-        self._metrics = metrics.ByRank(trainer.lightning_module)
+        self._metrics = metrics.ByRank(trainer)
         has_validated = self._is_fitting and ranks.local[0].entry.get(VALIDATED)
 
         def work(rank: VirtualRank) -> Any:
@@ -93,6 +95,7 @@ class Evaluation:
                 each.join()
                 self._metrics.check()
             if self._is_fitting:
+                monitors.require_agreement(self._trainer, self._connectors)
                 monitors.note_values(self._trainer, self._connectors)
             kind._on_evaluation_end(loop)
 
@@ -101,7 +104,7 @@ class Evaluation:
             return methods | {"_on_evaluation_end": end_once}
         return methods | {"_on_evaluation_end": loop._results.reset, "_on_evaluation_model_train": do_nothing}
 
-    def _own(self, rank: VirtualRank) -> turns.Own:
+    def _own(self, rank: VirtualRank) -> turns.Swap:
         trainer, package = self._trainer, type(self._loop).__module__.partition(".loops")[0]
         if (loop := rank.kept.get(self._loop)) is None:
             loop = rank.kept[self._loop] = self._new_loop()
@@ -109,12 +112,12 @@ class Evaluation:
         vars(connector).update({name: dict(found) for name, found in vars(connector).items() if type(found) is dict})
         own_trainer = {
             "_logger_connector": connector,
-            "callbacks": list(filter(_is_the_scripts, trainer.callbacks)),
             "profiler": sys.modules[f"{package}.profilers"].PassThroughProfiler(),
         }
         spaces: list[tuple[Any, dict[str, Any]]] = [
             (vars(self._owner), {self._name: loop}),
             (vars(trainer), own_trainer),
+            (vars(sys.modules[f"{package}.trainer.call"]), {"_call_callback_hooks": _call_the_scripts}),
             (vars(trainer.lightning_module), {"_current_fx_name": None}),
             *self._metrics.new_states(),
         ]
@@ -144,17 +147,29 @@ def sharing_out(trainer: Any, skips_seed: bool = False, copies: bool = False) ->
     With `skips_seed`, persistent workers would have been started already. With `copies`, ranks share this process.
     """
     process: Callable[[Any], Any] = trainer.strategy.process_dataloader
+    # After its training, a script sees the true size.
+    sizes = {
+        loading.full_size,
+        *([] if turns.training_of(trainer) or not dist.is_initialized() else [dist.get_world_size()]),
+    }
 
     def own_and_process(loader: Any) -> Any:
         sampler, place = getattr(loader, "sampler", None), (trainer.global_rank, trainer.world_size)
-        is_stale = type(sampler) is DistributedSampler and (sampler.rank, sampler.num_replicas) != place
+        is_stale = samplers.size_of(sampler) in sizes and (loader.sampler.rank, loader.sampler.num_replicas) != place
         if isinstance(loader, DataLoader) and (copies or is_stale):
-            loader = samplers.resharded(loader, *place)
+            loader = samplers.resharded(loader, place, sizes)
         if isinstance(loader, DataLoader) and skips_seed:
             samplers.skip_seed_of_persistent_workers(loader)
         return process(loader)
 
     return replaced(trainer.strategy, process_dataloader=own_and_process)
+
+
+def _call_the_scripts(trainer: Any, name: str, *arguments: Any, **keywords: Any) -> None:
+    """Calls a hook of the script's own callbacks. The list stays whole, since a progress bar's thread reads it."""
+    with replaced(trainer.lightning_module, _current_fx_name=name):
+        for callback in filter(_is_the_scripts, trainer.callbacks):
+            getattr(callback, name)(trainer, trainer.lightning_module, *arguments, **keywords)
 
 
 def _is_the_scripts(callback: Any) -> bool:

@@ -60,10 +60,15 @@ def check(trainer: Any, module: Any, package: str) -> None:
         raise UnsupportedScript(cause)
 
 
+def deciding_values(trainer: Any) -> set[str]:
+    """Returns the names that a scheduler or early stopping monitors."""
+    monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
+    return monitors | {callback.monitor for callback in trainer.early_stopping_callbacks}
+
+
 def check_monitors(trainer: Any) -> None:
     """Raises `UnsupportedScript` if a scheduler or early stopping monitors a value that depends on the world size."""
-    monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
-    monitors |= {callback.monitor for callback in trainer.early_stopping_callbacks}
+    monitors = deciding_values(trainer)
     batches = trainer.fit_loop.epoch_loop
     for results in (batches._results, batches.val_loop._results) if monitors else ():
         for result in results.values():
@@ -77,13 +82,14 @@ def check_monitors(trainer: Any) -> None:
                     raise UnsupportedScript(cause, "Log it with sync_dist=True")
 
 
-def hooks_read_batches(trainer: Any) -> bool:
-    """Whether one of the script's `on_train_batch_end` uses the batch or its outputs, which differ by rank."""
+def reads_batches(trainer: Any, name: str) -> bool:
+    """Whether one of the script's hooks of that name uses the batch or its outputs, which differ by rank."""
     for owner in (trainer.lightning_module, *trainer.callbacks):
-        hook = inspect.unwrap(type(owner).on_train_batch_end)
+        hook = inspect.unwrap(getattr(type(owner), name))
         if not callers.is_framework(hook.__module__):
             names = list(inspect.signature(hook).parameters)
-            given = {*(names[1 if owner is trainer.lightning_module else 3 :][:2] or names[-1:])}  # or else `*args`
+            own = names[1 if owner is trainer.lightning_module else 3 :]
+            given = {*(own[: 2 if name.endswith("end") else 1] or names[-1:])}  # or else `*args`
             loads = (step for step in dis.get_instructions(hook) if "LOAD_FAST" in step.opname or "CELL" in step.opname)
             if any(given & {*(step.argval if isinstance(step.argval, tuple) else [step.argval])} for step in loads):
                 return True

@@ -48,7 +48,7 @@ class Loop:
         progresses = (epochs.batch_progress, epochs.scheduler_progress, epochs.automatic_optimization.optim_progress)
         every = (trainer.fit_loop.epoch_progress, *progresses, epochs.val_loop.batch_progress)
         self._counters = [counter for progress in every for counter in _counters(progress)]
-        self._metrics = metrics.of(trainer.lightning_module)
+        self._metrics = metrics.of(trainer)
         self._stateful = dict(list(script.roots.items())[1:])
 
     def state_dict(self) -> dict[str, Any]:

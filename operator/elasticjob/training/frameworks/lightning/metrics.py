@@ -1,4 +1,4 @@
-"""Follows the states of a LightningModule's torchmetrics, which are in no `state_dict`."""
+"""Follows the states of a Lightning script's torchmetrics, which are in no `state_dict`."""
 
 import copy
 from typing import Any
@@ -7,14 +7,23 @@ from torch import Tensor, nn
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import package_of
+from elasticjob.training.frameworks.script_state import containers
+from elasticjob.training.frameworks.script_state.owners import by_class
 
 _EXTREMES = ("dim_zero_max", "dim_zero_min")
 
 
-def of(model: nn.Module) -> dict[str, Any]:
-    """Returns the model's metrics, by their paths."""
-    found = {path: module for path, module in model.named_modules() if hasattr(module, "_reductions")}
-    return {path: m for path, m in found.items() if any(package_of(kind) == "torchmetrics" for kind in type(m).__mro__)}
+def of(trainer: Any) -> dict[str, Any]:
+    """Returns the metrics of the module and of the callbacks, also inside lists and dictionaries, by their paths."""
+    model = trainer.lightning_module
+    modules = dict(model.named_modules())
+    for key, owner in by_class([model, *trainer.callbacks]).items():
+        for name, value in vars(owner).items():
+            for path, leaf in containers.leaves(value) if name not in ("_modules", "_trainer") else ():
+                if isinstance(leaf, nn.Module) and leaf is not model:
+                    modules |= dict(leaf.named_modules(prefix=f"{key.removesuffix(' 1')}.{name}{path}"))
+    found = {id(module): (path, module) for path, module in reversed(modules.items()) if hasattr(module, "_reductions")}
+    return {path: m for path, m in found.values() if any(package_of(k) == "torchmetrics" for k in type(m).__mro__)}
 
 
 def is_an_extreme(metric: Any) -> bool:
@@ -42,8 +51,8 @@ def restore_extremes(metrics: dict[str, Any], saved: dict[str, dict[str, Any]]) 
 class ByRank:
     """Gives each further rank of a process new states for one evaluation."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._metrics = of(model)
+    def __init__(self, trainer: Any) -> None:
+        self._metrics = of(trainer)
         self._updated: set[str] = set()  # by a further rank
         self._running: set[str] = set()  # the sums that the first rank has not reset
 

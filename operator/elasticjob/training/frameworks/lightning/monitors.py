@@ -10,8 +10,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from elasticjob.training import callers
+from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.lightning import limits
 from elasticjob.training.frameworks.patches import is_a, replaced
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
+from elasticjob.training.groups import messages
 
 _LATEST, _BEST = "monitored", "best {}"  # in an entry
 
@@ -24,6 +27,17 @@ def note_values(trainer: Any, connectors: dict[VirtualRank, Any]) -> None:
     for rank, connector in connectors.items() if names else ():
         values = connector._callback_metrics
         rank.entry[_LATEST] = {name: float(values[name]) for name in names & values.keys()}
+
+
+def require_agreement(trainer: Any, connectors: dict[VirtualRank, Any]) -> None:
+    """Raises unless all ranks have the same values for a scheduler or an early stop. It is a collective."""
+    logged = {result.meta.name for result in trainer.fit_loop.epoch_loop.val_loop._results.values()}
+    for name in sorted(limits.deciding_values(trainer)):
+        values = (connector._callback_metrics.get(name) for connector in connectors.values())
+        own = sorted({f"{float(value):.5g}" for value in values if value is not None and name in logged})
+        if len(set().union(*messages.gather(own))) > 1:
+            cause = f"A scheduler or an early stop monitors {name}, which covers only one rank's samples"
+            raise UnsupportedScript(cause, "Log it with sync_dist=True")
 
 
 def adopt_values(trainer: Any, first: VirtualRank) -> None:

@@ -5,12 +5,16 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+from elasticjob.training import callers
 from elasticjob.training.frameworks.checks import world
+from elasticjob.training.frameworks.lightning import limits
 from elasticjob.training.frameworks.patches import do_nothing, package_of, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.passes import Pass
+
+_TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class FirstBatches(FullSizeLoader):
@@ -31,6 +35,13 @@ class Steps:
 
     def __init__(self, trainer: Any, loader: FirstBatches, rounds: Rounds | Restarts, package: str) -> None:
         self._trainer, self._loader, self._rounds, self._package = trainer, loader, rounds, package
+        transfers = (
+            getattr(owner, name, None)
+            for owner in (trainer.lightning_module, trainer.datamodule)
+            for name in _TRANSFERS
+        )
+        has_own = any(hook and not callers.is_framework(hook.__module__) for hook in transfers)
+        self._hooks_read_batches = has_own or limits.reads_batches(trainer, "on_train_batch_start")
         self._make_closure = trainer.fit_loop.epoch_loop.automatic_optimization._make_closure
 
     def make_closure(self, arguments: OrderedDict[str, Any], optimizer: Any, batch_index: int) -> Any:
@@ -63,7 +74,9 @@ class Steps:
             ends_step = not trainer.fit_loop.epoch_loop._should_accumulate()
             with replaced(trainer.precision_plugin, post_backward=do_nothing):  # its hooks expect reduced gradients
                 if passes:
-                    self._rounds.virtual.note_use(*self._rounds.virtual.note_own_draws())  # in the batch's hooks
+                    self._rounds.virtual.note_training_draws(
+                        *self._rounds.virtual.accept_draws()
+                    )  # in the batch's hooks
                     passes.make(self._loader.latest, one_pass, lambda batch: self._ready(batch, batch_index))
                 else:
                     one_pass(None)
@@ -87,7 +100,7 @@ class Steps:
         with (
             replaced(module, _current_fx_name="on_train_batch_start"),
             locally,
-            self._rounds.checks.before_another_pass(),
+            self._rounds.checks.before_another_pass(self._hooks_read_batches),
         ):
             for callback in trainer.callbacks:
                 if package_of(callback.on_train_batch_start) != self._package:

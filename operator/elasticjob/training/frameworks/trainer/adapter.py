@@ -1,6 +1,7 @@
 """Enters Trainer's own loop once to set it up, once in each round, and once to finish."""
 
 import functools
+import inspect
 import tempfile
 import time
 from contextlib import ExitStack, nullcontext, suppress
@@ -47,8 +48,19 @@ def adapt(module: Any) -> None:
             return train(trainer, None, None, *rest, **more)
 
     module.Trainer.train = train_in_place
+    _wrap_evaluations(module.Trainer)
+
+    def begin_subclass(kind: type, /, **keywords: Any) -> None:
+        super(module.Trainer, kind).__init_subclass__(**keywords)
+        _wrap_evaluations(kind)  # its own may go straight to the loop
+
+    module.Trainer.__init_subclass__ = classmethod(begin_subclass)
+
+
+def _wrap_evaluations(kind: type) -> None:
     for name in ("evaluate", "predict"):
-        setattr(module.Trainer, name, _at_full_size(getattr(module.Trainer, name)))
+        if inspect.isfunction(method := vars(kind).get(name)):
+            setattr(kind, name, _at_full_size(method))
 
 
 def _at_full_size(method: Any) -> Any:
@@ -93,7 +105,7 @@ class _Training:
         self._on_epoch_begin, self._on_epoch_end = handler.on_epoch_begin, handler.on_epoch_end
         self._on_save = handler.on_save
         self._virtual = VirtualRanks(full_size, trainer.args.process_index)
-        self._virtual.of_the_framework = functools.partial(evaluation.show_rank, trainer)
+        self._virtual.show_in_framework = functools.partial(evaluation.show_rank, trainer)
         evaluation.note_evaluated(trainer, self._virtual)
         self._position = Position(evaluates_first=trainer.args.eval_on_start)
         self._epoch_seen: int | None = None  # the latest epoch whose start callbacks have run in this process

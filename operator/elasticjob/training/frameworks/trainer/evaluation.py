@@ -21,7 +21,7 @@ _CACHE = "_eval_dataloaders"
 
 
 class _Dropping:
-    """Takes the place of an `EvalLoopContainer` for a rank whose gathered values are the first rank's anyway."""
+    """Takes the place of an `EvalLoopContainer` for all but a process's first rank, to keep one copy of the values."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.add = self.to_cpu_and_numpy = self.get_arrays = do_nothing
@@ -40,8 +40,10 @@ def as_at_full_size(trainer: Any, full_size: int) -> Iterator[None]:
     if is_nested or is_yet_to_be_sharded or not dist.is_initialized():
         yield
         return
-    training = turns.training_of(trainer) or turns.outside_training(full_size, script_state(trainer, None))
-    training.ranks.of_the_framework = functools.partial(show_rank, trainer)
+    training = turns.training_of(trainer) or turns.outside_training(
+        full_size, trainer.model, script_state(trainer, None)
+    )
+    training.ranks.show_in_framework = functools.partial(show_rank, trainer)
     evaluation = _Evaluation(trainer, training)
     getters = {name: getattr(trainer, name) for name in ("get_eval_dataloader", "get_test_dataloader")}
     loop = transformers.Trainer.evaluation_loop
@@ -101,7 +103,7 @@ class _Evaluation:
         trainer.accelerator._dataloaders[:] = loaders
         return result
 
-    def _own(self, rank: VirtualRank) -> turns.Own:
+    def _own(self, rank: VirtualRank) -> turns.Swap:
         trainer = self._trainer
         spaces: list[tuple[Any, dict[str, Any]]] = [
             (vars(trainer), {"gather_function": trainer.gather_function, "compute_metrics": None}),

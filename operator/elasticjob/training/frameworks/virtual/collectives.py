@@ -1,7 +1,7 @@
 """Does a collective of the full size with one real collective, for ranks that share processes.
 
-Each function gets the arguments of every local rank's call to `ProcessGroup`, and how many of those ranks count. Any
-further one only gets the result.
+Each function gets the arguments of every local rank's call to `ProcessGroup`, and how many of those ranks count. Under
+FSDP a process may add a padding rank, whose input is left out.
 """
 
 import functools

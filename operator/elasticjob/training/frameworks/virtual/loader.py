@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from elasticjob.training import callers
+from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loader_parts
 from elasticjob.training.frameworks.virtual import samplers
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
@@ -23,18 +24,19 @@ class FullSizeLoader:
     def __init__(self, loader: Any, ranks: VirtualRanks, position: Callable[[], tuple[int, int]]) -> None:
         samplers.check(loader, ranks.full_size)
         self._original, self._ranks, self._position = loader, ranks, position
-        self._contents, inner = samplers.contents(loader), samplers.plain(loader)
+        self._contents, inner = samplers.contents(loader), samplers.unwrapped(loader)
         self.seed = samplers.seed_of(loader)  # it is part of the state
         batches = getattr(inner.batch_sampler, "batch_sampler", inner.batch_sampler)
         size = getattr(batches, "batch_size", 0)
         self.settings = {"samples": len(inner.dataset), "batch size": size, "ranks": ranks.full_size}
-        ranks.before_reading = self._note_samplers
+        values = (holder[name] for holder, name in loader_parts.variables(inner).values())
+        self._generators = [value for value in values if type(value) is not int]
+        self._first_states = list(map(samplers.read, self._generators))
+        ranks.update_cursors = self._note_samplers
 
     def fingerprint(self) -> str:
         """Returns what must be the same in every process for all to have the same order."""
-        values = (holder[name] for holder, name in loader_parts.variables(samplers.plain(self._original)).values())
-        states = [samplers.read(value) for value in values if type(value) is not int]
-        return digests.of([self.seed, states, self._contents])
+        return digests.of([self.seed, self._first_states, self._contents])
 
     def __len__(self) -> int:
         return len(self._original)
@@ -51,6 +53,7 @@ class FullSizeLoader:
 
     def _start(self) -> Iterator[Any]:
         ranks, readers = self._ranks, []
+        self._require_generators()
         samplers.require_contents(self._original, self._contents)
         for rank in ranks.local:
             with ranks.drawing(rank, is_for_training=False), ranks.shown(rank):
@@ -68,7 +71,15 @@ class FullSizeLoader:
                 return
             yield batches
 
+    def _require_generators(self) -> None:
+        """Raises if something else has used the loader's generator. The ranks' copies of it would not know."""
+        if list(map(samplers.read, self._generators)) != self._first_states:
+            raise UnsupportedScript(
+                "The training DataLoader shares its generator, as with an evaluation's", "Give it one of its own"
+            )
+
     def _note_samplers(self) -> None:
+        self._require_generators()
         for rank in self._ranks.local:
             if reader := rank.kept.get(Reader):
                 reader.note_samplers()

@@ -46,9 +46,9 @@ class VirtualRanks:
     def __init__(self, full_size: int, number: int) -> None:
         """`number` is the rank that the script has been shown while it loads."""
         self.full_size, self.local = full_size, [VirtualRank(number, {})]
-        self.of_the_framework: Callable[[int], AbstractContextManager[Any]] = lambda _: nullcontext()
+        self.show_in_framework: Callable[[int], AbstractContextManager[Any]] = lambda _: nullcontext()
         self.is_full = True  # and so nothing needs to be swapped or shown
-        self.before_reading: Callable[[], None] = lambda: None  # it brings the entries up to date
+        self.update_cursors: Callable[[], None] = lambda: None  # it brings the entries up to date
         self._buffers: list[tuple[dict[str, Any], str]] = []
         self._of_training: set[str] = set()  # the kinds of generator that the batches or the passes draw from
         self._of_hooks: set[str] = set()
@@ -66,8 +66,8 @@ class VirtualRanks:
 
     def entries(self) -> dict[int, Entry]:
         """Returns the local ranks' entries as they are now."""
-        self.before_reading()
-        self.note_hooks()
+        self.update_cursors()
+        self.check_hook_draws()
         return {rank.number: rank.entry for rank in self.local}
 
     @contextmanager
@@ -76,7 +76,7 @@ class VirtualRanks:
         if self.is_full:
             yield
             return
-        with identity.showing(rank.number, self.full_size), self.of_the_framework(rank.number):
+        with identity.showing(rank.number, self.full_size), self.show_in_framework(rank.number):
             yield
 
     @contextmanager
@@ -86,7 +86,7 @@ class VirtualRanks:
         if self.is_full:
             yield
             return
-        self.note_hooks()
+        self.check_hook_draws()
         before = rank.states
         rng.write(rng.changes(first.states, before))
         try:
@@ -95,9 +95,9 @@ class VirtualRanks:
             rank.entry.update(after := rng.read())
             rng.write(rng.changes(after, first.states))
         if is_for_training:
-            self.note_use(*rng.changes(before, after))
+            self.note_training_draws(*rng.changes(before, after))
 
-    def note_use(self, *kinds: str) -> None:
+    def note_training_draws(self, *kinds: str) -> None:
         """Records that the result depends on those generators, and raises if a hook has drawn from one."""
         self._of_training.update(kinds)
         if not self.is_full and (shared := self._of_training & self._of_hooks):
@@ -106,26 +106,26 @@ class VirtualRanks:
                 "Draw inside torch.random.fork_rng(), or from a new generator",
             )
 
-    def note_own_draws(self) -> list[str]:
+    def accept_draws(self) -> list[str]:
         """Counts the latest draws as the first rank's, and returns their kinds. The others will repeat that work."""
         first = self.local[0]
         first.entry.update(drawn := rng.changes(first.entry, rng.read()))
         return list(drawn)
 
-    def note_hooks(self) -> None:
+    def check_hook_draws(self) -> None:
         """Accounts for what the hooks have drawn. A rank that had the first one's state would have drawn the same."""
         first, *others = self.local
-        before, kinds = first.states, self.note_own_draws()
+        before, kinds = first.states, self.accept_draws()
         for rank in others:
             rank.entry.update({kind: first.entry[kind] for kind in kinds if rank.entry.get(kind) == before.get(kind)})
         if kinds and not self.is_full:
             self._of_hooks.update(kinds)
-            self.note_use()
+            self.note_training_draws()
 
     def before_commit(self) -> None:
-        """Raises for a hook's draws while the step can still be kept out of a checkpoint."""
-        if not self.is_full:
-            self.note_hooks()
+        """Raises for draws that no rank accounts for, while the step can still be kept out of a checkpoint."""
+        if not (self.is_full and dist.get_world_size() > 1):  # otherwise the exchange before the commit does this
+            self.entries()
 
     def read_statistics(self) -> list[Tensor]:
         return [holder[name].detach().clone() for holder, name in self._buffers]

@@ -24,7 +24,7 @@ from elasticjob.training.frameworks.virtual.workers import Worker
 EPOCH = "epoch"
 AT_ITER, AT_FIRST_BATCH = "at iter", "at first batch"  # when the loader was started, and first asked its sampler
 AHEAD = "ahead"  # when the batch was read that accelerate holds back
-AT_START, CARRIED = "at start", "carried"  # the samplers' values that differ from the script's, then and now
+AT_START, LATEST = "at start", "latest"  # the samplers' values that differ from the script's, then and now
 CHECKSUM = "checksum"  # of the epoch's indices so far
 WORKER = "worker {}"  # its RNG states after its last batch
 WORKERS_SINCE = "workers since"  # the epoch in which persistent workers were started
@@ -37,23 +37,27 @@ class Reader:
 
     def __init__(self, original: Any, ranks: VirtualRanks, rank: VirtualRank) -> None:
         self._original, self._ranks, self._rank, self._entry = original, ranks, rank, rank.entry
-        self._reads_ahead = samplers.plain(original) is not original
+        self._reads_ahead = samplers.unwrapped(original) is not original
         self._loader: Any = None  # it lasts if its workers do
+        self._copy: Any = None  # of the loader, for one epoch
+        self._contents: dict[str, Any] = {}
         self._variables: dict[str, tuple[dict[str, Any], str]] = {}
         self._drawn: set[str] = set()  # the generators that reading has drawn from in this process
 
     def start(self, epoch: int, done: int, seed: int) -> Iterator[Any]:
         """Starts the loader, and returns the epoch's batches after the first `done`."""
         entry, self._done = self._entry, done
-        self.note_samplers()
+        if self._variables:  # of the last epoch
+            self.note_samplers()
+            samplers.require_contents(self._copy, self._contents, of_a_copy=True)
         is_known = entry.get(EPOCH) == epoch
         self._copy = samplers.copy_for(self._original, self._rank.number, seed)
         self._variables = loader_parts.variables(self._copy)
         self._base = {path: samplers.read(holder[name]) for path, (holder, name) in self._variables.items()}
-        self._contents = samplers.contents(self._copy, only_the_scripts=True)
+        self._contents = samplers.contents(self._copy, of_a_copy=True)
         if not is_known:
             # What the framework or a hook has set since, such as the epoch, wins over what the last epoch has left.
-            carried = {p: now for p, (base, now) in entry.get(CARRIED, {}).items() if self._base.get(p) == base}
+            carried = {p: now for p, (base, now) in entry.get(LATEST, {}).items() if self._base.get(p) == base}
             entry.update({EPOCH: epoch, AT_START: carried, AT_ITER: rng.read(), AT_FIRST_BATCH: None, AHEAD: {}})
             entry[CHECKSUM] = None  # until a batch is used. A checkpoint of the framework's own has none
         loader_parts.restore(self._copy, samplers.as_order(entry[AT_START]))
@@ -66,10 +70,10 @@ class Reader:
         """Records the samplers' counters and generators, from which the next epoch goes on."""
         if self._variables:
             now = {path: samplers.read(holder[name]) for path, (holder, name) in self._variables.items()}
-            self._entry[CARRIED] = {p: (self._base[p], value) for p, value in now.items() if value != self._base[p]}
+            self._entry[LATEST] = {p: (self._base[p], value) for p, value in now.items() if value != self._base[p]}
 
     def _start_loader(self, epoch: int, is_known: bool) -> Iterator[Any]:
-        entry, own = self._entry, samplers.plain(self._copy)
+        entry, own = self._entry, samplers.unwrapped(self._copy)
         self._sampler, count, self._placeholders = own.batch_sampler, own.num_workers, 0
         if self._loader is None or not own.persistent_workers:
             self._loader = object.__new__(type(own))
@@ -103,25 +107,30 @@ class Reader:
                 self._checksums.append(checksum)
             if number >= self._done - self._placeholders:
                 yield indices
+        samplers.require_contents(self._copy, self._contents, of_a_copy=True)
         if number < self._done and entry[CHECKSUM] is not None:
             raise _not_repeatable()
 
     def _next_indices(self, sampler: Iterator[Any], number: int) -> Any:
         """Asks the sampler. Only its first answer may draw from a global generator, which dropout may share."""
         entry = self._entry
-        if number and number.bit_count() > 1:
+        if number.bit_count() > 1:  # the checks are costly, so they come at 0, 1, 2, 4 and so on
             return next(sampler, _END)
         replays = not number and entry[AT_FIRST_BATCH]
-        with rng.replaying(entry[AT_FIRST_BATCH]) if replays else nullcontext():
+        with (
+            rng.replaying(entry[AT_FIRST_BATCH]) if replays else nullcontext(),
+            counters.finding_change(*samplers.own_samplers(self._original)) as shared,  # by all copies
+        ):
             before, indices = rng.read(), next(sampler, _END)
             drawn = rng.changes(before, rng.read())
+        for label in shared:
+            raise samplers.changes(label)
         if number and drawn:
             raise UnsupportedScript("The sampler draws from a global generator as it goes", "Give it one of its own")
         if not number:
             entry[AT_FIRST_BATCH] = before
-            self._ranks.note_use(*drawn)
-        if number < 2:
-            samplers.require_contents(self._copy, self._contents, only_the_scripts=True)
+            self._ranks.note_training_draws(*drawn)
+        samplers.require_contents(self._copy, self._contents, of_a_copy=True)
         return indices
 
     def _batches(self, read: Iterator[Any]) -> Iterator[Any]:
@@ -133,7 +142,7 @@ class Reader:
                 reports.append(report)
                 yield batch
 
-        batches = counters.refusing_counts(samplers.plain(self._copy), without_reports(read) if count else read)
+        batches = counters.refusing_counts(samplers.unwrapped(self._copy), without_reports(read) if count else read)
         if count and (self._entry[EPOCH], self._done) == (0, 0):  # a worker's count shows in its second batch
             batches = itertools.chain(list(itertools.islice(batches, count + 1)), batches)
         for number, batch in enumerate(self._ahead(batches) if self._reads_ahead else batches, self._done):
@@ -141,7 +150,7 @@ class Reader:
             if count and (report := reports.popleft()):
                 name = WORKER.format(number % count)
                 self._entry[name] = self._entry.get(name, {}) | report
-                self._ranks.note_use("torch")  # which has given the workers their seeds
+                self._ranks.note_training_draws("torch")  # which has given the workers their seeds
             yield batch
 
     def _ahead(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -179,7 +188,7 @@ def order_of(entry: Entry, root: str = "") -> dict[str, Any] | None:
     if EPOCH not in entry:
         return None
     start = samplers.as_order({root + path: value for path, value in entry[AT_START].items()})
-    now = {root + path: value for path, (_, value) in entry.get(CARRIED, {}).items()}
+    now = {root + path: value for path, (_, value) in entry.get(LATEST, {}).items()}
     return {
         EPOCH: entry[EPOCH],
         AT_ITER: {"generators": rng.as_rows(entry[AT_ITER]), "own": start},

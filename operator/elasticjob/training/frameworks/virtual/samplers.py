@@ -3,6 +3,7 @@
 import copy
 import random
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -14,14 +15,14 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loader_parts
 from elasticjob.training.frameworks.patches import is_a, package_of, require
 from elasticjob.training.frameworks.script_state import containers
-from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual import by_rank, rng
 from elasticjob.training.model_state import digests, generators
 
 _RANKS = ("rank", "global_rank", "process_index")
 _WAY_OUT = "Use the framework's default sampler"
 
 
-def plain(loader: Any) -> Any:
+def unwrapped(loader: Any) -> Any:
     """Returns the DataLoader inside accelerate's, or else that loader itself."""
     is_accelerates = type(loader).__name__ == "DataLoaderShard" and package_of(type(loader)) == "accelerate"
     return loader.base_dataloader if is_accelerates else loader
@@ -29,20 +30,22 @@ def plain(loader: Any) -> Any:
 
 def check(loader: Any, full_size: int) -> None:
     """Raises `UnsupportedScript` unless each rank's samplers can be made from this one's."""
-    inner = plain(loader)
+    inner = unwrapped(loader)
     if isinstance(getattr(inner, "dataset", None), IterableDataset):
         raise UnsupportedScript(
             "Under Lightning, an iterable dataset can't be resharded", "Use a dataset with an index"
         )
     if not isinstance(inner, DataLoader) or type(inner).__iter__ is not DataLoader.__iter__:
         raise UnsupportedScript(f"The training data comes from a {type(inner).__name__}", "Use one plain DataLoader")
+    if inner.num_workers and by_rank.keeps_its_rank(inner.worker_init_fn):
+        raise UnsupportedScript("The DataLoader's worker_init_fn keeps its rank", "Ask for that with get_rank()")
     parts = _samplers(loader) if inner.batch_sampler is not None else []
     for part in parts:
         if _is_shard(part):
             require(part, ["process_index", "num_processes"], "accelerate's BatchSamplerShard")
             if not (part.even_batches or part.drop_last):
                 raise UnsupportedScript("With even_batches off, the ranks take unequal numbers of steps", "Turn it on")
-    sizes = {id(part): size for part in parts if (size := _size_of(part))}
+    sizes = {id(part): size for part in parts if (size := size_of(part))}
     others = [part for part in parts if id(part) not in sizes and any(type(vars(part).get(n)) is int for n in _RANKS)]
     if not parts or others or set(sizes.values()) - {full_size} or not (sizes or full_size == 1):
         is_own = type(inner.batch_sampler) not in (BatchSampler, type(None))
@@ -60,7 +63,7 @@ def seed_of(loader: Any) -> int:
 def copy_for(loader: Any, rank: int, seed: int) -> Any:
     """Returns a copy of the loader with that rank's samplers and generators. It shares the dataset."""
     data, samplers = _data(loader), _samplers(loader)
-    copies = {id(part): object.__new__(type(part)) for part in (loader, plain(loader), *samplers)}
+    copies = {id(part): object.__new__(type(part)) for part in (loader, unwrapped(loader), *samplers)}
 
     def copy_of(value: Any, is_the_scripts: bool) -> Any:
         if id(value) not in copies and generators.Own.suits(value):
@@ -69,28 +72,38 @@ def copy_for(loader: Any, rank: int, seed: int) -> Any:
             return copies.get(id(value), value)
         if type(value) in (list, tuple) and value and (id(value[0]) in copies or id(value[0]) in data):
             return type(value)(copy_of(item, is_the_scripts) for item in value)
-        return copy.deepcopy(value, dict(data)) if is_the_scripts and _is_large(value) else value
+        return copy.deepcopy(value, dict(data)) if is_the_scripts and _is_collection(value) else value
 
-    for part in (loader, plain(loader), *samplers):
+    for part in (loader, unwrapped(loader), *samplers):
         is_own = not callers.is_framework(type(part).__module__) and part in samplers  # it may shuffle a list in place
         vars(copies[id(part)]).update({name: copy_of(value, is_own) for name, value in vars(part).items()})
     for part in (copies[id(found)] for found in samplers):
-        if _size_of(part):
+        if size_of(part):
             setattr(part, "process_index" if _is_shard(part) else "rank", rank)
         if name := _seed_name(part):
             setattr(part, name, seed)
     return copies[id(loader)]
 
 
-def resharded(loader: Any, rank: int, size: int) -> Any:
-    """Returns a copy of an evaluation's loader, with any plain DistributedSampler made anew for that rank and size."""
+def resharded(loader: Any, place: tuple[int, int], sizes: Collection[int]) -> Any:
+    """Returns a copy of an evaluation's loader for that rank and world size.
+
+    A sampler that has been made for one of `sizes` is made anew. Raises if the copy still has another rank's samples.
+    """
     new = object.__new__(type(loader))
     vars(new).update(vars(loader), _iterator=None)
-    if type(old := loader.sampler) is DistributedSampler:
-        sampler: Any = DistributedSampler(old.dataset, size, rank, old.shuffle, old.seed, old.drop_last)
+    if size_of(old := loader.sampler) in sizes:
+        DistributedSampler.__init__(
+            sampler := copy.copy(old), old.dataset, *place[::-1], old.shuffle, old.seed, old.drop_last
+        )
         vars(new).update(sampler=sampler, batch_sampler=copy.copy(loader.batch_sampler))
         if new.batch_sampler is not None:
             new.batch_sampler.sampler = sampler
+    for part in (new.sampler, *_samplers(new)):
+        if size_of(part) != 1 and any(type(rank := getattr(part, n, None)) is int and rank != place[0] for n in _RANKS):
+            raise UnsupportedScript(
+                f"An evaluation's {type(part).__name__} keeps its rank", "Make it in the loader's hook"
+            )
     return new
 
 
@@ -100,22 +113,38 @@ def skip_seed_of_persistent_workers(loader: Any) -> None:
         loader.generator = torch.Generator()
 
 
-def contents(loader: Any, only_the_scripts: bool = False) -> dict[str, int]:
-    """Returns a checksum of each list and array in the samplers, by its label. No cursor holds those."""
-    data, found = _data(loader), {}
-    for part in _samplers(loader):
-        if not (only_the_scripts and callers.is_framework(type(part).__module__)):
-            for name, value in vars(part).items():
-                if _is_large(value) and id(value) not in data and name not in loader_parts.INNER:
-                    found[f"{type(part).__name__}.{name}"] = _checksum(value, data)
+def contents(loader: Any, of_a_copy: bool = False) -> dict[str, Any]:
+    """Returns a summary of each of the samplers' values that no cursor holds, by its label.
+
+    In the script's loader, a hook may change a list or an array. In a copy, a sampler of the script's own may also
+    change a number that was no integer at first.
+    """
+    data, found = _data(loader), dict[str, Any]()
+    for part in own_samplers(loader) if of_a_copy else _samplers(loader):
+        for name, value in vars(part).items():
+            if _is_collection(value) and id(value) not in data and name not in loader_parts.INNER:
+                found[f"{type(part).__name__}.{name}"] = _checksum(value, data)
+            elif of_a_copy and containers.is_number(value):
+                found[f"{type(part).__name__}.{name}"] = "an integer" if type(value) is int else repr(value)
     return found
 
 
-def require_contents(loader: Any, expected: dict[str, int], only_the_scripts: bool = False) -> None:
-    """Raises if a list or an array in a sampler has changed, because another process would not know of it."""
-    found = contents(loader, only_the_scripts)
-    for label in sorted(label for label in found.keys() & expected.keys() if found[label] != expected[label]):
-        raise UnsupportedScript(f"Training changes {label}", "Let the order depend only on a generator and the epoch")
+def require_contents(loader: Any, expected: dict[str, Any], of_a_copy: bool = False) -> None:
+    """Raises if such a value has changed, since no other process would know. A new list counts as a cache."""
+    for label, summary in sorted(contents(loader, of_a_copy).items()):
+        if expected.get(label, None if isinstance(summary, str) else summary) != summary:
+            raise changes(label)
+
+
+def changes(label: str) -> UnsupportedScript:
+    return UnsupportedScript(
+        f"Training changes {label}", "Let the order depend only on the epoch and the sampler's own generator"
+    )
+
+
+def own_samplers(loader: Any) -> list[Any]:
+    """Returns the loader's samplers that are not a framework's."""
+    return [part for part in _samplers(loader) if not callers.is_framework(type(part).__module__)]
 
 
 def read(value: Any) -> Any:
@@ -132,7 +161,7 @@ def as_order(values: dict[str, Any]) -> dict[str, Any]:
 
 def _samplers(loader: Any) -> list[Any]:
     """Returns the batch sampler and the samplers inside it. Lightning keeps one of those in a stand-in dataset."""
-    parts = loader_parts.parts(plain(loader).batch_sampler, leaving_out=_data(loader))
+    parts = loader_parts.parts(unwrapped(loader).batch_sampler, leaving_out=_data(loader))
     samplers = (
         part for path, part in parts if ".dataset" not in path or "_sampler" in vars(part) or "._sampler" in path
     )
@@ -141,7 +170,7 @@ def _samplers(loader: Any) -> list[Any]:
 
 def _data(loader: Any) -> dict[int, Any]:
     """Returns the dataset and those inside it, by their ids."""
-    found = [plain(loader).dataset]
+    found = [unwrapped(loader).dataset]
     for dataset in found:  # which grows meanwhile
         own = getattr(dataset, "__dict__", {})
         inner = [own["dataset"]] if "dataset" in own else []
@@ -154,7 +183,7 @@ def _is_shard(part: Any) -> bool:
     return is_a(part, "BatchSamplerShard")
 
 
-def _size_of(part: Any) -> int:
+def size_of(part: Any) -> int:
     """Returns how many ranks a framework's sampler deals its indices out to, or 0 for any other sampler.
 
     A subclass with a constructor of its own may have worked out more from its rank.
@@ -169,7 +198,7 @@ def _seed_name(part: Any) -> str | None:
     return {"SeedableRandomSampler": "initial_seed", "DistributedSampler": "seed"}.get(type(part).__name__)
 
 
-def _is_large(value: Any) -> bool:
+def _is_collection(value: Any) -> bool:
     return isinstance(value, (*containers.KINDS, Tensor)) or containers.is_array(value)
 
 
@@ -179,8 +208,8 @@ def _checksum(value: Any, data: dict[int, Any]) -> int:
     if containers.is_array(value):
         return zlib.crc32(value.tobytes())
     items = list(value.values() if isinstance(value, dict) else value)
-    if items and _is_large(items[0]) and id(items[0]) not in data:
-        items = [_checksum(item, data) if _is_large(item) else item for item in items]
+    if items and _is_collection(items[0]) and id(items[0]) not in data:
+        items = [_checksum(item, data) if _is_collection(item) else item for item in items]
     return zlib.crc32(repr([item for item in items if isinstance(item, str) or containers.is_number(item)]).encode())
 
 

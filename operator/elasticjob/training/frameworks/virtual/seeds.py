@@ -5,11 +5,9 @@ the rank, only that rank's own process can tell it.
 """
 
 import functools
-import linecache
 import os
 import pickle
 import random
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,17 +16,13 @@ from typing import Any
 
 import torch
 
-from elasticjob.training import callers
 from elasticjob.training.errors import NeedsFullSize, UnsupportedScript
 from elasticjob.training.frameworks.patches import replaced
-from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual import by_rank, rng
 from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRanks
 from elasticjob.training.frameworks.virtual.readers import AT_FIRST_BATCH, AT_ITER
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
-
-_RANK = re.compile(r"rank\b|process_index|device_specific\s*=\s*True", re.IGNORECASE)
-_ASSIGNMENT = re.compile(r"\s*([\w.]+) *[-+*]?=([^#]*)")
 
 _seeds: dict[str, str] = {}  # the latest of each kind of generator
 _places: dict[str, str] = {}  # where the script has worked one of those out from its rank
@@ -40,15 +34,37 @@ def noting(has_stepped: bool) -> Iterator[None]:
     """Records how the generators are seeded inside the block. `has_stepped` is whether the job has taken a step."""
     global _has_stepped
     _has_stepped = has_stepped
+    with _wrapping(_noting):
+        yield
+
+
+@contextmanager
+def calls() -> Iterator[list[str]]:
+    """Yields a list, which gets the kinds of generator that are seeded inside the block."""
+    seeded: list[str] = []
+
+    def listing(seed: Callable[..., Any], kinds: list[str]) -> Callable[..., Any]:
+        def list_and_seed(*arguments: Any, **keywords: Any) -> Any:
+            seeded.extend(kinds)
+            return seed(*arguments, **keywords)
+
+        return list_and_seed
+
+    with _wrapping(listing):
+        yield seeded
+
+
+@contextmanager
+def _wrapping(wrap: Callable[[Callable[..., Any], list[str]], Any]) -> Iterator[None]:
+    functions: list[tuple[Any, str, list[str]]] = [
+        *((owner, "manual_seed", ["torch", "cuda"]) for owner in (torch, torch.random)),
+        *((torch.cuda, name, ["cuda"]) for name in ("manual_seed", "manual_seed_all")),
+        (random, "seed", ["python"]),
+        *([(sys.modules["numpy"].random, "seed", ["numpy"])] if "numpy" in sys.modules else []),
+    ]
     with ExitStack() as stack:
-        functions: list[tuple[Any, str, list[str]]] = [
-            (torch, "manual_seed", ["torch", "cuda"]),
-            (torch.cuda, "manual_seed", ["cuda"]),
-            (random, "seed", ["python"]),
-            *([(sys.modules["numpy"].random, "seed", ["numpy"])] if "numpy" in sys.modules else []),
-        ]
         for owner, name, kinds in functions:
-            stack.enter_context(replaced(owner, **{name: _noting(getattr(owner, name), kinds)}))
+            stack.enter_context(replaced(owner, **{name: wrap(getattr(owner, name), kinds)}))
         yield
 
 
@@ -90,7 +106,7 @@ def _noting(seed: Callable[..., Any], kinds: list[str]) -> Callable[..., Any]:
     def note_and_seed(*arguments: Any, **keywords: Any) -> Any:
         value, frames = next(iter([*arguments, *keywords.values()]), None), list(walk_stack(sys._getframe(1)))
         if not frames[0][0].f_globals.get("__name__", "").startswith("elasticjob."):
-            place = next((callers.Call(frame, "").place for frame, _ in frames if _seeds_by_rank(frame)), None)
+            place = by_rank.place_of_seed(frame for frame, _ in frames)
             for kind in kinds:
                 is_new = _seeds.pop(kind, None) != repr(value)  # Lightning repeats the script's seed
                 _seeds.update({} if value is None else {kind: repr(value)})
@@ -100,18 +116,3 @@ def _noting(seed: Callable[..., Any], kinds: list[str]) -> Callable[..., Any]:
         return seed(*arguments, **keywords)
 
     return note_and_seed
-
-
-def _seeds_by_rank(frame: Any) -> bool:
-    """Whether the script's line in that frame seeds by its rank, or by a variable that it has worked out from that."""
-    if callers.is_framework(frame.f_globals.get("__name__") or ""):
-        return False
-    *earlier, line = linecache.getlines(frame.f_code.co_filename)[: frame.f_lineno] or [""]
-    if "seed" not in line.lower():
-        return False
-    used = line.partition("#")[0]
-    for text in reversed(earlier):
-        assigned = _ASSIGNMENT.match(text)
-        if assigned and re.search(rf"(?<![\w.]){re.escape(assigned[1])}(?![\w.(])", used):
-            used += f" {assigned[2]}"
-    return bool(_RANK.search(used))

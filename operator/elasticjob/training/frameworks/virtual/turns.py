@@ -13,19 +13,19 @@ from traceback import walk_stack
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from elasticjob.training.compat.thread_locals import ThreadLocals
 from elasticjob.training.errors import Interrupted, UnsupportedScript
 from elasticjob.training.frameworks.patches import replaced_in_class
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import collectives, identity, rng
-from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank, VirtualRanks
+from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
 from elasticjob.training.groups.threads import undoing
 from elasticjob.training.model_state.samples import Sample
 
 Result = TypeVar("Result")
-Own = Callable[[], AbstractContextManager[Any]]  # it swaps a rank's own objects in, for each of its turns
+Swap = Callable[[], AbstractContextManager[Any]]  # it swaps a rank's own objects in, for each of its turns
 
 _MEETING, _END = "a meeting", "the end"
 _UNWINDING_SECONDS = 5
@@ -39,7 +39,7 @@ class Training(NamedTuple):
 
 
 _running: dict[int, Training] = {}  # by the id of the framework's trainer
-_entries_at_the_end: dict[int, Entry] = {}  # of the local ranks, which a later evaluation goes on from
+_at_the_end: dict[int, VirtualRank] = {}  # the local ranks, which a later evaluation goes on from
 
 
 @contextmanager
@@ -48,7 +48,8 @@ def within(trainer: Any, training: Training) -> Iterator[None]:
     _running[id(trainer)] = training
     with undoing(functools.partial(_running.__delitem__, id(trainer))):
         yield
-    _entries_at_the_end.update({rank.number: rank.states for rank in training.ranks.local})
+    _at_the_end.update({r.number: VirtualRank(r.number, r.states, r.statistics) for r in training.ranks.local})
+    _at_the_end[dist.get_rank()].statistics = training.ranks.read_statistics()
 
 
 def training_of(trainer: Any) -> Training | None:
@@ -56,17 +57,24 @@ def training_of(trainer: Any) -> Training | None:
     return _running.get(id(trainer))
 
 
-def outside_training(full_size: int, script: ScriptState) -> Training:
+def outside_training(full_size: int, model: nn.Module, script: ScriptState) -> Training:
     """Returns the virtual ranks for an evaluation before or after the training.
 
     A generator that the script has seeded or used since its training, or before any, is taken to be alike on all.
     """
     ranks, now = VirtualRanks(full_size, dist.get_rank()), rng.read()
     ranks.begin_round([now] * full_size)
-    changed = rng.changes(_entries_at_the_end.get(dist.get_rank(), {}), now)
-    for rank in ranks.local:
-        rank.entry.update(_entries_at_the_end.get(rank.number, {}) | changed)
-        _entries_at_the_end.update({rank.number: rank.entry} if _entries_at_the_end else {})
+    if _at_the_end.keys() == {rank.number for rank in ranks.local}:
+        changed = rng.changes(_at_the_end[dist.get_rank()].entry, now)
+        for rank in ranks.local:
+            rank.entry = _at_the_end[rank.number].entry
+            rank.entry.update(changed)
+        ranks.follow_statistics(model)
+        if _are_equal(
+            ranks.read_statistics(), _at_the_end[dist.get_rank()].statistics
+        ):  # else the script has loaded a checkpoint
+            for rank in ranks.local[1:]:
+                rank.statistics = _at_the_end[rank.number].statistics
     return Training(ranks, script)
 
 
@@ -92,7 +100,7 @@ class Turns:
         self._as_first, self._until_joined = ExitStack(), ExitStack()
         self._is_exchanging = self._has_joined = False
 
-    def run(self, work: Callable[[VirtualRank], Result], own: Callable[[VirtualRank], Own]) -> Result:
+    def run(self, work: Callable[[VirtualRank], Result], own: Callable[[VirtualRank], Swap]) -> Result:
         """Calls `work` for each local rank, and returns the first one's result. `own` is asked about the others."""
         ranks = self._ranks
         first, *others = ranks.local
@@ -130,7 +138,7 @@ class Turns:
         self._as_first.enter_context(self._ranks.drawing(first, is_for_training=False))
         self._as_first.enter_context(self._ranks.shown(first))
 
-    def _turn_of(self, rank: VirtualRank, own: Own) -> Own:
+    def _turn_of(self, rank: VirtualRank, own: Swap) -> Swap:
         ranks, attributes, to_own = self._ranks, self._attributes, self._attributes.remember()
 
         @contextmanager
@@ -204,7 +212,7 @@ class Turns:
 class _Other:
     """The thread of a rank other than the first."""
 
-    def __init__(self, work: Callable[[], Any], turn: Own) -> None:
+    def __init__(self, work: Callable[[], Any], turn: Swap) -> None:
         self._work, self._turn, self._settings, self._in_turn = work, turn, ThreadLocals(), ExitStack()
         self._may_go, self._has_stopped = threading.Semaphore(0), threading.Semaphore(0)
         self._request, self._is_abandoned = _Request(""), False
@@ -250,6 +258,12 @@ class _Other:
             self._error = error
         self._request = _Request(_END)
         self._has_stopped.release()
+
+
+def _are_equal(one: list[Tensor], other: list[Tensor] | None) -> bool:
+    return (
+        other is not None and len(one) == len(other) and all(a.equal(b.to(a)) for a, b in zip(one, other, strict=True))
+    )
 
 
 def _is_in_fsdp() -> bool:
