@@ -35,6 +35,11 @@ from tests.support.ranks import formed_alone, on_ranks
 GPU, MEBIBYTE = torch.device("cuda", 0), 1 << 20
 
 
+@pytest.fixture(autouse=True)
+def _as_under_torchrun(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+
+
 def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
     """Returns the peak memory and the host syncs of a step on one rank. With no full size, it is stock DDP's."""
     gc.collect()
