@@ -81,6 +81,7 @@ def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
 
     def measure(function):
         function()
+        function()  # in which DDP rebuilds its buckets
         torch.cuda.reset_peak_memory_stats()
         before = counters.host_syncs
         function()
