@@ -121,7 +121,7 @@ ADVICE = {
     ),
     ("LoadsAtFullSize",): (
         "The job can be resized once it has taken a step on all its nodes. To let it start on fewer, prepare the data "
-        "before the job, or within `main_process_first()` or `prepare_data()`."
+        "before the job, or within `main_process_first()` or `prepare_data()`, and give all ranks the same seed."
     ),
     ("TorchMissing",): "Create the job again, with an image that has torchrun on its PATH.",
     ("UnsupportedTorch", "UnsupportedPython"): (
