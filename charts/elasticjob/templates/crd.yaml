@@ -2100,14 +2100,14 @@ spec:
                 properties:
                   activeSeconds: {type: number, description: The seconds spent in rounds and in the gaps before them.}
                   stallSeconds: {type: number, description: The part of activeSeconds in which the job did not train.}
-                  nodeSeconds: {type: number, description: 'The same time as activeSeconds, once for each node of its round.'}
+                  nodeSeconds: {type: number, description: 'The same time as activeSeconds, once for each node of its round. Release 0.1 has not counted it.'}
               beforeFirstStep:
                 type: object
                 description: Managed only. The time spent in and between rounds before the job's first step. Goodput leaves it out.
                 properties:
                   activeSeconds: {type: number, description: The seconds spent in rounds and in the gaps before them.}
                   stallSeconds: {type: number, description: The part of activeSeconds in which the job did not train.}
-                  nodeSeconds: {type: number, description: 'The same time as activeSeconds, once for each node of its round.'}
+                  nodeSeconds: {type: number, description: 'The same time as activeSeconds, once for each node of its round. Release 0.1 has not counted it.'}
               startTime: {type: string, format: date-time, description: When the job first started.}
               completionTime: {type: string, format: date-time, description: When the job succeeded or failed.}
               workers:

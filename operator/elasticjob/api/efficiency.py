@@ -34,7 +34,7 @@ def shares(job: ElasticJob, now: datetime) -> Shares | None:
     """Returns the job's shares since its first step, or None until a step has been timed."""
     status, spent = job.status, goodput.time_spent(job, now)
     found, full = status.efficiency, status.full_nodes
-    if not (found and found.seconds_per_step and full and status.progress and spent.node_seconds > 0):
+    if not (found and found.seconds_per_step and full and status.progress and spent.node_seconds):
         return None
     worth = max(0, status.progress.step - found.first_step) * _seconds_at_full_size(status, found)
     return Shares(min(1, worth * full / spent.node_seconds), min(1, worth / spent.active_seconds))

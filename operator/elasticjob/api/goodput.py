@@ -37,7 +37,7 @@ def add_up(before: TimeSpent | None, entries: Iterable[Round], spec: Spec, now: 
     for entry in entries:
         seconds = entry.gap_seconds + ((entry.end_time or now) - entry.start_time).total_seconds()
         spent.active_seconds += seconds
-        spent.node_seconds += seconds * entry.nodes
+        spent.node_seconds = (spent.node_seconds or 0) + seconds * entry.nodes
         spent.stall_seconds += stall_before(entry, spec) + (entry.hung_seconds or 0) + (entry.lost_work_seconds or 0)
     return spent
 
@@ -55,7 +55,7 @@ def time_spent(job: ElasticJob, now: datetime) -> TimeSpent:
     return TimeSpent(
         active_seconds=spent.active_seconds + waiting - before.active_seconds,
         stall_seconds=spent.stall_seconds + stalled - before.stall_seconds,
-        node_seconds=spent.node_seconds + waiting * nodes_of(status) - before.node_seconds,
+        node_seconds=(spent.node_seconds or 0) + waiting * nodes_of(status) - (before.node_seconds or 0),
     )
 
 

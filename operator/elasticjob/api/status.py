@@ -262,8 +262,8 @@ class TimeSpent(Model):
     stall_seconds: float = 0
     """The part of activeSeconds in which the job did not train."""
 
-    node_seconds: float = 0
-    """The same time as activeSeconds, once for each node of its round."""
+    node_seconds: float | None = None
+    """The same time as activeSeconds, once for each node of its round. Release 0.1 has not counted it."""
 
     @property
     def goodput(self) -> float | None:

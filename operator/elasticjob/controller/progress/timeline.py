@@ -91,7 +91,7 @@ def suspend(plan: Plan) -> None:
         spent = status.earlier_rounds = status.earlier_rounds or TimeSpent()
         spent.active_seconds += waited
         spent.stall_seconds += stalled
-        spent.node_seconds += waited * goodput.nodes_of(status)
+        spent.node_seconds = (spent.node_seconds or 0) + waited * goodput.nodes_of(status)
 
 
 def resume(plan: Plan) -> None:

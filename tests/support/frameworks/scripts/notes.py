@@ -25,6 +25,7 @@ def note(name, step, *details):
         signal.raise_signal(signal.SIGKILL)
     if name == "batch" and "PASS_SECONDS" in os.environ:  # a benchmark's stand-in for a GPU's work
         time.sleep(float(os.environ["PASS_SECONDS"]))
+        return  # a pass that asks for its rank first is repeated as a check, in every step below the full size
     (FOLDER / "notes").mkdir(exist_ok=True)
     with (FOLDER / "notes" / f"{POD}-{os.getpid()}").open("a") as file:
         print(json.dumps([name, step, int(os.environ["RANK"]), os.environ["MASTER_PORT"], *details]), file=file)
