@@ -102,9 +102,7 @@ def train(group):
                 optimizer.step()
                 optimizer.zero_grad()
         turns = Turns(Training(ranks, script), model, is_sharded=False)
-        results[epoch] = (
-            evaluate(model) if ranks.is_full else turns.run(lambda _: evaluate(model), lambda _: nullcontext)
-        )
+        results[epoch] = evaluate(model) if ranks.is_full else turns.run(lambda _: evaluate(model), lambda _: [])
     values = {name: tensor.tolist() for name, tensor in (model.state_dict() | results).items()}
     return values, model.passes, passes_here
 

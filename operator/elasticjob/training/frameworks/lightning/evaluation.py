@@ -8,7 +8,7 @@ import copy
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -104,7 +104,7 @@ class Evaluation:
             return methods | {"_on_evaluation_end": end_once}
         return methods | {"_on_evaluation_end": loop._results.reset, "_on_evaluation_model_train": do_nothing}
 
-    def _own(self, rank: VirtualRank) -> turns.Swap:
+    def _own(self, rank: VirtualRank) -> turns.OwnValues:
         trainer, package = self._trainer, type(self._loop).__module__.partition(".loops")[0]
         if (loop := rank.kept.get(self._loop)) is None:
             loop = rank.kept[self._loop] = self._new_loop()
@@ -114,22 +114,13 @@ class Evaluation:
             "_logger_connector": connector,
             "profiler": sys.modules[f"{package}.profilers"].PassThroughProfiler(),
         }
-        spaces: list[tuple[Any, dict[str, Any]]] = [
+        return [
             (vars(self._owner), {self._name: loop}),
             (vars(trainer), own_trainer),
             (vars(sys.modules[f"{package}.trainer.call"]), {"_call_callback_hooks": _call_the_scripts}),
             (vars(trainer.lightning_module), {"_current_fx_name": None}),
             *self._metrics.new_states(),
         ]
-
-        @contextmanager
-        def own() -> Iterator[None]:
-            with ExitStack() as stack:
-                for space, values in spaces:
-                    stack.enter_context(swapping(space, values))
-                yield
-
-        return own
 
     def _new_loop(self) -> Any:
         loop = object.__new__(kind := type(self._loop))

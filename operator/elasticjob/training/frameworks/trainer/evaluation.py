@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -103,24 +103,15 @@ class _Evaluation:
         trainer.accelerator._dataloaders[:] = loaders
         return result
 
-    def _own(self, rank: VirtualRank) -> turns.Swap:
+    def _own(self, rank: VirtualRank) -> turns.OwnValues:
         trainer = self._trainer
-        spaces: list[tuple[Any, dict[str, Any]]] = [
+        return [
             (vars(trainer), {"gather_function": trainer.gather_function, "compute_metrics": None}),
             (vars(trainer), _cache_of(rank)),
             (vars(trainer.callback_handler), {"callbacks": [], "eval_dataloader": None}),
             (vars(GradientState()), {"_dataloader_references_ref": [None]}),
             (vars(transformers.trainer), {"EvalLoopContainer": _Dropping}),
         ]
-
-        @contextmanager
-        def own() -> Iterator[None]:
-            with ExitStack() as stack:
-                for space, values in spaces:
-                    stack.enter_context(swapping(space, values))
-                yield
-
-        return own
 
 
 def _cache_of(rank: VirtualRank) -> dict[str, Any]:

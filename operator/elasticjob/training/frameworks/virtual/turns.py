@@ -25,7 +25,8 @@ from elasticjob.training.groups.threads import undoing
 from elasticjob.training.model_state.samples import Sample
 
 Result = TypeVar("Result")
-Swap = Callable[[], AbstractContextManager[Any]]  # it swaps a rank's own objects in, for each of its turns
+OwnValues = list[tuple[Any, dict[str, Any]]]  # namespaces, each with the values that a rank has there in its turns
+_Turn = Callable[[], AbstractContextManager[Any]]
 
 _MEETING, _END = "a meeting", "the end"
 _UNWINDING_SECONDS = 5
@@ -100,7 +101,7 @@ class Turns:
         self._as_first, self._until_joined = ExitStack(), ExitStack()
         self._is_exchanging = self._has_joined = False
 
-    def run(self, work: Callable[[VirtualRank], Result], own: Callable[[VirtualRank], Swap]) -> Result:
+    def run(self, work: Callable[[VirtualRank], Result], own: Callable[[VirtualRank], OwnValues]) -> Result:
         """Calls `work` for each local rank, and returns the first one's result. `own` is asked about the others."""
         ranks = self._ranks
         first, *others = ranks.local
@@ -138,7 +139,7 @@ class Turns:
         self._as_first.enter_context(self._ranks.drawing(first, is_for_training=False))
         self._as_first.enter_context(self._ranks.shown(first))
 
-    def _turn_of(self, rank: VirtualRank, own: Swap) -> Swap:
+    def _turn_of(self, rank: VirtualRank, own: OwnValues) -> _Turn:
         ranks, attributes, to_own = self._ranks, self._attributes, self._attributes.remember()
 
         @contextmanager
@@ -148,7 +149,9 @@ class Turns:
             to_own()
             ranks.write_statistics(rank.statistics)
             try:
-                with ranks.drawing(rank, is_for_training=False), ranks.shown(rank), own():
+                with ranks.drawing(rank, is_for_training=False), ranks.shown(rank), ExitStack() as stack:
+                    for space, values in own:
+                        stack.enter_context(identity.swapping(space, values))
                     yield
             finally:
                 to_own = attributes.remember()
@@ -212,7 +215,7 @@ class Turns:
 class _Other:
     """The thread of a rank other than the first."""
 
-    def __init__(self, work: Callable[[], Any], turn: Swap) -> None:
+    def __init__(self, work: Callable[[], Any], turn: _Turn) -> None:
         self._work, self._turn, self._settings, self._in_turn = work, turn, ThreadLocals(), ExitStack()
         self._may_go, self._has_stopped = threading.Semaphore(0), threading.Semaphore(0)
         self._request, self._is_abandoned = _Request(""), False
