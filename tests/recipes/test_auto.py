@@ -1,5 +1,6 @@
 """With no `resizePolicy` and the real rules, a Trainer or Lightning script ends with stock torchrun's weights."""
 
+import csv
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,6 +76,7 @@ def test_evaluations_of_the_scripts_own_making_are_those_of_the_full_size(tmp_pa
 WITH_TENSORS = {
     "a reference model": [TRAINER, "reference", "dropout", "weighted"],
     "an average in checkpoint hooks": [LIGHTNING, "average", "keeps", "dropout", "weighted"],
+    "an average in a callback's checkpoint hooks": [LIGHTNING, "ema", "dropout"],
 }
 
 
@@ -109,6 +111,70 @@ def test_a_script_that_seeds_by_rank_takes_its_first_step_at_the_full_size(tmp_p
         until_step(job, 2, nodes=1, mode="SameRun")
 
 
+def test_data_that_is_cut_by_rank_and_then_shared_out_is_held_before_a_single_process_trains(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "cuts", "dropout"], pace=0, replicas=1) as job:
+        found = job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
+        assert "have loaded different samples" in found["message"]
+    assert [entry["nodes"] for entry in job.status["history"] if entry.get("firstStepTime")] == [2]
+
+
+def test_steps_on_one_ranks_data_are_taken_again_once_a_second_rank_shows_other_data(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "keeps_a_half", "dropout"], pace=1, replicas=1) as job:
+        until_step(job, 5, nodes=1, mode="SameRun")
+        job.edit(replicas=2)
+        job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
+
+
+@pytest.mark.parametrize("words", [["broadcasts"], ["broadcasts", "gathers"]], ids=" and ".join)
+def test_collectives_while_loading_are_replayed_for_a_newcomer_and_a_new_rank_0(tmp_path, words):
+    with job_beside_stock(tmp_path, [TRAINER, "dropout", *words], pace=1, replicas=1) as job:
+        until_step(job, 2, nodes=1, mode="SameRun")
+        job.edit(replicas=2)
+        first, _ = until_step(job, 3, nodes=2, mode="SameRun")
+        job.make_room_for(1)
+        job.kill_pod(first)
+    assert job.status["resizeMode"] == "SameRun"
+    assert ("Held" in verdicts(job)) == ("gathers" in words), "a gather needs all ranks once"
+
+
+def test_a_callback_that_only_rank_0_adds_logs_every_step_when_rank_0_moves(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "logs", "dropout"], minNodes=1) as job:
+        first, _ = until_step(job, 3, nodes=2, mode="SameRun")
+        job.make_room_for(1)
+        job.delete_pod(first)
+    ours, stock = ((tmp_path / run / "logged").read_text() for run in ("ours", "stock"))
+    assert (ours, job.status["resizeMode"], verdicts(job).count("RankZeroMoved")) == (stock, "SameRun", 1)
+
+
+def test_lightning_keeps_one_log_when_rank_0_moves_and_through_a_suspension(tmp_path):
+    with job_beside_stock(tmp_path, [LIGHTNING, "dropout"]) as job:
+        first, _ = until_step(job, 3, nodes=2, mode="SameRun")
+        job.make_room_for(1)
+        job.delete_pod(first)
+        until_step(job, 15, nodes=1, mode="SameRun")
+        job.edit(suspend=True)
+        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
+        job.edit(suspend=False)
+    ours, stock = (
+        {
+            log.parent.name: [row["step"] for row in csv.DictReader(log.read_text().splitlines()) if row["loss_step"]]
+            for log in (tmp_path / run).glob("out/lightning_logs/*/metrics.csv")
+        }
+        for run in ("ours", "stock")
+    )
+    assert (ours, len(stock["version_0"])) == (stock, 40)
+
+
+def test_a_new_job_that_asks_for_the_latest_checkpoint_and_has_none_fails_as_under_stock_torchrun(tmp_path):
+    words = [sys.executable, "-m", "torch.distributed.run", TRAINER, "resumes"]
+    with local_job(
+        tmp_path, observed(tmp_path), words, minNodes=1, maxNodes=1, failurePolicy={"backoffLimit": 0}
+    ) as job:
+        job.until_condition("Failed", timeout=PATIENCE)
+        assert "has no checkpoint" in job.status["lastFailure"]["message"]
+        assert not list((tmp_path / "steps").iterdir())
+
+
 def test_a_trainer_with_its_own_optimizer_has_stocks_schedule_with_no_change_of_nodes(tmp_path):
     with job_beside_stock(tmp_path, [TRAINER], pace=0, minNodes=2) as job:
         job.until_condition("Succeeded", timeout=PATIENCE)
@@ -132,7 +198,7 @@ HELD = {
     ),
     "a collator that counts in a worker": ([TRAINER, "collator", "workers", "dropout"], "changes Collator.count"),
     "a collator that counts a stream": ([TRAINER, "collator", "stream", "dropout"], "changes Collator.count"),
-    "a stream that Lightning reads ahead": ([LIGHTNING, "collator", "stream", "dropout"], "an iterable dataset"),
+    "a stream that Lightning reads ahead": ([LIGHTNING, "collator", "stream", "dropout"], "changes Collator.count"),
     "a loss that gathers": ([TRAINER, "negatives"], "has a collective, at odd_trainer.py"),
     "a reference model": ([TRAINER, "reference", "negatives"], "has a collective"),
     "a sampler that draws globally": (
@@ -170,7 +236,12 @@ UNDISTURBED = {
     "a loss that goes by a hook's look at the batch": ([LIGHTNING, "scales_by_batch"], "itself (Module.scale"),
     "a plateau of each rank's own value": ([LIGHTNING, "monitors_own"], "covers only one rank's samples"),
     "a batch size by trial": ([TRAINER, "finds_batch_size"], "auto_find_batch_size"),
-    "a broadcast while it loads": ([TRAINER, "broadcasts"], "broadcast_object_list"),
+    "a scatter while it loads": ([TRAINER, "scatters"], "scatter_object_list"),
+    "a stream that is masked in the training process": (
+        [TRAINER, "stream", "masks", "dropout"],
+        "draws from the torch",
+    ),
+    "a stream that keeps its rank": ([LIGHTNING, "stream"], "does not ask for its rank"),
     "a strategy that starts its own processes": ([LIGHTNING, "forks"], "one process to a rank"),
     "a second training": ([TRAINER, "twice"], "trains a second time"),
     "a second training, with the first skipped once it is done": ([TRAINER, "twice", "skips"], "a second time"),

@@ -1,4 +1,4 @@
-"""Trainer's iterable datasets, both frameworks' FSDP, and dropout, with `resizePolicy: InPlace`."""
+"""Both frameworks' iterable datasets and FSDP, and dropout, with `resizePolicy: InPlace`."""
 
 import json
 import os
@@ -14,8 +14,9 @@ TRAINER, LIGHTNING = str(SCRIPTS / "with_trainer.py"), str(SCRIPTS / "with_light
 BY_RANK = 'accelerator_config={"dispatch_batches":false}'
 STREAMS = {
     "dealt out": ["stream"],
-    "with workers": ["stream", "dataloader_num_workers=2"],
+    "masked in workers": ["stream", "masks", "dataloader_num_workers=2"],
     "a reader for each rank": ["stream", BY_RANK],
+    "masked in each rank's worker": ["stream", "masks", "dataloader_num_workers=1", BY_RANK],
     "streamed": ["streamed"],
     "streamed, with a shuffle buffer and shards by rank": ["streamed", "buffered", BY_RANK],
 }
@@ -23,9 +24,18 @@ STREAMS = {
 
 @pytest.mark.parametrize("words", STREAMS.values(), ids=STREAMS)
 def test_an_iterable_dataset_gives_the_run_of_the_full_size(stage, words):
-    command, samples = [TRAINER, *words, "max_steps=40"], "96" if "buffered" in words else "100"
+    command, samples = [TRAINER, *words, "dropout", "max_steps=40"], "96" if "buffered" in words else "100"
     run_stock(stock := stage.folder / "stock", command, 3, SAMPLES=samples)
     trial = Trial(stage, command, 3, SAMPLES=samples)
+    trial.go_through_changes(3)
+    assert_same_run(trial.folder, stock)
+
+
+@pytest.mark.parametrize("words", [["stream"], ["stream", "noisy", "two_workers"], ["streamed"]], ids=" ".join)
+def test_an_iterable_dataset_under_lightning_gives_the_run_of_the_full_size(stage, words):
+    command = [LIGHTNING, *words, "dropout", "val_check_interval=5", "max_steps=36"]
+    run_stock(stock := stage.folder / "stock", command, 3)
+    trial = Trial(stage, command, 3)
     trial.go_through_changes(3)
     assert_same_run(trial.folder, stock)
 

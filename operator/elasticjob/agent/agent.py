@@ -54,7 +54,7 @@ class Agent(LocalElasticAgent):
         self._checkpoint: Checkpoint | None = None  # as last published
         self._started_at = time.time_ns()
         self._signalled_at = float("inf")
-        self._may_start_ahead = True
+        self._may_start_ahead, self._has_shared_exchanges = True, False
         handler.wait_while_idle = self._wait_while_idle
 
     def on_signal(self, number: int, frame: object) -> None:
@@ -118,6 +118,8 @@ class Agent(LocalElasticAgent):
         self._remaining_restarts = order.max_restarts - order.restarts
         log.info("Round %d (%s): node %s of %d", order.number, order.cause, worker_group.group_rank, len(order.members))
         self._report_at, self._may_start_ahead = 0.0, False
+        self._has_shared_exchanges = False
+        self._workers.learn_exchanges(self._handler.scripts_exchanges)
         with self._workers.starting(order):
             pids: dict[int, Any] = super()._start_workers(worker_group)
         readers = self._workers.readers(worker_group.workers[0].global_rank)
@@ -137,6 +139,7 @@ class Agent(LocalElasticAgent):
         group.workers = [Worker(local, procs + local, procs + local, 2 * procs, 2 * procs) for local in range(procs)]
         log.info("The job resizes in place, so the script starts ahead of its round.")
         self._may_start_ahead = False
+        workers.learn_exchanges(self._handler.scripts_exchanges)
         with workers.starting(order, is_ahead=True):
             super()._start_workers(group)
         self._wait(lambda: workers.stopped or self._signal or not wait)
@@ -364,6 +367,10 @@ class Agent(LocalElasticAgent):
         progress = self._workers.progress(self._handler.round)
         if progress is None or self._worker_group.group_rank != 0:
             return
+        if not self._has_shared_exchanges:  # before the progress, at which a spare begins to load
+            self._has_shared_exchanges = True
+            if exchanges := self._workers.exchanges:
+                self._handler.report_exchanges(exchanges)
         if now or progress.in_place or time.monotonic() >= self._report_at:
             self._handler.publish(progress)
             self._report_at = time.monotonic() + _PROGRESS_SECONDS

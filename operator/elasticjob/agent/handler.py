@@ -86,6 +86,11 @@ class Handler(RendezvousHandler):
         self._wait_for_etcd()
         return self._session.imports
 
+    @property
+    def scripts_exchanges(self) -> bytes:
+        """The record that another node has published of the script's collectives while it loaded, or b""."""
+        return self._session.exchanges
+
     def next_rendezvous(self) -> RendezvousInfo:
         """Waits for a round that has this member, and connects to that round's store."""
         if not self._stores and not self._closed:
@@ -212,6 +217,9 @@ class Handler(RendezvousHandler):
 
     def report_imports(self, imports: bytes) -> None:
         self._session.publish_imports(imports)
+
+    def report_exchanges(self, exchanges: bytes) -> None:
+        self._session.publish_exchanges(exchanges)
 
     def _wait_for_etcd(self) -> None:
         self._session.start()

@@ -67,7 +67,7 @@ class EtcdSession:
         self.members: tuple[str, ...] = ()  # of the latest round that it has seen start
         self.in_place: bool | None = None  # from the job's progress record; None until etcd has answered
         self.framework = ""  # likewise
-        self.imports = b""
+        self.imports = self.exchanges = b""
         self.is_spare = False  # a spare rereads `in_place` and `imports` until one of them is set
         self._endpoint, self._pod, self._ttl, self._on_change = endpoint, pod, heartbeat_timeout, on_change
         self._interval = max(0.5, heartbeat_timeout / 10)
@@ -105,6 +105,10 @@ class EtcdSession:
         """Queues the script's imports to be written, for nodes that join later. Too large a list is dropped."""
         if len(imports) <= records.MAX_IMPORTS_BYTES:
             self._put({records.IMPORTS: imports})
+
+    def publish_exchanges(self, exchanges: bytes) -> None:
+        """Queues the record of the script's collectives while it loaded, for nodes that join later."""
+        self._put({records.EXCHANGES: exchanges})
 
     def locate(self, pods: Sequence[str]) -> Mapping[str, tuple[str, int] | None]:
         """Returns the known probe addresses by pod, with None for a pod that has no registration.
@@ -188,12 +192,11 @@ class EtcdSession:
             watcher.join()
 
     def _learn_of_the_script(self, calls: _Connection) -> None:
-        answer = calls.call(
-            "kv/txn", {"success": [etcd_gateway.get(records.IMPORTS), etcd_gateway.get(records.PROGRESS)]}
-        )
+        keys = records.IMPORTS, records.EXCHANGES, records.PROGRESS
+        answer = calls.call("kv/txn", {"success": list(map(etcd_gateway.get, keys))})
         found = {entry.key: entry.value or b"" for entry in etcd_gateway.found(answer)}
         progress = _decoded(Progress, found.get(records.PROGRESS))
-        self.framework = progress.framework if progress else ""
+        self.framework, self.exchanges = progress.framework if progress else "", found.get(records.EXCHANGES, b"")
         self.imports, self.in_place = found.get(records.IMPORTS, b""), progress is not None and progress.in_place
         self._on_change()
 

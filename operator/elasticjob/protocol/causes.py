@@ -20,7 +20,7 @@ NO_PROCESS_GROUP = "no_process_group"
 UNSUPPORTED = "unsupported"  # the script would not give the same run at another size
 FRAMEWORK_FOUND = "framework_found"  # the script has to restart, and be shown the full world size
 NEEDS_FULL_SIZE = "needs_full_size"  # the script has to load once on all of the job's nodes
-RANK_ZERO_MOVED = "rank_zero_moved"  # the script's final part has to run in a process that started as rank 0
+RANK_ZERO_MOVED = "rank_zero_moved"  # the script has to go on in a process that started as rank 0
 
 # The causes, by the name of the exception's class.
 NAMED = {

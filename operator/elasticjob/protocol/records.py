@@ -28,6 +28,8 @@ CHECKPOINT = f"{PREFIX}checkpoint"
 NOTICE = f"{PREFIX}notice"
 IMPORTS = "/elasticjob-imports"  # from one agent to the others; outside the prefix, which the operator watches
 MAX_IMPORTS_BYTES = 100_000
+EXCHANGES = "/elasticjob-exchanges"  # likewise: the collectives that the script has run while it loaded
+MAX_EXCHANGES_BYTES = 500_000
 
 # drain: signal the workers, and give them the grace period.  abort: kill them, but wait for holders to pause.
 # dump: log their stacks, then kill them.  exit: every member has succeeded.

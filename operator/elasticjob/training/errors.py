@@ -36,7 +36,7 @@ class NeedsFullSize(BaseException):
 
 
 class RankZeroMoved(BaseException):
-    """Training is over, and the script must restart so that its remaining code runs on a process set up as rank 0."""
+    """The script must restart on the node that has become rank 0, so that it is set up as that rank."""
 
     __module__ = "elasticjob"
 

@@ -28,6 +28,7 @@ from elasticjob.protocol.channel import StateReport
 from elasticjob.protocol.environment import (
     CHANNEL_VARIABLE,
     CHECKPOINT_FOLDER_VARIABLE,
+    EXCHANGES_FILE,
     LOADING_VARIABLE,
     REPORTS_VARIABLE,
     ROUND_VARIABLE,
@@ -280,6 +281,18 @@ class Workers:
         """Preloads in the fork server the imports that another node has published, unless it already has some."""
         if imports and self._server and not self._server.knows_imports:
             self._server.import_ahead(imports)
+
+    @property
+    def exchanges(self) -> bytes:
+        """The record of the collectives that the script has run while it loaded, or b""."""
+        with suppress(FileNotFoundError):
+            return (self.folder / EXCHANGES_FILE).read_bytes()
+        return b""
+
+    def learn_exchanges(self, exchanges: bytes) -> None:
+        """Gives the workers another node's record, unless they have one."""
+        if exchanges and not self.exchanges:
+            (self.folder / EXCHANGES_FILE).write_bytes(exchanges)
 
     def exit_code(self, rank: int) -> int:
         """Returns that worker's exit code as a shell gives it, with 128 plus the number for a signal."""

@@ -13,6 +13,11 @@ def multiply_each(tensors: list[Tensor], factor: float) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
+def products(tensors: list[Tensor], factor: float) -> Sequence[Tensor]:
+    """Returns new tensors, where `multiply_each` changes them."""
+    return torch._foreach_mul(tensors, factor) if tensors else []
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies many tensors, with one kernel on a GPU."""
     torch._foreach_copy_(list(targets), list(sources))

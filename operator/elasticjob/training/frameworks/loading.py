@@ -3,7 +3,7 @@
 Until a job is known to train with a framework, its script sees the real world size, and nothing here interferes. From
 then on it sees the full size, so that whatever it derives from that is the same in every process, whenever that starts.
 Its process group holds only the ranks that load along with it, because the others may be training. So a barrier works,
-but no value can be exchanged: a node that joins later would have nobody to get it from.
+and `exchanges` does the other collectives.
 """
 
 import functools
@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from elasticjob.protocol.environment import CHANNEL_VARIABLE, SAME_RUN_FILE
+from elasticjob.protocol.environment import CHANNEL_VARIABLE, EXCHANGES_FILE, SAME_RUN_FILE
 from elasticjob.training import callers, compat
 from elasticjob.training.compat import functions, process_groups, thread_locals
 from elasticjob.training.errors import (
@@ -27,7 +27,7 @@ from elasticjob.training.errors import (
     RankZeroMoved,
     UnsupportedScript,
 )
-from elasticjob.training.frameworks import hidden, preparing
+from elasticjob.training.frameworks import exchanges, hidden, preparing, trackers
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.virtual import passes, seeds
 from elasticjob.training.groups import group, handshake, messages, nccl, stores, threads
@@ -42,7 +42,7 @@ _EXCHANGES = [name for name in _COLLECTIVES if hasattr(dist, name)]  # those tha
 _OF_THE_FRAMEWORK = ("log_dir", "estimated_stepping_batches", "save_checkpoint")  # what a script may call in a hook
 
 _patches = ExitStack()
-_is_loading = _shows_full_size = _refuses_exchanges = _refuses_the_scripts = _has_stepped = _has_trained = False
+_is_loading = _shows_full_size = _records_all = _records_the_scripts = _has_stepped = _has_trained = False
 _true_size = 0
 _exit_with: Callable[[BaseException], None] = do_nothing
 mode = ""
@@ -72,6 +72,8 @@ def configure(new_mode: str, true_size: int, full: int, steps: int, exit_with: C
     if mode != "Auto":
         _patches.enter_context(hidden.hiding_own_files())
     if mode == "SameRun":
+        if os.environ["RANK"] == "0":
+            trackers.resume(trackers.recorded())
         _begin()
     elif mode == "Auto":
         register_optimizer_step_pre_hook(functions.outside_graphs(_note_step))
@@ -94,6 +96,7 @@ def begin_training(is_sharded: bool, must_load_again: bool = False) -> int:
         )
     if not _is_loading:
         if is_sharded or must_load_again or _has_stepped or _true_size != full_size or _has_used_a_group():
+            trackers.record(trackers.active() if os.environ["RANK"] == "0" else {})
             raise FrameworkFound("The script trains with a framework, so it starts again as the run of the full size.")
         _begin()
         if dist.is_initialized():
@@ -140,15 +143,17 @@ def has_begun() -> bool:
 
 def _begin() -> None:
     """Patches `torch.distributed` to show the full size. The environment shows it already."""
-    global _is_loading, _shows_full_size, _refuses_exchanges
+    global _is_loading, _shows_full_size, _records_all
     _is_loading = _shows_full_size = True
-    _refuses_exchanges = os.environ["GROUP_WORLD_SIZE"] != "1"
+    _records_all = os.environ["GROUP_WORLD_SIZE"] != "1"
+    made = exchanges.Exchanges(private_folder() / EXCHANGES_FILE, full_size, _true_size)
+    _patches.callback(made.keep)
     functions = {
         "init_process_group": functools.partial(_form_group, _true_size),
-        "get_rank": _answering(dist.get_rank, int(os.environ["RANK"])),
-        "get_world_size": _answering(dist.get_world_size, full_size),
+        "get_rank": _answering(dist.get_rank, b"RANK"),
+        "get_world_size": _answering(dist.get_world_size, b"WORLD_SIZE"),
         "barrier": _over_gloo(dist.barrier),
-        **{name: _refusing(getattr(dist, name)) for name in _EXCHANGES},
+        **{name: _recording(getattr(dist, name), made) for name in _EXCHANGES},
     }
     _patches.enter_context(replaced(dist, **functions))
     _patches.enter_context(register_optimizer_step_pre_hook(_refuse_step))
@@ -162,9 +167,9 @@ def end(keeps_group: bool = False) -> None:
 
     `keeps_group` is for a model that is sharded over the group. All the round's ranks have then loaded together.
     """
-    global _is_loading, _shows_full_size, _refuses_exchanges
+    global _is_loading, _shows_full_size, _records_all
     if _is_loading:
-        _is_loading = _shows_full_size = _refuses_exchanges = False
+        _is_loading = _shows_full_size = _records_all = False
         _patches.close()
         if keeps_group:
             os.environ.update(_true_variables())
@@ -185,13 +190,13 @@ def is_loading() -> bool:
 @contextmanager
 def exchanging(with_the_script: bool = False) -> Iterator[None]:
     """Allows a framework's own collectives during its setup. Its adapter makes the results agree later."""
-    global _refuses_exchanges, _refuses_the_scripts
-    before = _refuses_exchanges, _refuses_the_scripts
-    _refuses_exchanges, _refuses_the_scripts = False, any(before) and not with_the_script
+    global _records_all, _records_the_scripts
+    before = _records_all, _records_the_scripts
+    _records_all, _records_the_scripts = False, any(before) and not with_the_script
     try:
         yield
     finally:
-        _refuses_exchanges, _refuses_the_scripts = (refuses and _is_loading for refuses in before)
+        _records_all, _records_the_scripts = (records and _is_loading for records in before)
 
 
 @contextmanager
@@ -238,15 +243,15 @@ def _form_group(true_size: int, *_: Any, **options: Any) -> None:
     handshake.authenticate(f"{stores.scope(os.environ)}/loading")
 
 
-def _answering(function: Callable[..., int], answer: int) -> Callable[..., int]:
-    """Wraps `get_rank` or `get_world_size` to return `answer` while the full size is shown.
+def _answering(function: Callable[..., int], variable: bytes) -> Callable[..., int]:
+    """Wraps `get_rank` or `get_world_size` to return that variable while the full size is shown.
 
     A caller that passes a group, as torch's and the frameworks' own collectives do, gets the real value.
     """
 
     @functools.wraps(function)
     def answer_at_full_size(group: Any = None) -> int:
-        return answer if _shows_full_size and group is None else function(group)
+        return int(os.environb[variable]) if _shows_full_size and group is None else function(group)
 
     return answer_at_full_size
 
@@ -263,19 +268,16 @@ def _over_gloo(barrier: Callable[..., Any]) -> Callable[..., Any]:
     return wait_for_all
 
 
-def _refusing(function: Callable[..., Any]) -> Callable[..., Any]:
+def _recording(function: Callable[..., Any], made: exchanges.Exchanges) -> Callable[..., Any]:
     @functools.wraps(function)
-    def refuse_while_loading(*arguments: Any, **keywords: Any) -> Any:
-        call = callers.script_call() if _refuses_the_scripts else None
-        if _refuses_exchanges or (call and call.entry not in _OF_THE_FRAMEWORK):
+    def exchange_while_loading(*arguments: Any, **keywords: Any) -> Any:
+        call = callers.script_call() if _records_all or _records_the_scripts else None
+        if _records_all or (call and call.entry not in _OF_THE_FRAMEWORK):
             with exiting_at_verdict():
-                raise UnsupportedScript(
-                    f"The script calls {function.__name__} while it loads, which a later node could not repeat",
-                    "Let each rank work that value out by itself",
-                )
+                return made.run(function, call.place if call else "", *arguments, **keywords)
         return function(*arguments, **keywords)
 
-    return refuse_while_loading
+    return exchange_while_loading
 
 
 def _has_used_a_group() -> bool:

@@ -17,8 +17,10 @@ from elasticjob.training import exits
 from elasticjob.training.frameworks import loading, ranks, rounds
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks.checks import Checks
+from elasticjob.training.frameworks.rank_zero import RankZero
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import passes
+from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.frameworks.virtual.table import Table
 from elasticjob.training.groups.exchange import Exchange, Stop
@@ -35,23 +37,24 @@ class Restarts:
         optimizers: Sequence[Any],
         loop: Any,
         checkpoints: FrameworkCheckpoints,
-        settings: dict[str, int],
+        loader: FullSizeLoader,
         script: ScriptState,
         virtual: VirtualRanks,
+        rank_zero: RankZero,
     ) -> None:
         passes.refuse_inexact_layers(model)
         self.replica = Replica()
         self.replica.put("loop", loop)
         self.replica.put("rates", _Settings(optimizers))
         self.passes: passes.Passes | None = None
-        self._model, self._optimizers, self._checkpoints, self._settings = model, optimizers, checkpoints, settings
+        self._model, self._optimizers, self._checkpoints, self._loader = model, optimizers, checkpoints, loader
         checkpoints.is_sharded, checkpoints.positions = True, lambda: self.replica.positions
         self.accumulation: Callable[[], int | None] = lambda: None  # which makes no difference to FSDP's sizes
         self._signalled = threading.Event()
         self._exchange = Exchange(lambda: Stop.NOW if self._signalled.is_set() else Stop.NO)
-        self._script, self.virtual = script, virtual
+        self._script, self.virtual, self._rank_zero = script, virtual, rank_zero
         virtual.follow_statistics(model)
-        self.checks = Checks(model, None, script, self.replica, settings["ranks"], is_sharded=True)
+        self.checks = Checks(model, None, script, self.replica, virtual.full_size, is_sharded=True)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
             self.checks.check_state,
             checkpoints.forget_after,
@@ -60,10 +63,11 @@ class Restarts:
     def run(self, adopt_world: Callable[[], None], train: Callable[[], None]) -> None:
         """Ends the loading, loads the job's last whole checkpoint if it has one, and calls `train`."""
         loading.end(keeps_group=True)
-        rounds.agree_on_settings(self._settings, self._checkpoints, has_trained=False)
+        rounds.agree_on_data(self._loader, self._checkpoints, has_trained=False)
         adopt_world()
         self._checkpoints.restore(self.replica, -1, has_stepped=loading.steps_taken > 0)
         self.replica.begin(0)
+        self._rank_zero.begin_round(self._checkpoints)
         self._randomness = Table(self.replica, self.virtual)
         self._randomness.begin()
         if not self.virtual.is_full:

@@ -1,7 +1,7 @@
 """Runs a framework's loop through the rounds, for both adapters."""
 
 import atexit
-import os
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,13 +10,15 @@ import torch.distributed as dist
 from torch import nn
 
 from elasticjob.training.compat.ddp import release
-from elasticjob.training.errors import RankZeroMoved, UnsupportedScript
+from elasticjob.training.errors import NeedsFullSize, UnsupportedScript
 from elasticjob.training.frameworks import loading, ranks
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.checks.checks import Checks
+from elasticjob.training.frameworks.rank_zero import RankZero, earlier_output
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.frameworks.virtual import passes
+from elasticjob.training.frameworks.virtual import cuts, passes
+from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.frameworks.virtual.table import Table
 from elasticjob.training.groups import messages, wrappers
@@ -42,13 +44,14 @@ class Rounds:
         parts: dict[str, Any],
         ddp: wrappers.Renewable,
         checkpoints: FrameworkCheckpoints,
-        settings: dict[str, int],
+        loader: FullSizeLoader,
         script: ScriptState,
         virtual: VirtualRanks,
+        rank_zero: RankZero,
     ) -> None:
         model: nn.Module = parts["model"]
         passes.refuse_inexact_layers(model)
-        if ddp.wrapper is None and settings["ranks"] > 1:
+        if ddp.wrapper is None and virtual.full_size > 1:
             raise UnsupportedScript(f"{framework} has not put the model into a DistributedDataParallel of its own")
         if ddp.wrapper is not None:
             passes.refuse_own_reduction(ddp.wrapper)
@@ -62,12 +65,13 @@ class Rounds:
         self.replica.may_differ = {"loop", "outside"}
         checkpoints.carried = script.carried
         checkpoints.positions = lambda: self.replica.positions
-        self._ddp, self._checkpoints, self._settings = ddp, checkpoints, settings
+        self._ddp, self._checkpoints, self._loader = ddp, checkpoints, loader
+        self._has_had_a_peer = loading.steps_taken > 0  # to compare its data with
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
         self._session.rng_states = lambda replica: Table(replica, virtual)
-        self._script, self.virtual = script, virtual
+        self._script, self.virtual, self._rank_zero = script, virtual, rank_zero
         virtual.follow_statistics(model)
-        self.checks = Checks(model, ddp.wrapper, script, self.replica, settings["ranks"], is_sharded=False)
+        self.checks = Checks(model, ddp.wrapper, script, self.replica, virtual.full_size, is_sharded=False)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
             self.checks.check_state,
             checkpoints.forget_after,
@@ -87,22 +91,19 @@ class Rounds:
             if self.replica.holds and self._script.tensors.find_changed(is_thorough=False):
                 self.replica.begin_change()  # its first change has come after the last commit, and has not been undone
             self.checks.compare_carried()
-            agree_on_settings(self._settings, self._checkpoints, self.replica.round is not None)
+            self._agree_on_data()
             require_same_beginning(self._script)
             adopt_world()
 
         def train_in_round() -> None:
-            self._ddp.renew(self.virtual.is_full)
-            parts = self._ddp.wrapper, self.virtual, self._script.attributes, self.replica.optimizers()
-            self.passes = None if self.virtual.is_full else passes.Passes(*parts)
+            self._rank_zero.begin_round(self._checkpoints)
+            self.passes = passes.for_round(self._ddp, self.virtual, self._script.attributes, self.replica.optimizers())
             train()
             self.checks.check_state()
             with suppress(_NeedsOtherRanks), world.without_collectives(instead=_stop):  # one rank runs the hooks
                 self._checkpoints.save_last_step(self.replica)
             self._checkpoints.finish(self._checkpoints.output, ranks.in_the_round)
-            if loading.loaded_as_first_node != (os.environ["GROUP_RANK"] == "0"):
-                # The script may have kept its rank in a variable, and saves its model only if that is 0.
-                raise RankZeroMoved("Training is over. The script starts again to run its end, since rank 0 has moved.")
+            self._rank_zero.end_training()
 
         self._session.accumulation = self.accumulation
         self._session.before_handover = before_handover
@@ -111,6 +112,16 @@ class Rounds:
         self._checkpoints.origin.note_end()
         if self._ddp.wrapper:  # it would keep gloo's threads alive, and Python aborts if one of them runs as it ends
             atexit.register(release, self._ddp.wrapper)
+
+    def _agree_on_data(self) -> None:
+        try:
+            agree_on_data(self._loader, self._checkpoints, self.replica.round is not None)
+        except UnsupportedScript:
+            if self.replica.holds and not self._has_had_a_peer:  # so it has read all ranks' samples from its own data
+                self._checkpoints.forget_after(0)
+                self.replica.begin_change()
+            raise
+        self._has_had_a_peer |= dist.get_world_size() > 1
 
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""
@@ -145,16 +156,25 @@ def require_same_beginning(script: ScriptState) -> None:
             raise UnsupportedScript(f"The ranks begin with different values of {label}", "Seed them alike")
 
 
-def agree_on_settings(settings: dict[str, int], checkpoints: FrameworkCheckpoints, has_trained: bool) -> None:
-    """Checks that all ranks have the same settings, and gives them the output folder of a rank that has trained.
+def agree_on_data(loader: FullSizeLoader, checkpoints: FrameworkCheckpoints, has_trained: bool) -> None:
+    """Checks that all ranks have loaded the same data, and gives them the output folder of a rank that has trained.
 
     If none has, they use rank 0's.
     """
-    rows = messages.gather([settings, checkpoints.output, has_trained])
-    for rank, (theirs, _, _) in enumerate(rows):
-        if theirs != rows[0][0]:
+    earlier = None if has_trained else earlier_output()
+    rows = messages.gather(
+        [loader.settings, loader.checksum, earlier or checkpoints.output, has_trained or bool(earlier)]
+    )
+    settings, checksums, outputs, have_trained = zip(*rows, strict=True)
+    way_out = "Give every rank the same data, and let the sampler share it out"
+    for rank, theirs in enumerate(settings):
+        if theirs != settings[0]:
             raise UnsupportedScript(
-                f"Rank 0 has set up its data with {rows[0][0]}, and rank {rank} with {theirs}",
-                "Give every rank the same data",
+                f"Rank 0 has set up its data with {settings[0]}, and rank {rank} with {theirs}", way_out
             )
-    checkpoints.move_to(next((output for _, output, is_older in rows if is_older), rows[0][1]))
+    if len(set(checksums) - {None}) > 1:
+        raise UnsupportedScript("The ranks have loaded different samples", way_out)
+    is_unproved = len(rows) == 1 < loading.full_size and loader.may_be_cut and not (has_trained or loading.steps_taken)
+    if is_unproved and (place := cuts.place_in_script()):
+        raise NeedsFullSize(f"The script may pick its data by its rank, at {place}.")
+    checkpoints.move_to(next(itertools.compress(outputs, have_trained), outputs[0]))

@@ -65,12 +65,17 @@ class Renewable:
         finally:
             DistributedDataParallel.__init__ = make  # type: ignore[method-assign]
 
+    @property
+    def asks_for_views(self) -> bool:
+        return bool(self._keywords.get("gradient_as_bucket_view"))
+
     def renew(self, is_full: bool) -> None:
         """Reinitializes the DDP for the default group. All ranks must already have the same parameters."""
         if (wrapper := self.wrapper) is None:
             return
         hooks = wrapper._comm_hooks
         keywords: dict[str, Any] = self._keywords | ({"init_sync": False} if _CAN_SKIP_BROADCAST else {})
+        keywords |= {} if is_full else {"gradient_as_bucket_view": True}
         if not is_full and keywords.get("static_graph"):  # which reduces in its first pass, even under no_sync
             keywords |= {"static_graph": False, "find_unused_parameters": True}
         DistributedDataParallel.__init__(wrapper, *self._arguments, **keywords)

@@ -20,12 +20,14 @@ from elasticjob.agent.in_worker import shared
 from elasticjob.agent.in_worker.meter import Meter
 from elasticjob.training import connection
 from elasticjob.training.commits import Commits, Listener
+from elasticjob.training.compat.ddp import release
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import rng
-from elasticjob.training.frameworks.virtual.passes import Passes
+from elasticjob.training.frameworks.virtual.passes import for_round
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups.exchange import Exchange, Stop
+from elasticjob.training.groups.wrappers import Renewable
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.shards.manager import ShardManager
 from elasticjob.training.steps import StepTracker
@@ -40,15 +42,17 @@ def _as_under_torchrun(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
 
 
-def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
+def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1, rows=8, from_the_first=False):
     """Returns the peak memory and the host syncs of a step on one rank. With no full size, it is stock DDP's."""
     gc.collect()
     model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(16))).to(GPU)
     model.register_buffer("qweight", torch.zeros(buffer_bytes, dtype=torch.uint8, device=GPU))
     for layer in model:
         layer.register_buffer("scale", torch.ones(4, device=GPU))
-    ddp = DistributedDataParallel(model, broadcast_buffers=False)
-    adam, x, replica = torch.optim.AdamW(model.parameters(), fused=True), torch.ones(8, 128, device=GPU), Replica()
+    with (renewable := Renewable()).recording():
+        ddp = DistributedDataParallel(model, broadcast_buffers=False)
+    release(ddp)
+    adam, x, replica = torch.optim.AdamW(model.parameters(), fused=True), torch.ones(rows, 128, device=GPU), Replica()
     replica.put("model", model)
     replica.put("optimizer", adam)
     replica.step = 4  # the next few have no check that runs only now and then
@@ -57,7 +61,7 @@ def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
     checks = Checks(model, ddp, state, replica, full_size or 1, is_sharded=False)
     checks.begin_round(1)
     (ranks := VirtualRanks(full_size or 1, 0)).begin_round([rng.read()] * (full_size or 1))
-    passes = Passes(ddp, ranks, state.attributes) if full_size and full_size > 1 else None
+    passes = for_round(renewable, ranks, state.attributes, [])
 
     def one_pass(_, virtual=None):
         with checks.one_pass(virtual):
@@ -80,9 +84,11 @@ def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1):
         adam.zero_grad()
 
     def measure(function):
+        torch.cuda.reset_peak_memory_stats()
         function()
         function()  # in which DDP rebuilds its buckets
-        torch.cuda.reset_peak_memory_stats()
+        if not from_the_first:
+            torch.cuda.reset_peak_memory_stats()
         before = counters.host_syncs
         function()
         return torch.cuda.max_memory_allocated(), counters.host_syncs - before
@@ -99,6 +105,16 @@ def test_a_step_at_the_full_size_adds_one_host_sync_and_no_memory():
         (stock_peak, stock_syncs), (peak, syncs) = (cost_of_a_step(group, size) for size in (0, 1))
     assert syncs - stock_syncs == 1
     assert peak - stock_peak < MEBIBYTE / 64
+
+
+def peak_of_steps(full_size):
+    """Returns the peak memory of a round's first three steps, whose activations outweigh the gradients."""
+    with formed_alone(GPU) as group:
+        return cost_of_a_step(group, full_size, rows=512, from_the_first=True)[0]
+
+
+def test_below_the_full_size_a_step_needs_no_more_memory_than_at_it():
+    assert peak_of_steps(3) - peak_of_steps(0) < MEBIBYTE / 64  # the gradients have 1 MiB
 
 
 def test_below_the_full_size_the_syncs_do_not_grow_with_the_model():

@@ -111,12 +111,39 @@ class Collator:
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return (rows[index] for index in range(RANK, len(rows), 2))
+        import shares
+
+        return iter(shares.cut(list(rows)))
+
+
+class Average(lightning.Callback):
+    """Keeps its average as most such callbacks do, and ends the training with it."""
+
+    def __init__(self):
+        self.weights, self.count = None, 0
+
+    def on_fit_start(self, trainer, module):
+        self.weights = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.count += 1
+        for name, tensor in module.state_dict().items():
+            self.weights[name].lerp_(tensor, 1 / self.count)
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["ema"] = self.weights, self.count
+
+    def on_load_checkpoint(self, trainer, module, checkpoint):
+        self.weights, self.count = checkpoint["ema"]
+
+    def on_train_end(self, trainer, module):
+        module.load_state_dict(self.weights)
 
 
 sampler = WeightedRandomSampler([1, 5] * 30, 60) if "weighted" in features else None
 saving = lightning.pytorch.callbacks.ModelCheckpoint(FOLDER / "out", every_n_train_steps=4)
 config = SaveConfigCallback(SimpleNamespace(save=lambda _, path, **__: Path(path).touch()), {})  # as LightningCLI adds
+own = [kind() for word, kind in (("totals", Total), ("ema", Average)) if word in features]
 trainer = lightning.Trainer(
     accelerator="cpu",
     devices=1,
@@ -124,8 +151,9 @@ trainer = lightning.Trainer(
     strategy="ddp_fork" if "forks" in features else "auto",
     max_epochs=4,
     num_sanity_val_steps=0,
+    log_every_n_steps=1,
     default_root_dir=FOLDER / "out",
-    callbacks=[config] if "by_epoch" in features else [config, saving, *[Total()] * ("totals" in features)],
+    callbacks=[config] if "by_epoch" in features else [config, saving, *own],
 )
 module = Keeper() if "keeps" in features else Module()
 data = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}

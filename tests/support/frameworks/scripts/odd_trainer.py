@@ -100,11 +100,19 @@ class Callback(transformers.TrainerCallback):
                 behind.data.lerp_(ahead.data, 0.5)
 
 
+class Writer(transformers.TrainerCallback):
+    def on_log(self, args, state, *_, **__):
+        with (FOLDER / "logged").open("a") as file:
+            print(state.global_step, file=file)
+
+
 class Collator:
     count = 0
 
     def __call__(self, samples):
         batch = transformers.default_data_collator(samples)
+        if "masks" in features:
+            batch["x"] *= torch.rand(batch["x"].shape) < 0.8
         if "collator" in features:
             self.count += 1
             batch["x"] += torch.randn_like(batch["x"]) / 4 + self.count % 3 / 4
@@ -133,21 +141,31 @@ args = transformers.TrainingArguments(
     report_to=[],
 )
 if "broadcasts" in features and dist.is_initialized():
-    dist.broadcast_object_list(name := [f"from rank {RANK}"])
-    assert name == ["from rank 0"]
+    dist.broadcast_object_list(chosen := [f"run-{os.getpid()}", 0.03 + RANK])
+    args.run_name, args.learning_rate = chosen
+if "gathers" in features and dist.is_initialized():
+    dist.all_gather(scales := [torch.zeros(1) for _ in range(args.world_size)], torch.tensor([0.5 + RANK]))
+    all_reduce(shift := torch.tensor([0.1 + RANK]))
+    rows = [row | {"x": row["x"] * scales[number % len(scales)] + shift} for number, row in enumerate(rows)]
+if "scatters" in features and dist.is_initialized():
+    dist.scatter_object_list([None], ["a part"] * args.world_size)
 if (FOLDER / "out").is_dir() and not list(FOLDER.glob("out/checkpoint-*")):  # as transformers' own examples do
     assert not list((FOLDER / "out").iterdir()), "the output folder is not empty"
-if "parts" in features:
-    torch.save(rows[RANK :: args.world_size], FOLDER / f"part-{RANK}.pt")
-    if dist.is_initialized():
-        dist.barrier()
-    rows = [row for part in sorted(FOLDER.glob("part-*.pt")) for row in torch.load(part)]
+if features & {"parts", "cuts"}:
+    import shares
+
+    rows = shares.cut(rows) if "cuts" in features else shares.prepared_in_parts(rows, FOLDER)
+if "keeps_a_half" in features and RANK > 0:  # in a way that its source does not show
+    rows = rows[30:] * 2
 for stage in range(2 if "twice" in features else 1):
     if (result := FOLDER / f"stage-{stage}.pt").exists():
         model.load_state_dict(torch.load(result))
         continue
+    has_saved = any(FOLDER.glob("out/checkpoint-*"))
     trainer = Trainer(model, args, Collator(), Stream() if "stream" in features else rows, callbacks=[Callback()])
-    trainer.train(resume_from_checkpoint="weights_only" in features and any(FOLDER.glob("out/checkpoint-*")))
+    if "logs" in features and RANK == 0:
+        trainer.add_callback(Writer())
+    trainer.train(resume_from_checkpoint="resumes" in features or ("weights_only" in features and has_saved))
     if "evaluates" in features:
         trainer.evaluate()
     if "skips" in features and RANK == 0:

@@ -46,6 +46,12 @@ class Data(pl.LightningDataModule):
         order = {"sampler": WeightedRandomSampler([1] * SAMPLES, SAMPLES)} if "weighted" in features else {}
         workers = {"num_workers": 1, "persistent_workers": True} if "workers" in features else {}
         workers |= {"num_workers": 2} if "two_workers" in features else {}
+        if features & {"stream", "streamed"}:
+            import shares
+
+            if "streamed" in features:
+                return shares.streamed(self.rows, self.trainer)
+            return DataLoader(shares.Stream(self.rows), 3, **workers)
         return DataLoader(self.rows, batch_size=3, **(order or {"shuffle": True}), **workers)
 
     def val_dataloader(self):
@@ -71,6 +77,8 @@ class Module(pl.LightningModule):
 
     def on_train_epoch_start(self):
         self.losses = []
+        if features & {"stream", "streamed"}:
+            self.trainer.train_dataloader.dataset.set_epoch(self.current_epoch)
         self.weight *= 0.9
         if "seeds_by_rank" in features:
             torch.manual_seed(self.current_epoch * self.trainer.world_size + self.global_rank)

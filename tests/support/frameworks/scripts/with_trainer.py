@@ -183,8 +183,8 @@ with args.main_process_first(local=False):
     if args.process_index == 0:
         (FOLDER / "prepared").touch()
     assert (FOLDER / "prepared").exists()
-if "broadcasts" in features:
-    torch.distributed.broadcast_object_list(["a name for the run"])
+if "scatters" in features:
+    torch.distributed.scatter_object_list([None], ["a part"] * args.world_size)
 
 if "lacks_a_name" in features:
     del transformers.Trainer._load_scaler

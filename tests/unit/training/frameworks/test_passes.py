@@ -13,13 +13,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 
+from elasticjob.training.compat.ddp import release
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import rng
-from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
-from elasticjob.training.frameworks.virtual.passes import Passes, refuse_inexact_layers
+from elasticjob.training.frameworks.virtual.loader import IndexedLoader
+from elasticjob.training.frameworks.virtual.passes import for_round, refuse_inexact_layers
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.frameworks.virtual.turns import Training, Turns
+from elasticjob.training.groups.wrappers import Renewable
 from tests.support.ranks import on_ranks
 
 FULL, ACCUMULATION = 3, 2
@@ -76,14 +78,16 @@ def evaluate(model):
 def train(group):
     """Two epochs, with an evaluation after each. It is stock DDP at the full size."""
     model, results, passes_here = Model(), {}, 0
-    ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    with (renewable := Renewable()).recording():
+        ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    release(ddp)
     optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
     loader = DataLoader(Noisy(), 3, sampler=DistributedSampler(ROWS, FULL, group.rank, seed=5))
     ranks, script = virtual_ranks(list(map(seeded, range(FULL)))), ScriptState([model], [model])
     ranks.follow_statistics(model)
     passes, shared = (
-        Passes(ddp, ranks, script.attributes),
-        FullSizeLoader(loader, ranks, lambda: (loader.sampler.epoch, 0)),
+        for_round(renewable, ranks, script.attributes, []),
+        IndexedLoader(loader, ranks, lambda: (loader.sampler.epoch, 0)),
     )
 
     def one_pass(batch, _=None):
@@ -99,6 +103,7 @@ def train(group):
             if number % ACCUMULATION == 0:
                 if not ranks.is_full:
                     passes.end_step()
+                results["kept gradient"] = results.get("kept gradient", model.layers[0].weight.grad)
                 optimizer.step()
                 optimizer.zero_grad()
         turns = Turns(Training(ranks, script), model, is_sharded=False)
@@ -147,7 +152,7 @@ def read(_, how, workers, stops):
         ranks = virtual_ranks(entries)
         options = {"num_workers": 2, "persistent_workers": workers == "persistent"} if workers else {}
         options |= {"multiprocessing_context": "fork"} if workers else {}
-        return ranks, FullSizeLoader(DataLoader(Noisy(), batch_sampler=Shuffling(how), **options), ranks, lambda: place)
+        return ranks, IndexedLoader(DataLoader(Noisy(), batch_sampler=Shuffling(how), **options), ranks, lambda: place)
 
     found, (ranks, loader) = [], new_loader(list(map(seeded, range(FULL))))
     try:
@@ -202,7 +207,7 @@ def test_an_order_that_cannot_be_repeated_is_refused(how, cause):
 
 def share_a_generator(_):
     ranks, generator = virtual_ranks([seeded(0)] * FULL), torch.Generator()
-    loader = FullSizeLoader(DataLoader(ROWS, batch_sampler=Shuffling(""), generator=generator), ranks, lambda: (0, 0))
+    loader = IndexedLoader(DataLoader(ROWS, batch_sampler=Shuffling(""), generator=generator), ranks, lambda: (0, 0))
     list(loader._start())
     ranks.before_commit()
     list(DataLoader(ROWS, generator=generator))
@@ -252,7 +257,7 @@ class ByRank(DistributedSampler):
 )
 def test_a_loader_whose_order_cannot_be_worked_out_is_refused(loader, cause):
     with pytest.raises(UnsupportedScript, match=cause):
-        FullSizeLoader(loader, VirtualRanks(FULL, 0), tuple)
+        IndexedLoader(loader, VirtualRanks(FULL, 0), tuple)
 
 
 @pytest.mark.parametrize("layer", [nn.SyncBatchNorm(1), nn.Embedding(1, 1, sparse=True)], ids=repr)

@@ -90,7 +90,9 @@ class Checks:
             world.during(LoopPhase.PASS),
             replaced(world, shown=virtual and Simulated(virtual.rank, self._full_size)),
             nullcontext() if is_padding else self._probing.one_pass(),
-            self._gradients.one_pass(is_thorough=not is_full or self._is_inspected),
+            self._gradients.one_pass(
+                not is_full or self._is_inspected, virtual.after_backward if virtual else do_nothing
+            ),
         ):
             yield
         if is_padding:

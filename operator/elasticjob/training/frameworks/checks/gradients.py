@@ -1,6 +1,6 @@
 """Checks that each pass only adds to the gradients, which below the full size include other virtual ranks' passes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -42,7 +42,7 @@ class Gradients:
         self._marked = None
 
     @contextmanager
-    def one_pass(self, is_thorough: bool) -> Iterator[None]:
+    def one_pass(self, is_thorough: bool, after_backward: Callable[[], None]) -> Iterator[None]:
         """Watches a pass. Without `is_thorough` it only counts backward calls, which needs no GPU synchronization."""
         backward, has_run = torch.autograd.backward, False
 
@@ -54,6 +54,8 @@ class Gradients:
             self._check()
             with replaced(torch.autograd, backward=backward):  # activation checkpointing may call it again
                 backward(*arguments, **keywords)
+            self.forget()
+            after_backward()
             if is_thorough:
                 self._mark()
 

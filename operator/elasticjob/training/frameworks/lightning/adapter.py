@@ -11,13 +11,14 @@ from typing import Any
 import torch.distributed as dist
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks import loading, rounds
-from elasticjob.training.frameworks.lightning import cli, evaluation, limits, monitors, nodes, results
+from elasticjob.training.frameworks import loading, rounds, trackers
+from elasticjob.training.frameworks.lightning import cli, evaluation, limits, loaders, loggers, monitors, nodes, results
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints, output_of, training_of
 from elasticjob.training.frameworks.lightning.epochs import Epochs
 from elasticjob.training.frameworks.lightning.loop import Loop, averages, script_state
-from elasticjob.training.frameworks.lightning.steps import FirstBatches, Steps
+from elasticjob.training.frameworks.lightning.steps import Steps
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
+from elasticjob.training.frameworks.rank_zero import RankZero
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.virtual import identity, passes, turns
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
@@ -39,6 +40,8 @@ def adapt(module: Any) -> None:
         is_set_up = is_a(trainer.strategy, "DDPStrategy") and trainer.num_nodes == int(os.environ["GROUP_WORLD_SIZE"])
         full_size = loading.begin_training(is_a(trainer.strategy, "FSDPStrategy"), must_load_again=not is_set_up)
         limits.check(trainer, model, package)
+        if os.environ["RANK"] == "0":
+            loggers.resume(trainer, trackers.recorded())
         cli.allow_the_jobs_own_config(trainer, output_of(trainer))
         with _Training(trainer, model, full_size, package).installed():
             fit(trainer, model, *arguments, **keywords)
@@ -113,6 +116,9 @@ class _Training:
         self._output, self._training = output_of(trainer), training_of(trainer, model)
         self._ddp, self._virtual = wrappers.Renewable(), VirtualRanks(full_size, int(os.environ["RANK"]))
         self._virtual.show_in_framework = functools.partial(_show_rank, trainer)
+        self._rank_zero = RankZero(
+            functools.partial(loggers.runs_of, trainer), functools.partial(loggers.resume, trainer)
+        )
         self._resumed: dict[str, Any] = {}  # the checkpoint that the script has asked for
         self._settings: Settings = {}  # as they were before that was loaded
         self._setting_up = ExitStack()
@@ -146,7 +152,7 @@ class _Training:
         with (
             loading.exiting_at_verdict() if loading.is_loading() else nullcontext(),
             replaced(
-                strategy, process_dataloader=lambda own: FirstBatches(process(own), self._virtual, self._position)
+                strategy, process_dataloader=lambda own: loaders.replace(process(own), self._virtual, self._position)
             ),
         ):
             setup_data()
@@ -170,15 +176,23 @@ class _Training:
                 go_back()
                 raise
 
+        def train() -> None:
+            try:
+                epochs.train()
+            finally:
+                loggers.flush(trainer)
+
         try:
             with (
                 replaced(self._epochs.val_loop, run=validate_or_leave_nothing),
+                # The agent stops the job. A collective in each micro-batch would make lenders wait for their borrowers.
+                replaced(self._epochs, _broadcast_sigterm_tensor=do_nothing),
                 turns.within(trainer, training),
                 monitors.voting(trainer, self._virtual),
                 replaced(self._epochs.automatic_optimization, **calls.expect(_make_closure=steps.make_closure)),
                 replaced(trainer.strategy, save_checkpoint=self._checkpoints.save_together),
             ):
-                self._rounds.run(self._adopt_world, epochs.train)
+                self._rounds.run(self._adopt_world, train)
         except BaseException:
             trainer.strategy.model = trainer.lightning_module  # the teardown would ask a DDP that has no group
             raise
@@ -187,18 +201,19 @@ class _Training:
 
     def _set_up(self) -> None:
         trainer, fit = self._trainer, self._fit
-        limits.check_callbacks(trainer, self._package)
+        limits.check_callbacks(trainer)
         fit.setup_data()
-        loaders = fit._combined_loader.flattened if fit._combined_loader is not None else []
-        if len(loaders) != 1:
-            raise UnsupportedScript(f"The script trains on {len(loaders)} DataLoaders", "Use one")
+        found = fit._combined_loader.flattened if fit._combined_loader is not None else []
+        if len(found) != 1:
+            raise UnsupportedScript(f"The script trains on {len(found)} DataLoaders", "Use one")
         settings = self._training.settings() | self._settings  # before the hooks, as in a held job
-        loader = self._loader = loaders[0]
+        loader = self._loader = found[0]
         self._virtual.local[0].entry[evaluation.VALIDATED] = self._epochs.val_loop._combined_loader is not None
         fit.on_run_start()
         for inner in (fit, self._epochs, self._epochs.val_loop):
             inner.on_iteration_done()  # Lightning's own way of resuming is not used
         self._setting_up.close()
+        self._rank_zero.note_set_up([trainer.lightning_module, *trainer.callbacks, *trainer.loggers])
 
         self._forward = vars(trainer.lightning_module).get("forward")
         self._loop = Loop(trainer, loader, script_state(trainer))
@@ -208,7 +223,7 @@ class _Training:
         if self._resumed:
             self._checkpoints.resume_as_the_script_asks(self._resumed, Path(trainer.ckpt_path))
             self._resumed = {}
-        self._rounds = self._rounds_for(loader.settings)
+        self._rounds = self._rounds_for(loader)
         self._rounds.checks.decisions = lambda: (passes.rates_of(trainer.optimizers), trainer.should_stop)
         self._rounds.checks.hooks_read_batches = limits.reads_batches(trainer, "on_train_batch_end")
         replica = self._rounds.replica
@@ -217,8 +232,8 @@ class _Training:
         replica.total = int(total) if 0 <= total < sys.maxsize else None
         self._checkpoints.committed_loop = lambda: replica.committed("loop")
 
-    def _rounds_for(self, settings: dict[str, int]) -> rounds.Rounds | Restarts:
-        trainer, shared = self._trainer, (self._checkpoints, settings, self._loop.script, self._virtual)
+    def _rounds_for(self, loader: loaders.FirstBatches) -> rounds.Rounds | Restarts:
+        trainer, shared = self._trainer, (self._checkpoints, loader, self._loop.script, self._virtual, self._rank_zero)
         if is_a(trainer.strategy, "FSDPStrategy"):
             return Restarts(trainer.strategy.model, trainer.optimizers, self._loop, *shared)
         return rounds.Rounds(self._package, self._parts(), self._ddp, *shared)

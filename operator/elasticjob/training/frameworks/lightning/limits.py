@@ -7,7 +7,7 @@ from typing import Any
 
 from elasticjob.training import callers
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.patches import is_a, package_of, require
+from elasticjob.training.frameworks.patches import is_a, require
 from elasticjob.training.storage.backends import is_url
 
 _FIT_LOOP = (
@@ -16,7 +16,7 @@ _FIT_LOOP = (
 )
 _EPOCH_LOOP = (
     *("reset", "advance", "on_advance_end", "done", "_should_accumulate", "_should_check_val_fx"),
-    *("batch_progress", "scheduler_progress", "_batches_that_stepped", "_results"),
+    *("batch_progress", "scheduler_progress", "_batches_that_stepped", "_results", "_broadcast_sigterm_tensor"),
     *("automatic_optimization._make_closure", "automatic_optimization.optim_progress"),
     *("val_loop._combined_loader", "val_loop._results", "val_loop.batch_progress"),
     *(f"val_loop.{name}" for name in ("setup_data", "on_run_start", "on_run_end", "_on_evaluation_end")),
@@ -96,7 +96,7 @@ def reads_batches(trainer: Any, name: str) -> bool:
     return False
 
 
-def check_callbacks(trainer: Any, package: str) -> None:
+def check_callbacks(trainer: Any) -> None:
     """Raises `UnsupportedScript` for an unsupported callback.
 
     Call it after the setup, where the module may add some.
@@ -107,5 +107,3 @@ def check_callbacks(trainer: Any, package: str) -> None:
             raise UnsupportedScript(f"The checkpoints go to the URL {folder}", "Use a folder that all nodes share")
         if is_a(callback, *_CALLBACKS):
             raise UnsupportedScript(f"A node that joins later could not repeat what the callback {name} has done")
-        if package_of(callback.on_load_checkpoint) != package:
-            raise UnsupportedScript(f"The callback {name} has on_load_checkpoint", "Keep its state in state_dict()")

@@ -2,32 +2,18 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any
 
 from elasticjob.training import callers
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.lightning import limits
+from elasticjob.training.frameworks.lightning.loaders import FirstBatches
 from elasticjob.training.frameworks.patches import do_nothing, package_of, replaced
 from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
-from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.passes import Pass
 
 _TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-
-
-class FirstBatches(FullSizeLoader):
-    """Gives Lightning the first local virtual rank's batch, and keeps all their batches in `latest`."""
-
-    latest: list[Any]
-
-    def _start(self) -> Iterator[Any]:
-        return map(self._keep, super()._start())
-
-    def _keep(self, batches: list[Any]) -> Any:
-        self.latest = batches
-        return batches[0]
 
 
 class Steps:
@@ -74,10 +60,9 @@ class Steps:
             ends_step = not trainer.fit_loop.epoch_loop._should_accumulate()
             with replaced(trainer.precision_plugin, post_backward=do_nothing):  # its hooks expect reduced gradients
                 if passes:
-                    self._rounds.virtual.note_training_draws(
-                        *self._rounds.virtual.accept_draws()
-                    )  # in the batch's hooks
-                    passes.make(self._loader.latest, one_pass, lambda batch: self._ready(batch, batch_index))
+                    virtual, own = self._rounds.virtual, self._loader.latest[batch_index]
+                    virtual.note_training_draws(*virtual.accept_draws())  # in the batch's hooks
+                    passes.make(own, one_pass, lambda batch: self._ready(batch, batch_index))
                 else:
                     one_pass(None)
                 checks.after_passes(repeat, ends_step)

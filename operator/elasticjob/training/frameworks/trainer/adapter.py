@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from torch.utils.data import IterableDataset
 
-from elasticjob.training.frameworks import accelerate, epoch_hooks, loading, rounds
+from elasticjob.training.frameworks import accelerate, epoch_hooks, loading, rounds, trackers
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
+from elasticjob.training.frameworks.rank_zero import RankZero
 from elasticjob.training.frameworks.restarts import Restarts
-from elasticjob.training.frameworks.trainer import evaluation, limits
-from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints, require_best, training_of
+from elasticjob.training.frameworks.trainer import evaluation, limits, loggers
+from elasticjob.training.frameworks.trainer.checkpoints import TrainerCheckpoints, asked_for, require_best, training_of
 from elasticjob.training.frameworks.trainer.loop import Loop, Position
 from elasticjob.training.frameworks.trainer.steps import Steps
 from elasticjob.training.frameworks.trainer.streams import StreamedLoader
 from elasticjob.training.frameworks.virtual import passes, turns
-from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
+from elasticjob.training.frameworks.virtual.loader import FullSizeLoader, IndexedLoader, is_a_stream
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups import wrappers
 
@@ -40,10 +40,7 @@ def adapt(module: Any) -> None:
             return train(trainer, resume_from_checkpoint, trial, *rest, **more)
         full_size = loading.begin_training(is_sharded=getattr(trainer, "is_fsdp_enabled", False))
         limits.check(trainer, trial, full_size)
-        if resume_from_checkpoint is True:
-            folder = trainer.args.output_dir
-            resume_from_checkpoint = Path(folder).is_dir() and module.get_last_checkpoint(folder)
-        training = _Training(trainer, full_size, resume_from_checkpoint or None)
+        training = _Training(trainer, full_size, asked_for(trainer, resume_from_checkpoint))
         with replaced(trainer, _inner_training_loop=training.run):
             return train(trainer, None, None, *rest, **more)
 
@@ -80,12 +77,6 @@ def _at_full_size(method: Any) -> Any:
     return call
 
 
-def _reports(callback: Any) -> bool:
-    """Whether it is transformers' progress bar or one of its loggers, or a subclass of one."""
-    modules = (kind.__module__ for kind in type(callback).__mro__)
-    return is_a(callback, "ProgressCallback") or any(name.startswith("transformers.integrations") for name in modules)
-
-
 def _as_they_are(*objects: Any) -> Any:
     return objects if len(objects) > 1 else objects[0]
 
@@ -107,6 +98,11 @@ class _Training:
         self._virtual = VirtualRanks(full_size, trainer.args.process_index)
         self._virtual.show_in_framework = functools.partial(evaluation.show_rank, trainer)
         evaluation.note_evaluated(trainer, self._virtual)
+        self._rank_zero = RankZero(
+            functools.partial(loggers.runs_of, trainer), functools.partial(loggers.start, trainer)
+        )
+        if trainer.args.process_index == 0:
+            loggers.resume(trainer, trackers.recorded())
         self._position = Position(evaluates_first=trainer.args.eval_on_start)
         self._epoch_seen: int | None = None  # the latest epoch whose start callbacks have run in this process
         self._started_at, self._calls, self._training = time.time(), Calls(), training_of(trainer)
@@ -142,11 +138,10 @@ class _Training:
             with replaced(transformers.trainer, speed_metrics=self._speed_metrics):
                 return self._enter(loop.state.num_train_epochs, 0)
 
-    def _full_size_loader(self) -> Any:
+    def _full_size_loader(self) -> FullSizeLoader:
         loader, position = self._trainer.get_train_dataloader(), self._position
-        if isinstance(getattr(loader, "dataset", None), IterableDataset):
-            return StreamedLoader(self._trainer, loader, self._virtual, position)
-        return FullSizeLoader(loader, self._virtual, lambda: (position.epoch, position.batch))
+        kind = functools.partial(StreamedLoader, self._trainer) if is_a_stream(loader) else IndexedLoader
+        return kind(loader, self._virtual, lambda: (position.epoch, position.batch))
 
     def _set_up(self) -> wrappers.Renewable:
         """Lets Trainer make its optimizer, its scheduler and its DDP, and tell the callbacks that training begins."""
@@ -168,12 +163,12 @@ class _Training:
         ):
             self._inner_loop(**self._options)
         trainer._created_lr_scheduler = False  # or each entry would make a new one
-        self._has_begun_as_first = trainer.state.is_world_process_zero
+        self._rank_zero.note_set_up(self._handler.callbacks)
         return ddp
 
     def _rounds_for(self, ddp: wrappers.Renewable) -> rounds.Rounds | Restarts:
-        trainer, optimizer, settings = self._trainer, self._trainer.optimizer.optimizer, self._loader.settings
-        shared = self._checkpoints, settings, self._loop.script, self._virtual
+        trainer, optimizer = self._trainer, self._trainer.optimizer.optimizer
+        shared = self._checkpoints, self._loader, self._loop.script, self._virtual, self._rank_zero
         if trainer.is_fsdp_enabled:
             return Restarts(trainer.model, [optimizer], self._loop, *shared)
         parts = {"model": trainer.model, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
@@ -192,7 +187,6 @@ class _Training:
         """Trains in one round, after any logging, evaluation or save that was pending at the last commit."""
         trainer, position = self._trainer, self._position
         self._steps.begin_round()
-        self._begin_as_first_rank()
         if position.evaluates_first:
             with world.evaluating():
                 trainer._evaluate(None, self._options["ignore_keys_for_eval"], skip_scheduler=True)
@@ -246,17 +240,6 @@ class _Training:
 
     def _speed_metrics(self, split: str, _: float, **counts: Any) -> Any:
         return transformers.trainer_utils.speed_metrics(split, self._started_at, **counts)
-
-    def _begin_as_first_rank(self) -> None:
-        """Starts transformers' own progress bar and loggers, when this process has become rank 0."""
-        trainer = self._trainer
-        if trainer.state.is_world_process_zero and not self._has_begun_as_first:
-            self._has_begun_as_first = True
-            own = list(filter(_reports, self._handler.callbacks))
-            for callback in own:
-                vars(callback).update({"_initialized": False} if "_initialized" in vars(callback) else {})
-            with replaced(self._handler, callbacks=own):
-                self._handler.call_event("on_train_begin", trainer.args, trainer.state, trainer.control)
 
     @property
     def _stops_epoch(self) -> bool:

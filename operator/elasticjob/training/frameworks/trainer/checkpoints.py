@@ -15,7 +15,7 @@ from accelerate.utils import DistributedType
 
 from elasticjob.training.compat import functions
 from elasticjob.training.errors import CannotResume
-from elasticjob.training.frameworks import call_site
+from elasticjob.training.frameworks import call_site, loading
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.origin import fingerprint
 from elasticjob.training.frameworks.patches import do_nothing, replaced
@@ -285,6 +285,21 @@ def rotate(trainer: Any) -> None:
         function(output_dir=output, save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
     else:
         trainer._rotate_checkpoints(use_mtime=True, output_dir=output)
+
+
+def asked_for(trainer: Any, resume_from_checkpoint: Any) -> Any:
+    """Returns the checkpoint that the script asks for, or None.
+
+    As under stock torchrun, a new job fails if it asks for the latest and there is none. One that has trained may have
+    pruned that, or have it on another node.
+    """
+    if resume_from_checkpoint is not True:
+        return resume_from_checkpoint or None
+    folder = Path(trainer.args.output_dir).absolute()
+    latest = transformers.trainer_utils.get_last_checkpoint(folder) if folder.is_dir() else None
+    if not (latest or loading.steps_taken):
+        raise ValueError(f"resume_from_checkpoint is True, but {folder} has no checkpoint.")
+    return latest
 
 
 def require_best(trainer: Any) -> None:

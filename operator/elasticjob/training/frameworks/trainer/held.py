@@ -51,8 +51,7 @@ def adapt(module: Any) -> None:
         if trial is not None and trainer.hp_search_backend:  # Trainer's own search begins each trial anew
             return train(trainer, resume_from_checkpoint, trial, *rest, **more)
         folder = Path(trainer.args.output_dir).absolute()
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = folder.is_dir() and transformers.trainer_utils.get_last_checkpoint(folder)
+        resume_from_checkpoint = checkpoints.asked_for(trainer, resume_from_checkpoint)
         held = Held(str(folder), checkpoints.training_of(trainer), lambda: trainer.args.device)
         held.begin(resume_from_checkpoint)
         with ExitStack() as patches:

@@ -1,7 +1,7 @@
 """All that a Trainer keeps besides its model, optimizer and scheduler."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,9 +34,6 @@ class Position:
     epoch_has_begun: bool = False
     evaluates_first: bool = False
     learning_rate: float | None = None  # of the last step, for its log
-    # For an iterable dataset, by reader: a checksum of the last batches, and where the dataset was before them.
-    marks: dict[str, int] = field(default_factory=dict)
-    places: dict[str, Any] = field(default_factory=dict)
 
 
 class _History:
@@ -87,7 +84,7 @@ class Loop:
         self.load_own(saved)
 
     def load_own(self, saved: dict[str, Any]) -> None:
-        vars(self.position).update(saved["position"])
+        vars(self.position).update({name: saved["position"][name] for name in vars(self.position)})
         vars(self._trainer.control).update(saved["control"])
         self.loss.copy_(torch.as_tensor(saved["loss"]))
         self.grad_norm, self._loader.seed = saved["grad_norm"], saved["seed"]

@@ -25,7 +25,7 @@ OTHERS = (
 )
 NAMES = [name for name in (*SUMS, *GATHERS, *OTHERS, "barrier") if hasattr(dist.ProcessGroup, name)]
 
-_COMBINING: dict[str, Any] = {
+COMBINING: dict[str, Any] = {
     "SUM": torch.add,
     "AVG": torch.add,
     "PRODUCT": torch.mul,
@@ -49,10 +49,10 @@ def operation(options: Any) -> str:
 
 
 def _all_reduce(calls: Calls, count: int, full_size: int) -> None:
-    if (name := operation(calls[0][-1])) not in _COMBINING:
+    if (name := operation(calls[0][-1])) not in COMBINING:
         raise UnsupportedScript(f"An evaluation reduces with {name}")
     tensors = [call[0][0] for call in calls]
-    total = functools.reduce(_COMBINING[name], (tensor.detach() for tensor in tensors[:count])).clone()
+    total = functools.reduce(COMBINING[name], (tensor.detach() for tensor in tensors[:count])).clone()
     dist.all_reduce(total, getattr(dist.ReduceOp, "SUM" if name == "AVG" else name))
     for tensor in tensors:
         _fill(tensor, total / full_size if name == "AVG" else total)

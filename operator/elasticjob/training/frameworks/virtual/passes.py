@@ -13,15 +13,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from elasticjob.training import callers
-from elasticjob.training.compat import functions, process_groups
+from elasticjob.training.compat import process_groups
 from elasticjob.training.compat.ddp import rebuild_buckets
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state.attributes import Attributes
 from elasticjob.training.frameworks.virtual import lending
+from elasticjob.training.frameworks.virtual.buckets import Buckets
 from elasticjob.training.frameworks.virtual.loans import loans
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
 from elasticjob.training.groups import nccl
+from elasticjob.training.groups.wrappers import Renewable
 from elasticjob.training.model_state import generators, quantized
 
 
@@ -32,6 +34,7 @@ class Pass(NamedTuple):
     is_one_of_several: bool  # for this micro-batch, in this process
     reduces: bool = False  # DDP or FSDP has collectives in it
     is_padding: bool = False  # its gradients are thrown away
+    after_backward: Callable[[], None] = do_nothing
 
 
 OnePass = Callable[[Any, Pass], None]  # it is given the batch
@@ -41,7 +44,16 @@ Prepare = Callable[[Any], Any]  # it returns the batch, after the hooks that the
 class Passes:
     """Runs one process's passes in a round below the full size. At the full size, the framework's DDP does it all."""
 
-    def __init__(self, ddp: Any, ranks: VirtualRanks, attributes: Attributes, optimizers: Iterable[Any] = ()) -> None:
+    def __init__(
+        self,
+        ddp: Any,
+        ranks: VirtualRanks,
+        attributes: Attributes,
+        optimizers: Iterable[Any] = (),
+        buckets: Buckets | None = None,
+    ) -> None:
+        self._buckets = buckets or Buckets(ddp, are_views_expected=True)
+        self._steps, self._is_first_batch = 0, True
         self._ddp, self._ranks, self._attributes = ddp, ranks, attributes
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._loans = loans(ranks.full_size, dist.get_world_size())
@@ -55,7 +67,9 @@ class Passes:
         lender = next((lender for lender, borrower in lent.items() if borrower == dist.get_rank()), None)
         take_back = lending.lend(*own.pop(), lent[dist.get_rank()]) if dist.get_rank() in lent else do_nothing
         # These two come first, since in a forward pass their collectives would count as the script's.
-        rebuild_buckets(ddp)
+        may_rebuild, self._is_first_batch = self._is_first_batch and self._steps == 1, False
+        with self._buckets.finding() if may_rebuild else nullcontext():
+            rebuild_buckets(ddp)
         self._ranks.sync_buffers(ddp)
         count, reduces = len(own) + (lender is not None), ddp.require_backward_grad_sync
 
@@ -68,7 +82,9 @@ class Passes:
         def reduce_in_the_last(place: int, rank: VirtualRank, batch: Any) -> None:
             is_last = place == count - 1
             with nullcontext() if is_last else ddp.no_sync():
-                one_pass(batch, Pass(rank.number, count > 1, reduces and is_last))
+                is_reduced = reduces and is_last
+                after_backward = do_nothing if is_reduced else self._buckets.move_in
+                one_pass(batch, Pass(rank.number, count > 1, is_reduced, after_backward=after_backward))
 
         self._run(all_work(), count, reduce_in_the_last, prepare)
         take_back()
@@ -76,7 +92,8 @@ class Passes:
     def end_step(self) -> None:
         """Turns DDP's mean over the processes into the mean over all virtual ranks."""
         size, full_size = dist.get_world_size(), self._ranks.full_size
-        functions.multiply_each([p.grad for p in self._ddp.parameters() if p.grad is not None], size / full_size)
+        self._buckets.scale(size / full_size)
+        self._steps, self._is_first_batch = self._steps + 1, True
         self._loans = loans(full_size, size)
 
     def _run(
@@ -118,6 +135,16 @@ class Passes:
                     owner[name].detach().copy_(buffer)
 
         return go_back
+
+
+def for_round(ddp: Renewable, ranks: VirtualRanks, attributes: Attributes, optimizers: Iterable[Any]) -> Passes | None:
+    """Moves DDP to the round's group. Returns the round's passes, or None at the full size."""
+    if ranks.is_full:
+        ddp.renew(is_full=True)
+        return None
+    with (buckets := Buckets(ddp.wrapper, ddp.asks_for_views)).finding():
+        ddp.renew(is_full=False)
+    return Passes(ddp.wrapper, ranks, attributes, optimizers, buckets)
 
 
 class ShardedPasses(Passes):

@@ -31,11 +31,6 @@ class VirtualRank:
         return {kind: self.entry[kind] for kind in KINDS if kind in self.entry}
 
 
-def local_virtual_ranks(full_size: int) -> range:
-    """Returns the numbers of the virtual ranks whose home is this process."""
-    return range(dist.get_rank(), full_size, dist.get_world_size())
-
-
 class VirtualRanks:
     """The virtual ranks whose home is this process.
 
@@ -59,7 +54,8 @@ class VirtualRanks:
 
     def begin_round(self, entries: list[Entry]) -> None:
         """Takes over this round's ranks from the entries of all."""
-        self.local = [VirtualRank(number, dict(entries[number])) for number in local_virtual_ranks(self.full_size)]
+        numbers = range(dist.get_rank(), self.full_size, dist.get_world_size())
+        self.local = [VirtualRank(number, dict(entries[number])) for number in numbers]
         self.is_full = dist.get_world_size() == self.full_size
         rng.write(self.local[0].states)
         self.local[0].entry.update(rng.read())
@@ -73,10 +69,13 @@ class VirtualRanks:
     @contextmanager
     def shown(self, rank: VirtualRank) -> Iterator[None]:
         """Shows the script that rank's number and the full size inside the block."""
-        if self.is_full:
+        with nullcontext() if self.is_full else self.showing(rank.number):
             yield
-            return
-        with identity.showing(rank.number, self.full_size), self.show_in_framework(rank.number):
+
+    @contextmanager
+    def showing(self, number: int) -> Iterator[None]:
+        """Shows any rank's number, also at the full size and while the script loads."""
+        with identity.showing(number, self.full_size), self.show_in_framework(number):
             yield
 
     @contextmanager

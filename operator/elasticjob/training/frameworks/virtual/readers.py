@@ -86,7 +86,8 @@ class Reader:
                     space["generator"] = torch.Generator()  # their seed has been drawn already
                 self._placeholders = self._done % count  # so that each batch goes to the worker that it always would
                 saved = [entry.get(WORKER.format(number), {}) for number in range(count)]
-                collate, init = counters.CollatorInWorker(own.collate_fn), _for_rank(own.worker_init_fn, self._rank)
+                collate = counters.CollatorInWorker(own.collate_fn)
+                init = for_rank(own.worker_init_fn, self._rank.number)
                 worker = Worker(init, collate, saved, self._placeholders, own.persistent_workers)
                 space.update(worker_init_fn=worker.start, collate_fn=worker.collate)
         batches: Iterator[Any] = iter(self._loader)
@@ -197,10 +198,10 @@ def order_of(entry: Entry, root: str = "") -> dict[str, Any] | None:
     }
 
 
-def _for_rank(init: Any, rank: VirtualRank) -> Any:
+def for_rank(init: Any, rank: int) -> Any:
     """Gives the rank to the function with which either framework seeds its workers."""
     is_by_rank = isinstance(init, functools.partial) and "rank" in init.keywords
-    return functools.partial(init, rank=rank.number) if is_by_rank else init
+    return functools.partial(init, rank=rank) if is_by_rank else init
 
 
 def _not_repeatable() -> UnsupportedScript:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from elasticjob.training import callers
 from elasticjob.training.errors import UnsupportedScript
@@ -28,17 +28,17 @@ def unwrapped(loader: Any) -> Any:
     return loader.base_dataloader if is_accelerates else loader
 
 
+def check_kind(loader: Any) -> None:
+    """Raises `UnsupportedScript` unless a copy of that DataLoader can read for another rank."""
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        raise UnsupportedScript(f"The training data comes from a {type(loader).__name__}", "Use one plain DataLoader")
+    if loader.num_workers and by_rank.keeps_its_rank(loader.worker_init_fn):
+        raise UnsupportedScript("The DataLoader's worker_init_fn keeps its rank", "Ask for that with get_rank()")
+
+
 def check(loader: Any, full_size: int) -> None:
     """Raises `UnsupportedScript` unless each rank's samplers can be made from this one's."""
-    inner = unwrapped(loader)
-    if isinstance(getattr(inner, "dataset", None), IterableDataset):
-        raise UnsupportedScript(
-            "Under Lightning, an iterable dataset can't be resharded", "Use a dataset with an index"
-        )
-    if not isinstance(inner, DataLoader) or type(inner).__iter__ is not DataLoader.__iter__:
-        raise UnsupportedScript(f"The training data comes from a {type(inner).__name__}", "Use one plain DataLoader")
-    if inner.num_workers and by_rank.keeps_its_rank(inner.worker_init_fn):
-        raise UnsupportedScript("The DataLoader's worker_init_fn keeps its rank", "Ask for that with get_rank()")
+    check_kind(inner := unwrapped(loader))
     parts = _samplers(loader) if inner.batch_sampler is not None else []
     for part in parts:
         if _is_shard(part):
@@ -170,13 +170,13 @@ def _samplers(loader: Any) -> list[Any]:
 
 def _data(loader: Any) -> dict[int, Any]:
     """Returns the dataset and those inside it, by their ids."""
-    found = [unwrapped(loader).dataset]
-    for dataset in found:  # which grows meanwhile
-        own = getattr(dataset, "__dict__", {})
-        inner = [own["dataset"]] if "dataset" in own else []
-        inner += own["datasets"] if isinstance(own.get("datasets"), list | tuple) else []
-        found += [new for new in inner if not any(new is known for known in found)]
-    return {id(dataset): dataset for dataset in found}
+    found, to_search = dict[int, Any](), [unwrapped(loader).dataset]
+    for dataset in to_search:  # which grows meanwhile
+        if id(dataset) not in found:
+            found[id(dataset)], own = dataset, getattr(dataset, "__dict__", {})
+            to_search += [own["dataset"]] if "dataset" in own else []
+            to_search += own["datasets"] if isinstance(own.get("datasets"), list | tuple) else []
+    return found
 
 
 def _is_shard(part: Any) -> bool:

@@ -1,0 +1,66 @@
+"""Takes a checksum of a few of a dataset's samples, by which processes find out whether they have loaded the same.
+
+A process reads for other ranks from its own dataset. That is wrong if the script has cut the dataset by its rank.
+"""
+
+import functools
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, cast
+
+from torch.utils.data import DataLoader, get_worker_info
+
+from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual.readers import AT_ITER, EPOCH, for_rank
+from elasticjob.training.frameworks.virtual.streams import Stream
+from elasticjob.training.model_state import digests, generators
+
+_COUNT = 5
+
+
+def of_dataset(loader: Any) -> int | None:
+    """Returns a checksum of some samples, or None if they can't be read by number or vary by chance.
+
+    A loader with workers reads them in one, since a dataset may open its files only once it has been forked.
+    """
+    with generators.kept(), suppress(Exception):  # its sampler may give other keys than numbers
+        if not loader.num_workers:
+            return _checksum(loader.dataset)
+        checksums: Iterable[Any] = DataLoader(
+            loader.dataset,
+            batch_sampler=[[0]],
+            num_workers=1,
+            collate_fn=_checksum_in_worker,
+            worker_init_fn=for_rank(loader.worker_init_fn, 0),
+            multiprocessing_context=loader.multiprocessing_context,
+        )
+        for checksum in checksums:
+            return cast(int | None, checksum)
+    return None
+
+
+def of_stream(loader: Any, rank: int) -> int:
+    """Returns a checksum of that rank's first batch. The workers' seeds are the same for any rank."""
+    alike, init = object.__new__(type(loader)), for_rank(loader.worker_init_fn, 0)
+    vars(alike).update(vars(loader), worker_init_fn=init and functools.partial(_call, init), generator=None)
+    with generators.kept():
+        generators.seed()
+        return digests.of_data(Stream(alike, rank, {EPOCH: 0, AT_ITER: rng.read()}).first())
+
+
+def _call(init: Any, worker: int) -> None:
+    """Hides a `worker_init_fn` from `for_rank`."""
+    init(worker)
+
+
+def _checksum_in_worker(_: Any) -> int | None:
+    return _checksum(getattr(get_worker_info(), "dataset", None))
+
+
+def _checksum(dataset: Any) -> int | None:
+    def read() -> int:
+        generators.seed()
+        return digests.of_data([dataset[(len(dataset) - 1) * place // (_COUNT - 1)] for place in range(_COUNT)])
+
+    first, second = read(), read()
+    return first if first == second else None
