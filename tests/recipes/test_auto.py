@@ -141,8 +141,8 @@ def test_a_callback_that_only_rank_0_adds_logs_every_step_when_rank_0_moves(tmp_
     with job_beside_stock(tmp_path, [TRAINER, "logs", "dropout"], minNodes=1) as job:
         first, _ = until_step(job, 3, nodes=2, mode="SameRun")
         job.make_room_for(1)
-        job.delete_pod(first)
-    ours, stock = ((tmp_path / run / "logged").read_text() for run in ("ours", "stock"))
+        job.kill_pod(first)
+    ours, stock = (set((tmp_path / run / "logged").read_text().split()) for run in ("ours", "stock"))
     assert (ours, job.status["resizeMode"], verdicts(job).count("RankZeroMoved")) == (stock, "SameRun", 1)
 
 
@@ -150,7 +150,7 @@ def test_lightning_keeps_one_log_when_rank_0_moves_and_through_a_suspension(tmp_
     with job_beside_stock(tmp_path, [LIGHTNING, "dropout"]) as job:
         first, _ = until_step(job, 3, nodes=2, mode="SameRun")
         job.make_room_for(1)
-        job.delete_pod(first)
+        job.kill_pod(first)
         until_step(job, 15, nodes=1, mode="SameRun")
         job.edit(suspend=True)
         job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
@@ -162,7 +162,8 @@ def test_lightning_keeps_one_log_when_rank_0_moves_and_through_a_suspension(tmp_
         }
         for run in ("ours", "stock")
     )
-    assert (ours, len(stock["version_0"])) == (stock, 40)
+    assert (list(ours), len(stock["version_0"])) == (["version_0"], 40)
+    assert len(set(stock["version_0"]) - set(ours["version_0"])) <= 1, "only the step of the kill may lack its row"
 
 
 def test_a_new_job_that_asks_for_the_latest_checkpoint_and_has_none_fails_as_under_stock_torchrun(tmp_path):

@@ -72,7 +72,7 @@ class Exchanges:
 
     def _gathered(self, label: str, own: Any, source: int | None) -> list[bytes]:
         data = b""
-        if source in (None, dist.get_rank(dist.group.WORLD)):
+        if source in (None, dist.get_rank()):
             data = pickle.dumps(own.detach().to("cpu", copy=True) if isinstance(own, torch.Tensor) else own)
         so_far = sum(len(row) for _, rows in self._made for row in rows)
         if so_far + sum(messages.gather(len(data))) > MAX_EXCHANGES_BYTES:

@@ -8,6 +8,7 @@ and `exchanges` does the other collectives.
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -273,7 +274,7 @@ def _recording(function: Callable[..., Any], made: exchanges.Exchanges) -> Calla
     def exchange_while_loading(*arguments: Any, **keywords: Any) -> Any:
         call = callers.script_call() if _records_all or _records_the_scripts else None
         if _records_all or (call and call.entry not in _OF_THE_FRAMEWORK):
-            with exiting_at_verdict():
+            with exiting_at_verdict(), replaced(sys.modules[__name__], _shows_full_size=False):
                 return made.run(function, call.place if call else "", *arguments, **keywords)
         return function(*arguments, **keywords)
 

@@ -21,6 +21,7 @@ from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests
 
 _OUTPUT = "output-folder"  # in the agent's folder
+_SET_UP = "set-up"  # among the runs: a digest of what the script has set up as rank 0
 
 
 def earlier_output() -> str | None:
@@ -37,23 +38,24 @@ class RankZero:
         self._is_first = os.environ["RANK"] == "0"  # its loggers have started
         self._opened_by_the_script = sorted(trackers.active())
         self._runs = trackers.recorded()
-        self._own = self._of_rank_zero = ""  # digests of what the script has set up
 
     def note_set_up(self, owners: Iterable[Any]) -> None:
         """Takes note of the callbacks and loggers, once they have seen the training begin."""
-        self._own = digests.of([self._opened_by_the_script, sorted(map(outline, owners))])
-        self._of_rank_zero = self._own if self._is_first else ""
+        self._set_up = digests.of([self._opened_by_the_script, sorted(map(outline, owners))])
+        self._runs |= {_SET_UP: self._set_up} if self._is_first else {}
 
     def begin_round(self, checkpoints: FrameworkCheckpoints) -> None:
         """Lets this round's rank 0 go on with the logs. It is a collective."""
-        runs = self._runs | trackers.active() | self._runs_of_loggers() if self._is_first else self._runs
-        rows = messages.gather([not self._is_first, runs, self._of_rank_zero, self._own])
-        self._runs = min(rows, key=lambda row: (row[0], not row[1]))[1]
-        self._of_rank_zero = next((row[2] for row in rows if row[2]), "")
+        runs = self._runs or trackers.recorded(checkpoints.home)
+        if self._is_first:
+            runs = runs | trackers.active() | self._runs_of_loggers()
+        rows = messages.gather([self._is_first, runs, self._set_up])
+        self._runs = max(rows, key=lambda row: (row[0], bool(row[1])))[1]
         if ranks.is_first_on_its_node():
             trackers.record(self._runs, checkpoints.home if dist.get_rank() == 0 else None)
             (loading.private_folder() / _OUTPUT).write_bytes(os.fsencode(checkpoints.output))
-        if os.environ["GROUP_RANK"] == "0" and not loading.loaded_as_first_node and rows[0][3] != self._of_rank_zero:
+        is_alike = rows[0][2] == self._runs.get(_SET_UP)
+        if os.environ["GROUP_RANK"] == "0" and not (loading.loaded_as_first_node or is_alike):
             raise RankZeroMoved("Rank 0 has moved. The script starts again there, since it sets rank 0 up differently.")
         if dist.get_rank() == 0 and not self._is_first:
             self._is_first = True

@@ -47,9 +47,9 @@ def mlflow_has(uri: str, run: str) -> bool:
     return False
 
 
-def recorded() -> Runs:
+def recorded(home: str | None = None) -> Runs:
     """Returns what an earlier process on this node has kept, or else one before a suspension."""
-    for folder in _folders(os.environ.get(CHECKPOINT_FOLDER_VARIABLE)):
+    for folder in _folders(home or os.environ.get(CHECKPOINT_FOLDER_VARIABLE)):
         with suppress(OSError, ValueError), folder.reading(_FILE) as file:
             return dict(json.load(file))
     return {}

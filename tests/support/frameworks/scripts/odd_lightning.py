@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
+if "tracks" in features:
+    import offline  # noqa: F401
 lightning.seed_everything(0)
 inputs = torch.randn(60, 3)
 rows = TensorDataset(inputs, inputs.prod(1, keepdim=True))
@@ -140,6 +142,12 @@ class Average(lightning.Callback):
         module.load_state_dict(self.weights)
 
 
+def trackers():
+    kinds = lightning.pytorch.loggers
+    mlflow = kinds.MLFlowLogger(tracking_uri=os.environ["MLFLOW_TRACKING_URI"])
+    return [kinds.TensorBoardLogger(FOLDER / "out"), mlflow, kinds.WandbLogger(save_dir=FOLDER)]
+
+
 sampler = WeightedRandomSampler([1, 5] * 30, 60) if "weighted" in features else None
 saving = lightning.pytorch.callbacks.ModelCheckpoint(FOLDER / "out", every_n_train_steps=4)
 config = SaveConfigCallback(SimpleNamespace(save=lambda _, path, **__: Path(path).touch()), {})  # as LightningCLI adds
@@ -152,6 +160,7 @@ trainer = lightning.Trainer(
     max_epochs=4,
     num_sanity_val_steps=0,
     log_every_n_steps=1,
+    logger=trackers() if "tracks" in features else None,
     default_root_dir=FOLDER / "out",
     callbacks=[config] if "by_epoch" in features else [config, saving, *own],
 )

@@ -12,6 +12,8 @@ from torch import nn
 from torch.distributed import all_reduce
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
+if "tracks" in features:
+    import offline  # noqa: F401
 transformers.set_seed(0)
 rows = [{"x": x, "labels": x.prod(0, keepdim=True)} for x in torch.randn(60, 3)]
 
@@ -138,7 +140,7 @@ args = transformers.TrainingArguments(
     save_total_limit=1,
     save_only_model="weights_only" in features,
     auto_find_batch_size="finds_batch_size" in features,
-    report_to=[],
+    report_to=["tensorboard", "mlflow", "wandb"] if "tracks" in features else [],
 )
 if "broadcasts" in features and dist.is_initialized():
     dist.broadcast_object_list(chosen := [f"run-{os.getpid()}", 0.03 + RANK])
@@ -161,11 +163,11 @@ for stage in range(2 if "twice" in features else 1):
     if (result := FOLDER / f"stage-{stage}.pt").exists():
         model.load_state_dict(torch.load(result))
         continue
-    has_saved = any(FOLDER.glob("out/checkpoint-*"))
+    _has_saved = any(FOLDER.glob("out/checkpoint-*"))
     trainer = Trainer(model, args, Collator(), Stream() if "stream" in features else rows, callbacks=[Callback()])
     if "logs" in features and RANK == 0:
         trainer.add_callback(Writer())
-    trainer.train(resume_from_checkpoint="resumes" in features or ("weights_only" in features and has_saved))
+    trainer.train(resume_from_checkpoint="resumes" in features or ("weights_only" in features and _has_saved))
     if "evaluates" in features:
         trainer.evaluate()
     if "skips" in features and RANK == 0:

@@ -176,12 +176,6 @@ class _Training:
                 go_back()
                 raise
 
-        def train() -> None:
-            try:
-                epochs.train()
-            finally:
-                loggers.flush(trainer)
-
         try:
             with (
                 replaced(self._epochs.val_loop, run=validate_or_leave_nothing),
@@ -192,7 +186,7 @@ class _Training:
                 replaced(self._epochs.automatic_optimization, **calls.expect(_make_closure=steps.make_closure)),
                 replaced(trainer.strategy, save_checkpoint=self._checkpoints.save_together),
             ):
-                self._rounds.run(self._adopt_world, train)
+                self._rounds.run(self._adopt_world, epochs.train)
         except BaseException:
             trainer.strategy.model = trainer.lightning_module  # the teardown would ask a DDP that has no group
             raise

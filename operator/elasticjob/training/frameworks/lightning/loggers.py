@@ -33,14 +33,6 @@ def resume(trainer: Any, runs: Runs) -> None:
             _append_to_file(logger)
 
 
-def flush(trainer: Any) -> None:
-    """Writes out what the loggers have buffered, before another rank 0 appends to it."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        if is_a(logger, "CSVLogger"):
-            with suppress(OSError):
-                logger.save()
-
-
 def _append_to_file(logger: Any) -> None:
     """Opens a CSVLogger's file, which it would delete."""
     kind = sys.modules[next(k for k in type(logger).__mro__ if k.__name__ == "CSVLogger").__module__].ExperimentWriter
