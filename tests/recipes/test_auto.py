@@ -50,10 +50,14 @@ def verdicts(job):
     return [entry.get("verdict") for entry in job.status["history"]]
 
 
-@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])
-def test_a_job_that_starts_small_grows_and_loses_rank_0_is_the_run_of_the_full_size(tmp_path, script):
-    """Each script keeps its rank in a constant. Trainer's has its own optimizer, and logs at every step."""
-    with job_beside_stock(tmp_path, [script], pace=1, replicas=1) as job:
+@pytest.mark.parametrize("command", [[TRAINER, "counts"], [LIGHTNING]], ids=["trainer", "lightning"])
+def test_a_job_that_starts_small_grows_and_loses_rank_0_is_the_run_of_the_full_size(tmp_path, command):
+    """Each script keeps its rank in a constant.
+
+    Trainer's has its own optimizer and scheduler, a submodule that counts its calls, and a schedule that counts by the
+    world size. It logs at every step.
+    """
+    with job_beside_stock(tmp_path, [*command, "dropout"], pace=1, replicas=1) as job:
         until_step(job, 2, nodes=1, mode="SameRun")
         job.edit(replicas=2)
         first, _ = until_step(job, 3, nodes=2, mode="SameRun")
@@ -71,6 +75,15 @@ def test_evaluations_of_the_scripts_own_making_are_those_of_the_full_size(tmp_pa
     with job_beside_stock(tmp_path, [*command, "dropout"], pace=0, replicas=1) as job:
         job.until_condition("Succeeded", timeout=PATIENCE)
         assert (job.status["resizeMode"], {entry["nodes"] for entry in job.status["history"]}) == ("SameRun", {1})
+
+
+def test_a_validation_that_a_loss_breaks_off_leaves_nothing_in_the_scripts_lists(tmp_path):
+    with job_beside_stock(tmp_path, [LIGHTNING, "stalls", "dropout"]) as job:
+        first, _ = until_step(job, 1, nodes=2, mode="SameRun")
+        job.until((tmp_path / "ours/stalled").exists, "the second validation", PATIENCE)
+        job.make_room_for(1)
+        job.kill_pod(first)
+    assert job.status["resizeMode"] == "SameRun"
 
 
 WITH_TENSORS = {

@@ -146,6 +146,26 @@ def test_a_script_can_ask_to_resume_from_a_checkpoint_that_stock_torchrun_wrote(
         assert_same_weights(trial.folder, resumed)
 
 
+def test_callbacks_get_their_state_from_a_stock_checkpoint_if_the_script_asks_for_that(stage):
+    command = [TRAINER, "dropout", "stops_early", "stock", 'metric_for_best_model="loss"', "save_total_limit=9"]
+    command += ["restore_callback_states_from_checkpoint=true", "eval_steps=2"]
+    run_stock(stock := stage.folder / "stock", command, 2)
+    trial = Trial(stage, command, 2, RESUME_FROM=str(stock / "out/checkpoint-6"))
+    trial.train("a")
+    trial.finish()
+    assert max(Notes(trial.folder).samples()) == max(Notes(stock).samples()) == 14
+
+
+def test_an_error_at_the_end_of_a_resumed_epoch_fails_the_script(stage):
+    trial = Trial(stage, [SCRIPTS / "odd_lightning.py", "dropout"], 2)
+    trial.train("a")
+    trial.suspend()
+    (trial.folder / "raise").touch()
+    trial.begin("x")
+    outcome = stage.outcome("x")
+    assert (outcome.result, "the epoch's end has failed" in outcome.traceback) == ("failed", True)
+
+
 @both
 def test_a_new_job_can_train_on_from_an_old_jobs_checkpoint_and_leaves_that_jobs_folder_alone(stage, script):
     old = Trial(stage, [script, "max_steps=12"], 2, name="old")

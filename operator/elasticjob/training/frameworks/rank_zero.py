@@ -42,7 +42,7 @@ class RankZero:
     def note_set_up(self, owners: Iterable[Any]) -> None:
         """Takes note of the callbacks and loggers, once they have seen the training begin."""
         self._set_up = digests.of([self._opened_by_the_script, sorted(map(outline, owners))])
-        self._runs |= {_SET_UP: self._set_up} if self._is_first else {}
+        self._runs |= trackers.active() | {_SET_UP: self._set_up} if self._is_first else {}
 
     def begin_round(self, checkpoints: FrameworkCheckpoints) -> None:
         """Lets this round's rank 0 go on with the logs. It is a collective."""
@@ -57,10 +57,11 @@ class RankZero:
         is_alike = rows[0][2] == self._runs.get(_SET_UP)
         if os.environ["GROUP_RANK"] == "0" and not (loading.loaded_as_first_node or is_alike):
             raise RankZeroMoved("Rank 0 has moved. The script starts again there, since it sets rank 0 up differently.")
-        if dist.get_rank() == 0 and not self._is_first:
-            self._is_first = True
-            trackers.resume(self._runs)
-            self._start_loggers(self._runs)
+        if dist.get_rank() == 0:
+            trackers.resume(self._runs)  # in every round, since MLflow's run is open only in the thread that opened it
+            if not self._is_first:
+                self._is_first = True
+                self._start_loggers(self._runs)
 
     def end_training(self) -> None:
         """Restarts a node that may have kept another rank in a variable, and would not save the model."""
@@ -69,12 +70,12 @@ class RankZero:
 
 
 def outline(owner: Any) -> list[str]:
-    """Returns an object's class and, if that is the script's, the kinds of its attributes and of what its methods use.
+    """Returns an object's class and, unless that is a framework's, the types of its attributes and its variables.
 
     They differ on rank 0 if only that has opened a file, or if a method tests a rank that the script has kept.
     """
     own_classes = [kind for kind in type(owner).__mro__ if callers.is_the_scripts(kind)]
-    values = {name: value for name, value in vars(owner).items() if name[0] != "_"} if own_classes else {}
+    values = {} if callers.is_framework(type(owner).__module__) else dict(vars(owner))
     for method in (found for kind in own_classes for found in vars(kind).values() if inspect.isfunction(found)):
         with suppress(TypeError, ValueError):  # it wraps no function, or uses a variable that is not yet set
             used = inspect.getclosurevars(inspect.unwrap(method))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -60,7 +61,15 @@ class Module(lightning.LightningModule):
             self.average["count"] += 1
             self.average["weight"].lerp_(self.layers[0].weight.detach(), 1 / self.average["count"])
 
+    def on_train_epoch_end(self):
+        if (FOLDER / "raise").exists():
+            raise RuntimeError("the epoch's end has failed")
+
     def validation_step(self, batch):
+        is_due = "stalls" in features and self.current_epoch == 1 and "IS_BASELINE" not in os.environ
+        if is_due and self.trainer.is_global_zero and not (FOLDER / "stalled").exists():
+            (FOLDER / "stalled").touch()
+            signal.pause()
         self.errors.append((self.layers(batch[0]) - batch[1]).abs())
 
     def on_validation_epoch_end(self):

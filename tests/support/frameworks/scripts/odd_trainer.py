@@ -18,10 +18,20 @@ transformers.set_seed(0)
 rows = [{"x": x, "labels": x.prod(0, keepdim=True)} for x in torch.randn(60, 3)]
 
 
+class WarmUp(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * min(1, self.calls / 30)
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2 * ("dropout" in features)), nn.Linear(8, 1))
+        if "counts" in features:
+            self.layers.append(WarmUp())
         if "evaluates" in features:
             self.layers.append(nn.BatchNorm1d(1))
 
@@ -46,7 +56,7 @@ class WeighedByRank(Model):
 
 model = WeighedByRank() if "by_rank" in features else Model()
 reference = copy.deepcopy(model.layers).requires_grad_(False).eval()
-evaluations = []
+evaluations, set_ups = [], []
 
 
 class Trainer(transformers.Trainer):
@@ -58,6 +68,10 @@ class Trainer(transformers.Trainer):
     def create_optimizer(self, *_):
         self.optimizer = torch.optim.Adam(self.model.parameters(), self.args.learning_rate, eps=1e-3)
         return self.optimizer
+
+    def create_scheduler(self, *arguments, **keywords):
+        set_ups.append("a scheduler")
+        return super().create_scheduler(*arguments, **keywords)
 
     def evaluate(self, *_, **__):
         """Goes straight to the loop, as transformers' example for question answering does."""
@@ -168,6 +182,7 @@ for stage in range(2 if "twice" in features else 1):
     if "logs" in features and RANK == 0:
         trainer.add_callback(Writer())
     trainer.train(resume_from_checkpoint="resumes" in features or ("weights_only" in features and _has_saved))
+    assert "counts" not in features or len(set_ups) == 1
     if "evaluates" in features:
         trainer.evaluate()
     if "skips" in features and RANK == 0:

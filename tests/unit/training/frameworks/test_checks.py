@@ -408,5 +408,16 @@ def refuse_a_hook(group):
     return str(refusal.value)
 
 
+def refuse_an_ignored_parameter(group):
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model := nn.Linear(1, 1), ["bias"])
+    with pytest.raises(UnsupportedScript) as refusal:
+        refuse_own_reduction(DistributedDataParallel(model))
+    return str(refusal.value)
+
+
+def test_a_parameter_that_ddp_ignores_is_refused():
+    assert "leaves some parameters to each rank" in on_ranks(1, refuse_an_ignored_parameter)[0]
+
+
 def test_a_communication_hook_is_refused_because_fewer_ranks_would_bypass_it():
     assert "communication hook" in on_ranks(1, refuse_a_hook)[0]

@@ -238,6 +238,19 @@ def test_a_hook_may_draw_only_from_a_generator_that_training_leaves_alone():
     assert "A hook draws from the torch random generator" in on_ranks(1, draw_in_a_hook, "torch")[0]
 
 
+class DataLoaderShard(DataLoader):
+    pass
+
+
+def read_a_namesake(_):
+    loader = DataLoaderShard(ROWS, 3, sampler=DistributedSampler(ROWS, FULL, 0))
+    return len(list(IndexedLoader(loader, virtual_ranks([seeded(0)] * FULL), lambda: (0, 0))._start()))
+
+
+def test_a_loader_is_not_taken_for_accelerates_by_its_name():
+    assert on_ranks(1, read_a_namesake) == [4]
+
+
 class ByRank(DistributedSampler):
     def __init__(self):
         super().__init__(ROWS, FULL, 0)
