@@ -174,6 +174,23 @@ def test_a_held_rank_gets_all_its_own_state_back(tmp_path):
     torch.testing.assert_close(*values, rtol=0, atol=0)
 
 
+def test_a_held_rank_gets_back_what_refers_to_a_lambda_that_it_began_with():
+    def start():
+        losses = [lambda: "early", lambda: "late"]
+        return followed(meters={"train": defaultdict(lambda: Callback(total=0))}, losses=losses, loss=losses[0])
+
+    before, state = start()
+    before.meters["train"]["accuracy"].total, before.loss = 3, before.losses[1]
+    for _ in range(2):  # a second restart must not lose it
+        saved, (after, state) = state.export(), start()
+        state.restore(saved)
+    assert (after.meters["train"]["accuracy"].total, after.meters["train"]["other"].total) == (3, 0)
+    assert after.loss is after.losses[1]
+    after.loss = lambda: "made in training"
+    with pytest.raises(pickle.PicklingError):
+        state.export()
+
+
 def test_an_iterator_that_the_scripts_methods_use_is_named_and_a_held_rank_goes_on_with_it():
     class Mixing(Callback):
         def extra(self):

@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -57,6 +58,16 @@ def leaves(value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
     elif depth and not isinstance(value, set) and (len(value) <= _MOST_NESTED or _has_parameters(value)):
         for key, item in _items(value):
             yield from ((f"[{key!r}]{path}", leaf) for path, leaf in leaves(item, depth - 1))
+
+
+def local_functions(value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, FunctionType]]:
+    """Yields the lambdas and inner functions in short containers, also a `defaultdict`'s own, each with its path."""
+    function = value.default_factory if isinstance(value, defaultdict) else value
+    if isinstance(function, FunctionType) and "<" in function.__qualname__:
+        yield "", function
+    if isinstance(value, KINDS) and depth and not isinstance(value, set) and len(value) <= _MOST_NESTED:
+        for key, item in _items(value):
+            yield from ((f"[{key!r}]{path}", found) for path, found in local_functions(item, depth - 1))
 
 
 class Copy:

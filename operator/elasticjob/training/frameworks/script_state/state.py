@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from elasticjob.training.frameworks.script_state import attributes, objects, owners
+from elasticjob.training.frameworks.script_state import attributes, containers, objects, owners
 from elasticjob.training.frameworks.script_state.attributes import Attributes, Changes
 from elasticjob.training.frameworks.script_state.buffers import UnsavedBuffers
 from elasticjob.training.frameworks.script_state.carried import Carried
@@ -48,6 +48,7 @@ class ScriptState:
         self.kept_ranks = _kept_ranks(found)
         self.fingerprints: dict[str, Any] = self.tensors.fingerprints()
         self._known = found.objects | {id(p): (f"parameter {n}", p) for n, p in self._model.named_parameters()}
+        self._known |= _local_functions(found)
 
     def find_unportable(self, is_thorough: bool, carries: bool = False) -> str | None:
         """Returns the label of something that training has changed and that a new rank would lack, or None.
@@ -136,6 +137,17 @@ class ScriptState:
                 return known[name]
 
         return Unpickler(io.BytesIO(data.numpy().tobytes())).load()  # both frameworks need NumPy
+
+
+def _local_functions(found: owners.Found) -> dict[int, tuple[str, Any]]:
+    """Names the functions that pickle can't import by the places where they are as training begins."""
+    return {
+        id(function): (f"function {function.__qualname__} in {key}.{name}{path}", function)
+        for key, owner in found.owners.items()
+        for name, value in owner.space.items()
+        if owner.is_the_scripts(name)
+        for path, function in containers.local_functions(value)
+    }
 
 
 def _kept_ranks(found: owners.Found) -> set[tuple[str, str]]:
