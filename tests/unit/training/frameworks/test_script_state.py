@@ -49,6 +49,15 @@ def test_only_what_training_has_changed_goes_to_another_rank(send):
     assert (newcomer.log["train"]["other"], given.find_unportable(is_thorough=True)) == ([], None)
 
 
+@pytest.mark.parametrize("send", [lambda changes: pickle.loads(pickle.dumps(changes)), through_a_checkpoint])
+def test_the_inner_tables_of_a_defaultdict_keep_their_defaults_on_another_rank(send):
+    (donor, given), (newcomer, taken) = (followed(best=defaultdict(lambda: defaultdict(lambda: 9))) for _ in range(2))
+    donor.best["eval"]["loss"], donor.best["steps"] = 2, 5
+    taken.attributes.restore(send(given.attributes.changes()))
+    assert newcomer.best == {"eval": {"loss": 2}, "steps": 5}
+    assert newcomer.best["eval"]["error"] == 9
+
+
 def test_what_a_broken_step_or_evaluation_has_left_is_taken_back():
     callback, state = followed(steps=0, best=None, outputs=[], history=[])
     callback.steps = 1

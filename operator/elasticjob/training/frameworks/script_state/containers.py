@@ -136,7 +136,7 @@ def restored(live: Any, saved: Any) -> Any:
         torch.as_tensor(live).detach().copy_(torch.as_tensor(saved))
         return live
     if isinstance(saved, dict) and isinstance(live, dict):
-        refill(live, {key: restored(live.get(key), item) for key, item in saved.items()})
+        refill(live, {key: restored(_place_for(item, live, key), item) for key, item in saved.items()})
     elif (
         isinstance(saved, tuple) and _is_nesting_tuple(saved) and type(live) is type(saved) and len(live) == len(saved)
     ):
@@ -174,8 +174,9 @@ def decode(data: Any) -> Any:
         return torch.as_tensor(fields[0], dtype=getattr(torch, fields[1]), device=fields[2])
     if kind in ("dict", "counter"):
         items = {decode(key): decode(item) for key, item in fields[0]}
-        if fields[1] in ("list", "dict", "set", "int", "float"):
-            return defaultdict(getattr(builtins, fields[1]), items)
+        if fields[1]:
+            is_builtin = fields[1] in ("list", "dict", "set", "int", "float")
+            return defaultdict(getattr(builtins, fields[1]) if is_builtin else None, items)
         return Counter(items) if kind == "counter" else items
     values = map(decode, fields[0])
     return deque(values, fields[1]) if kind == "deque" else {"list": list, "tuple": tuple, "set": set}[kind](values)
@@ -183,6 +184,12 @@ def decode(data: Any) -> Any:
 
 def _decoded_copy(data: Any) -> Copy:
     return Copy(decode(data))
+
+
+def _place_for(item: Any, live: dict[Any, Any], key: Any) -> Any:
+    """Returns the live value to update. A `defaultdict` makes a missing inner one, as `encode` can't keep a lambda."""
+    lacks_factory = isinstance(item, defaultdict) and not item.default_factory
+    return live[key] if lacks_factory and isinstance(live, defaultdict) and live.default_factory else live.get(key)
 
 
 def _items(container: Any) -> Iterable[tuple[Any, Any]]:
