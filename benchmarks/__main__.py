@@ -8,6 +8,7 @@ from benchmarks import laptop, plugin
 from benchmarks.controller import idle_jobs, reclaim, rounds, scale, thousands
 from benchmarks.figures import failures, name_of
 from benchmarks.sharded import resharding, streams
+from benchmarks.spot import benchmark as spot
 from benchmarks.training import (
     against_torchft,
     checkpoints,
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "frameworks-shrunk": frameworks.measure_shrunk,
     "checkpoints": checkpoints.measure,
     "goodput": goodput.measure,
+    "spot": lambda _: spot.measure(options),
     "suspects": truth.measure_suspects,
     "true-goodput": truth.measure_goodput,
     "exchange": exchange.measure,
@@ -88,6 +90,7 @@ parser = argparse.ArgumentParser(
 parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
 parser.add_argument("--repeats", type=int, default=5)
 parser.add_argument("--accept", action="store_true", help="run nothing, and accept the ratios of the latest run")
+spot.add_options(parser)
 options = parser.parse_args()
 
 accepted = json.loads(ACCEPTED.read_text())

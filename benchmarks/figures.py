@@ -14,7 +14,7 @@ class Figure(NamedTuple):
     margin: float | None  # None for a count of things that went wrong
 
 
-def failures(figures, accepted):
+def failures(figures: dict[str, Figure], accepted: dict[str, float]) -> list[str]:
     """Returns a sentence for each count that is not zero, and each ratio that is worse than accepted beyond noise."""
     found = []
     for name, (value, margin) in figures.items():
@@ -25,6 +25,6 @@ def failures(figures, accepted):
     return found
 
 
-def name_of(*parts):
+def name_of(*parts: object) -> str:
     """Returns a figure's name, such as `resizes/scale-down/library`."""
     return "/".join("-".join(re.findall(r"\w+", str(part).lower())) for part in parts)
