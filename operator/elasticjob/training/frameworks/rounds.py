@@ -126,8 +126,9 @@ class Rounds:
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""
         self.virtual.before_commit()
-        self.checks.before_commit()
-        self._session.commit(may_stop)
+        with self._script.attributes.standing_still():
+            self.checks.before_commit()
+            self._session.commit(may_stop)
         self.checks.after_step()
 
     def commit_stage(self) -> None:

@@ -29,9 +29,16 @@ def replace(tree: Any, kind: type[Leaf], change: Callable[[Path, Leaf], Any], pa
 
 def leaves(tree: Any, kind: type[Leaf]) -> dict[Path, Leaf]:
     """Returns the leaves of that type, by path."""
-    found: dict[Path, Leaf] = {}
-    replace(tree, kind, found.__setitem__)
-    return found
+    return dict(_leaves(tree, kind, ()))
+
+
+def _leaves(tree: Any, kind: type[Leaf], path: Path) -> Iterator[tuple[Path, Leaf]]:
+    if isinstance(tree, kind):
+        yield path, tree
+    elif isinstance(tree, dict) or type(tree) in (list, tuple):
+        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if isinstance(item, (kind, dict, list, tuple)):
+                yield from _leaves(item, kind, (*path, key))
 
 
 def tensors(tree: Any) -> dict[Path, Tensor]:

@@ -4,6 +4,7 @@ import functools
 import operator
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from elasticjob.training import callers
-from elasticjob.training.frameworks.patches import package_of
+from elasticjob.training.frameworks.patches import package_of, replaced
 from elasticjob.training.frameworks.script_state import containers, objects
 from elasticjob.training.frameworks.script_state.caches import Caches
 from elasticjob.training.frameworks.script_state.containers import Copy, is_number
@@ -83,7 +84,7 @@ class Attributes:
         changes = self.changes(with_tensors=True)
 
         def go_back() -> None:
-            for key, name, _ in list(self._changed()):
+            for key, name, _ in self._changed():
                 if name not in changes.get(key, ()) and name not in self._followed[key].first:
                     del self.owners[key].space[name]
             self.restore(changes)
@@ -104,10 +105,14 @@ class Attributes:
         """Returns the attribute's name for messages, such as `MyCallback.count`."""
         return self.owners[key].label_of(name)
 
-    def _changed(self) -> Iterator[tuple[str, str, Any]]:
-        for key, followed in self._followed.items():
-            for name in followed.changed():
-                yield key, name, followed.owner.space[name]
+    @contextmanager
+    def standing_still(self) -> Iterator[None]:
+        """Looks for changes only once inside the block, in which the script must not run. A commit asks many times."""
+        with replaced(self, _changed=self._changed().copy):
+            yield
+
+    def _changed(self) -> list[tuple[str, str, Any]]:
+        return [(key, name, own.owner.space[name]) for key, own in self._followed.items() for name in own.changed()]
 
 
 def encode(changes: Changes) -> Changes:
