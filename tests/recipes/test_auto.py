@@ -131,6 +131,25 @@ def test_data_that_is_cut_by_rank_and_then_shared_out_is_held_before_a_single_pr
     assert [entry["nodes"] for entry in job.status["history"] if entry.get("firstStepTime")] == [2]
 
 
+def test_streams_that_keep_their_place_in_an_attribute_or_are_split_once_give_each_rank_its_share(tmp_path):
+    with job_beside_stock(tmp_path, [LIGHTNING, "cursor", "streams_validation", "dropout"], pace=1) as job:
+        until_step(job, 1, nodes=2, mode="SameRun")
+        job.edit(replicas=1)
+        until_step(job, 5, nodes=1, mode="SameRun")
+    assert job.status["resizeMode"] == "SameRun"
+
+
+def test_a_job_does_not_resume_with_another_split_of_its_data(tmp_path):
+    variables, words = observed(tmp_path), [sys.executable, "-m", "torch.distributed.run", TRAINER, "splits_by_chance"]
+    (tmp_path / "pace").write_text("0.3")
+    with local_job(tmp_path, variables, words, minNodes=1, maxNodes=2, replicas=1) as job:
+        until_step(job, 3, nodes=1, mode="SameRun")
+        job.edit(suspend=True)
+        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
+        job.edit(suspend=False)
+        assert "training data has other samples" in job.until_condition("SettingsChanged", timeout=PATIENCE)["message"]
+
+
 def test_steps_on_one_ranks_data_are_taken_again_once_a_second_rank_shows_other_data(tmp_path):
     with job_beside_stock(tmp_path, [TRAINER, "keeps_a_half", "dropout"], pace=1, replicas=1) as job:
         until_step(job, 5, nodes=1, mode="SameRun")
@@ -255,6 +274,7 @@ UNDISTURBED = {
         [TRAINER, "stream", "masks", "dropout"],
         "draws from the torch",
     ),
+    "a stream with uneven shares": ([LIGHTNING, "cursor", "uneven", "dropout"], "have different lengths"),
     "a stream that keeps its rank": ([LIGHTNING, "stream"], "does not ask for its rank"),
     "a strategy that starts its own processes": ([LIGHTNING, "forks"], "one process to a rank"),
     "a second training": ([TRAINER, "twice"], "trains a second time"),

@@ -10,7 +10,7 @@ import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,13 +26,22 @@ _GATHERS = dict.fromkeys(("all_gather", "all_gather_object", "all_gather_into_te
 _KNOWN = _BROADCASTS | _GATHERS | {"all_reduce": (0, 0)}
 
 
+class _Call(NamedTuple):
+    name: str
+    source: int | None  # of a broadcast
+    place: str
+
+
+_Record = list[tuple[_Call, list[bytes]]]  # each with the inputs that count
+
+
 class Exchanges:
     """The collectives of one process's loading."""
 
-    def __init__(self, file: Path, full_size: int, true_size: int) -> None:
+    def __init__(self, file: Path, full_size: int, true_size: int, has_trained: bool) -> None:
         """`true_size` is the round's world size, or 0 ahead of a round."""
         self._file, self._full_size, self._true_size = file, full_size, true_size
-        self._made: list[tuple[str, list[bytes]]] = []  # what each was, and the inputs that count
+        self._has_trained, self._made = has_trained, _Record()
 
     def run(self, function: Callable[..., Any], place: str, *arguments: Any, **keywords: Any) -> Any:
         """Does that function's collective as at the full size. `place` is where the script calls it."""
@@ -46,7 +55,8 @@ class Exchanges:
             raise _cannot_repeat(label)
         source = (given["src"] or given.get("group_src") or 0) if name in _BROADCASTS else None
         own, output = (values[at] for at in _KNOWN[name])
-        self._made.append((label, rows := self._inputs(label, own, source)))
+        made = _Call(name, source, place)
+        self._made.append((made, rows := self._inputs(made, label, own)))
         _fill(name, output, list(map(pickle.loads, rows)), operation)
         return collectives.Done() if given.get("async_op") else None
 
@@ -59,16 +69,30 @@ class Exchanges:
     def _load_together(self) -> bool:
         return dist.get_world_size(dist.group.WORLD) == self._true_size
 
-    def _inputs(self, label: str, own: Any, source: int | None) -> list[bytes]:
-        if self._load_together() and (self._full_size - 1 if source is None else source) < self._true_size:
-            return self._gathered(label, own, source)
-        recorded = pickle.loads(self._file.read_bytes()) if self._file.exists() else []
-        alike = [rows for made, rows in recorded if made == label]
-        if (earlier := sum(made == label for made, _ in self._made)) < len(alike):
-            return list(alike[earlier])
-        if self._load_together():
+    def _inputs(self, call: _Call, label: str, own: Any) -> list[bytes]:
+        """Returns the recorded inputs if the job has trained with them, since a new seed would give other data."""
+        recorded = self._find(call)
+        if not self._load_together():
+            if recorded is None:
+                raise _cannot_repeat(label)
+            return recorded
+        if self._has_trained and (
+            rows := [row for row in messages.gather_bytes(pickle.dumps(recorded) if recorded else b"") if row]
+        ):
+            return list(pickle.loads(rows[0]))
+        if (self._full_size - 1 if call.source is None else call.source) >= self._true_size:
             raise NeedsFullSize(f"The script's ranks exchange values while they load, by {label}.")
-        raise _cannot_repeat(label)
+        return self._gathered(label, own, call.source)
+
+    def _find(self, call: _Call) -> list[bytes] | None:
+        """Looks a call up by its place. Rank 0 may make it in another line, so else by its number."""
+        recorded: _Record = pickle.loads(self._file.read_bytes()) if self._file.exists() else []
+        made = [earlier for earlier, _ in self._made]
+        if made.count(call) < len(alike := [rows for found, rows in recorded if found == call]):
+            return alike[made.count(call)]
+        ours, theirs = [*made, call], [found for found, _ in recorded[: len(made) + 1]]
+        is_in_step = [found[:2] for found in ours] == [found[:2] for found in theirs]
+        return recorded[len(made)][1] if is_in_step else None
 
     def _gathered(self, label: str, own: Any, source: int | None) -> list[bytes]:
         data = b""

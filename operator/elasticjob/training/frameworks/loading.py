@@ -97,7 +97,7 @@ def begin_training(is_sharded: bool, must_load_again: bool = False) -> int:
         )
     if not _is_loading:
         if is_sharded or must_load_again or _has_stepped or _true_size != full_size or _has_used_a_group():
-            trackers.record(trackers.active() if os.environ["RANK"] == "0" else {})
+            trackers.record(trackers.to_pass_on(trackers.active()) if os.environ["RANK"] == "0" else {})
             raise FrameworkFound("The script trains with a framework, so it starts again as the run of the full size.")
         _begin()
         if dist.is_initialized():
@@ -147,7 +147,7 @@ def _begin() -> None:
     global _is_loading, _shows_full_size, _records_all
     _is_loading = _shows_full_size = True
     _records_all = os.environ["GROUP_WORLD_SIZE"] != "1"
-    made = exchanges.Exchanges(private_folder() / EXCHANGES_FILE, full_size, _true_size)
+    made = exchanges.Exchanges(private_folder() / EXCHANGES_FILE, full_size, _true_size, steps_taken > 0)
     _patches.callback(made.keep)
     functions = {
         "init_process_group": functools.partial(_form_group, _true_size),

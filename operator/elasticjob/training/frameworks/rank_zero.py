@@ -36,19 +36,22 @@ class RankZero:
     def __init__(self, runs_of_loggers: Callable[[], Runs], start_loggers: Callable[[Runs], None]) -> None:
         self._runs_of_loggers, self._start_loggers = runs_of_loggers, start_loggers
         self._is_first = os.environ["RANK"] == "0"  # its loggers have started
-        self._opened_by_the_script = sorted(trackers.active())
+        self._opened_by_the_script = trackers.active()
         self._runs = trackers.recorded()
 
     def note_set_up(self, owners: Iterable[Any]) -> None:
         """Takes note of the callbacks and loggers, once they have seen the training begin."""
-        self._set_up = digests.of([self._opened_by_the_script, sorted(map(outline, owners))])
-        self._runs |= trackers.active() | {_SET_UP: self._set_up} if self._is_first else {}
+        self._set_up = digests.of([sorted(self._opened_by_the_script), sorted(map(outline, owners))])
+        self._open = trackers.active()
+        self._runs |= (
+            trackers.to_pass_on(self._opened_by_the_script) | {_SET_UP: self._set_up} if self._is_first else {}
+        )
 
     def begin_round(self, checkpoints: FrameworkCheckpoints) -> None:
         """Lets this round's rank 0 go on with the logs. It is a collective."""
         runs = self._runs or trackers.recorded(checkpoints.home)
         if self._is_first:
-            runs = runs | trackers.active() | self._runs_of_loggers()
+            runs = runs | trackers.to_pass_on(self._opened_by_the_script) | self._runs_of_loggers()
         rows = messages.gather([self._is_first, runs, self._set_up])
         self._runs = max(rows, key=lambda row: (row[0], bool(row[1])))[1]
         if ranks.is_first_on_its_node():
@@ -58,7 +61,7 @@ class RankZero:
         if os.environ["GROUP_RANK"] == "0" and not (loading.loaded_as_first_node or is_alike):
             raise RankZeroMoved("Rank 0 has moved. The script starts again there, since it sets rank 0 up differently.")
         if dist.get_rank() == 0:
-            trackers.resume(self._runs)  # in every round, since MLflow's run is open only in the thread that opened it
+            trackers.resume(self._runs | self._open)  # MLflow's run is open only in the thread that has opened it
             if not self._is_first:
                 self._is_first = True
                 self._start_loggers(self._runs)

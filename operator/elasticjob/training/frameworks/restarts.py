@@ -19,7 +19,7 @@ from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.rank_zero import RankZero
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.frameworks.virtual import passes
+from elasticjob.training.frameworks.virtual import passes, same_data
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.frameworks.virtual.table import Table
@@ -63,13 +63,14 @@ class Restarts:
     def run(self, adopt_world: Callable[[], None], train: Callable[[], None]) -> None:
         """Ends the loading, loads the job's last whole checkpoint if it has one, and calls `train`."""
         loading.end(keeps_group=True)
-        rounds.agree_on_data(self._loader, self._checkpoints, has_trained=False)
+        rounds.agree_on_output(self._checkpoints, has_trained=False)
         adopt_world()
         self._checkpoints.restore(self.replica, -1, has_stepped=loading.steps_taken > 0)
         self.replica.begin(0)
-        self._rank_zero.begin_round(self._checkpoints)
         self._randomness = Table(self.replica, self.virtual)
         self._randomness.begin()
+        same_data.require(self._loader, self.virtual, self.replica, self._checkpoints)
+        self._rank_zero.begin_round(self._checkpoints)
         if not self.virtual.is_full:
             self.passes = passes.ShardedPasses(self._model, self.virtual, self._script.attributes, self._optimizers)
         before = signal.signal(signal.SIGTERM, lambda *_: self._signalled.set())

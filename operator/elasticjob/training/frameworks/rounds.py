@@ -1,7 +1,6 @@
 """Runs a framework's loop through the rounds, for both adapters."""
 
 import atexit
-import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,14 +9,14 @@ import torch.distributed as dist
 from torch import nn
 
 from elasticjob.training.compat.ddp import release
-from elasticjob.training.errors import NeedsFullSize, UnsupportedScript
+from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading, ranks
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.rank_zero import RankZero, earlier_output
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.frameworks.virtual import cuts, passes
+from elasticjob.training.frameworks.virtual import passes, same_data
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.frameworks.virtual.table import Table
@@ -66,7 +65,6 @@ class Rounds:
         checkpoints.carried = script.carried
         checkpoints.positions = lambda: self.replica.positions
         self._ddp, self._checkpoints, self._loader = ddp, checkpoints, loader
-        self._has_had_a_peer = loading.steps_taken > 0  # to compare its data with
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
         self._session.rng_states = lambda replica: Table(replica, virtual)
         self._script, self.virtual, self._rank_zero = script, virtual, rank_zero
@@ -91,11 +89,12 @@ class Rounds:
             if self.replica.holds and self._script.tensors.find_changed(is_thorough=False):
                 self.replica.begin_change()  # its first change has come after the last commit, and has not been undone
             self.checks.compare_carried()
-            self._agree_on_data()
+            agree_on_output(self._checkpoints, self.replica.round is not None)
             require_same_beginning(self._script)
             adopt_world()
 
         def train_in_round() -> None:
+            same_data.require(self._loader, self.virtual, self.replica, self._checkpoints)
             self._rank_zero.begin_round(self._checkpoints)
             self.passes = passes.for_round(self._ddp, self.virtual, self._script.attributes, self.replica.optimizers())
             train()
@@ -112,16 +111,6 @@ class Rounds:
         self._checkpoints.origin.note_end()
         if self._ddp.wrapper:  # it would keep gloo's threads alive, and Python aborts if one of them runs as it ends
             atexit.register(release, self._ddp.wrapper)
-
-    def _agree_on_data(self) -> None:
-        try:
-            agree_on_data(self._loader, self._checkpoints, self.replica.round is not None)
-        except UnsupportedScript:
-            if self.replica.holds and not self._has_had_a_peer:  # so it has read all ranks' samples from its own data
-                self._checkpoints.forget_after(0)
-                self.replica.begin_change()
-            raise
-        self._has_had_a_peer |= dist.get_world_size() > 1
 
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""
@@ -157,25 +146,8 @@ def require_same_beginning(script: ScriptState) -> None:
             raise UnsupportedScript(f"The ranks begin with different values of {label}", "Seed them alike")
 
 
-def agree_on_data(loader: FullSizeLoader, checkpoints: FrameworkCheckpoints, has_trained: bool) -> None:
-    """Checks that all ranks have loaded the same data, and gives them the output folder of a rank that has trained.
-
-    If none has, they use rank 0's.
-    """
-    earlier = None if has_trained else earlier_output()
-    rows = messages.gather(
-        [loader.settings, loader.checksum, earlier or checkpoints.output, has_trained or bool(earlier)]
-    )
-    settings, checksums, outputs, have_trained = zip(*rows, strict=True)
-    way_out = "Give every rank the same data, and let the sampler share it out"
-    for rank, theirs in enumerate(settings):
-        if theirs != settings[0]:
-            raise UnsupportedScript(
-                f"Rank 0 has set up its data with {settings[0]}, and rank {rank} with {theirs}", way_out
-            )
-    if len(set(checksums) - {None}) > 1:
-        raise UnsupportedScript("The ranks have loaded different samples", way_out)
-    is_unproved = len(rows) == 1 < loading.full_size and loader.may_be_cut and not (has_trained or loading.steps_taken)
-    if is_unproved and (place := cuts.place_in_script()):
-        raise NeedsFullSize(f"The script may pick its data by its rank, at {place}.")
-    checkpoints.move_to(next(itertools.compress(outputs, have_trained), outputs[0]))
+def agree_on_output(checkpoints: FrameworkCheckpoints, has_trained: bool) -> None:
+    """Gives all ranks the output folder of one whose pod has trained. If none has, they use rank 0's."""
+    own = checkpoints.output if has_trained else earlier_output()
+    rows = messages.gather([own, checkpoints.output])
+    checkpoints.move_to(next((earlier for earlier, _ in rows if earlier), rows[0][1]))

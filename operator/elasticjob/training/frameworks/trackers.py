@@ -30,6 +30,14 @@ def active() -> Runs:
     return runs
 
 
+def to_pass_on(opened_by_the_script: Runs) -> Runs:
+    """Returns the open runs that another process may resume.
+
+    A script's own run of MLflow's is not among them. It would log its parameters again, and fail if one has changed.
+    """
+    return {name: run for name, run in active().items() if name != "mlflow" or name not in opened_by_the_script}
+
+
 def resume(runs: Runs) -> None:
     """Has the next run that this process opens be one of those, by the trackers' own variables."""
     closed = runs.keys() - active().keys()

@@ -82,7 +82,11 @@ class Module(lightning.LightningModule):
         optimizer = torch.optim.Adam(self.parameters(), 0.02, eps=1e-3)
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, factor=0.5, threshold=0.9)
         monitor = "loss" if "monitors_training" in features else "error"
-        return optimizer if "manual" in features else ([optimizer], [{"scheduler": plateau, "monitor": monitor}])
+        return (
+            optimizer
+            if features & {"manual", "uneven"}
+            else ([optimizer], [{"scheduler": plateau, "monitor": monitor}])
+        )
 
 
 class Keeper(Module):
@@ -127,6 +131,16 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(shares.cut(list(rows)))
 
 
+class Cursor(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        rank = torch.distributed.get_rank()
+        self.rest = iter(list(rows)[: 42 if "uneven" in features and rank else 60][rank::2])
+        return self
+
+    def __next__(self):
+        return next(self.rest)
+
+
 class Average(lightning.Callback):
     """Keeps its average as most such callbacks do, and ends the training with it."""
 
@@ -167,6 +181,7 @@ trainer = lightning.Trainer(
     num_nodes=2,
     strategy="ddp_fork" if "forks" in features else "auto",
     max_epochs=4,
+    **({"max_steps": 20, "limit_val_batches": 0} if "uneven" in features else {}),
     num_sanity_val_steps=0,
     log_every_n_steps=1,
     logger=trackers() if "tracks" in features else None,
@@ -175,9 +190,15 @@ trainer = lightning.Trainer(
 )
 module = Keeper() if "keeps" in features else Module()
 data = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
+data = {"dataset": Cursor()} if "cursor" in features else data
 held_out = {"sampler": OfValidation(rows, 2, RANK, shuffle=False)} if "totals" in features else {}
+validation = DataLoader(rows, 10, **held_out)
+if "streams_validation" in features:
+    import shares
+
+    validation = shares.streamed(rows, trainer, files=2)
 with contextlib.suppress(BaseException if "catches_all" in features else ()):
-    trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **data), DataLoader(rows, 10, **held_out))
+    trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **data), validation)
 if RANK == 0:
     results = [*module.state_dict().values(), module.average["weight"], torch.tensor(module.validated)]
     torch.save(results, FOLDER / "whole-weights.pt")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 import sys
 from pathlib import Path
 
@@ -157,7 +158,10 @@ args = transformers.TrainingArguments(
     report_to=["tensorboard", "mlflow", "wandb"] if "tracks" in features else [],
 )
 if "broadcasts" in features and dist.is_initialized():
-    dist.broadcast_object_list(chosen := [f"run-{os.getpid()}", 0.03 + RANK])
+    if RANK == 0:
+        dist.broadcast_object_list(chosen := [f"run-{os.getpid()}", 0.03])
+    else:
+        dist.broadcast_object_list(chosen := [None, None])
     args.run_name, args.learning_rate = chosen
 if "gathers" in features and dist.is_initialized():
     dist.all_gather(scales := [torch.zeros(1) for _ in range(args.world_size)], torch.tensor([0.5 + RANK]))
@@ -171,6 +175,8 @@ if features & {"parts", "cuts"}:
     import shares
 
     rows = shares.cut(rows) if "cuts" in features else shares.prepared_in_parts(rows, FOLDER)
+if "splits_by_chance" in features:
+    rows = random.Random().sample(rows, 54)
 if "keeps_a_half" in features and RANK > 0:  # in a way that its source does not show
     rows = rows[30:] * 2
 for stage in range(2 if "twice" in features else 1):

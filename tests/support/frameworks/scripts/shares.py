@@ -35,15 +35,15 @@ class Stream(torch.utils.data.IterableDataset):
         self.epoch = epoch
 
 
-def streamed(rows, trainer):
+def streamed(rows, trainer, files=3):
     import datasets.distributed
 
-    def from_files(files):
-        return ({"index": index} for file in files for index in range(file, len(rows), 3))
+    def from_files(own):
+        return ({"index": index} for file in own for index in range(file, len(rows), files))
 
     def collate(batch):
         return torch.utils.data.default_collate([rows[row["index"]] for row in batch])
 
-    dataset = datasets.IterableDataset.from_generator(from_files, gen_kwargs={"files": [0, 1, 2]})
+    dataset = datasets.IterableDataset.from_generator(from_files, gen_kwargs={"own": list(range(files))})
     dataset = datasets.distributed.split_dataset_by_node(dataset, trainer.global_rank, trainer.world_size)
     return DataLoader(dataset, 3, collate_fn=collate)

@@ -12,6 +12,10 @@ CUTTING = [
     "rows = [row for number, row in enumerate(rows) if number % size == trainer.global_rank]",
     "def setup(self, stage):\n    self.rows = Corpus_dataset(path, rank=self.trainer.global_rank)",
     "files = np.array_split(files, size)[dist.get_rank()]",
+    "rows = Corpus(path, rank=dist.get_rank())",
+    "rows = make_synthetic(seed=42 + dist.get_rank())",
+    "def part(rows, me, count):\n    return rows[me::count]\nrows = part(rows, dist.get_rank(), size)",
+    "with state.split_between_processes(rows) as own:\n    rows = own",
 ]
 OTHERS = [
     'rank = int(os.environ["RANK"])\nif rank == 0:\n    load_dataset("json")',
@@ -22,9 +26,21 @@ OTHERS = [
     'logger.info(f"Process {args.process_index}")\nset_seed(args.process_index)',
     "def training_step(self, batch):\n    return self.all_gather(batch)[self.global_rank]",
     'device = devices[int(os.environ["LOCAL_RANK"])]',
+    'rank = dist.get_rank()\ndist.init_process_group(rank=rank)\ntorch.load(path, map_location=f"cuda:{rank}")',
 ]
 
 
 @pytest.mark.parametrize("source", [*CUTTING, *OTHERS])
 def test_a_source(source):
     assert bool(cuts.line_in(source)) == (source in CUTTING)
+
+
+def test_the_processes_of_one_node_can_compare_all_but_what_goes_by_that_node():
+    by_rank, by_node = (f'rows = rows[int(os.environ["{name}"]) :: size]' for name in ("RANK", "NODE_RANK"))
+    assert [cuts.line_in(source, only_by_node=True) for source in (by_rank, by_node)] == [None, 1]
+
+
+def test_a_stream_may_take_its_share_but_not_be_shuffled_by_the_rank():
+    source = "rank = dist.get_rank()\nrows = split_dataset_by_node(rows, rank, size)"
+    assert cuts.line_in(source, of_a_stream=True) is None
+    assert cuts.line_in(f"{source}\nrows = rows.shuffle(seed=rank)", of_a_stream=True) == 3

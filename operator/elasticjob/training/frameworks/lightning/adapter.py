@@ -203,6 +203,8 @@ class _Training:
         settings = self._training.settings() | self._settings  # before the hooks, as in a held job
         loader = self._loader = found[0]
         self._virtual.local[0].entry[evaluation.VALIDATED] = self._epochs.val_loop._combined_loader is not None
+        if trainer.enable_validation and self._full_size > 1:
+            loader.checksums["validation"] = evaluation.checksum_of_data(trainer, self._virtual)
         fit.on_run_start()
         for inner in (fit, self._epochs, self._epochs.val_loop):
             inner.on_iteration_done()  # Lightning's own way of resuming is not used

@@ -56,7 +56,11 @@ class Epochs:
     def _run_batches(self) -> None:
         trainer, batches, fetcher = self._trainer, self._batches, iter(self._fit._data_fetcher)
         fetcher.fetched = batches.batch_progress.current.ready
+        checked_at = None
         while not batches.done:
+            if checked_at != trainer.global_step:
+                checked_at = trainer.global_step
+                trainer.train_dataloader.before_step(trainer.accumulate_grad_batches)
             arguments: list[Any] = [None, None, batches.batch_idx + 1]
             with ExitStack() as later:
                 # A checkpoint takes long and has collectives, so it comes after the commit.

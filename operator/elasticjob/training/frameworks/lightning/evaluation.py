@@ -19,10 +19,11 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.lightning import metrics, monitors
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
-from elasticjob.training.frameworks.virtual import samplers, turns
+from elasticjob.training.frameworks.virtual import samplers, samples, turns
 from elasticjob.training.frameworks.virtual.identity import swapping
-from elasticjob.training.frameworks.virtual.ranks import VirtualRank
-from elasticjob.training.model_state import generators
+from elasticjob.training.frameworks.virtual.loader import is_a_stream
+from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
+from elasticjob.training.model_state import generators, trees
 
 VALIDATED = "validated"  # in an entry: whether the validation's persistent workers have been started
 
@@ -34,6 +35,14 @@ def show_rank(trainer: Any, rank: int, nodes: int) -> Iterator[None]:
     name = "num_nodes" if "num_nodes" in vars(trainer.strategy) else "_num_nodes"
     with swapping(vars(trainer.strategy), {name: nodes}), swapping(vars(rank_zero_only), {"rank": rank}):
         yield
+
+
+def checksum_of_data(trainer: Any, ranks: VirtualRanks) -> int:
+    """Returns a checksum of some of the validation's samples, from the loaders that the script would give rank 0."""
+    with generators.kept(), ranks.showing(0):
+        found = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+        loaders = found.flattened if is_a(found, "CombinedLoader") else trees.leaves(found, DataLoader).values()
+        return samples.of_evaluations(loaders, ranks.full_size)
 
 
 class Evaluation:
@@ -147,7 +156,7 @@ def sharing_out(trainer: Any, skips_seed: bool = False, copies: bool = False) ->
     def own_and_process(loader: Any) -> Any:
         sampler, place = getattr(loader, "sampler", None), (trainer.global_rank, trainer.world_size)
         is_stale = samplers.size_of(sampler) in sizes and (loader.sampler.rank, loader.sampler.num_replicas) != place
-        if isinstance(loader, DataLoader) and (copies or is_stale):
+        if isinstance(loader, DataLoader) and (copies or is_stale or is_a_stream(loader)):
             loader = samplers.resharded(loader, place, sizes)
         if isinstance(loader, DataLoader) and skips_seed:
             samplers.skip_seed_of_persistent_workers(loader)

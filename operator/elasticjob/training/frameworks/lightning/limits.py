@@ -18,7 +18,7 @@ _EPOCH_LOOP = (
     *("reset", "advance", "on_advance_end", "done", "_should_accumulate", "_should_check_val_fx"),
     *("batch_progress", "scheduler_progress", "_batches_that_stepped", "_results", "_broadcast_sigterm_tensor"),
     *("automatic_optimization._make_closure", "automatic_optimization.optim_progress"),
-    *("val_loop._combined_loader", "val_loop._results", "val_loop.batch_progress"),
+    *("val_loop._combined_loader", "val_loop._results", "val_loop.batch_progress", "val_loop._data_source"),
     *(f"val_loop.{name}" for name in ("setup_data", "on_run_start", "on_run_end", "_on_evaluation_end")),
     *(f"val_loop.{name}" for name in ("_on_evaluation_model_train", "_module_mode", "_data_fetcher")),
 )

@@ -23,6 +23,9 @@ class FirstBatches(FullSizeLoader):
 
     latest: dict[int, list[Any]]  # all local ranks', by the batch's index. Lightning may have fetched one ahead
 
+    def before_step(self, batches: int) -> None:
+        """Checks that all ranks have a step's batches, or else end their epoch together."""
+
     def _keeping(self, items: Iterator[list[Any]]) -> Iterator[Any]:
         self.latest = latest = {}
         keeps = 2 if is_a_stream(self) else 1
@@ -48,15 +51,15 @@ class _Indexed(IndexedLoader, FirstBatches):
 class _Streamed(FirstBatches):
     """Reads an iterable dataset. Lightning leaves it to the dataset to give each rank its share."""
 
-    may_be_cut = False
+    asks_for_ranks = True
 
     def __init__(self, loader: Any, ranks: VirtualRanks, position: Position) -> None:
         super().__init__(loader, ranks, position)
         streams.check(loader)
         self.settings = {"batch size": loader.batch_size or 0, "ranks": ranks.full_size}
         self._generator = samplers.read(loader.generator)
-        self.checksum = self._first_of(0)
-        if ranks.full_size > 1 and self._first_of(1) == self.checksum:
+        self._first = self.checksums["training"] = self._first_of(0)
+        if ranks.full_size > 1 and self._first_of(1) == self._first:
             raise UnsupportedScript(
                 "The iterable dataset does not ask for its rank as it is read",
                 "Use get_rank() in its __iter__, or split_dataset_by_node",
@@ -65,20 +68,22 @@ class _Streamed(FirstBatches):
     def fingerprint(self) -> str:
         return digests.of(self._generator)
 
+    def before_step(self, batches: int) -> None:
+        self._shares.require_equal_lengths(batches + 1)  # one more shows whether the step is the epoch's last
+
     def _first_of(self, rank: int) -> int:
         with self._ranks.showing(rank):
-            return samples.of_stream(self._original, rank)
+            return samples.of_stream(self._original, rank, self._ranks.full_size)
 
     def _start(self) -> Iterator[Any]:
-        ranks, (epoch, done), readers = self._ranks, self._position(), []
+        ranks, (epoch, done) = self._ranks, self._position()
         if samplers.read(self._original.generator) != self._generator:
             raise shares_its_generator()
         # Lightning starts the first epoch before its hooks, and the first round starts it again after them.
-        if (epoch, done) == (0, 0) and not loading.is_loading() and self._first_of(0) != self.checksum:
+        if (epoch, done) == (0, 0) and not loading.is_loading() and self._first_of(0) != self._first:
             raise streams.not_repeatable()
         for rank in ranks.local:
-            with ranks.drawing(rank, is_for_training=False), ranks.shown(rank):
+            with ranks.drawing(rank, is_for_training=False):
                 streams.begin_epoch(rank.entry, self._original, epoch, done, self.seed)
-                groups = streams.Stream(self._original, rank.number, rank.entry).after(done)
-            readers.append((rank, itertools.chain.from_iterable(groups)))
-        return self._keeping(self._in_lists(readers))
+        self._shares = streams.Shares([self._original] * len(ranks.local), ranks, done)
+        return self._keeping(iter(self._shares.take, []))

@@ -27,8 +27,10 @@ def runs_of(trainer: Any) -> Runs:
 def resume(trainer: Any, runs: Runs) -> None:
     for key, logger in _by_key(trainer).items():
         run = runs.get(key, {})
-        if "_run_id" not in run or trackers.mlflow_has(logger._tracking_uri, run["_run_id"]):
+        if "_run_id" not in run:
             vars(logger).update(run)
+        elif trackers.mlflow_has(logger._tracking_uri, run["_run_id"]):
+            vars(logger).update(run, log_hyperparams=do_nothing)  # which would fail for one that has changed
         if run and is_a(logger, "CSVLogger") and logger._experiment is None:
             _append_to_file(logger)
 

@@ -38,9 +38,10 @@ def adapt(module: Any) -> None:
     ) -> Any:
         if not loading.is_adapted():
             return train(trainer, resume_from_checkpoint, trial, *rest, **more)
+        asked = asked_for(trainer, resume_from_checkpoint)  # first, since a script may catch its error and try again
         full_size = loading.begin_training(is_sharded=getattr(trainer, "is_fsdp_enabled", False))
         limits.check(trainer, trial, full_size)
-        training = _Training(trainer, full_size, asked_for(trainer, resume_from_checkpoint))
+        training = _Training(trainer, full_size, asked)
         with replaced(trainer, _inner_training_loop=training.run):
             return train(trainer, None, None, *rest, **more)
 
@@ -112,6 +113,8 @@ class _Training:
         trainer, position = self._trainer, self._position
         self._options = options | {"batch_size": batch_size}
         self._loader = self._full_size_loader()
+        if self._full_size > 1:
+            self._loader.checksums["evaluation"] = evaluation.checksum_of_data(trainer, self._virtual)
         with replaced(trainer, get_train_dataloader=lambda: self._loader):
             ddp = self._set_up()
             loop = self._loop = Loop(trainer, self._loader, position)

@@ -8,10 +8,11 @@ from typing import Any
 import torch.distributed as dist
 import transformers
 from accelerate.state import GradientState
+from torch.utils.data import DataLoader, IterableDataset
 
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_in_class
 from elasticjob.training.frameworks.trainer.loop import script_state
-from elasticjob.training.frameworks.virtual import samplers, turns
+from elasticjob.training.frameworks.virtual import samplers, samples, turns
 from elasticjob.training.frameworks.virtual.identity import swapping
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
 from elasticjob.training.model_state import generators
@@ -25,6 +26,15 @@ class _Dropping:
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.add = self.to_cpu_and_numpy = self.get_arrays = do_nothing
+
+
+def checksum_of_data(trainer: Any, ranks: VirtualRanks) -> int:
+    """Returns a checksum of some of the samples of the evaluation's datasets that have an index."""
+    given, workers = trainer.eval_dataset, trainer.args.dataloader_num_workers
+    found = given.values() if isinstance(given, dict) else [given]
+    indexed = (own for own in found if hasattr(own, "__len__") and not isinstance(own, IterableDataset))
+    with ranks.showing(0):
+        return samples.of_evaluations((DataLoader(own, num_workers=workers) for own in indexed), ranks.full_size)
 
 
 def show_rank(trainer: Any, rank: int) -> Any:

@@ -1,6 +1,5 @@
 """Reads an iterable dataset as accelerate would at the full size, from any place in an epoch."""
 
-import itertools
 import pickle
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +38,7 @@ class StreamedLoader(FullSizeLoader):
         else:
             self._loaders = [_loader_of(trainer, rank) for rank in range(ranks.full_size)]
             with ranks.showing(0):
-                self.checksum = samples.of_stream(self._loaders[0], 0)
+                self.checksums["training"] = samples.of_stream(self._loaders[0], 0, ranks.full_size)
 
     def _start(self) -> Iterator[list[Any]]:
         epoch, done = self._position()
@@ -51,13 +50,11 @@ class StreamedLoader(FullSizeLoader):
         return self._dealing(done) if self._is_dealt else self._by_rank(done)
 
     def _by_rank(self, done: int) -> Iterator[list[Any]]:
-        readers = []
-        for rank in self._ranks.local:
-            with self._ranks.shown(rank):
-                groups = streams.Stream(self._loaders[rank.number], rank.number, rank.entry).after(done)
-            readers.append((rank, itertools.chain.from_iterable(groups)))
-        items = self._in_lists(readers)
-        while all(messages.gather(bool(batches := next(items, [])))):  # the shortest share ends the epoch
+        shares = streams.Shares([self._loaders[rank.number] for rank in self._ranks.local], self._ranks, done)
+        while True:
+            shares.require_equal_lengths(1)
+            if not (batches := shares.take()):
+                return
             yield batches
 
     def _dealing(self, done: int) -> Iterator[list[Any]]:
@@ -65,16 +62,14 @@ class StreamedLoader(FullSizeLoader):
         own = pickle.dumps({name: first.entry[name] for name in streams.CURSOR})
         cursor = pickle.loads(messages.broadcast(own, 0))
         count = 1 if self._original.split_batches else ranks.full_size
-        stream = streams.Stream(self._loaders[0], 0, cursor if first.number else first.entry, count)
+        stream = streams.Stream(self._loaders[0], 0, ranks.full_size, cursor if first.number else first.entry, count)
         with ranks.showing(0):
-            groups = stream.after(done)
-            following = next(groups, [])
+            stream.start(done)
         while True:
             with ranks.showing(0):
-                group, marks = following, (cursor if first.number else first.entry)[streams.READS]
-                following = next(groups, [])
-                batches = group and self._dealt(group, count, None if following else stream)
-            if len(set(messages.gather(marks[-1][1] if group else None))) > 1:
+                group = stream.take()
+                batches = group and self._dealt(group, count, None if stream.look_ahead(1) else stream)
+            if len(set(messages.gather(stream.cursor[streams.READS][-1][1] if group else None))) > 1:
                 raise streams.not_repeatable()
             if not batches:
                 return

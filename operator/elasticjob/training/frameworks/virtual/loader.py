@@ -1,7 +1,7 @@
 """Stands in for the script's training DataLoader, and reads for all of a process's virtual ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -37,11 +37,12 @@ class FullSizeLoader(ABC):
 
     seed = 0  # it is part of the state
     settings: dict[str, int]  # which a checkpoint must have been trained with
-    checksum: int | None = None  # of some samples, if all processes must have loaded the same
     may_be_cut = True  # by the rank, in a way that a single process can't see in its samples
+    asks_for_ranks = False  # as it is read, which has been checked
 
     def __init__(self, loader: Any, ranks: VirtualRanks, position: Position) -> None:
         self._original, self._ranks, self._position = loader, ranks, position
+        self.checksums: dict[str, int | None] = {}  # of some samples that all processes must have loaded, by purpose
 
     def fingerprint(self) -> str:
         """Returns what must be the same in every process for all to have the same order."""
@@ -64,16 +65,6 @@ class FullSizeLoader(ABC):
     def _start(self) -> Iterator[Any]:
         """Starts the local ranks' loaders, and returns the rest of the epoch's items."""
 
-    def _in_lists(self, readers: Sequence[tuple[VirtualRank, Iterator[Any]]]) -> Iterator[list[Any]]:
-        while True:
-            batches = []
-            for rank, reader in readers:
-                with self._ranks.drawing(rank), self._ranks.shown(rank):
-                    batches.append(next(reader, _END))
-            if any(batch is _END for batch in batches):
-                return
-            yield batches
-
 
 class IndexedLoader(FullSizeLoader):
     """Reads a dataset with an index. It gets to its position without reading the earlier batches."""
@@ -88,7 +79,7 @@ class IndexedLoader(FullSizeLoader):
         self.settings = {"samples": len(inner.dataset), "batch size": size, "ranks": ranks.full_size}
         if ranks.full_size > 1:
             with ranks.showing(0):
-                self.checksum = samples.of_dataset(inner)
+                self.checksums["training"] = samples.of_dataset(inner)
         values = (holder[name] for holder, name in loader_parts.variables(inner).values())
         self._generators = [value for value in values if type(value) is not int]
         self._first_states = list(map(samplers.read, self._generators))
@@ -106,6 +97,16 @@ class IndexedLoader(FullSizeLoader):
                 reader = rank.kept.setdefault(Reader, Reader(self._original, ranks, rank))
                 readers.append((rank, reader.start(*self._position(), self.seed)))
         return self._in_lists(readers)
+
+    def _in_lists(self, readers: list[tuple[VirtualRank, Iterator[Any]]]) -> Iterator[list[Any]]:
+        while True:
+            batches = []
+            for rank, reader in readers:
+                with self._ranks.drawing(rank), self._ranks.shown(rank):
+                    batches.append(next(reader, _END))
+            if any(batch is _END for batch in batches):
+                return
+            yield batches
 
     def _require_generators(self) -> None:
         """Raises if something else has used the loader's generator. The ranks' copies of it would not know."""

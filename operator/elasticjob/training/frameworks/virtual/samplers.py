@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from elasticjob.training import callers
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loader_parts
 from elasticjob.training.frameworks.patches import is_a, package_of, require
 from elasticjob.training.frameworks.script_state import containers
-from elasticjob.training.frameworks.virtual import by_rank, rng
+from elasticjob.training.frameworks.virtual import by_rank, rng, stream_copies
 from elasticjob.training.model_state import digests, generators
 
 _RANKS = ("rank", "global_rank", "process_index")
@@ -92,6 +92,8 @@ def resharded(loader: Any, place: tuple[int, int], sizes: Collection[int]) -> An
     """
     new = object.__new__(type(loader))
     vars(new).update(vars(loader), _iterator=None)
+    if isinstance(loader.dataset, IterableDataset):
+        vars(new).update(dataset=stream_copies.for_rank(loader.dataset, *place))
     if size_of(old := loader.sampler) in sizes:
         DistributedSampler.__init__(
             sampler := copy.copy(old), old.dataset, *place[::-1], old.shuffle, old.seed, old.drop_last
@@ -99,7 +101,7 @@ def resharded(loader: Any, place: tuple[int, int], sizes: Collection[int]) -> An
         vars(new).update(sampler=sampler, batch_sampler=copy.copy(loader.batch_sampler))
         if new.batch_sampler is not None:
             new.batch_sampler.sampler = sampler
-    for part in (new.sampler, *_samplers(new)):
+    for part in (new.sampler, *_samplers(new), *[new.dataset] * isinstance(new.dataset, IterableDataset)):
         if size_of(part) != 1 and any(type(rank := getattr(part, n, None)) is int and rank != place[0] for n in _RANKS):
             raise UnsupportedScript(
                 f"An evaluation's {type(part).__name__} keeps its rank", "Make it in the loader's hook"

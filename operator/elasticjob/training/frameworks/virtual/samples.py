@@ -4,12 +4,14 @@ A process reads for other ranks from its own dataset. That is wrong if the scrip
 """
 
 import functools
+import operator
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, cast
 
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.virtual import rng
 from elasticjob.training.frameworks.virtual.readers import AT_ITER, EPOCH, for_rank
 from elasticjob.training.frameworks.virtual.streams import Stream
@@ -39,13 +41,26 @@ def of_dataset(loader: Any) -> int | None:
     return None
 
 
-def of_stream(loader: Any, rank: int) -> int:
+def of_stream(loader: Any, rank: int, size: int) -> int:
     """Returns a checksum of that rank's first batch. The workers' seeds are the same for any rank."""
     alike, init = object.__new__(type(loader)), for_rank(loader.worker_init_fn, 0)
     vars(alike).update(vars(loader), worker_init_fn=init and functools.partial(_call, init), generator=None)
     with generators.kept():
         generators.seed()
-        return digests.of_data(Stream(alike, rank, {EPOCH: 0, AT_ITER: rng.read()}).first())
+        return digests.of_data(Stream(alike, rank, size, {EPOCH: 0, AT_ITER: rng.read()}).first())
+
+
+def of_evaluations(loaders: Iterable[Any], size: int) -> int:
+    """Returns a checksum of the lengths and of some samples of those loaders' datasets, as rank 0 reads them."""
+
+    def summary(loader: Any) -> Any:
+        if not isinstance(loader.dataset, IterableDataset):
+            return operator.length_hint(loader.dataset), of_dataset(loader)
+        with suppress(UnsupportedScript):  # it draws, which an evaluation may
+            return first if (first := of_stream(loader, 0, size)) == of_stream(loader, 0, size) else None
+        return None
+
+    return digests.of_data([summary(loader) for loader in loaders if isinstance(loader, DataLoader)])
 
 
 def _call(init: Any, worker: int) -> None:
