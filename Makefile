@@ -43,8 +43,8 @@ integration: tools venv ## Wiring, against a real API server and etcd
 e2e: images venv ## The promises, on real nodes
 	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest $(IN_PARALLEL) tests/e2e $(ARGS)
 
-chaos: images venv ## Random faults against several jobs; FAULTS=200 and SEED=1 can be set
-	@$(WITH_FRAMEWORKS) CHAOS_SHARDED=1 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
+chaos: images venv ## Random faults against jobs of the library, then of the frameworks; FAULTS=200 and SEED=1 can be set
+	@$(WITH_FRAMEWORKS) CHAOS_ALL_JOBS=1 CHAOS_FAULTS=$(or $(FAULTS),200) CHAOS_SEED=$(or $(SEED),1) \
 		$(WITH_CLUSTER) $(BIN)/pytest --capture=no tests/e2e/test_chaos.py $(ARGS)
 
 recipes: images venv ## The frameworks through changes, rehearsals and the tutorial; RELEASES=older takes those of a year ago
