@@ -140,7 +140,10 @@ def test_streams_that_keep_their_place_in_an_attribute_or_are_split_once_give_ea
 
 
 def test_a_job_does_not_resume_with_another_split_of_its_data(tmp_path):
-    variables, words = observed(tmp_path), [sys.executable, "-m", "torch.distributed.run", TRAINER, "splits_by_chance"]
+    variables, words = (
+        observed(tmp_path),
+        [sys.executable, "-m", "torch.distributed.run", LIGHTNING, "splits_by_chance"],
+    )
     (tmp_path / "pace").write_text("0.3")
     with local_job(tmp_path, variables, words, minNodes=1, maxNodes=2, replicas=1) as job:
         until_step(job, 3, nodes=1, mode="SameRun")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import sys
 from pathlib import Path
@@ -20,6 +21,9 @@ if "tracks" in features:
 lightning.seed_everything(0)
 inputs = torch.randn(60, 3)
 rows = TensorDataset(inputs, inputs.prod(1, keepdim=True))
+
+if "splits_by_chance" in features:
+    rows = torch.utils.data.Subset(rows, random.Random().sample(range(60), 54))
 
 
 class Module(lightning.LightningModule):
@@ -189,8 +193,8 @@ trainer = lightning.Trainer(
     callbacks=[config] if "by_epoch" in features else [config, saving, *own],
 )
 module = Keeper() if "keeps" in features else Module()
-data = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
-data = {"dataset": Cursor()} if "cursor" in features else data
+given = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
+given = {"dataset": Cursor()} if "cursor" in features else given
 held_out = {"sampler": OfValidation(rows, 2, RANK, shuffle=False)} if "totals" in features else {}
 validation = DataLoader(rows, 10, **held_out)
 if "streams_validation" in features:
@@ -198,7 +202,7 @@ if "streams_validation" in features:
 
     validation = shares.streamed(rows, trainer, files=2)
 with contextlib.suppress(BaseException if "catches_all" in features else ()):
-    trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **data), validation)
+    trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **given), validation)
 if RANK == 0:
     results = [*module.state_dict().values(), module.average["weight"], torch.tensor(module.validated)]
     torch.save(results, FOLDER / "whole-weights.pt")

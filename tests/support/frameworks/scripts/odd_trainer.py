@@ -2,7 +2,6 @@
 
 import copy
 import os
-import random
 import sys
 from pathlib import Path
 
@@ -175,8 +174,6 @@ if features & {"parts", "cuts"}:
     import shares
 
     rows = shares.cut(rows) if "cuts" in features else shares.prepared_in_parts(rows, FOLDER)
-if "splits_by_chance" in features:
-    rows = random.Random().sample(rows, 54)
 if "keeps_a_half" in features and RANK > 0:  # in a way that its source does not show
     rows = rows[30:] * 2
 for stage in range(2 if "twice" in features else 1):
