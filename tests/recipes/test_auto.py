@@ -139,6 +139,15 @@ def test_streams_that_keep_their_place_in_an_attribute_or_are_split_once_give_ea
     assert job.status["resizeMode"] == "SameRun"
 
 
+def test_a_stream_with_uneven_shares_is_held_and_resumes_only_where_the_ranks_were_in_step(tmp_path):
+    with job_beside_stock(tmp_path, [LIGHTNING, "cursor", "uneven", "dropout"], pace=0.5) as job:
+        until_step(job, 13, nodes=2, mode="Held")
+        assert "have different lengths" in job.condition("Resizable")["message"]
+        job.edit(suspend=True)
+        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
+        job.edit(suspend=False)
+
+
 def test_a_job_does_not_resume_with_another_split_of_its_data(tmp_path):
     variables, words = (
         observed(tmp_path),
@@ -234,7 +243,7 @@ HELD = {
     ),
     "a collator that counts in a worker": ([TRAINER, "collator", "workers", "dropout"], "changes Collator.count"),
     "a collator that counts a stream": ([TRAINER, "collator", "stream", "dropout"], "changes Collator.count"),
-    "a stream that Lightning reads ahead": ([LIGHTNING, "collator", "stream", "dropout"], "changes Collator.count"),
+    "a stream that Lightning reads ahead": ([LIGHTNING, "collator", "stream", "dropout"], "draws from the torch"),
     "a loss that gathers": ([TRAINER, "negatives"], "has a collective, at odd_trainer.py"),
     "a reference model": ([TRAINER, "reference", "negatives"], "has a collective"),
     "a sampler that draws globally": (
@@ -277,7 +286,6 @@ UNDISTURBED = {
         [TRAINER, "stream", "masks", "dropout"],
         "draws from the torch",
     ),
-    "a stream with uneven shares": ([LIGHTNING, "cursor", "uneven", "dropout"], "have different lengths"),
     "a stream that keeps its rank": ([LIGHTNING, "stream"], "does not ask for its rank"),
     "a strategy that starts its own processes": ([LIGHTNING, "forks"], "one process to a rank"),
     "a second training": ([TRAINER, "twice"], "trains a second time"),

@@ -51,7 +51,7 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch):
         loss = (self.layers(batch[0]) - batch[1]).square().mean() * self.weight * self.scale
-        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        self.log("loss", loss, on_epoch="uneven" not in features, sync_dist=True)
         if "manual" in features:
             self.optimizers().zero_grad()
             self.manual_backward(loss)
@@ -135,16 +135,6 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(shares.cut(list(rows)))
 
 
-class Cursor(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        rank = torch.distributed.get_rank()
-        self.rest = iter(list(rows)[: 42 if "uneven" in features and rank else 60][rank::2])
-        return self
-
-    def __next__(self):
-        return next(self.rest)
-
-
 class Average(lightning.Callback):
     """Keeps its average as most such callbacks do, and ends the training with it."""
 
@@ -194,7 +184,10 @@ trainer = lightning.Trainer(
 )
 module = Keeper() if "keeps" in features else Module()
 given = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
-given = {"dataset": Cursor()} if "cursor" in features else given
+if "cursor" in features:
+    import cursor
+
+    given = {"dataset": cursor.Cursor(list(rows), is_uneven="uneven" in features)}
 held_out = {"sampler": OfValidation(rows, 2, RANK, shuffle=False)} if "totals" in features else {}
 validation = DataLoader(rows, 10, **held_out)
 if "streams_validation" in features:

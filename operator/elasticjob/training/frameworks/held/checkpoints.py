@@ -253,6 +253,13 @@ class Held:
             self.is_stopping, self._steps_to_vote, self._last_vote = bool(is_signalled), -fewest, (now, -fewest)
         return self.is_stopping
 
+    def are_in_step(self, *place: int) -> bool:
+        """Whether all ranks are at the same place. A framework's checkpoint has only that of rank 0."""
+        extremes = self._highest(*place, *(-number for number in place))
+        if not (are_alike := extremes[: len(place)] == [-number for number in extremes[len(place) :]]):
+            log.warning("The job will not resume from this step, since its ranks are at different places in the data.")
+        return are_alike
+
     def stop(self) -> None:
         """Ends the process, once the checkpoint is complete and uploaded."""
         self.complete()

@@ -310,7 +310,9 @@ class _Training:
     def _save_if_due(self, epoch_has_begun: bool) -> None:
         trainer, step = self._trainer, self._trainer.global_step
         is_stopping = self._held.is_stopping and (epoch_has_begun or not self._fit.done)
-        if self._is_save_due or is_stopping:
+        is_due, self._is_save_due = self._is_save_due or is_stopping, False
+        place = trainer.current_epoch, self._batches.batch_progress.current.ready, epoch_has_begun
+        if is_due and self._held.are_in_step(*place):
             path, plugin = self._held.location(step, "held.ckpt"), trainer.strategy.checkpoint_io
             with replaced(trainer.strategy, _checkpoint_io=getattr(plugin, "checkpoint_io", plugin)):  # synchronously
                 trainer.save_checkpoint(path, weights_only=False)
