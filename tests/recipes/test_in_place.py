@@ -195,7 +195,7 @@ def test_frozen_weights_that_differ_are_handed_over(stage):
 
 REFUSED = {
     "uneven batches": ([TRAINER, 'accelerator_config={"even_batches":false}'], "With even_batches off"),
-    "a value sent while loading": ([TRAINER, "scatters"], "While it loads, the script calls scatter_object_list"),
+    "a value sent while loading": ([TRAINER, "scatters"], "while it loads, which a later node could not repeat"),
     "a batch size by trial": ([TRAINER, "auto_find_batch_size=true"], "auto_find_batch_size would let each node"),
     "a release without a name": ([TRAINER, "lacks_a_name"], "has no _load_scaler. Use a release that"),
     "an unknown sampler": ([LIGHTNING, "use_distributed_sampler=false"], "the sampler RandomSampler"),

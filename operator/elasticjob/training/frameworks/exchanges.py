@@ -8,6 +8,7 @@ import functools
 import inspect
 import os
 import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from elasticjob.training.groups import messages
 _BROADCASTS = dict.fromkeys(("broadcast", "broadcast_object_list"), (0, 0))
 _GATHERS = dict.fromkeys(("all_gather", "all_gather_object", "all_gather_into_tensor", "all_gather_single"), (1, 0))
 _KNOWN = _BROADCASTS | _GATHERS | {"all_reduce": (0, 0)}
+_FRAMEWORKS = {"transformers", "lightning", "pytorch_lightning"}
 
 
 class _Call(NamedTuple):
@@ -51,6 +53,8 @@ class Exchanges:
         operation = getattr(given.get("op"), "name", "SUM")
         # A caller that names the group has asked that for its size, and has been told the true one.
         groups = (None, dist.group.WORLD) if name in _BROADCASTS else (None,)
+        if _FRAMEWORKS.isdisjoint(sys.modules):  # so this may be a step of a training loop of the script's own
+            raise _cannot_repeat(label)
         if name not in _KNOWN or given["group"] not in groups or operation not in collectives.COMBINING:
             raise _cannot_repeat(label)
         source = (given["src"] or given.get("group_src") or 0) if name in _BROADCASTS else None
@@ -125,6 +129,6 @@ def _fill(name: str, output: Any, inputs: list[Any], operation: str) -> None:
 
 def _cannot_repeat(label: str) -> UnsupportedScript:
     return UnsupportedScript(
-        f"While it loads, the script calls {label}, which a later node could not repeat",
+        f"The script calls {label} while it loads, which a later node could not repeat",
         "Let each rank work that value out by itself",
     )
