@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import signal
+from collections import defaultdict
 from contextlib import ExitStack
 
 import pytest
@@ -132,8 +133,9 @@ def test_with_only_the_charts_roles_it_catches_up_after_every_fault_of_the_api_s
     proxy.fault = lambda request: 500 if request.path.endswith("/status") else None
     catches_up(count_an_error)
 
-    answers = itertools.cycle([429, None, None, 500, None, "drop", None])
-    proxy.fault = lambda request: next(answers)
+    # With one cycle for all, the Lease's renewals can fall into step with a job's retries, which then always fail.
+    answers = defaultdict(lambda: itertools.cycle([429, None, None, 500, None, "drop", None]))
+    proxy.fault = lambda request: next(answers["/leases" in request.path])
     proxy.drop_watches()
     catches_up()
 
