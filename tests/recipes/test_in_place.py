@@ -2,6 +2,7 @@
 
 import pytest
 
+from elasticjob.protocol import etcd_gateway, records
 from tests.support.frameworks.same_run import SCRIPTS, Notes, assert_same_run, assert_same_weights, run_stock
 from tests.support.frameworks.trial import Trial
 
@@ -174,6 +175,7 @@ def test_a_new_job_can_train_on_from_an_old_jobs_checkpoint_and_leaves_that_jobs
     stage.stop("exit")
     assert stage.agents["a"].wait(60) == 0
     stage.stop("abort")
+    stage.call("kv/txn", {"success": [etcd_gateway.delete(records.PROGRESS)]})  # a new job has a new etcd
     (checkpoint,), files = old.folder.glob("out/*[-=]12*"), names(old.folder / "out")
     new = Trial(stage, [script, "max_steps=20"], 2, RESUME_FROM=str(checkpoint))
     new.train("b")

@@ -75,7 +75,7 @@ class Trial:
             )
 
         self.stage.until(have_stepped, f"steps on {pods}")
-        return self.stage.until(lambda: self.progress.round == order.number and self.progress, "the progress")
+        return self.stage.until(lambda: (told := self.progress) and told.round == order.number and told, "the progress")
 
     def drain(self):
         self.stage.stop("drain")
