@@ -84,7 +84,7 @@ lock: ## Pin the dependencies anew; needs uv
 	uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes-older \
 		| grep -Ev '^(torch=|triton|nvidia|cuda|numpy)' >requirements/recipes-older.txt
 	uv pip compile -q --python-version 3.11 --no-header --no-annotate --group recipes-trackers -c requirements/recipes.txt \
-		| grep -Ev '^(numpy|setuptools)' | grep -vxFf requirements/recipes.txt >requirements/recipes-trackers.txt
+		| grep -Ev '^(numpy|setuptools)' >requirements/recipes-trackers.txt
 	uv pip compile -q --python-version 3.11 --no-header --no-annotate --group torchft \
 		| grep -Ev '^(torch=|triton|nvidia|cuda|numpy)' >requirements/torchft.txt
 
