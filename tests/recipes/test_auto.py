@@ -46,6 +46,12 @@ def until_step(job, number, nodes, mode):
     return job.until(has_come, f"step {number} on {nodes} nodes", PATIENCE)
 
 
+def suspend_and_resume(job):
+    job.edit(suspend=True)
+    job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
+    job.edit(suspend=False)
+
+
 def verdicts(job):
     return [entry.get("verdict") for entry in job.status["history"]]
 
@@ -104,9 +110,7 @@ def test_tensors_that_hooks_change_reach_a_newcomer_and_outlast_a_suspension(tmp
         job.make_room_for(1)
         job.kill_pod(first)
         until_step(job, 22, nodes=1, mode="SameRun")
-        job.edit(suspend=True)
-        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
-        job.edit(suspend=False)
+        suspend_and_resume(job)
     assert (job.status["resizeMode"], any(e.get("stepsLost") for e in job.status["history"])) == ("SameRun", False)
 
 
@@ -143,9 +147,7 @@ def test_a_stream_with_uneven_shares_is_held_and_resumes_only_where_the_ranks_we
     with job_beside_stock(tmp_path, [LIGHTNING, "cursor", "uneven", "dropout"], pace=0.5) as job:
         until_step(job, 13, nodes=2, mode="Held")
         assert "have different lengths" in job.condition("Resizable")["message"]
-        job.edit(suspend=True)
-        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
-        job.edit(suspend=False)
+        suspend_and_resume(job)
 
 
 def test_a_job_does_not_resume_with_another_split_of_its_data(tmp_path):
@@ -156,9 +158,7 @@ def test_a_job_does_not_resume_with_another_split_of_its_data(tmp_path):
     (tmp_path / "pace").write_text("0.3")
     with local_job(tmp_path, variables, words, minNodes=1, maxNodes=2, replicas=1) as job:
         until_step(job, 3, nodes=1, mode="SameRun")
-        job.edit(suspend=True)
-        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
-        job.edit(suspend=False)
+        suspend_and_resume(job)
         assert "training data has other samples" in job.until_condition("SettingsChanged", timeout=PATIENCE)["message"]
 
 
@@ -196,9 +196,7 @@ def test_lightning_keeps_one_log_when_rank_0_moves_and_through_a_suspension(tmp_
         job.make_room_for(1)
         job.kill_pod(first)
         until_step(job, 15, nodes=1, mode="SameRun")
-        job.edit(suspend=True)
-        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
-        job.edit(suspend=False)
+        suspend_and_resume(job)
     ours, stock = (
         {
             log.parent.name: [row["step"] for row in csv.DictReader(log.read_text().splitlines()) if row["loss_step"]]
@@ -266,9 +264,7 @@ def test_a_held_job_goes_through_a_loss_and_a_suspension_to_stock_torchruns_weig
         job.until(lambda: first not in job.members() and job.status["nodes"], "the next round", PATIENCE)
         until_step(job, 22, nodes=2, mode="Held")
         assert job.status["history"][-1]["stepsLost"] < 10
-        job.edit(suspend=True)
-        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
-        job.edit(suspend=False)
+        suspend_and_resume(job)
         job.order("pace", "0")
         job.until_condition("Succeeded", timeout=PATIENCE)
         assert not job.status["history"][-1].get("stepsLost")

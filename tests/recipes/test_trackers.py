@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.recipes.test_auto import LIGHTNING, PATIENCE, TRAINER, job_beside_stock, until_step
+from tests.recipes.test_auto import LIGHTNING, TRAINER, job_beside_stock, suspend_and_resume, until_step
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -26,9 +26,7 @@ def test_each_tracker_has_one_run_through_a_lost_rank_0_and_a_suspension(tmp_pat
         job.kill_pod(first)
         until_step(job, 15, nodes=1, mode="SameRun")
         assert "RankZeroMoved" not in [entry.get("verdict") for entry in job.status["history"]]
-        job.edit(suspend=True)
-        job.until(lambda: not job.running_pods, "the pods to go", PATIENCE)
-        job.edit(suspend=False)
+        suspend_and_resume(job)
     ours = tmp_path / "ours"
     events = list(ours.glob("out/**/events.out.tfevents.*"))
     in_wandb = [folder.name.rpartition("-")[2] for folder in ours.glob("wandb/offline-run-*")]

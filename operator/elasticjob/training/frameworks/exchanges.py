@@ -53,9 +53,8 @@ class Exchanges:
         operation = getattr(given.get("op"), "name", "SUM")
         # A caller that names the group has asked that for its size, and has been told the true one.
         groups = (None, dist.group.WORLD) if name in _BROADCASTS else (None,)
-        if _FRAMEWORKS.isdisjoint(sys.modules):  # so this may be a step of a training loop of the script's own
-            raise _cannot_repeat(label)
-        if name not in _KNOWN or given["group"] not in groups or operation not in collectives.COMBINING:
+        is_known = name in _KNOWN and given["group"] in groups and operation in collectives.COMBINING
+        if not is_known or _FRAMEWORKS.isdisjoint(sys.modules):  # without one, it may be a step of the script's loop
             raise _cannot_repeat(label)
         source = (given["src"] or given.get("group_src") or 0) if name in _BROADCASTS else None
         own, output = (values[at] for at in _KNOWN[name])
