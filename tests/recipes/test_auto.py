@@ -128,6 +128,14 @@ def test_a_script_that_seeds_by_rank_takes_its_first_step_at_the_full_size(tmp_p
         until_step(job, 2, nodes=1, mode="SameRun")
 
 
+def test_a_loss_with_each_ranks_own_mean_begins_at_the_full_size_and_keeps_the_means_when_it_is_held(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "centers", "draws_late", "dropout"], replicas=1) as job:
+        found = job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)
+        assert "uses Centered.offset, which each rank keeps for itself" in found["message"]
+        found = job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
+        assert "A hook draws" in found["message"]
+
+
 def test_data_that_is_cut_by_rank_and_then_shared_out_is_held_before_a_single_process_trains(tmp_path):
     with job_beside_stock(tmp_path, [TRAINER, "cuts", "dropout"], pace=0, replicas=1) as job:
         found = job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)

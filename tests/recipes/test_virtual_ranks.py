@@ -12,6 +12,8 @@ RUNS = {
         *(*TRAINER, "by_length", "masks", "seeds_by_rank"),
         *("dataloader_num_workers=2", "gradient_accumulation_steps=3", "num_train_epochs=6"),
     ],
+    "trainer, with a running mean of each rank's own": [*TRAINER, "own_loss", "normalizes"],
+    "lightning, with a list and a buffer of each rank's own": [*LIGHTNING, "normalizes"],
     "lightning, weighted, noisy and scoring": [*LIGHTNING, "weighted", "noisy", "scores"],
     "lightning, with persistent workers and seeds by rank": [
         *(*LIGHTNING, "noisy", "workers", "two_workers", "seeds_by_rank"),

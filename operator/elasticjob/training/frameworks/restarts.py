@@ -53,8 +53,8 @@ class Restarts:
         self._signalled = threading.Event()
         self._exchange = Exchange(lambda: Stop.NOW if self._signalled.is_set() else Stop.NO)
         self._script, self.virtual, self._rank_zero = script, virtual, rank_zero
-        virtual.follow_statistics(model)
-        self.checks = Checks(model, None, script, self.replica, virtual.full_size, is_sharded=True)
+        virtual.follow(model, script.values)
+        self.checks = Checks(model, None, script, self.replica, virtual, is_sharded=True)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
             self.checks.check_state,
             checkpoints.forget_after,

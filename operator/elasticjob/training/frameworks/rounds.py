@@ -68,8 +68,8 @@ class Rounds:
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
         self._session.rng_states = lambda replica: Table(replica, virtual)
         self._script, self.virtual, self._rank_zero = script, virtual, rank_zero
-        virtual.follow_statistics(model)
-        self.checks = Checks(model, ddp.wrapper, script, self.replica, virtual.full_size, is_sharded=False)
+        virtual.follow(model, script.values)
+        self.checks = Checks(model, ddp.wrapper, script, self.replica, virtual, is_sharded=False)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
             self.checks.check_state,
             checkpoints.forget_after,

@@ -26,12 +26,22 @@ class WarmUp(nn.Module):
         return x * min(1, self.calls / 30)
 
 
+class Centered(nn.Module):
+    offset = 0.0
+
+    def forward(self, x):
+        self.offset = 0.8 * self.offset + 0.2 * x.mean().item()
+        return x - self.offset
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2 * ("dropout" in features)), nn.Linear(8, 1))
         if "counts" in features:
             self.layers.append(WarmUp())
+        if "centers" in features:
+            self.layers.append(Centered())
         if "evaluates" in features:
             self.layers.append(nn.BatchNorm1d(1))
 

@@ -60,6 +60,21 @@ class Data(pl.LightningDataModule):
     test_dataloader = val_dataloader
 
 
+class Normalizer(nn.Module):
+    """Divides by the rank's own latest losses, and by a running mean in a buffer, which DDP broadcasts."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("usual", torch.ones(2))
+        self.latest = [1.0]
+
+    def forward(self, loss):
+        if self.training:
+            self.usual.lerp_(loss.detach().expand(2), 0.3)
+            self.latest = [*self.latest[-2:], loss.item()]
+        return loss / (self.usual.sum() + sum(self.latest))
+
+
 class Module(pl.LightningModule):
     def __init__(self):
         super().__init__()
@@ -70,7 +85,7 @@ class Module(pl.LightningModule):
             nn.Sequential(nn.Tanh(), nn.Dropout(0.2 * ("dropout" in features))),
             nn.Linear(WIDTH, 1),
         )
-        self.weight = 1.0
+        self.weight, self.normalizer = 1.0, Normalizer() if "normalizes" in features else nn.Identity()
         if "scores" in features:
             self.error, self.least = torchmetrics.MeanAbsoluteError(), torchmetrics.MinMetric()
         self.automatic_optimization = "manual" not in features
@@ -87,7 +102,7 @@ class Module(pl.LightningModule):
     def training_step(self, batch, index):
         note("batch", self.global_step + 1, batch[0].tolist())
         self.weight *= 0.999
-        loss = (self.layers(batch[1]) - batch[2]).square().mean() * self.weight
+        loss = self.normalizer((self.layers(batch[1]) - batch[2]).square().mean()) * self.weight
         self.losses.append(loss.detach())
         self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
         self.log("step_loss", loss, sync_dist="gathers" in features)
@@ -102,9 +117,8 @@ class Module(pl.LightningModule):
 
     def validation_step(self, batch, index):
         note("evaluating", self.global_step)
-        self.log(
-            "eval_loss", (self.layers[0](batch[1]).sum(1, keepdim=True) - batch[2]).square().mean(), sync_dist=True
-        )
+        loss = (self.layers[0](batch[1]).sum(1, keepdim=True) - batch[2]).square().mean()
+        self.log("eval_loss", self.normalizer(loss), sync_dist=True)
         if "scores" in features:
             guesses = self.layers[0](batch[1]).sum(1, keepdim=True)
             self.error(guesses, batch[2])

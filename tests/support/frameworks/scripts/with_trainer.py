@@ -101,6 +101,20 @@ def compute_metrics(found):
     return {"score": float((guesses * (labels >= 0)).sum(1) @ range(len(labels))) / 1e3}
 
 
+class Normalizer:
+    """Divides by a running mean of the rank's own losses, which evaluations add to."""
+
+    def __init__(self):
+        self.usual = 1.0
+
+    def divide(self, loss):
+        self.usual = 0.5 * self.usual + 0.1 * loss.item()
+        return loss / self.usual
+
+
+normalizer = Normalizer() if "normalizes" in features else None
+
+
 class Trainer(transformers.Seq2SeqTrainer if "seq2seq" in features else transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         note(
@@ -110,7 +124,8 @@ class Trainer(transformers.Seq2SeqTrainer if "seq2seq" in features else transfor
             self.accelerator.gather_for_metrics(inputs["attention_mask"].sum())
         if "own_loss" in features:
             outputs = model(**inputs)
-            return (outputs.loss, outputs) if return_outputs else outputs.loss
+            loss = normalizer.divide(outputs.loss) if normalizer else outputs.loss
+            return (loss, outputs) if return_outputs else loss
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     def _get_train_sampler(self, *arguments):

@@ -18,6 +18,7 @@ from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual.buckets import Buckets
 from elasticjob.training.frameworks.virtual.passes import Passes, rates_of, refuse_inexact_layers, refuse_own_reduction
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.model_state.replica import Replica
@@ -225,7 +226,8 @@ def train(group, kind, is_checked=True):
     schedule = (lambda _: 1 / model.scale) if kind == "schedules_by_a_total" else (lambda _: 1 / (1 + model.calls))
     state = ScriptState([model, *hooks], [model], [optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)])
     (ranks := VirtualRanks(FULL, group.rank)).begin_round([rng.read()] * FULL)
-    checks, passes = Checks(model, ddp, state, replica, FULL, is_sharded=False), Passes(ddp, ranks, state.attributes)
+    checks = Checks(model, ddp, state, replica, ranks, is_sharded=False)
+    passes = Passes(ddp, ranks, state.attributes, [], Buckets(ddp))
     checks.begin_round(group.size)
     checks.decisions, replica.total = lambda: rates_of([optimizer]), STEPS
     checks.forget_checkpoints_after = forgotten.append

@@ -15,15 +15,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from elasticjob.training.callers import Call
 from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.checks import decisions, values
+from elasticjob.training.frameworks.checks import decisions
 from elasticjob.training.frameworks.checks.gradients import Gradients
+from elasticjob.training.frameworks.checks.ownership import Ownership
 from elasticjob.training.frameworks.checks.probe import Probe
 from elasticjob.training.frameworks.checks.probing import SHARE_OF_TIME, Decisions, Probing
-from elasticjob.training.frameworks.checks.values import Name, Summary, Values
 from elasticjob.training.frameworks.checks.world import LoopPhase, Simulated, World
 from elasticjob.training.frameworks.patches import do_nothing, replaced
+from elasticjob.training.frameworks.script_state import values
 from elasticjob.training.frameworks.script_state.state import ScriptState
+from elasticjob.training.frameworks.script_state.values import Name, Summary
+from elasticjob.training.frameworks.virtual import rank_values
 from elasticjob.training.frameworks.virtual.passes import Pass, collectives_started
+from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state.replica import Replica
 
@@ -39,13 +43,14 @@ class Checks:
     """
 
     def __init__(
-        self, model: nn.Module, ddp: Any, state: ScriptState, replica: Replica, full_size: int, is_sharded: bool
+        self, model: nn.Module, ddp: Any, state: ScriptState, replica: Replica, ranks: VirtualRanks, is_sharded: bool
     ) -> None:
         """`ddp` is None if the model is sharded, or trains on one rank."""
+        self._ranks, full_size = ranks, ranks.full_size
         self._state, self._replica, self._full_size, self._is_sharded = state, replica, full_size, is_sharded
-        self._values, self._gradients = Values(model, state.attributes), Gradients(model, state.tensors, is_sharded)
+        self._values, self._gradients = state.values, Gradients(model, state.tensors, is_sharded)
         self._world = World(full_size, self._note_hook_collective)
-        self._probe = Probe(model, self._world, self._values, ddp, self._is_sharded)
+        self._probe = Probe(model, self._world, self._values, ddp, is_sharded, Ownership(state, ranks, replica))
         self._by_rank: set[Name] = set(state.kept_ranks)  # the values that differ by rank
         self.decisions: Decisions = tuple  # the adapter sets this
         self._probing = Probing(
@@ -74,6 +79,7 @@ class Checks:
         self._summaries: list[Summary] = []  # after each of a batch's passes
         self._before_hook: tuple[str, Summary, Any] | None = None  # at a hook's collective: its place, and the values
         self._data: dict[str, Any] | None = None  # as of the last commit
+        self._has_passed = False
         self._gradients.begin_round()
 
     @contextmanager
@@ -86,7 +92,9 @@ class Checks:
         world, is_full = self._world, self._is_full
         before = collectives_started() if virtual and not virtual.reduces else None
         decided = None if is_full else self.decisions()
+        is_first_pass, self._has_passed = not (self._has_passed or self._replica.step), True
         with (
+            self._ranks.values.as_first(is_first_pass and self._full_size > 1) if is_full else nullcontext(),
             world.during(LoopPhase.PASS),
             replaced(world, shown=virtual and Simulated(virtual.rank, self._full_size)),
             nullcontext() if is_padding else self._probing.one_pass(),
@@ -135,10 +143,14 @@ class Checks:
                 self.forget_checkpoints_after(found.exact_until)
                 self._refuse(found.cause, "Use only the rank's own batch")
             raise UnsupportedScript(found.cause, "Use only the rank's own batch")  # the last commit can be saved
+        if ends_step and self._replica.step:  # the ranks' values have been compared, and probed if they differ
+            self._ranks.values.settle()
 
     def before_commit(self, is_step: bool = True) -> None:
         self._check_hook()
         self._check_decisions()
+        if label := self._ranks.values.find_changed():
+            self._refuse(f"A hook changes {label}, of which the loss needs each rank's own", rank_values.WAY_OUT)
         before, self._data = self._data, self._state.attributes.of_the_data()
         for label, _ in before.items() ^ self._data.items() if is_step and before is not None else ():
             # Each rank would have its own, and a loader may have made its next batches already.

@@ -22,14 +22,19 @@ def names_that_decide(found: Found) -> set[str]:
     objects = [value for _, value in found.objects.values()]
     schedulers = [value for value in objects if hasattr(value, "get_last_lr") and not isinstance(value, type)]
     schedules = [schedule for scheduler in schedulers for schedule in getattr(scheduler, "lr_lambdas", ())]
-    methods = [*_methods(value for value in objects if isinstance(value, type))]
-    modules = (owner.space for key, owner in found.owners.items() if key.startswith("module "))
-    functions = [*methods, *_own_functions(value for space in modules for value in space.values())]
+    methods, functions = [*_methods(value for value in objects if isinstance(value, type))], functions_of(found)
     deciding = [*_own_functions(schedules), *_methods(map(type, (*schedulers, *schedules)))]
     deciding += [method for method in methods if any(map(_decides, _reached_from(method, functions)))]
     reached = {found for code in deciding for found in _reached_from(code, functions)}
     steps = (step for code in reached for step in dis.get_instructions(code))
     return {step.argval for step in steps if step.opname in _LOADS}
+
+
+def functions_of(found: Found) -> list[CodeType]:
+    """Returns the code of the script's functions and methods, other than constructors."""
+    kinds = (value for _, value in found.objects.values() if isinstance(value, type))
+    modules = (owner.space for key, owner in found.owners.items() if key.startswith("module "))
+    return [*_methods(kinds), *_own_functions(value for space in modules for value in space.values())]
 
 
 def _methods(kinds: Iterable[type]) -> Iterator[CodeType]:

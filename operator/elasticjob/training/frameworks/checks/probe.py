@@ -20,11 +20,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from elasticjob.training.frameworks.checks import taint, values
+from elasticjob.training.frameworks.checks import taint
 from elasticjob.training.frameworks.checks.graphs import BackwardCode
-from elasticjob.training.frameworks.checks.values import Name, Summary, Values
+from elasticjob.training.frameworks.checks.ownership import Ownership
 from elasticjob.training.frameworks.checks.world import LoopPhase, Simulated, World
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_open
+from elasticjob.training.frameworks.script_state import values
+from elasticjob.training.frameworks.script_state.values import Name, Summary, Values
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
 
@@ -42,7 +44,10 @@ class _Result(NamedTuple):
 class Probe:
     """Repeats a pass a few times, mostly without its gradients, and then undoes all that it has changed."""
 
-    def __init__(self, model: nn.Module, world: World, state: Values, ddp: Any, is_sharded: bool) -> None:
+    def __init__(
+        self, model: nn.Module, world: World, state: Values, ddp: Any, is_sharded: bool, ownership: Ownership
+    ) -> None:
+        self._ownership = ownership
         self._world, self._values, self._ddp, self.is_sharded = world, state, ddp, is_sharded
         self.backward_code = BackwardCode(model)
         self._functions: dict[CodeType, bool] = {}  # the script's that have run in a pass
@@ -70,13 +75,16 @@ class Probe:
                 return f"It updates {self._values.label(name)} from the other ranks"
             by_rank |= changed
             self.from_others |= changed
+        uses = {name: taint.find_use(self._functions, _as_in_the_source(name)) for name in by_rank if is_thorough}
+        used = {name for name, place in uses.items() if place} - self.from_others
+        by_rank = by_rank - (self._ownership.claim(used, self._functions) - self.from_others)
         if self.any_rank(bool(by_rank)):
             disturbed = self._run(one_pass, here, by_rank)
             if self._differ(usual, disturbed, lambda: self._run(one_pass, here, set())):
                 labels = ", ".join(sorted(map(self._values.label, by_rank))[:2])
                 return f"Its loss depends on a value that each rank keeps for itself ({labels})"
-        for name in sorted(by_rank) if is_thorough else ():
-            if place := taint.find_use(self._functions, _as_in_the_source(name)):
+        for name in sorted(by_rank):
+            if place := uses.get(name):
                 return f"Its loss may use {self._values.label(name)}, which each rank keeps for itself, at {place}"
         return None
 

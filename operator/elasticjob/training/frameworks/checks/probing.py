@@ -14,9 +14,9 @@ from elasticjob.protocol import causes
 from elasticjob.training.compat import functions
 from elasticjob.training.frameworks.checks import graphs
 from elasticjob.training.frameworks.checks.probe import Probe
-from elasticjob.training.frameworks.checks.values import Name, Values
 from elasticjob.training.frameworks.checks.world import World
 from elasticjob.training.frameworks.patches import do_nothing, replaced
+from elasticjob.training.frameworks.script_state.values import Name, Values
 from elasticjob.training.model_state import generators
 from elasticjob.training.model_state.replica import Replica
 

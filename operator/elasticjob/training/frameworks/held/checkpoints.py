@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +42,8 @@ from elasticjob.training.frameworks.ranks import is_first_on_its_node, rank
 from elasticjob.training.frameworks.recorded import RecordedCheckpoints, Training
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import rng, table
-from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank
+from elasticjob.training.frameworks.virtual.rank_values import Entry, RankValues
+from elasticjob.training.frameworks.virtual.ranks import VirtualRank
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.settings import values
@@ -67,6 +68,11 @@ class Resumption(NamedTuple):
     record: Tree | None  # this rank's, or None if the checkpoint is from before the job was held
     generators: Tree  # this rank's RNG states, as far as they are known
     entry: Entry | None = None  # its virtual rank's, if there is no record
+    entries: Collection[Entry] = ()  # those of all virtual ranks, likewise
+
+    def restore_own_values(self, script: ScriptState) -> None:
+        """Gives the script this rank's values, in place of those of the rank that has written the checkpoint."""
+        RankValues(script.values, [dict(self.entry or {})]).take_over(self.entries)
 
 
 class Held:
@@ -154,8 +160,9 @@ class Held:
             return None
         self._found, step, path = found, found.step, self._checkpoints.location_of(found.path)
         if "ranks" not in found.fields:
-            entry = next(iter(table.entries_in(found.fields, rank() + 1)[rank() :]), {})
-            return Resumption(path, None, rng.as_rows(VirtualRank(rank(), entry).states), entry)
+            entries = table.entries_in(found.fields, rank() + 1)
+            entry = next(iter(entries[rank() :]), {})
+            return Resumption(path, None, rng.as_rows(VirtualRank(rank(), entry).states), entry, entries)
         record = self._read(step, f"rank-{rank()}")
         record["script"] |= self._read(step, record["tensors"])
         log.warning("Resuming from %s.", path)

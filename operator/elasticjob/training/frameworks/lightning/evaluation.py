@@ -54,6 +54,10 @@ class Evaluation:
         self._is_fitting = name == "val_loop"
 
     def run(self) -> Any:
+        with self._ranks.values.as_first():
+            return self._run()
+
+    def _run(self) -> Any:
         trainer, loop, ranks = self._trainer, self._loop, self._ranks
         each = None
         if not ranks.is_full:
@@ -113,7 +117,7 @@ class Evaluation:
             return methods | {"_on_evaluation_end": end_once}
         return methods | {"_on_evaluation_end": loop._results.reset, "_on_evaluation_model_train": do_nothing}
 
-    def _own(self, rank: VirtualRank) -> turns.OwnValues:
+    def _own(self, rank: VirtualRank) -> turns.Swaps:
         trainer, package = self._trainer, type(self._loop).__module__.partition(".loops")[0]
         if (loop := rank.kept.get(self._loop)) is None:
             loop = rank.kept[self._loop] = self._new_loop()

@@ -224,6 +224,7 @@ class _Training:
         """Resumes from a checkpoint from before the job was held, where this rank's cursor has the order of samples."""
         place = loop.Loop(self._trainer, SimpleNamespace(seed=0), loop.script_state(self._trainer))
         place.load_state_dict(self._added)
+        resumed.restore_own_values(self._script)
         generators.write(resumed.generators)
         cursor = readers.order_of(resumed.entry or {}, "[0]")
         if cursor:

@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from elasticjob.training import callers
 from elasticjob.training.frameworks import trackers
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced_in_class
 from elasticjob.training.frameworks.trackers import Runs
@@ -37,7 +38,8 @@ def resume(trainer: Any, runs: Runs) -> None:
 
 def _append_to_file(logger: Any) -> None:
     """Opens a CSVLogger's file, which it would delete."""
-    kind = sys.modules[next(k for k in type(logger).__mro__ if k.__name__ == "CSVLogger").__module__].ExperimentWriter
+    stock = next(k for k in type(logger).__mro__ if k.__name__ == "CSVLogger" and callers.is_framework(k.__module__))
+    kind = sys.modules[stock.__module__].ExperimentWriter
     with replaced_in_class(kind, _check_log_dir_exists=do_nothing):
         writer = logger.experiment
     with suppress(FileNotFoundError), writer._fs.open(writer.metrics_file_path, "r", newline="") as file:

@@ -17,6 +17,7 @@ from elasticjob.training.frameworks.script_state.carried import Carried
 from elasticjob.training.frameworks.script_state.objects import OutsideObjects
 from elasticjob.training.frameworks.script_state.switches import Switches
 from elasticjob.training.frameworks.script_state.tensors import OutsideTensors
+from elasticjob.training.frameworks.script_state.values import Values
 
 _RANK = re.compile(r"(global_|world_|ddp_)?rank", re.IGNORECASE)
 _PICKLED = "pickled"  # among the tensors of an export
@@ -44,7 +45,7 @@ class ScriptState:
         self.attributes, self.switches = Attributes(found, ignored), Switches(self._model)
         self.tensors, self._objects = OutsideTensors(found.owners, models), OutsideObjects(found)
         self._buffers, self._layout = UnsavedBuffers(self._model), self._read_layout()
-        self.carried = Carried(self.tensors, self.attributes)
+        self.carried, self.values = Carried(self.tensors, self.attributes), Values(self._model, self.attributes)
         self.kept_ranks = _kept_ranks(found)
         self.fingerprints: dict[str, Any] = self.tensors.fingerprints()
         self._known = found.objects | {id(p): (f"parameter {n}", p) for n, p in self._model.named_parameters()}

@@ -93,7 +93,15 @@ class _Evaluation:
     def run(self, trainer: Any, loop: Callable[..., Any], dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
         make = next((make for loader, make in self._made if loader is dataloader), None)
         if make is None or trainer is not self._trainer:
-            return loop(trainer, dataloader, *arguments, **keywords)
+            with self._ranks.values.as_first() if self._ranks.is_full else nullcontext():
+                return loop(trainer, dataloader, *arguments, **keywords)
+        with self._ranks.values.as_first():
+            return self._take_turns(loop, make, *arguments, **keywords)
+
+    def _take_turns(
+        self, loop: Callable[..., Any], make: Callable[[], Any], /, *arguments: Any, **keywords: Any
+    ) -> Any:
+        trainer = self._trainer
         each, first = turns.Turns(self._training, trainer.model, trainer.is_fsdp_enabled), self._ranks.local[0]
         loaders, compute_metrics = list(trainer.accelerator._dataloaders), trainer.compute_metrics
 
@@ -113,7 +121,7 @@ class _Evaluation:
         trainer.accelerator._dataloaders[:] = loaders
         return result
 
-    def _own(self, rank: VirtualRank) -> turns.OwnValues:
+    def _own(self, rank: VirtualRank) -> turns.Swaps:
         trainer = self._trainer
         return [
             (vars(trainer), {"gather_function": trainer.gather_function, "compute_metrics": None}),

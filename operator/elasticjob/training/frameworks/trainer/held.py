@@ -172,6 +172,7 @@ class _Training:
         self._script.restore(saved["script"])
         if not self._resumed.record:
             checkpoints.load_carried(self._script, Path(self._resumed.path))
+            self._resumed.restore_own_values(self._script)
         generators.write(self._resumed.generators)
         if saved["order"]:  # Trainer would restore the generators too late, when it has read a step's batches
             order.restore_order(self._loader, saved["order"])

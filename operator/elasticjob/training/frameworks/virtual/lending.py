@@ -9,30 +9,35 @@ import torch
 from torch import Tensor
 
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.virtual import rank_values
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank
 from elasticjob.training.groups import messages
 
 
 def lend(rank: VirtualRank, batch: Any, borrower: int) -> Callable[[], None]:
     """Begins to send the batch. Returns a function that waits for its pass, and updates the rank."""
-    wait = messages.begin_sending(_pickled((rank.number, rank.states, rank.statistics, batch)), borrower)
+    wait = messages.begin_sending(_pickled((rank.number, _for_a_pass(rank), rank.statistics, batch)), borrower)
 
     def take_back() -> None:
         wait()
-        states, rank.statistics = pickle.loads(messages.receive(borrower))
-        rank.entry.update(states)
+        entry, rank.statistics = pickle.loads(messages.receive(borrower))
+        rank.entry.update(entry)
 
     return take_back
 
 
 def borrow(lender: int) -> tuple[VirtualRank, Any]:
     """Returns the rank and the batch that the lender has sent."""
-    number, states, statistics, batch = pickle.loads(messages.receive(lender))
-    return VirtualRank(number, states, statistics), batch
+    number, entry, statistics, batch = pickle.loads(messages.receive(lender))
+    return VirtualRank(number, entry, statistics), batch
 
 
 def give_back(rank: VirtualRank, lender: int) -> None:
-    messages.begin_sending(_pickled((rank.states, rank.statistics)), lender)()
+    messages.begin_sending(_pickled((_for_a_pass(rank), rank.statistics)), lender)()
+
+
+def _for_a_pass(rank: VirtualRank) -> rank_values.Entry:
+    return rank.states | rank_values.part_of(rank.entry)
 
 
 class _Pickler(pickle.Pickler):

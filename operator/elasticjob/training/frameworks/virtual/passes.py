@@ -45,14 +45,9 @@ class Passes:
     """Runs one process's passes in a round below the full size. At the full size, the framework's DDP does it all."""
 
     def __init__(
-        self,
-        ddp: Any,
-        ranks: VirtualRanks,
-        attributes: Attributes,
-        optimizers: Iterable[Any] = (),
-        buckets: Buckets | None = None,
+        self, ddp: Any, ranks: VirtualRanks, attributes: Attributes, optimizers: Iterable[Any], buckets: Buckets
     ) -> None:
-        self._buckets = buckets or Buckets(ddp, are_views_expected=True)
+        self._buckets = buckets
         self._steps, self._is_first_batch = 0, True
         self._ddp, self._ranks, self._attributes = ddp, ranks, attributes
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -65,12 +60,13 @@ class Passes:
         """
         ddp, own, lent = self._ddp, list(zip(self._ranks.local, batches, strict=True)), next(self._loans)
         lender = next((lender for lender, borrower in lent.items() if borrower == dist.get_rank()), None)
-        take_back = lending.lend(*own.pop(), lent[dist.get_rank()]) if dist.get_rank() in lent else do_nothing
+        self._ranks.values.check()
         # These two come first, since in a forward pass their collectives would count as the script's.
         may_rebuild, self._is_first_batch = self._is_first_batch and self._steps == 1, False
         with self._buckets.finding() if may_rebuild else nullcontext():
             rebuild_buckets(ddp)
         self._ranks.sync_buffers(ddp)
+        take_back = lending.lend(*own.pop(), lent[dist.get_rank()]) if dist.get_rank() in lent else do_nothing
         count, reduces = len(own) + (lender is not None), ddp.require_backward_grad_sync
 
         def all_work() -> Iterator[tuple[VirtualRank, Any]]:
@@ -113,7 +109,9 @@ class Passes:
                         batch = prepare(batch)
                     go_back()
                     ranks.write_statistics(rank.statistics)
+                    ranks.values.write(rank.entry)
                 run(place, rank, batch)
+                ranks.values.record(rank.entry)
                 rank.statistics = ranks.read_statistics() if place else None
         if keep_the_first:
             keep_the_first()
@@ -153,8 +151,12 @@ class ShardedPasses(Passes):
     So all processes must run equally many, and lending would gain nothing.
     """
 
+    def __init__(self, model: nn.Module, ranks: VirtualRanks, attributes: Attributes, optimizers: Iterable[Any]):
+        super().__init__(model, ranks, attributes, optimizers, Buckets(model))
+
     def make(self, batches: list[Any], one_pass: OnePass, prepare: Prepare = lambda batch: batch) -> None:
         ranks, size = self._ranks, dist.get_world_size()
+        ranks.values.check()
         with _weighing_losses(size / ranks.full_size):
             self._run(
                 zip(ranks.local, batches, strict=True),

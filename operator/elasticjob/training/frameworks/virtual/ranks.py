@@ -1,4 +1,4 @@
-"""Gives each of a process's virtual ranks its own RNG states and batch statistics."""
+"""Gives each of a process's virtual ranks its own RNG states, batch statistics and changing values."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from elasticjob.training.compat import functions
 from elasticjob.training.compat.ddp import broadcast_buffers
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.script_state.values import Values
 from elasticjob.training.frameworks.virtual import identity, rng
+from elasticjob.training.frameworks.virtual.rank_values import Entry, RankValues
 from elasticjob.training.model_state.generators import KINDS
-
-Entry = dict[str, Any]  # plain values, each of which is replaced whole: the RNG states by kind, and a reader's cursor
 
 
 @dataclass(eq=False)
@@ -47,8 +47,12 @@ class VirtualRanks:
         self._buffers: list[tuple[dict[str, Any], str]] = []
         self._of_training: set[str] = set()  # the kinds of generator that the batches or the passes draw from
         self._of_hooks: set[str] = set()
+        self._script_values: Values | None = None
+        self.values = RankValues(None, [self.local[0].entry])
 
-    def follow_statistics(self, model: nn.Module) -> None:
+    def follow(self, model: nn.Module, values: Values) -> None:
+        """Takes note of the model's batch statistics and of the script's values, for the rounds to come."""
+        self._script_values = values
         norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase))
         self._buffers = [(m._buffers, name) for m in norms for name, found in m._buffers.items() if found is not None]
 
@@ -59,6 +63,8 @@ class VirtualRanks:
         self.is_full = dist.get_world_size() == self.full_size
         rng.write(self.local[0].states)
         self.local[0].entry.update(rng.read())
+        self.values = RankValues(self._script_values, [rank.entry for rank in self.local])
+        self.values.take_over(entries)
 
     def entries(self) -> dict[int, Entry]:
         """Returns the local ranks' entries as they are now."""
@@ -137,6 +143,7 @@ class VirtualRanks:
         """Gives all ranks the buffers of rank 0, if DDP would in its next forward pass. It then leaves that out."""
         if ddp.will_sync_module_buffers():
             broadcast_buffers(ddp)
+            self.values.share_buffers()
             for rank in self.local:
                 rank.statistics = None
         ddp.require_forward_param_sync = False

@@ -19,13 +19,13 @@ from elasticjob.training.compat.thread_locals import ThreadLocals
 from elasticjob.training.errors import Interrupted, UnsupportedScript
 from elasticjob.training.frameworks.patches import replaced_in_class
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.frameworks.virtual import collectives, identity, rng
+from elasticjob.training.frameworks.virtual import collectives, identity, rank_values, rng
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
 from elasticjob.training.groups.threads import undoing
 from elasticjob.training.model_state.samples import Sample
 
 Result = TypeVar("Result")
-OwnValues = list[tuple[Any, dict[str, Any]]]  # namespaces, each with the values that a rank has there in its turns
+Swaps = list[tuple[Any, dict[str, Any]]]  # namespaces, each with the values that a rank has there in its turns
 _Turn = Callable[[], AbstractContextManager[Any]]
 
 _MEETING, _END = "a meeting", "the end"
@@ -49,7 +49,9 @@ def within(trainer: Any, training: Training) -> Iterator[None]:
     _running[id(trainer)] = training
     with undoing(functools.partial(_running.__delitem__, id(trainer))):
         yield
-    _at_the_end.update({r.number: VirtualRank(r.number, r.states, r.statistics) for r in training.ranks.local})
+    for rank in training.ranks.local:
+        entry = rank.states | rank_values.part_of(rank.entry)
+        _at_the_end[rank.number] = VirtualRank(rank.number, entry, rank.statistics)
     _at_the_end[dist.get_rank()].statistics = training.ranks.read_statistics()
 
 
@@ -64,16 +66,16 @@ def outside_training(full_size: int, model: nn.Module, script: ScriptState) -> T
     A generator that the script has seeded or used since its training, or before any, is taken to be alike on all.
     """
     ranks, now = VirtualRanks(full_size, dist.get_rank()), rng.read()
+    ranks.follow(model, script.values)
     ranks.begin_round([now] * full_size)
     if _at_the_end.keys() == {rank.number for rank in ranks.local}:
         changed = rng.changes(_at_the_end[dist.get_rank()].entry, now)
         for rank in ranks.local:
             rank.entry = _at_the_end[rank.number].entry
             rank.entry.update(changed)
-        ranks.follow_statistics(model)
-        if _are_equal(
-            ranks.read_statistics(), _at_the_end[dist.get_rank()].statistics
-        ):  # else the script has loaded a checkpoint
+        ranks.values = rank_values.RankValues(script.values, [rank.entry for rank in ranks.local])
+        # If they are not equal, the script has loaded a checkpoint.
+        if _are_equal(ranks.read_statistics(), _at_the_end[dist.get_rank()].statistics):
             for rank in ranks.local[1:]:
                 rank.statistics = _at_the_end[rank.number].statistics
     return Training(ranks, script)
@@ -94,14 +96,14 @@ class Turns:
         self._weights = Sample([] if is_sharded else list(model.parameters()))
         self._outside = training.script.tensors
         plain = (module for module in model.modules() if not isinstance(module, nn.modules.batchnorm._NormBase))
-        self._buffers: list[tuple[Any, str]] = [
-            (m._buffers, name) for m in plain for name in m._buffers.keys() - m._non_persistent_buffers_set
-        ]
+        own = {(id(holder), at) for holder, at in map(training.script.values.place_of, self._ranks.values.followed)}
+        saved = ((m._buffers, name) for m in plain for name in m._buffers.keys() - m._non_persistent_buffers_set)
+        self._buffers: list[tuple[Any, str]] = [(holder, at) for holder, at in saved if (id(holder), at) not in own]
         self._first, self._others = threading.get_ident(), dict[int | None, _Other]()
         self._as_first, self._until_joined = ExitStack(), ExitStack()
         self._is_exchanging = self._has_joined = False
 
-    def run(self, work: Callable[[VirtualRank], Result], own: Callable[[VirtualRank], OwnValues]) -> Result:
+    def run(self, work: Callable[[VirtualRank], Result], own: Callable[[VirtualRank], Swaps]) -> Result:
         """Calls `work` for each local rank, and returns the first one's result. `own` is asked about the others."""
         ranks = self._ranks
         first, *others = ranks.local
@@ -139,24 +141,28 @@ class Turns:
         self._as_first.enter_context(self._ranks.drawing(first, is_for_training=False))
         self._as_first.enter_context(self._ranks.shown(first))
 
-    def _turn_of(self, rank: VirtualRank, own: OwnValues) -> _Turn:
+    def _turn_of(self, rank: VirtualRank, own: Swaps) -> _Turn:
         ranks, attributes, to_own = self._ranks, self._attributes, self._attributes.remember()
 
         @contextmanager
         def turn() -> Iterator[None]:
             nonlocal to_own
             to_first, statistics = attributes.remember(), ranks.read_statistics() if rank.statistics else None
+            ranks.values.record(ranks.local[0].entry)
             to_own()
             ranks.write_statistics(rank.statistics)
+            ranks.values.write(rank.entry)
             try:
                 with ranks.drawing(rank, is_for_training=False), ranks.shown(rank), ExitStack() as stack:
                     for space, values in own:
                         stack.enter_context(identity.swapping(space, values))
                     yield
             finally:
+                ranks.values.record(rank.entry)
                 to_own = attributes.remember()
                 to_first()
                 ranks.write_statistics(statistics)
+                ranks.values.write(ranks.local[0].entry)
 
         return turn
 

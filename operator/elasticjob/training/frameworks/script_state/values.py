@@ -1,6 +1,7 @@
-"""Summarizes and perturbs the values that a pass may leave for later ones: the script's attributes, and the buffers."""
+"""Reads, writes and perturbs what a pass may leave for later ones: the script's attributes, and the buffers."""
 
 import copy
+import json
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
@@ -12,12 +13,14 @@ from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import containers
 from elasticjob.training.frameworks.script_state.attributes import Attributes
 from elasticjob.training.model_state import quantized
+from elasticjob.training.model_state.parts import is_like
 from elasticjob.training.model_state.sharding import local
 
 Name = tuple[str, str]  # an owner's key and an attribute, or BUFFER and a buffer's path
 Summary = dict[Name, str]
 
 BUFFER = "buffer"
+_MOST_ELEMENTS, _MOST_CHARACTERS = 256, 8000  # of a value that is sent to all ranks in every step
 
 
 class Values:
@@ -55,10 +58,35 @@ class Values:
         """Whether that attribute is a single number, like a counter. A list of a rank's own losses is only for logs."""
         return name[0] != BUFFER and containers.is_number(self._attributes.owners[name[0]].space.get(name[1]))
 
+    def read(self, name: Name) -> str | None:
+        """Returns a value as JSON, or None unless it is small, and is a buffer or has only numbers and strings."""
+        holder, at = self.place_of(name)
+        value = holder.get(at, ...)
+        is_small_buffer = name[0] == BUFFER and type(value) is Tensor and value.numel() <= _MOST_ELEMENTS
+        if not (is_small_buffer or containers.is_plain(value)):
+            return None
+        try:
+            text = json.dumps(containers.encode(value))
+        except (TypeError, RuntimeError):  # it is complex or sparse
+            return None
+        return text if len(text) <= _MOST_CHARACTERS else None
+
+    def write(self, name: Name, text: str) -> None:
+        """Undoes `read`, in place if it can."""
+        (holder, at), value = self.place_of(name), containers.decode(json.loads(text))
+        if name[0] == BUFFER and is_like(holder[at], value) and not holder[at].is_inference():
+            holder[at].detach().copy_(value)
+        else:
+            holder[at] = containers.restored(holder.get(at), value)
+
+    def place_of(self, name: Name) -> tuple[Any, str]:
+        """Returns the dictionary that holds a value, and its key there."""
+        owner = self._attributes.owners.get(name[0])
+        return self._buffers.get(name) or (owner.space if owner else {}, name[1])
+
     def disturb(self, names: Collection[Name]) -> None:
         """Changes the named values to ones that another rank might have."""
-        for key, name in names:
-            holder, at = self._buffers.get((key, name)) or (self._attributes.owners[key].space, name)
+        for holder, at in map(self.place_of, names):
             if at in holder:
                 holder[at] = _disturbed(holder[at])
 
