@@ -92,7 +92,7 @@ def test_only_a_value_that_can_reach_the_result_is_reported(forward):
     model, functions = type("Own", (Model,), {"forward": forward})(), {}
     with taint.tracing(functions):
         model(torch.ones(()))
-    assert any(taint.find_use(functions, name) for name in ("mean", ".mean")) is (forward in USING)
+    assert bool(taint.find_use(functions, {"mean", ".mean"})) is (forward in USING)
 
 
 def test_a_profiler_hides_no_function_and_keeps_running():
@@ -101,7 +101,7 @@ def test_a_profiler_hides_no_function_and_keeps_running():
         with taint.tracing(functions):
             type("Own", (Model,), {"forward": in_a_branch})()(torch.ones(()))
         is_low()
-    assert taint.find_use(functions, ".mean")
+    assert taint.find_use(functions, {".mean"})
     assert is_low.__code__ in [entry.code for entry in profile.getstats()]
 
 
@@ -109,4 +109,5 @@ def test_a_global_is_not_an_attribute_of_the_same_name():
     functions = {}
     with taint.tracing(functions):
         type("Own", (Model,), {"forward": in_a_branch})()(torch.ones(()))
-    assert (taint.find_use(functions, "mean"), taint.find_use(functions, ".mean")[:14]) == (None, "test_taint.py:")
+    assert taint.find_use(functions, {"mean"}) is None
+    assert taint.find_use(functions, {".mean"}).startswith("test_taint.py:")

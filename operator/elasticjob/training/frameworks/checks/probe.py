@@ -147,10 +147,10 @@ class Probe:
             return _Result(sum(losses), self._values.summary())
 
 
-def _as_in_the_source(name: Name) -> str:
-    """Returns a variable's name, or an attribute's with a dot before it."""
+def _as_in_the_source(name: Name) -> set[str]:
+    """Returns its name as an attribute, with a dot before it, and as a variable if it may be one."""
     owner, variable = name
-    return variable if owner.startswith(("module ", "closure ")) else f".{variable.rpartition('.')[2]}"
+    return {f".{variable.rpartition('.')[2]}", *([variable] if owner.startswith(("module ", "closure ")) else [])}
 
 
 def _unwrapped(ddp: nn.Module) -> Callable[..., Any]:

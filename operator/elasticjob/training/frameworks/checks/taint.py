@@ -42,9 +42,9 @@ def tracing(functions: dict[CodeType, bool]) -> Iterator[None]:
         sys.settrace(before)
 
 
-def find_use(functions: dict[CodeType, bool], name: str) -> str | None:
-    """Returns the place at which that variable reaches an entry point's result or a backward pass, or None."""
-    tainted = {name}
+def find_use(functions: dict[CodeType, bool], names: set[str]) -> str | None:
+    """Returns the place at which one of those reaches an entry point's result or a backward pass, or None."""
+    tainted = set(names)
     parsed = [_Function(code, is_entry, tainted) for code, is_entry in functions.items()]
     places = [function.follow() for _ in range(_ROUNDS) for function in parsed]
     return next(filter(None, places), None)
