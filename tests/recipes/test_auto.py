@@ -56,7 +56,7 @@ def verdicts(job):
     return [entry.get("verdict") for entry in job.status["history"]]
 
 
-@pytest.mark.parametrize("command", [[TRAINER, "counts"], [LIGHTNING]], ids=["trainer", "lightning"])
+@pytest.mark.parametrize("command", [[TRAINER, "counts"], [LIGHTNING, "namesake"]], ids=["trainer", "lightning"])
 def test_a_job_that_starts_small_grows_and_loses_rank_0_is_the_run_of_the_full_size(tmp_path, command):
     """Each script keeps its rank in a constant.
 
@@ -226,6 +226,12 @@ def test_a_new_job_that_asks_for_the_latest_checkpoint_and_has_none_fails_as_und
         assert not list((tmp_path / "steps").iterdir())
 
 
+def test_a_script_that_catches_that_error_and_begins_is_resized(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "resumes", "or_begins", "dropout"], pace=0, replicas=1) as job:
+        job.until_condition("Succeeded", timeout=PATIENCE)
+        assert job.status["resizeMode"] == "SameRun"
+
+
 def test_a_trainer_with_its_own_optimizer_has_stocks_schedule_with_no_change_of_nodes(tmp_path):
     with job_beside_stock(tmp_path, [TRAINER], pace=0, minNodes=2) as job:
         job.until_condition("Succeeded", timeout=PATIENCE)
@@ -284,6 +290,8 @@ UNDISTURBED = {
     "a loss that goes by a kept rank": ([TRAINER, "by_rank"], "keeps for itself (RANK"),
     "a loss that goes by a hook's look at the batch": ([LIGHTNING, "scales_by_batch"], "itself (Module.scale"),
     "a plateau of each rank's own value": ([LIGHTNING, "monitors_own"], "covers only one rank's samples"),
+    "a communication hook": ([TRAINER, "compresses", "dropout"], "has a communication hook"),
+    "a parameter that DDP ignores": ([LIGHTNING, "ignores", "dropout"], "leaves some parameters to each rank"),
     "a batch size by trial": ([TRAINER, "finds_batch_size"], "auto_find_batch_size"),
     "a scatter while it loads": ([TRAINER, "scatters"], "scatter_object_list"),
     "a stream that is masked in the training process": (

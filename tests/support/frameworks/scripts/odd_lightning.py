@@ -159,6 +159,10 @@ class Average(lightning.Callback):
         module.load_state_dict(self.weights)
 
 
+class DataLoaderShard(DataLoader):
+    """Has the name of one of accelerate's classes."""
+
+
 def trackers():
     kinds = lightning.pytorch.loggers
     mlflow = kinds.MLFlowLogger(tracking_uri=os.environ["MLFLOW_TRACKING_URI"])
@@ -194,8 +198,11 @@ if "streams_validation" in features:
     import shares
 
     validation = shares.streamed(rows, trainer, files=2)
+loader_class = DataLoaderShard if "namesake" in features else DataLoader
+if "ignores" in features:
+    module._ddp_params_and_buffers_to_ignore = ["layers.2.bias"]
 with contextlib.suppress(BaseException if "catches_all" in features else ()):
-    trainer.fit(module, DataLoader(batch_size=3, collate_fn=Collator(), **given), validation)
+    trainer.fit(module, loader_class(batch_size=3, collate_fn=Collator(), **given), validation)
 if RANK == 0:
     results = [*module.state_dict().values(), module.average["weight"], torch.tensor(module.validated)]
     torch.save(results, FOLDER / "whole-weights.pt")

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 from torch.distributed import all_reduce
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
 if "tracks" in features:
@@ -103,6 +104,8 @@ class Callback(transformers.TrainerCallback):
     tokens = 0
 
     def on_train_begin(self, *_, optimizer, **__):
+        if "compresses" in features:
+            trainer.model_wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
         optimizer.param_groups[0]["eps"] = 2e-3  # which a job that is held late must not take for an edit
         if "hooks" in features:
             nn.init.zeros_(model.layers[2].weight)
@@ -194,7 +197,12 @@ for stage in range(2 if "twice" in features else 1):
     trainer = Trainer(model, args, Collator(), Stream() if "stream" in features else rows, callbacks=[Callback()])
     if "logs" in features and RANK == 0:
         trainer.add_callback(Writer())
-    trainer.train(resume_from_checkpoint="resumes" in features or ("weights_only" in features and _has_saved))
+    try:
+        trainer.train(resume_from_checkpoint="resumes" in features or ("weights_only" in features and _has_saved))
+    except ValueError:
+        if "or_begins" not in features:
+            raise
+        trainer.train()
     assert "counts" not in features or len(set_ups) == 1
     if "evaluates" in features:
         trainer.evaluate()
