@@ -131,7 +131,7 @@ def test_a_script_that_seeds_by_rank_takes_its_first_step_at_the_full_size(tmp_p
 def test_a_loss_with_each_ranks_own_mean_begins_at_the_full_size_and_keeps_the_means_when_it_is_held(tmp_path):
     with job_beside_stock(tmp_path, [TRAINER, "centers", "draws_late", "dropout"], replicas=1) as job:
         found = job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)
-        assert "uses Centered.offset, which each rank keeps for itself" in found["message"]
+        assert "work out its first Centered.offset" in found["message"]
         found = job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
         assert "A hook draws" in found["message"]
 

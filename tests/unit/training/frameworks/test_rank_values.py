@@ -4,6 +4,7 @@ import copy
 import os
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -84,7 +85,56 @@ class NamedByAHook(Number):
 class ChangedThroughItsPass(Number):
     def end_step(self, step):
         if step == 3:
-            self.weigh(torch.ones(()))
+            self(ROWS[0, 0, 0])
+
+
+class ReadThroughItsPass(Model):
+    level = 1.0
+
+    def typical(self):
+        return self.level
+
+    def weigh(self, loss):
+        self.level = 0.5 * self.level + loss.item()
+        return loss / self.typical()
+
+    def end_step(self, step):
+        self.layer.bias.data.mul_(self.typical())
+
+
+class CopiedByAHook(Model):
+    latest = floor = 1.0
+
+    def weigh(self, loss):
+        self.latest = loss.item()
+        return loss / self.floor
+
+    def end_step(self, step):
+        if step == 3:
+            self.floor = self.latest
+
+
+class Broadcast(Buffer):
+    """DDP would give it rank 0's buffer in the middle of a pass that has two forward calls."""
+
+
+class OfNumPy(Model):
+    def weigh(self, loss):
+        self.single = np.float32(0.5 * getattr(self, "single", 1) + loss.item())
+        return loss / float(self.single)
+
+
+class Mean(Model):
+    """Has a name that its hook calls as a method."""
+
+    mean = 1.0
+
+    def weigh(self, loss):
+        self.mean = 0.5 * self.mean + loss.item()
+        return loss / self.mean
+
+    def end_step(self, step):
+        self.layer.bias.data.sub_(self.layer.weight.mean() / 10)
 
 
 class Growing(Model):
@@ -93,15 +143,19 @@ class Growing(Model):
         self.seen = []
 
     def weigh(self, loss):
-        self.seen += [loss.item()] * 60
+        self.seen += [loss.item()] * 40
         return loss / max(self.seen)
 
 
-EXACT = [Number, Scalar, Buffer, Counter]
+EXACT = [Number, Scalar, Buffer, Counter, Mean]
 REFUSED = {
     NamedByAHook: "each rank keeps for itself (NamedByAHook.usual",
     ChangedThroughItsPass: "A hook changes ChangedThroughItsPass.usual",
-    Growing: "own Growing.seen, which can't be followed any more",
+    Growing: "own Growing.seen, which has grown",
+    ReadThroughItsPass: "each rank keeps for itself (ReadThroughItsPass.level",
+    CopiedByAHook: "may use CopiedByAHook.latest",
+    Broadcast: "each rank keeps for itself (the buffer level",
+    OfNumPy: "each rank keeps for itself (OfNumPy.single",
 }
 
 
@@ -110,7 +164,7 @@ def train(group, kind, steps, before=None):
     os.environ.update(RANK=str(group.rank), WORLD_SIZE=str(group.size), LOCAL_WORLD_SIZE="1")
     model, replica = kind(), Replica()
     with (renewable := Renewable()).recording():
-        ddp = DistributedDataParallel(model)
+        ddp = DistributedDataParallel(model, broadcast_buffers=kind is Broadcast)
     release(ddp)
     optimizer, state, entries = torch.optim.SGD(model.parameters(), 0.1), ScriptState([model], [model]), None
     if before:  # the last rank is the donor
@@ -162,16 +216,21 @@ def undisturbed():
     return dict(zip(kinds := [*EXACT, *REFUSED], by_kind(FULL, kinds, range(STEPS)), strict=True))
 
 
-@pytest.mark.parametrize(("size", "step"), [(1, 1), (2, 1), (2, 3)])
-def test_each_rank_keeps_its_values_through_a_shrink(undisturbed, size, step):
+@pytest.mark.parametrize(("size", "step"), [(1, 1), (2, 1), (2, 3), (3, 1)])
+def test_each_rank_keeps_its_values_in_new_processes(undisturbed, size, step):
     found = by_kind(size, EXACT, range(step, STEPS), by_kind(FULL, EXACT, range(step)))
     for kind, (first, *_) in zip(EXACT, found, strict=True):
+        assert not isinstance(first, str), first
         torch.testing.assert_close(first[:2], undisturbed[kind][0][:2], rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("kind", REFUSED)
-def test_a_value_that_cannot_be_followed_is_refused(undisturbed, kind):
+def test_a_value_that_cannot_be_kept_is_refused(undisturbed, kind):
     assert all(REFUSED[kind] in found for found in undisturbed[kind])
+
+
+def test_a_single_process_finds_a_value_that_a_hook_works_out_from_a_ranks_own():
+    assert "may use CopiedByAHook.latest" in on_ranks(1, train, CopiedByAHook, range(STEPS))[0]
 
 
 def test_a_value_that_the_loss_does_not_need_is_no_longer_sent(undisturbed):
@@ -179,6 +238,4 @@ def test_a_value_that_the_loss_does_not_need_is_no_longer_sent(undisturbed):
 
 
 def test_the_first_step_needs_the_full_size():
-    assert on_ranks(1, train, Number, range(1)) == [
-        "NeedsFullSize: The loss uses Number.usual, which each rank keeps for itself."
-    ]
+    assert on_ranks(1, train, Number, range(1)) == ["NeedsFullSize: Each rank has to work out its first Number.usual."]

@@ -17,7 +17,7 @@ from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.checks import decisions
 from elasticjob.training.frameworks.checks.gradients import Gradients
-from elasticjob.training.frameworks.checks.ownership import Ownership
+from elasticjob.training.frameworks.checks.own_values import OwnValues
 from elasticjob.training.frameworks.checks.probe import Probe
 from elasticjob.training.frameworks.checks.probing import SHARE_OF_TIME, Decisions, Probing
 from elasticjob.training.frameworks.checks.world import LoopPhase, Simulated, World
@@ -50,7 +50,7 @@ class Checks:
         self._state, self._replica, self._full_size, self._is_sharded = state, replica, full_size, is_sharded
         self._values, self._gradients = state.values, Gradients(model, state.tensors, is_sharded)
         self._world = World(full_size, self._note_hook_collective)
-        self._probe = Probe(model, self._world, self._values, ddp, is_sharded, Ownership(state, ranks, replica))
+        self._probe = Probe(model, self._world, self._values, ddp, is_sharded, OwnValues(state, ranks, replica, ddp))
         self._by_rank: set[Name] = set(state.kept_ranks)  # the values that differ by rank
         self.decisions: Decisions = tuple  # the adapter sets this
         self._probing = Probing(
@@ -132,6 +132,7 @@ class Checks:
     def after_passes(self, repeat: Callable[[int], Any], ends_step: bool) -> None:
         """Probes the loss if that is needed. `repeat(i)` runs this process's i-th pass again."""
         summaries, self._summaries = self._summaries, []
+        self._by_rank |= self._ranks.values.differing  # a new process has not seen them compared
         for summary in summaries[1:]:
             self._by_rank |= values.differences(summaries[0], summary)
         if ends_step:

@@ -24,8 +24,8 @@ def names_that_decide(found: Found) -> set[str]:
     schedules = [schedule for scheduler in schedulers for schedule in getattr(scheduler, "lr_lambdas", ())]
     methods, functions = [*_methods(value for value in objects if isinstance(value, type))], functions_of(found)
     deciding = [*_own_functions(schedules), *_methods(map(type, (*schedulers, *schedules)))]
-    deciding += [method for method in methods if any(map(_decides, _reached_from(method, functions)))]
-    reached = {found for code in deciding for found in _reached_from(code, functions)}
+    deciding += [method for method in methods if any(map(_decides, reached_from(method, functions)))]
+    reached = {found for code in deciding for found in reached_from(code, functions)}
     steps = (step for code in reached for step in dis.get_instructions(code))
     return {step.argval for step in steps if step.opname in _LOADS}
 
@@ -52,7 +52,7 @@ def _own_functions(values: Iterable[Any]) -> Iterator[CodeType]:
             function = getattr(function, "__wrapped__", None)
 
 
-def _reached_from(code: CodeType, functions: list[CodeType]) -> list[CodeType]:
+def reached_from(code: CodeType, functions: list[CodeType]) -> list[CodeType]:
     """Returns `code`, the code nested in it, and those of `functions` that it names, directly or indirectly."""
     reached = [code]
     for own in reached:  # the list grows during the loop

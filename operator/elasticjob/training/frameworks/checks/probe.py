@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from elasticjob.training.frameworks.checks import taint
 from elasticjob.training.frameworks.checks.graphs import BackwardCode
-from elasticjob.training.frameworks.checks.ownership import Ownership
+from elasticjob.training.frameworks.checks.own_values import OwnValues
 from elasticjob.training.frameworks.checks.world import LoopPhase, Simulated, World
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_open
 from elasticjob.training.frameworks.script_state import values
@@ -45,9 +45,9 @@ class Probe:
     """Repeats a pass a few times, mostly without its gradients, and then undoes all that it has changed."""
 
     def __init__(
-        self, model: nn.Module, world: World, state: Values, ddp: Any, is_sharded: bool, ownership: Ownership
+        self, model: nn.Module, world: World, state: Values, ddp: Any, is_sharded: bool, own: OwnValues
     ) -> None:
-        self._ownership = ownership
+        self._own = own
         self._world, self._values, self._ddp, self.is_sharded = world, state, ddp, is_sharded
         self.backward_code = BackwardCode(model)
         self._functions: dict[CodeType, bool] = {}  # the script's that have run in a pass
@@ -75,9 +75,9 @@ class Probe:
                 return f"It updates {self._values.label(name)} from the other ranks"
             by_rank |= changed
             self.from_others |= changed
-        uses = {name: taint.find_use(self._functions, _as_in_the_source(name)) for name in by_rank if is_thorough}
+        uses = {name: self._own.find_use(name, self._functions) for name in by_rank if is_thorough}
         used = {name for name, place in uses.items() if place} - self.from_others
-        by_rank = by_rank - (self._ownership.claim(used, self._functions) - self.from_others)
+        by_rank = by_rank - (self._own.claim(used, self._functions) - self.from_others)
         if self.any_rank(bool(by_rank)):
             disturbed = self._run(one_pass, here, by_rank)
             if self._differ(usual, disturbed, lambda: self._run(one_pass, here, set())):
@@ -145,12 +145,6 @@ class Probe:
             stack.enter_context(replaced(sys.modules[__name__], is_probing=True))
             one_pass()
             return _Result(sum(losses), self._values.summary())
-
-
-def _as_in_the_source(name: Name) -> set[str]:
-    """Returns its name as an attribute, with a dot before it, and as a variable if it may be one."""
-    owner, variable = name
-    return {f".{variable.rpartition('.')[2]}", *([variable] if owner.startswith(("module ", "closure ")) else [])}
 
 
 def _unwrapped(ddp: nn.Module) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ A probe sees only what the pass does at one step. The source also has the branch
 
 import ast
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from traceback import walk_stack
@@ -50,13 +50,24 @@ def find_use(functions: dict[CodeType, bool], names: set[str]) -> str | None:
     return next(filter(None, places), None)
 
 
+def find_copies(hooks: Collection[CodeType], others: Collection[CodeType], name: str) -> set[str]:
+    """Returns the variables and attributes that the hooks work out from that one. They may call the `others`."""
+    tainted = {name}
+    of_hooks = [_Function(code, False, tainted, do_arguments_last=True) for code in hooks]
+    for function in [*of_hooks, *(_Function(code, False, tainted) for code in others)] * _ROUNDS:
+        function.follow()
+    return {stored for function in of_hooks for stored in function.stored}
+
+
 class _Function:
     """Follows tainted values through one function.
 
     `tainted` is shared among all. It has "name" for a global, ".name" for an attribute and "name()" for a result.
     """
 
-    def __init__(self, code: CodeType, is_entry: bool, tainted: set[str]) -> None:
+    def __init__(self, code: CodeType, is_entry: bool, tainted: set[str], do_arguments_last: bool = False) -> None:
+        self._lasting = {"self", *(code.co_varnames[: code.co_argcount] if do_arguments_last else ())}
+        self.stored: set[str] = set()  # what it has tainted that outlasts the call
         self._code, self._is_entry, self._tainted = code, is_entry, tainted
         self._locals, self._tainted_locals = {*code.co_varnames, *code.co_cellvars}, set[str]()
         tree = callers.source_of(code)
@@ -109,19 +120,20 @@ class _Function:
         """Whether the object outlasts the pass, as `self` and its parts do, and a model's output does not."""
         if isinstance(node, ast.Attribute | ast.Subscript):
             return self._lasts(node.value)
-        return isinstance(node, ast.Name) and node.id not in self._locals - {"self"}
+        return isinstance(node, ast.Name) and node.id not in self._locals - self._lasting
 
     def _taint(self, *targets: ast.expr) -> None:
         for target in targets:
             match target:
                 case ast.Name(id=name):
-                    (self._tainted_locals if name in self._locals else self._tainted).add(name)
+                    (self._tainted_locals if name in self._locals else self.stored).add(name)
                 case ast.Attribute(value=holder, attr=name) if self._lasts(holder):
-                    self._tainted.add(f".{name}")
+                    self.stored.add(f".{name}")
                 case ast.Call(func=ast.Attribute(value=holder)) | ast.Attribute(value=holder) | ast.Subscript(holder):
                     self._taint(holder)
                 case ast.Tuple(elts=items):
                     self._taint(*items)
+        self._tainted |= self.stored
 
 
 def _loss_in(result: ast.expr) -> ast.expr:

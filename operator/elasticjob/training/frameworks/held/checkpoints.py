@@ -42,8 +42,8 @@ from elasticjob.training.frameworks.ranks import is_first_on_its_node, rank
 from elasticjob.training.frameworks.recorded import RecordedCheckpoints, Training
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import rng, table
-from elasticjob.training.frameworks.virtual.rank_values import Entry, RankValues
-from elasticjob.training.frameworks.virtual.ranks import VirtualRank
+from elasticjob.training.frameworks.virtual.rank_values import RankValues
+from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.settings import values

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import containers
 from elasticjob.training.frameworks.script_state.attributes import Attributes
+from elasticjob.training.frameworks.script_state.spaces import Cells
 from elasticjob.training.model_state import quantized
 from elasticjob.training.model_state.parts import is_like
 from elasticjob.training.model_state.sharding import local
@@ -20,7 +22,7 @@ Name = tuple[str, str]  # an owner's key and an attribute, or BUFFER and a buffe
 Summary = dict[Name, str]
 
 BUFFER = "buffer"
-_MOST_ELEMENTS, _MOST_CHARACTERS = 256, 8000  # of a value that is sent to all ranks in every step
+_MOST_NUMBERS = 256  # in a value that is sent to all ranks in every step
 
 
 class Values:
@@ -54,22 +56,21 @@ class Values:
     def label(self, name: Name) -> str:
         return f"the buffer {name[1]}" if name[0] == BUFFER else self._attributes.label(*name)
 
+    def in_source(self, name: Name) -> str:
+        """Returns a variable's name, or an attribute's with a dot before it."""
+        holder, at = self.place_of(name)
+        return at if isinstance(holder, Cells) or "__builtins__" in holder else f".{at}"
+
     def is_number(self, name: Name) -> bool:
         """Whether that attribute is a single number, like a counter. A list of a rank's own losses is only for logs."""
         return name[0] != BUFFER and containers.is_number(self._attributes.owners[name[0]].space.get(name[1]))
 
     def read(self, name: Name) -> str | None:
-        """Returns a value as JSON, or None unless it is small, and is a buffer or has only numbers and strings."""
+        """Returns a value as JSON, or None unless `write` would bring it back whole, and it is small."""
         holder, at = self.place_of(name)
         value = holder.get(at, ...)
-        is_small_buffer = name[0] == BUFFER and type(value) is Tensor and value.numel() <= _MOST_ELEMENTS
-        if not (is_small_buffer or containers.is_plain(value)):
-            return None
-        try:
-            text = json.dumps(containers.encode(value))
-        except (TypeError, RuntimeError):  # it is complex or sparse
-            return None
-        return text if len(text) <= _MOST_CHARACTERS else None
+        is_fit = (name[0] == BUFFER or containers.is_plain(value)) and _size_of(value) <= _MOST_NUMBERS
+        return json.dumps(containers.encode(value)) if is_fit else None
 
     def write(self, name: Name, text: str) -> None:
         """Undoes `read`, in place if it can."""
@@ -113,6 +114,16 @@ class Values:
 def differences(one: Summary, other: Summary) -> set[Name]:
     """Returns the names of the values that differ between two summaries."""
     return {name for name, _ in one.items() ^ other.items()}
+
+
+def _size_of(value: Any) -> float:
+    """Counts the numbers and characters in a value. It is infinite for what JSON would alter, like NumPy's scalars."""
+    if isinstance(value, containers.KINDS):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return math.inf if len(value) > _MOST_NUMBERS else sum(map(_size_of, items))
+    if type(value) is Tensor and value.layout == torch.strided and not value.is_complex():
+        return value.numel()
+    return len(value) if type(value) is str else 1 if type(value) in (bool, int, float, type(None)) else math.inf
 
 
 def _copy_of(value: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.virtual import rank_values
-from elasticjob.training.frameworks.virtual.ranks import VirtualRank
+from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank
 from elasticjob.training.groups import messages
 
 
@@ -36,7 +36,7 @@ def give_back(rank: VirtualRank, lender: int) -> None:
     messages.begin_sending(_pickled((_for_a_pass(rank), rank.statistics)), lender)()
 
 
-def _for_a_pass(rank: VirtualRank) -> rank_values.Entry:
+def _for_a_pass(rank: VirtualRank) -> Entry:
     return rank.states | rank_values.part_of(rank.entry)
 
 

@@ -60,7 +60,7 @@ class Passes:
         """
         ddp, own, lent = self._ddp, list(zip(self._ranks.local, batches, strict=True)), next(self._loans)
         lender = next((lender for lender, borrower in lent.items() if borrower == dist.get_rank()), None)
-        self._ranks.values.check()
+        self._ranks.values.drop_changed()
         # These two come first, since in a forward pass their collectives would count as the script's.
         may_rebuild, self._is_first_batch = self._is_first_batch and self._steps == 1, False
         with self._buckets.finding() if may_rebuild else nullcontext():
@@ -156,7 +156,7 @@ class ShardedPasses(Passes):
 
     def make(self, batches: list[Any], one_pass: OnePass, prepare: Prepare = lambda batch: batch) -> None:
         ranks, size = self._ranks, dist.get_world_size()
-        ranks.values.check()
+        ranks.values.drop_changed()
         with _weighing_losses(size / ranks.full_size):
             self._run(
                 zip(ranks.local, batches, strict=True),

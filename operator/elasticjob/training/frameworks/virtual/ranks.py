@@ -13,8 +13,10 @@ from elasticjob.training.compat.ddp import broadcast_buffers
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.script_state.values import Values
 from elasticjob.training.frameworks.virtual import identity, rng
-from elasticjob.training.frameworks.virtual.rank_values import Entry, RankValues
+from elasticjob.training.frameworks.virtual.rank_values import RankValues
 from elasticjob.training.model_state.generators import KINDS
+
+Entry = dict[str, Any]  # plain values, each of which is replaced whole: RNG states, a reader's cursor and the like
 
 
 @dataclass(eq=False)

@@ -17,8 +17,7 @@ import torch
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import counters, loader_parts
 from elasticjob.training.frameworks.virtual import rng, samplers
-from elasticjob.training.frameworks.virtual.rank_values import Entry
-from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
+from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank, VirtualRanks
 from elasticjob.training.frameworks.virtual.workers import Worker
 
 # The fields of a cursor. The RNG states are from just before the event.

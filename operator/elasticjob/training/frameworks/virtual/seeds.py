@@ -19,8 +19,7 @@ import torch
 from elasticjob.training.errors import NeedsFullSize, UnsupportedScript
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.frameworks.virtual import by_rank, rng
-from elasticjob.training.frameworks.virtual.rank_values import Entry
-from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
+from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRanks
 from elasticjob.training.frameworks.virtual.readers import AT_FIRST_BATCH, AT_ITER
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators

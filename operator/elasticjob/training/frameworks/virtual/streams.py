@@ -16,8 +16,7 @@ import torch
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import counters
 from elasticjob.training.frameworks.virtual import rng, samplers, stream_copies
-from elasticjob.training.frameworks.virtual.rank_values import Entry
-from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
+from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank, VirtualRanks
 from elasticjob.training.frameworks.virtual.readers import AT_FIRST_BATCH, AT_ITER, AT_START, EPOCH, for_rank
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests, generators

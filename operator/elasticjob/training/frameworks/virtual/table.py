@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elasticjob.training.frameworks.virtual import rng, seeds
-from elasticjob.training.frameworks.virtual.rank_values import Entry
-from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
+from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRanks
 from elasticjob.training.groups import messages
 from elasticjob.training.groups.exchange import Message
 from elasticjob.training.model_state.replica import VIRTUAL_RANKS, Replica, Tree
@@ -46,7 +45,7 @@ class Table:
         kept = {name: value for name, value in replica.positions.items() if name != "generators"}
         replica.positions = kept | {VIRTUAL_RANKS: self._entries}
         ranks.begin_round(self._entries)
-        if ranks.values.followed:  # a rollback must return to this rank's values, and not to a donor's
+        if ranks.values.tracked:  # a rollback must return to this rank's values, and not to a donor's
             replica.begin(replica.round or 0)
 
     def end_set_up(self) -> None:

@@ -96,7 +96,7 @@ class Turns:
         self._weights = Sample([] if is_sharded else list(model.parameters()))
         self._outside = training.script.tensors
         plain = (module for module in model.modules() if not isinstance(module, nn.modules.batchnorm._NormBase))
-        own = {(id(holder), at) for holder, at in map(training.script.values.place_of, self._ranks.values.followed)}
+        own = {(id(holder), at) for holder, at in map(training.script.values.place_of, self._ranks.values.tracked)}
         saved = ((m._buffers, name) for m in plain for name in m._buffers.keys() - m._non_persistent_buffers_set)
         self._buffers: list[tuple[Any, str]] = [(holder, at) for holder, at in saved if (id(holder), at) not in own]
         self._first, self._others = threading.get_ident(), dict[int | None, _Other]()
