@@ -109,6 +109,7 @@ class Reason(StrEnum):
     SETTINGS_CHANGED = "SettingsChanged"
     DID_NOT_RESUME = "DidNotResume"
     NO_PROCESS_GROUP = "NoProcessGroup"
+    NOT_FINITE = "NotFinite"
     DEADLINE_EXCEEDED = "DeadlineExceeded"
     NEVER_JOINED = "NeverJoined"
     CONFLICTING_FLAGS = "ConflictingFlags"

@@ -102,6 +102,11 @@ ADVICE = {
         "Each node would have trained a model of its own. Call `torch.distributed.init_process_group()` and wrap the "
         "model in `DistributedDataParallel`, or set `maxNodes` to 1, and create the job again."
     ),
+    ("NotFinite",): (
+        "The weights became NaN or infinite, and the job was stopped before it could save them. Its earlier "
+        "checkpoints are whole. Look for a learning rate that is too high, a bad sample or a faulty GPU, and create "
+        "the job again from the last one."
+    ),
     ("DeadlineExceeded",): "Create the job again, with a longer `activeDeadlineSeconds` or none.",
     ("NeverJoined",): (
         "Make the command run torchrun, as in `torchrun train.py`. If it does, check that its pods can reach the job's "

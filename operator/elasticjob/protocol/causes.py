@@ -17,6 +17,7 @@ DID_NOT_RESUME = "did_not_resume"
 CANNOT_RESUME = "cannot_resume"
 SETTINGS_CHANGED = "settings_changed"
 NO_PROCESS_GROUP = "no_process_group"
+NOT_FINITE = "not_finite"
 UNSUPPORTED = "unsupported"  # the script would not give the same run at another size
 FRAMEWORK_FOUND = "framework_found"  # the script has to restart, and be shown the full world size
 NEEDS_FULL_SIZE = "needs_full_size"  # the script has to load once on all of the job's nodes
@@ -30,6 +31,7 @@ NAMED = {
     "CannotResume": CANNOT_RESUME,
     "SettingsChanged": SETTINGS_CHANGED,
     "NoProcessGroup": NO_PROCESS_GROUP,
+    "NotFinite": NOT_FINITE,
     "UnsupportedScript": UNSUPPORTED,
     "FrameworkFound": FRAMEWORK_FOUND,
     "NeedsFullSize": NEEDS_FULL_SIZE,

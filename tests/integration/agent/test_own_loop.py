@@ -279,6 +279,38 @@ def test_a_script_on_several_nodes_without_a_group_that_joins_them_fails_at_its_
     assert job.run("import elasticjob; build(); train()", nodes=2) == ""
 
 
+SPOIL = "model[0].weight.data[0, 0] = float({!r})\n"
+SAVES = {
+    "torch": "save()",
+    "safetensors": f"{SAFETENSORS}save_model(model, 'last.pt')",
+    "distributed": f"{DCP}dcp.save(model.state_dict(), checkpoint_id='last')",
+}
+
+
+@pytest.mark.parametrize("number", ["nan", "inf"])
+@pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
+def test_weights_that_are_not_finite_do_not_replace_a_checkpoint(job, save, number):
+    keep = "import shutil; shutil.copytree('.', 'before', ignore=shutil.ignore_patterns('w.*'))"
+    assert job.run(f"{ALONE}build(); train(); {save}\n{keep}\n{SPOIL.format(number)}{save}") == causes.NOT_FINITE
+    files = {path.relative_to(job.folder): data for path, data in job.files().items()}
+    kept = {Path(*path.parts[1:]): data for path, data in files.items() if path.parts[0] == "before"}
+    assert kept
+    assert kept.items() <= files.items()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"{SPOIL.format('-inf')}save()",
+        "torch.save([model.state_dict(), torch.tensor(float('nan'))], 'last.pt')",
+        f"good = [p.detach().clone() for p in model.parameters()]; {SPOIL.format('nan')}torch.save(good, 'last.pt')",
+    ],
+    ids=["a mask", "a metric", "a good copy"],
+)
+def test_other_numbers_that_are_not_finite_are_saved(job, code):
+    assert (job.run(f"build(); train()\n{code}"), job.exit_code, (job.folder / "last.pt").exists()) == ("", 0, True)
+
+
 def test_what_can_not_be_looked_into_is_saved_and_loaded_all_the_same(job):
     odd = "class Odd(torch.Tensor):\n  shape = property(lambda _: 1 / 0)\nodd = torch.ones(1).as_subclass(Odd)\n"
     job.run("build(None); train(); save()")

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,33 +27,41 @@ class Save(NamedTuple):
     is_collective: bool = False
 
 
-class Listener(Protocol):
+class Listener:
     """Receives each save and load. To stop the script it must raise a `BaseException` that is not an `Exception`."""
 
+    def __init__(self, check_save: Callable[[Save], None]) -> None:
+        self._check_save = check_save
+
     @property
-    def wants_loads(self) -> bool: ...
-    def before_save(self, save: Save) -> None: ...
-    def after_save(self, save: Save) -> None: ...
+    def wants_loads(self) -> bool:
+        return False
+
+    def before_save(self, save: Save) -> None:
+        self._check_save(save)
+
+    def after_save(self, save: Save) -> None:
+        """Handles a save that has returned."""
+
     def after_load(self, contents: SavedContents | None) -> None:
         """Handles a load. `contents` is None if what was loaded could not be inspected."""
 
+    def watch(self, after_import: AfterImport) -> None:
+        """Wraps the functions that save and load, each as its module is imported."""
 
-def watch(listener: Listener, after_import: AfterImport) -> None:
-    """Wraps the functions that save and load, each as its module is imported."""
+        def on_import(name: str, wrap: Callable[[Listener, Any], None]) -> None:
+            def wrap_if_possible(module: Any) -> None:
+                with suppress(AttributeError):  # another release of that package
+                    wrap(self, module)
 
-    def on_import(name: str, wrap: Callable[[Listener, Any], None]) -> None:
-        def wrap_if_possible(module: Any) -> None:
-            with suppress(AttributeError):  # another release of that package
-                wrap(listener, module)
+            after_import(name, wrap_if_possible)
 
-        after_import(name, wrap_if_possible)
-
-    on_import("torch", _watch_torch)
-    on_import("safetensors", _watch_safe_open)
-    on_import("safetensors.torch", _watch_safetensors)
-    on_import(f"{_DCP}.state_dict_saver", _watch_distributed_save)
-    on_import(f"{_DCP}._async_process_executor", _watch_saving_process)
-    on_import(f"{_DCP}.state_dict_loader", _watch_distributed_load)
+        on_import("torch", _watch_torch)
+        on_import("safetensors", _watch_safe_open)
+        on_import("safetensors.torch", _watch_safetensors)
+        on_import(f"{_DCP}.state_dict_saver", _watch_distributed_save)
+        on_import(f"{_DCP}._async_process_executor", _watch_saving_process)
+        on_import(f"{_DCP}.state_dict_loader", _watch_distributed_load)
 
 
 def path_of(target: Any) -> str:

@@ -48,12 +48,18 @@ class NoProcessGroup(BaseException):
     __module__ = "elasticjob"
 
 
-class Guard:
+class Guard(checkpoint_calls.Listener):
     """Watches one process's optimizers, saves and loads. `stop` must raise its argument and make the process exit."""
 
     def __init__(
-        self, order: Round, prefix: str, numbers: "memoryview[float]", stop: Callable[[BaseException], NoReturn]
+        self,
+        order: Round,
+        prefix: str,
+        numbers: "memoryview[float]",
+        stop: Callable[[BaseException], NoReturn],
+        check_save: Callable[[Save], None],
     ) -> None:
+        super().__init__(check_save)
         self._order, self._numbers, self._stop = order, numbers, stop
         self._error: BaseException | None = None
         self._reporter = saves.SaveReporter(order, prefix, numbers)
@@ -68,7 +74,7 @@ class Guard:
 
     def watch(self, after_import: AfterImport) -> None:
         register_optimizer_step_pre_hook(torch._disable_dynamo(lambda *call: self.before_step(*call)))
-        checkpoint_calls.watch(self, after_import)
+        super().watch(after_import)
         if self._resumption:
             self._watch_new_optimizers()
             self._watch_open()
@@ -96,6 +102,7 @@ class Guard:
         self._reporter.before_save()
         if self._resumption:
             self._judge_save(self._resumption, save)
+        super().before_save(save)
 
     def after_save(self, save: Save) -> None:
         self._reporter.after_save(save)

@@ -58,7 +58,7 @@ def start(prefix: str, after_import: Callable[[str, Callable[[Any], None]], None
     after_import("elasticjob.training.data.sampler", meter.watch_sampler)
     after_import("elasticjob.training.data.stream", meter.watch_stream)
     after_import("torch.distributed.distributed_c10d", _watch_default_group)
-    after_import("torch", lambda _: _guard_own_loop(after_import))
+    after_import("torch", lambda _: _watch_saves(after_import))
 
 
 def _optional(watch: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -73,13 +73,19 @@ def _optional(watch: Callable[[Any], None]) -> Callable[[Any], None]:
     return try_to_watch
 
 
-def _guard_own_loop(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
-    """Installs the `own_loop` guard, unless the worker was started before its round and so has no order file."""
+def _watch_saves(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
+    """Has each save checked. The `own_loop` guard needs an order, which a worker started before its round lacks."""
+    from elasticjob.agent.in_worker import checkpoint_calls, finite
+
+    (check := finite.FiniteCheck(exit_with)).watch_optimizers()
+    listener = checkpoint_calls.Listener(check.before_save)
     with suppress(OSError), open(f"{_prefix}.order", "rb") as file:
         from elasticjob.agent.in_worker import own_loop
         from elasticjob.protocol import records
 
-        own_loop.Guard(records.decode(records.Round, file.read()), _prefix, _shared, _stop).watch(after_import)
+        order = records.decode(records.Round, file.read())
+        listener = own_loop.Guard(order, _prefix, _shared, _stop, check.before_save)
+    listener.watch(after_import)
 
 
 def _stop(error: BaseException) -> NoReturn:

@@ -30,6 +30,7 @@ class CauseKind(Enum):
     CANNOT_RESUME = auto()
     SETTINGS_CHANGED = auto()
     NO_PROCESS_GROUP = auto()
+    NOT_FINITE = auto()
     UNSUPPORTED = auto()  # the script would not give the same run at another size
     FRAMEWORK_FOUND = auto()
     NEEDS_FULL_SIZE = auto()
@@ -47,6 +48,7 @@ _REPORTED_KINDS = {
     reported.CANNOT_RESUME: CauseKind.CANNOT_RESUME,
     reported.SETTINGS_CHANGED: CauseKind.SETTINGS_CHANGED,
     reported.NO_PROCESS_GROUP: CauseKind.NO_PROCESS_GROUP,
+    reported.NOT_FINITE: CauseKind.NOT_FINITE,
     reported.UNSUPPORTED: CauseKind.UNSUPPORTED,
     reported.FRAMEWORK_FOUND: CauseKind.FRAMEWORK_FOUND,
     reported.NEEDS_FULL_SIZE: CauseKind.NEEDS_FULL_SIZE,

@@ -59,6 +59,8 @@ class Module(lightning.LightningModule):
         return loss
 
     def on_train_batch_end(self, *_):
+        if "diverges" in features and self.global_step == 9:
+            self.layers[0].bias.data.fill_(torch.nan)
         if "draws_late" in features and self.global_step == 15:
             torch.rand(1)
         if "average" in features and self.global_step > 5:

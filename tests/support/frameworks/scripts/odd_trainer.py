@@ -121,6 +121,8 @@ class Callback(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, optimizer, **_):
         self.tokens += args.world_size
         control.should_evaluate = "evaluates" in features and state.global_step % 7 == 0
+        if "diverges" in features and state.global_step == 9:
+            model.layers[0].bias.data.fill_(torch.nan)
         if "draws_late" in features and state.global_step == 15:
             torch.rand(1)
         optimizer.param_groups[0]["weight_decay"] = self.tokens / 1000

@@ -1,0 +1,55 @@
+"""Ends a script that is about to save weights which are no longer finite.
+
+That save would replace the last checkpoint that is worth having, and the job would succeed with a useless model.
+"""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from elasticjob.agent.in_worker.checkpoint_calls import Save
+
+
+class NotFinite(BaseException):
+    """The trained weights have become NaN or infinite."""
+
+    __module__ = "elasticjob"
+
+
+class FiniteCheck:
+    """Checks one process's saves. `exit_with` must end the process, so that none of the script's handlers saves."""
+
+    def __init__(self, exit_with: Callable[[BaseException], NoReturn]) -> None:
+        self._exit_with, self._optimizers = exit_with, weakref.WeakValueDictionary[int, Any]()
+
+    def watch_optimizers(self) -> None:
+        def note(optimizer: Any, *_: Any) -> None:
+            self._optimizers[id(optimizer)] = optimizer
+
+        register_optimizer_step_post_hook(torch._disable_dynamo(note))
+
+    def before_save(self, save: Save) -> None:
+        """Ends the process if both the save and the trained weights have such numbers.
+
+        Either alone is in order: a metric may be NaN, and a script may save a good copy after it has diverged.
+        """
+        if not any(map(_has_diverged, save.contents.tensors)):
+            return
+        groups = (group for optimizer in list(self._optimizers.values()) for group in optimizer.param_groups)
+        if any(_has_diverged(parameter) for group in groups for parameter in group["params"]):
+            self._exit_with(
+                NotFinite(f"The weights have become NaN or infinite, so {save.path or 'a checkpoint'} was not written.")
+            )
+
+
+def _has_diverged(tensor: Any) -> bool:
+    """Whether it has NaN or +inf. A parameter that masks scores has -inf on purpose."""
+    local = getattr(tensor, "_local_tensor", tensor).detach()  # a DTensor's own shard needs no collective
+    is_readable = type(local) is torch.Tensor and local.layout == torch.strided and not local.is_meta
+    if not (is_readable and local.is_floating_point() and local.element_size() > 1 and local.numel()):
+        return False
+    return local.untyped_storage().nbytes() > 0 and not local.max().item() < math.inf  # FSDP frees some storages
