@@ -92,6 +92,7 @@ def main() -> None:
         weights = {name: shard.full_tensor() for name, shard in model.state_dict().items()}
         if rank == 0:
             torch.save({"step": step, "model": weights}, options.folder / "final.pt")
+    dist.barrier()  # Python aborts if it ends while a thread of gloo's is still freeing a collective's tensors
     dist.destroy_process_group()
 
 
