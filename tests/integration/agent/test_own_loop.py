@@ -303,9 +303,11 @@ def test_weights_that_are_not_finite_do_not_replace_a_checkpoint(job, save, numb
     [
         f"{SPOIL.format('-inf')}save()",
         "torch.save([model.state_dict(), torch.tensor(float('nan'))], 'last.pt')",
-        f"good = [p.detach().clone() for p in model.parameters()]; {SPOIL.format('nan')}torch.save(good, 'last.pt')",
+        f"good = [p.detach().clone() for p in model.parameters()]; {SPOIL.format('nan')}"
+        "torch.save([good, torch.tensor(torch.nan)], 'last.pt')",
+        f"model[0].weight.requires_grad_(False); {SPOIL.format('inf')}save()",
     ],
-    ids=["a mask", "a metric", "a good copy"],
+    ids=["a mask", "a metric", "a good copy", "a constant"],
 )
 def test_other_numbers_that_are_not_finite_are_saved(job, code):
     assert (job.run(f"build(); train()\n{code}"), job.exit_code, (job.folder / "last.pt").exists()) == ("", 0, True)

@@ -4,6 +4,7 @@ That save would replace the last checkpoint that is worth having, and the job wo
 """
 
 import math
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -25,10 +26,11 @@ class FiniteCheck:
 
     def __init__(self, exit_with: Callable[[BaseException], NoReturn]) -> None:
         self._exit_with, self._optimizers = exit_with, weakref.WeakValueDictionary[int, Any]()
+        self._pid: int | None = None  # of the process that trains
 
     def watch_optimizers(self) -> None:
         def note(optimizer: Any, *_: Any) -> None:
-            self._optimizers[id(optimizer)] = optimizer
+            self._optimizers[id(optimizer)], self._pid = optimizer, os.getpid()
 
         register_optimizer_step_post_hook(torch._disable_dynamo(note))
 
@@ -37,10 +39,13 @@ class FiniteCheck:
 
         Either alone is in order: a metric may be NaN, and a script may save a good copy after it has diverged.
         """
-        if not any(map(_has_diverged, save.contents.tensors)):
+        if os.getpid() != self._pid:  # OpenMP would hang in a forked child
+            return
+        if not any(_has_diverged(tensor) for tensor in save.contents.tensors if tensor.numel() > 1):
             return
         groups = (group for optimizer in list(self._optimizers.values()) for group in optimizer.param_groups)
-        if any(_has_diverged(parameter) for group in groups for parameter in group["params"]):
+        trained = (parameter for group in groups for parameter in group["params"] if parameter.requires_grad)
+        if any(map(_has_diverged, trained)):
             self._exit_with(
                 NotFinite(f"The weights have become NaN or infinite, so {save.path or 'a checkpoint'} was not written.")
             )

@@ -137,6 +137,39 @@ class Mean(Model):
         self.layer.bias.data.sub_(self.layer.weight.mean() / 10)
 
 
+class NamedByAClosure(Number):
+    def __init__(self):
+        super().__init__()
+        self.hooks = [lambda: setattr(self, "usual", max(self.usual, 0.06))]
+
+
+class Aliased(Model):
+    def __init__(self):
+        super().__init__()
+        self.statistics = self.view = [1.0]
+
+    def weigh(self, loss):
+        self.statistics[0] += loss.item()
+        return loss / self.statistics[0]
+
+
+class Logger(Model):
+    """Counts its epochs if it has any losses to log."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses, self.epoch = [], 1
+
+    def weigh(self, loss):
+        self.losses.append(loss.item())
+        return loss / self.epoch
+
+    def end_step(self, step):
+        if self.losses:
+            self.epoch += 1
+            self.losses.clear()
+
+
 class Growing(Model):
     def __init__(self):
         super().__init__()
@@ -147,13 +180,15 @@ class Growing(Model):
         return loss / max(self.seen)
 
 
-EXACT = [Number, Scalar, Buffer, Counter, Mean]
+EXACT = [Number, Scalar, Buffer, Counter, Mean, Logger]
 REFUSED = {
     NamedByAHook: "each rank keeps for itself (NamedByAHook.usual",
     ChangedThroughItsPass: "A hook changes ChangedThroughItsPass.usual",
-    Growing: "own Growing.seen, which has grown",
+    Growing: "own Growing.seen. It has grown",
     ReadThroughItsPass: "each rank keeps for itself (ReadThroughItsPass.level",
     CopiedByAHook: "may use CopiedByAHook.latest",
+    NamedByAClosure: "each rank keeps for itself (NamedByAClosure.usual",
+    Aliased: "each rank keeps for itself (Aliased.statistics",
     Broadcast: "each rank keeps for itself (the buffer level",
     OfNumPy: "each rank keeps for itself (OfNumPy.single",
 }

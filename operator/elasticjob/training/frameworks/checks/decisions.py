@@ -31,10 +31,13 @@ def names_that_decide(found: Found) -> set[str]:
 
 
 def functions_of(found: Found) -> list[CodeType]:
-    """Returns the code of the script's functions and methods, other than constructors."""
-    kinds = (value for _, value in found.objects.values() if isinstance(value, type))
+    """Returns the code of the script's functions and methods. Of a constructor, it has the inner functions alone."""
+    kinds = [value for _, value in found.objects.values() if isinstance(value, type)]
+    constructors = _own_functions(vars(base).get("__init__") for kind in kinds for base in kind.__mro__)
+    inner = [constant for code in constructors for constant in code.co_consts if isinstance(constant, CodeType)]
+    inner = [code for code in inner if not code.co_name.endswith(("comp>", "<genexpr>"))]  # which have already run
     modules = (owner.space for key, owner in found.owners.items() if key.startswith("module "))
-    return [*_methods(kinds), *_own_functions(value for space in modules for value in space.values())]
+    return [*_methods(kinds), *inner, *_own_functions(value for space in modules for value in space.values())]
 
 
 def _methods(kinds: Iterable[type]) -> Iterator[CodeType]:

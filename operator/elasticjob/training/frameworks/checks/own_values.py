@@ -1,6 +1,7 @@
 """Decides which of the values that differ by rank each virtual rank can keep for itself, so that a loss may use them.
 
-Hooks run once in a process, and so see only one rank's. A value therefore qualifies only if no hook can reach it.
+Hooks run once in a process, and so see only one rank's. A value therefore qualifies only if no hook can reach it. Here
+a hook is any function of the script that a pass does not run.
 """
 
 import ast
@@ -9,10 +10,13 @@ from collections.abc import Collection
 from types import CodeType
 from typing import Any
 
+from torch import Tensor
+
 from elasticjob.training.callers import source_of
 from elasticjob.training.errors import NeedsFullSize
 from elasticjob.training.frameworks.checks import decisions, taint
 from elasticjob.training.frameworks.patches import is_a
+from elasticjob.training.frameworks.script_state.containers import KINDS
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.script_state.values import BUFFER, Name
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
@@ -22,7 +26,7 @@ _OF_EVALUATIONS = ("validation_step", "test_step", "predict_step", "prediction_s
 
 
 class OwnValues:
-    """Reads the script's source for one training's probes. `of_the_pass` always has the functions that a pass runs."""
+    """Reads the script's source for one training's probes."""
 
     def __init__(self, state: ScriptState, ranks: VirtualRanks, replica: Replica, ddp: Any) -> None:
         self._state, self._ranks, self._replica = state, ranks, replica
@@ -30,36 +34,50 @@ class OwnValues:
         self._may_keep_buffers = ddp is None or not ddp.broadcast_buffers or is_a(ddp.module, "LightningModule")
         self._copies: dict[tuple[Name, int], set[str]] = {}
 
-    def find_use(self, name: Name, of_the_pass: dict[CodeType, bool]) -> str | None:
+    def find_use(self, name: Name, pass_functions: dict[CodeType, bool]) -> str | None:
         """Returns the place at which that value reaches the loss, or one that a hook works out from it does."""
-        word, key = self._state.values.in_source(name), (name, len(of_the_pass))
+        word, key = self._state.values.in_source(name), (name, len(pass_functions))
         if key not in self._copies and name not in self._state.kept_ranks:  # a script often logs only on its rank 0
-            self._copies[key] = taint.find_copies(self._hooks(of_the_pass), of_the_pass, word)
-        return taint.find_use(of_the_pass, {word, *self._copies.get(key, ())})
+            is_container = isinstance(self._value_of(name), KINDS)
+            self._copies[key] = taint.find_copies(self._hooks(pass_functions), pass_functions, word, is_container)
+        return taint.find_use(pass_functions, {word, *self._copies.get(key, ())})
 
-    def claim(self, used: set[Name], of_the_pass: Collection[CodeType]) -> set[Name]:
+    def claim(self, used: set[Name], pass_functions: Collection[CodeType]) -> set[Name]:
         """Has the ranks keep those of the `used` values that they can, and returns all that they keep.
 
         Raises `NeedsFullSize` in a first step below that size, since each rank's value may differ from the start.
         """
         own, values = self._ranks.values, self._state.values
         if new := used - own.needed - self._state.kept_ranks:
-            hooks = [code for code in self._hooks(of_the_pass) if code.co_name not in _OF_EVALUATIONS]
-            reached = {found for code in hooks for found in decisions.reached_from(code, list(of_the_pass))}
+            hooks = [code for code in self._hooks(pass_functions) if code.co_name not in _OF_EVALUATIONS]
+            reached = {found for code in hooks for found in decisions.reached_from(code, list(pass_functions))}
             words = {word for code in reached for word in _words_in(code)}
-            fit = {name for name in new if values.in_source(name) not in words and values.read(name)}
-            fit = {name for name in fit if name[0] != BUFFER or self._may_keep_buffers}
-            if fit == new and not (self._ranks.is_full or self._replica.step):
-                raise NeedsFullSize(f"Each rank has to work out its first {values.label(min(fit))}.")
-            own.require(fit & own.tracked)
+            eligible = {name for name in new if values.in_source(name) not in words and self._can_be_swapped(name)}
+            if eligible == new and not (self._ranks.is_full or self._replica.step):
+                raise NeedsFullSize(f"Each rank has to work out its first {values.label(min(eligible))}.")
+            own.require(eligible & own.tracked)
         return own.needed
 
     @functools.cached_property
     def _functions(self) -> list[CodeType]:
         return decisions.functions_of(self._state.found)
 
-    def _hooks(self, of_the_pass: Collection[CodeType]) -> list[CodeType]:
-        return [code for code in self._functions if code not in of_the_pass]
+    def _value_of(self, name: Name) -> Any:
+        holder, at = self._state.values.place_of(name)
+        return holder.get(at)
+
+    def _can_be_swapped(self, name: Name) -> bool:
+        """Whether the value is small, and nothing else writes to it in place, as DDP or another name for it would."""
+        if not self._state.values.read(name):
+            return False
+        if name[0] == BUFFER:
+            return self._may_keep_buffers
+        value, owners = self._value_of(name), self._state.found.owners.values()
+        count = sum(found is value for owner in owners for found in owner.space.values())
+        return count == 1 or not isinstance(value, (*KINDS, Tensor))
+
+    def _hooks(self, pass_functions: Collection[CodeType]) -> list[CodeType]:
+        return [code for code in self._functions if code not in pass_functions]
 
 
 def _words_in(code: CodeType) -> set[str]:

@@ -50,10 +50,12 @@ def find_use(functions: dict[CodeType, bool], names: set[str]) -> str | None:
     return next(filter(None, places), None)
 
 
-def find_copies(hooks: Collection[CodeType], others: Collection[CodeType], name: str) -> set[str]:
+def find_copies(hooks: Collection[CodeType], others: Collection[CodeType], name: str, is_container: bool) -> set[str]:
     """Returns the variables and attributes that the hooks work out from that one. They may call the `others`."""
     tainted = {name}
-    of_hooks = [_Function(code, False, tainted, do_arguments_last=True) for code in hooks]
+    of_hooks = [_Function(code, False, tainted, is_hook=True) for code in hooks]
+    for function in of_hooks if is_container else ():
+        function.ignore_length_of(name)
     for function in [*of_hooks, *(_Function(code, False, tainted) for code in others)] * _ROUNDS:
         function.follow()
     return {stored for function in of_hooks for stored in function.stored}
@@ -65,13 +67,22 @@ class _Function:
     `tainted` is shared among all. It has "name" for a global, ".name" for an attribute and "name()" for a result.
     """
 
-    def __init__(self, code: CodeType, is_entry: bool, tainted: set[str], do_arguments_last: bool = False) -> None:
-        self._lasting = {"self", *(code.co_varnames[: code.co_argcount] if do_arguments_last else ())}
+    def __init__(self, code: CodeType, is_entry: bool, tainted: set[str], is_hook: bool = False) -> None:
+        self._lasting = {"self", *(code.co_varnames[: code.co_argcount] if is_hook else ())}  # the model, say
+        self._ignored: set[ast.AST] = set()
         self.stored: set[str] = set()  # what it has tainted that outlasts the call
         self._code, self._is_entry, self._tainted = code, is_entry, tainted
         self._locals, self._tainted_locals = {*code.co_varnames, *code.co_cellvars}, set[str]()
         tree = callers.source_of(code)
         self._body = tree.body[0].body if tree and isinstance(tree.body[0], ast.FunctionDef) else []
+
+    def ignore_length_of(self, name: str) -> None:
+        """Takes `len()` and a test for emptiness for no use of that list, since each rank's has an item a batch."""
+        for node in (node for statement in self._body for node in ast.walk(statement)):
+            match node:
+                case ast.If(test=found) | ast.UnaryOp(ast.Not(), found) | ast.Call(ast.Name("len"), [found]):
+                    if name in (getattr(found, "id", None), f".{getattr(found, 'attr', '')}"):
+                        self._ignored.add(found)
 
     def follow(self) -> str | None:
         lines = [line for statement in self._body for line in self._follow(statement, is_conditional=False)]
@@ -107,6 +118,8 @@ class _Function:
                     self._taint(holder)
 
     def _reads(self, node: ast.AST) -> bool:
+        if node in self._ignored:
+            return False
         match node:
             case ast.Name(id=name, ctx=ast.Load()):
                 return name in (self._tainted_locals if name in self._locals else self._tainted)

@@ -103,7 +103,7 @@ class RankValues:
 
     def _refuse_any(self, names: Collection[Name]) -> None:
         if names:
-            cause = f"The loss needs each rank's own {self._label(min(names))}, which has grown, or a hook has changed"
+            cause = f"The loss needs each rank's own {self._label(min(names))}. It has grown, or a hook has changed it"
             raise UnsupportedScript(cause, f"{WAY_OUT}, and keep it small")
 
     def _read(self, name: Name) -> str | None:
