@@ -6,13 +6,14 @@ from tests.support.frameworks.same_run import SCRIPTS, assert_same_run, run_stoc
 from tests.support.frameworks.trial import Trial
 
 TRAINER, LIGHTNING = [SCRIPTS / "with_trainer.py", "dropout"], [SCRIPTS / "with_lightning.py", "dropout"]
+WITH_REBUILT_BUCKETS = "ddp_find_unused_parameters=false"
 RUNS = {
     "trainer, weighted, masking and scoring": [*TRAINER, "weighted", "masks", "scores", "gathers"],
     "trainer, by length, with workers and seeds by rank": [
         *(*TRAINER, "by_length", "masks", "seeds_by_rank"),
         *("dataloader_num_workers=2", "gradient_accumulation_steps=3", "num_train_epochs=6"),
     ],
-    "trainer, with a running mean of each rank's own": [*TRAINER, "own_loss", "normalizes"],
+    "trainer, with a running mean of each rank's own": [*TRAINER, "own_loss", "normalizes", WITH_REBUILT_BUCKETS],
     "lightning, with a list and a buffer of each rank's own": [*LIGHTNING, "normalizes"],
     "lightning, weighted, noisy and scoring": [*LIGHTNING, "weighted", "noisy", "scores"],
     "lightning, with persistent workers and seeds by rank": [

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import send_to_device
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.frameworks.restarts import Restarts
@@ -84,7 +85,9 @@ class Steps:
                 self._training_step(model, copy.copy(made[at][0]), made[at][1])
 
         if passes:
-            with self._showing_full_size():
+            # accelerate leaves `no_sync` out on one process, and DDP would then rebuild its buckets within a step.
+            is_accumulating = isinstance(model, DistributedDataParallel) and not ends_step
+            with self._showing_full_size(), model.no_sync() if is_accumulating else nullcontext():
                 passes.make(list(zip(inputs.batches, inputs.counts, strict=True)), one_pass)
         else:
             one_pass((inputs, num_items_in_batch))
