@@ -173,7 +173,7 @@ STORIES = {
     "StateLost": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause=causes.STATE_LOST)),
     **{
         name: ({}, lambda scene, name=name: fail_once(scene.train(0, 1, 2), cause=causes.NAMED[name]))
-        for name in ("DidNotResume", "NoProcessGroup", "StateDiffers")
+        for name in ("DidNotResume", "NoProcessGroup", "NotFinite", "StateDiffers")
     },
     "DeadlineExceeded": ({"activeDeadlineSeconds": 1}, lambda scene: None),
     "NeverJoined": ({"failurePolicy": {"joinTimeoutSeconds": 1}}, lambda scene: scene.start(0) or scene.wait(1)),
