@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.virtual import rank_values
-from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank
+from elasticjob.training.frameworks.virtual.ranks import VirtualRank
 from elasticjob.training.groups import messages
 
 
 def lend(rank: VirtualRank, batch: Any, borrower: int) -> Callable[[], None]:
     """Begins to send the batch. Returns a function that waits for its pass, and updates the rank."""
-    wait = messages.begin_sending(_pickled((rank.number, _for_a_pass(rank), rank.statistics, batch)), borrower)
+    wait = messages.begin_sending(_pickled((rank.number, rank.states_and_values, rank.statistics, batch)), borrower)
 
     def take_back() -> None:
         wait()
@@ -33,11 +32,7 @@ def borrow(lender: int) -> tuple[VirtualRank, Any]:
 
 
 def give_back(rank: VirtualRank, lender: int) -> None:
-    messages.begin_sending(_pickled((_for_a_pass(rank), rank.statistics)), lender)()
-
-
-def _for_a_pass(rank: VirtualRank) -> Entry:
-    return rank.states | rank_values.part_of(rank.entry)
+    messages.begin_sending(_pickled((rank.states_and_values, rank.statistics)), lender)()
 
 
 class _Pickler(pickle.Pickler):

@@ -13,7 +13,7 @@ from elasticjob.training.compat.ddp import broadcast_buffers
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.script_state.values import Values
 from elasticjob.training.frameworks.virtual import identity, rng
-from elasticjob.training.frameworks.virtual.rank_values import RankValues
+from elasticjob.training.frameworks.virtual.rank_values import RankValues, part_of
 from elasticjob.training.model_state.generators import KINDS
 
 Entry = dict[str, Any]  # plain values, each of which is replaced whole: RNG states, a reader's cursor and the like
@@ -31,6 +31,11 @@ class VirtualRank:
     @property
     def states(self) -> rng.States:
         return {kind: self.entry[kind] for kind in KINDS if kind in self.entry}
+
+    @property
+    def states_and_values(self) -> Entry:
+        """The part of its entry that a pass or an evaluation needs."""
+        return self.states | part_of(self.entry)
 
 
 class VirtualRanks:

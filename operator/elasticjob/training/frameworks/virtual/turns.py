@@ -50,8 +50,7 @@ def within(trainer: Any, training: Training) -> Iterator[None]:
     with undoing(functools.partial(_running.__delitem__, id(trainer))):
         yield
     for rank in training.ranks.local:
-        entry = rank.states | rank_values.part_of(rank.entry)
-        _at_the_end[rank.number] = VirtualRank(rank.number, entry, rank.statistics)
+        _at_the_end[rank.number] = VirtualRank(rank.number, rank.states_and_values, rank.statistics)
     _at_the_end[dist.get_rank()].statistics = training.ranks.read_statistics()
 
 
