@@ -121,6 +121,45 @@ def test_a_job_that_is_held_within_an_epoch_keeps_its_order_its_dropout_and_its_
     assert job.status["history"][-1]["stepsLost"] < 5
 
 
+READ_BY_CHANCE = {
+    "a batch that was read ahead": [TRAINER, "masks"],
+    "trainer's persistent workers": [TRAINER, "masks", "workers", "persistent"],
+    "an evaluation's persistent workers": [TRAINER, "evaluates", "own_buffers", "workers", "persistent"],
+    "lightning's persistent workers": [LIGHTNING, "masks", "persistent", "weighted", "normalizes"],
+}
+
+
+@pytest.mark.parametrize("command", READ_BY_CHANCE.values(), ids=READ_BY_CHANCE)
+def test_a_job_that_is_held_late_and_then_suspended_draws_what_stock_torchrun_draws(tmp_path, command):
+    with job_beside_stock(tmp_path, [*command, "dropout", "draws_late"], pace=0.1, replicas=1) as job:
+        assert "A hook draws" in job.until_condition("Resizable", status="False", timeout=PATIENCE)["message"]
+        job.order("pace", "0.5")
+        until_step(job, 14, nodes=2, mode="Held")
+        assert job.status["history"][-1]["stepsLost"] < 5
+        suspend_and_resume(job)
+
+
+WITH_BATCH_NORM = {
+    "trainer": [TRAINER, "evaluates", "often"],
+    "trainer, with no broadcast": [TRAINER, "evaluates", "own_buffers"],
+    "lightning, with an average": [LIGHTNING, "normalizes", "averages"],
+}
+
+
+@pytest.mark.parametrize("command", WITH_BATCH_NORM.values(), ids=WITH_BATCH_NORM)
+def test_each_ranks_batch_statistics_outlast_a_growth_a_lost_rank_0_and_a_suspension(tmp_path, command):
+    with job_beside_stock(tmp_path, [*command, "dropout"], pace=1.5, replicas=1) as job:
+        until_step(job, 2, nodes=1, mode="SameRun")
+        job.edit(replicas=2)
+        first, _ = until_step(job, 3, nodes=2, mode="SameRun")
+        job.make_room_for(1)
+        job.kill_pod(first)
+        job.order("pace", "0.5")
+        until_step(job, 4, nodes=1, mode="SameRun")
+        suspend_and_resume(job)
+    assert (job.status["resizeMode"], any(e.get("stepsLost") for e in job.status["history"])) == ("SameRun", False)
+
+
 def test_a_script_that_seeds_by_rank_takes_its_first_step_at_the_full_size(tmp_path):
     with job_beside_stock(tmp_path, [LIGHTNING, "dropout", "seeds_by_rank"], replicas=1) as job:
         found = job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)
@@ -158,14 +197,15 @@ def test_a_stream_with_uneven_shares_is_held_and_resumes_only_where_the_ranks_we
         suspend_and_resume(job)
 
 
-def test_a_job_does_not_resume_with_another_split_of_its_data(tmp_path):
-    variables, words = (
-        observed(tmp_path),
-        [sys.executable, "-m", "torch.distributed.run", LIGHTNING, "splits_by_chance"],
-    )
+@pytest.mark.parametrize(
+    ("more", "nodes", "mode"), [([], 1, "SameRun"), (["manual"], 2, "Held")], ids=["small", "held"]
+)
+def test_a_job_does_not_resume_with_another_split_of_its_data(tmp_path, more, nodes, mode):
+    variables = observed(tmp_path)
+    words = [sys.executable, "-m", "torch.distributed.run", LIGHTNING, "splits_by_chance", *more]
     (tmp_path / "pace").write_text("0.3")
     with local_job(tmp_path, variables, words, minNodes=1, maxNodes=2, replicas=1) as job:
-        until_step(job, 3, nodes=1, mode="SameRun")
+        until_step(job, 3, nodes=nodes, mode=mode)
         suspend_and_resume(job)
         assert "training data has other samples" in job.until_condition("SettingsChanged", timeout=PATIENCE)["message"]
 
@@ -290,6 +330,15 @@ UNDISTURBED = {
     "a loss that goes by a kept rank": ([TRAINER, "by_rank"], "keeps for itself (RANK"),
     "a loss that goes by a hook's look at the batch": ([LIGHTNING, "scales_by_batch"], "itself (Module.scale"),
     "a plateau of each rank's own value": ([LIGHTNING, "monitors_own"], "covers only one rank's samples"),
+    "a best checkpoint by the training loss": ([LIGHTNING, "keeps_the_best"], "is chosen by loss"),
+    "trainer's evaluation, masked in persistent workers": (
+        [TRAINER, "evaluates", "masks", "workers", "persistent", "dropout"],
+        "persistent workers draw",
+    ),
+    "a validation that is masked in persistent workers": (
+        [LIGHTNING, "masks", "masks_all", "persistent", "dropout"],
+        "persistent workers draw",
+    ),
     "a communication hook": ([TRAINER, "compresses", "dropout"], "has a communication hook"),
     "a parameter that DDP ignores": ([LIGHTNING, "ignores", "dropout"], "leaves some parameters to each rank"),
     "a batch size by trial": ([TRAINER, "finds_batch_size"], "auto_find_batch_size"),

@@ -30,7 +30,7 @@ from elasticjob.training.errors import (
 )
 from elasticjob.training.frameworks import exchanges, hidden, preparing, trackers
 from elasticjob.training.frameworks.patches import do_nothing, replaced
-from elasticjob.training.frameworks.virtual import passes, seeds
+from elasticjob.training.frameworks.virtual import passes, persistent, seeds
 from elasticjob.training.groups import group, handshake, messages, nccl, stores, threads
 
 _COLLECTIVES = (
@@ -42,7 +42,7 @@ _COLLECTIVES = (
 _EXCHANGES = [name for name in _COLLECTIVES if hasattr(dist, name)]  # those that this release of torch has
 _OF_THE_FRAMEWORK = ("log_dir", "estimated_stepping_batches", "save_checkpoint")  # what a script may call in a hook
 
-_patches = ExitStack()
+_patches, _lasting_patches = ExitStack(), ExitStack()
 _is_loading = _shows_full_size = _records_all = _records_the_scripts = _has_stepped = _has_trained = False
 _true_size = 0
 _exit_with: Callable[[BaseException], None] = do_nothing
@@ -118,6 +118,7 @@ def leave_to_the_library() -> None:
     """Ends the loading of a script that uses the library. Any framework that it then calls is left alone."""
     global mode
     end()
+    _lasting_patches.close()
     mode = "library"
 
 
@@ -159,6 +160,7 @@ def _begin() -> None:
     _patches.enter_context(replaced(dist, **functions))
     _patches.enter_context(register_optimizer_step_pre_hook(_refuse_step))
     _patches.enter_context(seeds.noting(has_stepped=steps_taken > 0))
+    _lasting_patches.enter_context(persistent.watching())
     if 0 < _true_size < full_size and not steps_taken:
         _patches.enter_context(preparing.refusing_shared_work(int(os.environ["RANK"]), _exit_with))
 

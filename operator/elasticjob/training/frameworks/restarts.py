@@ -22,6 +22,7 @@ from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import passes, same_data
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
+from elasticjob.training.frameworks.virtual.statistics_table import StatisticsTable
 from elasticjob.training.frameworks.virtual.table import Table
 from elasticjob.training.groups.exchange import Exchange, Stop
 from elasticjob.training.model_state import generators
@@ -53,7 +54,8 @@ class Restarts:
         self._signalled = threading.Event()
         self._exchange = Exchange(lambda: Stop.NOW if self._signalled.is_set() else Stop.NO)
         self._script, self.virtual, self._rank_zero = script, virtual, rank_zero
-        virtual.follow(model, script.values)
+        virtual.follow([model], script.values)
+        self.statistics = StatisticsTable(self.replica, virtual, None)
         self.checks = Checks(model, None, script, self.replica, virtual, is_sharded=True)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
             self.checks.check_state,
@@ -69,6 +71,7 @@ class Restarts:
         self.replica.begin(0)
         self._randomness = Table(self.replica, self.virtual)
         self._randomness.begin()
+        self.statistics.begin_round()
         same_data.require(self._loader, self.virtual, self.replica, self._checkpoints)
         self._rank_zero.begin_round(self._checkpoints)
         if not self.virtual.is_full:
@@ -87,6 +90,7 @@ class Restarts:
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step, and agrees on whether to stop, since SIGTERM may reach the ranks in different steps."""
         self.virtual.before_commit()
+        self.statistics.before_commit(is_step=True)
         self.checks.before_commit()
         self.replica.commit()
         self._exchange.run(self._randomness.after_commit())
@@ -96,6 +100,7 @@ class Restarts:
 
     def commit_stage(self) -> None:
         self.virtual.before_commit()
+        self.statistics.before_commit(is_step=False)
         self.checks.before_commit(is_step=False)
         self.replica.commit(is_step=False)
         self._exchange.run(self._randomness.after_commit())

@@ -19,6 +19,7 @@ from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import passes, same_data
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
+from elasticjob.training.frameworks.virtual.statistics_table import StatisticsTable
 from elasticjob.training.frameworks.virtual.table import Table
 from elasticjob.training.groups import messages, wrappers
 from elasticjob.training.model_state import generators, sharding
@@ -68,7 +69,8 @@ class Rounds:
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
         self._session.rng_states = lambda replica: Table(replica, virtual)
         self._script, self.virtual, self._rank_zero = script, virtual, rank_zero
-        virtual.follow(model, script.values)
+        virtual.follow(self.replica.modules(), script.values)
+        self.statistics = StatisticsTable(self.replica, virtual, ddp.wrapper)
         self.checks = Checks(model, ddp.wrapper, script, self.replica, virtual, is_sharded=False)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
             self.checks.check_state,
@@ -86,8 +88,8 @@ class Rounds:
 
         def before_handover() -> None:
             self.checks.begin_round(dist.get_world_size())
-            if self.replica.holds and self._script.tensors.find_changed(is_thorough=False):
-                self.replica.begin_change()  # its first change has come after the last commit, and has not been undone
+            if self.replica.holds and (self.statistics.is_outdated or self._script.tensors.find_changed(False)):
+                self.replica.begin_change()  # the first change of either has come too late for the last commit
             self.checks.compare_carried()
             agree_on_output(self._checkpoints, self.replica.round is not None)
             require_same_beginning(self._script)
@@ -97,6 +99,7 @@ class Rounds:
             same_data.require(self._loader, self.virtual, self.replica, self._checkpoints)
             self._rank_zero.begin_round(self._checkpoints)
             self.passes = passes.for_round(self._ddp, self.virtual, self._script.attributes, self.replica.optimizers())
+            self.statistics.begin_round()
             train()
             self.checks.check_state()
             with suppress(_NeedsOtherRanks), world.without_collectives(instead=_stop):  # one rank runs the hooks
@@ -115,6 +118,7 @@ class Rounds:
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""
         self.virtual.before_commit()
+        self.statistics.before_commit(is_step=True)
         with self._script.attributes.standing_still():
             self.checks.before_commit()
             self._session.commit(may_stop)
@@ -123,6 +127,7 @@ class Rounds:
     def commit_stage(self) -> None:
         """Commits work between two steps, such as an evaluation."""
         self.virtual.before_commit()
+        self.statistics.before_commit(is_step=False)
         self.checks.before_commit(is_step=False)
         self._session.commit_stage()
 

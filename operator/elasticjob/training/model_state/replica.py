@@ -16,9 +16,10 @@ log = logging.getLogger(__name__)
 Tree = dict[str, Any]
 
 # The keys of a tree for what the library itself records at a commit: the random generators, the place of a Stream,
-# the `Flags` that training has changed, the parts that differ between ranks, and an adapter's virtual ranks.
-VIRTUAL_RANKS = "virtual_ranks"
-POSITIONS = ("generators", "cursors", "row", "flags", "differing", VIRTUAL_RANKS)
+# the `Flags` that training has changed, the parts that differ between ranks, and an adapter's virtual ranks, with
+# their BatchNorm statistics.
+VIRTUAL_RANKS, STATISTICS = "virtual_ranks", "statistics"
+POSITIONS = ("generators", "cursors", "row", "flags", "differing", VIRTUAL_RANKS, STATISTICS)
 
 
 class Loop(Protocol):

@@ -58,7 +58,7 @@ def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1, rows=8, from_the
     replica.step = 4  # the next few have no check that runs only now and then
     replica.begin(1)
     state, steps = ScriptState([model], [model], [adam]), StepTracker(replica, group)
-    (ranks := VirtualRanks(full_size or 1, 0)).follow(model, state.values)
+    (ranks := VirtualRanks(full_size or 1, 0)).follow([model], state.values)
     ranks.begin_round([rng.read()] * (full_size or 1))
     checks = Checks(model, ddp, state, replica, ranks, is_sharded=False)
     checks.begin_round(1)

@@ -30,6 +30,8 @@ class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2 * ("dropout" in features)), nn.Linear(8, 1))
+        if "normalizes" in features:
+            self.layers.append(nn.BatchNorm1d(1, momentum=0.02))
         self.automatic_optimization = "manual" not in features
         self.average, self.errors, self.validated = {"weight": torch.zeros(8, 3), "count": 0}, [], []
 
@@ -124,6 +126,8 @@ class Collator:
 
     def __call__(self, samples):
         inputs, labels = torch.utils.data.default_collate(samples)
+        if "masks" in features:
+            inputs *= torch.rand(inputs.shape) < 0.8
         if "collator" in features:
             self.count += 1
             inputs += torch.randn_like(inputs) / 4 + self.count % 3 / 4
@@ -175,6 +179,10 @@ sampler = WeightedRandomSampler([1, 5] * 30, 60) if "weighted" in features else 
 saving = lightning.pytorch.callbacks.ModelCheckpoint(FOLDER / "out", every_n_train_steps=4)
 config = SaveConfigCallback(SimpleNamespace(save=lambda _, path, **__: Path(path).touch()), {})  # as LightningCLI adds
 own = [kind() for word, kind in (("totals", Total), ("ema", Average)) if word in features]
+if "averages" in features and hasattr(lightning.pytorch.callbacks, "WeightAveraging"):  # since 2.6
+    own.append(lightning.pytorch.callbacks.WeightAveraging())
+if "keeps_the_best" in features:
+    own.append(lightning.pytorch.callbacks.ModelCheckpoint(FOLDER / "best", monitor="loss"))
 trainer = lightning.Trainer(
     accelerator="cpu",
     devices=1,
@@ -195,7 +203,8 @@ if "cursor" in features:
 
     given = {"dataset": cursor.Cursor(list(rows), is_uneven="uneven" in features)}
 held_out = {"sampler": OfValidation(rows, 2, RANK, shuffle=False)} if "totals" in features else {}
-validation = DataLoader(rows, 10, **held_out)
+workers = {"num_workers": 1, "persistent_workers": True} if "persistent" in features else {}
+validation = DataLoader(rows, 10, collate_fn=Collator() if "masks_all" in features else None, **held_out, **workers)
 if "streams_validation" in features:
     import shares
 
@@ -204,7 +213,7 @@ loader_class = DataLoaderShard if "namesake" in features else DataLoader
 if "ignores" in features:
     module._ddp_params_and_buffers_to_ignore = ["layers.2.bias"]
 with contextlib.suppress(BaseException if "catches_all" in features else ()):
-    trainer.fit(module, loader_class(batch_size=3, collate_fn=Collator(), **given), validation)
+    trainer.fit(module, loader_class(batch_size=3, collate_fn=Collator(), **given, **workers), validation)
 if RANK == 0:
     results = [*module.state_dict().values(), module.average["weight"], torch.tensor(module.validated)]
     torch.save(results, FOLDER / "whole-weights.pt")

@@ -44,7 +44,7 @@ class Model(nn.Module):
         if "centers" in features:
             self.layers.append(Centered())
         if "evaluates" in features:
-            self.layers.append(nn.BatchNorm1d(1))
+            self.layers.append(nn.BatchNorm1d(1, momentum=0.02))
 
     def forward(self, x, labels):
         output = self.layers(x)
@@ -120,7 +120,7 @@ class Callback(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, optimizer, **_):
         self.tokens += args.world_size
-        control.should_evaluate = "evaluates" in features and state.global_step % 7 == 0
+        control.should_evaluate = "evaluates" in features and (state.global_step % 7 == 0 or "often" in features)
         if "diverges" in features and state.global_step == 9:
             model.layers[0].bias.data.fill_(torch.nan)
         if "draws_late" in features and state.global_step == 15:
@@ -161,6 +161,8 @@ args = transformers.TrainingArguments(
     num_train_epochs=4,
     max_steps=40 if "stream" in features else -1,
     dataloader_num_workers=int("workers" in features),
+    dataloader_persistent_workers="persistent" in features,
+    ddp_broadcast_buffers=False if "own_buffers" in features else None,
     per_device_train_batch_size=3,
     learning_rate=0.02,
     warmup_steps=3,

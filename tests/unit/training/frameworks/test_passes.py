@@ -84,7 +84,7 @@ def train(group):
     optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
     loader = DataLoader(Noisy(), 3, sampler=DistributedSampler(ROWS, FULL, group.rank, seed=5))
     ranks, script = virtual_ranks(list(map(seeded, range(FULL)))), ScriptState([model], [model])
-    ranks.follow(model, script.values)
+    ranks.follow([model], script.values)
     passes, shared = (
         for_round(renewable, ranks, script.attributes, []),
         IndexedLoader(loader, ranks, lambda: (loader.sampler.epoch, 0)),

@@ -170,6 +170,28 @@ class Logger(Model):
             self.losses.clear()
 
 
+class UnevenLogger(Logger):
+    def weigh(self, loss):
+        if loss > 0.1:
+            self.losses.append(loss.item())
+        return loss / self.epoch
+
+
+class CopiedThroughACall(Model):
+    usual = floor = 1.0
+
+    def forward(self, batch):
+        loss = self.layer(batch).square().mean()
+        if torch.is_grad_enabled():
+            self.usual = 0.5 * self.usual + loss.item()
+        return loss / (self.usual + self.floor)
+
+    def end_step(self, step):
+        if step == 3:
+            with torch.no_grad():
+                self.floor = self(ROWS[0, 0, 0]).item()
+
+
 class Growing(Model):
     def __init__(self):
         super().__init__()
@@ -207,7 +229,7 @@ def train(group, kind, steps, before=None):
         model.load_state_dict(weights)
         state.attributes.restore(attributes)
         entries = [own[0] for *_, own in before]
-    (ranks := VirtualRanks(FULL, group.rank)).follow(model, state.values)
+    (ranks := VirtualRanks(FULL, group.rank)).follow([model], state.values)
     checks = Checks(model, ddp, state, replica, ranks, is_sharded=False)
     checks.begin_round(group.size)
     ranks.begin_round(entries or [rng.read()] * FULL)
@@ -265,7 +287,14 @@ def test_a_value_that_cannot_be_kept_is_refused(undisturbed, kind):
 
 
 def test_a_single_process_finds_a_value_that_a_hook_works_out_from_a_ranks_own():
-    assert "may use CopiedByAHook.latest" in on_ranks(1, train, CopiedByAHook, range(STEPS))[0]
+    (copied,), (counted,) = by_kind(1, [CopiedByAHook, UnevenLogger], range(STEPS))
+    assert ("may use CopiedByAHook.latest" in copied, "may use UnevenLogger.losses" in counted) == (True, True)
+
+
+def test_a_hook_that_calls_the_model_does_not_pass_one_ranks_value_on_to_the_others():
+    first = by_kind(FULL, [CopiedThroughACall], range(1))
+    found = first if isinstance(first[0][0], str) else by_kind(1, [CopiedThroughACall], range(1, STEPS), first)
+    assert "UnsupportedScript" in found[0][0]
 
 
 def test_a_value_that_the_loss_does_not_need_is_no_longer_sent(undisturbed):

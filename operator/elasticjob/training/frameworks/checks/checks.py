@@ -25,14 +25,15 @@ from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.script_state import values
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.script_state.values import Name, Summary
-from elasticjob.training.frameworks.virtual import rank_values
+from elasticjob.training.frameworks.virtual import persistent, rank_values
 from elasticjob.training.frameworks.virtual.passes import Pass, collectives_started
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups import messages
-from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.model_state.replica import VIRTUAL_RANKS, Replica
 
 _STEPS_BETWEEN_COMPARISONS = 100
 _MOST_COMPARED = 2000
+_HAS_WORKERS = "has persistent workers"  # in an entry
 
 
 class Checks:
@@ -150,6 +151,7 @@ class Checks:
     def before_commit(self, is_step: bool = True) -> None:
         self._check_hook()
         self._check_decisions()
+        self._check_persistent_workers()
         if label := self._ranks.values.find_changed():
             self._refuse(f"A hook changes {label}, of which the loss needs each rank's own", rank_values.WAY_OUT)
         before, self._data = self._data, self._state.attributes.of_the_data()
@@ -213,6 +215,16 @@ class Checks:
                 label = self._values.label(name)
                 cause = f"A learning rate, a gradient or early stopping uses {label}, which depends on the ranks"
                 self._refuse(cause, "Use the step number")
+
+    def _check_persistent_workers(self) -> None:
+        """Refuses workers that draw. A held job can go on only from a commit before any had started."""
+        if persistent.have_drawn():
+            if any(_HAS_WORKERS in entry for entry in self._replica.positions.get(VIRTUAL_RANKS, ())):
+                self.forget_checkpoints_after(0)
+                self._replica.begin_change()
+            raise UnsupportedScript("An evaluation's persistent workers draw random numbers", "Turn persistence off")
+        if persistent.have_started():
+            self._ranks.local[0].entry[_HAS_WORKERS] = True
 
     @functools.cached_property
     def _names_that_decide(self) -> set[str]:

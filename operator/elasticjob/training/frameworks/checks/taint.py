@@ -4,6 +4,7 @@ A probe sees only what the pass does at one step. The source also has the branch
 """
 
 import ast
+import builtins
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from pathlib import Path
 from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
+
+from torch import Tensor
 
 from elasticjob.training import callers
 
@@ -54,9 +57,11 @@ def find_copies(hooks: Collection[CodeType], others: Collection[CodeType], name:
     """Returns the variables and attributes that the hooks work out from that one. They may call the `others`."""
     tainted = {name}
     of_hooks = [_Function(code, False, tainted, is_hook=True) for code in hooks]
-    for function in of_hooks if is_container else ():
-        function.ignore_length_of(name)
-    for function in [*of_hooks, *(_Function(code, False, tainted) for code in others)] * _ROUNDS:
+    of_others = [_Function(code, False, tainted) for code in others]
+    if is_container and all(function.grows_evenly(name) for function in of_others):
+        for function in of_hooks:
+            function.ignore_length_of(name)
+    for function in [*of_hooks, *of_others] * _ROUNDS:
         function.follow()
     return {stored for function in of_hooks for stored in function.stored}
 
@@ -69,6 +74,7 @@ class _Function:
 
     def __init__(self, code: CodeType, is_entry: bool, tainted: set[str], is_hook: bool = False) -> None:
         self._lasting = {"self", *(code.co_varnames[: code.co_argcount] if is_hook else ())}  # the model, say
+        self._is_hook = is_hook
         self._ignored: set[ast.AST] = set()
         self.stored: set[str] = set()  # what it has tainted that outlasts the call
         self._code, self._is_entry, self._tainted = code, is_entry, tainted
@@ -76,12 +82,24 @@ class _Function:
         tree = callers.source_of(code)
         self._body = tree.body[0].body if tree and isinstance(tree.body[0], ast.FunctionDef) else []
 
+    def grows_evenly(self, name: str) -> bool:
+        """Whether it adds to that list only with an `append` that each call comes to, or each in training mode."""
+        may_have_left = False
+        for statement in _without_mode_tests(self._body):
+            nodes = list(ast.walk(statement))
+            changes = [node for node in nodes if _is_named(_changed_by(node), name)]
+            is_plain = isinstance(statement, ast.Expr) and not may_have_left
+            if any(not is_plain or getattr(node, "attr", "") != "append" for node in changes):
+                return False
+            may_have_left |= any(isinstance(node, ast.Return) for node in nodes)
+        return True
+
     def ignore_length_of(self, name: str) -> None:
         """Takes `len()` and a test for emptiness for no use of that list, since each rank's has an item a batch."""
         for node in (node for statement in self._body for node in ast.walk(statement)):
             match node:
                 case ast.If(test=found) | ast.UnaryOp(ast.Not(), found) | ast.Call(ast.Name("len"), [found]):
-                    if name in (getattr(found, "id", None), f".{getattr(found, 'attr', '')}"):
+                    if _is_named(found, name):
                         self._ignored.add(found)
 
     def follow(self) -> str | None:
@@ -121,6 +139,8 @@ class _Function:
         if node in self._ignored:
             return False
         match node:
+            case ast.Call(func=called) if "forward()" in self._tainted and self._may_be_a_module(called):
+                return True
             case ast.Name(id=name, ctx=ast.Load()):
                 return name in (self._tainted_locals if name in self._locals else self._tainted)
             case ast.Attribute(value=holder, attr=name, ctx=ast.Load()) if f".{name}" in self._tainted:
@@ -128,6 +148,15 @@ class _Function:
             case ast.Call(func=ast.Attribute(value=holder, attr=name)):  # `x.sum()` does not read a meter's `sum`
                 return f"{name}()" in self._tainted or any(map(self._reads, (holder, *node.args, *node.keywords)))
         return any(map(self._reads, ast.iter_child_nodes(node)))
+
+    def _may_be_a_module(self, node: ast.expr) -> bool:
+        """Whether a hook's call of that may be one of `forward`, as `model(x)` and `self.encoder(x)` are."""
+        root = node
+        while isinstance(root, ast.Attribute | ast.Subscript):
+            root = root.value
+        if not (self._is_hook and isinstance(root, ast.Name)) or hasattr(Tensor, getattr(node, "attr", "")):
+            return False
+        return root.id in self._locals or (root is node and not hasattr(builtins, root.id))
 
     def _lasts(self, node: ast.expr) -> bool:
         """Whether the object outlasts the pass, as `self` and its parts do, and a model's output does not."""
@@ -147,6 +176,32 @@ class _Function:
                 case ast.Tuple(elts=items):
                     self._taint(*items)
         self._tainted |= self.stored
+
+
+def _without_mode_tests(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yields the statements, and in place of a `with` or an `if self.training`, those inside it."""
+    for statement in statements:
+        match statement:
+            case ast.With(body=body) | ast.If(ast.Attribute(attr="training"), body, []):
+                yield from _without_mode_tests(body)
+            case _:
+                yield statement
+
+
+def _changed_by(node: ast.AST) -> ast.AST | None:
+    """Returns the container to which that node adds, or which it replaces."""
+    match node:
+        case ast.Attribute(value=holder, attr=name) if name in _UPDATES:
+            return holder
+        case ast.Subscript(value=holder, ctx=ast.Store()):
+            return holder
+        case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
+            return node
+    return None
+
+
+def _is_named(node: ast.AST | None, name: str) -> bool:
+    return name in (getattr(node, "id", None), f".{getattr(node, 'attr', '')}")
 
 
 def _loss_in(result: ast.expr) -> ast.expr:

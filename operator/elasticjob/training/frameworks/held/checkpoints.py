@@ -14,10 +14,10 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,7 @@ from elasticjob.training import exits
 from elasticjob.training.compat import thread_locals
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading
+from elasticjob.training.frameworks.held.resumption import Resumption
 from elasticjob.training.frameworks.origin import (
     Origin,
     Request,
@@ -41,9 +42,7 @@ from elasticjob.training.frameworks.patches import require
 from elasticjob.training.frameworks.ranks import is_first_on_its_node, rank
 from elasticjob.training.frameworks.recorded import RecordedCheckpoints, Training
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.frameworks.virtual import rng, table
-from elasticjob.training.frameworks.virtual.rank_values import RankValues
-from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank
+from elasticjob.training.frameworks.virtual import same_data, samples
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.settings import values
@@ -61,20 +60,6 @@ _trainings = Counter[str]()  # by output folder, how many this process has begun
 _false_starts: dict[str, tuple[Origin, int]] = {}  # likewise, a training that has raised, and that count before it
 
 
-class Resumption(NamedTuple):
-    """A checkpoint to resume from."""
-
-    path: str
-    record: Tree | None  # this rank's, or None if the checkpoint is from before the job was held
-    generators: Tree  # this rank's RNG states, as far as they are known
-    entry: Entry | None = None  # its virtual rank's, if there is no record
-    entries: Collection[Entry] = ()  # those of all virtual ranks, likewise
-
-    def restore_own_values(self, script: ScriptState) -> None:
-        """Gives the script this rank's values, in place of those of the rank that has written the checkpoint."""
-        RankValues(script.values, [dict(self.entry or {})]).take_over(self.entries)
-
-
 class Held:
     """Finds and completes checkpoints, and agrees on when to stop, during one call of a framework's training.
 
@@ -88,6 +73,8 @@ class Held:
         self._first_number: int | None = None  # how many trainings the process had counted before `begin`
         self._signalled, self._steps_to_vote, self._last_vote = threading.Event(), 1, (time.monotonic(), 1)
         self._found: Record | None = None  # the checkpoint to resume from
+        self._samples: list[int | None] = []  # a checksum for each training loader
+        self._trained_samples: list[int | None] = []  # likewise, in that checkpoint
         self.is_stopping = False
 
     def begin(self, asked: str | os.PathLike[str] | None) -> None:
@@ -121,11 +108,17 @@ class Held:
             found = values.varying(found, with_sizes=False)
         self._checkpoints.settings = found | self._checkpoints.settings
 
+    def note_samples(self, loaders: Iterable[Any]) -> None:
+        """Takes a checksum of each training loader's samples. Call it before anything is restored into them."""
+        self._samples = self._samples or [samples.of_dataset(loader, isolated=True) for loader in loaders]
+
     def check_settings(self) -> None:
-        """Raises if the checkpoint from `find` has other settings. Call it once the training is set up."""
+        """Raises if the checkpoint from `find` has other settings or samples. Call it once the training is set up."""
         self.note_settings()
         if self._found:
             self._checkpoints.require_settings_of(self._found)
+            for own, trained in zip(self._samples, self._trained_samples, strict=False):
+                same_data.require_same("training", own, trained)
 
     def end(self) -> None:
         """Records that the training has returned, so that a restarted script may skip it."""
@@ -159,14 +152,13 @@ class Held:
         if not (found := self._checkpoints.find(0, self._highest)):
             return None
         self._found, step, path = found, found.step, self._checkpoints.location_of(found.path)
-        if "ranks" not in found.fields:
-            entries = table.entries_in(found.fields, rank() + 1)
-            entry = next(iter(entries[rank() :]), {})
-            return Resumption(path, None, rng.as_rows(VirtualRank(rank(), entry).states), entry, entries)
-        record = self._read(step, f"rank-{rank()}")
-        record["script"] |= self._read(step, record["tensors"])
-        log.warning("Resuming from %s.", path)
-        return Resumption(path, record, record["generators"])
+        record = self._read(step, f"rank-{rank()}") if "ranks" in found.fields else None
+        if record:
+            record["script"] |= self._read(step, record["tensors"])
+            log.warning("Resuming from %s.", path)
+        resumption = Resumption(path, record, found.fields)
+        self._trained_samples = resumption.samples
+        return resumption
 
     def path_to_begin_from(self) -> str | None:
         """Returns the checkpoint to begin from, if any, when `find` has found none."""
@@ -216,6 +208,7 @@ class Held:
         name = f"tensors-{0 if is_shared else rank()}"
         try:
             record = {"script": script, "generators": generators.read_all(), "tensors": name, **fields}
+            record["samples"] = self._samples
             self._write(step, f"rank-{rank()}", record)
             if rank() == 0 or not is_shared:
                 self._write(step, name, large)

@@ -34,7 +34,10 @@ class DeferredLoad:
         before = call and digests.checksum(model.parameters())
         yield
         if call and before != digests.checksum(model.parameters()):
+            buffers = [(name, buffer.clone()) for name, buffer in model.named_buffers()]
             call()
+            for name, own in buffers:  # the checkpoint has those of rank 0
+                model.get_buffer(name).detach().copy_(own)
 
 
 def settings_of(optimizers: list[Any]) -> Callable[[], None]:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,10 +26,10 @@ class WorkerHook:
         self._pipes, self._initial, self._saved = pipes, initial, saved
 
     def __call__(self, number: int) -> None:
-        self._info: Any = get_worker_info()
+        self._info = cast(Any, get_worker_info())
         self._always_saved = set(self._initial)
         if saved := pickle.loads(self._saved[number]) if number < len(self._saved) else None:
-            object.__setattr__(self._info, "seed", saved["seed"])
+            object.__setattr__(self._info, "seed", saved.get("seed", self._info.seed))
             self._always_saved = set(saved["variables"])
             self._assign(self._initial)  # the undisturbed run's workers began before those changes
         if self._initialize:

@@ -4,8 +4,9 @@ Other workers need nothing of the kind, because each epoch starts them from a se
 """
 
 import multiprocessing
+import pickle
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -19,6 +20,7 @@ from elasticjob.training.frameworks.held.worker_hook import WorkerHook
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_in_class
 from elasticjob.training.frameworks.script_state import data_variables
 from elasticjob.training.frameworks.script_state.attributes import Attributes
+from elasticjob.training.frameworks.virtual import rng
 
 States = dict[str, list[Tensor]]  # each worker's pickled state, by its loader's name
 
@@ -89,6 +91,17 @@ class PersistentWorkers:
         return iterator
 
 
+def states_from(training: str, workers: list[rng.States], evaluations: Iterable[str]) -> States:
+    """Converts what a virtual rank knows: its training's RNG states, and which evaluations' workers have started."""
+
+    def state(own: rng.States) -> Tensor:
+        rows = {kind: row.numpy() for kind, row in rng.as_rows(own).items()}
+        return _as_tensor(pickle.dumps({"generators": rows, "variables": {}}))
+
+    states = {name: [state({})] for name in evaluations}
+    return states | ({training: list(map(state, workers))} if workers else {})
+
+
 def _finish_prefetching(iterator: Any) -> None:
     """Waits for the batches that were ordered for an epoch that has been cut short.
 
@@ -101,4 +114,8 @@ def _finish_prefetching(iterator: Any) -> None:
 
 def _ask(pipe: Connection) -> Tensor:
     pipe.send_bytes(b"?")
-    return torch.frombuffer(bytearray(pipe.recv_bytes()), dtype=torch.uint8)
+    return _as_tensor(pipe.recv_bytes())
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -202,7 +202,7 @@ class _Training:
             raise UnsupportedScript(f"The script trains on {len(found)} DataLoaders", "Use one")
         settings = self._training.settings() | self._settings  # before the hooks, as in a held job
         loader = self._loader = found[0]
-        self._virtual.local[0].entry[evaluation.VALIDATED] = self._epochs.val_loop._combined_loader is not None
+        self._virtual.local[0].entry[evaluation.VALIDATED] = evaluation.count_loaders(self._epochs.val_loop)
         if trainer.enable_validation and self._full_size > 1:
             loader.checksums["validation"] = evaluation.checksum_of_data(trainer, self._virtual)
         fit.on_run_start()

@@ -195,24 +195,25 @@ def _step_of(path: Path) -> int:
 
 
 def _settings_of(trainer: Any) -> values.Settings:
-    """Returns the rates and the sizes of the data.
-
-    Those may vary if the script loads state of its own, tunes itself or reloads its loaders.
-    """
+    """Returns the rates and the sizes of the data."""
     found = values.of_optimizers(trainer.optimizers, (config.scheduler for config in trainer.lr_scheduler_configs))
     for number, loader in enumerate(getattr(trainer.fit_loop._combined_loader, "flattened", ())):
         size = getattr(loader, "batch_size", None) or getattr(
             getattr(loader, "batch_sampler", None), "batch_size", None
         )
         found |= values.of_data(getattr(loader, "dataset", None), size, number)
+    return values.varying(found) if may_set_up_otherwise(trainer) else found
+
+
+def may_set_up_otherwise(trainer: Any) -> bool:
+    """Whether the script may rightly resume with other rates or data: it loads a state, tunes itself or reloads."""
     owners = [trainer.lightning_module, *filter(None, [trainer.datamodule]), *trainer.callbacks]
     hooks = [getattr(owner, name, None) for owner in owners for name in ("on_load_checkpoint", "load_state_dict")]
-    may_vary = (
+    return bool(
         trainer.reload_dataloaders_every_n_epochs
         or any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in trainer.callbacks)
         or any(hook and not callers.is_framework(hook.__module__) for hook in hooks)
     )
-    return values.varying(found) if may_vary else found
 
 
 def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

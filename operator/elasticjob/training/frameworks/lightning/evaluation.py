@@ -25,7 +25,7 @@ from elasticjob.training.frameworks.virtual.loader import is_a_stream
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
 from elasticjob.training.model_state import generators, trees
 
-VALIDATED = "validated"  # in an entry: whether the validation's persistent workers have been started
+VALIDATED = "validated"  # in an entry: how many loaders the validation has started, with any persistent workers
 
 
 @contextmanager
@@ -35,6 +35,10 @@ def show_rank(trainer: Any, rank: int, nodes: int) -> Iterator[None]:
     name = "num_nodes" if "num_nodes" in vars(trainer.strategy) else "_num_nodes"
     with swapping(vars(trainer.strategy), {name: nodes}), swapping(vars(rank_zero_only), {"rank": rank}):
         yield
+
+
+def count_loaders(loop: Any) -> int:
+    return len(getattr(loop._combined_loader, "flattened", ()))
 
 
 def checksum_of_data(trainer: Any, ranks: VirtualRanks) -> int:
@@ -75,7 +79,7 @@ class Evaluation:
         with sharing_out(trainer, skips_seed=bool(has_validated), copies=bool(each)):
             result = each.run(work, self._own) if each else work(ranks.local[0])
         for rank in ranks.local if self._is_fitting and not loop.skip else ():
-            rank.entry[VALIDATED] = True
+            rank.entry[VALIDATED] = count_loaders(loop)
         return result
 
     def _sync_buffers(self) -> None:

@@ -18,10 +18,11 @@ import torch
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.checkpoints import loop_of
 from elasticjob.training.frameworks.held import hooks, order
-from elasticjob.training.frameworks.held.checkpoints import Held, Resumption, lacks
+from elasticjob.training.frameworks.held.checkpoints import Held, lacks
 from elasticjob.training.frameworks.held.reads import Reads
-from elasticjob.training.frameworks.held.workers import PersistentWorkers
-from elasticjob.training.frameworks.lightning import checkpoints, cli, loop, nodes
+from elasticjob.training.frameworks.held.resumption import Resumption
+from elasticjob.training.frameworks.held.workers import PersistentWorkers, states_from
+from elasticjob.training.frameworks.lightning import checkpoints, cli, evaluation, loop, nodes
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class
 from elasticjob.training.frameworks.script_state import attributes, containers
 from elasticjob.training.frameworks.virtual import readers
@@ -162,6 +163,9 @@ class _Training:
         if loaders is self._fit._combined_loader:
             if not hasattr(self, "_script"):
                 self._held.note_settings()  # before the batch size is restored
+                if not checkpoints.may_set_up_otherwise(self._trainer):
+                    with replaced_in_class(type(self._trainer), current_epoch=0, global_step=0):  # as at first
+                        self._held.note_samples(loaders.flattened)
             record = self._resumed.record if self._resumed and not hasattr(self, "_script") else None
             if record and record["epoch_has_begun"] and record["epoch"] == 0:
                 order.restore_order(loaders.flattened, record["order"]["at iter"])
@@ -200,6 +204,7 @@ class _Training:
                 self._script.restore(resumed.record["script"])
             self._weights.load()
         if resumed and (record := resumed.record):
+            resumed.restore_own_values(self._script, [trainer.lightning_module])
             trainer.should_stop, trainer.accumulate_grad_batches = record["should_stop"], record["accumulation"]
             trainer._logger_connector._callback_metrics = containers.decode(record["metrics"])
             self._reload_data_as_of(record["reloaded_at"])
@@ -224,9 +229,9 @@ class _Training:
         """Resumes from a checkpoint from before the job was held, where this rank's cursor has the order of samples."""
         place = loop.Loop(self._trainer, SimpleNamespace(seed=0), loop.script_state(self._trainer))
         place.load_state_dict(self._added)
-        resumed.restore_own_values(self._script)
+        resumed.restore_own_values(self._script, [self._trainer.lightning_module, *loop.averages(self._trainer)])
         generators.write(resumed.generators)
-        cursor = readers.order_of(resumed.entry or {}, "[0]")
+        cursor = readers.order_of(resumed.entry, "[0]")
         if cursor:
             order.restore_order(self._loaders, cursor["now"])
         if place.epoch_is_ending:  # the script's hooks have seen its end
@@ -237,6 +242,9 @@ class _Training:
             if cursor and cursor[readers.EPOCH] == self._trainer.current_epoch:
                 numbers = {"attributes": attributes.encode(self._added["numbers"])}
                 self._replayed |= {name: cursor[name] | numbers for name in (readers.AT_ITER, readers.AT_FIRST_BATCH)}
+        workers = readers.persistent_workers_of(resumed.entry, self._trainer.current_epoch)
+        evaluations = (f"eval {number}" for number in range(resumed.entry.get(evaluation.VALIDATED, 0)))
+        self._workers.restore(states_from("train 0", workers, evaluations))
 
     def _begin_epoch(self, on_advance_start: Any) -> None:
         """Runs `on_advance_start`. In a resumed epoch its changes are undone, as the checkpoint already has them."""

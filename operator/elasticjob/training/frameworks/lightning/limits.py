@@ -31,6 +31,7 @@ _PRIVATE_NAMES = (
 )
 # They replace optimizers, schedulers or parameters as they go, or train by themselves.
 _CALLBACKS = ("BaseFinetuning", "StochasticWeightAveraging", "ModelPruning", "BatchSizeFinder", "LearningRateFinder")
+_COUNTS = ("step", "global_step", "epoch")  # which a script logs to keep its latest checkpoints
 
 
 def check(trainer: Any, module: Any, package: str) -> None:
@@ -67,13 +68,18 @@ def deciding_values(trainer: Any) -> set[str]:
 
 
 def check_monitors(trainer: Any) -> None:
-    """Raises `UnsupportedScript` if a scheduler or early stopping monitors a value that depends on the world size."""
-    monitors = deciding_values(trainer)
-    batches = trainer.fit_loop.epoch_loop
-    for results in (batches._results, batches.val_loop._results) if monitors else ():
+    """Raises `UnsupportedScript` if a scheduler, an early stop or a checkpoint monitors what depends on the size."""
+    monitors, batches = deciding_values(trainer), trainer.fit_loop.epoch_loop
+    choosing = (callback for callback in trainer.checkpoint_callbacks if getattr(callback, "save_top_k", 0) > 0)
+    of_checkpoints = {getattr(callback, "monitor", None) for callback in choosing} - {None, *_COUNTS}
+    for results in (batches._results, batches.val_loop._results) if monitors or of_checkpoints else ():
         for result in results.values():
             meta = result.meta
-            for name in monitors & {meta.name, f"{meta.name}_step", f"{meta.name}_epoch"}:
+            names = {meta.name, f"{meta.name}_step", f"{meta.name}_epoch"}
+            for name in of_checkpoints & names if results.training else ():
+                cause = f"The best checkpoint is chosen by {name}, which is logged in training"
+                raise UnsupportedScript(cause, "Monitor a validation metric")
+            for name in monitors & names:
                 if results.training:
                     cause = f"A scheduler or an early stop monitors {name}, which is logged in training"
                     raise UnsupportedScript(cause, "Monitor a validation metric")

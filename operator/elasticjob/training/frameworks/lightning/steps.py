@@ -66,8 +66,10 @@ class Steps:
                 else:
                     one_pass(None)
                 checks.after_passes(repeat, ends_step)
-            if passes and ends_step:
-                passes.end_step()
+            if ends_step:
+                if passes:
+                    passes.end_step()
+                self._rounds.statistics.gather()
             if results[0].loss is not None:
                 trainer.precision_plugin.post_backward(results[0].loss, trainer.lightning_module)
             return results[0]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from elasticjob.training.frameworks.script_state.tensors import sample_of
 from elasticjob.training.model_state import digests, quantized
+from elasticjob.training.model_state.parts import is_like
 from elasticjob.training.model_state.sharding import local
 
 _KINDS = {True: "persistent buffer", False: "buffer"}  # the start of a key among the tensors of an export
@@ -37,12 +38,23 @@ class UnsavedBuffers:
             for path, module, name, buffer in self._changed(is_thorough=True)
         }
 
+    def persistent(self) -> dict[str, Tensor]:
+        """Returns the persistent buffers. A framework's checkpoint has only those of rank 0."""
+        return {
+            f"{_KINDS[True]}:{path}.{name}": buffer.detach()
+            for path, module, name, buffer in self._filled()
+            if not _is_followed(module, name) and type(buffer) is Tensor
+        }
+
     def restore(self, changes: dict[str, Tensor]) -> None:
         for key, saved in changes.items():
             kind, _, place = key.partition(":")
             if kind in _KINDS.values():
                 path, _, name = place.rpartition(".")
                 live = self._modules[path]._buffers.get(name)
+                if live is not None and is_like(live, saved) and not live.is_inference():
+                    live.detach().copy_(saved)  # something else may refer to it
+                    continue
                 device = (next(self._model.parameters()) if live is None else live).device
                 self._modules[path].register_buffer(name, saved.to(device, copy=True), kind == _KINDS[True])
 

@@ -21,6 +21,7 @@ from elasticjob.training.frameworks.script_state.values import Values
 
 _RANK = re.compile(r"(global_|world_|ddp_)?rank", re.IGNORECASE)
 _PICKLED = "pickled"  # among the tensors of an export
+_MOST_OWN_BYTES = 1 << 20  # a larger buffer goes among the tensors, of which ranks with the same ones store one copy
 
 
 class ScriptState:
@@ -72,12 +73,14 @@ class ScriptState:
         """
         if self._read_layout() != self._layout:  # as by pruning
             raise pickle.PicklingError("the model has other layers or parameters than it began with")
-        tensors = self.tensors.changes() | self._buffers.changes()
+        buffers = self._buffers.persistent()
+        large = {key: buffers.pop(key).cpu() for key in list(buffers) if buffers[key].nbytes > _MOST_OWN_BYTES}
+        tensors = self.tensors.changes() | large | self._buffers.changes()
         others = self.attributes.unportable(self._objects.iterators)
         if (states := self._objects.changes()) or others:
             tensors[_PICKLED] = self.pickled((others, states))
         plain = attributes.encode(self.attributes.changes())
-        return {"attributes": plain, "switches": self.switches.read(), "tensors": tensors}
+        return {"attributes": plain, "switches": self.switches.read(), "tensors": tensors, "buffers": buffers}
 
     def restore(self, saved: dict[str, Any]) -> None:
         changes = attributes.decode(saved["attributes"])
@@ -85,12 +88,16 @@ class ScriptState:
         others, states = (Changes(), Changes()) if pickled is None else self.unpickled(pickled)
         self.attributes.restore({key: changes.get(key, {}) | others.get(key, {}) for key in {*changes, *others}})
         self.tensors.restore(saved["tensors"])
-        self._buffers.restore(saved["tensors"])
+        self.restore_buffers(saved)
         self._objects.restore(states)
         for owner in self.found.owners.values():
             objects.keep_generator(owner.space)
         if len(saved["switches"]) == len(self.switches.read()):
             self.switches.restore(saved["switches"])
+
+    def restore_buffers(self, saved: dict[str, Any]) -> None:
+        """Does the part of `restore` that loading the model's weights would undo."""
+        self._buffers.restore(saved["tensors"] | saved.get("buffers", {}))
 
     def remember(self) -> Callable[[], None]:
         """Returns a function that restores the current state, for work that a resumed job repeats."""

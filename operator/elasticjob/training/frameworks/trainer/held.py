@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ from transformers.trainer_utils import has_length
 from elasticjob.training.errors import CannotResume
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.held import hooks, order
-from elasticjob.training.frameworks.held.checkpoints import Held, Resumption, lacks
+from elasticjob.training.frameworks.held.checkpoints import Held, lacks
 from elasticjob.training.frameworks.held.reads import Reads
-from elasticjob.training.frameworks.held.workers import PersistentWorkers
+from elasticjob.training.frameworks.held.resumption import Resumption
+from elasticjob.training.frameworks.held.workers import PersistentWorkers, states_from
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
-from elasticjob.training.frameworks.trainer import checkpoints, loop
+from elasticjob.training.frameworks.trainer import checkpoints, evaluation, loop
 from elasticjob.training.frameworks.trainer.read_ahead import ReadAhead
 from elasticjob.training.frameworks.virtual import readers
 from elasticjob.training.model_state import generators, optimizers
@@ -81,7 +82,7 @@ class _Training:
     def __init__(self, trainer: Any, held: Held, ignored_keys: Any) -> None:
         self._trainer, self._handler, self._ignored_keys = trainer, trainer.callback_handler, ignored_keys
         self._held, self._resumed = held, held.find()
-        self._saved = self._record_of(self._resumed) if self._resumed else None  # until training has gone on
+        self._saved: dict[str, Any] | None = None  # its record, until training has gone on
         self._stock = {
             name: getattr(self._handler, name) for name in ("on_train_begin", "on_epoch_begin", "on_epoch_end")
         }
@@ -146,17 +147,25 @@ class _Training:
             return resumed.record
         own = json.loads(Path(resumed.path, checkpoints.ADDED).read_text())["loop"]
         script = {"attributes": own["numbers"], "switches": own["switches"], "tensors": {}}
-        unknown: dict[str, Any] = {"order": None, "starts": {}, "workers": {}, "reads": None}
-        if cursor := readers.order_of(resumed.entry or {}):
-            unknown["order"] = cursor["now"] | {"generators": resumed.generators}
-            if cursor[readers.EPOCH] == own["position"]["epoch"]:
-                unknown["starts"] = {"batches": cursor[readers.AT_ITER] | {"attributes": own["numbers"]}}
-        return dict(own["position"]) | {"script": script, "control": own["control"], **unknown}
+        entry, place = resumed.entry, own["position"]
+        is_read = place["epoch_has_begun"] and has_length(self._loader) and place["batch"] >= len(self._loader)
+        evaluations = (f"eval {name}" for name in entry.get(evaluation.EVALUATED, ()))
+        workers = states_from("train", readers.persistent_workers_of(entry, place["epoch"] + is_read), evaluations)
+        starts: dict[str, Any] = {"workers": {name: workers[name] for name in workers.keys() & {"train"}}}
+        found: dict[str, Any] = {"order": None, "starts": starts, "workers": workers, "reads": None}
+        if cursor := readers.order_of(entry):
+            found["order"] = cursor["now"] | {"generators": resumed.generators}
+            if cursor[readers.EPOCH] == place["epoch"]:
+                starts["batches"] = cursor[readers.AT_ITER] | {"attributes": own["numbers"]}
+                found["states_ahead"] = {place["batch"]: entry[readers.AHEAD]}
+        return dict(place) | {"script": script, "control": own["control"], **found}
 
     def _begin(self, *arguments: Any) -> Any:
         """Runs `on_train_begin`. On resuming, it restores what the checkpoint lacks and does what was due there."""
         trainer = self._trainer
         self._loading.close()
+        with replaced(trainer, state=transformers.TrainerState()):  # as in the first start
+            self._held.note_samples([getattr(self._loader, "base_dataloader", self._loader)])
         self._held.check_settings()
         if self._has_begun:
             self._begin_with_a_smaller_batch()
@@ -165,20 +174,22 @@ class _Training:
         trainer.control = self._stock["on_train_begin"](*arguments)
         self._script = loop.script_state(trainer, self._loader, _OF_THIS_START)
         self._workers.attributes = self._script.attributes
-        if not (self._resumed and (saved := self._saved)):
+        if not self._resumed:
             return trainer.control
+        saved = self._saved = self._record_of(self._resumed)
         go_back()
         self._weights.load()
         self._script.restore(saved["script"])
         if not self._resumed.record:
             checkpoints.load_carried(self._script, Path(self._resumed.path))
-            self._resumed.restore_own_values(self._script)
+            self._resumed.restore_own_values(self._script, [trainer.model])
         generators.write(self._resumed.generators)
         if saved["order"]:  # Trainer would restore the generators too late, when it has read a step's batches
             order.restore_order(self._loader, saved["order"])
             self._patches.enter_context(replaced(trainer, _load_rng_state=do_nothing))
         ahead = self._script.unpickled(saved["read_ahead"]) if "read_ahead" in saved else {}
-        skip = functools.partial(self._skip, transformers.trainer.skip_first_batches, ahead)
+        read_ahead = functools.partial(ReadAhead, saved=ahead, states=saved.get("states_ahead"))
+        skip = functools.partial(self._skip, transformers.trainer.skip_first_batches, read_ahead)
         self._patches.enter_context(replaced(transformers.trainer, skip_first_batches=skip))
         self._epoch, self._batch, self._epoch_has_begun = saved["epoch"], saved["batch"], saved["epoch_has_begun"]
         self._starts, self._saved_step = saved["starts"], trainer.state.global_step
@@ -220,7 +231,7 @@ class _Training:
         if set_epoch := getattr(self._loader, "set_epoch", None):
             self._patches.enter_context(replaced(self._loader, set_epoch=lambda _: set_epoch(self._epoch)))
 
-    def _skip(self, skip_first_batches: Any, ahead: dict[int, Any], loader: Any, _: int) -> Any:
+    def _skip(self, skip_first_batches: Any, read_ahead: Callable[..., ReadAhead], loader: Any, _: int) -> Any:
         """Returns a resumed epoch's loader. Some can reach their position only by reading."""
         if not self._batch:
             return loader
@@ -229,7 +240,7 @@ class _Training:
         if skipped:
             loader = skip_first_batches(loader, skipped)
             getattr(loader, "set_epoch", do_nothing)(self._epoch)  # accelerate 1.12's copy would begin at epoch 0
-        self._read_ahead, self._to_read_again = ReadAhead(loader, skipped, ahead), self._batch - skipped
+        self._read_ahead, self._to_read_again = read_ahead(loader, skipped), self._batch - skipped
         return loader
 
     def _begin_epoch(self, *arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 A collator may draw random numbers or keep a count. It would then give other batches if it were asked for those again.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,14 +11,26 @@ from typing import Any
 import torch.distributed as dist
 
 from elasticjob.training.frameworks.patches import is_a, replaced
+from elasticjob.training.frameworks.virtual import rng
+
+_END = object()
 
 
 class ReadAhead:
     """Records the batches that an accelerate loader has prefetched, during one epoch."""
 
-    def __init__(self, loader: Any, skipped: int = 0, saved: dict[int, Any] | None = None) -> None:
-        """The loader leaves out its first `skipped` batches. Those in `saved` replace the ones that it collates."""
-        self._inner, self._saved = getattr(loader, "base_dataloader", None), saved or {}
+    def __init__(
+        self,
+        loader: Any,
+        skipped: int = 0,
+        saved: dict[int, Any] | None = None,
+        states: dict[int, rng.States] | None = None,
+    ) -> None:
+        """The loader leaves out its first `skipped` batches. Those in `saved` replace the ones that it collates.
+
+        A checkpoint from before the job was held has no batch, but the RNG `states` that it was made from.
+        """
+        self._inner, self._saved, self._states = getattr(loader, "base_dataloader", None), saved or {}, states or {}
         reads_for_all = is_a(loader, "DataLoaderDispatcher") and dist.is_initialized() and not loader.split_batches
         self._count = dist.get_world_size() if reads_for_all else 1
         self._first = skipped * self._count
@@ -32,7 +45,10 @@ class ReadAhead:
         return replaced(inner, __iter__=lambda: self._follow(start()))
 
     def _follow(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for place, batch in enumerate(batches, self._first):
+        for place in itertools.count(self._first):
+            rng.write(self._states.get(place, {}))
+            if (batch := next(batches, _END)) is _END:
+                return
             self.batches[place] = self._saved.pop(place, batch)
             self.batches.pop(place - self._count, None)
             yield self.batches[place]

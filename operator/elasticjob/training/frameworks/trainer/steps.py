@@ -96,6 +96,7 @@ class Steps:
         if ends_step:
             if passes:
                 passes.end_step()
+            self._rounds.statistics.gather()
             self._begin_adding_up_losses()
         return torch.zeros_like(self._loop.loss)
 

@@ -108,11 +108,11 @@ class Passes:
                     with ranks.shown(rank):
                         batch = prepare(batch)
                     go_back()
-                    ranks.write_statistics(rank.statistics)
+                    ranks.statistics.write(rank.statistics)
                     ranks.values.write(rank.entry)
                 run(place, rank, batch)
                 ranks.values.record(rank.entry)
-                rank.statistics = ranks.read_statistics() if place else None
+                rank.statistics = ranks.statistics.read() if place else None
         if keep_the_first:
             keep_the_first()
 

@@ -22,24 +22,26 @@ _Texts = dict[Name, str]  # as JSON
 class RankValues:
     """Swaps the tracked values in and out. Between passes, the script has those of the process's first rank."""
 
-    def __init__(self, values: Values | None, local: list[_Entry]) -> None:
-        """`local` has the entries of this process's ranks. `values` is None until the script's state is known."""
-        self._values, self._local = values, local
+    def __init__(self, values: Values | None = None) -> None:
+        """`values` is None until the script's state is known."""
+        self._values = values
+        self.local: list[_Entry] = [{}]  # of this process's ranks
         self.needed: set[Name] = set()  # by the loss
         self.differing: set[Name] = set()  # between the ranks, as the round began
 
-    def take_over(self, entries: Collection[_Entry]) -> None:
-        """Gives the script the first rank's values in place of another rank's, which the job's state has brought."""
+    def take_over(self, local: list[_Entry], entries: Collection[_Entry]) -> None:
+        """Gives the script the first local rank's values in place of another's, which the job's state has brought."""
+        self.local = local
         self.needed = {(key, name) for entry in entries for key, name in entry.get(_NEEDED, ())}
         known = {item for entry in entries for item in _texts(entry).items()}
         self.differing = {name for name, count in Counter(name for name, _ in known).items() if count > 1}
         self._drop({name for name, _ in known if (name, self._read(name)) not in known})  # a hook has changed it since
-        self.write(self._local[0])
+        self.write(self.local[0])
 
     @property
     def tracked(self) -> set[Name]:
         """The values that every local rank has its own of."""
-        return set[Name].intersection(*({*_texts(entry)} for entry in self._local))
+        return set[Name].intersection(*({*_texts(entry)} for entry in self.local))
 
     def require(self, names: Iterable[Name]) -> None:
         """Keeps tracking those for good."""
@@ -47,24 +49,24 @@ class RankValues:
 
     def settle(self) -> None:
         """Stops tracking what the loss does not need."""
-        for entry in self._local:
+        for entry in self.local:
             if texts := _texts(entry):
                 _put(entry, {name: text for name, text in texts.items() if name in self.needed})
                 entry[_NEEDED] = sorted(map(list, _texts(entry)))
 
     def find_changed(self) -> str | None:
         """Returns the label of a needed value that has changed outside a rank's own work, or None."""
-        texts = _texts(self._local[0])
+        texts = _texts(self.local[0])
         return next((self._label(name) for name in sorted(self.needed) if self._read(name) != texts.get(name)), None)
 
     def drop_changed(self) -> None:
         """Stops tracking what a hook has changed. It ran once, and nothing says what it would do to other ranks."""
-        self._drop({name for name, text in _texts(self._local[0]).items() if self._read(name) != text})
+        self._drop({name for name, text in _texts(self.local[0]).items() if self._read(name) != text})
 
     @contextmanager
     def as_first(self, is_first_pass: bool = False) -> Iterator[None]:
         """Has the block work on the first rank's values. `is_first_pass` is for the job's, at the full size."""
-        entry, values = self._local[0], self._values
+        entry, values = self.local[0], self._values
         self.drop_changed()
         before = values.summary() if values and is_first_pass else None
         yield
@@ -87,7 +89,7 @@ class RankValues:
 
     def share_buffers(self) -> None:
         """Gives all local ranks the script's buffers, which DDP has just broadcast."""
-        for entry in self._local:
+        for entry in self.local:
             if texts := _texts(entry):
                 _put(entry, {n: (self._read(n) or text) if n[0] == BUFFER else text for n, text in texts.items()})
 
@@ -98,7 +100,7 @@ class RankValues:
 
     def _drop(self, names: set[Name]) -> None:
         self._refuse_any(names & self.needed)
-        for entry in self._local if names else ():
+        for entry in self.local if names else ():
             _put(entry, {name: text for name, text in _texts(entry).items() if name not in names})
 
     def _refuse_any(self, names: Collection[Name]) -> None:

@@ -1,6 +1,6 @@
 """Gives each of a process's virtual ranks its own RNG states, batch statistics and changing values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,9 +8,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from elasticjob.training.compat import functions
 from elasticjob.training.compat.ddp import broadcast_buffers
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.script_state.batch_norm import Statistics
 from elasticjob.training.frameworks.script_state.values import Values
 from elasticjob.training.frameworks.virtual import identity, rng
 from elasticjob.training.frameworks.virtual.rank_values import RankValues, part_of
@@ -25,7 +25,7 @@ class VirtualRank:
 
     number: int
     entry: Entry  # its part of the job's state
-    statistics: list[Tensor] | None = None  # its BatchNorm buffers, or None while they are the first local rank's
+    statistics: Tensor | None = None  # BatchNorm's, or None while they are the first local rank's
     kept: dict[Any, Any] = field(default_factory=dict)  # what lasts for one round, such as its loaders
 
     @property
@@ -51,17 +51,13 @@ class VirtualRanks:
         self.show_in_framework: Callable[[int], AbstractContextManager[Any]] = lambda _: nullcontext()
         self.is_full = True  # and so nothing needs to be swapped or shown
         self.update_cursors: Callable[[], None] = lambda: None  # it brings the entries up to date
-        self._buffers: list[tuple[dict[str, Any], str]] = []
         self._of_training: set[str] = set()  # the kinds of generator that the batches or the passes draw from
         self._of_hooks: set[str] = set()
-        self._script_values: Values | None = None
-        self.values = RankValues(None, [self.local[0].entry])
+        self.statistics, self.values = Statistics(), RankValues()
 
-    def follow(self, model: nn.Module, values: Values) -> None:
-        """Takes note of the model's batch statistics and of the script's values, for the rounds to come."""
-        self._script_values = values
-        norms = (module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase))
-        self._buffers = [(m._buffers, name) for m in norms for name, found in m._buffers.items() if found is not None]
+    def follow(self, models: Iterable[nn.Module], values: Values) -> None:
+        """Takes note of the models' batch statistics and of the script's values, for the rounds to come."""
+        self.statistics, self.values = Statistics(models), RankValues(values)
 
     def begin_round(self, entries: list[Entry]) -> None:
         """Takes over this round's ranks from the entries of all."""
@@ -70,8 +66,7 @@ class VirtualRanks:
         self.is_full = dist.get_world_size() == self.full_size
         rng.write(self.local[0].states)
         self.local[0].entry.update(rng.read())
-        self.values = RankValues(self._script_values, [rank.entry for rank in self.local])
-        self.values.take_over(entries)
+        self.values.take_over([rank.entry for rank in self.local], entries)
 
     def entries(self) -> dict[int, Entry]:
         """Returns the local ranks' entries as they are now."""
@@ -138,13 +133,6 @@ class VirtualRanks:
         """Raises for draws that no rank accounts for, while the step can still be kept out of a checkpoint."""
         if not (self.is_full and dist.get_world_size() > 1):  # otherwise the exchange before the commit does this
             self.entries()
-
-    def read_statistics(self) -> list[Tensor]:
-        return [holder[name].detach().clone() for holder, name in self._buffers]
-
-    def write_statistics(self, statistics: list[Tensor] | None) -> None:
-        if statistics:
-            functions.copy_each([holder[name].detach() for holder, name in self._buffers], statistics)
 
     def sync_buffers(self, ddp: Any) -> None:
         """Gives all ranks the buffers of rank 0, if DDP would in its next forward pass. It then leaves that out."""

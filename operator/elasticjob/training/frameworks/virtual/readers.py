@@ -28,6 +28,7 @@ AT_START, LATEST = "at start", "latest"  # the samplers' values that differ from
 CHECKSUM = "checksum"  # of the epoch's indices so far
 WORKER = "worker {}"  # its RNG states after its last batch
 WORKERS_SINCE = "workers since"  # the epoch in which persistent workers were started
+WORKERS_AT_START = "workers at start"  # their RNG states as the epoch began
 
 _END: Any = object()
 
@@ -60,6 +61,8 @@ class Reader:
             carried = {p: now for p, (base, now) in entry.get(LATEST, {}).items() if self._base.get(p) == base}
             entry.update({EPOCH: epoch, AT_START: carried, AT_ITER: rng.read(), AT_FIRST_BATCH: None, AHEAD: {}})
             entry[CHECKSUM] = None  # until a batch is used. A checkpoint of the framework's own has none
+            if WORKERS_SINCE in entry:
+                entry[WORKERS_AT_START] = _workers_in(entry)
         loader_parts.restore(self._copy, samplers.as_order(entry[AT_START]))
         self._checksums = deque[int]()  # after each batch that has been ordered and not yet used
         with rng.replaying(entry[AT_ITER]) if is_known or done else nullcontext():
@@ -196,6 +199,17 @@ def order_of(entry: Entry, root: str = "") -> dict[str, Any] | None:
         AT_FIRST_BATCH: {"generators": rng.as_rows(entry[AT_FIRST_BATCH] or {}), "own": start},
         "now": {"generators": {}, "own": samplers.as_order(now)},
     }
+
+
+def persistent_workers_of(entry: Entry, epoch: int) -> list[rng.States]:
+    """Returns the RNG states with which persistent workers begin that epoch, or [] unless they are older than it."""
+    if entry.get(WORKERS_SINCE, epoch) == epoch:
+        return []
+    return list(entry[WORKERS_AT_START]) if entry[EPOCH] == epoch else _workers_in(entry)
+
+
+def _workers_in(entry: Entry) -> list[rng.States]:
+    return [entry[name] for name in itertools.takewhile(entry.__contains__, map(WORKER.format, itertools.count()))]
 
 
 def for_rank(init: Any, rank: int) -> Any:

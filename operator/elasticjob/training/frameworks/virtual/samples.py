@@ -5,8 +5,11 @@ A process reads for other ranks from its own dataset. That is wrong if the scrip
 
 import functools
 import operator
+import os
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, cast
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -18,23 +21,29 @@ from elasticjob.training.frameworks.virtual.streams import Stream
 from elasticjob.training.model_state import digests, generators
 
 _COUNT = 5
+_SECONDS_IN_ISOLATION = 20  # a dataset may wait for a thread, which a fork lacks
 
 
-def of_dataset(loader: Any) -> int | None:
+def of_dataset(loader: Any, isolated: bool = False) -> int | None:
     """Returns a checksum of some samples, or None if they can't be read by number or vary by chance.
 
     A loader with workers reads them in one, since a dataset may open its files only once it has been forked.
+    `isolated` is for a dataset that reading may change: a fork reads it, and shares no open file or connection.
     """
     with generators.kept(), suppress(Exception):  # its sampler may give other keys than numbers
-        if not loader.num_workers:
+        if isinstance(loader.dataset, IterableDataset):
+            return None
+        if not (loader.num_workers or isolated):
             return _checksum(loader.dataset)
+        init = for_rank(loader.worker_init_fn, 0) if loader.num_workers else None
         checksums: Iterable[Any] = DataLoader(
             loader.dataset,
             batch_sampler=[[0]],
             num_workers=1,
             collate_fn=_checksum_in_worker,
-            worker_init_fn=for_rank(loader.worker_init_fn, 0),
-            multiprocessing_context=loader.multiprocessing_context,
+            worker_init_fn=functools.partial(_isolate, init) if isolated else init,
+            multiprocessing_context="fork" if isolated else loader.multiprocessing_context,
+            timeout=_SECONDS_IN_ISOLATION * isolated,
         )
         for checksum in checksums:
             return cast(int | None, checksum)
@@ -66,6 +75,20 @@ def of_evaluations(loaders: Iterable[Any], size: int) -> int:
 def _call(init: Any, worker: int) -> None:
     """Hides a `worker_init_fn` from `for_rank`."""
     init(worker)
+
+
+def _isolate(init: Any, worker: int) -> None:
+    """Gives a fork its own positions in the open files, and takes its parent's sockets away."""
+    for descriptor in sorted({int(link.name) for link in Path("/proc/self/fd").iterdir()} - {0, 1, 2}):
+        with suppress(OSError):  # the listing's own is closed
+            if stat.S_ISSOCK(mode := os.fstat(descriptor).st_mode) or stat.S_ISREG(mode):
+                own = os.open(f"/proc/self/fd/{descriptor}" if stat.S_ISREG(mode) else os.devnull, os.O_RDONLY)
+                if stat.S_ISREG(mode):
+                    os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, descriptor)
+                os.close(own)
+    if init:
+        init(worker)
 
 
 def _checksum_in_worker(_: Any) -> int | None:

@@ -13,13 +13,13 @@ from traceback import walk_stack
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from elasticjob.training.compat.thread_locals import ThreadLocals
 from elasticjob.training.errors import Interrupted, UnsupportedScript
 from elasticjob.training.frameworks.patches import replaced_in_class
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.frameworks.virtual import collectives, identity, rank_values, rng
+from elasticjob.training.frameworks.virtual import collectives, identity, rng
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
 from elasticjob.training.groups.threads import undoing
 from elasticjob.training.model_state.samples import Sample
@@ -51,7 +51,7 @@ def within(trainer: Any, training: Training) -> Iterator[None]:
         yield
     for rank in training.ranks.local:
         _at_the_end[rank.number] = VirtualRank(rank.number, rank.states_and_values, rank.statistics)
-    _at_the_end[dist.get_rank()].statistics = training.ranks.read_statistics()
+    _at_the_end[dist.get_rank()].statistics = training.ranks.statistics.read()
 
 
 def training_of(trainer: Any) -> Training | None:
@@ -65,16 +65,16 @@ def outside_training(full_size: int, model: nn.Module, script: ScriptState) -> T
     A generator that the script has seeded or used since its training, or before any, is taken to be alike on all.
     """
     ranks, now = VirtualRanks(full_size, dist.get_rank()), rng.read()
-    ranks.follow(model, script.values)
+    ranks.follow([model], script.values)
     ranks.begin_round([now] * full_size)
     if _at_the_end.keys() == {rank.number for rank in ranks.local}:
         changed = rng.changes(_at_the_end[dist.get_rank()].entry, now)
         for rank in ranks.local:
             rank.entry = _at_the_end[rank.number].entry
             rank.entry.update(changed)
-        ranks.values = rank_values.RankValues(script.values, [rank.entry for rank in ranks.local])
+        ranks.values.local = [rank.entry for rank in ranks.local]
         # If they are not equal, the script has loaded a checkpoint.
-        if _are_equal(ranks.read_statistics(), _at_the_end[dist.get_rank()].statistics):
+        if ranks.statistics.are(_at_the_end[dist.get_rank()].statistics):
             for rank in ranks.local[1:]:
                 rank.statistics = _at_the_end[rank.number].statistics
     return Training(ranks, script)
@@ -146,10 +146,11 @@ class Turns:
         @contextmanager
         def turn() -> Iterator[None]:
             nonlocal to_own
-            to_first, statistics = attributes.remember(), ranks.read_statistics() if rank.statistics else None
+            to_first = attributes.remember()
+            statistics = None if rank.statistics is None else ranks.statistics.read()
             ranks.values.record(ranks.local[0].entry)
             to_own()
-            ranks.write_statistics(rank.statistics)
+            ranks.statistics.write(rank.statistics)
             ranks.values.write(rank.entry)
             try:
                 with ranks.drawing(rank, is_for_training=False), ranks.shown(rank), ExitStack() as stack:
@@ -160,7 +161,7 @@ class Turns:
                 ranks.values.record(rank.entry)
                 to_own = attributes.remember()
                 to_first()
-                ranks.write_statistics(statistics)
+                ranks.statistics.write(statistics)
                 ranks.values.write(ranks.local[0].entry)
 
         return turn
@@ -266,12 +267,6 @@ class _Other:
             self._error = error
         self._request = _Request(_END)
         self._has_stopped.release()
-
-
-def _are_equal(one: list[Tensor], other: list[Tensor] | None) -> bool:
-    return (
-        other is not None and len(one) == len(other) and all(a.equal(b.to(a)) for a, b in zip(one, other, strict=True))
-    )
 
 
 def _is_in_fsdp() -> bool:

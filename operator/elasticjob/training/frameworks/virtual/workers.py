@@ -5,7 +5,7 @@ from typing import Any
 
 from elasticjob.training.frameworks.virtual import rng
 
-_KINDS = ("torch", "python", "numpy")
+KINDS = ("torch", "python", "numpy")
 
 
 class Worker:
@@ -27,7 +27,7 @@ class Worker:
         if self._init:
             self._init(number)
         rng.write(self._saved[number])
-        self._first, self._has_placeholder = rng.read(_KINDS), number < self._placeholders
+        self._first, self._has_placeholder = rng.read(KINDS), number < self._placeholders
         # Another process could not work out the seed of a persistent worker, which is from an earlier epoch.
         self._reported = {} if self._is_persistent else self._first
 
@@ -38,5 +38,5 @@ class Worker:
             self._has_placeholder = False
             rng.write(self._first)
             return batch, {}
-        before, self._reported = self._reported, rng.read(_KINDS)
+        before, self._reported = self._reported, rng.read(KINDS)
         return batch, rng.changes(before, self._reported)
