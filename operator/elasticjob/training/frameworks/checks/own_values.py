@@ -36,13 +36,10 @@ class OwnValues:
 
     def find_use(self, name: Name, pass_functions: dict[CodeType, bool]) -> str | None:
         """Returns the place at which that value reaches the loss, or one that a hook works out from it does."""
-        word, key = self._state.values.in_source(name), (name, len(pass_functions))
-        if key not in self._copies and name not in self._state.kept_ranks:  # a script often logs only on its rank 0
-            is_container = isinstance(self._value_of(name), KINDS)
-            self._copies[key] = taint.find_copies(self._hooks(pass_functions), pass_functions, word, is_container)
-        return taint.find_use(pass_functions, {word, *self._copies.get(key, ())})
+        word = self._state.values.in_source(name)
+        return taint.find_use(pass_functions, {word, *self._copies_of(name, pass_functions)})
 
-    def claim(self, used: set[Name], pass_functions: Collection[CodeType]) -> set[Name]:
+    def claim(self, used: set[Name], pass_functions: dict[CodeType, bool]) -> set[Name]:
         """Has the ranks keep those of the `used` values that they can, and returns all that they keep.
 
         Raises `NeedsFullSize` in a first step below that size, since each rank's value may differ from the start.
@@ -53,6 +50,7 @@ class OwnValues:
             reached = {found for code in hooks for found in decisions.reached_from(code, list(pass_functions))}
             words = {word for code in reached for word in _words_in(code)}
             eligible = {name for name in new if values.in_source(name) not in words and self._can_be_swapped(name)}
+            eligible -= {n for n in eligible if taint.find_use(pass_functions, self._copies_of(n, pass_functions))}
             if eligible == new and not (self._ranks.is_full or self._replica.step):
                 raise NeedsFullSize(f"Each rank has to work out its first {values.label(min(eligible))}.")
             own.require(eligible & own.tracked)
@@ -61,6 +59,13 @@ class OwnValues:
     @functools.cached_property
     def _functions(self) -> list[CodeType]:
         return decisions.functions_of(self._state.found)
+
+    def _copies_of(self, name: Name, pass_functions: Collection[CodeType]) -> set[str]:
+        """Returns what the hooks work out from that value. A kept rank is left out, since it often says who logs."""
+        if (key := (name, len(pass_functions))) not in self._copies and name not in self._state.kept_ranks:
+            word, is_container = self._state.values.in_source(name), isinstance(self._value_of(name), KINDS)
+            self._copies[key] = taint.find_copies(self._hooks(pass_functions), pass_functions, word, is_container)
+        return self._copies.get(key, set())
 
     def _value_of(self, name: Name) -> Any:
         holder, at = self._state.values.place_of(name)

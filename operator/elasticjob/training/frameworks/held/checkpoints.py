@@ -1,7 +1,7 @@
 """Finds and completes a held job's checkpoints, and saves one when the job is told to stop.
 
-A framework's checkpoint lacks each rank's RNG states, the state of its sampler and the script's own attributes. So each
-rank writes a record of those beside it, and a checkpoint counts as complete only when all ranks have.
+A framework's checkpoint lacks each rank's RNG states and buffers, the state of its sampler and the script's own
+attributes. So each rank writes a record of those beside it, and a checkpoint is complete only when all ranks have.
 """
 
 import io
