@@ -1876,6 +1876,11 @@ spec:
                     description: Managed only. What to do about a node that stays slower than the others. Report, the default, only reports it. Replace also replaces its pod, if the job can train without
                       it.
                     enum: [Report, Replace]
+                  onNotFinite:
+                    type: string
+                    description: Managed only. What a job that resizes in place does about a batch whose gradients are NaN or infinite. Fail, the default, ends the job with NotFinite. SkipStep leaves that
+                      step's update out, up to 10 times in a row.
+                    enum: [Fail, SkipStep]
                 default: {}
               scheduling:
                 type: object
@@ -1906,6 +1911,7 @@ spec:
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.rules), message: failurePolicy.rules needs the Managed launcher, fieldPath: .failurePolicy.rules}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.progressTimeoutSeconds), message: failurePolicy.progressTimeoutSeconds needs the Managed launcher, fieldPath: .failurePolicy.progressTimeoutSeconds}
             - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.slowNodes), message: failurePolicy.slowNodes needs the Managed launcher, fieldPath: .failurePolicy.slowNodes}
+            - {rule: self.launcher == 'Managed' || !has(self.failurePolicy.onNotFinite), message: failurePolicy.onNotFinite needs the Managed launcher, fieldPath: .failurePolicy.onNotFinite}
             - {rule: self.launcher == 'Managed' || !(has(self.resizePolicy) && self.resizePolicy == 'InPlace'), message: resizePolicy InPlace needs the Managed launcher, fieldPath: .resizePolicy}
             - {rule: self.launcher == 'Managed' || !(has(self.resizePolicy) && self.resizePolicy == 'Auto'), message: resizePolicy Auto needs the Managed launcher, fieldPath: .resizePolicy}
             - {rule: self.launcher == oldSelf.launcher, message: launcher cannot be changed, fieldPath: .launcher}
@@ -2015,6 +2021,20 @@ spec:
                   total: {type: integer, description: The total number of steps to train. Set only for jobs that resize in place.}
                   time: {type: string, format: date-time, description: When the latest step was reported.}
                   stepsPerSecond: {type: number, description: 'The recent training speed, without the stalls between rounds. It is 0 once steps have stopped.'}
+                  loss: {type: number, description: 'The sum of what rank 0 passes to backward() in a step, as a mean over about a second.'}
+                  lossHistory:
+                    type: object
+                    description: The loss so far.
+                    required: [steps, losses]
+                    properties:
+                      steps:
+                        type: array
+                        description: The steps, in order.
+                        items: {type: integer}
+                      losses:
+                        type: array
+                        description: The loss at each.
+                        items: {type: number}
                   ranks:
                     type: array
                     description: The step times of up to 64 ranks. A larger job lists its 32 slowest and its 32 fastest ranks.
@@ -2131,7 +2151,7 @@ spec:
                       description: Why the pod is about to leave. It keeps training until the next round is ready.
                       required: [verdict]
                       properties:
-                        verdict: {type: string, description: 'The verdict that the round will get when the pod leaves: PodLost, ScaledDown, QuotaReclaimed or NodeSlow.'}
+                        verdict: {type: string, description: 'The verdict that the round will get when the pod leaves, such as PodLost, ScaledDown or NodeSlow.'}
                         detail: {type: string, description: A human-readable explanation of the verdict.}
                     brokenLinks: {type: integer, description: 'How often this pod and another could not reach each other. Of two such pods, the one with more is replaced.'}
                     hasTrained: {type: boolean, description: Managed only. True once the pod has been a member of a round that took a step.}
@@ -2170,8 +2190,37 @@ spec:
                 items: {type: string}
               faultyNodes:
                 type: array
-                description: Machines that caused two failures in a row. No pod goes there until failures are reset or the job needs them.
+                description: Machines that caused two failures in a row, or gave wrong numbers. No pod goes there unless the job needs it.
                 items: {type: string}
+              nodeFaults:
+                type: array
+                description: The latest machines that the job has proved to give wrong numbers.
+                items:
+                  type: object
+                  description: A machine that the job has proved to give wrong numbers.
+                  required: [nodeName, time, message]
+                  properties:
+                    nodeName: {type: string, description: The machine.}
+                    time: {type: string, format: date-time, description: When that was proved. Other jobs avoid the machine for a day.}
+                    message: {type: string, description: What the machine has done.}
+              notFinite:
+                type: object
+                description: The step whose gradients were NaN or infinite, while the job looks for the cause.
+                required: [step]
+                properties:
+                  step: {type: integer, description: The step's number.}
+                  nodeName: {type: string, description: 'The machine that those gradients came from, once that is known. Another then tries its batch.'}
+                  rank: {type: integer, description: The global rank that they came from.}
+                  nodes: {type: integer, description: How many nodes the job had then.}
+                  isSkipped: {type: boolean, description: True once the step is to be skipped.}
+              skippedSteps:
+                type: object
+                description: The steps that were skipped because their gradients were NaN or infinite.
+                required: [count, lastStep, inARow]
+                properties:
+                  count: {type: integer, description: How many steps were skipped.}
+                  lastStep: {type: integer, description: The latest of them.}
+                  inARow: {type: integer, description: 'How many were skipped in a row, up to lastStep.'}
               agentImage: {type: string, description: Managed only. The image from which the job's pods get their agent. A suspension clears it.}
               framework: {type: string, description: 'Managed only. The framework that runs the training loop: transformers, lightning or pytorch_lightning.'}
               accumulation: {type: integer, description: The micro-batches that each rank has in a step. Set only for a Trainer or Lightning job that resizes in place.}

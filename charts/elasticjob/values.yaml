@@ -29,6 +29,30 @@ autoscaling:
   # How long a job that can't train waits for a new machine, before it goes back to one that it has found faulty.
   machineStartSeconds: 0
 
+# A job leaves a machine that is cordoned and has one of these conditions, as a planned change.
+faultConditions:
+  # NVSentinel
+  - GpuMemWatch
+  - GpuSmWatch
+  - GpuNvlinkWatch
+  - GpuNvswitchFatalWatch
+  - GpuPcieWatch
+  - GpuThermalWatch
+  - GpuPowerWatch
+  - GpuInforomWatch
+  - GpuMcuWatch
+  - GpuPmuWatch
+  - GpuDriverWatch
+  - SysLogsXIDError
+  - SysLogsSXIDError
+  - SysLogsGPUFallenOff
+  # Node Problem Detector
+  - KernelDeadlock
+  - ReadonlyFilesystem
+  - XfsShutdown
+  - CperHardwareErrorFatal
+  - DiskBadBlock
+
 logLevel: info    # debug shows what woke each job, which rules acted, and what they did
 logFormat: text   # or json
 

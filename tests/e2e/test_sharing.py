@@ -19,8 +19,13 @@ def stand_in_gpus(cluster):
     return {"container": {"resources": {"limits": {kind: 1}}}, "pod": {"affinity": {}}}
 
 
+def set_condition(cluster, node, condition):
+    patch = json.dumps({"status": {"conditions": [condition]}})
+    cluster.api.kubectl("patch", "node", node, "--subresource=status", "--patch", patch)
+
+
 @disruptive
-def test_a_job_shrinks_to_its_minimum_for_another_for_a_taint_and_for_a_drain_and_grows_back_with_its_state(cluster):
+def test_a_job_shrinks_to_its_minimum_for_another_a_taint_a_fault_and_a_drain_and_grows_back_with_its_state(cluster):
     shared = stand_in_gpus(cluster) | {"scheduling": {"surplusPriorityClassName": "elasticjob-surplus"}}
     command = ["torchrun", "{script}", "--pause=0.1"]  # it writes no checkpoint
     first = cluster.run("first", command, script=resizable.__file__, minNodes=2, **shared)
@@ -44,12 +49,22 @@ def test_a_job_shrinks_to_its_minimum_for_another_for_a_taint_and_for_a_drain_an
     first.until_training(3)
 
     cluster.undo.callback(cluster.api.kubectl, "uncordon", node)
+    fault = {"type": "GpuMemWatch", "status": "True"}
+    cluster.undo.callback(set_condition, cluster, node, fault | {"status": "False"})
+    set_condition(cluster, node, fault)
+    cluster.api.kubectl("cordon", node)
+    assert set(first.until_training(2)) == minimum
+    assert f"{node} is cordoned with the condition GpuMemWatch" in str(first.events("PodLost"))
+    set_condition(cluster, node, fault | {"status": "False"})
+    cluster.api.kubectl("uncordon", node)
+    first.until_training(3)
+
     cluster.api.kubectl("drain", node, "--delete-emptydir-data")
     assert set(first.until_training(2)) == minimum
     first.finish()
 
     history = first.status["history"]
-    assert [entry["cause"] for entry in history] == ["Started", *["PodLost", "NodeJoined"] * 2, "PodLost"]
+    assert [entry["cause"] for entry in history] == ["Started", *["PodLost", "NodeJoined"] * 3, "PodLost"]
     assert not any(entry.get("stepsLost") for entry in history)
     assert [len({step.pid for step in first.steps(pod)}) for pod in minimum] == [1, 1]
     assert first.counters() == {"failures": 0, "evictions": 0}

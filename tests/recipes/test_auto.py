@@ -125,7 +125,7 @@ READ_BY_CHANCE = {
     "a batch that was read ahead": [TRAINER, "masks"],
     "trainer's persistent workers": [TRAINER, "masks", "workers", "persistent"],
     "an evaluation's persistent workers": [TRAINER, "evaluates", "own_buffers", "workers", "persistent"],
-    "lightning's persistent workers": [LIGHTNING, "masks", "persistent", "weighted", "normalizes"],
+    "lightning's persistent workers": [LIGHTNING, "masks", "persistent", "peeks", "weighted", "normalizes"],
 }
 
 
@@ -143,6 +143,7 @@ WITH_BATCH_NORM = {
     "trainer": [TRAINER, "evaluates", "often"],
     "trainer, with no broadcast": [TRAINER, "evaluates", "own_buffers"],
     "lightning, with an average": [LIGHTNING, "normalizes", "averages"],
+    "lightning, with a hook that writes them": [LIGHTNING, "normalizes", "writes_statistics"],
 }
 
 
@@ -337,6 +338,10 @@ UNDISTURBED = {
     ),
     "a validation that is masked in persistent workers": (
         [LIGHTNING, "masks", "masks_all", "persistent", "dropout"],
+        "persistent workers draw",
+    ),
+    "a generator of a validation's persistent workers": (
+        [LIGHTNING, "noisy_validation", "persistent"],
         "persistent workers draw",
     ),
     "a communication hook": ([TRAINER, "compresses", "dropout"], "has a communication hook"),

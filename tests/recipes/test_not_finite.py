@@ -1,4 +1,4 @@
-"""A job whose weights turn NaN fails by name, and keeps its last finite checkpoint."""
+"""NaN is traced to a machine or a batch. A job whose weights turn NaN fails, and keeps its last finite checkpoint."""
 
 import sys
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from elasticjob.training.model_state import trees
+from tests.recipes.test_auto import LIGHTNING, TRAINER, job_beside_stock, verdicts
 from tests.support.frameworks.same_run import SCRIPTS, observed
 from tests.support.jobs.local import local_job
 
@@ -40,3 +41,34 @@ def test_it_fails_before_its_next_save(tmp_path, command, pattern):
         assert (job.condition("Failed")["reason"], job.status["failures"]) == ("NotFinite", 0), job.explain()
     saved = trees.tensors(torch.load(max((tmp_path / "out").glob(pattern)), weights_only=False))
     assert all(tensor.isfinite().all() for tensor in saved.values() if tensor.dim())
+
+
+@pytest.mark.parametrize(
+    "command", [[TRAINER, "evaluates"], [LIGHTNING, "normalizes"]], ids=["trainer, on rank 0", "lightning"]
+)
+def test_a_faulty_machine_is_dropped_and_the_run_is_stock_torchruns(tmp_path, command):
+    with job_beside_stock(tmp_path, [*command, "has_a_faulty_machine", "dropout"], pace=0, minNodes=2) as job:
+        job.until_condition("Succeeded", timeout=400)
+    assert (verdicts(job).count("NodeFaulty"), len(job.status["faultyNodes"])) == (1, 1)
+    assert (job.status["resizeMode"], any(e.get("stepsLost") for e in job.status["history"])) == ("SameRun", False)
+
+
+@pytest.mark.parametrize(
+    ("script", "pattern"), [(TRAINER, "checkpoint-{}"), (LIGHTNING, "suspended.ckpt")], ids=["trainer", "lightning"]
+)
+def test_a_bad_sample_fails_the_job_which_saves_the_step_before(tmp_path, script, pattern):
+    words = [sys.executable, "-m", "torch.distributed.run", script, "has_a_bad_sample"]
+    with local_job(tmp_path, observed(tmp_path), words, minNodes=2, maxNodes=2) as job:
+        assert "so its batch is the cause" in job.until_condition("Failed", reason="NotFinite", timeout=400)["message"]
+        job.until(lambda: not job.running_pods, "the nodes to save", 120)
+        assert (tmp_path / "out" / pattern.format(job.status["notFinite"]["step"] - 1)).exists()
+
+
+@pytest.mark.parametrize("command", [[TRAINER, "evaluates"], [LIGHTNING, "normalizes"]], ids=["trainer", "lightning"])
+def test_a_bad_sample_is_skipped_in_each_epoch_and_leaves_no_nan_in_the_statistics(tmp_path, command):
+    words = [sys.executable, "-m", "torch.distributed.run", *command, "has_a_bad_sample"]
+    spec = {"minNodes": 1, "maxNodes": 2, "replicas": 1, "failurePolicy": {"onNotFinite": "SkipStep"}}
+    with local_job(tmp_path, observed(tmp_path), words, **spec) as job:
+        job.until(lambda: job.status.get("completionTime"), "the job's end", 400)
+        assert (job.status["state"], job.status["skippedSteps"]["count"]) == ("Succeeded", 4), job.explain()
+    assert all(tensor.isfinite().all() for tensor in torch.load(tmp_path / "whole-weights.pt")[:-1])

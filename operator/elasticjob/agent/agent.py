@@ -156,7 +156,7 @@ class Agent(LocalElasticAgent):
         def is_over() -> object:
             return workers.stopped or workers.first_failure is not None or handler.stop_order() or self._signal
 
-        self._watch(lambda: is_over() or workers.collective_error)
+        self._watch(lambda: is_over() or workers.fault)
         if workers.first_failure is None and handler.switch():
             workers.end_round(all_stay=True)
             self._observer.close()
@@ -165,7 +165,7 @@ class Agent(LocalElasticAgent):
         handler.probe_now()  # a closed connection may mean that a peer's agent is gone too
         self._watch(is_over, _SIBLING_TIMEOUT)
         result: Result = "stopped"
-        if workers.first_failure is not None or workers.collective_error:
+        if workers.first_failure is not None or workers.fault:
             self._abort()
         else:
             result = "succeeded" if workers.all_exited else self._stop_as_told()
@@ -182,10 +182,13 @@ class Agent(LocalElasticAgent):
             cause, text = workers.error(failed)
             text = text or causes.shorten(_recorded_error(run, rank).splitlines(keepends=True))
             outcome = Outcome(outcome.round, "failed", rank, workers.exit_code(failed), text, cause=cause or causes.OWN)
-        elif result == "stopped" and (collective_error := workers.collective_error):
-            rank = group.workers[collective_error[0]].global_rank
-            outcome = Outcome(outcome.round, "failed", rank, 1, collective_error[1], cause=causes.PEER)
-            log.warning("A collective failed on rank %d: %s", rank, collective_error[1].splitlines()[-1])
+        elif result == "stopped" and (paused := workers.fault):
+            own, fault = group.workers[paused[0]].global_rank, paused[1]
+            outcome = Outcome(outcome.round, "failed", own, 1, fault.message, cause=fault.cause)
+            if fault.step:
+                outcome = replace(outcome, rank=fault.rank, step=fault.step, sources=tuple(fault.sources))
+            what = "A step was undone" if fault.step else "A collective failed"
+            log.warning("%s on rank %d: %s", what, own, fault.message.splitlines()[-1])
         if workers.first_clean_exit is not None:
             outcome = replace(outcome, exited_rank=group.workers[workers.first_clean_exit].global_rank)
 

@@ -88,6 +88,12 @@ class FailurePolicy(StrictModel):
     Report, the default, only reports it. Replace also replaces its pod, if the job can train without it.
     """
 
+    on_not_finite: Literal["Fail", "SkipStep"] | None = None
+    """Managed only. What a job that resizes in place does about a batch whose gradients are NaN or infinite.
+
+    Fail, the default, ends the job with NotFinite. SkipStep leaves that step's update out, up to 10 times in a row.
+    """
+
 
 class Scheduling(StrictModel):
     """How the job shares the cluster with others."""

@@ -81,7 +81,7 @@ class Departure(Model):
     """Why a member is about to leave."""
 
     verdict: str
-    """The verdict that the round will get when the pod leaves: PodLost, ScaledDown, QuotaReclaimed or NodeSlow."""
+    """The verdict that the round will get when the pod leaves, such as PodLost, ScaledDown or NodeSlow."""
 
     detail: str | None = None
     """A human-readable explanation of the verdict."""
@@ -363,6 +363,51 @@ class SlowReplacement(Model):
     """When it was replaced."""
 
 
+class NotFiniteStep(Model):
+    """A step whose gradients were NaN or infinite. It has been undone, and is repeated to find the cause."""
+
+    step: int
+    """The step's number."""
+
+    node_name: str | None = None
+    """The machine that those gradients came from, once that is known. Another then tries its batch."""
+
+    rank: int | None = None
+    """The global rank that they came from."""
+
+    nodes: int | None = None
+    """How many nodes the job had then."""
+
+    is_skipped: bool | None = None
+    """True once the step is to be skipped."""
+
+
+class SkippedSteps(Model):
+    """The steps whose updates were left out, because failurePolicy.onNotFinite is SkipStep."""
+
+    count: int
+    """How many steps were skipped."""
+
+    last_step: int
+    """The latest of them."""
+
+    in_a_row: int
+    """How many were skipped in a row, up to lastStep."""
+
+
+class NodeFault(Model):
+    """A machine that the job has proved to give wrong numbers."""
+
+    node_name: str
+    """The machine."""
+
+    time: datetime
+    """When that was proved. Other jobs avoid the machine for a day."""
+
+    message: str
+    """What the machine has done."""
+
+
 class RankPace(Model):
     """Where one rank spends the time of a typical step. Each figure is a median over about half a minute."""
 
@@ -377,6 +422,16 @@ class RankPace(Model):
 
     waiting_seconds: float
     """The seconds per step spent in collectives."""
+
+
+class LossHistory(Model):
+    """The loss at up to 64 steps, which are spread over the whole job."""
+
+    steps: list[int]
+    """The steps, in order."""
+
+    losses: list[float]
+    """The loss at each."""
 
 
 class Progress(Model):
@@ -396,6 +451,12 @@ class Progress(Model):
 
     steps_per_second: float | None = None
     """The recent training speed, without the stalls between rounds. It is 0 once steps have stopped."""
+
+    loss: float | None = None
+    """The sum of what rank 0 passes to backward() in a step, as a mean over about a second."""
+
+    loss_history: LossHistory | None = None
+    """The loss so far."""
 
     ranks: list[RankPace] | None = None
     """The step times of up to 64 ranks. A larger job lists its 32 slowest and its 32 fastest ranks."""
@@ -580,7 +641,16 @@ class Status(Model):
     """Machines that new pods avoid if they can, such as those that went silent or could not start a pod."""
 
     faulty_nodes: list[str] = Field(default_factory=list)
-    """Machines that caused two failures in a row. No pod goes there until failures are reset or the job needs them."""
+    """Machines that caused two failures in a row, or gave wrong numbers. No pod goes there unless the job needs it."""
+
+    node_faults: list[NodeFault] | None = None
+    """The latest machines that the job has proved to give wrong numbers."""
+
+    not_finite: NotFiniteStep | None = None
+    """The step whose gradients were NaN or infinite, while the job looks for the cause."""
+
+    skipped_steps: SkippedSteps | None = None
+    """The steps that were skipped because their gradients were NaN or infinite."""
 
     agent_image: str | None = None
     """Managed only. The image from which the job's pods get their agent. A suspension clears it."""

@@ -30,6 +30,7 @@ MANAGED_ONLY = (
     "failurePolicy.rules",
     "failurePolicy.progressTimeoutSeconds",
     "failurePolicy.slowNodes",
+    "failurePolicy.onNotFinite",
 )
 
 

@@ -103,9 +103,10 @@ ADVICE = {
         "model in `DistributedDataParallel`, or set `maxNodes` to 1, and create the job again."
     ),
     ("NotFinite",): (
-        "The weights became NaN or infinite, and the job was stopped before it could save them. Look for a "
-        "learning rate that is too high, a bad sample or a faulty GPU. Then create the job again, and have it resume "
-        "from its last whole checkpoint by that path, since the refused one may have left a folder."
+        "The gradients or the weights became NaN or infinite, and no such weights were saved. If the message names a "
+        "rank, look at its batch in that step, or set `failurePolicy.onNotFinite: SkipStep`. Otherwise look for a "
+        "learning rate that is too high. Then create the job again, and have it resume from its last whole checkpoint "
+        "by that path, since a refused one may have left a folder."
     ),
     ("DeadlineExceeded",): "Create the job again, with a longer `activeDeadlineSeconds` or none.",
     ("NeverJoined",): (

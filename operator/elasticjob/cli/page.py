@@ -53,6 +53,7 @@ def of_job(job: ElasticJob, now: datetime, rehearsal: Result | None = None) -> s
         end=end,
         seconds=seconds,
         points=[*_steps_over_time(job, now)],
+        losses=_loss_curve(job),
         shares=_where_the_time_went(job, now),
         incidents=sorted(_incidents(job, now), key=lambda incident: incident.time),
     )
@@ -76,6 +77,14 @@ def _steps_over_time(job: ElasticJob, now: datetime) -> Iterator[Point]:
         yield status.progress.time, status.progress.step
         if status.stalled_since:
             yield now, status.progress.step
+
+
+def _loss_curve(job: ElasticJob) -> list[tuple[int, float]]:
+    """Returns the history of the loss by step, with the latest one."""
+    if not (progress := job.status.progress) or not (history := progress.loss_history):
+        return []
+    latest = {} if progress.loss is None else {progress.step: progress.loss}
+    return sorted((dict(zip(history.steps, history.losses, strict=False)) | latest).items())
 
 
 def _follows(entry: Round, earlier: Round) -> bool:

@@ -100,6 +100,8 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
         yield "Resizing", _resize_mode(status)
     if status.progress:
         yield "Progress", _progress(status, ascii_only)
+    if status.progress and status.progress.loss is not None:
+        yield "Loss", f"{status.progress.loss:g}"
     if saved := status.checkpoint:
         yield "Checkpoint", f"step {saved.step:,}, {_ago(saved.time, now)}, {saved.path}"
     spent = goodput.time_spent(job, now)
@@ -113,6 +115,13 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
         yield "Efficiency", f"{used.share_of_node_time:.1%} of its node time, at {pace}"
     yield "Failures", f"{status.failures}, with a backoffLimit of {spec.failure_policy.backoff_limit}"
     yield "Evictions", str(status.evictions)
+    if skipped := status.skipped_steps:
+        yield (
+            "Skipped",
+            f"{skipped.count:,} of its steps, the latest being step {skipped.last_step:,}",
+        )
+    for fault in status.node_faults or ():
+        yield "Faulty", f"{_ago(fault.time, now)}: {fault.message}"
 
 
 def _resize_mode(status: Status) -> str:

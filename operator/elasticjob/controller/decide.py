@@ -21,7 +21,7 @@ from elasticjob.api import spec
 from elasticjob.controller import conditions, lifecycle
 from elasticjob.controller.children import comparison, wanted
 from elasticjob.controller.etcd import upkeep
-from elasticjob.controller.failures import budget, exits, markers, policy, starts
+from elasticjob.controller.failures import budget, exits, faulty_nodes, markers, not_finite, starts
 from elasticjob.controller.gangs import gang, timeout
 from elasticjob.controller.launchers.managed import orders, outcomes, outdated, overdue
 from elasticjob.controller.launchers.managed.launcher import Managed
@@ -81,15 +81,16 @@ _WHILE_ACTIVE: dict[spec.Launcher, tuple[Rule, ...]] = {
         exits.drop_unreadable,
         witnesses.judge_suspicions,
         witnesses.readmit,
+        not_finite.follow,
         outcomes.judge_round,
         markers.forget_lost,
-        policy.use_faulty_nodes_if_needed,
+        faulty_nodes.use_if_needed,
         budget.reset_when_healthy,
         starts.forget_when_complete,
         # 4. Planned changes
         admission.give_quota_back,
         sizing.shrink,
-        replacements.leave_tainted_machines,
+        replacements.leave_machines,
         sizing.protect_minimum,
         timeout.enforce_gang_timeout,
         steps.record,
@@ -124,7 +125,7 @@ _WHILE_ACTIVE: dict[spec.Launcher, tuple[Rule, ...]] = {
         starts.forget_when_complete,
         admission.give_quota_back,
         sizing.shrink,
-        replacements.leave_tainted_machines,
+        replacements.leave_machines,
         timeout.enforce_gang_timeout,
         sizing.grow,
         admission.add_surplus,

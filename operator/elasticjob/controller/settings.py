@@ -70,5 +70,6 @@ class Settings(Model):
         "aws-node-termination-handler/asg-lifecycle-termination",
         "aws-node-termination-handler/scheduled-maintenance",
     )
+    fault_conditions: tuple[str, ...] = ()  # of a Node. The chart has the defaults
     machine_start_seconds: int = Field(0, ge=0)
     operator_peer: Json | None = None  # a NetworkPolicy peer for the operator's pods; if set, each job gets a policy

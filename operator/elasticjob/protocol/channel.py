@@ -2,7 +2,7 @@
 
 The agent sends `join` (with the round's variables and log files), `prepare` (with the next round's variables),
 `abandon`, `drain`, `abort`, `signalled` and `leave` (with the fields of `training.exits.Leave`). The worker sends
-`paused` (with a traceback, if a collective failed by itself), `prepared`, `progress`, `state` (a `StateReport`),
+`paused` (with a `Fault`, if it has ended the round by itself), `prepared`, `progress`, `state` (a `StateReport`),
 `ending` and `done`. Both ends come from the same copy of this package, so the messages need no version. Each end
 ignores a kind of message that it does not know.
 """
@@ -34,6 +34,16 @@ class StateReport(NamedTuple):
     differing_parts: tuple[str, ...] = ()
     is_sharded: bool = False
     same_run: bool = False  # the agent adds this
+
+
+class Fault(NamedTuple):
+    """Why a worker has paused without an order: a collective has failed, or its gradients are not finite."""
+
+    message: str
+    cause: str  # one of those in `causes`
+    rank: int | None = None  # these three are as in `records.Outcome`
+    step: int | None = None
+    sources: Sequence[str] = ()
 
 
 def send(end: socket.socket, kind: str, files: Sequence[int] = (), **fields: Any) -> None:

@@ -5,6 +5,7 @@ protocol that it speaks. Raise `PROTOCOL` with any change after which the operat
 """
 
 import json
+import math
 from dataclasses import MISSING, dataclass, field, fields
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
@@ -97,6 +98,8 @@ class Outcome:
     traceback: str = ""
     cause: str = ""  # one of those in `causes`
     exited_rank: int | None = None  # the first process to exit with 0 by itself, whatever the result
+    step: int | None = None  # one that was undone, since its gradients were not finite
+    sources: Names = ()  # the pods whose own gradients were not, if it was traced. `rank` is then the first such rank
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,8 @@ class Round:
     mode: Mode = ""
     full_nodes: int = 0
     checkpoint_folder: str = ""  # that of `Checkpoint`
+    traced_step: int = 0  # one whose gradients have not been finite, in which each rank is to look at its own
+    skips_traced_step: bool = False
     # These are empty until the job has saved. The last two are those of `Saved`.
     resume_args: tuple[str, ...] = field(default=(), metadata={"most": MAX_ARGUMENTS})
     saved_paths: Names = ()
@@ -169,6 +174,7 @@ class Progress:
     framework: str = ""  # one of FRAMEWORKS, if it runs the training loop
     resumed_from: int | None = None  # the step that this round began at. Without it, a restarted script's is unknown
     accumulation: int | None = None  # the micro-batches in a step of a framework that is resized in place
+    loss: float | None = None  # of rank 0, as a mean over its latest steps
 
 
 class Pace(NamedTuple):
@@ -234,6 +240,8 @@ def decode(kind: type[Record], data: bytes) -> Record:
 def _checked(value: Any, expected: Any, most: int = MAX_NAMES) -> Any:
     if type(value) is expected:
         if (expected is int and not 0 <= value < 2**53) or (expected is str and len(value) > MAX_TEXT):
+            raise TypeError
+        if expected is float and not math.isfinite(value):  # the API server would refuse the status
             raise TypeError
         return value
     if expected == Members and isinstance(value, list):

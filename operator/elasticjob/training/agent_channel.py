@@ -44,14 +44,14 @@ class AgentChannel:
     def tell(self, kind: str, **fields: Any) -> None:
         channel.send(self._socket, kind, **fields)
 
-    def next_round(self, collective_error: str | None, when_idle: Callable[[], None]) -> Round | None:
+    def next_round(self, fault: channel.Fault | None, when_idle: Callable[[], None]) -> Round | None:
         """Reports that the worker has paused, and waits for its next round. Returns None if it must leave.
 
         `when_idle` is called once if the round does not arrive within a second.
         """
         for stream in (sys.stdout, sys.stderr):
             stream.flush()  # the next round has other log files
-        self.tell("paused", round=self._entered.number if self._entered else 0, collective_error=collective_error)
+        self.tell("paused", round=self._entered.number if self._entered else 0, fault=fault)
         try:
             coming = self._rounds.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
@@ -104,16 +104,23 @@ class AgentChannel:
             self._abort()
 
     def _join(
-        self, files: list[int], env: dict[str, str], round: int, steps: int, preparation: int, grace: int
+        self,
+        files: list[int],
+        env: dict[str, str],
+        round: int,
+        steps: int,
+        preparation: int,
+        grace: int,
+        **trace: Any,
     ) -> None:
         """Queues the next round for the worker, and drains the current one unless that has been aborted."""
         prepared, present = self._preparation, self._offered
         if prepared and prepared.number == preparation and prepared.is_prepared:
-            self._offered = Round(round, steps, prepared.group, self._replica, env, files)
+            self._offered = Round(round, steps, prepared.group, self._replica, env, files, **trace)
             self._preparation = None
         else:
             self._abandon()
-            self._offered = Round(round, steps, Group(env, preparation), self._replica, env, files)
+            self._offered = Round(round, steps, Group(env, preparation), self._replica, env, files, **trace)
         self._rounds.put(self._offered)
         if present and not present.group.scope.is_stopping:
             present.begin_drain().limit(grace / 3, present.abort)

@@ -101,8 +101,8 @@ class Commits:
         if replica.sampling and replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
         self.vote()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
-        self._steps.end_step()
         replica.commit()
+        self._steps.begin_step()
 
         to_save = self._checkpoints if self._checkpoints and self._checkpoints.due else None
         is_periodic, rng_states = comparison.is_due, self._randomness.after_commit()

@@ -11,6 +11,15 @@ class Interrupted(BaseException):
     """The round is over. This is a `BaseException`, so that a script's `except Exception` lets it pass."""
 
 
+class StepNotFinite(Interrupted):
+    """A step's gradients are NaN or infinite, so it is undone before its optimizer."""
+
+    def __init__(self, step: int, sources: dict[int, str] | None = None) -> None:
+        """`sources` has the pods of the ranks whose own gradients are so, if those were looked at."""
+        super().__init__(f"The gradients of step {step} are NaN or infinite.")
+        self.step, self.sources = step, sources or {}
+
+
 class UnsupportedScript(BaseException):
     """The script does something that would make its run depend on the job's size. The job is held, or fails.
 

@@ -30,6 +30,8 @@ class Round:
     replica: Replica
     env: dict[str, str]
     log_files: list[int]
+    traced_step: int = 0  # whose gradients have not been finite
+    skips_traced_step: bool = False
     resumed_from: int = 0
     steps_lost: int = 0
     stall_ms: int | None = None

@@ -16,12 +16,14 @@ import torch
 import torch.distributed as dist
 
 from elasticjob.protocol import causes
-from elasticjob.protocol.channel import StateReport
+from elasticjob.protocol.channel import Fault, StateReport
 from elasticjob.protocol.environment import CHANNEL_VARIABLE
+from elasticjob.protocol.records import MAX_NAMES
 from elasticjob.training import exits, scalers
 from elasticjob.training.agent_channel import AgentChannel
 from elasticjob.training.commits import Commits, Listener
-from elasticjob.training.errors import Interrupted, StartAgain
+from elasticjob.training.errors import Interrupted, StartAgain, StepNotFinite
+from elasticjob.training.finite import FiniteGradients
 from elasticjob.training.groups import group, messages
 from elasticjob.training.groups.exchange import Exchange, Stop
 from elasticjob.training.groups.scope import Phase
@@ -126,12 +128,15 @@ class Session:
             self._checkpoints.health.on_change = self._report_state
         gc.collect()
         gc.freeze()  # each change of round runs the collector, which is slow over torch's many objects
-        collective_error = None
-        while current := agent.next_round(collective_error, when_idle=self._save_in_background):
+        fault = None
+        while current := agent.next_round(fault, when_idle=self._save_in_background):
             try:
                 result = self._take_part(current, agent, function)
+            except StepNotFinite as error:
+                pods = tuple(dict.fromkeys(error.sources.values()))[:MAX_NAMES]
+                fault = Fault(str(error), causes.NOT_FINITE, min(error.sources, default=None), error.step, pods)
             except Interrupted:
-                collective_error = current.group.nccl_error
+                fault = _of_a_collective(current.group.nccl_error)
             except Exception as error:
                 if not (causes.is_communication_error(error) or current.group.may_have_garbage()):
                     raise
@@ -140,7 +145,7 @@ class Session:
                 if current.draining and not current.group.scope.is_stopping:
                     log.warning("A collective failed as the round was stopping: %s", error)
                 is_expected = current.group.scope.is_stopping or current.draining
-                collective_error = current.group.nccl_error if is_expected else causes.traceback_of(error)
+                fault = _of_a_collective(current.group.nccl_error if is_expected else causes.traceback_of(error))
             else:
                 current.group.finish()
                 self._agent = None
@@ -184,7 +189,8 @@ class Session:
     def _begin_round(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Brings all ranks to the same state, and calls the function."""
         replica, started = self._replica, time.monotonic()
-        self._steps = StepTracker(replica, current.group)
+        finite = FiniteGradients(replica, current.traced_step, current.skips_traced_step)
+        self._steps = StepTracker(replica, current.group, finite)
         idle_for = None if self._committed_at is None else started - self._committed_at
         self.before_handover()
         reached = max(current.reported_step, current.resumed_from + current.steps_lost)
@@ -296,6 +302,10 @@ class Session:
         # With remote storage, a rank copies its state before it sees others' claims, so only local rank 0 tries.
         elif self._periodic and self._replica.holds and not (self._periodic.shared.is_remote and _local("RANK")):
             self._periodic.save_in_background(self._replica)
+
+
+def _of_a_collective(error: str | None) -> Fault | None:
+    return Fault(error, causes.PEER) if error else None
 
 
 def _local(name: str) -> int:

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from elasticjob.training import scalers
 from elasticjob.training.compat import ddp
 from elasticjob.training.errors import Interrupted
+from elasticjob.training.finite import FiniteGradients
 from elasticjob.training.groups import wrappers
 from elasticjob.training.groups.group import Group
 from elasticjob.training.groups.verifier import Verifier
@@ -25,8 +26,9 @@ from elasticjob.training.model_state.replica import Loop, Replica
 class StepTracker:
     """Follows the steps of one round through hooks on every optimizer, so that the script need not mark them."""
 
-    def __init__(self, replica: Replica, group: Group | None) -> None:
-        self._replica, self._group = replica, group
+    def __init__(self, replica: Replica, group: Group | None, finite: FiniteGradients | None = None) -> None:
+        """`group` and `finite` are None outside a job."""
+        self._replica, self._group, self._finite = replica, group, finite
         self._hooks = ExitStack()
         self._stepped: set[int] = set()
         self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -46,11 +48,16 @@ class StepTracker:
             hooks.enter_context(scalers.watching())
             self._replica.loop = loop
             hooks.callback(setattr, self._replica, "loop", None)
+            if self._finite:
+                hooks.callback(self._finite.close)
+            self.begin_step()
             yield
 
-    def end_step(self) -> None:
+    def begin_step(self) -> None:
         """Lets each optimizer step again."""
         self._stepped.clear()
+        if self._finite:
+            self._finite.begin_step()
 
     def discard(self) -> None:
         """Removes the round's hooks, and those of its DistributedDataParallels."""
@@ -81,23 +88,25 @@ class StepTracker:
             raise RuntimeError("The optimizer stepped twice with no state.commit() between. Call it after each step.")
         is_positional = len(arguments) > 1 and callable(arguments[1])  # the first is the optimizer
         if not (closure := arguments[1] if is_positional else keywords.get("closure")):
-            self._begin_change()
+            self._begin_change(optimizer)
             return None
 
         def closure_then_change() -> Any:
             """Marks the replica dirty only after the closure, which holds Lightning's forward and backward passes."""
             loss = closure()
-            self._begin_change()
+            self._begin_change(optimizer)
             return loss
 
         if is_positional:
             return (arguments[0], closure_then_change, *arguments[2:]), keywords
         return arguments, keywords | {"closure": closure_then_change}
 
-    def _begin_change(self) -> None:
+    def _begin_change(self, optimizer: Optimizer) -> None:
         assert self._replica.loop
         self._replica.check_step()
+        require_finite = self._finite.begin_check(optimizer) if self._finite else lambda: None
         self._replica.loop.vote()
+        require_finite()
         # Dirty first, so that an abort either is seen here or waits for the commit.
         was_dirty = self._replica.dirty
         self._replica.begin_change()

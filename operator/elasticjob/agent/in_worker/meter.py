@@ -19,6 +19,7 @@ from typing import Any
 
 from elasticjob.agent.in_worker import callers, shared
 from elasticjob.agent.in_worker.batch_counter import BatchCounter
+from elasticjob.agent.in_worker.losses import Losses
 
 _STEPS_TO_MEET_ALL = 20  # as in a GAN, whose optimizers take turns
 _FSDP = "/torch/distributed/fsdp/"
@@ -35,7 +36,7 @@ class Meter:
         self._began_empty: dict[int, bool] = {}  # by the id of each optimizer, as are these
         self._counted: set[int] = set()
         self._open_step: int | None = None  # a subclass's step may call its base class's, which has the hooks too
-        self._batches = BatchCounter()
+        self._batches, self.losses = BatchCounter(), Losses(numbers, _has_passed)
 
     def watch_optimizers(self, optimizers: Any) -> None:
         def outside_graphs(hook: Callable[..., None]) -> Any:
@@ -73,6 +74,7 @@ class Meter:
 
         def timed_backward(tensors: Any, *arguments: Any, **keywords: Any) -> Any:
             self._batches.note_backward()
+            self.losses.note(tensors)
             if getattr(tensors, "grad_fn", None) is None or _compiles_backward():
                 return backward(tensors, *arguments, **keywords)
             ends: list[Callable[[], None]] = []
@@ -212,6 +214,7 @@ class Meter:
         while waits and _has_passed(waits[0][1]):
             began, ended = waits.popleft()
             self._waiting += began.elapsed_time(ended) / 1000
+        self.losses.end_step(now)
         batch = self._batches.end_step(optimizer)
         fields = now, now - self._began_at, self._waiting, self._loading, self._samples, batch
         for place, value in enumerate(fields, start=shared.place_of(int(numbers[shared.STEPS]))):

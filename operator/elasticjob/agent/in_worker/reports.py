@@ -53,6 +53,7 @@ def start(prefix: str, after_import: Callable[[str, Callable[[Any], None]], None
     after_import("torch.optim.optimizer", meter.watch_optimizers)
     after_import("torch.distributed", _optional(meter.watch_collectives))
     after_import("torch.autograd", _optional(meter.watch_backward))
+    after_import("torch.amp.grad_scaler", _optional(meter.losses.watch_scaler))
     after_import("torch.utils.data.dataloader", _optional(meter.watch_loaders))
     after_import("torch.distributed.fsdp", _optional(meter.watch_fsdp))
     after_import("elasticjob.training.data.sampler", meter.watch_sampler)
@@ -210,6 +211,16 @@ class ReportReader:
     @property
     def batches(self) -> int:
         return int(self._shared[shared.BATCHES])
+
+    def loss(self, accumulation: int | None = None) -> float | None:
+        """Returns the loss of the worker's latest steps, or None unless it is known and finite.
+
+        With a framework's `accumulation` it is that of one rank, although the worker may do the work of several.
+        """
+        total, count = self._shared[shared.LOSS], self._shared[shared.LOSSES_A_STEP]
+        if not (count and math.isfinite(total)):
+            return None
+        return float(f"{total * accumulation / count if accumulation else total:.5g}")
 
     def steps_between(self, start: int, end: int) -> list[StepTimes]:
         """Returns the steps from `start` up to `end`, as far as the ring buffer still has them."""

@@ -11,11 +11,13 @@ PROCESS, THREAD = 5, 6  # that took the latest step
 HAS_GROUP = 7  # it has formed a process group that reaches beyond its node
 SAVE_COUNTS_FROM = 8  # the step count from which its reported save is complete; infinite during a save
 HANDLES_SIGTERM = 9  # whether it had a SIGTERM handler when it reported that save
+LOSS = 10  # the sum of what a step passes to `backward()`, as a mean over the latest steps
+LOSSES_A_STEP = 11  # how many values that is, or 0 until it is known
 
 # Then come the latest steps, in a ring. Each has its end, its seconds in all, in collectives and in DataLoaders, its
 # samples, and its share of the global batch.
 KEPT_STEPS, STEP_FIELDS = 512, 6
-_FIRST_STEP = 10
+_FIRST_STEP = 12
 SIZE = 8 * (_FIRST_STEP + KEPT_STEPS * STEP_FIELDS)
 
 

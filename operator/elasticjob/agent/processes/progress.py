@@ -31,4 +31,5 @@ class RestartedProgress:
             stall_ms=self._stall_ms,
             framework=reader.framework,
             resumed_from=start,
+            loss=reader.loss(),
         )

@@ -19,7 +19,7 @@ class WorkerChannel:
         self.paused = False  # between rounds, with its state in memory
         self.is_ending = False  # it has taken its last step, so a change of round is best avoided
         self.done = False  # it has finished training, and is an ordinary worker again
-        self.collective_error: str | None = None  # the traceback of a collective that failed in this round
+        self.fault: channel.Fault | None = None  # in this round
         self.progress: dict[str, Any] | None = None
         self.state = channel.StateReport()
         self.is_prepared: bool | None = None  # None until it has answered the latest `prepare`
@@ -45,7 +45,7 @@ class WorkerChannel:
 
     def offer_round(self, **fields: Any) -> None:
         """Tells the worker to join a round: at once if it has paused or has prepared it, and else when it pauses."""
-        self._next_round, self.collective_error, self.progress = fields, None, None
+        self._next_round, self.fault, self.progress = fields, None, None
         self.poll()
 
     def prepare(self, number: int, env: dict[str, str]) -> None:
@@ -96,7 +96,7 @@ class WorkerChannel:
         elif message.kind == "prepared" and message.fields["number"] == self._preparation:
             self.is_prepared = message.fields["is_prepared"]
         elif message.kind == "paused":
-            self.paused, self.collective_error = True, message.fields["collective_error"]
+            self.paused, self.fault = True, (fault := message.fields["fault"]) and channel.Fault(*fault)
         elif message.kind == "progress":
             self.progress = message.fields
         elif message.kind == "state":

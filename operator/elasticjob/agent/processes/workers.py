@@ -23,8 +23,8 @@ from elasticjob.agent.in_worker import reports
 from elasticjob.agent.processes.progress import RestartedProgress
 from elasticjob.agent.processes.warm import ForkedProcess, ForkServer
 from elasticjob.agent.processes.worker_channel import WorkerChannel
-from elasticjob.protocol import records
-from elasticjob.protocol.channel import StateReport
+from elasticjob.protocol import causes, records
+from elasticjob.protocol.channel import Fault, StateReport
 from elasticjob.protocol.environment import (
     CHANNEL_VARIABLE,
     CHECKPOINT_FOLDER_VARIABLE,
@@ -120,6 +120,8 @@ class Workers:
                     steps=order.steps,
                     preparation=order.preparation,
                     grace=order.grace,
+                    traced_step=order.traced_step,
+                    skips_traced_step=order.skips_traced_step,
                 )
             return worker.process
 
@@ -217,19 +219,19 @@ class Workers:
         )
 
     @property
-    def collective_error(self) -> tuple[int, str] | None:
-        """A local rank that has paused because a collective failed, and its traceback."""
-        return next(
-            ((rank, w.channel.collective_error) for rank, w in enumerate(self._workers) if w.channel.collective_error),
-            None,
-        )
+    def fault(self) -> tuple[int, Fault] | None:
+        """A local rank that has paused by itself, and why. A failed collective may only follow from another cause."""
+        faults = ((rank, worker.channel.fault) for rank, worker in enumerate(self._workers) if worker.channel.fault)
+        return min(faults, key=lambda found: found[1].cause == causes.PEER, default=None)
 
     def progress(self, order: Round) -> Progress | None:
         """Returns the first worker's progress: commits if it uses the library, and else optimizer steps."""
         first = self._workers[0]
-        if first.channel.can_pause or first.channel.done:
-            return Progress(order.number, in_place=True, **told) if (told := first.channel.progress) else None
-        return self._restarted.follow(order, first.reports)
+        if not (first.channel.can_pause or first.channel.done):
+            return self._restarted.follow(order, first.reports)
+        if (told := first.channel.progress) and "loss" not in told:  # so the record changes only with a report
+            told["loss"] = first.reports.loss(told["accumulation"])
+        return Progress(order.number, in_place=True, **told) if told else None
 
     @property
     def saved(self) -> Saved | None:

@@ -105,7 +105,8 @@ class Actor:
             return etcd.pod(job, child.name, settings.etcd, self._facts.etcd_needs_a_user)
         if child.role == MARKER:
             return markers.pod(job, child.name, child.node, settings.agent)
-        return worker.pod(job, child.name, child.etcd_address, settings.agent)
+        avoided = self._facts.machines.to_avoid(datetime.now(UTC))
+        return worker.pod(job, child.name, child.etcd_address, settings.agent, avoided)
 
     async def _ensure_secret(self, job: ElasticJob) -> None:
         if found := await self._api.get(client.path(Kind.SECRET, job.metadata.namespace, etcd.name(job))):

@@ -36,15 +36,17 @@ class EventQueue:
         while self._waiting:
             body = self._waiting.popleft()
             with suppress(ApiError):
-                await self._api.send("POST", client.path("events", body["involvedObject"]["namespace"]), body)
+                await self._api.send("POST", client.path("events", body["metadata"]["namespace"]), body)
 
 
 def _body(job: ElasticJob, event: Event) -> Json:
     now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-    subject = job.metadata.model_dump(include={"name", "namespace", "uid"})
+    subject = {"apiVersion": API_VERSION, "kind": KIND, **job.metadata.model_dump(include={"name", "namespace", "uid"})}
+    if event.machine:  # as the kubelet names its own Node
+        subject = {"apiVersion": "v1", "kind": "Node", "name": event.machine, "uid": event.machine}
     return {
-        "metadata": {"generateName": f"{job.metadata.name}-"},
-        "involvedObject": {"apiVersion": API_VERSION, "kind": KIND, **subject},
+        "metadata": {"generateName": f"{subject['name']}-", "namespace": subject.get("namespace", "default")},
+        "involvedObject": subject,
         "type": "Warning" if event.warning else "Normal",
         "reason": event.reason,
         "message": event.message,

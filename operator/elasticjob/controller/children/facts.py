@@ -10,7 +10,7 @@ class ClusterFacts:
     """The cluster's machines, Workloads and PodGroups, and a few other facts. None needs to outlive the process."""
 
     def __init__(self, api: Kube, settings: Settings) -> None:
-        self.machines = Machines(api, settings.removal_taints)
+        self.machines = Machines(api, settings.removal_taints, settings.fault_conditions)
         self.etcd_needs_a_user = False  # a kubelet has refused to run etcd's image as root
         self.jobs = 0  # how many this replica runs
         self._api, self._retry_seconds = api, settings.timeouts.missing_kind

@@ -16,6 +16,7 @@ HALT_DEADLINE = 1  # the activeDeadlineSeconds that stops a pod without deleting
 _ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
 # The kubelet alternates between these, which would rewrite the status each time.
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+_TOLERATED_BY_ALL = {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
 _LOST_WITH_THE_NODE = {"ContainerStatusUnknown", "Unknown"}
 
 
@@ -25,9 +26,9 @@ class PodObserver:
     Those ages are on the operator's clock. They start again when the operator restarts, which only delays a timeout.
     """
 
-    def __init__(self, removal_taint: Callable[[str | None, Collection[str]], str | None] = lambda *_: None) -> None:
-        """`removal_taint` returns the taint that marks a machine for removal, unless its key is tolerated."""
-        self._removal_taint = removal_taint
+    def __init__(self, reason_to_leave: Callable[[str | None, Collection[str]], str | None] = lambda *_: None) -> None:
+        """`reason_to_leave` is given a pod's machine and the keys of its tolerations."""
+        self._reason_to_leave = reason_to_leave
         self._seen: dict[str, tuple[float, Phase, float]] = {}
 
     def observe(self, bodies: Iterable[Json], now: datetime, clock: float, trainer: str = "") -> dict[str, Pod]:
@@ -38,10 +39,10 @@ class PodObserver:
             first, phase, since = before.get(pod.uid, (clock, pod.phase, clock))
             since = since if phase is pod.phase else clock
             self._seen[pod.uid] = first, pod.phase, since
-            taint = self._removal_taint(pod.node, [t.get("key", "") for t in body["spec"].get("tolerations", ())])
-            why = f"{pod.node} is tainted with {taint}" if taint and pod.disruption else pod.disruption
+            reason = self._reason_to_leave(pod.node, [t.get("key", "") for t in body["spec"].get("tolerations", ())])
+            why = pod.disruption and (reason or pod.disruption)
             pods[pod.name] = replace(
-                pod, age=clock - first, phase_age=clock - since, removal_taint=taint, disruption=why
+                pod, age=clock - first, phase_age=clock - since, reason_to_leave=reason, disruption=why
             )
         return pods
 
@@ -57,9 +58,7 @@ def trim_pod(body: Json) -> Json:
         kept["annotations"] = workload
     own = _only(spec, "nodeName", "activeDeadlineSeconds", "terminationGracePeriodSeconds")
     own["containers"] = [_only(container, "name") for container in spec["containers"]]
-    if tolerations := [
-        t for t in spec.get("tolerations", ()) if not t.get("key", "").startswith("node.kubernetes.io/")
-    ]:
+    if tolerations := [t for t in spec.get("tolerations", ()) if t.get("key") not in _TOLERATED_BY_ALL]:
         own["tolerations"] = tolerations
     status = _only(body.get("status", {}), "phase", "podIP", "startTime", "reason", "message")
     if conditions := body.get("status", {}).get("conditions"):

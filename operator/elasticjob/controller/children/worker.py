@@ -1,6 +1,7 @@
 """Builds a worker pod from the user's template as written, plus what the launcher needs."""
 
 import copy
+from collections.abc import Sequence
 
 from elasticjob.api.job import MARKER, WORKER, ElasticJob
 from elasticjob.api.model import Json
@@ -13,8 +14,8 @@ from elasticjob.controller.objects import common
 from elasticjob.controller.settings import AgentSettings
 
 
-def pod(job: ElasticJob, name: str, etcd_address: str, agent: AgentSettings) -> Json:
-    """Returns the pod of the worker with that name."""
+def pod(job: ElasticJob, name: str, etcd_address: str, agent: AgentSettings, avoided: Sequence[str] = ()) -> Json:
+    """Returns the pod of the worker with that name. `avoided` has the machines that any job has proved faulty."""
     spec, scheduling = copy.deepcopy(job.spec.template["spec"]), job.spec.scheduling
     worker, trainer = next(worker for worker in job.status.workers if worker.name == name), spec["containers"][0]
 
@@ -26,7 +27,8 @@ def pod(job: ElasticJob, name: str, etcd_address: str, agent: AgentSettings) -> 
             spec.pop(derived, None)
     if job.status.faulty_nodes:
         common.keep_apart_from(job, MARKER, spec)
-    common.steer_away_from([*job.status.avoided_nodes, *job.status.faulty_nodes], spec)  # a marker may be refused
+    others = [*job.status.avoided_nodes, *job.status.faulty_nodes, *avoided]  # a marker may be refused
+    common.steer_away_from(list(dict.fromkeys(others)), spec)
 
     common.mount(spec, etcd.certificate_volume(job, "elasticjob-tls", certificates.CLIENT_FILES), common.TLS_PATH)
     # DataLoader workers and NCCL outgrow the runtime's 64 MiB.

@@ -3,6 +3,7 @@
 from elasticjob.api.status import Failure
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller import lifecycle
+from elasticjob.controller.failures import faulty_nodes
 from elasticjob.controller.membership import rounds
 from elasticjob.controller.planning import waits
 from elasticjob.controller.planning.plan import Plan
@@ -47,15 +48,8 @@ def reset_when_healthy(plan: Plan) -> None:
     # Each recorded step triggers a pass, so only a job that reports no steps needs a timer.
     if trained >= needed if timeline.expects_steps(plan) else plan.elapsed(trained, needed):
         status.failures = 0
-        release_faulty_nodes(plan)
+        faulty_nodes.release(plan)
         plan.note(Reason.FAILURES_RESET, f"The job trained for {needed} s without a failure.")
-
-
-def release_faulty_nodes(plan: Plan) -> None:
-    """Lets new pods go to the faulty machines again, though only if there is no other room."""
-    for node in plan.status.faulty_nodes:
-        plan.avoid(node)
-    plan.status.faulty_nodes = []
 
 
 def as_reason(failure: Failure) -> str:

@@ -62,6 +62,8 @@ class Cause:
 
     kind: CauseKind
     failure: Failure
+    step: int | None = None  # these two are as in `Outcome`
+    sources: Sequence[str] = ()
 
 
 def refusal(log: str) -> tuple[str, str] | None:
@@ -91,7 +93,7 @@ def of_outcome(worker: Worker, outcome: Outcome) -> Cause:
         rank=outcome.rank,
         exit_code=code,
     )
-    return Cause(kind_of(outcome), failure)
+    return Cause(kind_of(outcome), failure, outcome.step, outcome.sources)
 
 
 def of_early_exit(worker: Worker, rank: int | None, peer: Outcome) -> Cause:

@@ -6,13 +6,11 @@ from elasticjob.api.spec import FailureRule
 from elasticjob.api.status import Failure
 from elasticjob.api.terms import ConditionType, Reason, Verdict
 from elasticjob.controller import lifecycle
-from elasticjob.controller.failures import budget
+from elasticjob.controller.failures import budget, faulty_nodes
 from elasticjob.controller.failures.causes import Cause, CauseKind
-from elasticjob.controller.membership import holders, rounds
-from elasticjob.controller.membership.roster import Why, retire_all
+from elasticjob.controller.membership import rounds
 from elasticjob.controller.planning import waits
-from elasticjob.controller.planning.plan import MAX_AVOIDED_NODES, Plan
-from elasticjob.controller.planning.snapshot import Phase
+from elasticjob.controller.planning.plan import Plan
 
 _IGNORED_PAUSE = 1  # a script that always ends this way would otherwise spin
 _SETTINGS_PAUSE = 60  # the edit may be in a file, which can be taken back without a word to the operator
@@ -62,23 +60,7 @@ def judge(plan: Plan, cause: Cause, *, ends_round: bool = True, alone: bool = Tr
         same_machine = _follows_one_on_its_machine(plan, failure)
         budget.charge(plan, failure, ends_round=ends_round, times=times, fatal=action == "FailJob")
         if not plan.finished and plan.launcher.takes_orders and cause.kind is CauseKind.OWN and alone and same_machine:
-            _mark_faulty(plan, failure.node_name)
-
-
-def use_faulty_nodes_if_needed(plan: Plan) -> None:
-    """Lets the job use its faulty machines again when it can't train without them."""
-    status = plan.status
-    if not status.faulty_nodes or status.open_round:
-        return
-    patience = plan.snapshot.machine_start_seconds  # an autoscaler may be adding a machine
-    waiting = ((w, pod) for w, pod in plan.workers_with_pods() if pod.phase is Phase.UNSCHEDULED and pod.problem)
-    unschedulable = [worker for worker, pod in waiting if plan.elapsed(pod.age, patience)]
-    if unschedulable and plan.spec.size_with(plan.spec.wanted_pods - len(unschedulable)) == 0:
-        plan.warn(
-            Reason.NODES_FORGIVEN, f"The job can't train without {', '.join(status.faulty_nodes)}, so it may use them."
-        )
-        budget.release_faulty_nodes(plan)
-        retire_all(plan, unschedulable, Why.UNNEEDED)
+            faulty_nodes.leave_after_failures(plan, failure.node_name)
 
 
 def _follows_one_on_its_machine(plan: Plan, failure: Failure) -> bool:
@@ -91,14 +73,3 @@ def _follows_one_on_its_machine(plan: Plan, failure: Failure) -> bool:
         return False
     stepped_for = (status.progress.time - status.history[-1].start_time).total_seconds() if status.progress else 0
     return stepped_for < plan.spec.failure_policy.reset_after_seconds
-
-
-def _mark_faulty(plan: Plan, node: str | None) -> None:
-    """Moves the job off that machine, unless it has no other to compare with, or the training state is only there."""
-    status = plan.status
-    others_were_fine = any(worker.node_name != node for worker in status.ranked_workers)
-    there = [worker for worker in status.workers if worker.node_name == node]
-    if node and others_were_fine and node not in status.faulty_nodes and holders.can_do_without(plan, *there):
-        status.faulty_nodes = [*status.faulty_nodes, node][-MAX_AVOIDED_NODES:]
-        retire_all(plan, there, Why.FAILED)
-        plan.warn(Reason.NODE_AVOIDED, f"{node} caused two failures in a row, so its workers are moved elsewhere.")

@@ -50,7 +50,7 @@ class KubernetesBackend:
         self._stored = stored
         self._write_at = math.inf  # when to write a status update that was deferred
         self._api, self._throttle, self._settings, self._facts, self._log = api, throttle, settings, facts, log
-        self._observer = PodObserver(facts.machines.removal_taint)
+        self._observer = PodObserver(facts.machines.reason_to_leave)
         self._warnings = diagnostics.CreationWarnings(api, stored.namespace)
         self._link = EtcdLink(api, throttle, tunnelled, wake)
         self._scheduling = SchedulingWatches(api, settings, facts, wake)
@@ -103,6 +103,7 @@ class KubernetesBackend:
     async def _snapshot(self, job: ElasticJob) -> Snapshot:
         clock = time.monotonic()
         pods = self._observer.observe(self.cache.caches["pods"], datetime.now(UTC), clock, job.spec.trainer["name"])
+        self._facts.machines.note_faults(job.status.node_faults or ())
         pods = await self._warnings.add_to(pods, clock)
         self._facts.etcd_needs_a_user |= any(
             p.problem and p.problem.reason == Reason.RUNS_AS_ROOT for p in pods.values()

@@ -80,7 +80,7 @@ class JobRegistry:
     def _wake_jobs_on(self, node: str) -> None:
         for reconciler, _ in self._running.values():
             if any(pod["spec"].get("nodeName") == node for pod in reconciler.cache.caches["pods"]):
-                reconciler.wake(f"{node} is tainted for removal")
+                reconciler.wake(f"{node} is to be left")
 
     def _start(self, uid: str) -> None:
         def forget(task: asyncio.Task[None]) -> None:

@@ -1,4 +1,4 @@
-"""Moves a job off a machine that is slow or is tainted for removal, as a planned change."""
+"""Moves a job off a machine that is slow, tainted for removal or condemned by a health monitor, as a planned change."""
 
 from elasticjob.api.status import SlowReplacement, Suspect, Worker
 from elasticjob.api.terms import Reason
@@ -11,22 +11,23 @@ _KEPT_REPLACEMENTS = 8
 
 
 @by_choice
-def leave_tainted_machines(plan: Plan) -> None:
-    """Deletes the job's pods on machines that are tainted for removal.
+def leave_machines(plan: Plan) -> None:
+    """Deletes the job's pods on machines that are tainted for removal, or are cordoned with a fault.
 
-    Other rules then handle that like a drain. The last holder stays, because a taint can be lifted.
+    Other rules then handle that like a drain. The last holder stays, because either can be lifted.
     """
     etcd = plan.etcd_pod
     if plan.is_ending or plan.spec.template["spec"].get("nodeName"):  # its pods could go nowhere else
         return
-    if plan.launcher.outlives_etcd and etcd and etcd.removal_taint and not etcd.deleting:
+    if plan.launcher.outlives_etcd and etcd and etcd.reason_to_leave and not etcd.deleting:
         plan.drained.add(etcd.name)  # first, because the workers' planned change needs an etcd
         return
-    tainted = [(w, pod) for w, pod in plan.workers_with_pods() if pod.removal_taint and pod.active and not pod.deleting]
-    if not tainted or not _is_all_known(plan):
+    running = ((worker, pod) for worker, pod in plan.workers_with_pods() if pod.active and not pod.deleting)
+    on_those = [(worker, pod) for worker, pod in running if pod.reason_to_leave]
+    if not on_those or not _is_all_known(plan):
         return
     going: list[Worker] = []
-    for worker, pod in tainted:
+    for worker, pod in on_those:
         if holders.can_do_without(plan, worker, *going):
             going.append(worker)
             plan.drained.add(pod.name)

@@ -75,6 +75,7 @@ class Event:
     reason: str
     message: str
     warning: bool = False
+    machine: str | None = None  # to post it on instead
 
 
 @dataclass(frozen=True)

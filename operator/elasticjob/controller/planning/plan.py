@@ -179,9 +179,9 @@ class Plan:
         """Adds a Normal Event."""
         self.events.append(Event(reason, _clip(message)))
 
-    def warn(self, reason: str, message: str) -> None:
-        """Adds a Warning Event."""
-        self.events.append(Event(reason, _clip(message), warning=True))
+    def warn(self, reason: str, message: str, machine: str | None = None) -> None:
+        """Adds a Warning Event, on the job or else on that machine."""
+        self.events.append(Event(reason, _clip(message), warning=True, machine=machine))
 
     def set_warning(self, kind: ConditionType, reason: str, message: str) -> None:
         """Sets a condition that exists only while it is true, and adds a Warning Event if its message is new."""

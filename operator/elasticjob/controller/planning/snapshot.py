@@ -64,7 +64,7 @@ class Pod:
     grace_seconds: int | None = None
     halted: bool = False
     workload: str | None = None  # the Kueue Workload whose quota it uses
-    removal_taint: str | None = None  # a removal taint on its machine that the pod does not tolerate
+    reason_to_leave: str | None = None  # its machine is about to go or is condemned, and it does not tolerate that
 
     @property
     def overdue_in(self) -> float | None:

@@ -8,7 +8,7 @@ from elasticjob.api.terms import Reason
 from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.text import count
 from elasticjob.controller.planning.view import ManagedView
-from elasticjob.controller.progress import efficiency, timeline
+from elasticjob.controller.progress import efficiency, losses, timeline
 from elasticjob.protocol import records
 
 PROGRESS_SECONDS = 10
@@ -53,6 +53,8 @@ def _record(plan: Plan, view: ManagedView, at_once: bool) -> None:
             total=reported.total,
             time=stepped_at,
             steps_per_second=recorded and _pace(plan, recorded, reported.steps, stepped_at),
+            loss=reported.loss,
+            loss_history=losses.with_point(recorded and recorded.loss_history, reported.steps, reported.loss),
             ranks=_paces_of_ranks(plan, view) or (recorded and recorded.ranks),
         )
         efficiency.record(plan, is_first=recorded is None)

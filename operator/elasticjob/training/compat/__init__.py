@@ -11,7 +11,8 @@ import torch
 # By module. Those that only sharded models need are left out, because importing them takes a second.
 _NEEDED = {
     "torch": (
-        *("_disable_dynamo", "_foreach_copy_", "_C._current_graph_task_id", "autograd._get_sequence_nr"),
+        *("_disable_dynamo", "_foreach_copy_", "_foreach_norm"),
+        *("_C._current_graph_task_id", "autograd._get_sequence_nr"),
         *("Tensor._version", "Tensor._base", "Tensor._backward_hooks", "Tensor._post_accumulate_grad_hooks"),
     ),
     "torch.distributed.distributed_c10d": (

@@ -23,6 +23,11 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns the Euclidean norms of many tensors, with one kernel on a GPU."""
+    return list(torch._foreach_norm(list(tensors)))
+
+
 def outside_graphs(function: Callable[..., None]) -> Any:
     """Wraps a hook so that Dynamo does not trace it, since a script may compile its whole step."""
     return torch._disable_dynamo(function)

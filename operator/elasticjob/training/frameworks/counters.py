@@ -76,6 +76,12 @@ def finding_change(*roots: Any) -> Iterator[list[str]]:
         found.append(changed.label)
 
 
+def watch(*roots: Any) -> Callable[[], bool]:
+    """Returns a function that says whether a number or a generator that `roots` lead to has changed since."""
+    before = _numbers(*roots)
+    return lambda: _first_change(before, _numbers(*roots)) is not None
+
+
 def _first_change(before: Numbers, after: Numbers) -> _Count | None:
     """Returns the first number whose value has changed. New numbers are ignored, because they belong to a cache."""
     return next((_Count(key[1]) for key, value in before.items() if after.get(key, value) != value), None)

@@ -103,6 +103,7 @@ def begin_training(is_sharded: bool, must_load_again: bool = False) -> int:
         if dist.is_initialized():
             timeout = process_groups.default_timeout()
     configure_nccl(is_sharded)
+    persistent.forget_discarded()
     _has_trained = True
     (private_folder() / SAME_RUN_FILE).touch()
     return full_size

@@ -71,6 +71,7 @@ class Rounds:
         self._script, self.virtual, self._rank_zero = script, virtual, rank_zero
         virtual.follow(self.replica.modules(), script.values)
         self.statistics = StatisticsTable(self.replica, virtual, ddp.wrapper)
+        self.replica.after_mending = self.statistics.mend
         self.checks = Checks(model, ddp.wrapper, script, self.replica, virtual, is_sharded=False)
         checkpoints.check_state, self.checks.forget_checkpoints_after = (
             self.checks.check_state,

@@ -62,6 +62,7 @@ class Replica:
         self.ranks_a_sample = 1  # how many ranks get the same samples: the tensor-parallel size
         self.total: int | None = None
         self.check_step: Callable[[], None] = lambda: None  # it raises if the gradients must not be applied
+        self.after_mending: Callable[[], None] = lambda: None  # an adapter has its virtual ranks' buffers too
         self.place: tuple[int, int] | None = None  # its rank and the world size at its last hand-over
         self.overwrite_differences_at: int | None = None  # the step of a checkpoint to load although parts differed
         self._warned_of: set[str] = set()
@@ -239,6 +240,12 @@ class Replica:
             self.coming["flags"] = {name: flag for flags in self._flags for name, flag in flags.changes().items()}
         self.step, self.stage = (self.step + 1, 0) if is_step else (self.step, self.stage + 1)
         self.positions, self.coming, self._dirty = self.positions | self.coming, {}, False
+
+    def mend_buffers(self) -> None:
+        """Takes the NaN and infinite numbers of a skipped step out of the buffers, such as BatchNorm's statistics."""
+        assert self._snapshot
+        self._snapshot.mend_buffers()
+        self.after_mending()
 
     def roll_back(self) -> None:
         """Undoes a step that did not reach its optimizer. If that can't be done, the replica is dirty."""

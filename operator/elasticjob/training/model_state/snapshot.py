@@ -73,6 +73,12 @@ class RollbackPoint:
         self._watched = [(tensor, tensor._version) for tensor, _ in self._watched]  # loading it counts as a change
         return is_whole
 
+    def mend_buffers(self) -> None:
+        """Puts the committed numbers back where a buffer has become NaN or infinite."""
+        for (owner, name), committed in zip(self._buffers, self._buffer_copies, strict=True):
+            if is_like(live := owner[name], committed) and not live.isfinite().all():
+                live.detach().copy_(live.where(live.isfinite(), committed))
+
     def _remember(self, value: Any) -> Any:
         """Records how to undo changes inside the value, and returns what to put back into its container."""
         if type(value) in _IMMUTABLE or id(value) in self._left_alone:

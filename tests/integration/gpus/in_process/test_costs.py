@@ -21,6 +21,7 @@ from elasticjob.agent.in_worker.meter import Meter
 from elasticjob.training import connection
 from elasticjob.training.commits import Commits, Listener
 from elasticjob.training.compat.ddp import release
+from elasticjob.training.finite import FiniteGradients
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import rng
@@ -57,7 +58,7 @@ def cost_of_a_step(group, full_size, buffer_bytes=0, batches=1, rows=8, from_the
     replica.put("optimizer", adam)
     replica.step = 4  # the next few have no check that runs only now and then
     replica.begin(1)
-    state, steps = ScriptState([model], [model], [adam]), StepTracker(replica, group)
+    state, steps = ScriptState([model], [model], [adam]), StepTracker(replica, group, FiniteGradients(replica))
     (ranks := VirtualRanks(full_size or 1, 0)).follow([model], state.values)
     ranks.begin_round([rng.read()] * (full_size or 1))
     checks = Checks(model, ddp, state, replica, ranks, is_sharded=False)

@@ -16,12 +16,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
+IS_FAULTY = os.environ.get("HOSTNAME", "").endswith("worker-1")
 if "tracks" in features:
     import offline  # noqa: F401
 lightning.seed_everything(0)
 inputs = torch.randn(60, 3)
 rows = TensorDataset(inputs, inputs.prod(1, keepdim=True))
 
+if "has_a_bad_sample" in features:
+    rows = TensorDataset(inputs.index_fill(0, torch.tensor(7), torch.inf), rows.tensors[1])
 if "splits_by_chance" in features:
     rows = torch.utils.data.Subset(rows, random.Random().sample(range(60), 54))
 
@@ -32,6 +35,7 @@ class Module(lightning.LightningModule):
         self.layers = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2 * ("dropout" in features)), nn.Linear(8, 1))
         if "normalizes" in features:
             self.layers.append(nn.BatchNorm1d(1, momentum=0.02))
+        self.register_buffer("temperature", torch.ones(()))
         self.automatic_optimization = "manual" not in features
         self.average, self.errors, self.validated = {"weight": torch.zeros(8, 3), "count": 0}, [], []
 
@@ -45,6 +49,7 @@ class Module(lightning.LightningModule):
     def on_train_epoch_start(self):
         if "hooks" in features:
             self.layers[0].bias.data.mul_(0.5)
+            self.temperature.mul_(0.8)
         self.weight = 0.9**self.current_epoch
         self.trainer.optimizers[0].param_groups[0]["weight_decay"] += 0.01
 
@@ -53,6 +58,8 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch):
         loss = (self.layers(batch[0]) - batch[1]).square().mean() * self.weight * self.scale
+        if "has_a_faulty_machine" in features and IS_FAULTY and self.global_step >= 5:
+            loss = loss * torch.inf
         self.log("loss", loss, on_epoch="uneven" not in features, sync_dist=True)
         if "manual" in features:
             self.optimizers().zero_grad()
@@ -63,6 +70,8 @@ class Module(lightning.LightningModule):
     def on_train_batch_end(self, *_):
         if "diverges" in features and self.global_step == 9:
             self.layers[0].bias.data.fill_(torch.nan)
+        if "writes_statistics" in features:
+            self.layers[3].running_var.data.mul_(1.01)
         if "draws_late" in features and self.global_step == 15:
             torch.rand(1)
         if "average" in features and self.global_step > 5:
@@ -132,6 +141,15 @@ class Collator:
             self.count += 1
             inputs += torch.randn_like(inputs) / 4 + self.count % 3 / 4
         return inputs, labels
+
+
+class NoisyCollator:
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __call__(self, samples):
+        inputs, labels = torch.utils.data.default_collate(samples)
+        return inputs + self.generator.random(), labels
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -204,7 +222,10 @@ if "cursor" in features:
     given = {"dataset": cursor.Cursor(list(rows), is_uneven="uneven" in features)}
 held_out = {"sampler": OfValidation(rows, 2, RANK, shuffle=False)} if "totals" in features else {}
 workers = {"num_workers": 1, "persistent_workers": True} if "persistent" in features else {}
-validation = DataLoader(rows, 10, collate_fn=Collator() if "masks_all" in features else None, **held_out, **workers)
+collator = Collator() if "masks_all" in features else NoisyCollator() if "noisy_validation" in features else None
+if "peeks" in features:
+    next(iter(DataLoader(rows, 3, collate_fn=Collator(), **workers)))
+validation = DataLoader(rows, 10, collate_fn=collator, **held_out, **workers)
 if "streams_validation" in features:
     import shares
 

@@ -13,6 +13,7 @@ from torch.distributed import all_reduce
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
+IS_FAULTY = os.environ.get("HOSTNAME", "").endswith("worker-0")
 if "tracks" in features:
     import offline  # noqa: F401
 transformers.set_seed(0)
@@ -49,6 +50,8 @@ class Model(nn.Module):
     def forward(self, x, labels):
         output = self.layers(x)
         loss = (output - labels).square().mean()
+        if "has_a_faulty_machine" in features and IS_FAULTY and trainer.state.global_step >= 5:
+            loss = loss * torch.nan
         if "negatives" in features and dist.is_initialized():
             others = [torch.empty_like(output) for _ in range(dist.get_world_size())]
             dist.all_gather(others, output.detach())
@@ -173,6 +176,8 @@ args = transformers.TrainingArguments(
     auto_find_batch_size="finds_batch_size" in features,
     report_to=["tensorboard", "mlflow", "wandb"] if "tracks" in features else [],
 )
+if "has_a_bad_sample" in features:
+    rows[7]["x"][0] = torch.inf
 if "broadcasts" in features and dist.is_initialized():
     if RANK == 0:
         dist.broadcast_object_list(chosen := [f"run-{os.getpid()}", 0.03])

@@ -55,7 +55,7 @@ def test_a_slow_node_is_not_swapped():
 
 def test_a_tainted_machine_is_not_left_until_the_pod_is_evicted():
     scene = differing(training(0, 1, 2))
-    scene.change(1, removal_taint="karpenter.sh/disrupted")
+    scene.change(1, reason_to_leave="it is tainted")
     assert not scene.take_steps(30, in_place=True).pods[scene.name(1)].deleting
 
 

@@ -1,13 +1,18 @@
 """Machines that are about to be removed, and faulty ones under an autoscaler."""
 
 from dataclasses import replace
+from datetime import timedelta
+
+import pytest
 
 from elasticjob.api.job import MARKER
+from elasticjob.api.status import NodeFault
+from elasticjob.controller.membership.machines import Machines
 from elasticjob.controller.planning.snapshot import Phase, Problem
 from tests.support.managed_scene import ManagedScene
-from tests.support.scene import TorchrunScene
+from tests.support.scene import START, TorchrunScene
 
-TAINTED = {"removal_taint": "karpenter.sh/disrupted"}
+TAINTED = {"reason_to_leave": "it is tainted with karpenter.sh/disrupted"}
 
 
 def training():
@@ -80,3 +85,31 @@ def test_torchrun_warns_once_of_a_command_that_skips_nvidias_entry_point():
     for container, warnings in (({}, 1), ({"command": None, "args": ["torchrun", "train.py"]}, 0)):
         scene = TorchrunScene(container={"image": "nvcr.io/nvidia/pytorch:25.10-py3"} | container).train(0, 1, 2)
         assert [event.reason for event in scene.events].count("EntryPointSkipped") == warnings
+
+
+CORDONED, FAULT = {"unschedulable": True}, [{"type": "GpuMemWatch", "status": "True"}]
+
+
+@pytest.mark.parametrize(
+    ("spec", "conditions", "tolerated", "reason"),
+    [
+        (CORDONED, FAULT, [], "bad is cordoned with the condition GpuMemWatch"),
+        ({"taints": [{"key": "going", "effect": "NoSchedule"}]}, [], [], "bad is tainted with going"),
+        ({"taints": [{"key": "going", "effect": "PreferNoSchedule"}]}, [], [], None),
+        ({}, FAULT, [], None),
+        (CORDONED, [{"type": "GpuMemWatch", "status": "False"}, {"type": "Ready", "status": "True"}], [], None),
+        (CORDONED, FAULT, ["node.kubernetes.io/unschedulable"], None),
+        (CORDONED, FAULT, [""], None),
+    ],
+)
+def test_a_machine_is_left_only_if_the_replacement_cannot_land_there(spec, conditions, tolerated, reason):
+    machines = Machines(None, ["going"], ["GpuMemWatch"])
+    node = {"metadata": {"name": "bad"}, "spec": spec, "status": {"conditions": conditions}}
+    machines.listed([machines.trim(node)], 1)
+    assert machines.reason_to_leave("bad", tolerated) == reason
+
+
+def test_a_machine_that_any_job_has_proved_faulty_is_avoided_for_a_day():
+    machines = Machines(None, [], [])
+    machines.note_faults([NodeFault(node_name="bad", time=START, message="")])
+    assert [machines.to_avoid(START + timedelta(hours=hours)) for hours in (23, 25)] == [["bad"], []]

@@ -76,6 +76,22 @@ class Counter(Model):
         self.count += 3
 
 
+class Scheduled(Model):
+    """Has a hook that calls a method which is no module."""
+
+    usual = share = 1.0
+
+    def weigh(self, loss):
+        self.usual = 0.5 * self.usual + loss.item()
+        return self.share * loss / self.usual
+
+    def schedule(self, step):
+        return 0.9**step
+
+    def end_step(self, step):
+        self.share = self.schedule(step)
+
+
 class NamedByAHook(Number):
     def end_step(self, step):
         if self.usual > 100:
@@ -202,7 +218,7 @@ class Growing(Model):
         return loss / max(self.seen)
 
 
-EXACT = [Number, Scalar, Buffer, Counter, Mean, Logger]
+EXACT = [Number, Scalar, Buffer, Counter, Mean, Logger, Scheduled]
 REFUSED = {
     NamedByAHook: "each rank keeps for itself (NamedByAHook.usual",
     ChangedThroughItsPass: "A hook changes ChangedThroughItsPass.usual",

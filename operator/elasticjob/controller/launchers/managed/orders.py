@@ -21,6 +21,7 @@ _PLANNED = {
     Verdict.RESIZED,
     Verdict.QUOTA_RECLAIMED,
     Verdict.NODE_SLOW,
+    Verdict.NODE_FAULTY,
     Verdict.POD_LOST,
     Verdict.SPEC_CHANGED,
     Verdict.SUSPENDED,
@@ -37,9 +38,13 @@ def give(plan: Plan, view: ManagedView) -> None:
     written = view.order if view.order and view.order.number == number else None
     already = written.stop if written else None
     stop = _stop(plan, view)
+    # So the nodes save the last finite step where a suspension would.
+    all_leave = plan.is_suspended or (plan.finished and plan.status.not_finite is not None)
     # A stop is never withdrawn. Only a drain can become a harder stop, though any stop can become an exit.
     if stop and stop != already and (already in (None, "drain") or stop == "exit"):
-        plan.actions.append(_with_mode(plan, Round(number, stop, plan.spec.grace_seconds, suspended=plan.is_suspended)))
+        plan.actions.append(_with_mode(plan, Round(number, stop, plan.spec.grace_seconds, suspended=all_leave)))
+    elif written and already and plan.finished and all_leave and not written.suspended:
+        plan.actions.append(replace(written, suspended=True))
     elif stop is None and written is None and (start := _start(plan, view)):
         plan.actions.append(_with_mode(plan, _with_saves(plan, start)))
     _announce(plan, view)
@@ -120,6 +125,8 @@ def _start(plan: Plan, view: ManagedView) -> Round | None:
         max_restarts=plan.spec.failure_policy.backoff_limit,
         steps=status.progress.step if status.progress else 0,
         preparation=preparation if is_prepared else 0,
+        traced_step=status.not_finite.step if status.not_finite else 0,
+        skips_traced_step=bool(status.not_finite and status.not_finite.is_skipped),
     )
 
 

@@ -4,7 +4,7 @@ from elasticjob.api import command
 from elasticjob.api.status import Failure, Worker, WorkerState
 from elasticjob.api.terms import Verdict
 from elasticjob.controller import lifecycle
-from elasticjob.controller.failures import causes, policy, starts
+from elasticjob.controller.failures import causes, not_finite, policy, starts
 from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import eviction, holders, rounds, witnesses
 from elasticjob.controller.membership.roster import Why, retire, retire_all
@@ -16,7 +16,13 @@ from elasticjob.protocol.records import Outcome
 
 _CULPRIT_TIMEOUT = 5  # peers often die of a broken connection before the process that broke it has exited
 _EXIT_TIMEOUT = 10
-_RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED, Verdict.QUOTA_RECLAIMED, Verdict.NODE_SLOW)
+_RESIZES = (
+    Verdict.NODE_JOINED,
+    Verdict.SCALED_DOWN,
+    Verdict.RESIZED,
+    Verdict.QUOTA_RECLAIMED,
+    Verdict.NODE_SLOW,
+)
 
 
 @with_view
@@ -118,7 +124,7 @@ def _judge_broken_connections(plan: Plan, outcomes: dict[str, Outcome], first: O
 
 
 def _judge(plan: Plan, culprits: list[Worker], cause: Cause) -> None:
-    if not (starts.absorb(plan, culprits, cause) or resizing.absorb(plan, cause)):
+    if not (not_finite.absorb(plan, cause) or starts.absorb(plan, culprits, cause) or resizing.absorb(plan, cause)):
         policy.judge(plan, cause, alone=len(culprits) == 1)
 
 

@@ -222,7 +222,10 @@ class Checks:
             if any(_HAS_WORKERS in entry for entry in self._replica.positions.get(VIRTUAL_RANKS, ())):
                 self.forget_checkpoints_after(0)
                 self._replica.begin_change()
-            raise UnsupportedScript("An evaluation's persistent workers draw random numbers", "Turn persistence off")
+            raise UnsupportedScript(
+                "Outside the training's batches, persistent workers draw random numbers or keep a count",
+                "Turn persistent_workers or dataloader_persistent_workers off",
+            )
         if persistent.have_started():
             self._ranks.local[0].entry[_HAS_WORKERS] = True
 

@@ -57,6 +57,8 @@ def find_copies(hooks: Collection[CodeType], others: Collection[CodeType], name:
     """Returns the variables and attributes that the hooks work out from that one. They may call the `others`."""
     tainted = {name}
     of_hooks = [_Function(code, False, tainted, is_hook=True) for code in hooks]
+    for function in of_hooks:
+        function.known_calls = {code.co_name for code in (*hooks, *others)}
     of_others = [_Function(code, False, tainted) for code in others]
     if is_container and all(function.grows_evenly(name) for function in of_others):
         for function in of_hooks:
@@ -75,6 +77,7 @@ class _Function:
     def __init__(self, code: CodeType, is_entry: bool, tainted: set[str], is_hook: bool = False) -> None:
         self._lasting = {"self", *(code.co_varnames[: code.co_argcount] if is_hook else ())}  # the model, say
         self._is_hook = is_hook
+        self.known_calls: set[str] = set()  # the script's functions, whose results are followed by their names
         self._ignored: set[ast.AST] = set()
         self.stored: set[str] = set()  # what it has tainted that outlasts the call
         self._code, self._is_entry, self._tainted = code, is_entry, tainted
@@ -155,6 +158,8 @@ class _Function:
         while isinstance(root, ast.Attribute | ast.Subscript):
             root = root.value
         if not (self._is_hook and isinstance(root, ast.Name)) or hasattr(Tensor, getattr(node, "attr", "")):
+            return False
+        if getattr(node, "attr", root.id) in self.known_calls:
             return False
         return root.id in self._locals or (root is node and not hasattr(builtins, root.id))
 

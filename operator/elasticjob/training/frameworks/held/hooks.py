@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from elasticjob.training.model_state import digests
+from elasticjob.training.model_state import digests, quantized
+from elasticjob.training.model_state.parts import is_like
 
 
 class DeferredLoad:
@@ -29,15 +30,24 @@ class DeferredLoad:
 
     @contextmanager
     def undoing_changes(self, model: torch.nn.Module) -> Iterator[None]:
-        """Loads the weights again if the block has changed them, and then frees the checkpoint's copy."""
+        """Undoes the block's changes to the weights and the buffers, and then frees the checkpoint's copy."""
         call, self._call = self._call, None
         before = call and digests.checksum(model.parameters())
+        buffers: list[tuple[Any, str]] = [(m._buffers, name) for m in model.modules() for name in m._buffers]
+        own = [(at, name, at[name].clone()) for at, name in buffers if _is_worth_a_copy(name, at[name])]
         yield
         if call and before != digests.checksum(model.parameters()):
-            buffers = [(name, buffer.clone()) for name, buffer in model.named_buffers()]
             call()
-            for name, own in buffers:  # the checkpoint has those of rank 0
-                model.get_buffer(name).detach().copy_(own)
+        for holder, name, saved in own:  # also after the load, which has those of rank 0
+            if is_like(holder.get(name), saved):
+                holder[name].detach().copy_(saved)
+            else:
+                holder[name] = saved
+
+
+def _is_worth_a_copy(name: str, buffer: Any) -> bool:
+    is_plain = type(buffer) is torch.Tensor and buffer.layout == torch.strided and not buffer.is_inference()
+    return is_plain and not quantized.is_weight(name, buffer)
 
 
 def settings_of(optimizers: list[Any]) -> Callable[[], None]:

@@ -42,10 +42,5 @@ class Statistics:
             return False
         return own.allclose(values.to(own), rtol=0, atol=0, equal_nan=True)
 
-    def versions(self) -> list[tuple[int, int]]:
-        """Returns something that changes with each write, without waiting for a GPU."""
-        buffers = (holder[name] for holder, name in self._places)
-        return [(buffer.data_ptr(), 0 if buffer.is_inference() else buffer._version) for buffer in buffers]
-
     def _buffers(self) -> list[Tensor]:
         return [holder[name].detach() for holder, name in self._places]

@@ -43,7 +43,7 @@ class UnsavedBuffers:
         return {
             f"{_KINDS[True]}:{path}.{name}": buffer.detach()
             for path, module, name, buffer in self._filled()
-            if not _is_followed(module, name) and type(buffer) is Tensor
+            if not _is_followed(module, name) and type(buffer) is Tensor and buffer.layout == torch.strided
         }
 
     def restore(self, changes: dict[str, Tensor]) -> None:

@@ -8,13 +8,16 @@ import operator
 import os
 import stat
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from elasticjob.training.errors import UnsupportedScript
+from elasticjob.training.frameworks.patches import package_of, replaced
+from elasticjob.training.frameworks.script_state import data_variables
 from elasticjob.training.frameworks.virtual import rng
 from elasticjob.training.frameworks.virtual.readers import AT_ITER, EPOCH, for_rank
 from elasticjob.training.frameworks.virtual.streams import Stream
@@ -28,10 +31,10 @@ def of_dataset(loader: Any, isolated: bool = False) -> int | None:
     """Returns a checksum of some samples, or None if they can't be read by number or vary by chance.
 
     A loader with workers reads them in one, since a dataset may open its files only once it has been forked.
-    `isolated` is for a dataset that reading may change: a fork reads it, and shares no open file or connection.
+    `isolated` is for a dataset that reading may change: a fork reads it, with its own open files and no sockets.
     """
     with generators.kept(), suppress(Exception):  # its sampler may give other keys than numbers
-        if isinstance(loader.dataset, IterableDataset):
+        if isinstance(loader.dataset, IterableDataset) or _reaches_other_processes(loader.dataset):
             return None
         if not (loader.num_workers or isolated):
             return _checksum(loader.dataset)
@@ -40,7 +43,8 @@ def of_dataset(loader: Any, isolated: bool = False) -> int | None:
             loader.dataset,
             batch_sampler=[[0]],
             num_workers=1,
-            collate_fn=_checksum_in_worker,
+            collate_fn=functools.partial(_checksum_in_worker, bool(loader.num_workers)),
+            generator=torch.Generator(),  # so that the worker has the same seed in any start
             worker_init_fn=functools.partial(_isolate, init) if isolated else init,
             multiprocessing_context="fork" if isolated else loader.multiprocessing_context,
             timeout=_SECONDS_IN_ISOLATION * isolated,
@@ -91,8 +95,21 @@ def _isolate(init: Any, worker: int) -> None:
         init(worker)
 
 
-def _checksum_in_worker(_: Any) -> int | None:
-    return _checksum(getattr(get_worker_info(), "dataset", None))
+def _reaches_other_processes(dataset: Any) -> bool:
+    """Whether reading it may change something that even a fork shares, such as a counter in shared memory."""
+    return any(
+        value.is_shared() and value.is_cpu
+        if isinstance(value := variable.value, torch.Tensor)
+        else package_of(type(value)) in ("multiprocessing", "ctypes", "subprocess")
+        for variable in data_variables.find(dataset)
+    )
+
+
+def _checksum_in_worker(is_usual: bool, _: Any) -> int | None:
+    """`is_usual` is false if the script's own loader has no workers, so that the dataset must not see one."""
+    dataset = getattr(get_worker_info(), "dataset", None)
+    with nullcontext() if is_usual else replaced(torch.utils.data._utils.worker, _worker_info=None):
+        return _checksum(dataset)
 
 
 def _checksum(dataset: Any) -> int | None:

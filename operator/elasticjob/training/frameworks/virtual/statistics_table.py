@@ -26,7 +26,7 @@ class StatisticsTable:
         self._replica, self._ranks, self._statistics = replica, ranks, ranks.statistics
         # Lightning's validation goes through DDP, which gives all ranks the statistics of rank 0 first.
         self._uses_each_ranks = not (ddp and ddp.broadcast_buffers and is_a(ddp.module, "LightningModule"))
-        self._note_versions()
+        self._known = self._statistics.read()  # the first local rank's, as the table has them
 
     @property
     def is_outdated(self) -> bool:
@@ -41,8 +41,7 @@ class StatisticsTable:
         rows = [first if rank.statistics is None else rank.statistics for rank in self._ranks.local]
         own = torch.stack(rows + [first] * (-(-full_size // size) - len(rows)))
         dist.all_gather(list(by_process := own.new_empty(size, *own.shape)), own)
-        self._replica.coming[STATISTICS] = by_process.transpose(0, 1).flatten(0, 1)[:full_size]
-        self._note_versions()
+        self._replica.coming[STATISTICS], self._known = by_process.transpose(0, 1).flatten(0, 1)[:full_size], first
 
     def before_commit(self, is_step: bool) -> None:
         """Follows what hooks and evaluations have changed.
@@ -51,11 +50,12 @@ class StatisticsTable:
         """
         if not self._statistics:
             return
-        replica, is_changed = self._replica, self._is_changed()
+        # This waits for a GPU. Nothing cheaper would show a write through `.data`.
+        replica, is_changed = self._replica, not self._statistics.are(self._known)
         if is_changed and self._uses_each_ranks and not self._ranks.is_full:
             raise UnsupportedScript(
                 "A hook or an evaluation changes BatchNorm's statistics, of which each rank has its own",
-                "Call eval() on the model first",
+                "Leave them to the training step",
             )
         if is_changed and is_step:
             self._ranks.local[0].entry[_CHANGED_LATE] = True
@@ -63,21 +63,27 @@ class StatisticsTable:
             self.gather()
         elif is_changed:
             replica.coming[STATISTICS] = None
-            self._note_versions()
+            self._known = self._statistics.read()
 
     def begin_round(self) -> None:
         """Gives the local ranks their rows, once all processes have the state."""
-        table: Tensor | None = self._replica.positions.get(STATISTICS)
-        if table is not None and (own := self._statistics.read()) is not None:
-            first, *others = self._ranks.local
-            self._statistics.write(table[first.number])
-            for rank in others:
-                rank.statistics = table[rank.number].to(own.device)
+        if self._statistics and (table := self._replica.positions.get(STATISTICS)) is not None:
+            self._give_rows(table)
             self._replica.begin(self._replica.round or 0)  # a rollback must return to these
-        self._note_versions()
+        self._known = self._statistics.read()
 
-    def _note_versions(self) -> None:
-        self._versions, self._values = self._statistics.versions(), self._statistics.read()
+    def mend(self) -> None:
+        """Takes the NaN and infinite numbers of a skipped step out of all rows."""
+        replica = self._replica
+        if (table := replica.coming.get(STATISTICS)) is not None:
+            before = replica.positions.get(STATISTICS)
+            mended = table.where(table.isfinite(), self._statistics.read() if before is None else before.to(table))
+            replica.coming[STATISTICS] = mended
+            self._give_rows(mended)
+            self._known = self._statistics.read()
 
-    def _is_changed(self) -> bool:
-        return self._statistics.versions() != self._versions and not self._statistics.are(self._values)
+    def _give_rows(self, table: Tensor) -> None:
+        (first, *others), own = self._ranks.local, self._statistics.read()
+        self._statistics.write(table[first.number])
+        for rank in others:
+            rank.statistics = table[rank.number].to(own)
