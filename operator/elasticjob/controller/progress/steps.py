@@ -54,7 +54,7 @@ def _record(plan: Plan, view: ManagedView, at_once: bool) -> None:
             time=stepped_at,
             steps_per_second=recorded and _pace(plan, recorded, reported.steps, stepped_at),
             loss=reported.loss,
-            loss_history=losses.with_point(recorded and recorded.loss_history, reported.steps, reported.loss),
+            loss_history=losses.with_point(recorded.loss_history if recorded else None, reported.steps, reported.loss),
             ranks=_paces_of_ranks(plan, view) or (recorded and recorded.ranks),
         )
         efficiency.record(plan, is_first=recorded is None)
