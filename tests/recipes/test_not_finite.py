@@ -1,6 +1,7 @@
 """NaN is traced to a machine or a batch. A job whose weights turn NaN fails, and keeps its last finite checkpoint."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,15 +54,13 @@ def test_a_faulty_machine_is_dropped_and_the_run_is_stock_torchruns(tmp_path, co
     assert (job.status["resizeMode"], any(e.get("stepsLost") for e in job.status["history"])) == ("SameRun", False)
 
 
-@pytest.mark.parametrize(
-    ("script", "pattern"), [(TRAINER, "checkpoint-{}"), (LIGHTNING, "suspended.ckpt")], ids=["trainer", "lightning"]
-)
-def test_a_bad_sample_fails_the_job_which_saves_the_step_before(tmp_path, script, pattern):
+@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])
+def test_a_bad_sample_fails_the_job_which_saves_the_step_before(tmp_path, script):
     words = [sys.executable, "-m", "torch.distributed.run", script, "has_a_bad_sample"]
     with local_job(tmp_path, observed(tmp_path), words, minNodes=2, maxNodes=2) as job:
         assert "so its batch is the cause" in job.until_condition("Failed", reason="NotFinite", timeout=400)["message"]
-        job.until(lambda: not job.running_pods, "the nodes to save", 120)
-        assert (tmp_path / "out" / pattern.format(job.status["notFinite"]["step"] - 1)).exists()
+        saved = job.status["checkpoint"]
+        assert (saved["step"], Path(saved["path"]).exists()) == (job.status["notFinite"]["step"] - 1, True)
 
 
 @pytest.mark.parametrize("command", [[TRAINER, "evaluates"], [LIGHTNING, "normalizes"]], ids=["trainer", "lightning"])

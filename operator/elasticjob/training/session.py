@@ -153,6 +153,8 @@ class Session:
                 gc.unfreeze()
                 return result
             self._leave_round(current)
+            if fault and fault.step == current.traced_step and current.group.rank == 0 and not self._replica.is_sharded:
+                self._save_last_finite_step()
         sys.exit(exits.TERMINATED)
 
     def _save_before_exit(self, is_together: bool = False) -> None:
@@ -162,6 +164,14 @@ class Session:
             exits.save(self._replica, self._shards, self._checkpoints, leave, is_together)
         except Exception as error:  # it must not hide why the process is leaving
             log.warning("Could not save step %d before leaving: %s", self._replica.step, error)
+
+    def _save_last_finite_step(self) -> None:
+        """Saves before the operator can fail the job, so that its status names that checkpoint."""
+        if self._checkpoints and self._replica.holds:
+            try:
+                self._checkpoints.save(self._replica)
+            except Exception as error:  # the search can go on without it
+                log.warning("Could not save step %d: %s", self._replica.step, error)
 
     def _take_part(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Forms the round's process group, and trains in it."""

@@ -49,7 +49,7 @@ def test_a_faulty_machine_is_replaced_and_the_weights_are_an_undisturbed_runs(tm
 def test_a_bad_batch_fails_the_job_which_saves_the_step_before(tmp_path):
     job = run(tmp_path, "batch", minNodes=2, maxNodes=2)
     assert "step 5 are NaN or infinite on rank 1, on two machines" in job.condition("Failed")["message"]
-    saved = torch.load(max((tmp_path / "saved").glob("*.pt")))
+    saved = torch.load(job.status["checkpoint"]["path"])
     assert (saved["step"], saved["objects"]["model"]["weight"].item()) == (4, -sum(range(1, 5)))
 
 

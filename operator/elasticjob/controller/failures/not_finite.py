@@ -88,4 +88,5 @@ def _blame_the_batch(
     first = next(iter(sources), None)
     pod, node = (first.name, first.node_name) if first else (None, None)
     status.last_failure = Failure(message=message, pod_name=pod, node_name=node, rank=rank, time=plan.now)
-    lifecycle.fail(plan, Reason.NOT_FINITE, f"{message} No weight has changed since step {step - 1}.")
+    saved = f" Step {status.checkpoint.step} is saved in {status.checkpoint.path}." if status.checkpoint else ""
+    lifecycle.fail(plan, Reason.NOT_FINITE, message + saved)

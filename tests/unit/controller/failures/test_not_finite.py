@@ -45,11 +45,10 @@ def test_what_follows_a_machine_has_it_replaced_and_counts_no_failure():
     assert (scene.wait(2).status.not_finite, scene.members) == (None, [0, 2])
 
 
-def test_what_follows_a_batch_fails_the_job_and_has_the_nodes_save():
+def test_what_follows_a_batch_fails_the_job():
     scene = fail_on_batch(training())
     assert (scene.condition("Failed"), scene.counters, scene.status.faulty_nodes) == (("True", "NotFinite"), (0, 0), [])
     assert "step 100 are NaN or infinite on rank 1, on two machines" in scene.message("Failed")
-    assert scene.orders[-1].suspended
 
 
 def test_no_machine_is_blamed_if_all_are_sources():

@@ -38,13 +38,9 @@ def give(plan: Plan, view: ManagedView) -> None:
     written = view.order if view.order and view.order.number == number else None
     already = written.stop if written else None
     stop = _stop(plan, view)
-    # So the nodes save the last finite step where a suspension would.
-    all_leave = plan.is_suspended or (plan.finished and plan.status.not_finite is not None)
     # A stop is never withdrawn. Only a drain can become a harder stop, though any stop can become an exit.
     if stop and stop != already and (already in (None, "drain") or stop == "exit"):
-        plan.actions.append(_with_mode(plan, Round(number, stop, plan.spec.grace_seconds, suspended=all_leave)))
-    elif written and already and plan.finished and all_leave and not written.suspended:
-        plan.actions.append(replace(written, suspended=True))
+        plan.actions.append(_with_mode(plan, Round(number, stop, plan.spec.grace_seconds, suspended=plan.is_suspended)))
     elif stop is None and written is None and (start := _start(plan, view)):
         plan.actions.append(_with_mode(plan, _with_saves(plan, start)))
     _announce(plan, view)
