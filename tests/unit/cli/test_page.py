@@ -30,6 +30,14 @@ def test_the_page_has_each_fault_with_its_cost_and_text_from_the_job_stays_text(
     assert "Rank 0 80 ms busy" in text
 
 
+def test_the_loss_is_drawn_by_step_with_each_change_marked():
+    scene = ManagedScene().train(0, 1, 2).take_steps(30, resumed_from=0, loss=2.0)
+    assert "Loss 2 " in text_of(scene)
+    scene.report(2, "failed", 1)
+    text = text_of(scene.wait(10).take_steps(30, resumed_from=50, loss=1.0))
+    assert re.search(r"Loss by step 2 1\.5 1 Step 50: WorkerFailed Step 1 Step \d+ ", text)
+
+
 def test_a_job_that_has_not_started_or_shows_no_steps_has_a_page_too():
     for scene in (ManagedScene(), TorchrunScene().train(0, 1, 2)):
         assert "No step has been seen." in text_of(scene)
