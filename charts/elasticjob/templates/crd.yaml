@@ -2215,15 +2215,16 @@ spec:
                   nodeName: {type: string, description: 'The machine that those gradients came from, once that is known. Another then tries its batch.'}
                   rank: {type: integer, description: The global rank that they came from.}
                   nodes: {type: integer, description: How many nodes the job had then.}
-                  isSkipped: {type: boolean, description: True once the step is to be skipped.}
               skippedSteps:
                 type: object
                 description: The steps that were skipped because their gradients were NaN or infinite.
-                required: [count, lastStep, inARow]
+                required: [count, latest]
                 properties:
                   count: {type: integer, description: How many steps were skipped.}
-                  lastStep: {type: integer, description: The latest of them.}
-                  inARow: {type: integer, description: 'How many were skipped in a row, up to lastStep.'}
+                  latest:
+                    type: array
+                    description: The latest 16 of them, in order.
+                    items: {type: integer}
               agentImage: {type: string, description: Managed only. The image from which the job's pods get their agent. A suspension clears it.}
               framework: {type: string, description: 'Managed only. The framework that runs the training loop: transformers, lightning or pytorch_lightning.'}
               accumulation: {type: integer, description: The micro-batches that each rank has in a step. Set only for a Trainer or Lightning job that resizes in place.}

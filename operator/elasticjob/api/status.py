@@ -378,9 +378,6 @@ class NotFiniteStep(Model):
     nodes: int | None = None
     """How many nodes the job had then."""
 
-    is_skipped: bool | None = None
-    """True once the step is to be skipped."""
-
 
 class SkippedSteps(Model):
     """The steps whose updates were left out, because failurePolicy.onNotFinite is SkipStep."""
@@ -388,11 +385,8 @@ class SkippedSteps(Model):
     count: int
     """How many steps were skipped."""
 
-    last_step: int
-    """The latest of them."""
-
-    in_a_row: int
-    """How many were skipped in a row, up to lastStep."""
+    latest: list[int]
+    """The latest 16 of them, in order."""
 
 
 class NodeFault(Model):

@@ -118,7 +118,7 @@ def summary(job: ElasticJob, now: datetime, ascii_only: bool) -> Iterator[tuple[
     if skipped := status.skipped_steps:
         yield (
             "Skipped",
-            f"{skipped.count:,} of its steps, the latest being step {skipped.last_step:,}",
+            f"{skipped.count:,} of its steps, the latest being step {skipped.latest[-1]:,}",
         )
     for fault in status.node_faults or ():
         yield "Faulty", f"{_ago(fault.time, now)}: {fault.message}"

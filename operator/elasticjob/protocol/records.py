@@ -125,7 +125,7 @@ class Round:
     full_nodes: int = 0
     checkpoint_folder: str = ""  # that of `Checkpoint`
     traced_step: int = 0  # one whose gradients have not been finite, in which each rank is to look at its own
-    skips_traced_step: bool = False
+    skipped_steps: tuple[int, ...] = ()  # the latest whose updates are left out, also if the job comes to them again
     # These are empty until the job has saved. The last two are those of `Saved`.
     resume_args: tuple[str, ...] = field(default=(), metadata={"most": MAX_ARGUMENTS})
     saved_paths: Names = ()

@@ -129,7 +129,7 @@ class Commits:
         if self._has_exchanged or not self._randomness.exchanges_early:
             return False
         if (rng_states := self._randomness.before_step()) or self._steps.verifier.is_needed:
-            self._exchange.run(rng_states)
+            self._exchange.run(rng_states, self._steps.finite.message() if self._steps.finite else None)
             self._has_exchanged = True
         return self._has_exchanged
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -31,7 +32,7 @@ class Round:
     env: dict[str, str]
     log_files: list[int]
     traced_step: int = 0  # whose gradients have not been finite
-    skips_traced_step: bool = False
+    skipped_steps: Sequence[int] = ()
     resumed_from: int = 0
     steps_lost: int = 0
     stall_ms: int | None = None

@@ -199,7 +199,7 @@ class Session:
     def _begin_round(self, current: Round, agent: AgentChannel, function: Callable[[], Result]) -> Result:
         """Brings all ranks to the same state, and calls the function."""
         replica, started = self._replica, time.monotonic()
-        finite = FiniteGradients(replica, current.traced_step, current.skips_traced_step)
+        finite = FiniteGradients(replica, current.traced_step, current.skipped_steps)
         self._steps = StepTracker(replica, current.group, finite)
         idle_for = None if self._committed_at is None else started - self._committed_at
         self.before_handover()

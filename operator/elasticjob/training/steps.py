@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from elasticjob.training import scalers
 from elasticjob.training.compat import ddp
+from elasticjob.training.compat.functions import outside_graphs
 from elasticjob.training.errors import Interrupted
 from elasticjob.training.finite import FiniteGradients
 from elasticjob.training.groups import wrappers
@@ -28,7 +29,7 @@ class StepTracker:
 
     def __init__(self, replica: Replica, group: Group | None, finite: FiniteGradients | None = None) -> None:
         """`group` and `finite` are None outside a job."""
-        self._replica, self._group, self._finite = replica, group, finite
+        self._replica, self._group, self.finite = replica, group, finite
         self._hooks = ExitStack()
         self._stepped: set[int] = set()
         self._is_ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -39,8 +40,10 @@ class StepTracker:
     def watching(self, loop: Loop) -> Iterator[None]:
         """Installs the hooks, and gives the replica that loop, while the script's function runs."""
         with self._hooks as hooks:
-            hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
+            before = outside_graphs(lambda *call: self._before_step(*call))
+            hooks.enter_context(register_optimizer_step_pre_hook(before))
+            after = outside_graphs(lambda *call: self._after_step(*call))
+            hooks.enter_context(register_optimizer_step_post_hook(after))
             hooks.enter_context(register_module_module_registration_hook(self._note_wrapper))
             hooks.enter_context(self.verifier.guarding_ddp())
             hooks.enter_context(wrappers.skipping_needless_broadcasts())
@@ -48,16 +51,16 @@ class StepTracker:
             hooks.enter_context(scalers.watching())
             self._replica.loop = loop
             hooks.callback(setattr, self._replica, "loop", None)
-            if self._finite:
-                hooks.callback(self._finite.close)
+            if self.finite:
+                hooks.callback(self.finite.close)
             self.begin_step()
             yield
 
     def begin_step(self) -> None:
         """Lets each optimizer step again."""
         self._stepped.clear()
-        if self._finite:
-            self._finite.begin_step()
+        if self.finite:
+            self.finite.begin_step()
 
     def discard(self) -> None:
         """Removes the round's hooks, and those of its DistributedDataParallels."""
@@ -104,9 +107,11 @@ class StepTracker:
     def _begin_change(self, optimizer: Optimizer) -> None:
         assert self._replica.loop
         self._replica.check_step()
-        require_finite = self._finite.begin_check(optimizer) if self._finite else lambda: None
+        if self.finite:
+            self.finite.begin_check(optimizer)
         self._replica.loop.vote()
-        require_finite()
+        if self.finite:
+            self.finite.end_check(optimizer)
         # Dirty first, so that an abort either is seen here or waits for the commit.
         was_dirty = self._replica.dirty
         self._replica.begin_change()

@@ -33,7 +33,7 @@ class Losses:
         def scale_and_note(scaler: Any, outputs: Any) -> Any:
             scaled, torch = scale(scaler, outputs), sys.modules["torch"]
             if not torch.compiler.is_compiling() and type(outputs) is torch.Tensor and outputs.numel() == 1:
-                self._scaled = id(scaled), outputs.detach()
+                self._scaled = id(scaled), outputs.detach().clone()
             return scaled
 
         module.GradScaler.scale = scale_and_note
@@ -41,7 +41,7 @@ class Losses:
     def note(self, loss: Any) -> None:
         (scaled, unscaled), self._scaled = self._scaled, (0, None)
         if type(loss) is sys.modules["torch"].Tensor and loss.numel() == 1 and len(self._kept) < _MOST_KEPT:
-            self._kept.append(unscaled if id(loss) == scaled else loss.detach())
+            self._kept.append(unscaled if id(loss) == scaled else loss.detach().clone())  # it may view a large buffer
 
     def end_step(self, now: float) -> None:
         self._steps += bool(self._kept) and len(self._kept) < _MOST_KEPT

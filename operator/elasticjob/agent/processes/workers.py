@@ -121,7 +121,7 @@ class Workers:
                     preparation=order.preparation,
                     grace=order.grace,
                     traced_step=order.traced_step,
-                    skips_traced_step=order.skips_traced_step,
+                    skipped_steps=order.skipped_steps,
                 )
             return worker.process
 

@@ -3,7 +3,7 @@
 from elasticjob.api.status import NodeFault
 from elasticjob.api.terms import Reason
 from elasticjob.controller.membership import holders
-from elasticjob.controller.membership.roster import Why, give_notice, retire_all
+from elasticjob.controller.membership.roster import Why, retire_all
 from elasticjob.controller.planning.plan import MAX_AVOIDED_NODES, Plan
 from elasticjob.controller.planning.snapshot import Phase
 
@@ -25,7 +25,7 @@ def condemn(plan: Plan, node: str, message: str) -> None:
     _add(plan, node)
     others = [fault for fault in status.node_faults or () if fault.node_name != node]
     status.node_faults = [*others, NodeFault(node_name=node, time=plan.now, message=message)][-MAX_AVOIDED_NODES:]
-    give_notice(plan, [worker for worker in status.workers if worker.node_name == node], Why.FAULTY, message)
+    retire_all(plan, [worker for worker in status.workers if worker.node_name == node], Why.FAILED)
     plan.warn(Reason.NODE_FAULTY, f"{message} Its workers are moved elsewhere.")
     plan.warn(Reason.NODE_FAULTY, message, machine=node)
 

@@ -12,6 +12,7 @@ from elasticjob.controller.failures.causes import Cause
 from elasticjob.controller.membership import holders, rounds
 from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.view import ManagedView
+from elasticjob.protocol.records import MAX_NAMES
 
 MOST_SKIPPED_IN_A_ROW = 10
 
@@ -52,13 +53,13 @@ def absorb(plan: Plan, cause: Cause) -> bool:
 
 @with_view
 def follow(plan: Plan, view: ManagedView) -> None:
-    """Ends the search once the step has been taken. A machine that has failed twice where another has not is faulty."""
+    """Ends the search once the step has been taken. One failure on a machine may be chance, so it is only avoided."""
     status, record, progress = plan.status, plan.status.not_finite, view.progress
     if record and progress and progress.round == status.round and progress.steps >= record.step:
         status.not_finite = None
-        if record.node_name and not record.is_skipped and record.nodes == status.history[-1].nodes:
-            why = f"twice gave NaN or infinite gradients in step {record.step}, where another machine did not"
-            faulty_nodes.condemn(plan, record.node_name, f"{record.node_name} {why}.")
+        if record.node_name:
+            plan.avoid(record.node_name)
+            plan.warn(Reason.NODE_AVOIDED, f"Step {record.step} failed on {record.node_name}, and passed elsewhere.")
 
 
 def _repeat(plan: Plan, why: str) -> None:
@@ -74,17 +75,22 @@ def _blame_the_batch(
     where = "" if rank is None else f" on rank {rank}" + (" and others" if len(sources) > 1 else "")
     tried = "on two machines, so its batch is the cause" if is_proved else "each time, and no machine stands out"
     message = f"The gradients of step {step} are NaN or infinite{where}, {tried}."
-    in_a_row = skipped.in_a_row + 1 if skipped and skipped.last_step == step - 1 else 1
-    may_skip = plan.spec.failure_policy.on_not_finite == "SkipStep"
-    if may_skip and in_a_row <= MOST_SKIPPED_IN_A_ROW and not record.is_skipped:
-        record.is_skipped = True
-        if skipped is None or step > skipped.last_step:  # a job that has gone back comes to the same step again
+    latest = skipped.latest if skipped else []
+    is_sharded = any(report.state_is_sharded for report in plan.registrations.values())
+    if plan.spec.failure_policy.on_not_finite == "SkipStep":
+        if latest[-MOST_SKIPPED_IN_A_ROW:] == list(range(step - MOST_SKIPPED_IN_A_ROW, step)):
+            message += f" The {MOST_SKIPPED_IN_A_ROW} steps before it were skipped."
+        elif latest and step <= latest[-1]:  # it would go round in a circle
+            message += f" The job has gone back, since it skipped step {latest[-1]}."
+        elif not (sources or is_sharded):
+            message += " No rank's own gradients are, so it is not skipped."
+        else:
             count = skipped.count + 1 if skipped else 1
-            status.skipped_steps = SkippedSteps(count=count, last_step=step, in_a_row=in_a_row)
-        rounds.end_by_loss(plan, Verdict.STEP_SKIPPED, message)
-        plan.warn(Reason.STEP_SKIPPED, message)
-        return
-    message += f" The {in_a_row - 1} steps before it were skipped." if may_skip else ""
+            status.skipped_steps = SkippedSteps(count=count, latest=[*latest, step][-MAX_NAMES:])
+            status.not_finite = None
+            rounds.end_by_loss(plan, Verdict.STEP_SKIPPED, message)
+            plan.warn(Reason.STEP_SKIPPED, message)
+            return
     first = next(iter(sources), None)
     pod, node = (first.name, first.node_name) if first else (None, None)
     status.last_failure = Failure(message=message, pod_name=pod, node_name=node, rank=rank, time=plan.now)

@@ -22,7 +22,6 @@ class Why(Enum):
     SCALED_DOWN = auto()
     RECLAIMED = auto()  # Kueue wants its quota back
     SLOW = auto()
-    FAULTY = auto()  # its machine has given wrong numbers
     FAILED = auto()  # it or its machine caused a failure; the failure rules give the round its verdict
     UNNEEDED = auto()  # it was in no round, or the round is over for all
 
@@ -32,7 +31,6 @@ _VERDICTS = {
     Why.EVICTED: Verdict.NODE_EVICTED,
     Why.UNLINKED: Verdict.LINK_BROKEN,
     Why.SLOW: Verdict.NODE_SLOW,
-    Why.FAULTY: Verdict.NODE_FAULTY,
     Why.SCALED_DOWN: Verdict.SCALED_DOWN,
     Why.RECLAIMED: Verdict.QUOTA_RECLAIMED,
 }

@@ -62,11 +62,10 @@ def test_a_step_that_passes_when_it_is_repeated_blames_nothing():
     assert (scene.wait(5).status.not_finite, scene.members, scene.status.faulty_nodes) == (None, [0, 1, 2], [])
 
 
-def test_a_machine_that_fails_twice_where_another_does_not_is_left_as_a_planned_change():
+def test_a_machine_that_is_seen_to_fail_once_is_only_avoided():
     scene = undo(undo(training()), [1])
     scene.step(STEP)
-    assert (scene.wait(3).status.faulty_nodes, scene.members, scene.order.preparation) == (["node1"], [0, 2], 1)
-    assert scene.verdicts[-2] == "NodeFaulty"
+    assert (scene.wait(3).status.faulty_nodes, scene.status.avoided_nodes, scene.workers) == ([], ["node1"], [0, 1, 2])
 
 
 def test_a_change_of_size_after_the_swap_proves_nothing():
@@ -80,12 +79,18 @@ def test_steps_are_skipped_and_counted_up_to_ten_in_a_row():
     scene = training(failurePolicy={"onNotFinite": "SkipStep"})
     for step in (STEP - 2, *range(STEP, STEP + 10)):
         fail_on_batch(scene, step=step)
-        assert (scene.order.traced_step, scene.order.skips_traced_step) == (step, True)
+        assert scene.order.skipped_steps[-1] == step
         scene.step(step)
         scene.wait()
     skipped = scene.status.skipped_steps
-    assert (skipped.count, skipped.in_a_row, scene.status.faulty_nodes) == (11, 10, [])
+    assert (skipped.count, skipped.latest[0], scene.status.faulty_nodes) == (11, STEP - 2, [])
     assert "The 10 steps before it were skipped" in fail_on_batch(scene, step=STEP + 10).message("Failed")
+
+
+def test_no_step_is_skipped_without_a_source_or_behind_one_that_was():
+    skipping = {"failurePolicy": {"onNotFinite": "SkipStep"}}
+    assert "so it is not skipped" in undo(undo(training(**skipping))).message("Failed")
+    assert "has gone back" in fail_on_batch(fail_on_batch(training(**skipping)), step=STEP - 5).message("Failed")
 
 
 def test_a_job_that_needs_the_machine_goes_back_to_it_only_after_reset_after_seconds():

@@ -21,7 +21,6 @@ _PLANNED = {
     Verdict.RESIZED,
     Verdict.QUOTA_RECLAIMED,
     Verdict.NODE_SLOW,
-    Verdict.NODE_FAULTY,
     Verdict.POD_LOST,
     Verdict.SPEC_CHANGED,
     Verdict.SUSPENDED,
@@ -122,7 +121,7 @@ def _start(plan: Plan, view: ManagedView) -> Round | None:
         steps=status.progress.step if status.progress else 0,
         preparation=preparation if is_prepared else 0,
         traced_step=status.not_finite.step if status.not_finite else 0,
-        skips_traced_step=bool(status.not_finite and status.not_finite.is_skipped),
+        skipped_steps=tuple(status.skipped_steps.latest if status.skipped_steps else ()),
     )
 
 

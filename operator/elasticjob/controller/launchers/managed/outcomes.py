@@ -16,13 +16,7 @@ from elasticjob.protocol.records import Outcome
 
 _CULPRIT_TIMEOUT = 5  # peers often die of a broken connection before the process that broke it has exited
 _EXIT_TIMEOUT = 10
-_RESIZES = (
-    Verdict.NODE_JOINED,
-    Verdict.SCALED_DOWN,
-    Verdict.RESIZED,
-    Verdict.QUOTA_RECLAIMED,
-    Verdict.NODE_SLOW,
-)
+_RESIZES = (Verdict.NODE_JOINED, Verdict.SCALED_DOWN, Verdict.RESIZED, Verdict.QUOTA_RECLAIMED, Verdict.NODE_SLOW)
 
 
 @with_view
