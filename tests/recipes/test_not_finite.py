@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from elasticjob.training.model_state import trees
+from tests.integration.rehearsal.test_not_finite import run
 from tests.recipes.test_auto import LIGHTNING, TRAINER, job_beside_stock, verdicts
 from tests.support.frameworks.same_run import SCRIPTS, observed
 from tests.support.jobs.local import local_job
@@ -25,6 +26,28 @@ def train(state):
         state.commit()
 
 train(state)
+"""
+# The first of two optimizers has stepped when the second has NaN, in steps 3 and 6. Its step is compiled.
+TWO_OPTIMIZERS = """
+import sys, torch, elasticjob
+model = torch.nn.ParameterList(torch.zeros(1) for _ in range(2))
+optimizers = [torch.optim.SGD([parameter], lr=1) for parameter in model]
+state = elasticjob.State(model=model, optimizers=optimizers, checkpoint_dir=f"{sys.argv[1]}/saved")
+steps = [torch.compile(lambda: optimizers[0].step(), backend="eager"), optimizers[1].step]
+
+@elasticjob.run
+def train(state):
+    while state.step < 8:
+        model.zero_grad()
+        for parameter, step, is_bad in zip(model, steps, (False, state.step in (2, 5))):
+            parameter.requires_grad_()
+            (parameter * (torch.nan if is_bad else 1)).backward()
+            step()
+            parameter.requires_grad_(False)
+        state.commit()
+
+train(state)
+torch.save(torch.cat(list(model)), f"{sys.argv[1]}/weights.pt")
 """
 JOBS = {
     "library": (["--no-python", sys.executable, "-c", LIBRARY], "*.pt"),
@@ -71,3 +94,9 @@ def test_a_bad_sample_is_skipped_in_each_epoch_and_leaves_no_nan_in_the_statisti
         job.until(lambda: job.status.get("completionTime"), "the job's end", 400)
         assert (job.status["state"], job.status["skippedSteps"]["count"]) == ("Succeeded", 4), job.explain()
     assert all(tensor.isfinite().all() for tensor in torch.load(tmp_path / "whole-weights.pt")[:-1])
+
+
+def test_a_job_that_goes_back_to_its_checkpoint_skips_the_same_steps_again(tmp_path):
+    job = run(tmp_path, "", TWO_OPTIMIZERS, minNodes=1, maxNodes=1, failurePolicy={"onNotFinite": "SkipStep"})
+    assert job.status.get("skippedSteps") == {"count": 2, "latest": [3, 6]}, job.explain()
+    assert torch.load(tmp_path / "weights.pt").tolist() == [-6, -6]

@@ -30,30 +30,6 @@ torch.save(model.weight, f"{folder}/weight-{os.environ['RANK']}.pt")
 """
 
 
-# The first of two optimizers has stepped when the second has NaN, in steps 3 and 6. Its step is compiled.
-TWO_OPTIMIZERS = """
-import sys, torch, elasticjob
-model = torch.nn.ParameterList(torch.zeros(1) for _ in range(2))
-optimizers = [torch.optim.SGD([parameter], lr=1) for parameter in model]
-state = elasticjob.State(model=model, optimizers=optimizers, checkpoint_dir=f"{sys.argv[1]}/saved")
-steps = [torch.compile(lambda: optimizers[0].step(), backend="eager"), optimizers[1].step]
-
-@elasticjob.run
-def train(state):
-    while state.step < 8:
-        model.zero_grad()
-        for parameter, step, is_bad in zip(model, steps, (False, state.step in (2, 5))):
-            parameter.requires_grad_()
-            (parameter * (torch.nan if is_bad else 1)).backward()
-            step()
-            parameter.requires_grad_(False)
-        state.commit()
-
-train(state)
-torch.save(torch.cat(list(model)), f"{sys.argv[1]}/weights.pt")
-"""
-
-
 def run(folder, fault, source=SCRIPT, **spec):
     (script := folder / "train.py").write_text(source)
     with local_job(folder, command=[sys.executable, str(script), str(folder), fault], **spec) as job:
@@ -81,9 +57,3 @@ def test_a_bad_batch_can_be_skipped(tmp_path):
     status = run(tmp_path, "batch", minNodes=2, maxNodes=2, failurePolicy={"onNotFinite": "SkipStep"}).status
     assert (status["skippedSteps"], status["faultyNodes"]) == ({"count": 1, "latest": [5]}, [])
     assert torch.load(tmp_path / "weight-0.pt").item() == 5 - sum(range(1, 9))
-
-
-def test_a_job_that_goes_back_to_its_checkpoint_skips_the_same_steps_again(tmp_path):
-    job = run(tmp_path, "", TWO_OPTIMIZERS, minNodes=1, maxNodes=1, failurePolicy={"onNotFinite": "SkipStep"})
-    assert job.status.get("skippedSteps") == {"count": 2, "latest": [3, 6]}, job.explain()
-    assert torch.load(tmp_path / "weights.pt").tolist() == [-6, -6]

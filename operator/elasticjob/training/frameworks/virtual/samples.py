@@ -8,15 +8,16 @@ import operator
 import os
 import stat
 from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.patches import package_of, replaced
+from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import data_variables
 from elasticjob.training.frameworks.virtual import rng
 from elasticjob.training.frameworks.virtual.readers import AT_ITER, EPOCH, for_rank
@@ -108,8 +109,9 @@ def _reaches_other_processes(dataset: Any) -> bool:
 def _checksum_in_worker(is_usual: bool, _: Any) -> int | None:
     """`is_usual` is false if the script's own loader has no workers, so that the dataset must not see one."""
     dataset = getattr(get_worker_info(), "dataset", None)
-    with nullcontext() if is_usual else replaced(torch.utils.data._utils.worker, _worker_info=None):
-        return _checksum(dataset)
+    if not is_usual:
+        functions.hide_worker_info()
+    return _checksum(dataset)
 
 
 def _checksum(dataset: Any) -> int | None:
