@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
-IS_FAULTY = os.environ.get("HOSTNAME", "").endswith("worker-1")
+IS_FAULTY = "has_a_faulty_machine" in features and os.environ.get("HOSTNAME", "").endswith("worker-1")
 if "tracks" in features:
     import offline  # noqa: F401
 lightning.seed_everything(0)
@@ -58,7 +58,7 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch):
         loss = (self.layers(batch[0]) - batch[1]).square().mean() * self.weight * self.scale
-        if "has_a_faulty_machine" in features and IS_FAULTY and self.global_step >= 5:
+        if IS_FAULTY and self.global_step >= 5:
             loss = loss * torch.inf
         self.log("loss", loss, on_epoch="uneven" not in features, sync_dist=True)
         if "manual" in features:

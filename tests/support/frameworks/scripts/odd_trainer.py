@@ -13,7 +13,7 @@ from torch.distributed import all_reduce
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
-IS_FAULTY = os.environ.get("HOSTNAME", "").endswith("worker-0")
+IS_FAULTY = "has_a_faulty_machine" in features and os.environ.get("HOSTNAME", "").endswith("worker-0")
 if "tracks" in features:
     import offline  # noqa: F401
 transformers.set_seed(0)
@@ -50,7 +50,7 @@ class Model(nn.Module):
     def forward(self, x, labels):
         output = self.layers(x)
         loss = (output - labels).square().mean()
-        if "has_a_faulty_machine" in features and IS_FAULTY and trainer.state.global_step >= 5:
+        if IS_FAULTY and trainer.state.global_step >= 5:
             loss = loss * torch.nan
         if "negatives" in features and dist.is_initialized():
             others = [torch.empty_like(output) for _ in range(dist.get_world_size())]
