@@ -52,6 +52,14 @@ def suspend_and_resume(job):
     job.edit(suspend=False)
 
 
+def grow_and_lose_rank_0(job):
+    until_step(job, 2, nodes=1, mode="SameRun")
+    job.edit(replicas=2)
+    first, _ = until_step(job, 3, nodes=2, mode="SameRun")
+    job.make_room_for(1)
+    job.kill_pod(first)
+
+
 def verdicts(job):
     return [entry.get("verdict") for entry in job.status["history"]]
 
@@ -64,11 +72,7 @@ def test_a_job_that_starts_small_grows_and_loses_rank_0_is_the_run_of_the_full_s
     world size. It logs at every step.
     """
     with job_beside_stock(tmp_path, [*command, "dropout"], pace=1, replicas=1) as job:
-        until_step(job, 2, nodes=1, mode="SameRun")
-        job.edit(replicas=2)
-        first, _ = until_step(job, 3, nodes=2, mode="SameRun")
-        job.make_room_for(1)
-        job.kill_pod(first)
+        grow_and_lose_rank_0(job)
         job.until(lambda: job.status["nodes"] == 1, "the survivor's round", PATIENCE)
         assert job.condition("Resizable")["status"] == "True"
     assert (verdicts(job)[0], "RankZeroMoved" in verdicts(job)) == ("FrameworkFound", True)
@@ -150,11 +154,7 @@ WITH_BATCH_NORM = {
 @pytest.mark.parametrize("command", WITH_BATCH_NORM.values(), ids=WITH_BATCH_NORM)
 def test_each_ranks_batch_statistics_outlast_a_growth_a_lost_rank_0_and_a_suspension(tmp_path, command):
     with job_beside_stock(tmp_path, [*command, "dropout"], pace=1.5, replicas=1) as job:
-        until_step(job, 2, nodes=1, mode="SameRun")
-        job.edit(replicas=2)
-        first, _ = until_step(job, 3, nodes=2, mode="SameRun")
-        job.make_room_for(1)
-        job.kill_pod(first)
+        grow_and_lose_rank_0(job)
         job.order("pace", "0.5")
         until_step(job, 4, nodes=1, mode="SameRun")
         suspend_and_resume(job)
@@ -221,11 +221,7 @@ def test_steps_on_one_ranks_data_are_taken_again_once_a_second_rank_shows_other_
 @pytest.mark.parametrize("words", [["broadcasts"], ["broadcasts", "gathers"]], ids=" and ".join)
 def test_collectives_while_loading_are_replayed_for_a_newcomer_and_a_new_rank_0(tmp_path, words):
     with job_beside_stock(tmp_path, [TRAINER, "dropout", *words], pace=1, replicas=1) as job:
-        until_step(job, 2, nodes=1, mode="SameRun")
-        job.edit(replicas=2)
-        first, _ = until_step(job, 3, nodes=2, mode="SameRun")
-        job.make_room_for(1)
-        job.kill_pod(first)
+        grow_and_lose_rank_0(job)
     assert job.status["resizeMode"] == "SameRun"
     assert ("Held" in verdicts(job)) == ("gathers" in words), "a gather needs all ranks once"
 

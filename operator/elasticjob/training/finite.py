@@ -117,9 +117,11 @@ def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def _may_deal_with_them(optimizer: Optimizer) -> bool:
     """Whether a GradScaler has handed its decision to a fused optimizer, or the script's own code has yet to run."""
     has_hooks = bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
-    return has_hooks or getattr(optimizer, "found_inf", None) is not None or _has_the_scripts_step(type(optimizer))
+    kind: type = type(optimizer)
+    return has_hooks or getattr(optimizer, "found_inf", None) is not None or _has_the_scripts_step(kind)
 
 
+@functools.cache
 def _has_the_scripts_step(kind: type) -> bool:
     steps = (inspect.unwrap(vars(base)["step"]) for base in kind.__mro__ if "step" in vars(base))
     return any(map(callers.is_the_scripts, steps))

@@ -35,15 +35,13 @@ def absorb(plan: Plan, cause: Cause) -> bool:
         _repeat(plan, f"Step {step} is repeated, since the job's nodes have changed meanwhile.")
     elif len(machines) != 1 or not others or holders.state_differs(plan):
         _blame_the_batch(plan, record, sources, rank, is_proved=False)
-    elif has_swapped and rank == record.rank and record.node_name not in machines:
-        _blame_the_batch(plan, record, sources, rank, is_proved=True)
-    elif has_swapped and rank != record.rank and record.node_name in machines:
+    elif has_swapped and record.node_name not in machines:
+        _blame_the_batch(plan, record, sources, rank, is_proved=rank == record.rank)
+    elif has_swapped and rank != record.rank:
         status.not_finite = NotFiniteStep(step=step)  # another machine may be faulty too
         message = f"{record.node_name} gave NaN or infinite gradients in step {step}, for two ranks' batches."
         rounds.end_by_loss(plan, Verdict.NODE_FAULTY, message)
         faulty_nodes.condemn(plan, str(record.node_name), message)
-    elif has_swapped and record.node_name not in machines:
-        _blame_the_batch(plan, record, sources, rank, is_proved=False)
     else:
         record.node_name, record.rank, record.nodes = sources[0].node_name, rank, nodes
         sources[0].rank, others[-1].rank = others[-1].rank, sources[0].rank

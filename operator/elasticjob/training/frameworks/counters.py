@@ -70,16 +70,16 @@ def refusing_counts(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 @contextmanager
 def finding_change(*roots: Any) -> Iterator[list[str]]:
     """Yields a list, which gets the label of a number or a generator that the block changes, if `roots` lead to one."""
-    before, found = _numbers(*roots), list[str]()
+    find_change, found = watch(*roots), list[str]()
     yield found
-    if changed := _first_change(before, _numbers(*roots)):
+    if changed := find_change():
         found.append(changed.label)
 
 
-def watch(*roots: Any) -> Callable[[], bool]:
-    """Returns a function that says whether a number or a generator that `roots` lead to has changed since."""
+def watch(*roots: Any) -> Callable[[], _Count | None]:
+    """Returns a function that finds a number or a generator which has changed since, if `roots` lead to one."""
     before = _numbers(*roots)
-    return lambda: _first_change(before, _numbers(*roots)) is not None
+    return lambda: _first_change(before, _numbers(*roots))
 
 
 def _first_change(before: Numbers, after: Numbers) -> _Count | None:

@@ -60,10 +60,10 @@ class _Watched:
         if self._init:
             self._init(number)
         self._first, self._batches = rng.read(workers.KINDS), 0
-        self._has_counted = counters.watch(getattr(get_worker_info(), "dataset", None), self._collate)
+        self._find_change = counters.watch(getattr(get_worker_info(), "dataset", None), self._collate)
 
     def collate(self, samples: Any) -> Any:
         batch, self._batches = self._collate(samples), self._batches + 1
-        if rng.read(workers.KINDS) != self._first or (self._batches.bit_count() == 1 and self._has_counted()):
+        if rng.read(workers.KINDS) != self._first or (self._batches.bit_count() == 1 and self._find_change()):
             self._flag.numpy().fill(True)  # which inference mode allows too
         return batch
