@@ -2,9 +2,11 @@
 
 import multiprocessing
 
+import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import samples
 
@@ -48,7 +50,11 @@ def test_reading_in_a_fork_moves_no_open_file(tmp_path):
 
 
 def test_a_dataset_with_shared_memory_is_not_read():
-    assert (samples.of_dataset(DataLoader(dataset := Counting()), isolated=True), dataset.count.value) == (None, 0)
+    dataset = Counting()
+    assert (samples.of_dataset(DataLoader(dataset), isolated=True), dataset.count.value) == (None, 0)
+    with pytest.raises(UnsupportedScript, match="shared memory"):
+        samples.of_dataset(DataLoader(dataset))
+    assert dataset.count.value == 0
 
 
 def test_a_held_ranks_record_has_its_own_buffers_but_no_sparse_one():

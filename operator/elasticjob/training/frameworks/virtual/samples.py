@@ -33,10 +33,15 @@ def of_dataset(loader: Any, isolated: bool = False) -> int | None:
 
     A loader with workers reads them in one, since a dataset may open its files only once it has been forked.
     `isolated` is for a dataset that reading may change: a fork reads it, with its own open files and no sockets.
+    Otherwise this raises `UnsupportedScript` if the samples can't be read safely, since the ranks' may then differ.
     """
     with generators.kept(), suppress(Exception):  # its sampler may give other keys than numbers
-        if isinstance(loader.dataset, IterableDataset) or _reaches_other_processes(loader.dataset):
+        if isinstance(loader.dataset, IterableDataset):
             return None
+        if _reaches_other_processes(loader.dataset):
+            if isolated:
+                return None
+            raise UnsupportedScript("A dataset uses shared memory or another process", "Keep its data in the dataset")
         if not (loader.num_workers or isolated):
             return _checksum(loader.dataset)
         init = for_rank(loader.worker_init_fn, 0) if loader.num_workers else None
