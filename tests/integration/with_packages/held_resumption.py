@@ -6,6 +6,7 @@ It takes a folder, a framework and the cases. Each start is a fork, so that the 
 import gc
 import importlib
 import json
+import multiprocessing
 import os
 import random
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 import numpy
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset
 
 FOLDER, FRAMEWORK, *CASES = sys.argv[1:]
 STEPS, KILLED_AFTER = 16, (3, 6, 8, 14)  # an epoch has six steps
@@ -24,11 +25,13 @@ class Rows(Dataset):
     def __init__(self, features):
         self.features, self.pool = features, numpy.arange(24)
         self.shard_number, self.shard, self.offsets, self.used = None, None, [], 0
+        self.split, self.reads = list(range(24)), multiprocessing.Value("i") if "shared" in features else None
 
     def __len__(self):
         return 24
 
     def __getitem__(self, index):
+        index = self.split[index % 24] + index // 24 * 24
         if "sharded" in self.features:
             if self.shard_number != index // 24:
                 self.shard_number, self.shard = index // 24, list(range(24))
@@ -149,6 +152,7 @@ def with_lightning(folder, features, rows, data, on_batch):
         def __init__(self):
             super().__init__()
             self.model = Model(features, lambda details: on_batch(trainer.global_step, details))
+            self.reloads, self.generator = 0, random.Random(1)
 
         def on_train_epoch_start(self):
             rows.begin_epoch()
@@ -159,6 +163,13 @@ def with_lightning(folder, features, rows, data, on_batch):
             return self.model(tokens)["loss"]
 
         def train_dataloader(self):
+            if "resampled" in features:
+                self.reloads += 1
+                picked = [*random.sample(range(24), 8), *self.generator.sample(range(24), 8)]
+                self.part = Subset(rows, [*picked, *[self.reloads] * 4, *[trainer.global_step] * 4])
+                return loader(self.part)
+            if "mined" in features:
+                return loader(Subset(rows, self.model.layers[0](torch.arange(24)).norm(dim=1).argsort().tolist()))
             return [loader(data), loader(Rows(features), 12)] if "cycled" in features else loader(data)
 
         def validation_step(self, batch):
@@ -167,16 +178,27 @@ def with_lightning(folder, features, rows, data, on_batch):
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.05)
 
+    class Saving(Module):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["split"] = rows.split
+
+        def on_load_checkpoint(self, checkpoint):
+            rows.split = checkpoint["split"] if "restoring" in features else rows.split
+
     saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=1)
     limit = {"limit_train_batches": 5} if "limited" in features else {}
     limit["reload_dataloaders_every_n_epochs"] = int("reloaded" in features)
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=STEPS, callbacks=[saving], logger=False, **limit)
+    callbacks = [saving]
+    if "tuned" in features:
+        callbacks.append(lightning.pytorch.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False))
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=STEPS, callbacks=callbacks, logger=False, **limit)
 
     def loader(data, size=4):
         return DataLoader(data, size, shuffle=isinstance(data, Rows), collate_fn=Collator(), **workers_of(features))
 
     validation = loader(Rows(features), 12) if "evaluating" in features else None
-    trainer.fit(Module(), val_dataloaders=validation, ckpt_path=next(folder.glob("*.ckpt"), None))
+    module = Saving() if "saving" in features else Module()
+    trainer.fit(module, val_dataloaders=validation, ckpt_path=next(folder.glob("*.ckpt"), None))
 
 
 def start(folder, features, is_held, killed_after):
@@ -192,6 +214,8 @@ def start(folder, features, is_held, killed_after):
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(0)
     rows = Rows(features)
+    if "resplit" in features and (folder / "batches").exists():
+        rows.split.reverse()
     data = Stream(rows) if "stream" in features else Shuffling(rows) if "shuffling" in features else rows
     train(folder, features, rows, data, on_batch)
 

@@ -42,7 +42,7 @@ from elasticjob.training.frameworks.patches import require
 from elasticjob.training.frameworks.ranks import is_first_on_its_node, rank
 from elasticjob.training.frameworks.recorded import RecordedCheckpoints, Training
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.frameworks.virtual import same_data, samples
+from elasticjob.training.frameworks.virtual import samples
 from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.settings import values
@@ -73,8 +73,7 @@ class Held:
         self._first_number: int | None = None  # how many trainings the process had counted before `begin`
         self._signalled, self._steps_to_vote, self._last_vote = threading.Event(), 1, (time.monotonic(), 1)
         self._found: Record | None = None  # the checkpoint to resume from
-        self._samples: list[int | None] = []  # a checksum for each training loader
-        self._trained_samples: list[int | None] = []  # likewise, in that checkpoint
+        self.samples: samples.Checksums = {}  # of the training loaders, as this start has first made them
         self.is_stopping = False
 
     def begin(self, asked: str | os.PathLike[str] | None) -> None:
@@ -110,15 +109,17 @@ class Held:
 
     def note_samples(self, loaders: Iterable[Any]) -> None:
         """Takes a checksum of each training loader's samples. Call it before anything is restored into them."""
-        self._samples = self._samples or [samples.of_dataset(loader, isolated=True) for loader in loaders]
+        self.samples = self.samples or samples.of_held(loaders)
+
+    def read_samples(self, loaders: Iterable[Any]) -> samples.Checksums:
+        """Returns those checksums as they are now."""
+        return samples.of_held(loaders, like=self.samples)
 
     def check_settings(self) -> None:
-        """Raises if the checkpoint from `find` has other settings or samples. Call it once the training is set up."""
+        """Raises if the checkpoint from `find` has other settings. Call it once the training is set up."""
         self.note_settings()
         if self._found:
             self._checkpoints.require_settings_of(self._found)
-            for own, trained in zip(self._samples, self._trained_samples, strict=False):
-                same_data.require_same("training", own, trained)
 
     def end(self) -> None:
         """Records that the training has returned, so that a restarted script may skip it."""
@@ -156,9 +157,7 @@ class Held:
         if record:
             record["script"] |= self._read(step, record["tensors"])
             log.warning("Resuming from %s.", path)
-        resumption = Resumption(path, record, found.fields)
-        self._trained_samples = resumption.samples
-        return resumption
+        return Resumption(path, record, found.fields)
 
     def path_to_begin_from(self) -> str | None:
         """Returns the checkpoint to begin from, if any, when `find` has found none."""
@@ -208,7 +207,7 @@ class Held:
         name = f"tensors-{0 if is_shared else rank()}"
         try:
             record = {"script": script, "generators": generators.read_all(), "tensors": name, **fields}
-            record["samples"] = self._samples
+            record["samples"] = self.samples
             self._write(step, f"rank-{rank()}", record)
             if rank() == 0 or not is_shared:
                 self._write(step, name, large)

@@ -11,6 +11,7 @@ from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import rng, same_data, table
 from elasticjob.training.frameworks.virtual.rank_values import RankValues
 from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRank
+from elasticjob.training.frameworks.virtual.samples import Checksums
 from elasticjob.training.model_state.replica import STATISTICS, Tree
 
 
@@ -32,11 +33,11 @@ class Resumption(NamedTuple):
         return dict(self.record["generators"]) if self.record else rng.as_rows(VirtualRank(rank(), self.entry).states)
 
     @property
-    def samples(self) -> list[int | None]:
-        """For each of this rank's training loaders, the checksum of some samples, as far as it is known."""
+    def samples(self) -> Checksums:
+        """The checksums of this rank's training loaders, as far as they are known."""
         if self.record:
-            return list(self.record.get("samples", ()))
-        return [same_data.checksum_in(self.entry)] if rank() == 0 else []
+            return dict(self.record.get("samples", {}))
+        return same_data.checksums_in(self.entry) if rank() == 0 else {}
 
     def restore_own_values(self, script: ScriptState, models: Iterable[nn.Module]) -> None:
         """Gives the script this rank's values and buffers, in place of those that the checkpoint's writer had."""

@@ -19,7 +19,7 @@ from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.lightning import results
 from elasticjob.training.frameworks.lightning.loop import Loop
 from elasticjob.training.frameworks.origin import fingerprint
-from elasticjob.training.frameworks.patches import is_a, replaced
+from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.frameworks.recorded import Training
 from elasticjob.training.settings import values
 from elasticjob.training.storage import archives
@@ -206,12 +206,11 @@ def _settings_of(trainer: Any) -> values.Settings:
 
 
 def may_set_up_otherwise(trainer: Any) -> bool:
-    """Whether the script may rightly resume with other rates or data: it loads a state, tunes itself or reloads."""
+    """Whether the script may rightly resume with other rates or data: it loads a state, or reloads its data."""
     owners = [trainer.lightning_module, *filter(None, [trainer.datamodule]), *trainer.callbacks]
     hooks = [getattr(owner, name, None) for owner in owners for name in ("on_load_checkpoint", "load_state_dict")]
     return bool(
         trainer.reload_dataloaders_every_n_epochs
-        or any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in trainer.callbacks)
         or any(hook and not callers.is_framework(hook.__module__) for hook in hooks)
     )
 

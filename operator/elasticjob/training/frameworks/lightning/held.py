@@ -6,6 +6,7 @@ whenever the script has saved, this saves once more at the next point between tw
 
 import functools
 import inspect
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,10 +24,13 @@ from elasticjob.training.frameworks.held.reads import Reads
 from elasticjob.training.frameworks.held.resumption import Resumption
 from elasticjob.training.frameworks.held.workers import PersistentWorkers, states_from
 from elasticjob.training.frameworks.lightning import checkpoints, cli, evaluation, loop, nodes
+from elasticjob.training.frameworks.lightning.reloads import Reloads
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class
 from elasticjob.training.frameworks.script_state import attributes, containers
-from elasticjob.training.frameworks.virtual import readers
+from elasticjob.training.frameworks.virtual import readers, same_data, samples
 from elasticjob.training.model_state import generators, optimizers
+
+log = logging.getLogger(__name__)
 
 _NEEDED = (
     *(f"fit_loop.{name}" for name in ("on_run_start", "on_advance_start", "on_advance_end", "on_iteration_done")),
@@ -35,6 +39,7 @@ _NEEDED = (
         "fit_loop._combined_loader",
         "fit_loop._data_fetcher",
         "fit_loop._last_train_dl_reload_epoch",
+        "fit_loop.setup_data",
         "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
         "_checkpoint_connector.resume_start",
         "_checkpoint_connector.restore_training_state",
@@ -89,6 +94,8 @@ class _Training:
         self._reads: Reads | None = None  # the epoch's, if its order is not set at its start
         self._workers = PersistentWorkers(self._all_loaders)
         self._workers_at_iter: dict[str, Any] = {}
+        self._reloads = Reloads(trainer)
+        self._reloaded_samples: samples.Checksums | None = None  # None while the loaders are being made
         self._has_started_as_before = False  # the loaders, in a job that resumes within its first epoch
         self._is_save_due, self._step = False, 0
         self._weights = hooks.DeferredLoad(trainer.strategy.load_model_state_dict)
@@ -109,7 +116,7 @@ class _Training:
             self._loop_patches = (
                 (trainer, {"save_checkpoint": self._note_save}),
                 (fit, {"on_run_start": self._begin, "on_advance_start": self._begin_epoch}),
-                (fit, {"on_advance_end": self._end_epoch}),
+                (fit, {"on_advance_end": self._end_epoch, "setup_data": self._set_up_data}),
                 (batches, {"reset": self._reset, "on_run_start": self._begin_batches}),
                 (batches, {"on_advance_end": self._end_batch}),
             )
@@ -125,6 +132,10 @@ class _Training:
         if hasattr(self, "_script"):
             return resume_start(path, *arguments, **keywords)  # type: ignore[no-any-return]
         self._held.begin(path)
+        if any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in self._trainer.callbacks):
+            log.warning("A restart takes the job back to where it first began, since a callback tunes it by training.")
+            self._patches.close()  # its trial runs would use up the job's checkpoint, and be saved as steps
+            return resume_start(self._held.path_of_the_first_start(), *arguments, **keywords)  # type: ignore[no-any-return]
         if self._trainer.strategy.restore_checkpoint_after_setup:  # as FSDP does, which loads its optimizers here
             self._held.note_settings()
         if not (resumed := self._held.find()):
@@ -158,14 +169,24 @@ class _Training:
                         link.parent.mkdir(parents=True, exist_ok=True)
                         link.symlink_to(folder)
 
+    def _set_up_data(self, setup_data: Any) -> None:
+        if not hasattr(self, "_script"):
+            self._reloads.set_up_first(self._resumed.record if self._resumed else None)
+        elif self._fit._combined_loader is not None and self._fit._should_reload_train_dl:
+            self._reloaded_samples = None
+            self._reloads.reload(self._script)
+        else:
+            setup_data()
+
     def _start(self, start: Any, loaders: Any) -> Any:
         """Starts the loaders. Lightning does that for the first epoch before training begins, so it resumes here."""
         if loaders is self._fit._combined_loader:
             if not hasattr(self, "_script"):
                 self._held.note_settings()  # before the batch size is restored
-                if not checkpoints.may_set_up_otherwise(self._trainer):
-                    with replaced_in_class(type(self._trainer), current_epoch=0, global_step=0):  # as at first
-                        self._held.note_samples(loaders.flattened)
+                with replaced_in_class(type(self._trainer), current_epoch=0, global_step=0):  # as at first
+                    self._held.note_samples(loaders.flattened)
+            elif self._reloads.last and self._reloaded_samples is None:
+                self._reloaded_samples = self._held.read_samples(loaders.flattened)
             record = self._resumed.record if self._resumed and not hasattr(self, "_script") else None
             if record and record["epoch_has_begun"] and record["epoch"] == 0:
                 order.restore_order(loaders.flattened, record["order"]["at iter"])
@@ -201,13 +222,12 @@ class _Training:
         if resumed:
             go_back()
             if resumed.record:  # first, since the weights may have a buffer that training has made
-                self._script.restore(resumed.record["script"])
+                self._reloads.restore(resumed.record, self._script)
             self._weights.load()
         if resumed and (record := resumed.record):
             resumed.restore_own_values(self._script, [trainer.lightning_module])
             trainer.should_stop, trainer.accumulate_grad_batches = record["should_stop"], record["accumulation"]
             trainer._logger_connector._callback_metrics = containers.decode(record["metrics"])
-            self._reload_data_as_of(record["reloaded_at"])
             self._batches.val_loop._last_val_dl_reload_epoch = record["validation_reloaded_at"]
             order.restore_order(self._loaders, record["order"]["now"])
             self._workers.restore(record["workers"], "eval" if self._has_started_as_before else "")
@@ -216,14 +236,28 @@ class _Training:
         elif resumed:
             self._take_over(resumed)
         self._step = trainer.global_step
+        if resumed and not self._has_the_samples_of(resumed):
+            raise same_data.other_samples("training")
 
-    def _reload_data_as_of(self, epoch: int) -> None:
-        """Reloads the script's loaders as of that epoch, if it uses `reload_dataloaders_every_n_epochs`."""
-        fit = self._fit
-        if self._trainer.reload_dataloaders_every_n_epochs and not self._has_started_as_before:
-            fit._combined_loader = None
-            with replaced(fit.epoch_progress.current, completed=epoch, processed=epoch):
-                fit.setup_data()
+    def _has_the_samples_of(self, resumed: Resumption) -> bool:
+        """Whether the restored loaders have the samples that they had at that checkpoint.
+
+        A script that reloads its data or loads a state of its own may rightly begin with others than it did at first.
+        """
+        record, begins_alike = resumed.record or {}, not samples.differ(self._held.samples, resumed.samples)
+        if "later_samples" not in record or self._reloads.has_run_the_model:
+            return begins_alike
+        if begins_alike and not (self._reloads.last and self._has_more_to_read(record["epoch_has_begun"])):
+            return True
+        return not samples.differ(self._later_samples(), record["later_samples"])
+
+    def _later_samples(self) -> samples.Checksums:
+        """Returns the checksums of the loaders as of their last reload, or else as of now."""
+        return (self._reloaded_samples or {}) if self._reloads.last else self._held.read_samples(self._loaders)
+
+    def _has_more_to_read(self, epoch_has_begun: bool) -> bool:
+        """Whether the current loaders give more batches before they are replaced."""
+        return epoch_has_begun or not self._fit._should_reload_train_dl
 
     def _take_over(self, resumed: Resumption) -> None:
         """Resumes from a checkpoint from before the job was held, where this rank's cursor has the order of samples."""
@@ -314,6 +348,7 @@ class _Training:
 
     def _end_epoch(self, on_advance_end: Any) -> None:
         on_advance_end()
+        self._is_save_due |= self._reloads.has_run_the_model and not self._has_more_to_read(False)
         self._save_if_due(epoch_has_begun=False)
 
     def _save_if_due(self, epoch_has_begun: bool) -> None:
@@ -321,7 +356,9 @@ class _Training:
         is_stopping = self._held.is_stopping and (epoch_has_begun or not self._fit.done)
         is_due, self._is_save_due = self._is_save_due or is_stopping, False
         place = trainer.current_epoch, self._batches.batch_progress.current.ready, epoch_has_begun
-        if is_due and self._held.are_in_step(*place):
+        if is_due and self._reloads.has_run_the_model and self._has_more_to_read(epoch_has_begun):
+            log.warning("The job will not resume from this step, since the model has picked its samples before it.")
+        elif is_due and self._held.are_in_step(*place):
             path, plugin = self._held.location(step, "held.ckpt"), trainer.strategy.checkpoint_io
             with replaced(trainer.strategy, _checkpoint_io=getattr(plugin, "checkpoint_io", plugin)):  # synchronously
                 trainer.save_checkpoint(path, weights_only=False)
@@ -329,6 +366,8 @@ class _Training:
             fields = {
                 "epoch": trainer.current_epoch,
                 "epoch_has_begun": epoch_has_begun,
+                "first_loaded_at": self._reloads.first,
+                "reload": self._reloads.last,
                 "reloaded_at": self._fit._last_train_dl_reload_epoch,
                 "validation_reloaded_at": self._batches.val_loop._last_val_dl_reload_epoch,
                 "should_stop": bool(trainer.should_stop),
@@ -338,6 +377,8 @@ class _Training:
                 "reads": self._reads and self._reads.export(),
                 "workers": self._workers.read("eval") | training,
             }
+            if checkpoints.may_set_up_otherwise(trainer):
+                fields["later_samples"] = self._later_samples()
             ahead = getattr(self._fit._data_fetcher, "batches", []) if epoch_has_begun else []
             self._held.note(step, path, self._script, ahead, **fields)
             self._held.complete()

@@ -58,7 +58,7 @@ class _Streamed(FirstBatches):
         streams.check(loader)
         self.settings = {"batch size": loader.batch_size or 0, "ranks": ranks.full_size}
         self._generator = samplers.read(loader.generator)
-        self._first = self.checksums["training"] = self._first_of(0)
+        self._first = self.checksums["streamed training"] = self._first_of(0)
         if ranks.full_size > 1 and self._first_of(1) == self._first:
             raise UnsupportedScript(
                 "The iterable dataset does not ask for its rank as it is read",

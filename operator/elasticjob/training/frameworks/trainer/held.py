@@ -24,7 +24,7 @@ from elasticjob.training.frameworks.held.workers import PersistentWorkers, state
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
 from elasticjob.training.frameworks.trainer import checkpoints, evaluation, loop
 from elasticjob.training.frameworks.trainer.read_ahead import ReadAhead
-from elasticjob.training.frameworks.virtual import readers
+from elasticjob.training.frameworks.virtual import readers, same_data, samples
 from elasticjob.training.model_state import generators, optimizers
 
 _NEEDED = (
@@ -167,6 +167,8 @@ class _Training:
         with replaced(trainer, state=transformers.TrainerState()):  # as in the first start
             self._held.note_samples([getattr(self._loader, "base_dataloader", self._loader)])
         self._held.check_settings()
+        if self._resumed and samples.differ(self._held.samples, self._resumed.samples):
+            raise same_data.other_samples("training")
         if self._has_begun:
             self._begin_with_a_smaller_batch()
         self._has_begun = True

@@ -38,7 +38,7 @@ class StreamedLoader(FullSizeLoader):
         else:
             self._loaders = [_loader_of(trainer, rank) for rank in range(ranks.full_size)]
             with ranks.showing(0):
-                self.checksums["training"] = samples.of_stream(self._loaders[0], 0, ranks.full_size)
+                self.checksums["streamed training"] = samples.of_stream(self._loaders[0], 0, ranks.full_size)
 
     def _start(self) -> Iterator[list[Any]]:
         epoch, done = self._position()

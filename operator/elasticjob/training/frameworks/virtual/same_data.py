@@ -4,7 +4,7 @@ import os
 
 from elasticjob.training.errors import NeedsFullSize, SettingsChanged, UnsupportedScript
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
-from elasticjob.training.frameworks.virtual import cuts
+from elasticjob.training.frameworks.virtual import cuts, samples
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRanks
 from elasticjob.training.groups import messages
@@ -24,7 +24,8 @@ def require(loader: FullSizeLoader, ranks: VirtualRanks, replica: Replica, check
             replica.begin_change()
         raise UnsupportedScript(cause, "Give every rank the same data, and let the sampler share it out")
     for name, checksum in rows[0][1].items() if replica.step else ():
-        require_same(name, checksum, recorded.get(name))
+        if None not in (checksum, recorded.get(name)) and checksum != recorded[name]:
+            raise other_samples(name)
     has_other_nodes = len(rows) > int(os.environ["LOCAL_WORLD_SIZE"])
     is_unproved = len(rows) < ranks.full_size and not (has_other_nodes or replica.step) and loader.may_be_cut
     if is_unproved and (place := cuts.place_in_script(only_by_node=len(rows) > 1, of_a_stream=loader.asks_for_ranks)):
@@ -33,19 +34,18 @@ def require(loader: FullSizeLoader, ranks: VirtualRanks, replica: Replica, check
         rank.entry[_DATA] = [rows[0][1], is_compared or has_other_nodes or len(rows) == ranks.full_size]
 
 
-def require_same(purpose: str, checksum: int | None, recorded: int | None) -> None:
-    """Raises if both checksums are known, and the samples are not those that the job has trained with."""
-    if None not in (checksum, recorded) and checksum != recorded:
-        raise SettingsChanged(
-            f"The job can't resume, because its {purpose} data has other samples than before. Restore that data, or "
-            "create a new job. If the script splits or shuffles its data while it loads, give that a seed."
-        )
+def other_samples(purpose: str) -> SettingsChanged:
+    """Returns the error for samples that are not those that the job has trained with."""
+    return SettingsChanged(
+        f"The job can't resume, because its {purpose} data has other samples than before. Restore that data, or "
+        "create a new job. If the script splits or shuffles its data while it loads, give that a seed."
+    )
 
 
-def checksum_in(entry: Entry) -> int | None:
-    """Returns the checksum of the training samples that an entry has, or None."""
-    checksum: int | None = entry.get(_DATA, [{}])[0].get("training")
-    return checksum
+def checksums_in(entry: Entry) -> samples.Checksums:
+    """Returns the checksum of the training samples that an entry has, as a held job would have recorded it."""
+    checksum = entry.get(_DATA, [{}])[0].get("training")
+    return {} if checksum is None else {f"{samples.READ} 0": checksum}
 
 
 def _difference(rows: list[list[dict[str, int | None]]]) -> str | None:

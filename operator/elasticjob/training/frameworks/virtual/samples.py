@@ -19,11 +19,14 @@ from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import package_of
 from elasticjob.training.frameworks.script_state import data_variables
-from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual import dataset_lists, rng
 from elasticjob.training.frameworks.virtual.readers import AT_ITER, EPOCH, for_rank
 from elasticjob.training.frameworks.virtual.streams import Stream
 from elasticjob.training.model_state import digests, generators
 
+Checksums = dict[str, int]  # by their kind and their loader's number
+
+READ = "samples"  # the kind that is taken of the samples themselves
 _COUNT = 5
 _SECONDS_IN_ISOLATION = 20  # a dataset may wait for a thread, which a fork lacks
 
@@ -58,6 +61,26 @@ def of_dataset(loader: Any, isolated: bool = False) -> int | None:
         for checksum in checksums:
             return cast(int | None, checksum)
     return None
+
+
+def of_held(loaders: Iterable[Any], like: Checksums | None = None) -> Checksums:
+    """Returns a checksum for each of a held job's loaders: of its samples, or else of its dataset's lists and arrays.
+
+    With `like`, it reads only the samples of those loaders that could be read then, since a failure may take long.
+    """
+    found = {}
+    for number, loader in enumerate(loaders):
+        is_tried = like is None or f"{READ} {number}" in like
+        if is_tried and (checksum := of_dataset(loader, isolated=True)) is not None:
+            found[f"{READ} {number}"] = checksum
+        else:
+            found[f"variables {number}"] = dataset_lists.checksum(getattr(loader, "dataset", loader))
+    return found
+
+
+def differ(own: Checksums, other: Checksums) -> bool:
+    """Whether two checksums of the same kind and loader differ."""
+    return any(own[name] != other[name] for name in own.keys() & other.keys())
 
 
 def of_stream(loader: Any, rank: int, size: int) -> int:
