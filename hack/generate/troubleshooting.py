@@ -28,6 +28,16 @@ on shared storage, as the [recipes](restarts.md) do.
 **There is an Event `GlobalBatchChanged`.** The script's [batch](restarts.md#the-global-batch) depends on its number of
 nodes. Divide a fixed global batch by the world size, or set `minNodes` to `maxNodes`.
 
+**The loss is NaN, or there is an Event `StepRepeated`.** The job has undone a step with [bad
+gradients](failures.md#gradients-that-are-nan-or-infinite), and is finding out whether a machine or a batch is the
+cause. It leaves a faulty machine by itself, and names it in `status.faultyNodes`. For a batch, see `NotFinite` below.
+
+**There is an Event `RanksDrifted`.** One rank's weights had [come to differ](failures.md#ranks-that-drift-apart) from
+the others', and it has taken theirs. Have the machine in `status.drifts` checked.
+
+**A new pod is replaced before it has trained,** with the Event `NodeFaulty` or `NodeCheckFailed`. Its machine has
+failed [the node check](failures.md#the-node-check), and the Event says how. Have that machine checked.
+
 **Healthy nodes are evicted.** Their agents are starved of processor time, or the network drops out. Suspend the job,
 raise `heartbeatTimeoutSeconds`, and resume it.
 

@@ -1829,6 +1829,7 @@ spec:
               checkpointUrl: {type: string, description: 'Managed only. An fsspec URL for the job''s checkpoints, such as s3://bucket/run. The image needs its driver. A Trainer or Lightning job uploads
                   its checkpoints there, and its output folder once it has succeeded, so that it needs no shared volume. It is also the default for the library''s checkpoint_dir.', maxLength: 500, pattern: '^[A-Za-z][A-Za-z0-9+._-]*://[^\x00]+$'}
               warmStart: {type: boolean, description: Managed only. Whether to fork the training processes from one that has imported torch. Defaults to true.}
+              nodeCheck: {type: boolean, description: Managed only. Whether to check each new node's devices before it joins. Defaults to true.}
               checkpointGraceSeconds: {type: integer, description: Managed only. How many seconds the script has between SIGTERM and SIGKILL in a planned change. Defaults to 90. It is also the default for
                   the pods' terminationGracePeriodSeconds., minimum: 0, maximum: 86400}
               scaleUpDelaySeconds: {type: integer, description: Managed only. The least number of seconds from the start of a round until the job grows again. Defaults to 0., minimum: 0, maximum: 86400}
@@ -1907,6 +1908,7 @@ spec:
             - {rule: self.launcher == 'Managed' || !has(self.allowedNodes), message: allowedNodes needs the Managed launcher, fieldPath: .allowedNodes}
             - {rule: self.launcher == 'Managed' || !has(self.spares), message: spares needs the Managed launcher, fieldPath: .spares}
             - {rule: self.launcher == 'Managed' || !has(self.warmStart), message: warmStart needs the Managed launcher, fieldPath: .warmStart}
+            - {rule: self.launcher == 'Managed' || !has(self.nodeCheck), message: nodeCheck needs the Managed launcher, fieldPath: .nodeCheck}
             - {rule: self.launcher == 'Managed' || !has(self.resumeArgs), message: resumeArgs needs the Managed launcher, fieldPath: .resumeArgs}
             - {rule: self.launcher == 'Managed' || !has(self.checkpointUrl), message: checkpointUrl needs the Managed launcher, fieldPath: .checkpointUrl}
             - {rule: self.launcher == 'Managed' || !has(self.checkpointGraceSeconds), message: checkpointGraceSeconds needs the Managed launcher, fieldPath: .checkpointGraceSeconds}
@@ -1931,6 +1933,8 @@ spec:
               message: scheduling.podGroup can only be changed while the job is suspended, fieldPath: .scheduling.podGroup}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.warmStart) ? has(oldSelf.warmStart) && self.warmStart == oldSelf.warmStart : !has(oldSelf.warmStart))', message: warmStart can only be
                 changed while the job is suspended, fieldPath: .warmStart}
+            - {rule: 'oldSelf.suspend || self.suspend || (has(self.nodeCheck) ? has(oldSelf.nodeCheck) && self.nodeCheck == oldSelf.nodeCheck : !has(oldSelf.nodeCheck))', message: nodeCheck can only be
+                changed while the job is suspended, fieldPath: .nodeCheck}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.checkpointUrl) ? has(oldSelf.checkpointUrl) && self.checkpointUrl == oldSelf.checkpointUrl : !has(oldSelf.checkpointUrl))', message: checkpointUrl
                 can only be changed while the job is suspended, fieldPath: .checkpointUrl}
             - {rule: 'oldSelf.suspend || self.suspend || (has(self.minNodes) ? has(oldSelf.minNodes) && self.minNodes == oldSelf.minNodes : !has(oldSelf.minNodes)) || self.launcher != ''Torchrun''', message: 'minNodes
@@ -2157,6 +2161,7 @@ spec:
                         verdict: {type: string, description: 'The verdict that the round will get when the pod leaves, such as PodLost, ScaledDown or NodeSlow.'}
                         detail: {type: string, description: A human-readable explanation of the verdict.}
                     brokenLinks: {type: integer, description: 'How often this pod and another could not reach each other. Of two such pods, the one with more is replaced.'}
+                    checkWaived: {type: boolean, description: 'True if the pod may train although it has failed its node check, since the job has found no better machine.'}
                     hasTrained: {type: boolean, description: Managed only. True once the pod has been a member of a round that took a step.}
               podsNamed: {type: integer, description: How many worker pod names have been used. The next pod's name ends in this number.}
               rendezvous:
@@ -2206,6 +2211,21 @@ spec:
                     nodeName: {type: string, description: The machine.}
                     time: {type: string, format: date-time, description: When that was proved. Other jobs avoid the machine for a day.}
                     message: {type: string, description: What the machine has done.}
+              drifts:
+                type: array
+                description: The latest ranks whose weights had drifted from the majority's.
+                items:
+                  type: object
+                  description: A rank whose weights had drifted from the majority's. It has taken their state.
+                  required: [nodeName, rank, step]
+                  properties:
+                    nodeName: {type: string, description: 'Its machine, which is now a suspect. The job leaves it if that happens again.'}
+                    rank: {type: integer, description: The global rank.}
+                    step: {type: integer, description: The step at which the difference was found.}
+              failedChecks:
+                type: array
+                description: The latest machines on which a new node has failed its check, and was replaced.
+                items: {type: string}
               notFinite:
                 type: object
                 description: The step whose gradients were NaN or infinite, while the job looks for the cause.

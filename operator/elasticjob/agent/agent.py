@@ -185,9 +185,9 @@ class Agent(LocalElasticAgent):
         elif result == "stopped" and (paused := workers.fault):
             own, fault = group.workers[paused[0]].global_rank, paused[1]
             outcome = Outcome(outcome.round, "failed", own, 1, fault.message, cause=fault.cause)
-            if fault.step:
+            if fault.step is not None:
                 outcome = replace(outcome, rank=fault.rank, step=fault.step, sources=tuple(fault.sources))
-            what = "A step was undone" if fault.step else "A collective failed"
+            what = "A collective failed" if fault.step is None else "The round has ended"
             log.warning("%s on rank %d: %s", what, own, fault.message.splitlines()[-1])
         if workers.first_clean_exit is not None:
             outcome = replace(outcome, exited_rank=group.workers[workers.first_clean_exit].global_rank)

@@ -178,6 +178,10 @@ class Handler(RendezvousHandler):
         self._prober.note_step(in_round=False)
         self._update(outcome, running=False, finishing=False, **self._next_stores())
 
+    def report_check(self, device: str, speed: int, check_problem: str) -> None:
+        """Adds the node check's result to the registration. Call it before the first round is waited for."""
+        self._update(device=device, speed=speed, check_problem=check_problem)
+
     def report_finishing(self, finishing: bool) -> None:
         """Publishes whether a worker has finished training, so that the operator does not interrupt the others."""
         self._update(finishing=finishing)

@@ -23,6 +23,7 @@ from elasticjob.agent import cpus
 from elasticjob.agent.agent import Agent
 from elasticjob.agent.handler import Handler
 from elasticjob.agent.interfaces import choose_gloos_interface
+from elasticjob.agent.node_check import running as node_check
 from elasticjob.agent.processes.warm import ForkServer
 from elasticjob.agent.processes.workers import Workers
 from elasticjob.agent.refusal import refuse
@@ -57,11 +58,13 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
     with ExitStack() as stack:
         handler = _handler(config)
         stack.callback(handler.shutdown)
+        finish_check = node_check.begin(config.nproc_per_node)
         # The fork server starts before the handler registers, so that only a ready member interrupts the others.
         warm = os.environ.get("ELASTICJOB_WARM_START") != "false"
         server = ForkServer([entrypoint, *map(str, args)], handler.scripts_imports()) if warm else None
         if server:
             stack.callback(server.close)
+        handler.report_check(**finish_check()._asdict())  # before the script takes the GPUs
         agent = Agent(
             _worker_spec(config, entrypoint, args, handler),
             handler,

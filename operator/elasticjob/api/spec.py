@@ -167,6 +167,9 @@ class Spec(StrictModel):
     warm_start: bool | None = None
     """Managed only. Whether to fork the training processes from one that has imported torch. Defaults to true."""
 
+    node_check: bool | None = None
+    """Managed only. Whether to check each new node's devices before it joins. Defaults to true."""
+
     checkpoint_grace_seconds: int | None = Field(None, ge=0, le=DAY)
     """Managed only. How many seconds the script has between SIGTERM and SIGKILL in a planned change. Defaults to 90.
 

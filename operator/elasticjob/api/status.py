@@ -120,6 +120,9 @@ class Worker(Model):
     broken_links: int | None = None
     """How often this pod and another could not reach each other. Of two such pods, the one with more is replaced."""
 
+    check_waived: bool | None = None
+    """True if the pod may train although it has failed its node check, since the job has found no better machine."""
+
     has_trained: bool | None = None
     """Managed only. True once the pod has been a member of a round that took a step."""
 
@@ -389,6 +392,19 @@ class SkippedSteps(Model):
     """The latest 16 of them, in order."""
 
 
+class Drift(Model):
+    """A rank whose weights had drifted from the majority's. It has taken their state."""
+
+    node_name: str
+    """Its machine, which is now a suspect. The job leaves it if that happens again."""
+
+    rank: int
+    """The global rank."""
+
+    step: int
+    """The step at which the difference was found."""
+
+
 class NodeFault(Model):
     """A machine that the job has proved to give wrong numbers."""
 
@@ -639,6 +655,12 @@ class Status(Model):
 
     node_faults: list[NodeFault] | None = None
     """The latest machines that the job has proved to give wrong numbers."""
+
+    drifts: list[Drift] | None = None
+    """The latest ranks whose weights had drifted from the majority's."""
+
+    failed_checks: list[str] | None = None
+    """The latest machines on which a new node has failed its check, and was replaced."""
 
     not_finite: NotFiniteStep | None = None
     """The step whose gradients were NaN or infinite, while the job looks for the cause."""

@@ -108,6 +108,11 @@ ADVICE = {
         "learning rate that is too high. Then create the job again, and have it resume from its last whole checkpoint "
         "by that path, since a refused one may have left a folder."
     ),
+    ("RanksDrifted",): (
+        "The ranks' weights came to differ, and those of that step were not saved. If no majority could decide, have "
+        "the job's machines checked. If one rank is named, look for code that changes weights on that rank alone. Then "
+        "create the job again, and have it resume from its last checkpoint."
+    ),
     ("DeadlineExceeded",): "Create the job again, with a longer `activeDeadlineSeconds` or none.",
     ("NeverJoined",): (
         "Make the command run torchrun, as in `torchrun train.py`. If it does, check that its pods can reach the job's "

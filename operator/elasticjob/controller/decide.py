@@ -21,7 +21,7 @@ from elasticjob.api import spec
 from elasticjob.controller import conditions, lifecycle
 from elasticjob.controller.children import comparison, wanted
 from elasticjob.controller.etcd import upkeep
-from elasticjob.controller.failures import budget, exits, faulty_nodes, markers, not_finite, starts
+from elasticjob.controller.failures import budget, exits, faulty_nodes, markers, node_checks, not_finite, starts
 from elasticjob.controller.gangs import gang, timeout
 from elasticjob.controller.launchers.managed import orders, outcomes, outdated, overdue
 from elasticjob.controller.launchers.managed.launcher import Managed
@@ -83,6 +83,7 @@ _WHILE_ACTIVE: dict[spec.Launcher, tuple[Rule, ...]] = {
         witnesses.readmit,
         not_finite.follow,
         outcomes.judge_round,
+        node_checks.judge,
         markers.forget_lost,
         faulty_nodes.use_if_needed,
         budget.reset_when_healthy,

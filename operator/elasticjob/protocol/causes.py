@@ -18,6 +18,7 @@ CANNOT_RESUME = "cannot_resume"
 SETTINGS_CHANGED = "settings_changed"
 NO_PROCESS_GROUP = "no_process_group"
 NOT_FINITE = "not_finite"
+DRIFTED = "drifted"  # some ranks' weights differ from the others'
 UNSUPPORTED = "unsupported"  # the script would not give the same run at another size
 FRAMEWORK_FOUND = "framework_found"  # the script has to restart, and be shown the full world size
 NEEDS_FULL_SIZE = "needs_full_size"  # the script has to load once on all of the job's nodes

@@ -37,7 +37,7 @@ class StateReport(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """Why a worker has paused without an order: a collective has failed, or its gradients are not finite."""
+    """Why a worker has paused without an order: a collective has failed, or some rank has wrong numbers."""
 
     message: str
     cause: str  # one of those in `causes`

@@ -74,6 +74,9 @@ class Registration:
     protocol: int = 1
     probe_port: int = 0
     unreachable: Names = ()  # the pods that have stopped answering its probes
+    device: str = ""  # the kind that the node check has tried; empty if there was none, or it could not tell
+    speed: int = 0  # of the slowest such device, in MFLOP/s
+    check_problem: str = ""  # why that check has failed
     # The rest is for scripts that use the library.
     state_round: int = 0
     state_step: int | None = None  # None unless a worker is a holder; while it runs, the step that it began at
@@ -98,8 +101,8 @@ class Outcome:
     traceback: str = ""
     cause: str = ""  # one of those in `causes`
     exited_rank: int | None = None  # the first process to exit with 0 by itself, whatever the result
-    step: int | None = None  # one that was undone, since its gradients were not finite
-    sources: Names = ()  # the pods whose own gradients were not, if it was traced. `rank` is then the first such rank
+    step: int | None = None  # one whose gradients were not finite, or at which ranks had drifted
+    sources: Names = ()  # the pods of the ranks at fault, if those are known. `rank` is then the first such rank
 
 
 @dataclass(frozen=True)

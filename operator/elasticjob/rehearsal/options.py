@@ -51,6 +51,7 @@ class Options:
             "workingDir": self.chdir.replace(FRESH_FOLDER, str(fresh)),
         }
         return Spec(
+            node_check=False,  # all nodes share one machine
             min_nodes=self.max_nodes,
             max_nodes=self.max_nodes,
             resize_policy=self.resize_policy,

@@ -66,6 +66,7 @@ class Commits:
                 "The function returned after optimizer.step() with no state.commit(). Call it each step."
             )
         self._steps.verifier.verify()
+        self._comparison.check_drift()
         self._shards.before_change()
         if replica.attached:
             self._shards.save_last_commit()

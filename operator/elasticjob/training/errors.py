@@ -1,5 +1,7 @@
 """The library's exceptions."""
 
+from elasticjob.protocol import causes
+
 
 class StateLost(Exception):
     """The job has trained, but no rank holds its complete state and there is no checkpoint to load."""
@@ -11,13 +13,33 @@ class Interrupted(BaseException):
     """The round is over. This is a `BaseException`, so that a script's `except Exception` lets it pass."""
 
 
-class StepNotFinite(Interrupted):
+class WrongNumbers(Interrupted):
+    """The ranks have found wrong numbers, and end the round so that the operator can deal with their machine."""
+
+    cause: str  # one of those in `causes`
+
+    def __init__(self, message: str, step: int, sources: dict[int, str]) -> None:
+        """`sources` has the pod of each rank that is known to be at fault."""
+        super().__init__(message)
+        self.step, self.sources = step, sources
+
+
+class StepNotFinite(WrongNumbers):
     """A step's gradients are NaN or infinite, so it is undone before its optimizer."""
 
+    cause = causes.NOT_FINITE
+
     def __init__(self, step: int, sources: dict[int, str] | None = None) -> None:
-        """`sources` has the pods of the ranks whose own gradients are so, if those were looked at."""
-        super().__init__(f"The gradients of step {step} are NaN or infinite.")
-        self.step, self.sources = step, sources or {}
+        super().__init__(f"The gradients of step {step} are NaN or infinite.", step, sources or {})
+
+
+class RanksDrifted(WrongNumbers):
+    """Some ranks' weights differ from the others'."""
+
+    cause = causes.DRIFTED
+
+    def __init__(self, step: int, sources: dict[int, str]) -> None:
+        super().__init__(f"The ranks' weights differ at step {step}.", step, sources)
 
 
 class UnsupportedScript(BaseException):

@@ -143,7 +143,8 @@ def _begin_norm(gradients: list[Tensor]) -> Callable[[], float]:
         by_device[gradient.device].append(gradient)
     for device, alike in by_device.items():
         with torch.no_grad():
-            sums.append(torch.stack(functions.norms(alike)).sum().to("cpu", non_blocking=device.type == "cuda"))
+            parts = [own.sum() for own in alike] if device.type == "cpu" else functions.norms(alike)  # the faster
+            sums.append(torch.stack(parts).sum().to("cpu", non_blocking=device.type == "cuda"))
         if device.type == "cuda":
             copies.append(torch.cuda.current_stream(device).record_event())
 

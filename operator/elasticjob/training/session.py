@@ -22,7 +22,7 @@ from elasticjob.protocol.records import MAX_NAMES
 from elasticjob.training import exits, scalers
 from elasticjob.training.agent_channel import AgentChannel
 from elasticjob.training.commits import Commits, Listener
-from elasticjob.training.errors import Interrupted, StartAgain, StepNotFinite
+from elasticjob.training.errors import Interrupted, StartAgain, WrongNumbers
 from elasticjob.training.finite import FiniteGradients
 from elasticjob.training.groups import group, messages
 from elasticjob.training.groups.exchange import Exchange, Stop
@@ -35,6 +35,7 @@ from elasticjob.training.steps import StepTracker
 from elasticjob.training.storage.checkpoints import Checkpoints
 from elasticjob.training.sync import handover
 from elasticjob.training.sync.comparison import Comparison, StateDiffers
+from elasticjob.training.sync.drift import Drift
 from elasticjob.training.sync.randomness import Randomness, RngStates
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Session:
         self.rng_states: Callable[[Replica], RngStates] = Randomness
         self._steps = StepTracker(self._replica, None)
         self._shards = ShardManager(replica, checkpoints)
+        self._drift = Drift(replica)
         self._commits: Commits | None = None
         self._exchange = Exchange(lambda: Stop.NO)
         self._committed_at: float | None = None
@@ -132,9 +134,9 @@ class Session:
         while current := agent.next_round(fault, when_idle=self._save_in_background):
             try:
                 result = self._take_part(current, agent, function)
-            except StepNotFinite as error:
+            except WrongNumbers as error:
                 pods = tuple(dict.fromkeys(error.sources.values()))[:MAX_NAMES]
-                fault = Fault(str(error), causes.NOT_FINITE, min(error.sources, default=None), error.step, pods)
+                fault = Fault(str(error), error.cause, min(error.sources, default=None), error.step, pods)
             except Interrupted:
                 fault = _of_a_collective(current.group.nccl_error)
             except Exception as error:
@@ -153,7 +155,8 @@ class Session:
                 gc.unfreeze()
                 return result
             self._leave_round(current)
-            if fault and fault.step == current.traced_step and current.group.rank == 0 and not self._replica.is_sharded:
+            is_traced = fault and (fault.cause, fault.step) == (causes.NOT_FINITE, current.traced_step)
+            if is_traced and current.group.rank == 0 and not self._replica.is_sharded:
                 self._save_last_finite_step()
         sys.exit(exits.TERMINATED)
 
@@ -203,6 +206,7 @@ class Session:
         self._steps = StepTracker(replica, current.group, finite)
         idle_for = None if self._committed_at is None else started - self._committed_at
         self.before_handover()
+        self._drift.check(only="if copied")
         reached = max(current.reported_step, current.resumed_from + current.steps_lost)
         resumed = self._synchronize(reached, idle_for)
         self._steps.verifier.verify()
@@ -271,7 +275,9 @@ class Session:
         self, function: Callable[[], Result], after_commit: Callable[[], None], wants_stop: Callable[[], Stop]
     ) -> Result:
         # Under a framework, the script's own state is in a part that may differ, so rarer comparisons are enough.
-        comparison = Comparison(self._replica, at_each_commit=not self._framework, others=self._stray_scales)
+        comparison = Comparison(
+            self._replica, not self._framework, self._stray_scales, self._drift if self._agent else None
+        )
         self._exchange = Exchange(wants_stop)
         listener = Listener(after_commit, self._report_state, self._exchange)
         self._commits = Commits(

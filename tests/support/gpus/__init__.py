@@ -11,6 +11,7 @@ def variables(folder, python_path=""):
         "SIMULATED_GPUS": os.environ["SIMULATED_GPUS"],
         "SIMULATED_GPUS_REPORT": str(folder / "contexts"),
         "TEST_DEVICE": "cuda",
+        "ELASTICJOB_NODE_CHECK": "false",  # its process uses all GPUs, and has tests of its own
     }
 
 

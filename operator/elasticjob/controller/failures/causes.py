@@ -31,6 +31,7 @@ class CauseKind(Enum):
     SETTINGS_CHANGED = auto()
     NO_PROCESS_GROUP = auto()
     NOT_FINITE = auto()
+    DRIFTED = auto()
     UNSUPPORTED = auto()  # the script would not give the same run at another size
     FRAMEWORK_FOUND = auto()
     NEEDS_FULL_SIZE = auto()
@@ -49,6 +50,7 @@ _REPORTED_KINDS = {
     reported.SETTINGS_CHANGED: CauseKind.SETTINGS_CHANGED,
     reported.NO_PROCESS_GROUP: CauseKind.NO_PROCESS_GROUP,
     reported.NOT_FINITE: CauseKind.NOT_FINITE,
+    reported.DRIFTED: CauseKind.DRIFTED,
     reported.UNSUPPORTED: CauseKind.UNSUPPORTED,
     reported.FRAMEWORK_FOUND: CauseKind.FRAMEWORK_FOUND,
     reported.NEEDS_FULL_SIZE: CauseKind.NEEDS_FULL_SIZE,

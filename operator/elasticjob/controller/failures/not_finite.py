@@ -8,7 +8,7 @@ from elasticjob.api.status import Failure, NotFiniteStep, SkippedSteps, Worker
 from elasticjob.api.terms import Reason, Verdict
 from elasticjob.controller import lifecycle
 from elasticjob.controller.failures import faulty_nodes
-from elasticjob.controller.failures.causes import Cause
+from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import holders, rounds
 from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.view import ManagedView
@@ -20,7 +20,7 @@ MOST_SKIPPED_IN_A_ROW = 10
 def absorb(plan: Plan, cause: Cause) -> bool:
     """Takes the search one stage further if that is the cause, and returns whether it is. No failure is counted."""
     status, step, rank = plan.status, cause.step, cause.failure.rank
-    if step is None:
+    if step is None or cause.kind is not CauseKind.NOT_FINITE:
         return False
     record, nodes = status.not_finite, status.history[-1].nodes
     if record is None or record.step != step:

@@ -71,6 +71,8 @@ def newcomers(plan: Plan, view: ManagedView) -> list[Worker]:
 def may_join(plan: Plan, worker: Worker) -> bool:
     """Whether it may be in a round. An outdated agent that has never been in one may lack settings that it needs."""
     report = plan.registrations.get(worker.name)
+    if report and report.check_problem and not worker.check_waived:
+        return False
     has_state = report is not None and report.state_step is not None
     return not plan.has_outdated_agents or has_state or worker.has_trained or worker.standing is not Standing.OUTSIDE
 

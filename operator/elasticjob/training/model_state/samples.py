@@ -67,7 +67,7 @@ class Elements:
                 tensors += found.parameters()
             elif not is_optimizer(found):
                 tensors += _large(found.state_dict())
-        tensors = [t.detach() for t in tensors if _is_dense(t) and t.dtype in _COMPARED_TYPES and t.numel()]
+        tensors = [t.detach() for t in tensors if is_dense(t) and t.dtype in _COMPARED_TYPES and t.numel()]
         places = torch.arange(_COMPARED_ELEMENTS, device="cpu") * _STRIDE
         rows = (tensor.take((places % tensor.numel()).to(tensor.device)) for tensor in tensors)
         self._rows = [row.tolist() for row in rows]  # pickling a tensor would call torch.save, which scripts wrap
@@ -88,17 +88,18 @@ class Elements:
 
 def _large(tree: Any) -> list[Tensor]:
     """Returns the tree's large dense tensors, in an order that does not depend on dictionary order."""
-    found = {path: t for path, t in trees.tensors(tree).items() if _is_dense(t) and t.numel() > digests.MOST_ELEMENTS}
+    found = {path: t for path, t in trees.tensors(tree).items() if is_dense(t) and t.numel() > digests.MOST_ELEMENTS}
     return [found[path] for path in sorted(found, key=repr)]
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, whose elements can be read."""
     is_strided = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return is_strided and not (tensor.is_meta or tensor.is_quantized)
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return _is_dense(tensor) and tensor.is_contiguous()
+    return is_dense(tensor) and tensor.is_contiguous()
 
 
 def _elements(tensor: Tensor) -> Tensor:

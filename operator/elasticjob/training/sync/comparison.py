@@ -21,6 +21,7 @@ from elasticjob.training.groups.exchange import Message
 from elasticjob.training.model_state import digests
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.model_state.samples import Elements
+from elasticjob.training.sync.drift import Drift
 
 _LEAST_SECONDS_BETWEEN = 2
 _MOST_SHARE_OF_TIME = 0.001
@@ -62,8 +63,18 @@ def _compared_parts(replica: Replica) -> dict[str, Any]:
 class Comparison:
     """Compares the ranks during one round, and records on the replica what differs. Every rank calls it each commit."""
 
-    def __init__(self, replica: Replica, at_each_commit: bool, others: Callable[[], Mapping[str, Any]]) -> None:
-        """`others` returns values outside the state that must also be the same on all ranks, by name."""
+    def __init__(
+        self,
+        replica: Replica,
+        at_each_commit: bool,
+        others: Callable[[], Mapping[str, Any]],
+        drift: Drift | None = None,
+    ) -> None:
+        """`others` returns values outside the state that must also be the same on all ranks, by name.
+
+        `drift` is None outside a job, where no new round could follow.
+        """
+        self._drift, self._drift_checked_at = drift, replica.step
         self._replica, self._at_each_commit, self._others = replica, at_each_commit, others
         self._is_checkpoint_due = False  # on any rank
         self._due, self._reported = replica.step + 1, replica.differing
@@ -84,14 +95,24 @@ class Comparison:
 
     def finish(self, is_stopping: bool) -> bool:
         """Compares the large tensors after that exchange, if that is due. Returns whether to report the result."""
-        if is_due := self.is_due:
-            self._compare_periodically()
-        elif self._at_each_commit and dist.get_world_size() > 1 and (is_stopping or self._is_checkpoint_due):
+        is_due, is_saved = self.is_due, self._at_each_commit and self._is_checkpoint_due
+        # A switch of rounds would lose the result, so a commit that stops leaves drift to the hand-over.
+        if not is_stopping and (is_saved or self._replica.step == self._replica.total):
+            self.check_drift()
+        if is_due:
+            self._compare_periodically(is_stopping)
+        elif dist.get_world_size() > 1 and (is_saved or (self._at_each_commit and is_stopping)):
             self._compare_tensors()
         # A part that differs only now and then must not cost a report in each step.
         if is_news := is_due or not self._replica.differing <= self._reported:
             self._reported = self._replica.differing
         return is_news
+
+    def check_drift(self) -> None:
+        """Raises `RanksDrifted` if some have since the last check. It is a collective."""
+        if self._drift and self._drift_checked_at != self._replica.step and dist.get_world_size() > 1:
+            self._drift_checked_at = self._replica.step
+            self._drift.check()
 
     def _compare_digests(self, own: dict[str, str], rows: list[list[int]]) -> None:
         """Records which parts differ. It takes a collective only if some do."""
@@ -108,8 +129,12 @@ class Comparison:
     def _compare_tensors(self) -> None:
         self._replica.note_differing("tensors", differing_tensors(self._replica, range(dist.get_world_size())))
 
-    def _compare_periodically(self) -> None:
+    def _compare_periodically(self, is_stopping: bool) -> None:
         step, started = self._replica.step, time.monotonic()
+        if self._drift and not (is_stopping or self._last_cost):  # the round's first step is a part of its stall
+            self._drift.check(only="if first")
+        elif not is_stopping:
+            self.check_drift()
         self._compare_tensors()
         others = {name: digests.of(value) for name, value in self._others().items()}
         seconds_a_step = max((started - self._last_at) / (step - self._last_step), 1e-6)

@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
 IS_FAULTY = "has_a_faulty_machine" in features and os.environ.get("HOSTNAME", "").endswith("worker-1")
+if "flips_a_bit" in features:
+    import bit_flip  # noqa: F401
 if "tracks" in features:
     import offline  # noqa: F401
 lightning.seed_everything(0)
@@ -204,7 +206,7 @@ if "keeps_the_best" in features:
 trainer = lightning.Trainer(
     accelerator="cpu",
     devices=1,
-    num_nodes=2,
+    num_nodes=3 if "flips_a_bit" in features else 2,
     strategy="ddp_fork" if "forks" in features else "auto",
     max_epochs=4,
     **({"max_steps": 20, "limit_val_batches": 0} if "uneven" in features else {}),

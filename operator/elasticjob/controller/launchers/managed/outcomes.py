@@ -4,7 +4,7 @@ from elasticjob.api import command
 from elasticjob.api.status import Failure, Worker, WorkerState
 from elasticjob.api.terms import Verdict
 from elasticjob.controller import lifecycle
-from elasticjob.controller.failures import causes, not_finite, policy, starts
+from elasticjob.controller.failures import causes, drift, not_finite, policy, starts
 from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import eviction, holders, rounds, witnesses
 from elasticjob.controller.membership.roster import Why, retire, retire_all
@@ -118,7 +118,8 @@ def _judge_broken_connections(plan: Plan, outcomes: dict[str, Outcome], first: O
 
 
 def _judge(plan: Plan, culprits: list[Worker], cause: Cause) -> None:
-    if not (not_finite.absorb(plan, cause) or starts.absorb(plan, culprits, cause) or resizing.absorb(plan, cause)):
+    is_of_a_machine = not_finite.absorb(plan, cause) or drift.absorb(plan, cause)
+    if not (is_of_a_machine or starts.absorb(plan, culprits, cause) or resizing.absorb(plan, cause)):
         policy.judge(plan, cause, alone=len(culprits) == 1)
 
 

@@ -64,6 +64,7 @@ def agent_variables(job: ElasticJob, endpoint: str, address: str, tls: str, pod_
         "ELASTICJOB_POD_GRACE": pod_grace,
         "ELASTICJOB_PROCS_PER_NODE": spec.procs_per_node,
         "ELASTICJOB_WARM_START": "false" if spec.warm_start is False else None,
+        "ELASTICJOB_NODE_CHECK": "false" if spec.node_check is False else None,
         # If a torchrun bypasses the agent, this unknown backend makes it fail instead of training alone.
         "PET_RDZV_BACKEND": "elasticjob",
         "PET_RDZV_ENDPOINT": endpoint,

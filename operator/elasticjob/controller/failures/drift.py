@@ -1,0 +1,43 @@
+"""Judges a round that has ended because some ranks' weights had drifted from the others'.
+
+Those ranks take the majority's state in the next round. One flipped bit may be chance, so only a second condemns.
+"""
+
+from elasticjob.api.status import Drift, Failure
+from elasticjob.api.terms import Reason, Verdict
+from elasticjob.controller import lifecycle
+from elasticjob.controller.failures import faulty_nodes
+from elasticjob.controller.failures.causes import Cause, CauseKind
+from elasticjob.controller.membership import holders, rounds
+from elasticjob.controller.planning.plan import MAX_AVOIDED_NODES, Plan
+
+
+def absorb(plan: Plan, cause: Cause) -> bool:
+    """Deals with the ranks' machines if that is the cause, and returns whether it is. No failure is counted."""
+    if cause.kind is not CauseKind.DRIFTED:
+        return False
+    status, step, rank, earlier = plan.status, cause.step or 0, cause.failure.rank, plan.status.drifts or []
+    if rank is None:
+        _fail(plan, f"The ranks' weights differ in one element at step {step}, and no majority says which is right.")
+        return True
+    machines = sorted({w.node_name for w in status.ranked_workers if w.name in cause.sources and w.node_name})
+    message = f"At step {step}, the weights of rank {rank} on {', '.join(machines)} differed from the majority's."
+    if any(old.rank == rank and old.node_name in status.faulty_nodes for old in earlier):
+        _fail(plan, f"{message} That rank has drifted on another machine too, so the script is the likely cause.")
+        return True
+    rounds.end_by_loss(plan, Verdict.RANKS_DRIFTED, message)
+    plan.warn(Reason.RANKS_DRIFTED, f"{message} It takes their state.")
+    for machine in machines:
+        there = [worker for worker in status.workers if worker.node_name == machine]
+        can_leave = any(w not in there for w in status.ranked_workers) and holders.can_do_without(plan, *there)
+        if can_leave and any(old.node_name == machine for old in earlier):
+            faulty_nodes.condemn(plan, machine, f"The weights on {machine} have drifted twice, lastly at step {step}.")
+        else:
+            plan.avoid(machine)
+    status.drifts = [*earlier, *(Drift(node_name=name, rank=rank, step=step) for name in machines)][-MAX_AVOIDED_NODES:]
+    return True
+
+
+def _fail(plan: Plan, message: str) -> None:
+    plan.status.last_failure = Failure(message=message, time=plan.now)
+    lifecycle.fail(plan, Reason.RANKS_DRIFTED, message)

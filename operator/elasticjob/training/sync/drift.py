@@ -1,0 +1,98 @@
+"""Finds ranks whose copy of the weights has drifted from the others', as by a flipped bit.
+
+Ranks on the same kind of hardware apply the same gradients, so their weights stay the same to the bit. A script may
+make them differ too, and other hardware rounds otherwise. Those differences are left to `comparison`.
+"""
+
+import os
+import pickle
+from collections import Counter
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from elasticjob.training.errors import RanksDrifted
+from elasticjob.training.groups import messages
+from elasticjob.training.model_state import digests, samples
+from elasticjob.training.model_state.replica import Replica
+
+_BRANCHES = 64  # of the search for a single element
+
+
+def odd_ranks(checksums: dict[int, Any], is_one_element: bool, were_alike: bool) -> list[int] | None:
+    """Returns the ranks that a fault has changed, [] if those can't be named, or None if the script may have done it.
+
+    `checksums` differ. `were_alike` is false at a job's first comparison. Scripts often let rank 0 do more than others.
+    """
+    usual, count = Counter(checksums.values()).most_common(1)[0]
+    if 2 * count <= len(checksums):
+        return [] if is_one_element and were_alike else None
+    odd = [rank for rank, checksum in checksums.items() if checksum != usual]
+    return odd if is_one_element or (were_alike and 0 not in odd) else None
+
+
+class Drift:
+    """Compares checksums of the parameters, through all rounds of one process."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica, self._has_compared = replica, False
+        self._left_out: set[int] = set()  # the places of the parameters that have differed for another cause
+
+    def check(self, only: Literal["if copied", "if first"] | None = None) -> None:
+        """Raises `RanksDrifted` on all ranks if some have, and marks those as dirty. It is a collective.
+
+        `only` spares a change of nodes the checksums, unless weights are about to be copied or were never compared.
+        """
+        replica = self._replica
+        tensors = list(filter(samples.is_dense, replica.parameters()))
+        version = (replica.round, replica.step, replica.stage) if replica.holds and not replica.is_sharded else None
+        rows = _gather((version, _hardware(tensors), self._has_compared, self._left_out))
+        kinds = Counter(row[:2] for row in rows if row[0]).most_common(1)
+        were_alike, is_copied = any(row[2] for row in rows), any(row[0] != version for row in rows)
+        is_wanted = {None: True, "if copied": is_copied, "if first": not were_alike}[only]
+        if not (is_wanted and kinds and kinds[0][1] > 1):
+            return
+        ranks, self._has_compared = [rank for rank, row in enumerate(rows) if row[:2] == kinds[0][0]], True
+        self._left_out = self._left_out.union(*(row[3] for row in rows))
+        places = [place for place in range(len(tensors)) if place not in self._left_out]
+        watched = [tensors[place] for place in places] if dist.get_rank() in ranks else []
+        checksums = _gather(digests.checksum(watched))
+        if len({checksums[rank] for rank in ranks}) == 1:
+            return
+        differing, is_one_element = _locate(watched, ranks)
+        odd = odd_ranks({rank: checksums[rank] for rank in ranks}, is_one_element, were_alike)
+        if odd is None:
+            self._left_out |= {places[at] for at in differing} if watched else set()
+            return
+        replica.note_differing("tensors", ())  # a sample of elements may have shown it first
+        if dist.get_rank() in odd or not odd:
+            replica.begin_change()  # so that it is neither handed on nor saved
+        pods = messages.gather(os.environ.get("ELASTICJOB_POD_NAME", ""))  # no rank leaves before all have done that
+        raise RanksDrifted(kinds[0][0][0][1], {rank: pods[rank] for rank in odd})
+
+
+def _hardware(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Returns what must be the same for two ranks to round alike."""
+    gpus = {torch.cuda.get_device_name(device) for device in {tensor.device for tensor in tensors if tensor.is_cuda}}
+    cpu = (torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()) if not gpus else ()
+    return str(torch.__version__), len(tensors), *sorted(gpus), *cpu
+
+
+def _locate(tensors: Sequence[Tensor], ranks: list[int]) -> tuple[list[int], bool]:
+    """Returns which tensors differ among those ranks, and whether that is all in one element of a larger tensor."""
+    pieces, levels = tensors, list[list[int]]()
+    while True:
+        rows = _gather([digests.checksum([piece]) for piece in pieces])
+        columns = list(zip_longest(*(rows[rank] for rank in ranks)))
+        levels.append(differing := [at for at, column in enumerate(columns) if len(set(column)) > 1])
+        if len(differing) != 1 or (len(columns) == 1 and len(levels) > 1):
+            return levels[0], len(differing) == 1 and len(levels) > 2
+        pieces = pieces[differing[0]].detach().reshape(-1).chunk(_BRANCHES) if differing[0] < len(pieces) else ()
+
+
+def _gather(value: Any) -> list[Any]:
+    return list(map(pickle.loads, messages.gather_bytes(pickle.dumps(value))))

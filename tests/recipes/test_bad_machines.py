@@ -1,0 +1,79 @@
+"""A flipped bit and a failed node check are traced to their machine, by real agents under the real rules."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.integration.rehearsal.test_not_finite import run
+from tests.recipes.test_auto import LIGHTNING, TRAINER, verdicts
+from tests.support.frameworks.same_run import assert_same_weights, observed, run_stock
+from tests.support.jobs.local import local_job
+
+# The flipped weight has no effect on the gradients. Its arguments are a folder and the faulty pod.
+LIBRARY = """
+import os, sys, torch, elasticjob
+folder, fault = sys.argv[1:]
+model = torch.nn.Linear(300, 1, bias=False)
+torch.nn.init.zeros_(model.weight)
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+state = elasticjob.State(model=model, optimizer=optimizer, checkpoint_dir=f"{folder}/saved")
+
+@elasticjob.run
+def train(state):
+    ddp = torch.nn.parallel.DistributedDataParallel(model)
+    while state.step < 8:
+        optimizer.zero_grad()
+        ddp(torch.full([300], 3.0)).sum().backward()
+        optimizer.step()
+        if state.step == 4 and os.environ["HOSTNAME"].endswith(fault):
+            model.weight.data.view(torch.int32)[0, 17] ^= 1 << 20
+        state.commit()
+
+train(state)
+torch.save(model.weight, f"{folder}/weight-{os.environ['RANK']}.pt")
+"""
+WRONG_PRODUCTS = """
+import os
+if os.environ.get("HOSTNAME", "").endswith("worker-1"):
+    import torch
+    torch.Tensor.__matmul__ = lambda left, right: torch.matmul(left, right) + 1
+"""
+
+
+def drifts(job):
+    return [(found["nodeName"].rpartition("-")[2], found["rank"]) for found in job.status["drifts"]]
+
+
+def test_a_rank_with_a_flipped_bit_takes_the_majoritys_weights(tmp_path):
+    job = run(tmp_path, "worker-0", LIBRARY, minNodes=3, maxNodes=3)
+    assert (verdicts(job), drifts(job)) == (["RanksDrifted", "Succeeded"], [("0", 0)])
+    assert all(torch.load(tmp_path / f"weight-{rank}.pt").unique().tolist() == [-24] for rank in range(3))
+
+
+def test_two_ranks_that_differ_stop_and_save_neither(tmp_path):
+    job = run(tmp_path, "worker-0", LIBRARY, minNodes=2, maxNodes=2)
+    assert (job.condition("Failed")["reason"], list(tmp_path.glob("weight-*"))) == ("RanksDrifted", [])
+    assert {torch.load(path)["step"] for path in (tmp_path / "saved").glob("*.pt")} == {0}
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])
+def test_a_framework_goes_on_from_the_majoritys_weights(tmp_path, script):
+    command = [script, "flips_a_bit", "dropout"]
+    words = [sys.executable, "-m", "torch.distributed.run", *command]
+    with local_job(tmp_path / "ours", observed(tmp_path / "ours"), words, minNodes=3, maxNodes=3) as job:
+        job.until(lambda: job.status.get("completionTime"), "the job's end", 400)
+        assert (job.status["state"], job.status["resizeMode"]) == ("Succeeded", "SameRun"), job.explain()
+    assert (drifts(job), job.status["failures"]) == ([("0", 0)], 0)
+    run_stock(tmp_path / "stock", command, nodes=3)
+    assert_same_weights(tmp_path / "ours", tmp_path / "stock", tolerance=1e-4)
+
+
+def test_a_node_that_multiplies_wrongly_never_joins(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WRONG_PRODUCTS)
+    with local_job(tmp_path, {"PYTHONPATH": str(tmp_path)}, minNodes=2, maxNodes=2) as job:
+        members = job.until_training(2)
+        assert sorted(pod.rpartition("-")[2] for pod in members) == ["0", "2"]
+        assert (job.status["round"], job.status["failures"], len(job.status["faultyNodes"])) == (1, 0, 1)
+        assert "has multiplied two matrices wrongly" in job.events("NodeFaulty")[0]

@@ -1,0 +1,37 @@
+"""A machine whose rank has drifted becomes a suspect, and is left if that happens again."""
+
+from elasticjob.protocol import causes, records
+from elasticjob.protocol.records import Outcome
+from tests.unit.controller.failures.test_not_finite import training
+
+
+def drift(scene, *workers):
+    rank, pods = min(map(scene.members.index, workers), default=None), tuple(map(scene.name, workers))
+    for worker in scene.members:
+        scene.report(worker, "failed")
+        outcome = Outcome(scene.status.round, "failed", rank, 1, "differ", causes.DRIFTED, step=9, sources=pods)
+        scene.write(records.OUTCOMES + scene.name(worker), outcome)
+    return scene.wait(2)
+
+
+def test_one_drift_costs_a_round_and_no_node():
+    scene = drift(training(), 1)
+    assert (scene.verdicts, scene.members, scene.counters) == (["RanksDrifted", None], [0, 1, 2], (0, 0))
+    assert [found.to_json() for found in scene.status.drifts] == [{"nodeName": "node1", "rank": 1, "step": 9}]
+    assert (scene.status.avoided_nodes, scene.status.faulty_nodes, scene.status.not_finite) == (["node1"], [], None)
+
+
+def test_a_machine_that_drifts_twice_is_left():
+    scene = drift(drift(drift(training(), 1), 2), 1)
+    assert (scene.members, scene.status.faulty_nodes, scene.counters) == ([0, 2], ["node1"], (0, 0))
+
+
+def test_a_rank_that_drifts_on_the_next_machine_too_fails_the_job():
+    scene = drift(drift(drift(training(), 1), 1), 2)
+    assert (scene.condition("Failed"), scene.status.faulty_nodes) == (("True", "RanksDrifted"), ["node1"])
+
+
+def test_with_no_majority_the_job_fails():
+    scene = drift(training())
+    assert (scene.condition("Failed"), scene.counters) == (("True", "RanksDrifted"), (0, 0))
+    assert "no majority" in scene.message("Failed")

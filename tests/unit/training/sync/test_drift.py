@@ -1,0 +1,82 @@
+"""A flipped bit is traced to its rank, and differences that a script or other hardware makes are no alarm."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+
+from elasticjob.training.errors import RanksDrifted
+from elasticjob.training.model_state.replica import Replica
+from elasticjob.training.sync.drift import Drift, odd_ranks
+from tests.support.ranks import on_ranks
+
+
+@pytest.mark.parametrize(
+    ("checksums", "is_one_element", "were_alike", "odd"),
+    [
+        ("baa", True, False, [0]),
+        ("aab", False, True, [2]),
+        ("abaca", False, True, [1, 3]),
+        ("ab", True, True, []),
+        ("aabb", True, True, []),
+        ("ab", True, False, None),
+        ("abc", False, True, None),
+        ("baa", False, True, None),
+        ("aab", False, False, None),
+    ],
+)
+def test_the_vote(checksums, is_one_element, were_alike, odd):
+    assert odd_ranks(dict(enumerate(checksums)), is_one_element, were_alike) == odd
+
+
+def compared(change, only=None, is_holder=True):
+    """Returns the ranks that the comparison after that change names, and whether this one still holds the state."""
+    torch.manual_seed(0)
+    model, replica = torch.nn.Sequential(torch.nn.Linear(70, 99), torch.nn.Linear(99, 3).bfloat16()), Replica()
+    replica.put("model", model)
+    replica.begin(1)
+    (drift := Drift(replica)).check()
+    change(list(model.parameters()))
+    replica.round = 1 if is_holder else None
+    try:
+        drift.check(only)
+    except RanksDrifted as error:
+        return list(error.sources), replica.holds
+    return None, replica.holds
+
+
+def flipping(rank, seed):
+    def flip(parameters):
+        chance = random.Random(seed)
+        raw = chance.choice(parameters).data.view(torch.uint8).view(-1)
+        raw[chance.randrange(len(raw))] ^= (rank == seed % 3) << chance.randrange(8)
+
+    return flip
+
+
+def flip_bits(group):
+    return [compared(flipping(group.rank, seed)) for seed in range(20)]
+
+
+def test_any_flipped_bit_is_traced_to_its_rank_which_gives_up_its_state():
+    for rank, found in enumerate(on_ranks(3, flip_bits)):
+        assert found == [([seed % 3], seed % 3 != rank) for seed in range(20)]
+
+
+def other_cases(group):
+    rank, flip = group.rank, flipping(group.rank, 1)
+    found = {
+        "each its own": compared(lambda parameters: parameters[0].data.add_(rank)),
+        "rank 0 does more": compared(lambda parameters: parameters[1].data.add_(rank == 0)),
+        "other shapes": compared(lambda parameters: setattr(parameters[1], "data", torch.zeros(2 + 99 * rank))),
+        "nothing to copy": compared(flip, "if copied"),
+        "about to be copied": compared(flip, "if copied", is_holder=rank < 2)[0],
+    }
+    with mock.patch("torch.get_num_threads", return_value=1 + (rank == 1)):
+        return found | {"other hardware": compared(lambda parameters: parameters[1].data.add_(rank == 1))}
+
+
+def test_other_differences_are_no_alarm_and_two_holders_have_no_majority():
+    for found in on_ranks(3, other_cases):
+        assert (found.pop("about to be copied"), set(found.values())) == ([], {(None, True)})
