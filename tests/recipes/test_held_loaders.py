@@ -4,11 +4,11 @@ import pytest
 
 from tests.integration.with_packages.test_held_resumption import assert_exact, batches_of
 
-RELOADING = ["persistent evaluating reloaded", "reloaded resampled", "shared reloaded workers"]
+RELOADING = ["persistent evaluating reloaded", "reloaded resampled", "reloaded mined saving", "reloaded counted"]
 BOTH = ["sharded", "persistent evaluating buffered"]
 CASES = {
     "transformers": [*BOTH, "buffered", "shuffling", "persistent masking shuffling", "drawing"],
-    "lightning": [*BOTH, "plain", "stream", "cycled", "persistent limited shuffling", *RELOADING],
+    "lightning": [*BOTH, "plain", "stream", "cycled", "persistent limited shuffling"],
 }
 RESPLIT = {
     "transformers": ["resplit shared", "resplit stream"],
@@ -32,8 +32,12 @@ def test_a_script_may_restore_its_split_by_itself(tmp_path):
     assert_exact(tmp_path, "lightning", ["resplit saving restoring"])
 
 
-def test_a_job_goes_back_to_before_work_that_it_can_not_repeat(tmp_path):
-    held, stock, _ = batches_of(tmp_path, "lightning", ["reloaded mined", "tuned"])
-    mined, tuned = stock.values()
-    assert held["reloaded mined"] == mined[:8] + mined[6:14] + mined[12:]
-    assert held["tuned"] == [step for last in (3, 6, 8, 14, 16) for step in tuned[: 2 + last]]  # after two trial steps
+def test_a_job_goes_back_to_before_its_last_reload(tmp_path):
+    held, stock, _ = batches_of(tmp_path, "lightning", RELOADING)
+    assert held == {case: steps[:8] + steps[6:14] + steps[12:] for case, steps in stock.items()}
+    assert {len(steps) for steps in stock.values()} == {16}
+
+
+def test_a_job_that_a_callback_tunes_starts_over(tmp_path):
+    held, stock, _ = batches_of(tmp_path, "lightning", ["tuned"])
+    assert held["tuned"] == [step for last in (3, 6, 8, 14, 16) for step in stock["tuned"][: 2 + last]]  # two trials

@@ -185,6 +185,19 @@ def with_lightning(folder, features, rows, data, on_batch):
         def on_load_checkpoint(self, checkpoint):
             rows.split = checkpoint["split"] if "restoring" in features else rows.split
 
+    class Shards(lightning.LightningDataModule):
+        shard = 0
+
+        def state_dict(self):
+            return {"shard": self.shard}
+
+        def load_state_dict(self, state):
+            self.shard = state["shard"]
+
+        def train_dataloader(self):
+            self.shard += 1
+            return loader(Subset(rows, [index * self.shard % 24 for index in range(24)]))
+
     saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, every_n_train_steps=1)
     limit = {"limit_train_batches": 5} if "limited" in features else {}
     limit["reload_dataloaders_every_n_epochs"] = int("reloaded" in features)
@@ -196,9 +209,10 @@ def with_lightning(folder, features, rows, data, on_batch):
     def loader(data, size=4):
         return DataLoader(data, size, shuffle=isinstance(data, Rows), collate_fn=Collator(), **workers_of(features))
 
+    data_module = Shards() if "counted" in features else None
     validation = loader(Rows(features), 12) if "evaluating" in features else None
     module = Saving() if "saving" in features else Module()
-    trainer.fit(module, val_dataloaders=validation, ckpt_path=next(folder.glob("*.ckpt"), None))
+    trainer.fit(module, val_dataloaders=validation, datamodule=data_module, ckpt_path=next(folder.glob("*.ckpt"), None))
 
 
 def start(folder, features, is_held, killed_after):

@@ -109,11 +109,7 @@ class Held:
 
     def note_samples(self, loaders: Iterable[Any]) -> None:
         """Takes a checksum of each training loader's samples. Call it before anything is restored into them."""
-        self.samples = self.samples or samples.of_held(loaders)
-
-    def read_samples(self, loaders: Iterable[Any]) -> samples.Checksums:
-        """Returns those checksums as they are now."""
-        return samples.of_held(loaders, like=self.samples)
+        self.samples = self.samples or samples.of_held(dict(enumerate(loaders)))
 
     def check_settings(self) -> None:
         """Raises if the checkpoint from `find` has other settings. Call it once the training is set up."""

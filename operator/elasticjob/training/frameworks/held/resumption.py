@@ -36,7 +36,7 @@ class Resumption(NamedTuple):
     def samples(self) -> Checksums:
         """The checksums of this rank's training loaders, as far as they are known."""
         if self.record:
-            return dict(self.record.get("samples", {}))
+            return dict(self.record["samples"])
         return same_data.checksums_in(self.entry) if rank() == 0 else {}
 
     def restore_own_values(self, script: ScriptState, models: Iterable[nn.Module]) -> None:

@@ -202,17 +202,14 @@ def _settings_of(trainer: Any) -> values.Settings:
             getattr(loader, "batch_sampler", None), "batch_size", None
         )
         found |= values.of_data(getattr(loader, "dataset", None), size, number)
-    return values.varying(found) if may_set_up_otherwise(trainer) else found
+    return values.varying(found) if trainer.reload_dataloaders_every_n_epochs or loads_a_state(trainer) else found
 
 
-def may_set_up_otherwise(trainer: Any) -> bool:
-    """Whether the script may rightly resume with other rates or data: it loads a state, or reloads its data."""
+def loads_a_state(trainer: Any) -> bool:
+    """Whether the script has hooks that load a state, so that it may rightly resume with other rates or data."""
     owners = [trainer.lightning_module, *filter(None, [trainer.datamodule]), *trainer.callbacks]
     hooks = [getattr(owner, name, None) for owner in owners for name in ("on_load_checkpoint", "load_state_dict")]
-    return bool(
-        trainer.reload_dataloaders_every_n_epochs
-        or any(hook and not callers.is_framework(hook.__module__) for hook in hooks)
-    )
+    return any(hook and not callers.is_framework(hook.__module__) for hook in hooks)
 
 
 def load_any_class(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

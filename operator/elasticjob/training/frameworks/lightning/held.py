@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.checkpoints import loop_of
@@ -24,7 +25,7 @@ from elasticjob.training.frameworks.held.reads import Reads
 from elasticjob.training.frameworks.held.resumption import Resumption
 from elasticjob.training.frameworks.held.workers import PersistentWorkers, states_from
 from elasticjob.training.frameworks.lightning import checkpoints, cli, evaluation, loop, nodes
-from elasticjob.training.frameworks.lightning.reloads import Reloads
+from elasticjob.training.frameworks.lightning.set_ups import SetUps
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class
 from elasticjob.training.frameworks.script_state import attributes, containers
 from elasticjob.training.frameworks.virtual import readers, same_data, samples
@@ -40,6 +41,7 @@ _NEEDED = (
         "fit_loop._data_fetcher",
         "fit_loop._last_train_dl_reload_epoch",
         "fit_loop.setup_data",
+        "fit_loop.epoch_loop.val_loop.setup_data",
         "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
         "_checkpoint_connector.resume_start",
         "_checkpoint_connector.restore_training_state",
@@ -94,8 +96,7 @@ class _Training:
         self._reads: Reads | None = None  # the epoch's, if its order is not set at its start
         self._workers = PersistentWorkers(self._all_loaders)
         self._workers_at_iter: dict[str, Any] = {}
-        self._reloads = Reloads(trainer)
-        self._reloaded_samples: samples.Checksums | None = None  # None while the loaders are being made
+        self._set_ups = SetUps(trainer)
         self._has_started_as_before = False  # the loaders, in a job that resumes within its first epoch
         self._is_save_due, self._step = False, 0
         self._weights = hooks.DeferredLoad(trainer.strategy.load_model_state_dict)
@@ -112,6 +113,7 @@ class _Training:
             self._patches.enter_context(replaced(trainer._signal_connector, register_signal_handlers=do_nothing))
             self._wrap(trainer._checkpoint_connector, resume_start=self._load, restore_training_state=self._restore)
             self._wrap(fit, run=self._run)
+            self._wrap(batches.val_loop, setup_data=self._set_ups.for_validation)
             self._patches.enter_context(replaced_in_class(loaders, __iter__=lambda own: self._start(start, own)))
             self._loop_patches = (
                 (trainer, {"save_checkpoint": self._note_save}),
@@ -133,7 +135,7 @@ class _Training:
             return resume_start(path, *arguments, **keywords)  # type: ignore[no-any-return]
         self._held.begin(path)
         if any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in self._trainer.callbacks):
-            log.warning("A restart takes the job back to where it first began, since a callback tunes it by training.")
+            log.warning("A restart repeats this call of fit() from its start, since a callback tunes by training.")
             self._patches.close()  # its trial runs would use up the job's checkpoint, and be saved as steps
             return resume_start(self._held.path_of_the_first_start(), *arguments, **keywords)  # type: ignore[no-any-return]
         if self._trainer.strategy.restore_checkpoint_after_setup:  # as FSDP does, which loads its optimizers here
@@ -143,6 +145,8 @@ class _Training:
         with replaced(torch, load=functools.partial(checkpoints.load_any_class, torch.load)):
             resume_start(resumed.path, *arguments, **keywords)
         self._resumed = resumed
+        if resumed.record:
+            self._set_ups.resume_from(resumed.record)
         self._keep_the_callbacks_folders()
         self._loading.enter_context(optimizers.exact_loading())
         if (
@@ -170,13 +174,7 @@ class _Training:
                         link.symlink_to(folder)
 
     def _set_up_data(self, setup_data: Any) -> None:
-        if not hasattr(self, "_script"):
-            self._reloads.set_up_first(self._resumed.record if self._resumed else None)
-        elif self._fit._combined_loader is not None and self._fit._should_reload_train_dl:
-            self._reloaded_samples = None
-            self._reloads.reload(self._script)
-        else:
-            setup_data()
+        setup_data() if hasattr(self, "_script") else self._set_ups.for_training(setup_data)
 
     def _start(self, start: Any, loaders: Any) -> Any:
         """Starts the loaders. Lightning does that for the first epoch before training begins, so it resumes here."""
@@ -185,8 +183,6 @@ class _Training:
                 self._held.note_settings()  # before the batch size is restored
                 with replaced_in_class(type(self._trainer), current_epoch=0, global_step=0):  # as at first
                     self._held.note_samples(loaders.flattened)
-            elif self._reloads.last and self._reloaded_samples is None:
-                self._reloaded_samples = self._held.read_samples(loaders.flattened)
             record = self._resumed.record if self._resumed and not hasattr(self, "_script") else None
             if record and record["epoch_has_begun"] and record["epoch"] == 0:
                 order.restore_order(loaders.flattened, record["order"]["at iter"])
@@ -222,13 +218,13 @@ class _Training:
         if resumed:
             go_back()
             if resumed.record:  # first, since the weights may have a buffer that training has made
-                self._reloads.restore(resumed.record, self._script)
+                self._script.restore(resumed.record["script"])
             self._weights.load()
         if resumed and (record := resumed.record):
             resumed.restore_own_values(self._script, [trainer.lightning_module])
             trainer.should_stop, trainer.accumulate_grad_batches = record["should_stop"], record["accumulation"]
             trainer._logger_connector._callback_metrics = containers.decode(record["metrics"])
-            self._batches.val_loop._last_val_dl_reload_epoch = record["validation_reloaded_at"]
+            self._set_ups.restore_epochs(record)
             order.restore_order(self._loaders, record["order"]["now"])
             self._workers.restore(record["workers"], "eval" if self._has_started_as_before else "")
             if record["epoch_has_begun"]:
@@ -240,24 +236,23 @@ class _Training:
             raise same_data.other_samples("training")
 
     def _has_the_samples_of(self, resumed: Resumption) -> bool:
-        """Whether the restored loaders have the samples that they had at that checkpoint.
+        """Whether the data begins as it first did, or else is as it was at that checkpoint.
 
-        A script that reloads its data or loads a state of its own may rightly begin with others than it did at first.
+        The script's own hooks may have loaded a state that changes it.
         """
-        record, begins_alike = resumed.record or {}, not samples.differ(self._held.samples, resumed.samples)
-        if "later_samples" not in record or self._reloads.has_run_the_model:
-            return begins_alike
-        if begins_alike and not (self._reloads.last and self._has_more_to_read(record["epoch_has_begun"])):
+        if not samples.differ(self._held.samples, resumed.samples):
             return True
-        return not samples.differ(self._later_samples(), record["later_samples"])
+        record = resumed.record or {}
+        saved = record.get("saved_samples")
+        return saved is not None and not samples.differ(self._read_samples(record["epoch_has_begun"]), saved)
 
-    def _later_samples(self) -> samples.Checksums:
-        """Returns the checksums of the loaders as of their last reload, or else as of now."""
-        return (self._reloaded_samples or {}) if self._reloads.last else self._held.read_samples(self._loaders)
-
-    def _has_more_to_read(self, epoch_has_begun: bool) -> bool:
-        """Whether the current loaders give more batches before they are replaced."""
-        return epoch_has_begun or not self._fit._should_reload_train_dl
+    def _read_samples(self, epoch_has_begun: bool) -> samples.Checksums:
+        """Returns the checksums of the loaders or, just before a reload, of the datasets that the script keeps."""
+        if self._set_ups.has_more_to_read(epoch_has_begun):
+            return samples.of_held(dict(enumerate(self._loaders)))
+        spaces = {key: owner.space for key, owner in self._script.attributes.owners.items() if not owner.is_data}
+        kept = {f"{key}.{n}": v for key, space in spaces.items() for n, v in space.items() if is_a(v, "Dataset")}
+        return samples.of_held({name: DataLoader(dataset) for name, dataset in kept.items()})
 
     def _take_over(self, resumed: Resumption) -> None:
         """Resumes from a checkpoint from before the job was held, where this rank's cursor has the order of samples."""
@@ -348,7 +343,7 @@ class _Training:
 
     def _end_epoch(self, on_advance_end: Any) -> None:
         on_advance_end()
-        self._is_save_due |= self._reloads.has_run_the_model and not self._has_more_to_read(False)
+        self._is_save_due |= not (self._set_ups.has_more_to_read(False) or self._fit.done)
         self._save_if_due(epoch_has_begun=False)
 
     def _save_if_due(self, epoch_has_begun: bool) -> None:
@@ -356,8 +351,8 @@ class _Training:
         is_stopping = self._held.is_stopping and (epoch_has_begun or not self._fit.done)
         is_due, self._is_save_due = self._is_save_due or is_stopping, False
         place = trainer.current_epoch, self._batches.batch_progress.current.ready, epoch_has_begun
-        if is_due and self._reloads.has_run_the_model and self._has_more_to_read(epoch_has_begun):
-            log.warning("The job will not resume from this step, since the model has picked its samples before it.")
+        if is_due and self._set_ups.is_within_a_reload(epoch_has_begun):
+            log.warning("The job will not resume from this step, but from before it last reloaded its data.")
         elif is_due and self._held.are_in_step(*place):
             path, plugin = self._held.location(step, "held.ckpt"), trainer.strategy.checkpoint_io
             with replaced(trainer.strategy, _checkpoint_io=getattr(plugin, "checkpoint_io", plugin)):  # synchronously
@@ -366,10 +361,7 @@ class _Training:
             fields = {
                 "epoch": trainer.current_epoch,
                 "epoch_has_begun": epoch_has_begun,
-                "first_loaded_at": self._reloads.first,
-                "reload": self._reloads.last,
-                "reloaded_at": self._fit._last_train_dl_reload_epoch,
-                "validation_reloaded_at": self._batches.val_loop._last_val_dl_reload_epoch,
+                **self._set_ups.export(),
                 "should_stop": bool(trainer.should_stop),
                 "accumulation": trainer.accumulate_grad_batches,
                 "metrics": containers.encode(dict(trainer._logger_connector._callback_metrics)),
@@ -377,8 +369,8 @@ class _Training:
                 "reads": self._reads and self._reads.export(),
                 "workers": self._workers.read("eval") | training,
             }
-            if checkpoints.may_set_up_otherwise(trainer):
-                fields["later_samples"] = self._later_samples()
+            if checkpoints.loads_a_state(trainer):
+                fields["saved_samples"] = self._read_samples(epoch_has_begun)
             ahead = getattr(self._fit._data_fetcher, "batches", []) if epoch_has_begun else []
             self._held.note(step, path, self._script, ahead, **fields)
             self._held.complete()

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from elasticjob.training import callers
-from elasticjob.training.frameworks.patches import package_of, replaced
+from elasticjob.training.frameworks.patches import is_a, package_of, replaced
 from elasticjob.training.frameworks.script_state import containers, objects
 from elasticjob.training.frameworks.script_state.caches import Caches
 from elasticjob.training.frameworks.script_state.containers import Copy, is_number
@@ -225,7 +225,8 @@ def _may_be_state(value: Any) -> bool:
         return True
     is_numerical = package_of(kind) in ("torch", "numpy") and "tensorboard" not in kind.__module__
     is_numerical &= not kind.__module__.startswith(("torch.cuda", "torch.profiler"))
-    return is_numerical or hasattr(kind, "load_state_dict") or not callers.is_installed(kind.__module__)
+    is_data = package_of(kind) == "datasets" and is_a(value, "Dataset", "IterableDataset")
+    return is_numerical or is_data or hasattr(kind, "load_state_dict") or not callers.is_installed(kind.__module__)
 
 
 def _copy_of(value: Any) -> Any:

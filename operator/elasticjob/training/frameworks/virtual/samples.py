@@ -7,7 +7,7 @@ import functools
 import operator
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -24,7 +24,7 @@ from elasticjob.training.frameworks.virtual.readers import AT_ITER, EPOCH, for_r
 from elasticjob.training.frameworks.virtual.streams import Stream
 from elasticjob.training.model_state import digests, generators
 
-Checksums = dict[str, int]  # by their kind and their loader's number
+Checksums = dict[str, int]  # by their kind and their loader's name
 
 READ = "samples"  # the kind that is taken of the samples themselves
 _COUNT = 5
@@ -63,18 +63,15 @@ def of_dataset(loader: Any, isolated: bool = False) -> int | None:
     return None
 
 
-def of_held(loaders: Iterable[Any], like: Checksums | None = None) -> Checksums:
-    """Returns a checksum for each of a held job's loaders: of its samples, or else of its dataset's lists and arrays.
-
-    With `like`, it reads only the samples of those loaders that could be read then, since a failure may take long.
-    """
+def of_held(loaders: Mapping[Any, Any]) -> Checksums:
+    """Returns the checksums of a held job's loaders, by name. One whose samples can't be read has that of its lists."""
     found = {}
-    for number, loader in enumerate(loaders):
-        is_tried = like is None or f"{READ} {number}" in like
-        if is_tried and (checksum := of_dataset(loader, isolated=True)) is not None:
-            found[f"{READ} {number}"] = checksum
+    for name, loader in loaders.items():
+        found[f"samplers {name}"] = dataset_lists.of_samplers(loader)
+        if (checksum := of_dataset(loader, isolated=True)) is not None:
+            found[f"{READ} {name}"] = checksum
         else:
-            found[f"variables {number}"] = dataset_lists.checksum(getattr(loader, "dataset", loader))
+            found[f"lists {name}"] = dataset_lists.checksum(getattr(loader, "dataset", loader))
     return found
 
 
