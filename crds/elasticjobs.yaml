@@ -2214,14 +2214,15 @@ spec:
                 items:
                   type: object
                   description: A rank whose weights had drifted from the majority's. It has taken their state.
-                  required: [nodeName, rank, step]
+                  required: [nodeName, rank, step, time]
                   properties:
                     nodeName: {type: string, description: 'Its machine, which is now a suspect. The job leaves it if that happens again.'}
                     rank: {type: integer, description: The global rank.}
                     step: {type: integer, description: The step at which the difference was found.}
+                    time: {type: string, format: date-time, description: When that was.}
               failedChecks:
                 type: array
-                description: The latest machines on which a new node has failed its check, and was replaced.
+                description: The machines on which a new node has failed its check, since the job last had all its nodes.
                 items: {type: string}
               notFinite:
                 type: object

@@ -28,8 +28,8 @@ def test_no_step_is_taken_with_another_split(tmp_path, framework):
     assert errors.count("training data has other samples") == 4 * len(held)
 
 
-def test_a_script_may_restore_its_split_by_itself(tmp_path):
-    assert_exact(tmp_path, "lightning", ["resplit saving restoring"])
+def test_a_script_may_restore_its_split_or_its_own_numbers(tmp_path):
+    assert_exact(tmp_path, "lightning", ["resplit saving restoring", "levelled"])
 
 
 def test_a_job_goes_back_to_before_its_last_reload(tmp_path):

@@ -58,7 +58,7 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
     with ExitStack() as stack:
         handler = _handler(config)
         stack.callback(handler.shutdown)
-        finish_check = node_check.begin(config.nproc_per_node)
+        finish_check = node_check.begin(config.nproc_per_node, folder)
         # The fork server starts before the handler registers, so that only a ready member interrupts the others.
         warm = os.environ.get("ELASTICJOB_WARM_START") != "false"
         server = ForkServer([entrypoint, *map(str, args)], handler.scripts_imports()) if warm else None

@@ -404,6 +404,9 @@ class Drift(Model):
     step: int
     """The step at which the difference was found."""
 
+    time: datetime
+    """When that was."""
+
 
 class NodeFault(Model):
     """A machine that the job has proved to give wrong numbers."""
@@ -660,7 +663,7 @@ class Status(Model):
     """The latest ranks whose weights had drifted from the majority's."""
 
     failed_checks: list[str] | None = None
-    """The latest machines on which a new node has failed its check, and was replaced."""
+    """The machines on which a new node has failed its check, since the job last had all its nodes."""
 
     not_finite: NotFiniteStep | None = None
     """The step whose gradients were NaN or infinite, while the job looks for the cause."""

@@ -185,6 +185,21 @@ def with_lightning(folder, features, rows, data, on_batch):
         def on_load_checkpoint(self, checkpoint):
             rows.split = checkpoint["split"] if "restoring" in features else rows.split
 
+    class Levelled(Module):
+        size = 4
+
+        def on_train_batch_end(self, *_):
+            self.size = 2  # which the first loader must not get when the job resumes
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["size"] = self.size
+
+        def on_load_checkpoint(self, checkpoint):
+            self.size = checkpoint["size"]
+
+        def train_dataloader(self):
+            return loader(data, self.size)
+
     class Shards(lightning.LightningDataModule):
         shard = 0
 
@@ -211,7 +226,7 @@ def with_lightning(folder, features, rows, data, on_batch):
 
     data_module = Shards() if "counted" in features else None
     validation = loader(Rows(features), 12) if "evaluating" in features else None
-    module = Saving() if "saving" in features else Module()
+    module = Saving() if "saving" in features else Levelled() if "levelled" in features else Module()
     trainer.fit(module, val_dataloaders=validation, datamodule=data_module, ckpt_path=next(folder.glob("*.ckpt"), None))
 
 

@@ -11,11 +11,11 @@ from elasticjob.agent.node_check import devices, nvml, running
 CPU = [torch.device("cpu")]
 
 
-def test_a_healthy_machine_passes_with_its_speed_unless_the_check_is_off(monkeypatch):
-    result = running.begin(1)()
+def test_a_healthy_machine_passes_with_its_speed_unless_the_check_is_off(monkeypatch, tmp_path):
+    result = running.begin(1, tmp_path)()
     assert (bool(result.device), result.speed > 0, result.check_problem) == (True, True, "")
     monkeypatch.setenv("ELASTICJOB_NODE_CHECK", "false")
-    assert running.begin(1)() == devices.Result()
+    assert running.begin(1, tmp_path)() == devices.Result()
 
 
 @pytest.mark.parametrize("error", [2**-10, torch.nan])

@@ -1,4 +1,4 @@
-"""Gives devices work with a known result, and times it. As a program, it does that for a number of GPUs."""
+"""Gives devices work with a known result, and times it. As a program, it does that for some GPUs, into a file."""
 
 import functools
 import json
@@ -6,6 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -102,4 +103,5 @@ def _sum_across(devices: Sequence[torch.device]) -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(check([torch.device("cuda", index) for index in range(int(sys.argv[1]))])))
+    found = check([torch.device("cuda", index) for index in range(int(sys.argv[1]))])
+    Path(sys.argv[2]).write_text(json.dumps(found))

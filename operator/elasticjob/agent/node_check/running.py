@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -14,23 +16,26 @@ from elasticjob.agent.node_check.devices import Result
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT = 60
+_TIMEOUT, _KILL_TIMEOUT = 60, 10
 
 
-def begin(processes: int) -> Callable[[], Result]:
+def begin(processes: int, folder: Path) -> Callable[[], Result]:
     """Begins to check the devices of that many training processes, and returns a function that waits for the result."""
     if os.environ.get("ELASTICJOB_NODE_CHECK") == "false":
         return Result
     if not (gpus := min(processes, torch.cuda.device_count())):
+        torch.set_num_threads(1)  # so that a larger machine has the same speed
         return lambda: _logged(devices.check([torch.device("cpu")]))
-    process = subprocess.Popen([sys.executable, "-m", devices.__name__, str(gpus)], stdout=subprocess.PIPE)
+    (file := folder / "node-check.json").write_text("[]")  # NCCL writes to the process's stdout
+    process = subprocess.Popen([sys.executable, "-m", devices.__name__, str(gpus), file])
 
     def result() -> Result:
-        try:
-            return _logged(Result(*json.loads(process.communicate(timeout=_TIMEOUT)[0].splitlines()[-1])))
-        except (subprocess.TimeoutExpired, ValueError, IndexError, TypeError):
-            process.kill()
-            return _logged(Result())
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_TIMEOUT)
+        process.kill()
+        with suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver ignores even that
+            process.wait(_KILL_TIMEOUT)
+        return _logged(Result(*json.loads(file.read_text() or "[]")))
 
     return result
 

@@ -11,6 +11,8 @@ from elasticjob.controller.failures.causes import Cause, CauseKind
 from elasticjob.controller.membership import holders, rounds
 from elasticjob.controller.planning.plan import MAX_AVOIDED_NODES, Plan
 
+_MOST_RECENT = 4
+
 
 def absorb(plan: Plan, cause: Cause) -> bool:
     """Deals with the ranks' machines if that is the cause, and returns whether it is. No failure is counted."""
@@ -22,19 +24,23 @@ def absorb(plan: Plan, cause: Cause) -> bool:
         return True
     machines = sorted({w.node_name for w in status.ranked_workers if w.name in cause.sources and w.node_name})
     message = f"At step {step}, the weights of rank {rank} on {', '.join(machines)} differed from the majority's."
-    if any(old.rank == rank and old.node_name in status.faulty_nodes for old in earlier):
-        _fail(plan, f"{message} That rank has drifted on another machine too, so the script is the likely cause.")
+    seconds = plan.spec.failure_policy.reset_after_seconds
+    recent = [old for old in earlier if (plan.now - old.time).total_seconds() < seconds]
+    if len(recent) >= _MOST_RECENT:
+        _fail(plan, f"{message} That has happened {len(recent)} more times within resetAfterSeconds ({seconds}).")
         return True
     rounds.end_by_loss(plan, Verdict.RANKS_DRIFTED, message)
     plan.warn(Reason.RANKS_DRIFTED, f"{message} It takes their state.")
     for machine in machines:
         there = [worker for worker in status.workers if worker.node_name == machine]
         can_leave = any(w not in there for w in status.ranked_workers) and holders.can_do_without(plan, *there)
-        if can_leave and any(old.node_name == machine for old in earlier):
-            faulty_nodes.condemn(plan, machine, f"The weights on {machine} have drifted twice, lastly at step {step}.")
+        is_the_only_one = all(old.node_name == machine for old in recent)  # or else the script is the likely cause
+        if can_leave and is_the_only_one and any(old.node_name == machine for old in earlier):
+            faulty_nodes.condemn(plan, machine, f"The weights on {machine} have drifted twice, last at step {step}.")
         else:
             plan.avoid(machine)
-    status.drifts = [*earlier, *(Drift(node_name=name, rank=rank, step=step) for name in machines)][-MAX_AVOIDED_NODES:]
+    new = [Drift(node_name=name, rank=rank, step=step, time=plan.now) for name in machines]
+    status.drifts = [*earlier, *new][-MAX_AVOIDED_NODES:]
     return True
 
 

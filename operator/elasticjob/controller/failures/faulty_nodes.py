@@ -1,6 +1,6 @@
 """Moves a job off a machine that causes repeated failures or wrong numbers, and lets it go back later."""
 
-from elasticjob.api.status import NodeFault
+from elasticjob.api.status import NodeFault, Worker
 from elasticjob.api.terms import Reason
 from elasticjob.controller.membership import holders
 from elasticjob.controller.membership.roster import Why, retire_all
@@ -19,14 +19,17 @@ def leave_after_failures(plan: Plan, node: str | None) -> None:
         plan.warn(Reason.NODE_AVOIDED, f"{node} caused two failures in a row, so its workers are moved elsewhere.")
 
 
-def condemn(plan: Plan, node: str, message: str) -> None:
-    """Moves the job off a machine that is proved to give wrong numbers. The record warns the other jobs too."""
+def condemn(plan: Plan, node: str, message: str, only: Worker | None = None) -> None:
+    """Moves the job off a machine that is proved to give wrong numbers. The record warns the other jobs too.
+
+    The caller has ended the round, unless it names the `only` worker to move, which is in none.
+    """
     status = plan.status
     _add(plan, node)
     others = [fault for fault in status.node_faults or () if fault.node_name != node]
     status.node_faults = [*others, NodeFault(node_name=node, time=plan.now, message=message)][-MAX_AVOIDED_NODES:]
-    retire_all(plan, [worker for worker in status.workers if worker.node_name == node], Why.FAILED)
-    plan.warn(Reason.NODE_FAULTY, f"{message} Its workers are moved elsewhere.")
+    retire_all(plan, [only] if only else [w for w in status.workers if w.node_name == node], Why.FAILED)
+    plan.warn(Reason.NODE_FAULTY, f"{message} {f'Pod {only.name} is' if only else 'Its workers are'} moved elsewhere.")
     plan.warn(Reason.NODE_FAULTY, message, machine=node)
 
 

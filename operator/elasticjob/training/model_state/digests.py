@@ -45,7 +45,8 @@ def checksum(tensors: Iterable[Tensor], with_devices: bool = True) -> int:
     """Returns a fast checksum of large tensors. It detects accidental differences, not deliberate ones."""
 
     def summary(tensor: Tensor) -> Any:
-        raw = tensor.detach().to_dense().reshape(-1).view(torch.uint8)
+        flat = tensor.detach().to_dense().reshape(-1)
+        raw = (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
         is_aligned = len(raw) % 4 == raw.storage_offset() % 4 == 0
         words = raw.view(torch.int32) if is_aligned else raw
         whole = len(words) - len(words) % _WORDS_IN_A_SUM

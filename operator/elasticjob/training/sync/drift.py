@@ -1,9 +1,10 @@
 """Finds ranks whose copy of the weights has drifted from the others', as by a flipped bit.
 
-Ranks on the same kind of hardware apply the same gradients, so their weights stay the same to the bit. A script may
-make them differ too, and other hardware rounds otherwise. Those differences are left to `comparison`.
+Ranks on the same kind of hardware apply the same gradients, so their weights stay the same to the bit. A script or a
+kernel's rounding may make them differ too, but hardly in a single element. All other differences are `comparison`'s.
 """
 
+import logging
 import os
 import pickle
 from collections import Counter
@@ -20,19 +21,15 @@ from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests, samples
 from elasticjob.training.model_state.replica import Replica
 
+log = logging.getLogger(__name__)
+
 _BRANCHES = 64  # of the search for a single element
 
 
-def odd_ranks(checksums: dict[int, Any], is_one_element: bool, were_alike: bool) -> list[int] | None:
-    """Returns the ranks that a fault has changed, [] if those can't be named, or None if the script may have done it.
-
-    `checksums` differ. `were_alike` is false at a job's first comparison. Scripts often let rank 0 do more than others.
-    """
+def odd_ranks(checksums: dict[int, int]) -> list[int]:
+    """Returns the ranks whose checksums are not the majority's, or [] if there is no majority."""
     usual, count = Counter(checksums.values()).most_common(1)[0]
-    if 2 * count <= len(checksums):
-        return [] if is_one_element and were_alike else None
-    odd = [rank for rank, checksum in checksums.items() if checksum != usual]
-    return odd if is_one_element or (were_alike and 0 not in odd) else None
+    return [rank for rank, checksum in checksums.items() if checksum != usual and 2 * count > len(checksums)]
 
 
 class Drift:
@@ -52,8 +49,8 @@ class Drift:
         version = (replica.round, replica.step, replica.stage) if replica.holds and not replica.is_sharded else None
         rows = _gather((version, _hardware(tensors), self._has_compared, self._left_out))
         kinds = Counter(row[:2] for row in rows if row[0]).most_common(1)
-        were_alike, is_copied = any(row[2] for row in rows), any(row[0] != version for row in rows)
-        is_wanted = {None: True, "if copied": is_copied, "if first": not were_alike}[only]
+        has_compared, is_copied = any(row[2] for row in rows), any(row[0] != version for row in rows)
+        is_wanted = {None: True, "if copied": is_copied, "if first": not has_compared}[only]
         if not (is_wanted and kinds and kinds[0][1] > 1):
             return
         ranks, self._has_compared = [rank for rank, row in enumerate(rows) if row[:2] == kinds[0][0]], True
@@ -64,8 +61,9 @@ class Drift:
         if len({checksums[rank] for rank in ranks}) == 1:
             return
         differing, is_one_element = _locate(watched, ranks)
-        odd = odd_ranks({rank: checksums[rank] for rank in ranks}, is_one_element, were_alike)
-        if odd is None:
+        odd = odd_ranks({rank: checksums[rank] for rank in ranks})
+        if not (is_one_element and (odd or has_compared)):
+            log.warning("%d parameters differ between ranks, and are no longer checked for drift.", len(differing))
             self._left_out |= {places[at] for at in differing} if watched else set()
             return
         replica.note_differing("tensors", ())  # a sample of elements may have shown it first
@@ -90,7 +88,7 @@ def _locate(tensors: Sequence[Tensor], ranks: list[int]) -> tuple[list[int], boo
         columns = list(zip_longest(*(rows[rank] for rank in ranks)))
         levels.append(differing := [at for at, column in enumerate(columns) if len(set(column)) > 1])
         if len(differing) != 1 or (len(columns) == 1 and len(levels) > 1):
-            return levels[0], len(differing) == 1 and len(levels) > 2
+            return levels[0], len(differing) == 1 and len(levels) > 2  # a scalar ends the search at its second level
         pieces = pieces[differing[0]].detach().reshape(-1).chunk(_BRANCHES) if differing[0] < len(pieces) else ()
 
 

@@ -5,9 +5,9 @@ import torch
 from elasticjob.agent.node_check import devices, running
 
 
-def test_healthy_gpus_pass_in_a_process_of_their_own(monkeypatch):
+def test_healthy_gpus_pass_in_a_process_of_their_own(monkeypatch, tmp_path):
     monkeypatch.delenv("ELASTICJOB_NODE_CHECK", raising=False)
-    result = running.begin(2)()
+    result = running.begin(2, tmp_path)()
     assert (result.device, result.speed > 0, result.check_problem) == (torch.cuda.get_device_name(0), True, "")
 
 

@@ -17,18 +17,19 @@ def drift(scene, *workers):
 def test_one_drift_costs_a_round_and_no_node():
     scene = drift(training(), 1)
     assert (scene.verdicts, scene.members, scene.counters) == (["RanksDrifted", None], [0, 1, 2], (0, 0))
-    assert [found.to_json() for found in scene.status.drifts] == [{"nodeName": "node1", "rank": 1, "step": 9}]
+    assert [(found.node_name, found.rank, found.step) for found in scene.status.drifts] == [("node1", 1, 9)]
     assert (scene.status.avoided_nodes, scene.status.faulty_nodes, scene.status.not_finite) == (["node1"], [], None)
 
 
 def test_a_machine_that_drifts_twice_is_left():
-    scene = drift(drift(drift(training(), 1), 2), 1)
+    scene = drift(drift(training(), 1), 1)
     assert (scene.members, scene.status.faulty_nodes, scene.counters) == ([0, 2], ["node1"], (0, 0))
 
 
-def test_a_rank_that_drifts_on_the_next_machine_too_fails_the_job():
-    scene = drift(drift(drift(training(), 1), 1), 2)
-    assert (scene.condition("Failed"), scene.status.faulty_nodes) == (("True", "RanksDrifted"), ["node1"])
+def test_drifts_on_several_machines_condemn_none_and_fail_the_job_if_they_go_on():
+    scene = drift(drift(drift(drift(training(), 1), 2), 1), 2)
+    assert (scene.members, scene.status.faulty_nodes) == ([0, 1, 2], [])
+    assert (drift(scene, 1).condition("Failed"), scene.status.faulty_nodes) == (("True", "RanksDrifted"), [])
 
 
 def test_with_no_majority_the_job_fails():

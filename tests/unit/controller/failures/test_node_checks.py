@@ -67,6 +67,11 @@ def test_speed_is_compared_with_that_of_the_same_device(result, members):
     assert (scene.members, scene.status.faulty_nodes) == (members, [])
 
 
-def test_a_slow_machine_is_used_if_the_replacement_lands_there_too():
-    scene = arrive(arrive(two_of_three(), 2, speed=9).wait(5), 3, "node2", speed=9).wait(9)
-    assert (scene.members, reasons(scene)) == ([0, 1, 3], ["NodeCheckFailed"] * 2)
+def test_a_slow_node_is_replaced_only_once():
+    scene = arrive(arrive(two_of_three(), 2, speed=9).wait(5), 3, speed=9).wait(9)
+    assert (scene.members, reasons(scene), scene.status.failed_checks) == ([0, 1, 3], ["NodeCheckFailed"] * 2, None)
+
+
+def test_members_on_the_same_machine_train_on():
+    scene = arrive(two_of_three(), 2, "node0", **WRONG).wait(9)
+    assert (scene.members, scene.workers, scene.verdicts) == ([0, 1], [0, 1, 3], [None])

@@ -13,21 +13,10 @@ from tests.support.ranks import on_ranks
 
 
 @pytest.mark.parametrize(
-    ("checksums", "is_one_element", "were_alike", "odd"),
-    [
-        ("baa", True, False, [0]),
-        ("aab", False, True, [2]),
-        ("abaca", False, True, [1, 3]),
-        ("ab", True, True, []),
-        ("aabb", True, True, []),
-        ("ab", True, False, None),
-        ("abc", False, True, None),
-        ("baa", False, True, None),
-        ("aab", False, False, None),
-    ],
+    ("checksums", "odd"), [("baa", [0]), ("abaca", [1, 3]), ("ab", []), ("aabb", []), ("abc", []), ("aabc", [])]
 )
-def test_the_vote(checksums, is_one_element, were_alike, odd):
-    assert odd_ranks(dict(enumerate(checksums)), is_one_element, were_alike) == odd
+def test_the_vote(checksums, odd):
+    assert odd_ranks(dict(enumerate(checksums))) == odd
 
 
 def compared(change, only=None, is_holder=True):
@@ -69,12 +58,14 @@ def other_cases(group):
     found = {
         "each its own": compared(lambda parameters: parameters[0].data.add_(rank)),
         "rank 0 does more": compared(lambda parameters: parameters[1].data.add_(rank == 0)),
+        "one renormalizes a row": compared(lambda parameters: parameters[0].data[3].div_(1 + (rank == 1))),
+        "strided": compared(lambda parameters: setattr(parameters[1], "data", torch.ones(99, 2)[:, 0])),
         "other shapes": compared(lambda parameters: setattr(parameters[1], "data", torch.zeros(2 + 99 * rank))),
         "nothing to copy": compared(flip, "if copied"),
         "about to be copied": compared(flip, "if copied", is_holder=rank < 2)[0],
     }
     with mock.patch("torch.get_num_threads", return_value=1 + (rank == 1)):
-        return found | {"other hardware": compared(lambda parameters: parameters[1].data.add_(rank == 1))}
+        return found | {"other hardware": compared(flip)}
 
 
 def test_other_differences_are_no_alarm_and_two_holders_have_no_majority():

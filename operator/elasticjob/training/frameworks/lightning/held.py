@@ -112,13 +112,13 @@ class _Training:
             self._patches.enter_context(self._workers.installed())
             self._patches.enter_context(replaced(trainer._signal_connector, register_signal_handlers=do_nothing))
             self._wrap(trainer._checkpoint_connector, resume_start=self._load, restore_training_state=self._restore)
-            self._wrap(fit, run=self._run)
+            self._wrap(fit, run=self._run, setup_data=self._set_up_data)
             self._wrap(batches.val_loop, setup_data=self._set_ups.for_validation)
             self._patches.enter_context(replaced_in_class(loaders, __iter__=lambda own: self._start(start, own)))
             self._loop_patches = (
                 (trainer, {"save_checkpoint": self._note_save}),
                 (fit, {"on_run_start": self._begin, "on_advance_start": self._begin_epoch}),
-                (fit, {"on_advance_end": self._end_epoch, "setup_data": self._set_up_data}),
+                (fit, {"on_advance_end": self._end_epoch}),
                 (batches, {"reset": self._reset, "on_run_start": self._begin_batches}),
                 (batches, {"on_advance_end": self._end_batch}),
             )
@@ -174,7 +174,10 @@ class _Training:
                         link.symlink_to(folder)
 
     def _set_up_data(self, setup_data: Any) -> None:
-        setup_data() if hasattr(self, "_script") else self._set_ups.for_training(setup_data)
+        if self._fit._combined_loader is None and not hasattr(self, "_script"):
+            self._set_ups.for_training(setup_data)
+        else:
+            setup_data()
 
     def _start(self, start: Any, loaders: Any) -> Any:
         """Starts the loaders. Lightning does that for the first epoch before training begins, so it resumes here."""

@@ -138,7 +138,7 @@ class _Search:
         self._seen.add(id(found))
         self._found.objects.setdefault(id(found), (key, found))
         self._found.objects.setdefault(id(kind), (f"class {kind.__module__}.{kind.__qualname__}", kind))
-        owner = Owner(label or kind.__name__, vars(found), _framework_names(kind))
+        owner = Owner(label or kind.__name__, vars(found), framework_names(kind))
         if isinstance(found, nn.Module):
             is_inside = id(found) in self._inside
             # FSDP1 keeps views of its weights in attributes.
@@ -209,7 +209,7 @@ def _is_bookkeeping(kind: type) -> bool:
 
 
 @functools.cache
-def _framework_names(kind: type) -> frozenset[str]:
+def framework_names(kind: type) -> frozenset[str]:
     """Returns the attributes that the methods of its base classes in the frameworks assign."""
     bases = [base for base in kind.__mro__ if package_of(base) in callers.FRAMEWORKS]
     return frozenset().union(_MODULE_NAMES if issubclass(kind, nn.Module) else (), *map(_assigned_by, bases))
