@@ -175,6 +175,7 @@ STORIES = {
         name: ({}, lambda scene, name=name: fail_once(scene.train(0, 1, 2), cause=causes.NAMED[name]))
         for name in ("DidNotResume", "NoProcessGroup", "NotFinite", "StateDiffers")
     },
+    "RanksDrifted": ({}, lambda scene: fail_once(scene.train(0, 1, 2), cause=causes.DRIFTED)),
     "DeadlineExceeded": ({"activeDeadlineSeconds": 1}, lambda scene: None),
     "NeverJoined": ({"failurePolicy": {"joinTimeoutSeconds": 1}}, lambda scene: scene.start(0) or scene.wait(1)),
     "CommandTooLong": ({"container": {"command": ["torchrun", "x" * 200_000]}}, lambda scene: None),

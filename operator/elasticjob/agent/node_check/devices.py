@@ -17,7 +17,7 @@ from elasticjob.agent.node_check import nvml
 log = logging.getLogger(__name__)
 
 _SIZES, _LONG_ENOUGH = (256, 1024, 4096), 0.001  # the matrices grow until a product takes that many seconds
-_REPEATS = 5
+_REPEATS = 10  # the fastest counts, since a busy machine interrupts some
 _SUMMED_ELEMENTS = 1 << 20
 
 
@@ -61,7 +61,7 @@ def _speed_of(device: torch.device) -> int:
         seconds = [_multiply(device, kind, size) for kind in kinds][-1]
         if seconds >= _LONG_ENOUGH:
             break
-    return round(2 * size**3 / max(seconds, 1e-9) / 1e6)
+    return round(2 * size**3 / seconds / 1e6)
 
 
 def _multiply(device: torch.device, kind: torch.dtype, size: int) -> float:
@@ -86,10 +86,9 @@ def _matrix(size: int) -> tuple[Tensor, Tensor]:
 
 
 def _time(device: torch.device) -> float:
-    """Returns the time once the device is idle. A CPU's leaves out what other processes and a CPU limit have taken."""
-    if device.type == "cpu":
-        return time.process_time()
-    torch.cuda.synchronize(device)
+    """Returns the time once the device is idle."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
