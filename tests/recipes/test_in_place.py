@@ -71,6 +71,15 @@ def test_a_run_through_changes_is_stock_torchruns_at_the_full_size(stage, comman
     assert_same_run(trial.folder, stock, has_spare_passes="gathers" in command)
 
 
+def test_an_evaluation_after_rank_0_has_saved_the_last_step_alone_is_stock_torchruns(stage):
+    command = [TRAINER, 'save_strategy="no"', "max_steps=10"]
+    run_stock(stock := stage.folder / "stock", command, 2)
+    trial = Trial(stage, command, 2)
+    trial.train("ab")
+    trial.finish()
+    assert_same_run(trial.folder, stock)
+
+
 @both
 def test_prepared_changes_keep_the_run(stage, script):
     run_stock(stock := stage.folder / "stock", [script], 2)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from elasticjob.training.compat import functions
@@ -22,7 +21,7 @@ from elasticjob.training.frameworks.patches import do_nothing, replaced
 from elasticjob.training.frameworks.recorded import Training
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.trainer.loop import Loop
-from elasticjob.training.frameworks.virtual import rng
+from elasticjob.training.frameworks.virtual import identity, rng
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
@@ -114,7 +113,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         if (path / ADDED).exists() or not (path / f"rng_state_{size - 1}.pth").exists():
             return {}
         for rank in range(size):
-            with generators.kept(), replaced(PartialState(), process_index=rank, num_processes=size):
+            with generators.kept(), identity.in_accelerate(process_index=rank, num_processes=size):
                 self._trainer._load_rng_state(str(path))
                 entries.append(rng.read())
         return {VIRTUAL_RANKS: entries}
@@ -127,8 +126,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
         path = Path(self.output if is_last else self._folder_of_our_own(step), f"checkpoint-{step}").absolute()
         self.make_room(path)
         with (
-            replaced(PartialState(), **_ALONE),
-            replaced(AcceleratorState(), **_ALONE),
+            identity.in_accelerate(**_ALONE),
             # It would reset this rank's count to an int, which Trainer then gathers with the others' floats.
             replaced(self._trainer, store_flos=do_nothing),
         ):
@@ -198,7 +196,7 @@ class TrainerCheckpoints(FrameworkCheckpoints):
             self._load_shards(path)
         else:
             load_weights(trainer, path)
-            with replaced(PartialState(), **_ALONE):  # among several ranks, 4.57 asks for a device that torch lacks
+            with identity.in_accelerate(**_ALONE):  # among several ranks, 4.57 asks for a device that torch lacks
                 trainer._load_optimizer_and_scheduler(str(path))
         trainer._load_scaler(str(path))
         loop.adopt(transformers.TrainerState.load_from_json(path / TRAINER_STATE))

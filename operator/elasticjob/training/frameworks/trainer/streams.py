@@ -4,13 +4,12 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import concatenate, find_batch_size
 from transformers.trainer_utils import has_length
 
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
-from elasticjob.training.frameworks.virtual import samples, streams
+from elasticjob.training.frameworks.patches import do_nothing, is_a
+from elasticjob.training.frameworks.virtual import identity, samples, streams
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader, Position
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.groups import messages
@@ -93,5 +92,5 @@ class StreamedLoader(FullSizeLoader):
 
 
 def _loader_of(trainer: Any, rank: int) -> Any:
-    with replaced(PartialState(), process_index=rank), replaced(AcceleratorState(), process_index=rank):
+    with identity.in_accelerate(process_index=rank):
         return trainer.get_train_dataloader().base_dataloader

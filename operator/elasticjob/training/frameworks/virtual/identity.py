@@ -38,9 +38,17 @@ def showing(rank: int, size: int) -> Iterator[None]:
         # Not through `os.environ` itself, where the checks answer a script's questions.
         encoded = {name.encode(): b"%d" % value for name, value in variables.items()}
         stack.enter_context(swapping(os.environb, encoded))
+        stack.enter_context(in_accelerate(process_index=rank, num_processes=size))
+        yield
+
+
+@contextmanager
+def in_accelerate(**values: Any) -> Iterator[None]:
+    """Changes both of accelerate's states inside the block, since any `AcceleratorState()` copies one to the other."""
+    with ExitStack() as stack:
         for name in ("PartialState", "AcceleratorState") if "accelerate.state" in sys.modules else ():
             if shared := getattr(sys.modules["accelerate.state"], name)._shared_state:
-                stack.enter_context(swapping(shared, {"process_index": rank, "num_processes": size}))
+                stack.enter_context(swapping(shared, dict(values)))
         yield
 
 
