@@ -105,8 +105,8 @@ ADVICE = {
     ("NotFinite",): (
         "The gradients or the weights became NaN or infinite, and no such weights were saved. If the message names a "
         "rank, look at its batch in that step, or set `failurePolicy.onNotFinite: SkipStep`. Otherwise look for a "
-        "learning rate that is too high. Then create the job again, and have it resume from its last whole checkpoint "
-        "by that path, since a refused one may have left a folder."
+        "learning rate that is too high or, under float16, for a faulty machine. Then create the job again, and have "
+        "it resume from its last whole checkpoint by that path, since a refused one may have left a folder."
     ),
     ("RanksDrifted",): (
         "The ranks' weights came to differ, and those of that step were not saved. If no majority could decide, have "

@@ -313,6 +313,27 @@ def test_other_numbers_that_are_not_finite_are_saved(job, code):
     assert (job.run(f"build(); train()\n{code}"), job.exit_code, (job.folder / "last.pt").exists()) == ("", 0, True)
 
 
+SCALED = """
+model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu")
+optimizer = torch.optim.Adam(model.parameters(), fused={})
+for _ in range(40):
+    optimizer.zero_grad()
+    scaler.scale(model(torch.ones(3)).half().float() * {}).backward()
+    scaler.step(optimizer)
+    scaler.update()
+torch.save(model.state_dict(), "last.pt")
+"""
+
+
+@pytest.mark.parametrize(
+    ("is_fused", "factor", "cause"),
+    [(False, "torch.nan", causes.NOT_FINITE), (True, "torch.nan", causes.NOT_FINITE), (False, "1e7", "")],
+    ids=["NaN", "NaN in a fused optimizer", "overflows until the scale is below 1"],
+)
+def test_a_scaler_that_skips_steps_at_any_scale_saves_nothing(job, is_fused, factor, cause):
+    assert (job.run(SCALED.format(is_fused, factor)), (job.folder / "last.pt").exists()) == (cause, not cause)
+
+
 def test_what_can_not_be_looked_into_is_saved_and_loaded_all_the_same(job):
     odd = "class Odd(torch.Tensor):\n  shape = property(lambda _: 1 / 0)\nodd = torch.ones(1).as_subclass(Odd)\n"
     job.run("build(None); train(); save()")

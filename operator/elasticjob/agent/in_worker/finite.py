@@ -1,8 +1,9 @@
-"""Ends a script that is about to save weights which are no longer finite.
+"""Ends a script that is about to save weights which are no longer finite, or which NaN gradients keep from training.
 
 That save would replace the last checkpoint that is worth having, and the job would succeed with a useless model.
 """
 
+import functools
 import math
 import os
 import weakref
@@ -14,9 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from elasticjob.agent.in_worker.checkpoint_calls import Save
 
+_LEAST_SCALE = 2.0**-14  # at which only a gradient of over 10⁹ overflows float16
+
 
 class NotFinite(BaseException):
-    """The trained weights have become NaN or infinite."""
+    """The trained weights have become NaN or infinite, or the gradients stay so at any scale."""
 
     __module__ = "elasticjob"
 
@@ -27,6 +30,7 @@ class FiniteCheck:
     def __init__(self, exit_with: Callable[[BaseException], NoReturn]) -> None:
         self._exit_with, self._optimizers = exit_with, weakref.WeakValueDictionary[int, Any]()
         self._pid: int | None = None  # of the process that trains
+        self._scaler: Callable[[], Any] = lambda: None  # the latest to be used, if it still exists
 
     def watch_optimizers(self) -> None:
         def note(optimizer: Any, *_: Any) -> None:
@@ -34,21 +38,40 @@ class FiniteCheck:
 
         register_optimizer_step_post_hook(torch._disable_dynamo(note))
 
+    def watch_scalers(self, module: Any) -> None:
+        step = module.GradScaler.step
+
+        @functools.wraps(step)
+        def note_and_step(scaler: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                self._scaler, self._pid = weakref.ref(scaler), os.getpid()
+            return step(scaler, *arguments, **keywords)
+
+        module.GradScaler.step = note_and_step
+
     def before_save(self, save: Save) -> None:
-        """Ends the process if both the save and the trained weights have such numbers.
+        """Ends the process if its training has gone wrong."""
+        if os.getpid() != self._pid:  # OpenMP would hang in a forked child
+            return
+        if problem := self._collapse() or self._divergence(save):
+            self._exit_with(NotFinite(f"{problem}, so {save.path or 'a checkpoint'} was not written."))
+
+    def _collapse(self) -> str:
+        """Describes a GradScaler that takes NaN for overflows. It skips those steps, so the weights stay finite."""
+        if (scaler := self._scaler()) is None or (scale := scaler.get_scale()) >= _LEAST_SCALE:
+            return ""
+        return f"The gradients are NaN or infinite although the GradScaler has lowered its scale to {scale:.2g}"
+
+    def _divergence(self, save: Save) -> str:
+        """Describes the weights if both they and the save have NaN or +inf.
 
         Either alone is in order: a metric may be NaN, and a script may save a good copy after it has diverged.
         """
-        if os.getpid() != self._pid:  # OpenMP would hang in a forked child
-            return
         if not any(_has_diverged(tensor) for tensor in save.contents.tensors if tensor.numel() > 1):
-            return
+            return ""
         groups = (group for optimizer in list(self._optimizers.values()) for group in optimizer.param_groups)
         trained = (parameter for group in groups for parameter in group["params"] if parameter.requires_grad)
-        if any(map(_has_diverged, trained)):
-            self._exit_with(
-                NotFinite(f"The weights have become NaN or infinite, so {save.path or 'a checkpoint'} was not written.")
-            )
+        return "The weights have become NaN or infinite" if any(map(_has_diverged, trained)) else ""
 
 
 def _has_diverged(tensor: Any) -> bool:

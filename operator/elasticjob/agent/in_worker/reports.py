@@ -79,6 +79,7 @@ def _watch_saves(after_import: Callable[[str, Callable[[Any], None]], None]) -> 
     from elasticjob.agent.in_worker import checkpoint_calls, finite
 
     (check := finite.FiniteCheck(exit_with)).watch_optimizers()
+    after_import("torch.amp.grad_scaler", check.watch_scalers)
     listener = checkpoint_calls.Listener(check.before_save)
     with suppress(OSError), open(f"{_prefix}.order", "rb") as file:
         from elasticjob.agent.in_worker import own_loop
