@@ -46,6 +46,7 @@ class Commits:
         self._comparison, self._randomness, self._listener = comparison, rng_states(replica), listener
         self._exchange, self._has_exchanged = listener.exchange, False  # since the last commit
         self._cursors: Message | None = None
+        self._of_the_step: Message | None = None
         self.may_attach = True  # until the first step
 
     def train(self, function: Callable[[], Result]) -> Result:
@@ -87,6 +88,9 @@ class Commits:
     def send_at_commit(self, message: Message | None) -> None:
         self._cursors = message
 
+    def send_before_commit(self, message: Message) -> None:
+        self._of_the_step = message
+
     def interrupt_if_due(self) -> None:
         self._steps.interrupt_if_due()
 
@@ -102,6 +106,8 @@ class Commits:
         if replica.sampling and replica.total is not None and replica.step >= replica.total:
             raise RuntimeError(f"state.commit() was called more often than the Sampler has steps ({replica.total}).")
         self.vote()  # for a collective since the optimizer's step, or a step that a GradScaler skipped
+        if self._of_the_step:
+            self._exchange.run(self._take_message())
         replica.commit()
         self._steps.begin_step()
 
@@ -130,9 +136,14 @@ class Commits:
         if self._has_exchanged or not self._randomness.exchanges_early:
             return False
         if (rng_states := self._randomness.before_step()) or self._steps.verifier.is_needed:
-            self._exchange.run(rng_states, self._steps.finite.message() if self._steps.finite else None)
+            finite = self._steps.finite.message() if self._steps.finite else None
+            self._exchange.run(self._take_message(), rng_states, finite)
             self._has_exchanged = True
         return self._has_exchanged
+
+    def _take_message(self) -> Message | None:
+        message, self._of_the_step = self._of_the_step, None
+        return message
 
     def _exchange_after_commit(self, *messages: Message | None) -> None:
         if any(messages) or not self._has_exchanged:

@@ -24,7 +24,7 @@ from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.frameworks.virtual.statistics_table import StatisticsTable
 from elasticjob.training.frameworks.virtual.table import Table
-from elasticjob.training.groups.exchange import Exchange, Stop
+from elasticjob.training.groups.exchange import Exchange, Message, Stop
 from elasticjob.training.model_state import generators
 from elasticjob.training.model_state.replica import Replica
 
@@ -86,6 +86,10 @@ class Restarts:
             self._checkpoints.origin.note_end()
         finally:
             signal.signal(signal.SIGTERM, before)
+
+    def send_with_step(self, message: Message) -> None:
+        """Exchanges that message at once, since the step's own exchange comes only after its commit."""
+        self._exchange.run(message)
 
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step, and agrees on whether to stop, since SIGTERM may reach the ranks in different steps."""

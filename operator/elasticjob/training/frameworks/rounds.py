@@ -22,6 +22,7 @@ from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.frameworks.virtual.statistics_table import StatisticsTable
 from elasticjob.training.frameworks.virtual.table import Table
 from elasticjob.training.groups import messages, wrappers
+from elasticjob.training.groups.exchange import Message
 from elasticjob.training.model_state import generators, sharding
 from elasticjob.training.model_state.replica import Replica
 from elasticjob.training.session import Session
@@ -115,6 +116,11 @@ class Rounds:
         self._checkpoints.origin.note_end()
         if self._ddp.wrapper:  # it would keep gloo's threads alive, and Python aborts if one of them runs as it ends
             atexit.register(release, self._ddp.wrapper)
+
+    def send_with_step(self, message: Message) -> None:
+        """Has all ranks receive that message by the end of the step's commit."""
+        assert self.replica.loop
+        self.replica.loop.send_before_commit(message)
 
     def commit(self, may_stop: bool = True) -> None:
         """Commits a step. If the round is over, raises `Interrupted`, unless `may_stop` is false."""

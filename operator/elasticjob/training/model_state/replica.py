@@ -35,6 +35,9 @@ class Loop(Protocol):
     def send_at_commit(self, message: Any) -> None:
         """Adds a Stream's message to the next commit's exchange."""
 
+    def send_before_commit(self, message: Any) -> None:
+        """Adds a message to the step's exchange, so that the commit has what the ranks receive."""
+
     def interrupt_if_due(self) -> None: ...
 
     def vote(self) -> None: ...

@@ -132,7 +132,6 @@ class _Training:
                 replaced(trainer, _maybe_log_save_evaluate=self._after_step_or_epoch, _save_checkpoint=self._save),
                 replaced(self._handler, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch),
                 replaced(self._handler, on_save=self._after_save),
-                replaced(self._handler, **self._calls.expect(on_pre_optimizer_step=steps.before_optimizer_step)),
             ):
                 self._rounds.run(self._adopt_world, self._train)
             require_best(trainer)

@@ -17,7 +17,6 @@ _PRIVATE_NAMES = (
         "_created_lr_scheduler",
         "state.best_global_step",
     ),
-    "callback_handler.on_pre_optimizer_step",
 )
 
 

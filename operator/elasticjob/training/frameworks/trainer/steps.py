@@ -2,12 +2,12 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import send_to_device
 from torch import Tensor
@@ -18,7 +18,7 @@ from elasticjob.training.frameworks.restarts import Restarts
 from elasticjob.training.frameworks.rounds import Rounds
 from elasticjob.training.frameworks.trainer.loop import Loop
 from elasticjob.training.frameworks.virtual.passes import Pass
-from elasticjob.training.groups import threads
+from elasticjob.training.groups.exchange import Message
 
 
 class _Batches(dict[str, Tensor]):
@@ -39,7 +39,6 @@ class Steps:
     def __init__(self, trainer: Any, loop: Loop, rounds: Rounds | Restarts, full_size: int) -> None:
         self._trainer, self._loop, self._rounds, self._full_size = trainer, loop, rounds, full_size
         self._get_batch_samples, self._training_step = trainer.get_batch_samples, trainer.training_step
-        self._on_pre_optimizer_step = trainer.callback_handler.on_pre_optimizer_step
         self._losses: list[Tensor] = []
 
     @property
@@ -97,21 +96,8 @@ class Steps:
             if passes:
                 passes.end_step()
             self._rounds.statistics.gather()
-            self._begin_adding_up_losses()
+            self._rounds.send_with_step(self._loss_message())
         return torch.zeros_like(self._loop.loss)
-
-    def before_optimizer_step(self, *arguments: Any) -> Any:
-        """Adds the step's loss to the total, and calls `on_pre_optimizer_step`.
-
-        The losses were all-reduced during the gradient clipping.
-        """
-        trainer, total, (loss, reduction) = self._trainer, self._loop.loss, self._reducing
-        threads.wait(reduction)
-        if trainer.args.logging_nan_inf_filter:
-            usual = total / (1 + trainer.state.global_step - trainer._globalstep_last_logged)
-            loss = torch.where(loss.isfinite(), loss, usual)
-        total += loss
-        return self._on_pre_optimizer_step(*arguments)
 
     @contextmanager
     def _showing_full_size(self) -> Iterator[None]:
@@ -121,7 +107,17 @@ class Steps:
         with replaced(self._trainer.args, distributed_state=shown), replaced(AcceleratorState(), num_processes=size):
             yield
 
-    def _begin_adding_up_losses(self) -> None:
-        loss = torch.stack([loss.reshape(()) for loss in self._losses]).sum().to(self._loop.loss) / self._full_size
-        self._losses = []
-        self._reducing: tuple[Tensor, Any] = loss, dist.all_reduce(loss, async_op=True)
+    def _loss_message(self) -> Message:
+        """Returns this process's part of the step's loss, and adds all parts to the total once they have come.
+
+        It waits for the GPU, as Trainer does next to look for NaN.
+        """
+        trainer, total, losses, self._losses = self._trainer, self._loop.loss, self._losses, []
+        own = torch.stack([loss.reshape(()) for loss in losses]).sum(0, keepdim=True).to("cpu", torch.float32)
+        steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
+
+        def receive(rows: Tensor) -> None:
+            loss = float(rows.flatten().clone().view(torch.float32).sum()) / self._full_size
+            total.add_(total / steps if trainer.args.logging_nan_inf_filter and not math.isfinite(loss) else loss)
+
+        return Message(own.view(torch.uint8), receive)
