@@ -64,7 +64,7 @@ gpu: ## The library and the frameworks on CUDA and NCCL; it needs one GPU, and i
 	@hack/gpu $(ARGS)
 
 bench: images venv ## The benchmarks, against their accepted ratios
-	@$(WITH_FRAMEWORKS) RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
+	@$(WITH_OTHER_TORCH) $(WITH_FRAMEWORKS) RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/python -m benchmarks $(ARGS)
 
 cluster: images venv ## Start the local cluster with the chart installed, and write .cluster/env
 	@hack/cluster up

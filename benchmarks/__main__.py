@@ -11,6 +11,7 @@ from benchmarks.sharded import resharding, streams
 from benchmarks.spot import benchmark as spot
 from benchmarks.training import (
     against_torchft,
+    bad_machines,
     checkpoints,
     exchange,
     frameworks,
@@ -40,6 +41,10 @@ BENCHMARKS = {
     "spot": lambda _: spot.measure(options),
     "suspects": truth.measure_suspects,
     "true-goodput": truth.measure_goodput,
+    "bad-machines": bad_machines.measure_faults,
+    "false-alarms": bad_machines.measure_false_alarms,
+    "number-checks": bad_machines.measure_checks,
+    "node-check": bad_machines.measure_node_check,
     "exchange": exchange.measure,
     "handover": handover.measure,
     "sharded": resharding.measure_stalls,

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.e2e.chaos import KINDS_OF_FAULT, Chaos
-from tests.e2e.cluster import disruptive
+from tests.e2e.cluster import WORKER_NODES, disruptive
 from tests.support import resizable
 from tests.support.frameworks import on_cluster
 from tests.support.frameworks.same_run import SCRIPTS, assert_same_weights, run_stock
@@ -45,6 +45,19 @@ class LibraryJobs:
 
     def assert_undisturbed(self, job):
         self._scripts[job].assert_undisturbed(job.folder / "result-0.pt")
+
+
+class JobWithABadMachine(LibraryJobs):
+    """It has one node on each machine, since a fault can be traced only among several."""
+
+    def __init__(self, cluster):
+        command = ["torchrun", "{script}", "--interval=10", "--pause=0.3", f"--faulty={WORKER_NODES[1]}"]
+        options = {"script": resizable.__file__, "small_disk": True, "checkpointGraceSeconds": 20}
+        self.jobs, self.s3 = [cluster.run("job", command, minNodes=2, maxNodes=3, replicas=3, **options)], None
+
+    def assert_undisturbed(self, job):
+        assert [fault["nodeName"] for fault in job.status["nodeFaults"]] == [WORKER_NODES[1]]
+        resizable.assert_undisturbed(job.folder / "result-0.pt")
 
 
 class FrameworkJobs:
@@ -88,9 +101,10 @@ def until_without_failure(job, condition, what, timeout):
     assert "lastFailure" not in job.status, job.explain()
 
 
-# One run for each, because all five jobs at once are too much for two cores.
+# One run for each, because all the jobs at once are too much for two cores.
 RUNS = [pytest.param(LibraryJobs, id="library", marks=pytest.mark.timeout(400 + 30 * FAULTS))]
 if HAS_ALL_JOBS:
+    RUNS.append(pytest.param(JobWithABadMachine, id="machine", marks=pytest.mark.timeout(400 + 30 * FAULTS)))
     RUNS.append(pytest.param(FrameworkJobs, id="frameworks", marks=pytest.mark.timeout(900 + 30 * FAULTS)))
 
 

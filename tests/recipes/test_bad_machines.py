@@ -1,12 +1,14 @@
-"""A flipped bit and a failed node check are traced to their machine, by real agents under the real rules."""
+"""A flipped bit, a failed node check and NaN are traced to their machine, by real agents under the real rules."""
 
 import sys
 
 import pytest
 import torch
 
+from tests.e2e.cluster import WORKER_NODES
 from tests.integration.rehearsal.test_not_finite import run
 from tests.recipes.test_auto import LIGHTNING, TRAINER, verdicts
+from tests.support import resizable
 from tests.support.frameworks.same_run import assert_same_weights, observed, run_stock
 from tests.support.jobs.local import local_job
 
@@ -62,7 +64,8 @@ def test_two_ranks_that_differ_stop_and_save_neither(tmp_path):
 def test_a_framework_goes_on_from_the_majoritys_weights(tmp_path, script):
     command = [script, "flips_a_bit", "dropout"]
     words = [sys.executable, "-m", "torch.distributed.run", *command]
-    with local_job(tmp_path / "ours", observed(tmp_path / "ours"), words, minNodes=3, maxNodes=3) as job:
+    variables = observed(tmp_path / "ours", SPOILED='[["flip", 0, 5, 1, 12]]')
+    with local_job(tmp_path / "ours", variables, words, minNodes=3, maxNodes=3) as job:
         job.until(lambda: job.status.get("completionTime"), "the job's end", 400)
         assert (job.status["state"], job.status["resizeMode"]) == ("Succeeded", "SameRun"), job.explain()
     assert (drifts(job), job.status["failures"]) == ([("0", 0)], 0)
@@ -77,3 +80,19 @@ def test_a_node_that_multiplies_wrongly_never_joins(tmp_path):
         assert sorted(pod.rpartition("-")[2] for pod in members) == ["0", "2"]
         assert (job.status["round"], job.status["failures"], len(job.status["faultyNodes"])) == (1, 0, 1)
         assert "has multiplied two matrices wrongly" in job.events("NodeFaulty")[0]
+
+
+def test_on_the_cluster_a_faulty_machine_gets_an_event_and_another_job_avoids_it(cluster):
+    machine = WORKER_NODES[1]
+    command = ["torchrun", "{script}", "--pause=0.1", f"--faulty={machine}"]
+    job = cluster.run("first", command, script=resizable.__file__, minNodes=2, maxNodes=3)
+    job.until(lambda: job.status.get("faultyNodes") == [machine], "the verdict", 180)
+    events = f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={machine},reason=NodeFaulty"
+    job.until(lambda: cluster.api.get(events)["items"], "the machine's Event")
+    assert not cluster.api.get(f"/api/v1/nodes/{machine}")["spec"].get("unschedulable")
+
+    other = cluster.run("second", minNodes=2, maxNodes=2)
+    other.until_training(2)
+    for pod in other.children("pods", "worker").values():
+        assert machine in str(pod["spec"]["affinity"]["nodeAffinity"])
+        assert pod["spec"]["nodeName"] != machine

@@ -126,6 +126,7 @@ def main():
     parser.add_argument("--log-before-commit", action="store_true")
     parser.add_argument("--wide", type=int, default=0, help="more parameters, of 800 kB each")
     parser.add_argument("--scaler", action="store_true")
+    parser.add_argument("--faulty", help="a machine whose gradients are NaN from step 12 on")
     parser.add_argument("--pause", type=float, default=0.02, help="after each step")
     parser.add_argument("--timeout", type=int, default=1800)
     parser.add_argument("--device", default=os.environ.get("TEST_DEVICE", "cpu"))
@@ -215,6 +216,8 @@ def main():
             for batch in batches:
                 reach("forward")
                 loss = ddp(*(tensor.to(options.device) for tensor in batch), size)
+                if options.faulty and options.faulty == os.environ["ELASTICJOB_MACHINE"] and state.step >= 11:
+                    loss = loss * torch.nan
                 scaler.scale(loss * sampler.loss_weight).backward()
             step(parts, scaler)
             if options.log_before_commit:

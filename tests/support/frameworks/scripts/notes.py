@@ -61,5 +61,9 @@ def leave_the_checks_out():
 
 if "WITHOUT_CHECKS" in os.environ:
     leave_the_checks_out()
+if "SPOILED" in os.environ or "SPIKES" in os.environ:
+    import faults  # noqa: F401
+if "TIMES_CHECKS" in os.environ:
+    import check_times  # noqa: F401
 # Neither script has imported these by now, unless the fork server did.
 note("imported", 0, not {"transformers.trainer", "lightning"}.isdisjoint(sys.modules))

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
 IS_FAULTY = "has_a_faulty_machine" in features and os.environ.get("HOSTNAME", "").endswith("worker-1")
 if "flips_a_bit" in features:
-    import bit_flip  # noqa: F401
+    import faults  # noqa: F401
 if "tracks" in features:
     import offline  # noqa: F401
 lightning.seed_everything(0)

@@ -15,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
 IS_FAULTY = "has_a_faulty_machine" in features and os.environ.get("HOSTNAME", "").endswith("worker-0")
 if "flips_a_bit" in features:
-    import bit_flip  # noqa: F401
+    import faults  # noqa: F401
 if "tracks" in features:
     import offline  # noqa: F401
 transformers.set_seed(0)
