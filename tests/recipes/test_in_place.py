@@ -36,6 +36,7 @@ RUNS = {
         2,
         1,
     ),
+    "trainer with accelerate's autocast and no clipping": ([TRAINER, "autocasts", "max_grad_norm=0"], 2, 1),
     "lightning with a weight average and a time limit": ([LIGHTNING, "averages", 'max_time="00:01:00:00"'], 2, 1),
     "seq2seq trainer with two processes a node": (
         [TRAINER, "seq2seq", "average_tokens_across_devices=false", "max_steps=40", "saves_on_sigterm"],

@@ -122,6 +122,9 @@ class Trainer(transformers.Seq2SeqTrainer if "seq2seq" in features else transfor
         )
         if "gathers" in features:  # as TRL's trainers do, for their metrics
             self.accelerator.gather_for_metrics(inputs["attention_mask"].sum())
+        if "autocasts" in features:  # which makes accelerate read its world size again
+            with self.accelerator.autocast():
+                return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         if "own_loss" in features:
             outputs = model(**inputs)
             loss = normalizer.divide(outputs.loss) if normalizer else outputs.loss

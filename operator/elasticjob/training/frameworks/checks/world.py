@@ -161,9 +161,10 @@ class World:
             if name not in vars(state):
                 raise AttributeError(name)
             is_partial = vars(state) is sys.modules["accelerate.state"].PartialState._shared_state
-            is_shown = question == "size" and self.phase is LoopPhase.PASS and not is_partial  # it is the full size
+            if question == "size" and self.phase is LoopPhase.PASS and not is_partial:
+                return self._full_size  # Trainer scales its loss by it. Any `AcceleratorState()` would reset a patch
             truth = vars(state)[name]
-            return self._answer(callers.script_call(), question, truth) if self._is_watching and not is_shown else truth
+            return self._answer(callers.script_call(), question, truth) if self._is_watching else truth
 
         return property(read, lambda state, value: vars(state).update({name: value}))
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState, PartialState
+from accelerate.state import PartialState
 from accelerate.utils import send_to_device
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -101,10 +101,10 @@ class Steps:
 
     @contextmanager
     def _showing_full_size(self) -> Iterator[None]:
-        """Makes Trainer see the full size as its world size, by which it scales a loss that counts all tokens."""
-        shown, size = object.__new__(PartialState), self._full_size
-        shown.__dict__ = PartialState._shared_state | {"num_processes": size}
-        with replaced(self._trainer.args, distributed_state=shown), replaced(AcceleratorState(), num_processes=size):
+        """Gives the TrainingArguments the full size as their world size. `World` does that for the Accelerator."""
+        shown = object.__new__(PartialState)
+        shown.__dict__ = PartialState._shared_state | {"num_processes": self._full_size}
+        with replaced(self._trainer.args, distributed_state=shown):
             yield
 
     def _loss_message(self) -> Message:
