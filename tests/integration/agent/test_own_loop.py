@@ -316,19 +316,25 @@ def test_other_numbers_that_are_not_finite_are_saved(job, code):
 SCALED = """
 model, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu")
 optimizer = torch.optim.Adam(model.parameters(), fused={})
-for _ in range(40):
+for step in range(41):
     optimizer.zero_grad()
     scaler.scale(model(torch.ones(3)).half().float() * {}).backward()
     scaler.step(optimizer)
     scaler.update()
+del scaler
 torch.save(model.state_dict(), "last.pt")
 """
 
 
 @pytest.mark.parametrize(
     ("is_fused", "factor", "cause"),
-    [(False, "torch.nan", causes.NOT_FINITE), (True, "torch.nan", causes.NOT_FINITE), (False, "1e7", "")],
-    ids=["NaN", "NaN in a fused optimizer", "overflows until the scale is below 1"],
+    [
+        (False, "torch.nan", causes.NOT_FINITE),
+        (True, "torch.nan", causes.NOT_FINITE),
+        (False, "1e7", ""),
+        (False, "(torch.nan if step < 40 else 1)", ""),
+    ],
+    ids=["NaN", "NaN in a fused optimizer", "overflows until the scale is below 1", "NaN that has passed"],
 )
 def test_a_scaler_that_skips_steps_at_any_scale_saves_nothing(job, is_fused, factor, cause):
     assert (job.run(SCALED.format(is_fused, factor)), (job.folder / "last.pt").exists()) == (cause, not cause)

@@ -30,7 +30,7 @@ class FiniteCheck:
     def __init__(self, exit_with: Callable[[BaseException], NoReturn]) -> None:
         self._exit_with, self._optimizers = exit_with, weakref.WeakValueDictionary[int, Any]()
         self._pid: int | None = None  # of the process that trains
-        self._scaler: Callable[[], Any] = lambda: None  # the latest to be used, if it still exists
+        self._scaler: Any = None  # the latest to be used
 
     def watch_optimizers(self) -> None:
         def note(optimizer: Any, *_: Any) -> None:
@@ -44,7 +44,7 @@ class FiniteCheck:
         @functools.wraps(step)
         def note_and_step(scaler: Any, *arguments: Any, **keywords: Any) -> Any:
             if not torch.compiler.is_compiling():
-                self._scaler, self._pid = weakref.ref(scaler), os.getpid()
+                self._scaler, self._pid = scaler, os.getpid()
             return step(scaler, *arguments, **keywords)
 
         module.GradScaler.step = note_and_step
@@ -58,9 +58,10 @@ class FiniteCheck:
 
     def _collapse(self) -> str:
         """Describes a GradScaler that takes NaN for overflows. It skips those steps, so the weights stay finite."""
-        if (scaler := self._scaler()) is None or (scale := scaler.get_scale()) >= _LEAST_SCALE:
+        state = self._scaler.state_dict() if self._scaler else {}
+        if not state or state["scale"] >= _LEAST_SCALE or state["_growth_tracker"]:  # it counts steps since a skip
             return ""
-        return f"The gradients are NaN or infinite although the GradScaler has lowered its scale to {scale:.2g}"
+        return f"The gradients are NaN or infinite although the GradScaler's scale has fallen to {state['scale']:.2g}"
 
     def _divergence(self, save: Save) -> str:
         """Describes the weights if both they and the save have NaN or +inf.
