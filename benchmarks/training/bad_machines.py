@@ -22,7 +22,7 @@ from tests.support import gpus
 from tests.support.frameworks.same_run import SCRIPTS, observed, run_stock
 from tests.support.jobs.local import local_job
 
-STEPS, HEALTHY_RUNS = 30, 20
+STEPS, HEALTHY_STEPS, HEALTHY_RUNS = 30, 60, 20
 ON_CPUS, ON_GPUS = DEVICES = "CPUs", "simulated GPUs"
 COMMANDS = {"Library": ("with_library.py",)} | frameworks.COMMANDS
 WIDTHS = {"Library": frameworks.WIDTHS["Lightning"]} | frameworks.WIDTHS
@@ -73,7 +73,7 @@ def measure_faults(_):
         difference = float(torch.stack([(ours - stock).abs().max() for ours, stock in pairs]).max())
         table.add(f"{script} on {devices}", len(faults) + 1, right, f"{difference:.0e}")
         table.count(script, devices, "not traced", of=len(faults) + 1 - right)
-        table.count(script, devices, "other weights", of=not difference < 1e-5)
+        table.count(script, devices, "other weights", of=difference != 0)
     yield table
 
 
@@ -100,16 +100,17 @@ def measure_false_alarms(_):
     results = {set_up: [] for set_up in SET_UPS}
     for seed, (script, devices) in enumerate(islice(cycle(SET_UPS), HEALTHY_RUNS)):
         progress(f"{script} on {devices}, run {seed + 1} of {HEALTHY_RUNS}")
-        command = _command(script, STEPS, *FLOAT16.get((script, devices), ()))
+        command = _command(script, HEALTHY_STEPS, *FLOAT16.get((script, devices), ()))
         with _running(command, devices, {"SPIKES": str(seed)}, minNodes=2, maxNodes=2) as job:
             status = _until_ended(job)
             if is_alarm := {entry["verdict"] for entry in status["history"]} - {"FrameworkFound"} != {"Succeeded"}:
                 progress(job.explain())
-            updates = max((step.number for step in job.steps(status["workers"][0]["name"])), default=0)
-            results[script, devices].append((STEPS - updates, is_alarm))
+            updates = max(step.number for step in job.steps(status["workers"][0]["name"]))
+            results[script, devices].append((HEALTHY_STEPS - updates, is_alarm))
     table = Table("Script", "Runs", "Steps that overflowed", "Alarms")
     for (script, devices), runs in results.items():
         overflows, alarms = map(sum, zip(*runs, strict=True))
+        assert bool(overflows) == ((script, devices) in FLOAT16)
         table.add(f"{script} on {devices}", len(runs), overflows, alarms)
         table.count(script, devices, of=alarms)
     yield table
@@ -123,7 +124,8 @@ def measure_checks(_):
         variables = {"TIMES_CHECKS": 1, "WIDTH": WIDTHS[script], "SAMPLES": 1006} | steady.KEEP_MEMORY
         variables = {name: str(value) for name, value in variables.items()}
         with _running(_command(script, 400), ON_CPUS, variables, minNodes=2, maxNodes=2) as job:
-            _until_ended(job)
+            status = _until_ended(job)
+            assert (status["state"], status["resizedBy"]) == ("Succeeded", "InPlace"), job.explain()
             step, checks = map(mean, zip(*map(_mean_times, job.folder.glob("check-times-*")), strict=True))
         table.add(script, f"{step * 1000:.1f} ms", f"{checks * 1000:.2f} ms", f"{checks / (step - checks):+.2%}")
         table.ratio(script, of=step, to=step - checks, margin=NARROW / 5)
@@ -160,6 +162,7 @@ def _growths(devices, is_checked, repeats):
             since = time.time()
             job.edit(replicas=3)
             (new,) = set(job.until_training(3)) - set(old)
+            assert "node check" not in job.log(new)  # it has neither failed nor been unable to tell
             meanwhile = [step.time for step in job.steps(old[0]) if step.time > since and step.world == 2]
             first = next(step.time for step in job.steps(new) if step.time > since)
             found.append((first - since, max(later - earlier for earlier, later in pairwise(meanwhile))))

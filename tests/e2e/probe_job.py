@@ -20,6 +20,15 @@ ONE_TO_A_NODE = {
         ]
     }
 }
+# The pods begin on machines of their own, and may share one later.
+SPREAD = {
+    "podAntiAffinity": {
+        "preferredDuringSchedulingIgnoredDuringExecution": [
+            {"weight": 100, "podAffinityTerm": term}
+            for term in ONE_TO_A_NODE["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        ]
+    }
+}
 
 
 class ProbeJob(Probed, Job):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.e2e.chaos import KINDS_OF_FAULT, Chaos
 from tests.e2e.cluster import WORKER_NODES, disruptive
+from tests.e2e.probe_job import SPREAD
 from tests.support import resizable
 from tests.support.frameworks import on_cluster
 from tests.support.frameworks.same_run import SCRIPTS, assert_same_weights, run_stock
@@ -48,12 +49,13 @@ class LibraryJobs:
 
 
 class JobWithABadMachine(LibraryJobs):
-    """It has one node on each machine, since a fault can be traced only among several."""
+    """It begins with one node on each machine, since a fault can be traced only among several."""
 
     def __init__(self, cluster):
         command = ["torchrun", "{script}", "--interval=10", "--pause=0.3", f"--faulty={WORKER_NODES[1]}"]
         options = {"script": resizable.__file__, "small_disk": True, "checkpointGraceSeconds": 20}
-        self.jobs, self.s3 = [cluster.run("job", command, minNodes=2, maxNodes=3, replicas=3, **options)], None
+        sizes = {"minNodes": 2, "maxNodes": 3, "replicas": 3}
+        self.jobs, self.s3 = [cluster.run("job", command, pod={"affinity": SPREAD}, **sizes, **options)], None
 
     def assert_undisturbed(self, job):
         assert [fault["nodeName"] for fault in job.status["nodeFaults"]] == [WORKER_NODES[1]]

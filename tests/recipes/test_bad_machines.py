@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.e2e.cluster import WORKER_NODES
+from tests.e2e.probe_job import SPREAD
 from tests.integration.rehearsal.test_not_finite import run
 from tests.recipes.test_auto import LIGHTNING, TRAINER, verdicts
 from tests.support import resizable
@@ -85,13 +86,13 @@ def test_a_node_that_multiplies_wrongly_never_joins(tmp_path):
 def test_on_the_cluster_a_faulty_machine_gets_an_event_and_another_job_avoids_it(cluster):
     machine = WORKER_NODES[1]
     command = ["torchrun", "{script}", "--pause=0.1", f"--faulty={machine}"]
-    job = cluster.run("first", command, script=resizable.__file__, minNodes=2, maxNodes=3)
+    job = cluster.run("first", command, script=resizable.__file__, pod={"affinity": SPREAD}, minNodes=2, maxNodes=3)
     job.until(lambda: job.status.get("faultyNodes") == [machine], "the verdict", 180)
     events = f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={machine},reason=NodeFaulty"
     job.until(lambda: cluster.api.get(events)["items"], "the machine's Event")
     assert not cluster.api.get(f"/api/v1/nodes/{machine}")["spec"].get("unschedulable")
 
-    other = cluster.run("second", minNodes=2, maxNodes=2)
+    other = cluster.run("second", minNodes=2, maxNodes=2, pod={"affinity": None})
     other.until_training(2)
     for pod in other.children("pods", "worker").values():
         assert machine in str(pod["spec"]["affinity"]["nodeAffinity"])
