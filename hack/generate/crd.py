@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 from elasticjob.api import job, validation
 from elasticjob.api.model import Json, Model
 from elasticjob.api.spec import Spec
-from elasticjob.api.status import Status
+from elasticjob.api.status import UNSEEN, Status
 from hack.generate import pod_template
 
 _COLUMNS = [
@@ -73,7 +73,7 @@ def _job_schema() -> Json:
     template = spec["properties"]["template"]
     template |= pod_template.schema()
     spec |= {"description": "The job that is wanted.", "x-kubernetes-validations": validation.SPEC_RULES}
-    status["description"] = "The job as the operator last saw it."
+    status |= {"description": "The job as the operator last saw it.", "default": UNSEEN}
     status["properties"]["conditions"] |= {
         "x-kubernetes-list-type": "map",
         "x-kubernetes-list-map-keys": ["type"],

@@ -20,12 +20,18 @@ _SCALARS: dict[str, Json] = {
 }
 # The client calls these strings, but manifests also have `nvidia.com/gpu: 1` and `cpu: 0.5`.
 _QUANTITIES = {"limits", "requests", "overhead", "sizeLimit", "divisor"}
+# Only Kubernetes 1.35 has this field, so the client has no model for it.
+_WORKLOAD_REF = {
+    "type": "object",
+    "properties": {name: {"type": "string"} for name in ("name", "podGroup", "podGroupReplicaKey")},
+}
 
 
 def schema() -> Json:
     template: Json = _schema_of("V1PodTemplateSpec") | {"required": ["spec"]}
     spec = template["properties"]["spec"]
     spec["required"] = ["containers"]
+    spec["properties"]["workloadRef"] = _WORKLOAD_REF
     containers = spec["properties"]["containers"]
     containers["minItems"] = 1
     containers["items"]["required"] = ["name", "image"]

@@ -2,6 +2,7 @@
 
 import signal
 
+from elasticjob.controller.kube.client import path
 from tests.e2e.cluster import WORKER_NODES, both_launchers, torchrun_only
 from tests.e2e.probe_job import HEARTBEAT_TIMEOUT
 from tests.support.jobs import promises
@@ -34,6 +35,20 @@ def test_success_waits_for_rank_0_and_not_for_a_pending_pod_or_a_sidecar(cluster
 
     job.edit(ttlSecondsAfterFinished=0)
     job.until(lambda: cluster.api.get(job.path) is None and not job.children("pods"), "the TTL to delete it all")
+
+
+def test_a_foreground_deletion_waits_for_the_last_pod_and_replaces_none(cluster):
+    job = cluster.run(minNodes=1, maxNodes=1)
+    (last,) = job.until_training(1)
+    where = path("pods", job.namespace, last)
+    cluster.api.patch(where, {"metadata": {"finalizers": ["example.com/still-saving"]}})
+    try:
+        cluster.api.send("DELETE", job.path, {"propagationPolicy": "Foreground"})
+        job.until(lambda: set(job.children("pods")) == {last}, "etcd to go")
+        job.holds(lambda: cluster.api.get(job.path) and set(job.children("pods")) == {last}, "the job to wait", 2)
+    finally:
+        cluster.api.patch(where, {"metadata": {"finalizers": None}})
+    job.until(lambda: cluster.api.get(job.path) is None, "the job to go")
 
 
 @torchrun_only

@@ -1797,6 +1797,12 @@ spec:
                                 storagePolicyID: {type: string}
                                 storagePolicyName: {type: string}
                                 volumePath: {type: string}
+                      workloadRef:
+                        type: object
+                        properties:
+                          name: {type: string}
+                          podGroup: {type: string}
+                          podGroupReplicaKey: {type: string}
                     required: [containers]
                 required: [spec]
               replicas: {type: integer, description: 'How many nodes the job asks for now. Defaults to maxNodes. `kubectl scale` sets it, and an HPA needs it set.', minimum: 1, maximum: 2048}
@@ -2291,4 +2297,5 @@ spec:
                   round: {type: integer, description: 'The round that saved it, or that last resumed from it.'}
                   folder: {type: string, description: 'The output folder in which a framework''s job looks for its checkpoints, even if its script names another.'}
               furthestStep: {type: integer, description: Managed only. The highest step reached before the latest round. Only later steps count for resetAfterSeconds.}
+            default: {observedGeneration: -1}
 {{- end }}

@@ -14,11 +14,12 @@ kind: {{ $kind }}
 metadata: {{- toYaml $metadata | nindent 2 }}
 rules:
   - {apiGroups: [elasticjob.dev], resources: [elasticjobs], verbs: [get, list, watch, delete]}
-  - {apiGroups: [elasticjob.dev], resources: [elasticjobs/status], verbs: [update]}
+  - {apiGroups: [elasticjob.dev], resources: [elasticjobs/status, elasticjobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices/restricted], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, create, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list, watch, create, delete]}

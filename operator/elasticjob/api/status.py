@@ -10,6 +10,8 @@ from elasticjob.api.model import Model
 from elasticjob.api.spec import Spec
 from elasticjob.api.terms import ConditionType, Reason
 
+UNSEEN = {"observedGeneration": -1}  # the CRD's default, because Flux takes a job with no status for ready
+
 
 class State(StrEnum):
     """A job's conditions in one word."""

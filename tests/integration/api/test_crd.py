@@ -54,6 +54,18 @@ def test_defaults_are_filled_in_and_quantities_kept_as_written(api, namespace):
     assert (spec["heartbeatTimeoutSeconds"], spec["suspend"], spec.get("replicas")) == (10, False, None)
 
 
+def test_a_job_that_no_operator_has_seen_is_behind_its_generation(api, namespace):
+    body = api.get(Job(api, namespace, manifest()).path)
+    assert body["status"]["observedGeneration"] < body["metadata"]["generation"]
+
+
+@pytest.mark.parametrize(
+    "pod", [{"workloadRef": {"name": "sweep", "podGroup": "workers"}}, {"schedulingGroup": {"podGroupName": "workers"}}]
+)
+def test_the_pod_fields_of_later_kubernetes_releases_are_kept(api, namespace, pod):
+    assert api.get(Job(api, namespace, manifest(pod=pod)).path)["spec"]["template"]["spec"].items() >= pod.items()
+
+
 @pytest.mark.parametrize(
     ("change", "field"),
     [

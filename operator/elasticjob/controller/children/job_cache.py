@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from elasticjob.api.job import JOB_NAME_LABEL, PLURAL, ElasticJob
 from elasticjob.api.model import Json
-from elasticjob.api.status import Status
+from elasticjob.api.status import UNSEEN, Status
 from elasticjob.controller.children.facts import ClusterFacts
 from elasticjob.controller.children.observe import trim_child, trim_pod
 from elasticjob.controller.etcd import manifests as etcd
@@ -39,7 +39,8 @@ class StoredJob:
         }
         self.text, self.version = json.dumps(body | {"metadata": metadata}), version(body)
         self.uid, self.name, self.namespace = (str(metadata[key]) for key in ("uid", "name", "namespace"))
-        self.has_status, self.is_deleting = "status" in body, "deletionTimestamp" in metadata
+        self.has_status = body.get("status", UNSEEN) != UNSEEN
+        self.is_deleting = "deletionTimestamp" in metadata
 
 
 class JobCache:

@@ -49,8 +49,7 @@ def pod(job: ElasticJob, name: str, etcd_address: str, agent: AgentSettings, avo
 
 def _metadata(job: ElasticJob, name: str) -> Json:
     labels, annotations = job.spec.template_metadata("labels"), job.spec.template_metadata("annotations")
-    # Workers talk by pod address, which a mesh with strict mutual TLS refuses.
-    if common.ISTIO_INJECTION not in annotations:
-        labels.setdefault(common.ISTIO_INJECTION, "false")
     metadata = common.metadata(job, name, WORKER)
-    return metadata | {"labels": labels | metadata["labels"], "annotations": annotations}
+    metadata |= {"labels": labels | metadata["labels"], "annotations": annotations}
+    common.keep_out_of_meshes(metadata)
+    return metadata

@@ -100,8 +100,8 @@ def pod(job: ElasticJob, pod_name: str, settings: Etcd, names_a_user: bool = Fal
     `names_a_user` sets runAsUser, for a cluster whose kubelet found that it would run as root.
     """
     is_managed, metadata = job.spec.managed, common.metadata(job, pod_name, RENDEZVOUS)
-    metadata["labels"][common.ISTIO_INJECTION] = "false"
     metadata["annotations"] = dict(common.SAFE_TO_EVICT) if is_managed else {}  # Torchrun's workers would restart
+    common.keep_out_of_meshes(metadata)
     urls = f"https://{host(job)}:{PORT}", f"https://0.0.0.0:{PORT}"
     spec = copy.deepcopy(settings.pod_spec) | {
         "restartPolicy": "Never",  # an etcd that restarted empty must be noticed as a new one

@@ -35,7 +35,7 @@ def forget_lost(plan: Plan) -> None:
 def pod(job: ElasticJob, name: str, node: str, agent: AgentSettings) -> Json:
     """Returns a marker's pod, which only sleeps. It runs the agent's image, which that machine has already."""
     template, metadata = job.spec.template["spec"], common.metadata(job, name, MARKER)
-    metadata["labels"][common.ISTIO_INJECTION] = "false"
+    common.keep_out_of_meshes(metadata)
     container = {
         "name": MARKER,
         "image": job.status.agent_image,

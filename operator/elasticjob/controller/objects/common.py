@@ -7,8 +7,11 @@ from elasticjob.api.model import Json
 from elasticjob.protocol import authentication
 
 TLS_PATH = authentication.TLS_PATH
-ISTIO_INJECTION = "sidecar.istio.io/inject"
 SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}  # or the pod would keep its machine alive
+_MESH_OPT_OUTS = {
+    "labels": {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"},
+    "annotations": {"linkerd.io/inject": "disabled"},
+}
 
 # It sets no runAsUser, because OpenShift assigns a user and refuses any other.
 RESTRICTED_CONTAINER: Json = {
@@ -27,8 +30,18 @@ def metadata(job: ElasticJob, name: str, role: str) -> Json:
         "name": name,
         "namespace": job.metadata.namespace,
         "labels": job.labels(role),
-        "ownerReferences": [owner | {"controller": True}],
+        "ownerReferences": [owner | {"controller": True, "blockOwnerDeletion": True}],
     }
+
+
+def keep_out_of_meshes(pod_metadata: Json) -> None:
+    """Opts the pod out of each service mesh that its labels and annotations say nothing about.
+
+    A job's pods talk by their addresses, which a mesh may refuse, and its proxy would make a live peer seem lost.
+    """
+    given = {key for part in _MESH_OPT_OUTS for key in pod_metadata.get(part, {})}
+    for part, opt_outs in _MESH_OPT_OUTS.items():
+        pod_metadata.setdefault(part, {}).update({key: value for key, value in opt_outs.items() if key not in given})
 
 
 def owner_uid(child: Json) -> str | None:

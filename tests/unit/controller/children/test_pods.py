@@ -167,23 +167,31 @@ def test_the_jobs_variables_win_and_come_first_but_its_defaults_yield():
     assert names.index("PET_NNODES") < names.index("A")
 
 
+SIDECAR, AMBIENT, LINKERD = "sidecar.istio.io/inject", "istio.io/dataplane-mode", "linkerd.io/inject"
+
+
+def mesh_settings(pod):
+    labels, annotations = pod["metadata"]["labels"], pod["metadata"]["annotations"]
+    return labels.get(SIDECAR), labels.get(AMBIENT), annotations.get(LINKERD)
+
+
 @pytest.mark.parametrize(
-    ("metadata", "label"),
+    ("metadata", "settings"),
     [
-        ({}, "false"),
-        ({"labels": {"sidecar.istio.io/inject": "true"}}, "true"),
-        ({"annotations": {"sidecar.istio.io/inject": "true"}}, None),
+        ({}, ("false", "none", "disabled")),
+        ({"labels": {SIDECAR: "true"}}, ("true", "none", "disabled")),
+        ({"annotations": {SIDECAR: "true"}}, (None, "none", "disabled")),
+        ({"labels": {AMBIENT: "ambient"}}, ("false", "ambient", "disabled")),
+        ({"annotations": {LINKERD: "enabled"}}, ("false", "none", "enabled")),
     ],
 )
-def test_istio_is_off_for_workers_unless_the_template_says_otherwise(metadata, label):
-    assert (
-        build(template=TEMPLATE | {"metadata": metadata})["metadata"]["labels"].get("sidecar.istio.io/inject") == label
-    )
+def test_workers_stay_out_of_meshes_unless_the_template_says_otherwise(metadata, settings):
+    assert mesh_settings(build(template=TEMPLATE | {"metadata": metadata})) == settings
 
 
-def test_istio_is_off_for_etcd_and_its_placement_is_the_charts():
+def test_etcd_stays_out_of_meshes_and_its_placement_is_the_charts():
     pod = etcd.pod(make_job(), "e", Etcd(pod_spec={"nodeSelector": {"pool": "steady"}}))
-    assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
+    assert mesh_settings(pod) == ("false", "none", "disabled")
     assert pod["spec"]["nodeSelector"] == {"pool": "steady"}
 
 
