@@ -48,6 +48,7 @@ chaos: images venv ## Random faults against jobs of the library, then of the fra
 		$(WITH_CLUSTER) $(BIN)/pytest --capture=no tests/e2e/test_chaos.py $(ARGS)
 
 recipes: images venv ## The frameworks through changes, rehearsals and the tutorial; RELEASES=older takes those of a year ago
+	@hack/setup recipes trackers >/dev/null  # a test can't fetch them, since it resolves no names
 	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
 
 upgrade: images venv ## Jobs of the last release, through `helm upgrade` to this tree
