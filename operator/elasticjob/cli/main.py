@@ -31,7 +31,15 @@ def cli() -> None:
 @click.option("--image", required=True, help="Any image with PyTorch.")
 @flags.nodes(required=True, help="As in 2:8.")
 @click.option("--spares", type=click.IntRange(min=0), default=0, help="Pods that wait to replace a lost node.")
-@click.option("--gpus", type=click.IntRange(min=0), default=0, help="NVIDIA GPUs for each node.")
+@click.option("--gpus", type=click.IntRange(min=0), default=0, help="GPUs for each node.")
+@click.option("--gpu-resource", metavar="NAME", help="What the cluster calls those GPUs, if not nvidia.com/gpu.")
+@click.option("--cpu", metavar="AMOUNT", help="Cores for each node, as in 8 or 500m.")
+@click.option("--memory", metavar="AMOUNT", help="Memory for each node, as in 32Gi.")
+@click.option("--service-account", metavar="NAME", help="The account that the pods run as.")
+@click.option("--toleration", "tolerations", multiple=True, metavar="KEY[=VALUE][:EFFECT]", help="May be repeated.")
+@click.option(
+    "--node-selector", multiple=True, type=flags.Parts("LABEL=VALUE", "([^=]+)=([^=]*)"), help="May be repeated."
+)
 @flags.resize_policy
 @flags.resume_args
 @click.option("--checkpoint-url", metavar="URL", help="Keep the checkpoints and the output there, as in s3://runs/a.")
@@ -41,6 +49,7 @@ def cli() -> None:
 @click.option("--include", multiple=True, metavar="PATTERN", help="Ship this even if it is untracked or a secret.")
 @click.option("--requirements", type=click.Path(dir_okay=False), help="Install these packages in each pod first.")
 @click.option("--env", multiple=True, type=flags.Parts("NAME=VALUE", "([^=]+)=(.*)"), help="May be repeated.")
+@click.option("--secret", "secrets", multiple=True, metavar="NAME", help="Make its keys variables; may be repeated.")
 @click.option(
     "--claim",
     "claims",
@@ -64,7 +73,8 @@ def run(kubectl: Kubectl, name: str, follow: bool, dry_run: str | None, output: 
     from elasticjob.client import logs, submission
     from elasticjob.client.run import Run
 
-    fields |= {"env": dict(fields["env"]), "script": "/dev/stdin" if fields["script"] == "-" else fields["script"]}
+    fields |= {option: dict(fields[option]) for option in ("env", "node_selector")}
+    fields["script"] = "/dev/stdin" if fields["script"] == "-" else fields["script"]
     job, dry_run = Run(**fields), None if dry_run == "none" else dry_run
     objects = submission.preview(kubectl, name, job, dry_run) if dry_run else submission.create(kubectl, name, job, {})
     if dry_run or output:

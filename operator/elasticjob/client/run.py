@@ -16,6 +16,8 @@ from elasticjob.client.shipping.shipment import Shipment, place_in
 
 _SCRIPT_FOLDER = "/elasticjob-script"
 _MAX_SCRIPT = 1_000_000  # a Secret holds 1 MiB
+_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)([KMGTPE]i|[mkMGTPE]|[eE][-+]?\d+)?", re.ASCII)
+_TAINT = re.compile(r"([^=:]+)(?:=([^=:]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,14 @@ class Run:
     include: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     claims: Sequence[tuple[str, str]] = ()  # each claim's name, and the path to mount it at
+    secrets: Sequence[str] = ()  # each of their keys becomes a variable
+    cpu: str | float | None = None
+    memory: str | None = None
     gpus: int = 0
+    gpu_resource: str | None = None
+    service_account: str | None = None
+    tolerations: Sequence[str] = ()
+    node_selector: Mapping[str, str] = field(default_factory=dict)
     spares: int = 0
     resize_policy: ResizePolicy | Literal["Auto", "InPlace", "Restart"] | None = None
     resume_args: Sequence[str] = ()
@@ -50,8 +59,11 @@ def bounds(nodes: int | tuple[int, int], most: int = MAX_NODES) -> tuple[int, in
 def translate(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple[Json, dict[str, Json]]:
     """Returns the job's spec, and the contents of the Secrets that it needs, by name. The salt varies those names."""
     fewest, most = bounds(run.nodes)
-    if any(isinstance(words, str) for words in (run.args, run.include, run.resume_args)):
-        raise ClientError('args, include and resume_args are lists, as in args=["train.py", "--epochs=3"]')
+    for option in ("args", "include", "resume_args", "secrets", "tolerations"):
+        if isinstance(words := getattr(run, option), str):
+            raise ClientError(f"{option} is a list, as in {option}={words.split()}")
+    if run.gpu_resource and not run.gpus:
+        raise ClientError("--gpu-resource needs --gpus")
     if run.include and not run.dir:
         raise ClientError("--include needs --dir")
     try:
@@ -87,13 +99,17 @@ def _pod(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple
         in_folder = place_in(folder, Path(words[0])) if words[0].startswith("/") else words[0]
         words = ["torchrun", in_folder or words[0], *words[1:]]
 
+    # The operator counts only the GPUs that it knows by name. Unlike procsPerNode, this yields to the command's flag.
+    env = ({"PET_NPROC_PER_NODE": str(run.gpus)} if run.gpu_resource else {}) | dict(run.env)
     optional = {
-        "env": [{"name": variable, "value": _escaped(str(value))} for variable, value in run.env.items()],
-        "resources": run.gpus and {"limits": {"nvidia.com/gpu": run.gpus}},
+        "env": [{"name": variable, "value": _escaped(str(value))} for variable, value in env.items()],
+        "envFrom": [{"secretRef": {"name": secret}} for secret in run.secrets],
+        "resources": _given({"limits": _limits(run)}),
         "volumeMounts": [{"name": volume, "mountPath": path} for volume, path, _ in mounts],
     }
     trainer = {"name": "trainer", "image": run.image, "command": words} | _given(optional)
     pod = {"containers": [trainer]} | _given({"volumes": [{"name": volume} | kind for volume, _, kind in mounts]})
+    pod |= _placement(run)
     if folder or requirements:
         shipment = Shipment(folder, requirements, run.include, in_folder, warn)
         prefix = f"{name}-code-{_digest(salt, shipment.packed)}"
@@ -105,6 +121,28 @@ def _pod(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple
     if problem := command.exceeded_limit_in(trainer["command"]):
         raise ClientError(problem)
     return pod, secrets
+
+
+def _limits(run: Run) -> Json:
+    """Returns the trainer's limits, which Kubernetes also takes for its requests."""
+    amounts = {kind: str(amount) for kind, amount in (("cpu", run.cpu), ("memory", run.memory)) if amount is not None}
+    for kind, amount in amounts.items():
+        if not _QUANTITY.fullmatch(amount):
+            raise ClientError(f"--{kind} {amount} is not a quantity, such as 8, 500m or 32Gi")
+    return amounts | _given({run.gpu_resource or "nvidia.com/gpu": run.gpus})
+
+
+def _placement(run: Run) -> Json:
+    """Returns the pod's fields that say where it runs, and as whom."""
+    fields = {"tolerations": list(map(_toleration, run.tolerations)), "nodeSelector": dict(run.node_selector)}
+    return _given(fields | {"serviceAccountName": run.service_account})
+
+
+def _toleration(taint: str) -> Json:
+    if not (match := _TAINT.fullmatch(taint)):
+        raise ClientError(f"--toleration {taint} is not KEY[=VALUE][:EFFECT], as in spot=true:NoSchedule")
+    key, value, effect = match.groups()
+    return _given({"key": key, "operator": "Exists" if value is None else "Equal", "value": value, "effect": effect})
 
 
 def _escaped(text: str) -> str:

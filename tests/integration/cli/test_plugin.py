@@ -78,6 +78,25 @@ def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, nam
     assert "already exists" in plugin(*words, check=False).stderr
 
 
+def test_runs_flags_give_a_pod_that_the_api_server_accepts(api, namespace, plugin, tmp_path):
+    (requirements := tmp_path / "requirements.txt").write_text("tqdm\n")
+    flags = """--cpu=500m --memory=2Gi --gpus=2 --gpu-resource=gpu.intel.com/xe --secret=token --service-account=default
+        --node-selector=pool=spot --toleration=spot=true:NoSchedule --toleration=example.com/gpu"""
+    plugin("run", "job", "--image=trainer", "--nodes=2", *flags.split(), f"--requirements={requirements}", "train.py")
+    template = api.get(path("elasticjobs", namespace, "job"))["spec"]["template"]
+    pod = api.send("POST", path("pods", namespace), template | {"metadata": {"name": "copy"}})["spec"]
+    (trainer,), (unpacker,) = pod["containers"], pod["initContainers"]
+    assert unpacker["resources"]["requests"] == {"cpu": "500m", "memory": "2Gi"}
+    assert trainer["resources"]["requests"] == unpacker["resources"]["requests"] | {"gpu.intel.com/xe": "2"}
+    assert trainer["env"] == [{"name": "PET_NPROC_PER_NODE", "value": "2"}]
+    assert trainer["envFrom"] == unpacker["envFrom"] == [{"secretRef": {"name": "token"}}]
+    assert (template["spec"]["serviceAccountName"], pod["nodeSelector"]) == ("default", {"pool": "spot"})
+    assert pod["tolerations"][:2] == [
+        {"key": "spot", "operator": "Equal", "value": "true", "effect": "NoSchedule"},
+        {"key": "example.com/gpu", "operator": "Exists"},
+    ]
+
+
 def test_suspend_resume_listing_and_completion(api, namespace, plugin, kubectl):
     job = Job(api, namespace, manifest("unusual"))
     for verb, done, suspended in (
@@ -109,6 +128,9 @@ def test_suspend_resume_listing_and_completion(api, namespace, plugin, kubectl):
         ("run a --image=i --nodes=many -- t.py", "'many' is not MIN:MAX"),
         ("run A --image=i --nodes=1 -- t.py", "lower-case"),
         ("run a --image=i --nodes=1", "give --script FILE, or a command"),
+        ("run a --image=i --nodes=1 --memory=4GB -- t.py", "--memory 4GB is not a quantity"),
+        ("run a --image=i --nodes=1 --toleration=spot:Never -- t.py", "is not KEY[=VALUE][:EFFECT]"),
+        ("run a --image=i --nodes=1 --gpu-resource=amd.com/gpu -- t.py", "needs --gpus"),
         ("run a --image=i --nodes=1 --script=absent.py", "No such file"),
         ("run a --image=i --nodes=1 --script=/dev/zero", "only 1 MB"),
     ],

@@ -198,7 +198,7 @@ def test_too_much_is_refused_with_the_largest_files(tmp_path, is_compressible):
         ({"script": __file__}, "is not in"),
         ({"args": ["train.py"], "include": ["absent"]}, "--include absent matches no file"),
         ({"args": ["train.py"], "include": ["[z-a]"]}, "matches no file"),
-        ({"args": "train.py"}, "are lists"),
+        ({"args": "train.py"}, "args is a list"),
         ({"args": ["train.py"], "requirements": "absent.txt"}, "cannot read .*absent.txt"),
     ],
 )

@@ -57,12 +57,15 @@ class Shipment:
         pod.setdefault("volumes", []).extend(volumes)
         trainer.setdefault("volumeMounts", []).append({"name": "code", "mountPath": HOME})
         requirements = [f"{HOME}/{self._requirements}"] if self._requirements else []
-        unpacker = {name: trainer[name] for name in ("image", "env") if name in trainer} | {
+        unpacker = {name: trainer[name] for name in ("image", "env", "envFrom") if name in trainer} | {
             "name": "unpack",
             "command": ["python3", f"{_PARTS}/unpack.py", HOME, *requirements],
             "volumeMounts": [*trainer["volumeMounts"], {"name": "code-parts", "mountPath": _PARTS}],
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
+        limits = trainer.get("resources", {}).get("limits", {})
+        if own := {kind: limits[kind] for kind in ("cpu", "memory") if kind in limits}:
+            unpacker["resources"] = {"limits": own}  # a ResourceQuota asks for them in every container
         pod["initContainers"] = [unpacker]
         if self._root:
             trainer["workingDir"] = PROJECT
