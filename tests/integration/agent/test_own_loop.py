@@ -322,22 +322,32 @@ for step in range(41):
     scaler.step(optimizer)
     scaler.update()
 del scaler
+{}
 torch.save(model.state_dict(), "last.pt")
 """
+SCALERS = {
+    "NaN": (False, "torch.nan", "", causes.NOT_FINITE),
+    "NaN in a fused optimizer": (True, "torch.nan", "", causes.NOT_FINITE),
+    "NaN, and then gradients that underflow": (False, "(torch.nan if step < 40 else 0.1)", "", causes.NOT_FINITE),
+    "NaN beside an optimizer with no scaler": (
+        False,
+        "torch.nan",
+        "torch.optim.SGD([torch.ones(1)]).step()",
+        causes.NOT_FINITE,
+    ),
+    "overflows until the scale is below 1": (False, "1e7", "", ""),
+    "a fallback to float32": (
+        False,
+        "torch.nan",
+        "optimizer.zero_grad(); model.bias.sum().backward(); optimizer.step()",
+        "",
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    ("is_fused", "factor", "cause"),
-    [
-        (False, "torch.nan", causes.NOT_FINITE),
-        (True, "torch.nan", causes.NOT_FINITE),
-        (False, "1e7", ""),
-        (False, "(torch.nan if step < 40 else 1)", ""),
-    ],
-    ids=["NaN", "NaN in a fused optimizer", "overflows until the scale is below 1", "NaN that has passed"],
-)
-def test_a_scaler_that_skips_steps_at_any_scale_saves_nothing(job, is_fused, factor, cause):
-    assert (job.run(SCALED.format(is_fused, factor)), (job.folder / "last.pt").exists()) == (cause, not cause)
+@pytest.mark.parametrize(("is_fused", "factor", "then", "cause"), SCALERS.values(), ids=SCALERS)
+def test_nothing_is_saved_under_a_scaler_that_has_collapsed(job, is_fused, factor, then, cause):
+    assert (job.run(SCALED.format(is_fused, factor, then)), (job.folder / "last.pt").exists()) == (cause, not cause)
 
 
 def test_what_can_not_be_looked_into_is_saved_and_loaded_all_the_same(job):

@@ -15,11 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from elasticjob.agent.in_worker.checkpoint_calls import Save
 
-_LEAST_SCALE = 2.0**-14  # at which only a gradient of over 10⁹ overflows float16
+_LEAST_SCALE = 2.0**-14  # below it, float16 rounds a gradient of 0.0005 to zero, and only one of over 10⁹ overflows
 
 
 class NotFinite(BaseException):
-    """The trained weights have become NaN or infinite, or the gradients stay so at any scale."""
+    """The trained weights have become NaN or infinite, or such gradients have made a GradScaler collapse."""
 
     __module__ = "elasticjob"
 
@@ -30,11 +30,14 @@ class FiniteCheck:
     def __init__(self, exit_with: Callable[[BaseException], NoReturn]) -> None:
         self._exit_with, self._optimizers = exit_with, weakref.WeakValueDictionary[int, Any]()
         self._pid: int | None = None  # of the process that trains
-        self._scaler: Any = None  # the latest to be used
+        self._scaler: Any = None  # the latest to be used, until its optimizer steps without it
+        self._scaled_optimizer: int | None = None  # its id
 
     def watch_optimizers(self) -> None:
         def note(optimizer: Any, *_: Any) -> None:
             self._optimizers[id(optimizer)], self._pid = optimizer, os.getpid()
+            if id(optimizer) == self._scaled_optimizer:
+                self._scaler = None
 
         register_optimizer_step_post_hook(torch._disable_dynamo(note))
 
@@ -42,12 +45,13 @@ class FiniteCheck:
         step = module.GradScaler.step
 
         @functools.wraps(step)
-        def note_and_step(scaler: Any, *arguments: Any, **keywords: Any) -> Any:
+        def step_and_note(scaler: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+            result = step(scaler, optimizer, *arguments, **keywords)
             if not torch.compiler.is_compiling():
-                self._scaler, self._pid = scaler, os.getpid()
-            return step(scaler, *arguments, **keywords)
+                self._scaler, self._scaled_optimizer, self._pid = scaler, id(optimizer), os.getpid()
+            return result
 
-        module.GradScaler.step = note_and_step
+        module.GradScaler.step = step_and_note
 
     def before_save(self, save: Save) -> None:
         """Ends the process if its training has gone wrong."""
@@ -57,11 +61,14 @@ class FiniteCheck:
             self._exit_with(NotFinite(f"{problem}, so {save.path or 'a checkpoint'} was not written."))
 
     def _collapse(self) -> str:
-        """Describes a GradScaler that takes NaN for overflows. It skips those steps, so the weights stay finite."""
+        """Describes a GradScaler that has taken NaN for overflows.
+
+        It skips those steps, so the weights stay finite. Once the NaN has passed, the gradients underflow instead.
+        """
         state = self._scaler.state_dict() if self._scaler else {}
-        if not state or state["scale"] >= _LEAST_SCALE or state["_growth_tracker"]:  # it counts steps since a skip
+        if not state or state["scale"] >= _LEAST_SCALE:
             return ""
-        return f"The gradients are NaN or infinite although the GradScaler's scale has fallen to {state['scale']:.2g}"
+        return f"NaN or infinite gradients have made the GradScaler's scale fall to {state['scale']:.2g}"
 
     def _divergence(self, save: Save) -> str:
         """Describes the weights if both they and the save have NaN or +inf.
