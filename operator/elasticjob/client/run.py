@@ -16,8 +16,8 @@ from elasticjob.client.shipping.shipment import Shipment, place_in
 
 _SCRIPT_FOLDER = "/elasticjob-script"
 _MAX_SCRIPT = 1_000_000  # a Secret holds 1 MiB
-_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)([KMGTPE]i|[mkMGTPE]|[eE][-+]?\d+)?", re.ASCII)
-_TAINT = re.compile(r"([^=:]+)(?:=([^=:]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
+_NUMBER, _LABEL, _VALUE = r"(\d+\.?\d*|\.\d+)", r"([-a-z0-9.]+/)?[-\w.]+", r"[-\w.]*"
+_TAINT = rf"{_LABEL}(={_VALUE})?(:(NoSchedule|PreferNoSchedule|NoExecute))?"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,7 @@ def translate(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> 
             raise ClientError(f"{option} is a list, as in {option}={words.split()}")
     if run.gpu_resource and not run.gpus:
         raise ClientError("--gpu-resource needs --gpus")
+    _check_forms(run)
     if run.include and not run.dir:
         raise ClientError("--include needs --dir")
     try:
@@ -123,26 +124,39 @@ def _pod(name: str, run: Run, salt: bytes, warn: Callable[[str], None]) -> tuple
     return pod, secrets
 
 
+def _check_forms(run: Run) -> None:
+    """Raises for a value that the API server would refuse only in a pod. It is not quoted, since it may be a token."""
+    selectors = [f"{label}={value}" for label, value in run.node_selector.items()]
+    forms: list[tuple[str, Sequence[object], str, str]] = [
+        ("cpu", [run.cpu], rf"{_NUMBER}m?", "a number of cores, as in 8 or 500m"),
+        ("memory", [run.memory], rf"{_NUMBER}[MGT]i?", "an amount with its unit, as in 512Mi or 32Gi"),
+        ("gpu-resource", [run.gpu_resource], r"[-a-z0-9.]+/[-\w.]+", "a resource's whole name, as in amd.com/gpu"),
+        ("secret", run.secrets, "[-a-z0-9.]+", "the name of a Secret"),
+        ("service-account", [run.service_account], "[-a-z0-9.]+", "the name of a ServiceAccount"),
+        ("toleration", run.tolerations, _TAINT, "one KEY[=VALUE][:EFFECT], as in spot=true:NoSchedule"),
+        ("node-selector", selectors, f"{_LABEL}={_VALUE}", "one LABEL=VALUE, as in pool=spot"),
+    ]
+    for flag, values, pattern, form in forms:
+        if not all(value is None or re.fullmatch(pattern, str(value), re.ASCII) for value in values):
+            raise ClientError(f"--{flag} takes {form}")
+
+
 def _limits(run: Run) -> Json:
     """Returns the trainer's limits, which Kubernetes also takes for its requests."""
-    amounts = {kind: str(amount) for kind, amount in (("cpu", run.cpu), ("memory", run.memory)) if amount is not None}
-    for kind, amount in amounts.items():
-        if not _QUANTITY.fullmatch(amount):
-            raise ClientError(f"--{kind} {amount} is not a quantity, such as 8, 500m or 32Gi")
-    return amounts | _given({run.gpu_resource or "nvidia.com/gpu": run.gpus})
+    return _given({"cpu": run.cpu, "memory": run.memory, run.gpu_resource or "nvidia.com/gpu": run.gpus})
 
 
 def _placement(run: Run) -> Json:
     """Returns the pod's fields that say where it runs, and as whom."""
-    fields = {"tolerations": list(map(_toleration, run.tolerations)), "nodeSelector": dict(run.node_selector)}
-    return _given(fields | {"serviceAccountName": run.service_account})
+    tolerations = list(map(_toleration, run.tolerations))
+    selector = {label: str(value) for label, value in run.node_selector.items()}
+    return _given({"tolerations": tolerations, "nodeSelector": selector, "serviceAccountName": run.service_account})
 
 
 def _toleration(taint: str) -> Json:
-    if not (match := _TAINT.fullmatch(taint)):
-        raise ClientError(f"--toleration {taint} is not KEY[=VALUE][:EFFECT], as in spot=true:NoSchedule")
-    key, value, effect = match.groups()
-    return _given({"key": key, "operator": "Exists" if value is None else "Equal", "value": value, "effect": effect})
+    rest, _, effect = taint.partition(":")
+    key, has_value, value = rest.partition("=")
+    return _given({"key": key, "operator": "Equal" if has_value else "Exists", "value": value, "effect": effect})
 
 
 def _escaped(text: str) -> str:
