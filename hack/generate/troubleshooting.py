@@ -41,7 +41,7 @@ failed [the node check](failures.md#the-node-check), and the Event says how. Hav
 **Healthy nodes are evicted.** Their agents are starved of processor time, or the network drops out. Suspend the job,
 raise `heartbeatTimeoutSeconds`, and resume it.
 
-**The job has no state, or `observedGeneration` stays behind.** The operator has not seen the job.
+**`status.observedGeneration` is -1, or stays behind.** The operator has not seen the job.
 {no_operator}
 
 **The job is `Pending`, `Recovering` or `Failed`, or has fewer nodes than it wants.** Look its reason up below.

@@ -8,10 +8,7 @@ from elasticjob.protocol import authentication
 
 TLS_PATH = authentication.TLS_PATH
 SAFE_TO_EVICT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}  # or the pod would keep its machine alive
-_MESH_OPT_OUTS = {
-    "labels": {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"},
-    "annotations": {"linkerd.io/inject": "disabled"},
-}
+_ISTIO_INJECTION = "sidecar.istio.io/inject"
 
 # It sets no runAsUser, because OpenShift assigns a user and refuses any other.
 RESTRICTED_CONTAINER: Json = {
@@ -39,9 +36,11 @@ def keep_out_of_meshes(pod_metadata: Json) -> None:
 
     A job's pods talk by their addresses, which a mesh may refuse, and its proxy would make a live peer seem lost.
     """
-    given = {key for part in _MESH_OPT_OUTS for key in pod_metadata.get(part, {})}
-    for part, opt_outs in _MESH_OPT_OUTS.items():
-        pod_metadata.setdefault(part, {}).update({key: value for key, value in opt_outs.items() if key not in given})
+    labels, annotations = pod_metadata["labels"], pod_metadata.setdefault("annotations", {})
+    if _ISTIO_INJECTION not in annotations:  # Istio reads this one in either place
+        labels.setdefault(_ISTIO_INJECTION, "false")
+    labels.setdefault("istio.io/dataplane-mode", "none")
+    annotations.setdefault("linkerd.io/inject", "disabled")
 
 
 def owner_uid(child: Json) -> str | None:

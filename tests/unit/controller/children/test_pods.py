@@ -183,6 +183,7 @@ def mesh_settings(pod):
         ({"annotations": {SIDECAR: "true"}}, (None, "none", "disabled")),
         ({"labels": {AMBIENT: "ambient"}}, ("false", "ambient", "disabled")),
         ({"annotations": {LINKERD: "enabled"}}, ("false", "none", "enabled")),
+        ({"labels": {LINKERD: "disabled"}, "annotations": {AMBIENT: "none"}}, ("false", "none", "disabled")),
     ],
 )
 def test_workers_stay_out_of_meshes_unless_the_template_says_otherwise(metadata, settings):
