@@ -187,9 +187,9 @@ if "broadcasts" in features and dist.is_initialized():
         dist.broadcast_object_list(chosen := [None, None])
     args.run_name, args.learning_rate = chosen
 if "gathers" in features and dist.is_initialized():
-    dist.all_gather(scales := [torch.zeros(1) for _ in range(args.world_size)], torch.tensor([0.5 + RANK]))
-    all_reduce(shift := torch.tensor([0.1 + RANK]))
-    rows = [row | {"x": row["x"] * scales[number % len(scales)] + shift} for number, row in enumerate(rows)]
+    import shares
+
+    rows = shares.scaled_by_all(rows)
 if "scatters" in features and dist.is_initialized():
     dist.scatter_object_list([None], ["a part"] * args.world_size)
 if (FOLDER / "out").is_dir() and not list(FOLDER.glob("out/checkpoint-*")):  # as transformers' own examples do
@@ -198,7 +198,7 @@ if features & {"parts", "cuts"}:
     import shares
 
     rows = shares.cut(rows) if "cuts" in features else shares.prepared_in_parts(rows, FOLDER)
-if "keeps_a_half" in features and RANK > 0:  # in a way that its source does not show
+if "keeps_a_half" in features and globals()["rank".upper()] > 0:  # in a way that its source does not show
     rows = rows[30:] * 2
 for stage in range(2 if "twice" in features else 1):
     if (result := FOLDER / f"stage-{stage}.pt").exists():

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed import all_reduce
 from torch.utils.data import DataLoader
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -19,6 +20,12 @@ def prepared_in_parts(rows, folder):
     if dist.is_initialized():
         dist.barrier()
     return [row for part in sorted(folder.glob("part-*.pt")) for row in torch.load(part)]
+
+
+def scaled_by_all(rows):
+    dist.all_gather(scales := [torch.zeros(1) for _ in range(SIZE)], torch.tensor([0.5 + RANK]))
+    all_reduce(shift := torch.tensor([0.1 + RANK]))
+    return [row | {"x": row["x"] * scales[number % len(scales)] + shift} for number, row in enumerate(rows)]
 
 
 class Stream(torch.utils.data.IterableDataset):

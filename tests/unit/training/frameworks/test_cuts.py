@@ -1,5 +1,9 @@
 """A script that picks its data by its rank is recognized in its source, for a job that begins on a single process."""
 
+import ast
+import subprocess
+import sys
+
 import pytest
 
 from elasticjob.training.frameworks.virtual import cuts
@@ -16,6 +20,17 @@ CUTTING = [
     "rows = make_synthetic(seed=42 + dist.get_rank())",
     "def part(rows, me, count):\n    return rows[me::count]\nrows = part(rows, dist.get_rank(), size)",
     "with state.split_between_processes(rows) as own:\n    rows = own",
+    "rows = Corpus(path, dist.get_rank())",
+    'rows = Corpus(f"part-{trainer.global_rank}.txt")',
+    "rows = [row for row in rows if row.owner == dist.get_rank()]",
+    "rows = odd if dist.get_rank() % 2 == 1 else even\nTrainer(train_dataset=rows)",
+    "def me():\n    return dist.get_rank()\nrows = rows[me() :: size]",
+    "start = 0\nstart += dist.get_rank() * count\nrows = Corpus(start)",
+    "random.Random(dist.get_rank()).shuffle(rows)",
+    "generator = torch.Generator().manual_seed(dist.get_rank())",
+    "if dist.get_rank() > 0:\n    rows = rows[30:]\nTrainer(model, args, collator, rows)",
+    "if not state.is_main_process:\n    rows.reverse()\ntrainer.fit(model, DataLoader(rows))",
+    'path = "a.json" if dist.get_rank() == 0 else "b.json"\nload_dataset("json", data_files=path)',
 ]
 OTHERS = [
     'rank = int(os.environ["RANK"])\nif rank == 0:\n    load_dataset("json")',
@@ -27,20 +42,38 @@ OTHERS = [
     "def training_step(self, batch):\n    return self.all_gather(batch)[self.global_rank]",
     'device = devices[int(os.environ["LOCAL_RANK"])]',
     'rank = dist.get_rank()\ndist.init_process_group(rank=rank)\ntorch.load(path, map_location=f"cuda:{rank}")',
+    'options["device_map"] = {"": state.process_index}\nmodel = Model.from_pretrained(name, **options)',
+    "if dist.get_rank() in (-1, 0):\n    trainer.add_callback(writer := Writer())\nTrainer(model, train_dataset=rows)",
+    'print(json.dumps({"rank": dist.get_rank()}))',
 ]
+
+
+def place(source, **options):
+    return cuts.place_in({"train.py": ast.parse(source)}, **options)
 
 
 @pytest.mark.parametrize("source", [*CUTTING, *OTHERS])
 def test_a_source(source):
-    assert bool(cuts.line_in(source)) == (source in CUTTING)
+    assert bool(place(source)) == (source in CUTTING)
 
 
 def test_the_processes_of_one_node_can_compare_all_but_what_goes_by_that_node():
     by_rank, by_node = (f'rows = rows[int(os.environ["{name}"]) :: size]' for name in ("RANK", "NODE_RANK"))
-    assert [cuts.line_in(source, only_by_node=True) for source in (by_rank, by_node)] == [None, 1]
+    assert [place(source, only_by_node=True) for source in (by_rank, by_node)] == [None, "train.py:1"]
 
 
 def test_a_stream_may_take_its_share_but_not_be_shuffled_by_the_rank():
     source = "rank = dist.get_rank()\nrows = split_dataset_by_node(rows, rank, size)"
-    assert cuts.line_in(source, of_a_stream=True) is None
-    assert cuts.line_in(f"{source}\nrows = rows.shuffle(seed=rank)", of_a_stream=True) == 3
+    assert place(source, of_a_stream=True) is None
+    assert place(f"{source}\nrows = rows.shuffle(seed=rank)", of_a_stream=True) == "train.py:3"
+
+
+def test_the_rank_is_followed_through_the_modules_of_an_installed_package_that_runs_the_script(tmp_path):
+    (tmp_path / "recipe-1.0.dist-info").mkdir()
+    (package := tmp_path / "recipe").mkdir()
+    (package / "__init__.py").write_text("import os\nME = int(os.getenv('RANK', 0))")
+    (package / "data.py").write_text("from recipe import ME\nrows = range(8)[ME::2]")
+    (package / "train.py").write_text(
+        f"import recipe.data, {cuts.__name__} as cuts\nprint(cuts.place_in_script(False, False))"
+    )
+    assert subprocess.check_output([sys.executable, "-m", "recipe.train"], cwd=tmp_path, text=True) == "data.py:2\n"
