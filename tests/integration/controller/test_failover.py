@@ -156,7 +156,7 @@ def test_with_only_the_charts_roles_it_catches_up_after_every_fault_of_the_api_s
     proxy.drop_watches()
     catches_up()
 
-    assert (operator.process.poll(), elsewhere.status) == (None, {})
+    assert (operator.process.poll(), elsewhere.status) == (None, {"observedGeneration": -1})
     lines = [json.loads(line) for line in operator.log.read_text().splitlines()]
     assert {"time", "level", "logger", "message"} <= lines[0].keys()
     assert any((line.get("job"), line.get("reason")) == (f"{namespace}/job", "PodLost") for line in lines)

@@ -146,9 +146,18 @@ def test_a_dead_writers_claim_is_taken_over(tmp_path, monkeypatch):
 
 
 def test_a_checkpoint_of_version_1_opens_whole(tmp_path):
-    shutil.copy(Path(__file__).with_name("checkpoint-v1.pt"), tmp_path / "step-000000003.pt")
+    stored = torch.load(shutil.copy(Path(__file__).with_name("checkpoint-v1.pt"), tmp_path / "step-000000003.pt"))
+
+    def commit_with_the_stored_numbers(state):
+        """Adam magnifies the rounding of a bias before BatchNorm, and that differs with the number of threads."""
+        if state.step == 2:
+            state.model.load_state_dict(stored["objects"]["model"])
+            state.optimizer.load_state_dict(stored["objects"]["optimizer"])
+        state.commit()
+
     resumed, entered = Script(tmp_path), []
-    resumed.train(lambda state: entered.append(state.step)).assert_same_as(Script().train())
+    resumed.train(lambda state: entered.append(state.step))
+    resumed.assert_same_as(Script().train(commit=commit_with_the_stored_numbers))
     assert entered == [3, 4, 5]
 
 
