@@ -197,7 +197,9 @@ class EtcdSession:
         found = {entry.key: entry.value or b"" for entry in etcd_gateway.found(answer)}
         progress = _decoded(Progress, found.get(records.PROGRESS))
         self.framework, self.exchanges = progress.framework if progress else "", found.get(records.EXCHANGES, b"")
-        self.imports, self.in_place = found.get(records.IMPORTS, b""), progress is not None and progress.in_place
+        self.imports = found.get(records.IMPORTS, b"")
+        # A framework's first step may need all ranks to have loaded together, each as itself.
+        self.in_place = progress is not None and progress.in_place and bool(progress.steps or not progress.framework)
         self._on_change()
 
     def _renew(self, calls: _Connection) -> bool:
