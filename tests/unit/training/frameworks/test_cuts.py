@@ -22,7 +22,7 @@ CUTTING = [
     "with state.split_between_processes(rows) as own:\n    rows = own",
     "rows = Corpus(path, dist.get_rank())",
     'rows = Corpus(f"part-{trainer.global_rank}.txt")',
-    "rows = [row for row in rows if row.owner == dist.get_rank()]",
+    "rows = [row for row in rows if row.owner == dist.get_rank()]\nloader = DataLoader(rows)",
     "rows = odd if dist.get_rank() % 2 == 1 else even\nTrainer(train_dataset=rows)",
     "def me():\n    return dist.get_rank()\nrows = rows[me() :: size]",
     "start = 0\nstart += dist.get_rank() * count\nrows = Corpus(start)",
@@ -31,6 +31,17 @@ CUTTING = [
     "if dist.get_rank() > 0:\n    rows = rows[30:]\nTrainer(model, args, collator, rows)",
     "if not state.is_main_process:\n    rows.reverse()\ntrainer.fit(model, DataLoader(rows))",
     'path = "a.json" if dist.get_rank() == 0 else "b.json"\nload_dataset("json", data_files=path)',
+    'lines = (root / f"part-{dist.get_rank()}").read_text()',
+    'with (root / f"part-{dist.get_rank()}").open() as file:\n    rows = list(file)',
+    'for name in [f"a{dist.get_rank()}", "b"]:\n    rows += read(name)',
+    "device = dist.get_rank()\nrows = rows[device::size]",
+    "own = Rows(first if args.process_index == 0 else rest)",
+    "def train_dataloader(self):\n    if self.trainer.is_global_zero:\n        return first\n    return rest",
+    "def get_seed():\n    return 42 + dist.get_rank()",
+    "own = random.Random()\nown.seed(dist.get_rank())",
+    "from torch.distributed import get_rank as me\nrows = rows[me() :: size]",
+    "def load(me=rank_zero_only.rank):\n    return rows[me::size]",
+    "if dist.get_rank():\n    trainer.train_dataset = rest",
 ]
 OTHERS = [
     'rank = int(os.environ["RANK"])\nif rank == 0:\n    load_dataset("json")',
@@ -44,6 +55,10 @@ OTHERS = [
     'rank = dist.get_rank()\ndist.init_process_group(rank=rank)\ntorch.load(path, map_location=f"cuda:{rank}")',
     'options["device_map"] = {"": state.process_index}\nmodel = Model.from_pretrained(name, **options)',
     "if dist.get_rank() in (-1, 0):\n    trainer.add_callback(writer := Writer())\nTrainer(model, train_dataset=rows)",
+    'logging.basicConfig(format=f"[{dist.get_rank()}]")\nwandb.init(name=os.environ["RANK"])',
+    'assert dist.get_rank() < size\nos.environ.setdefault("RANK", "0")',
+    "def main():\n    rank = dist.get_rank()\ndef adapt(rank):\n    return LoraConfig(r=rank)",
+    "name = [now() if dist.get_rank() == 0 else None]\ndist.broadcast_object_list(name)\nargs.run_name = name[0]",
     'print(json.dumps({"rank": dist.get_rank()}))',
 ]
 
@@ -60,6 +75,14 @@ def test_a_source(source):
 def test_the_processes_of_one_node_can_compare_all_but_what_goes_by_that_node():
     by_rank, by_node = (f'rows = rows[int(os.environ["{name}"]) :: size]' for name in ("RANK", "NODE_RANK"))
     assert [place(source, only_by_node=True) for source in (by_rank, by_node)] == [None, "train.py:1"]
+    assert place("node = dist.get_rank() // 8\nrows = rows[node::size]", only_by_node=True) == "train.py:2"
+
+
+def test_what_comes_after_the_training_does_not_count():
+    tree = ast.parse("def main():\n    trainer.fit(model)\n    export(model, trainer.global_rank)\nmain()")
+    assert cuts.place_in({"train.py": tree}) == "train.py:3"
+    cuts.drop_what_follows(tree, "main", 2)
+    assert cuts.place_in({"train.py": tree}) is None
 
 
 def test_a_stream_may_take_its_share_but_not_be_shuffled_by_the_rank():

@@ -9,7 +9,7 @@ import linecache
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from traceback import walk_stack
@@ -18,19 +18,23 @@ from elasticjob.training import callers
 
 _OF_A_NODE = {"NODE_RANK", "GROUP_RANK", "node_rank"}
 _RANKS = {"RANK", "ROLE_RANK", "get_rank", "get_global_rank", "global_rank", "process_index", *_OF_A_NODE}
-_IS_FIRST = {"is_main_process", "is_global_zero", "is_world_process_zero"}
-_CONVERTS = {"int", "str", "bool", "format", "get", "getenv", "getattr", "hasattr", "dict"}  # their results count
-_HARMLESS = r"sampler|dataloader|seed|thread|process_group|device$|logg|^(to|cuda)$"
-_LOGS = re.compile(r"(print|debug|info|warn|warning|error)(_rank\w+|_once)?|\w+Error")
-_OF_A_DEVICE = ("device", "device_map", "device_id", "device_ids", "map_location")
-_TAKES_DATA = re.compile("data|trainer$|^fit$", re.IGNORECASE)
-_CHANGES_A_LIST = {"append", "extend", "insert", "pop", "remove", "reverse", "sort"}
+_IS_FIRST = {"is_main_process", "is_global_zero", "is_world_process_zero", "should_save", "split_between_processes"}
+_CONVERTS = {"int", "str", "bool", "get", "getenv", "getattr"}
+_CHANGES_A_LIST = {"append", "extend", "insert", "pop", "remove", "reverse", "sort", "shuffle"}
+_HARMLESS_CALLS = (
+    r"print|(.*\.)?(_?log(ger|ging)?|warnings|wandb|tqdm|subprocess)\..*|.*Sampler|.*init_process_group|.*[._]device"
+    r"|(.*\.)?(set_seed|seed_everything)|(torch|torch\.cuda|random|np\.random|numpy\.random)\.(manual_)?seed(_all)?"
+    r"|os\.environ\.setdefault"  # the global seeds and the samplers have checks of their own
+)
+_HARMLESS_NAMES = {"device_map", "device_id", "device_ids", "map_location", "worker_init_fn", "disable", "verbose"}
 _AFTER_LOADING = r"forward|compute_\w+|on_\w+|\w+_step"
+
+_Scopes = tuple[ast.AST | None, ...]  # the functions around a node, after None for the module
 
 
 def place_in_script(only_by_node: bool, of_a_stream: bool) -> str | None:
     """Returns the first such place in the loaded modules. An installed package counts only if it runs the script."""
-    frames = walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    frames = list(walk_stack(sys._current_frames()[threading.main_thread().ident or 0]))
     running = {(frame.f_globals.get("__package__") or "").partition(".")[0] for frame, _ in frames}
     trees = {}
     for name, module in list(sys.modules.items()):
@@ -38,7 +42,18 @@ def place_in_script(only_by_node: bool, of_a_stream: bool) -> str | None:
         if (is_running or not callers.is_installed(name)) and (file := vars(module).get("__file__")):
             with suppress(SyntaxError, ValueError):
                 trees[file] = ast.parse("".join(linecache.getlines(file)))
+    for frame, line in frames:
+        if tree := trees.get(frame.f_code.co_filename):
+            drop_what_follows(tree, frame.f_code.co_name, line)
     return place_in(trees, only_by_node, of_a_stream)
+
+
+def drop_what_follows(tree: ast.Module, function: str, line: int) -> None:
+    """Removes the statements that a running function has yet to reach, which come too late to pick any data."""
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == function)
+    around = (node for node in functions if node.lineno <= line <= (node.end_lineno or 0))
+    if running := tree if function == "<module>" else next(around, None):
+        running.body = [statement for statement in running.body if statement.lineno <= line]
 
 
 def place_in(trees: Mapping[str, ast.AST], only_by_node: bool = False, of_a_stream: bool = False) -> str | None:
@@ -46,119 +61,119 @@ def place_in(trees: Mapping[str, ast.AST], only_by_node: bool = False, of_a_stre
 
     With `of_a_stream`, the two ways in which a stream may take its share don't count.
     """
-    later = re.compile(_AFTER_LOADING + "|__iter__|__next__" * of_a_stream)
-    nodes = {node: file for file, tree in trees.items() for node in _while_loading(tree, later)}
-    flow = _Flow(list(nodes), only_by_node, _HARMLESS + "|split_dataset_by_node" * of_a_stream)
-    places = ((Path(file).name, getattr(node, "lineno", 0)) for node, file in nodes.items() if flow.picks(node))
-    return "{}:{}".format(*place) if (place := min(places, default=None)) else None
+    calls = (node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args)
+    sent = (call.args[0] for call in calls if _name(call.func).startswith("broadcast"))
+    uses, known = _Uses(only_by_node, of_a_stream, {_name(getattr(own, "target", own)) for own in sent}), None
+    while known != (known := len(uses.variables)):  # a function may come before a variable that it uses
+        for file, tree in trees.items():
+            if line := next(uses.lines_in(tree, (None,)), None):
+                return f"{Path(file).name}:{line}"
+    return None
 
 
-class _Flow:
-    """Follows the rank through variables, attributes and functions, by their names."""
+class _Uses:
+    """Follows the rank into variables by their names, and finds where those are used."""
 
-    def __init__(self, nodes: list[ast.AST], only_by_node: bool, harmless: str) -> None:
-        self._sources, self._only_by_node = _OF_A_NODE if only_by_node else _RANKS, only_by_node
-        self._harmless = re.compile(harmless, re.IGNORECASE)
-        self._functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
-        self._ranks = set(self._sources)  # the names whose values are worked out from the rank
-        self._chosen = set() if only_by_node else set(_IS_FIRST)  # those that are set by a test of it
-        classes = (node for node in nodes if isinstance(node, ast.ClassDef))
-        self._samplers = {node.name for node in classes if any("Sampler" in _name(base) for base in node.bases)}
-        known = None
-        while known != (known := len(self._ranks) + len(self._chosen)):
-            for node in nodes:
-                self._follow(node)
+    def __init__(self, only_by_node: bool, of_a_stream: bool, shared: set[str]) -> None:
+        """`shared` has the variables that are broadcast, and so are the same on all ranks."""
+        self._shared = shared
+        self._only_by_node, self._sources = only_by_node, _OF_A_NODE if only_by_node else _RANKS | _IS_FIRST
+        self._later = re.compile(_AFTER_LOADING + "|__iter__|__next__" * of_a_stream)
+        self._harmless = re.compile(_HARMLESS_CALLS + "|.*split_dataset_by_node" * of_a_stream)
+        self.variables: set[tuple[ast.AST | None, str]] = set()  # that depend on the rank, each with its scope
 
-    def picks(self, node: ast.AST) -> bool:
-        """Whether the node does something with the rank that is not known to be harmless."""
-        if isinstance(node, ast.Subscript):
-            return _name(node.value) != "environ" and self._has_rank(node.slice)
-        if isinstance(node, ast.Compare):
-            return not _tests_for_the_first(node) and any(map(self._has_rank, [node.left, *node.comparators]))
-        if not isinstance(node, ast.Call):
-            return False
-        name, arguments = _name(node.func), [*node.args, *node.keywords]
-        data = [keyword for keyword in node.keywords if _TAKES_DATA.search(keyword.arg or "")]
-        if any(map(self._is_chosen, [*data, *node.args] if _TAKES_DATA.search(name) else data)):
-            return True
-        if name == "split_between_processes":
-            return not self._only_by_node
-        is_followed = name in _CONVERTS or name in self._functions
-        return not (is_followed or self._is_harmless(node)) and any(map(self._has_rank, arguments))
-
-    def _follow(self, node: ast.AST) -> None:
-        for name, value in self._bindings(node):
-            if name not in ("", *_OF_A_DEVICE) and self._has_rank(value):
-                self._ranks.add(name)
-            elif name and self._is_chosen(value):
-                self._chosen.add(name)
-        if isinstance(node, ast.If) and self._is_chosen(node.test):
-            self._chosen.update(filter(None, map(_changed_by, ast.walk(node))))
-
-    def _bindings(self, node: ast.AST) -> Iterable[tuple[str, ast.AST]]:
+    def lines_in(self, node: ast.AST, scopes: _Scopes, is_chosen: bool = False) -> Iterator[int]:
+        """Yields the lines of the uses that count. `is_chosen` says that a test of the rank has led to the node."""
+        if isinstance(node, ast.Assert | ast.Raise):
+            return
         if isinstance(node, ast.FunctionDef):
-            return ((node.name, part) for part in ast.walk(node) if isinstance(part, ast.Return))
-        if isinstance(node, ast.Call) and (function := self._functions.get(_name(node.func))):
-            parameters = (parameter.arg for parameter in function.args.args if parameter.arg != "self")
-            return [*zip(parameters, node.args, strict=False), *((k.arg or "", k.value) for k in node.keywords)]
-        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.NamedExpr):
-            return ((_changed_by(target), value) for target, value in _assignments(node))
-        return ()
-
-    def _has_rank(self, node: ast.AST) -> bool:
-        if isinstance(node, ast.Compare) or getattr(node, "arg", None) in _OF_A_DEVICE:
-            return False
-        if isinstance(node, ast.Call) and self._is_harmless(node):
-            return False
-        known = self._sources if isinstance(node, ast.Constant) else self._ranks
-        return _name(node) in known or any(map(self._has_rank, ast.iter_child_nodes(node)))
-
-    def _is_chosen(self, node: ast.AST) -> bool:
-        """Whether a test of the rank decides the value. What a call makes of such a value is not followed."""
-        if isinstance(node, ast.Call):
-            return _name(node.func) in self._chosen
-        is_a_test = isinstance(node, ast.Compare) and self._has_rank(node.left)
-        return is_a_test or _name(node) in self._chosen or any(map(self._is_chosen, ast.iter_child_nodes(node)))
-
-    def _is_harmless(self, call: ast.Call) -> bool:
-        """A global generator's seed is checked as it is set. One of the script's own may shuffle the data."""
-        name, owner = _name(call.func), _name(getattr(call.func, "value", call))
-        if name == "manual_seed":
-            return owner in ("torch", "cuda", "random")
-        return owner == "subprocess" or name in self._samplers or bool(self._harmless.search(name))
-
-
-def _tests_for_the_first(node: ast.Compare) -> bool:
-    """Whether it is a test such as `rank == 0`, which says who logs."""
-    numbers = [part for side in node.comparators for part in ast.walk(side) if isinstance(part, ast.expr)]
-    is_fixed = all(isinstance(part, ast.Constant | ast.UnaryOp | ast.Tuple | ast.List | ast.Set) for part in numbers)
-    return (is_fixed or _name(node.comparators[0]) == "environ") and not isinstance(node.left, ast.BinOp)
-
-
-def _while_loading(node: ast.AST, later: re.Pattern[str]) -> Iterator[ast.AST]:
-    is_logged = isinstance(node, ast.Call) and _LOGS.fullmatch(_name(node.func))
-    if not (is_logged or (isinstance(node, ast.FunctionDef) and later.fullmatch(node.name))):
-        yield node
+            if self._later.fullmatch(node.name):
+                return
+            is_global = any(isinstance(statement, ast.Global | ast.Nonlocal) for statement in node.body)
+            scopes = (*scopes, None if is_global else node)
+        if isinstance(node, ast.stmt) and any(self._counts(part, scopes, is_chosen) for part in _one_by_one(node)):
+            yield node.lineno
+        is_chosen |= isinstance(node, ast.If) and self._has_rank(node.test, scopes)
         for child in ast.iter_child_nodes(node):
-            yield from _while_loading(child, later)
+            if not isinstance(child, ast.expr):
+                yield from self.lines_in(child, scopes, is_chosen)
+
+    def _counts(self, statement: ast.stmt, scopes: _Scopes, is_chosen: bool) -> bool:
+        """Judges a statement without its body, and takes note of the variables that it sets from the rank."""
+        if isinstance(statement, ast.ImportFrom):
+            known = self._sources | {name for scope, name in self.variables if scope is None}
+            self.variables |= {
+                (None, alias.asname) for alias in statement.names if alias.asname and alias.name in known
+            }
+        parts = list(self._parts_of(statement))
+        has_rank = any(self._is_rank(part, scopes) for part in parts)
+        if not (has_rank or is_chosen):
+            return False
+        targets = [part for part in parts if isinstance(getattr(part, "ctx", None), ast.Store | ast.Del)]
+        for target in targets:
+            if isinstance(target, ast.Name | ast.Attribute) and _name(target) not in self._shared:
+                self.variables.add((scopes[-1] if isinstance(target, ast.Name) else None, _name(target)))
+        if any(map(_is_read_elsewhere, targets)):
+            return True
+        if is_chosen:  # such as logging or saving on rank 0
+            is_a_jump = isinstance(statement, ast.Return | ast.Break | ast.Continue)
+            return is_a_jump or any(isinstance(part, ast.Yield) or _name(part) in _CHANGES_A_LIST for part in parts)
+        is_kept = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.If)
+        return not is_kept or any(self._is_given_rank(part, scopes) for part in parts)
+
+    def _is_given_rank(self, node: ast.AST, scopes: _Scopes) -> bool:
+        """Whether it is a call or an index that gets the rank, and does more than to ask for it or convert it."""
+        if isinstance(node, ast.Subscript):
+            return _name(node.value) != "environ" and self._has_rank(node.slice, scopes)
+        is_plain = not isinstance(node, ast.Call) or _name(node.func) in _CONVERTS | _RANKS | _IS_FIRST
+        return not is_plain and self._has_rank(node, scopes)
+
+    def _has_rank(self, node: ast.AST, scopes: _Scopes) -> bool:
+        return any(self._is_rank(part, scopes) for part in self._parts_of(node))
+
+    def _is_rank(self, node: ast.AST, scopes: _Scopes) -> bool:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv | ast.Div) and self._only_by_node:
+            return any(re.search("rank$|process_index", _name(part), re.IGNORECASE) for part in ast.walk(node.left))
+        if isinstance(node, ast.Constant):
+            return node.value in self._sources
+        if not (isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load)):
+            return False
+        name, visible = _name(node), scopes if isinstance(node, ast.Name) else (None,)
+        is_lightnings = name == "rank" and _name(getattr(node, "value", node)) == "rank_zero_only"
+        is_source = name in self._sources or (is_lightnings and not self._only_by_node)
+        return is_source or any((scope, name) in self.variables for scope in visible)
+
+    def _parts_of(self, root: ast.AST) -> Iterator[ast.AST]:
+        """Yields a statement's or an expression's nodes, without other statements and without what is harmless."""
+        waiting = [root]
+        while waiting:
+            if not self._is_harmless(node := waiting.pop()):
+                yield node
+                waiting += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt)]
+
+    def _is_harmless(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Call):
+            return bool(self._harmless.fullmatch(ast.unparse(node.func)))
+        if isinstance(node, ast.Assign):
+            return all(_name(getattr(target, "slice", target)) in _HARMLESS_NAMES for target in node.targets)
+        if isinstance(node, ast.Compare):  # as in `"RANK" in os.environ`
+            return _name(node.comparators[0]) == "environ"
+        return isinstance(node, ast.keyword) and node.arg in {"device", *_HARMLESS_NAMES}
 
 
-def _assignments(node: ast.Assign | ast.AnnAssign | ast.AugAssign | ast.NamedExpr) -> Iterator[tuple[ast.AST, ast.AST]]:
-    for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-        if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
-            yield from zip(target.elts, node.value.elts, strict=False)
-        elif node.value:
-            yield from ((part, node.value) for part in getattr(target, "elts", [target]))
+def _one_by_one(statement: ast.stmt) -> list[ast.stmt]:
+    """Splits `a, b = c, d` into two assignments."""
+    match statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            return [ast.Assign([target], value) for target, value in zip(targets, values, strict=True)]
+    return [statement]
 
 
-def _changed_by(node: ast.AST) -> str:
-    """Returns the name of the variable that the node sets or changes in place, or ""."""
-    is_set = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
-    if isinstance(node, ast.Subscript) and is_set:
-        return "" if _name(node.value) == "environ" or _name(node.slice) in _OF_A_DEVICE else _name(node.value)
-    if isinstance(node, ast.Attribute) and node.attr in _CHANGES_A_LIST:
-        return _name(node.value)
-    return _name(node) if is_set else ""
+def _is_read_elsewhere(target: ast.AST) -> bool:
+    """Whether it is an item or an attribute, which a framework may read, other than one that just keeps the rank."""
+    if isinstance(target, ast.Attribute):
+        return not re.search("rank|^is_|process", target.attr)
+    return isinstance(target, ast.Subscript) and _name(target.value) != "environ"
 
 
 def _name(node: ast.AST) -> str:
