@@ -168,6 +168,28 @@ def test_a_script_that_seeds_by_rank_takes_its_first_step_at_the_full_size(tmp_p
         until_step(job, 2, nodes=1, mode="SameRun")
 
 
+def test_what_the_sanity_check_leaves_comes_from_the_full_size_and_reaches_later_nodes(tmp_path):
+    with job_beside_stock(tmp_path, [LIGHTNING, "dropout", "weighs_by_sanity"], pace=1, replicas=1) as job:
+        found = job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)
+        assert "sanity check changes Weighed.factor" in found["message"]
+        grow_and_lose_rank_0(job)
+        until_step(job, 4, nodes=1, mode="SameRun")
+        suspend_and_resume(job)
+    assert job.status["resizeMode"] == "SameRun"
+
+
+def test_what_the_sanity_check_leaves_outlasts_a_held_jobs_suspension(tmp_path):
+    with job_beside_stock(tmp_path, [LIGHTNING, "manual", "weighs_by_sanity"]) as job:
+        until_step(job, 3, nodes=2, mode="Held")
+        suspend_and_resume(job)
+
+
+def test_an_evaluation_loop_in_place_of_trainers_holds_the_job(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "evaluates", "own_evaluation"], pace=0, replicas=1) as job:
+        found = job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
+        assert "An evaluation has a loop or a DataLoader of its own" in found["message"]
+
+
 def test_a_loss_with_each_ranks_own_mean_begins_at_the_full_size_and_keeps_the_means_when_it_is_held(tmp_path):
     with job_beside_stock(tmp_path, [TRAINER, "centers", "draws_late", "dropout"], replicas=1) as job:
         found = job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)

@@ -191,6 +191,11 @@ def is_loading() -> bool:
     return _is_loading
 
 
+def is_loading_together() -> bool:
+    """Whether all ranks of the full size load along with this one."""
+    return _is_loading and dist.get_world_size(dist.group.WORLD) == full_size
+
+
 @contextmanager
 def exchanging(with_the_script: bool = False) -> Iterator[None]:
     """Allows a framework's own collectives during its setup. Its adapter makes the results agree later."""

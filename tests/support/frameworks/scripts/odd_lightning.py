@@ -116,6 +116,27 @@ class Keeper(Module):
         self.average = checkpoint["average"]
 
 
+class Weighed(Module):
+    """Weighs its loss by what the sanity check has measured on all ranks."""
+
+    factor = 1.0
+
+    def training_step(self, batch):
+        return super().training_step(batch) * self.factor
+
+    def validation_step(self, batch):
+        if self.trainer.sanity_checking:
+            self.log("first", (self.layers(batch[0]) - batch[1]).abs().mean(), sync_dist=True)
+        else:
+            super().validation_step(batch)
+
+    def on_validation_epoch_end(self):
+        if self.trainer.sanity_checking:
+            self.factor = self.trainer.callback_metrics["first"].item() ** 4 / 100
+        else:
+            super().on_validation_epoch_end()
+
+
 class Total(lightning.Callback):
     def __init__(self):
         self.metrics = {"total": torchmetrics.SumMetric()}
@@ -128,7 +149,7 @@ class Total(lightning.Callback):
         self.metrics["total"].reset()
 
 
-class OfValidation(torch.utils.data.DistributedSampler):
+class ValidationSampler(torch.utils.data.DistributedSampler):
     pass
 
 
@@ -210,19 +231,19 @@ trainer = lightning.Trainer(
     strategy="ddp_fork" if "forks" in features else "auto",
     max_epochs=4,
     **({"max_steps": 20, "limit_val_batches": 0} if "uneven" in features else {}),
-    num_sanity_val_steps=0,
+    num_sanity_val_steps=int("weighs_by_sanity" in features),
     log_every_n_steps=1,
     logger=trackers() if "tracks" in features else None,
     default_root_dir=FOLDER / "out",
     callbacks=[config] if "by_epoch" in features else [config, saving, *own],
 )
-module = Keeper() if "keeps" in features else Module()
+module = Keeper() if "keeps" in features else Weighed() if "weighs_by_sanity" in features else Module()
 given = {"dataset": Stream()} if "stream" in features else {"dataset": rows, "shuffle": not sampler, "sampler": sampler}
 if "cursor" in features:
     import cursor
 
     given = {"dataset": cursor.Cursor(list(rows), is_uneven="uneven" in features)}
-held_out = {"sampler": OfValidation(rows, 2, RANK, shuffle=False)} if "totals" in features else {}
+held_out = {"sampler": ValidationSampler(rows, 2, RANK, shuffle=False)} if "totals" in features else {}
 workers = {"num_workers": 1, "persistent_workers": True} if "persistent" in features else {}
 collator = Collator() if "masks_all" in features else NoisyCollator() if "noisy_validation" in features else None
 if "peeks" in features:

@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -95,6 +96,13 @@ class Trainer(transformers.Trainer):
         self.control.should_evaluate = False
         evaluations.append(metrics["eval_loss"])
         return metrics
+
+    def evaluation_loop(self, loader, *rest):
+        if "own_evaluation" not in features:
+            return super().evaluation_loop(loader, *rest)
+        with torch.no_grad():
+            losses = torch.stack([self.model.eval()(**batch)["loss"] for batch in loader])
+        return SimpleNamespace(metrics={"eval_loss": self.accelerator.gather(losses).mean().item()})
 
     def training_step(self, model, inputs, *rest):
         if "sharpness" in features:

@@ -16,6 +16,7 @@ from elasticjob.training.frameworks.lightning import cli, evaluation, limits, lo
 from elasticjob.training.frameworks.lightning.checkpoints import LightningCheckpoints, output_of, training_of
 from elasticjob.training.frameworks.lightning.epochs import Epochs
 from elasticjob.training.frameworks.lightning.loop import Loop, averages, script_state
+from elasticjob.training.frameworks.lightning.sanity import SanityCheck
 from elasticjob.training.frameworks.lightning.steps import Steps
 from elasticjob.training.frameworks.patches import Calls, do_nothing, is_a, replaced
 from elasticjob.training.frameworks.rank_zero import RankZero
@@ -121,7 +122,7 @@ class _Training:
         )
         self._resumed: dict[str, Any] = {}  # the checkpoint that the script has asked for
         self._settings: Settings = {}  # as they were before that was loaded
-        self._setting_up = ExitStack()
+        self._setting_up, self._sanity = ExitStack(), SanityCheck(trainer)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -139,6 +140,7 @@ class _Training:
         with (
             self._setting_up,
             replaced(self._fit, run=self._run, setup_data=functools.partial(self._set_up_data, self._fit.setup_data)),
+            replaced(self._trainer, _run_sanity_check=self._sanity.run),
             replaced(connector, resume_end=keep_and_end, restore_training_state=note_and_restore),
             replaced(self._trainer._signal_connector, register_signal_handlers=do_nothing),  # the agent stops it
         ):
@@ -176,6 +178,10 @@ class _Training:
                 go_back()
                 raise
 
+        def train() -> None:
+            self._sanity.begin_round(self._rounds.replica, self._virtual.is_full)
+            epochs.train()
+
         try:
             with (
                 replaced(self._epochs.val_loop, run=validate_or_leave_nothing),
@@ -186,7 +192,7 @@ class _Training:
                 replaced(self._epochs.automatic_optimization, **calls.expect(_make_closure=steps.make_closure)),
                 replaced(trainer.strategy, save_checkpoint=self._checkpoints.save_together),
             ):
-                self._rounds.run(self._adopt_world, epochs.train)
+                self._rounds.run(self._adopt_world, train)
         except BaseException:
             trainer.strategy.model = trainer.lightning_module  # the teardown would ask a DDP that has no group
             raise
@@ -213,6 +219,7 @@ class _Training:
 
         self._forward = vars(trainer.lightning_module).get("forward")
         self._loop = Loop(trainer, loader, script_state(trainer))
+        self._sanity.add_to(self._loop.script)
         self._loop.script.fingerprints["the sampler's seed"] = loader.fingerprint()
         self._checkpoints = LightningCheckpoints(trainer, self._loop, self._output, loader.settings, self._training)
         self._checkpoints.settings = settings

@@ -25,6 +25,7 @@ from elasticjob.training.frameworks.held.reads import Reads
 from elasticjob.training.frameworks.held.resumption import Resumption
 from elasticjob.training.frameworks.held.workers import PersistentWorkers, states_from
 from elasticjob.training.frameworks.lightning import checkpoints, cli, evaluation, loop, nodes
+from elasticjob.training.frameworks.lightning.sanity import SanityCheck
 from elasticjob.training.frameworks.lightning.set_ups import SetUps
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced, replaced_in_class
 from elasticjob.training.frameworks.script_state import attributes, containers
@@ -46,7 +47,7 @@ _NEEDED = (
         "_checkpoint_connector.resume_start",
         "_checkpoint_connector.restore_training_state",
     ),
-    *("_logger_connector._callback_metrics", "_signal_connector.register_signal_handlers"),
+    *("_logger_connector._callback_metrics", "_signal_connector.register_signal_handlers", "_run_sanity_check"),
 )
 
 
@@ -96,7 +97,7 @@ class _Training:
         self._reads: Reads | None = None  # the epoch's, if its order is not set at its start
         self._workers = PersistentWorkers(self._all_loaders)
         self._workers_at_iter: dict[str, Any] = {}
-        self._set_ups = SetUps(trainer)
+        self._set_ups, self._sanity = SetUps(trainer), SanityCheck(trainer)
         self._has_started_as_before = False  # the loaders, in a job that resumes within its first epoch
         self._is_save_due, self._step = False, 0
         self._weights = hooks.DeferredLoad(trainer.strategy.load_model_state_dict)
@@ -111,6 +112,7 @@ class _Training:
             self._patches.enter_context(self._held.deferring_termination())
             self._patches.enter_context(self._workers.installed())
             self._patches.enter_context(replaced(trainer._signal_connector, register_signal_handlers=do_nothing))
+            self._patches.enter_context(replaced(trainer, _run_sanity_check=self._sanity.run))
             self._wrap(trainer._checkpoint_connector, resume_start=self._load, restore_training_state=self._restore)
             self._wrap(fit, run=self._run, setup_data=self._set_up_data)
             self._wrap(batches.val_loop, setup_data=self._set_ups.for_validation)
@@ -217,6 +219,7 @@ class _Training:
         go_back = hooks.settings_of(trainer.optimizers)
         on_run_start()
         self._script = loop.script_state(trainer, with_lightnings_callbacks=False)  # which resume by themselves
+        self._sanity.add_to(self._script)
         self._workers.attributes = self._script.attributes
         if resumed:
             go_back()

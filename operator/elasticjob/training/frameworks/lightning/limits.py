@@ -28,6 +28,7 @@ _PRIVATE_NAMES = (
     *("_logger_connector._callback_metrics", "_logger_connector._first_loop_iter"),
     *("_checkpoint_connector.dump_checkpoint", "_checkpoint_connector._loaded_checkpoint"),
     *("_checkpoint_connector.restore_training_state", "_signal_connector.register_signal_handlers"),
+    "_run_sanity_check",
 )
 # They replace optimizers, schedulers or parameters as they go, or train by themselves.
 _CALLBACKS = ("BaseFinetuning", "StochasticWeightAveraging", "ModelPruning", "BatchSizeFinder", "LearningRateFinder")

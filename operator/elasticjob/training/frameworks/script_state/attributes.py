@@ -69,6 +69,17 @@ class Attributes:
         changed = ((own, name) for own in self._followed.values() for name in own.changed())
         return {(id(own.owner.space), name): own.initial_value(name) for own, name in changed}
 
+    def backdating(self) -> Callable[["Attributes"], None]:
+        """Returns a function that makes the changes so far count for a later tracker too."""
+        changed = self._changed()
+
+        def backdate(later: Attributes) -> None:
+            for key, name, _ in changed:
+                if key in later._followed:
+                    later._followed[key].backdate(self._followed[key], name)
+
+        return backdate
+
     def restore(self, changes: Changes) -> None:
         """Gives each attribute its value in `changes`, or else the one that it had when training began."""
         for key, followed in self._followed.items():
@@ -167,6 +178,14 @@ class _Followed:
 
     def initial_value(self, name: str) -> Any:
         return self._containers.get(name, self.first.get(name, ...))
+
+    def backdate(self, earlier: "_Followed", name: str) -> None:
+        for table in ("first", "_containers", "_scalars"):
+            own, theirs = getattr(self, table), getattr(earlier, table)
+            if name in theirs:
+                own[name] = theirs[name]
+            else:
+                own.pop(name, None)
 
     def changed_in_the_middle(self) -> Iterator[str]:
         """Yields the names of the long containers with changes that the quick comparison in `changed` misses."""

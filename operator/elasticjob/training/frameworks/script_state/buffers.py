@@ -4,7 +4,7 @@ Those are the ones that are not persistent, and the ones that get their first te
 weights are followed too, because no pass keeps a copy of them to go back to.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,15 @@ class UnsavedBuffers:
         """Returns the label of such a buffer, or None. DDP writes to all buffers, so only their values can tell."""
         paths = (f"{path}.{name}".lstrip(".") for path, _, name, _ in self._changed(is_thorough))
         return next((f"the buffer {path}" for path in paths), None)
+
+    def backdating(self) -> Callable[["UnsavedBuffers"], None]:
+        """Returns a function that makes the changes so far count for a later tracker too."""
+        changed = {(path, name) for path, _, name, _ in self._changed(is_thorough=True)}
+
+        def backdate(later: UnsavedBuffers) -> None:
+            later._first = {place: first for place, first in later._first.items() if place not in changed}
+
+        return backdate
 
     def changes(self) -> dict[str, Tensor]:
         return {

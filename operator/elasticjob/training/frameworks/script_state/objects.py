@@ -4,7 +4,7 @@ import io
 import os
 import pickle
 import random
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -43,6 +43,11 @@ class OutsideObjects:
             return self._owners[key].label_of(name)
         changed = self._changed() if is_thorough else ()
         return next((self._labels[place] for place in changed), None)
+
+    def backdating(self) -> Callable[["OutsideObjects"], None]:
+        """Returns a function that makes the changes so far count for a later tracker too."""
+        firsts = {place: self._first[place] for place in self._changed()}
+        return lambda later: later._first.update(firsts)
 
     def changes(self) -> dict[str, Any]:
         """Returns the states of the objects that have changed."""

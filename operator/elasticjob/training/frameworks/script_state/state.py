@@ -66,6 +66,17 @@ class ScriptState:
             or self._buffers.find_changed(is_thorough)
         )
 
+    def backdating(self) -> Callable[["ScriptState"], None]:
+        """Returns a function that makes the changes so far count for a later state of the same script too."""
+        parts = ("attributes", "tensors", "_objects", "_buffers")
+        functions = {name: getattr(self, name).backdating() for name in parts}
+
+        def backdate(later: ScriptState) -> None:
+            for name, function in functions.items():
+                function(getattr(later, name))
+
+        return backdate
+
     def export(self) -> dict[str, Any]:
         """Returns all that has changed on this rank, for a checkpoint that only the same rank will load.
 

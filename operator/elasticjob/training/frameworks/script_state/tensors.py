@@ -78,6 +78,11 @@ class OutsideTensors:
                 self._sample_anew()
         return None
 
+    def backdating(self) -> Callable[["OutsideTensors"], None]:
+        """Returns a function that makes the changes so far count for a later tracker too."""
+        changed = {key: found for key, found in self._watched.items() if found.has_changed(is_thorough=True)}
+        return lambda later: later._watched.update({key: changed[key] for key in changed.keys() & later._watched})
+
     def carried(self) -> dict[str, Tensor]:
         """Returns the live tensors that are carried to other ranks, by their keys."""
         return {key: self._watched[key].value.detach() for key in sorted(self._carried)}

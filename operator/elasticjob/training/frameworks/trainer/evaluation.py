@@ -10,6 +10,7 @@ import transformers
 from accelerate.state import GradientState
 from torch.utils.data import DataLoader, IterableDataset
 
+from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_in_class
 from elasticjob.training.frameworks.trainer.loop import script_state
 from elasticjob.training.frameworks.virtual import samplers, samples, turns
@@ -66,12 +67,23 @@ def as_at_full_size(trainer: Any, full_size: int) -> Iterator[None]:
         replaced_in_class(transformers.Trainer, evaluation_loop=evaluation_loop),
     ):
         yield
+    if trainer.is_in_train and not (training.ranks.is_full or evaluation.is_of_the_full_size):
+        raise UnsupportedScript(
+            "An evaluation has a loop or a DataLoader of its own, so its result may depend on the number of nodes",
+            "Pass the loader from get_eval_dataloader() to Trainer's evaluation_loop()",
+        )
 
 
 class _Evaluation:
     def __init__(self, trainer: Any, training: turns.Training) -> None:
         self._trainer, self._training, self._ranks = trainer, training, training.ranks
         self._made: list[tuple[Any, Callable[[], Any]]] = []  # each loader, and the call that makes it again
+        self._looped: list[Any] = []  # the loaders that Trainer's own loop has been given
+
+    @property
+    def is_of_the_full_size(self) -> bool:
+        """Whether Trainer's own loop has run for each virtual rank, on all the loaders and on no other."""
+        return bool(self._made) and {id(loader) for loader, _ in self._made} == set(map(id, self._looped))
 
     def get_loader(self, get: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Returns the loader for the true size, which a subclass with a loop of its own needs."""
@@ -92,6 +104,7 @@ class _Evaluation:
 
     def run(self, trainer: Any, loop: Callable[..., Any], dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
         make = next((make for loader, make in self._made if loader is dataloader), None)
+        self._looped += [dataloader] * (trainer is self._trainer)
         if make is None or trainer is not self._trainer:
             with self._ranks.values.as_first() if self._ranks.is_full else nullcontext():
                 return loop(trainer, dataloader, *arguments, **keywords)
