@@ -178,14 +178,22 @@ def test_what_the_sanity_check_leaves_comes_from_the_full_size_and_reaches_later
     assert job.status["resizeMode"] == "SameRun"
 
 
+def test_the_sanity_check_is_of_the_full_size_again_if_all_nodes_are_lost_before_a_checkpoint(tmp_path):
+    with job_beside_stock(tmp_path, [LIGHTNING, "weighs_by_sanity", "by_epoch"], pace=1) as job:
+        until_step(job, 2, nodes=2, mode="SameRun")
+        job.lose_all_nodes()
+    assert (job.status["resizeMode"], "Held" in verdicts(job)) == ("SameRun", True)
+
+
 def test_what_the_sanity_check_leaves_outlasts_a_held_jobs_suspension(tmp_path):
     with job_beside_stock(tmp_path, [LIGHTNING, "manual", "weighs_by_sanity"]) as job:
         until_step(job, 3, nodes=2, mode="Held")
         suspend_and_resume(job)
 
 
-def test_an_evaluation_loop_in_place_of_trainers_holds_the_job(tmp_path):
-    with job_beside_stock(tmp_path, [TRAINER, "evaluates", "own_evaluation"], pace=0, replicas=1) as job:
+@pytest.mark.parametrize("how", ["instead", "as_well"])
+def test_an_evaluation_loop_of_the_scripts_own_holds_the_job(tmp_path, how):
+    with job_beside_stock(tmp_path, [TRAINER, "evaluates", "own_evaluation", how], pace=0, replicas=1) as job:
         found = job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
         assert "An evaluation has a loop or a DataLoader of its own" in found["message"]
 

@@ -119,10 +119,10 @@ class Keeper(Module):
 class Weighed(Module):
     """Weighs its loss by what the sanity check has measured on all ranks."""
 
-    factor = 1.0
+    factor, measured = 1.0, None
 
-    def training_step(self, batch):
-        return super().training_step(batch) * self.factor
+    def on_train_batch_start(self, batch, index):
+        self.scale = self.factor + (self.measured.factor if self.measured else 0)
 
     def validation_step(self, batch):
         if self.trainer.sanity_checking:
@@ -133,6 +133,8 @@ class Weighed(Module):
     def on_validation_epoch_end(self):
         if self.trainer.sanity_checking:
             self.factor = self.trainer.callback_metrics["first"].item() ** 4 / 100
+            if "manual" in features:  # only a held job can store an object
+                self.measured = SimpleNamespace(factor=self.factor)
         else:
             super().on_validation_epoch_end()
 

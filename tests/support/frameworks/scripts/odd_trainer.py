@@ -100,6 +100,8 @@ class Trainer(transformers.Trainer):
     def evaluation_loop(self, loader, *rest):
         if "own_evaluation" not in features:
             return super().evaluation_loop(loader, *rest)
+        if "as_well" in features:
+            super().evaluation_loop(loader, *rest)
         with torch.no_grad():
             losses = torch.stack([self.model.eval()(**batch)["loss"] for batch in loader])
         return SimpleNamespace(metrics={"eval_loss": self.accelerator.gather(losses).mean().item()})

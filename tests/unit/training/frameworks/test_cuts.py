@@ -38,6 +38,8 @@ CUTTING = [
     "own = Rows(first if args.process_index == 0 else rest)",
     "def train_dataloader(self):\n    if self.trainer.is_global_zero:\n        return first\n    return rest",
     "def get_seed():\n    return 42 + dist.get_rank()",
+    "sampler = SubsetRandomSampler(range(dist.get_rank(), count, size))",
+    "config.data.rank = dist.get_rank()",
     "own = random.Random()\nown.seed(dist.get_rank())",
     "from torch.distributed import get_rank as me\nrows = rows[me() :: size]",
     "def load(me=rank_zero_only.rank):\n    return rows[me::size]",
@@ -59,6 +61,7 @@ OTHERS = [
     'assert dist.get_rank() < size\nos.environ.setdefault("RANK", "0")',
     "def main():\n    rank = dist.get_rank()\ndef adapt(rank):\n    return LoraConfig(r=rank)",
     "name = [now() if dist.get_rank() == 0 else None]\ndist.broadcast_object_list(name)\nargs.run_name = name[0]",
+    "device = dist.get_rank() % 8\nmodel.to(device)",
     'print(json.dumps({"rank": dist.get_rank()}))',
 ]
 

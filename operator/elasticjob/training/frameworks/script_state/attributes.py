@@ -74,9 +74,10 @@ class Attributes:
         changed = self._changed()
 
         def backdate(later: Attributes) -> None:
+            by_space = {id(own.owner.space): own for own in later._followed.values()}  # a collator gets another key
             for key, name, _ in changed:
-                if key in later._followed:
-                    later._followed[key].backdate(self._followed[key], name)
+                if own := by_space.get(id(self.owners[key].space)) or later._followed.get(key):
+                    own.backdate(self._followed[key], name)
 
         return backdate
 

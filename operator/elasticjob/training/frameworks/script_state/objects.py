@@ -46,8 +46,10 @@ class OutsideObjects:
 
     def backdating(self) -> Callable[["OutsideObjects"], None]:
         """Returns a function that makes the changes so far count for a later tracker too."""
-        firsts = {place: self._first[place] for place in self._changed()}
-        return lambda later: later._first.update(firsts)
+        firsts = {id(self._objects[place]): self._first[place] for place in self._changed()}
+        return lambda later: later._first.update(
+            {place: firsts[id(value)] for place, value in later._objects.items() if id(value) in firsts}
+        )
 
     def changes(self) -> dict[str, Any]:
         """Returns the states of the objects that have changed."""

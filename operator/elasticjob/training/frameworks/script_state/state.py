@@ -66,14 +66,21 @@ class ScriptState:
             or self._buffers.find_changed(is_thorough)
         )
 
-    def backdating(self) -> Callable[["ScriptState"], None]:
-        """Returns a function that makes the changes so far count for a later state of the same script too."""
+    def accept_buffers(self) -> None:
+        """Counts the buffers' changes from now on."""
+        self._buffers = UnsavedBuffers(self._model)
+
+    def backdating(self, now: "ScriptState") -> Callable[["ScriptState"], None]:
+        """Returns a function that makes the changes up to `now` count for a later state of the same script too."""
+        made = now.found.objects.keys() - self.found.objects.keys()  # which not every process will have
         parts = ("attributes", "tensors", "_objects", "_buffers")
         functions = {name: getattr(self, name).backdating() for name in parts}
 
         def backdate(later: ScriptState) -> None:
             for name, function in functions.items():
                 function(getattr(later, name))
+            for number in made & later.found.objects.keys():
+                del later.found.objects[number], later._known[number]
 
         return backdate
 

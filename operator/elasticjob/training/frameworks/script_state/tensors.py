@@ -80,8 +80,10 @@ class OutsideTensors:
 
     def backdating(self) -> Callable[["OutsideTensors"], None]:
         """Returns a function that makes the changes so far count for a later tracker too."""
-        changed = {key: found for key, found in self._watched.items() if found.has_changed(is_thorough=True)}
-        return lambda later: later._watched.update({key: changed[key] for key in changed.keys() & later._watched})
+        changed = {id(found.live): found for found in self._watched.values() if found.has_changed(is_thorough=True)}
+        return lambda later: later._watched.update(
+            {later._keys[at]: changed[at] for at in changed.keys() & later._keys}
+        )
 
     def carried(self) -> dict[str, Tensor]:
         """Returns the live tensors that are carried to other ranks, by their keys."""

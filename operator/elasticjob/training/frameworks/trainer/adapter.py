@@ -42,7 +42,9 @@ def adapt(module: Any) -> None:
         full_size = loading.begin_training(is_sharded=getattr(trainer, "is_fsdp_enabled", False))
         limits.check(trainer, trial, full_size)
         training = _Training(trainer, full_size, asked)
-        with replaced(trainer, _inner_training_loop=training.run):
+        evaluate = trainer.evaluate  # it may come from a mixin or from the instance, where it is not yet wrapped
+        wrapped = _at_full_size(lambda _, *arguments, **keywords: evaluate(*arguments, **keywords))
+        with replaced(trainer, _inner_training_loop=training.run, evaluate=functools.partial(wrapped, trainer)):
             return train(trainer, None, None, *rest, **more)
 
     module.Trainer.train = train_in_place

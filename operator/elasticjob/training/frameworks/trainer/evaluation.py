@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
 import transformers
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.state import GradientState
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks.patches import do_nothing, replaced, replaced_in_class
@@ -65,9 +66,13 @@ def as_at_full_size(trainer: Any, full_size: int) -> Iterator[None]:
     with (
         replaced(trainer, **{name: functools.partial(evaluation.get_loader, get) for name, get in getters.items()}),
         replaced_in_class(transformers.Trainer, evaluation_loop=evaluation_loop),
+        ExitStack() as stack,
     ):
+        must_check = trainer.is_in_train and not training.ranks.is_full
+        for kind in (DataLoaderShard, DataLoaderDispatcher, DistributedSampler) if must_check else ():
+            stack.enter_context(replaced_in_class(kind, __iter__=evaluation.noting_reads(kind.__iter__)))
         yield
-    if trainer.is_in_train and not (training.ranks.is_full or evaluation.is_of_the_full_size):
+    if must_check and (evaluation.has_used_the_true_size or not evaluation.has_taken_turns):
         raise UnsupportedScript(
             "An evaluation has a loop or a DataLoader of its own, so its result may depend on the number of nodes",
             "Pass the loader from get_eval_dataloader() to Trainer's evaluation_loop()",
@@ -78,12 +83,16 @@ class _Evaluation:
     def __init__(self, trainer: Any, training: turns.Training) -> None:
         self._trainer, self._training, self._ranks = trainer, training, training.ranks
         self._made: list[tuple[Any, Callable[[], Any]]] = []  # each loader, and the call that makes it again
-        self._looped: list[Any] = []  # the loaders that Trainer's own loop has been given
+        self.has_taken_turns = self.has_used_the_true_size = self._is_taking_turns = False
 
-    @property
-    def is_of_the_full_size(self) -> bool:
-        """Whether Trainer's own loop has run for each virtual rank, on all the loaders and on no other."""
-        return bool(self._made) and {id(loader) for loader, _ in self._made} == set(map(id, self._looped))
+    def noting_reads(self, start: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Wraps the `__iter__` of a class that shares data out among the ranks."""
+
+        def note_and_start(own: Any) -> Any:
+            self.has_used_the_true_size |= not self._is_taking_turns
+            return start(own)
+
+        return note_and_start
 
     def get_loader(self, get: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Returns the loader for the true size, which a subclass with a loop of its own needs."""
@@ -104,11 +113,12 @@ class _Evaluation:
 
     def run(self, trainer: Any, loop: Callable[..., Any], dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
         make = next((make for loader, make in self._made if loader is dataloader), None)
-        self._looped += [dataloader] * (trainer is self._trainer)
         if make is None or trainer is not self._trainer:
+            self.has_used_the_true_size |= trainer is self._trainer
             with self._ranks.values.as_first() if self._ranks.is_full else nullcontext():
                 return loop(trainer, dataloader, *arguments, **keywords)
-        with self._ranks.values.as_first():
+        self.has_taken_turns = True
+        with self._ranks.values.as_first(), replaced(self, _is_taking_turns=True):
             return self._take_turns(loop, make, *arguments, **keywords)
 
     def _take_turns(
@@ -123,6 +133,7 @@ class _Evaluation:
 
         def compute_once(*arguments: Any, **keywords: Any) -> Any:
             each.join()
+            self._is_taking_turns = False
             return compute_metrics(*arguments, **keywords)
 
         is_computed_at_the_end = compute_metrics and not trainer.args.batch_eval_metrics

@@ -21,13 +21,13 @@ _RANKS = {"RANK", "ROLE_RANK", "get_rank", "get_global_rank", "global_rank", "pr
 _IS_FIRST = {"is_main_process", "is_global_zero", "is_world_process_zero", "should_save", "split_between_processes"}
 _CONVERTS = {"int", "str", "bool", "get", "getenv", "getattr"}
 _CHANGES_A_LIST = {"append", "extend", "insert", "pop", "remove", "reverse", "sort", "shuffle"}
-_HARMLESS_CALLS = (
-    r"print|(.*\.)?(_?log(ger|ging)?|warnings|wandb|tqdm|subprocess)\..*|.*Sampler|.*init_process_group|.*[._]device"
-    r"|(.*\.)?(set_seed|seed_everything)|(torch|torch\.cuda|random|np\.random|numpy\.random)\.(manual_)?seed(_all)?"
-    r"|os\.environ\.setdefault"  # the global seeds and the samplers have checks of their own
+_HARMLESS_CALLS = (  # the global seeds and the samplers have checks of their own
+    r"print|tqdm\.write|os\.environ\.setdefault|(.*\.)?(_?log(ger|ging)?|warnings|wandb)\..*"
+    r"|([\w.]*\.)?(\w*Sampler|init_process_group|(set_)?device|to|cuda|set_seed|seed_everything)"
+    r"|(torch|torch\.cuda|random|np\.random|numpy\.random)\.(manual_)?seed(_all)?"
 )
 _HARMLESS_NAMES = {"device_map", "device_id", "device_ids", "map_location", "worker_init_fn", "disable", "verbose"}
-_AFTER_LOADING = r"forward|compute_\w+|on_\w+|\w+_step"
+_AFTER_LOADING = r"forward|compute_(loss|metrics)|on_\w+|\w+_step"
 
 _Scopes = tuple[ast.AST | None, ...]  # the functions around a node, after None for the module
 
@@ -153,7 +153,8 @@ class _Uses:
 
     def _is_harmless(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Call):
-            return bool(self._harmless.fullmatch(ast.unparse(node.func)))
+            cuts = (isinstance(part, ast.Slice) or _name(part) in ("range", "shard") for part in ast.walk(node))
+            return bool(self._harmless.fullmatch(ast.unparse(node.func))) and not any(cuts)
         if isinstance(node, ast.Assign):
             return all(_name(getattr(target, "slice", target)) in _HARMLESS_NAMES for target in node.targets)
         if isinstance(node, ast.Compare):  # as in `"RANK" in os.environ`
@@ -172,7 +173,7 @@ def _one_by_one(statement: ast.stmt) -> list[ast.stmt]:
 def _is_read_elsewhere(target: ast.AST) -> bool:
     """Whether it is an item or an attribute, which a framework may read, other than one that just keeps the rank."""
     if isinstance(target, ast.Attribute):
-        return not re.search("rank|^is_|process", target.attr)
+        return not (_name(target.value) == "self" and re.search("rank|^is_|process", target.attr))
     return isinstance(target, ast.Subscript) and _name(target.value) != "environ"
 
 
