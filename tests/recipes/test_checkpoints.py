@@ -77,7 +77,9 @@ def first_steps(job):
 @pytest.mark.parametrize("features", ["stamped", "stamped lightning one_name", "stamped held"])
 def test_a_job_resumes_although_each_start_names_another_folder(run, features):
     with run(features, nodes=1 + ("held" in features)) as job:
-        saved = until_saved(job, 8)
+        saved, first = until_saved(job, 8), job.members(job.status)[0]
+        # A loss while the script's callback adds to a checkpoint would rightly have that one called damaged.
+        until(job, lambda: job.steps(first)[-1].number % 4 in (1, 2), "a step between two saves")
         job.lose_all_nodes()
     assert first_steps(job)[-1] > saved["step"]
     assert not job.events("CheckpointDamaged") + job.events("StartedOver")
