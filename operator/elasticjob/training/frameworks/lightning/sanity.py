@@ -12,7 +12,7 @@ from elasticjob.training.frameworks import loading
 from elasticjob.training.frameworks.lightning import metrics
 from elasticjob.training.frameworks.lightning.loop import script_state
 from elasticjob.training.frameworks.patches import is_a, replaced
-from elasticjob.training.frameworks.script_state import values
+from elasticjob.training.frameworks.script_state import containers, values
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import digests
@@ -90,10 +90,18 @@ class _Before:
 
     def changes(self) -> list[str]:
         """Returns the labels of what has changed."""
-        found = sorted(map(self.state.values.label, values.differences(self._values, self.state.values.summary())))
+        own = self.state.values
+        names = values.differences(self._values, own.summary())
+        found = sorted(own.label(name) for name in names if not self._is_new_and_empty(name))
         found += filter(None, [self.state.find_unportable(is_thorough=True)])
         found += ["a learning rate or a scheduler"] * (self._settings != self._read_settings())
         return found + ["the weights"] * (not self._weights.is_unchanged())
+
+    def _is_new_and_empty(self, name: values.Name) -> bool:
+        """Whether it is such as a list for a validation's outputs, which holds nothing that the check has measured."""
+        holder, at = self.state.values.place_of(name)
+        is_new = self.state.attributes.initial_values().get((id(holder), at)) is ...
+        return is_new and isinstance(holder[at], containers.KINDS) and not holder[at]
 
     def _read_settings(self) -> int:
         trainer = self._trainer
