@@ -5,12 +5,14 @@ jobs and pods, and a job must be deletable while the operator is down.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from typing import Any, cast
 
+import aiohttp
 import kopf
+from kopf._cogs.clients import api as kopf_api
 
 from elasticjob.api.job import GROUP, PLURAL, ROLE_LABEL, VERSION
 from elasticjob.controller.children.job_cache import watched_children
@@ -19,6 +21,7 @@ from elasticjob.controller.loop.registry import JobRegistry
 from elasticjob.controller.settings import Settings
 
 _LOGIN_LIFETIME = timedelta(minutes=10)  # well within that of a service account's token
+_read_lines = kopf_api.iter_jsonlines
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
@@ -28,11 +31,25 @@ class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
         return {}
 
 
+async def read_lines(*arguments: Any, **keywords: Any) -> AsyncIterator[bytes]:
+    """Reads a watch as kopf does, but ends with an error after which kopf reconnects if its connection is closed.
+
+    A new login closes all connections. A watch that has only just opened then gets an error that would stop kopf.
+    """
+    try:
+        async for line in _read_lines(*arguments, **keywords):
+            yield line
+    except RuntimeError as error:
+        if str(error) != "Connection closed.":
+            raise
+        raise aiohttp.ClientConnectionError(str(error)) from error
+
+
 async def watch(
     api: Kube, jobs: JobRegistry, settings: Settings, namespaces: Sequence[str], leadership: asyncio.Task[None]
 ) -> None:
     """Watches jobs and their children until a signal stops the operator. No namespaces means all."""
-    registry = kopf.OperatorRegistry()
+    registry, kopf_api.iter_jsonlines = kopf.OperatorRegistry(), read_lines
 
     @kopf.on.login(registry=registry)
     async def login(**_: Any) -> kopf.ConnectionInfo:
