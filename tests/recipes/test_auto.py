@@ -164,7 +164,7 @@ def test_each_ranks_batch_statistics_outlast_a_growth_a_lost_rank_0_and_a_suspen
 def test_a_script_that_seeds_by_rank_takes_its_first_step_at_the_full_size(tmp_path):
     with job_beside_stock(tmp_path, [LIGHTNING, "dropout", "seeds_by_rank"], replicas=1) as job:
         found = job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)
-        assert "seeds each rank differently while it loads, at odd_lightning.py" in found["message"]
+        assert "seeds each rank differently while it loads" in found["message"]
         until_step(job, 2, nodes=1, mode="SameRun")
 
 
@@ -206,11 +206,26 @@ def test_a_loss_with_each_ranks_own_mean_begins_at_the_full_size_and_keeps_the_m
         assert "A hook draws" in found["message"]
 
 
-def test_data_that_is_cut_by_rank_and_then_shared_out_is_held_before_a_single_process_trains(tmp_path):
-    with job_beside_stock(tmp_path, [TRAINER, "cuts", "dropout"], pace=0, replicas=1) as job:
-        found = job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
-        assert "have loaded different samples" in found["message"]
+BY_RANK = {
+    "cuts": "have loaded different samples",
+    "keeps_a_half": "have loaded different samples",
+    "weighs": "keeps for itself (Model.weight",
+    "shifts": "values of Collator.shift, which the collator uses",
+}
+
+
+@pytest.mark.parametrize(("feature", "cause"), BY_RANK.items(), ids=BY_RANK)
+def test_what_is_set_up_by_rank_holds_a_job_before_a_single_node_takes_a_step(tmp_path, feature, cause):
+    with job_beside_stock(tmp_path, [TRAINER, feature, "dropout"], pace=0, replicas=1) as job:
+        assert cause in job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)["message"]
     assert [entry["nodes"] for entry in job.status["history"] if entry.get("firstStepTime")] == [2]
+
+
+def test_a_script_that_loads_only_beside_a_real_rank_0_takes_its_first_step_at_the_full_size(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "needs_rank_0", "dropout"], replicas=1) as job:
+        found = job.until_condition("Resizable", status="False", reason="LoadsAtFullSize", timeout=PATIENCE)
+        assert "ends before its training when it is loaded once more, as rank 1" in found["message"]
+        until_step(job, 2, nodes=1, mode="SameRun")
 
 
 def test_streams_that_keep_their_place_in_an_attribute_or_are_split_once_give_each_rank_its_share(tmp_path):
@@ -239,13 +254,6 @@ def test_a_job_does_not_resume_with_another_split_of_its_data(tmp_path, more, no
         until_step(job, 3, nodes=nodes, mode=mode)
         suspend_and_resume(job)
         assert "training data has other samples" in job.until_condition("SettingsChanged", timeout=PATIENCE)["message"]
-
-
-def test_steps_on_one_ranks_data_are_taken_again_once_a_second_rank_shows_other_data(tmp_path):
-    with job_beside_stock(tmp_path, [TRAINER, "keeps_a_half", "dropout"], pace=1, replicas=1) as job:
-        until_step(job, 5, nodes=1, mode="SameRun")
-        job.edit(replicas=2)
-        job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
 
 
 @pytest.mark.parametrize("words", [["broadcasts"], ["broadcasts", "gathers"]], ids=" and ".join)

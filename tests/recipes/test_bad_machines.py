@@ -36,6 +36,37 @@ def train(state):
 train(state)
 torch.save(model.weight, f"{folder}/weight-{os.environ['RANK']}.pt")
 """
+# Rank 0 flips its bit as the ranks agree to stop, and the others are slow to save.
+FLIPS_AT_THE_STOP = """
+import sys, time, torch, elasticjob
+from elasticjob.training.groups import exchange
+model = torch.nn.Linear(300, 1, bias=False)
+torch.nn.init.zeros_(model.weight)
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+state = elasticjob.State(model=model, optimizer=optimizer, checkpoint_dir=f"{sys.argv[1]}/saved")
+run, save = exchange.Exchange.run, torch.save
+
+def run_and_flip(self, *messages):
+    run(self, *messages)
+    if self.is_stop_agreed and torch.distributed.get_rank():
+        torch.save = lambda *arguments, **keywords: time.sleep(1) or save(*arguments, **keywords)
+    elif self.is_stop_agreed:
+        model.weight.data.view(torch.int32)[0, 17] |= 1
+
+exchange.Exchange.run = run_and_flip
+
+@elasticjob.run
+def train(state):
+    ddp = torch.nn.parallel.DistributedDataParallel(model)
+    while True:
+        optimizer.zero_grad()
+        ddp(torch.full([300], 3.0)).sum().backward()
+        optimizer.step()
+        state.commit()
+        time.sleep(0.05)
+
+train(state)
+"""
 WRONG_PRODUCTS = """
 import os
 if os.environ.get("HOSTNAME", "").endswith("worker-1"):
@@ -72,6 +103,28 @@ def test_a_framework_goes_on_from_the_majoritys_weights(tmp_path, script):
     assert (drifts(job), job.status["failures"]) == ([("0", 0)], 0)
     run_stock(tmp_path / "stock", command, nodes=3)
     assert_same_weights(tmp_path / "ours", tmp_path / "stock", tolerance=1e-4)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])
+def test_a_machine_that_spoils_its_reduced_gradients_is_left(tmp_path, script):
+    words = [sys.executable, "-m", "torch.distributed.run", script, "flips_a_bit", "dropout"]
+    variables = observed(tmp_path, SPOILED='[["scale", 0, 5, 0, 0]]')
+    with local_job(tmp_path, variables, words, minNodes=2, maxNodes=3) as job:
+        job.until(lambda: job.status.get("completionTime"), "the job's end", 400)
+        assert (job.status["state"], job.status["resizeMode"]) == ("Succeeded", "SameRun"), job.explain()
+    assert (drifts(job), len(job.status["faultyNodes"]), job.status["failures"]) == ([("0", 0)] * 2, 1, 0)
+
+
+def test_a_suspension_does_not_save_a_drifted_ranks_weights(tmp_path):
+    (script := tmp_path / "train.py").write_text(FLIPS_AT_THE_STOP)
+    words = [sys.executable, "-m", "torch.distributed.run", str(script), str(tmp_path)]
+    with local_job(tmp_path, {}, words, minNodes=3, maxNodes=3) as job:
+        job.until(lambda: job.status.get("progress", {}).get("step"), "a step", 200)
+        job.edit(suspend=True)
+        job.until(lambda: not job.running_pods, "the pods to go", 200)
+    last = torch.load(max((tmp_path / "saved").glob("*.pt")))
+    assert last["objects"]["model"]["weight"].unique().tolist() == [-3 * last["step"]] != [0]
 
 
 def test_a_node_that_multiplies_wrongly_never_joins(tmp_path):

@@ -10,6 +10,7 @@ FORK_SERVER_VARIABLE = "ELASTICJOB_FORK_SERVER"  # set for the fork server only:
 # worker starts ahead of a round, the full world size, and the steps that the job has taken.
 LOADING_VARIABLE = "ELASTICJOB_LOADING"
 EXCHANGES_FILE = "exchanges"  # in the agent's folder: the collectives that the script has run while it loaded
+COMMAND_SUFFIX = ".command"  # after a worker's prefix: the file with its folder and its command, as JSON
 SAME_RUN_FILE = "same-run"  # a worker creates it in the agent's folder when it begins to train in SameRun mode
 ROUND_VARIABLE = "ELASTICJOB_ROUND"  # the number of the worker's round; its authentication is bound to it
 RUN_VARIABLE = "ELASTICJOB_RUN_ID"  # the job's name with a part of its UID. It owns the job's checkpoints

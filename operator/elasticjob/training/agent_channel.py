@@ -123,7 +123,9 @@ class AgentChannel:
             self._offered = Round(round, steps, Group(env, preparation), self._replica, env, files, **trace)
         self._rounds.put(self._offered)
         if present and not present.group.scope.is_stopping:
-            present.begin_drain().limit(grace / 3, present.abort)
+            drain = present.begin_drain()
+            drain.is_for_a_switch = True
+            drain.limit(grace / 3, present.abort)
 
     def _prepare(self, number: int, env: dict[str, str]) -> None:
         def answer(is_prepared: bool) -> None:

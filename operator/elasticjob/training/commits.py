@@ -115,7 +115,7 @@ class Commits:
         is_periodic, rng_states = comparison.is_due, self._randomness.after_commit()
         cursors, self._cursors = self._cursors, None
         self._exchange_after_commit(rng_states, comparison.after_commit(to_save is not None), cursors)
-        if comparison.finish(self._exchange.is_stop_agreed):
+        if comparison.finish(self._exchange.is_stop_agreed, self._exchange.is_switch):
             self._listener.report_state()
         if is_periodic:
             self._randomness.detect_used_generators()
@@ -124,6 +124,10 @@ class Commits:
             to_save.save_in_background(replica)
         self._listener.after_commit()
         self._shards.after_commit()
+
+    def check_drift(self) -> None:
+        """Raises `RanksDrifted` if some have. It is a collective, for before a save that the script makes."""
+        self._comparison.check_drift()
 
     def commit_stage(self) -> None:
         """Commits work between two steps, so that it is not repeated."""

@@ -105,6 +105,10 @@ class Session:
         assert self._commits
         self._commits.commit_stage()
 
+    def check_drift(self) -> None:
+        assert self._commits
+        self._commits.check_drift()
+
     def alone(self, function: Callable[[], Result]) -> Result:
         """Trains under plain `python` or stock torchrun, where a change of membership ends the process."""
         if not dist.is_initialized():

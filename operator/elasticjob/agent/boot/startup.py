@@ -6,6 +6,7 @@ Like `sitecustomize`, it has to run on Pythons that are too old for the agent.
 import gc
 import os
 import sys
+import time
 from importlib import util
 
 from elasticjob.agent.refusal import refuse
@@ -43,10 +44,11 @@ def run() -> None:
 
             recorder.start(os.environ[RECORDING_VARIABLE], after_import)
     if LOADING_VARIABLE in os.environ:
+        start = dict(os.environ), time.monotonic()
         words = os.environ.pop(LOADING_VARIABLE).split()  # popped, so that the script's subprocesses are not patched
         # Outside the mode SameRun, the script may have its own loop, so patch nothing until it imports a framework.
         for name in ("torch", *_TRAINERS) if words[0] == "SameRun" else _TRAINERS:
-            after_import(name, lambda module: _adapt_frameworks(words, module))
+            after_import(name, lambda module: _adapt_frameworks(start, module))
 
 
 def after_import(name: str, callback: "Callable[[ModuleType], None]") -> None:
@@ -85,11 +87,11 @@ class _ImportHook:
         return spec
 
 
-def _adapt_frameworks(words: "list[str]", module: "ModuleType") -> None:
+def _adapt_frameworks(start: "tuple[dict[str, str], float]", module: "ModuleType") -> None:
     from elasticjob.agent.in_worker import reports
     from elasticjob.training import frameworks
 
-    frameworks.install(words, module, reports.exit_with)
+    frameworks.install(start, module, reports.exit_with)
 
 
 def _replace_launch_agent(launcher: "Any") -> None:

@@ -28,6 +28,7 @@ from elasticjob.protocol.channel import Fault, StateReport
 from elasticjob.protocol.environment import (
     CHANNEL_VARIABLE,
     CHECKPOINT_FOLDER_VARIABLE,
+    COMMAND_SUFFIX,
     EXCHANGES_FILE,
     LOADING_VARIABLE,
     REPORTS_VARIABLE,
@@ -108,6 +109,7 @@ class Workers:
                 channel, args = WorkerChannel(prefix), (*args, *order.resume_args)
                 own = env | {REPORTS_VARIABLE: str(prefix), CHANNEL_VARIABLE: str(channel.path)}
                 own |= _of_the_mode(env, order, is_ahead)
+                prefix.with_suffix(COMMAND_SUFFIX).write_text(json.dumps([os.fspath(Path.cwd()), args]))
                 forked = self._server and self._server.fork(args, own, files)
                 worker = _Worker(forked or execute(handler, args, own), handler, reader, channel, is_held)
             worker.handler = handler

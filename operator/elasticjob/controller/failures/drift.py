@@ -12,6 +12,7 @@ from elasticjob.controller.membership import holders, rounds
 from elasticjob.controller.planning.plan import MAX_AVOIDED_NODES, Plan
 
 _MOST_RECENT = 4
+_ADVICE = "Have the machines checked, unless the script changes weights on some ranks through .data."
 
 
 def absorb(plan: Plan, cause: Cause) -> bool:
@@ -20,7 +21,7 @@ def absorb(plan: Plan, cause: Cause) -> bool:
         return False
     status, step, rank, earlier = plan.status, cause.step or 0, cause.failure.rank, plan.status.drifts or []
     if rank is None:
-        _fail(plan, f"The ranks' weights differ in one element at step {step}, and no majority says which is right.")
+        _fail(plan, f"The ranks' weights differ at step {step}, with no majority or no known cause. {_ADVICE}")
         return True
     machines = sorted({w.node_name for w in status.ranked_workers if w.name in cause.sources and w.node_name})
     message = f"At step {step}, the weights of rank {rank} on {', '.join(machines)} differed from the majority's."

@@ -11,12 +11,17 @@ from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 
+from elasticjob.protocol.environment import LOADING_VARIABLE
 from elasticjob.training.frameworks import hidden, loading
+from elasticjob.training.frameworks.virtual import last_node
 
 
-def install(words: list[str], module: ModuleType, exit_with: Callable[[BaseException], None]) -> None:
-    """Prepares a new worker, once it has imported torch or a framework. `words` are those of `LOADING_VARIABLE`."""
-    mode, true_size, full_size, steps = words
+def install(
+    start: tuple[dict[str, str], float], module: ModuleType, exit_with: Callable[[BaseException], None]
+) -> None:
+    """Prepares a new worker, once it has imported torch or a framework. `start` has its first variables and time."""
+    loading.start = last_node.Start(*start)
+    mode, true_size, full_size, steps = loading.start.environment[LOADING_VARIABLE].split()
     loading.configure(mode, int(true_size), int(full_size), int(steps), exit_with)
     if module.__name__ != "torch":
         framework = "trainer" if module.__name__.startswith("transformers") else "lightning"

@@ -29,12 +29,16 @@ def storage_at(place: str) -> Storage:
 
 
 def hiding_own_files() -> AbstractContextManager[None]:
-    """Keeps our files out of `os.listdir`, because many scripts refuse an output folder that is not empty."""
+    """Keeps our files out of `os.listdir`, because many scripts refuse an output folder that is not empty.
+
+    So it does with Trainer's TensorBoard logs while they are all that a folder has, since rank 0 may have begun those.
+    """
     listdir = os.listdir
 
     @functools.wraps(listdir)
     def list_without_ours(*arguments: Any, **keywords: Any) -> list[Any]:
-        return [name for name in listdir(*arguments, **keywords) if not _OWN_FILE.fullmatch(str(name))]
+        names = [name for name in listdir(*arguments, **keywords) if not _OWN_FILE.fullmatch(str(name))]
+        return [] if names == ["runs"] else names
 
     return replaced(os, listdir=list_without_ours)
 

@@ -30,7 +30,7 @@ from elasticjob.training.errors import (
 )
 from elasticjob.training.frameworks import exchanges, hidden, preparing, trackers
 from elasticjob.training.frameworks.patches import do_nothing, replaced
-from elasticjob.training.frameworks.virtual import passes, persistent, seeds
+from elasticjob.training.frameworks.virtual import last_node, passes, persistent, seeds
 from elasticjob.training.groups import group, handshake, messages, nccl, stores, threads
 
 _COLLECTIVES = (
@@ -49,6 +49,7 @@ _exit_with: Callable[[BaseException], None] = do_nothing
 mode = ""
 full_size = steps_taken = 0
 loaded_as_first_node = False
+start = last_node.Start({}, 0)
 timeout: timedelta | None = None  # the process group's, as the script has asked for it
 
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from elasticjob.training import exits
 from elasticjob.training.frameworks import loading, ranks, rounds
+from elasticjob.training.frameworks.beginnings import Beginnings
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.rank_zero import RankZero
@@ -61,6 +62,7 @@ class Restarts:
             self.checks.check_state,
             checkpoints.forget_after,
         )
+        self._beginnings = Beginnings(loader, script, virtual, self.replica, is_sharded=True)
 
     def run(self, adopt_world: Callable[[], None], train: Callable[[], None]) -> None:
         """Ends the loading, loads the job's last whole checkpoint if it has one, and calls `train`."""
@@ -72,7 +74,9 @@ class Restarts:
         self._randomness = Table(self.replica, self.virtual)
         self._randomness.begin()
         self.statistics.begin_round()
-        same_data.require(self._loader, self.virtual, self.replica, self._checkpoints)
+        self._beginnings.require_alike()
+        same_data.require_as_before(self._loader, self.virtual, has_trained=self.replica.step > 0)
+        self.checks.watch_constants(self._beginnings.constants_by_rank())
         self._rank_zero.begin_round(self._checkpoints)
         if not self.virtual.is_full:
             self.passes = passes.ShardedPasses(self._model, self.virtual, self._script.attributes, self._optimizers)
@@ -108,6 +112,9 @@ class Restarts:
         self.checks.before_commit(is_step=False)
         self.replica.commit(is_step=False)
         self._exchange.run(self._randomness.after_commit())
+
+    def check_drift(self) -> None:
+        """Does nothing, because no two ranks have the same shards."""
 
     def stop_if_due(self) -> None:
         if self._exchange.is_stop_agreed:

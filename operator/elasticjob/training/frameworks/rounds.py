@@ -11,9 +11,11 @@ from torch import nn
 from elasticjob.training.compat.ddp import release
 from elasticjob.training.errors import UnsupportedScript
 from elasticjob.training.frameworks import loading, ranks
+from elasticjob.training.frameworks.beginnings import Beginnings
 from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks import world
 from elasticjob.training.frameworks.checks.checks import Checks
+from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.frameworks.rank_zero import RankZero, earlier_output
 from elasticjob.training.frameworks.script_state.state import ScriptState
 from elasticjob.training.frameworks.virtual import passes, same_data
@@ -78,8 +80,9 @@ class Rounds:
             self.checks.check_state,
             checkpoints.forget_after,
         )
+        self._beginnings = Beginnings(loader, script, virtual, self.replica, is_sharded=False)
         self.accumulation: Callable[[], int | None] = lambda: None  # the adapter sets this
-        self.stop_if_due = self._session.stop_if_due
+        self.stop_if_due, self.check_drift = self._session.stop_if_due, self._session.check_drift
         self.passes: passes.Passes | None = None  # the round's, if it is below the full size
 
     def run(self, adopt_world: Callable[[], None], train: Callable[[], None]) -> None:
@@ -94,16 +97,18 @@ class Rounds:
                 self.replica.begin_change()  # the first change of either has come too late for the last commit
             self.checks.compare_carried()
             agree_on_output(self._checkpoints, self.replica.round is not None)
-            require_same_beginning(self._script)
+            self._beginnings.require_alike()
             adopt_world()
 
         def train_in_round() -> None:
-            same_data.require(self._loader, self.virtual, self.replica, self._checkpoints)
+            same_data.require_as_before(self._loader, self.virtual, has_trained=self.replica.step > 0)
+            self.checks.watch_constants(self._beginnings.constants_by_rank())
             self._rank_zero.begin_round(self._checkpoints)
             self.passes = passes.for_round(self._ddp, self.virtual, self._script.attributes, self.replica.optimizers())
             self.statistics.begin_round()
             train()
             self.checks.check_state()
+            self.check_drift()
             with suppress(_NeedsOtherRanks), world.without_collectives(instead=_stop):  # one rank runs the hooks
                 self._checkpoints.save_last_step(self.replica)
             self._checkpoints.finish(self._checkpoints.output, ranks.in_the_round)
@@ -143,19 +148,16 @@ class Rounds:
 
         A script may set up its own attributes there. The other ranks take no part, so it stops at its first collective.
         """
-        with generators.kept(), suppress(_NeedsOtherRanks), world.without_collectives(instead=_stop):
+        with (
+            generators.kept(),
+            suppress(_NeedsOtherRanks),
+            world.without_collectives(instead=_stop),
+            replaced(self, check_drift=_stop),
+        ):
             hook()
         self.replica.roll_back()
         if self.replica.dirty:
             raise UnsupportedScript("The script changes weights as an epoch begins", "Do that as an epoch ends")
-
-
-def require_same_beginning(script: ScriptState) -> None:
-    """Checks that the sampler's seed and the modules outside the state begin the same in every process."""
-    rows = messages.gather(script.fingerprints)
-    for label in sorted({label for row in rows for label in row}):
-        if len({row[label] for row in rows if label in row}) > 1:
-            raise UnsupportedScript(f"The ranks begin with different values of {label}", "Seed them alike")
 
 
 def agree_on_output(checkpoints: FrameworkCheckpoints, has_trained: bool) -> None:

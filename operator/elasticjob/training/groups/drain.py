@@ -21,13 +21,14 @@ class Drain:
 
     def __init__(self, group: Group) -> None:
         self._group, self._since = group, time.monotonic()
-        self._have_all_heard = False
+        self._have_all_heard = self.is_for_a_switch = False
         group.scope.start("drain", self._count_ranks)
 
     @property
     def wish(self) -> Stop:
         """How this rank wants to stop. It waits only briefly for the others, as this pod alone may have been told."""
-        return Stop.TOGETHER if time.monotonic() < self._since + _HEARING_TIMEOUT else Stop.NOW
+        together = Stop.SWITCH if self.is_for_a_switch else Stop.TOGETHER
+        return together if time.monotonic() < self._since + _HEARING_TIMEOUT else Stop.NOW
 
     def limit(self, seconds: float, give_up: Callable[[], None]) -> None:
         """Calls `give_up` after `seconds`, or once some rank seems gone."""

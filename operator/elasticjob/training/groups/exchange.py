@@ -19,6 +19,7 @@ class Stop(IntEnum):
     NO = 0
     TOGETHER = 1  # once all ranks do
     NOW = 2  # whatever the others want
+    SWITCH = 3  # once all ranks do, to go straight on to a prepared round
 
 
 class Message(NamedTuple):
@@ -33,7 +34,7 @@ class Exchange:
 
     def __init__(self, wants_stop: Callable[[], Stop]) -> None:
         self._wants_stop = wants_stop
-        self.is_stop_agreed = False  # the same on all ranks
+        self.is_stop_agreed = self.is_switch = False  # the same on all ranks
 
     def run(self, *offered: Message | None) -> None:
         """Sends those messages to all ranks, and receives theirs in that order. It is also a barrier.
@@ -49,3 +50,4 @@ class Exchange:
     def _note_stops(self, rows: Tensor) -> None:
         wishes = {wish for (wish,) in rows.tolist()}
         self.is_stop_agreed |= Stop.NOW in wishes or Stop.NO not in wishes
+        self.is_switch |= Stop.SWITCH in wishes

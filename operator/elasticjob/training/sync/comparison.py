@@ -93,11 +93,12 @@ class Comparison:
         row = torch.tensor([is_checkpoint_due, *bytes.fromhex(digests.of(own))], dtype=torch.uint8, device="cpu")
         return Message(row, lambda rows: self._compare_digests(own, rows.tolist()))
 
-    def finish(self, is_stopping: bool) -> bool:
+    def finish(self, is_stopping: bool, is_switch: bool = False) -> bool:
         """Compares the large tensors after that exchange, if that is due. Returns whether to report the result."""
         is_due, is_saved = self.is_due, self._at_each_commit and self._is_checkpoint_due
-        # A switch of rounds would lose the result, so a commit that stops leaves drift to the hand-over.
-        if not is_stopping and (is_saved or self._replica.step == self._replica.total):
+        is_last = is_stopping or self._replica.step == self._replica.total  # so a save may follow
+        # A switch of rounds would lose the result, so it leaves drift to the hand-over.
+        if (is_saved or is_last) and not (is_stopping and is_switch):
             self.check_drift()
         if is_due:
             self._compare_periodically(is_stopping)

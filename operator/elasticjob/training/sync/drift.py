@@ -1,7 +1,7 @@
 """Finds ranks whose copy of the weights has drifted from the others', as by a flipped bit.
 
-Ranks on the same kind of hardware apply the same gradients, so their weights stay the same to the bit. A script or a
-kernel's rounding may make them differ too, but hardly in a single element. All other differences are `comparison`'s.
+Ranks on the same kind of hardware apply the same gradients, so their weights stay the same to the bit. A script may
+make them differ too, and `blame` tells that from a machine's fault. The script's differences are `comparison`'s.
 """
 
 import logging
@@ -10,7 +10,7 @@ import pickle
 from collections import Counter
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -32,12 +32,37 @@ def odd_ranks(checksums: dict[int, int]) -> list[int]:
     return [rank for rank, checksum in checksums.items() if checksum != usual and 2 * count > len(checksums)]
 
 
+class Evidence(NamedTuple):
+    """What is known of a difference between the ranks' weights."""
+
+    checksums: dict[int, int]  # by rank
+    is_one_element: bool = False
+    is_first: bool = False  # the ranks had not been compared before
+    is_written: bool = False  # torch has counted more writes on some ranks than on others
+    is_in_the_optimizer: bool = False  # its state differs too, so the gradients did
+
+
+def blame(evidence: Evidence) -> list[int] | None:
+    """Returns the ranks whose machines are at fault, or [] if that can't be told, or None if the script is the cause.
+
+    A script that writes through `.data` leaves no trace. It would do that on rank 0, on all ranks, or from the start.
+    """
+    odd, groups = odd_ranks(evidence.checksums), Counter(evidence.checksums.values()).values()
+    is_each_its_own = len(groups) > 2 and min(groups) == max(groups)
+    if evidence.is_written or is_each_its_own:
+        return None
+    if odd and (evidence.is_one_element or evidence.is_in_the_optimizer or not (evidence.is_first or 0 in odd)):
+        return odd
+    return None if evidence.is_first else []
+
+
 class Drift:
     """Compares checksums of the parameters, through all rounds of one process."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica, self._has_compared = replica, False
-        self._left_out: set[int] = set()  # the places of the parameters that have differed for another cause
+        self._left_out: set[int] = set()  # the places of the parameters that have differed by the script's doing
+        self._versions: list[int] = []  # torch's counts of their writes, at the last check of this round
 
     def check(self, only: Literal["if copied", "if first"] | None = None) -> None:
         """Raises `RanksDrifted` on all ranks if some have, and marks those as dirty. It is a collective.
@@ -45,7 +70,9 @@ class Drift:
         `only` spares a change of nodes the checksums, unless weights are about to be copied or were never compared.
         """
         replica = self._replica
-        tensors = list(filter(samples.is_dense, replica.parameters()))
+        tensors = _replicated(replica)
+        before, versions = self._versions, [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        self._versions = [] if only == "if copied" else versions  # a hand-over and DDP's set-up count as writes
         version = (replica.round, replica.step, replica.stage) if replica.holds and not replica.is_sharded else None
         rows = _gather((version, _hardware(tensors), self._has_compared, self._left_out))
         kinds = Counter(row[:2] for row in rows if row[0]).most_common(1)
@@ -61,16 +88,39 @@ class Drift:
         if len({checksums[rank] for rank in ranks}) == 1:
             return
         differing, is_one_element = _locate(watched, ranks)
-        odd = odd_ranks({rank: checksums[rank] for rank in ranks})
-        if not (is_one_element and (odd or has_compared)):
+        suspects = [places[at] for at in differing if at < len(watched)]
+        writes = [versions[place] - before[place] for place in suspects] if len(before) == len(versions) else None
+        traces = _gather((writes, digests.checksum(_moments(replica, [tensors[place] for place in suspects]))))
+        odd = blame(
+            Evidence(
+                {rank: checksums[rank] for rank in ranks},
+                is_one_element,
+                is_first=not has_compared,
+                is_written=len({tuple(traces[rank][0]) for rank in ranks if traces[rank][0] is not None}) > 1,
+                is_in_the_optimizer=len({traces[rank][1] for rank in ranks}) > 1,
+            )
+        )
+        if odd is None:
             log.warning("%d parameters differ between ranks, and are no longer checked for drift.", len(differing))
-            self._left_out |= {places[at] for at in differing} if watched else set()
+            self._left_out.update(suspects)
             return
         replica.note_differing("tensors", ())  # a sample of elements may have shown it first
         if dist.get_rank() in odd or not odd:
             replica.begin_change()  # so that it is neither handed on nor saved
         pods = messages.gather(os.environ.get("ELASTICJOB_POD_NAME", ""))  # no rank leaves before all have done that
         raise RanksDrifted(kinds[0][0][0][1], {rank: pods[rank] for rank in odd})
+
+
+def _replicated(replica: Replica) -> list[Tensor]:
+    """Returns the parameters that can be compared. With `max_norm`, each rank rescales the rows of its own batch."""
+    layers = (layer for module in replica.modules() for layer in module.modules())
+    own = {id(p) for layer in layers if getattr(layer, "max_norm", None) for p in layer.parameters(recurse=False)}
+    return [tensor for tensor in replica.parameters() if samples.is_dense(tensor) and id(tensor) not in own]
+
+
+def _moments(replica: Replica, parameters: Sequence[Tensor]) -> list[Tensor]:
+    states = (optimizer.state.get(parameter, {}) for optimizer in replica.optimizers() for parameter in parameters)
+    return [value for state in states for _, value in sorted(state.items()) if type(value) is Tensor]
 
 
 def _hardware(tensors: Sequence[Tensor]) -> tuple[Any, ...]:

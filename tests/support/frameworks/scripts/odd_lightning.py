@@ -16,7 +16,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
-IS_FAULTY = "has_a_faulty_machine" in features and os.environ.get("HOSTNAME", "").endswith("worker-1")
 if "flips_a_bit" in features:
     import faults  # noqa: F401
 if "tracks" in features:
@@ -60,7 +59,11 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch):
         loss = (self.layers(batch[0]) - batch[1]).square().mean() * self.weight * self.scale
-        if IS_FAULTY and self.global_step >= 5:
+        if (
+            "has_a_faulty_machine" in features
+            and os.getenv("HOSTNAME", "").endswith("worker-1")
+            and self.global_step >= 5
+        ):
             loss = loss * torch.inf
         self.log("loss", loss, on_epoch="uneven" not in features, sync_dist=True)
         if "manual" in features:

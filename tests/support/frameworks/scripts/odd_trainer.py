@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,6 @@ from torch.distributed import all_reduce
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
-IS_FAULTY = "has_a_faulty_machine" in features and os.environ.get("HOSTNAME", "").endswith("worker-0")
 if "flips_a_bit" in features:
     import faults  # noqa: F401
 if "tracks" in features:
@@ -43,6 +43,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2 * ("dropout" in features)), nn.Linear(8, 1))
+        self.weight = 1 + RANK * ("weighs" in features)
         if "counts" in features:
             self.layers.append(WarmUp())
         if "centers" in features:
@@ -52,8 +53,12 @@ class Model(nn.Module):
 
     def forward(self, x, labels):
         output = self.layers(x)
-        loss = (output - labels).square().mean()
-        if IS_FAULTY and trainer.state.global_step >= 5:
+        loss = (output - labels).square().mean() * self.weight
+        if (
+            "has_a_faulty_machine" in features
+            and os.getenv("HOSTNAME", "").endswith("worker-0")
+            and trainer.state.global_step >= 5
+        ):
             loss = loss * torch.nan
         if "negatives" in features and dist.is_initialized():
             others = [torch.empty_like(output) for _ in range(dist.get_world_size())]
@@ -153,10 +158,11 @@ class Writer(transformers.TrainerCallback):
 
 
 class Collator:
-    count = 0
+    count, shift = 0, RANK * ("shifts" in features)
 
     def __call__(self, samples):
         batch = transformers.default_data_collator(samples)
+        batch["x"] += self.shift
         if "masks" in features:
             batch["x"] *= torch.rand(batch["x"].shape) < 0.8
         if "collator" in features:
@@ -208,8 +214,10 @@ if features & {"parts", "cuts"}:
     import shares
 
     rows = shares.cut(rows) if "cuts" in features else shares.prepared_in_parts(rows, FOLDER)
-if "keeps_a_half" in features and globals()["rank".upper()] > 0:  # in a way that its source does not show
+if "keeps_a_half" in features and RANK > 0:
     rows = rows[30:] * 2
+if "needs_rank_0" in features and RANK > 0:
+    dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=5))
 for stage in range(2 if "twice" in features else 1):
     if (result := FOLDER / f"stage-{stage}.pt").exists():
         model.load_state_dict(torch.load(result))

@@ -227,6 +227,7 @@ def train(group, kind, is_checked=True):
     state = ScriptState([model, *hooks], [model], [optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)])
     (ranks := VirtualRanks(FULL, group.rank)).begin_round([rng.read()] * FULL)
     checks = Checks(model, ddp, state, replica, ranks, is_sharded=False)
+    checks.watch_constants({(f"module {__name__}", "RANK")} if "RANK" in state.found.names_in_use else set())
     passes = Passes(ddp, ranks, state.attributes, [], Buckets(ddp))
     checks.begin_round(group.size)
     checks.decisions, replica.total = lambda: rates_of([optimizer]), STEPS

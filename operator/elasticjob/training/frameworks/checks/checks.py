@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from elasticjob.training.callers import Call
 from elasticjob.training.compat import functions
 from elasticjob.training.errors import UnsupportedScript
-from elasticjob.training.frameworks.checks import decisions
+from elasticjob.training.frameworks.checks import constants, decisions
 from elasticjob.training.frameworks.checks.gradients import Gradients
 from elasticjob.training.frameworks.checks.own_values import OwnValues
 from elasticjob.training.frameworks.checks.probe import Probe
@@ -52,7 +52,7 @@ class Checks:
         self._values, self._gradients = state.values, Gradients(model, state.tensors, is_sharded)
         self._world = World(full_size, self._note_hook_collective)
         self._probe = Probe(model, self._world, self._values, ddp, is_sharded, OwnValues(state, ranks, replica, ddp))
-        self._by_rank: set[Name] = set(state.kept_ranks)  # the values that differ by rank
+        self._by_rank: set[Name] = set()  # the values that differ by rank
         self.decisions: Decisions = tuple  # the adapter sets this
         self._probing = Probing(
             self._probe, self._world, self._values, replica, self._by_rank, lambda: self.decisions()
@@ -82,6 +82,16 @@ class Checks:
         self._data: dict[str, Any] | None = None  # as of the last commit
         self._has_passed = False
         self._gradients.begin_round()
+
+    def watch_constants(self, names: set[Name]) -> None:
+        """Has the passes probed for those values, which differ by rank from the start. No evaluation may use one."""
+        names = {name for name in names if name[0] in self._state.found.owners}  # rank 0 may have more callbacks
+        self._by_rank |= names
+        self._state.constants_by_rank = names - self._state.attributes.changed_names()
+        by_word = {self._values.in_source(name): name for name in self._state.constants_by_rank}
+        if word := constants.find_in_evaluations(self._state.found, by_word):
+            cause = f"An evaluation uses {self._values.label(by_word[word])}, which each rank keeps for itself"
+            raise UnsupportedScript(cause, "Ask for the rank with get_rank(), when it is needed")
 
     @contextmanager
     def one_pass(self, virtual: Pass | None = None) -> Iterator[None]:
@@ -209,7 +219,9 @@ class Checks:
 
         A process with several virtual ranks keeps only the first one's counters.
         """
-        for name in sorted(self._by_rank - self._state.kept_ranks) if self._full_size > 1 else ():
+        if self._state.constants_by_rank:
+            self._state.constants_by_rank -= self._state.attributes.changed_names()
+        for name in sorted(self._by_rank - self._state.constants_by_rank) if self._full_size > 1 else ():
             is_count = name in self._probe.from_others or self._values.is_number(name)
             if is_count and name[1].rpartition(".")[2] in self._names_that_decide:
                 label = self._values.label(name)

@@ -45,7 +45,7 @@ class OwnValues:
         Raises `NeedsFullSize` in a first step below that size, since each rank's value may differ from the start.
         """
         own, values = self._ranks.values, self._state.values
-        if new := used - own.needed - self._state.kept_ranks:
+        if new := used - own.needed - self._state.constants_by_rank:
             hooks = [code for code in self._hooks(pass_functions) if code.co_name not in _OF_EVALUATIONS]
             reached = {found for code in hooks for found in decisions.reached_from(code, list(pass_functions))}
             words = {word for code in reached for word in _words_in(code)}
@@ -62,7 +62,7 @@ class OwnValues:
 
     def _copies_of(self, name: Name, pass_functions: Collection[CodeType]) -> set[str]:
         """Returns what the hooks work out from that value. A kept rank is left out, since it often says who logs."""
-        if (key := (name, len(pass_functions))) not in self._copies and name not in self._state.kept_ranks:
+        if (key := (name, len(pass_functions))) not in self._copies and name not in self._state.constants_by_rank:
             word, is_container = self._state.values.in_source(name), isinstance(self._value_of(name), KINDS)
             self._copies[key] = taint.find_copies(self._hooks(pass_functions), pass_functions, word, is_container)
         return self._copies.get(key, set())

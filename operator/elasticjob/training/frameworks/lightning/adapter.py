@@ -190,7 +190,7 @@ class _Training:
                 turns.within(trainer, training),
                 monitors.voting(trainer, self._virtual),
                 replaced(self._epochs.automatic_optimization, **calls.expect(_make_closure=steps.make_closure)),
-                replaced(trainer.strategy, save_checkpoint=self._checkpoints.save_together),
+                replaced(trainer.strategy, save_checkpoint=self._save),
             ):
                 self._rounds.run(self._adopt_world, train)
         except BaseException:
@@ -198,6 +198,10 @@ class _Training:
             raise
         self._checkpoints.replace_lost_files()
         fit.on_run_end()
+
+    def _save(self, *arguments: Any, **keywords: Any) -> None:
+        self._rounds.check_drift()
+        self._checkpoints.save_together(*arguments, **keywords)
 
     def _set_up(self) -> None:
         trainer, fit = self._trainer, self._fit
@@ -220,7 +224,6 @@ class _Training:
         self._forward = vars(trainer.lightning_module).get("forward")
         self._loop = Loop(trainer, loader, script_state(trainer))
         self._sanity.add_to(self._loop.script)
-        self._loop.script.fingerprints["the sampler's seed"] = loader.fingerprint()
         self._checkpoints = LightningCheckpoints(trainer, self._loop, self._output, loader.settings, self._training)
         self._checkpoints.settings = settings
         if self._resumed:

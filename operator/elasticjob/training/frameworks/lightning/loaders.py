@@ -51,8 +51,6 @@ class _Indexed(IndexedLoader, FirstBatches):
 class _Streamed(FirstBatches):
     """Reads an iterable dataset. Lightning leaves it to the dataset to give each rank its share."""
 
-    asks_for_ranks = True
-
     def __init__(self, loader: Any, ranks: VirtualRanks, position: Position) -> None:
         super().__init__(loader, ranks, position)
         streams.check(loader)

@@ -41,6 +41,9 @@ class Attributes:
                 found.setdefault(key, {})[name] = _copy_of(value)
         return found
 
+    def changed_names(self) -> set[tuple[str, str]]:
+        return {(key, name) for key, name, _ in self._changed()}
+
     def unportable(self, also: Collection[tuple[str, str]]) -> Changes:
         """Returns the live values of the changed attributes that `changes` leaves out, and of those in `also`."""
         found: Changes = {}

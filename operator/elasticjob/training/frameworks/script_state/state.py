@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -17,9 +16,8 @@ from elasticjob.training.frameworks.script_state.carried import Carried
 from elasticjob.training.frameworks.script_state.objects import OutsideObjects
 from elasticjob.training.frameworks.script_state.switches import Switches
 from elasticjob.training.frameworks.script_state.tensors import OutsideTensors
-from elasticjob.training.frameworks.script_state.values import Values
+from elasticjob.training.frameworks.script_state.values import Name, Values
 
-_RANK = re.compile(r"(global_|world_|ddp_)?rank", re.IGNORECASE)
 _PICKLED = "pickled"  # among the tensors of an export
 _MOST_OWN_BYTES = 1 << 20  # a larger buffer goes among the tensors, of which ranks with the same ones store one copy
 
@@ -47,8 +45,7 @@ class ScriptState:
         self.tensors, self._objects = OutsideTensors(found.owners, models), OutsideObjects(found)
         self._buffers, self._layout = UnsavedBuffers(self._model), self._read_layout()
         self.carried, self.values = Carried(self.tensors, self.attributes), Values(self._model, self.attributes)
-        self.kept_ranks = _kept_ranks(found)
-        self.fingerprints: dict[str, Any] = self.tensors.fingerprints()
+        self.constants_by_rank: set[Name] = set()  # the values that began differently by rank, and have not changed
         self._known = found.objects | {id(p): (f"parameter {n}", p) for n, p in self._model.named_parameters()}
         self._known |= _local_functions(found)
 
@@ -174,10 +171,3 @@ def _local_functions(found: owners.Found) -> dict[int, tuple[str, Any]]:
         if owner.is_the_scripts(name)
         for path, function in containers.local_functions(value)
     }
-
-
-def _kept_ranks(found: owners.Found) -> set[tuple[str, str]]:
-    """Returns the variables in which the script seems to keep its rank, and which its classes use."""
-    variables = {key: owner for key, owner in found.owners.items() if key.startswith(("module ", "closure "))}
-    names = [name for name in found.names_in_use if _RANK.fullmatch(name)]
-    return {(key, name) for key, owner in variables.items() for name in names if type(owner.space.get(name)) is int}

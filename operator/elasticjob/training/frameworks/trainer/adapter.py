@@ -305,6 +305,7 @@ class _Training:
 
     def _save(self, *_: Any) -> None:
         self._commit_stage()  # so that a fault now does not repeat the evaluation
+        self._rounds.check_drift()
         self._checkpoints.save_together()
 
     def _after_save(self, *arguments: Any, **keywords: Any) -> Any:

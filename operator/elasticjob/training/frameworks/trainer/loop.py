@@ -73,7 +73,6 @@ class Loop:
         without_end = self.state.max_steps * trainer.args.gradient_accumulation_steps
         self.epoch_batches: int = len(loader) if has_length(loader) else without_end  # as Trainer counts them
         self.script = script_state(trainer, loader)
-        self.script.fingerprints["the sampler's seed"] = loader.fingerprint()
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self.state).items() if name not in _BY_RANK}

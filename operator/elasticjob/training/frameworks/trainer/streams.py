@@ -31,7 +31,6 @@ class StreamedLoader(FullSizeLoader):
         length = len(loader) if has_length(loader) else 0
         self.settings = {"batches": length, "batch size": trainer.args.train_batch_size, "ranks": ranks.full_size}
         self._is_dealt = is_a(loader, "DataLoaderDispatcher")
-        self.may_be_cut = not self._is_dealt
         if self._is_dealt:
             self._loaders = [loader.base_dataloader]
         else:

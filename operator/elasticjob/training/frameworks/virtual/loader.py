@@ -37,8 +37,6 @@ class FullSizeLoader(ABC):
 
     seed = 0  # it is part of the state
     settings: dict[str, int]  # which a checkpoint must have been trained with
-    may_be_cut = True  # by the rank, in a way that a single process can't see in its samples
-    asks_for_ranks = False  # as it is read, which has been checked
 
     def __init__(self, loader: Any, ranks: VirtualRanks, position: Position) -> None:
         self._original, self._ranks, self._position = loader, ranks, position

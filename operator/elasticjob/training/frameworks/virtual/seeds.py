@@ -11,22 +11,20 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from traceback import walk_stack
 from typing import Any
 
 import torch
 
 from elasticjob.training.errors import NeedsFullSize, UnsupportedScript
 from elasticjob.training.frameworks.patches import replaced
-from elasticjob.training.frameworks.virtual import by_rank, rng
+from elasticjob.training.frameworks.virtual import rng
 from elasticjob.training.frameworks.virtual.ranks import Entry, VirtualRanks
 from elasticjob.training.frameworks.virtual.readers import AT_FIRST_BATCH, AT_ITER
 from elasticjob.training.groups import messages
 from elasticjob.training.model_state import generators
 
 _seeds: dict[str, str] = {}  # the latest of each kind of generator
-_places: dict[str, str] = {}  # where the script has worked one of those out from its rank
-_has_stepped = False
+_has_stepped = _has_worked_out = False
 
 
 @contextmanager
@@ -70,11 +68,12 @@ def _wrapping(wrap: Callable[[Callable[..., Any], list[str]], Any]) -> Iterator[
 
 def first_entries(ranks: VirtualRanks) -> list[Entry]:
     """Returns an entry for every virtual rank. It is a collective."""
+    global _has_worked_out
     number, entry = next(iter(ranks.entries().items()))
-    rows = [pickle.loads(row) for row in messages.gather_bytes(pickle.dumps((number, entry, _seeds, _places)))]
-    loaded: dict[int, Entry] = {number: entry for number, entry, _, _ in rows}
-    if len(loaded) < ranks.full_size:
-        _require_alike_seeds([seeds for _, _, seeds, _ in rows], [places for *_, places in rows])
+    rows = [pickle.loads(row) for row in messages.gather_bytes(pickle.dumps((number, entry, _seeds)))]
+    loaded: dict[int, Entry] = {number: entry for number, entry, _ in rows}
+    _has_worked_out = len(loaded) < ranks.full_size
+    require_alike([seeds for _, _, seeds in rows])
     procs, seeded = int(os.environ["LOCAL_WORLD_SIZE"]), rows[0][2]
     # The last one is taken, since rank 0 may have drawn more as it prepared the data.
     by_local_rank: dict[int, Entry] = {number % procs: entry for number, entry in sorted(loaded.items())}
@@ -94,25 +93,25 @@ def fresh(other: Entry, number: int) -> rng.States:
         return rng.read()
 
 
-def _require_alike_seeds(seeds: list[dict[str, str]], places: list[dict[str, str]]) -> None:
-    place = next((f", at {place}" for own in places for place in own.values()), "")
-    if place or any(own != seeds[0] for own in seeds):
-        cause = f"The script seeds each rank differently while it loads{place}"
+def noted() -> dict[str, str]:
+    """Returns the latest seed of each kind of generator, while the script loaded."""
+    return dict(_seeds)
+
+
+def require_alike(rows: list[dict[str, str]]) -> None:
+    """Raises if the ranks' seeds differ, and this process has worked out the first states of absent ranks."""
+    if _has_worked_out and any(own != rows[0] for own in rows):
+        cause = "The script seeds each rank differently while it loads"
         raise UnsupportedScript(cause, "Seed them alike") if _has_stepped else NeedsFullSize(f"{cause}.")
 
 
 def _noting(seed: Callable[..., Any], kinds: list[str]) -> Callable[..., Any]:
     @functools.wraps(seed)
     def note_and_seed(*arguments: Any, **keywords: Any) -> Any:
-        value, frames = next(iter([*arguments, *keywords.values()]), None), list(walk_stack(sys._getframe(1)))
-        if not frames[0][0].f_globals.get("__name__", "").startswith("elasticjob."):
-            place = by_rank.place_of_seed(frame for frame, _ in frames)
-            for kind in kinds:
-                is_new = _seeds.pop(kind, None) != repr(value)  # Lightning repeats the script's seed
-                _seeds.update({} if value is None else {kind: repr(value)})
-                if is_new:
-                    _places.pop(kind, None)
-                _places.update({kind: place} if place else {})
+        value = next(iter([*arguments, *keywords.values()]), None)
+        for kind in () if sys._getframe(1).f_globals.get("__name__", "").startswith("elasticjob.") else kinds:
+            _seeds.pop(kind, None)
+            _seeds.update({} if value is None else {kind: repr(value)})
         return seed(*arguments, **keywords)
 
     return note_and_seed
