@@ -139,21 +139,20 @@ def _mean_times(file):
 
 
 def measure_node_check(repeats):
-    """It uses the library's script, whose short loading hides the least of the check."""
-    table = Table("Devices", "Time", "Without the check", "With it")
-    for devices in DEVICES:
-        progress(devices)
-        without, checked = (_growths(devices, is_on, repeats) for is_on in (False, True))
+    table = Table("Script", "Time", "Without the check", "With it")
+    for script, devices in SET_UPS:
+        progress(f"{script} on {devices}")
+        without, checked = (_growths(script, devices, is_on, repeats) for is_on in (False, True))
         for name, baseline, ours in zip(("Until it trains", "The others' longest step"), without, checked, strict=True):
-            table.add(devices, name, f"{baseline:.2f} s", f"{ours:.2f} s")
-            table.ratio(devices, name, of=ours, to=baseline, margin=WIDE)
+            table.add(f"{script} on {devices}", name, f"{baseline:.2f} s", f"{ours:.2f} s")
+            table.ratio(script, devices, name, of=ours, to=baseline, margin=WIDE)
     yield table
 
 
-def _growths(devices, is_checked, repeats):
+def _growths(script, devices, is_checked, repeats):
     """Returns how long a new node takes until its first step, and the others' longest step before it joins."""
     spec, found = {"minNodes": 2, "maxNodes": 3, "replicas": 2, "nodeCheck": is_checked}, []
-    with _running(_command("Library", 10**6), devices, {}, **spec) as job:
+    with _running(_command(script, 10**6), devices, {}, **spec) as job:
         job.order("pace", "0.1")
         for _ in range(repeats):
             job.edit(replicas=2)
