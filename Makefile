@@ -49,7 +49,7 @@ chaos: images venv ## Random faults against jobs of the library, then of the fra
 
 recipes: images venv ## The frameworks through changes, rehearsals and the tutorial; RELEASES=older takes those of a year ago
 	@hack/setup recipes trackers >/dev/null  # a test can't fetch them, since it resolves no names
-	@$(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
+	@$(WITH_OTHER_TORCH) $(WITH_FRAMEWORKS) $(WITH_CLUSTER) $(BIN)/pytest tests/recipes $(ARGS)
 
 upgrade: images venv ## Jobs of the last release, through `helm upgrade` to this tree
 	@$(WITH_FRAMEWORKS) RELEASE=$(RELEASE) $(WITH_CLUSTER) $(BIN)/pytest tests/upgrade \

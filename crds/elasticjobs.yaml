@@ -34,6 +34,10 @@ spec:
         required: [spec]
         x-kubernetes-validations:
         - {rule: self.metadata.name.size() <= 63, message: 'metadata.name must be at most 63 characters, because it labels the job''s pods'}
+        - {rule: '!has(self.spec.replicas) || (has(self.status) && has(self.status.defaultReplicas) && self.status.defaultReplicas == self.spec.replicas) || (self.spec.minNodes <= self.spec.replicas &&
+            self.spec.replicas <= self.spec.maxNodes)', message: replicas must be between minNodes and maxNodes, fieldPath: .spec.replicas}
+        - {rule: '!has(self.spec.replicas) || (has(self.status) && has(self.status.defaultReplicas) && self.status.defaultReplicas == self.spec.replicas) || !has(self.spec.allowedNodes) || self.spec.allowedNodes.exists(n,
+            n <= self.spec.replicas)', message: replicas must be at least the smallest of allowedNodes, fieldPath: .spec.replicas}
         - {rule: '!has(self.status) || !has(self.status.fullNodes) || (has(self.status) && has(self.status.resizeMode) && self.status.resizeMode == ''Auto'') || self.spec.maxNodes <= self.status.fullNodes
             || self.spec.maxNodes <= oldSelf.spec.maxNodes', message: 'maxNodes cannot exceed status.fullNodes, the size that a Trainer or Lightning run is defined by', fieldPath: .spec.maxNodes}
         - {rule: '!(has(self.status) && has(self.status.resizeMode) && self.status.resizeMode == ''Held'') || !has(self.status.fullNodes) || self.spec.maxNodes >= self.status.fullNodes || self.spec.maxNodes
@@ -1804,7 +1808,7 @@ spec:
                 required: [spec]
               replicas: {type: integer, description: 'How many nodes the job asks for now. Defaults to maxNodes. `kubectl scale` sets it, and an HPA needs it set.', minimum: 1, maximum: 2048}
               spares: {type: integer, description: 'Managed only. How many extra pods wait, with the script loaded, to take the place of a lost node.', minimum: 0, maximum: 256}
-              procsPerNode: {type: integer, description: 'The training processes per node. Defaults to the command''s --nproc-per-node, or else the GPU limit, or else 1.', minimum: 1, maximum: 1024}
+              procsPerNode: {type: integer, description: 'The training processes per node. Defaults to the command''s --nproc-per-node, or else one per device, or 1.', minimum: 1, maximum: 1024}
               allowedNodes:
                 type: array
                 description: Managed only. The numbers of nodes that the job may train on. Pods beyond such a number wait as spares.
@@ -1903,9 +1907,7 @@ spec:
                 default: {}
             x-kubernetes-validations:
             - {rule: self.minNodes <= self.maxNodes, message: minNodes must not exceed maxNodes, fieldPath: .minNodes}
-            - {rule: '!has(self.replicas) || (self.minNodes <= self.replicas && self.replicas <= self.maxNodes)', message: replicas must be between minNodes and maxNodes, fieldPath: .replicas}
             - {rule: '!has(self.allowedNodes) || self.allowedNodes.all(n, self.minNodes <= n && n <= self.maxNodes)', message: allowedNodes must all be between minNodes and maxNodes, fieldPath: .allowedNodes}
-            - {rule: '!has(self.allowedNodes) || !has(self.replicas) || self.allowedNodes.exists(n, n <= self.replicas)', message: replicas must be at least the smallest of allowedNodes, fieldPath: .replicas}
             - {rule: 'self.launcher != ''Managed'' || size(self.template.spec.containers) == 0 || (has(self.template.spec.containers[0].command) && size(self.template.spec.containers[0].command) > 0)',
               message: 'the first container needs a command, because the Managed launcher cannot see an image''s entry point', fieldPath: .template}
             - {rule: self.launcher == 'Managed' || !has(self.allowedNodes), message: allowedNodes needs the Managed launcher, fieldPath: .allowedNodes}
@@ -1972,6 +1974,7 @@ spec:
                 description: A one-word summary of the conditions.
                 enum: [Queued, Pending, Running, Recovering, Suspended, Succeeded, Failed]
               replicas: {type: integer, description: 'How many worker pods the job has or has requested, without spares and pods that are leaving.'}
+              defaultReplicas: {type: integer, description: The value that the operator has given spec.replicas for a PodDisruptionBudget. It then follows maxNodes.}
               selector: {type: string, description: The label selector of the worker pods.}
               nodes: {type: integer, description: How many nodes are training now.}
               round: {type: integer, description: 'The number of the latest round, counted from 1. A round is a stretch of training by one set of nodes.'}

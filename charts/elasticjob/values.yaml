@@ -53,6 +53,17 @@ faultConditions:
   - CperHardwareErrorFatal
   - DiskBadBlock
 
+# A job's ranks are ordered by these labels of their machines, which go from the widest domain to the narrowest.
+topologyLabels:
+  - topology.kubernetes.io/zone
+  - cloud.google.com/gce-topology-block
+  - cloud.google.com/gce-topology-subblock
+  - cloud.google.com/gce-topology-host
+  - topology.k8s.aws/network-node-layer-1
+  - topology.k8s.aws/network-node-layer-2
+  - topology.k8s.aws/network-node-layer-3
+  - nvidia.com/gpu.clique
+
 logLevel: info    # debug shows what woke each job, which rules acted, and what they did
 logFormat: text   # or json
 
@@ -83,6 +94,11 @@ surplusPriorityClass:
   value: -5
 userRoles:
   # Whoever has view, edit or admin in a namespace may do the same with its ElasticJobs.
+  install: true
+
+admissionPolicy:
+  # It lets the operator change only objects that an ElasticJob controls. It is cluster-wide, so a release with
+  # watchNamespaces installs it only along with the CRD or with readClusterObjects.
   install: true
 
 networkPolicy:

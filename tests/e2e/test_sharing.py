@@ -44,8 +44,12 @@ def test_a_job_shrinks_to_its_minimum_for_another_a_taint_a_fault_and_a_drain_an
 
     node = first.node_of(newcomer)
     with cluster.tainted(node, "karpenter.sh/disrupted"):
+        first.until(lambda: len(first.status["workers"]) == 4, "a replacement, which finds no room")
+        assert newcomer in first.until_training(3)
+    first.until(lambda: len(first.status["workers"]) == 3, "the replacement to go")
+    with cluster.tainted(node, "ToBeDeletedByClusterAutoscaler"):
         assert set(first.until_training(2)) == minimum
-        assert f"{node} is tainted with karpenter.sh/disrupted" in str(first.events("PodLost"))
+        assert f"{node} is tainted with ToBeDeletedByClusterAutoscaler" in str(first.events("PodLost"))
     first.until_training(3)
 
     cluster.undo.callback(cluster.api.kubectl, "uncordon", node)
@@ -59,6 +63,8 @@ def test_a_job_shrinks_to_its_minimum_for_another_a_taint_a_fault_and_a_drain_an
     cluster.api.kubectl("uncordon", node)
     first.until_training(3)
 
+    workers = "--selector=elasticjob.dev/job-name=first,elasticjob.dev/role=worker"
+    cluster.api.kubectl("create", "pdb", "first", "-n", cluster.namespace, "--max-unavailable=1", workers)
     cluster.api.kubectl("drain", node, "--delete-emptydir-data")
     assert set(first.until_training(2)) == minimum
     first.finish()

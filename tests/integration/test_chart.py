@@ -4,8 +4,11 @@ import subprocess
 import pytest
 import yaml
 
+from elasticjob.controller.etcd import manifests as etcd
 from elasticjob.controller.settings import Settings
 from tests.support.api import ROOT
+from tests.support.scene import make_job
+from tests.support.waiting import until
 
 CHART = ROOT / "charts/elasticjob"
 DIGEST = "sha256:" + "a" * 64
@@ -84,6 +87,7 @@ def test_torchrun_can_keep_an_older_etcd_from_the_same_registry(api):
 def test_with_a_list_of_namespaces_it_reads_nothing_cluster_wide_unless_it_is_told_to(api, may_read):
     values = f"watchNamespaces={{a}},userRoles.install=false,readClusterObjects={str(may_read).lower()}"
     assert ("ClusterRole" in render(api, values)) == may_read
+    assert ("ValidatingAdmissionPolicy" in render(api, values, "crd.install=false")) == may_read
     assert bool(operator_and_settings(api, values)[1].removal_taints) == may_read
 
 
@@ -105,6 +109,32 @@ def test_the_operator_can_neither_list_secrets_nor_use_wildcards(api):
     rules = render(api)["ClusterRole"]["rules"]
     assert "*" not in json.dumps(rules)
     assert [rule["verbs"] for rule in rules if "secrets" in rule["resources"]] == [["get", "create", "delete"]]
+
+
+def test_the_admission_policy_keeps_the_operator_to_a_jobs_own_objects(api, namespace):
+    policy = api.helm("template", "elasticjob", CHART, "-n", namespace, "-s", "templates/admission-policy.yaml").stdout
+    api.kubectl("apply", "-f", "-", stdin=policy)
+    operator = (f"--as=system:serviceaccount:{namespace}:elasticjob", "--as-group=system:masters", "-n", namespace)
+    job = make_job()
+    job.metadata.namespace = namespace
+
+    def refusal(*words, body=None):
+        found = api.kubectl(*operator, *words, "--dry-run=server", stdin=json.dumps(body), check=False)
+        return found.stderr if found.returncode else ""
+
+    until(lambda: "controls" in refusal("create", "secret", "generic", "mine"), "the policy to take effect")
+    secret, endpoints = etcd.secret(job, {"a": "b"}), etcd.endpoint_slice(job, "10.0.0.1")
+    for own in (secret, endpoints, etcd.service(job)):
+        assert refusal("create", "-f", "-", body=own) == ""
+
+    api.kubectl("create", "secret", "generic", "theirs", "-n", namespace)
+    adoption = json.dumps({"metadata": {"ownerReferences": secret["metadata"]["ownerReferences"]}})
+    assert "controls" in refusal("patch", "secret", "theirs", "-p", adoption)
+    assert "controls" in refusal("delete", "secret", "theirs")
+    secret["metadata"]["annotations"] = {"kubernetes.io/service-account.name": "default"}
+    assert "token" in refusal("create", "-f", "-", body=secret | {"type": "kubernetes.io/service-account-token"})
+    endpoints["metadata"]["name"] = endpoints["metadata"]["labels"]["kubernetes.io/service-name"] = "web"
+    assert "own Service" in refusal("create", "-f", "-", body=endpoints)
 
 
 def test_the_optional_parts_select_the_operators_pods_and_hold_valid_content(api, tmp_path):

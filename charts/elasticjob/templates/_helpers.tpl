@@ -42,6 +42,7 @@ labels: {{- merge (include "elasticjob.labels" $root | fromYaml) (rest . | first
 {{- define "elasticjob.settings" -}}
 apiLimit: {{ .Values.apiLimit | toJson }}
 faultConditions: {{ (include "elasticjob.readsCluster" . | empty | ternary list (.Values.faultConditions | default list)) | toJson }}
+topologyLabels: {{ (include "elasticjob.readsCluster" . | empty | ternary list (.Values.topologyLabels | default list)) | toJson }}
 {{- with .Values.autoscaling }}{{/* which `helm upgrade --reuse-values` may leave out */}}
 machineStartSeconds: {{ .machineStartSeconds | default 0 | int }}
 removalTaints: {{ (include "elasticjob.readsCluster" $ | empty | ternary list (.removalTaints | default list)) | toJson }}

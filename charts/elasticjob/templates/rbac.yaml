@@ -15,6 +15,8 @@ metadata: {{- toYaml $metadata | nindent 2 }}
 rules:
   - {apiGroups: [elasticjob.dev], resources: [elasticjobs], verbs: [get, list, watch, delete]}
   - {apiGroups: [elasticjob.dev], resources: [elasticjobs/status, elasticjobs/finalizers], verbs: [update]}
+  - {apiGroups: [elasticjob.dev], resources: [elasticjobs/scale], verbs: [patch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, delete]}
@@ -24,6 +26,7 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list, watch, create, delete]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads/status], verbs: [patch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues], resourceNames: [default], verbs: [get]}
   - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [get, list, watch, create, patch, delete]}
   {{- if $.Values.networkPolicy.enabled }}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, patch]}

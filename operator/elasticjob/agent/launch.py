@@ -19,7 +19,7 @@ from torch.distributed.elastic.multiprocessing import api as multiprocessing_api
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import LaunchConfig
 
-from elasticjob.agent import cpus
+from elasticjob.agent import counting
 from elasticjob.agent.agent import Agent
 from elasticjob.agent.handler import Handler
 from elasticjob.agent.interfaces import choose_gloos_interface
@@ -44,8 +44,9 @@ def launch_agent(config: LaunchConfig, entrypoint: Any, args: list[Any]) -> dict
         entrypoint, args = sys.executable, ["-u", *args]
     elif callable(entrypoint):
         refuse("UnsupportedLauncher", "The script launches a function. Run `torchrun train.py` instead.")
-    config.nproc_per_node = cpus.within_limit(config.nproc_per_node, sys.argv[1:], args)
+    config.nproc_per_node = counting.within_limit(config.nproc_per_node, sys.argv[1:], args)
     _apply_job_settings(config)
+    counting.warn_of_idle_devices(config.nproc_per_node)
     _allow_more_files()
     choose_gloos_interface(os.environ["ELASTICJOB_POD_IP"])
     name = next((str(arg) for arg in args if not str(arg).startswith("-")), str(entrypoint))

@@ -129,6 +129,15 @@ def default_procs_per_node(spec: Spec) -> int:
     return spec.procs_per_node or sum(gpus) or 1
 
 
+def counts_devices(spec: Spec) -> bool:
+    """Whether the agent is to start a process for each device that it sees, since only the pod can tell how many."""
+    resources, own = spec.trainer.get("resources") or {}, _flags(spec).get(PROCS, "PET_NPROC_PER_NODE")
+    limits, variables = resources.get("limits") or {}, {found.get("name") for found in spec.trainer.get("env") or []}
+    may_have_devices = bool(resources.get("claims")) or any("/" in name for name in limits)
+    is_left_open = "PET_NPROC_PER_NODE" in own and "PET_NPROC_PER_NODE" not in variables and not spec.procs_per_node
+    return may_have_devices and is_left_open and limits.keys().isdisjoint(_GPU_RESOURCES)
+
+
 def procs_per_node(spec: Spec) -> int | None:
     """Returns the processes per node, or None if only the running pod can tell, as with --nproc-per-node=auto."""
     own = _flags(spec).get(PROCS)

@@ -25,6 +25,7 @@ MARKER = "marker"  # a pod that marks a machine as faulty
 SCHEDULING = "scheduling"  # a Workload or a PodGroup
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+DEFAULT_QUEUE = "default"
 
 
 class Metadata(Model):
@@ -35,6 +36,7 @@ class Metadata(Model):
     uid: str
     generation: int = 1
     labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)  # only those for Kueue's ProvisioningRequests
     creation_timestamp: datetime | None = None
 
 

@@ -130,7 +130,7 @@ class Spec(StrictModel):
     """Managed only. How many extra pods wait, with the script loaded, to take the place of a lost node."""
 
     procs_per_node: int | None = Field(None, ge=1, le=1024)
-    """The training processes per node. Defaults to the command's --nproc-per-node, or else the GPU limit, or else 1."""
+    """The training processes per node. Defaults to the command's --nproc-per-node, or else one per device, or 1."""
 
     allowed_nodes: list[NodeCount] | None = Field(None, min_length=1, max_length=MAX_NODES)
     """Managed only. The numbers of nodes that the job may train on. Pods beyond such a number wait as spares."""

@@ -562,6 +562,9 @@ class Status(Model):
     replicas: int = 0
     """How many worker pods the job has or has requested, without spares and pods that are leaving."""
 
+    default_replicas: int | None = None
+    """The value that the operator has given spec.replicas for a PodDisruptionBudget. It then follows maxNodes."""
+
     selector: str | None = None
     """The label selector of the worker pods."""
 
@@ -719,12 +722,17 @@ class Status(Model):
         resizable = self.condition(ConditionType.RESIZABLE)
         return resizable is not None and resizable.reason == Reason.LOADS_AT_FULL_SIZE
 
+    def follows_max_nodes(self, spec: Spec) -> bool:
+        """Whether the spec's `replicas` is the operator's own. It is recorded here just after each later write."""
+        return self.default_replicas is not None and spec.replicas in (self.default_replicas, spec.max_nodes)
+
     def narrow(self, spec: Spec) -> Spec:
         """Returns the spec, limited to the sizes at which this job's script gives the same run.
 
         A held job asks for its full size whatever `replicas` says, since fewer nodes would only stand idle.
         """
         full = self.full_nodes
+        spec = spec.model_copy(update={"replicas": None}) if self.follows_max_nodes(spec) else spec
         if full is None or self.resize_mode not in (ResizeMode.SAME_RUN, ResizeMode.HELD):
             return spec
         most = min(spec.max_nodes, full)

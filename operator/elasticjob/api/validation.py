@@ -76,11 +76,27 @@ def _keeps_policy(policy: str) -> str:
     return f"{_has_policy('self.spec', policy)} == {_has_policy('oldSelf.spec', policy)}"
 
 
+def _of_replicas(rule: str, message: str) -> Json:
+    """Returns a rule that the operator's own value is free of, since that is about to follow an edit of maxNodes."""
+    is_ours = (
+        "has(self.status) && has(self.status.defaultReplicas) && self.status.defaultReplicas == self.spec.replicas"
+    )
+    return _rule("spec.replicas", f"!has(self.spec.replicas) || ({is_ours}) || {rule}", message)
+
+
 JOB_RULES = [
     {
         "rule": "self.metadata.name.size() <= 63",
         "message": "metadata.name must be at most 63 characters, because it labels the job's pods",
     },
+    _of_replicas(
+        "(self.spec.minNodes <= self.spec.replicas && self.spec.replicas <= self.spec.maxNodes)",
+        "replicas must be between minNodes and maxNodes",
+    ),
+    _of_replicas(
+        "!has(self.spec.allowedNodes) || self.spec.allowedNodes.exists(n, n <= self.spec.replicas)",
+        "replicas must be at least the smallest of allowedNodes",
+    ),
     _rule(
         "spec.maxNodes",
         f"!has(self.status) || !has(self.status.fullNodes) || {_has_mode('Auto')} || "
@@ -105,19 +121,9 @@ JOB_RULES = [
 SPEC_RULES = [
     _rule("minNodes", "self.minNodes <= self.maxNodes", "minNodes must not exceed maxNodes"),
     _rule(
-        "replicas",
-        "!has(self.replicas) || (self.minNodes <= self.replicas && self.replicas <= self.maxNodes)",
-        "replicas must be between minNodes and maxNodes",
-    ),
-    _rule(
         "allowedNodes",
         "!has(self.allowedNodes) || self.allowedNodes.all(n, self.minNodes <= n && n <= self.maxNodes)",
         "allowedNodes must all be between minNodes and maxNodes",
-    ),
-    _rule(
-        "replicas",
-        "!has(self.allowedNodes) || !has(self.replicas) || self.allowedNodes.exists(n, n <= self.replicas)",
-        "replicas must be at least the smallest of allowedNodes",
     ),
     _rule(
         "template",

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from elasticjob.api.job import API_VERSION, KIND, NAME, QUEUE_LABEL
 from elasticjob.api.model import Json
 from elasticjob.api.spec import Spec
+from elasticjob.client import pod_security
 from elasticjob.client.errors import ClientError
 from elasticjob.client.kubectl import Kubectl
 from elasticjob.client.run import Run, translate
@@ -17,6 +18,8 @@ _UPLOADS_AT_ONCE = 4
 def preview(kubectl: Kubectl, name: str, run: Run, checked_by: str) -> list[Json]:
     """Returns the objects that `create` would make. If `checked_by` is "server", the API server validates them."""
     objects = _objects(kubectl, name, run, {}, salt=b"")
+    if checked_by == "server":
+        pod_security.meet(kubectl, objects[0]["spec"]["template"]["spec"])
     for body in objects if checked_by == "server" else ():
         kubectl.create(body, "--dry-run=server")
     return objects
@@ -26,6 +29,8 @@ def create(kubectl: Kubectl, name: str, what: Run | Spec, labels: Mapping[str, s
     """Creates the job, and then its Secrets, which need the job's UID to be owned by it."""
     # Salted, because the Secrets of a job that has just been deleted may still be there.
     job, *code = _objects(kubectl, name, what, labels, salt=secrets.token_bytes())
+    if isinstance(what, Run):
+        pod_security.meet(kubectl, job["spec"]["template"]["spec"])
     job = kubectl.create(job)
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": name, "uid": job["metadata"]["uid"]}
     owned = (body | {"metadata": body["metadata"] | {"ownerReferences": [owner]}} for body in code)

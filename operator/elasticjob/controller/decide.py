@@ -151,7 +151,7 @@ def decide(snapshot: Snapshot, now: datetime, traced: bool = False) -> Decision:
 def _rules(plan: Plan) -> Iterator[Rule]:
     """Yields the rules that apply, one at a time, because any of them may end the job."""
     if not plan.finished:
-        yield admission.follow
+        yield from (admission.follow, sizing.set_replicas)
     if plan.status.is_queued and not plan.finished:  # report a bad command without waiting for quota
         yield lifecycle.refuse_command
     launcher = plan.spec.launcher

@@ -53,7 +53,7 @@ async def _run(options: argparse.Namespace) -> None:
             SharedThrottle(options.settings.api_limit, lambda: election.leading),
             options.kubeconfig is not None,
         )
-        settings, facts = options.settings, ClusterFacts(api, options.settings)
+        settings, facts = options.settings, ClusterFacts(api, options.settings, options.namespace)
         jobs = JobRegistry(lambda job: Reconciler(job, api, JobThrottle(shared), settings, facts, tunnelled), facts)
         if options.health_port:
             try:

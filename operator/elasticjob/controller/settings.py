@@ -71,5 +71,6 @@ class Settings(Model):
         "aws-node-termination-handler/scheduled-maintenance",
     )
     fault_conditions: tuple[str, ...] = ()  # of a Node. The chart has the defaults
+    topology_labels: tuple[str, ...] = ()  # likewise
     machine_start_seconds: int = Field(0, ge=0)
     operator_peer: Json | None = None  # a NetworkPolicy peer for the operator's pods; if set, each job gets a policy

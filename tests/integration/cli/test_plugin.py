@@ -78,6 +78,18 @@ def test_run_ships_a_script_that_the_job_owns_and_a_dry_run_only_prints(api, nam
     assert "already exists" in plugin(*words, check=False).stderr
 
 
+def test_runs_pod_is_restricted_only_where_the_namespace_enforces_that(api, namespace, plugin, tmp_path):
+    (requirements := tmp_path / "requirements.txt").write_text("tqdm\n")
+
+    def template_of(name):
+        plugin("run", name, "--image=trainer", "--nodes=2", f"--requirements={requirements}", "train.py")
+        return api.get(path("elasticjobs", namespace, name))["spec"]["template"]
+
+    assert "securityContext" not in str(template_of("free"))
+    api.kubectl("label", "namespace", namespace, "pod-security.kubernetes.io/enforce=restricted")
+    assert api.send("POST", path("pods", namespace), template_of("bound") | {"metadata": {"name": "copy"}})["spec"]
+
+
 def test_runs_flags_give_a_pod_that_the_api_server_accepts(api, namespace, plugin, tmp_path):
     (requirements := tmp_path / "requirements.txt").write_text("tqdm\n")
     flags = """--cpu=500m --memory=2Gi --gpus=2 --gpu-resource=gpu.intel.com/xe --secret=token --service-account=default

@@ -85,11 +85,11 @@ class LocalJob(Probed):
 
 
 @contextmanager
-def local_job(folder, env=(), command=None, **spec):
+def local_job(folder, env=(), command=None, resources=None, **spec):
     """Runs the probe or that command, with these fields in its spec."""
     command = command or [sys.executable, str(PROBE), str(folder)]
     container = {"command": command, "env": [{"name": name, "value": value} for name, value in dict(env).items()]}
-    spec = Spec.model_validate(manifest(container=container, **spec)["spec"])
+    spec = Spec.model_validate(manifest(container=container | {"resources": resources or {}}, **spec)["spec"])
     jobs, has_begun, may_end = [], threading.Event(), threading.Event()
 
     async def run(home):

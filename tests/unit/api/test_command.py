@@ -53,6 +53,25 @@ def test_procs_per_node_must_agree_with_the_commands_own_flag():
     assert "procsPerNode is 2" in command.conflict(spec(words, procsPerNode=2))
 
 
+CLAIMS = {"claims": [{"name": "gpus"}]}
+
+
+@pytest.mark.parametrize(
+    ("flags", "resources", "fields", "counts"),
+    [
+        ([], CLAIMS, {}, True),
+        ([], {"limits": {"gpu.intel.com/xe": 4}}, {}, True),
+        (["--nproc-per-node=$(PET_NPROC_PER_NODE)"], CLAIMS, {}, True),
+        (["--nproc-per-node=2"], CLAIMS, {}, False),
+        ([], CLAIMS, {"procsPerNode": 1}, False),
+        ([], {"limits": {"nvidia.com/gpu": 2, "rdma/hca": 1}}, {}, False),
+        ([], {"limits": {"cpu": 4}}, {}, False),
+    ],
+)
+def test_who_counts_the_devices(flags, resources, fields, counts):
+    assert command.counts_devices(spec(["torchrun", *flags, "t.py"], None, resources, **fields)) == counts
+
+
 @pytest.mark.parametrize(
     ("flags", "limits", "fields", "expected"),
     [

@@ -24,7 +24,17 @@ from elasticjob.controller.kube.client import ApiError, Kube, RefusedError
 from elasticjob.controller.launchers.etcd_link import EtcdLink
 from elasticjob.controller.objects import owned
 from elasticjob.controller.planning.children import Child, Kind
-from elasticjob.controller.planning.decision import Action, Announce, Create, Delete, DeleteJob, Edit, Update, describe
+from elasticjob.controller.planning.decision import (
+    Action,
+    Announce,
+    Create,
+    Delete,
+    DeleteJob,
+    Edit,
+    Scale,
+    Update,
+    describe,
+)
 from elasticjob.controller.planning.snapshot import WorkloadReport
 from elasticjob.controller.queueing.kueue import requests
 from elasticjob.controller.settings import Settings
@@ -49,7 +59,7 @@ class Actor:
     ) -> None:
         self._log, self._facts, self._scheduling = log, facts, scheduling
         self._api, self._settings, self._link = api, settings, link
-        self._caches = cache.caches
+        self._caches, self._scale = cache.caches, cache.scale
 
     async def act(self, job: ElasticJob, actions: Sequence[Action]) -> None:
         """Carries out the actions in order, and adjacent ones of one kind concurrently. A failure stops no other."""
@@ -70,6 +80,8 @@ class Actor:
                 await self._delete(job, child.kind, child.name, at_once)
             case DeleteJob():
                 await self._api.delete(client.path(PLURAL, job.metadata.namespace, job.metadata.name), job.metadata.uid)
+            case Scale(replicas):
+                await self._scale(job.metadata.generation, replicas)
             case Edit() | Round() | Announce():
                 await self._link.apply(action)
         self._log.debug("did %s", describe(action))

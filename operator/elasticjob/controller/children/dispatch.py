@@ -23,6 +23,7 @@ from elasticjob.controller.planning.decision import (
     DeleteJob,
     Edit,
     Order,
+    Scale,
     Update,
     describe,
 )
@@ -152,7 +153,7 @@ def _by_speed(actions: Sequence[Action]) -> tuple[list[Action], list[Action], li
         match action:
             case Edit():
                 edits.append(action)
-            case Delete() | DeleteJob() | Update(Child(Kind.POD)):
+            case Delete() | DeleteJob() | Scale() | Update(Child(Kind.POD)):
                 removals.append(action)
             case _:
                 (orders if isinstance(action, Order) else children).append(action)

@@ -18,6 +18,7 @@ from elasticjob.controller.kube.client import ApiError, Kube
 from elasticjob.controller.objects.common import owner_uid
 from elasticjob.controller.settings import Settings
 
+_KEPT = "provreq.kueue.x-k8s.io/"  # the annotations that go to the job's Workloads
 _RELIST_SECONDS = 300  # kopf reports no deletion that happened while its watch was broken
 _RELISTS_A_SECOND = 2  # for all jobs together, as each listing makes the API server scan the job's whole namespace
 
@@ -33,10 +34,10 @@ class StoredJob:
     __slots__ = ("has_status", "is_deleting", "name", "namespace", "text", "uid", "version")
 
     def __init__(self, body: Json) -> None:
-        # These are large and nothing reads them. A write of the status does not change the metadata.
-        metadata = {
-            key: value for key, value in body["metadata"].items() if key not in ("managedFields", "annotations")
-        }
+        # The rest is large and nothing reads it. A write of the status does not change the metadata.
+        metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
+        if read := {key: text for key, text in metadata.pop("annotations", {}).items() if key.startswith(_KEPT)}:
+            metadata["annotations"] = read
         self.text, self.version = json.dumps(body | {"metadata": metadata}), version(body)
         self.uid, self.name, self.namespace = (str(metadata[key]) for key in ("uid", "name", "namespace"))
         self.has_status = body.get("status", UNSEEN) != UNSEEN
@@ -111,6 +112,13 @@ class JobCache:
         if self.job.status.rendezvous or self.caches["services"] or (is_first and self.job.status.rendezvous_count):
             await self._reread_secret()
         self._note_listing()
+
+    async def scale(self, generation: int, replicas: int) -> None:
+        """Sets the job's `replicas`, unless its spec has been edited since that generation."""
+        if self.job.metadata.generation == generation:
+            patch = {"metadata": {"resourceVersion": str(self.stored.version)}, "spec": {"replicas": replicas}}
+            await self._api.send("PATCH", f"{self._path}/scale", patch)
+            await self._reread_job()
 
     async def write_status(self, stored: StoredJob, status: Status) -> bool:
         """Writes the status. Returns False if the job has changed since `stored`, which voids the decision."""

@@ -26,9 +26,13 @@ class PodObserver:
     Those ages are on the operator's clock. They start again when the operator restarts, which only delays a timeout.
     """
 
-    def __init__(self, reason_to_leave: Callable[[str | None, Collection[str]], str | None] = lambda *_: None) -> None:
+    def __init__(
+        self,
+        reason_to_leave: Callable[[str | None, Collection[str]], str | None] = lambda *_: None,
+        topology_of: Callable[[str | None], tuple[str, ...]] = lambda _: (),
+    ) -> None:
         """`reason_to_leave` is given a pod's machine and the keys of its tolerations."""
-        self._reason_to_leave = reason_to_leave
+        self._reason_to_leave, self._topology_of = reason_to_leave, topology_of
         self._seen: dict[str, tuple[float, Phase, float]] = {}
 
     def observe(self, bodies: Iterable[Json], now: datetime, clock: float, trainer: str = "") -> dict[str, Pod]:
@@ -42,7 +46,12 @@ class PodObserver:
             reason = self._reason_to_leave(pod.node, [t.get("key", "") for t in body["spec"].get("tolerations", ())])
             why = pod.disruption and (reason or pod.disruption)
             pods[pod.name] = replace(
-                pod, age=clock - first, phase_age=clock - since, reason_to_leave=reason, disruption=why
+                pod,
+                age=clock - first,
+                phase_age=clock - since,
+                reason_to_leave=reason,
+                disruption=why,
+                topology=self._topology_of(pod.node),
             )
         return pods
 

@@ -50,7 +50,7 @@ class KubernetesBackend:
         self._stored = stored
         self._write_at = math.inf  # when to write a status update that was deferred
         self._api, self._throttle, self._settings, self._facts, self._log = api, throttle, settings, facts, log
-        self._observer = PodObserver(facts.machines.reason_to_leave)
+        self._observer = PodObserver(facts.machines.reason_to_leave, facts.machines.topology_of)
         self._warnings = diagnostics.CreationWarnings(api, stored.namespace)
         self._link = EtcdLink(api, throttle, tunnelled, wake)
         self._scheduling = SchedulingWatches(api, settings, facts, wake)
@@ -118,6 +118,8 @@ class KubernetesBackend:
             children=self._states(job),
             workloads=self._scheduling.workloads(job),
             pod_groups=self._scheduling.pod_groups(job),
+            has_budget=self._facts.budgets.cover(job),
+            is_for_default_queue=await self._facts.default_queues.take(job),
             machine_start_seconds=self._settings.machine_start_seconds,
             timeouts=self._settings.timeouts,
         )

@@ -68,8 +68,9 @@ class JobRegistry:
         try:
             for uid in self._stored:
                 self._start(uid)
-            await self._facts.machines.watch(self._wake_jobs_on)
-            await asyncio.Future()
+            async with asyncio.TaskGroup() as watches:
+                watches.create_task(self._facts.machines.watch(self._wake_jobs_on))
+                watches.create_task(self._facts.budgets.watch(self._wake_jobs_in))
         finally:
             self._leading = False
             tasks = [task for _, task in self._running.values()]
@@ -81,6 +82,11 @@ class JobRegistry:
         for reconciler, _ in self._running.values():
             if any(pod["spec"].get("nodeName") == node for pod in reconciler.cache.caches["pods"]):
                 reconciler.wake(f"{node} is to be left")
+
+    def _wake_jobs_in(self, namespace: str) -> None:
+        for reconciler, _ in self._running.values():
+            if reconciler.cache.stored.namespace == namespace:
+                reconciler.wake("a PodDisruptionBudget has changed")
 
     def _start(self, uid: str) -> None:
         def forget(task: asyncio.Task[None]) -> None:

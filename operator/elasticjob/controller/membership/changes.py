@@ -9,7 +9,7 @@ While the state differs between ranks, only forced changes are made.
 
 from elasticjob.api.status import NextRound, Worker
 from elasticjob.api.terms import Verdict
-from elasticjob.controller.membership import eviction, holders, quorum, roster, rounds, witnesses
+from elasticjob.controller.membership import eviction, holders, quorum, roster, rounds, topology, witnesses
 from elasticjob.controller.membership.roster import Why, retire_all
 from elasticjob.controller.planning.plan import Plan
 from elasticjob.controller.planning.view import ManagedView
@@ -35,7 +35,8 @@ def carry_out(plan: Plan) -> None:
         return
     arrived = witnesses.newcomers(plan, view)
     candidates = [worker for worker in (*status.ranked_workers, *arrived) if not worker.leaving]
-    members = candidates[: plan.spec.size_with(len(candidates))]
+    chosen = {worker.name: worker for worker in candidates[: plan.spec.size_with(len(candidates))]}
+    members = [chosen[name] for name in topology.in_order(plan, list(chosen))]
     if (cause := _cause(plan, view, leavers, arrived, len(members))) is None:
         return
     if status.open_round.is_hung or (plan.is_ending and _may_run_out_of_time(view, leavers)):

@@ -1,13 +1,14 @@
 """Tracks which machines are about to be removed, are condemned by a health monitor, or have been proved faulty."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime, timedelta
 
 from elasticjob.api.model import Json
 from elasticjob.api.status import NodeFault
 from elasticjob.controller.kube import optional_watch
 from elasticjob.controller.kube.client import ApiError, Kube
+from elasticjob.controller.planning.snapshot import can_wait
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +21,16 @@ _Signs = dict[str, str]  # the reasons to leave a machine, in words, by the key 
 
 
 class Machines:
-    """Watches the cluster's Nodes, and keeps only the reasons to leave one."""
+    """Watches the cluster's Nodes, and keeps only their places in the network and the reasons to leave one."""
 
-    def __init__(self, api: Kube, removal_taints: Collection[str], fault_conditions: Collection[str]) -> None:
+    def __init__(
+        self,
+        api: Kube,
+        removal_taints: Collection[str],
+        fault_conditions: Collection[str],
+        topology_labels: Sequence[str] = (),
+    ) -> None:
+        self._labels, self._topologies = topology_labels, dict[str, tuple[str, ...]]()
         self._api, self._taints, self._conditions = api, removal_taints, fault_conditions
         self._signs: dict[str, _Signs] = {}
         self._faults: dict[str, datetime] = {}  # when a job has last proved a machine faulty
@@ -35,7 +43,12 @@ class Machines:
         An empty key tolerates all, also a cordon, so the pod's replacement could land on the same machine.
         """
         signs = {} if "" in tolerated else self._signs.get(node or "", {})
-        return next((f"{node} {words}" for key, words in signs.items() if key not in tolerated), None)
+        reasons = (f"{node} {words}" for key, words in signs.items() if key not in tolerated)
+        return min(reasons, key=can_wait, default=None)
+
+    def topology_of(self, node: str | None) -> tuple[str, ...]:
+        """Returns the values of the machine's topology labels, or () if it has none."""
+        return self._topologies.get(node or "", ())
 
     def note_faults(self, faults: Iterable[NodeFault]) -> None:
         """Takes note of the machines that a job has proved faulty."""
@@ -50,16 +63,19 @@ class Machines:
     async def watch(self, on_sign: Callable[[str], None]) -> None:
         """Watches until cancelled, and calls `on_sign` with the name of each machine that gets a reason to leave."""
         self._signs, self._on_sign = {}, on_sign
-        if self._taints or self._conditions:
+        if self._taints or self._conditions or self._labels:
             await optional_watch.follow(self._api, "/api/v1/nodes", {}, self.trim, self, _RETRY_SECONDS)
 
     def listed(self, bodies: list[Json], listed_version: int) -> None:
-        self._signs = {}
+        self._signs, self._topologies = {}, {}
         for body in bodies:
             self.changed(body, is_deleted=False)
 
     def changed(self, body: Json, is_deleted: bool) -> None:
         before = self._signs.pop(body["name"], None)
+        self._topologies.pop(body["name"], None)
+        if any(body["topology"]) and not is_deleted:
+            self._topologies[body["name"]] = body["topology"]
         if body["signs"] and not is_deleted:
             self._signs[body["name"]] = body["signs"]
             if body["signs"] != before:
@@ -71,7 +87,7 @@ class Machines:
         self._signs, self._has_warned = {}, True
 
     def trim(self, node: Json) -> Json:
-        """Reduces a Node to its name and the reasons to leave it.
+        """Reduces a Node to its name, its topology and the reasons to leave it.
 
         PreferNoSchedule is ignored, and so is a fault without a cordon, because the replacement could land there too.
         """
@@ -80,4 +96,5 @@ class Machines:
         holding = (found["type"] for found in node.get("status", {}).get("conditions", []) if found["status"] == "True")
         if node["spec"].get("unschedulable") and (faults := sorted(set(holding).intersection(self._conditions))):
             signs[UNSCHEDULABLE] = f"is cordoned with the condition {faults[0]}"
-        return {"name": node["metadata"]["name"], "signs": signs}
+        topology = tuple(node["metadata"].get("labels", {}).get(label, "") for label in self._labels)
+        return {"name": node["metadata"]["name"], "topology": topology, "signs": signs}

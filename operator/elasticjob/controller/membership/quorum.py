@@ -2,7 +2,7 @@
 
 from elasticjob.api.status import Worker
 from elasticjob.api.terms import Verdict
-from elasticjob.controller.membership import holders, roster, rounds, witnesses
+from elasticjob.controller.membership import holders, roster, rounds, topology, witnesses
 from elasticjob.controller.planning.plan import Plan, with_view
 from elasticjob.controller.planning.snapshot import Phase
 from elasticjob.controller.planning.view import ManagedView
@@ -39,6 +39,7 @@ def _begin_with_a_holder(plan: Plan, view: ManagedView, candidates: list[str], s
         if held.isdisjoint(candidates):
             return
         members[-1] = next(name for name in candidates if name in held)
+    members = topology.in_order(plan, members)
     rounds.begin(plan, members, at_least=max(view.registrations[name].round for name in members) + 1)
 
 

@@ -2,7 +2,7 @@
 
 from elasticjob.api.status import SlowReplacement, Suspect, Worker
 from elasticjob.api.terms import Reason
-from elasticjob.controller.membership import holders
+from elasticjob.controller.membership import holders, sizing
 from elasticjob.controller.membership.roster import Why, give_notice
 from elasticjob.controller.planning.plan import Plan, by_choice
 from elasticjob.controller.progress import slow_ranks, suspects
@@ -14,7 +14,8 @@ _KEPT_REPLACEMENTS = 8
 def leave_machines(plan: Plan) -> None:
     """Deletes the job's pods on machines that are tainted for removal, or are cordoned with a fault.
 
-    Other rules then handle that like a drain. The last holder stays, because either can be lifted.
+    Other rules then handle that like a drain. The last holder stays, because either can be lifted. A member that can
+    wait for its replacement stays until a worker is ready to take its place.
     """
     etcd = plan.etcd_pod
     if plan.is_ending or plan.spec.template["spec"].get("nodeName"):  # its pods could go nowhere else
@@ -27,10 +28,18 @@ def leave_machines(plan: Plan) -> None:
     if not on_those or not _is_all_known(plan):
         return
     going: list[Worker] = []
+    waiting = {worker.name for worker in sizing.awaiting_replacements(plan)[_ready_replacements(plan) :]}
     for worker, pod in on_those:
-        if holders.can_do_without(plan, worker, *going):
+        if holders.can_do_without(plan, worker, *going) and worker.name not in waiting:
             going.append(worker)
             plan.drained.add(pod.name)
+
+
+def _ready_replacements(plan: Plan) -> int:
+    """Returns how many workers have joined on machines that stay, and are not needed for a leaving member's place."""
+    idle = (pod for worker, pod in plan.workers_with_pods() if worker.joined and not worker.is_member)
+    leaving = sum(bool(worker.leaving or pod.deleting) for worker, pod in plan.workers_with_pods() if worker.is_member)
+    return max(0, sum(not (pod.reason_to_leave or pod.deleting) for pod in idle) - leaving)
 
 
 def _is_all_known(plan: Plan) -> bool:

@@ -5,15 +5,31 @@ from elasticjob.api.terms import Reason
 from elasticjob.controller.membership import holders, roster
 from elasticjob.controller.membership.roster import Why, give_notice
 from elasticjob.controller.planning import waits
+from elasticjob.controller.planning.decision import Scale
 from elasticjob.controller.planning.plan import Plan, by_choice
+from elasticjob.controller.planning.snapshot import can_wait
 from elasticjob.controller.planning.text import count
+
+
+def set_replicas(plan: Plan) -> None:
+    """Sets `replicas` for a PodDisruptionBudget, and has it follow `maxNodes` until somebody else changes it.
+
+    The job's `scale` subresource fails while it is unset, and the budget then refuses every eviction.
+    """
+    spec, status = plan.snapshot.job.spec, plan.status
+    if spec.replicas is None:
+        status.default_replicas = spec.max_nodes if plan.snapshot.has_budget else None
+    else:
+        status.default_replicas = spec.replicas if status.follows_max_nodes(spec) else None
+    if status.default_replicas and spec.replicas != spec.max_nodes:
+        plan.actions.append(Scale(spec.max_nodes))
 
 
 @by_choice
 def shrink(plan: Plan) -> None:
     """Drops the workers that are beyond the wanted number. While the state differs between ranks, all members stay."""
     staying = plan.status.staying_workers
-    excess = len(staying) - plan.spec.wanted_pods
+    excess = len(staying) - plan.spec.wanted_pods - len(awaiting_replacements(plan))
     if holders.state_differs(plan):
         staying = [worker for worker in staying if not worker.is_member]
         excess = min(excess, len(staying))
@@ -49,7 +65,14 @@ def room(plan: Plan) -> int:
     is_fixed = plan.status.open_round and holders.state_differs(plan)
     if is_fixed or plan.status.wait or plan.is_ending or not plan.launcher.may_add_workers(plan):
         return 0
-    return max(0, waits.pods_to_keep(plan) - len(plan.status.staying_workers))
+    return max(0, waits.pods_to_keep(plan, len(awaiting_replacements(plan))) - len(plan.status.staying_workers))
+
+
+def awaiting_replacements(plan: Plan) -> list[Worker]:
+    """Returns the members that train on a machine that is to go. The job has one more pod for each of those."""
+    members = (pair for pair in plan.workers_with_pods() if pair[0].is_member and not pair[0].leaving)
+    on_those = [worker for worker, pod in members if pod.reason_to_leave and can_wait(pod.reason_to_leave)]
+    return on_those if plan.launcher.takes_orders else []
 
 
 @by_choice

@@ -35,6 +35,13 @@ class DeleteJob:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """Sets the job's own `replicas`."""
+
+    replicas: int
+
+
+@dataclass(frozen=True)
 class Announce:
     """Tells the agents of the next round or, with None, that it is cancelled."""
 
@@ -53,7 +60,7 @@ class Edit:
 
 
 Order = Round | Announce
-Action = Create | Update | Delete | DeleteJob | Edit | Order
+Action = Create | Update | Delete | DeleteJob | Scale | Edit | Order
 
 
 def describe(action: Action) -> str:

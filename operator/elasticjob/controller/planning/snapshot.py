@@ -11,6 +11,8 @@ from elasticjob.controller.planning.view import Outage, View
 from elasticjob.controller.settings import Timeouts
 
 _TIMEOUTS = Timeouts()
+# Karpenter sets this before it launches the machine's replacement, which can take over ten minutes, and may lift it.
+_SET_EARLY = "karpenter.sh/disrupted"
 _KILL_SECONDS = 5
 
 
@@ -42,6 +44,11 @@ class Exit:
     message: str = ""
 
 
+def can_wait(reason_to_leave: str) -> bool:
+    """Whether a pod with that reason to leave its machine may stay there until its replacement has joined."""
+    return reason_to_leave.endswith(_SET_EARLY)
+
+
 @dataclass(frozen=True)
 class Pod:
     """The facts about one of the job's pods that the rules use."""
@@ -65,6 +72,7 @@ class Pod:
     halted: bool = False
     workload: str | None = None  # the Kueue Workload whose quota it uses
     reason_to_leave: str | None = None  # its machine is about to go or is condemned, and it does not tolerate that
+    topology: tuple[str, ...] = ()  # its machine's place in the network, from the widest domain on
 
     @property
     def overdue_in(self) -> float | None:
@@ -132,6 +140,8 @@ class Snapshot:
     # Each of these two is None until it has been listed, and a problem if it can't be.
     workloads: Mapping[str, Workload] | Problem | None = None
     pod_groups: Mapping[str, PodGroup] | Problem | None = None  # of the scheduler that the status names
+    has_budget: bool = False  # a PodDisruptionBudget needs the job's `replicas`
+    is_for_default_queue: bool = False
     machine_start_seconds: int = 0
     timeouts: Timeouts = _TIMEOUTS
     logs: Mapping[str, str] | None = None  # by pod; only fetched when a decision asks for them

@@ -47,12 +47,15 @@ def note_lost_start(plan: Plan, worker: Worker, why: str) -> None:
         back_off(plan, (failed.retry_time - plan.now).total_seconds(), describe(failed))
 
 
-def pods_to_keep(plan: Plan) -> int:
-    """Returns how many pods the job asks for now. After a failed start, it only replaces those that it loses."""
+def pods_to_keep(plan: Plan, more: int = 0) -> int:
+    """Returns how many pods the job asks for now, with `more` beyond its spec's.
+
+    After a failed start, it only replaces those that it loses.
+    """
     spec, failed = plan.spec, plan.status.failed_starts
     if failed is None or plan.elapsed_since(failed.retry_time):
-        return spec.wanted_pods
-    return min(spec.wanted_pods, max(failed.pods, spec.fewest_nodes))
+        return spec.wanted_pods + more
+    return min(spec.wanted_pods + more, max(failed.pods, spec.fewest_nodes))
 
 
 def describe(failed: FailedStarts) -> str:

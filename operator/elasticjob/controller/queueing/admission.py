@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Mapping
 
 from elasticjob.api import validation
-from elasticjob.api.job import QUEUE_LABEL
+from elasticjob.api.job import DEFAULT_QUEUE, QUEUE_LABEL
 from elasticjob.api.status import Queue
 from elasticjob.api.terms import ConditionType, Reason
 from elasticjob.controller import lifecycle
@@ -64,12 +64,17 @@ def _choose_queue(plan: Plan) -> None:
     """Records the job's queue and names a Workload for its minimum. An edit while it waits gives it a new Workload."""
     status, job = plan.status, plan.snapshot.job
     name, is_on_pods = job.metadata.labels.get(QUEUE_LABEL), QUEUE_LABEL in plan.spec.template_metadata("labels")
+    name = name or (DEFAULT_QUEUE if plan.snapshot.is_for_default_queue else None)
     # If Workloads are unavailable, a job whose pod template also has the queue label can still run without its own.
     if not name or (is_on_pods and isinstance(plan.snapshot.workloads, Problem)):
         status.queue = None
         return
     revision, nodes = _revision(plan), plan.spec.fewest_nodes
-    if status.queue is None or (status.queue.revision, status.queue.nodes) != (revision, nodes):
+    if status.queue is None or (status.queue.name, status.queue.revision, status.queue.nodes) != (
+        name,
+        revision,
+        nodes,
+    ):
         status.times_queued = (status.times_queued or 0) + 1
         workload = job.child_name(f"quota-{status.times_queued}")
         status.queue = Queue(name=name, workload=workload, nodes=nodes, revision=revision)

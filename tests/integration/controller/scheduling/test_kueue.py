@@ -9,9 +9,10 @@ from tests.support.api import Job, manifest
 
 
 class QueuedJob(Job):
-    def __init__(self, api, namespace, name="job", labels=None, **spec):
+    def __init__(self, api, namespace, name="job", labels=None, annotations=None, **spec):
         body = manifest(name, **spec)
         body["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "research"} | (labels or {})
+        body["metadata"]["annotations"] = annotations or {}
         super().__init__(api, namespace, body)
         self.queue = Queue(self)
 
@@ -37,6 +38,29 @@ def test_a_missing_right_is_named(api, namespace, kueue, verb):
         job = QueuedJob(api, namespace)
         job.until(lambda: f'cannot {verb} resource "workloads"' in job.condition("Stalled").get("message", ""), "why")
     job.queue.until_workloads(1)
+
+
+def test_a_new_job_without_a_label_goes_to_the_default_queue(api, kueue):
+    kinds.install(api, KUEUE, "LocalQueue", "localqueues")
+    queue = {"apiVersion": KUEUE, "kind": "LocalQueue", "metadata": {"name": "default"}}
+    api.send("POST", path("localqueues", namespace := api.create_namespace(), version=KUEUE), queue)
+    job = Job(api, namespace, manifest())
+    (minimum,) = Queue(job).until_workloads(1)
+    assert (minimum["spec"]["queueName"], job.children("pods")) == ("default", {})
+    Queue(job).admit(0)
+    job.until_it_has_pods(2)
+
+
+def test_every_workload_asks_for_the_topology_and_has_the_provisioning_annotations(api, namespace, kueue):
+    template, wanted = manifest()["spec"]["template"], {"provreq.kueue.x-k8s.io/maxRunDurationSeconds": "600"}
+    levels = {f"kueue.x-k8s.io/podset-{kind}-topology": kind for kind in ("preferred", "required")}
+    template["metadata"] = {"annotations": levels}
+    job = QueuedJob(api, namespace, annotations=wanted | {"note": "mine"}, template=template)
+    job.queue.until_workloads(1)
+    job.queue.admit(0)
+    for body in job.queue.until_workloads(2):
+        assert body["metadata"]["annotations"] == wanted
+        assert body["spec"]["podSets"][0]["topologyRequest"] == {"required": "required"}
 
 
 def test_pods_follow_their_workloads_from_admission_to_the_end(api, namespace, kueue):

@@ -12,7 +12,8 @@ from elasticjob.controller.planning.snapshot import Phase, Problem
 from tests.support.managed_scene import ManagedScene
 from tests.support.scene import START, TorchrunScene
 
-TAINTED = {"reason_to_leave": "it is tainted with karpenter.sh/disrupted"}
+TAINTED = {"reason_to_leave": "it is tainted with ToBeDeletedByClusterAutoscaler"}
+DISRUPTED = {"reason_to_leave": "it is tainted with karpenter.sh/disrupted"}
 
 
 def training():
@@ -25,6 +26,28 @@ def test_a_member_on_a_tainted_machine_trains_on_until_it_is_swapped():
     assert (scene.wait(5).members, scene.workers) == ([0, 1, 2], [0, 1, 2, 3])
     scene.join(3)
     assert (scene.wait(3).members, scene.order.preparation, scene.counters) == ([0, 2, 3], 1, (0, 0))
+
+
+def test_a_job_at_its_minimum_trains_on_while_karpenter_launches_a_machine():
+    scene = ManagedScene(library=True, minNodes=3).train(0, 1, 2).take_steps(2, in_place=True)
+    scene.change(1, **DISRUPTED)
+    scene.wait(2).change(3, problem=Problem("Unschedulable", "no room", False))
+    for _ in range(60):
+        scene.take_steps(1, in_place=True).wait(10)
+    assert (scene.members, scene.workers, scene.status.round) == ([0, 1, 2], [0, 1, 2, 3], 1)
+    scene.change(3, problem=None)
+    scene.join(3)
+    assert (scene.wait(5).members, scene.workers, scene.order.preparation) == ([0, 2, 3], [0, 2, 3], 1)
+
+
+def test_each_replacement_frees_one_member_and_the_others_go_if_karpenter_lifts_its_taint():
+    scene = training()
+    for pod in (1, 2):
+        scene.change(pod, **DISRUPTED)
+    scene.wait(2).join(3)
+    assert (scene.wait(5).members, scene.workers) == ([0, 2, 3], [0, 2, 3, 4])
+    scene.change(2, reason_to_leave=None)
+    assert (scene.wait(5).members, scene.workers, scene.status.round) == ([0, 2, 3], [0, 2, 3], 2)
 
 
 def test_etcd_moves_first_and_the_last_holder_only_once_another_has_the_state():
@@ -107,6 +130,23 @@ def test_a_machine_is_left_only_if_the_replacement_cannot_land_there(spec, condi
     node = {"metadata": {"name": "bad"}, "spec": spec, "status": {"conditions": conditions}}
     machines.listed([machines.trim(node)], 1)
     assert machines.reason_to_leave("bad", tolerated) == reason
+
+
+def test_ranks_follow_the_topology_from_rank_0_on():
+    scene = ManagedScene(library=True, maxNodes=5, replicas=4).wait(3)
+    for pod, place in enumerate(["b1", "a1", "b2", "b1"]):
+        scene.change(pod, topology=tuple(place))
+    assert scene.train(0, 1, 2, 3).take_steps(2, in_place=True).members == [0, 3, 2, 1]
+    scene.edit(replicas=5)
+    scene.wait(2).change(4, topology=("b", "2"))
+    scene.join(4)
+    assert (scene.wait(3).members, scene.order.preparation) == ([0, 3, 2, 4, 1], 1)
+
+
+def test_a_machines_topology_is_that_of_the_listed_labels():
+    machines, labels = Machines(None, [], [], ["zone", "block", "rack"]), {"rack": "7", "zone": "a", "other": "b"}
+    machines.listed([machines.trim({"metadata": {"name": "one", "labels": labels}, "spec": {}})], 1)
+    assert (machines.topology_of("one"), machines.topology_of("another")) == (("a", "", "7"), ())
 
 
 def test_a_machine_that_any_job_has_proved_faulty_is_avoided_for_a_day():

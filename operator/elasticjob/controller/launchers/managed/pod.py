@@ -63,6 +63,7 @@ def agent_variables(job: ElasticJob, endpoint: str, address: str, tls: str, pod_
         "ELASTICJOB_HEARTBEAT_TIMEOUT": spec.heartbeat_timeout_seconds,
         "ELASTICJOB_POD_GRACE": pod_grace,
         "ELASTICJOB_PROCS_PER_NODE": spec.procs_per_node,
+        "ELASTICJOB_COUNTS_DEVICES": "true" if command.counts_devices(spec) else None,
         "ELASTICJOB_WARM_START": "false" if spec.warm_start is False else None,
         "ELASTICJOB_NODE_CHECK": "false" if spec.node_check is False else None,
         # If a torchrun bypasses the agent, this unknown backend makes it fail instead of training alone.
@@ -77,7 +78,7 @@ def default_variables(job: ElasticJob) -> dict[str, object]:
     # The agent never reads PET_NNODES, but commands that were written for other operators pass it on.
     return {
         "PET_NNODES": f"{spec.min_nodes}:{spec.max_nodes}",
-        "PET_NPROC_PER_NODE": command.default_procs_per_node(spec),
+        "PET_NPROC_PER_NODE": "auto" if command.counts_devices(spec) else command.default_procs_per_node(spec),
     }
 
 

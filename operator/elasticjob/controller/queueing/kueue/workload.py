@@ -23,10 +23,6 @@ def minimum(job: ElasticJob, settings: Settings, priority: int, priority_class: 
     """Builds the Workload for the job's minimum and its etcd."""
     assert job.status.queue
     workers = _workers(job, settings, job.status.queue.nodes)
-    annotations = job.spec.template_metadata("annotations")
-    levels = {kind: annotations.get(f"{GROUP}/podset-{kind}-topology") for kind in ("required", "preferred")}
-    if topology := {kind: level for kind, level in levels.items() if level}:
-        workers["topologyRequest"] = topology
     store = {"name": RENDEZVOUS, "count": 1, "template": {"spec": etcd.pod(job, "", settings.etcd)["spec"]}}
     spec: Json = {"podSets": [workers, store], "priority": priority}
     if priority_class:
@@ -75,12 +71,24 @@ def _workers(job: ElasticJob, settings: Settings, count: int) -> Json:
     spec = job.spec.template["spec"]
     if job.spec.managed:  # the agent's init container counts if the trainer requests less
         spec = spec | {"initContainers": [*(spec.get("initContainers") or []), managed.installer(job, settings.agent)]}
-    return {"name": WORKER, "count": count, "template": {"spec": spec}}
+    return {"name": WORKER, "count": count, "template": {"spec": spec}} | _topology(job)
+
+
+def _topology(job: ElasticJob) -> Json:
+    """Returns the request that the template's annotations make. As in Kueue, only the strictest counts."""
+    annotations = job.spec.template_metadata("annotations")
+    for kind in ("required", "preferred", "unconstrained"):
+        if value := annotations.get(f"{GROUP}/podset-{kind}-topology"):
+            return {
+                "topologyRequest": {kind: value.lower() in ("1", "t", "true") if kind == "unconstrained" else value}
+            }
+    return {}
 
 
 def _workload(job: ElasticJob, name: str, spec: Json) -> Json:
     assert job.status.queue
     metadata = common.metadata(job, name, SCHEDULING)
     metadata["labels"][f"{GROUP}/job-uid"] = job.metadata.uid
+    metadata["annotations"] = job.metadata.annotations
     spec = spec | {"queueName": job.status.queue.name}
     return {"apiVersion": API_VERSION, "kind": "Workload", "metadata": metadata, "spec": spec}
