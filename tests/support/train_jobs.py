@@ -122,6 +122,7 @@ CASES = {
         {"procsPerNode": None} | trainer(env=env(PET_NPROC_PER_NODE="2")),
         ["loses PET_NPROC_PER_NODE"],
     ),
+    "accelerate": (trainjob(["accelerate", "launch", "t.py"]), runtime(), {"procsPerNode": None}, ["joins all"]),
     "no command": (trainjob(None), runtime(), {"launcher": "Torchrun"}, ["--entrypoint"]),
     "Kubeflow's variables as flags": (
         trainjob(["torchrun", "--nnodes=$(PET_NNODES)", "--node_rank=$(PET_NODE_RANK)", "t.py"]),

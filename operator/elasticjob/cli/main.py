@@ -209,17 +209,23 @@ def rehearse(**options: Any) -> None:
 @cli.command()
 @click.option("-f", "--filename", "file", type=click.File("rb"), required=True, help="YAML or JSON; - is stdin.")
 @click.option("--entrypoint", metavar="COMMAND", help="The image's entry point, for a container without a command.")
+@flags.nodes(help="Make every job elastic between these sizes, as in 2:8.")
 @flags.output
 @flags.connected
-def convert(kubectl: Kubectl, file: IO[bytes], entrypoint: str | None, output: str | None) -> None:
-    """Translate PyTorchJobs and TorchElastic jobs. It needs no cluster."""
+def convert(
+    kubectl: Kubectl, file: IO[bytes], entrypoint: str | None, nodes: tuple[int, int] | None, output: str | None
+) -> None:
+    """Translate TrainJobs, PyTorchJobs and TorchElastic jobs.
+
+    It needs a cluster only for a TrainJob whose runtime is not in the file.
+    """
     from elasticjob.cli.convert import documents, jobs
 
     try:
         words = shlex.split(entrypoint or "")
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--entrypoint") from error
-    converted, warnings = jobs.convert_all(documents.read(file), words, kubectl.namespace)
+    converted, warnings = jobs.convert_all(documents.read(file), words, kubectl, nodes)
     for warning in warnings:
         warn(warning)
     print_objects(converted, output or "yaml")

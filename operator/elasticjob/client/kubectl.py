@@ -29,6 +29,12 @@ class Kubectl:
     def get_pod(self, name: str, *flags: str) -> dict[str, Any]:
         return self._json("get", "pod", name, *flags)
 
+    def find(self, resource: str, name: str, namespace: str | None) -> dict[str, Any] | None:
+        """Returns an object of any resource, or None if there is none of that name."""
+        where = [f"--namespace={namespace}"] if namespace else []
+        found = self.output("get", f"{resource}/{name}", *where, "--ignore-not-found", "--output=json")
+        return json.loads(found) if found.strip() else None
+
     def poll_jobs(self, *selection: str, deadline: float | None = None) -> Iterator[dict[str, Any]]:
         """Yields the selected job or List each second, until the job has ended.
 
@@ -101,6 +107,6 @@ def error_message(errors: bytes) -> str:
     """Returns kubectl's error message, without the log lines of its retries."""
     lines = [line for line in errors.decode(errors="replace").splitlines() if not re.match(r"[EIW]\d{4} ", line)]
     message = "\n".join(lines).removeprefix("error: ")
-    if "have a resource type" in message or "no matches for kind" in message:
+    if re.search(r'(have a resource type|no matches for kind) "elasticjob', message, re.IGNORECASE):
         return "this cluster has no ElasticJob resource; install the elasticjob chart"
     return message

@@ -8,15 +8,21 @@ from click.testing import CliRunner
 
 from elasticjob.cli.convert import documents, jobs
 from elasticjob.cli.main import cli
+from elasticjob.client.kubectl import Kubectl
 from tests.support.api import ROOT
 from tests.support.old_jobs import CASES, pytorchjob, replica, running, torchelastic
 
 SAMPLE = (ROOT / "examples/migration/pytorchjob.yaml").read_text()
 
 
-def convert(data, entrypoint=()):
+class EmptyCluster(Kubectl):
+    def find(self, resource, name, namespace):
+        return None
+
+
+def convert(data, entrypoint=(), nodes=None):
     data = data if isinstance(data, bytes) else (data if isinstance(data, str) else json.dumps(data)).encode()
-    return jobs.convert_all(documents.read(io.BytesIO(data)), entrypoint, None)
+    return jobs.convert_all(documents.read(io.BytesIO(data)), entrypoint, EmptyCluster({}, print), nodes)
 
 
 def cut_to(shape, whole):

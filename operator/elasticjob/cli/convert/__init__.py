@@ -1,1 +1,1 @@
-"""The plugin's `convert` command, which turns other operators' manifests into ElasticJobs. It needs no cluster."""
+"""The plugin's `convert` command, which turns other operators' manifests into ElasticJobs."""

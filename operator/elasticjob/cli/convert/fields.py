@@ -1,5 +1,6 @@
 """Reads the fields of an old manifest, so that none is lost without a warning."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -52,6 +53,20 @@ class Fields:
         self._sections.append(self._at(name, self.take(name, dict)))
         return self._sections[-1]
 
+    def sections(self, name: str) -> list["Fields"]:
+        """Takes a list of mappings, each like `section`."""
+        parts = self.each(name)
+        self.values.pop(name, None)
+        self._sections += parts
+        return parts
+
+    def related(self, path: str, values: Json) -> "Fields":
+        """Wraps a mapping from elsewhere. Its messages name this job, and put `path` before a field's name."""
+        return Fields(values, self._job, self._warnings, path)
+
+    def copy(self) -> "Fields":
+        return Fields(copy.deepcopy(self.values), self._job, self._warnings, self._path)
+
     def inside(self, name: str) -> "Fields":
         """Returns a nested mapping that stays in the manifest, along with any changes made to its `values`."""
         part = self._at(name, self.peek(name, dict))
@@ -78,6 +93,11 @@ class Fields:
             self.drop(name, "an ElasticJob has nothing like it")
         for section in self._sections:
             section.drop_the_rest()
+
+    def refuse_the_rest(self) -> None:
+        """Raises if a field is left, for a mapping in which any could decide the training."""
+        if self.values:
+            raise self.error(next(iter(self.values)), "is unknown, and without it the job might train in another way")
 
     def texts(self) -> Iterator[tuple[str, str]]:
         """Yields every string in the mapping, at any depth, with its path."""

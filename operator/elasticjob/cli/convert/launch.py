@@ -47,6 +47,12 @@ def rewrite(trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: 
     return launch
 
 
+def spoken_words(words: Sequence[str]) -> list[str]:
+    """Returns the command's words, and then those of the scripts that it gives to a shell."""
+    scripts = [words[index] for index in command.script_positions(words)]
+    return [*words, *(word for script in scripts for word in (";", *shell.words(script)))]
+
+
 def _command_and_args(
     trainer: Fields, entrypoint: Sequence[str], entrypoint_is_launcher: bool
 ) -> tuple[list[str], list[str]]:
@@ -77,13 +83,14 @@ def _without_the_old_rendezvous(
 
 def _needed_prefix(words: Sequence[str], trainer: Fields, launch: Launch) -> list[str]:
     """Returns the words to put before the command so that it runs under torchrun. Warns if it can't tell."""
-    scripts = [words[index] for index in command.script_positions(words)]
-    spoken = [*words, *(word for script in scripts for word in (";", *shell.words(script)))]
+    spoken = spoken_words(words)
     if other := command.other_launcher_in(spoken):
         if other != command.ACCELERATE:
             trainer.warn("command", f"runs {other}, so the job would fail. Run the same script with torchrun")
     elif any(map(command.is_launcher, spoken)):
-        if scripts and (left := [word for word in spoken if re.match(r"--(nnodes|node.rank|rdzv.)", word)]):
+        if len(spoken) > len(words) and (
+            left := [word for word in spoken if re.match(r"--(nnodes|node.rank|rdzv.)", word)]
+        ):
             trainer.warn("command", f"still has {' '.join(left)}. If that is for torchrun, remove it")
     elif _trains_with_plain_python(spoken):
         launch.one_process = True
