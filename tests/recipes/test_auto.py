@@ -210,7 +210,7 @@ BY_RANK = {
     "cuts": "have loaded different samples",
     "keeps_a_half": "have loaded different samples",
     "weighs": "keeps for itself (Model.weight",
-    "shifts": "values of Collator.shift, which the collator uses",
+    "shifts": "A collator uses Collator.shift",
 }
 
 
@@ -219,6 +219,19 @@ def test_what_is_set_up_by_rank_holds_a_job_before_a_single_node_takes_a_step(tm
     with job_beside_stock(tmp_path, [TRAINER, feature, "dropout"], pace=0, replicas=1) as job:
         assert cause in job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)["message"]
     assert [entry["nodes"] for entry in job.status["history"] if entry.get("firstStepTime")] == [2]
+
+
+def test_a_layer_that_is_unfrozen_after_ddp_was_made_holds_the_job(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "unfreezes", "dropout"], pace=0, replicas=1) as job:
+        found = job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
+        assert "Each rank trains its own copy of a parameter" in found["message"]
+
+
+def test_steps_on_one_nodes_data_are_taken_again_once_a_second_node_shows_other_data(tmp_path):
+    with job_beside_stock(tmp_path, [TRAINER, "has_its_own_disk", "dropout"], pace=1, replicas=1) as job:
+        until_step(job, 5, nodes=1, mode="SameRun")
+        job.edit(replicas=2)
+        job.until_condition("Resizable", status="False", reason="Held", timeout=PATIENCE)
 
 
 def test_a_script_that_loads_only_beside_a_real_rank_0_takes_its_first_step_at_the_full_size(tmp_path):

@@ -11,6 +11,7 @@ from elasticjob.protocol.environment import HIDDEN_FOLDER, RUN_VARIABLE
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.storage.backends import Mounted, Remote, Storage, is_url
 
+_LOGS = "runs/*/events.out.tfevents.*"
 _OWN_FILE = re.compile(r"\.elasticjob|\.shared-[0-9a-f]{16}.*")
 
 
@@ -36,9 +37,10 @@ def hiding_own_files() -> AbstractContextManager[None]:
     listdir = os.listdir
 
     @functools.wraps(listdir)
-    def list_without_ours(*arguments: Any, **keywords: Any) -> list[Any]:
-        names = [name for name in listdir(*arguments, **keywords) if not _OWN_FILE.fullmatch(str(name))]
-        return [] if names == ["runs"] else names
+    def list_without_ours(path: Any = None) -> list[Any]:
+        names = [name for name in listdir(path) if not _OWN_FILE.fullmatch(str(name))]
+        has_only_logs = names == ["runs"] and isinstance(path, str | Path) and any(Path(path).glob(_LOGS))
+        return [] if has_only_logs else names
 
     return replaced(os, listdir=list_without_ours)
 

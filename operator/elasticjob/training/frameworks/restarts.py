@@ -20,7 +20,7 @@ from elasticjob.training.frameworks.checkpoints import FrameworkCheckpoints
 from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.rank_zero import RankZero
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.frameworks.virtual import passes, same_data
+from elasticjob.training.frameworks.virtual import passes
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.frameworks.virtual.statistics_table import StatisticsTable
@@ -49,7 +49,7 @@ class Restarts:
         self.replica.put("loop", loop)
         self.replica.put("rates", _Settings(optimizers))
         self.passes: passes.Passes | None = None
-        self._model, self._optimizers, self._checkpoints, self._loader = model, optimizers, checkpoints, loader
+        self._model, self._optimizers, self._checkpoints = model, optimizers, checkpoints
         checkpoints.is_sharded, checkpoints.positions = True, lambda: self.replica.positions
         self.accumulation: Callable[[], int | None] = lambda: None  # which makes no difference to FSDP's sizes
         self._signalled = threading.Event()
@@ -62,7 +62,7 @@ class Restarts:
             self.checks.check_state,
             checkpoints.forget_after,
         )
-        self._beginnings = Beginnings(loader, script, virtual, self.replica, is_sharded=True)
+        self._beginnings = Beginnings(loader, script, virtual, self.replica, checkpoints, is_sharded=True)
 
     def run(self, adopt_world: Callable[[], None], train: Callable[[], None]) -> None:
         """Ends the loading, loads the job's last whole checkpoint if it has one, and calls `train`."""
@@ -74,9 +74,8 @@ class Restarts:
         self._randomness = Table(self.replica, self.virtual)
         self._randomness.begin()
         self.statistics.begin_round()
-        self._beginnings.require_alike()
-        same_data.require_as_before(self._loader, self.virtual, has_trained=self.replica.step > 0)
-        self.checks.watch_constants(self._beginnings.constants_by_rank())
+        self._beginnings.require_alike_fingerprints()
+        self.checks.watch_constants(self._beginnings.begin_round())
         self._rank_zero.begin_round(self._checkpoints)
         if not self.virtual.is_full:
             self.passes = passes.ShardedPasses(self._model, self.virtual, self._script.attributes, self._optimizers)

@@ -18,7 +18,7 @@ from elasticjob.training.frameworks.checks.checks import Checks
 from elasticjob.training.frameworks.patches import replaced
 from elasticjob.training.frameworks.rank_zero import RankZero, earlier_output
 from elasticjob.training.frameworks.script_state.state import ScriptState
-from elasticjob.training.frameworks.virtual import passes, same_data
+from elasticjob.training.frameworks.virtual import passes
 from elasticjob.training.frameworks.virtual.loader import FullSizeLoader
 from elasticjob.training.frameworks.virtual.ranks import VirtualRanks
 from elasticjob.training.frameworks.virtual.statistics_table import StatisticsTable
@@ -68,7 +68,7 @@ class Rounds:
         self.replica.may_differ = {"loop", "outside"}
         checkpoints.carried = script.carried
         checkpoints.positions = lambda: self.replica.positions
-        self._ddp, self._checkpoints, self._loader = ddp, checkpoints, loader
+        self._ddp, self._checkpoints = ddp, checkpoints
         self._session = Session(self.replica, checkpoints, loading.timeout, framework)
         self._session.rng_states = lambda replica: Table(replica, virtual)
         self._script, self.virtual, self._rank_zero = script, virtual, rank_zero
@@ -80,7 +80,9 @@ class Rounds:
             self.checks.check_state,
             checkpoints.forget_after,
         )
-        self._beginnings = Beginnings(loader, script, virtual, self.replica, is_sharded=False)
+        if ddp.wrapper and virtual.full_size > 1:
+            self.checks.unreduced = [own for own in self.replica.parameters() if id(own) not in ddp.reduced]
+        self._beginnings = Beginnings(loader, script, virtual, self.replica, checkpoints, is_sharded=False)
         self.accumulation: Callable[[], int | None] = lambda: None  # the adapter sets this
         self.stop_if_due, self.check_drift = self._session.stop_if_due, self._session.check_drift
         self.passes: passes.Passes | None = None  # the round's, if it is below the full size
@@ -97,12 +99,11 @@ class Rounds:
                 self.replica.begin_change()  # the first change of either has come too late for the last commit
             self.checks.compare_carried()
             agree_on_output(self._checkpoints, self.replica.round is not None)
-            self._beginnings.require_alike()
+            self._beginnings.require_alike_fingerprints()
             adopt_world()
 
         def train_in_round() -> None:
-            same_data.require_as_before(self._loader, self.virtual, has_trained=self.replica.step > 0)
-            self.checks.watch_constants(self._beginnings.constants_by_rank())
+            self.checks.watch_constants(self._beginnings.begin_round())
             self._rank_zero.begin_round(self._checkpoints)
             self.passes = passes.for_round(self._ddp, self.virtual, self._script.attributes, self.replica.optimizers())
             self.statistics.begin_round()

@@ -49,6 +49,7 @@ class Renewable:
         self.wrapper: DistributedDataParallel | None = None
         self._arguments: tuple[Any, ...] = ()
         self._keywords: dict[str, Any] = {}
+        self.reduced: set[int] = set()  # the ids of the parameters that were not frozen as the framework made it
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -58,6 +59,7 @@ class Renewable:
         def note_and_make(wrapper: DistributedDataParallel, *arguments: Any, **keywords: Any) -> None:
             self.wrapper, self._arguments, self._keywords = wrapper, arguments, keywords
             make(wrapper, *arguments, **keywords)
+            self.reduced = {id(parameter) for parameter in wrapper.parameters() if parameter.requires_grad}
 
         DistributedDataParallel.__init__ = note_and_make  # type: ignore[method-assign, assignment]
         try:

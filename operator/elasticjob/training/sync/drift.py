@@ -37,7 +37,7 @@ class Evidence(NamedTuple):
 
     checksums: dict[int, int]  # by rank
     is_one_element: bool = False
-    is_first: bool = False  # the ranks had not been compared before
+    is_first: bool = False  # those parameters had not been compared since they began to train
     is_written: bool = False  # torch has counted more writes on some ranks than on others
     is_in_the_optimizer: bool = False  # its state differs too, so the gradients did
 
@@ -62,6 +62,7 @@ class Drift:
     def __init__(self, replica: Replica) -> None:
         self._replica, self._has_compared = replica, False
         self._left_out: set[int] = set()  # the places of the parameters that have differed by the script's doing
+        self._frozen: set[int] = set()  # those that were never trained as of the last comparison
         self._versions: list[int] = []  # torch's counts of their writes, at the last check of this round
 
     def check(self, only: Literal["if copied", "if first"] | None = None) -> None:
@@ -84,18 +85,21 @@ class Drift:
         self._left_out = self._left_out.union(*(row[3] for row in rows))
         places = [place for place in range(len(tensors)) if place not in self._left_out]
         watched = [tensors[place] for place in places] if dist.get_rank() in ranks else []
+        was_frozen = self._frozen if has_compared else set(places)
+        self._frozen = {place for place in was_frozen if not tensors[place].requires_grad}
         checksums = _gather(digests.checksum(watched))
         if len({checksums[rank] for rank in ranks}) == 1:
             return
         differing, is_one_element = _locate(watched, ranks)
         suspects = [places[at] for at in differing if at < len(watched)]
         writes = [versions[place] - before[place] for place in suspects] if len(before) == len(versions) else None
-        traces = _gather((writes, digests.checksum(_moments(replica, [tensors[place] for place in suspects]))))
+        moments = digests.checksum(_moments(replica, [tensors[place] for place in suspects]))
+        traces = _gather((writes, moments, bool({*suspects} & was_frozen - self._frozen)))
         odd = blame(
             Evidence(
                 {rank: checksums[rank] for rank in ranks},
                 is_one_element,
-                is_first=not has_compared,
+                is_first=not has_compared or any(is_unfrozen for *_, is_unfrozen in traces),
                 is_written=len({tuple(traces[rank][0]) for rank in ranks if traces[rank][0] is not None}) > 1,
                 is_in_the_optimizer=len({traces[rank][1] for rank in ranks}) > 1,
             )

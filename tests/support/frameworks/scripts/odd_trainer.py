@@ -77,6 +77,7 @@ class WeighedByRank(Model):
 
 
 model = WeighedByRank() if "by_rank" in features else Model()
+model.layers[0].requires_grad_("unfreezes" not in features)
 reference = copy.deepcopy(model.layers).requires_grad_(False).eval()
 evaluations, set_ups = [], []
 
@@ -141,6 +142,8 @@ class Callback(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, optimizer, **_):
         self.tokens += args.world_size
         control.should_evaluate = "evaluates" in features and (state.global_step % 7 == 0 or "often" in features)
+        if "unfreezes" in features and state.global_step == 6:
+            model.requires_grad_()
         if "diverges" in features and state.global_step == 9:
             model.layers[0].bias.data.fill_(torch.nan)
         if "draws_late" in features and state.global_step == 15:
@@ -216,6 +219,11 @@ if features & {"parts", "cuts"}:
     rows = shares.cut(rows) if "cuts" in features else shares.prepared_in_parts(rows, FOLDER)
 if "keeps_a_half" in features and RANK > 0:
     rows = rows[30:] * 2
+if "has_its_own_disk" in features and int(os.environ["WORLD_SIZE"]) > 1:
+    machine = int(os.environ["HOSTNAME"][-1]) if "ELASTICJOB_HOME" in os.environ else RANK
+    if not (cache := FOLDER / ("first-disk", "second-disk")[machine]).exists():
+        torch.save(rows[30:] * 2 if RANK else rows, cache)
+    rows = torch.load(cache)
 if "needs_rank_0" in features and RANK > 0:
     dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=5))
 for stage in range(2 if "twice" in features else 1):

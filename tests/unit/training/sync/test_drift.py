@@ -45,7 +45,7 @@ def compared(change, only=None, is_holder=True):
     """Returns the ranks that the comparison after that change names, and whether this one still holds the state."""
     torch.manual_seed(0)
     model, replica = torch.nn.Sequential(torch.nn.Linear(70, 99), torch.nn.Linear(99, 3).bfloat16()), Replica()
-    model.append(torch.nn.Embedding(5, 2, max_norm=1))
+    model.extend([torch.nn.Embedding(5, 2, max_norm=1), torch.nn.Linear(2, 2).requires_grad_(False)])
     replica.put("model", model)
     replica.put("optimizer", optimizer := torch.optim.Adam(model.parameters()))
     replica.begin(1)
@@ -104,6 +104,7 @@ def other_cases(group):
         "each its own": compared(lambda parameters: parameters[0].data.add_(rank)),
         "rank 0 does more": compared(lambda parameters: rank or parameters[1].detach().add_(1)),
         "one renormalizes a row": compared(lambda parameters: parameters[4].data[3].div_(1 + (rank == 1))),
+        "unfrozen": compared(lambda parameters: parameters[5].requires_grad_().data.add_(rank == 0)),
         "strided": compared(lambda parameters: setattr(parameters[1], "data", torch.ones(99, 2)[:, 0])),
         "other shapes": compared(lambda parameters: setattr(parameters[1], "data", torch.zeros(2 + 99 * rank))),
         "nothing to copy": compared(flip, "if copied"),

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from elasticjob.training.callers import Call
@@ -59,6 +59,7 @@ class Checks:
         )
         self._look_at = 0.0
         self.hooks_read_batches = False  # the adapter sets this
+        self.unreduced: list[Tensor] = []  # those that DDP knows nothing of
         self.forget_checkpoints_after: Callable[[int], None] = do_nothing
         self.begin_round(full_size)
 
@@ -84,14 +85,12 @@ class Checks:
         self._gradients.begin_round()
 
     def watch_constants(self, names: set[Name]) -> None:
-        """Has the passes probed for those values, which differ by rank from the start. No evaluation may use one."""
+        """Has the passes probed for those values, which differ by rank from the start. Nothing else may use one."""
         names = {name for name in names if name[0] in self._state.found.owners}  # rank 0 may have more callbacks
         self._by_rank |= names
         self._state.constants_by_rank = names - self._state.attributes.changed_names()
-        by_word = {self._values.in_source(name): name for name in self._state.constants_by_rank}
-        if word := constants.find_in_evaluations(self._state.found, by_word):
-            cause = f"An evaluation uses {self._values.label(by_word[word])}, which each rank keeps for itself"
-            raise UnsupportedScript(cause, "Ask for the rank with get_rank(), when it is needed")
+        if use := constants.find_use(self._state):
+            raise UnsupportedScript(f"{use}, which differs between the ranks", constants.WAY_OUT)
 
     @contextmanager
     def one_pass(self, virtual: Pass | None = None) -> Iterator[None]:
@@ -148,6 +147,11 @@ class Checks:
             self._by_rank |= values.differences(summaries[0], summary)
         if ends_step:
             self._gradients.end_step()
+            if any(parameter.requires_grad and parameter.grad is not None for parameter in self.unreduced):
+                raise UnsupportedScript(
+                    "Each rank trains its own copy of a parameter that was frozen or outside the model as DDP was made",
+                    "Train it from the start, with a learning rate of 0",
+                )
         if self._full_size == 1 or (self._is_sharded and not ends_step):
             return
         if found := self._probing.after_passes(repeat):

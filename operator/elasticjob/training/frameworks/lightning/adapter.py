@@ -214,7 +214,7 @@ class _Training:
         loader = self._loader = found[0]
         self._virtual.local[0].entry[evaluation.VALIDATED] = evaluation.count_loaders(self._epochs.val_loop)
         if trainer.enable_validation and self._full_size > 1:
-            loader.checksums["validation"] = evaluation.checksum_of_data(trainer, self._virtual)
+            evaluation.note_data(trainer, self._virtual, loader)
         fit.on_run_start()
         for inner in (fit, self._epochs, self._epochs.val_loop):
             inner.on_iteration_done()  # Lightning's own way of resuming is not used

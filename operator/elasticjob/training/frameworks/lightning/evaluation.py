@@ -21,7 +21,7 @@ from elasticjob.training.frameworks.lightning import metrics, monitors
 from elasticjob.training.frameworks.patches import do_nothing, is_a, replaced
 from elasticjob.training.frameworks.virtual import samplers, samples, turns
 from elasticjob.training.frameworks.virtual.identity import swapping
-from elasticjob.training.frameworks.virtual.loader import is_a_stream
+from elasticjob.training.frameworks.virtual.loader import FullSizeLoader, is_a_stream
 from elasticjob.training.frameworks.virtual.ranks import VirtualRank, VirtualRanks
 from elasticjob.training.model_state import generators, trees
 
@@ -41,12 +41,13 @@ def count_loaders(loop: Any) -> int:
     return len(getattr(loop._combined_loader, "flattened", ()))
 
 
-def checksum_of_data(trainer: Any, ranks: VirtualRanks) -> int:
-    """Returns a checksum of some of the validation's samples, from the loaders that the script would give rank 0."""
+def note_data(trainer: Any, ranks: VirtualRanks, loader: FullSizeLoader) -> None:
+    """Gives the training's loader a checksum of the validation's samples as rank 0 reads them, and its collators."""
     with generators.kept(), ranks.showing(0):
         found = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
         loaders = found.flattened if is_a(found, "CombinedLoader") else trees.leaves(found, DataLoader).values()
-        return samples.of_evaluations(loaders, ranks.full_size)
+        loader.checksums["validation"] = samples.of_evaluations(loaders, ranks.full_size)
+    loader.other_collators = [getattr(own, "collate_fn", None) for own in loaders]
 
 
 class Evaluation:

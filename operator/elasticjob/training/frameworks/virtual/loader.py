@@ -41,6 +41,7 @@ class FullSizeLoader(ABC):
     def __init__(self, loader: Any, ranks: VirtualRanks, position: Position) -> None:
         self._original, self._ranks, self._position = loader, ranks, position
         self.checksums: dict[str, int | None] = {}  # of some samples that all processes must have loaded, by purpose
+        self.other_collators: list[Any] = []  # those of the evaluations
 
     def fingerprint(self) -> str:
         """Returns what must be the same in every process for all to have the same order."""
