@@ -74,7 +74,7 @@ def first_steps(job):
     return list({step.pid: step.number for step in reversed(steps)}.values())[::-1]
 
 
-@pytest.mark.parametrize("features", ["stamped", "stamped lightning one_name", "stamped held"])
+@pytest.mark.parametrize("features", ["stamped", "stamped lightning one_name", "stamped held", "stamped held at_once"])
 def test_a_job_resumes_although_each_start_names_another_folder(run, features):
     with run(features, nodes=1 + ("held" in features)) as job:
         saved, first = until_saved(job, 8), job.members(job.status)[0]
@@ -83,6 +83,7 @@ def test_a_job_resumes_although_each_start_names_another_folder(run, features):
         job.lose_all_nodes()
     assert first_steps(job)[-1] > saved["step"]
     assert not job.events("CheckpointDamaged") + job.events("StartedOver")
+    assert len({path.parents[3] for path in job.folder.glob("disk/*/.elasticjob/*/*.held.d/rank-*.pt")}) <= 1
 
 
 def flip_a_bit(file):

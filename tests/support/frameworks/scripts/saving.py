@@ -68,6 +68,7 @@ def with_trainer():
     if "best" in features:  # the highest loss is the first, so the best is never the newest
         options |= {"eval_strategy": "steps", "eval_steps": 4, "load_best_model_at_end": True, "save_total_limit": 1}
         options |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    options |= {"auto_find_batch_size": "at_once" in features}  # which holds the job before it has recorded a folder
     sizes = {"max_steps": STEPS, "per_device_train_batch_size": 2, "learning_rate": RATE, "adam_epsilon": 1e-3}
     args = transformers.TrainingArguments(str(OUT), **sizes, **options, use_cpu=True, report_to=[])
     kind = Exporting if "exports_beside" in features else transformers.Trainer

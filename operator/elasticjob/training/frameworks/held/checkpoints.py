@@ -47,6 +47,7 @@ from elasticjob.training.model_state import digests, generators, trees
 from elasticjob.training.model_state.replica import Tree
 from elasticjob.training.settings import values
 from elasticjob.training.storage import archives
+from elasticjob.training.storage.backends import is_url
 from elasticjob.training.storage.checkpoints import VERSION
 from elasticjob.training.storage.folder import file_name
 from elasticjob.training.storage.record import Record
@@ -265,7 +266,7 @@ class Held:
 
     def _checkpoints_of(self, request: Request, number: int) -> RecordedCheckpoints:
         """Returns the training's checkpoints. They are in an earlier start's folder if the script names that anew."""
-        own, earlier = self._downloaded(self._output, number), os.environ.get(CHECKPOINT_FOLDER_VARIABLE)
+        own, earlier = self._downloaded(self._first_ranks_output(), number), os.environ.get(CHECKPOINT_FOLDER_VARIABLE)
         if number or not earlier or earlier == own.home or self._highest(rank() == 0 and bool(own.origins()))[0]:
             return own
         other = self._downloaded(earlier, 0)
@@ -274,6 +275,14 @@ class Held:
             bool(record) and record["call_site"] == request.call_site and not changed_variable(request, record)
         )
         return other if self._highest(is_the_same)[0] else own
+
+    def _first_ranks_output(self) -> str:
+        """Returns rank 0's output folder, for all ranks' records. Each may have put its own time into that name."""
+        own = os.fsencode(self._output if is_url(self._output) else Path(self._output).absolute())
+        (length,) = self._highest(len(own) if rank() == 0 else 0)
+        first = bytes(self._highest(*(own if rank() == 0 else bytes(length))))
+        is_in_reach = first != own and Path(os.fsdecode(first)).parent.is_dir()
+        return os.fsdecode(first) if is_in_reach else self._output
 
     def _downloaded(self, home: str, number: int) -> RecordedCheckpoints:
         checkpoints = RecordedCheckpoints(home, self._training, number)
