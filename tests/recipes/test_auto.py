@@ -257,14 +257,17 @@ def test_a_stream_with_uneven_shares_is_held_and_resumes_only_where_the_ranks_we
 
 
 @pytest.mark.parametrize(
-    ("more", "nodes", "mode"), [([], 1, "SameRun"), (["manual"], 2, "Held")], ids=["small", "held"]
+    ("more", "nodes", "mode"),
+    [(["splits_by_the_day"], 1, "SameRun"), (["splits_by_chance"], 2, "Held")],
+    ids=["small", "held"],
 )
 def test_a_job_does_not_resume_with_another_split_of_its_data(tmp_path, more, nodes, mode):
     variables = observed(tmp_path)
-    words = [sys.executable, "-m", "torch.distributed.run", LIGHTNING, "splits_by_chance", *more]
+    words = [sys.executable, "-m", "torch.distributed.run", LIGHTNING, *more]
     (tmp_path / "pace").write_text("0.3")
     with local_job(tmp_path, variables, words, minNodes=1, maxNodes=2, replicas=1) as job:
         until_step(job, 3, nodes=nodes, mode=mode)
+        (tmp_path / "next-day").touch()
         suspend_and_resume(job)
         assert "training data has other samples" in job.until_condition("SettingsChanged", timeout=PATIENCE)["message"]
 

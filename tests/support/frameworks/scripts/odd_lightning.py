@@ -28,6 +28,8 @@ if "has_a_bad_sample" in features:
     rows = TensorDataset(inputs.index_fill(0, torch.tensor(7), torch.inf), rows.tensors[1])
 if "splits_by_chance" in features:
     rows = torch.utils.data.Subset(rows, random.Random().sample(range(60), 54))
+if "splits_by_the_day" in features:
+    rows = torch.utils.data.Subset(rows, random.Random((FOLDER / "next-day").exists()).sample(range(60), 54))
 
 
 class Module(lightning.LightningModule):
