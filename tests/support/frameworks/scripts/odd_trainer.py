@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 from torch.distributed import all_reduce
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from transformers import CONFIG_MAPPING  # noqa: F401 (transformers' examples have it, and it can't be copied)
 
 RANK, FOLDER, features = int(os.environ["RANK"]), Path(os.environ["OBSERVED"]), set(sys.argv[1:])
 if "flips_a_bit" in features:
@@ -91,6 +92,10 @@ class Trainer(transformers.Trainer):
     def create_optimizer(self, *_):
         self.optimizer = torch.optim.Adam(self.model.parameters(), self.args.learning_rate, eps=1e-3)
         return self.optimizer
+
+    def _load_from_checkpoint(self, path):
+        """Takes no model, as that of sentence-transformers."""
+        super()._load_from_checkpoint(path)
 
     def create_scheduler(self, *arguments, **keywords):
         set_ups.append("a scheduler")

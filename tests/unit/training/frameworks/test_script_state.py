@@ -2,8 +2,10 @@
 
 import copy
 import enum
+import functools
 import itertools
 import json
+import operator
 import pickle
 import random
 from collections import Counter, defaultdict, deque
@@ -255,3 +257,42 @@ def test_a_change_to_one_element_of_a_quantized_weight_is_named():
     assert state.find_unportable(is_thorough=True) is None
     model.qweight.data[12345] = 1
     assert state.find_unportable(is_thorough=True) == "the buffer qweight"
+
+
+@pytest.mark.parametrize("path", [(), ("eval", "loss"), (0,)], ids=["an attribute", "in dictionaries", "in a list"])
+def test_a_list_that_a_rank_refers_to_is_its_own_again_after_another_ranks_turn(path):
+    def begin_list(number):
+        own = found = [number]
+        for key in reversed(path):
+            found = [found] if key == 0 else {key: found}
+        model.logs = found
+        return own
+
+    model = Logging()
+    attributes = ScriptState([model], [model]).attributes
+    to_the_start = attributes.remember()
+    first = begin_list(1)
+    to_first = attributes.remember()
+    to_the_start()
+    second = begin_list(2)
+    to_second = attributes.remember()
+    for go_back, own, expected in ((to_first, first, [1, 3]), (to_second, second, [2, 3])):
+        go_back()
+        own.append(3)
+        assert functools.reduce(operator.getitem, path, model.logs) == expected
+
+
+def test_a_list_in_a_list_that_a_rank_has_yet_to_change_stays_the_same_object():
+    model = Logging()
+    model.logs += [own := []]
+    go_back = ScriptState([model], [model]).attributes.remember()
+    own.append(1)
+    go_back()
+    own.append(2)
+    assert model.logs == [[2]]
+
+
+class Logging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.logs = []

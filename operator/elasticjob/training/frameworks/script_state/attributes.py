@@ -97,12 +97,23 @@ class Attributes:
     def remember(self) -> Callable[[], None]:
         """Returns a function that restores the current values, and removes any attributes added since."""
         changes = self.changes(with_tensors=True)
+        # A rank that waits in a collective may refer to a container, as in `logs[name].append(gather(x))`.
+        names = self.changed_names() | {(key, name) for key, own in self._followed.items() for name in own.nesting}
+        values = ((space := self.owners[key].space, name, space.get(name)) for key, name in names)
+        held = [(*found, containers.remember(found[2])) for found in values if isinstance(found[2], containers.KINDS)]
+
+        def put_containers_back() -> None:
+            for space, name, value, refill in held:
+                space[name] = value
+                refill()
 
         def go_back() -> None:
+            put_containers_back()  # or `restore` would write into those of a later state
             for key, name, _ in self._changed():
                 if name not in changes.get(key, ()) and name not in self._followed[key].first:
                     del self.owners[key].space[name]
             self.restore(changes)
+            put_containers_back()  # since it has copied the lists in lists
 
         return go_back
 
@@ -158,6 +169,7 @@ class _Followed:
             for name in names
             if isinstance(self.first[name], containers.KINDS) and owner.is_the_scripts(name)
         }
+        self.nesting = [name for name, kept in self._containers.items() if containers.has_containers(kept)]
         scalars = {name: self.first[name] for name in names if isinstance(self.first[name], Tensor)}
         self._scalars = {
             n: (t.clone(), t._version) for n, t in scalars.items() if is_number(t) and not t.is_inference()

@@ -5,7 +5,7 @@ import copy
 import itertools
 import operator
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -58,6 +58,26 @@ def leaves(value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
     elif depth and not isinstance(value, set) and (len(value) <= _MOST_NESTED or _has_parameters(value)):
         for key, item in _items(value):
             yield from ((f"[{key!r}]{path}", leaf) for path, leaf in leaves(item, depth - 1))
+
+
+def has_containers(container: Any) -> bool:
+    """Whether it is a short container with another inside."""
+    return len(container) <= _MOST_NESTED and any(isinstance(item, KINDS) for item in ends(container))
+
+
+def remember(container: Any) -> Callable[[], None]:
+    """Returns a function that gives a short container, and those inside it, the very items that they have now."""
+    found = [(container, _DEEPEST)]
+    for own, depth in found:  # the list grows during the loop
+        if depth and len(own) <= _MOST_NESTED and not isinstance(own, set):
+            found += [(item, depth - 1) for _, item in _items(own) if isinstance(item, KINDS)]
+    kept = [(own, copy.copy(own)) for own, _ in found if len(own) <= _MOST_NESTED and not isinstance(own, tuple)]
+
+    def refill_all() -> None:
+        for own, items in kept:
+            refill(own, items)
+
+    return refill_all
 
 
 def local_functions(value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, FunctionType]]:
@@ -199,7 +219,7 @@ def _items(container: Any) -> Iterable[tuple[Any, Any]]:
 def _is_nesting_tuple(value: tuple[Any, ...]) -> bool:
     """Whether it is a short tuple, plain or named, with a container in it."""
     is_pythons = type(value) is tuple or hasattr(value, "_make")
-    return is_pythons and len(value) <= _MOST_NESTED and any(isinstance(item, KINDS) for item in value)
+    return is_pythons and has_containers(value)
 
 
 def _has_parameters(container: Any) -> bool:

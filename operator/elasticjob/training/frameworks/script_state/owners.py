@@ -22,6 +22,7 @@ from elasticjob.training.frameworks.script_state.caches import Caches
 
 _MOST_OWNERS = 100_000
 _PARTS = ("dataset", "datasets", "collate_fn", "data_collator", "sampler")
+_REGISTRIES = "transformers.models.auto"
 _MODULE_NAMES = frozenset(vars(nn.Module()))
 
 
@@ -165,7 +166,9 @@ class _Search:
 
     def add_globals(self, name: str) -> None:
         if (module := sys.modules.get(name)) and f"module {name}" not in self._found.owners:
-            self.put(f"module {name}", Owner(name, vars(module)))
+            # Registries such as CONFIG_MAPPING can't be copied, and import every model when they are read.
+            lazy = {at for at, value in vars(module).items() if type(value).__module__.startswith(_REGISTRIES)}
+            self.put(f"module {name}", Owner(name, vars(module), lazy))
 
     def put(self, key: str, owner: Owner) -> None:
         self._found.owners[key] = owner

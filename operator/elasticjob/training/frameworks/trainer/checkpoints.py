@@ -256,8 +256,8 @@ def training_of(trainer: Any) -> Training:
 def load_weights(trainer: Any, path: Path) -> None:
     """Loads a checkpoint's weights. Trainer would leave out those that a model saves under other names, and go on."""
     model, results = getattr(trainer.model, "_orig_mod", trainer.model), list[Any]()
-    with replaced(trainer, _issue_warnings_after_load=results.append):
-        trainer._load_from_checkpoint(str(path), model)
+    with replaced(trainer, model=model, _issue_warnings_after_load=results.append):
+        trainer._load_from_checkpoint(str(path))  # sentence-transformers' takes no model
     if unknown := [name for result in results for name in result.unexpected_keys]:
         if not isinstance(model, transformers.PreTrainedModel):
             raise ValueError(f"{path} has weights that the model lacks, such as {unknown[0]}.")
