@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import groupby
 from typing import cast
 
-from elasticjob.api.job import MARKER, PLURAL, RENDEZVOUS, WORKER, ElasticJob
+from elasticjob.api.job import GROUP, MARKER, PLURAL, RENDEZVOUS, WORKER, ElasticJob
 from elasticjob.api.model import Json
 from elasticjob.controller.children import network, worker
 from elasticjob.controller.children.facts import ClusterFacts
@@ -82,9 +82,17 @@ class Actor:
                 await self._api.delete(client.path(PLURAL, job.metadata.namespace, job.metadata.name), job.metadata.uid)
             case Scale(replicas):
                 await self._scale(job.metadata.generation, replicas)
+                await self._touch_a_worker(job, replicas)
             case Edit() | Round() | Announce():
                 await self._link.apply(action)
         self._log.debug("did %s", describe(action))
+
+    async def _touch_a_worker(self, job: ElasticJob, replicas: int) -> None:
+        """Annotates one worker's pod, because Kubernetes counts a budget again only when one of its pods changes."""
+        cache, where = self._collection(job, Kind.POD)
+        if name := next((own.name for own in job.status.workers if cache.named(own.name)), None):
+            patch = {"metadata": {"annotations": {f"{GROUP}/replicas": str(replicas)}}}
+            cache.put(await self._api.send("PATCH", client.path_in(where, name), patch))
 
     async def _create_all(self, job: ElasticJob, children: list[Child]) -> None:
         """Creates one child and then the rest together, because if the first is refused the others would be too."""
